@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    memtap::cli::main::<memtap::cli::KmallocTop>()
+}

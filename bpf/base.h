@@ -1,0 +1,97 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* What every program has: settings, counters, and the ring buffer to user space. */
+#pragma once
+
+#include "records.h"
+#include <bpf/bpf_core_read.h>
+#include <bpf/bpf_helpers.h>
+#include <bpf/bpf_tracing.h>
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+#define PAGE_SHIFT 12
+#define PAGE_SIZE (1ull << PAGE_SHIFT)
+
+#define MAP(name, kind, key_type, value_type, entries, flags) \
+	struct {                                              \
+		__uint(type, BPF_MAP_TYPE_##kind);            \
+		__type(key, key_type);                        \
+		__type(value, value_type);                    \
+		__uint(max_entries, entries);                 \
+		__uint(map_flags, flags);                     \
+	} name SEC(".maps")
+
+const volatile struct settings settings SEC(".rodata.settings");
+volatile struct gate gate SEC(".data.gate");
+
+struct counters { u64 value[COUNTER_END]; };
+MAP(counters, PERCPU_ARRAY, u32, struct counters, 1, 0);
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 1 << 22);
+} ring SEC(".maps");
+
+static __always_inline void count(enum counter which, u64 amount)
+{
+	u32 zero = 0;
+	struct counters *mine = bpf_map_lookup_elem(&counters, &zero);
+
+	if (!mine)
+		return;
+	/* The first three are hit on every event, and are either estimates or never preempted. */
+	if (which <= COUNT_PERF_RUNS)
+		mine->value[which] += amount;
+	else
+		__sync_fetch_and_add(&mine->value[which], amount);
+}
+
+u32 last_id;
+
+static __always_inline u32 new_id(void)
+{
+	return __sync_fetch_and_add(&last_id, 1) + 1;
+}
+
+static __always_inline u64 ring_used(void)
+{
+	return bpf_ringbuf_query(&ring, BPF_RB_AVAIL_DATA);
+}
+
+/*
+ * Sends a record in bulk. The reader is woken only as each eighth of the ring fills,
+ * and the last eighth is kept for notices, without which no event makes sense.
+ */
+static __always_inline bool try_send(const void *record, u64 size)
+{
+	u64 eighth = settings.ring_size / 8, used = ring_used();
+	u64 wake = (used ^ (used + size + 8)) >= eighth ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
+
+	return used < 7 * eighth && !bpf_ringbuf_output(&ring, (void *)record, size, wake);
+}
+
+static __always_inline void send(const void *record, u64 size)
+{
+	if (!try_send(record, size))
+		count(LOST_RING, 1);
+}
+
+static __always_inline void send_notice(const void *record, u64 size)
+{
+	if (bpf_ringbuf_output(&ring, (void *)record, size, BPF_RB_FORCE_WAKEUP))
+		count(LOST_NOTICE, 1);
+}
+
+/* A per-thread value, made on first use. Per-CPU space would not survive preemption. */
+static __always_inline void *thread_value(void *map, u32 tid, const void *blank)
+{
+	void *value = bpf_map_lookup_elem(map, &tid);
+
+	if (value)
+		return value;
+	bpf_map_update_elem(map, &tid, blank, BPF_NOEXIST);
+	value = bpf_map_lookup_elem(map, &tid);
+	if (!value)
+		count(LOST_THREAD, 1);
+	return value;
+}

@@ -1,0 +1,76 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* What a probe inside an allocator function means. src/probes/plan.rs places them. */
+#pragma once
+
+#include "user_stacks.h"
+
+MAP(sites, ARRAY, u32, struct site, 16384, 0);
+
+/* One hit of a probe. */
+struct hit {
+	struct process *process;
+	struct site *site;
+	u32 site_index;
+};
+
+/*
+ * A cookie holds the PID that the probe was attached for, and the site's index. After
+ * vfork two processes share their breakpoints, and each must answer only to its own.
+ */
+static __always_inline bool identify(struct pt_regs *ctx, struct hit *hit)
+{
+	u64 cookie = bpf_get_attach_cookie(ctx);
+	u32 index = cookie;
+
+	hit->process = current_target();
+	if (!hit->process || hit->process->pid != cookie >> 32)
+		return false;
+	hit->site_index = index;
+	hit->site = bpf_map_lookup_elem(&sites, &index);
+	if (!hit->site)
+		return false;
+	count(COUNT_PROBE_NS, hit->site->cost_ns);
+	return true;
+}
+
+static __always_inline u64 argument(const u64 *registers, u8 number, u64 absent)
+{
+	return number == NO_REGISTER ? absent : registers[number % REG_COUNT];
+}
+
+/* Saturates, since a product that overflows is a request that fails. */
+static __always_inline u64 requested_size(const u64 *registers, const struct site *site)
+{
+	u64 size = argument(registers, site->size, 0), items = argument(registers, site->count, 1);
+	u64 most = -1;
+
+	/* Keeps the compiler from turning the test into a 128-bit multiplication. */
+	barrier_var(most);
+	return (size | items) >> 32 && items && size > most / items ? most : size * items;
+}
+
+static __always_inline u64 return_slot(struct pt_regs *ctx, const struct site *site)
+{
+	return stack_pointer(ctx) + site->stack_distance;
+}
+
+/* The probe sits a few instructions in, but the stack is walked as if from the entry. */
+static __always_inline void walk_from_entry(struct walk *walk, struct pt_regs *ctx, const struct hit *hit)
+{
+	start_at(walk, hit->process, instruction_pointer(ctx) - hit->site->entry_distance,
+		 return_slot(ctx, hit->site), STACK_ENTRY);
+	walk_stack(walk, false);
+}
+
+/* Makes this the call that later probes may be part of. `walked` saves a read. */
+static __always_inline void remember_call(struct thread *thread, u64 slot, u64 size, bool walked)
+{
+	struct walk *walk = &thread->walk;
+
+	thread->last.size = size;
+	walk->outer_slot = slot;
+	if (walked)
+		walk->outer_return = walk->first_return;
+	else
+		bpf_probe_read_user(&walk->outer_return, 8, (void *)slot);
+}

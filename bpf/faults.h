@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * Pairs the two ends of a page fault. A tracepoint marks its start; the software perf
+ * counters for minor and major faults fire once it has been serviced, retries included.
+ */
+#pragma once
+
+#include "target.h"
+
+struct fault {
+	u64 start_ns;		/* 0 outside a fault */
+	u64 address;
+	u32 error_code;
+	u32 dropped_file_page;
+};
+
+MAP(threads, HASH, u32, struct fault, 65536, BPF_F_NO_PREALLOC);
+
+static __always_inline void forget_thread(u32 tid)
+{
+	bpf_map_delete_elem(&threads, &tid);
+}
+
+static __always_inline void start_fault(u64 address, u64 error_code)
+{
+	struct fault blank = {}, *fault;
+
+	/* Not gated, so that a fault under way when tracing begins has its start. */
+	if (settings.selection != SELECT_ALL && !find_process(bpf_get_current_pid_tgid() >> 32))
+		return;
+	fault = thread_value(&threads, bpf_get_current_pid_tgid(), &blank);
+	if (fault)
+		*fault = (struct fault){ bpf_ktime_get_ns(), address, error_code };
+}
+
+SEC("?tp_btf/page_fault_user")
+int BPF_PROG(on_user_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
+{
+	start_fault(address, error_code);
+	return 0;
+}
+
+SEC("?tp_btf/page_fault_kernel")
+int BPF_PROG(on_kernel_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
+{
+	/* Such a fault is never serviced, and may interrupt one that is. */
+	if (!bpf_get_current_task_btf()->pagefault_disabled)
+		start_fault(address, error_code);
+	return 0;
+}
+
+static __always_inline struct fault *fault_under_way(void)
+{
+	u32 tid = bpf_get_current_pid_tgid();
+	struct fault *fault = bpf_map_lookup_elem(&threads, &tid);
+
+	return fault && fault->start_ns ? fault : NULL;
+}
+
+static __always_inline bool end_fault(struct bpf_perf_event_data *ctx, struct fault *ended)
+{
+	struct fault *fault = fault_under_way();
+
+	if (!fault || fault->address != ctx->addr) {
+		count(LOST_FAULT_START, 1);
+		return false;
+	}
+	*ended = *fault;
+	fault->start_ns = 0;
+	return true;
+}

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/* malloc-stacks: weighs stacks by system calls, by allocator calls or by page faults. */
+#include "calls.h"
+
+static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process *process,
+					    struct thread *thread, u64 bytes)
+{
+	struct walk *walk = &thread->walk;
+	struct kernel_stack *kernel;
+	struct weight weight;
+
+	count(COUNT_EVENTS, 1);
+	if (!weigh(bytes, &weight))
+		return;
+	kernel = read_kernel_stack(ctx, slot);
+	if (!kernel)
+		return;
+	walk_from_kernel(walk, process);
+	hash_kernel_frames(kernel, &walk->key);
+	if (known_stack(&walk->key, &weight))
+		return;
+	if (!record_stack(process, walk, &kernel->record)) {
+		overflow(&weight);
+		return;
+	}
+	hash_kernel_frames(kernel, &kernel->record.key);
+	send_with_kernel_frames(kernel, &weight);
+}
+
+/* --source syscalls */
+
+struct tally {
+	u64 address, end, bytes;
+	bool files_too;
+};
+
+static long tally_mapping(u32 index, struct tally *tally)
+{
+	struct mapping mapping = {};
+	bool mapped = mapping_or_gap(tally->address, &mapping);
+	u64 end = mapping.end > tally->address && mapping.end < tally->end ? mapping.end : tally->end;
+
+	if (mapped && mapping.flags & VM_WRITE && (tally->files_too || is_anonymous(&mapping)))
+		tally->bytes += end - tally->address;
+	tally->address = end;
+	return end == tally->end;
+}
+
+__noinline u64 writable_bytes(u64 start, u64 length, u32 files_too)
+{
+	struct tally tally = { start, start + page_round_up(length), 0, files_too };
+
+	if (tally.end > start)
+		bpf_loop(1 << 17, tally_mapping, &tally, 0);
+	return tally.bytes;
+}
+
+#define NOT_COUNTED -1ull
+
+/*
+ * A figure that grows by the anonymous memory that the call makes writable. It is taken
+ * twice under the mmap lock, so other threads cannot disturb it, a failed call changes
+ * nothing, and no other system call pays for a hook.
+ */
+static __always_inline u64 measure(const struct syscall *call, struct mm_struct *mm)
+{
+	switch (call->number) {
+	case SYS_brk:
+	case SYS_mremap:
+		return mm->data_vm << PAGE_SHIFT;
+	case SYS_mmap:
+		if (!(call->arg[2] & PROT_WRITE) || !(call->arg[3] & MAP_ANONYMOUS))
+			return NOT_COUNTED;
+		if (call->arg[3] & MAP_FIXED)
+			return writable_bytes(call->arg[0], call->arg[1], true);
+		return mm->total_vm << PAGE_SHIFT;
+	case SYS_mprotect:
+	case SYS_pkey_mprotect:
+		return call->arg[2] & PROT_WRITE ? writable_bytes(call->arg[0], call->arg[1], false) : NOT_COUNTED;
+	}
+	return NOT_COUNTED;
+}
+
+SEC("?tp_btf/mmap_lock_acquire_returned")
+int BPF_PROG(on_lock, struct mm_struct *mm, bool write, bool success)
+{
+	struct mapping mapping = {};
+	struct thread *thread;
+	struct syscall call;
+	u64 before;
+
+	if (!write || !success || mm != bpf_get_current_task_btf()->mm || !current_target())
+		return 0;
+	current_syscall(&call);
+	before = measure(&call, mm);
+	if (call.number == SYS_mremap && !(find_mapping(call.arg[0], &mapping) && is_anonymous(&mapping)))
+		before = NOT_COUNTED;
+	thread = current_thread();
+	if (thread)
+		thread->before = before + 1;	/* so that 0, as in a new thread, means none */
+	return 0;
+}
+
+SEC("?tp_btf/mmap_lock_released")
+int BPF_PROG(on_unlock, struct mm_struct *mm, bool write)
+{
+	struct process *process = write ? current_target() : NULL;
+	struct thread *thread = process ? current_thread() : NULL;
+	struct syscall call;
+	u64 before, after;
+
+	if (!thread || !thread->before || mm != bpf_get_current_task_btf()->mm)
+		return 0;
+	before = thread->before - 1;
+	thread->before = 0;
+	current_syscall(&call);
+	after = measure(&call, mm);
+	if (after != NOT_COUNTED && after > before)
+		add_whole_stack(ctx, 0, process, thread, after - before);
+	return 0;
+}
+
+/* --source faults */
+
+SEC("?perf_event")
+int on_fault(struct bpf_perf_event_data *ctx)
+{
+	struct process *process = current_target();
+	struct thread *thread = process ? current_thread() : NULL;
+
+	count(COUNT_PERF_RUNS, 1);
+	if (thread)
+		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE);
+	return 0;
+}
+
+/* --source calls */
+
+#define LARGEST_REQUEST (1ull << 47)
+
+SEC("?uprobe")
+int on_call(struct pt_regs *ctx)
+{
+	struct thread *thread;
+	struct weight weight;
+	struct walk *walk;
+	struct hit hit;
+	bool jumped_here, taken;
+	u64 size;
+
+	keep_thread_stack(ctx, &no_programs);
+	if (!identify(ctx, &hit) || !(thread = current_thread()))
+		return 0;
+	walk = &thread->walk;
+	copy_registers(walk->registers, ctx);
+	size = requested_size(walk->registers, hit.site);
+	taken = weigh(size, &weight);
+	if (!taken && !hit.site->tail_calls) {
+		thread->last.tail_calls = false;
+		remember_call(thread, return_slot(ctx, hit.site), size, false);
+		count(COUNT_EVENTS, 1);
+		return 0;
+	}
+	walk_from_entry(walk, ctx, &hit);
+	if (walk->flags & (STACK_NESTED | STACK_FORWARDED))
+		return 0;
+
+	/* A tail call, as from realloc(NULL, n) to malloc, leaves no frame to be recognised. */
+	jumped_here = thread->last.tail_calls && walk->outer_slot == walk->from.sp && thread->last.size == size &&
+		      walk->outer_return == walk->first_return && thread->last.site != hit.site_index;
+	thread->last.tail_calls = hit.site->tail_calls;
+	if (jumped_here)
+		return 0;
+	remember_call(thread, walk->from.sp, size, true);
+	thread->last.site = hit.site_index;
+
+	count(COUNT_EVENTS, 1);
+	if (size > LARGEST_REQUEST)
+		weight.bytes = 0;
+	if (taken)
+		user_stack_id(hit.process, walk, &weight);
+	return 0;
+}

@@ -1,0 +1,371 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * mem-leak: sends every allocation and release to user space, which keeps the books.
+ * A release is sent before it happens and an allocation after, so the ring's order is
+ * the order in which an address changes hands.
+ */
+#include "calls.h"
+
+static __always_inline void send_block(enum block_event event, u32 space, u64 address, u64 size, u32 stack,
+				       u16 slack)
+{
+	struct block_record record = {
+		RECORD_BLOCK, event, slack, space, address, size, stack, bpf_get_current_pid_tgid(),
+	};
+
+	send(&record, offsetof(struct block_record, old_address));
+}
+
+static __always_inline void send_free(u32 space, u64 address)
+{
+	struct block_record record = { RECORD_BLOCK, BLOCK_FREED, 0, space, address };
+
+	if (address)
+		send(&record, offsetof(struct block_record, size));
+}
+
+/* Allocator functions */
+
+static __always_inline struct call *call_at(struct thread *thread, u64 slot)
+{
+	for (int i = 0; i < CALLS; i++) {
+		if (thread->calls[i].slot == slot)
+			return &thread->calls[i];
+	}
+	return NULL;
+}
+
+/* Calls left by an exception or longjmp never return. The deepest is the likeliest. */
+__noinline u32 place_for_call(struct thread *thread, u64 slot)
+{
+	u32 deepest = 0;
+
+	if (!thread)
+		return 0;
+	for (u32 i = 0; i < CALLS; i++) {
+		if (thread->calls[i].slot == slot)
+			return i;
+		if (thread->calls[i].slot < thread->calls[deepest].slot)
+			deepest = i;
+	}
+	return deepest;
+}
+
+static __always_inline bool is_resize(u8 role)
+{
+	return role == ROLE_RESIZE || role == ROLE_RESIZE_OR_FREE || role == ROLE_RESIZE_IN_PLACE;
+}
+
+__noinline int finish_call(struct call *call, u32 space, u64 result)
+{
+	if (!call)
+		return 0;
+	call->slot = 0;
+	if (call->role == ROLE_MEASURE) {
+		send_block(BLOCK_MEASURED, space, call->pointer, result, 0, 0);
+		return 0;
+	}
+	if (call->role == ROLE_ALLOCATE_INTO) {
+		if ((int)result)
+			result = 0;
+		else if (bpf_probe_read_user(&result, sizeof(result), (void *)call->pointer))
+			count(LOST_RESULT, 1);
+	} else if (call->role == ROLE_RESIZE_IN_PLACE) {
+		result = result >= call->size ? call->pointer : 0;
+	}
+	if (is_resize(call->role) && call->pointer) {
+		bool gone = result || !call->size || call->role == ROLE_RESIZE_OR_FREE;
+		struct block_record record = {
+			RECORD_BLOCK, gone ? BLOCK_RESIZED : BLOCK_KEPT, 0, space, result, call->size,
+			call->stack, bpf_get_current_pid_tgid(), call->pointer,
+		};
+
+		send(&record, sizeof(record));
+	} else if (call->stack != STACK_UNTRACKED) {
+		send_block(BLOCK_ALLOCATED, space, result, call->size, call->stack, call->slack);
+	}
+	return 0;
+}
+
+/* For a call that needs no stack of its own: walks only while another is pending above. */
+static __always_inline bool inside_last_call(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
+{
+	struct walk *walk = &thread->walk;
+
+	if (walk->outer_slot <= return_slot(ctx, hit->site) || !call_at(thread, walk->outer_slot))
+		return false;
+	walk_from_entry(walk, ctx, hit);
+	return walk->flags & STACK_NESTED;
+}
+
+/* Returns whether the call's result is wanted. */
+static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
+{
+	struct walk *walk = &thread->walk;
+	u64 slot = return_slot(ctx, hit->site);
+	struct call *call = &thread->calls[place_for_call(thread, slot) % CALLS];
+	u64 size = requested_size(walk->registers, hit->site), asked = size;
+	u64 pointer = argument(walk->registers, hit->site->pointer, 0);
+	u8 role = hit->site->role;
+	bool moves = is_resize(role) && pointer;
+	bool forwarded = thread->last.forwards, taken = false;
+	struct weight weight = {};
+	u32 stack = STACK_UNTRACKED;
+
+	if (role == ROLE_FORWARD && inside_last_call(ctx, hit, thread))
+		return false;
+	if (role == ROLE_MEASURE) {
+		*call = (struct call){ .slot = slot, .pointer = pointer, .role = role };
+		return true;
+	}
+	/* Behind operator new, the size to weigh is not known before the walk. */
+	if (!forwarded)
+		taken = weigh(size, &weight);
+	if (role == ROLE_FORWARD || !(taken || forwarded || moves || call->slot == slot || hit->site->tail_calls)) {
+		thread->last.forwards = role == ROLE_FORWARD;
+		remember_call(thread, slot, size, false);
+		count(COUNT_EVENTS, role != ROLE_FORWARD);
+		return false;
+	}
+	walk_from_entry(walk, ctx, hit);
+	/* The second test finds a tail call from a function whose return is already awaited. */
+	if (walk->flags & STACK_NESTED || (walk->flags & STACK_HIJACKED && call->slot == slot))
+		return false;
+	if (forwarded) {
+		if (walk->flags & STACK_FORWARDED && size - thread->last.size <= 0xffff)
+			asked = thread->last.size;
+		thread->last.forwards = false;
+		taken = weigh(asked, &weight);
+	}
+	remember_call(thread, slot, size, true);
+	count(COUNT_EVENTS, 1);
+	if (call->slot == slot && call->escaped)
+		count(LOST_RESULT, -1);
+	if (taken)
+		stack = user_stack_id(hit->process, walk, &weight);
+	if (moves)
+		send_block(BLOCK_RESIZING, hit->process->space, pointer, 0, 0, 0);
+	*call = (struct call){ slot, asked, pointer, stack, size - asked, role };
+	return true;
+}
+
+static __always_inline bool enter(struct pt_regs *ctx)
+{
+	struct thread *thread;
+	struct call *call;
+	struct hit hit;
+
+	if (!identify(ctx, &hit))
+		return false;
+	/* The usual release needs nothing of its thread. */
+	if (hit.site->role == ROLE_RELEASE && hit.site->pointer == REG_FIRST_ARGUMENT) {
+		send_free(hit.process->space, first_argument(ctx));
+		return false;
+	}
+	thread = current_thread();
+	if (!thread)
+		return false;
+	copy_registers(thread->walk.registers, ctx);
+	if (hit.site->role > ROLE_ESCAPE)
+		return begin_call(ctx, &hit, thread);
+	if (hit.site->role == ROLE_RELEASE) {
+		send_free(hit.process->space, argument(thread->walk.registers, hit.site->pointer, 0));
+		return false;
+	}
+
+	call = hit.site->when >> flag_state(ctx) & 1 ? call_at(thread, return_slot(ctx, hit.site)) : NULL;
+	if (call && hit.site->role == ROLE_EXIT) {
+		finish_call(call, hit.process->space, argument(thread->walk.registers, hit.site->pointer, 0));
+	} else if (call && !call->escaped) {
+		call->escaped = true;
+		count(LOST_RESULT, 1);
+	}
+	return false;
+}
+
+static __always_inline void on_the_way_out(struct pt_regs *ctx)
+{
+	struct process *process = current_target();
+	struct thread *thread = process ? current_thread() : NULL;
+	struct call *call = thread ? call_at(thread, stack_pointer(ctx) - 8) : NULL;
+
+	if (call)
+		finish_call(call, process->space, return_value(ctx));
+}
+
+SEC("?uprobe")
+int on_call(struct pt_regs *ctx)
+{
+	keep_thread_stack(ctx, &no_programs);
+	enter(ctx);
+	return 0;
+}
+
+SEC("?uretprobe")
+int on_return(struct pt_regs *ctx)
+{
+	keep_thread_stack(ctx, &no_programs);
+	on_the_way_out(ctx);
+	return 0;
+}
+
+/* Both in one, from 6.13. Returning 1 saves the return probe on a call that is left out. */
+SEC("?uprobe.session")
+int on_session(struct pt_regs *ctx)
+{
+	keep_thread_stack(ctx, &no_sessions);
+	if (instruction_pointer(ctx) == bpf_get_func_ip(ctx))
+		return !enter(ctx);
+	on_the_way_out(ctx);
+	return 0;
+}
+
+/* Mappings */
+
+SEC("?tp_btf/mmap_lock_acquire_returned")
+int BPF_PROG(on_lock, struct mm_struct *mm, bool write, bool success)
+{
+	struct process *process = write && success ? current_target() : NULL;
+	struct thread *thread;
+	struct syscall call;
+
+	if (!process || mm != bpf_get_current_task_btf()->mm)
+		return 0;
+	current_syscall(&call);
+	if (call.number == SYS_munmap || call.number == SYS_mremap)
+		send_block(RANGE_LEAVING, process->space, call.arg[0], page_round_up(call.arg[1]), 0, 0);
+	else if (call.number == SYS_brk && (thread = current_thread()))
+		thread->before = mm->brk;
+	return 0;
+}
+
+SEC("?tp_btf/sys_exit")
+int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
+{
+	const u64 MREMAP_DONTUNMAP = 4;
+	bool failed = (u64)result >= -4095ull;
+	struct weight weight = { 1 };
+	enum block_event event = RANGE_MAPPED;
+	struct process *process;
+	struct thread *thread;
+	struct syscall call;
+	u64 start = result, size;
+	bool nested;
+
+	current_syscall(&call);
+	if (call.number != SYS_mmap && call.number != SYS_munmap && call.number != SYS_mremap &&
+	    call.number != SYS_brk)
+		return 0;
+	if (!(process = current_target()) || !(thread = current_thread()))
+		return 0;
+	size = page_round_up(call.arg[1]);
+
+	if (call.number == SYS_munmap || (call.number == SYS_mremap && failed)) {
+		send_block(failed ? RANGE_KEPT : RANGE_LEFT, process->space, call.arg[0], size, 0, 0);
+		return 0;
+	}
+	if (failed)
+		return 0;
+	if (call.number == SYS_mremap) {
+		event = call.arg[3] & MREMAP_DONTUNMAP ? RANGE_COPIED : RANGE_MOVED;
+		size = page_round_up(call.arg[2]);
+	} else if (call.number == SYS_brk) {
+		if (!thread->before || (u64)result <= thread->before)
+			return 0;
+		start = thread->before;
+		size = result - start;
+		event = RANGE_BREAK;
+		thread->before = 0;
+	} else if (!(call.arg[3] & MAP_ANONYMOUS)) {
+		send_block(RANGE_REPLACED, process->space, start, size, 0, 0);
+		return 0;
+	}
+	walk_from_kernel(&thread->walk, process);
+	nested = thread->walk.flags & STACK_NESTED;
+	send_block(event, process->space, start, size, user_stack_id(process, &thread->walk, &weight), nested);
+	return 0;
+}
+
+/* --kernel. Raw tracepoints, since 6.1 will not read a typed argument that points to const void. */
+
+static __always_inline void add_object(void *ctx, u32 slot, u64 address, u64 size)
+{
+	const u64 ZERO_SIZE_PTR = 16;
+	struct weight weight;
+
+	if (address <= ZERO_SIZE_PTR || !gate.tracing)
+		return;
+	if (current_is_traced() && weigh(size, &weight)) {
+		count(COUNT_EVENTS, 1);
+		send_block(BLOCK_ALLOCATED, 0, address, size, kernel_stack_id(ctx, slot, &weight), 0);
+	} else {
+		/* Whoever gets the address, its last owner has let it go. */
+		send_block(BLOCK_ALLOCATED, 0, address, 0, STACK_UNTRACKED, 0);
+	}
+}
+
+static __always_inline void drop_object(u64 address)
+{
+	if (gate.tracing)
+		send_free(0, address);
+}
+
+SEC("?raw_tp/kmalloc")
+int on_kmalloc(u64 *ctx)
+{
+	add_object(ctx, 0, ctx[1], ctx[2]);
+	return 0;
+}
+
+SEC("?raw_tp/kmem_cache_alloc")
+int BPF_PROG(on_slab_alloc, unsigned long caller, const void *object, struct kmem_cache *cache)
+{
+	add_object(ctx, 1, (u64)object, BPF_CORE_READ(cache, object_size));
+	return 0;
+}
+
+SEC("?raw_tp/kfree")
+int on_kfree(u64 *ctx)
+{
+	drop_object(ctx[1]);
+	return 0;
+}
+
+SEC("?raw_tp/kmem_cache_free")
+int on_slab_free(u64 *ctx)
+{
+	drop_object(ctx[1]);
+	return 0;
+}
+
+static long drop_listed(u32 index, u64 *list)
+{
+	u64 address = 0;
+
+	bpf_probe_read_kernel(&address, sizeof(address), (void *)(*list + 8 * index));
+	drop_object(address);
+	return 0;
+}
+
+/* The verifier will not read an argument that points to a pointer, so the helper does. */
+SEC("?fentry/kmem_cache_free_bulk")
+int on_bulk_free(u64 *ctx)
+{
+	u64 list = 0;
+
+	bpf_get_func_arg(ctx, 2, &list);
+	bpf_loop(ctx[1], drop_listed, &list, 0);
+	return 0;
+}
+
+/* Before 6.3 the second argument is the head's offset in the object, if there is a head. */
+SEC("?fentry/kvfree_call_rcu")
+int on_rcu_free(u64 *ctx)
+{
+	u64 head = 0, object = 0;
+
+	bpf_get_func_arg(ctx, 0, &head);
+	bpf_get_func_arg(ctx, 1, &object);
+	drop_object(object < PAGE_SIZE ? head - object : object);
+	return 0;
+}

@@ -1,0 +1,335 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Every type that crosses between BPF and Rust. Rust takes them from the skeleton. */
+#pragma once
+
+#include "vmlinux.h"
+
+enum selection { SELECT_ALL, SELECT_PIDS, SELECT_TREES, SELECT_NAME, SELECT_CGROUP };
+
+/* Fixed before loading, so the verifier drops the code that a run does not need. */
+struct settings {
+	u64 seed[2];		/* keys the stack hash */
+	u64 ring_size;
+	u64 cgroup;
+	u64 min_size, max_size, sample;
+	u64 slower_ns;
+	u32 selection;
+	u32 max_depth;
+	u32 name_length;
+	u8 count_in_kernel;	/* add weights to the stack table; no record per event */
+	u8 major_only, mappings, events_as_one, by_file;
+	u8 reserved[7];
+	u8 name[256];
+};
+
+/* Changed by user space while the programs run. */
+struct gate {
+	u32 tracing;
+	u32 stacks_full;
+};
+
+enum counter {
+	COUNT_EVENTS,		/* roughly; for the status line */
+	COUNT_PROBE_NS,		/* roughly; for the overhead brake */
+	COUNT_PERF_RUNS,	/* exactly; compared with the perf counters */
+	COUNT_OVERFLOW_EVENTS,
+	COUNT_OVERFLOW_COUNT,
+	COUNT_OVERFLOW_BYTES,
+	LOST_RING,
+	LOST_THREAD,
+	LOST_PROCESS,
+	LOST_NOTICE,
+	LOST_FILE,
+	LOST_RESULT,
+	LOST_FAULT_START,
+	COUNTER_END,
+};
+
+enum record_kind {
+	RECORD_PROCESS,
+	RECORD_FILE,
+	RECORD_CODE,
+	RECORD_FRAMES,
+	RECORD_BYTES,
+	RECORD_STACK,
+	RECORD_BLOCK,
+	RECORD_FAULT,
+};
+
+/* Processes */
+
+enum process_state { PROCESS_ARMED, PROCESS_TRACED, PROCESS_LEFT };
+
+enum column {
+	COLUMN_ALLOC,
+	COLUMN_FREE,
+	COLUMN_CACHE_ADD,
+	COLUMN_CACHE_DEL,
+	COLUMN_FILE_FAULT,
+	COLUMN_FILE_COW,
+	COLUMN_KERNEL_UNMAP,
+	COLUMN_USER_UNMAP,
+	COLUMN_END,
+};
+
+struct process {
+	u32 serial;		/* never reused, unlike the PID */
+	u32 pid;		/* in the tool's namespace; 0 outside it */
+	u32 space;		/* names the address space */
+	u32 epoch;		/* new whenever an address may hold other code than before */
+	u32 listed_epoch;	/* the last epoch whose code mappings were sent */
+	u16 state;
+	u16 exited;
+	u64 code_pages;
+	u8 comm[16];
+	u64 columns[COLUMN_END];
+};
+
+enum change {
+	CHANGE_JOIN,		/* detail: 0 */
+	CHANGE_FORK,		/* detail: the parent's space */
+	CHANGE_EXEC,		/* detail: the space given up; tid: the calling thread, if not the first */
+	CHANGE_RENAME,
+	CHANGE_CODE_MAPPED,	/* detail: whether the thread is about to stop for us */
+	CHANGE_THREAD_EXIT,	/* detail: its last stack pointer */
+	CHANGE_EXIT,
+	CHANGE_LEAVE,
+	CHANGE_REAPED,
+};
+
+struct process_record {
+	u32 kind, change, tid, reserved;
+	u64 detail;
+	struct process process;
+};
+
+/* Files */
+
+enum file_id {
+	FILE_NONE,
+	FILE_VDSO,
+	FILE_HEAP,
+	FILE_STACK,
+	FILE_UNKNOWN,
+	FILE_FIRST = 16,
+	FILE_FIRST_FROM_USER = 1 << 30,
+};
+
+/* What stat(2) and the inode agree on even under overlayfs and btrfs, which alter the device. */
+struct file_key {
+	u64 size;
+	s64 mtime;
+	u32 mtime_nsec;
+	u32 inode;
+};
+
+struct file_entry {
+	u32 id;
+	u32 rows;
+	u32 ready;		/* its unwind table is in the map */
+};
+
+#define PATH_BYTES 1024
+
+struct file_record {
+	u32 kind, id, pid, device;
+	u64 start, end, inode;
+	struct file_key key;
+	u32 length;
+	u32 length_in_root;	/* the part that lies below the process's root */
+	u32 whole;
+	u32 reserved;
+	u8 names[PATH_BYTES + 256];	/* NUL-terminated components, the file's own first */
+};
+
+struct code_record {
+	u32 kind, space, file, offset;
+	u64 start, end;
+};
+
+/* Unwinding */
+
+enum rule_kind {
+	RULE_NONE,		/* follow the frame pointer */
+	RULE_OFFSET,		/* CFA = base + offset */
+	RULE_REALIGNED,		/* CFA = *(base + offset); saved registers are relative to base */
+	RULE_SAVED_SP,		/* CFA = *(base + offset) + 8 */
+	RULE_PLT,
+	RULE_SIGNAL,
+	RULE_OUTERMOST,
+	RULE_UNSUPPORTED,
+	RULE_IN_REGISTER,	/* CFA = sp + offset; the return address is in base (vfork) */
+	RULE_KIND_MASK = 15,
+	MARK_ALLOCATOR = 16,	/* calls made from here are the allocator's own */
+	MARK_FORWARDER = 32,	/* an operator new that hands the request on */
+};
+
+enum saved_slot { SLOT_LOST = 126, SLOT_UNCHANGED = 127 };
+
+struct rule {
+	s32 offset;
+	u8 kind;
+	u8 base;		/* a DWARF register number */
+	s8 bp, bx;		/* where the caller's values are saved, in words */
+};
+
+struct row {
+	u32 start;		/* offset in the file */
+	struct rule rule;
+};
+
+#define CHUNK_ROWS 160		/* with its key and header, one 2 KiB allocation */
+
+struct chunk_key { u32 file, index; };
+struct chunk { struct row rows[CHUNK_ROWS]; };
+
+/* Stacks */
+
+enum stack_end {
+	END_COMPLETE,
+	END_TOO_DEEP,
+	END_NO_RULE,
+	END_UNSUPPORTED_RULE,
+	END_UNREADABLE,
+	END_NOT_CODE,
+	END_NO_TABLE,
+	END_NOT_64_BIT,
+	END_DEFERRED,		/* user space goes on from the registers and bytes sent */
+	END_WALKING,
+};
+
+enum stack_flag {
+	STACK_NESTED = 1,	/* inside the thread's last allocator call */
+	STACK_FORWARDED = 2,	/* called by the operator new that was that call */
+	STACK_HIJACKED = 4,	/* a return probe is pending on the innermost frame */
+	STACK_EXACT = 8,	/* the next address is an instruction's, not a return address */
+	STACK_ENTRY = 16,	/* the innermost frame is at a function's first instruction */
+	STACK_IN_TABLE = 32,
+	STACK_PAST_SIGNAL = 64,
+};
+
+enum stack_id { STACK_OVERFLOW, STACK_UNTRACKED, STACK_FIRST };
+
+struct frame {
+	u64 address;
+	u32 file;
+	u32 offset;		/* in the file; the top bit is FRAME_EXACT */
+};
+
+enum frame_flag { FRAME_EXACT = 1u << 31 };
+
+#define CHUNK_FRAMES 32
+
+struct frames_record {
+	u32 kind, tid, first, count;
+	struct frame frames[CHUNK_FRAMES];
+};
+
+/* Followed by a copy of the target's memory at `address`. */
+struct bytes_record {
+	u32 kind, tid;
+	u64 address;
+};
+
+struct cursor { u64 ip, sp, bp, bx; };
+struct stack_key { u64 hash[2]; };
+struct stack_value { u64 id, count, bytes; };
+
+/* Followed by the kernel frames. The user frames came before it, under the same tid. */
+struct stack_record {
+	u32 kind, tid, space, depth, end, flags;
+	struct stack_key key;
+	struct stack_value first;	/* the id, and the weight of the event that sent this */
+	struct cursor cursor;
+};
+
+/* Allocator probes */
+
+enum role {
+	ROLE_RELEASE,
+	ROLE_EXIT,		/* the result is in `pointer` */
+	ROLE_ESCAPE,		/* a jump to code whose return is not probed */
+	ROLE_RESIZE,
+	ROLE_RESIZE_OR_FREE,	/* reallocf: failure frees the block */
+	ROLE_RESIZE_IN_PLACE,	/* xallocx: returns the size reached */
+	ROLE_ALLOCATE,
+	ROLE_ALLOCATE_INTO,	/* posix_memalign: stores the address at `pointer` */
+	ROLE_FORWARD,
+	ROLE_MEASURE,		/* malloc_usable_size */
+};
+
+enum site_register { NO_REGISTER = 255 };
+
+struct site {
+	u8 role;
+	u8 size, count, pointer;	/* DWARF register numbers */
+	u8 tail_calls;			/* may jump to another allocator function */
+	u8 entry_distance;
+	u16 stack_distance;		/* from the stack pointer up to the return address */
+	u32 cost_ns;			/* to the target, return probe included */
+	u32 when;			/* exits: the flag states in which this path is taken */
+};
+
+enum block_event {
+	BLOCK_ALLOCATED,
+	BLOCK_FREED,
+	BLOCK_RESIZING,		/* the old block may be handed out before the call returns */
+	BLOCK_RESIZED,
+	BLOCK_KEPT,		/* the resize failed */
+	BLOCK_MEASURED,
+	RANGE_MAPPED,
+	RANGE_REPLACED,		/* by a mapping that is not heap */
+	RANGE_LEAVING,
+	RANGE_LEFT,
+	RANGE_KEPT,
+	RANGE_MOVED,
+	RANGE_COPIED,		/* moved, with the old range left mapped */
+	RANGE_BREAK,		/* gained by brk */
+};
+
+/* A free is sent as the part before `size`, and only a resize has the last field. */
+struct block_record {
+	u8 kind, event;
+	u16 slack;		/* bytes that the program may use beyond its request; for a range,
+				   whether it was mapped inside an allocator call */
+	u32 space;
+	u64 address;
+	u64 size;
+	u32 stack, tid;
+	u64 old_address;
+};
+
+struct fault_record {
+	u8 kind, write, major, reserved;
+	u32 file;
+	u32 pid, tid;
+	u64 time_ns, elapsed_ns, address, offset;
+	u8 comm[16];
+};
+
+/* Only types that a variable names reach the skeleton. */
+#define EXPORT(tag, name) const tag name *const export_##name = 0
+EXPORT(enum, selection);
+EXPORT(enum, counter);
+EXPORT(enum, record_kind);
+EXPORT(enum, process_state);
+EXPORT(enum, column);
+EXPORT(enum, change);
+EXPORT(enum, file_id);
+EXPORT(enum, rule_kind);
+EXPORT(enum, saved_slot);
+EXPORT(enum, stack_end);
+EXPORT(enum, stack_flag);
+EXPORT(enum, stack_id);
+EXPORT(enum, frame_flag);
+EXPORT(enum, role);
+EXPORT(enum, site_register);
+EXPORT(enum, block_event);
+EXPORT(struct, process_record);
+EXPORT(struct, file_record);
+EXPORT(struct, code_record);
+EXPORT(struct, frames_record);
+EXPORT(struct, bytes_record);
+EXPORT(struct, stack_record);
+EXPORT(struct, block_record);
+EXPORT(struct, fault_record);

@@ -1,0 +1,152 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * The stack table. It holds no frames, only a keyed 128-bit hash of them: the frames go
+ * to user space the first time, and after that an id or a counter stands for them.
+ */
+#pragma once
+
+#include "base.h"
+
+MAP(stacks, HASH, struct stack_key, struct stack_value, 1, BPF_F_NO_PREALLOC);
+
+static __always_inline void start_hash(struct stack_key *key, u32 space)
+{
+	key->hash[0] = settings.seed[0] + space;
+	key->hash[1] = settings.seed[1];
+}
+
+/* Two lanes with different multipliers and shifts; each step is a bijection of its lane. */
+static __always_inline void add_to_hash(struct stack_key *key, u64 address, u64 place)
+{
+	u64 a = (key->hash[0] ^ address) * 0x9e3779b97f4a7c15;
+	u64 b = (key->hash[1] + address) * 0xd6e8feb86659fd93;
+
+	key->hash[0] = (a ^ a >> 32) + place;
+	key->hash[1] = b ^ b >> 29 ^ place;
+}
+
+struct weight { u64 count, bytes; };
+
+/* Applies the size limits and sampling. False if the event is to be left out. */
+static __always_inline bool weigh(u64 size, struct weight *weight)
+{
+	*weight = (struct weight){ 1, size };
+	if (size < settings.min_size || size > settings.max_size)
+		return false;
+	if (size >= settings.sample)
+		return true;
+	/* Taken with probability size/sample, and scaled by the inverse; rounded at random. */
+	size = size ?: 1;
+	if (((u64)bpf_get_prandom_u32() << 31 ^ bpf_get_prandom_u32()) % settings.sample >= size)
+		return false;
+	weight->count = (settings.sample + bpf_get_prandom_u32() % size) / size;
+	weight->bytes = weight->bytes ? settings.sample : 0;
+	return true;
+}
+
+/* The id of a stack already sent, or 0. */
+static __always_inline u32 known_stack(struct stack_key *key, const struct weight *weight)
+{
+	struct stack_value *value = bpf_map_lookup_elem(&stacks, key);
+
+	if (!value)
+		return 0;
+	if (settings.count_in_kernel) {
+		__sync_fetch_and_add(&value->count, weight->count);
+		__sync_fetch_and_add(&value->bytes, weight->bytes);
+	}
+	return value->id;
+}
+
+static __always_inline u32 overflow(const struct weight *weight)
+{
+	count(COUNT_OVERFLOW_EVENTS, 1);
+	if (settings.count_in_kernel) {
+		count(COUNT_OVERFLOW_COUNT, weight->count);
+		count(COUNT_OVERFLOW_BYTES, weight->bytes);
+	}
+	return STACK_OVERFLOW;
+}
+
+u32 last_stack;
+
+/*
+ * Sent before it is entered, so that no use of the id can overtake it. If entering fails,
+ * or two threads race, the stack is sent again and user space merges the two.
+ */
+static __always_inline u32 send_stack(struct stack_record *record, u64 size, const struct weight *weight)
+{
+	struct stack_value value = { STACK_FIRST + __sync_fetch_and_add(&last_stack, 1) };
+
+	record->kind = RECORD_STACK;
+	record->first = (struct stack_value){ value.id, weight->count, weight->bytes };
+	if (record->end == END_DEFERRED) {
+		if (bpf_ringbuf_output(&ring, record, size, BPF_RB_FORCE_WAKEUP))
+			return overflow(weight);
+		return value.id;
+	}
+	record->flags |= STACK_IN_TABLE;
+	if (!try_send(record, size))
+		return overflow(weight);
+	bpf_map_update_elem(&stacks, &record->key, &value, BPF_NOEXIST);
+	return value.id;
+}
+
+#define KERNEL_DEPTH 127
+
+struct kernel_stack {
+	struct stack_record record;
+	u64 frames[KERNEL_DEPTH + 1];
+	u64 depth;
+};
+
+/* One slot for each program: the kernel never lets a tracepoint or perf program nest in itself. */
+MAP(kernel_stacks, PERCPU_ARRAY, u32, struct kernel_stack, 2, 0);
+
+static __always_inline struct kernel_stack *read_kernel_stack(void *ctx, u32 slot)
+{
+	struct kernel_stack *stack = bpf_map_lookup_elem(&kernel_stacks, &slot);
+	long bytes;
+
+	if (!stack)
+		return NULL;
+	bytes = bpf_get_stack(ctx, stack->frames, KERNEL_DEPTH * 8, 0);
+	stack->depth = bytes > 0 ? bytes >> 3 : 0;
+	return stack;
+}
+
+__noinline int hash_kernel_frames(struct kernel_stack *stack, struct stack_key *key)
+{
+	if (!stack || !key)
+		return 0;
+	for (u32 i = 0; i < KERNEL_DEPTH && stack->frames[i]; i++)
+		add_to_hash(key, stack->frames[i], 0);
+	return 0;
+}
+
+static __always_inline u32 send_with_kernel_frames(struct kernel_stack *stack, const struct weight *weight)
+{
+	return send_stack(&stack->record, sizeof(stack->record) + (stack->depth & KERNEL_DEPTH) * 8, weight);
+}
+
+/* The id of the current kernel stack, which belongs to no process. */
+static __always_inline u32 kernel_stack_id(void *ctx, u32 slot, const struct weight *weight)
+{
+	struct kernel_stack *stack = read_kernel_stack(ctx, slot);
+	struct stack_key key;
+	u32 id;
+
+	if (!stack)
+		return overflow(weight);
+	start_hash(&key, 0);
+	hash_kernel_frames(stack, &key);
+	id = known_stack(&key, weight);
+	if (id)
+		return id;
+	if (gate.stacks_full)
+		return overflow(weight);
+	stack->record = (struct stack_record){ .key = key };
+	if (!stack->depth || stack->depth == KERNEL_DEPTH)
+		stack->record.end = stack->depth ? END_TOO_DEEP : END_UNREADABLE;
+	return send_with_kernel_frames(stack, weight);
+}

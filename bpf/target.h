@@ -1,0 +1,313 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * Which processes are traced. Membership is decided when a process is born, calls exec,
+ * is renamed or changes cgroup, so that an event costs one lookup.
+ */
+#pragma once
+
+#include "arch.h"
+
+/* Each tool defines this, to drop what it keeps for the thread. */
+static __always_inline void forget_thread(u32 tid);
+
+MAP(processes, HASH, u32, struct process, 16384, 0);		/* by global tgid */
+MAP(wanted, HASH, u32, u32, 1, 0);				/* PID to process_state, for seed */
+
+/* The tool itself, as seed finds it. */
+u32 own_tgid, own_level;
+u64 own_namespace;
+
+static __always_inline u32 pid_in_own_namespace(struct task_struct *task)
+{
+	struct pid *pid;
+	struct upid *entry;
+
+	if (!own_level)
+		return BPF_CORE_READ(task, pid);
+	pid = BPF_CORE_READ(task, thread_pid);
+	if (BPF_CORE_READ(pid, level) < own_level)
+		return 0;
+	entry = (void *)pid + bpf_core_field_offset(struct pid, numbers) +
+		own_level * bpf_core_type_size(struct upid);
+	return (u64)BPF_CORE_READ(entry, ns) == own_namespace ? BPF_CORE_READ(entry, nr) : 0;
+}
+
+static __always_inline struct process *find_process(u32 tgid)
+{
+	return bpf_map_lookup_elem(&processes, &tgid);
+}
+
+static __always_inline struct process *traced_process(u32 tgid)
+{
+	struct process *process = gate.tracing ? find_process(tgid) : NULL;
+
+	return process && process->state == PROCESS_TRACED ? process : NULL;
+}
+
+static __always_inline struct process *current_target(void)
+{
+	return traced_process(bpf_get_current_pid_tgid() >> 32);
+}
+
+/* For tools that need no more than a yes or no. */
+static __always_inline bool current_is_traced(void)
+{
+	if (settings.selection == SELECT_ALL)
+		return gate.tracing && bpf_get_current_pid_tgid() >> 32 != own_tgid;
+	return current_target();
+}
+
+static __always_inline void announce(struct process *process, enum change change, u32 tid, u64 detail)
+{
+	struct process_record record = {
+		.kind = RECORD_PROCESS, .change = change, .tid = tid, .detail = detail, .process = *process,
+	};
+
+	send_notice(&record, sizeof(record));
+}
+
+static __always_inline struct process *add_process(struct task_struct *task, u32 space, u32 state)
+{
+	struct task_struct *leader = BPF_CORE_READ(task, group_leader);
+	u32 tgid = BPF_CORE_READ(task, tgid), id = new_id();
+	struct process process = {
+		.serial = id,
+		.pid = pid_in_own_namespace(leader),
+		.space = space ?: id,
+		.epoch = id,
+		.state = state,
+		.code_pages = BPF_CORE_READ(task, mm, exec_vm),
+	};
+	long error;
+
+	if (tgid == own_tgid)
+		return NULL;
+	bpf_core_read(process.comm, sizeof(process.comm), &leader->comm);
+	error = bpf_map_update_elem(&processes, &tgid, &process, BPF_NOEXIST);
+	if (error && error != -17 /* EEXIST */)
+		count(LOST_PROCESS, 1);
+	return error ? NULL : find_process(tgid);
+}
+
+static __always_inline void join(struct task_struct *task, u32 state)
+{
+	struct process *process = find_process(BPF_CORE_READ(task, tgid));
+
+	if (!process)
+		process = add_process(task, 0, state);
+	else if (process->state == PROCESS_LEFT)
+		process->state = state;
+	else
+		return;
+	if (process && state == PROCESS_TRACED)
+		announce(process, CHANGE_JOIN, 0, 0);
+}
+
+static __always_inline void leave(struct process *process)
+{
+	if (!process || process->state != PROCESS_TRACED)
+		return;
+	process->state = PROCESS_LEFT;
+	announce(process, CHANGE_LEAVE, 0, 0);
+}
+
+static __always_inline bool in_cgroup(struct task_struct *task)
+{
+	struct cgroup *group = BPF_CORE_READ(task, cgroups, dfl_cgrp);
+
+	for (int level = 0; level < 32 && group; level++) {
+		if (BPF_CORE_READ(group, kn, id) == settings.cgroup)
+			return true;
+		group = BPF_CORE_READ(group, self.parent, cgroup);
+	}
+	return false;
+}
+
+struct comparison {
+	const char *text;
+	bool equal;
+};
+
+static long compare_byte(u32 index, struct comparison *c)
+{
+	u8 byte = 0;
+
+	bpf_probe_read_kernel(&byte, 1, c->text + index);
+	c->equal = byte == settings.name[index & 255];
+	return byte != settings.name[index & 255];
+}
+
+static __always_inline bool is_the_name(const char *text)
+{
+	struct comparison c = { text };
+
+	bpf_loop(settings.name_length + 1, compare_byte, &c, 0);
+	return c.equal;
+}
+
+struct basename {
+	const char *path, *start;
+};
+
+static long find_basename(u32 index, struct basename *b)
+{
+	char byte = 0;
+
+	bpf_probe_read_kernel(&byte, 1, b->path + index);
+	if (byte == '/')
+		b->start = b->path + index + 1;
+	return !byte;
+}
+
+/* The kernel keeps 15 bytes of a name, so a longer one is compared with the file's. */
+static __always_inline bool runs_the_name(struct task_struct *task, struct linux_binprm *binary)
+{
+	struct basename b = { BPF_CORE_READ(binary, filename) };
+
+	if (settings.name_length < 15)
+		return is_the_name(task->comm);
+	b.start = b.path;
+	bpf_loop(4096, find_basename, &b, 0);
+	return is_the_name(b.start);
+}
+
+/* Run once, by the tool, to enter the processes that already exist. */
+SEC("iter/task")
+int seed(struct bpf_iter__task *ctx)
+{
+	struct task_struct *task = ctx->task, *own = bpf_get_current_task_btf();
+	u32 pid, *state;
+
+	if (!own_tgid) {
+		struct pid *own_pid = BPF_CORE_READ(own, thread_pid);
+		u32 level = BPF_CORE_READ(own_pid, level);
+		struct upid *entry = (void *)own_pid + bpf_core_field_offset(struct pid, numbers) +
+				     level * bpf_core_type_size(struct upid);
+
+		own_namespace = (u64)BPF_CORE_READ(entry, ns);
+		own_level = level;
+		own_tgid = own->tgid;
+	}
+	if (!task || task->pid != task->tgid || !task->signal->live.counter)
+		return 0;
+	pid = pid_in_own_namespace(task);
+	state = bpf_map_lookup_elem(&wanted, &pid);
+	if (state)
+		join(task, *state);
+	else if (settings.selection == SELECT_CGROUP && in_cgroup(task))
+		join(task, PROCESS_TRACED);
+	return 0;
+}
+
+static __always_inline void reap(u32 tgid, struct process *process)
+{
+	announce(process, CHANGE_REAPED, 0, 0);
+	bpf_map_delete_elem(&processes, &tgid);
+}
+
+SEC("tp_btf/sched_process_fork")
+int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
+{
+	struct process *from = find_process(parent->tgid), *process;
+	bool inherits = from && from->state == PROCESS_TRACED;
+	u32 tgid = child->tgid;
+
+	if (tgid == parent->tgid)
+		return 0;
+	/* A PID can be reused before its last owner's task is freed. */
+	process = find_process(tgid);
+	if (process)
+		reap(tgid, process);
+
+	if (settings.selection == SELECT_CGROUP)
+		inherits = in_cgroup(child);
+	if (!inherits || settings.selection == SELECT_PIDS)
+		return 0;
+	/* After vfork, the child allocates from its parent's heap. */
+	process = add_process(child, from && child->mm == parent->mm ? from->space : 0, PROCESS_TRACED);
+	if (process)
+		announce(process, CHANGE_FORK, 0, from ? from->space : 0);
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exec")
+int BPF_PROG(on_exec, struct task_struct *task, int old_tid, struct linux_binprm *binary)
+{
+	struct process *process = find_process(task->tgid);
+	bool named = settings.selection == SELECT_NAME && runs_the_name(task, binary);
+	u32 old_space;
+
+	forget_thread(old_tid);
+	if (!process) {
+		if (named)
+			join(task, PROCESS_TRACED);
+		return 0;
+	}
+	old_space = process->space;
+	process->space = process->epoch = new_id();
+	process->code_pages = BPF_CORE_READ(task, mm, exec_vm);
+	bpf_core_read(process->comm, sizeof(process->comm), &task->comm);
+	if (named || process->state == PROCESS_ARMED)
+		process->state = PROCESS_TRACED;
+	if (process->state == PROCESS_TRACED)
+		announce(process, CHANGE_EXEC, old_tid != task->pid ? old_tid : 0, old_space);
+	if (settings.selection == SELECT_NAME && !named)
+		leave(process);
+	return 0;
+}
+
+SEC("tp_btf/task_rename")
+int BPF_PROG(on_rename, struct task_struct *task, const char *name)
+{
+	struct process *process;
+
+	if (task->pid != task->tgid || BPF_CORE_READ_BITFIELD_PROBED(task, in_execve))
+		return 0;
+	if (settings.selection == SELECT_NAME && is_the_name(name))
+		join(task, PROCESS_TRACED);
+	process = find_process(task->tgid);
+	if (!process || process->state != PROCESS_TRACED)
+		return 0;
+	bpf_probe_read_kernel_str(process->comm, sizeof(process->comm), name);
+	announce(process, CHANGE_RENAME, 0, 0);
+	return 0;
+}
+
+SEC("?tp_btf/cgroup_attach_task")
+int BPF_PROG(on_cgroup_move, struct cgroup *to, const char *path, struct task_struct *task)
+{
+	if (in_cgroup(task))
+		join(task, PROCESS_TRACED);
+	else if (task->pid == task->tgid)
+		leave(find_process(task->tgid));
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exit")
+int BPF_PROG(on_exit, struct task_struct *task)
+{
+	struct process *process = find_process(task->tgid);
+
+	forget_thread(task->pid);
+	if (!process)
+		return 0;
+	if (!task->signal->live.counter) {
+		process->exited = true;
+		announce(process, CHANGE_EXIT, 0, 0);
+	} else if (settings.selection != SELECT_ALL) {
+		announce(process, CHANGE_THREAD_EXIT, pid_in_own_namespace(task),
+			 stack_pointer(user_registers()));
+	}
+	return 0;
+}
+
+/* The entry outlives the exit, because newer kernels free the memory after that tracepoint. */
+SEC("tp_btf/sched_process_free")
+int BPF_PROG(on_reaped, struct task_struct *task)
+{
+	struct process *process = task->pid == task->tgid ? find_process(task->tgid) : NULL;
+
+	if (process && process->exited)
+		reap(task->tgid, process);
+	return 0;
+}

@@ -1,0 +1,295 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Walks a user stack by the rules. src/unwind/replay.rs is the same walk over a copy. */
+#pragma once
+
+#include "rules.h"
+#include "stacks.h"
+
+/* Aligned, so that a read never reaches into a page that the stack does not. */
+#define WINDOW_BYTES 1024
+
+/* Where a walk begins. */
+struct origin {
+	u64 ip, sp;
+	u32 epoch, flags;
+	u32 end;		/* END_WALKING, or why there is nothing to walk */
+};
+
+struct walk {
+	struct origin from;
+	struct cursor at;
+	struct stack_key key;
+	u64 salt;		/* the epoch, spread over the word */
+	u64 window_start;
+	u64 first_return;	/* the innermost frame's return address */
+	u64 outer_slot;		/* the last allocator call: where its return address is, */
+	u64 outer_return;	/* and what */
+	u32 depth, end, flags;
+	u32 recording, failed;
+	struct lookup lookup;
+	u64 registers[REG_COUNT];
+	u64 window[WINDOW_BYTES / 8];
+	struct frames_record out;
+	struct stack_record record;
+};
+
+/*
+ * Shared by all threads, with no lock: `check` covers the address, the epoch and the
+ * entry, so a torn entry reads as a miss.
+ */
+#define CACHE_BITS 15
+
+struct cached {
+	u64 check, place, rule_bits, unused;
+} rule_cache[1 << CACHE_BITS];
+
+static __always_inline u64 cache_check(u64 key, u64 place, u64 rule_bits)
+{
+	return key ^ place ^ rule_bits * 0xd6e8feb86659fd93;
+}
+
+/* The address that a pending return probe took from `slot`, or 0. */
+__noinline u64 displaced_return(u64 slot, u64 found)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct return_instance *pending = BPF_CORE_READ(task, utask, return_instances);
+
+	if (!pending || found != BPF_CORE_READ(task, mm, uprobes_state.xol_area, vaddr))
+		return 0;
+	for (int i = 0; i < 64 && pending; i++) {
+		if (BPF_CORE_READ(pending, stack) == slot)
+			return BPF_CORE_READ(pending, orig_ret_vaddr);
+		pending = BPF_CORE_READ(pending, next);
+	}
+	return 0;
+}
+
+/* The slow path: fills walk->lookup.code, and returns END_WALKING or why the stack ends. */
+__noinline int resolve(struct walk *walk)
+{
+	u64 address, original, key;
+	struct cached *entry;
+	int end;
+
+	if (!walk)
+		return END_NOT_CODE;
+	original = walk->depth ? displaced_return(walk->at.sp - 8, walk->at.ip) : 0;
+	if (original) {
+		walk->at.ip = original;
+		if (walk->depth == 1) {
+			walk->flags |= STACK_HIJACKED;
+			walk->first_return = original;
+		}
+	}
+	address = walk->at.ip - !(walk->flags & STACK_EXACT);
+	end = look_up_code(&walk->lookup, address);
+	if (end != END_WALKING)
+		return end;
+	key = address ^ walk->salt;
+	entry = &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+	entry->place = walk->lookup.code.place;
+	entry->rule_bits = walk->lookup.code.rule_bits;
+	entry->check = cache_check(key, walk->lookup.code.place, walk->lookup.code.rule_bits);
+	return END_WALKING;
+}
+
+/* Global, so that its branches do not multiply the verifier's work. */
+__noinline int move_window(struct walk *walk, u64 address)
+{
+	if (!walk)
+		return 0;
+	walk->window_start = address & ~(WINDOW_BYTES - 1ull);
+	if (bpf_probe_read_user(walk->window, WINDOW_BYTES, (void *)walk->window_start) || address & 7) {
+		walk->window_start = 1;
+		walk->end = END_UNREADABLE;
+	}
+	return 0;
+}
+
+static __always_inline u64 word_at(struct walk *walk, u64 address)
+{
+	if ((address & ~(WINDOW_BYTES - 8ull)) != walk->window_start)
+		move_window(walk, address);
+	return walk->window[address / 8 % (WINDOW_BYTES / 8)];
+}
+
+static __always_inline void flush_frames(struct walk *walk)
+{
+	u64 frames = walk->out.count;
+	u64 size = offsetof(struct frames_record, frames) + ((frames - 1) % CHUNK_FRAMES + 1) * sizeof(struct frame);
+
+	if (frames && !try_send(&walk->out, size))
+		walk->failed = true;
+	walk->out.first += frames;
+	walk->out.count = 0;
+}
+
+__noinline int record_frame(struct walk *walk, u64 place)
+{
+	struct code code = { .place = place };
+
+	if (!walk)
+		return 0;
+	if (walk->flags & STACK_EXACT)
+		code.offset |= FRAME_EXACT;
+	walk->out.frames[walk->out.count % CHUNK_FRAMES] = (struct frame){ walk->at.ip, code.file, code.offset };
+	if (++walk->out.count == CHUNK_FRAMES)
+		flush_frames(walk);
+	return 0;
+}
+
+static __always_inline void restore(struct walk *walk, u64 *value, u64 origin, s8 slot)
+{
+	if (slot == SLOT_LOST)
+		*value = 0;
+	else if (slot != SLOT_UNCHANGED)
+		*value = word_at(walk, origin + 8 * slot);
+}
+
+static __always_inline void step_out(struct walk *walk, u64 cfa, u64 origin, s8 bp, s8 bx)
+{
+	restore(walk, &walk->at.bx, origin, bx);
+	restore(walk, &walk->at.bp, origin, bp);
+	walk->at.ip = word_at(walk, cfa - 8);
+	walk->at.sp = cfa;
+}
+
+/* Every rule but the common one. */
+__noinline int step_rarely(struct walk *walk, u64 rule_bits)
+{
+	struct rule rule = (struct code){ .rule_bits = rule_bits }.rule;
+	u64 base = 0, cfa, sp;
+
+	if (!walk)
+		return 0;
+	sp = walk->at.sp;
+	if (rule.base == REG_SP)
+		base = sp;
+	else if (rule.base == REG_BP)
+		base = walk->at.bp;
+	else if (rule.base == REG_BX)
+		base = walk->at.bx;
+	else if (walk->depth == 1)
+		base = walk->registers[rule.base % REG_COUNT];
+
+	switch (rule.kind & RULE_KIND_MASK) {
+	case RULE_NONE:
+		cfa = walk->at.bp + 16;
+		if (cfa < sp + 16 || cfa & 7 || cfa - sp > 1 << 23)
+			walk->end = END_NO_RULE;
+		else
+			step_out(walk, cfa, cfa, -2, SLOT_LOST);
+		return 0;
+	case RULE_SIGNAL:
+		walk->at.bp = word_at(walk, sp + SIGNAL_BP);
+		walk->at.bx = word_at(walk, sp + SIGNAL_BX);
+		walk->at.sp = word_at(walk, sp + SIGNAL_SP);
+		walk->at.ip = word_at(walk, sp + SIGNAL_IP);
+		walk->flags |= STACK_EXACT | STACK_PAST_SIGNAL;
+		return 0;
+	case RULE_OUTERMOST:
+		walk->end = END_COMPLETE;
+		return 0;
+	case RULE_IN_REGISTER:
+		walk->at.sp += rule.offset;
+		walk->at.ip = base;
+		return 0;
+	case RULE_PLT:
+		cfa = sp + plt_frame_size(walk->at.ip);
+		break;
+	case RULE_OFFSET:
+		cfa = base + rule.offset;
+		break;
+	case RULE_REALIGNED:
+		cfa = word_at(walk, base + rule.offset);
+		break;
+	case RULE_SAVED_SP:
+		cfa = word_at(walk, base + rule.offset) + 8;
+		break;
+	default:
+		base = cfa = 0;
+	}
+	if (!base)
+		walk->end = END_UNSUPPORTED_RULE;
+	else
+		step_out(walk, cfa, (rule.kind & RULE_KIND_MASK) == RULE_REALIGNED ? base : cfa, rule.bp, rule.bx);
+	return 0;
+}
+
+/*
+ * The frame just left was in an allocator's code. Other callers may share that code, so
+ * it must also be the frame of the call that was last seen.
+ */
+__noinline int note_marks(struct walk *walk, u32 kind)
+{
+	if (!walk || walk->depth == 1 || walk->flags & STACK_PAST_SIGNAL || walk->at.sp - 8 != walk->outer_slot)
+		return 0;
+	if (walk->at.ip != walk->outer_return && displaced_return(walk->outer_slot, walk->at.ip) != walk->outer_return)
+		return 0;
+	if (kind & MARK_ALLOCATOR)
+		walk->flags |= STACK_NESTED;
+	else if (walk->depth == 2)
+		walk->flags |= STACK_FORWARDED;
+	return 0;
+}
+
+static long step(u32 index, struct walk **context)
+{
+	struct walk *walk = *context;
+	u64 key = (walk->at.ip - !(walk->flags & STACK_EXACT)) ^ walk->salt;
+	volatile struct cached *entry = &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+	struct code code = { .place = entry->place, .rule_bits = entry->rule_bits };
+
+	if (entry->check != cache_check(key, code.place, code.rule_bits)) {
+		walk->end = resolve(walk);
+		if (walk->end != END_WALKING)
+			return 1;
+		code = walk->lookup.code;
+	}
+	add_to_hash(&walk->key, walk->at.ip, code.place);
+	if (walk->recording)
+		record_frame(walk, code.place);
+	walk->flags &= ~STACK_EXACT;
+	walk->depth++;
+
+	if ((code.rule.kind & RULE_KIND_MASK) == RULE_OFFSET && (code.rule.base | 1) == REG_SP) {
+		u64 cfa = (code.rule.base == REG_SP ? walk->at.sp : walk->at.bp) + code.rule.offset;
+
+		step_out(walk, cfa, cfa, code.rule.bp, code.rule.bx);
+	} else {
+		step_rarely(walk, code.rule_bits);
+	}
+	if (walk->depth == 1)
+		walk->first_return = walk->at.ip;
+	if (code.rule.kind > RULE_KIND_MASK)
+		note_marks(walk, code.rule.kind);
+	return walk->end != END_WALKING;
+}
+
+/* Hashes the stack from walk->from and walk->registers, and sends its frames too if `recording`. */
+__noinline int walk_stack(struct walk *walk, u32 recording)
+{
+	struct walk *context;
+
+	if (!walk)
+		return 0;
+	context = walk;
+	walk->at = (struct cursor){ walk->from.ip, walk->from.sp, walk->registers[REG_BP], walk->registers[REG_BX] };
+	walk->salt = walk->from.epoch * 0x9e3779b97f4a7c15;
+	walk->window_start = 1;
+	walk->first_return = 0;
+	walk->depth = walk->failed = 0;
+	walk->end = walk->from.end;
+	walk->flags = walk->from.flags | STACK_EXACT;
+	walk->recording = recording;
+	walk->out.first = walk->out.count = 0;
+	start_hash(&walk->key, walk->lookup.space);
+	if (walk->end == END_WALKING)
+		bpf_loop(settings.max_depth, step, &context, 0);
+	if (walk->end == END_WALKING)
+		walk->end = END_TOO_DEEP;
+	add_to_hash(&walk->key, walk->end, 0);
+	if (recording)
+		flush_frames(walk);
+	return 0;
+}

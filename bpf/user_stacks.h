@@ -1,0 +1,157 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Turns the current thread's stack into an id, sending what user space does not yet have. */
+#pragma once
+
+#include "unwind.h"
+
+/* An allocator call that has not returned. */
+struct call {
+	u64 slot;		/* where its return address is; 0 if unused */
+	u64 size, pointer;
+	u32 stack;
+	u16 slack;
+	u8 role, escaped;
+};
+
+#define CALLS 4			/* signal handlers can nest them */
+
+struct thread {
+	struct call calls[CALLS];
+	struct {
+		u64 size;
+		u32 site;
+		u16 tail_calls, forwards;
+	} last;			/* the call that the next probe may be part of */
+	u64 before;		/* a figure taken when the mmap lock was */
+	struct walk walk;
+};
+
+MAP(threads, HASH, u32, struct thread, 65536, BPF_F_NO_PREALLOC);
+const struct thread blank_thread;
+
+static __always_inline void forget_thread(u32 tid)
+{
+	bpf_map_delete_elem(&threads, &tid);
+}
+
+static __always_inline struct thread *current_thread(void)
+{
+	return thread_value(&threads, bpf_get_current_pid_tgid(), &blank_thread);
+}
+
+static __always_inline void start_at(struct walk *walk, const struct process *process, u64 ip, u64 sp, u32 flags)
+{
+	walk->from = (struct origin){ ip, sp, process->epoch, flags, END_WALKING };
+	walk->lookup.pid = process->pid;
+	walk->lookup.space = process->space;
+}
+
+/* Walks from the point at which the thread entered the kernel. */
+static __always_inline void walk_from_kernel(struct walk *walk, const struct process *process)
+{
+	struct pt_regs *regs = user_registers();
+
+	start_at(walk, process, instruction_pointer(regs), stack_pointer(regs), 0);
+	copy_registers(walk->registers, regs);
+	if (!is_64_bit(regs))
+		walk->from.end = END_NOT_64_BIT;
+	/* During exec the saved registers are the old program's; the new one has no stack yet. */
+	if (BPF_CORE_READ_BITFIELD_PROBED(bpf_get_current_task_btf(), in_execve))
+		walk->from.end = END_COMPLETE;
+	walk_stack(walk, false);
+}
+
+#define COPY_BYTES 2048
+#define COPY_LIMIT (512 * 1024)
+
+struct copy {
+	u64 address, end;
+};
+
+static long copy_piece(u32 index, struct copy *copy)
+{
+	struct {
+		struct bytes_record header;
+		u8 bytes[COPY_BYTES];
+	} *record;
+
+	if (copy->address >= copy->end || ring_used() > settings.ring_size / 2)
+		return 1;
+	record = bpf_ringbuf_reserve(&ring, sizeof(*record), 0);
+	if (!record)
+		return 1;
+	record->header = (struct bytes_record){ RECORD_BYTES, bpf_get_current_pid_tgid(), copy->address };
+	/* A large frame may have pages that were never touched. */
+	if (bpf_probe_read_user(record->bytes, COPY_BYTES, (void *)copy->address))
+		bpf_ringbuf_discard(record, BPF_RB_NO_WAKEUP);
+	else
+		bpf_ringbuf_submit(record, BPF_RB_NO_WAKEUP);
+	copy->address += COPY_BYTES;
+	return 0;
+}
+
+/* Sends the rest of the stack as bytes, then the words that return probes have replaced. */
+__noinline int copy_stack(u64 sp)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct return_instance *pending = BPF_CORE_READ(task, utask, return_instances);
+	u64 first_frame = BPF_CORE_READ(task, mm, start_stack);
+	struct copy copy = { (sp - 128) & ~(COPY_BYTES - 1ull) };
+	struct mapping mapping = {};
+
+	if (!find_mapping(sp, &mapping))
+		return 0;
+	copy.end = first_frame >= sp && first_frame < mapping.end ? first_frame + 8 : mapping.end;
+	bpf_loop(COPY_LIMIT / COPY_BYTES, copy_piece, &copy, 0);
+
+	for (int i = 0; i < 16 && pending; i++) {
+		struct {
+			struct bytes_record header;
+			u64 word;
+		} record = {
+			{ RECORD_BYTES, bpf_get_current_pid_tgid(), BPF_CORE_READ(pending, stack) },
+			BPF_CORE_READ(pending, orig_ret_vaddr),
+		};
+
+		bpf_ringbuf_output(&ring, &record, sizeof(record), BPF_RB_NO_WAKEUP);
+		pending = BPF_CORE_READ(pending, next);
+	}
+	return 0;
+}
+
+/* Walks again, this time sending the frames, and fills in the record that completes them. */
+static __always_inline bool record_stack(struct process *process, struct walk *walk, struct stack_record *record)
+{
+	u32 tid = bpf_get_current_pid_tgid();
+
+	if (gate.stacks_full)
+		return false;
+	walk->out.kind = RECORD_FRAMES;
+	walk->out.tid = tid;
+	walk_stack(walk, true);
+	if (walk->end == END_DEFERRED) {
+		if (process->listed_epoch != walk->from.epoch && list_code(&walk->lookup))
+			process->listed_epoch = walk->from.epoch;
+		copy_stack(walk->at.sp);
+	}
+	record->tid = tid;
+	record->space = walk->lookup.space;
+	record->depth = walk->depth;
+	record->end = walk->end;
+	record->flags = walk->flags;
+	record->key = walk->key;
+	record->cursor = walk->at;
+	return !walk->failed;
+}
+
+/* The id of the stack that walk_stack has just hashed. */
+static __always_inline u32 user_stack_id(struct process *process, struct walk *walk, const struct weight *weight)
+{
+	u32 id = known_stack(&walk->key, weight);
+
+	if (id)
+		return id;
+	if (!record_stack(process, walk, &walk->record))
+		return overflow(weight);
+	return send_stack(&walk->record, sizeof(walk->record), weight);
+}

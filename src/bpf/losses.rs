@@ -1,0 +1,55 @@
+//! Everything that was dropped, each with the way to prevent it.
+
+use super::Program;
+use super::types::counter;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loss {
+    /// The totals are off.
+    Events,
+    /// The totals are right, but these events have no stack.
+    Stacks,
+}
+
+#[derive(Clone, Default)]
+pub struct Losses {
+    pub events: u64,
+    pub stacks: u64,
+    /// Processes that ran for a while before their probes were in.
+    pub late: u64,
+    pub warnings: Vec<String>,
+}
+
+impl Losses {
+    pub fn of(program: &Program) -> Self {
+        use Loss::{Events, Stacks};
+        let mut losses = Self::default();
+        for (kind, which, what) in [
+            (Events, counter::LOST_RING, "events were lost because the buffer was full; raise --buffer-size"),
+            (Events, counter::LOST_NOTICE, "notices of fork, exec or exit were lost; raise --buffer-size"),
+            (Events, counter::LOST_PROCESS, "processes, or their events, did not fit; raise --max-processes"),
+            (Events, counter::LOST_THREAD, "events were lost for want of room for their thread; raise --max-threads"),
+            (Events, counter::LOST_RESULT, "allocations left their function by a path that cannot be probed"),
+            (Events, counter::LOST_FAULT_START, "page faults were lost because their start was not seen"),
+            (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
+            (
+                Stacks,
+                counter::COUNT_OVERFLOW_EVENTS,
+                "events have no stack and are under [stack table full]; raise --max-stacks or --buffer-size",
+            ),
+        ] {
+            losses.add(kind, program.count(which), what);
+        }
+        let skipped = "events were skipped by the kernel, as they came while the same program was running on that CPU; \
+                       no option prevents this";
+        losses.add(Events, program.skipped(), skipped);
+        losses
+    }
+
+    pub fn add(&mut self, kind: Loss, count: u64, what: &str) {
+        if count > 0 {
+            *if kind == Loss::Events { &mut self.events } else { &mut self.stacks } += count;
+            self.warnings.push(format!("{count} {what}"));
+        }
+    }
+}

@@ -1,0 +1,62 @@
+use super::Cli;
+use super::common::{CommandRole, Common, TARGETS, only};
+use super::stacks::{StackArgs, UserArgs};
+use crate::error::usage;
+use crate::format::Format::{self, *};
+use crate::run::trace;
+use crate::tools::counted_stacks::{CountedStacks, Source};
+use std::ffi::OsString;
+
+const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof, Stap, Bpftrace];
+
+const EXAMPLES: &str = "\
+Examples:
+  malloc-stacks -p 812 -d 30s -o grow.svg          who makes the process grow, as a flame graph
+  malloc-stacks --source faults -p 812 -t 5        who touches new memory; for Go and Java too
+  malloc-stacks --source calls -- ./app --fast     who calls the allocator, from the first instruction
+  malloc-stacks -f stap sqlite3                    every sqlite3, now or later, for stackcollapse-stap.pl
+  malloc-stacks --input new.json --baseline old.json";
+
+/// Shows who asks for memory, by stack
+#[derive(clap::Parser)]
+#[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+pub struct MallocStacks {
+    /// The same as --name
+    #[arg(value_name = "NAME", conflicts_with_all = ["name", "input"])]
+    process: Option<OsString>,
+    /// What to count
+    #[arg(long, value_enum, default_value_t, conflicts_with = "input", help_heading = TARGETS)]
+    source: Source,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    stacks: StackArgs,
+    #[command(flatten)]
+    user: UserArgs,
+}
+
+impl Cli for MallocStacks {
+    const NAME: &'static str = "malloc-stacks";
+
+    fn run(self) -> anyhow::Result<u8> {
+        let Self { process, source, mut common, stacks, user } = self;
+        if !user.allocator.is_empty() && source != Source::Calls {
+            return Err(usage("--allocator names functions to probe; add --source calls"));
+        }
+        common.name = common.name.or(process);
+        let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        stacks.require_target(&run, "")?;
+        let presenter = stacks.presenter(Self::NAME, source.name(), &run)?;
+        if !stacks.input.is_empty() {
+            return stacks.render_saved(Self::NAME, &run, &presenter);
+        }
+        let mut tracing = stacks.tracing(&mut run)?;
+        user.apply(&mut tracing, &mut run)?;
+        trace(
+            &run,
+            &presenter,
+            |kernel| source.needs(kernel, &tracing),
+            |context| CountedStacks::new(context, source, &tracing),
+        )
+    }
+}

@@ -1,0 +1,72 @@
+//! Sizes, times and percentages, as people type them.
+
+use std::time::Duration;
+
+/// The number, and the unit after it.
+fn split(text: &str) -> (&str, &str) {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    (number, unit.trim_start())
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) = split(text);
+    let unit = unit.to_ascii_lowercase();
+    let prefix =
+        unit.strip_suffix("ib").filter(|prefix| !prefix.is_empty()).or(unit.strip_suffix('b')).unwrap_or(&unit);
+    let scale = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix).map(|power| 1u64 << (10 * power));
+    let bytes = scale.and_then(|scale| match number.parse::<u64>() {
+        Ok(whole) => whole.checked_mul(scale),
+        Err(_) => number
+            .parse::<f64>()
+            .ok()
+            .map(|it| it * scale as f64)
+            .filter(|&bytes| scale > 1 && bytes < 1e19)
+            .map(|it| it as u64),
+    });
+    bytes.ok_or_else(|| "write a size such as 4096, 4k, 1.5M or 2GiB".into())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
+    let (number, unit) = split(text);
+    let parsed = match unit {
+        "" => number.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+        // To humantime this is months, and to most people minutes.
+        "M" => None,
+        _ => humantime::parse_duration(text.trim()).ok(),
+    };
+    parsed.filter(|&time| time <= TEN_YEARS).ok_or_else(|| "write a time such as 30s, 500ms, 5m or 2h".into())
+}
+
+pub fn period(text: &str) -> Result<Duration, String> {
+    duration(text)
+        .and_then(|time| if time.is_zero() { Err("the time must be more than zero".into()) } else { Ok(time) })
+}
+
+pub fn percent(text: &str) -> Result<f64, String> {
+    let (number, unit) = split(text);
+    let share = number.parse::<f64>().ok().filter(|&share| matches!(unit, "" | "%") && share > 0.0 && share < 100.0);
+    share.map(|share| share / 100.0).ok_or_else(|| "write a percentage between 0 and 100, such as 20%".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        assert_eq!(["4096", "4k", "4K", "4KB", "4KiB", "4 kib", "4096B"].map(size), [const { Ok(4096) }; 7]);
+        assert_eq!(size("1.5M"), Ok(3 << 19));
+        assert!(["", "k", "-1", "1.5", "4x", "4ib", "99999999999T", "1,000"].iter().all(|text| size(text).is_err()));
+    }
+
+    #[test]
+    fn times() {
+        let millis =
+            ["500ms", "30", "0.5", "1.5s", "5m", "2h", "1m30s"].map(|text| duration(text).unwrap().as_millis());
+        assert_eq!(millis, [500, 30_000, 500, 1500, 300_000, 7_200_000, 90_000]);
+        assert!(["", "s", "-1", "5M", "1e99", "5 parsecs"].iter().all(|text| duration(text).is_err()));
+        assert!(period("0").is_err());
+    }
+}

@@ -1,0 +1,146 @@
+//! An open ELF file, with the little of it that is kept in memory.
+
+use super::reader::{Elf, Reader};
+use super::symbols::Symbols;
+use crate::text::until_nul;
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use object::read::elf::{ProgramHeader, SectionHeader, Sym};
+use object::{LittleEndian as LE, Object, ObjectSection, elf};
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+/// A part of the file that is mapped executable.
+#[derive(Clone, Copy)]
+pub struct Segment {
+    pub address: u64,
+    pub offset: u64,
+    pub size: u64,
+}
+
+pub struct Image {
+    pub file: File,
+    pub segments: Vec<Segment>,
+    /// The addresses that hold instructions, sorted.
+    pub code: Vec<Range<u64>>,
+    pub entry: u64,
+    pub build_id: Vec<u8>,
+    /// The name and checksum of a separate debug file.
+    pub debug_link: Option<(Vec<u8>, u32)>,
+    pub symbols: Symbols,
+    /// The most that one reading of the file may hold in memory.
+    pub budget: u64,
+    version: (u64, i64, i64),
+}
+
+fn version(file: &File) -> std::io::Result<(u64, i64, i64)> {
+    file.metadata().map(|metadata| (metadata.size(), metadata.mtime(), metadata.mtime_nsec()))
+}
+
+impl Image {
+    /// False for a JIT's file, or one of 32-bit code.
+    pub fn is_elf64(file: &File) -> bool {
+        let mut magic = [0; 5];
+        file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"\x7fELF\x02"
+    }
+
+    pub fn open(file: File, budget: u64) -> Result<Self> {
+        let version = version(&file)?;
+        let reader = Reader::new(&file, budget);
+        let elf = Elf::parse(&reader)?;
+        let executable = elf
+            .elf_program_headers()
+            .iter()
+            .filter(|header| header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X));
+        // Rows and frames keep offsets in 31 bits.
+        let segments: Vec<Segment> = executable
+            .map(|header| Segment {
+                address: header.p_vaddr(LE),
+                offset: header.p_offset(LE),
+                size: header.p_filesz(LE),
+            })
+            .filter(|part| part.offset.saturating_add(part.size) < 1 << 31 && part.address < 1 << 62)
+            .take(64)
+            .collect();
+        let code = code_ranges(&elf, &segments);
+        let (entry, symbols) = (elf.entry(), Symbols::read(&elf)?);
+        let build_id = elf.build_id().ok().flatten().filter(|id| id.len() <= 64).unwrap_or_default().to_vec();
+        let debug_link = elf.gnu_debuglink().ok().flatten().map(|(name, checksum)| (name.to_vec(), checksum));
+        Ok(Self { file, segments, code, entry, build_id, debug_link, symbols, budget, version })
+    }
+
+    pub fn from_bytes(bytes: &[u8], budget: u64) -> Result<Self> {
+        let mut file = File::from(nix::sys::memfd::memfd_create("memtap", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?);
+        file.write_all(bytes)?;
+        Self::open(file, budget)
+    }
+
+    /// Parses the file again; what `work` reads is dropped when it returns.
+    pub fn read<T>(&self, work: impl FnOnce(&Elf<'_>) -> Result<T>) -> Result<T> {
+        ensure!(version(&self.file)? == self.version, "it was overwritten after it was mapped");
+        work(&Elf::parse(&Reader::new(&self.file, self.budget))?)
+    }
+
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|part| offset.wrapping_sub(part.offset) <= part.size)?;
+        Some(segment.address + (offset - segment.offset))
+    }
+
+    fn segment_at(&self, address: u64) -> Option<&Segment> {
+        self.segments.iter().find(|part| address.wrapping_sub(part.address) < part.size)
+    }
+
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        self.segment_at(address).map(|segment| segment.offset + (address - segment.address))
+    }
+
+    /// Up to `length` bytes of code.
+    pub fn bytes(&self, address: u64, length: u64) -> Vec<u8> {
+        let Some(segment) = self.segment_at(address) else { return Vec::new() };
+        let skipped = address - segment.address;
+        let mut bytes = vec![0; length.min(segment.size - skipped) as usize];
+        let read = self.file.read_at(&mut bytes, segment.offset + skipped).unwrap_or(0);
+        bytes.truncate(read);
+        bytes
+    }
+
+    /// The name that the dynamic linker binds to each slot of the global offset table.
+    pub fn imports(&self) -> Result<HashMap<u64, String>> {
+        self.read(|elf| {
+            let (table, mut imports) = (elf.elf_dynamic_symbol_table(), HashMap::default());
+            if table.is_empty() {
+                return Ok(imports);
+            }
+            let strings = elf.elf_section_table().section(table.string_section())?.data(LE, elf.data())?;
+            for header in elf.elf_section_table().iter() {
+                let Some((relocations, _)) = header.rela(LE, elf.data())? else { continue };
+                for relocation in relocations {
+                    let symbol = table.symbols().get(relocation.r_sym(LE, false) as usize);
+                    let name = symbol.and_then(|symbol| strings.get(symbol.st_name(LE) as usize..)).unwrap_or_default();
+                    let name = until_nul(&name[..name.len().min(256)]);
+                    if crate::arch::binds_slot(relocation.r_type(LE, false)) && imports.len() < 1 << 18 {
+                        imports.insert(relocation.r_offset.get(LE), String::from_utf8_lossy(name).into());
+                    }
+                }
+            }
+            Ok(imports)
+        })
+    }
+}
+
+fn code_ranges(elf: &Elf<'_>, segments: &[Segment]) -> Vec<Range<u64>> {
+    let whole = segments.iter().map(|part| part.address..part.address + part.size);
+    let sections = elf.sections().filter(|section| section.kind() == object::SectionKind::Text);
+    let mut code: Vec<Range<u64>> = sections
+        .map(|section| section.address()..section.address().saturating_add(section.size()))
+        .filter(|range| whole.clone().any(|part| part.start <= range.start && range.end <= part.end))
+        .collect();
+    if code.is_empty() {
+        code.extend(whole);
+    }
+    code.sort_by_key(|range| range.start);
+    code.dedup_by(|next, previous| next.start < previous.end);
+    code
+}

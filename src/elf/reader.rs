@@ -1,0 +1,57 @@
+//! Reads an ELF file piece by piece, within a budget. It is never mapped, because a file
+//! that shrinks under a mapping kills the reader with SIGBUS.
+
+use anyhow::{Result, anyhow, ensure};
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSection, ReadCache, ReadRef};
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::fs::File;
+use std::ops::Range;
+
+pub struct Reader<'file> {
+    cache: ReadCache<&'file File>,
+    budget: Cell<u64>,
+}
+
+impl<'file> Reader<'file> {
+    pub fn new(file: &'file File, budget: u64) -> Self {
+        Self { cache: ReadCache::new(file), budget: Cell::new(budget) }
+    }
+
+    fn spend(&self, bytes: u64) -> Result<(), ()> {
+        self.budget.set(self.budget.get().checked_sub(bytes).ok_or(())?);
+        Ok(())
+    }
+}
+
+impl<'a> ReadRef<'a> for &'a Reader<'_> {
+    fn len(self) -> Result<u64, ()> {
+        (&self.cache).len()
+    }
+
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        self.spend(size)?;
+        (&self.cache).read_bytes_at(offset, size)
+    }
+
+    fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        self.spend(256)?;
+        (&self.cache).read_bytes_at_until(range, delimiter)
+    }
+}
+
+pub type Elf<'a> = ElfFile64<'a, LittleEndian, &'a Reader<'a>>;
+
+/// A section's address and contents, decompressed.
+pub fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Option<(u64, Cow<'a, [u8]>)>> {
+    let Some(section) = elf.section_by_name(name) else { return Ok(None) };
+    let too_large = || format!("{name} is too large; raise --max-memory");
+    ensure!(section.file_range().map_or(0, |(_, size)| size) <= elf.data().budget.get(), too_large());
+    let data = section.compressed_data().map_err(|error| anyhow!("{name}: {error}"))?;
+    if data.format != object::CompressionFormat::None {
+        ensure!(elf.data().spend(data.uncompressed_size).is_ok(), too_large());
+    }
+    let data = data.decompress().map_err(|error| anyhow!("{name}: {error}"))?;
+    Ok((!data.is_empty()).then_some((section.address(), data)))
+}

@@ -1,0 +1,224 @@
+//! The public interface: a leak check inside another program.
+
+use crate::format::{self, Format, TextOptions};
+use crate::limits::Limits;
+use crate::notes::Notes;
+use crate::report::{Filter, Frame, Report, Stack};
+use crate::session::{Session, TICK};
+use crate::target::{Selection, Target};
+use crate::tools::mem_leak::{MemLeak, Options};
+use crate::tools::presenter::Gather;
+use std::fmt;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::thread::JoinHandle;
+
+/// Why a check could not start or go on. The message names the cause and the cure.
+#[derive(Debug)]
+pub struct Error(anyhow::Error);
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+struct Request {
+    last: bool,
+    reply: Sender<anyhow::Result<Report>>,
+}
+
+/// Tracks the blocks that another process allocates and frees, until it is dropped.
+///
+/// It needs the same privileges as `mem-leak`. It runs on threads of its own, installs no
+/// signal handler, prints nothing, and never stops the process.
+pub struct LeakCheck {
+    requests: Option<Sender<Request>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl LeakCheck {
+    /// Returns once every probe is live. The process must have loaded its allocator by now.
+    pub fn attach(pid: u32) -> Result<Self, Error> {
+        let ((requests, inbox), (ready, readiness)) = (channel(), channel());
+        let work = move || match start(pid) {
+            Ok(session) => {
+                let _ = ready.send(Ok(()));
+                serve(session, &inbox);
+            }
+            Err(error) => drop(ready.send(Err(error))),
+        };
+        let thread =
+            std::thread::Builder::new().name("memtap".into()).spawn(work).map_err(|error| Error(error.into()))?;
+        let check = Self { requests: Some(requests), thread: Some(thread) };
+        receive(&readiness).map(|()| check)
+    }
+
+    /// What is outstanding now. For a process that has exited, what was outstanding then.
+    pub fn report(&self) -> Result<LeakReport, Error> {
+        self.ask(false)
+    }
+
+    /// Removes the probes, and reports.
+    pub fn finish(self) -> Result<LeakReport, Error> {
+        self.ask(true)
+    }
+
+    fn ask(&self, last: bool) -> Result<LeakReport, Error> {
+        let (reply, answer) = channel();
+        let _ = self.requests.as_ref().map(move |requests| requests.send(Request { last, reply }));
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
+        receive(&answer).map(LeakReport)
+    }
+}
+
+impl Drop for LeakCheck {
+    fn drop(&mut self) {
+        self.requests = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn receive<T>(from: &Receiver<anyhow::Result<T>>) -> Result<T, Error> {
+    from.recv().unwrap_or_else(|_| Err(anyhow::anyhow!("the leak check has stopped"))).map_err(Error)
+}
+
+fn start(pid: u32) -> anyhow::Result<Session<MemLeak>> {
+    let target = Target { selection: Selection::Pids { pids: vec![pid.try_into()?], follow: false }, command: None };
+    let options = Options::default();
+    let mut session = Session::attach(
+        &target,
+        Limits::default(),
+        Notes::default(),
+        |kernel| options.needs(kernel),
+        |context| MemLeak::new(context, &options),
+    )?;
+    session.begin(|| false)?;
+    Ok(session)
+}
+
+fn serve(mut session: Session<MemLeak>, inbox: &Receiver<Request>) {
+    let mut failure = None;
+    loop {
+        match inbox.try_recv() {
+            Ok(Request { last, reply }) => {
+                let ready =
+                    failure.take().map_or_else(|| if last { session.stop() } else { session.prepare_report() }, Err);
+                let report = ready.and_then(|()| {
+                    let summary = session.summary();
+                    let mut report = session.collector.gather(&summary)?;
+                    Filter::default().apply(&mut report);
+                    Ok(report)
+                });
+                let _ = reply.send(report);
+            }
+            Err(TryRecvError::Empty) => failure = failure.or(session.step(TICK).err()),
+            Err(TryRecvError::Disconnected) => return,
+        }
+        if session.is_over() {
+            std::thread::park_timeout(TICK);
+        }
+    }
+}
+
+/// What was allocated during a check and not freed. It displays as `mem-leak` prints it.
+#[derive(Clone, Debug)]
+pub struct LeakReport(Report);
+
+impl LeakReport {
+    /// The outstanding bytes, as they were requested.
+    pub fn bytes(&self) -> u64 {
+        self.0.totals.bytes
+    }
+
+    /// The outstanding blocks.
+    pub fn count(&self) -> u64 {
+        self.0.totals.count
+    }
+
+    /// False if any event was missed, in which case the figures may be off either way.
+    pub fn is_exact(&self) -> bool {
+        self.0.lost.events == 0 && self.0.joined_late == 0
+    }
+
+    /// What was lost or could not be read, and how to prevent it.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+
+    /// Largest first.
+    pub fn stacks(&self) -> impl Iterator<Item = LeakStack<'_>> {
+        self.0.stacks.iter().map(LeakStack)
+    }
+
+    /// One line, which `mem-leak --input` renders in any format.
+    pub fn to_json(&self) -> String {
+        self.render(Format::Json)
+    }
+
+    fn render(&self, format: Format) -> String {
+        let mut text = Vec::new();
+        // Writing text or JSON to memory cannot fail.
+        let _ = format::render(&self.0, format, &TextOptions::default(), &mut text);
+        String::from_utf8_lossy(&text).into()
+    }
+}
+
+impl fmt::Display for LeakReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.render(Format::Text))
+    }
+}
+
+/// The outstanding blocks that one path through the code allocated.
+#[derive(Clone, Copy, Debug)]
+pub struct LeakStack<'a>(&'a Stack);
+
+impl<'a> LeakStack<'a> {
+    /// The outstanding bytes.
+    pub fn bytes(self) -> u64 {
+        self.0.bytes
+    }
+
+    /// The outstanding blocks.
+    pub fn count(self) -> u64 {
+        self.0.count
+    }
+
+    /// Whether the frames reach the thread's outermost one.
+    pub fn is_complete(self) -> bool {
+        self.0.complete
+    }
+
+    /// Innermost first, starting with the allocator's function. An inlined call is a frame.
+    pub fn frames(self) -> impl Iterator<Item = LeakFrame<'a>> {
+        self.0.frames.iter().map(|frame| LeakFrame(frame))
+    }
+}
+
+/// One call in a stack.
+#[derive(Clone, Copy, Debug)]
+pub struct LeakFrame<'a>(&'a Frame);
+
+impl<'a> LeakFrame<'a> {
+    /// Demangled. None in stripped code.
+    pub fn function(self) -> Option<&'a str> {
+        self.0.function.as_deref()
+    }
+
+    /// The path of the program or library.
+    pub fn module(self) -> Option<&'a str> {
+        self.0.module.as_deref()
+    }
+
+    /// The source file, if there is debug information.
+    pub fn file(self) -> Option<&'a str> {
+        self.0.file.as_deref()
+    }
+
+    /// The line of the call, if there is debug information.
+    pub fn line(self) -> Option<u32> {
+        self.0.line
+    }
+}

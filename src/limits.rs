@@ -1,0 +1,55 @@
+//! The sizes of the maps and buffers, and how the memory cap is shared out.
+
+use crate::bpf::Setup;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Bytes of ring buffer; a power of two.
+    pub buffer: u64,
+    pub memory: u64,
+    pub processes: u32,
+    pub threads: u32,
+    pub files: u32,
+    pub stacks: u32,
+    pub depth: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
+        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.clamp(2, 32) as u64;
+        let buffer = (cpus << 21).next_power_of_two();
+        Self { buffer, memory: 2 << 30, processes: 16_384, threads: 65_536, files: 65_536, stacks: 262_144, depth: 256 }
+    }
+}
+
+impl Limits {
+    pub fn configure(&self, setup: &mut Setup) {
+        setup.settings.ring_size = self.buffer;
+        setup.settings.max_depth = self.depth;
+        // The kernel's table is only a cache, so a preallocated one can be smaller than the limit.
+        let stacks = if setup.preallocate_stacks { self.stacks.min(1 << 17) } else { self.stacks };
+        setup.sizes.extend([("ring", self.buffer as u32), ("processes", self.processes), ("threads", self.threads)]);
+        setup.sizes.extend([("files", self.files), ("file_pages", self.files), ("stacks", stacks)]);
+    }
+
+    /// Records that wait to be processed.
+    pub fn queue_bytes(&self) -> usize {
+        (self.memory / 16) as usize
+    }
+
+    /// A block takes 25 bytes in a table that is at least 7/16 full, and half as much again while it grows.
+    pub fn blocks(&self) -> usize {
+        (self.memory / 2 / 86) as usize
+    }
+
+    pub fn stack_bytes(&self) -> usize {
+        (self.memory / 8) as usize
+    }
+
+    /// What may be read of one file at a time, and what all files' tables may take together.
+    /// The floor keeps libc's rules and names under any cap.
+    pub fn file_bytes(&self) -> u64 {
+        (self.memory / 4).max(32 << 20)
+    }
+}

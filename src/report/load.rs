@@ -1,0 +1,76 @@
+//! Reads a saved report.
+
+use super::{Report, SCHEMA, read_text};
+use anyhow::{Result, anyhow, bail, ensure};
+use serde::Deserialize;
+use serde_json::error::Category;
+use std::path::Path;
+
+const SIZE_LIMIT: u64 = 2 << 30;
+
+/// Read first, because the rest of a report from another schema or tool may have any shape.
+#[derive(Deserialize)]
+#[serde(expecting = "a report, which is a JSON object")]
+struct Header {
+    schema: Option<u64>,
+    tool: Option<String>,
+}
+
+/// The last report in the file, which must be from `tool`.
+pub fn load(path: &Path, tool: &str) -> Result<Report> {
+    parse(read_text(path, SIZE_LIMIT)?, tool).map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+fn parse(mut text: Vec<u8>, tool: &str) -> Result<Report> {
+    ensure!(
+        !text.starts_with(b"\x1f\x8b"),
+        "this is a compressed file; only JSON reports, saved with -o NAME.json, can be read"
+    );
+    let mut headers = serde_json::Deserializer::from_slice(&text).into_iter::<Header>();
+    let (mut last, mut start) = (None, 0);
+    while let Some(header) = headers.next() {
+        let line = || {
+            let blank = text[start..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
+            1 + text[..start + blank].iter().filter(|&&byte| byte == b'\n').count()
+        };
+        match header.map_err(|error| explain(&error, last.is_some()))? {
+            Header { schema: Some(schema), .. } if schema > SCHEMA.into() => {
+                bail!(
+                    "line {}: the report has schema {schema}, and this release reads up to {SCHEMA}; upgrade memtap",
+                    line()
+                )
+            }
+            Header { schema: Some(1..), tool: Some(from) } if from == tool => {}
+            Header { schema: Some(1..), tool: Some(from) }
+                if ["malloc-stacks", "mem-leak", "kmalloc-top"].contains(&&*from) =>
+            {
+                bail!("line {}: the report is from {from}, not {tool}; open it with `{from} --input`", line())
+            }
+            Header { schema: Some(1..), tool: Some(from) } => {
+                bail!("line {}: the report is from {from}, which {tool} cannot read", line())
+            }
+            _ => bail!("line {}: this is not a memtap report, as it has no \"schema\" and \"tool\"", line()),
+        }
+        (last, start) = (Some(start), headers.byte_offset());
+    }
+    let Some(last) = last else { bail!("the file is empty; save a report with -o NAME.json") };
+    // Blanking the earlier reports keeps the line numbers in an error true.
+    text[..last].iter_mut().filter(|byte| **byte != b'\n').for_each(|byte| *byte = b' ');
+    let mut report: Report = serde_json::from_slice(&text).map_err(|error| explain(&error, false))?;
+    report.total_stacks = report.total_stacks.max(report.stacks.len() as u64);
+    Ok(report)
+}
+
+fn explain(error: &serde_json::Error, has_earlier: bool) -> anyhow::Error {
+    let place = format!("line {}, column {}", error.line(), error.column());
+    let cause = error.to_string();
+    let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+    match error.classify() {
+        Category::Eof if has_earlier => {
+            anyhow!("{place}: the last report is cut short; delete it to use the one before")
+        }
+        Category::Eof => anyhow!("{place}: the report is cut short; save or copy it again"),
+        Category::Data => anyhow!("{place}: {cause}"),
+        _ => anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json"),
+    }
+}

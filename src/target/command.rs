@@ -1,0 +1,196 @@
+//! Starts the user's command, and lets it run only once the probes are in.
+
+use crate::error::{usage, with_status};
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::{self, ForkResult, Gid, Pid, Uid, User};
+use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+#[derive(Clone)]
+pub struct Command {
+    pub text: String,
+    words: Vec<OsString>,
+    pub user: Option<String>,
+    /// The report has stdout to itself.
+    pub stdout_to_stderr: bool,
+    /// As they were before the tool raised its own.
+    inherited: (i32, u64, u64),
+}
+
+/// Whether the line means more to a shell than a list of words.
+fn has_shell_syntax(line: &str) -> bool {
+    let (mut quote, mut chars) = (None, line.chars());
+    while let Some(c) = chars.next() {
+        match (quote, c) {
+            (Some(open), _) if c == open => quote = None,
+            (Some('\''), _) => {}
+            (_, '\\') => drop(chars.next()),
+            (_, '$' | '`') => return true,
+            (None, '\'' | '"') => quote = Some(c),
+            (None, _) if "|&;<>()*?[~\n".contains(c) => return true,
+            _ => {}
+        }
+    }
+    let first = line.split_whitespace().next().unwrap_or_default();
+    first.contains('=') || ["exec", "exit", "cd", "ulimit", ".", ":", "!", "{"].contains(&first)
+}
+
+impl Command {
+    pub fn from_line(line: &str) -> Result<Self> {
+        let words = match shlex::split(line) {
+            _ if has_shell_syntax(line) => vec!["/bin/sh".into(), "-c".into(), line.into()],
+            Some(words) if !words.is_empty() => words,
+            Some(_) => return Err(usage("-c needs a command")),
+            None => return Err(usage(format!("the command `{line}` has a quote that is never closed"))),
+        };
+        Ok(Self { text: line.into(), ..Self::from_words(words.into_iter().map(Into::into).collect()) })
+    }
+
+    pub fn from_words(words: Vec<OsString>) -> Self {
+        let text = words.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+        // SAFETY: no pointers.
+        let priority = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
+        Self { text, words, user: None, stdout_to_stderr: false, inherited: (priority, soft, hard) }
+    }
+
+    /// Forks a child that waits for `Child::release`.
+    pub fn spawn(&self) -> Result<Child> {
+        let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| usage("the command holds a NUL byte"));
+        let user = self.user.as_deref().map(find_user).transpose()?;
+        let mut environment: Vec<(OsString, OsString)> = std::env::vars_os().collect();
+        if let Some((user, _)) = &user {
+            for (name, value) in
+                [("HOME", user.dir.as_os_str()), ("USER", OsStr::new(&user.name)), ("LOGNAME", OsStr::new(&user.name))]
+            {
+                environment.retain(|(known, _)| known != name);
+                environment.push((name.into(), value.into()));
+            }
+        }
+        let environment =
+            environment.iter().map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
+        let environment = environment.collect::<Result<Vec<_>>>()?;
+        let words = self.words.iter().map(|word| c_string(word.clone().into_vec())).collect::<Result<Vec<_>>>()?;
+        let pointers =
+            |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
+        let (argv, envp) = (pointers(&words), pointers(&environment));
+
+        let pipe = || unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC).map(|(from, to)| (File::from(from), File::from(to)));
+        let ((mut gate, opener), (failure, mut failure_sink)) = (pipe()?, pipe()?);
+        // SAFETY: the child allocates nothing and takes no lock before exec or _exit.
+        match unsafe { unistd::fork() }.context("cannot start the command")? {
+            ForkResult::Parent { child } => Ok(Child {
+                pid: child,
+                opener: Some(opener),
+                failure,
+                command: self.clone(),
+                terminated: false,
+                status: None,
+            }),
+            // SAFETY: both arrays end in a null pointer, and their strings are still alive.
+            ForkResult::Child => unsafe {
+                drop(opener);
+                // End of file means that the tool has died.
+                if gate.read_exact(&mut [0]).is_ok() {
+                    let prepared = self.prepare(user.as_ref()).is_ok();
+                    if prepared {
+                        libc::execvpe(argv[0], argv.as_ptr(), envp.as_ptr());
+                    }
+                    let _ = failure_sink.write_all(&[prepared.into(), Errno::last_raw() as u8]);
+                }
+                libc::_exit(127)
+            },
+        }
+    }
+
+    fn prepare(&self, user: Option<&(User, Vec<Gid>)>) -> nix::Result<()> {
+        let (priority, soft, hard) = self.inherited;
+        // SAFETY: no pointers.
+        unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            libc::setpriority(libc::PRIO_PROCESS, 0, priority);
+            if self.stdout_to_stderr {
+                libc::dup2(2, 1);
+            }
+        }
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+        SigSet::empty().thread_set_mask()?;
+        let Some((user, groups)) = user else { return Ok(()) };
+        unistd::setgroups(groups)?;
+        unistd::setgid(user.gid)?;
+        unistd::setuid(user.uid)
+    }
+}
+
+fn find_user(name: &str) -> Result<(User, Vec<Gid>)> {
+    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
+    let user = User::from_name(name).ok().flatten().or_else(by_number);
+    let user = user.ok_or_else(|| usage(format!("there is no user '{name}'; `getent passwd` lists them")))?;
+    let groups = unistd::getgrouplist(&CString::new(user.name.clone())?, user.gid)?;
+    Ok((user, groups))
+}
+
+pub struct Child {
+    pub pid: Pid,
+    opener: Option<File>,
+    failure: File,
+    command: Command,
+    terminated: bool,
+    /// As a shell would give it, once the child has been reaped.
+    pub status: Option<u8>,
+}
+
+impl Child {
+    pub fn release(&mut self) -> Result<()> {
+        self.opener
+            .take()
+            .map_or(Ok(()), |mut opener| opener.write_all(&[1]))
+            .context("the command died before it started")
+    }
+
+    /// Fails if the child has exited without starting the command.
+    pub fn check_started(&mut self) -> Result<()> {
+        let mut failure = [0; 2];
+        if self.status.is_none() || self.failure.read_exact(&mut failure).is_err() {
+            return Ok(());
+        }
+        let (program, error) = (self.command.words[0].to_string_lossy(), Errno::from_raw(failure[1].into()));
+        Err(match (failure[0], error) {
+            (0, _) => {
+                anyhow::anyhow!("cannot become that user: {}; --user needs CAP_SETUID and CAP_SETGID", error.desc())
+            }
+            (_, Errno::ENOENT) => {
+                with_status(127, format!("{program}: command not found; check its spelling and PATH"))
+            }
+            _ => with_status(126, format!("cannot run {program}: {}", error.desc())),
+        })
+    }
+
+    /// Sends SIGTERM once. A child that was never released just exits.
+    pub fn terminate(&mut self) {
+        if self.opener.take().is_none() && self.status.is_none() && !std::mem::replace(&mut self.terminated, true) {
+            let _ = kill(self.pid, Signal::SIGTERM);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_is_used_only_for_shell_syntax() {
+        let words = |line| Command::from_line(line).unwrap().words;
+        assert_eq!(words("sqlite3 :memory: \"select count(*); \""), ["sqlite3", ":memory:", "select count(*); "]);
+        assert_eq!(words("perl -e 'print $x'"), ["perl", "-e", "print $x"]);
+        for line in ["a | b", "a > f", "echo \"$HOME\"", "A=1 b", "ls *.c", "exit 3"] {
+            assert_eq!(words(line), ["/bin/sh", "-c", line]);
+        }
+        assert!(Command::from_line("echo 'open").is_err());
+    }
+}

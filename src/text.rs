@@ -1,0 +1,85 @@
+//! Names and numbers as text. Names come from the target, so none is trusted.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// Bytes that are not UTF-8 become `\xNN`, so that different names stay different.
+pub fn from_bytes(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\\x{byte:02x}");
+        }
+    }
+    text
+}
+
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+pub fn from_c_string(bytes: &[u8]) -> String {
+    from_bytes(until_nul(bytes))
+}
+
+/// Whether it could end a line, steer a terminal or be illegal in XML.
+pub fn is_unprintable(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_unprintable) {
+        return text.into();
+    }
+    let mut safe = String::new();
+    for c in text.chars() {
+        let _ = match c {
+            c if !is_unprintable(c) => safe.write_char(c),
+            c if c.is_ascii() => write!(safe, "\\x{:02x}", c as u8),
+            c => write!(safe, "{}", c.escape_unicode()),
+        };
+    }
+    safe.into()
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub fn human_bytes(bytes: impl Into<i128>) -> String {
+    let bytes = bytes.into();
+    let (mut value, mut unit) = (bytes as f64, "");
+    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
+        if value.abs() >= 1024.0 {
+            (value, unit) = (value / 1024.0, larger);
+        }
+    }
+    if unit.is_empty() { format!("{bytes} B") } else { format!("{value:.1} {unit}") }
+}
+
+/// "1 block", "2 blocks", "2 processes".
+pub fn counted(count: u64, noun: &str) -> String {
+    let plural = if noun.ends_with('s') { "es" } else { "s" };
+    format!("{count} {noun}{}", if count == 1 { "" } else { plural })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_names_become_plain_text() {
+        let name = from_bytes(b"a\xff\x1b[2J\n\xc2\x9b\xc3\xa9");
+        assert_eq!(printable(&name), "a\\xff\\x1b[2J\\x0a\\u{9b}é");
+    }
+
+    #[test]
+    fn sizes_are_in_powers_of_1024() {
+        assert_eq!([1023, 1536, -3 << 20].map(human_bytes), ["1023 B", "1.5 KiB", "-3.0 MiB"]);
+    }
+}

@@ -1,0 +1,53 @@
+//! Filters and renders a stack report, whether it was just traced or was saved.
+
+use crate::error::{OVER_LIMIT, with_status};
+use crate::format::{self, Format, TextOptions};
+use crate::notes::Notes;
+use crate::report::{Filter, Report};
+use crate::run::{Finished, View};
+use crate::session::{Collector, Summary};
+use anyhow::{Result, anyhow};
+
+pub struct Presenter {
+    pub filter: Filter,
+    pub format: Format,
+    pub text: TextOptions,
+    pub fail_over: Option<u64>,
+    pub notes: Notes,
+}
+
+impl Presenter {
+    pub fn finish(&self, mut report: Report) -> Finished<'_> {
+        let (had_stacks, known) = (!report.stacks.is_empty(), report.warnings.len());
+        let passed = self.filter.apply(&mut report);
+        if had_stacks && report.stacks.is_empty() {
+            report.warnings.push("the report is empty because the filters removed every stack".into());
+        }
+        report.warnings[known..].iter().for_each(|warning| self.notes.print_warning(warning));
+        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, passed.bytes, limit));
+        Finished { render: Box::new(move |out| format::render(&report, self.format, &self.text, out)), verdict }
+    }
+}
+
+fn judge(report: &Report, bytes: u64, limit: u64) -> Result<()> {
+    if bytes > limit {
+        return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
+    }
+    match report.lost.events + report.joined_late {
+        0 => Ok(()),
+        _ => Err(anyhow!(
+            "events were missed, so --fail-over cannot vouch for the {bytes} bytes reported; see the warnings"
+        )),
+    }
+}
+
+/// A collector whose result is a stack report.
+pub trait Gather: Collector {
+    fn gather(&mut self, summary: &Summary) -> Result<Report>;
+}
+
+impl<G: Gather> View<G> for Presenter {
+    fn report<'a>(&'a self, collector: &'a mut G, summary: Summary, _last: bool) -> Result<Finished<'a>> {
+        Ok(self.finish(collector.gather(&summary)?))
+    }
+}

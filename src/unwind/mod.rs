@@ -1,0 +1,9 @@
+//! Unwind rules: compiled from a file into a table, and followed over a copied stack.
+
+mod compile;
+mod replay;
+mod table;
+
+pub use compile::Rules;
+pub use replay::{StackCopy, replay};
+pub use table::Table;

@@ -1,0 +1,139 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * The kernel types that the programs use, reduced to the fields that they read.
+ * Offsets come from the running kernel's BTF. A `___suffix` marks a field that
+ * only some kernels have; bpf/compat.h chooses between them.
+ */
+#ifndef __VMLINUX_H__
+#define __VMLINUX_H__
+
+typedef signed char __s8, s8;
+typedef unsigned char __u8, u8;
+typedef short __s16, s16;
+typedef unsigned short __u16, u16, __be16;
+typedef int __s32, s32;
+typedef unsigned int __u32, u32, __be32, __wsum;
+typedef long long __s64, s64;
+typedef unsigned long long __u64, u64;
+typedef _Bool bool;
+enum { false, true };
+
+enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PROG_ARRAY };
+enum { BPF_MAP_TYPE_PERCPU_ARRAY = 6, BPF_MAP_TYPE_RINGBUF = 27 };
+enum { BPF_ANY, BPF_NOEXIST };
+enum { BPF_F_NO_PREALLOC = 1 };
+enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP };
+enum { BPF_RB_AVAIL_DATA };
+
+struct pt_regs {
+	unsigned long r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
+	unsigned long orig_ax, ip, cs, flags, sp, ss;
+};
+
+struct bpf_perf_event_data {
+	struct pt_regs regs;
+	u64 sample_period;
+	u64 addr;
+};
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+typedef struct { int counter; } atomic_t;
+typedef struct { unsigned long sig[1]; } sigset_t;
+
+/* Tasks */
+struct upid { int nr; struct pid_namespace *ns; };
+struct pid { unsigned int level; struct upid numbers[1]; };
+struct signal_struct { atomic_t live; };
+struct sigaction { void (*sa_handler)(int); };
+struct k_sigaction { struct sigaction sa; };
+struct sighand_struct { struct k_sigaction action[64]; };
+struct kernfs_node { u64 id; };
+struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *parent; };
+struct cgroup { struct cgroup_subsys_state self; struct kernfs_node *kn; };
+struct css_set { struct cgroup *dfl_cgrp; };
+struct return_instance { unsigned long stack, orig_ret_vaddr; struct return_instance *next; };
+struct uprobe_task { struct return_instance *return_instances; };
+struct thread_info { u32 status; };
+struct linux_binprm { const char *filename; };
+
+struct task_struct {
+	struct thread_info thread_info;
+	unsigned int flags, ptrace;
+	unsigned int in_execve : 1;
+	int pid, tgid, pagefault_disabled;
+	char comm[16];
+	struct task_struct *group_leader, *parent;
+	struct pid *thread_pid;
+	struct mm_struct *mm;
+	struct fs_struct *fs;
+	struct signal_struct *signal;
+	struct sighand_struct *sighand;
+	sigset_t blocked;
+	struct css_set *cgroups;
+	struct uprobe_task *utask;
+};
+
+struct bpf_iter__task { void *meta; struct task_struct *task; };
+
+/* Address spaces */
+enum maple_type { maple_leaf_64 = 1, maple_range_64, maple_arange_64 };
+struct maple_range_64 { unsigned long pivot[15]; void *slot[16]; };
+struct maple_arange_64 { unsigned long pivot[9]; void *slot[10]; };
+struct maple_tree { void *ma_root; };
+struct xol_area { unsigned long vaddr; };
+struct uprobes_state { struct xol_area *xol_area; };
+typedef struct { void *vdso; } mm_context_t;
+
+struct mm_struct {
+	struct maple_tree mm_mt;
+	atomic_t mm_users;
+	unsigned long total_vm, data_vm, exec_vm, start_brk, brk, start_stack;
+	mm_context_t context;
+	struct task_struct *owner;
+	struct uprobes_state uprobes_state;
+};
+
+struct vm_area_struct {
+	unsigned long vm_start, vm_end, vm_flags, vm_pgoff;
+	struct mm_struct *vm_mm;
+	const void *vm_ops;
+	struct file *vm_file;
+};
+
+/* Files */
+struct hlist_node { struct hlist_node *next; };
+struct hlist_head { struct hlist_node *first; };
+struct timespec64 { s64 tv_sec; long tv_nsec; };
+struct qstr { const unsigned char *name; };
+struct dentry { struct dentry *d_parent; struct qstr d_name; struct hlist_node d_alias; };
+struct dentry___d_u { union { struct hlist_node d_alias; } d_u; };
+struct vfsmount { struct dentry *mnt_root; };
+struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; };
+struct path { struct vfsmount *mnt; struct dentry *dentry; };
+struct fs_struct { struct path root; };
+struct file { struct path f_path; struct inode *f_inode; };
+struct super_block { u32 s_dev; unsigned long s_magic; };
+struct address_space { struct inode *host; };
+
+struct inode {
+	unsigned long i_ino;
+	s64 i_size, i_mtime_sec;
+	u32 i_mtime_nsec, i_generation;
+	struct super_block *i_sb;
+	struct hlist_head i_dentry;
+};
+struct inode___6_1 { struct timespec64 i_mtime; };
+struct inode___6_7 { struct timespec64 __i_mtime; };
+
+/* Pages and slabs */
+enum pageflags { PG_head = 6 };
+struct page { unsigned long _unused; };
+struct folio { struct address_space *mapping; unsigned long _flags_1; };
+struct folio___6_1 { unsigned char _folio_order; };
+struct page___6_1 { unsigned long compound_head; };
+struct kmem_cache { unsigned int object_size; };
+
+#pragma clang attribute pop
+
+#endif
