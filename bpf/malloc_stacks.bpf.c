@@ -155,15 +155,19 @@ int on_call(struct pt_regs *ctx)
 	copy_registers(walk->registers, ctx);
 	size = requested_size(walk->registers, hit.site);
 	taken = weigh(size, &weight);
-	if (!taken && !hit.site->tail_calls) {
+	if (!taken && !hit.site->tail_calls && hit.site->role != ROLE_FORWARD) {
 		thread->last.tail_calls = false;
 		remember_call(thread, return_slot(ctx, hit.site), size, false);
 		count(COUNT_EVENTS, 1);
 		return 0;
 	}
 	walk_from_entry(walk, ctx, &hit);
-	if (walk->flags & (STACK_NESTED | STACK_FORWARDED))
+	if (walk->flags & (STACK_NESTED | STACK_FORWARDED)) {
+		/* The nothrow operator new calls the plain one, which calls malloc. */
+		if (!(walk->flags & STACK_NESTED) && hit.site->role == ROLE_FORWARD)
+			remember_call(thread, walk->from.sp, size, true);
 		return 0;
+	}
 
 	/* A tail call, as from realloc(NULL, n) to malloc, leaves no frame to be recognised. */
 	jumped_here = thread->last.tail_calls && walk->outer_slot == walk->from.sp && thread->last.size == size &&

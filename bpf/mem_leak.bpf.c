@@ -139,8 +139,6 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	}
 	remember_call(thread, slot, size, true);
 	count(COUNT_EVENTS, 1);
-	if (call->slot == slot && call->escaped)
-		count(LOST_RESULT, -1);
 	if (taken)
 		stack = user_stack_id(hit->process, walk, &weight);
 	if (moves)
@@ -176,8 +174,7 @@ static __always_inline bool enter(struct pt_regs *ctx)
 	call = hit.site->when >> flag_state(ctx) & 1 ? call_at(thread, return_slot(ctx, hit.site)) : NULL;
 	if (call && hit.site->role == ROLE_EXIT) {
 		finish_call(call, hit.process->space, argument(thread->walk.registers, hit.site->pointer, 0));
-	} else if (call && !call->escaped) {
-		call->escaped = true;
+	} else if (call) {
 		count(LOST_RESULT, 1);
 	}
 	return false;

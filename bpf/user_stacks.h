@@ -10,7 +10,7 @@ struct call {
 	u64 size, pointer;
 	u32 stack;
 	u16 slack;
-	u8 role, escaped;
+	u16 role;
 };
 
 #define CALLS 4			/* signal handlers can nest them */

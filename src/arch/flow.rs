@@ -98,10 +98,11 @@ impl<'a> Disassembly<'a> {
 
     fn through_slot(&self, at: &Instruction) -> Option<Destination<'a>> {
         let name = self.neighbours.import(at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address())?)?;
-        Some(if self.neighbours.is_allocator_name(name) {
-            Destination::AllocatorNamed(name)
-        } else {
-            self.neighbours.definition(name).map_or(Destination::Foreign(name), Destination::Here)
+        Some(match self.neighbours.definition(name) {
+            _ if self.neighbours.is_allocator_name(name) => Destination::AllocatorNamed(name),
+            Some(address) if self.neighbours.is_allocator(address) => Destination::Allocator(address),
+            Some(address) => Destination::Here(address),
+            None => Destination::Foreign(name),
         })
     }
 

@@ -1,8 +1,10 @@
 //! Registers, the calling convention and system calls.
 
+use crate::bpf::types::cursor;
 use libc::user_regs_struct;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
+use object::elf::{self, RelocationType};
 
 pub const PAGE_SIZE: u64 = 4096;
 /// Bytes below the stack pointer that a function may use.
@@ -22,9 +24,9 @@ pub fn plt_frame_size(ip: u64) -> u64 {
     if ip & 15 >= 11 { 16 } else { 8 }
 }
 
-pub fn binds_slot(relocation: object::elf::RelocationType) -> bool {
-    [object::elf::R_X86_64_JUMP_SLOT, object::elf::R_X86_64_GLOB_DAT].contains(&relocation)
-}
+/// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
+pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT];
+pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
 
 /// A stopped thread's registers.
 pub struct Registers(user_regs_struct);
@@ -40,6 +42,10 @@ impl Registers {
 
     pub fn sp(&self) -> u64 {
         self.0.rsp
+    }
+
+    pub fn cursor(&self) -> cursor {
+        cursor { ip: self.0.rip, sp: self.0.rsp, bp: self.0.rbp, bx: self.0.rbx }
     }
 
     pub fn thread_pointer(&self) -> u64 {

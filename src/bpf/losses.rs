@@ -29,7 +29,11 @@ impl Losses {
             (Events, counter::LOST_NOTICE, "notices of fork, exec or exit were lost; raise --buffer-size"),
             (Events, counter::LOST_PROCESS, "processes, or their events, did not fit; raise --max-processes"),
             (Events, counter::LOST_THREAD, "events were lost for want of room for their thread; raise --max-threads"),
-            (Events, counter::LOST_RESULT, "allocations left their function by a path that cannot be probed"),
+            (
+                Events,
+                counter::LOST_RESULT,
+                "allocations may be missing, as their function was left by a jump that cannot be followed",
+            ),
             (Events, counter::LOST_FAULT_START, "page faults were lost because their start was not seen"),
             (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
             (

@@ -2,6 +2,7 @@
 
 use super::reader::{Elf, Reader};
 use super::symbols::Symbols;
+use crate::arch;
 use crate::text::until_nul;
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -110,17 +111,21 @@ impl Image {
     pub fn imports(&self) -> Result<HashMap<u64, String>> {
         self.read(|elf| {
             let (table, mut imports) = (elf.elf_dynamic_symbol_table(), HashMap::default());
-            if table.is_empty() {
-                return Ok(imports);
-            }
-            let strings = elf.elf_section_table().section(table.string_section())?.data(LE, elf.data())?;
+            let strings = elf.elf_section_table().section(table.string_section());
+            let strings = strings.and_then(|strings| strings.data(LE, elf.data())).unwrap_or_default();
             for header in elf.elf_section_table().iter() {
                 let Some((relocations, _)) = header.rela(LE, elf.data())? else { continue };
                 for relocation in relocations {
-                    let symbol = table.symbols().get(relocation.r_sym(LE, false) as usize);
-                    let name = symbol.and_then(|symbol| strings.get(symbol.st_name(LE) as usize..)).unwrap_or_default();
-                    let name = until_nul(&name[..name.len().min(256)]);
-                    if crate::arch::binds_slot(relocation.r_type(LE, false)) && imports.len() < 1 << 18 {
+                    let name = match relocation.r_type(LE, false) {
+                        kind if arch::SYMBOL_SLOTS.contains(&kind) => {
+                            let symbol = table.symbols().get(relocation.r_sym(LE, false) as usize);
+                            symbol.and_then(|symbol| strings.get(symbol.st_name(LE) as usize..))
+                        }
+                        arch::RESOLVED_SLOT => self.symbols.find(relocation.r_addend.get(LE) as u64).map(|it| it.name),
+                        _ => None,
+                    };
+                    if let Some(name) = name.filter(|_| imports.len() < 1 << 18) {
+                        let name = until_nul(&name[..name.len().min(256)]);
                         imports.insert(relocation.r_offset.get(LE), String::from_utf8_lossy(name).into());
                     }
                 }

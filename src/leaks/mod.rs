@@ -2,6 +2,7 @@
 
 mod growth;
 mod heap;
+mod jemalloc;
 mod ledger;
 mod reach;
 mod snapshot;

@@ -1,7 +1,7 @@
 //! Everything that might be a pointer in a paused process. Only this is done during the
 //! pause; following the pointers waits until the process runs again.
 
-use super::{Block, Heap};
+use super::{Block, Heap, jemalloc};
 use crate::arch::{PAGE_SIZE, RED_ZONE};
 use crate::target::{Mapping, Thread, proc_path};
 use anyhow::{Context, Result, ensure};
@@ -43,7 +43,14 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Unless the books can be `trusted` to hold every live block, no heap memory is taken for dead.
-    pub fn take(heap: &Heap, threads: &[Thread], trusted: bool, most_bytes: u64) -> Result<Self> {
+    /// `finished` is a thread whose `main` has returned.
+    pub fn take(
+        heap: &Heap,
+        threads: &[Thread],
+        finished: Option<i32>,
+        trusted: bool,
+        most_bytes: u64,
+    ) -> Result<Self> {
         let tid = threads.first().context("it has no threads left")?.tid;
         let mut snapshot =
             Self { blocks: heap.settled().collect(), mappings: heap.mappings().collect(), ..Self::default() };
@@ -55,7 +62,7 @@ impl Snapshot {
         };
         snapshot.span = low..high;
         snapshot.dead = heap.dead.clone().filter(|_| trusted && !heap.is_resizing()).unwrap_or_default();
-        for thread in threads {
+        for thread in threads.iter().filter(|thread| Some(thread.tid) != finished) {
             snapshot
                 .held
                 .extend(thread.registers.iter().flat_map(|registers| registers.words(Pid::from_raw(thread.tid))));
@@ -64,7 +71,16 @@ impl Snapshot {
 
         let mappings = mappings_in_use(tid)?;
         snapshot.note_dead_stacks(&mappings, threads, heap);
+        let stack = mappings.iter().find(|(mapping, _)| mapping.path == b"[stack]").map(|(it, _)| it.range.start);
+        let arguments = finished.and_then(crate::target::stat).map(|stat| stat.startstack);
+        snapshot.dead.extend(stack.zip(arguments).filter(|(start, end)| start < end).map(|(start, end)| start..end));
         let (pagemap, memory) = (File::open(proc_path(tid, "pagemap"))?, File::open(proc_path(tid, "mem"))?);
+        for pointer in threads.iter().filter_map(|thread| Some(thread.registers.as_ref()?.thread_pointer())) {
+            // Thread-local storage lies just below the thread pointer.
+            let mut words = [0; 2 * WORDS];
+            read(tid, &memory, pointer.saturating_sub(2 * PAGE_SIZE), as_bytes(&mut words));
+            snapshot.dead.extend(jemalloc::thread_cache(&words));
+        }
         for (mapping, _) in mappings.iter().filter(|(_, in_use)| *in_use) {
             if mapping.path.ends_with(b"/libc.so.6") {
                 snapshot.glibc_data.insert(mapping.range.clone());
@@ -143,6 +159,7 @@ impl Snapshot {
     }
 
     fn add_page(&mut self, address: u64, words: &[u64]) {
+        self.dead.extend(jemalloc::metadata_at(address, words));
         let (first, mut mask) = (self.candidates.len(), [0; WORDS / 64]);
         let (low, length) = (self.span.start, self.span.end - self.span.start);
         for (bits, words) in mask.iter_mut().zip(words.chunks(64)) {

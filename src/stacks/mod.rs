@@ -1,6 +1,7 @@
 //! Raw stacks, and the processes and files that they belong to.
 
 mod allocators;
+mod exiting;
 mod objects;
 mod recorder;
 mod space;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 pub struct Mapping {
     pub range: Range<u64>,
     pub permissions: [u8; 4],
+    pub offset: u64,
     pub inode: u64,
     pub device: Vec<u8>,
     pub path: Vec<u8>,
@@ -18,12 +19,15 @@ impl Mapping {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
         let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        let (permissions, device) = (fields.next()?.try_into().ok()?, fields.nth(1)?.to_vec());
+        let permissions = fields.next()?.try_into().ok()?;
+        let offset = u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok()?;
+        let device = fields.next()?.to_vec();
         let inode = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
         let path = fields.next().unwrap_or_default().trim_ascii_start();
         Some(Self {
             range,
             permissions,
+            offset,
             inode,
             device,
             path: path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec(),

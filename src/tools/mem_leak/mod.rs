@@ -127,11 +127,16 @@ impl MemLeak {
         let mut losses = Losses::of(&self.program);
         losses.events += self.ledger.turned_away;
         let (notes, most_bytes) = (self.notes.clone(), self.snapshot_bytes);
+        let space = self.books_of(pause.pid).and_then(|books| books.space.clone());
+        let exiting = pause.cause.and_then(|stop| pause.threads.iter().find(|thread| thread.tid == stop.pid));
+        let finished =
+            exiting.zip(space).filter(|(thread, space)| self.recorder.main_has_returned(space, thread) == Some(true));
+        let finished = finished.map(|(thread, _)| thread.tid);
         let Some(books) = self.books_of(pause.pid) else { return true };
         if may_retry && books.heap.is_resizing() {
             return false;
         }
-        books.scan = match Snapshot::take(&books.heap, &pause.threads, losses.events == 0, most_bytes) {
+        books.scan = match Snapshot::take(&books.heap, &pause.threads, finished, losses.events == 0, most_bytes) {
             Ok(snapshot) => Some(Scan::Taken(Box::new(snapshot))),
             Err(error) => {
                 notes.warn(format!("cannot scan process {}: {error:#}", pause.pid));

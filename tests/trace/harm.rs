@@ -1,0 +1,108 @@
+use crate::common::*;
+use nix::sys::signal::Signal;
+use std::os::unix::fs::FileExt;
+
+/// How many bytes of libc's code in the process differ from the file.
+pub fn patched_bytes(pid: u32) -> usize {
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let fields: Vec<&str> = maps
+        .lines()
+        .find(|line| line.contains("r-xp") && line.contains("libc.so"))
+        .unwrap()
+        .split_whitespace()
+        .collect();
+    let (start, end) = fields[0].split_once('-').unwrap();
+    let [start, end, offset] = [start, end, fields[2]].map(|field| u64::from_str_radix(field, 16).unwrap());
+    let (mut memory, mut file) = (vec![0; (end - start) as usize], vec![0; (end - start) as usize]);
+    std::fs::File::open(format!("/proc/{pid}/mem")).unwrap().read_exact_at(&mut memory, start).unwrap();
+    std::fs::File::open(fields.last().unwrap()).unwrap().read_exact_at(&mut file, offset).unwrap();
+    memory.iter().zip(file).filter(|(a, b)| **a != *b).count()
+}
+
+#[test]
+fn bad_alloc_is_caught_under_each_allocator() {
+    for program in ["glibc", "static", "jemalloc", "tcmalloc", "mimalloc"] {
+        let report = attached("mem-leak -f json", &format!("@objects-{program} throwing")).report().lossless();
+        assert_eq!(figures(report.of_size(33)), (33, 3), "{program}");
+    }
+}
+
+#[test]
+fn fibers_move_between_threads() {
+    assert_eq!(attached("mem-leak -f json", "@family-glibc fibers").report().under("on_fiber"), (100, 4));
+}
+
+#[test]
+fn go_with_cgo() {
+    assert_eq!(sh("mem-leak -f json -- @cgo").report().under("leak_in_c"), (200 * 88, 200));
+}
+
+#[test]
+fn a_seccomp_allow_list() {
+    let mut target = Gated::start("@family-glibc confined");
+    target.advance();
+    let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
+    target.finish();
+    assert_eq!(tool.finish().report().totals(), (42, 1));
+}
+
+#[test]
+fn only_the_target_gets_breakpoints_and_they_go_with_the_tool() {
+    for options in ["", "--follow", "--unreachable -i 10ms"] {
+        let [mut target, bystander] = [0, 1].map(|_| Gated::start("@heap-glibc forever"));
+        let tool = tracer(&format!("mem-leak {options} -o /dev/null -p {}", target.pid()));
+        assert!(patched_bytes(target.pid()) > 0 && patched_bytes(bystander.pid()) == 0);
+        target.release();
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        tool.signal(Signal::SIGKILL);
+        tool.finish();
+        until("the breakpoints are gone", || patched_bytes(target.pid()) == 0);
+        assert_eq!(
+            (&*proc_field(target.pid(), "State"), &*proc_field(target.pid(), "TracerPid")),
+            ("R (running)", "0")
+        );
+    }
+}
+
+#[test]
+fn a_started_command_runs_on_whenever_the_tool_is_killed() {
+    let dir = scratch();
+    for delay in [0, 2, 7, 20, 60] {
+        let done = path_in(&dir, &delay.to_string());
+        let script =
+            format!("for i in 1 2 3 4 5 6; do {} forks 3 || exit; done; touch {done}", workload("family-glibc"));
+        let tool = tracer(&format!("mem-leak -- sh -c '{script}'"));
+        std::thread::sleep(std::time::Duration::from_millis(delay));
+        tool.signal(Signal::SIGKILL);
+        until("the command has finished", || std::path::Path::new(&done).exists());
+    }
+}
+
+#[test]
+fn pauses_cause_no_eintr_and_lose_no_signal() {
+    let mut target = Gated::start("@family-glibc waits 300");
+    let tool = tracer(&format!("mem-leak --unreachable -i 20ms -f json -p {}", target.pid()));
+    target.advance();
+    for _ in 0..300 {
+        // SAFETY: no pointers.
+        assert_eq!(unsafe { libc::kill(target.pid() as i32, libc::SIGRTMIN()) }, 0);
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    // Ignored signals reach a traced process too, and would break its wait.
+    target.0.signal(Signal::SIGWINCH);
+    let outcome = tool.wait_for("paused process").interrupt().ok();
+    target.finish();
+    assert!(outcome.reports().iter().all(|report| report.totals() == (0, 0)), "epoll holds the only pointer");
+}
+
+#[test]
+fn job_control_works_on_a_held_process() {
+    let mut target = Gated::start("@heap-glibc stages");
+    let tool = tracer(&format!("mem-leak --follow -f json -p {}", target.pid()));
+    target.0.signal(Signal::SIGSTOP);
+    until("it has stopped", || proc_field(target.pid(), "State").starts_with(['t', 'T']));
+    target.0.signal(Signal::SIGCONT);
+    target.advance();
+    assert_eq!(tool.interrupt().report().totals(), (1000, 1));
+    target.finish();
+}

@@ -1,0 +1,16 @@
+//! The tools on workloads whose answer is known. These need root, and also run in each guest.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod accounting;
+mod allocators;
+mod failures;
+mod harm;
+mod kernel;
+mod leak_or_cache;
+mod names;
+mod pages;
+mod processes;
+mod running;
+mod unwinding;

@@ -1,0 +1,106 @@
+use crate::common::*;
+
+fn leaks(workload: &str) -> Report {
+    sh(&format!("mem-leak -f json -- {workload}")).report().lossless()
+}
+
+#[test]
+fn through_libc_with_no_frame_pointers() {
+    for program in ["heap-glibc", "heap-static", "heap-musl", "heap-musl-static"] {
+        assert_frames(
+            leaks(&format!("@{program} chain")).of_size(12),
+            &["malloc", "strdup", "inner", "outer", "chain", "main"],
+        );
+    }
+}
+
+#[test]
+fn alloca_realignment_and_a_huge_frame() {
+    for program in ["frames-glibc", "frames-debug-frame"] {
+        let expected = ["malloc", "leaf", "with_alloca", "realigned", "huge_frame", "awkward", "main"];
+        assert_frames(leaks(&format!("@{program} awkward")).of_size(77), &expected);
+    }
+}
+
+#[test]
+fn rules_are_derived_for_code_that_has_none() {
+    assert_frames(
+        leaks("@frames-no-rules deep 2").of_size(77),
+        &["leaf", "recurse", "recurse", "recurse", "deep", "main"],
+    );
+}
+
+#[test]
+fn a_signal_handler_goes_on_to_main() {
+    for program in ["frames-glibc", "frames-musl"] {
+        let report = leaks(&format!("@{program} signalled"));
+        assert_frames(report.of_size(77), &["leaf", "handler"]);
+        assert_frames(report.of_size(77), &["raise", "signalled", "main"]);
+    }
+}
+
+#[test]
+fn a_pending_return_probe_hides_nothing() {
+    let report = leaks("@frames-glibc interrupted");
+    assert_frames(report.of_size(77), &["posix_memalign", "interrupted", "main"]);
+    assert_eq!(report.totals(), (1077, 2));
+}
+
+#[test]
+fn a_constructor_of_a_command_that_exits_at_once() {
+    assert_frames(leaks("env EARLY=1 @frames-glibc").of_size(55), &["malloc", "before_main"]);
+}
+
+#[test]
+fn libraries_that_take_turns_at_one_address() {
+    let scenario = "@frames-glibc plugins @plugin-a.so @plugin-b.so @plugin-a.so";
+    // Under -p the process is not held, so the stacks are copied and unwound afterwards.
+    for report in [leaks(scenario), attached("mem-leak -f json", scenario).report()] {
+        assert_eq!((report.under("from_a"), report.under("from_b")), ((222, 2), (222, 1)));
+        for name in ["a", "b"] {
+            let function = format!("from_{name}");
+            let stack = report.through(&function)[0];
+            assert_frames(stack, &["open_plugin", "plugins", "main"]);
+            assert_eq!(frame(stack, &function)["module"], workload(&format!("plugin-{name}.so")));
+        }
+    }
+}
+
+#[test]
+fn a_cut_stack_says_so_and_an_option_lifts_the_limit() {
+    assert_frames(leaks("@frames-glibc deep 200").of_size(77), &["recurse", "deep", "main"]);
+    let outcome = sh("mem-leak -v -f folded -- @frames-glibc deep 1000").ok();
+    assert!(
+        outcome.stdout.starts_with("frames-glibc;[truncated];recurse;")
+            && outcome.stderr.contains("deeper than --max-depth")
+    );
+    let report = sh("mem-leak -f json --max-depth 2000 -- @frames-glibc deep 1000").report();
+    assert_eq!(functions(report.of_size(77)).iter().filter(|name| **name == "recurse").count(), 1001);
+}
+
+#[test]
+fn a_jit_is_walked_by_frame_pointer_and_named_by_its_map() {
+    let report = leaks("@frames-glibc jit");
+    std::fs::remove_file(format!("/tmp/perf-{}.map", report.of_size(77)["pid"])).unwrap();
+    assert_frames(report.of_size(77), &["leaf", "JS:compiled", "jit", "main"]);
+}
+
+/// A fault can come at any instruction: in the loader, a PLT stub, a prologue or the vDSO.
+#[test]
+fn every_fault_of_a_program_has_a_whole_stack() {
+    let report = sh("malloc-stacks --source faults -f json -- @frames-glibc in_vdso").report().lossless();
+    assert!(report.totals().1 > 30);
+    report.stacks().iter().for_each(|stack| assert_eq!(stack["complete"], true, "{:?}", functions(stack)));
+    let in_vdso = report.through("in_vdso").into_iter().find(|stack| stack["frames"][0]["module"] == "[vdso]");
+    assert_frames(in_vdso.unwrap(), &["in_vdso", "main"]);
+}
+
+#[test]
+fn distinct_stacks_stay_distinct() {
+    let paths = if in_guest() { 2000 } else { 100_000 };
+    let folded = attached("malloc-stacks --source calls -f folded", &format!("@heap-glibc paths {paths}")).ok().stdout;
+    assert_eq!(
+        folded.lines().filter(|line| line.ends_with(";malloc 1") && line.contains(";main;paths;")).count(),
+        paths
+    );
+}

@@ -1,0 +1,49 @@
+/* A program with allocators of its own: malloc and free under several names, and a pool. */
+#include "work.h"
+#include <setjmp.h>
+
+static char arena[1 << 20];
+static size_t used;
+
+FRAME void *malloc(size_t size) { return arena + (used += (size + 31) & ~15ul) - ((size + 31) & ~15ul); }
+FRAME void free(void *block) { *(volatile size_t *)&used += !block; }
+void *valloc(size_t size) __attribute__((alias("malloc"), copy(malloc)));
+void cfree(void *block) __attribute__((alias("free"), copy(free)));
+
+FRAME void minimal(void)
+{
+	KEEP(malloc(10));
+	KEEP(valloc(20));
+	cfree(KEEP(malloc(40)));
+}
+
+static jmp_buf out_of_memory;
+
+FRAME void *pool_get(char **pool, size_t size)
+{
+	if (size > 1000)
+		longjmp(out_of_memory, 1);
+	if (!*pool)
+		*pool = KEEP(malloc(4096));
+	return (*pool += size) - size;
+}
+
+FRAME void pool_put(char **pool, void *block) { KEEP(pool), KEEP(block); }
+
+/* 2 blocks from the pool, 112 bytes, and one of 7 from malloc. */
+FRAME void pooled(void)
+{
+	static char *pool;
+
+	KEEP(pool_get(&pool, 48));
+	pool_put(&pool, pool_get(&pool, 16));
+	if (!setjmp(out_of_memory))
+		KEEP(pool_get(&pool, 5000));
+	KEEP(malloc(7));
+	KEEP(pool_get(&pool, 64));
+}
+
+void *(*hook)(size_t) = malloc;
+FRAME void *through_hook(size_t size) { return hook(size); }
+
+SCENARIOS(S(minimal), S(pooled))

@@ -1,0 +1,138 @@
+/* Processes that fork, exec and are reborn, and programs that a tracer could harm. */
+#include "work.h"
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <ucontext.h>
+
+FRAME void worker(void *inherited) { free(inherited); KEEP(malloc(300)); }
+
+/* The parent keeps 1,000 bytes, and each child 300. */
+FRAME void forks(void)
+{
+	void *block = KEEP(malloc(1000));
+
+	for (long i = 0; i < NUMBER(0); i++) {
+		pid_t child = fork();
+
+		if (!child) {
+			worker(block);
+			_exit(0);
+		}
+		reap(child);
+	}
+}
+
+static void become(char *scenario)
+{
+	execl("/proc/self/exe", "family", scenario, NULL);
+	_exit(95);
+}
+
+FRAME void reborn(void) { KEEP(malloc(42)); }
+FRAME void execs(void) { KEEP(malloc(9999)); become("reborn"); }
+FRAME void *exec_here(void *unused) { execs(); return unused; }
+FRAME void thread_execs(void) { in_threads(1, exec_here); }
+
+/* The child's 5 bytes are in the parent's heap, and stay there when it calls exec. */
+FRAME void vforks(void)
+{
+	pid_t child = vfork();
+
+	if (!child) {
+		KEEP(malloc(5));
+		become("reborn");
+	}
+	reap(child);
+	KEEP(malloc(60));
+}
+
+/* Two children with one PID, leaking 10 and 20 bytes. Needs a PID namespace of its own. */
+FRAME void reuses_pid(void)
+{
+	for (int i = 1; i <= 2; i++) {
+		pid_t child;
+
+		CHECK(write(open("/proc/sys/kernel/ns_last_pid", O_WRONLY), "4999", 4) == 4);
+		if (!(child = fork()))
+			_exit(!KEEP(malloc(10 * i)));
+		CHECK(child == 5000);
+		reap(child);
+	}
+}
+
+FRAME void renames(void) { prctl(PR_SET_NAME, args[0]); step(); reborn(); NO_TAIL(); }
+
+FRAME void confined(void)
+{
+#define ALLOW(name) BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_##name, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)
+	struct sock_filter filter[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), ALLOW(read), ALLOW(write), ALLOW(brk), ALLOW(getrandom),
+		ALLOW(exit_group), BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+	};
+	struct sock_fprog program = { sizeof(filter) / sizeof(*filter), filter };
+
+	CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
+	step();
+	reborn();
+	NO_TAIL();
+}
+
+static ucontext_t fiber, host;
+
+FRAME void on_fiber(void)
+{
+	for (;;) {
+		KEEP(malloc(25));
+		swapcontext(&fiber, &host);
+	}
+}
+
+FRAME void *resume_fiber(void *unused) { swapcontext(&host, &fiber); return unused; }
+
+FRAME void fibers(void)
+{
+	getcontext(&fiber);
+	fiber.uc_stack = (stack_t){ .ss_sp = map_pages(16, PROT_READ | PROT_WRITE), .ss_size = 16 * PAGE };
+	makecontext(&fiber, on_fiber, 0);
+	for (int i = 0; i < 4; i++)
+		in_threads(1, resume_fiber);
+}
+
+static volatile sig_atomic_t signals;
+static void count_signal(int number) { signals++; }
+
+/* Waits for stdin in epoll, which must never see EINTR, while another thread takes queued signals. */
+FRAME void *take_signals(void *unused)
+{
+	sigset_t none;
+
+	sigemptyset(&none);
+	pthread_sigmask(SIG_SETMASK, &none, NULL);
+	for (;;)
+		pause();
+	return unused;
+}
+
+FRAME void waits(void)
+{
+	struct epoll_event event = { EPOLLIN, { .ptr = malloc(123) } };
+	int poller = epoll_create1(0);
+	pthread_t thread;
+	sigset_t counted;
+
+	signal(SIGRTMIN, count_signal);
+	sigemptyset(&counted);
+	sigaddset(&counted, SIGRTMIN);
+	pthread_sigmask(SIG_BLOCK, &counted, NULL);
+	CHECK(!pthread_create(&thread, NULL, take_signals, NULL) && !epoll_ctl(poller, EPOLL_CTL_ADD, 0, &event));
+	event.data.ptr = NULL;
+	CHECK(write(1, "\n", 1) == 1 && epoll_wait(poller, &event, 1, -1) == 1);
+	for (int i = 0; i < 10000 && signals < NUMBER(0); i++)
+		usleep(1000);
+	CHECK(signals == NUMBER(0));
+}
+
+SCENARIOS(S(forks), S(reborn), S(execs), S(thread_execs), S(vforks), S(reuses_pid), S(renames), S(confined), S(fibers),
+	  S(waits))

@@ -1,0 +1,107 @@
+/* Stacks that are hard to walk. Built with -O2 and no frame pointers. */
+#include "work.h"
+#include <alloca.h>
+#include <dlfcn.h>
+#include <stdio.h>
+#include <sys/time.h>
+#include <time.h>
+
+FRAME void leaf(void) { KEEP(malloc(77)); } /* LINE leaf */
+
+static inline __attribute__((always_inline)) void folded_in(void)
+{
+	leaf(); /* LINE folded_in */
+	NO_TAIL();
+}
+
+FRAME void inlining(void)
+{
+	folded_in(); /* LINE inlining */
+	KEEP(getpid());
+}
+
+FRAME void with_alloca(size_t size) { memset(KEEP(alloca(size)), 0, size); leaf(); NO_TAIL(); }
+
+FRAME void realigned(size_t size, long b, long c, long d, long e, long f, long on_stack)
+{
+	char aligned[64] __attribute__((aligned(64)));
+
+	KEEP(&aligned[0]), KEEP(alloca(size));
+	with_alloca(b + c + d + e + f + on_stack);
+	KEEP(&aligned[on_stack]);
+}
+
+FRAME void huge_frame(void)
+{
+	char buffer[300000];
+
+	KEEP(&buffer[0]);
+	realigned(100, 1, 2, 3, 4, 5, 6);
+	KEEP(&buffer[0]);
+}
+
+FRAME void awkward(void) { huge_frame(); NO_TAIL(); }
+FRAME void recurse(long depth) { depth ? recurse(depth - 1) : leaf(); NO_TAIL(); }
+FRAME void deep(void) { recurse(NUMBER(0)); NO_TAIL(); }
+FRAME void handler(int number) { leaf(); NO_TAIL(); }
+FRAME void signalled(void) { signal(SIGUSR2, handler); raise(SIGUSR2); NO_TAIL(); }
+
+/* The handler runs inside posix_memalign, whose return probe is pending, when that stores its result. */
+static char *guarded;
+FRAME void unguard(int number) { mprotect(guarded, PAGE, PROT_READ | PROT_WRITE); leaf(); NO_TAIL(); }
+
+FRAME void interrupted(void)
+{
+	guarded = map_pages(1, PROT_NONE);
+	signal(SIGSEGV, unguard);
+	CHECK(!KEEP(posix_memalign((void **)guarded, 64, 1000)));
+}
+
+/* The vDSO faults on the page that it is to store the time in. */
+FRAME void in_vdso(void) { KEEP(time((time_t *)map_pages(1, PROT_READ | PROT_WRITE))); }
+
+__attribute__((constructor)) FRAME static void before_main(void)
+{
+	if (getenv("EARLY")) {
+		KEEP(malloc(55));
+		_exit(0);
+	}
+}
+
+FRAME void *open_plugin(const char *path)
+{
+	void *library = dlopen(path, RTLD_NOW);
+
+	CHECK(library);
+	return library;
+}
+
+FRAME void plugins(void)
+{
+	for (char **path = args; *path; path++)
+		dlclose(open_plugin(*path));
+}
+
+FRAME void late_allocator(void)
+{
+	void *(*allocate)(size_t) = dlsym(open_plugin("libmimalloc.so.2"), "mi_malloc");
+
+	KEEP(allocate(4321));
+}
+
+/* push rbp; mov rbp, rsp; call rdi; pop rbp; ret */
+FRAME void jit(void)
+{
+	char *code = map_pages(1, PROT_READ | PROT_WRITE | PROT_EXEC), text[64];
+	int map;
+
+	memcpy(code, "\x55\x48\x89\xe5\xff\xd7\x5d\xc3", 8);
+	sprintf(text, "/tmp/perf-%d.map", getpid());
+	map = open(text, O_WRONLY | O_CREAT | O_TRUNC, 0644);
+	CHECK(write(map, text, sprintf(text, "%lx 8 JS:compiled\n", (long)code)) > 0);
+	((void (*)(void (*)(void)))code)(leaf);
+	NO_TAIL();
+}
+
+SCENARIOS(S(inlining), S(awkward), S(deep), S(signalled), S(interrupted), S(in_vdso), S(plugins), S(late_allocator),
+	  S(jit))
