@@ -76,9 +76,13 @@ static __always_inline void send(const void *record, u64 size)
 		count(LOST_RING, 1);
 }
 
-static __always_inline void send_notice(const void *record, u64 size)
+/*
+ * From 7.0 the woken reader can preempt a tracepoint's program, and the kernel skips that
+ * program on this CPU until it goes on. So a notice wakes nobody unless it is urgent.
+ */
+static __always_inline void send_notice(const void *record, u64 size, bool urgent)
 {
-	if (bpf_ringbuf_output(&ring, (void *)record, size, BPF_RB_FORCE_WAKEUP))
+	if (bpf_ringbuf_output(&ring, (void *)record, size, urgent ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
 		count(LOST_NOTICE, 1);
 }
 

@@ -44,6 +44,19 @@ static __always_inline u32 folio_pages(struct folio *folio)
 	return 1 << (BPF_CORE_READ(folio, _flags_1) & 0xff);
 }
 
+/* The mmap_lock tracepoints had a cgroup's path as their second argument until 6.13. */
+static __always_inline bool lock_is_for_writing(u64 *ctx)
+{
+	u64 write;
+
+	/* In C the two loads could merge into one at a varying offset, which the verifier refuses. */
+	if (settings.lock_has_path)
+		asm volatile("%0 = *(u64 *)(%1 + 16)" : "=r"(write) : "r"(ctx));
+	else
+		asm volatile("%0 = *(u64 *)(%1 + 8)" : "=r"(write) : "r"(ctx));
+	return write;
+}
+
 /* Programs that share such a map must have one attach type. */
 MAP(no_programs, PROG_ARRAY, u32, u32, 1, 0);
 MAP(no_sessions, PROG_ARRAY, u32, u32, 1, 0);

@@ -82,14 +82,14 @@ static __always_inline u64 measure(const struct syscall *call, struct mm_struct 
 }
 
 SEC("?tp_btf/mmap_lock_acquire_returned")
-int BPF_PROG(on_lock, struct mm_struct *mm, bool write, bool success)
+int BPF_PROG(on_lock, struct mm_struct *mm)
 {
 	struct mapping mapping = {};
 	struct thread *thread;
 	struct syscall call;
 	u64 before;
 
-	if (!write || !success || mm != bpf_get_current_task_btf()->mm || !current_target())
+	if (!lock_is_for_writing(ctx) || mm != bpf_get_current_task_btf()->mm || !current_target())
 		return 0;
 	current_syscall(&call);
 	before = measure(&call, mm);
@@ -102,9 +102,9 @@ int BPF_PROG(on_lock, struct mm_struct *mm, bool write, bool success)
 }
 
 SEC("?tp_btf/mmap_lock_released")
-int BPF_PROG(on_unlock, struct mm_struct *mm, bool write)
+int BPF_PROG(on_unlock, struct mm_struct *mm)
 {
-	struct process *process = write ? current_target() : NULL;
+	struct process *process = lock_is_for_writing(ctx) ? current_target() : NULL;
 	struct thread *thread = process ? current_thread() : NULL;
 	struct syscall call;
 	u64 before, after;

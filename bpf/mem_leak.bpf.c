@@ -206,23 +206,39 @@ int on_return(struct pt_regs *ctx)
 	return 0;
 }
 
+/*
+ * The kernel takes a pending return that lies below a new one for abandoned, and kills the
+ * thread when it does come. That happens if a signal stack lies above the thread's own.
+ */
+static __always_inline bool return_probe_would_kill(struct pt_regs *ctx)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct return_instance *pending = task->utask->return_instances;
+
+	return pending && pending->stack < task->sas_ss_sp && stack_pointer(ctx) - task->sas_ss_sp < task->sas_ss_size;
+}
+
 /* Both in one, from 6.13. Returning 1 saves the return probe on a call that is left out. */
 SEC("?uprobe.session")
 int on_session(struct pt_regs *ctx)
 {
 	keep_thread_stack(ctx, &no_sessions);
-	if (instruction_pointer(ctx) == bpf_get_func_ip(ctx))
+	if (instruction_pointer(ctx) != bpf_get_func_ip(ctx)) {
+		on_the_way_out(ctx);
+		return 0;
+	}
+	if (!return_probe_would_kill(ctx))
 		return !enter(ctx);
-	on_the_way_out(ctx);
-	return 0;
+	count(LOST_RESULT, 1);
+	return 1;
 }
 
 /* Mappings */
 
 SEC("?tp_btf/mmap_lock_acquire_returned")
-int BPF_PROG(on_lock, struct mm_struct *mm, bool write, bool success)
+int BPF_PROG(on_lock, struct mm_struct *mm)
 {
-	struct process *process = write && success ? current_target() : NULL;
+	struct process *process = lock_is_for_writing(ctx) ? current_target() : NULL;
 	struct thread *thread;
 	struct syscall call;
 

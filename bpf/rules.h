@@ -175,7 +175,7 @@ static __always_inline bool hold_current(void)
 
 /* Starts a new epoch, which empties the rule cache, when code is mapped or unmapped. */
 SEC("?tp_btf/mmap_lock_released")
-int BPF_PROG(on_code_change, struct mm_struct *mm, bool write)
+int BPF_PROG(on_code_change, struct mm_struct *mm)
 {
 	struct process *process;
 	struct syscall call;
@@ -187,7 +187,7 @@ int BPF_PROG(on_code_change, struct mm_struct *mm, bool write)
 	process = find_process(bpf_get_current_pid_tgid() >> 32);
 	if (!process || process->state != PROCESS_TRACED)
 		return 0;
-	mapped = write && call.number == SYS_mmap && call.arg[2] & PROT_EXEC;
+	mapped = lock_is_for_writing(ctx) && call.number == SYS_mmap && call.arg[2] & PROT_EXEC;
 	/* A JIT that flips its pages with mprotect leaves each address in the same file. */
 	if (mapped || (mm->exec_vm < process->code_pages && call.number != SYS_mprotect))
 		process->epoch = new_id();

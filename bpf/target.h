@@ -62,8 +62,10 @@ static __always_inline void announce(struct process *process, enum change change
 	struct process_record record = {
 		.kind = RECORD_PROCESS, .change = change, .tid = tid, .detail = detail, .process = *process,
 	};
+	/* A process that runs on needs its probes now. One that is held wakes the tool by stopping. */
+	bool needs_probes = change <= CHANGE_EXEC || (change == CHANGE_THREAD_EXIT && tid == process->pid);
 
-	send_notice(&record, sizeof(record));
+	send_notice(&record, sizeof(record), needs_probes && !bpf_get_current_task_btf()->ptrace);
 }
 
 static __always_inline struct process *add_process(struct task_struct *task, u32 space, u32 state)

@@ -140,7 +140,7 @@ impl<C: Collector> Session<C> {
         drop(kernel);
 
         let mut session = Self {
-            ring: Ring::start(&program, limits.buffer as usize, limits.queue_bytes())?,
+            ring: Ring::start(&program, limits.queue_bytes())?,
             collector: collector(&Context { program: program.clone(), notes: notes.clone(), limits })?,
             child: target.command.as_ref().map(|command| command.spawn()).transpose()?,
             program,
@@ -225,7 +225,8 @@ impl<C: Collector> Session<C> {
     }
 
     pub fn describe(&self) -> Result<String> {
-        let waiting = self.child.as_ref().is_some_and(|child| child.status.is_none()) && !self.live.is_empty();
+        let waiting = self.child.as_ref().is_some_and(|child| child.status.is_none() && !child.command.uses_shell)
+            && !self.live.is_empty();
         let certain = self.selection.is_finite() || (self.selection == Selection::Command && waiting && !self.loading);
         Ok(format!("{}: {}", self.target, self.collector.describe(certain)?))
     }
@@ -267,10 +268,10 @@ impl<C: Collector> Session<C> {
             let Some(batch) = self.ring.next() else { break };
             let at = batch.read_at.saturating_duration_since(self.started.0);
             for record in batch.records() {
-                if let Record::Process(notice) = &record {
-                    self.note_process(notice)?;
-                }
+                // The collector goes first, so that a process seized only now does not pass for one held from birth.
+                let notice = if let Record::Process(notice) = record { Some(notice) } else { None };
                 self.collector.record(record, at);
+                notice.iter().try_for_each(|notice| self.note_process(notice))?;
             }
         }
         self.collector.settle()
@@ -295,6 +296,7 @@ impl<C: Collector> Session<C> {
 
     /// Deals with the threads that have stopped for us, and with the command's exit.
     fn serve(&mut self) -> Result<()> {
+        let deadline = Instant::now() + TICK;
         while self.waits_for_children()
             && let Some(stop) = self.holder.next()
         {
@@ -321,6 +323,11 @@ impl<C: Collector> Session<C> {
                 break;
             }
             self.holder.resume(stop);
+            // A build can keep this busy for ever, and the caller has a clock and signals to mind.
+            if Instant::now() > deadline {
+                std::thread::current().unpark();
+                break;
+            }
         }
         Ok(())
     }
@@ -328,7 +335,7 @@ impl<C: Collector> Session<C> {
     fn pause(&mut self, pid: i32, cause: Option<&Stop>, may_retry: bool) -> Result<bool> {
         let since = Instant::now();
         let threads = self.holder.pause(pid, cause.map(|stop| stop.tid));
-        self.consume(self.ring.catch_up_fully())?;
+        self.catch_up()?;
         Ok(self.collector.paused(&Pause { pid, cause, threads, since }, may_retry))
     }
 
@@ -355,7 +362,7 @@ impl<C: Collector> Session<C> {
         self.stopped = Some(Instant::now());
         self.collector.end();
         self.let_go();
-        self.consume(self.ring.catch_up_fully())?;
+        self.catch_up()?;
         self.collector.tick(self.elapsed());
         scanned
     }

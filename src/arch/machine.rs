@@ -5,6 +5,7 @@ use libc::user_regs_struct;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use object::elf::{self, RelocationType};
+use std::time::Duration;
 
 pub const PAGE_SIZE: u64 = 4096;
 /// Bytes below the stack pointer that a function may use.
@@ -68,6 +69,11 @@ impl Registers {
     pub fn set_result(mut self, tid: Pid, result: i64) {
         self.0.rax = result as u64;
         let _ = nix::sys::ptrace::setregs(tid, self.0);
+    }
+
+    pub fn epoll_timeout(&self) -> Option<Duration> {
+        let millis = u64::try_from(self.0.r10 as i32).ok()?;
+        matches!(self.syscall()?, libc::SYS_epoll_wait | libc::SYS_epoll_pwait).then(|| Duration::from_millis(millis))
     }
 
     pub fn has_mapped_code(&self) -> bool {

@@ -5,6 +5,8 @@ mod derive;
 mod flow;
 mod machine;
 mod placement;
+#[cfg(test)]
+mod tests;
 
 pub use cfi::{ENTRY_RULE, rule_of_row};
 pub use derive::derive_rules;

@@ -1,5 +1,5 @@
-//! Chooses the instructions to probe. The kernel emulates a few (register push, direct jump
-//! and call, one-byte nop) and single-steps the rest, which costs 3 to 18 times as much.
+//! Chooses the instructions to probe. The kernel emulates a few (register push, direct jump,
+//! one-byte nop) and single-steps the rest, which costs 3 to 18 times as much.
 
 use super::flow::{Body, Destination, Disassembly, writes};
 use super::{ARGUMENTS, RESULT};
@@ -16,13 +16,14 @@ fn number(register: Register) -> Option<usize> {
     REGISTERS.iter().position(|&known| known == register)
 }
 
-/// Prefixed forms are left out, since the kernel refuses some of them.
+/// Prefixed forms are left out, since the kernel refuses some of them, and so is `call`, whose
+/// emulation would break a shadow stack.
 fn is_emulated(at: &Instruction) -> bool {
     match at.code() {
         Code::Push_r64 => at.len() == if at.op0_register() >= Register::R8 { 2 } else { 1 },
         Code::Nopd => at.len() == 1,
         Code::Jmp_rel8_64 => at.len() == 2,
-        Code::Jmp_rel32_64 | Code::Call_rel32_64 => at.len() == 5,
+        Code::Jmp_rel32_64 => at.len() == 5,
         _ => (at.is_jcc_short() && at.len() == 2) || (at.is_jcc_near() && at.len() == 6),
     }
 }
@@ -146,7 +147,7 @@ fn branches_before(body: &Body, exit: Exit, found: &mut Vec<Exit>, budget: &mut 
     let (mut info, wanted) = (InstructionInfoFactory::new(), usize::from(exit.result?));
     for at in body.predecessors.get(&exit.address)?.iter().map(|address| body.instructions.get(address)) {
         let at = at?;
-        if at.op0_kind() == OpKind::NearBranch64 && at.mnemonic() != Mnemonic::Call && is_emulated(at) {
+        if at.op0_kind() == OpKind::NearBranch64 && is_emulated(at) {
             let falls_through = at.flow_control() == FlowControl::ConditionalBranch && at.next_ip() == exit.address;
             let when = if falls_through { !taken_when(at) } else { taken_when(at) };
             (at.near_branch_target() != at.next_ip()).then_some(())?;

@@ -15,6 +15,8 @@ pub enum Loss {
 pub struct Losses {
     pub events: u64,
     pub stacks: u64,
+    /// Of `events`, those of kernel hooks that the kernel skipped. Allocator probes never are.
+    pub skipped: u64,
     /// Processes that ran for a while before their probes were in.
     pub late: u64,
     pub warnings: Vec<String>,
@@ -29,11 +31,7 @@ impl Losses {
             (Events, counter::LOST_NOTICE, "notices of fork, exec or exit were lost; raise --buffer-size"),
             (Events, counter::LOST_PROCESS, "processes, or their events, did not fit; raise --max-processes"),
             (Events, counter::LOST_THREAD, "events were lost for want of room for their thread; raise --max-threads"),
-            (
-                Events,
-                counter::LOST_RESULT,
-                "allocations may be missing, as their function was left by a jump that cannot be followed",
-            ),
+            (Events, counter::LOST_RESULT, "allocations may be missing, as their result could not be seen safely"),
             (Events, counter::LOST_FAULT_START, "page faults were lost because their start was not seen"),
             (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
             (
@@ -44,9 +42,12 @@ impl Losses {
         ] {
             losses.add(kind, program.count(which), what);
         }
-        let skipped = "events were skipped by the kernel, as they came while the same program was running on that CPU; \
-                       no option prevents this";
-        losses.add(Events, program.skipped(), skipped);
+        let why =
+            "were skipped by the kernel, which does not run a program twice at once on a CPU; no option prevents this";
+        let (events, notices) = program.skipped();
+        losses.add(Events, events, &format!("events {why}"));
+        losses.add(Stacks, notices, &format!("possible changes of a name or of mapped code {why}"));
+        losses.skipped = events;
         losses
     }
 

@@ -93,7 +93,8 @@ where
 fn configure(object: &mut OpenObject, setup: &Setup, kernel: &Kernel) -> Result<()> {
     for mut map in object.maps_mut() {
         if map.name() == ".rodata.settings" {
-            map.set_initial_value(bytes_of(&setup.settings))?;
+            let lock_has_path = (kernel.tracepoint("mmap_lock_released") == Some(3)).into();
+            map.set_initial_value(bytes_of(&settings { lock_has_path, ..setup.settings }))?;
         } else if let Some(&(_, entries)) = setup.sizes.iter().find(|(name, _)| map.name() == *name) {
             map.set_max_entries(entries)?;
         }
@@ -244,14 +245,21 @@ impl Program {
     }
 
     /// Events for which the kernel did not run a program, because one was already running.
-    pub(super) fn skipped(&self) -> u64 {
+    /// Those that can only have cost a name come second.
+    pub(super) fn skipped(&self) -> (u64, u64) {
         // The counters are read first, so a fault in between can only lower the difference.
         let faults: u64 = self.fault_counters.iter().map(Counter::events).sum();
         let mut skipped = faults.saturating_sub(self.count(counter::COUNT_PERF_RUNS));
         if self.is_tracing() {
             skipped = skipped.saturating_sub(self.fault_counters.len() as u64);
         }
-        skipped + self.programs().map(|program| recursion_misses(&program)).sum::<u64>()
+        let misses = |of_names: bool| {
+            let programs = self
+                .programs()
+                .filter(|it| ["on_code_change", "on_rename"].iter().any(|name| it.name() == *name) == of_names);
+            programs.map(|program| recursion_misses(&program)).sum::<u64>()
+        };
+        (skipped + misses(false), misses(true))
     }
 }
 

@@ -3,8 +3,7 @@
 
 use super::{Program, Record};
 use anyhow::{Context, Result};
-use libbpf_rs::{MapHandle, RingBuffer, RingBufferBuilder};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use libbpf_rs::{AsRawLibbpf, MapHandle, RingBuffer, RingBufferBuilder, libbpf_sys};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -53,6 +52,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Shared {
+    /// The bytes that have ever been read, and sent.
+    fn positions(&self) -> (u64, u64) {
+        let reader = lock(&self.reader);
+        // SAFETY: the reader is alive, and has exactly one ring.
+        unsafe {
+            let ring = libbpf_sys::ring_buffer__ring(reader.as_libbpf_object().as_ptr(), 0);
+            (libbpf_sys::ring__consumer_pos(ring), libbpf_sys::ring__producer_pos(ring))
+        }
+    }
+
     /// Moves one batch to the queue, and returns how many records it holds.
     fn read(&self) -> usize {
         let reader = lock(&self.reader);
@@ -70,13 +79,13 @@ impl Shared {
 
 pub struct Ring {
     shared: Arc<Shared>,
-    map: MapHandle,
-    size: usize,
+    /// The reader has the descriptor's number, but does not keep it open.
+    _map: MapHandle,
 }
 
 impl Ring {
     /// Unparks the calling thread whenever there is a batch for it.
-    pub fn start(program: &Program, size: usize, queue_limit: usize) -> Result<Self> {
+    pub fn start(program: &Program, queue_limit: usize) -> Result<Self> {
         let map = program.ring()?;
         let filling = Arc::new(Mutex::new(Vec::new()));
         let (mut builder, sink) = (RingBufferBuilder::new(), filling.clone());
@@ -95,6 +104,7 @@ impl Ring {
         let (ring, consumer) = (shared.clone(), std::thread::current());
         let pump = move || {
             crate::target::raise_thread_priority(-20);
+            let mut patience = POLL_MS;
             while !ring.stopped.load(Ordering::Relaxed) {
                 let room = lock(&ring.queue).bytes < queue_limit;
                 let records = if room { ring.read() } else { 0 };
@@ -102,33 +112,24 @@ impl Ring {
                     consumer.unpark();
                 }
                 if records < RECORDS_PER_BATCH {
-                    let _ = epoll.wait(&mut [EpollEvent::empty()], if room { POLL_MS } else { 1 });
+                    let woken = epoll.wait(&mut [EpollEvent::empty()], if room { patience } else { 1 }) == Ok(1);
+                    // A new process maps its libraries in the milliseconds after its notice.
+                    patience = if woken && records < 64 { 1 } else { (patience + 1).min(POLL_MS) };
                 }
             }
         };
         std::thread::Builder::new().name("memtap-ring".into()).spawn(pump).context("cannot start a thread")?;
-        Ok(Self { shared, map, size })
+        Ok(Self { shared, _map: map })
     }
 
-    /// Queues what has been sent so far, and returns the length of the queue.
+    /// Queues all that has been sent so far, and returns the length of the queue. A program that
+    /// was preempted in the middle of a record holds up those behind it, so this may wait.
     pub fn catch_up(&self) -> usize {
-        // A record is at least 24 bytes, so this ends even if the ring fills as fast as it empties.
-        for _ in 0..=self.size / 24 / RECORDS_PER_BATCH {
-            if self.shared.read() < RECORDS_PER_BATCH {
-                break;
+        let (sent, deadline) = (self.shared.positions().1, Instant::now() + Duration::from_secs(2));
+        while self.shared.positions().0 < sent && Instant::now() < deadline {
+            if self.shared.read() == 0 {
+                std::thread::sleep(Duration::from_micros(50));
             }
-        }
-        self.queued()
-    }
-
-    /// The same, but also waits for records that a preempted program has yet to finish.
-    pub fn catch_up_fully(&self) -> usize {
-        for _ in 0..20 {
-            self.catch_up();
-            if poll(&mut [PollFd::new(self.map.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(1) {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(1));
         }
         self.queued()
     }

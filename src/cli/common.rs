@@ -13,7 +13,8 @@ use clap::{Arg, Args, ValueEnum, value_parser};
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub const TARGETS: &str = "What to trace";
@@ -133,7 +134,10 @@ impl Common {
         }
         let mut target = self.target(role)?;
         if let Some(command) = &mut target.command {
-            let to_stdout = output.as_ref().is_none_or(|path| path.as_os_str() == "/dev/stdout");
+            let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+            let is_stdout =
+                |path: &Path| identity(path).is_some_and(|it| Some(it) == identity("/proc/self/fd/1".as_ref()));
+            let to_stdout = output.as_deref().is_none_or(|path| is_stdout(path) && path != "/dev/null");
             command.stdout_to_stderr = to_stdout && format != Format::Text;
         }
         let (duration, interval, check, notes) = (self.duration, self.interval, self.check, self.notes(tool));

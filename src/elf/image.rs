@@ -6,7 +6,7 @@ use crate::arch;
 use crate::text::until_nul;
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
-use object::read::elf::{ProgramHeader, SectionHeader, Sym};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, Object, ObjectSection, elf};
 use std::fs::File;
 use std::io::Write;
@@ -50,11 +50,10 @@ impl Image {
     pub fn open(file: File, budget: u64) -> Result<Self> {
         let version = version(&file)?;
         let reader = Reader::new(&file, budget);
-        let elf = Elf::parse(&reader)?;
-        let executable = elf
-            .elf_program_headers()
-            .iter()
-            .filter(|header| header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X));
+        let header = elf::FileHeader64::<LE>::parse(&reader)?;
+        let executable = header.program_headers(LE, &reader)?.iter();
+        let executable =
+            executable.filter(|header| header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X));
         // Rows and frames keep offsets in 31 bits.
         let segments: Vec<Segment> = executable
             .map(|header| Segment {
@@ -65,10 +64,15 @@ impl Image {
             .filter(|part| part.offset.saturating_add(part.size) < 1 << 31 && part.address < 1 << 62)
             .take(64)
             .collect();
-        let code = code_ranges(&elf, &segments);
-        let (entry, symbols) = (elf.entry(), Symbols::read(&elf)?);
-        let build_id = elf.build_id().ok().flatten().filter(|id| id.len() <= 64).unwrap_or_default().to_vec();
-        let debug_link = elf.gnu_debuglink().ok().flatten().map(|(name, checksum)| (name.to_vec(), checksum));
+        // The loader needs no sections, so they can be broken. `read` then says how.
+        let elf = Elf::parse(&reader).ok();
+        let (elf, entry) = (elf.as_ref(), header.e_entry(LE));
+        let code = code_ranges(elf, &segments);
+        let symbols = elf.map(Symbols::read).transpose()?.unwrap_or_default();
+        let build_id =
+            elf.and_then(|elf| elf.build_id().ok()?).filter(|id| id.len() <= 64).unwrap_or_default().to_vec();
+        let debug_link =
+            elf.and_then(|elf| elf.gnu_debuglink().ok()?).map(|(name, checksum)| (name.to_vec(), checksum));
         Ok(Self { file, segments, code, entry, build_id, debug_link, symbols, budget, version })
     }
 
@@ -135,9 +139,10 @@ impl Image {
     }
 }
 
-fn code_ranges(elf: &Elf<'_>, segments: &[Segment]) -> Vec<Range<u64>> {
+fn code_ranges(elf: Option<&Elf<'_>>, segments: &[Segment]) -> Vec<Range<u64>> {
     let whole = segments.iter().map(|part| part.address..part.address + part.size);
-    let sections = elf.sections().filter(|section| section.kind() == object::SectionKind::Text);
+    let sections =
+        elf.into_iter().flat_map(|elf| elf.sections()).filter(|section| section.kind() == object::SectionKind::Text);
     let mut code: Vec<Range<u64>> = sections
         .map(|section| section.address()..section.address().saturating_add(section.size()))
         .filter(|range| whole.clone().any(|part| part.start <= range.start && range.end <= part.end))

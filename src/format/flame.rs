@@ -37,6 +37,7 @@ fn lines(report: &Report) -> Vec<String> {
         let names = frames.iter().rev().map(|frame| frame.name() + if frame.kernel { KERNEL_SUFFIX } else { "" });
         let path =
             process.into_iter().chain(leak).chain(names).map(|name| frame_text(&name)).collect::<Vec<_>>().join(";");
+        let path = if path.is_empty() { "[unknown]".into() } else { path };
         let weight = weights.entry(path).or_insert_with_key(|path| {
             order.push(path.clone());
             Default::default()
@@ -98,9 +99,15 @@ pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
         .map(|stack| (stack.totals() + stack.baseline.unwrap_or_default()).of(report.weight()) as u128)
         .sum();
     anyhow::ensure!(total < 1 << 63, "the weights are too large to draw; try --weight count");
-    if report.shown().of(report.weight()) == 0 {
+    if total == 0 {
         lines = vec!["[nothing to show] 1".into()];
         options.count_name = "placeholder".into();
+    } else if report.shown().of(report.weight()) == 0 {
+        // Everything is gone, so it is drawn at its old width.
+        let swap = |line: &String| {
+            line.strip_suffix(" 0")?.rsplit_once(' ').map(|(path, before)| format!("{path} 0 {before}"))
+        };
+        (lines, options.negate_differentials) = (lines.iter().filter_map(swap).collect(), true);
     }
     let mut image = Vec::new();
     from_lines(&mut options, lines.iter().map(String::as_str), &mut image)?;

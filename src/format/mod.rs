@@ -42,7 +42,7 @@ impl Format {
 
     /// Whether one report after another still makes a valid file.
     pub fn can_repeat(self) -> bool {
-        !matches!(self, Self::Csv | Self::Folded | Self::Svg | Self::Pprof)
+        matches!(self, Self::Text | Self::Json)
     }
 }
 

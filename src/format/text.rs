@@ -193,7 +193,7 @@ impl Text<'_> {
         let report = self.report;
         self.fact(&format!("{}, over {:.1} s", title(report), report.duration_s))?;
         report.scope.iter().try_for_each(|scope| self.fact(scope))?;
-        if report.shown() != report.totals && report.tool != "kmalloc-top" {
+        if report.is_partial() && report.tool != "kmalloc-top" {
             let shown = report.shown().of(report.weight());
             self.fact(&format!(
                 "shown: {} of {} stacks, with {shown} {}",

@@ -102,7 +102,7 @@ impl Growth {
     }
 }
 
-/// Bytes a step: the floor's mean rise, but at most twice that of its slowest part. The first
+/// Bytes a step: the floor's rise in the median part, but at most twice that in the slowest. The first
 /// part is left out as warm-up, and the last sample because its step is not whole.
 fn steady_rate(samples: &[Sample]) -> f64 {
     let Some(last) = samples.len().checked_sub(2).filter(|&last| last >= PARTS) else { return 0.0 };
@@ -111,7 +111,9 @@ fn steady_rate(samples: &[Sample]) -> f64 {
     let rate = |from: usize, to: usize| {
         floor(edge(to)).saturating_sub(floor(edge(from))) as f64 / (edge(to) - edge(from)) as f64
     };
-    (1..PARTS).map(|part| 2.0 * rate(part, part + 1)).fold(rate(1, PARTS), f64::min)
+    let mut rates: Vec<f64> = (1..PARTS).map(|part| rate(part, part + 1)).collect();
+    rates.sort_by(f64::total_cmp);
+    rates[rates.len() / 2].min(2.0 * rates[0])
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Chooses, merges and ranks a report's stacks.
 
-use super::merge::{Sameness, check_comparable, merge_stacks};
+use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
 use super::{Frame, Report, Stack, Suppressions, Totals, Weight};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
@@ -29,6 +29,18 @@ fn matches(patterns: &RegexSet, frame: &Frame) -> bool {
     [&*name, module, &whole].iter().any(|text| patterns.is_match(text))
 }
 
+/// Why a change against this baseline may not be real.
+fn caveats(baseline: &Report, report: &Report) -> Vec<String> {
+    let all = [
+        baseline
+            .is_partial()
+            .then(|| "the baseline was filtered before it was saved, so the stacks it lacks show as new".into()),
+        (baseline.lost.events > 0).then(|| format!("the baseline lost {} events", baseline.lost.events)),
+        scope_warning(baseline, report),
+    ];
+    all.into_iter().flatten().collect()
+}
+
 impl Filter {
     /// Fails early, before there is a trace to lose.
     pub fn check_baseline(&self, report: &Report) -> Result<()> {
@@ -38,7 +50,7 @@ impl Filter {
             .context("cannot compare with the baseline")
     }
 
-    /// Returns what passed, which is before `top` cuts the list. With a baseline, that is the growth.
+    /// Returns what passed, which is before `top` cuts the list. With a baseline, that is what grew.
     pub fn apply(&self, report: &mut Report) -> Totals {
         let weight = self.weight.unwrap_or(report.weight());
         report.weight = Some(weight);
@@ -61,14 +73,7 @@ impl Filter {
             }));
             stacks = merge_stacks(stacks, Sameness::Function, false, report.depth);
             report.baseline = Some(baseline.totals);
-            if baseline.total_stacks > baseline.stacks.len() as u64 {
-                report
-                    .warnings
-                    .push("the baseline was filtered before it was saved, so the stacks it lacks show as new".into());
-            }
-            if baseline.lost.events > 0 {
-                report.warnings.push(format!("the baseline lost {} events", baseline.lost.events));
-            }
+            report.warnings.extend(caveats(baseline, report));
             report.estimated |= baseline.estimated;
         } else if self.merge_processes || self.depth.is_some() {
             stacks = merge_stacks(stacks, Sameness::Line, !self.merge_processes, self.depth);
@@ -85,7 +90,7 @@ impl Filter {
                 .then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
         });
         let grown =
-            |weight| stacks.iter().map(|stack| stack.change(weight)).sum::<i128>().clamp(0, u64::MAX.into()) as u64;
+            |weight| stacks.iter().map(|stack| stack.change(weight).max(0)).sum::<i128>().min(u64::MAX.into()) as u64;
         let passed = Totals { bytes: grown(Weight::Bytes), count: grown(Weight::Count) };
         stacks.truncate(self.top.unwrap_or(usize::MAX));
         report.stacks = stacks;

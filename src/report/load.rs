@@ -74,3 +74,37 @@ fn explain(error: &serde_json::Error, has_earlier: bool) -> anyhow::Error {
         _ => anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::format::{Format, TextOptions, render};
+    use crate::report::Filter;
+    use proptest::prelude::*;
+
+    const SAVED: &str = include_str!("../../tests/fixtures/schema-1/mem-leak-unreachable-growing.json");
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_report_with_any_numbers_is_refused_with_its_place_or_rendered(
+            changes in prop::collection::vec((0..120usize, "0|18446744073709551615|9223372036854775808|-1|1e308|null|\\[\\]"), 0..4),
+        ) {
+            let mut index = 0..;
+            let text = regex::Regex::new(r":[0-9.]+").unwrap().replace_all(SAVED, |found: &regex::Captures<'_>| {
+                let index = index.next();
+                changes.iter().find(|change| Some(change.0) == index).map_or(found[0].into(), |change| format!(":{}", change.1))
+            }).into_owned();
+            match super::parse(text.into_bytes(), "mem-leak") {
+                Err(error) => prop_assert!(error.to_string().starts_with("line 1")),
+                Ok(mut report) => {
+                    Filter { baseline: Some(report.clone()), depth: Some(2), ..Filter::default() }.apply(&mut report.clone());
+                    Filter::default().apply(&mut report);
+                    for format in [Format::Text, Format::Json, Format::Folded, Format::Pprof] {
+                        prop_assert!(render(&report, format, &TextOptions::default(), &mut Vec::new()).is_ok());
+                    }
+                }
+            }
+        }
+    }
+}

@@ -144,6 +144,14 @@ pub(super) fn check_comparable(one: &Report, other: &Report) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn scope_warning(one: &Report, other: &Report) -> Option<String> {
+    let words =
+        |report: &Report| if report.scope.is_empty() { "everything".into() } else { report.scope.join(" and ") };
+    (one.scope != other.scope).then(|| {
+        format!("the reports do not count the same things: one has {}, the other {}", words(one), words(other))
+    })
+}
+
 /// One report from several, such as those of many hosts.
 pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let several = reports.len() > 1;
@@ -151,6 +159,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let mut all = reports.next().unwrap_or_default();
     for report in reports {
         check_comparable(&all, &report)?;
+        all.warnings.extend(scope_warning(&all, &report));
         all.totals = all.totals + report.totals;
         all.baseline = either(all.baseline, report.baseline, std::ops::Add::add);
         all.lost.events = all.lost.events.saturating_add(report.lost.events);

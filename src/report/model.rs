@@ -237,6 +237,11 @@ impl Report {
         self.stacks.iter().map(Stack::totals).sum()
     }
 
+    /// Whether a filter has removed stacks.
+    pub fn is_partial(&self) -> bool {
+        self.shown() != self.totals
+    }
+
     /// Whether the frames that are shown stop short of those that were wanted.
     pub fn is_cut(&self, stack: &Stack) -> bool {
         let is_overflow = stack.frames.first().is_some_and(|frame| frame.function.as_deref() == Some(OVERFLOW_LABEL));

@@ -176,8 +176,13 @@ impl<C: Collector> Runner<'_, C> {
         summary.losses.warnings.iter().for_each(|warning| self.run.notes.print_warning(warning));
         self.output.write_rows(&self.view.rows(&mut self.session.collector))?;
         let Finished { render, verdict } = self.view.report(&mut self.session.collector, summary, last)?;
-        if !self.run.streams {
+        if last && !self.run.streams {
             self.output.write_report(&render)?;
+        } else if !self.run.streams {
+            let mut report = Vec::new();
+            render(&mut report)?;
+            drop(render);
+            self.output.write_interim(&report, || self.session.step(Duration::from_millis(1)))?;
         }
         Ok(verdict)
     }

@@ -3,10 +3,11 @@
 use super::Render;
 use crate::notes::Notes;
 use anyhow::{Context, Result, anyhow};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::fs::{File, OpenOptions, Permissions};
 use std::io::{BufWriter, ErrorKind, IsTerminal, Seek, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
@@ -106,6 +107,22 @@ impl Output {
         self.write(|out| Ok(out.write_all(rows)?)).map_err(|error| anyhow!("cannot write {}: {error}", self.name))
     }
 
+    /// Until a pipe has room, calls `meanwhile`, so that a pager does not hold up a held target.
+    pub fn write_interim(&mut self, report: &[u8], mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
+        let is_pipe = self.file.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo());
+        if !is_pipe {
+            return self.write_report(&(Box::new(|out: &mut dyn Write| Ok(out.write_all(report)?)) as Render<'_>));
+        }
+        self.write_report(&(Box::new(|_: &mut dyn Write| Ok(())) as Render<'_>))?;
+        for piece in report.chunks(libc::PIPE_BUF) {
+            while poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(0) {
+                meanwhile()?;
+            }
+            self.write_rows(piece)?;
+        }
+        Ok(())
+    }
+
     /// If that fails, the report goes to a file in the temporary directory.
     pub fn write_report(&mut self, render: &Render<'_>) -> Result<()> {
         self.try_report(render).map_err(|error| {
@@ -120,6 +137,12 @@ impl Output {
     fn try_report(&mut self, render: &Render<'_>) -> Result<()> {
         if self.reports > 0 && !self.appends {
             self.empty()?;
+            if self.reports == 1 && !self.rewindable && !self.on_terminal {
+                let name = &self.name;
+                self.notes.print_warning(&format!(
+                    "each report to {name} repeats the last, so do not add them up; with -o FILE it replaces it"
+                ));
+            }
         }
         self.reports += 1;
         self.write(render)?;

@@ -27,6 +27,7 @@ pub struct Object {
     pub root: Option<Rc<Root>>,
     /// None if it is not an ELF file, or is unreadable.
     pub image: Option<Image>,
+    pub damaged: bool,
     pub table: Table,
     pub plan: Rc<Plan>,
 }
@@ -162,7 +163,10 @@ impl Objects {
                 let rules = Rules::of(&image);
                 let plan = self.policy.as_ref().map(|policy| Plan::new(&image, &rules, policy)).transpose();
                 if let Some(cause) = rules.damage.clone().or(plan.as_ref().err().map(|error| error.to_string())) {
-                    self.notes.warn(format!("{name} is damaged ({cause}); stacks through it may be cut"));
+                    object.damaged = true;
+                    self.notes.warn(format!(
+                        "{name} is damaged ({cause}); its frames may have no names, or cut their stacks"
+                    ));
                 }
                 object.plan = Rc::new(plan.ok().flatten().unwrap_or_default());
                 object.table = Table::new(&image, rules, &object.plan.marks, &object.plan.entries);

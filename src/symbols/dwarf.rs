@@ -1,7 +1,7 @@
 //! Lines and inlined calls.
 
+use super::demangle::demangle;
 use crate::elf::{Elf, Image, section};
-use crate::text::from_bytes;
 use anyhow::Result;
 use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 use std::borrow::Cow;
@@ -13,10 +13,6 @@ pub struct Call {
     pub function: Option<Arc<str>>,
     pub file: Option<Arc<str>>,
     pub line: Option<u32>,
-}
-
-pub fn demangle(name: &[u8]) -> Arc<str> {
-    addr2line::demangle_auto(from_bytes(name).into(), None).into()
 }
 
 fn sections<'a>(elf: &Elf<'a>) -> Result<DwarfSections<Cow<'a, [u8]>>> {

@@ -2,9 +2,12 @@
 
 mod debug_files;
 mod debuginfod;
+mod demangle;
 mod dwarf;
 mod kernel;
 mod namer;
 mod perf_map;
 
+#[cfg(test)]
+pub use dwarf::calls_at;
 pub use namer::{Namer, Naming};

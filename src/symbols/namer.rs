@@ -1,7 +1,8 @@
 //! Names whole stacks. Each file's debug information is read once for a report, and dropped.
 
 use super::debug_files::DebugFiles;
-use super::dwarf::{self, Call, demangle};
+use super::demangle::demangle;
+use super::dwarf::{self, Call};
 use super::kernel::{KernelSymbols, machinery};
 use super::perf_map::{self, JitFunction};
 use crate::bpf::types::{frame, frame_flag};
@@ -147,7 +148,10 @@ impl Namer {
             dwarf::calls_at(debug.as_ref().unwrap_or(image), supplement.as_ref(), &addresses, hurry)
         };
         let calls = calls.unwrap_or_else(|error| {
-            self.notes.warn(format!("no lines for {module}: {error:#}"));
+            // A damaged file has had its warning.
+            if !object.damaged {
+                self.notes.warn(format!("no lines for {module}: {error:#}"));
+            }
             Vec::new()
         });
 

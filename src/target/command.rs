@@ -10,11 +10,14 @@ use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 
 #[derive(Clone)]
 pub struct Command {
     pub text: String,
     words: Vec<OsString>,
+    /// The first process is a shell that the user did not name.
+    pub uses_shell: bool,
     pub user: Option<String>,
     /// The report has stdout to itself.
     pub stdout_to_stderr: bool,
@@ -48,7 +51,11 @@ impl Command {
             Some(_) => return Err(usage("-c needs a command")),
             None => return Err(usage(format!("the command `{line}` has a quote that is never closed"))),
         };
-        Ok(Self { text: line.into(), ..Self::from_words(words.into_iter().map(Into::into).collect()) })
+        Ok(Self {
+            text: line.into(),
+            uses_shell: has_shell_syntax(line),
+            ..Self::from_words(words.into_iter().map(Into::into).collect())
+        })
     }
 
     pub fn from_words(words: Vec<OsString>) -> Self {
@@ -56,12 +63,13 @@ impl Command {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
         // SAFETY: no pointers.
         let priority = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
-        Self { text, words, user: None, stdout_to_stderr: false, inherited: (priority, soft, hard) }
+        Self { text, words, uses_shell: false, user: None, stdout_to_stderr: false, inherited: (priority, soft, hard) }
     }
 
     /// Forks a child that waits for `Child::release`.
     pub fn spawn(&self) -> Result<Child> {
         let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| usage("the command holds a NUL byte"));
+        self.check_exists()?;
         let user = self.user.as_deref().map(find_user).transpose()?;
         let mut environment: Vec<(OsString, OsString)> = std::env::vars_os().collect();
         if let Some((user, _)) = &user {
@@ -108,6 +116,16 @@ impl Command {
         }
     }
 
+    /// So that a mistyped name fails before an output is emptied.
+    fn check_exists(&self) -> Result<()> {
+        let (program, dirs) = (Path::new(&self.words[0]), std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()));
+        let found = match self.words[0].as_bytes().contains(&b'/') {
+            true => program.try_exists().unwrap_or(true),
+            false => std::env::split_paths(&dirs).any(|dir| dir.join(program).is_file()),
+        };
+        if found { Ok(()) } else { Err(not_found(&program.to_string_lossy())) }
+    }
+
     fn prepare(&self, user: Option<&(User, Vec<Gid>)>) -> nix::Result<()> {
         let (priority, soft, hard) = self.inherited;
         // SAFETY: no pointers.
@@ -127,6 +145,10 @@ impl Command {
     }
 }
 
+fn not_found(program: &str) -> anyhow::Error {
+    with_status(127, format!("{program}: command not found; check its spelling and PATH"))
+}
+
 fn find_user(name: &str) -> Result<(User, Vec<Gid>)> {
     let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
     let user = User::from_name(name).ok().flatten().or_else(by_number);
@@ -139,7 +161,7 @@ pub struct Child {
     pub pid: Pid,
     opener: Option<File>,
     failure: File,
-    command: Command,
+    pub command: Command,
     terminated: bool,
     /// As a shell would give it, once the child has been reaped.
     pub status: Option<u8>,
@@ -164,9 +186,7 @@ impl Child {
             (0, _) => {
                 anyhow::anyhow!("cannot become that user: {}; --user needs CAP_SETUID and CAP_SETGID", error.desc())
             }
-            (_, Errno::ENOENT) => {
-                with_status(127, format!("{program}: command not found; check its spelling and PATH"))
-            }
+            (_, Errno::ENOENT) => not_found(&program),
             _ => with_status(126, format!("cannot run {program}: {}", error.desc())),
         })
     }

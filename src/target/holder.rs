@@ -1,8 +1,9 @@
 //! Holds processes with ptrace, which the kernel undoes if the tool dies. Nothing is ever
 //! written to their code, and no signal is taken from them.
 
-use super::{Status, is_alive, mappings, proc_path, threads};
-use crate::arch::{self, Registers};
+use super::interruption::Interruptions;
+use super::{Status, is_alive, is_held_by_us, mappings, proc_path, threads};
+use crate::arch::Registers;
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
 use nix::errno::Errno;
@@ -46,6 +47,9 @@ pub struct Holder {
     /// Threads that are stepped through the dynamic loader, and where its code is.
     loading: HashMap<i32, Range<u64>>,
     exiting: HashSet<i32>,
+    interruptions: Interruptions,
+    /// Threads that a tracee has started, and that have not stopped for us yet.
+    expected: HashSet<i32>,
     postponed: Option<Stop>,
     letting_go: bool,
 }
@@ -69,18 +73,6 @@ fn wait(tid: Option<i32>, flags: i32) -> Option<(i32, i32, i32)> {
 fn request(request: libc::c_uint, tid: i32, signal: i32) {
     // SAFETY: these requests take a signal number and no address. nix has no real-time signals.
     unsafe { libc::ptrace(request, tid, 0, signal as libc::c_long) };
-}
-
-/// A stop makes a few system calls fail with EINTR. Have the kernel restart them, unless a
-/// handler runs, in which case they fail as they would have untraced.
-fn hide_interruption(tid: i32) {
-    const ERESTARTNOHAND: i64 = 514;
-    if let Some(registers) = Registers::of(Pid::from_raw(tid))
-        && registers.result() == -i64::from(libc::EINTR)
-        && registers.syscall().is_some_and(arch::is_broken_by_stops)
-    {
-        registers.set_result(Pid::from_raw(tid), -ERESTARTNOHAND);
-    }
 }
 
 impl Holder {
@@ -140,13 +132,14 @@ impl Holder {
                 return Some(Stop { reason: Reason::Reaped(status as u8), ..stop });
             }
             self.tracees.insert(tid, pid);
+            self.expected.remove(&tid);
             let stops_group = matches!(status & 0xff, libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU);
             if status >> 8 == libc::PTRACE_EVENT_STOP && stops_group && !self.letting_go {
                 request(libc::PTRACE_LISTEN, tid, 0);
                 continue;
             }
             if !stops_group && (is_signal || status >> 8 == libc::PTRACE_EVENT_STOP) {
-                hide_interruption(tid);
+                self.interruptions.hide(tid);
             }
             match self.classify(&stop, status, known.is_none()).filter(|_| !self.letting_go) {
                 Some(reason) => stop.reason = reason,
@@ -165,12 +158,19 @@ impl Holder {
         self.tracees.remove(&tid);
         self.loading.remove(&tid);
         self.exiting.remove(&tid);
+        self.expected.remove(&tid);
+        self.interruptions.forget(tid);
     }
 
     fn classify(&mut self, stop: &Stop, status: i32, is_new: bool) -> Option<Reason> {
         let registers = || Registers::of(Pid::from_raw(stop.tid));
         match status >> 8 {
             libc::PTRACE_EVENT_STOP => (is_new && stop.tid == stop.pid).then_some(Reason::NewCode),
+            libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE => {
+                let new = ptrace::getevent(Pid::from_raw(stop.tid)).ok()? as i32;
+                self.expected.extend((!self.tracees.contains_key(&new) && is_held_by_us(new)).then_some(new));
+                None
+            }
             libc::PTRACE_EVENT_EXIT => self.classify_exit(stop, registers()?),
             libc::PTRACE_EVENT_EXEC => {
                 self.tracees.retain(|&tid, &mut pid| pid != stop.pid || tid == pid);
@@ -266,7 +266,8 @@ impl Holder {
         let mut reaped = Vec::new();
         wait_while(Instant::now() + PATIENCE, || {
             reaped.extend(std::iter::from_fn(|| self.next()));
-            self.tracees.keys().any(|&tid| is_alive(tid))
+            self.expected.retain(|&tid| is_held_by_us(tid));
+            self.tracees.keys().chain(&self.expected).any(|&tid| is_alive(tid))
         });
         reaped
     }

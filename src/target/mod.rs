@@ -2,6 +2,7 @@
 
 mod command;
 mod holder;
+mod interruption;
 mod process;
 mod selection;
 

@@ -57,10 +57,11 @@ pub fn stat(tid: i32) -> Option<procfs::process::Stat> {
     procfs::FromRead::from_file(format!("/proc/{tid}/task/{tid}/stat")).ok()
 }
 
-/// Whether the thread still has its address space.
+/// Whether the thread can still run user code. io_uring's workers never do, and cannot be held.
 pub fn is_alive(tid: i32) -> bool {
     const PF_EXITING: u32 = 4;
-    stat(tid).is_some_and(|stat| stat.flags & PF_EXITING == 0)
+    const PF_IO_WORKER: u32 = 0x10;
+    stat(tid).is_some_and(|stat| stat.flags & (PF_EXITING | PF_IO_WORKER) == 0)
 }
 
 pub fn live_thread(pid: i32, except: i32) -> Option<i32> {

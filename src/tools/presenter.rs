@@ -19,24 +19,30 @@ pub struct Presenter {
 impl Presenter {
     pub fn finish(&self, mut report: Report) -> Finished<'_> {
         let (had_stacks, known) = (!report.stacks.is_empty(), report.warnings.len());
+        let is_partial = report.is_partial();
+        if is_partial {
+            report
+                .warnings
+                .push("the input was filtered before it was saved, so some of its stacks are missing".into());
+        }
         let passed = self.filter.apply(&mut report);
         if had_stacks && report.stacks.is_empty() {
             report.warnings.push("the report is empty because the filters removed every stack".into());
         }
         report.warnings[known..].iter().for_each(|warning| self.notes.print_warning(warning));
-        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, passed.bytes, limit));
+        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, is_partial, passed.bytes, limit));
         Finished { render: Box::new(move |out| format::render(&report, self.format, &self.text, out)), verdict }
     }
 }
 
-fn judge(report: &Report, bytes: u64, limit: u64) -> Result<()> {
+fn judge(report: &Report, is_partial: bool, bytes: u64, limit: u64) -> Result<()> {
     if bytes > limit {
         return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
     }
-    match report.lost.events + report.joined_late {
+    match report.lost.events | report.joined_late | u64::from(is_partial) {
         0 => Ok(()),
         _ => Err(anyhow!(
-            "events were missed, so --fail-over cannot vouch for the {bytes} bytes reported; see the warnings"
+            "events or stacks are missing, so --fail-over cannot vouch for the {bytes} bytes reported; see the warnings"
         )),
     }
 }

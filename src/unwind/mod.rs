@@ -3,6 +3,8 @@
 mod compile;
 mod replay;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use compile::Rules;
 pub use replay::{StackCopy, replay};

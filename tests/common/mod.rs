@@ -1,10 +1,11 @@
 //! Runs the real binaries on the workloads, and reads their reports.
 #![allow(dead_code)]
 
+mod programs;
 mod report;
 
 #[allow(unused_imports)]
-pub use report::*;
+pub use {programs::*, report::*};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -265,4 +266,8 @@ pub fn cold_file(dir: &tempfile::TempDir, name: &str, pages: usize) -> String {
 pub fn proc_field(pid: u32, name: &str) -> String {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix(&format!("{name}:"))).unwrap().trim().into()
+}
+
+pub fn kibibytes(pid: u32, name: &str) -> u64 {
+    proc_field(pid, name).trim_end_matches(" kB").parse().unwrap()
 }

@@ -63,7 +63,11 @@ impl Report {
 
     #[track_caller]
     pub fn lossless(self) -> Self {
-        assert_eq!(self["lost"], serde_json::json!({"events": 0, "stacks": 0}), "{}", self["warnings"]);
+        // On a preemptible 7.x kernel a tracepoint's program is now and then skipped, and that is counted.
+        let warnings = list(&self["warnings"]).iter().map(|warning| warning.as_str().unwrap());
+        let skips = warnings.filter(|warning| super::in_guest() && warning.contains("skipped by the kernel"));
+        let skipped: u64 = skips.map(|warning| warning.split(' ').next().unwrap().parse::<u64>().unwrap()).sum();
+        assert_eq!(number(&self["lost"]["events"]) + number(&self["lost"]["stacks"]), skipped, "{}", self["warnings"]);
         self
     }
 
@@ -90,6 +94,10 @@ impl Report {
             .unwrap_or_else(|| panic!("no stack of {bytes} bytes: {}", self.0))
     }
 
+    pub fn percent_complete(&self) -> f64 {
+        100.0 * sum(self.stacks().iter().filter(|stack| stack["complete"] == true)).1 as f64 / self.totals().1 as f64
+    }
+
     pub fn warns(&self, text: &str) -> bool {
         list(&self["warnings"]).iter().any(|warning| warning.as_str().unwrap().contains(text))
     }
@@ -101,4 +109,12 @@ impl Report {
             .find(|row| row["pid"] == pid)
             .unwrap_or_else(|| panic!("no row for {pid}: {}", self.0))
     }
+}
+
+/// The sum of the counts in pfaults's warnings.
+pub fn warned_losses(stderr: &str) -> u64 {
+    stderr
+        .lines()
+        .filter_map(|line| line.strip_prefix("pfaults: warning: ")?.split(' ').next()?.parse::<u64>().ok())
+        .sum()
 }

@@ -21,7 +21,7 @@ pub fn patched_bytes(pid: u32) -> usize {
 
 #[test]
 fn bad_alloc_is_caught_under_each_allocator() {
-    for program in ["glibc", "static", "jemalloc", "tcmalloc", "mimalloc"] {
+    for program in ["glibc", "static", "jemalloc", "tcmalloc", "over-mimalloc"] {
         let report = attached("mem-leak -f json", &format!("@objects-{program} throwing")).report().lossless();
         assert_eq!(figures(report.of_size(33)), (33, 3), "{program}");
     }

@@ -59,7 +59,10 @@ fn pipes_are_held_and_then_gone() {
     let reports: Vec<Report> = std::fs::read_to_string(&log).unwrap().lines().map(Report::parse).collect();
     let (held, left, lost) =
         (sum(of_pipes(&reports[0])).1, sum(of_pipes(&reports[1])).1, number(&reports[1]["lost"]["events"]));
-    assert!(held <= 4000 && held + lost >= 4000 && left <= lost && lost < 400, "{held} held, {left} left, {lost} lost");
+    assert!(
+        held <= 4000 && held + lost >= 4000 && left <= lost && left < held / 4,
+        "{held} held, {left} left, {lost} lost"
+    );
 }
 
 #[test]

@@ -109,8 +109,11 @@ fn a_damaged_library_costs_one_warning() {
     );
     let report = outcome.report();
     assert_frames(report.only("from_b"), &["open_plugin", "plugins", "main"]);
-    let cut = report.stacks().iter().filter(|stack| stack["complete"] == false);
-    assert_eq!(sum(cut), (222, 2));
+    let mut unnamed = report.through("open_plugin");
+    unnamed.retain(|stack| {
+        functions(stack)[..3] == ["malloc", "?", "?"] && stack["frames"][1]["module"] == path_in(&dir, "cut.so")
+    });
+    assert_eq!(sum(unnamed), (222, 2));
 }
 
 #[test]

@@ -12,18 +12,10 @@ fn address(row: &Row) -> u64 {
     u64::from_str_radix(&row["address"][2..], 16).unwrap()
 }
 
-/// The counts in the warnings.
-fn losses(stderr: &str) -> u64 {
-    stderr
-        .lines()
-        .filter_map(|line| line.strip_prefix("pfaults: warning: ")?.split(' ').next()?.parse::<u64>().ok())
-        .sum()
-}
-
 #[test]
 fn every_fault_is_a_row_or_a_counted_loss() {
     let outcome = sh("pfaults --only -- @pages-glibc touches 4 25000").ok();
-    let (rows, lost) = (rows(&outcome.stdout), losses(&outcome.stderr));
+    let (rows, lost) = (rows(&outcome.stdout), warned_losses(&outcome.stderr));
     let (mut seen, mut expected) = (0, 0);
     for line in outcome.stderr.lines().filter_map(|line| line.strip_prefix("thread ")) {
         let [index, tid, faults] = line.split(' ').map(|word| word.parse::<u64>().unwrap()).collect::<Vec<_>>()[..]

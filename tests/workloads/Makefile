@@ -3,13 +3,15 @@ FLAGS := -O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Werror -Wno-al
 LINK_jemalloc := -Wl,--no-as-needed -ljemalloc
 LINK_tcmalloc := -Wl,--no-as-needed -ltcmalloc_minimal
 LINK_mimalloc := -Wl,--no-as-needed -lmimalloc
+# Debian builds mimalloc as C, and its own new aborts where it should throw.
+LINK_over-mimalloc := -Wl,--no-as-needed -lstdc++ -lmimalloc
 LINK_static := -static
 LINK_jemalloc-static := -Wl,-Bstatic -ljemalloc_pic -Wl,-Bdynamic -lm
 LINK_stripped := -static -s
 ALLOCATORS := glibc jemalloc tcmalloc mimalloc
 
 PROGRAMS := $(addprefix heap-,$(ALLOCATORS) static jemalloc-static stripped musl musl-static 32) \
-	$(addprefix objects-,$(ALLOCATORS) static) $(addprefix reach-,$(ALLOCATORS)) \
+	$(addprefix objects-,$(ALLOCATORS) static over-mimalloc) $(addprefix reach-,$(ALLOCATORS)) $(addprefix load-,$(ALLOCATORS)) \
 	$(addprefix frames-,glibc musl debug-frame no-rules stripped linked by-id mini dwz) \
 	family-glibc pages-glibc custom custom-endbr extended plugin-a.so plugin-b.so \
 	cgo pure rust-system rust-jemalloc leaky server
@@ -20,10 +22,10 @@ define with_allocator
 $$(OUT)/$(1)-%: $(1).c work.h Makefile
 	cc $$(FLAGS) -o $$@ $$< $$(LINK_$$*)
 endef
-$(foreach name,heap reach frames family pages,$(eval $(call with_allocator,$(name))))
+$(foreach name,heap reach frames family pages load,$(eval $(call with_allocator,$(name))))
 
 $(OUT)/objects-%: objects.cpp work.h Makefile
-	c++ -std=c++17 $(FLAGS) $(if $(filter mimalloc,$*),-Dmimalloc) -o $@ $< $(LINK_$*)
+	c++ -std=c++17 $(FLAGS) -o $@ $< $(LINK_$*)
 $(OUT)/heap-musl: heap.c work.h Makefile
 	musl-gcc $(FLAGS) -o $@ $<
 $(OUT)/heap-musl-static: heap.c work.h Makefile

@@ -28,10 +28,6 @@ extern "C" FRAME void objects()
 	operator delete(KEEP(operator new(5)));
 }
 
-#ifdef mimalloc
-// Debian's mimalloc is built as C. It throws only through a handler, which it finds only here.
-std::new_handler std::get_new_handler() noexcept { return [] { throw std::bad_alloc(); }; }
-#endif
 
 // 3 blocks of 11 bytes.
 extern "C" FRAME void throwing()

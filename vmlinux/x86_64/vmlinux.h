@@ -70,6 +70,7 @@ struct task_struct {
 	struct signal_struct *signal;
 	struct sighand_struct *sighand;
 	sigset_t blocked;
+	unsigned long sas_ss_sp, sas_ss_size;
 	struct css_set *cgroups;
 	struct uprobe_task *utask;
 };

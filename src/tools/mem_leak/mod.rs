@@ -136,13 +136,14 @@ impl MemLeak {
         if may_retry && books.heap.is_resizing() {
             return false;
         }
-        books.scan = match Snapshot::take(&books.heap, &pause.threads, finished, losses.events == 0, most_bytes) {
-            Ok(snapshot) => Some(Scan::Taken(Box::new(snapshot))),
-            Err(error) => {
-                notes.warn(format!("cannot scan process {}: {error:#}", pause.pid));
-                None
-            }
-        };
+        books.scan =
+            match Snapshot::take(&books.heap, &pause.threads, finished, losses.events == losses.skipped, most_bytes) {
+                Ok(snapshot) => Some(Scan::Taken(Box::new(snapshot))),
+                Err(error) => {
+                    notes.warn(format!("cannot scan process {}: {error:#}", pause.pid));
+                    None
+                }
+            };
         let paused = *books.paused.insert(pause.since.elapsed());
         if pause.cause.is_none() {
             notes.say(&format!("paused process {} for {:.1} ms to scan it", pause.pid, paused.as_secs_f64() * 1e3));

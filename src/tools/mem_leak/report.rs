@@ -1,7 +1,7 @@
 //! mem-leak's report, with the warnings that keep it from looking like a clean bill of health.
 
 use super::{MemLeak, NOTABLE_GROWTH};
-use crate::report::{ProcessGrowth, Report, Stack};
+use crate::report::{Growth, ProcessGrowth, Report, Stack};
 use crate::session::Summary;
 use crate::text::human_bytes;
 use crate::tools::presenter::Gather;
@@ -24,6 +24,7 @@ impl Gather for MemLeak {
             processes.extend(figures.process.clone());
             rows.extend(figures.tallies.rows().map(|(index, row)| {
                 let growth = self.ledger.growth.as_ref().map(|growth| growth.of(index, figures.life.clone()));
+                let growth = growth.map(|growth| if options.unreachable { share(growth, row.bytes) } else { growth });
                 (index, Stack { growth, may_be_overstated: self.freed_unseen.contains(&index), ..row })
             }));
         }
@@ -45,6 +46,13 @@ impl Gather for MemLeak {
         report.processes = processes;
         Ok(report)
     }
+}
+
+/// A series is of all the stack's blocks, and lost ones are only a part of those.
+fn share(growth: Growth, lost: u64) -> Growth {
+    let share = (lost as f64 / growth.series.last().map_or(1, |sample| sample.1.max(1)) as f64).min(1.0);
+    let series = growth.series.into_iter().map(|(time, bytes)| (time, (bytes as f64 * share) as u64)).collect();
+    Growth { bytes_per_s: growth.bytes_per_s * share, series }
 }
 
 impl MemLeak {

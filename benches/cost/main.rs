@@ -1,0 +1,32 @@
+//! The benchmark: `cargo bench -- [SECTION...]`, as root. docs/performance.md has its results.
+
+#[path = "../../tests/common/mod.rs"]
+mod common;
+mod floor;
+mod overhead;
+mod race;
+mod scale;
+mod stacks;
+
+const SECTIONS: [(&str, fn()); 11] = [
+    ("leak", overhead::leak),
+    ("allocators", overhead::allocators),
+    ("calls", overhead::calls),
+    ("faults", overhead::faults),
+    ("kernel", overhead::kernel),
+    ("sqlite", overhead::sqlite),
+    ("redis", overhead::redis),
+    ("stacks", stacks::completeness),
+    ("start", stacks::start_and_naming),
+    ("memory", scale::memory),
+    ("pause", scale::pause),
+];
+
+fn main() {
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let names = SECTIONS.map(|(name, _)| name);
+    assert!(chosen.iter().all(|word| names.contains(&word.as_str())), "the sections are {names:?}");
+    for (_, run) in SECTIONS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name)) {
+        run();
+    }
+}

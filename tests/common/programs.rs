@@ -1,0 +1,47 @@
+//! Programs from the distribution, and the work that they are given.
+
+use super::*;
+
+pub fn real_programs() -> [(&'static str, String); 4] {
+    let sql = "create table t(a); with recursive c(i) as (select 1 union all select i + 1 from c where i < 5000) \
+               insert into t select hex(i) from c; select count(distinct a) from t";
+    let git = "cd $(mktemp -d) && git init -q && seq 2000 | split -l 20 && git add . && \
+               git -c user.name=t -c user.email=t@example.com commit -qm t && git log -p | wc -l && rm -rf $PWD";
+    [
+        ("sqlite3", format!("/usr/bin/sqlite3 :memory: '{sql}'")),
+        ("perl", "/usr/bin/perl -MPOSIX -MList::Util=sum -e '%h = map { $_ => [$_] } 1..20000; print sum(keys %h)'".into()),
+        ("python3", "/usr/bin/python3 -c 'import sqlite3, ssl, ctypes, decimal, json; json.dumps([str(decimal.Decimal(i)) * 300 for i in range(9999)])'".into()),
+        ("git", format!("env PATH=/usr/bin sh -c '{git}'")),
+    ]
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub fn await_port(port: u16) {
+    until("the server listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+}
+
+pub struct Redis {
+    pub server: Running,
+    pub port: u16,
+}
+
+impl Redis {
+    pub fn start() -> Self {
+        let port = free_port();
+        let server = Running::start(&mut command(&format!("redis-server --bind 127.0.0.1 --port {port} --save ''")));
+        await_port(port);
+        Self { server, port }
+    }
+
+    pub fn benchmark(&self, options: &str) -> Running {
+        Running::start(&mut command(&format!("redis-benchmark -h 127.0.0.1 -p {} --csv {options}", self.port)))
+    }
+
+    /// Requests a second. redis-benchmark fails at the first error.
+    pub fn load(&self, options: &str) -> f64 {
+        self.benchmark(options).finish().ok().stdout.lines().nth(1).unwrap().split('"').nth(3).unwrap().parse().unwrap()
+    }
+}

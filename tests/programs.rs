@@ -1,0 +1,145 @@
+//! The tools on the distribution's programs, and against valgrind, gdb and LeakSanitizer. These need root.
+
+mod common;
+use common::*;
+use std::io::{Read, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// Bytes and blocks, from one of valgrind's summary lines.
+fn valgrind(line: &str, label: &str) -> (u64, u64) {
+    let log = sh(&format!("valgrind --run-libc-freeres=no --run-cxx-freeres=no --leak-check=summary {line}")).stderr;
+    let pattern = regex::Regex::new(&format!(r"{label}: ([\d,]+) bytes in ([\d,]+) blocks")).unwrap();
+    let found = pattern.captures(&log).unwrap_or_else(|| panic!("{log}"));
+    (found[1].replace(',', "").parse().unwrap(), found[2].replace(',', "").parse().unwrap())
+}
+
+#[test]
+fn totals_equal_valgrinds() {
+    let dir = scratch();
+    std::fs::write(path_in(&dir, "data"), vec![b'x'; 3 << 20]).unwrap();
+    // Perl copies its environment, to which valgrind adds, so it empties that first.
+    let perl = "/usr/bin/perl -e '%ENV = (); $n += $_ for 1..1000'".to_string();
+    let threaded = format!("/usr/bin/xz -T2 -0 --block-size=1MiB -kf {}", path_in(&dir, "data"));
+    for line in [real_programs()[0].1.clone(), "/usr/bin/ls -l /usr".into(), threaded, perl] {
+        let report = sh(&format!("mem-leak -f json -- {line}")).report().lossless();
+        assert_eq!(report.totals(), valgrind(&line, "in use at exit"), "{line}");
+    }
+}
+
+#[test]
+fn verdicts_equal_valgrinds_and_leak_sanitizers() {
+    let report = sh("mem-leak --unreachable -f json -- @reach-glibc verdicts").report();
+    let of_kind = |kind: &str| sum(report.stacks().iter().filter(|stack| stack["leak"] == kind));
+    // valgrind calls one member of a cycle directly lost, so only its sum compares.
+    let [direct, indirect] =
+        ["definitely lost", "indirectly lost"].map(|label| valgrind("@reach-glibc verdicts", label));
+    assert_eq!(report.totals(), (direct.0 + indirect.0, direct.1 + indirect.1));
+
+    // LeakSanitizer does not search a program's own mappings, and so also blames the block of 205 bytes.
+    let log = sh("env LD_PRELOAD=liblsan.so.0 @reach-glibc verdicts").stderr;
+    for (label, kind) in [("Direct", "direct"), ("Indirect", "indirect")] {
+        let pattern = regex::Regex::new(&format!(r"{label} leak of (\d+) byte")).unwrap();
+        let sizes: Vec<u64> =
+            pattern.captures_iter(&log).map(|found| found[1].parse().unwrap()).filter(|&size| size != 205).collect();
+        assert_eq!(of_kind(kind), (sizes.iter().sum(), sizes.len() as u64), "{log}");
+    }
+}
+
+#[test]
+fn every_frame_agrees_with_gdb() {
+    let dir = scratch();
+    let script = path_in(&dir, "frames.py");
+    for (line, size) in [
+        ("@frames-glibc awkward", 77),
+        ("@frames-glibc inlining", 77),
+        ("@objects-glibc objects", 40),
+        ("@rust-system", 256),
+    ] {
+        let function = if size == 256 { "posix_memalign if $rdx" } else { "malloc if $rdi" };
+        // gdb also infers the frames that tail calls have left, which are not on the stack.
+        let commands = format!(
+            "for c in ['set backtrace past-main', 'set backtrace past-entry', 'tbreak main', 'run', 'set language c', 'break *{function} == {size}', 'continue']: gdb.execute(c)\n\
+             if {size} == 256: gdb.execute('continue')\n\
+             f = gdb.newest_frame().older()\n\
+             while f:\n  if f.type() != gdb.TAILCALL_FRAME: print('FRAME', f.pc() & 0xfff, f.find_sal().line)\n  f = f.older()\n"
+        );
+        std::fs::write(&script, commands).unwrap();
+        let log = sh(&format!("gdb -nx -batch -x {script} --args {line}")).stdout;
+        let theirs: Vec<&str> = log.lines().filter_map(|line| line.strip_prefix("FRAME ")).collect();
+
+        let report = sh(&format!("mem-leak -f json -- {line}")).report();
+        let describe = |frame: &serde_json::Value| {
+            let address = u64::from_str_radix(&frame["address"].as_str().unwrap()[2..], 16).unwrap();
+            format!("{} {}", address & 0xfff, frame["line"].as_u64().unwrap_or(0))
+        };
+        let ours: Vec<String> = list(&report.of_size(size)["frames"])[1..].iter().map(describe).collect();
+        assert_eq!(ours, theirs, "{line}: {:?}", functions(report.of_size(size)));
+    }
+}
+
+#[test]
+fn stacks_are_whole_from_the_first_instruction() {
+    for (name, line) in real_programs() {
+        let report = sh(&format!("malloc-stacks --source calls -f json -- {line}")).report().lossless();
+        assert!(report.totals().1 > 1000 && report.percent_complete() >= 99.9, "{name}: {}", report.percent_complete());
+    }
+}
+
+#[test]
+fn a_busy_redis_shows_its_keys_and_no_false_leak() {
+    let redis = Redis::start();
+    let background = redis.benchmark("-t set,get,lpush,lpop,sadd,hset,zadd -r 500 -n 30000");
+    let tools = ["", "--unreachable -i 300ms"]
+        .map(|option| tracer(&format!("mem-leak {option} -f json -p {}", redis.server.pid())));
+    redis.load("-n 500 -r 100000000 append big:__rand_int__ value");
+    background.finish().ok();
+    let [all, unreachable] = tools.map(|tool| tool.interrupt().ok());
+    assert!(all.stderr.contains("jemalloc"));
+    assert!(all.report().lossless().under("appendCommand").1 >= 495);
+    for report in unreachable.reports() {
+        assert_eq!(report.totals(), (0, 0), "{:?}", report.stacks().iter().map(functions).collect::<Vec<_>>());
+    }
+    assert!(redis.load("-t get -n 1000") > 0.0);
+}
+
+#[test]
+fn nginx_is_followed_through_a_reload_with_no_failed_request() {
+    let (dir, port) = (scratch(), free_port());
+    let paths: String =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path tmp;")).concat();
+    let config = format!(
+        "daemon off; worker_processes 2; pid pid; events {{}} \
+         http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; return 200 fine; }} }}"
+    );
+    std::fs::write(path_in(&dir, "nginx.conf"), config).unwrap();
+    let nginx = Running::start(&mut command(&format!("nginx -p {} -c nginx.conf -e stderr", dir.path().display())));
+    await_port(port);
+
+    let done = AtomicBool::new(false);
+    let request = || {
+        let (mut stream, mut reply) = (std::net::TcpStream::connect(("127.0.0.1", port))?, String::new());
+        stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        stream.read_to_string(&mut reply).map(|_| reply.ends_with("fine"))
+    };
+    let (outcome, replies) = std::thread::scope(|scope| {
+        let requests = (0..20_000).take_while(|_| !done.load(Ordering::Relaxed));
+        let client = scope.spawn(|| {
+            requests
+                .map(|_| (request().unwrap_or(false), std::thread::sleep(std::time::Duration::from_millis(1))).0)
+                .collect::<Vec<_>>()
+        });
+        let tool = tracer(&format!("mem-leak --follow -d 2 -f json -p {}", nginx.pid()));
+        nginx.signal(nix::sys::signal::Signal::SIGHUP);
+        let outcome = tool.finish();
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        done.store(true, Ordering::Relaxed);
+        (outcome, client.join().unwrap())
+    });
+    nginx.interrupt().ok();
+    assert!(replies.len() > 200 && replies.iter().all(|&fine| fine));
+    let report = outcome.report().lossless();
+    assert_eq!(
+        (list(&report["processes"]).len(), &report["joined_late"], report.percent_complete()),
+        (3, &0.into(), 100.0)
+    );
+}

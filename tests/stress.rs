@@ -1,0 +1,106 @@
+//! Under load, what is counted plus what is reported lost must equal the truth. `scripts/stress`
+//! runs these. A guest, being emulated, gets a smaller share of each.
+
+mod common;
+use common::*;
+use std::time::Duration;
+
+fn scaled(full: u64, in_a_guest: u64) -> u64 {
+    if in_guest() { in_a_guest } else { full }
+}
+
+fn lost(report: &Report) -> u64 {
+    number(&report["lost"]["events"])
+}
+
+#[test]
+fn sixty_four_threads_free_one_anothers_blocks() {
+    let report =
+        attached("mem-leak -f json", &format!("@heap-glibc swapping 64 {}", scaled(50_000, 1000))).report().lossless();
+    assert_eq!(report.under("swap_blocks"), (256 * 2000, 256));
+}
+
+#[test]
+fn ten_million_blocks_need_no_option() {
+    let blocks = scaled(10_000_000, 300_000);
+    assert_eq!(
+        attached("mem-leak -f json", &format!("@heap-glibc blocks {blocks} 8")).report().lossless().totals(),
+        (8 * blocks, blocks)
+    );
+}
+
+#[test]
+fn ten_thousand_short_processes() {
+    let children = scaled(10_000, 200);
+    let report = sh(&format!("mem-leak -f json -- @family-glibc forks {children}")).report().lossless();
+    assert_eq!((report.under("worker"), report.through("worker").len() as u64), ((300 * children, children), children));
+    let report = sh(&format!("mmfilepage -f json -- @family-glibc forks {children}")).report();
+    assert_eq!(list(&report["processes"]).len() as u64, children + 1);
+}
+
+#[test]
+fn maps_and_buffers_that_are_too_small() {
+    let each = scaled(20_000, 1000);
+    let report =
+        attached("malloc-stacks --source calls -f json --max-threads 2", &format!("@heap-glibc threads 16 {each}"))
+            .report();
+    // Starting a thread takes one calloc.
+    assert!(lost(&report) > 0 && report.warns("--max-threads"));
+    assert_eq!(report.totals().1 + lost(&report), 16 * (2 * each + 1));
+
+    let paths = scaled(100_000, 5000);
+    let report = attached(
+        "malloc-stacks --source calls -f json --buffer-size 4k --max-stacks 50",
+        &format!("@heap-glibc paths {paths}"),
+    )
+    .report();
+    assert_eq!((report.totals().1, report.under("paths").1 + number(&report["lost"]["stacks"])), (paths, paths));
+
+    let blocks = scaled(2_000_000, 50_000);
+    for limit in ["--buffer-size 4k", "--max-memory 4M"] {
+        let report = attached(&format!("mem-leak -f json {limit}"), &format!("@heap-glibc blocks {blocks} 8")).report();
+        assert_eq!(report.totals().1 + lost(&report), blocks, "{limit}");
+    }
+    let report = sh("mem-leak -f json --max-processes 1 -- @family-glibc forks 20").report();
+    assert_eq!((report.totals(), lost(&report), report.warns("--max-processes")), ((1000, 1), 20, true));
+}
+
+#[test]
+fn a_reader_of_pfaults_that_stalls() {
+    let faults = scaled(1_000_000, 150_000);
+    let mut target = Gated::start(&format!("@load-glibc touch 1 {faults}"));
+    let line = format!("pfaults --max-memory 1M --buffer-size 1M -p {}", target.pid());
+    let mut tool = Running::with_stdout_unread(&mut command(&line)).wait_for("Tracing");
+    let process = procfs::process::Process::new(target.pid() as i32).unwrap();
+    let count = || process.stat().map(|stat| stat.minflt + stat.majflt).unwrap();
+    let before = count();
+    target.advance();
+    let truth = count() - before;
+    tool.read_stdout();
+    let outcome = tool.interrupt().ok();
+    let lost = warned_losses(&outcome.stderr);
+    assert!(lost > 0 && outcome.stderr.contains("--buffer-size"));
+    assert_eq!(outcome.stdout.lines().count() as u64 - 1 + lost, truth);
+}
+
+#[test]
+fn memory_and_descriptors_stay_flat_under_churn() {
+    let target = Running::start(&mut command("@load-glibc churn"));
+    until("it is at work", || proc_field(target.pid(), "voluntary_ctxt_switches").parse::<u64>().unwrap() > 9);
+    let tools = ["mem-leak --follow --growing", "pfaults"]
+        .map(|tool| tracer(&format!("{tool} -i 1s -o /dev/null -p {}", target.pid())));
+    let measure = |tool: &Running| {
+        (kibibytes(tool.pid(), "VmRSS"), std::fs::read_dir(format!("/proc/{}/fd", tool.pid())).unwrap().count())
+    };
+    let seconds = scaled(600, 30);
+    std::thread::sleep(Duration::from_secs(seconds / 5));
+    let early = tools.each_ref().map(measure);
+    std::thread::sleep(Duration::from_secs(seconds * 4 / 5));
+    for (tool, early) in tools.into_iter().zip(early) {
+        let late = measure(&tool);
+        println!("KiB and descriptors: {early:?}, then {late:?}");
+        // A few children's links are always closing.
+        assert!(late.0 <= early.0 + 2048 && late.1 <= early.1 + 64);
+        tool.interrupt().ok();
+    }
+}
