@@ -288,7 +288,9 @@ int BPF_PROG(on_cgroup_move, struct cgroup *to, const char *path, struct task_st
 SEC("tp_btf/sched_process_exit")
 int BPF_PROG(on_exit, struct task_struct *task)
 {
+	const u32 SIGNAL_GROUP_EXIT = 4;
 	struct process *process = find_process(task->tgid);
+	bool alone = !(task->signal->flags & SIGNAL_GROUP_EXIT) && !task->signal->group_exec_task;
 
 	forget_thread(task->pid);
 	if (!process)
@@ -296,7 +298,7 @@ int BPF_PROG(on_exit, struct task_struct *task)
 	if (!task->signal->live.counter) {
 		process->exited = true;
 		announce(process, CHANGE_EXIT, 0, 0);
-	} else if (settings.selection != SELECT_ALL) {
+	} else if (alone && settings.selection != SELECT_ALL) {
 		announce(process, CHANGE_THREAD_EXIT, pid_in_own_namespace(task),
 			 stack_pointer(user_registers()));
 	}

@@ -5,7 +5,7 @@
 #include "rules.h"
 #include "stacks.h"
 
-/* Aligned, so that a read never reaches into a page that the stack does not. */
+/* The stack is read this much at a time. */
 #define WINDOW_BYTES 1024
 
 /* Where a walk begins. */
@@ -20,7 +20,7 @@ struct walk {
 	struct cursor at;
 	struct stack_key key;
 	u64 salt;		/* the epoch, spread over the word */
-	u64 window_start;
+	u64 window_start, window_bytes;
 	u64 first_return;	/* the innermost frame's return address */
 	u64 outer_slot;		/* the last allocator call: where its return address is, */
 	u64 outer_return;	/* and what */
@@ -48,6 +48,11 @@ static __always_inline u64 cache_check(u64 key, u64 place, u64 rule_bits)
 	return key ^ place ^ rule_bits * 0xd6e8feb86659fd93;
 }
 
+static __always_inline volatile struct cached *cache_entry(u64 key)
+{
+	return &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+}
+
 /* The address that a pending return probe took from `slot`, or 0. */
 __noinline u64 displaced_return(u64 slot, u64 found)
 {
@@ -68,7 +73,7 @@ __noinline u64 displaced_return(u64 slot, u64 found)
 __noinline int resolve(struct walk *walk)
 {
 	u64 address, original, key;
-	struct cached *entry;
+	volatile struct cached *entry;
 	int end;
 
 	if (!walk)
@@ -86,7 +91,7 @@ __noinline int resolve(struct walk *walk)
 	if (end != END_WALKING)
 		return end;
 	key = address ^ walk->salt;
-	entry = &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+	entry = cache_entry(key);
 	entry->place = walk->lookup.code.place;
 	entry->rule_bits = walk->lookup.code.rule_bits;
 	entry->check = cache_check(key, walk->lookup.code.place, walk->lookup.code.rule_bits);
@@ -96,21 +101,37 @@ __noinline int resolve(struct walk *walk)
 /* Global, so that its branches do not multiply the verifier's work. */
 __noinline int move_window(struct walk *walk, u64 address)
 {
+	u64 start, bytes;
+
 	if (!walk)
 		return 0;
-	walk->window_start = address & ~(WINDOW_BYTES - 1ull);
-	if (bpf_probe_read_user(walk->window, WINDOW_BYTES, (void *)walk->window_start) || address & 7) {
-		walk->window_start = 1;
-		walk->end = END_UNREADABLE;
+	/* A frame's saved registers lie just below its return address. */
+	start = address - walk->at.sp < 128 ? walk->at.sp & ~7ull : address;
+	bytes = WINDOW_BYTES;
+	if (bpf_probe_read_user(walk->window, WINDOW_BYTES, (void *)start)) {
+		/* The next page may be beyond the stack, or never touched. */
+		start = address;
+		bytes = (~start & (WINDOW_BYTES - 1)) + 1;
+		if (bpf_probe_read_user(walk->window, bytes, (void *)start))
+			bytes = 0;
 	}
+	if (!bytes || address & 7)
+		walk->end = END_UNREADABLE;
+	walk->window_start = start;
+	walk->window_bytes = bytes;
 	return 0;
+}
+
+static __always_inline u64 window_word(struct walk *walk, u64 offset)
+{
+	return *(u64 *)((void *)walk->window + (offset & (WINDOW_BYTES - 8)));
 }
 
 static __always_inline u64 word_at(struct walk *walk, u64 address)
 {
-	if ((address & ~(WINDOW_BYTES - 8ull)) != walk->window_start)
+	if (address - walk->window_start >= walk->window_bytes)
 		move_window(walk, address);
-	return walk->window[address / 8 % (WINDOW_BYTES / 8)];
+	return window_word(walk, address - walk->window_start);
 }
 
 static __always_inline void flush_frames(struct walk *walk)
@@ -233,11 +254,54 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 	return 0;
 }
 
+#define SPRINT_FRAMES 24
+
+/*
+ * Most frames have a cached rule of the common kind, and lie in the window. This takes a run
+ * of them with the cursor in registers, and leaves the first that is not so to `step`.
+ */
+__noinline int sprint(struct walk *walk)
+{
+	struct stack_key hash;
+	u64 ip, sp;
+	int frames;
+
+	if (!walk)
+		return 0;
+	ip = walk->at.ip, sp = walk->at.sp, hash = walk->key;
+#pragma nounroll
+	for (frames = 0; frames < SPRINT_FRAMES; frames++) {
+		u64 key = (ip - 1) ^ walk->salt, cfa, top, bp, bx;
+		volatile struct cached *entry = cache_entry(key);
+		struct code code = { .place = entry->place, .rule_bits = entry->rule_bits };
+
+		if (entry->check != cache_check(key, code.place, code.rule_bits) || code.rule.kind != RULE_OFFSET ||
+		    (code.rule.base | 1) != REG_SP)
+			break;
+		cfa = (code.rule.base == REG_SP ? sp : walk->at.bp) + code.rule.offset;
+		top = cfa - walk->window_start;
+		bp = top + 8 * code.rule.bp, bx = top + 8 * code.rule.bx;
+		/* A saved register is below the top, so neither of the special slots passes for one. */
+		if (top - 8 >= walk->window_bytes || (code.rule.bp != SLOT_UNCHANGED && bp >= top) ||
+		    (code.rule.bx != SLOT_UNCHANGED && bx >= top))
+			break;
+		if (bp < top)
+			walk->at.bp = window_word(walk, bp);
+		if (bx < top)
+			walk->at.bx = window_word(walk, bx);
+		add_to_hash(&hash, ip, code.place);
+		ip = window_word(walk, top - 8), sp = cfa;
+	}
+	walk->at.ip = ip, walk->at.sp = sp, walk->key = hash;
+	walk->depth += frames;
+	return 0;
+}
+
 static long step(u32 index, struct walk **context)
 {
 	struct walk *walk = *context;
 	u64 key = (walk->at.ip - !(walk->flags & STACK_EXACT)) ^ walk->salt;
-	volatile struct cached *entry = &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+	volatile struct cached *entry = cache_entry(key);
 	struct code code = { .place = entry->place, .rule_bits = entry->rule_bits };
 
 	if (entry->check != cache_check(key, code.place, code.rule_bits)) {
@@ -263,7 +327,11 @@ static long step(u32 index, struct walk **context)
 		walk->first_return = walk->at.ip;
 	if (code.rule.kind > RULE_KIND_MASK)
 		note_marks(walk, code.rule.kind);
-	return walk->end != END_WALKING;
+	if (walk->end != END_WALKING)
+		return 1;
+	if (!walk->recording && !(walk->flags & STACK_EXACT) && walk->depth + SPRINT_FRAMES < settings.max_depth)
+		sprint(walk);
+	return walk->depth >= settings.max_depth;
 }
 
 /* Hashes the stack from walk->from and walk->registers, and sends its frames too if `recording`. */
@@ -276,7 +344,7 @@ __noinline int walk_stack(struct walk *walk, u32 recording)
 	context = walk;
 	walk->at = (struct cursor){ walk->from.ip, walk->from.sp, walk->registers[REG_BP], walk->registers[REG_BX] };
 	walk->salt = walk->from.epoch * 0x9e3779b97f4a7c15;
-	walk->window_start = 1;
+	walk->window_bytes = 0;
 	walk->first_return = 0;
 	walk->depth = walk->failed = 0;
 	walk->end = walk->from.end;

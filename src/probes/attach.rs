@@ -100,9 +100,8 @@ impl Probes {
         self.program.uprobes == Uprobes::PerfEvents
     }
 
-    /// Returns false if no other thread is left.
-    pub fn move_anchor(&mut self, pid: i32) -> Result<bool> {
-        let Some(mut process) = self.processes.remove(&pid) else { return Ok(false) };
+    pub fn move_anchor(&mut self, pid: i32) -> Result<()> {
+        let Some(mut process) = self.processes.remove(&pid) else { return Ok(()) };
         let next = live_thread(pid, process.anchor);
         let moved = next.map_or(Ok(()), |next| {
             process.anchor = next;
@@ -113,7 +112,7 @@ impl Probes {
             })
         });
         self.processes.insert(pid, process);
-        moved.map(|()| next.is_some())
+        moved
     }
 
     /// After an exec by another thread than the first, the old links would still run the

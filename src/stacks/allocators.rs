@@ -84,20 +84,24 @@ impl Allocators {
         Ok(())
     }
 
-    pub(super) fn move_anchor(&mut self, pid: i32) -> bool {
-        self.probes.move_anchor(pid).unwrap_or_else(|error| {
-            if target::live_thread(pid, 0).is_some() {
-                self.notes.warn(format!(
-                    "the probes of process {pid} went with its main thread, and cannot be put back: {error:#}"
-                ));
-            }
-            target::live_thread(pid, 0).is_some()
-        })
+    pub(super) fn move_anchor(&mut self, pid: i32) {
+        if let Err(error) = self.probes.move_anchor(pid)
+            && target::live_thread(pid, 0).is_some()
+        {
+            self.late_count += 1;
+            self.notes.warn(format!(
+                "the probes of process {pid} went with its main thread, and cannot be put back: {error:#}"
+            ));
+        }
     }
 
     /// For a thread that was not held on its way out.
     pub(super) fn thread_gone(&mut self, pid: i32, tid: i32) {
-        if self.probes.is_anchor(pid, tid) && self.move_anchor(pid) && self.probes.die_with_anchor() {
+        if !self.probes.is_anchor(pid, tid) {
+            return;
+        }
+        self.move_anchor(pid);
+        if self.probes.die_with_anchor() {
             self.late_count += 1;
             self.notes.warn(format!(
                 "on this kernel the probes of process {pid} went with its thread {tid}, and calls were missed until they \

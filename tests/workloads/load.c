@@ -32,7 +32,7 @@ FRAME void pairs(void)
 }
 
 FRAME void nest(int depth) { depth ? nest(depth - 1) : pairs(); NO_TAIL(); }
-FRAME void *deep_pairs(void *unused) { nest(11); return unused; }
+FRAME void *deep_pairs(void *unused) { nest(10); return unused; }
 
 /* THREADS OPERATIONS: with malloc, main and the C library's start, the stack is 20 frames. */
 FRAME void loop(void) { timed(NUMBER(0), deep_pairs); NO_TAIL(); }

@@ -44,7 +44,7 @@ typedef struct { unsigned long sig[1]; } sigset_t;
 /* Tasks */
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
-struct signal_struct { atomic_t live; };
+struct signal_struct { atomic_t live; unsigned int flags; struct task_struct *group_exec_task; };
 struct sigaction { void (*sa_handler)(int); };
 struct k_sigaction { struct sigaction sa; };
 struct sighand_struct { struct k_sigaction action[64]; };
