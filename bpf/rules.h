@@ -5,7 +5,7 @@
 #include "files.h"
 #include "target.h"
 
-MAP(tables, HASH, struct chunk_key, struct chunk, 131072, BPF_F_NO_PREALLOC);
+MAP(tables, HASH, struct chunk_key, struct chunk, 65536, BPF_F_NO_PREALLOC);
 
 /* What is known of one address. As words, for the cache's check. */
 struct code {

@@ -16,6 +16,7 @@ struct origin {
 };
 
 struct walk {
+	u64 window[WINDOW_BYTES / 8];	/* first, as the copy is faster between whole cache lines */
 	struct origin from;
 	struct cursor at;
 	struct stack_key key;
@@ -28,7 +29,6 @@ struct walk {
 	u32 recording, failed;
 	struct lookup lookup;
 	u64 registers[REG_COUNT];
-	u64 window[WINDOW_BYTES / 8];
 	struct frames_record out;
 	struct stack_record record;
 };
@@ -106,7 +106,7 @@ __noinline int move_window(struct walk *walk, u64 address)
 	if (!walk)
 		return 0;
 	/* A frame's saved registers lie just below its return address. */
-	start = address - walk->at.sp < 128 ? walk->at.sp & ~7ull : address;
+	start = (address - walk->at.sp < 128 ? walk->at.sp : address) & ~63ull;
 	bytes = WINDOW_BYTES;
 	if (bpf_probe_read_user(walk->window, WINDOW_BYTES, (void *)start)) {
 		/* The next page may be beyond the stack, or never touched. */

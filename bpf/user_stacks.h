@@ -16,6 +16,7 @@ struct call {
 #define CALLS 4			/* signal handlers can nest them */
 
 struct thread {
+	struct walk walk;
 	struct call calls[CALLS];
 	struct {
 		u64 size;
@@ -23,7 +24,6 @@ struct thread {
 		u16 tail_calls, forwards;
 	} last;			/* the call that the next probe may be part of */
 	u64 before;		/* a figure taken when the mmap lock was */
-	struct walk walk;
 };
 
 MAP(threads, HASH, u32, struct thread, 65536, BPF_F_NO_PREALLOC);

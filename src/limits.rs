@@ -19,7 +19,7 @@ impl Default for Limits {
         // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
         let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.clamp(2, 32) as u64;
         let buffer = (cpus << 21).next_power_of_two();
-        Self { buffer, memory: 2 << 30, processes: 16_384, threads: 65_536, files: 65_536, stacks: 262_144, depth: 256 }
+        Self { buffer, memory: 2 << 30, processes: 16_384, threads: 65_536, files: 65_536, stacks: 131_072, depth: 256 }
     }
 }
 
@@ -27,10 +27,8 @@ impl Limits {
     pub fn configure(&self, setup: &mut Setup) {
         setup.settings.ring_size = self.buffer;
         setup.settings.max_depth = self.depth;
-        // The kernel's table is only a cache, so a preallocated one can be smaller than the limit.
-        let stacks = if setup.preallocate_stacks { self.stacks.min(1 << 17) } else { self.stacks };
         setup.sizes.extend([("ring", self.buffer as u32), ("processes", self.processes), ("threads", self.threads)]);
-        setup.sizes.extend([("files", self.files), ("file_pages", self.files), ("stacks", stacks)]);
+        setup.sizes.extend([("files", self.files), ("file_pages", self.files), ("stacks", self.stacks)]);
     }
 
     /// Records that wait to be processed.

@@ -5,7 +5,7 @@ use crate::floor;
 use crate::race::{at_least, at_most, race};
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 const ROUNDS: usize = 5;
 const PAIRS: u64 = 200_000;
@@ -165,17 +165,11 @@ pub fn faults() {
             timed(&work(2 * PAIRS), |pid| tracer(&format!("pfaults -o {log} -p {pid}")), check)
         };
         let perf = || {
-            let attach = |pid| {
-                let _ = std::fs::remove_file(&log);
-                let peer = with_tracefs(&format!("perf trace -F all --no-syscalls -m 8192 -o {log} -p {pid}"));
-                std::thread::sleep(Duration::from_millis(1200));
-                peer
-            };
-            timed(&work(FEW), attach, |peer| {
-                std::thread::sleep(Duration::from_millis(500));
-                peer.interrupt();
-                assert!(lines() >= threads * FEW * 9 / 10, "perf logged {}", lines());
-            })
+            let _ = std::fs::remove_file(&log);
+            let work = work(FEW).replace("@load-glibc", &workload("load-glibc"));
+            let outcome = with_tracefs(&format!("perf trace -F all --no-syscalls -m 8192 -o {log} -- {work}")).finish();
+            assert!(lines() >= threads * FEW, "perf logged {}", lines());
+            nanoseconds(&outcome)
         };
         let stacks = || {
             memtap("malloc-stacks --source faults", &work(PAIRS), |report| {

@@ -26,6 +26,12 @@ pub trait Cli: clap::Parser {
 }
 
 pub fn main<T: Cli>() -> ExitCode {
+    // Left alone, glibc raises this threshold, and then keeps the large buffers of each file that was read.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no pointers, and no other thread yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10);
+    }
     ExitCode::from(T::parse().run().unwrap_or_else(|error| {
         Notes::new(T::NAME, Level::Quiet).error(format!("{error:#}").trim_end());
         crate::error::status_of(&error)

@@ -196,7 +196,8 @@ impl Recorder {
                 if !self.program.is_tracing() {
                     bail!(message);
                 }
-                return Ok(self.notes.warn(message));
+                self.notes.warn(message);
+                return Ok(());
             }
             mappings => mappings.unwrap_or_default(),
         };

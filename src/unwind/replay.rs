@@ -47,7 +47,9 @@ impl StackCopy {
                 let [bp, bx, sp, ip] = arch::SIGNAL_FRAME.map(|offset| self.word(at.sp.wrapping_add(offset)));
                 return Ok(cursor { ip: ip?, sp: sp?, bp: bp?, bx: bx? });
             }
-            Kind::RULE_NONE if at.bp % 8 != 0 || at.bp.wrapping_sub(at.sp) > 1 << 23 => return Err(End::END_NO_RULE),
+            Kind::RULE_NONE if !at.bp.is_multiple_of(8) || at.bp.wrapping_sub(at.sp) > 1 << 23 => {
+                return Err(End::END_NO_RULE);
+            }
             Kind::RULE_NONE => {
                 let cfa = at.bp.wrapping_add(16);
                 return self.step_out(at, cfa, cfa, rule { bp: -2, bx: saved_slot::SLOT_LOST.0 as i8, ..rule });
