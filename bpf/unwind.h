@@ -16,7 +16,7 @@ struct origin {
 };
 
 struct walk {
-	u64 window[WINDOW_BYTES / 8];	/* first, as the copy is faster between whole cache lines */
+	u64 window[WINDOW_BYTES / 8];
 	struct origin from;
 	struct cursor at;
 	struct stack_key key;

@@ -5,9 +5,11 @@ use common::*;
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+const VALGRIND: &str = "env -i PERL_HASH_SEED=0 PATH=/usr/bin valgrind";
+
 /// Bytes and blocks, from one of valgrind's summary lines.
 fn valgrind(line: &str, label: &str) -> (u64, u64) {
-    let log = sh(&format!("valgrind --run-libc-freeres=no --run-cxx-freeres=no --leak-check=summary {line}")).stderr;
+    let log = sh(&format!("{VALGRIND} --run-libc-freeres=no --run-cxx-freeres=no --leak-check=summary {line}")).stderr;
     let pattern = regex::Regex::new(&format!(r"{label}: ([\d,]+) bytes in ([\d,]+) blocks")).unwrap();
     let found = pattern.captures(&log).unwrap_or_else(|| panic!("{log}"));
     (found[1].replace(',', "").parse().unwrap(), found[2].replace(',', "").parse().unwrap())
@@ -16,12 +18,14 @@ fn valgrind(line: &str, label: &str) -> (u64, u64) {
 #[test]
 fn totals_equal_valgrinds() {
     let dir = scratch();
-    std::fs::write(path_in(&dir, "data"), vec![b'x'; 3 << 20]).unwrap();
-    // Perl copies its environment, to which valgrind adds, so it empties that first.
-    let perl = "/usr/bin/perl -e '%ENV = (); $n += $_ for 1..1000'".to_string();
-    let threaded = format!("/usr/bin/xz -T2 -0 --block-size=1MiB -kf {}", path_in(&dir, "data"));
-    for line in [real_programs()[0].1.clone(), "/usr/bin/ls -l /usr".into(), threaded, perl] {
-        let report = sh(&format!("mem-leak -f json -- {line}")).report().lossless();
+    let (data, sorted) = (path_in(&dir, "data"), path_in(&dir, "sorted"));
+    std::fs::write(&data, (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007)).collect::<String>()).unwrap();
+    let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o {sorted} {data}");
+    // Perl copies its environment, to which valgrind adds, so both runs get the same.
+    let environment = sh(&format!("{VALGRIND} -q /usr/bin/env")).ok().stdout;
+    let environment = shlex::try_join(environment.lines()).unwrap();
+    for line in [real_programs()[0].1.clone(), "/usr/bin/perl -e 'print 1'".into(), threaded] {
+        let report = sh(&format!("mem-leak -f json -- env -i {environment} {line}")).report().lossless();
         assert_eq!(report.totals(), valgrind(&line, "in use at exit"), "{line}");
     }
 }

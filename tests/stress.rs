@@ -80,7 +80,10 @@ fn a_reader_of_pfaults_that_stalls() {
     let outcome = tool.interrupt().ok();
     let lost = warned_losses(&outcome.stderr);
     assert!(lost > 0 && outcome.stderr.contains("--buffer-size"));
-    assert_eq!(outcome.stdout.lines().count() as u64 - 1 + lost, truth);
+    // A fault that the kernel skipped may have been any process's.
+    let skips = outcome.stderr.lines().filter(|line| line.contains("skipped")).map(warned_losses).sum::<u64>();
+    let accounted = outcome.stdout.lines().count() as u64 - 1 + lost;
+    assert!((truth..=truth + skips).contains(&accounted), "{accounted} of {truth}: {}", outcome.stderr);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::text::printable;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use inferno::flamegraph::color::{BasicPalette, Color, Palette, PaletteMap};
-use inferno::flamegraph::{Options, from_lines};
+use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
 use std::io::Write;
 
 const KERNEL_SUFFIX: &str = "_[k]";
@@ -90,6 +90,7 @@ pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
     options.count_name = unit(report);
     options.colors = Palette::Basic(BasicPalette::Mem);
     options.deterministic = true;
+    options.text_truncate_direction = TextTruncateDirection::Right;
     options.palette_map = Some(&mut kernel);
     let mut lines = lines(report);
     // inferno refuses to draw nothing, and adds weights unchecked.

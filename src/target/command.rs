@@ -59,7 +59,11 @@ impl Command {
     }
 
     pub fn from_words(words: Vec<OsString>) -> Self {
-        let text = words.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+        let quoted = |word: &OsString| {
+            let word = word.to_string_lossy();
+            shlex::try_quote(&word).ok().filter(|_| word.contains(' ')).map_or(word.to_string(), String::from)
+        };
+        let text = words.iter().map(quoted).collect::<Vec<_>>().join(" ");
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
         // SAFETY: no pointers.
         let priority = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
