@@ -92,7 +92,7 @@ enum change {
 	CHANGE_EXEC,		/* detail: the space given up; tid: the calling thread, if not the first */
 	CHANGE_RENAME,
 	CHANGE_CODE_MAPPED,	/* detail: whether the thread is about to stop for us */
-	CHANGE_THREAD_EXIT,	/* while others go on; detail: its last stack pointer */
+	CHANGE_THREAD_EXIT,	/* while others go on */
 	CHANGE_EXIT,
 	CHANGE_LEAVE,
 	CHANGE_REAPED,

@@ -299,8 +299,7 @@ int BPF_PROG(on_exit, struct task_struct *task)
 		process->exited = true;
 		announce(process, CHANGE_EXIT, 0, 0);
 	} else if (alone && settings.selection != SELECT_ALL) {
-		announce(process, CHANGE_THREAD_EXIT, pid_in_own_namespace(task),
-			 stack_pointer(user_registers()));
+		announce(process, CHANGE_THREAD_EXIT, pid_in_own_namespace(task), 0);
 	}
 	return 0;
 }

@@ -35,6 +35,12 @@ pub struct Stop {
     signal: i32,
 }
 
+impl Stop {
+    pub fn registers(&self) -> Option<Registers> {
+        Registers::of(Pid::from_raw(self.tid))
+    }
+}
+
 pub struct Thread {
     pub tid: i32,
     pub registers: Option<Registers>,
@@ -163,7 +169,7 @@ impl Holder {
     }
 
     fn classify(&mut self, stop: &Stop, status: i32, is_new: bool) -> Option<Reason> {
-        let registers = || Registers::of(Pid::from_raw(stop.tid));
+        let registers = || stop.registers();
         match status >> 8 {
             libc::PTRACE_EVENT_STOP => (is_new && stop.tid == stop.pid).then_some(Reason::NewCode),
             libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE => {

@@ -51,6 +51,7 @@ impl Options {
 pub struct Mmfilepage {
     processes: Map<u32, process>,
     file_pages: Map<u32, file_pages>,
+    live: Vec<process>,
     /// By serial number.
     reaped: HashMap<u32, process>,
     most_reaped: usize,
@@ -73,6 +74,7 @@ impl Mmfilepage {
         Ok(Self {
             processes: context.program.map("processes")?,
             file_pages: context.program.map("file_pages")?,
+            live: Vec::new(),
             reaped: HashMap::default(),
             most_reaped: context.limits.stack_bytes() / 256,
             paths: HashMap::default(),
@@ -92,12 +94,7 @@ impl Mmfilepage {
     }
 
     fn table(&self, options: &Options) -> Result<PageTable> {
-        let live = self
-            .processes
-            .entries()?
-            .into_iter()
-            .map(|(_, process)| process)
-            .filter(|it| !self.reaped.contains_key(&it.serial));
+        let live = self.live.iter().copied().filter(|it| !self.reaped.contains_key(&it.serial));
         let counted =
             live.chain(self.reaped.values().copied()).filter(|process| process.columns.iter().any(|&pages| pages > 0));
         let width = if options.wide { COLUMNS.len() } else { column::COLUMN_FILE_FAULT.0 as usize };
@@ -143,6 +140,11 @@ impl Collector for Mmfilepage {
             Record::File(file) => drop(self.paths.insert(file.id, self.mounts.path_of(&file))),
             _ => {}
         }
+    }
+
+    fn read_maps(&mut self) -> Result<()> {
+        self.live = self.processes.entries()?.into_iter().map(|(_, process)| process).collect();
+        Ok(())
     }
 
     fn describe(&self, _certain: bool) -> Result<String> {

@@ -140,6 +140,6 @@ fn by_cgroup_subtree() {
 
 #[test]
 fn a_command_runs_as_another_user() {
-    let outcome = sh("mem-leak -f json --user nobody -- sh -c 'id -u; echo $USER'").ok();
-    assert!(outcome.stderr.contains("\n65534\nnobody\n"), "{}", outcome.stderr);
+    let outcome = sh("mem-leak -f json --user nobody -- sh -c 'echo $(id -u) $USER'").ok();
+    assert!(outcome.stderr.contains("\n65534 nobody\n"), "{}", outcome.stderr);
 }

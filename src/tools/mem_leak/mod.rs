@@ -89,9 +89,6 @@ impl MemLeak {
                         .or_insert_with(|| Books::new(Some(space.clone()), after_exec, self.options.unreachable, at));
                 }
             }
-            Change::CHANGE_THREAD_EXIT => {
-                self.books.get_mut(&id).into_iter().for_each(|books| books.heap.note_thread_exit(notice.detail))
-            }
             Change::CHANGE_EXIT | Change::CHANGE_LEAVE | Change::CHANGE_REAPED
                 if self.books.get(&id).is_some_and(is_owner) =>
             {
@@ -190,6 +187,9 @@ impl Collector for MemLeak {
     }
 
     fn held(&mut self, stop: &Stop) -> Result<bool> {
+        if let (Reason::ThreadExit, Some(registers)) = (stop.reason, stop.registers()) {
+            self.books_of(stop.pid).into_iter().for_each(|books| books.heap.note_thread_exit(registers.sp()));
+        }
         if stop.reason == Reason::Exit {
             self.books_of(stop.pid).into_iter().for_each(Books::measure);
         }
