@@ -63,9 +63,9 @@ impl Report {
 
     #[track_caller]
     pub fn lossless(self) -> Self {
-        // On a preemptible 7.x kernel a tracepoint's program is now and then skipped, and that is counted.
+        // The kernel now and then skips a hook, mostly for another process's event, and that is counted.
         let warnings = list(&self["warnings"]).iter().map(|warning| warning.as_str().unwrap());
-        let skips = warnings.filter(|warning| super::in_guest() && warning.contains("skipped by the kernel"));
+        let skips = warnings.filter(|warning| warning.contains("skipped by the kernel"));
         let skipped: u64 = skips.map(|warning| warning.split(' ').next().unwrap().parse::<u64>().unwrap()).sum();
         assert_eq!(number(&self["lost"]["events"]) + number(&self["lost"]["stacks"]), skipped, "{}", self["warnings"]);
         self

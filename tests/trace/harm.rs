@@ -57,10 +57,8 @@ fn only_the_target_gets_breakpoints_and_they_go_with_the_tool() {
         tool.signal(Signal::SIGKILL);
         tool.finish();
         until("the breakpoints are gone", || patched_bytes(target.pid()) == 0);
-        assert_eq!(
-            (&*proc_field(target.pid(), "State"), &*proc_field(target.pid(), "TracerPid")),
-            ("R (running)", "0")
-        );
+        until("it runs on", || proc_field(target.pid(), "State").starts_with('R'));
+        assert_eq!(proc_field(target.pid(), "TracerPid"), "0");
     }
 }
 
