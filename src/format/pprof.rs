@@ -151,6 +151,12 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     profile.comments =
         [title(report)].iter().chain(&report.scope).chain(&report.warnings).map(|line| tables.string(line)).collect();
 
+    // Viewers take the first mapping for the program's.
+    let mut frames = report.stacks.iter().flat_map(|stack| &stack.frames);
+    let is_program = |module: &str| module.starts_with('/') && !module.contains(".so");
+    if let Some(frame) = frames.find(|frame| frame.module.as_deref().is_some_and(is_program)) {
+        tables.location(std::slice::from_ref(frame));
+    }
     for stack in &report.stacks {
         let leak = stack.leak.map(|leak| if leak == Leak::Direct { "direct" } else { "indirect" }.into());
         let labels = [("pid", stack.pid.map(|pid| pid.to_string())), ("comm", stack.comm.clone()), ("leak", leak)];

@@ -90,12 +90,14 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// A mapping is surely a stack, and nothing else, if it is the first thread's or lies on a
+    /// A mapping surely begins with a stack if it is the first thread's or lies on a
     /// guard page. Below the lowest stack pointer in it, nothing is live.
     fn note_dead_stacks(&mut self, mappings: &[(Mapping, bool)], threads: &[Thread], heap: &Heap) {
         let Some(registers) = threads.iter().map(|thread| thread.registers.as_ref()).collect::<Option<Vec<_>>>() else {
             return;
         };
+        // The first thread's storage is in a mapping of its own, which can merge with a stack below it.
+        let is_first = |sp: u64| mappings.iter().any(|(it, _)| it.path == b"[stack]" && it.range.contains(&sp));
         for pair in mappings.windows(2) {
             let ((below, _), (stack, _)) = (&pair[0], &pair[1]);
             let range = &stack.range;
@@ -103,7 +105,7 @@ impl Snapshot {
                 below.range.end == range.start && !below.allows(b'r') && below.range.end - below.range.start <= 1 << 20;
             let owners: Vec<_> = registers
                 .iter()
-                .filter(|it| range.contains(&it.sp()) || range.contains(&it.thread_pointer()))
+                .filter(|it| range.contains(&it.sp()) || (range.contains(&it.thread_pointer()) && !is_first(it.sp())))
                 .collect();
             // A thread that is running on another stack, for a signal or a fiber, has left no trace of its depth here.
             let lowest = match owners[..] {

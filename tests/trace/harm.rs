@@ -94,6 +94,19 @@ fn pauses_cause_no_eintr_and_lose_no_signal() {
 }
 
 #[test]
+fn a_wait_still_times_out_under_a_stream_of_ignored_signals() {
+    let mut target = Gated::start("@family-glibc times_out");
+    let (pid, _tool) = (target.pid(), tracer(&format!("mem-leak --follow -p {}", target.pid())));
+    target.release();
+    target.release();
+    until("the wait has ended", || {
+        target.0.signal(Signal::SIGWINCH);
+        proc_field(pid, "State").starts_with('Z')
+    });
+    target.finish();
+}
+
+#[test]
 fn job_control_works_on_a_held_process() {
     let mut target = Gated::start("@heap-glibc stages");
     let tool = tracer(&format!("mem-leak --follow -f json -p {}", target.pid()));

@@ -134,5 +134,12 @@ FRAME void waits(void)
 	CHECK(signals == NUMBER(0));
 }
 
+FRAME void times_out(void)
+{
+	struct epoll_event event;
+
+	CHECK(epoll_wait(epoll_create1(0), &event, 1, 1000) == 0);
+}
+
 SCENARIOS(S(forks), S(reborn), S(execs), S(thread_execs), S(vforks), S(reuses_pid), S(renames), S(confined), S(fibers),
-	  S(waits))
+	  S(waits), S(times_out))
