@@ -21,13 +21,16 @@ pub struct Interruptions(HashMap<i32, Wait>);
 
 impl Interruptions {
     pub fn hide(&mut self, tid: i32) {
-        let (thread, earlier) = (Pid::from_raw(tid), self.0.remove(&tid));
+        let thread = Pid::from_raw(tid);
         let Some(registers) = Registers::of(thread) else { return };
         if registers.result() != -i64::from(libc::EINTR) || !registers.syscall().is_some_and(arch::is_broken_by_stops) {
+            // It may be on its way back into the call, and this stop is one more sleep.
+            self.0.entry(tid).and_modify(|wait| wait.sleeps += 1);
             return;
         }
         // A restart begins the time-out anew, so frequent stops would starve an event loop's timers.
         if let Some(timeout) = registers.epoll_timeout() {
+            let earlier = self.0.remove(&tid);
             let sleeps = Status::of(tid).and_then(|status| status.number("voluntary_ctxt_switches")).unwrap_or(0);
             // In one and the same call, the thread has only slept and stopped since.
             let deadline =
