@@ -98,8 +98,10 @@ impl<'a> Disassembly<'a> {
 
     fn through_slot(&self, at: &Instruction) -> Option<Destination<'a>> {
         let name = self.neighbours.import(at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address())?)?;
+        if self.neighbours.is_allocator_name(name) {
+            return Some(Destination::AllocatorNamed(name));
+        }
         Some(match self.neighbours.definition(name) {
-            _ if self.neighbours.is_allocator_name(name) => Destination::AllocatorNamed(name),
             Some(address) if self.neighbours.is_allocator(address) => Destination::Allocator(address),
             Some(address) => Destination::Here(address),
             None => Destination::Foreign(name),

@@ -247,7 +247,19 @@ impl Gated {
 /// Attaches a tool with `-p` before the scenario, and returns its outcome once the workload has exited.
 #[track_caller]
 pub fn attached(tool: &str, workload: &str) -> Outcome {
-    let target = Gated::start(workload);
+    finish_under(tool, Gated::start(workload))
+}
+
+/// The same, but attaches at the scenario's own first step.
+#[track_caller]
+pub fn attached_midway(tool: &str, workload: &str) -> Outcome {
+    let mut target = Gated::start(workload);
+    target.advance();
+    finish_under(tool, target)
+}
+
+#[track_caller]
+fn finish_under(tool: &str, target: Gated) -> Outcome {
     let tool = tracer(&format!("{tool} -p {}", target.pid()));
     target.finish();
     tool.finish()

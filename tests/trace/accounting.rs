@@ -62,11 +62,11 @@ fn blocks_change_threads_and_addresses() {
 fn threads_outlive_main() {
     assert_eq!(sh(&format!("{LEAKS} -- @heap-glibc main_exits")).report().lossless().under("outlive"), (3300, 100));
 
-    let mut target = Gated::start("@heap-glibc main_exits");
-    target.advance();
-    let tool = tracer(&format!("{LEAKS} -p {}", target.pid()));
-    target.finish();
-    assert_eq!(tool.finish().report().under("outlive"), (3300, 100), "attached after main had gone");
+    assert_eq!(
+        attached_midway(LEAKS, "@heap-glibc main_exits").report().under("outlive"),
+        (3300, 100),
+        "attached after main had gone"
+    );
 
     let report = attached(LEAKS, "@heap-glibc main_exits").report();
     assert!(report.under("outlive") == (3300, 100) || report["joined_late"] == 1, "{report:?}");
@@ -75,11 +75,7 @@ fn threads_outlive_main() {
 
 #[test]
 fn blocks_from_before_tracing_are_ignored() {
-    let mut target = Gated::start("@heap-glibc frees_older");
-    target.advance();
-    let tool = tracer(&format!("{LEAKS} -p {}", target.pid()));
-    target.finish();
-    assert_eq!(tool.finish().report().totals(), (70, 1));
+    assert_eq!(attached_midway(LEAKS, "@heap-glibc frees_older").report().totals(), (70, 1));
 }
 
 #[test]

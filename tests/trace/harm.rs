@@ -39,11 +39,7 @@ fn go_with_cgo() {
 
 #[test]
 fn a_seccomp_allow_list() {
-    let mut target = Gated::start("@family-glibc confined");
-    target.advance();
-    let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
-    target.finish();
-    assert_eq!(tool.finish().report().totals(), (42, 1));
+    assert_eq!(attached_midway("mem-leak -f json", "@family-glibc confined").report().totals(), (42, 1));
 }
 
 #[test]

@@ -53,11 +53,10 @@ fn verdicts_under_mimalloc() {
 
 #[test]
 fn a_block_from_before_tracing_can_hold_the_only_pointer() {
-    let mut target = Gated::start("@reach-glibc held_by_older");
-    target.advance();
-    let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));
-    target.finish();
-    assert_eq!(tool.finish().report().totals(), (302, 1));
+    assert_eq!(
+        attached_midway("mem-leak --unreachable -f json", "@reach-glibc held_by_older").report().totals(),
+        (302, 1)
+    );
 }
 
 #[test]
