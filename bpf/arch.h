@@ -39,6 +39,7 @@ static __always_inline u64 first_argument(const struct pt_regs *r) { return r->d
 static __always_inline u64 instruction_pointer(const struct pt_regs *r) { return r->ip; }
 static __always_inline u64 stack_pointer(const struct pt_regs *r) { return r->sp; }
 static __always_inline u64 return_value(const struct pt_regs *r) { return r->ax; }
+static __always_inline long syscall_number(const struct pt_regs *r) { return r->orig_ax; }
 static __always_inline bool is_64_bit(const struct pt_regs *r) { return (u16)r->cs == 0x33; }
 
 /* The carry, parity, zero, sign and overflow flags, packed into five bits. */
@@ -66,7 +67,7 @@ static __always_inline void current_syscall(struct syscall *call)
 	const u32 TS_COMPAT = 2;
 	struct pt_regs *r = user_registers();
 
-	call->number = bpf_get_current_task_btf()->thread_info.status & TS_COMPAT ? -1 : r->orig_ax;
+	call->number = bpf_get_current_task_btf()->thread_info.status & TS_COMPAT ? -1 : syscall_number(r);
 	call->arg[0] = r->di, call->arg[1] = r->si, call->arg[2] = r->dx;
 	call->arg[3] = r->r10, call->arg[4] = r->r8;
 }

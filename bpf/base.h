@@ -24,7 +24,10 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 const volatile struct settings settings SEC(".rodata.settings");
 volatile struct gate gate SEC(".data.gate");
 
-struct counters { u64 value[COUNTER_END]; };
+struct counters {
+	u64 value[COUNTER_END];
+	u64 ring_credit, ring_eighths;	/* see try_send */
+};
 MAP(counters, PERCPU_ARRAY, u32, struct counters, 1, 0);
 
 struct {
@@ -32,10 +35,16 @@ struct {
 	__uint(max_entries, 1 << 22);
 } ring SEC(".maps");
 
-static __always_inline void count(enum counter which, u64 amount)
+static __always_inline struct counters *of_this_cpu(void)
 {
 	u32 zero = 0;
-	struct counters *mine = bpf_map_lookup_elem(&counters, &zero);
+
+	return bpf_map_lookup_elem(&counters, &zero);
+}
+
+static __always_inline void count(enum counter which, u64 amount)
+{
+	struct counters *mine = of_this_cpu();
 
 	if (!mine)
 		return;
@@ -61,13 +70,30 @@ static __always_inline u64 ring_used(void)
 /*
  * Sends a record in bulk. The reader is woken only as each eighth of the ring fills,
  * and the last eighth is kept for notices, without which no event makes sense.
+ * To look at the ring's level takes a cache line from the other CPUs, so each look
+ * earns this one a little credit.
  */
 static __always_inline bool try_send(const void *record, u64 size)
 {
-	u64 eighth = settings.ring_size / 8, used = ring_used();
-	u64 wake = (used ^ (used + size + 8)) >= eighth ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
+	struct counters *mine = of_this_cpu();
+	u64 wake = BPF_RB_NO_WAKEUP, credit;
 
-	return used < 7 * eighth && !bpf_ringbuf_output(&ring, (void *)record, size, wake);
+	if (!mine)
+		return false;
+	credit = mine->ring_credit;
+	if (credit >= size + 8) {
+		mine->ring_credit = credit - size - 8;
+	} else {
+		u64 eighths = ring_used() * 8 / settings.ring_size;
+
+		if (eighths > mine->ring_eighths)
+			wake = BPF_RB_FORCE_WAKEUP;
+		if (eighths >= 7)
+			return false;
+		mine->ring_eighths = eighths;
+		mine->ring_credit = settings.ring_credit;
+	}
+	return !bpf_ringbuf_output(&ring, (void *)record, size, wake);
 }
 
 static __always_inline void send(const void *record, u64 size)

@@ -59,7 +59,7 @@ static __always_inline void walk_from_entry(struct walk *walk, struct pt_regs *c
 {
 	start_at(walk, hit->process, instruction_pointer(ctx) - hit->site->entry_distance,
 		 return_slot(ctx, hit->site), STACK_ENTRY);
-	walk_stack(walk, false);
+	hash_stack(walk);
 }
 
 /* Makes this the call that later probes may be part of. `walked` saves a read. */

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* malloc-stacks: weighs stacks by system calls, by allocator calls or by page faults. */
 #include "calls.h"
+#include "kernel_stacks.h"
 
 static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process *process,
 					    struct thread *thread, u64 bytes)
@@ -12,18 +13,19 @@ static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process 
 	count(COUNT_EVENTS, 1);
 	if (!weigh(bytes, &weight))
 		return;
-	kernel = read_kernel_stack(ctx, slot);
+	kernel = kernel_scratch(slot);
 	if (!kernel)
 		return;
+	unwind_kernel(ctx, kernel);
 	walk_from_kernel(walk, process);
-	hash_kernel_frames(kernel, &walk->key);
+	hash_kernel_frames(kernel, 0, &walk->key);
 	if (known_stack(&walk->key, &weight))
 		return;
 	if (!record_stack(process, walk, &kernel->record)) {
 		overflow(&weight);
 		return;
 	}
-	hash_kernel_frames(kernel, &kernel->record.key);
+	hash_kernel_frames(kernel, 0, &kernel->record.key);
 	send_with_kernel_frames(kernel, &weight);
 }
 

@@ -5,6 +5,7 @@
  * the order in which an address changes hands.
  */
 #include "calls.h"
+#include "kernel_stacks.h"
 
 static __always_inline void send_block(enum block_event event, u32 space, u64 address, u64 size, u32 stack,
 				       u16 slack)
@@ -56,10 +57,13 @@ static __always_inline bool is_resize(u8 role)
 	return role == ROLE_RESIZE || role == ROLE_RESIZE_OR_FREE || role == ROLE_RESIZE_IN_PLACE;
 }
 
-__noinline int finish_call(struct call *call, u32 space, u64 result)
+__noinline int finish_call(struct call *call, u64 result)
 {
+	u32 space;
+
 	if (!call)
 		return 0;
+	space = call->space;
 	call->slot = 0;
 	if (call->role == ROLE_MEASURE) {
 		send_block(BLOCK_MEASURED, space, call->pointer, result, 0, 0);
@@ -115,7 +119,7 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	if (role == ROLE_FORWARD && inside_last_call(ctx, hit, thread))
 		return false;
 	if (role == ROLE_MEASURE) {
-		*call = (struct call){ .slot = slot, .pointer = pointer, .role = role };
+		*call = (struct call){ .slot = slot, .pointer = pointer, .space = hit->process->space, .role = role };
 		return true;
 	}
 	/* Behind operator new, the size to weigh is not known before the walk. */
@@ -143,7 +147,7 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 		stack = user_stack_id(hit->process, walk, &weight);
 	if (moves)
 		send_block(BLOCK_RESIZING, hit->process->space, pointer, 0, 0, 0);
-	*call = (struct call){ slot, asked, pointer, stack, size - asked, role };
+	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role };
 	return true;
 }
 
@@ -173,7 +177,7 @@ static __always_inline bool enter(struct pt_regs *ctx)
 
 	call = hit.site->when >> flag_state(ctx) & 1 ? call_at(thread, return_slot(ctx, hit.site)) : NULL;
 	if (call && hit.site->role == ROLE_EXIT) {
-		finish_call(call, hit.process->space, argument(thread->walk.registers, hit.site->pointer, 0));
+		finish_call(call, argument(thread->walk.registers, hit.site->pointer, 0));
 	} else if (call) {
 		count(LOST_RESULT, 1);
 	}
@@ -182,12 +186,12 @@ static __always_inline bool enter(struct pt_regs *ctx)
 
 static __always_inline void on_the_way_out(struct pt_regs *ctx)
 {
-	struct process *process = current_target();
-	struct thread *thread = process ? current_thread() : NULL;
+	u32 tid = bpf_get_current_pid_tgid();
+	struct thread *thread = gate.tracing ? bpf_map_lookup_elem(&threads, &tid) : NULL;
 	struct call *call = thread ? call_at(thread, stack_pointer(ctx) - 8) : NULL;
 
 	if (call)
-		finish_call(call, process->space, return_value(ctx));
+		finish_call(call, return_value(ctx));
 }
 
 SEC("?uprobe")
@@ -301,7 +305,7 @@ int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
 
 /* --kernel. Raw tracepoints, since 6.1 will not read a typed argument that points to const void. */
 
-static __always_inline void add_object(void *ctx, u32 slot, u64 address, u64 size)
+static __always_inline void add_object(u64 *ctx, u32 slot, u64 address, u64 size)
 {
 	const u64 ZERO_SIZE_PTR = 16;
 	struct weight weight;
@@ -310,7 +314,7 @@ static __always_inline void add_object(void *ctx, u32 slot, u64 address, u64 siz
 		return;
 	if (current_is_traced() && weigh(size, &weight)) {
 		count(COUNT_EVENTS, 1);
-		send_block(BLOCK_ALLOCATED, 0, address, size, kernel_stack_id(ctx, slot, &weight), 0);
+		send_block(BLOCK_ALLOCATED, 0, address, size, kernel_stack_id(ctx, slot, ctx[0], &weight), 0);
 	} else {
 		/* Whoever gets the address, its last owner has let it go. */
 		send_block(BLOCK_ALLOCATED, 0, address, 0, STACK_UNTRACKED, 0);

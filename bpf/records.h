@@ -9,7 +9,8 @@ enum selection { SELECT_ALL, SELECT_PIDS, SELECT_TREES, SELECT_NAME, SELECT_CGRO
 /* Fixed before loading, so the verifier drops the code that a run does not need. */
 struct settings {
 	u64 seed[2];		/* keys the stack hash */
-	u64 ring_size;
+	u64 odd[8];		/* random multipliers, for fingerprints */
+	u64 ring_size, ring_credit;
 	u64 cgroup;
 	u64 min_size, max_size, sample;
 	u64 slower_ns;
@@ -43,6 +44,7 @@ enum counter {
 	LOST_FILE,
 	LOST_RESULT,
 	LOST_FAULT_START,
+	LOST_AUDIT,
 	COUNTER_END,
 };
 
@@ -234,7 +236,9 @@ struct bytes_record {
 
 struct cursor { u64 ip, sp, bp, bx; };
 struct stack_key { u64 hash[2]; };
-struct stack_value { u64 id, count, bytes; };
+
+/* Filed under the first half of the hash, as a short key is quicker to find. */
+struct stack_value { u64 id, count, bytes, second_half; };
 
 /* Followed by the kernel frames. The user frames came before it, under the same tid. */
 struct stack_record {

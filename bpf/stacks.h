@@ -7,7 +7,7 @@
 
 #include "base.h"
 
-MAP(stacks, HASH, struct stack_key, struct stack_value, 1, BPF_F_NO_PREALLOC);
+MAP(stacks, HASH, u64, struct stack_value, 1, BPF_F_NO_PREALLOC);
 
 static __always_inline void start_hash(struct stack_key *key, u32 space)
 {
@@ -47,9 +47,9 @@ static __always_inline bool weigh(u64 size, struct weight *weight)
 /* The id of a stack already sent, or 0. */
 static __always_inline u32 known_stack(struct stack_key *key, const struct weight *weight)
 {
-	struct stack_value *value = bpf_map_lookup_elem(&stacks, key);
+	struct stack_value *value = bpf_map_lookup_elem(&stacks, &key->hash[0]);
 
-	if (!value)
+	if (!value || value->second_half != key->hash[1])
 		return 0;
 	if (settings.count_in_kernel) {
 		__sync_fetch_and_add(&value->count, weight->count);
@@ -88,65 +88,7 @@ static __always_inline u32 send_stack(struct stack_record *record, u64 size, con
 	record->flags |= STACK_IN_TABLE;
 	if (!try_send(record, size))
 		return overflow(weight);
-	bpf_map_update_elem(&stacks, &record->key, &value, BPF_NOEXIST);
+	value.second_half = record->key.hash[1];
+	bpf_map_update_elem(&stacks, &record->key.hash[0], &value, BPF_NOEXIST);
 	return value.id;
-}
-
-#define KERNEL_DEPTH 127
-
-struct kernel_stack {
-	struct stack_record record;
-	u64 frames[KERNEL_DEPTH + 1];
-	u64 depth;
-};
-
-/* One slot for each program: the kernel never lets a tracepoint or perf program nest in itself. */
-MAP(kernel_stacks, PERCPU_ARRAY, u32, struct kernel_stack, 2, 0);
-
-static __always_inline struct kernel_stack *read_kernel_stack(void *ctx, u32 slot)
-{
-	struct kernel_stack *stack = bpf_map_lookup_elem(&kernel_stacks, &slot);
-	long bytes;
-
-	if (!stack)
-		return NULL;
-	bytes = bpf_get_stack(ctx, stack->frames, KERNEL_DEPTH * 8, 0);
-	stack->depth = bytes > 0 ? bytes >> 3 : 0;
-	return stack;
-}
-
-__noinline int hash_kernel_frames(struct kernel_stack *stack, struct stack_key *key)
-{
-	if (!stack || !key)
-		return 0;
-	for (u32 i = 0; i < KERNEL_DEPTH && stack->frames[i]; i++)
-		add_to_hash(key, stack->frames[i], 0);
-	return 0;
-}
-
-static __always_inline u32 send_with_kernel_frames(struct kernel_stack *stack, const struct weight *weight)
-{
-	return send_stack(&stack->record, sizeof(stack->record) + (stack->depth & KERNEL_DEPTH) * 8, weight);
-}
-
-/* The id of the current kernel stack, which belongs to no process. */
-static __always_inline u32 kernel_stack_id(void *ctx, u32 slot, const struct weight *weight)
-{
-	struct kernel_stack *stack = read_kernel_stack(ctx, slot);
-	struct stack_key key;
-	u32 id;
-
-	if (!stack)
-		return overflow(weight);
-	start_hash(&key, 0);
-	hash_kernel_frames(stack, &key);
-	id = known_stack(&key, weight);
-	if (id)
-		return id;
-	if (gate.stacks_full)
-		return overflow(weight);
-	stack->record = (struct stack_record){ .key = key };
-	if (!stack->depth || stack->depth == KERNEL_DEPTH)
-		stack->record.end = stack->depth ? END_TOO_DEEP : END_UNREADABLE;
-	return send_with_kernel_frames(stack, weight);
 }

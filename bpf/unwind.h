@@ -2,11 +2,9 @@
 /* Walks a user stack by the rules. src/unwind/replay.rs is the same walk over a copy. */
 #pragma once
 
+#include "memo.h"
 #include "rules.h"
 #include "stacks.h"
-
-/* The stack is read this much at a time. */
-#define WINDOW_BYTES 1024
 
 /* Where a walk begins. */
 struct origin {
@@ -15,18 +13,20 @@ struct origin {
 	u32 end;		/* END_WALKING, or why there is nothing to walk */
 };
 
+enum purpose { TO_HASH, TO_LEARN, TO_RECORD };
+
 struct walk {
-	u64 window[WINDOW_BYTES / 8];
+	struct memo memo;
 	struct origin from;
 	struct cursor at;
 	struct stack_key key;
 	u64 salt;		/* the epoch, spread over the word */
-	u64 window_start, window_bytes;
+	u64 bp_slot;		/* where at.bp was read; 0 if it is the register's own */
 	u64 first_return;	/* the innermost frame's return address */
 	u64 outer_slot;		/* the last allocator call: where its return address is, */
 	u64 outer_return;	/* and what */
 	u32 depth, end, flags;
-	u32 recording, failed;
+	u32 purpose, failed;
 	struct lookup lookup;
 	u64 registers[REG_COUNT];
 	struct frames_record out;
@@ -81,6 +81,7 @@ __noinline int resolve(struct walk *walk)
 	original = walk->depth ? displaced_return(walk->at.sp - 8, walk->at.ip) : 0;
 	if (original) {
 		walk->at.ip = original;
+		walk->memo.draft.spoiled = true;
 		if (walk->depth == 1) {
 			walk->flags |= STACK_HIJACKED;
 			walk->first_return = original;
@@ -106,32 +107,49 @@ __noinline int move_window(struct walk *walk, u64 address)
 	if (!walk)
 		return 0;
 	/* A frame's saved registers lie just below its return address. */
-	start = (address - walk->at.sp < 128 ? walk->at.sp : address) & ~63ull;
+	start = address - walk->at.sp < 128 ? walk->at.sp : address;
 	bytes = WINDOW_BYTES;
-	if (bpf_probe_read_user(walk->window, WINDOW_BYTES, (void *)start)) {
+	if (bpf_probe_read_user(walk->memo.window.words, WINDOW_BYTES, (void *)start)) {
 		/* The next page may be beyond the stack, or never touched. */
 		start = address;
 		bytes = (~start & (WINDOW_BYTES - 1)) + 1;
-		if (bpf_probe_read_user(walk->window, bytes, (void *)start))
+		if (bpf_probe_read_user(walk->memo.window.words, bytes, (void *)start))
 			bytes = 0;
 	}
 	if (!bytes || address & 7)
 		walk->end = END_UNREADABLE;
-	walk->window_start = start;
-	walk->window_bytes = bytes;
+	walk->memo.window.start = start;
+	walk->memo.window.bytes = bytes;
 	return 0;
-}
-
-static __always_inline u64 window_word(struct walk *walk, u64 offset)
-{
-	return *(u64 *)((void *)walk->window + (offset & (WINDOW_BYTES - 8)));
 }
 
 static __always_inline u64 word_at(struct walk *walk, u64 address)
 {
-	if (address - walk->window_start >= walk->window_bytes)
+	struct window *window = &walk->memo.window;
+
+	if (address - window->start >= window->bytes)
 		move_window(walk, address);
-	return window_word(walk, address - walk->window_start);
+	return window_word(window, address - window->start);
+}
+
+/* A word on which the rest of the walk depends. */
+static __always_inline u64 deciding_word(struct walk *walk, u64 address)
+{
+	if (walk->purpose == TO_LEARN)
+		note_word(&walk->memo, address);
+	return word_at(walk, address);
+}
+
+/* The frame pointer is an ordinary variable, and no part of the shape, until a rule uses it. */
+__noinline u64 deciding_bp(struct walk *walk)
+{
+	if (!walk)
+		return 0;
+	if (walk->purpose == TO_LEARN && walk->bp_slot)
+		note_word(&walk->memo, walk->bp_slot);
+	else if (walk->purpose == TO_LEARN)
+		walk->memo.draft.shape.bp_mask = -1;
+	return walk->at.bp;
 }
 
 static __always_inline void flush_frames(struct walk *walk)
@@ -171,7 +189,9 @@ static __always_inline void step_out(struct walk *walk, u64 cfa, u64 origin, s8 
 {
 	restore(walk, &walk->at.bx, origin, bx);
 	restore(walk, &walk->at.bp, origin, bp);
-	walk->at.ip = word_at(walk, cfa - 8);
+	if (bp != SLOT_UNCHANGED && bp != SLOT_LOST)
+		walk->bp_slot = origin + 8 * bp;
+	walk->at.ip = deciding_word(walk, cfa - 8);
 	walk->at.sp = cfa;
 }
 
@@ -184,10 +204,14 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 	if (!walk)
 		return 0;
 	sp = walk->at.sp;
+	/* Only the frame pointer's origin is followed, and a signal may lead to another stack. */
+	if ((rule.kind & RULE_KIND_MASK) != RULE_NONE && (rule.kind & RULE_KIND_MASK) != RULE_OUTERMOST &&
+	    ((rule.base | 1) != REG_SP || (rule.kind & RULE_KIND_MASK) == RULE_SIGNAL))
+		walk->memo.draft.spoiled = true;
 	if (rule.base == REG_SP)
 		base = sp;
 	else if (rule.base == REG_BP)
-		base = walk->at.bp;
+		base = deciding_bp(walk);
 	else if (rule.base == REG_BX)
 		base = walk->at.bx;
 	else if (walk->depth == 1)
@@ -195,7 +219,7 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 
 	switch (rule.kind & RULE_KIND_MASK) {
 	case RULE_NONE:
-		cfa = walk->at.bp + 16;
+		cfa = deciding_bp(walk) + 16;
 		if (cfa < sp + 16 || cfa & 7 || cfa - sp > 1 << 23)
 			walk->end = END_NO_RULE;
 		else
@@ -222,10 +246,10 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 		cfa = base + rule.offset;
 		break;
 	case RULE_REALIGNED:
-		cfa = word_at(walk, base + rule.offset);
+		cfa = deciding_word(walk, base + rule.offset);
 		break;
 	case RULE_SAVED_SP:
-		cfa = word_at(walk, base + rule.offset) + 8;
+		cfa = deciding_word(walk, base + rule.offset) + 8;
 		break;
 	default:
 		base = cfa = 0;
@@ -243,7 +267,18 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
  */
 __noinline int note_marks(struct walk *walk, u32 kind)
 {
-	if (!walk || walk->depth == 1 || walk->flags & STACK_PAST_SIGNAL || walk->at.sp - 8 != walk->outer_slot)
+	if (!walk || walk->depth == 1 || walk->flags & STACK_PAST_SIGNAL)
+		return 0;
+	if (walk->purpose == TO_LEARN) {
+		struct outcome *outcome = &walk->memo.outcome;
+
+		walk->memo.draft.spoiled |= outcome->marks;
+		outcome->marked_return = walk->at.ip;
+		outcome->marked_offset = walk->at.sp - walk->from.sp;
+		outcome->marked_depth = walk->depth;
+		outcome->marks = kind;
+	}
+	if (walk->at.sp - 8 != walk->outer_slot)
 		return 0;
 	if (walk->at.ip != walk->outer_return && displaced_return(walk->outer_slot, walk->at.ip) != walk->outer_return)
 		return 0;
@@ -279,18 +314,18 @@ __noinline int sprint(struct walk *walk)
 		    (code.rule.base | 1) != REG_SP)
 			break;
 		cfa = (code.rule.base == REG_SP ? sp : walk->at.bp) + code.rule.offset;
-		top = cfa - walk->window_start;
+		top = cfa - walk->memo.window.start;
 		bp = top + 8 * code.rule.bp, bx = top + 8 * code.rule.bx;
 		/* A saved register is below the top, so neither of the special slots passes for one. */
-		if (top - 8 >= walk->window_bytes || (code.rule.bp != SLOT_UNCHANGED && bp >= top) ||
+		if (top - 8 >= walk->memo.window.bytes || (code.rule.bp != SLOT_UNCHANGED && bp >= top) ||
 		    (code.rule.bx != SLOT_UNCHANGED && bx >= top))
 			break;
 		if (bp < top)
-			walk->at.bp = window_word(walk, bp);
+			walk->at.bp = window_word(&walk->memo.window, bp);
 		if (bx < top)
-			walk->at.bx = window_word(walk, bx);
+			walk->at.bx = window_word(&walk->memo.window, bx);
 		add_to_hash(&hash, ip, code.place);
-		ip = window_word(walk, top - 8), sp = cfa;
+		ip = window_word(&walk->memo.window, top - 8), sp = cfa;
 	}
 	walk->at.ip = ip, walk->at.sp = sp, walk->key = hash;
 	walk->depth += frames;
@@ -311,13 +346,13 @@ static long step(u32 index, struct walk **context)
 		code = walk->lookup.code;
 	}
 	add_to_hash(&walk->key, walk->at.ip, code.place);
-	if (walk->recording)
+	if (walk->purpose == TO_RECORD)
 		record_frame(walk, code.place);
 	walk->flags &= ~STACK_EXACT;
 	walk->depth++;
 
 	if ((code.rule.kind & RULE_KIND_MASK) == RULE_OFFSET && (code.rule.base | 1) == REG_SP) {
-		u64 cfa = (code.rule.base == REG_SP ? walk->at.sp : walk->at.bp) + code.rule.offset;
+		u64 cfa = (code.rule.base == REG_SP ? walk->at.sp : deciding_bp(walk)) + code.rule.offset;
 
 		step_out(walk, cfa, cfa, code.rule.bp, code.rule.bx);
 	} else {
@@ -329,13 +364,13 @@ static long step(u32 index, struct walk **context)
 		note_marks(walk, code.rule.kind);
 	if (walk->end != END_WALKING)
 		return 1;
-	if (!walk->recording && !(walk->flags & STACK_EXACT) && walk->depth + SPRINT_FRAMES < settings.max_depth)
+	if (walk->purpose == TO_HASH && !(walk->flags & STACK_EXACT) && walk->depth + SPRINT_FRAMES < settings.max_depth)
 		sprint(walk);
 	return walk->depth >= settings.max_depth;
 }
 
-/* Hashes the stack from walk->from and walk->registers, and sends its frames too if `recording`. */
-__noinline int walk_stack(struct walk *walk, u32 recording)
+/* Hashes the stack from walk->from and walk->registers. */
+__noinline int walk_stack(struct walk *walk, u32 purpose)
 {
 	struct walk *context;
 
@@ -344,12 +379,11 @@ __noinline int walk_stack(struct walk *walk, u32 recording)
 	context = walk;
 	walk->at = (struct cursor){ walk->from.ip, walk->from.sp, walk->registers[REG_BP], walk->registers[REG_BX] };
 	walk->salt = walk->from.epoch * 0x9e3779b97f4a7c15;
-	walk->window_bytes = 0;
-	walk->first_return = 0;
+	walk->first_return = walk->bp_slot = 0;
 	walk->depth = walk->failed = 0;
 	walk->end = walk->from.end;
 	walk->flags = walk->from.flags | STACK_EXACT;
-	walk->recording = recording;
+	walk->purpose = purpose;
 	walk->out.first = walk->out.count = 0;
 	start_hash(&walk->key, walk->lookup.space);
 	if (walk->end == END_WALKING)
@@ -357,7 +391,57 @@ __noinline int walk_stack(struct walk *walk, u32 recording)
 	if (walk->end == END_WALKING)
 		walk->end = END_TOO_DEEP;
 	add_to_hash(&walk->key, walk->end, 0);
-	if (recording)
+	if (purpose == TO_RECORD)
 		flush_frames(walk);
 	return 0;
+}
+
+__noinline int learn_stack(struct walk *walk)
+{
+	if (!walk || walk->end != END_COMPLETE)
+		return 0;
+	walk->memo.outcome.key = walk->key;
+	walk->memo.outcome.first_return = walk->first_return;
+	learn(&walk->memo, false);
+	return 0;
+}
+
+/* Sets walk->key, walk->flags and walk->first_return, if the stack is one that was learnt. */
+__noinline int recall_stack(struct walk *walk)
+{
+	struct memo *memo;
+
+	if (!walk)
+		return false;
+	memo = &walk->memo;
+	memo->window.bytes = 0;
+	memo->base = walk->from.sp;
+	memo->bp = walk->registers[REG_BP];
+	memo->start = stir(stir(settings.seed[0] + walk->from.epoch, 0) + walk->from.ip, 0);
+	memo->hint = memo->start = stir(memo->start, memo->base);
+	if (walk->from.end != END_WALKING || !recall(memo, false))
+		return false;
+	walk->key = memo->outcome.key;
+	walk->first_return = memo->outcome.first_return;
+	walk->flags = walk->from.flags;
+	if (memo->outcome.marks) {
+		walk->purpose = TO_HASH;
+		walk->depth = memo->outcome.marked_depth;
+		walk->at.ip = memo->outcome.marked_return;
+		walk->at.sp = walk->from.sp + memo->outcome.marked_offset;
+		note_marks(walk, memo->outcome.marks);
+	}
+	return true;
+}
+
+static __always_inline void hash_stack(struct walk *walk)
+{
+	if (recall_stack(walk))
+		return;
+	if (!begin_draft(&walk->memo)) {
+		walk_stack(walk, TO_HASH);
+		return;
+	}
+	walk_stack(walk, TO_LEARN);
+	learn_stack(walk);
 }

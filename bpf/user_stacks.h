@@ -8,7 +8,7 @@
 struct call {
 	u64 slot;		/* where its return address is; 0 if unused */
 	u64 size, pointer;
-	u32 stack;
+	u32 space, stack;
 	u16 slack;
 	u16 role;
 };
@@ -58,7 +58,7 @@ static __always_inline void walk_from_kernel(struct walk *walk, const struct pro
 	/* During exec the saved registers are the old program's; the new one has no stack yet. */
 	if (BPF_CORE_READ_BITFIELD_PROBED(bpf_get_current_task_btf(), in_execve))
 		walk->from.end = END_COMPLETE;
-	walk_stack(walk, false);
+	hash_stack(walk);
 }
 
 #define COPY_BYTES 2048
@@ -128,7 +128,7 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 		return false;
 	walk->out.kind = RECORD_FRAMES;
 	walk->out.tid = tid;
-	walk_stack(walk, true);
+	walk_stack(walk, TO_RECORD);
 	if (walk->end == END_DEFERRED) {
 		if (process->listed_epoch != walk->from.epoch && list_code(&walk->lookup))
 			process->listed_epoch = walk->from.epoch;
@@ -144,7 +144,7 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 	return !walk->failed;
 }
 
-/* The id of the stack that walk_stack has just hashed. */
+/* The id of the stack that hash_stack has just hashed. */
 static __always_inline u32 user_stack_id(struct process *process, struct walk *walk, const struct weight *weight)
 {
 	u32 id = known_stack(&walk->key, weight);

@@ -36,6 +36,12 @@ impl Losses {
             (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
             (
                 Stacks,
+                counter::LOST_AUDIT,
+                "kernel stacks failed a spot check, so a few hundred events may be under the wrong stack; \
+                 every later one was unwound in full; please report this, with the kernel's version",
+            ),
+            (
+                Stacks,
                 counter::COUNT_OVERFLOW_EVENTS,
                 "events have no stack and are under [stack table full]; raise --max-stacks or --buffer-size",
             ),

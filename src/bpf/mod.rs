@@ -37,7 +37,7 @@ pub mod types {
         )*};
     }
     plain!(settings, gate, counters, process, process_record, file_key, file_entry, file_record, code_record);
-    plain!(chunk_key, chunk, frames_record, bytes_record, stack_record, stack_key, stack_value, site);
+    plain!(chunk_key, chunk, frames_record, bytes_record, stack_record, stack_value, site);
     plain!(block_record, fault_record, file_pages);
 }
 

@@ -38,7 +38,8 @@ impl Setup {
     pub fn new(skeleton: Skeleton) -> Self {
         use std::hash::BuildHasher;
         let random = || std::hash::RandomState::new().hash_one(0);
-        let settings = settings { seed: [random(), random()], max_size: u64::MAX, ..Default::default() };
+        let (seed, odd) = ([random(), random()], std::array::from_fn(|_| random() | 1));
+        let settings = settings { seed, odd, max_size: u64::MAX, ..Default::default() };
         Self { skeleton, settings, optional: Vec::new(), sizes: Vec::new(), preallocate_stacks: false }
     }
 }

@@ -1,7 +1,7 @@
 //! Every distinct stack, once, and the ids by which BPF knows them.
 
 use super::Space;
-use crate::bpf::types::{counter, frame, stack_end, stack_flag, stack_id, stack_key, stack_record, stack_value};
+use crate::bpf::types::{counter, frame, stack_end, stack_flag, stack_id, stack_record, stack_value};
 use crate::bpf::{Map, Program};
 use crate::session::Context;
 use anyhow::Result;
@@ -68,12 +68,12 @@ impl Weight {
 #[derive(Default)]
 struct OfSpace {
     stacks: Vec<StackIndex>,
-    in_table: Vec<(stack_key, u32)>,
+    in_table: Vec<(u64, u32)>,
 }
 
 pub struct Store {
     program: Rc<Program>,
-    table: Map<stack_key, stack_value>,
+    table: Map<u64, stack_value>,
     /// With the weight that is no longer, or never was, in the kernel's table.
     stacks: Vec<(Option<Rc<RawStack>>, Weight)>,
     unused: Vec<StackIndex>,
@@ -120,12 +120,13 @@ impl Store {
         self.turned_away += u64::from(index == OVERFLOW && self.counts_in_kernel);
         self.stacks[index as usize].1.add(&record.first);
         let (id, in_table) = (record.first.id as u32, record.flags & stack_flag::STACK_IN_TABLE.0 != 0);
+        let key = record.key.hash[0];
         // A stack that BPF could not enter comes again under a new id each time.
         let entered = in_table
             && (self.ids.len() < 2 * self.most_stacks
-                || self.table.get(&record.key).is_some_and(|value| value.id as u32 == id));
+                || self.table.get(&key).is_some_and(|value| value.id as u32 == id));
         if entered {
-            self.by_space.entry(record.space).or_default().in_table.push((record.key, id));
+            self.by_space.entry(record.space).or_default().in_table.push((key, id));
         }
         if entered || !self.counts_in_kernel {
             self.ids.insert(id, (index, entered));
@@ -201,7 +202,7 @@ impl Store {
         }
         let [count, bytes] =
             [counter::COUNT_OVERFLOW_COUNT, counter::COUNT_OVERFLOW_BYTES].map(|which| self.program.count(which));
-        weights[OVERFLOW as usize].add(&stack_value { id: 0, count, bytes });
+        weights[OVERFLOW as usize].add(&stack_value { count, bytes, ..Default::default() });
         Ok((0..).zip(weights).filter(|(_, weight)| weight.count > 0).collect())
     }
 }
