@@ -11,9 +11,22 @@ fn own(fd: i32) -> OwnedFd {
     unsafe { OwnedFd::from_raw_fd(fd) }
 }
 
-fn probe(pid: u32, path: &str, offset: u64, attach_type: u32, flags: u32) -> [OwnedFd; 2] {
-    // r0 = 0; exit
-    let (code, path): ([u64; 2], _) = ([0xb7, 0x95], CString::new(path).unwrap());
+/// r0 = 0; exit
+pub const NOTHING: &[u64] = &[0xb7, 0x95];
+
+/// The least that a program must do to know a stack: one bpf_probe_read_user, here of 512 bytes.
+pub const ONE_READ: &[u64] = &[
+    0x0098_1379,           // r3 = regs->sp
+    0xa1bf,                // r1 = r10
+    0xffff_fe00_0000_0107, // r1 -= 512
+    0x0200_0000_02b7,      // r2 = 512
+    0x0070_0000_0085,      // call
+    0xb7,
+    0x95,
+];
+
+fn probe(code: &[u64], pid: u32, path: &str, offset: u64, attach_type: u32, flags: u32) -> [OwnedFd; 2] {
+    let (path, length) = (CString::new(path).unwrap(), code.len() as _);
     let mut load = bpf_prog_load_opts {
         sz: size_of::<bpf_prog_load_opts>() as _,
         expected_attach_type: attach_type,
@@ -24,19 +37,19 @@ fn probe(pid: u32, path: &str, offset: u64, attach_type: u32, flags: u32) -> [Ow
     unsafe {
         let points = &mut link.__bindgen_anon_1.uprobe_multi;
         (points.path, points.offsets, points.cnt, points.pid, points.flags) = (path.as_ptr(), &offset, 1, pid, flags);
-        let program =
-            bpf_prog_load(BPF_PROG_TYPE_KPROBE, c"floor".as_ptr(), c"GPL".as_ptr(), code.as_ptr().cast(), 2, &mut load);
+        let (name, licence) = (c"floor".as_ptr(), c"Dual MIT/GPL".as_ptr());
+        let program = bpf_prog_load(BPF_PROG_TYPE_KPROBE, name, licence, code.as_ptr().cast(), length, &mut load);
         [own(program), own(bpf_link_create(program, 0, attach_type, &link))]
     }
 }
 
 /// Probes `malloc` and, for mem-leak, its return and `free`, until the result is dropped.
-pub fn attach(tool: &str, pid: u32, use_session: bool) -> Vec<OwnedFd> {
+pub fn attach(code: &[u64], tool: &str, pid: u32, use_session: bool) -> Vec<OwnedFd> {
     let check = sh(&format!("{tool} -v --check -p {pid}")).ok();
     let pattern = regex::Regex::new(r"(?m): (/\S+): (?:malloc|free) entry( and return)? at 0x(\w+)").unwrap();
     let mut links = Vec::new();
     for found in pattern.captures_iter(&check.stderr) {
-        let probe = |kind, flags| probe(pid, &found[1], u64::from_str_radix(&found[3], 16).unwrap(), kind, flags);
+        let probe = |kind, flags| probe(code, pid, &found[1], u64::from_str_radix(&found[3], 16).unwrap(), kind, flags);
         if found.get(2).is_some() && use_session && check.stdout.contains("uprobe.session") {
             links.extend(probe(BPF_TRACE_UPROBE_SESSION, 0));
             continue;

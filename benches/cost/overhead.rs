@@ -1,14 +1,14 @@
 //! What each tool, and each peer, adds to a workload. Every run's answer is checked.
 
 use crate::common::*;
-use crate::floor;
+use crate::floor::{self, NOTHING, ONE_READ};
 use crate::race::{at_least, at_most, race};
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 use std::time::Instant;
 
-const ROUNDS: usize = 5;
-const PAIRS: u64 = 200_000;
+const ROUNDS: usize = 21;
+const PAIRS: u64 = 100_000;
 /// For the peers that are ten times slower.
 const FEW: u64 = 30_000;
 
@@ -88,8 +88,10 @@ pub fn leak() {
     for threads in [1, 16] {
         let work = |pairs: u64| format!("@load-glibc loop {threads} {}", (pairs / threads).next_multiple_of(1000));
         let heaptrack = || {
-            let outcome = sh(&format!("heaptrack -o {} {}", path_in(&dir, "heaptrack"), work(PAIRS))).ok();
-            assert!(number_after("allocations:", &(outcome.stderr.clone() + &outcome.stdout)) >= PAIRS as f64);
+            // Long enough that the start of its own helpers is lost in it.
+            let pairs = 20 * PAIRS;
+            let outcome = sh(&format!("heaptrack -o {} {}", path_in(&dir, "heaptrack"), work(pairs))).ok();
+            assert!(number_after("allocations:", &(outcome.stderr.clone() + &outcome.stdout)) >= pairs as f64);
             nanoseconds(&outcome)
         };
         let pairs = (PAIRS / threads).next_multiple_of(1000);
@@ -99,9 +101,11 @@ pub fn leak() {
             ROUNDS,
             [
                 ("untraced", &|| untraced(&work(PAIRS))),
-                ("floor, with a session", &|| timed(&work(PAIRS), |pid| floor::attach("mem-leak", pid, true), drop)),
+                ("floor, with a session", &|| {
+                    timed(&work(PAIRS), |pid| floor::attach(NOTHING, "mem-leak", pid, true), drop)
+                }),
                 ("floor, with entry and return probes", &|| {
-                    timed(&work(PAIRS), |pid| floor::attach("mem-leak", pid, false), drop)
+                    timed(&work(PAIRS), |pid| floor::attach(NOTHING, "mem-leak", pid, false), drop)
                 }),
                 ("mem-leak", &|| leak_run("", "glibc", threads, pairs)),
                 ("mem-leak --sample 512k", &|| leak_run("--sample 512k", "glibc", threads, pairs)),
@@ -110,8 +114,10 @@ pub fn leak() {
                 ("heaptrack", &heaptrack),
             ],
         );
-        at_most("mem-leak against the lower floor", ours / sessions.min(separate), 1.35);
-        at_least("bpftrace against mem-leak", peer / ours, 5.0);
+        let floor = if sessions.median() < separate.median() { sessions } else { separate };
+        at_most("mem-leak against the lower floor", ours.over(&floor), 1.35);
+        at_least("bpftrace against mem-leak", peer.over(&ours), 5.0);
+        println!("  bpftrace against the floor is {:.2}", peer.over(&floor).median());
     }
 }
 
@@ -129,26 +135,32 @@ pub fn allocators() {
             ("mimalloc", &under("mimalloc")),
         ],
     );
-    at_most("the dearest against glibc", others.into_iter().fold(0.0, f64::max) / glibc, 1.5);
+    let dearest = others.iter().max_by(|a, b| a.median().total_cmp(&b.median())).unwrap();
+    at_most("the dearest against glibc", dearest.over(&glibc), 1.5);
 }
 
 pub fn calls() {
     let (tool, work) = ("malloc-stacks --source calls", format!("@load-glibc loop 1 {}", 2 * PAIRS));
-    let [_, floor, ours] = race(
+    let [_, floor, reading, ours] = race(
         "counting calls, 20 frames deep",
         "ns a pair",
         2 * ROUNDS - 1,
         [
             ("untraced", &|| untraced(&work)),
-            ("floor", &|| timed(&work, |pid| floor::attach(tool, pid, false), drop)),
+            ("floor", &|| timed(&work, |pid| floor::attach(NOTHING, tool, pid, false), drop)),
+            ("floor, and one read of the stack", &|| {
+                timed(&work, |pid| floor::attach(ONE_READ, tool, pid, false), drop)
+            }),
             (tool, &|| {
                 memtap(tool, &work, |report| {
-                    assert_eq!((report.under("pairs").1, functions(&report.stacks()[0]).len()), (2 * PAIRS, 20))
+                    let found = (report.under("pairs").1, functions(&report.stacks()[0]).len());
+                    assert_eq!(found, (2 * PAIRS, 20), "{:#?}", report.stacks());
                 })
             }),
         ],
     );
-    at_most("malloc-stacks against the floor", ours / floor, 1.4);
+    at_most("malloc-stacks against the floor", ours.over(&floor), 1.4);
+    println!("  the read alone makes it {:.2}", reading.over(&floor).median());
 }
 
 pub fn faults() {
@@ -187,7 +199,7 @@ pub fn faults() {
                 ("malloc-stacks --source faults", &stacks),
             ],
         );
-        at_least("perf trace against pfaults", peer / ours, 10.0);
+        at_least("perf trace against pfaults", peer.over(&ours), 10.0);
     }
 }
 
@@ -204,7 +216,7 @@ pub fn kernel() {
         ("bpftrace", &|| bpftrace(script, &work, 2 * FEW)),
     ];
     let [_, ours, peer] = race("opening a pipe, which takes two kmallocs", "ns a pipe", ROUNDS, contenders);
-    at_most("kmalloc-top against bpftrace", ours / peer, 1.0);
+    at_most("kmalloc-top against bpftrace", ours.over(&peer), 1.0);
 
     let work = format!("@load-glibc touch 1 {}", 2 * PAIRS);
     let script = "tracepoint:kmem:mm_page_alloc /pid == TARGET/ { @seen = sum(1 << args->order); } \
@@ -221,7 +233,7 @@ pub fn kernel() {
         ("bpftrace", &|| bpftrace(script, &work, 2 * PAIRS)),
     ];
     let [_, ours, peer] = race("allocating and freeing a page", "ns a page", ROUNDS, contenders);
-    at_most("mmfilepage against bpftrace", ours / peer, 1.0);
+    at_most("mmfilepage against bpftrace", ours.over(&peer), 1.0);
 }
 
 /// Times `work` with the tool attached to a real program.
@@ -233,26 +245,17 @@ fn under(tool: &str, pid: u32, work: impl FnOnce() -> f64) -> f64 {
 }
 
 fn real_program(title: &str, unit: &str, run: &dyn Fn(&str) -> f64) {
-    let cheap = ["", "malloc-stacks", "malloc-stacks --source faults"].map(|tool| move || run(tool));
-    let base = std::cell::RefCell::new(Vec::new());
-    let untraced = || {
-        let time = cheap[0]();
-        base.borrow_mut().push(time);
-        time
-    };
-    let [_, ours, _] = race(
-        title,
-        unit,
-        15,
-        [("untraced", &untraced), ("malloc-stacks", &cheap[1]), ("malloc-stacks --source faults", &cheap[2])],
-    );
-    at_most("malloc-stacks's percentage", 100.0 * ours / crate::race::median(base.take()), 3.0);
+    // So small a difference takes many rounds to show.
+    let [untraced, ours] =
+        race(title, unit, 4 * ROUNDS + 1, [("untraced", &|| run("")), ("malloc-stacks", &|| run("malloc-stacks"))]);
+    at_most("malloc-stacks's percentage", ours.with(&untraced, |added, whole| 100.0 * added / whole), 3.0);
     race(
         title,
         unit,
-        3,
+        9,
         [
-            ("untraced", &cheap[0]),
+            ("untraced", &|| run("")),
+            ("malloc-stacks --source faults", &|| run("malloc-stacks --source faults")),
             ("malloc-stacks --source calls", &|| run("malloc-stacks --source calls")),
             ("mem-leak", &|| run("mem-leak")),
         ],

@@ -1,41 +1,80 @@
-//! Runs contenders in turn, round after round, and prints their medians.
+//! Runs contenders in turn, round after round, and compares them within each round: a shared
+//! machine's speed drifts over seconds, and neighbours in time see the same drift.
 
 pub type Contender<'a> = (&'a str, &'a dyn Fn() -> f64);
+
+/// One figure for each round.
+#[derive(Clone)]
+pub struct Rounds(Vec<f64>);
+
+impl From<f64> for Rounds {
+    fn from(value: f64) -> Self {
+        Self(vec![value])
+    }
+}
+
+impl Rounds {
+    pub fn with(&self, other: &Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(&a, &b)| combine(a, b)).collect())
+    }
+
+    pub fn over(&self, other: &Self) -> Self {
+        // Noise can make a small cost seem to be none, and that must not turn a ratio negative.
+        self.with(other, |a, b| a / b.max(f64::MIN_POSITIVE))
+    }
+
+    pub fn median(&self) -> f64 {
+        median(self.0.clone())
+    }
+
+    /// The median, and the ranks between which it lies with 95% confidence.
+    fn describe(&self, decimals: usize) -> String {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        let count = sorted.len();
+        let outer = (count as f64 / 2.0 - (count as f64).sqrt()).max(0.0) as usize;
+        let show = |value: f64| format!("{:.decimals$}", if value > 1e12 { f64::INFINITY } else { value });
+        let [middle, low, high] = [count / 2, outer, count - 1 - outer].map(|rank| show(sorted[rank]));
+        if count > 1 { format!("{middle} ({low} to {high})") } else { middle }
+    }
+}
 
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
 
-/// The first contender is the untraced one. Returns what each of the others adds to it.
-pub fn race<const N: usize>(title: &str, unit: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [f64; N] {
-    let rounds: Vec<[f64; N]> = (0..rounds).map(|_| contenders.map(|(_, run)| run())).collect();
-    let of = |index: usize| rounds.iter().map(|round| round[index]).collect::<Vec<_>>();
-    let untraced = median(of(0));
-    println!("\n{title} ({unit}; median of {}, and range)", rounds.len());
+/// The first contender is the untraced one. Returns its times, and what each of the others adds to them.
+pub fn race<const N: usize>(title: &str, unit: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [Rounds; N] {
+    let mut times = [(); N].map(|()| Rounds(Vec::new()));
+    for round in 0..rounds {
+        // Every other round runs backwards, so that no contender gains by its place.
+        for index in (0..N).map(|turn| if round % 2 == 0 { turn } else { N - 1 - turn }) {
+            times[index].0.push(contenders[index].1());
+        }
+    }
+    println!("\n{title} ({unit}; median of {rounds} rounds, and its 95% interval)");
+    println!("  {:<42}{}", contenders[0].0, times[0].describe(0));
     std::array::from_fn(|index| {
-        let (all, middle) = (of(index), median(of(index)));
-        let (least, most) = all.iter().fold((f64::MAX, 0f64), |(least, most), &it| (least.min(it), most.max(it)));
-        println!(
-            "  {:<42}{middle:>10.0} {:>+10.0} {:>8.2}x   {least:.0} to {most:.0}",
-            contenders[index].0,
-            middle - untraced,
-            middle / untraced
-        );
-        middle - untraced
+        if index == 0 {
+            return times[0].clone();
+        }
+        let (added, factor) = (times[index].with(&times[0], |a, b| a - b), times[index].over(&times[0]).median());
+        println!("  {:<42}{:<32}{factor:>8.2}x", contenders[index].0, format!("adds {}", added.describe(0)));
+        added
     })
 }
 
-pub fn at_most(what: &str, value: f64, limit: f64) {
-    println!(
-        "  {}: {what} is {value:.2}; the target is at most {limit}",
-        if value <= limit { "met" } else { "MISSED" }
-    );
+fn judge(what: &str, value: &Rounds, met: bool, target: String) {
+    println!("  {}: {what} is {}; the target is {target}", if met { "met" } else { "MISSED" }, value.describe(2));
 }
 
-pub fn at_least(what: &str, value: f64, limit: f64) {
-    println!(
-        "  {}: {what} is {value:.2}; the target is at least {limit}",
-        if value >= limit { "met" } else { "MISSED" }
-    );
+pub fn at_most(what: &str, value: impl Into<Rounds>, limit: f64) {
+    let value = value.into();
+    judge(what, &value, value.median() <= limit, format!("at most {limit}"));
+}
+
+pub fn at_least(what: &str, value: impl Into<Rounds>, limit: f64) {
+    let value = value.into();
+    judge(what, &value, value.median() >= limit, format!("at least {limit}"));
 }
