@@ -398,7 +398,7 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 
 __noinline int learn_stack(struct walk *walk)
 {
-	if (!walk || walk->end != END_COMPLETE)
+	if (!walk || walk->from.end != END_WALKING || walk->end != END_COMPLETE)
 		return 0;
 	walk->memo.outcome.key = walk->key;
 	walk->memo.outcome.first_return = walk->first_return;

@@ -12,5 +12,6 @@ mod leak_or_cache;
 mod names;
 mod pages;
 mod processes;
+mod repeats;
 mod running;
 mod unwinding;

@@ -46,6 +46,36 @@ FRAME void deep(void) { recurse(NUMBER(0)); NO_TAIL(); }
 FRAME void handler(int number) { leaf(); NO_TAIL(); }
 FRAME void signalled(void) { signal(SIGUSR2, handler); raise(SIGUSR2); NO_TAIL(); }
 
+/* Stacks that a glance would confuse: they end at one address, and differ only far from it. */
+FRAME void twin_a(void) { recurse(NUMBER(0)); NO_TAIL(); }
+FRAME void twin_b(void) { recurse(NUMBER(0)); NO_TAIL(); }
+FRAME void twins(void) { twin_a(); twin_b(); twin_b(); NO_TAIL(); }
+
+FRAME void saves_bp(void)
+{
+	__asm__ volatile("xor %%ebp, %%ebp" ::: "rbp");
+	leaf();
+	NO_TAIL();
+}
+
+/* At any number of levels, `last` is called from `bottom`. Only the frame pointer shows how many there are. */
+FRAME void stretch(long levels, char *bottom, void (*last)(void))
+{
+	char *here = __builtin_frame_address(0);
+
+	KEEP(alloca(levels ? 64 : here - bottom));
+	levels ? stretch(levels - 1, bottom, last) : last();
+	NO_TAIL();
+}
+
+FRAME void stretched(void)
+{
+	char here = 0;
+
+	for (long i = 0; i < KEEP(6); i++)
+		stretch(i % 3, (char *)(((uintptr_t)KEEP(&here) - 2048) & -16), i < 3 ? leaf : saves_bp);
+}
+
 /* The handler runs inside posix_memalign, whose return probe is pending, when that stores its result. */
 static char *guarded;
 FRAME void unguard(int number) { mprotect(guarded, PAGE, PROT_READ | PROT_WRITE); leaf(); NO_TAIL(); }
@@ -104,4 +134,4 @@ FRAME void jit(void)
 }
 
 SCENARIOS(S(inlining), S(awkward), S(deep), S(signalled), S(interrupted), S(in_vdso), S(plugins), S(late_allocator),
-	  S(jit))
+	  S(jit), S(twins), S(stretched))

@@ -170,6 +170,13 @@ FRAME void pipes(void)
 	syscall(SYS_close_range, 3, ~0u, 0);
 }
 
+/* One system call reaches the same kmalloc by several paths. */
+FRAME void opens(void)
+{
+	for (char **path = args; *path; path++)
+		CHECK(!close(open(*path, O_RDONLY)));
+}
+
 FRAME void sockets(void)
 {
 	struct sockaddr_in address = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
@@ -191,4 +198,4 @@ FRAME void sockets(void)
 }
 
 SCENARIOS(S(gains), S(thread_heap), S(mappings), S(touches), S(fault_kinds), S(reads_then_evicts), S(maps_cold),
-	  S(file_pages), S(pipes), S(sockets))
+	  S(file_pages), S(pipes), S(opens), S(sockets))

@@ -75,16 +75,18 @@ static char **args __attribute__((unused));
 struct scenario { const char *name; void (*run)(void); };
 #define S(function) { #function, function }
 
-/* argv[1] names the scenario; `args` are the words after it. */
+/* argv[1] names the scenario; `args` are the words after it. It runs REPEAT times, if that is set. */
 #define SCENARIOS(...)                                                     \
 	int main(int argc, char **argv)                                    \
 	{                                                                  \
 		static const struct scenario all[] = { __VA_ARGS__ };      \
+		long runs = atol(getenv("REPEAT") ?: "1");                 \
 		args = argv + 2;                                           \
 		for (size_t i = 0; i < sizeof(all) / sizeof(*all); i++) {  \
 			if (argc > 1 && !strcmp(argv[1], all[i].name)) {   \
 				step();                                    \
-				all[i].run();                              \
+				while (runs--)                             \
+					all[i].run();                      \
 				step();                                    \
 				return 0;                                  \
 			}                                                  \
