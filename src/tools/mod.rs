@@ -6,6 +6,7 @@ pub mod mmfilepage;
 pub mod pfaults;
 pub mod presenter;
 
+mod fault_rows;
 mod fault_summary;
 mod mounts;
 mod page_table;

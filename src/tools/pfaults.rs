@@ -1,18 +1,16 @@
 //! pfaults: a row for each page fault, or their summary.
 
+use super::fault_rows::FaultRows;
 use super::fault_summary::FaultSummary;
 use crate::bpf::types::{fault_record, file_id};
 use crate::bpf::{Record, Setup, Skeleton};
-use crate::format::{Format, csv, json_line};
+use crate::format::Format;
 use crate::notes::Notes;
-use crate::report::Hex;
 use crate::run::{Finished, View};
 use crate::session::{Collector, Holding, Needs, Summary};
-use crate::text::{from_bytes, from_c_string, printable};
+use crate::text::{from_bytes, from_c_string};
 use anyhow::Result;
 use foldhash::HashMap;
-use serde::Serialize;
-use std::io::Write;
 use std::time::Duration;
 
 #[derive(Clone)]
@@ -36,27 +34,10 @@ impl Options {
     }
 }
 
-#[derive(Serialize)]
-struct Row<'a> {
-    time_us: u64,
-    pid: u32,
-    address: Hex,
-    access: &'static str,
-    r#type: &'static str,
-    elapsed_us: f64,
-    tid: u32,
-    comm: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    mapping: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    offset: Option<Hex>,
-}
-
 pub struct Pfaults {
     options: Options,
     paths: HashMap<u32, String>,
-    started_ns: u64,
-    rows: Vec<u8>,
+    rows: FaultRows,
     summary: FaultSummary,
     seen_any: bool,
 }
@@ -74,65 +55,34 @@ impl Pfaults {
         Self {
             options: options.clone(),
             paths,
-            started_ns: 0,
-            rows: Vec::new(),
+            rows: FaultRows::default(),
             summary: FaultSummary::default(),
             seen_any: false,
         }
     }
 
-    fn add(&mut self, fault: &fault_record) -> std::io::Result<()> {
-        let (comm, path) =
-            (from_c_string(&fault.comm), self.paths.get(&fault.file).map_or("[unknown]", String::as_str));
+    fn add(&mut self, fault: &fault_record) {
+        let path = || self.paths.get(&fault.file).map_or("[unknown]", String::as_str);
         self.seen_any = true;
         if self.options.summary {
-            self.summary.add(fault, comm, path);
-            return Ok(());
+            self.summary.add(fault, from_c_string(&fault.comm), path());
+        } else {
+            self.rows.add(self.options.format, fault, self.options.mapping.then(path));
         }
-        let (time_us, pid, address, tid) =
-            (fault.time_ns.saturating_sub(self.started_ns) / 1000, fault.pid, fault.address, fault.tid);
-        let (access, kind) =
-            (if fault.write != 0 { "w" } else { "r" }, if fault.major != 0 { "major" } else { "minor" });
-        let (whole, fraction) = (fault.elapsed_ns / 1000, fault.elapsed_ns % 1000);
-        let (mapping, offset, out) = (Some(path).filter(|_| self.options.mapping), fault.offset, &mut self.rows);
-        match self.options.format {
-            Format::Json => {
-                let (address, offset, elapsed_us) =
-                    (Hex(address), mapping.map(|_| Hex(offset)), fault.elapsed_ns as f64 / 1e3);
-                return json_line(
-                    &Row { time_us, pid, address, access, r#type: kind, elapsed_us, tid, comm: &comm, mapping, offset },
-                    out,
-                );
-            }
-            Format::Stap => {
-                write!(out, "{time_us}:{pid}:{address:#x}:{access}:{kind}:{whole}")?;
-                mapping.map_or(Ok(()), |path| write!(out, ":{}:{offset:#x}", printable(path).replace(':', "\\x3a")))?;
-            }
-            _ => {
-                write!(
-                    out,
-                    "{time_us},{pid},{address:#x},{access},{kind},{whole}.{fraction:03},{tid},{}",
-                    csv::field(&comm)
-                )?;
-                mapping.map_or(Ok(()), |path| write!(out, ",{},{offset:#x}", csv::field(path)))?;
-            }
-        }
-        writeln!(out)
     }
 }
 
 impl Collector for Pfaults {
     fn record(&mut self, record: Record<'_>, _at: Duration) {
         match record {
-            // Writing to memory cannot fail.
-            Record::Fault(fault) => drop(self.add(&fault)),
+            Record::Fault(fault) => self.add(&fault),
             Record::File(file) => drop(self.paths.insert(file.id, from_bytes(&file.path_in_root()))),
             _ => {}
         }
     }
 
     fn begin(&mut self, monotonic: Duration) {
-        self.started_ns = monotonic.as_nanos() as u64;
+        self.rows.started_ns = monotonic.as_nanos() as u64;
     }
 
     fn describe(&self, _certain: bool) -> Result<String> {
@@ -152,7 +102,7 @@ impl View<Pfaults> for Options {
     }
 
     fn rows(&self, collector: &mut Pfaults) -> Vec<u8> {
-        std::mem::take(&mut collector.rows)
+        std::mem::take(&mut collector.rows.bytes)
     }
 
     fn report<'a>(&'a self, collector: &'a mut Pfaults, summary: Summary, last: bool) -> Result<Finished<'a>> {
