@@ -26,7 +26,8 @@ volatile struct gate gate SEC(".data.gate");
 
 struct counters {
 	u64 value[COUNTER_END];
-	u64 ring_credit, ring_eighths;	/* see try_send */
+	s64 ring_credit;	/* see try_send */
+	u64 ring_eighths;
 };
 MAP(counters, PERCPU_ARRAY, u32, struct counters, 1, 0);
 
@@ -76,14 +77,11 @@ static __always_inline u64 ring_used(void)
 static __always_inline bool try_send(const void *record, u64 size)
 {
 	struct counters *mine = of_this_cpu();
-	u64 wake = BPF_RB_NO_WAKEUP, credit;
+	u64 wake = BPF_RB_NO_WAKEUP;
 
 	if (!mine)
 		return false;
-	credit = mine->ring_credit;
-	if (credit >= size + 8) {
-		mine->ring_credit = credit - size - 8;
-	} else {
+	if (mine->ring_credit <= 0) {
 		u64 eighths = ring_used() * 8 / settings.ring_size;
 
 		if (eighths > mine->ring_eighths)
@@ -93,6 +91,7 @@ static __always_inline bool try_send(const void *record, u64 size)
 		mine->ring_eighths = eighths;
 		mine->ring_credit = settings.ring_credit;
 	}
+	mine->ring_credit -= size + 8;
 	return !bpf_ringbuf_output(&ring, (void *)record, size, wake);
 }
 

@@ -48,7 +48,7 @@ static __always_inline void unwind_kernel(void *ctx, struct kernel_stack *stack)
 
 __noinline int hash_kernel_frames(struct kernel_stack *stack, u64 first, struct stack_key *key)
 {
-	if (!stack || !key || first > OWN_FRAMES)
+	if (!stack || !key || first > OWN_FRAMES + 1)
 		return 0;
 	for (u64 i = first; i < KERNEL_DEPTH && stack->frames[i]; i++)
 		add_to_hash(key, stack->frames[i], 0);
@@ -122,7 +122,8 @@ static __always_inline u64 places_check(u64 name, const struct places *of)
  * The unwinder does not say where it found the frames, and the stack has stale copies of them.
  * So the shape is every word that holds one in each of several events. That takes in the true
  * places, as frames have fixed sizes: all but the outermost, to which a system call adds a
- * random gap, and beyond which there is only the entry code.
+ * random gap, and beyond which there is only the entry code. If another varies, as when an
+ * exception aligns the stack, some frame is left with no place, and the stack is not learnt.
  */
 __noinline int learn_kernel_stack(struct kernel_stack *stack)
 {
@@ -208,7 +209,8 @@ static __always_inline u32 kernel_stack_id(void *ctx, u32 slot, u64 caller, cons
 
 	unwind_kernel(ctx, stack);
 	start_hash(&key, 0);
-	hash_kernel_frames(stack, OWN_FRAMES, &key);
+	/* Older kernels give the first frame twice. */
+	hash_kernel_frames(stack, OWN_FRAMES + (stack->frames[0] == stack->frames[1]), &key);
 	if (recalled && key.hash[0] != stack->memo.outcome.key.hash[0] && stack->depth) {
 		memo_distrusted = true;
 		count(LOST_AUDIT, 1);

@@ -199,14 +199,14 @@ static __always_inline void step_out(struct walk *walk, u64 cfa, u64 origin, s8 
 __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 {
 	struct rule rule = (struct code){ .rule_bits = rule_bits }.rule;
+	u8 kind = rule.kind & RULE_KIND_MASK;
 	u64 base = 0, cfa, sp;
 
 	if (!walk)
 		return 0;
 	sp = walk->at.sp;
-	/* Only the frame pointer's origin is followed, and a signal may lead to another stack. */
-	if ((rule.kind & RULE_KIND_MASK) != RULE_NONE && (rule.kind & RULE_KIND_MASK) != RULE_OUTERMOST &&
-	    ((rule.base | 1) != REG_SP || (rule.kind & RULE_KIND_MASK) == RULE_SIGNAL))
+	/* A shape follows no register but the frame pointer, and a signal may lead to another stack. */
+	if (kind == RULE_SIGNAL || (kind != RULE_NONE && kind != RULE_OUTERMOST && (rule.base | 1) != REG_SP))
 		walk->memo.draft.spoiled = true;
 	if (rule.base == REG_SP)
 		base = sp;
@@ -217,7 +217,7 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 	else if (walk->depth == 1)
 		base = walk->registers[rule.base % REG_COUNT];
 
-	switch (rule.kind & RULE_KIND_MASK) {
+	switch (kind) {
 	case RULE_NONE:
 		cfa = deciding_bp(walk) + 16;
 		if (cfa < sp + 16 || cfa & 7 || cfa - sp > 1 << 23)
@@ -257,7 +257,7 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 	if (!base)
 		walk->end = END_UNSUPPORTED_RULE;
 	else
-		step_out(walk, cfa, (rule.kind & RULE_KIND_MASK) == RULE_REALIGNED ? base : cfa, rule.bp, rule.bx);
+		step_out(walk, cfa, kind == RULE_REALIGNED ? base : cfa, rule.bp, rule.bx);
 	return 0;
 }
 
@@ -394,54 +394,4 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 	if (purpose == TO_RECORD)
 		flush_frames(walk);
 	return 0;
-}
-
-__noinline int learn_stack(struct walk *walk)
-{
-	if (!walk || walk->from.end != END_WALKING || walk->end != END_COMPLETE)
-		return 0;
-	walk->memo.outcome.key = walk->key;
-	walk->memo.outcome.first_return = walk->first_return;
-	learn(&walk->memo, false);
-	return 0;
-}
-
-/* Sets walk->key, walk->flags and walk->first_return, if the stack is one that was learnt. */
-__noinline int recall_stack(struct walk *walk)
-{
-	struct memo *memo;
-
-	if (!walk)
-		return false;
-	memo = &walk->memo;
-	memo->window.bytes = 0;
-	memo->base = walk->from.sp;
-	memo->bp = walk->registers[REG_BP];
-	memo->start = stir(stir(settings.seed[0] + walk->from.epoch, 0) + walk->from.ip, 0);
-	memo->hint = memo->start = stir(memo->start, memo->base);
-	if (walk->from.end != END_WALKING || !recall(memo, false))
-		return false;
-	walk->key = memo->outcome.key;
-	walk->first_return = memo->outcome.first_return;
-	walk->flags = walk->from.flags;
-	if (memo->outcome.marks) {
-		walk->purpose = TO_HASH;
-		walk->depth = memo->outcome.marked_depth;
-		walk->at.ip = memo->outcome.marked_return;
-		walk->at.sp = walk->from.sp + memo->outcome.marked_offset;
-		note_marks(walk, memo->outcome.marks);
-	}
-	return true;
-}
-
-static __always_inline void hash_stack(struct walk *walk)
-{
-	if (recall_stack(walk))
-		return;
-	if (!begin_draft(&walk->memo)) {
-		walk_stack(walk, TO_HASH);
-		return;
-	}
-	walk_stack(walk, TO_LEARN);
-	learn_stack(walk);
 }

@@ -39,6 +39,58 @@ static __always_inline struct thread *current_thread(void)
 	return thread_value(&threads, bpf_get_current_pid_tgid(), &blank_thread);
 }
 
+__noinline int learn_stack(struct walk *walk)
+{
+	if (!walk || walk->from.end != END_WALKING || walk->end != END_COMPLETE)
+		return 0;
+	walk->memo.outcome.key = walk->key;
+	walk->memo.outcome.first_return = walk->first_return;
+	learn(&walk->memo, false);
+	return 0;
+}
+
+/* False if the stack is not one that was learnt. */
+__noinline int recall_stack(struct walk *walk)
+{
+	struct memo *memo;
+
+	if (!walk)
+		return false;
+	memo = &walk->memo;
+	memo->window.bytes = 0;
+	memo->base = walk->from.sp;
+	memo->bp = walk->registers[REG_BP];
+	memo->start = stir(stir(settings.seed[0] + walk->from.epoch, 0) + walk->from.ip, 0);
+	memo->hint = memo->start = stir(memo->start, memo->base);
+	if (walk->from.end != END_WALKING || !recall(memo, false))
+		return false;
+	walk->key = memo->outcome.key;
+	walk->first_return = memo->outcome.first_return;
+	walk->flags = walk->from.flags;
+	/* What an allocator's frame means depends on the thread's last call, so that is worked out anew. */
+	if (memo->outcome.marks) {
+		walk->purpose = TO_HASH;
+		walk->depth = memo->outcome.marked_depth;
+		walk->at.ip = memo->outcome.marked_return;
+		walk->at.sp = walk->from.sp + memo->outcome.marked_offset;
+		note_marks(walk, memo->outcome.marks);
+	}
+	return true;
+}
+
+/* Sets walk->key, walk->flags and walk->first_return. */
+static __always_inline void hash_stack(struct walk *walk)
+{
+	if (recall_stack(walk))
+		return;
+	if (!begin_draft(&walk->memo)) {
+		walk_stack(walk, TO_HASH);
+		return;
+	}
+	walk_stack(walk, TO_LEARN);
+	learn_stack(walk);
+}
+
 static __always_inline void start_at(struct walk *walk, const struct process *process, u64 ip, u64 sp, u32 flags)
 {
 	walk->from = (struct origin){ ip, sp, process->epoch, flags, END_WALKING };

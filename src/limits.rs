@@ -14,14 +14,11 @@ pub struct Limits {
     pub depth: u32,
 }
 
-fn cpus() -> u64 {
-    // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
-    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as u64
-}
-
 impl Default for Limits {
     fn default() -> Self {
-        let buffer = (cpus().clamp(2, 32) << 21).next_power_of_two();
+        // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
+        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.clamp(2, 32) as u64;
+        let buffer = (cpus << 21).next_power_of_two();
         Self { buffer, memory: 2 << 30, processes: 16_384, threads: 65_536, files: 65_536, stacks: 131_072, depth: 256 }
     }
 }
@@ -30,7 +27,7 @@ impl Limits {
     pub fn configure(&self, setup: &mut Setup) {
         setup.settings.ring_size = self.buffer;
         // All CPUs together can then take only an eighth of the room that is kept for notices.
-        setup.settings.ring_credit = self.buffer / 64 / cpus();
+        setup.settings.ring_credit = libbpf_rs::num_possible_cpus().map_or(0, |cpus| self.buffer / 64 / cpus as u64);
         setup.settings.max_depth = self.depth;
         setup.sizes.extend([("ring", self.buffer as u32), ("processes", self.processes), ("threads", self.threads)]);
         setup.sizes.extend([("files", self.files), ("file_pages", self.files), ("stacks", self.stacks)]);
