@@ -44,6 +44,7 @@ static __always_inline void unwind_kernel(void *ctx, struct kernel_stack *stack)
 	long bytes = bpf_get_stack(ctx, stack->frames, KERNEL_DEPTH * 8, 0);
 
 	stack->depth = bytes > 0 ? bytes >> 3 : 0;
+	count(COUNT_UNWINDS, bytes > 0);
 }
 
 __noinline int hash_kernel_frames(struct kernel_stack *stack, u64 first, struct stack_key *key)

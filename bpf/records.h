@@ -33,6 +33,7 @@ struct gate {
 enum counter {
 	COUNT_EVENTS,		/* roughly; for the status line */
 	COUNT_PROBE_NS,		/* roughly; for the overhead brake */
+	COUNT_UNWINDS,		/* likewise; of kernel stacks */
 	COUNT_PERF_RUNS,	/* exactly; compared with the perf counters */
 	COUNT_OVERFLOW_EVENTS,
 	COUNT_OVERFLOW_COUNT,

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 const WINDOW: Duration = Duration::from_millis(500);
 
-/// An event of a kernel hook. Nearly all of it is the walk of the kernel's stack.
-const HOOK_NS: u64 = 2500;
+/// An event of a kernel hook, and what it adds if the kernel's stack has to be unwound.
+const HOOK_NS: u64 = 600;
+const UNWIND_NS: u64 = 1500;
 
 #[derive(Clone, Copy)]
 struct Reading {
@@ -26,9 +27,10 @@ fn read<C: Collector>(session: &Session<C>) -> Reading {
         procfs::process::Process::new(pid).and_then(|process| process.stat()).map_or(0, |stat| stat.utime + stat.stime)
     };
     let probes = session.program.count(counter::COUNT_PROBE_NS);
+    let hooks = session.events() * HOOK_NS + session.program.count(counter::COUNT_UNWINDS) * UNWIND_NS;
     Reading {
         at: session.elapsed(),
-        cost_ns: if probes > 0 { probes } else { session.events() * HOOK_NS },
+        cost_ns: if probes > 0 { probes } else { hooks },
         cpu_ticks: session.processes().map(ticks).sum(),
     }
 }
