@@ -11,12 +11,11 @@
 
 #include "base.h"
 
-/* The stack is read this much at a time. */
-#define WINDOW_BYTES 1024
+/* The most that is read at a time. To begin a read costs as much as to copy several KiB. */
+#define WINDOW_BYTES 2048
 
 struct window {
 	u64 start, bytes;
-	u64 unused;		/* the kernel's copy is quickest when the second word is aligned to 32 */
 	u64 words[WINDOW_BYTES / 8];
 };
 

@@ -99,6 +99,9 @@ __noinline int resolve(struct walk *walk)
 	return END_WALKING;
 }
 
+/* A walk does not know where the stack ends, and a read that fails is dear. */
+#define BLIND_BYTES 1024
+
 /* Global, so that its branches do not multiply the verifier's work. */
 __noinline int move_window(struct walk *walk, u64 address)
 {
@@ -108,11 +111,11 @@ __noinline int move_window(struct walk *walk, u64 address)
 		return 0;
 	/* A frame's saved registers lie just below its return address. */
 	start = address - walk->at.sp < 128 ? walk->at.sp : address;
-	bytes = WINDOW_BYTES;
-	if (bpf_probe_read_user(walk->memo.window.words, WINDOW_BYTES, (void *)start)) {
+	bytes = BLIND_BYTES;
+	if (bpf_probe_read_user(walk->memo.window.words, BLIND_BYTES, (void *)start)) {
 		/* The next page may be beyond the stack, or never touched. */
 		start = address;
-		bytes = (~start & (WINDOW_BYTES - 1)) + 1;
+		bytes = (~start & (BLIND_BYTES - 1)) + 1;
 		if (bpf_probe_read_user(walk->memo.window.words, bytes, (void *)start))
 			bytes = 0;
 	}

@@ -2,6 +2,7 @@
 
 use crate::common::sh;
 use libbpf_rs::libbpf_sys::*;
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -25,7 +26,7 @@ pub const ONE_READ: &[u64] = &[
     0x95,
 ];
 
-fn probe(code: &[u64], pid: u32, path: &str, offset: u64, attach_type: u32, flags: u32) -> [OwnedFd; 2] {
+fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64], attach_type: u32, flags: u32) -> [OwnedFd; 2] {
     let (path, length) = (CString::new(path).unwrap(), code.len() as _);
     let mut load = bpf_prog_load_opts {
         sz: size_of::<bpf_prog_load_opts>() as _,
@@ -36,27 +37,30 @@ fn probe(code: &[u64], pid: u32, path: &str, offset: u64, attach_type: u32, flag
     // SAFETY: every pointer outlives the calls.
     unsafe {
         let points = &mut link.__bindgen_anon_1.uprobe_multi;
-        (points.path, points.offsets, points.cnt, points.pid, points.flags) = (path.as_ptr(), &offset, 1, pid, flags);
+        (points.path, points.pid, points.flags) = (path.as_ptr(), pid, flags);
+        (points.offsets, points.cnt) = (offsets.as_ptr(), offsets.len() as u32);
         let (name, licence) = (c"floor".as_ptr(), c"Dual MIT/GPL".as_ptr());
         let program = bpf_prog_load(BPF_PROG_TYPE_KPROBE, name, licence, code.as_ptr().cast(), length, &mut load);
         [own(program), own(bpf_link_create(program, 0, attach_type, &link))]
     }
 }
 
-/// Probes `malloc` and, for mem-leak, its return and `free`, until the result is dropped.
+/// Puts `code` where the tool would put its probes, until the result is dropped.
 pub fn attach(code: &[u64], tool: &str, pid: u32, use_session: bool) -> Vec<OwnedFd> {
     let check = sh(&format!("{tool} -v --check -p {pid}")).ok();
-    let pattern = regex::Regex::new(r"(?m): (/\S+): (?:malloc|free) entry( and return)? at 0x(\w+)").unwrap();
-    let mut links = Vec::new();
+    let pattern = regex::Regex::new(r"(?m): (/\S+): .* entry( and return)? at 0x(\w+)").unwrap();
+    let with_session = use_session && check.stdout.contains("uprobe.session");
+    let mut links: BTreeMap<_, Vec<u64>> = BTreeMap::new();
     for found in pattern.captures_iter(&check.stderr) {
-        let probe = |kind, flags| probe(code, pid, &found[1], u64::from_str_radix(&found[3], 16).unwrap(), kind, flags);
-        if found.get(2).is_some() && use_session && check.stdout.contains("uprobe.session") {
-            links.extend(probe(BPF_TRACE_UPROBE_SESSION, 0));
-            continue;
+        let kinds: &[_] = match found.get(2) {
+            None => &[(BPF_TRACE_UPROBE_MULTI, 0)],
+            Some(_) if with_session => &[(BPF_TRACE_UPROBE_SESSION, 0)],
+            Some(_) => &[(BPF_TRACE_UPROBE_MULTI, 0), (BPF_TRACE_UPROBE_MULTI, BPF_F_UPROBE_MULTI_RETURN)],
+        };
+        for &kind in kinds {
+            links.entry((found[1].to_string(), kind)).or_default().push(u64::from_str_radix(&found[3], 16).unwrap());
         }
-        links.extend(probe(BPF_TRACE_UPROBE_MULTI, 0));
-        links.extend(found.get(2).into_iter().flat_map(|_| probe(BPF_TRACE_UPROBE_MULTI, BPF_F_UPROBE_MULTI_RETURN)));
     }
     assert!(!links.is_empty(), "{check:?}");
-    links
+    links.iter().flat_map(|((path, (kind, flags)), offsets)| probe(code, pid, path, offsets, *kind, *flags)).collect()
 }
