@@ -67,5 +67,6 @@ static __always_inline bool end_fault(struct bpf_perf_event_data *ctx, struct fa
 	}
 	*ended = *fault;
 	fault->start_ns = 0;
+	forget_if_exiting();
 	return true;
 }

@@ -107,7 +107,7 @@ SEC("?tp_btf/mmap_lock_released")
 int BPF_PROG(on_unlock, struct mm_struct *mm)
 {
 	struct process *process = lock_is_for_writing(ctx) ? current_target() : NULL;
-	struct thread *thread = process ? current_thread() : NULL;
+	struct thread *thread = process ? known_thread(bpf_get_current_pid_tgid()) : NULL;
 	struct syscall call;
 	u64 before, after;
 
@@ -131,8 +131,10 @@ int on_fault(struct bpf_perf_event_data *ctx)
 	struct thread *thread = process ? current_thread() : NULL;
 
 	count(COUNT_PERF_RUNS, 1);
-	if (thread)
+	if (thread) {
 		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE);
+		forget_if_exiting();
+	}
 	return 0;
 }
 

@@ -186,8 +186,7 @@ static __always_inline bool enter(struct pt_regs *ctx)
 
 static __always_inline void on_the_way_out(struct pt_regs *ctx)
 {
-	u32 tid = bpf_get_current_pid_tgid();
-	struct thread *thread = gate.tracing ? bpf_map_lookup_elem(&threads, &tid) : NULL;
+	struct thread *thread = gate.tracing ? known_thread(bpf_get_current_pid_tgid()) : NULL;
 	struct call *call = thread ? call_at(thread, stack_pointer(ctx) - 8) : NULL;
 
 	if (call)

@@ -34,6 +34,11 @@ static __always_inline void forget_thread(u32 tid)
 	bpf_map_delete_elem(&threads, &tid);
 }
 
+static __always_inline struct thread *known_thread(u32 tid)
+{
+	return bpf_map_lookup_elem(&threads, &tid);
+}
+
 static __always_inline struct thread *current_thread(void)
 {
 	return thread_value(&threads, bpf_get_current_pid_tgid(), &blank_thread);

@@ -143,3 +143,12 @@ fn a_command_runs_as_another_user() {
     let outcome = sh("mem-leak -f json --user nobody -- sh -c 'echo $(id -u) $USER'").ok();
     assert!(outcome.stderr.contains("\n65534 nobody\n"), "{}", outcome.stderr);
 }
+
+#[test]
+fn a_process_that_has_exited_takes_no_room() {
+    let job = format!("for i in $(seq 30); do {} threads 1 1; done", workload("heap-glibc"));
+    for tool in ["malloc-stacks", "malloc-stacks --source faults", "mem-leak --mmap"] {
+        let report = sh(&format!("{tool} --max-threads 8 -f json -c '{job}'")).report().lossless();
+        assert!(report.stacks().iter().filter(|stack| stack["comm"] == "heap-glibc").count() >= 30, "{tool}");
+    }
+}
