@@ -110,17 +110,3 @@ static __always_inline void send_notice(const void *record, u64 size, bool urgen
 	if (bpf_ringbuf_output(&ring, (void *)record, size, urgent ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
 		count(LOST_NOTICE, 1);
 }
-
-/* A per-thread value, made on first use. Per-CPU space would not survive preemption. */
-static __always_inline void *thread_value(void *map, u32 tid, const void *blank)
-{
-	void *value = bpf_map_lookup_elem(map, &tid);
-
-	if (value)
-		return value;
-	bpf_map_update_elem(map, &tid, blank, BPF_NOEXIST);
-	value = bpf_map_lookup_elem(map, &tid);
-	if (!value)
-		count(LOST_THREAD, 1);
-	return value;
-}

@@ -23,14 +23,19 @@ static __always_inline void forget_thread(u32 tid)
 
 static __always_inline void start_fault(u64 address, u64 error_code)
 {
-	struct fault blank = {}, *fault;
+	u64 ids = bpf_get_current_pid_tgid();
+	struct fault started = { 0, address, error_code }, *fault;
+	u32 tid = ids;
 
 	/* Not gated, so that a fault under way when tracing begins has its start. */
-	if (settings.selection != SELECT_ALL && !find_process(bpf_get_current_pid_tgid() >> 32))
+	if (settings.selection != SELECT_ALL && !find_process(ids >> 32))
 		return;
-	fault = thread_value(&threads, bpf_get_current_pid_tgid(), &blank);
+	fault = bpf_map_lookup_elem(&threads, &tid);
+	started.start_ns = bpf_ktime_get_ns();
 	if (fault)
-		*fault = (struct fault){ bpf_ktime_get_ns(), address, error_code };
+		*fault = started;
+	else if (bpf_map_update_elem(&threads, &tid, &started, BPF_NOEXIST))
+		count(LOST_THREAD, 1);
 }
 
 SEC("?tp_btf/page_fault_user")

@@ -187,7 +187,7 @@ __noinline int recall_kernel_stack(struct kernel_stack *stack, u64 caller)
 	barrier();
 	stack->words = (stack->words - memo->base) / 8;
 	/* Outside a system call there is no gap, so the size tells stacks apart. */
-	memo->hint = memo->start = stir(stir(settings.seed[0], caller), number < 0 ? -stack->words : number);
+	memo->start = stir(stir(settings.seed[0], caller), number < 0 ? -stack->words : number);
 	return suits_memo(stack) && recall(memo, true);
 }
 

@@ -48,7 +48,7 @@ struct outcome {
 	};
 };
 
-#define WAYS 2			/* shapes tried for one hint */
+#define WAYS 2			/* shapes tried for one start */
 #define SHAPE_BITS 11
 #define OUTCOME_BITS 13
 
@@ -64,8 +64,7 @@ struct remembered {
 struct memo {
 	struct window window;
 	u64 base, bp;		/* the stack pointer and the frame pointer */
-	u64 hint;		/* what stacks of one shape tend to have in common */
-	u64 start;		/* all else that decides the walk */
+	u64 start;		/* a hash of all else that decides the walk; it also picks the shapes to try */
 	u64 tried[WAYS];	/* fingerprints with no outcome */
 	struct outcome outcome;
 	u64 chance;
@@ -91,7 +90,8 @@ static __always_inline u64 fingerprint(struct memo *memo, const volatile struct 
 
 #pragma nounroll
 	for (int i = 0; i < RUNS; i++) {
-		u64 extent = shape->runs[i].extent, picks = shape->runs[i].picks;
+		volatile union { u64 all; u8 each[8]; } picks = { shape->runs[i].picks };
+		u64 extent = shape->runs[i].extent;
 		u64 start = memo->base + (u32)extent, bytes = extent >> 32;
 
 		if (!extent)
@@ -104,10 +104,10 @@ static __always_inline u64 fingerprint(struct memo *memo, const volatile struct 
 				return 0;
 			window->start = start, window->bytes = bytes;
 		}
-		hash = stir(hash + extent, picks);
+		hash = stir(hash + extent, picks.all);
 #pragma unroll
 		for (int pick = 0; pick < 8; pick++)
-			hash += window_word(window, pick ? picks >> (8 * pick - 3) : picks << 3) * settings.odd[pick];
+			hash += window->words[picks.each[pick]] * settings.odd[pick];
 	}
 	return stir(hash, 0) ?: 1;
 }
@@ -121,12 +121,12 @@ static __always_inline u64 outcome_check(u64 print, const struct outcome *outcom
 
 static __always_inline u64 first_way(const struct memo *memo)
 {
-	return memo->hint >> (64 - SHAPE_BITS);
+	return memo->start >> (64 - SHAPE_BITS);
 }
 
 static __always_inline u16 tag_of(const struct memo *memo)
 {
-	return memo->hint >> 32 | 1;
+	return memo->start >> 32 | 1;
 }
 
 /* Fills memo->outcome, if the stack is a known one. */
@@ -162,7 +162,7 @@ static __always_inline bool one_in(struct memo *memo, u64 odds)
 /* Whether to learn the stack that was missed. Few are, so that the tables fill with the frequent ones. */
 static __always_inline bool begin_draft(struct memo *memo)
 {
-	memo->chance += memo->hint;
+	memo->chance += memo->start;
 	if (!one_in(memo, 16))
 		return false;
 	memo->draft.runs = memo->draft.spoiled = 0;

@@ -20,7 +20,8 @@ struct settings {
 	u8 count_in_kernel;	/* add weights to the stack table; no record per event */
 	u8 major_only, mappings, events_as_one, by_file;
 	u8 lock_has_path;	/* see compat.h */
-	u8 reserved[6];
+	u8 has_seats;		/* see threads.h */
+	u8 reserved[5];
 	u8 name[256];
 };
 

@@ -2,47 +2,7 @@
 /* Turns the current thread's stack into an id, sending what user space does not yet have. */
 #pragma once
 
-#include "unwind.h"
-
-/* An allocator call that has not returned. */
-struct call {
-	u64 slot;		/* where its return address is; 0 if unused */
-	u64 size, pointer;
-	u32 space, stack;
-	u16 slack;
-	u16 role;
-};
-
-#define CALLS 4			/* signal handlers can nest them */
-
-struct thread {
-	struct walk walk;
-	struct call calls[CALLS];
-	struct {
-		u64 size;
-		u32 site;
-		u16 tail_calls, forwards;
-	} last;			/* the call that the next probe may be part of */
-	u64 before;		/* a figure taken when the mmap lock was */
-};
-
-MAP(threads, HASH, u32, struct thread, 65536, BPF_F_NO_PREALLOC);
-const struct thread blank_thread;
-
-static __always_inline void forget_thread(u32 tid)
-{
-	bpf_map_delete_elem(&threads, &tid);
-}
-
-static __always_inline struct thread *known_thread(u32 tid)
-{
-	return bpf_map_lookup_elem(&threads, &tid);
-}
-
-static __always_inline struct thread *current_thread(void)
-{
-	return thread_value(&threads, bpf_get_current_pid_tgid(), &blank_thread);
-}
+#include "threads.h"
 
 __noinline int learn_stack(struct walk *walk)
 {
@@ -65,8 +25,7 @@ __noinline int recall_stack(struct walk *walk)
 	memo->window.bytes = 0;
 	memo->base = walk->from.sp;
 	memo->bp = walk->registers[REG_BP];
-	memo->start = stir(stir(settings.seed[0] + walk->from.epoch, 0) + walk->from.ip, 0);
-	memo->hint = memo->start = stir(memo->start, memo->base);
+	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3];
 	if (walk->from.end != END_WALKING || !recall(memo, false))
 		return false;
 	walk->key = memo->outcome.key;

@@ -28,6 +28,8 @@ impl Limits {
         setup.settings.ring_size = self.buffer;
         // All CPUs together can then take only an eighth of the room that is kept for notices.
         setup.settings.ring_credit = libbpf_rs::num_possible_cpus().map_or(0, |cpus| self.buffer / 64 / cpus as u64);
+        // The seats are extra, so a low limit goes without.
+        setup.settings.has_seats = (self.threads >= 1024).into();
         setup.settings.max_depth = self.depth;
         setup.sizes.extend([("ring", self.buffer as u32), ("processes", self.processes), ("threads", self.threads)]);
         setup.sizes.extend([("files", self.files), ("file_pages", self.files), ("stacks", self.stacks)]);
