@@ -104,7 +104,7 @@ static __always_inline u64 fingerprint(struct memo *memo, const volatile struct 
 				return 0;
 			window->start = start, window->bytes = bytes;
 		}
-		hash = stir(hash + extent, picks.all);
+		hash = stir(hash + extent * settings.odd[4], picks.all);
 #pragma unroll
 		for (int pick = 0; pick < 8; pick++)
 			hash += window->words[picks.each[pick]] * settings.odd[pick];
