@@ -49,8 +49,8 @@ static __always_inline void count(enum counter which, u64 amount)
 
 	if (!mine)
 		return;
-	/* The first four can be hit on every event, and are either estimates or never preempted. */
-	if (which <= COUNT_PERF_RUNS)
+	/* The first five can be hit on every event, and are either estimates or never preempted. */
+	if (which <= COUNT_FAULT_ENDS)
 		mine->value[which] += amount;
 	else
 		__sync_fetch_and_add(&mine->value[which], amount);

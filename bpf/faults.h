@@ -11,7 +11,8 @@ struct fault {
 	u64 start_ns;		/* 0 outside a fault */
 	u64 address;
 	u32 error_code;
-	u32 dropped_file_page;
+	u16 dropped_file_page;
+	u16 counted;		/* in COUNT_FAULT_STARTS */
 };
 
 MAP(threads, HASH, u32, struct fault, 65536, BPF_F_NO_PREALLOC);
@@ -30,6 +31,9 @@ static __always_inline void start_fault(u64 address, u64 error_code)
 	/* Not gated, so that a fault under way when tracing begins has its start. */
 	if (settings.selection != SELECT_ALL && !find_process(ids >> 32))
 		return;
+	started.counted = gate.tracing;
+	if (started.counted)
+		count(COUNT_FAULT_STARTS, 1);
 	fault = bpf_map_lookup_elem(&threads, &tid);
 	started.start_ns = bpf_ktime_get_ns();
 	if (fault)
@@ -62,16 +66,20 @@ static __always_inline struct fault *fault_under_way(void)
 	return fault && fault->start_ns ? fault : NULL;
 }
 
+/* False if the fault is not to be reported. */
 static __always_inline bool end_fault(struct bpf_perf_event_data *ctx, struct fault *ended)
 {
 	struct fault *fault = fault_under_way();
 
+	count(COUNT_PERF_RUNS, 1);
 	if (!fault || fault->address != ctx->addr) {
-		count(LOST_FAULT_START, 1);
+		if (current_is_traced())
+			count(LOST_FAULT_START, 1);
 		return false;
 	}
 	*ended = *fault;
 	fault->start_ns = 0;
+	count(COUNT_FAULT_ENDS, ended->counted);
 	forget_if_exiting();
-	return true;
+	return current_is_traced();
 }

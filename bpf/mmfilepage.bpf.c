@@ -101,8 +101,7 @@ int on_fault(struct bpf_perf_event_data *ctx)
 	struct mapping mapping = {};
 	struct fault fault;
 
-	count(COUNT_PERF_RUNS, 1);
-	if (!current_is_traced() || !end_fault(ctx, &fault))
+	if (!end_fault(ctx, &fault))
 		return 0;
 	if (!find_mapping(fault.address, &mapping) || is_anonymous(&mapping))
 		return 0;

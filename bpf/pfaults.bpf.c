@@ -37,8 +37,7 @@ static __always_inline int log_fault(struct bpf_perf_event_data *ctx, bool major
 	u64 ids = bpf_get_current_pid_tgid();
 	struct fault fault;
 
-	count(COUNT_PERF_RUNS, 1);
-	if (!current_is_traced() || !end_fault(ctx, &fault))
+	if (!end_fault(ctx, &fault))
 		return 0;
 	count(COUNT_EVENTS, 1);
 	record.time_ns = bpf_ktime_get_ns();

@@ -36,6 +36,8 @@ enum counter {
 	COUNT_PROBE_NS,		/* roughly; for the overhead brake */
 	COUNT_UNWINDS,		/* likewise; of kernel stacks */
 	COUNT_PERF_RUNS,	/* exactly; compared with the perf counters */
+	COUNT_FAULT_ENDS,	/* of the targets' faults whose start was counted */
+	COUNT_FAULT_STARTS,
 	COUNT_OVERFLOW_EVENTS,
 	COUNT_OVERFLOW_COUNT,
 	COUNT_OVERFLOW_BYTES,

@@ -219,10 +219,11 @@ impl Program {
 
     /// Opens or shuts every hook at once, which attaching and detaching cannot do.
     pub fn set_tracing(&self, on: bool) -> Result<()> {
+        self.set_gate(gate { tracing: on.into(), ..self.gate.get() })?;
         if !on {
             self.fault_counters.iter().for_each(Counter::stop);
         }
-        self.set_gate(gate { tracing: on.into(), ..self.gate.get() })
+        Ok(())
     }
 
     pub fn is_tracing(&self) -> bool {
@@ -245,22 +246,32 @@ impl Program {
         self.counters.per_cpu(&0).iter().fold(0, |sum, cpu| sum.wrapping_add(cpu.value[which.0 as usize]))
     }
 
-    /// Events for which the kernel did not run a program, because one was already running.
-    /// Those that can only have cost a name come second.
-    pub(super) fn skipped(&self) -> (u64, u64) {
+    /// Page faults whose end the kernel kept from us, as it does while any process is using a BPF map on that CPU.
+    fn skipped_faults(&self) -> u64 {
         // The counters are read first, so a fault in between can only lower the difference.
         let faults: u64 = self.fault_counters.iter().map(Counter::events).sum();
         let mut skipped = faults.saturating_sub(self.count(counter::COUNT_PERF_RUNS));
         if self.is_tracing() {
             skipped = skipped.saturating_sub(self.fault_counters.len() as u64);
         }
+        if self.program("on_user_fault").is_err() {
+            return skipped;
+        }
+        // The counters see every process, but a fault of a target's leaves a start with no end.
+        let ends = self.count(counter::COUNT_FAULT_ENDS);
+        skipped.min(self.count(counter::COUNT_FAULT_STARTS).saturating_sub(ends))
+    }
+
+    /// Events for which the kernel did not run a program, because one was already running.
+    /// Those that can only have cost a name come second.
+    pub(super) fn skipped(&self) -> (u64, u64) {
         let misses = |of_names: bool| {
             let programs = self
                 .programs()
                 .filter(|it| ["on_code_change", "on_rename"].iter().any(|name| it.name() == *name) == of_names);
             programs.map(|program| recursion_misses(&program)).sum::<u64>()
         };
-        (skipped + misses(false), misses(true))
+        (self.skipped_faults() + misses(false), misses(true))
     }
 }
 
