@@ -1,7 +1,8 @@
-//! Tests that change the whole system. Only `scripts/test-guests` runs them.
+//! Tests that change the whole system, or need a kernel that preempts. Only `scripts/test-guests` runs them.
 
 mod common;
 use common::*;
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};
 
 fn set(name: &str, value: &str) {
     assert!(in_guest(), "this test changes a sysctl; run it with scripts/test-guests");
@@ -33,4 +34,34 @@ fn a_kernel_thread_has_no_heap() {
     assert!(in_guest(), "PID 2 is a kernel thread only outside containers; run this with scripts/test-guests");
     sh("mem-leak -p 2").fails(1, "is a kernel thread");
     sh("kmalloc-top -d 100ms -p 2").ok();
+}
+
+/// Keeps CPU 0 in the middle of reading a BPF map, when the kernel skips perf programs for whoever preempts it.
+fn while_reading_a_map(work: impl FnOnce() + Send) {
+    let options =
+        libbpf_sys::bpf_map_create_opts { sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _, ..Default::default() };
+    let map = MapHandle::create(MapType::Array, Some("busy"), 4, 1 << 16, 1, &options).unwrap();
+    let mut value = vec![1; 1 << 16];
+    std::thread::scope(|scope| {
+        let work = scope.spawn(work);
+        scope.spawn(move || {
+            sh(&format!("taskset -p 1 {}", nix::unistd::gettid())).ok();
+            while !work.is_finished() {
+                assert!(map.lookup_into(&[0; 4], &mut value, MapFlags::ANY).unwrap());
+            }
+        });
+    });
+}
+
+#[test]
+fn a_skipped_fault_is_a_loss_only_to_the_process_that_took_it() {
+    const FAULTS: u64 = 100_000;
+    let [mut busy, idle] = [(); 2].map(|()| Gated::start(&format!("taskset 1 @load-glibc touch 1 {FAULTS}")));
+    let tools = [&busy, &idle].map(|target| tracer(&format!("taskset 2 pfaults -p {}", target.pid())));
+    while_reading_a_map(|| busy.advance());
+    let [busy, idle] = tools.map(|tool| tool.interrupt().ok());
+    let (rows, lost) = (busy.stdout.lines().count() as u64, warned_losses(&busy.stderr));
+    assert!(rows < FAULTS - 1000 && rows + lost >= FAULTS, "{rows} rows: {}", busy.stderr);
+    // From 7.0 the hook on a fault's start can be skipped too, and nothing tells whose that was.
+    assert!(warned_losses(&idle.stderr) < lost / 10, "{}{}", busy.stderr, idle.stderr);
 }
