@@ -46,4 +46,32 @@ FRAME void pooled(void)
 void *(*hook)(size_t) = malloc;
 FRAME void *through_hook(size_t size) { return hook(size); }
 
-SCENARIOS(S(minimal), S(pooled))
+FRAME void *pvalloc(size_t size)
+{
+	raise(SIGUSR1);
+	return arena + sizeof(arena) - size;
+}
+
+FRAME void in_handler(int number) { KEEP(malloc(5)); }
+
+static char *high_stack;
+
+FRAME void *below_its_signal_stack(void *unused)
+{
+	CHECK(!sigaltstack(&(stack_t){ high_stack, 0, 1 << 16 }, NULL));
+	KEEP(pvalloc(48));
+	return unused;
+}
+
+/* A handler allocates while its thread is inside an allocator, on a stack that lies above the thread's. */
+FRAME void interrupted(void)
+{
+	char stack[1 << 16];
+
+	high_stack = stack;
+	CHECK(!sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = in_handler, .sa_flags = SA_ONSTACK }, NULL));
+	in_threads(1, below_its_signal_stack);
+	high_stack = NULL;
+}
+
+SCENARIOS(S(minimal), S(pooled), S(interrupted))
