@@ -144,6 +144,19 @@ fn a_filtered_report_is_not_taken_for_whole() {
 }
 
 #[test]
+fn neither_an_estimate_nor_a_trace_that_was_stopped_early_passes_the_gate() {
+    let whole = three_stacks("mem-leak").to_string();
+    with_files("mem-leak --fail-over 1M --input {} {}", &[whole.as_bytes(); 2]).ok();
+    for (field, cause) in [("estimated", "are estimates"), ("stopped_early", "stopped early")] {
+        let mut report = three_stacks("mem-leak");
+        report[field] = true.into();
+        let report = report.to_string();
+        with_files("mem-leak --fail-over 1M --input {} {}", &[whole.as_bytes(), report.as_bytes()]).fails(1, cause);
+        with_files("mem-leak --fail-over 0 --input {}", &[report.as_bytes()]).fails(3, "more than --fail-over");
+    }
+}
+
+#[test]
 fn a_report_reads_the_same_however_it_was_saved() {
     let mut report = three_stacks("mem-leak");
     let expected = render(&report, "");
@@ -246,7 +259,11 @@ fn bad_usage_is_status_2() {
         ("mem-leak --follow -- true", "--pid"),
         ("mem-leak --kernel --unreachable", "cannot be used with"),
         ("mem-leak --unreachable --sample 1k -p 1", "cannot be used with"),
+        ("mem-leak --fail-over 0 --sample 1k -p 1", "cannot be used with"),
         ("mem-leak --input x -d 1", "cannot be used with"),
+        ("mem-leak --input x --debug-dir /", "cannot be used with"),
+        ("kmalloc-top --input x --max-stacks 9", "cannot be used with"),
+        ("mem-leak --max-overhead 0.2 -p 1", "such as 20%"),
         ("mem-leak -p 1 -d soon", "such as 30s"),
         ("mem-leak -p 1 -e 'a('", "--exclude"),
         ("mem-leak -p 1 -o out.csv", "no csv output"),

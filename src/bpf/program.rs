@@ -45,7 +45,7 @@ impl Setup {
 }
 
 pub struct Program {
-    links: Vec<Link>,
+    links: Cell<Vec<Link>>,
     fault_counters: Vec<Counter>,
     gate: Cell<gate>,
     gate_map: Map<u32, gate>,
@@ -142,7 +142,7 @@ impl Program {
             Skeleton::Mmfilepage => load(super::mmfilepage::MmfilepageSkelBuilder::default(), setup, kernel),
         }?;
         let mut loaded = Self {
-            links: Vec::new(),
+            links: Cell::default(),
             fault_counters: Vec::new(),
             gate: Cell::default(),
             gate_map: find_map(&*skeleton, ".data.gate")?,
@@ -152,7 +152,7 @@ impl Program {
         };
         // The first run finds nobody wanted, and only learns who the tool is.
         loaded.seed()?;
-        (loaded.links, loaded.fault_counters) = loaded.attach()?;
+        (*loaded.links.get_mut(), loaded.fault_counters) = loaded.attach()?;
         Ok(loaded)
     }
 
@@ -224,6 +224,11 @@ impl Program {
             self.fault_counters.iter().for_each(Counter::stop);
         }
         Ok(())
+    }
+
+    /// Removes the kernel hooks, which cost a little even while they are shut.
+    pub fn detach(&self) {
+        self.links.take();
     }
 
     pub fn is_tracing(&self) -> bool {

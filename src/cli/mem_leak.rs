@@ -48,7 +48,7 @@ pub struct MemLeak {
     #[arg(long, value_name = "FILE", help_heading = FILTERS)]
     suppress: Vec<PathBuf>,
     /// Exit with status 3 if more bytes than this are reported
-    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = OUTPUT)]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, conflicts_with = "sample", help_heading = OUTPUT)]
     fail_over: Option<u64>,
     #[command(flatten)]
     stacks: StackArgs,

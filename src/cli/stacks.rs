@@ -23,7 +23,7 @@ pub const FILTERS: &str = "Filters";
 pub const SAVED: &str = "Saved reports";
 
 /// The options that mean nothing without a trace.
-const TRACE_ONLY: [&str; 12] = [
+const TRACE_ONLY: [&str; 18] = [
     "pid",
     "command",
     "words",
@@ -36,6 +36,12 @@ const TRACE_ONLY: [&str; 12] = [
     "max_size",
     "sample",
     "max_overhead",
+    "max_stacks",
+    "max_memory",
+    "buffer_size",
+    "max_processes",
+    "max_threads",
+    "max_files",
 ];
 
 #[derive(Args)]
@@ -93,10 +99,10 @@ pub struct UserArgs {
     #[arg(long, value_name = "KIND:NAME(ARGS)", conflicts_with = "input", help_heading = TARGETS)]
     pub allocator: Vec<Function>,
     /// Also look here for separate debug files
-    #[arg(long, value_name = "DIR", help_heading = OUTPUT)]
+    #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = OUTPUT)]
     debug_dir: Vec<PathBuf>,
     /// The frames of a user stack that are kept
-    #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), help_heading = LIMITS)]
+    #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
     max_depth: u32,
 }
 

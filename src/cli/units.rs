@@ -46,8 +46,10 @@ pub fn period(text: &str) -> Result<Duration, String> {
 
 pub fn percent(text: &str) -> Result<f64, String> {
     let (number, unit) = split(text);
-    let share = number.parse::<f64>().ok().filter(|&share| matches!(unit, "" | "%") && share > 0.0 && share < 100.0);
-    share.map(|share| share / 100.0).ok_or_else(|| "write a percentage between 0 and 100, such as 20%".into())
+    let share = number.parse::<f64>().ok().filter(|&share| unit == "%" && share > 0.0 && share < 100.0);
+    share
+        .map(|share| share / 100.0)
+        .ok_or_else(|| "write a percentage between 0 and 100, with its sign, such as 20%".into())
 }
 
 #[cfg(test)]

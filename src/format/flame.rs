@@ -74,7 +74,7 @@ fn subtitle(report: &Report) -> String {
     if report.lost.events > 0 {
         parts.push(format!("{} events lost", report.lost.events));
     }
-    parts.extend(report.scope.iter().cloned());
+    parts.extend(report.provisos());
     parts.join(", ")
 }
 

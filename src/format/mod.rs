@@ -36,6 +36,7 @@ impl Format {
             (".folded", Self::Folded),
             (".svg", Self::Svg),
             (".pb.gz", Self::Pprof),
+            (".pprof", Self::Pprof),
         ];
         endings.into_iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, format)| format)
     }

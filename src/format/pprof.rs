@@ -148,8 +148,12 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     profile.time_ns =
         start.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()).unwrap_or_default().as_nanos() as u64;
     profile.duration_ns = (report.duration_s * 1e9) as u64;
-    profile.comments =
-        [title(report)].iter().chain(&report.scope).chain(&report.warnings).map(|line| tables.string(line)).collect();
+    profile.comments = [title(report)]
+        .iter()
+        .chain(&report.provisos())
+        .chain(&report.warnings)
+        .map(|line| tables.string(line))
+        .collect();
 
     // Viewers take the first mapping for the program's.
     let mut frames = report.stacks.iter().flat_map(|stack| &stack.frames);

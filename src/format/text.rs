@@ -192,7 +192,7 @@ impl Text<'_> {
     fn closing_facts(&mut self) -> Result<()> {
         let report = self.report;
         self.fact(&format!("{}, over {:.1} s", title(report), report.duration_s))?;
-        report.scope.iter().try_for_each(|scope| self.fact(scope))?;
+        report.provisos().iter().try_for_each(|proviso| self.fact(proviso))?;
         if report.is_partial() && report.tool != "kmalloc-top" {
             let shown = report.shown().of(report.weight());
             self.fact(&format!(

@@ -36,6 +36,7 @@ fn caveats(baseline: &Report, report: &Report) -> Vec<String> {
             .is_partial()
             .then(|| "the baseline was filtered before it was saved, so the stacks it lacks show as new".into()),
         (baseline.lost.events > 0).then(|| format!("the baseline lost {} events", baseline.lost.events)),
+        baseline.stopped_early.then(|| "the baseline was stopped early by --max-overhead".into()),
         scope_warning(baseline, report),
     ];
     all.into_iter().flatten().collect()

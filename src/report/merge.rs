@@ -167,6 +167,8 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.joined_late = all.joined_late.saturating_add(report.joined_late);
         all.duration_s = all.duration_s.max(report.duration_s);
         all.estimated |= report.estimated;
+        all.sample = all.sample.max(report.sample);
+        all.stopped_early |= report.stopped_early;
         all.depth = either(all.depth, report.depth, usize::min);
         all.start_time = either(all.start_time, report.start_time, String::min);
         (all.host, all.target) = (join(all.host, report.host), join(all.target, report.target));

@@ -1,7 +1,7 @@
 //! The report, as JSON holds it. docs/formats.md describes each field.
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
-use crate::text::file_name;
+use crate::text::{file_name, human_bytes};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::sync::Arc;
 
@@ -198,6 +198,10 @@ pub struct Report {
     pub start_time: Option<String>,
     #[serde(default)]
     pub estimated: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped_early: bool,
     #[serde(default)]
     pub total_stacks: u64,
     /// What limits the blocks or calls that the totals cover, in words.
@@ -231,6 +235,14 @@ impl Report {
         } else {
             Weight::Bytes
         })
+    }
+
+    /// What a reader must know before trusting the totals.
+    pub fn provisos(&self) -> Vec<String> {
+        let sampled =
+            self.sample.map(|size| format!("figures are estimates, from one sample in {}", human_bytes(size)));
+        let stopped = self.stopped_early.then(|| "stopped early by --max-overhead".into());
+        self.scope.iter().cloned().chain(sampled).chain(stopped).collect()
     }
 
     pub fn shown(&self) -> Totals {

@@ -66,6 +66,7 @@ struct Runner<'a, C> {
     session: Session<C>,
     output: Output,
     signals: Signals,
+    braked: bool,
 }
 
 /// Returns the exit status.
@@ -83,7 +84,7 @@ pub fn trace<C: Collector>(
     let session = Session::attach(&run.target, run.limits, run.notes.clone(), needs, collector)?;
     target::raise_thread_priority(-10);
 
-    let mut runner = Runner { run, view, session, output, signals };
+    let mut runner = Runner { run, view, session, output, signals, braked: false };
     let status = if run.check { runner.check() } else { runner.work() };
     runner.end_command();
     status
@@ -112,17 +113,32 @@ impl<C: Collector> Runner<'_, C> {
 
         // Whatever goes wrong from here on, what was gathered is still reported.
         let watched = self.watch();
-        // If the tool stops first, the command's end is not its failure.
-        let status =
-            self.session.child.as_ref().and_then(|child| child.status).filter(|_| !self.signals.stop_requested());
+        let mut status = self.command_status();
         if watched.is_err() && status == Some(127) {
             // It never started, so there is nothing to report.
             return watched.map(|()| 127);
         }
-        let stopped = self.session.stop();
-        self.session.child.iter_mut().for_each(Child::terminate);
+        let left = self.run.duration.map(|duration| duration.saturating_sub(self.session.elapsed()));
+        let (since, stopped) = (Instant::now(), self.session.stop());
+        if !self.braked {
+            self.session.child.iter_mut().for_each(Child::terminate);
+        }
         let verdict = self.report(true);
+        if self.braked && status.is_none() && self.session.child.is_some() {
+            // The brake is there to spare the target, so a command goes on to the end that it would have had.
+            self.session.program.detach();
+            self.run.notes.say("the command runs on, untraced");
+            self.await_command(|runner| {
+                runner.signals.stop_requested() || left.is_some_and(|left| since.elapsed() >= left)
+            });
+            status = self.command_status();
+        }
         watched.and(stopped).and(verdict?).map(|()| status.unwrap_or(0))
+    }
+
+    /// If the tool stops first, the command's end is not its failure.
+    fn command_status(&self) -> Option<u8> {
+        self.session.child.as_ref().and_then(|child| child.status).filter(|_| !self.signals.stop_requested())
     }
 
     fn watch(&mut self) -> Result<()> {
@@ -137,6 +153,7 @@ impl<C: Collector> Runner<'_, C> {
             }
             if let Some(reason) = brake.as_mut().and_then(|brake| brake.check(&self.session)) {
                 run.notes.warn(reason);
+                self.braked = true;
                 return Ok(());
             }
             let due = next_report.filter(|&due| now >= due).zip(run.interval);
@@ -172,7 +189,8 @@ impl<C: Collector> Runner<'_, C> {
 
     /// The outer error is a failure to report; the inner is the report's verdict.
     fn report(&mut self, last: bool) -> Result<Result<()>> {
-        let summary = self.session.summary();
+        let mut summary = self.session.summary();
+        summary.stopped_early = self.braked;
         summary.losses.warnings.iter().for_each(|warning| self.run.notes.print_warning(warning));
         self.output.write_rows(&self.view.rows(&mut self.session.collector))?;
         let Finished { render, verdict } = self.view.report(&mut self.session.collector, summary, last)?;
@@ -191,9 +209,13 @@ impl<C: Collector> Runner<'_, C> {
     fn end_command(&mut self) {
         self.session.child.iter_mut().for_each(Child::terminate);
         let deadline = Instant::now() + Duration::from_secs(2);
+        self.await_command(|_| Instant::now() > deadline);
+    }
+
+    fn await_command(&mut self, give_up: impl Fn(&Self) -> bool) {
         loop {
             self.session.let_go();
-            if self.session.child.as_ref().is_none_or(|child| child.status.is_some()) || Instant::now() > deadline {
+            if self.session.child.as_ref().is_none_or(|child| child.status.is_some()) || give_up(self) {
                 return;
             }
             std::thread::park_timeout(TICK);

@@ -79,6 +79,8 @@ pub struct Summary {
     pub start_time: SystemTime,
     pub duration: Duration,
     pub losses: Losses,
+    /// By the brake.
+    pub stopped_early: bool,
     /// Whether any process has matched the selection.
     pub(super) matched: bool,
 }

@@ -305,7 +305,8 @@ impl<C: Collector> Session<C> {
 
     pub fn summary(&self) -> Summary {
         let (target, matched) = (self.target.clone(), self.matched || self.selection == Selection::All);
-        Summary { target, start_time: self.started.1, duration: self.elapsed(), losses: self.losses(), matched }
+        let (start_time, duration, losses) = (self.started.1, self.elapsed(), self.losses());
+        Summary { target, start_time, duration, losses, stopped_early: false, matched }
     }
 }
 

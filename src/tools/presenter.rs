@@ -39,12 +39,15 @@ fn judge(report: &Report, is_partial: bool, bytes: u64, limit: u64) -> Result<()
     if bytes > limit {
         return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
     }
-    match report.lost.events | report.joined_late | u64::from(is_partial) {
-        0 => Ok(()),
-        _ => Err(anyhow!(
-            "events or stacks are missing, so --fail-over cannot vouch for the {bytes} bytes reported; see the warnings"
-        )),
-    }
+    let (cause, cure) = match () {
+        () if report.stopped_early => ("the trace was stopped early", "raise --max-overhead, or leave it out"),
+        () if report.estimated => ("the figures are estimates", "trace without --sample"),
+        () if report.lost.events > 0 || report.joined_late > 0 || is_partial => {
+            ("events or stacks are missing", "see the warnings")
+        }
+        () => return Ok(()),
+    };
+    Err(anyhow!("{cause}, so --fail-over cannot vouch for the {bytes} bytes reported; {cure}"))
 }
 
 /// A collector whose result is a stack report.

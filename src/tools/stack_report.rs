@@ -8,7 +8,6 @@ use crate::report::{Frame, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merg
 use crate::session::Summary;
 use crate::stacks::{RawStack, Recorder, StackIndex};
 use crate::symbols::{Namer, Naming};
-use crate::text::human_bytes;
 use std::collections::BTreeMap;
 
 /// The options that the three stack tools share while tracing.
@@ -38,19 +37,27 @@ impl Tracing {
         }
     }
 
+    /// Reports are compared by these lines, so the sizes are exact.
     fn scope(&self) -> Vec<String> {
         let lines = [
-            (self.min_size > 0).then(|| format!("only sizes of {} or more", human_bytes(self.min_size))),
-            self.max_size.map(|size| format!("only sizes of {} or less", human_bytes(size))),
-            (self.sample > 0)
-                .then(|| format!("figures are estimates, from one sample in {}", human_bytes(self.sample))),
+            (self.min_size > 0).then(|| format!("only sizes of {} bytes or more", self.min_size)),
+            self.max_size.map(|size| format!("only sizes of {size} bytes or less")),
         ];
         lines.into_iter().flatten().collect()
+    }
+
+    /// The options in use that leave allocations out, for a sentence.
+    pub fn narrowing(&self) -> Option<String> {
+        let all =
+            [(self.min_size > 0, "--min-size"), (self.max_size.is_some(), "--max-size"), (self.sample > 0, "--sample")];
+        let used: Vec<_> = all.into_iter().filter_map(|(is_used, name)| is_used.then_some(name)).collect();
+        (!used.is_empty()).then(|| used.join(" and "))
     }
 }
 
 pub struct Reporter {
     template: Report,
+    narrowing: Option<String>,
     namer: Namer,
     notes: Notes,
 }
@@ -76,11 +83,17 @@ impl Reporter {
             source: Some(source.into()),
             host: nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into()),
             estimated: tracing.sample > 0,
+            sample: (tracing.sample > 0).then_some(tracing.sample),
             scope: tracing.scope(),
             ..Report::default()
         };
         template.weight = Some(template.weight());
-        Self { template, namer: Namer::new(&tracing.naming, notes.clone()), notes: notes.clone() }
+        Self {
+            template,
+            narrowing: tracing.narrowing(),
+            namer: Namer::new(&tracing.naming, notes.clone()),
+            notes: notes.clone(),
+        }
     }
 
     /// Each row has its figures filled in. `if_empty` says why there may be none.
@@ -127,6 +140,7 @@ impl Reporter {
             total_stacks: stacks.len() as u64,
             lost: summary.lost(),
             joined_late: summary.losses.late,
+            stopped_early: summary.stopped_early,
             target: Some(summary.target.clone()),
             start_time: Some(humantime::format_rfc3339_seconds(summary.start_time).to_string()),
             warnings: [self.notes.warnings(), summary.losses.warnings.clone()].concat(),
@@ -134,7 +148,8 @@ impl Reporter {
             ..self.template.clone()
         };
         if report.stacks.is_empty() {
-            self.warn(&mut report, summary.why_empty(if_empty));
+            let narrowed = self.narrowing.as_ref().map(|options| format!("{options} left everything out, or else "));
+            self.warn(&mut report, summary.why_empty(&(narrowed.unwrap_or_default() + if_empty)));
         }
         report
     }

@@ -113,8 +113,26 @@ fn sizes_filter_and_samples_estimate() {
         // Six standard deviations.
         let (bytes, count) = report.totals();
         assert!(bytes.abs_diff(3_000_000) < 320_000 && count.abs_diff(30_000) < 3200, "{bytes} {count}");
-        assert_eq!(report["estimated"], true);
+        assert_eq!((&report["estimated"], &report["sample"]), (&true.into(), &1024.into()));
     }
+}
+
+#[test]
+fn what_a_size_limit_or_sampling_hides_is_blamed_on_it() {
+    let run = |options: &str| attached(options, "@heap-glibc family");
+    let report = run(&format!("{CALLS} --min-size 1G")).report();
+    assert!(report.warns("--min-size left everything out"), "{report:?}");
+    assert!(run(&format!("{LEAKS} --growing --sample 1k")).report().warns("less than about 16.0 KiB may be missing"));
+
+    let dir = scratch();
+    let [near, round, sampled] = ["--min-size 1000", "--min-size 1k", "--min-size 1k --sample 2"].map(|options| {
+        let path = path_in(&dir, &options.replace(' ', ""));
+        run(&format!("{LEAKS} {options} -o {path}")).ok();
+        path
+    });
+    let differ =
+        |baseline| sh(&format!("{LEAKS} --input {round} --baseline {baseline}")).report().warns("the same things");
+    assert_eq!([near, sampled].map(differ), [true, false]);
 }
 
 #[test]

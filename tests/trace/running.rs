@@ -80,6 +80,22 @@ fn the_brake_detaches_and_says_why() {
 }
 
 #[test]
+fn a_command_outlives_the_brake_and_the_gate_does_not_pass() {
+    let dir = scratch();
+    let (stop, busy) = (path_in(&dir, "stop"), workload("heap-glibc"));
+    let script = format!("{busy} forever & while [ ! -e {stop} ]; do sleep 1; done; kill $!; exit 7");
+    for (options, status, message) in [("", 7, "detached after"), ("--fail-over 1G", 1, "stopped early")] {
+        let _ = std::fs::remove_file(&stop);
+        let tool = tracer(&format!("mem-leak --max-overhead 2% -f json {options} -- sh -c '{script}'"));
+        let tool = tool.wait_for("runs on, untraced");
+        std::fs::write(&stop, "").unwrap();
+        assert_eq!(tool.finish().fails(status, message).reports()[0]["stopped_early"], true);
+    }
+    let tool = tracer("malloc-stacks --source calls --max-overhead 2% -- @heap-glibc forever");
+    assert!(tool.wait_for("runs on, untraced").interrupt().ok().stdout.contains("# stopped early"));
+}
+
+#[test]
 fn two_tools_on_one_target() {
     let target = Gated::start("@heap-glibc family");
     let tools = ["mem-leak", "mem-leak", "malloc-stacks --source calls"]

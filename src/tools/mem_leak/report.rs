@@ -10,6 +10,8 @@ use anyhow::Result;
 /// Kernel objects that are known to be freed in bulk, by a function in their stack.
 const FREED_IN_BULK: [&str; 4] = ["skb", "mas_", "mt_", "io_alloc_req"];
 
+const SAMPLES_FOR_A_TREND: u64 = 16;
+
 impl Gather for MemLeak {
     fn gather(&mut self, summary: &Summary) -> Result<Report> {
         let (options, mut live) = (&self.options, Vec::new());
@@ -40,8 +42,8 @@ impl Gather for MemLeak {
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
 
         let unexplained = processes.iter().filter_map(|process| self.unexplained(process)).take(3);
-        let warnings: Vec<String> =
-            unexplained.chain(options.kernel.then(|| self.unseen_frees(&mut report)).flatten()).collect();
+        let unseen = options.kernel.then(|| self.unseen_frees(&mut report)).flatten();
+        let warnings: Vec<String> = unexplained.chain(unseen).chain(self.unseen_growth()).collect();
         warnings.into_iter().for_each(|warning| self.reporter.warn(&mut report, warning));
         report.processes = processes;
         Ok(report)
@@ -67,13 +69,26 @@ impl MemLeak {
         } else {
             format!(", or `mem-leak --mmap {target}` for its own mappings")
         };
+        let narrowed = self.options.tracing.narrowing().map(|options| format!("trace without {options}, or "));
         Some(format!(
-            "{} ({pid}) grew by {}, of which tracked blocks explain only {}; run `malloc-stacks --source faults {target}` \
+            "{} ({pid}) grew by {}, of which tracked blocks explain only {}; {}run `malloc-stacks --source faults {target}` \
              to see who touches the rest{mappings}",
             process.comm,
             human_bytes(growth),
             human_bytes(process.tracked_bytes),
+            narrowed.unwrap_or_default(),
         ))
+    }
+
+    fn unseen_growth(&self) -> Option<String> {
+        let sample = self.options.tracing.sample;
+        (self.options.growing && sample > 1).then(|| {
+            format!(
+                "with --sample, a stack that grew by less than about {} may be missing, or may not seem steady; \
+                 lower it, or trace for longer",
+                human_bytes(SAMPLES_FOR_A_TREND * sample)
+            )
+        })
     }
 
     fn unseen_frees(&self, report: &mut Report) -> Option<String> {
