@@ -60,6 +60,8 @@ static __always_inline void walk_from_entry(struct walk *walk, struct pt_regs *c
 	start_at(walk, hit->process, instruction_pointer(ctx) - hit->site->entry_distance,
 		 return_slot(ctx, hit->site), STACK_ENTRY);
 	hash_stack(walk);
+	if (!walk->first_return && walk->end == END_UNREADABLE)
+		count(LOST_CALLER, 1);
 }
 
 /* Makes this the call that later probes may be part of. `walked` saves a read. */

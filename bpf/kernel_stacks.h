@@ -6,8 +6,6 @@
 #include "memo.h"
 #include "stacks.h"
 
-#define KERNEL_DEPTH 127
-
 /* Under a tracepoint: the program, and the function that ran it, which has several places to do so. */
 #define OWN_FRAMES 2
 
@@ -224,8 +222,6 @@ static __always_inline u32 kernel_stack_id(void *ctx, u32 slot, u64 caller, cons
 		return id;
 	if (gate.stacks_full)
 		return overflow(weight);
-	stack->record = (struct stack_record){ .key = key };
-	if (!stack->depth || stack->depth == KERNEL_DEPTH)
-		stack->record.end = stack->depth ? END_TOO_DEEP : END_UNREADABLE;
+	stack->record = (struct stack_record){ .key = key, .end = stack->depth ? END_COMPLETE : END_UNREADABLE };
 	return send_with_kernel_frames(stack, weight);
 }

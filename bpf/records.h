@@ -48,6 +48,7 @@ enum counter {
 	LOST_FILE,
 	LOST_RESULT,
 	LOST_FAULT_START,
+	LOST_CALLER,
 	LOST_AUDIT,
 	COUNTER_END,
 };
@@ -225,6 +226,8 @@ struct frame {
 
 enum frame_flag { FRAME_EXACT = 1u << 31 };
 
+enum kernel_limit { KERNEL_DEPTH = 127 };
+
 #define CHUNK_FRAMES 32
 
 struct frames_record {
@@ -331,6 +334,7 @@ EXPORT(enum, stack_end);
 EXPORT(enum, stack_flag);
 EXPORT(enum, stack_id);
 EXPORT(enum, frame_flag);
+EXPORT(enum, kernel_limit);
 EXPORT(enum, role);
 EXPORT(enum, site_register);
 EXPORT(enum, block_event);

@@ -105,12 +105,16 @@ static __always_inline void join(struct task_struct *task, u32 state)
 {
 	struct process *process = find_process(BPF_CORE_READ(task, tgid));
 
-	if (!process)
+	if (!process) {
 		process = add_process(task, 0, state);
-	else if (process->state == PROCESS_LEFT)
+	} else if (process->state == PROCESS_LEFT) {
+		/* Nobody watched its code while it was away. */
+		process->code_pages = BPF_CORE_READ(task, mm, exec_vm);
+		process->epoch = new_id();
 		process->state = state;
-	else
+	} else {
 		return;
+	}
 	if (process && state == PROCESS_TRACED)
 		announce(process, CHANGE_JOIN, 0, 0);
 }

@@ -21,6 +21,37 @@ fn hidden_kernel_symbols_give_addresses_and_the_reason() {
 }
 
 #[test]
+fn kernel_stacks_that_a_sysctl_cuts_are_marked() {
+    // The setting is locked until the programs of earlier tests are freed.
+    let set_depth = |frames: &str| {
+        assert!(in_guest(), "this test changes a sysctl; run it with scripts/test-guests");
+        until("the depth is set", || std::fs::write("/proc/sys/kernel/perf_event_max_stack", frames).is_ok());
+    };
+    set_depth("6");
+    let outcomes =
+        ["kmalloc-top", "malloc-stacks"].map(|tool| attached(&format!("{tool} -f json"), "@pages-glibc gains"));
+    set_depth("127");
+    for report in outcomes.map(Outcome::report) {
+        assert!(report.totals().1 > 0 && report.percent_complete() == 0.0, "{report:?}");
+    }
+}
+
+#[test]
+fn a_cpu_that_comes_online_is_warned_of() {
+    assert!(in_guest(), "this test takes a CPU offline; run it with scripts/test-guests");
+    let switch = |state| std::fs::write("/sys/devices/system/cpu/cpu1/online", state).unwrap();
+    let target = Gated::start("@pages-glibc gains");
+    let start = |tool| tracer(&format!("{tool} -p {}", target.pid()));
+    let before = start("pfaults");
+    switch("0");
+    let during = start("malloc-stacks --source faults");
+    switch("1");
+    let after = start("pfaults");
+    let warned = [before, during, after].map(|tool| tool.interrupt().ok().stderr.contains("1 CPUs came online"));
+    assert_eq!(warned, [true, true, false]);
+}
+
+#[test]
 fn dropped_caches_are_charged_to_whoever_drops_them() {
     let dir = scratch();
     std::fs::read(cold_file(&dir, "cached", 2000)).unwrap();

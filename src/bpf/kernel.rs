@@ -107,3 +107,9 @@ fn check_capabilities() -> Result<()> {
     );
     Ok(())
 }
+
+/// The frames at which a kernel stack is cut. The kernel lets nobody change that while a program is loaded.
+pub fn kernel_depth() -> usize {
+    let setting = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_stack").unwrap_or_default();
+    setting.trim().parse().unwrap_or(usize::MAX).min(super::types::kernel_limit::KERNEL_DEPTH.0 as usize)
+}

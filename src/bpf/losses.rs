@@ -36,6 +36,12 @@ impl Losses {
             (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
             (
                 Stacks,
+                counter::LOST_CALLER,
+                "allocator calls came while the kernel was moving their stack; they have no caller, and a call \
+                 that the allocator made for one of them may count as the program's; no option prevents this",
+            ),
+            (
+                Stacks,
                 counter::LOST_AUDIT,
                 "kernel stacks failed a spot check, so a few hundred events may be under the wrong stack; \
                  every later one was unwound in full; please report this, with the kernel's version",
@@ -48,6 +54,9 @@ impl Losses {
         ] {
             losses.add(kind, program.count(which), what);
         }
+        let what =
+            "CPUs came online or went offline, and any number of page faults on them may be missing; trace again";
+        losses.add(Events, program.fault_counters.blind_cpus(), what);
         let why =
             "were skipped by the kernel, which does not run a program twice at once on a CPU; no option prevents this";
         let (events, notices) = program.skipped();

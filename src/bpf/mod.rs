@@ -8,7 +8,7 @@ mod program;
 mod record;
 mod ring;
 
-pub use kernel::{Kernel, Uprobes};
+pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use losses::{Loss, Losses};
 pub use map::Map;
 pub use program::{Program, Setup, Skeleton};

@@ -2,40 +2,82 @@
 
 use anyhow::{Context, Result};
 use libbpf_rs::libbpf_sys::{self, perf_event_attr};
+use std::cell::Cell;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 pub const MINOR_FAULTS: u32 = libbpf_sys::PERF_COUNT_SW_PAGE_FAULTS_MIN;
 pub const MAJOR_FAULTS: u32 = libbpf_sys::PERF_COUNT_SW_PAGE_FAULTS_MAJ;
+const KINDS: u64 = 2;
 
 const ENABLE: libc::Ioctl = 0x2400;
 const DISABLE: libc::Ioctl = 0x2401;
 const SET_BPF: libc::Ioctl = 0x4004_2408;
 
-pub struct Counter(File);
+/// A tool's counters, if it has any: one of each kind on each CPU that was online at the start.
+#[derive(Default)]
+pub struct FaultCounters {
+    counters: Vec<Counter>,
+    /// Set when they are stopped, after which all look dead.
+    blind_at_end: Cell<Option<u64>>,
+}
 
-impl Counter {
-    /// Runs `program` on every event, with one counter for each CPU that is online.
-    pub fn on_each_cpu(event: u32, program: i32) -> Result<Vec<Self>> {
-        let mut counters = Vec::new();
+impl FaultCounters {
+    /// Runs `program` on every event of this kind.
+    pub fn add(&mut self, event: u32, program: i32) -> Result<()> {
         for cpu in 0..libbpf_rs::num_possible_cpus()? {
-            match Self::open(event, cpu, program) {
+            match Counter::open(event, cpu, program) {
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
-                counter => counters.push(counter.context(
+                counter => self.counters.push(counter.context(
                     "cannot open the page fault counters; if kernel.perf_event_paranoid is above 2, that needs CAP_SYS_ADMIN",
                 )?),
             }
         }
-        Ok(counters)
+        Ok(())
     }
 
+    pub fn stop(&self) {
+        self.blind_at_end.set(Some(self.blind_cpus()));
+        for counter in &self.counters {
+            let _ = counter.control(DISABLE, 0);
+        }
+    }
+
+    /// Counts even the events for which the kernel skipped the program, but none whose program may be about to run.
+    pub fn events(&self) -> u64 {
+        let under_way = if self.blind_at_end.get().is_none() { self.counters.len() as u64 } else { 0 };
+        self.counters.iter().map(|counter| counter.read().events).sum::<u64>().saturating_sub(under_way)
+    }
+
+    /// CPUs with no counter that works. One that goes offline, as most do in a suspend, loses its counters for good.
+    pub fn blind_cpus(&self) -> u64 {
+        let count = || {
+            let is_dead = |counter: &&Counter| counter.read().enabled_ns == counter.read().enabled_ns;
+            let dead = self.counters.iter().filter(is_dead).count() as u64 / KINDS;
+            // SAFETY: no pointers.
+            let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(0) as u64;
+            dead + online.saturating_sub(self.counters.len() as u64 / KINDS)
+        };
+        if self.counters.is_empty() { 0 } else { self.blind_at_end.get().unwrap_or_else(count) }
+    }
+}
+
+struct Counter(File);
+
+struct Reading {
+    events: u64,
+    enabled_ns: u64,
+}
+
+impl Counter {
     fn open(event: u32, cpu: usize, program: i32) -> std::io::Result<Self> {
         let mut attr = perf_event_attr {
             type_: libbpf_sys::PERF_TYPE_SOFTWARE,
             size: size_of::<perf_event_attr>() as u32,
             config: event.into(),
             sample_type: libbpf_sys::PERF_SAMPLE_ADDR.into(),
+            read_format: libbpf_sys::PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
             ..Default::default()
         };
         attr.__bindgen_anon_1.sample_period = 1;
@@ -56,13 +98,10 @@ impl Counter {
         nix::errno::Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument) })
     }
 
-    pub fn stop(&self) {
-        let _ = self.control(DISABLE, 0);
-    }
-
-    /// Counts even the events for which the kernel skipped the program.
-    pub fn events(&self) -> u64 {
-        let mut count = [0; 8];
-        (&self.0).read_exact(&mut count).map_or(0, |()| u64::from_ne_bytes(count))
+    fn read(&self) -> Reading {
+        let mut words = [[0; 8]; 2];
+        let _ = (&self.0).read_exact(words.as_flattened_mut());
+        let [events, enabled_ns] = words.map(u64::from_ne_bytes);
+        Reading { events, enabled_ns }
     }
 }

@@ -1,6 +1,6 @@
 //! Loads a tool's skeleton with the programs that this run needs, and attaches its kernel hooks.
 
-use super::perf::{self, Counter};
+use super::perf::{self, FaultCounters};
 use super::types::{counter, counters, gate, settings};
 use super::{Kernel, Map, Uprobes, bytes_of};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -46,7 +46,7 @@ impl Setup {
 
 pub struct Program {
     links: Cell<Vec<Link>>,
-    fault_counters: Vec<Counter>,
+    pub(super) fault_counters: FaultCounters,
     gate: Cell<gate>,
     gate_map: Map<u32, gate>,
     counters: Map<u32, counters>,
@@ -143,7 +143,7 @@ impl Program {
         }?;
         let mut loaded = Self {
             links: Cell::default(),
-            fault_counters: Vec::new(),
+            fault_counters: FaultCounters::default(),
             gate: Cell::default(),
             gate_map: find_map(&*skeleton, ".data.gate")?,
             counters: find_map(&*skeleton, "counters")?,
@@ -156,8 +156,8 @@ impl Program {
         Ok(loaded)
     }
 
-    fn attach(&self) -> Result<(Vec<Link>, Vec<Counter>)> {
-        let (mut links, mut counters) = (Vec::new(), Vec::new());
+    fn attach(&self) -> Result<(Vec<Link>, FaultCounters)> {
+        let (mut links, mut counters) = (Vec::new(), FaultCounters::default());
         for program in self.programs() {
             let section = program.section().to_string_lossy();
             if ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind)) {
@@ -165,7 +165,7 @@ impl Program {
             } else if section == "perf_event" {
                 for (event, not_for) in [(perf::MINOR_FAULTS, "on_major"), (perf::MAJOR_FAULTS, "on_minor")] {
                     if program.name() != not_for {
-                        counters.extend(Counter::on_each_cpu(event, program.as_fd().as_raw_fd())?);
+                        counters.add(event, program.as_fd().as_raw_fd())?;
                     }
                 }
             }
@@ -221,7 +221,7 @@ impl Program {
     pub fn set_tracing(&self, on: bool) -> Result<()> {
         self.set_gate(gate { tracing: on.into(), ..self.gate.get() })?;
         if !on {
-            self.fault_counters.iter().for_each(Counter::stop);
+            self.fault_counters.stop();
         }
         Ok(())
     }
@@ -254,11 +254,7 @@ impl Program {
     /// Page faults whose end the kernel kept from us, as it does while any process is using a BPF map on that CPU.
     fn skipped_faults(&self) -> u64 {
         // The counters are read first, so a fault in between can only lower the difference.
-        let faults: u64 = self.fault_counters.iter().map(Counter::events).sum();
-        let mut skipped = faults.saturating_sub(self.count(counter::COUNT_PERF_RUNS));
-        if self.is_tracing() {
-            skipped = skipped.saturating_sub(self.fault_counters.len() as u64);
-        }
+        let skipped = self.fault_counters.events().saturating_sub(self.count(counter::COUNT_PERF_RUNS));
         if self.program("on_user_fault").is_err() {
             return skipped;
         }

@@ -4,7 +4,7 @@ use super::allocators::Allocators;
 use super::space::Roots;
 use super::{Objects, RawStack, Space, Store};
 use crate::bpf::types::{change as Change, file_id, frame, process_record, stack_end, stack_flag, stack_record};
-use crate::bpf::{Loss, Losses, Program, Record};
+use crate::bpf::{Loss, Losses, Program, Record, kernel_depth};
 use crate::notes::Notes;
 use crate::probes::Policy;
 use crate::session::{Context, Pause};
@@ -43,6 +43,7 @@ pub struct Recorder {
     program: Rc<Program>,
     notes: Notes,
     max_depth: usize,
+    kernel_depth: usize,
     ended: bool,
 }
 
@@ -60,6 +61,7 @@ impl Recorder {
             program: context.program.clone(),
             notes: context.notes.clone(),
             max_depth: context.limits.depth as usize,
+            kernel_depth: kernel_depth(),
             ended: false,
         })
     }
@@ -126,6 +128,9 @@ impl Recorder {
             let start = (record.cursor, record.flags & stack_flag::STACK_EXACT.0 != 0);
             end = replay(&copy, start, &mut frames, self.max_depth, code_at);
         }
+        if kernel.len() >= self.kernel_depth.max(1) {
+            end = stack_end::END_TOO_DEEP;
+        }
         let at_entry = record.flags & stack_flag::STACK_ENTRY.0 != 0;
         Some(RawStack { space, kernel: kernel.into(), user: frames.into(), end, at_entry })
     }
@@ -168,7 +173,10 @@ impl Recorder {
             }
             _ => {
                 if self.live.get(&pid).is_some_and(|live| live.serial == process.serial) {
-                    self.live.remove(&pid);
+                    // If it has only left the selection, it will need its probes again when it comes back.
+                    if let Some(live) = self.live.remove(&pid).filter(|live| live.space.pid == pid) {
+                        live.space.scanned.borrow_mut().clear();
+                    }
                     self.changed.remove(&pid);
                     self.allocators.iter_mut().for_each(|allocators| allocators.forget(pid, process.serial));
                 }

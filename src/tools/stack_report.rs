@@ -65,7 +65,9 @@ pub struct Reporter {
 fn cause(end: stack_end) -> &'static str {
     match end {
         stack_end::END_COMPLETE => "are complete",
-        stack_end::END_TOO_DEEP => "are deeper than --max-depth (or, in the kernel, 127)",
+        stack_end::END_TOO_DEEP => {
+            "are deeper than --max-depth (or, in the kernel, 127 or kernel.perf_event_max_stack)"
+        }
         stack_end::END_NO_RULE => "end in code with neither unwind rules nor a frame pointer",
         stack_end::END_UNSUPPORTED_RULE => "end at a rule that cannot be followed, or in an unreadable file",
         stack_end::END_UNREADABLE => "end where the stack could not be read",

@@ -118,11 +118,39 @@ fn by_a_name_that_a_process_gives_itself() {
     assert_eq!(tool.interrupt().report().of_size(42)["comm"], name);
 }
 
+/// A new cgroup, with one called `inner` inside it.
+fn cgroup(name: &str) -> String {
+    let mount = procfs::mounts().unwrap().into_iter().find(|mount| mount.fs_vfstype == "cgroup2").unwrap().fs_file;
+    let group = format!("{mount}/memtap-{name}-{}", std::process::id());
+    std::fs::create_dir_all(format!("{group}/inner")).unwrap();
+    group
+}
+
+#[test]
+fn a_process_that_comes_back_may_have_other_code() {
+    let group = cgroup("return");
+    let mut target = Gated::start("@frames-glibc plugins_in_steps @plugin-a.so from_a @plugin-b.so from_b");
+    let pid = target.pid();
+    let enter = |path| std::fs::write(format!("{group}/{path}/cgroup.procs"), pid.to_string()).unwrap();
+    target.advance();
+    enter("inner");
+    let tool = tracer(&format!("{LEAKS} --cgroup {group}/inner"));
+    target.advance();
+    enter(".");
+    until("the probes are gone", || crate::harm::patched_bytes(pid) == 0);
+    target.advance();
+    enter("inner");
+    await_probes(pid);
+    target.finish();
+    let outcome = tool.interrupt();
+    [format!("{group}/inner"), group].iter().try_for_each(std::fs::remove_dir).unwrap();
+    let report = outcome.report();
+    assert_eq!((report.under("from_a"), report.under("from_b")), ((111, 1), (222, 1)));
+}
+
 #[test]
 fn by_cgroup_subtree() {
-    let mount = procfs::mounts().unwrap().into_iter().find(|mount| mount.fs_vfstype == "cgroup2").unwrap().fs_file;
-    let group = format!("{mount}/memtap-test-{}", std::process::id());
-    std::fs::create_dir_all(format!("{group}/inner")).unwrap();
+    let group = cgroup("subtree");
     let [before, after, outside] = [0, 1, 2].map(|_| Gated::start("@family-glibc reborn"));
     let enter =
         |target: &Gated| std::fs::write(format!("{group}/inner/cgroup.procs"), target.pid().to_string()).unwrap();

@@ -15,6 +15,15 @@ fn through_libc_with_no_frame_pointers() {
 }
 
 #[test]
+fn a_call_whose_stack_cannot_be_read_is_kept_and_warned_of() {
+    for tool in ["mem-leak", "malloc-stacks --source calls"] {
+        let report = attached(&format!("{tool} -f json"), "@frames-glibc paged_out").report();
+        assert_eq!((report.totals(), &report.of_size(66)["complete"]), ((66, 1), &false.into()));
+        assert!(report.warns("1 allocator calls came while the kernel was moving their stack"), "{report:?}");
+    }
+}
+
+#[test]
 fn alloca_realignment_and_a_huge_frame() {
     for program in ["frames-glibc", "frames-debug-frame"] {
         let expected = ["malloc", "leaf", "with_alloca", "realigned", "huge_frame", "awkward", "main"];

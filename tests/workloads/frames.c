@@ -112,6 +112,19 @@ FRAME void plugins(void)
 		dlclose(open_plugin(*path));
 }
 
+/* Each is called twice: as it loads, and after a step. */
+FRAME void plugins_in_steps(void)
+{
+	for (char **path = args; *path; path += 2) {
+		void *library = open_plugin(path[0]);
+
+		step();
+		((void (*)(void))dlsym(library, path[1]))();
+		step();
+		dlclose(library);
+	}
+}
+
 FRAME void late_allocator(void)
 {
 	void *(*allocate)(size_t) = dlsym(open_plugin("libmimalloc.so.2"), "mi_malloc");
@@ -133,5 +146,19 @@ FRAME void jit(void)
 	NO_TAIL();
 }
 
+/* Enters malloc with a return address that is in no page table, as it is while the kernel moves a page. */
+FRAME void paged_out(void)
+{
+	char *stack = mmap(NULL, 16 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	register void *(*allocate)(size_t) __asm__("r12") = malloc;
+	long number = SYS_madvise, length = 16 * PAGE, advice = MADV_DONTNEED;
+
+	__asm__ volatile("mov %%rsp, %%rbx; lea -8(%%rdi,%%rsi), %%rsp; lea 1f(%%rip), %%rcx; mov %%rcx, (%%rsp);"
+			 "syscall; mov $66, %%edi; jmp *%%r12; 1: mov %%rbx, %%rsp"
+			 : "+a"(number), "+D"(stack), "+S"(length), "+d"(advice)
+			 : "r"(allocate)
+			 : "rbx", "rcx", "r8", "r9", "r10", "r11", "memory");
+}
+
 SCENARIOS(S(inlining), S(awkward), S(deep), S(signalled), S(interrupted), S(in_vdso), S(plugins), S(late_allocator),
-	  S(jit), S(twins), S(stretched))
+	  S(jit), S(twins), S(stretched), S(paged_out), S(plugins_in_steps))
