@@ -237,9 +237,13 @@ fn suppression_files_as_people_save_them() {
 /// A release must open every report that an earlier one saved, and lose nothing of it.
 #[test]
 fn saved_reports_of_schema_1_open_whole() {
-    for (tool, name) in
-        [("malloc-stacks", ""), ("kmalloc-top", ""), ("mem-leak", ""), ("mem-leak", "-unreachable-growing")]
-    {
+    for (tool, name) in [
+        ("malloc-stacks", ""),
+        ("malloc-stacks", "-sampled-braked"),
+        ("kmalloc-top", ""),
+        ("mem-leak", ""),
+        ("mem-leak", "-unreachable-growing"),
+    ] {
         let path = format!("{FIXTURES}/schema-1/{tool}{name}.json");
         let saved = Report::parse(&std::fs::read_to_string(&path).unwrap());
         assert!(!saved.stacks().is_empty());

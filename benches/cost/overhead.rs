@@ -172,7 +172,8 @@ pub fn faults() {
         let work = |faults: u64| format!("@load-glibc touch {threads} {faults}");
         let pfaults = || {
             let check = |tool: Running| {
-                assert!(!tool.interrupt().ok().stderr.contains("warning") && lines() > threads * 2 * PAIRS)
+                let stderr = tool.interrupt().ok().stderr;
+                assert!(!stderr.contains("warning") && lines() > threads * 2 * PAIRS, "{} rows: {stderr}", lines())
             };
             timed(&work(2 * PAIRS), |pid| tracer(&format!("pfaults -o {log} -p {pid}")), check)
         };
