@@ -14,7 +14,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     for name in PROGRAMS {
         SkeletonBuilder::new()
             .source(format!("bpf/{name}.bpf.c"))
-            .clang_args([&format!("-Ivmlinux/{arch}"), "-Wall", "-Werror", "-mcpu=v3"])
+            .clang_args([
+                &format!("-Ivmlinux/{arch}"),
+                &format!("-Ibpf/arch/{arch}"),
+                "-Ibpf",
+                "-Wall",
+                "-Werror",
+                "-mcpu=v3",
+            ])
             .build_and_generate(out.join(format!("{name}.skel.rs")))
             .map_err(|error| {
                 eprintln!("{error:#}");

@@ -9,7 +9,7 @@
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-#define PAGE_SHIFT 12
+#define PAGE_SHIFT settings.page_shift
 #define PAGE_SIZE (1ull << PAGE_SHIFT)
 
 #define MAP(name, kind, key_type, value_type, entries, flags) \

@@ -122,13 +122,17 @@ static __always_inline void sight_mapping(struct sighting *seen, const struct ma
 	seen->pid = pid;
 }
 
-/* Code is known by its content: a file that is rewritten is another file. */
+/*
+ * Code is known by its content: a file that is rewritten is another file. User space makes the
+ * same key from stat(2), so it has only what the two agree on. Under overlayfs and btrfs, stat
+ * gives another device, and may alter the top half of the inode's number.
+ */
 static __always_inline void key_by_content(struct sighting *seen)
 {
 	struct inode *inode = (void *)seen->inode;
 
 	seen->key.size = BPF_CORE_READ(inode, i_size);
-	seen->key.inode = BPF_CORE_READ(inode, i_ino);
+	seen->key.inode = (u32)BPF_CORE_READ(inode, i_ino);
 	read_mtime(inode, &seen->key);
 }
 
@@ -137,8 +141,7 @@ static __always_inline void key_by_inode(struct sighting *seen)
 {
 	struct inode *inode = (void *)seen->inode;
 
-	seen->key.size = BPF_CORE_READ(inode, i_ino);
-	seen->key.mtime = BPF_CORE_READ(inode, i_generation);
-	seen->key.mtime_nsec = 0;
-	seen->key.inode = BPF_CORE_READ(inode, i_sb, s_dev);
+	seen->key.inode = BPF_CORE_READ(inode, i_ino);
+	seen->key.generation = BPF_CORE_READ(inode, i_generation);
+	seen->key.device = BPF_CORE_READ(inode, i_sb, s_dev);
 }

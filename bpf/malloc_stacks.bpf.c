@@ -31,30 +31,30 @@ static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process 
 
 /* --source syscalls */
 
-struct tally {
+struct writable {
 	u64 address, end, bytes;
 	bool files_too;
 };
 
-static long tally_mapping(u32 index, struct tally *tally)
+static long add_if_writable(u32 index, struct writable *sum)
 {
 	struct mapping mapping = {};
-	bool mapped = mapping_or_gap(tally->address, &mapping);
-	u64 end = mapping.end > tally->address && mapping.end < tally->end ? mapping.end : tally->end;
+	bool mapped = mapping_or_gap(sum->address, &mapping);
+	u64 end = mapping.end > sum->address && mapping.end < sum->end ? mapping.end : sum->end;
 
-	if (mapped && mapping.flags & VM_WRITE && (tally->files_too || is_anonymous(&mapping)))
-		tally->bytes += end - tally->address;
-	tally->address = end;
-	return end == tally->end;
+	if (mapped && mapping.flags & VM_WRITE && (sum->files_too || is_anonymous(&mapping)))
+		sum->bytes += end - sum->address;
+	sum->address = end;
+	return end == sum->end;
 }
 
 __noinline u64 writable_bytes(u64 start, u64 length, u32 files_too)
 {
-	struct tally tally = { start, start + page_round_up(length), 0, files_too };
+	struct writable sum = { start, start + page_round_up(length), 0, files_too };
 
-	if (tally.end > start)
-		bpf_loop(1 << 17, tally_mapping, &tally, 0);
-	return tally.bytes;
+	if (sum.end > start)
+		bpf_loop(1 << 17, add_if_writable, &sum, 0);
+	return sum.bytes;
 }
 
 #define NOT_COUNTED -1ull
@@ -98,8 +98,10 @@ int BPF_PROG(on_lock, struct mm_struct *mm)
 	if (call.number == SYS_mremap && !(find_mapping(call.arg[0], &mapping) && is_anonymous(&mapping)))
 		before = NOT_COUNTED;
 	thread = current_thread();
-	if (thread)
-		thread->before = before + 1;	/* so that 0, as in a new thread, means none */
+	if (thread) {
+		thread->before_lock.bytes = before;
+		thread->before_lock.is_set = before != NOT_COUNTED;
+	}
 	return 0;
 }
 
@@ -111,10 +113,10 @@ int BPF_PROG(on_unlock, struct mm_struct *mm)
 	struct syscall call;
 	u64 before, after;
 
-	if (!thread || !thread->before || mm != bpf_get_current_task_btf()->mm)
+	if (!thread || !thread->before_lock.is_set || mm != bpf_get_current_task_btf()->mm)
 		return 0;
-	before = thread->before - 1;
-	thread->before = 0;
+	before = thread->before_lock.bytes;
+	thread->before_lock.is_set = false;
 	current_syscall(&call);
 	after = measure(&call, mm);
 	if (after != NOT_COUNTED && after > before)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
- * mem-leak: sends every allocation and release to user space, which keeps the books.
+ * mem-leak: sends every allocation and release to user space, which keeps the table of blocks.
  * A release is sent before it happens and an allocation after, so the ring's order is
  * the order in which an address changes hands.
  */
@@ -238,6 +238,16 @@ int on_session(struct pt_regs *ctx)
 
 /* Mappings */
 
+static __always_inline void send_range(enum range_event event, u32 space, u64 address, u64 size, u32 stack,
+				       bool in_allocator)
+{
+	struct range_record record = {
+		RECORD_RANGE, event, in_allocator, space, address, size, stack, bpf_get_current_pid_tgid(),
+	};
+
+	send(&record, sizeof(record));
+}
+
 SEC("?tp_btf/mmap_lock_acquire_returned")
 int BPF_PROG(on_lock, struct mm_struct *mm)
 {
@@ -249,9 +259,9 @@ int BPF_PROG(on_lock, struct mm_struct *mm)
 		return 0;
 	current_syscall(&call);
 	if (call.number == SYS_munmap || call.number == SYS_mremap)
-		send_block(RANGE_LEAVING, process->space, call.arg[0], page_round_up(call.arg[1]), 0, 0);
+		send_range(RANGE_LEAVING, process->space, call.arg[0], page_round_up(call.arg[1]), 0, 0);
 	else if (call.number == SYS_brk && (thread = current_thread()))
-		thread->before = mm->brk;
+		thread->old_break = mm->brk;
 	return 0;
 }
 
@@ -261,7 +271,7 @@ int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
 	const u64 MREMAP_DONTUNMAP = 4;
 	bool failed = (u64)result >= -4095ull;
 	struct weight weight = { 1 };
-	enum block_event event = RANGE_MAPPED;
+	enum range_event event = RANGE_MAPPED;
 	struct process *process;
 	struct thread *thread;
 	struct syscall call;
@@ -277,7 +287,7 @@ int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
 	size = page_round_up(call.arg[1]);
 
 	if (call.number == SYS_munmap || (call.number == SYS_mremap && failed)) {
-		send_block(failed ? RANGE_KEPT : RANGE_LEFT, process->space, call.arg[0], size, 0, 0);
+		send_range(failed ? RANGE_KEPT : RANGE_LEFT, process->space, call.arg[0], size, 0, 0);
 		return 0;
 	}
 	if (failed)
@@ -286,19 +296,19 @@ int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
 		event = call.arg[3] & MREMAP_DONTUNMAP ? RANGE_COPIED : RANGE_MOVED;
 		size = page_round_up(call.arg[2]);
 	} else if (call.number == SYS_brk) {
-		if (!thread->before || (u64)result <= thread->before)
+		if (!thread->old_break || (u64)result <= thread->old_break)
 			return 0;
-		start = thread->before;
+		start = thread->old_break;
 		size = result - start;
 		event = RANGE_BREAK;
-		thread->before = 0;
+		thread->old_break = 0;
 	} else if (!(call.arg[3] & MAP_ANONYMOUS)) {
-		send_block(RANGE_REPLACED, process->space, start, size, 0, 0);
+		send_range(RANGE_REPLACED, process->space, start, size, 0, 0);
 		return 0;
 	}
 	walk_from_kernel(&thread->walk, process);
 	nested = thread->walk.flags & STACK_NESTED;
-	send_block(event, process->space, start, size, user_stack_id(process, &thread->walk, &weight), nested);
+	send_range(event, process->space, start, size, user_stack_id(process, &thread->walk, &weight), nested);
 	return 0;
 }
 

@@ -2,7 +2,7 @@
 /* Every type that crosses between BPF and Rust. Rust takes them from the skeleton. */
 #pragma once
 
-#include "vmlinux.h"
+#include "rule.h"
 
 enum selection { SELECT_ALL, SELECT_PIDS, SELECT_TREES, SELECT_NAME, SELECT_CGROUP };
 
@@ -17,11 +17,12 @@ struct settings {
 	u32 selection;
 	u32 max_depth;
 	u32 name_length;
+	u32 page_shift;
 	u8 count_in_kernel;	/* add weights to the stack table; no record per event */
 	u8 major_only, mappings, events_as_one, by_file;
 	u8 lock_has_path;	/* see compat.h */
-	u8 has_seats;		/* see threads.h */
-	u8 reserved[5];
+	u8 has_thread_array;	/* see threads.h */
+	u8 reserved[1];
 	u8 name[256];
 };
 
@@ -59,8 +60,10 @@ enum record_kind {
 	RECORD_CODE,
 	RECORD_FRAMES,
 	RECORD_BYTES,
+	RECORD_REGISTERS,
 	RECORD_STACK,
 	RECORD_BLOCK,
+	RECORD_RANGE,
 	RECORD_FAULT,
 };
 
@@ -94,11 +97,11 @@ struct process {
 };
 
 enum change {
-	CHANGE_JOIN,		/* detail: 0 */
-	CHANGE_FORK,		/* detail: the parent's space */
-	CHANGE_EXEC,		/* detail: the space given up; tid: the calling thread, if not the first */
+	CHANGE_JOIN,
+	CHANGE_FORK,
+	CHANGE_EXEC,
 	CHANGE_RENAME,
-	CHANGE_CODE_MAPPED,	/* detail: whether the thread is about to stop for us */
+	CHANGE_CODE_MAPPED,
 	CHANGE_THREAD_EXIT,	/* while others go on */
 	CHANGE_EXIT,
 	CHANGE_LEAVE,
@@ -106,8 +109,11 @@ enum change {
 };
 
 struct process_record {
-	u32 kind, change, tid, reserved;
-	u64 detail;
+	u32 kind, change;
+	u32 old_space;		/* of a fork, the parent's; of an exec, the one given up */
+	u32 exited_tid;		/* of CHANGE_THREAD_EXIT */
+	u32 by_other_thread;	/* an exec by another thread than the first */
+	u32 stopping;		/* the thread that has mapped code is about to stop for us */
 	struct process process;
 };
 
@@ -123,12 +129,13 @@ enum file_id {
 	FILE_FIRST_FROM_USER = 1 << 30,
 };
 
-/* What stat(2) and the inode agree on even under overlayfs and btrfs, which alter the device. */
+/* Tells files apart. key_by_content and key_by_inode each fill some fields, and leave the rest zero. */
 struct file_key {
-	u64 size;
+	u64 inode, size;
 	s64 mtime;
 	u32 mtime_nsec;
-	u32 inode;
+	u32 device, generation;
+	u32 reserved;
 };
 
 struct file_entry {
@@ -141,7 +148,8 @@ struct file_entry {
 
 struct file_record {
 	u32 kind, id, pid, device;
-	u64 start, end, inode;
+	u64 start, end;
+	u64 inode;
 	struct file_key key;
 	u32 length;
 	u32 length_in_root;	/* the part that lies below the process's root */
@@ -156,30 +164,6 @@ struct code_record {
 };
 
 /* Unwinding */
-
-enum rule_kind {
-	RULE_NONE,		/* follow the frame pointer */
-	RULE_OFFSET,		/* CFA = base + offset */
-	RULE_REALIGNED,		/* CFA = *(base + offset); saved registers are relative to base */
-	RULE_SAVED_SP,		/* CFA = *(base + offset) + 8 */
-	RULE_PLT,
-	RULE_SIGNAL,
-	RULE_OUTERMOST,
-	RULE_UNSUPPORTED,
-	RULE_IN_REGISTER,	/* CFA = sp + offset; the return address is in base (vfork) */
-	RULE_KIND_MASK = 15,
-	MARK_ALLOCATOR = 16,	/* calls made from here are the allocator's own */
-	MARK_FORWARDER = 32,	/* an operator new that hands the request on */
-};
-
-enum saved_slot { SLOT_LOST = 126, SLOT_UNCHANGED = 127 };
-
-struct rule {
-	s32 offset;
-	u8 kind;
-	u8 base;		/* a DWARF register number */
-	s8 bp, bx;		/* where the caller's values are saved, in words */
-};
 
 struct row {
 	u32 start;		/* offset in the file */
@@ -241,7 +225,12 @@ struct bytes_record {
 	u64 address;
 };
 
-struct cursor { u64 ip, sp, bp, bx; };
+/* For a walk that is deferred at its first frame, whose rule may name any register. */
+struct registers_record {
+	u32 kind, tid;
+	u64 registers[REG_COUNT];
+};
+
 struct stack_key { u64 hash[2]; };
 
 /* Filed under the first half of the hash, as a short key is quicker to find. */
@@ -289,6 +278,9 @@ enum block_event {
 	BLOCK_RESIZED,
 	BLOCK_KEPT,		/* the resize failed */
 	BLOCK_MEASURED,
+};
+
+enum range_event {
 	RANGE_MAPPED,
 	RANGE_REPLACED,		/* by a mapping that is not heap */
 	RANGE_LEAVING,
@@ -302,13 +294,20 @@ enum block_event {
 /* A free is sent as the part before `size`, and only a resize has the last field. */
 struct block_record {
 	u8 kind, event;
-	u16 slack;		/* bytes that the program may use beyond its request; for a range,
-				   whether it was mapped inside an allocator call */
+	u16 slack;		/* bytes that the program may use beyond its request */
 	u32 space;
 	u64 address;
 	u64 size;
 	u32 stack, tid;
 	u64 old_address;
+};
+
+struct range_record {
+	u8 kind, event;
+	u16 in_allocator;	/* whether it was mapped inside an allocator call */
+	u32 space;
+	u64 address, size;
+	u32 stack, tid;
 };
 
 struct fault_record {
@@ -338,11 +337,14 @@ EXPORT(enum, kernel_limit);
 EXPORT(enum, role);
 EXPORT(enum, site_register);
 EXPORT(enum, block_event);
+EXPORT(enum, range_event);
 EXPORT(struct, process_record);
 EXPORT(struct, file_record);
 EXPORT(struct, code_record);
 EXPORT(struct, frames_record);
 EXPORT(struct, bytes_record);
 EXPORT(struct, stack_record);
+EXPORT(struct, registers_record);
 EXPORT(struct, block_record);
+EXPORT(struct, range_record);
 EXPORT(struct, fault_record);

@@ -193,6 +193,6 @@ int BPF_PROG(on_code_change, struct mm_struct *mm)
 		process->epoch = new_id();
 	process->code_pages = mm->exec_vm;
 	if (mapped && !(call.arg[3] & MAP_ANONYMOUS))
-		announce(process, CHANGE_CODE_MAPPED, 0, hold_current());
+		ANNOUNCE(process, CHANGE_CODE_MAPPED, .stopping = hold_current());
 	return 0;
 }

@@ -67,16 +67,19 @@ static __always_inline bool current_is_traced(void)
 	return current_target();
 }
 
-static __always_inline void announce(struct process *process, enum change change, u32 tid, u64 detail)
+/* `record` has the change, and whatever else that kind of change needs. */
+static __always_inline void announce(struct process *process, struct process_record *record)
 {
-	struct process_record record = {
-		.kind = RECORD_PROCESS, .change = change, .tid = tid, .detail = detail, .process = *process,
-	};
 	/* A process that runs on needs its probes now. One that is held wakes the tool by stopping. */
-	bool needs_probes = change <= CHANGE_EXEC || (change == CHANGE_THREAD_EXIT && tid == process->pid);
+	bool needs_probes = record->change <= CHANGE_EXEC ||
+			    (record->change == CHANGE_THREAD_EXIT && record->exited_tid == process->pid);
 
-	send_notice(&record, sizeof(record), needs_probes && !bpf_get_current_task_btf()->ptrace);
+	record->kind = RECORD_PROCESS;
+	record->process = *process;
+	send_notice(record, sizeof(*record), needs_probes && !bpf_get_current_task_btf()->ptrace);
 }
+
+#define ANNOUNCE(process, ...) announce(process, &(struct process_record){ .change = __VA_ARGS__ })
 
 static __always_inline struct process *add_process(struct task_struct *task, u32 space, u32 state)
 {
@@ -116,7 +119,7 @@ static __always_inline void join(struct task_struct *task, u32 state)
 		return;
 	}
 	if (process && state == PROCESS_TRACED)
-		announce(process, CHANGE_JOIN, 0, 0);
+		ANNOUNCE(process, CHANGE_JOIN);
 }
 
 static __always_inline void leave(struct process *process)
@@ -124,7 +127,7 @@ static __always_inline void leave(struct process *process)
 	if (!process || process->state != PROCESS_TRACED)
 		return;
 	process->state = PROCESS_LEFT;
-	announce(process, CHANGE_LEAVE, 0, 0);
+	ANNOUNCE(process, CHANGE_LEAVE);
 }
 
 static __always_inline bool in_cgroup(struct task_struct *task)
@@ -217,7 +220,7 @@ int seed(struct bpf_iter__task *ctx)
 
 static __always_inline void reap(u32 tgid, struct process *process)
 {
-	announce(process, CHANGE_REAPED, 0, 0);
+	ANNOUNCE(process, CHANGE_REAPED);
 	bpf_map_delete_elem(&processes, &tgid);
 }
 
@@ -242,7 +245,7 @@ int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
 	/* After vfork, the child allocates from its parent's heap. */
 	process = add_process(child, from && child->mm == parent->mm ? from->space : 0, PROCESS_TRACED);
 	if (process)
-		announce(process, CHANGE_FORK, 0, from ? from->space : 0);
+		ANNOUNCE(process, CHANGE_FORK, .old_space = from ? from->space : 0);
 	return 0;
 }
 
@@ -266,7 +269,7 @@ int BPF_PROG(on_exec, struct task_struct *task, int old_tid, struct linux_binprm
 	if (named || process->state == PROCESS_ARMED)
 		process->state = PROCESS_TRACED;
 	if (process->state == PROCESS_TRACED)
-		announce(process, CHANGE_EXEC, old_tid != task->pid ? old_tid : 0, old_space);
+		ANNOUNCE(process, CHANGE_EXEC, .old_space = old_space, .by_other_thread = old_tid != task->pid);
 	if (settings.selection == SELECT_NAME && !named)
 		leave(process);
 	return 0;
@@ -285,7 +288,7 @@ int BPF_PROG(on_rename, struct task_struct *task, const char *name)
 	if (!process || process->state != PROCESS_TRACED)
 		return 0;
 	bpf_probe_read_kernel_str(process->comm, sizeof(process->comm), name);
-	announce(process, CHANGE_RENAME, 0, 0);
+	ANNOUNCE(process, CHANGE_RENAME);
 	return 0;
 }
 
@@ -311,9 +314,9 @@ int BPF_PROG(on_exit, struct task_struct *task)
 		return 0;
 	if (!task->signal->live.counter) {
 		process->exited = true;
-		announce(process, CHANGE_EXIT, 0, 0);
+		ANNOUNCE(process, CHANGE_EXIT);
 	} else if (alone && settings.selection != SELECT_ALL) {
-		announce(process, CHANGE_THREAD_EXIT, pid_in_own_namespace(task), 0);
+		ANNOUNCE(process, CHANGE_THREAD_EXIT, .exited_tid = pid_in_own_namespace(task));
 	}
 	return 0;
 }

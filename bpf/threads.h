@@ -23,40 +23,47 @@ struct thread {
 		u32 site;
 		u16 tail_calls, forwards;
 	} last;			/* the call that the next probe may be part of */
-	u64 before;		/* a figure taken when the mmap lock was */
+	struct {
+		u64 bytes;
+		u64 is_set;
+	} before_lock;		/* malloc-stacks: what `measure` gave when the mmap lock was taken */
+	u64 old_break;		/* mem-leak: the end of the heap, when brk began */
 };
 
 MAP(threads, HASH, u32, struct thread, 65536, BPF_F_NO_PREALLOC);
 const struct thread blank_thread;
 
 /*
- * A thread takes the seat that its id points to, if that is free, and keeps it until it exits.
- * That saves a hash lookup, and the kernel's checks on a copy into slab memory.
+ * A shortcut in front of `threads`. A thread takes the element of this array that its id points to,
+ * if that is free, and keeps it until it exits. That saves a hash lookup, and the kernel's checks on
+ * a copy into slab memory.
  */
-#define SEATS 64
+#define ARRAY_THREADS 64
 
-MAP(seats, ARRAY, u32, struct thread, SEATS, 0);
-u64 seated[SEATS];
+MAP(thread_array, ARRAY, u32, struct thread, ARRAY_THREADS, 0);
+u64 array_owners[ARRAY_THREADS];
 
 static __always_inline struct thread *known_thread(u32 tid)
 {
-	u32 seat = tid % SEATS;
+	u32 index = tid % ARRAY_THREADS;
 
-	return seated[seat] == tid ? bpf_map_lookup_elem(&seats, &seat) : bpf_map_lookup_elem(&threads, &tid);
+	if (array_owners[index] == tid)
+		return bpf_map_lookup_elem(&thread_array, &index);
+	return bpf_map_lookup_elem(&threads, &tid);
 }
 
 static __always_inline void forget_thread(u32 tid)
 {
-	__sync_val_compare_and_swap(&seated[tid % SEATS], tid, 0);
+	__sync_val_compare_and_swap(&array_owners[tid % ARRAY_THREADS], tid, 0);
 	bpf_map_delete_elem(&threads, &tid);
 }
 
 __noinline int add_thread(u32 tid)
 {
-	u32 seat = tid % SEATS;
+	u32 index = tid % ARRAY_THREADS;
 
-	if (settings.has_seats && !__sync_val_compare_and_swap(&seated[seat], 0, tid))
-		bpf_map_update_elem(&seats, &seat, &blank_thread, BPF_ANY);
+	if (settings.has_thread_array && !__sync_val_compare_and_swap(&array_owners[index], 0, tid))
+		bpf_map_update_elem(&thread_array, &index, &blank_thread, BPF_ANY);
 	else if (bpf_map_update_elem(&threads, &tid, &blank_thread, BPF_NOEXIST))
 		count(LOST_THREAD, 1);
 	return 0;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* Walks a user stack by the rules. src/unwind/replay.rs is the same walk over a copy. */
+/* Walks a user stack by the rules. src/objects/unwind/replay.rs is the same walk over a copy. */
 #pragma once
 
 #include "memo.h"
@@ -198,27 +198,38 @@ static __always_inline void step_out(struct walk *walk, u64 cfa, u64 origin, s8 
 	walk->at.sp = cfa;
 }
 
+/* 0 if it is not known. Beyond the first frame, only the cursor's registers are. */
+__noinline u64 register_value(struct walk *walk, u32 number)
+{
+	if (!walk)
+		return 0;
+	if (number == REG_SP)
+		return walk->at.sp;
+	if (number == REG_BP)
+		return deciding_bp(walk);
+	if (number == REG_BX)
+		return walk->at.bx;
+	return walk->depth == 1 ? walk->registers[number % REG_COUNT] : 0;
+}
+
 /* Every rule but the common one. */
 __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 {
 	struct rule rule = (struct code){ .rule_bits = rule_bits }.rule;
 	u8 kind = rule.kind & RULE_KIND_MASK;
-	u64 base = 0, cfa, sp;
+	u64 base, cfa, sp;
 
 	if (!walk)
 		return 0;
+	if (rule.kind & RETURN_UNDEFINED) {
+		walk->end = END_COMPLETE;
+		return 0;
+	}
 	sp = walk->at.sp;
 	/* A shape follows no register but the frame pointer, and a signal may lead to another stack. */
-	if (kind == RULE_SIGNAL || (kind != RULE_NONE && kind != RULE_OUTERMOST && (rule.base | 1) != REG_SP))
+	if (kind == RULE_SIGNAL || (kind != RULE_NONE && (rule.registers | 1) != REG_SP) || rule.kind & RETURN_IN_REGISTER)
 		walk->memo.draft.spoiled = true;
-	if (rule.base == REG_SP)
-		base = sp;
-	else if (rule.base == REG_BP)
-		base = deciding_bp(walk);
-	else if (rule.base == REG_BX)
-		base = walk->at.bx;
-	else if (walk->depth == 1)
-		base = walk->registers[rule.base % REG_COUNT];
+	base = register_value(walk, rule.registers & 15);
 
 	switch (kind) {
 	case RULE_NONE:
@@ -235,13 +246,6 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 		walk->at.ip = word_at(walk, sp + SIGNAL_IP);
 		walk->flags |= STACK_EXACT | STACK_PAST_SIGNAL;
 		return 0;
-	case RULE_OUTERMOST:
-		walk->end = END_COMPLETE;
-		return 0;
-	case RULE_IN_REGISTER:
-		walk->at.sp += rule.offset;
-		walk->at.ip = base;
-		return 0;
 	case RULE_PLT:
 		cfa = sp + plt_frame_size(walk->at.ip);
 		break;
@@ -257,10 +261,14 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 	default:
 		base = cfa = 0;
 	}
-	if (!base)
+	if (!base) {
 		walk->end = END_UNSUPPORTED_RULE;
-	else
+	} else if (rule.kind & RETURN_IN_REGISTER) {
+		walk->at.ip = register_value(walk, rule.registers >> 4);
+		walk->at.sp = cfa;
+	} else {
 		step_out(walk, cfa, kind == RULE_REALIGNED ? base : cfa, rule.bp, rule.bx);
+	}
 	return 0;
 }
 
@@ -292,13 +300,13 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 	return 0;
 }
 
-#define SPRINT_FRAMES 24
+#define FAST_FRAMES 24
 
 /*
  * Most frames have a cached rule of the common kind, and lie in the window. This takes a run
  * of them with the cursor in registers, and leaves the first that is not so to `step`.
  */
-__noinline int sprint(struct walk *walk)
+__noinline int step_fast(struct walk *walk)
 {
 	struct stack_key hash;
 	u64 ip, sp;
@@ -308,15 +316,15 @@ __noinline int sprint(struct walk *walk)
 		return 0;
 	ip = walk->at.ip, sp = walk->at.sp, hash = walk->key;
 #pragma nounroll
-	for (frames = 0; frames < SPRINT_FRAMES; frames++) {
+	for (frames = 0; frames < FAST_FRAMES; frames++) {
 		u64 key = (ip - 1) ^ walk->salt, cfa, top, bp, bx;
 		volatile struct cached *entry = cache_entry(key);
 		struct code code = { .place = entry->place, .rule_bits = entry->rule_bits };
 
 		if (entry->check != cache_check(key, code.place, code.rule_bits) || code.rule.kind != RULE_OFFSET ||
-		    (code.rule.base | 1) != REG_SP)
+		    (code.rule.registers | 1) != REG_SP)
 			break;
-		cfa = (code.rule.base == REG_SP ? sp : walk->at.bp) + code.rule.offset;
+		cfa = (code.rule.registers == REG_SP ? sp : walk->at.bp) + code.rule.offset;
 		top = cfa - walk->memo.window.start;
 		bp = top + 8 * code.rule.bp, bx = top + 8 * code.rule.bx;
 		/* A saved register is below the top, so neither of the special slots passes for one. */
@@ -354,8 +362,8 @@ static long step(u32 index, struct walk **context)
 	walk->flags &= ~STACK_EXACT;
 	walk->depth++;
 
-	if ((code.rule.kind & RULE_KIND_MASK) == RULE_OFFSET && (code.rule.base | 1) == REG_SP) {
-		u64 cfa = (code.rule.base == REG_SP ? walk->at.sp : deciding_bp(walk)) + code.rule.offset;
+	if ((code.rule.kind & ~MARK_MASK) == RULE_OFFSET && (code.rule.registers | 1) == REG_SP) {
+		u64 cfa = (code.rule.registers == REG_SP ? walk->at.sp : deciding_bp(walk)) + code.rule.offset;
 
 		step_out(walk, cfa, cfa, code.rule.bp, code.rule.bx);
 	} else {
@@ -363,12 +371,12 @@ static long step(u32 index, struct walk **context)
 	}
 	if (walk->depth == 1)
 		walk->first_return = walk->at.ip;
-	if (code.rule.kind > RULE_KIND_MASK)
+	if (code.rule.kind & MARK_MASK)
 		note_marks(walk, code.rule.kind);
 	if (walk->end != END_WALKING)
 		return 1;
-	if (walk->purpose == TO_HASH && !(walk->flags & STACK_EXACT) && walk->depth + SPRINT_FRAMES < settings.max_depth)
-		sprint(walk);
+	if (walk->purpose == TO_HASH && !(walk->flags & STACK_EXACT) && walk->depth + FAST_FRAMES < settings.max_depth)
+		step_fast(walk);
 	return walk->depth >= settings.max_depth;
 }
 

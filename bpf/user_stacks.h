@@ -135,6 +135,19 @@ __noinline int copy_stack(u64 sp)
 	return 0;
 }
 
+__noinline int send_registers(struct walk *walk)
+{
+	struct registers_record *record;
+
+	if (!walk || !(record = bpf_ringbuf_reserve(&ring, sizeof(*record), 0)))
+		return 0;
+	record->kind = RECORD_REGISTERS;
+	record->tid = bpf_get_current_pid_tgid();
+	__builtin_memcpy(record->registers, walk->registers, sizeof(record->registers));
+	bpf_ringbuf_submit(record, BPF_RB_NO_WAKEUP);
+	return 0;
+}
+
 /* Walks again, this time sending the frames, and fills in the record that completes them. */
 static __always_inline bool record_stack(struct process *process, struct walk *walk, struct stack_record *record)
 {
@@ -149,6 +162,8 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 		if (process->listed_epoch != walk->from.epoch && list_code(&walk->lookup))
 			process->listed_epoch = walk->from.epoch;
 		copy_stack(walk->at.sp);
+		if (!walk->depth)
+			send_registers(walk);
 	}
 	record->tid = tid;
 	record->space = walk->lookup.space;

@@ -1,14 +1,16 @@
 //! The public interface: a leak check inside another program.
 
-use crate::format::{self, Format, TextOptions};
 use crate::limits::Limits;
-use crate::notes::Notes;
-use crate::report::{Filter, Frame, Report, Stack};
-use crate::session::{Session, TICK};
+use crate::log::Log;
+use crate::model::{Frame, Summary};
+use crate::report::format::{self, Format, TextOptions};
+use crate::report::{Filter, Report, Stack};
+use crate::run::{Session, TICK};
+use crate::sync::{lock, spawn};
 use crate::target::{Selection, Target};
-use crate::tools::mem_leak::{MemLeak, Options};
-use crate::tools::presenter::Gather;
+use crate::tools::mem_leak::{LeakSnapshot, LeakTool, Options, Reporter};
 use std::fmt;
+use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::thread::JoinHandle;
 
@@ -26,7 +28,7 @@ impl std::error::Error for Error {}
 
 struct Request {
     last: bool,
-    reply: Sender<anyhow::Result<Report>>,
+    reply: Sender<anyhow::Result<(LeakSnapshot, Summary)>>,
 }
 
 /// Tracks the blocks that another process allocates and frees, until it is dropped.
@@ -36,23 +38,28 @@ struct Request {
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,
+    /// Reports are made on the caller's thread, so that events go on being read meanwhile.
+    reporter: Mutex<Reporter>,
 }
 
 impl LeakCheck {
     /// Returns once every probe is live. The process must have loaded its allocator by now.
     pub fn attach(pid: u32) -> Result<Self, Error> {
         let ((requests, inbox), (ready, readiness)) = (channel(), channel());
-        let work = move || match start(pid) {
+        let (options, log) = (Options::default(), Log::default());
+        let reporter = Mutex::new(Reporter::new(&options, &log));
+        let work = move || match start(pid, &options, &log) {
             Ok(session) => {
                 let _ = ready.send(Ok(()));
                 serve(session, &inbox);
             }
-            Err(error) => drop(ready.send(Err(error))),
+            Err(error) => {
+                let _ = ready.send(Err(error));
+            }
         };
-        let thread =
-            std::thread::Builder::new().name("memtap".into()).spawn(work).map_err(|error| Error(error.into()))?;
-        let check = Self { requests: Some(requests), thread: Some(thread) };
-        receive(&readiness).map(|()| check)
+        let check = Self { requests: Some(requests), thread: Some(spawn("memtap", work).map_err(Error)?), reporter };
+        receive(&readiness)?;
+        Ok(check)
     }
 
     /// What is outstanding now. For a process that has exited, what was outstanding then.
@@ -67,16 +74,23 @@ impl LeakCheck {
 
     fn ask(&self, last: bool) -> Result<LeakReport, Error> {
         let (reply, answer) = channel();
-        let _ = self.requests.as_ref().map(move |requests| requests.send(Request { last, reply }));
-        self.thread.iter().for_each(|thread| thread.thread().unpark());
-        receive(&answer).map(LeakReport)
+        if let (Some(requests), Some(thread)) = (&self.requests, &self.thread) {
+            let _ = requests.send(Request { last, reply });
+            thread.thread().unpark();
+        }
+        let (snapshot, summary) = receive(&answer)?;
+        let mut report = lock(&self.reporter).report(snapshot, &summary);
+        Filter::default().apply(&mut report);
+        Ok(LeakReport(report))
     }
 }
 
 impl Drop for LeakCheck {
     fn drop(&mut self) {
         self.requests = None;
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -84,34 +98,25 @@ fn receive<T>(from: &Receiver<anyhow::Result<T>>) -> Result<T, Error> {
     from.recv().unwrap_or_else(|_| Err(anyhow::anyhow!("the leak check has stopped"))).map_err(Error)
 }
 
-fn start(pid: u32) -> anyhow::Result<Session<MemLeak>> {
+fn start(pid: u32, options: &Options, log: &Log) -> anyhow::Result<Session<LeakTool>> {
     let target = Target { selection: Selection::Pids { pids: vec![pid.try_into()?], follow: false }, command: None };
-    let options = Options::default();
-    let mut session = Session::attach(
-        &target,
-        Limits::default(),
-        Notes::default(),
-        |kernel| options.needs(kernel),
-        |context| MemLeak::new(context, &options),
-    )?;
+    let mut session = Session::attach(options, &target, &Limits::default(), log)?;
     session.begin(|| false)?;
     Ok(session)
 }
 
-fn serve(mut session: Session<MemLeak>, inbox: &Receiver<Request>) {
+fn serve(mut session: Session<LeakTool>, inbox: &Receiver<Request>) {
+    // A failure between requests is the answer to the next.
     let mut failure = None;
     loop {
         match inbox.try_recv() {
             Ok(Request { last, reply }) => {
-                let ready =
-                    failure.take().map_or_else(|| if last { session.stop() } else { session.prepare_report() }, Err);
-                let report = ready.and_then(|()| {
-                    let summary = session.summary();
-                    let mut report = session.collector.gather(&summary)?;
-                    Filter::default().apply(&mut report);
-                    Ok(report)
-                });
-                let _ = reply.send(report);
+                let ready = match failure.take() {
+                    Some(error) => Err(error),
+                    None if last => session.stop(),
+                    None => session.prepare_report(),
+                };
+                let _ = reply.send(ready.and_then(|()| session.snapshot()));
             }
             Err(TryRecvError::Empty) => failure = failure.or(session.step(TICK).err()),
             Err(TryRecvError::Disconnected) => return,

@@ -17,25 +17,22 @@
 //! ```
 #![warn(missing_docs)]
 
+mod analysis;
 mod arch;
-mod bpf;
-mod elf;
 mod embed;
 mod error;
-mod format;
-mod leaks;
+mod files;
 mod limits;
-mod notes;
-mod probes;
+mod log;
+mod model;
+mod objects;
 mod report;
 mod run;
-mod session;
-mod stacks;
-mod symbols;
+mod source;
+mod sync;
 mod target;
 mod text;
 mod tools;
-mod unwind;
 
 /// For the five binaries only. It is not part of the public interface, and may change.
 #[doc(hidden)]

@@ -1,7 +1,5 @@
 //! The sizes of the maps and buffers, and how the memory cap is shared out.
 
-use crate::bpf::Setup;
-
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// Bytes of ring buffer; a power of two.
@@ -24,17 +22,6 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub fn configure(&self, setup: &mut Setup) {
-        setup.settings.ring_size = self.buffer;
-        // All CPUs together can then take only an eighth of the room that is kept for notices.
-        setup.settings.ring_credit = libbpf_rs::num_possible_cpus().map_or(0, |cpus| self.buffer / 64 / cpus as u64);
-        // The seats are extra, so a low limit goes without.
-        setup.settings.has_seats = (self.threads >= 1024).into();
-        setup.settings.max_depth = self.depth;
-        setup.sizes.extend([("ring", self.buffer as u32), ("processes", self.processes), ("threads", self.threads)]);
-        setup.sizes.extend([("files", self.files), ("file_pages", self.files), ("stacks", self.stacks)]);
-    }
-
     /// Records that wait to be processed.
     pub fn queue_bytes(&self) -> usize {
         (self.memory / 16) as usize

@@ -1,15 +1,6 @@
-//! All that is specific to x86-64. Its twin is `bpf/arch.h`.
+//! What differs between processors: registers, instructions, and how a frame leads to its caller.
 
-mod cfi;
-mod derive;
-mod flow;
-mod machine;
-mod placement;
-#[cfg(test)]
-mod tests;
-
-pub use cfi::{ENTRY_RULE, rule_of_row};
-pub use derive::derive_rules;
-pub use flow::{Body, Destination, Disassembly, Neighbours};
-pub use machine::*;
-pub use placement::{Exit, entry_spot, exits};
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;

@@ -1,7 +1,8 @@
 //! Chooses, merges and ranks a report's stacks.
 
 use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
-use super::{Frame, Report, Stack, Suppressions, Totals, Weight};
+use super::{Report, Stack, Suppressions};
+use crate::model::{Frame, Measure, Totals};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use regex::RegexSet;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Filter {
-    pub weight: Option<Weight>,
+    pub weight: Option<Measure>,
     pub include: RegexSet,
     pub exclude: RegexSet,
     pub suppressions: Suppressions,
@@ -92,7 +93,7 @@ impl Filter {
         });
         let grown =
             |weight| stacks.iter().map(|stack| stack.change(weight).max(0)).sum::<i128>().min(u64::MAX.into()) as u64;
-        let passed = Totals { bytes: grown(Weight::Bytes), count: grown(Weight::Count) };
+        let passed = Totals { bytes: grown(Measure::Bytes), count: grown(Measure::Count) };
         stacks.truncate(self.top.unwrap_or(usize::MAX));
         report.stacks = stacks;
         passed

@@ -1,12 +1,16 @@
 //! Reads a saved report.
 
 use super::{Report, SCHEMA, read_text};
+use crate::model::ToolName;
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::error::Category;
 use std::path::Path;
 
 const SIZE_LIMIT: u64 = 2 << 30;
+/// How a gzip file starts, once it has been decoded as if it were text.
+const GZIP_AS_TEXT: &str = "\x1f\u{fffd}";
+const STACK_TOOLS: [ToolName; 3] = [ToolName::MallocStacks, ToolName::MemLeak, ToolName::KmallocTop];
 
 /// Read first, because the rest of a report from another schema or tool may have any shape.
 #[derive(Deserialize)]
@@ -17,13 +21,13 @@ struct Header {
 }
 
 /// The last report in the file, which must be from `tool`.
-pub fn load(path: &Path, tool: &str) -> Result<Report> {
-    parse(read_text(path, SIZE_LIMIT)?, tool).map_err(|error| anyhow!("{}: {error}", path.display()))
+pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
+    parse(read_text(path, SIZE_LIMIT)?.into_bytes(), tool).map_err(|error| anyhow!("{}: {error}", path.display()))
 }
 
-fn parse(mut text: Vec<u8>, tool: &str) -> Result<Report> {
+fn parse(mut text: Vec<u8>, tool: ToolName) -> Result<Report> {
     ensure!(
-        !text.starts_with(b"\x1f\x8b"),
+        !text.starts_with(GZIP_AS_TEXT.as_bytes()),
         "this is a compressed file; only JSON reports, saved with -o NAME.json, can be read"
     );
     let mut headers = serde_json::Deserializer::from_slice(&text).into_iter::<Header>();
@@ -40,9 +44,9 @@ fn parse(mut text: Vec<u8>, tool: &str) -> Result<Report> {
                     line()
                 )
             }
-            Header { schema: Some(1..), tool: Some(from) } if from == tool => {}
+            Header { schema: Some(1..), tool: Some(from) } if from == tool.as_str() => {}
             Header { schema: Some(1..), tool: Some(from) }
-                if ["malloc-stacks", "mem-leak", "kmalloc-top"].contains(&&*from) =>
+                if STACK_TOOLS.iter().any(|known| from == known.as_str()) =>
             {
                 bail!("line {}: the report is from {from}, not {tool}; open it with `{from} --input`", line())
             }
@@ -77,8 +81,8 @@ fn explain(error: &serde_json::Error, has_earlier: bool) -> anyhow::Error {
 
 #[cfg(test)]
 mod tests {
-    use crate::format::{Format, TextOptions, render};
     use crate::report::Filter;
+    use crate::report::format::{Format, TextOptions, render};
     use proptest::prelude::*;
 
     const SAVED: &str = include_str!("../../tests/fixtures/schema-1/mem-leak-unreachable-growing.json");
@@ -95,7 +99,7 @@ mod tests {
                 let index = index.next();
                 changes.iter().find(|change| Some(change.0) == index).map_or(found[0].into(), |change| format!(":{}", change.1))
             }).into_owned();
-            match super::parse(text.into_bytes(), "mem-leak") {
+            match super::parse(text.into_bytes(), super::ToolName::MemLeak) {
                 Err(error) => prop_assert!(error.to_string().starts_with("line 1")),
                 Ok(mut report) => {
                     Filter { baseline: Some(report.clone()), depth: Some(2), ..Filter::default() }.apply(&mut report.clone());

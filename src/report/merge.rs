@@ -1,6 +1,7 @@
 //! Makes one stack of several, and one report of several.
 
-use super::{Bucket, Frame, Growth, Leak, Report, Stack, Totals};
+use super::{Report, Stack};
+use crate::model::{Bucket, Frame, Leak, Totals, Trend};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
@@ -38,7 +39,7 @@ impl Keys {
         if let Some((_, number)) = self.by_pointer.get(&Arc::as_ptr(frame)) {
             return *number;
         }
-        let named = Frame { kernel: frame.kernel, ..Frame::label(&frame.name()) };
+        let named = Frame { kind: frame.kind, ..Frame::label(&frame.name()) };
         let essence = match self.sameness {
             Sameness::Address => (**frame).clone(),
             Sameness::Line if frame.line.is_some() => Frame { file: frame.file.clone(), line: frame.line, ..named },
@@ -117,7 +118,7 @@ fn absorb(stack: &mut Stack, other: Stack) {
 }
 
 /// The sum has the longer series's times.
-fn add_growth(one: Growth, other: Growth) -> Growth {
+fn add_growth(one: Trend, other: Trend) -> Trend {
     let bytes_per_s = one.bytes_per_s + other.bytes_per_s;
     let (mut series, shorter) =
         if one.series.len() >= other.series.len() { (one.series, other.series) } else { (other.series, one.series) };
@@ -125,7 +126,7 @@ fn add_growth(one: Growth, other: Growth) -> Growth {
         let before = &shorter[..shorter.partition_point(|(at, _)| at <= time)];
         *bytes = bytes.saturating_add(before.last().map_or(0, |sample| sample.1));
     }
-    Growth { bytes_per_s, series }
+    Trend { bytes_per_s, series }
 }
 
 fn join(one: Option<String>, other: Option<String>) -> Option<String> {
@@ -160,7 +161,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     for report in reports {
         check_comparable(&all, &report)?;
         all.warnings.extend(scope_warning(&all, &report));
-        all.totals = all.totals + report.totals;
+        all.totals += report.totals;
         all.baseline = either(all.baseline, report.baseline, std::ops::Add::add);
         all.lost.events = all.lost.events.saturating_add(report.lost.events);
         all.lost.stacks = all.lost.stacks.saturating_add(report.lost.stacks);

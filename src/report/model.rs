@@ -1,119 +1,13 @@
 //! The report, as JSON holds it. docs/formats.md describes each field.
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
-use crate::text::{file_name, human_bytes};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use crate::model::{Bucket, Frame, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend};
+use crate::text::human_bytes;
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 pub const SCHEMA: u32 = 1;
 pub const OVERFLOW_LABEL: &str = "[stack table full]";
-
-/// A number that JSON holds as `"0x1f"`, since many readers lose the low bits of a large one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Hex(pub u64);
-
-impl Serialize for Hex {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{:#x}", self.0))
-    }
-}
-
-impl<'de> Deserialize<'de> for Hex {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        let value = text.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
-        value
-            .map(Self)
-            .ok_or_else(|| serde::de::Error::custom(format!("expected a number such as \"0x1f\", found {text:?}")))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Frame {
-    pub address: Option<Hex>,
-    pub function: Option<Arc<str>>,
-    pub module: Option<Arc<str>>,
-    pub offset: Option<Hex>,
-    pub file: Option<Arc<str>>,
-    pub line: Option<u32>,
-    pub inlined: bool,
-    pub kernel: bool,
-    pub build_id: Option<Arc<str>>,
-    pub symbol_offset: Option<Hex>,
-    pub symbol_size: Option<Hex>,
-}
-
-impl Frame {
-    pub fn label(text: &str) -> Self {
-        Self { function: Some(text.into()), ..Self::default() }
-    }
-
-    /// The function, or else `module+offset`, or else the address.
-    pub fn name(&self) -> String {
-        match (&self.function, &self.module, self.offset, self.address) {
-            (Some(function), ..) => function.to_string(),
-            (_, Some(module), Some(Hex(offset)), _) => format!("{}+{offset:#x}", file_name(module)),
-            (.., Some(Hex(address))) => format!("{address:#x}"),
-            _ => "[unknown]".into(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Totals {
-    pub bytes: u64,
-    pub count: u64,
-}
-
-impl Totals {
-    pub fn of(self, weight: Weight) -> u64 {
-        if weight == Weight::Bytes { self.bytes } else { self.count }
-    }
-}
-
-impl std::ops::Add for Totals {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { bytes: self.bytes.saturating_add(other.bytes), count: self.count.saturating_add(other.count) }
-    }
-}
-
-impl std::iter::Sum for Totals {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), std::ops::Add::add)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Weight {
-    Bytes,
-    Count,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Leak {
-    Direct,
-    Indirect,
-}
-
-/// Blocks of at least `size` bytes and fewer than twice that.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bucket {
-    pub size: u64,
-    pub count: u64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Growth {
-    pub bytes_per_s: f64,
-    /// Seconds, and the bytes outstanding then.
-    pub series: Vec<(f64, u64)>,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stack {
@@ -128,7 +22,7 @@ pub struct Stack {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oldest_s: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub growth: Option<Growth>,
+    pub growth: Option<Trend>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leak: Option<Leak>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -143,28 +37,9 @@ impl Stack {
     }
 
     /// Against the baseline, or against nothing if there is none.
-    pub fn change(&self, weight: Weight) -> i128 {
+    pub fn change(&self, weight: Measure) -> i128 {
         i128::from(self.totals().of(weight)) - i128::from(self.baseline.unwrap_or_default().of(weight))
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Lost {
-    pub events: u64,
-    pub stacks: u64,
-}
-
-/// What was tracked in a process, beside what the kernel says it gained.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ProcessGrowth {
-    pub pid: i32,
-    pub comm: String,
-    pub tracked_bytes: u64,
-    pub rss_growth_bytes: Option<i64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub paused_s: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -178,7 +53,7 @@ pub struct Suppressed {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub schema: u32,
-    pub tool: String,
+    pub tool: ToolName,
     #[serde(default)]
     pub duration_s: f64,
     pub totals: Totals,
@@ -187,9 +62,9 @@ pub struct Report {
     #[serde(default)]
     pub joined_late: u64,
     #[serde(default)]
-    pub source: Option<String>,
+    pub source: Option<Source>,
     #[serde(default)]
-    pub weight: Option<Weight>,
+    pub weight: Option<Measure>,
     #[serde(default)]
     pub target: Option<String>,
     #[serde(default)]
@@ -221,19 +96,18 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn source(&self) -> &str {
-        self.source.as_deref().unwrap_or(match &*self.tool {
-            "mem-leak" => "heap",
-            "kmalloc-top" => "kmalloc",
-            _ => "syscalls",
+    pub fn source(&self) -> Source {
+        self.source.unwrap_or(match self.tool {
+            ToolName::MemLeak => Source::Heap,
+            ToolName::KmallocTop => Source::Kmalloc,
+            _ => Source::Syscalls,
         })
     }
 
-    pub fn weight(&self) -> Weight {
-        self.weight.unwrap_or(if matches!(self.source(), "calls" | "faults" | "kmalloc") {
-            Weight::Count
-        } else {
-            Weight::Bytes
+    pub fn weight(&self) -> Measure {
+        self.weight.unwrap_or(match self.source() {
+            Source::Calls | Source::Faults | Source::Kmalloc => Measure::Count,
+            Source::Syscalls | Source::Heap | Source::Kernel => Measure::Bytes,
         })
     }
 

@@ -1,6 +1,7 @@
 //! LeakSanitizer's suppression files.
 
-use super::{Frame, Stack, Suppressed, Totals, read_text};
+use super::{Stack, Suppressed, read_text};
+use crate::model::{Frame, Totals};
 use anyhow::{Result, bail};
 use foldhash::HashMap;
 use regex::RegexSet;
@@ -26,7 +27,7 @@ impl Suppressions {
     pub fn load(paths: &[PathBuf]) -> Result<Self> {
         let (mut rules, mut patterns) = (Vec::new(), Vec::new());
         for path in paths {
-            let text = crate::text::from_bytes(&read_text(path, SIZE_LIMIT)?).replace("\r\n", "\n");
+            let text = read_text(path, SIZE_LIMIT)?.replace("\r\n", "\n");
             for (line, number) in text.split(['\n', '\r']).zip(1..) {
                 // No name holds " #", though a C++ lambda's holds "#".
                 let line = line.replace('\t', " ");
@@ -66,7 +67,7 @@ impl Suppressions {
             let mut frames = stack.frames.iter().filter(|_| !self.rules.is_empty());
             let rule =
                 frames.find_map(|frame| *known.entry(Arc::as_ptr(frame)).or_insert_with(|| self.first_match(frame)));
-            rule.inspect(|&rule| hidden[rule] = hidden[rule] + stack.totals()).is_none()
+            rule.inspect(|&rule| hidden[rule] += stack.totals()).is_none()
         });
         let rules = self.rules.iter().cloned().zip(hidden);
         rules.map(|(rule, Totals { bytes, count })| Suppressed { rule, bytes, count }).collect()

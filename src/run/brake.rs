@@ -1,7 +1,6 @@
 //! `--max-overhead`: ends the trace when it costs the target too much.
 
-use crate::bpf::types::counter;
-use crate::session::{Collector, Session};
+use crate::source::Tracer;
 use std::time::Duration;
 
 const WINDOW: Duration = Duration::from_millis(500);
@@ -14,7 +13,7 @@ const UNWIND_NS: u64 = 1500;
 struct Reading {
     at: Duration,
     cost_ns: u64,
-    cpu_ticks: u64,
+    cpu: Duration,
 }
 
 pub struct Brake {
@@ -22,32 +21,27 @@ pub struct Brake {
     last: Reading,
 }
 
-fn read<C: Collector>(session: &Session<C>) -> Reading {
-    let ticks = |pid| {
-        procfs::process::Process::new(pid).and_then(|process| process.stat()).map_or(0, |stat| stat.utime + stat.stime)
-    };
-    let probes = session.program.count(counter::COUNT_PROBE_NS);
-    let hooks = session.events() * HOOK_NS + session.program.count(counter::COUNT_UNWINDS) * UNWIND_NS;
-    Reading {
-        at: session.elapsed(),
-        cost_ns: if probes > 0 { probes } else { hooks },
-        cpu_ticks: session.processes().map(ticks).sum(),
-    }
+fn read(tracer: &Tracer) -> Reading {
+    let activity = tracer.program.activity();
+    let hooks_ns = activity.events * HOOK_NS + activity.kernel_unwinds * UNWIND_NS;
+    let cost_ns = if activity.probe_ns > 0 { activity.probe_ns } else { hooks_ns };
+    Reading { at: tracer.elapsed(), cost_ns, cpu: tracer.cpu_time() }
 }
 
 impl Brake {
-    pub fn new<C: Collector>(limit: f64, session: &Session<C>) -> Self {
-        Self { limit, last: read(session) }
+    pub fn new(limit: f64, tracer: &Tracer) -> Self {
+        Self { limit, last: read(tracer) }
     }
 
     /// The cost is set against the time that passed, or the targets' CPU time if they had several CPUs.
-    pub fn check<C: Collector>(&mut self, session: &Session<C>) -> Option<String> {
-        (session.elapsed() >= self.last.at + WINDOW).then_some(())?;
-        let (before, now) = (self.last, read(session));
+    pub fn check(&mut self, tracer: &Tracer) -> Option<String> {
+        if tracer.elapsed() < self.last.at + WINDOW {
+            return None;
+        }
+        let (before, now) = (self.last, read(tracer));
         self.last = now;
-        let cpu = now.cpu_ticks.saturating_sub(before.cpu_ticks) as f64 / procfs::ticks_per_second() as f64;
-        let share =
-            now.cost_ns.saturating_sub(before.cost_ns) as f64 / 1e9 / cpu.max((now.at - before.at).as_secs_f64());
+        let time = now.cpu.saturating_sub(before.cpu).max(now.at - before.at);
+        let share = now.cost_ns.saturating_sub(before.cost_ns) as f64 / time.as_nanos() as f64;
         (share > self.limit).then(|| {
             format!(
                 "detached after {:.1} s, because tracing took an estimated {:.0}% of the target's time, more than \

@@ -1,25 +1,27 @@
 //! The one run loop of all five tools: start, ready, intervals, signals, stop, report.
 
 mod brake;
-mod output;
+mod session;
 mod signals;
+mod tool;
+mod writer;
 
-pub use output::Output;
+pub use session::{Blueprint, Session, TICK};
 pub use signals::hurry_flag;
+pub use tool::{Finished, Presenter, Tool};
 
-use crate::bpf::Kernel;
-use crate::format::Format;
 use crate::limits::Limits;
-use crate::notes::{Level, Notes};
-use crate::session::{Collector, Context, Needs, Session, Summary, TICK};
-use crate::target::{self, Child, Selection, Target};
+use crate::log::{Level, Log};
+use crate::report::Sink;
+use crate::report::format::Format;
+use crate::target::{Selection, Target};
 use anyhow::Result;
 use brake::Brake;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signals::Signals;
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use writer::{Job, Writer};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(500);
 
@@ -36,79 +38,68 @@ pub struct Run {
     pub check: bool,
     /// The share of the target's time that probes may take.
     pub max_overhead: Option<f64>,
-    pub notes: Notes,
+    pub log: Log,
 }
 
-pub type Render<'a> = Box<dyn Fn(&mut dyn Write) -> Result<()> + 'a>;
-
-/// A report that is ready to be written, and the failure that it calls for, if any.
-pub struct Finished<'a> {
-    pub render: Render<'a>,
-    pub verdict: Result<()>,
-}
-
-/// How a collector's findings are written.
-pub trait View<C> {
-    /// What comes before any row or report. `pids` are the targets that are known by number.
-    fn header(&self, _pids: &[i32]) -> String {
-        String::new()
-    }
-    /// The rows that are waiting to be written.
-    fn rows(&self, _collector: &mut C) -> Vec<u8> {
-        Vec::new()
-    }
-    fn report<'a>(&'a self, collector: &'a mut C, summary: Summary, last: bool) -> Result<Finished<'a>>;
-}
-
-struct Runner<'a, C> {
+struct Runner<'a, T: Tool> {
     run: &'a Run,
-    view: &'a dyn View<C>,
-    session: Session<C>,
-    output: Output,
+    session: Session<T>,
+    writer: Writer<T::Snapshot>,
     signals: Signals,
-    braked: bool,
+}
+
+/// The status line as it was last shown.
+#[derive(Default)]
+struct Shown {
+    at: Duration,
+    events: u64,
 }
 
 /// Returns the exit status.
-pub fn trace<C: Collector>(
+pub fn trace<T: Tool>(
     run: &Run,
-    view: &dyn View<C>,
-    needs: impl FnOnce(&Kernel) -> Result<Needs>,
-    collector: impl FnOnce(&Context) -> Result<C>,
+    blueprint: &impl Blueprint<Tool = T>,
+    presenter: impl Presenter<T::Snapshot>,
 ) -> Result<u8> {
-    let path = run.output.as_deref().filter(|_| !run.check);
-    let output = Output::open(path, run.streams || run.interval.is_some(), run.format.can_repeat(), &run.notes)?;
+    let path = if run.check { None } else { run.output.as_deref() };
+    let sink = Sink::open(path, run.streams || run.interval.is_some(), run.format.can_repeat(), &run.log)?;
     let signals = Signals::install()?;
     // There is a descriptor for each probed file of each process.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    let session = Session::attach(&run.target, run.limits, run.notes.clone(), needs, collector)?;
-    target::raise_thread_priority(-10);
+    let session = Session::attach(blueprint, &run.target, &run.limits, &run.log)?;
+    crate::sync::set_thread_priority(-10);
 
-    let mut runner = Runner { run, view, session, output, signals, braked: false };
-    let status = if run.check { runner.check() } else { runner.work() };
+    let header = presenter.header(&match (&run.target.selection, &session.child) {
+        (Selection::Command, Some(child)) => vec![child.pid.as_raw()],
+        (Selection::Pids { pids, .. }, _) => pids.clone(),
+        _ => Vec::new(),
+    });
+    let mut runner = Runner { run, session, writer: Writer::start(presenter, sink, run.log.clone())?, signals };
+    let status = if run.check { runner.check() } else { runner.work(header) };
     runner.end_command();
     status
 }
 
-impl<C: Collector> Runner<'_, C> {
-    fn check(&mut self) -> Result<u8> {
-        let what = self.session.describe()?;
-        let hooks: String = self.session.program.hooks().iter().map(|hook| format!("  {hook}\n")).collect();
-        let text = format!("Ready to trace {}\nHooks in use:\n{hooks}", crate::text::printable(&what));
-        self.output.write_rows(text.as_bytes()).map(|()| 0)
+impl<T: Tool> Runner<'_, T> {
+    fn write_now(&mut self, job: Job<T::Snapshot>) -> Result<()> {
+        let earlier = self.writer.send(job);
+        earlier.and(self.writer.flush())
     }
 
-    fn work(&mut self) -> Result<u8> {
+    fn check(&mut self) -> Result<u8> {
+        let what = self.session.describe()?;
+        let hooks: String = self.session.tracer.program.hooks().iter().map(|hook| format!("  {hook}\n")).collect();
+        let text = format!("Ready to trace {}\nHooks in use:\n{hooks}", crate::text::printable(&what));
+        self.write_now(Job::Rows(text.into()))?;
+        Ok(0)
+    }
+
+    fn work(&mut self, header: String) -> Result<u8> {
         let what = self.session.begin(|| self.signals.stop_requested())?;
-        let pids = match &self.run.target.selection {
-            Selection::Command => self.session.child.iter().map(|child| child.pid.as_raw()).collect(),
-            Selection::Pids { pids, .. } => pids.clone(),
-            _ => Vec::new(),
-        };
-        self.output.go_live()?;
+        self.write_now(Job::GoLive)?;
         let hint = if self.session.child.is_some() || self.run.duration.is_some() { "" } else { ". Ctrl-C ends." };
-        self.run.notes.print(Level::Normal, &format!("Tracing {what}{hint}"));
-        self.output.write_rows(self.view.header(&pids).as_bytes())?;
+        self.run.log.print(Level::Normal, &format!("Tracing {what}{hint}"));
+        self.write_now(Job::Rows(header.into()))?;
         self.session.release()?;
 
         // Whatever goes wrong from here on, what was gathered is still reported.
@@ -118,96 +109,111 @@ impl<C: Collector> Runner<'_, C> {
             // It never started, so there is nothing to report.
             return watched.map(|()| 127);
         }
-        let left = self.run.duration.map(|duration| duration.saturating_sub(self.session.elapsed()));
-        let (since, stopped) = (Instant::now(), self.session.stop());
-        if !self.braked {
-            self.session.child.iter_mut().for_each(Child::terminate);
+        let time_left = self.run.duration.map(|duration| duration.saturating_sub(self.session.tracer.elapsed()));
+        let end = time_left.map(|left| Instant::now() + left);
+        let stopped = self.session.stop();
+        if !self.session.stopped_early {
+            self.terminate_command();
         }
-        let verdict = self.report(true);
-        if self.braked && status.is_none() && self.session.child.is_some() {
+        let reported = self.report().and(self.writer.flush());
+        if self.session.stopped_early && status.is_none() && self.session.child.is_some() {
             // The brake is there to spare the target, so a command goes on to the end that it would have had.
-            self.session.program.detach();
-            self.run.notes.say("the command runs on, untraced");
+            self.session.tracer.program.detach();
+            self.run.log.say("the command runs on, untraced");
             self.await_command(|runner| {
-                runner.signals.stop_requested() || left.is_some_and(|left| since.elapsed() >= left)
+                runner.signals.stop_requested() || end.is_some_and(|end| Instant::now() >= end)
             });
             status = self.command_status();
         }
-        watched.and(stopped).and(verdict?).map(|()| status.unwrap_or(0))
+        watched.and(stopped).and(reported)?;
+        Ok(status.unwrap_or(0))
     }
 
     /// If the tool stops first, the command's end is not its failure.
     fn command_status(&self) -> Option<u8> {
-        self.session.child.as_ref().and_then(|child| child.status).filter(|_| !self.signals.stop_requested())
+        if self.signals.stop_requested() {
+            return None;
+        }
+        self.session.child.as_ref()?.status
     }
 
     fn watch(&mut self) -> Result<()> {
         let (run, mut next_report) = (self.run, self.run.interval);
-        let mut status = run.notes.shows_status().then_some((Duration::ZERO, 0));
-        let mut brake = run.max_overhead.map(|limit| Brake::new(limit, &self.session));
+        let mut shown = run.log.shows_status().then(Shown::default);
+        let mut brake = run.max_overhead.map(|limit| Brake::new(limit, &self.session.tracer));
         loop {
-            let now = self.session.elapsed();
+            self.writer.poll()?;
+            let now = self.session.tracer.elapsed();
             let timed_out = run.duration.is_some_and(|end| now >= end);
-            if timed_out || self.session.is_over() || self.signals.stop_requested() || self.output.is_closed() {
+            if timed_out || self.session.is_over() || self.signals.stop_requested() || self.writer.is_closed() {
                 return Ok(());
             }
-            if let Some(reason) = brake.as_mut().and_then(|brake| brake.check(&self.session)) {
-                run.notes.warn(reason);
-                self.braked = true;
+            if let Some(brake) = &mut brake
+                && let Some(reason) = brake.check(&self.session.tracer)
+            {
+                run.log.warn(reason);
+                self.session.stopped_early = true;
                 return Ok(());
             }
-            let due = next_report.filter(|&due| now >= due).zip(run.interval);
-            if self.signals.take_report_request() || due.is_some() {
-                self.session.prepare_report()?;
-                // Only the last report decides the exit status.
-                let _verdict = self.report(false)?;
+            // While the last report is still being written, the next one waits.
+            let mut deadline = run.duration;
+            if self.writer.is_idle() || run.streams {
+                next_report = self.report_if_due(next_report)?;
+                deadline = deadline.into_iter().chain(next_report).min();
+                if let Some(shown) = &mut shown {
+                    self.show_status(shown)?;
+                }
             }
-            if let Some((due, interval)) = due {
-                // A report that takes longer than the interval must leave time for tracing.
-                let now = self.session.elapsed();
-                next_report = Some(if due + interval > now { due + interval } else { now + interval });
-            }
-            if let Some(last) = status.as_mut().filter(|(then, _)| now >= *then + STATUS_PERIOD) {
-                *last = self.show_status(*last);
-            }
-            let deadline = run.duration.into_iter().chain(next_report).min();
-            self.session.step(deadline.map_or(TICK, |deadline| deadline.saturating_sub(self.session.elapsed())))?;
-            self.output.write_rows(&self.view.rows(&mut self.session.collector))?;
+            self.session.step(deadline.map_or(TICK, |it| it.saturating_sub(self.session.tracer.elapsed())))?;
+            self.write_rows()?;
         }
     }
 
-    fn show_status(&self, (then, before): (Duration, u64)) -> (Duration, u64) {
-        let (now, events, losses) = (self.session.elapsed(), self.session.events(), self.session.losses());
-        let rate = events.saturating_sub(before) as f64 / (now - then).as_secs_f64();
-        self.run.notes.status(&format!(
-            "{} s, {events} events ({rate:.0}/s), {} lost",
-            now.as_secs(),
-            losses.events + losses.stacks
-        ));
-        (now, events)
+    /// Returns when the next report is due.
+    fn report_if_due(&mut self, due: Option<Duration>) -> Result<Option<Duration>> {
+        let is_due = due.is_some_and(|due| self.session.tracer.elapsed() >= due);
+        if self.signals.take_report_request() || is_due {
+            self.session.prepare_report()?;
+            self.report()?;
+        }
+        let (true, Some(due), Some(interval)) = (is_due, due, self.run.interval) else { return Ok(due) };
+        // A report that takes longer than the interval must leave time for tracing.
+        let now = self.session.tracer.elapsed();
+        Ok(Some(if due + interval > now { due + interval } else { now + interval }))
     }
 
-    /// The outer error is a failure to report; the inner is the report's verdict.
-    fn report(&mut self, last: bool) -> Result<Result<()>> {
-        let mut summary = self.session.summary();
-        summary.stopped_early = self.braked;
-        summary.losses.warnings.iter().for_each(|warning| self.run.notes.print_warning(warning));
-        self.output.write_rows(&self.view.rows(&mut self.session.collector))?;
-        let Finished { render, verdict } = self.view.report(&mut self.session.collector, summary, last)?;
-        if last && !self.run.streams {
-            self.output.write_report(&render)?;
-        } else if !self.run.streams {
-            let mut report = Vec::new();
-            render(&mut report)?;
-            drop(render);
-            self.output.write_interim(&report, || self.session.step(Duration::from_millis(1)))?;
+    fn show_status(&mut self, shown: &mut Shown) -> Result<()> {
+        let now = self.session.tracer.elapsed();
+        if now < shown.at + STATUS_PERIOD {
+            return Ok(());
         }
-        Ok(verdict)
+        let (events, lost) = (self.session.tracer.program.activity().events, self.session.losses().lost);
+        let rate = events.saturating_sub(shown.events) as f64 / (now - shown.at).as_secs_f64();
+        *shown = Shown { at: now, events };
+        let line = format!("{} s, {events} events ({rate:.0}/s), {} lost", now.as_secs(), lost.events + lost.stacks);
+        self.writer.send(Job::Status(line))
+    }
+
+    fn write_rows(&mut self) -> Result<()> {
+        let rows = self.session.tool.take_rows();
+        if rows.is_empty() { Ok(()) } else { self.writer.send(Job::Rows(rows)) }
+    }
+
+    fn report(&mut self) -> Result<()> {
+        let rows_written = self.write_rows();
+        let (snapshot, summary) = self.session.snapshot()?;
+        rows_written.and(self.writer.send(Job::Report(snapshot, summary)))
+    }
+
+    fn terminate_command(&mut self) {
+        if let Some(child) = &mut self.session.child {
+            child.terminate();
+        }
     }
 
     /// Gives a command that is still running a moment to act on SIGTERM.
     fn end_command(&mut self) {
-        self.session.child.iter_mut().for_each(Child::terminate);
+        self.terminate_command();
         let deadline = Instant::now() + Duration::from_secs(2);
         self.await_command(|_| Instant::now() > deadline);
     }

@@ -1,7 +1,7 @@
 //! Takes signals on a thread of their own, so that they count even while a write is blocked.
 
-use crate::notes::to_stderr;
-use anyhow::{Context, Result};
+use crate::log::to_stderr;
+use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -38,7 +38,7 @@ impl Signals {
         set.thread_block()?;
         let main = std::thread::current();
         let listen = move || {
-            crate::target::raise_thread_priority(-20);
+            crate::sync::set_thread_priority(-20);
             let mut last: Option<Instant> = None;
             while let Ok(signal) = set.wait() {
                 match signal {
@@ -53,7 +53,7 @@ impl Signals {
                 main.unpark();
             }
         };
-        std::thread::Builder::new().name("memtap-signals".into()).spawn(listen).context("cannot start a thread")?;
+        crate::sync::spawn("memtap-signals", listen)?;
         Ok(Self(()))
     }
 

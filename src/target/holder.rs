@@ -3,7 +3,7 @@
 
 use super::interruption::Interruptions;
 use super::{Status, is_alive, is_held_by_us, mappings, proc_path, threads};
-use crate::arch::Registers;
+use crate::arch::{Cursor, Registers};
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
 use nix::errno::Errno;
@@ -36,14 +36,38 @@ pub struct Stop {
 }
 
 impl Stop {
-    pub fn registers(&self) -> Option<Registers> {
+    fn registers(&self) -> Option<Registers> {
         Registers::of(Pid::from_raw(self.tid))
+    }
+
+    pub fn sp(&self) -> Option<u64> {
+        self.registers().map(|registers| registers.sp())
     }
 }
 
 pub struct Thread {
     pub tid: i32,
-    pub registers: Option<Registers>,
+    /// None if it would not stop.
+    pub state: Option<ThreadState>,
+}
+
+pub struct ThreadState {
+    pub cursor: Cursor,
+    pub thread_pointer: u64,
+    /// Whatever could be a pointer in any of its registers.
+    pub words: Vec<u64>,
+}
+
+impl Thread {
+    fn read(tid: i32) -> Self {
+        let thread = Pid::from_raw(tid);
+        let state = Registers::of(thread).map(|registers| ThreadState {
+            cursor: registers.cursor(),
+            thread_pointer: registers.thread_pointer(),
+            words: registers.words(thread),
+        });
+        Self { tid, state }
+    }
 }
 
 #[derive(Default)]
@@ -247,7 +271,7 @@ impl Holder {
             let new: Vec<i32> = threads(pid).into_iter().filter(|tid| !all.contains(tid)).collect();
             if new.is_empty() {
                 let alive = all.into_iter().filter(|&tid| is_alive(tid));
-                return alive.map(|tid| Thread { tid, registers: Registers::of(Pid::from_raw(tid)) }).collect();
+                return alive.map(Thread::read).collect();
             }
             let is_running = |&tid: &i32| Some(tid) != already_stopped && peek(Some(tid)).is_none();
             new.iter().filter(|tid| is_running(tid)).for_each(|&tid| request(libc::PTRACE_INTERRUPT, tid, 0));
@@ -259,7 +283,7 @@ impl Holder {
     }
 
     /// Resumes an exiting thread, and waits until it has left its address space.
-    pub fn see_off(&mut self, stop: Stop) {
+    pub fn finish_exit(&mut self, stop: Stop) {
         let tid = stop.tid;
         self.resume(stop);
         wait_while(Instant::now() + PATIENCE, || super::stat(tid).is_some_and(|stat| stat.vsize > 0));

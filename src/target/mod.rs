@@ -3,10 +3,12 @@
 mod command;
 mod holder;
 mod interruption;
-mod process;
+mod memory;
+mod proc;
 mod selection;
 
 pub use command::{Child, Command};
-pub use holder::{Holder, Reason, Stop, Thread};
-pub use process::*;
-pub use selection::{Selection, Target};
+pub use holder::{Holder, Reason, Stop, Thread, ThreadState};
+pub use memory::Memory;
+pub use proc::*;
+pub use selection::{Selection, Target, cgroup_id};

@@ -1,8 +1,6 @@
-//! What the user asked to trace, checked, and turned into the settings of `bpf/target.h`.
+//! What the user asked to trace.
 
 use super::{Command, Status, comm, live_thread, proc_path, stat};
-use crate::bpf::Setup;
-use crate::bpf::types::selection;
 use crate::error::usage;
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};
@@ -53,31 +51,12 @@ impl Target {
 
 impl Selection {
     /// Fails if a target does not exist. `user_code` is whether the tool looks inside it.
-    pub fn configure(&self, setup: &mut Setup, user_code: bool) -> Result<()> {
-        let settings = &mut setup.settings;
-        let mode = match self {
-            Self::All => selection::SELECT_ALL,
-            Self::Command => selection::SELECT_TREES,
-            Self::Pids { pids, follow } => {
-                pids.iter().try_for_each(|&pid| check_pid(pid, user_code))?;
-                if *follow { selection::SELECT_TREES } else { selection::SELECT_PIDS }
-            }
-            Self::Name(name) => {
-                if name.is_empty() || name.len() >= settings.name.len() {
-                    return Err(usage("a process name has 1 to 255 bytes"));
-                }
-                settings.name[..name.len()].copy_from_slice(name);
-                settings.name_length = name.len() as u32;
-                selection::SELECT_NAME
-            }
-            Self::Cgroup(path) => {
-                settings.cgroup = cgroup_id(path)?;
-                setup.optional.push("on_cgroup_move");
-                selection::SELECT_CGROUP
-            }
-        };
-        settings.selection = mode.0;
-        Ok(())
+    pub fn check(&self, user_code: bool) -> Result<()> {
+        match self {
+            Self::Pids { pids, .. } => pids.iter().try_for_each(|&pid| check_pid(pid, user_code)),
+            Self::Name(name) if !(1..=255).contains(&name.len()) => Err(usage("a process name has 1 to 255 bytes")),
+            _ => Ok(()),
+        }
     }
 
     /// The processes to trace that exist now. BPF finds a cgroup's by itself.
@@ -139,7 +118,7 @@ fn has_name(pid: i32, name: &[u8]) -> bool {
 }
 
 /// Takes a directory, or a path as `/proc/PID/cgroup` prints it.
-fn cgroup_id(path: &Path) -> Result<u64> {
+pub fn cgroup_id(path: &Path) -> Result<u64> {
     let relative = path.strip_prefix("/").unwrap_or(path);
     let mounts = procfs::mounts().unwrap_or_default().into_iter().filter(|mount| mount.fs_vfstype == "cgroup2");
     let mut candidates =

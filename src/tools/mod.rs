@@ -1,15 +1,8 @@
-//! Each tool's side in user space: what it loads, what it gathers, and its report.
+//! A folder for each tool: its arguments, and how it wires a source to the analysis and a report.
 
-pub mod counted_stacks;
+pub mod common;
+pub mod kmalloc_top;
+pub mod malloc_stacks;
 pub mod mem_leak;
 pub mod mmfilepage;
 pub mod pfaults;
-pub mod presenter;
-
-mod fault_rows;
-mod fault_summary;
-mod mounts;
-mod page_table;
-mod stack_report;
-
-pub use stack_report::Tracing;

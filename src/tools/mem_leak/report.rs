@@ -1,63 +1,86 @@
 //! mem-leak's report, with the warnings that keep it from looking like a clean bill of health.
 
-use super::{MemLeak, NOTABLE_GROWTH};
-use crate::report::{Growth, ProcessGrowth, Report, Stack};
-use crate::session::Summary;
+use super::Options;
+use crate::analysis::leaks::{NOTABLE_GROWTH, SpaceSnapshot};
+use crate::log::Log;
+use crate::model::{ProcessGrowth, Source, Summary, ToolName};
+use crate::objects::Objects;
+use crate::report::{Builder, Report, StackSnapshot};
+use crate::run::{Finished, Presenter};
 use crate::text::human_bytes;
-use crate::tools::presenter::Gather;
-use anyhow::Result;
+use crate::tools::common::presenter::StackOutput;
 
 /// Kernel objects that are known to be freed in bulk, by a function in their stack.
 const FREED_IN_BULK: [&str; 4] = ["skb", "mas_", "mt_", "io_alloc_req"];
 
 const SAMPLES_FOR_A_TREND: u64 = 16;
 
-impl Gather for MemLeak {
-    fn gather(&mut self, summary: &Summary) -> Result<Report> {
-        let (options, mut live) = (&self.options, Vec::new());
-        for books in self.books.values_mut() {
-            if !self.ended {
-                books.measure();
-            }
-            live.push(books.figures(summary.duration, &options.selector(), options.unreachable));
-        }
-        let (mut rows, mut processes) = (Vec::new(), Vec::new());
-        for figures in live.iter().chain(&self.exited) {
-            processes.extend(figures.process.clone());
-            rows.extend(figures.tallies.rows().map(|(index, row)| {
-                let growth = self.ledger.growth.as_ref().map(|growth| growth.of(index, figures.life.clone()));
-                let growth = growth.map(|growth| if options.unreachable { share(growth, row.bytes) } else { growth });
-                (index, Stack { growth, may_be_overstated: self.freed_unseen.contains(&index), ..row })
-            }));
-        }
-        let if_empty = match () {
-            () if options.unreachable => "something points to every block that was allocated while tracing",
-            () if !options.older.is_zero() => "nothing that was allocated while tracing is as old as --older",
-            () => {
-                "all that was allocated while tracing was freed, or nothing was allocated; what came before is not seen"
-            }
-        };
-        let mut report = self.reporter.report(&self.recorder, rows, summary, if_empty);
-        report.scope.extend(options.scope());
-        processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
+pub struct LeakSnapshot {
+    pub spaces: Vec<SpaceSnapshot>,
+    pub objects: Objects,
+    pub sees_bulk_frees: bool,
+}
 
-        let unexplained = processes.iter().filter_map(|process| self.unexplained(process)).take(3);
-        let unseen = options.kernel.then(|| self.unseen_frees(&mut report)).flatten();
-        let warnings: Vec<String> = unexplained.chain(unseen).chain(self.unseen_growth()).collect();
-        warnings.into_iter().for_each(|warning| self.reporter.warn(&mut report, warning));
-        report.processes = processes;
-        Ok(report)
+pub struct LeakPresenter {
+    pub reporter: Reporter,
+    pub output: StackOutput,
+}
+
+impl Presenter<LeakSnapshot> for LeakPresenter {
+    fn present(&mut self, snapshot: LeakSnapshot, summary: Summary) -> Finished<'_> {
+        self.output.finish(self.reporter.report(snapshot, &summary))
     }
 }
 
-/// A series is of all the stack's blocks, and lost ones are only a part of those.
-fn share(growth: Growth, lost: u64) -> Growth {
-    let share = (lost as f64 / growth.series.last().map_or(1, |sample| sample.1.max(1)) as f64).min(1.0);
-    let series = growth.series.into_iter().map(|(time, bytes)| (time, (bytes as f64 * share) as u64)).collect();
-    Growth { bytes_per_s: growth.bytes_per_s * share, series }
+pub struct Reporter {
+    options: Options,
+    builder: Builder,
 }
 
-impl MemLeak {
+impl Reporter {
+    pub fn new(options: &Options, log: &Log) -> Self {
+        let mut scope = Vec::new();
+        if !options.older.is_zero() {
+            scope.push(format!("only what has been outstanding for {}", humantime::format_duration(options.older)));
+        }
+        if options.unreachable {
+            scope.push("only what nothing points to".into());
+        }
+        if options.mmap {
+            scope.push("with the program's own anonymous mappings".into());
+        }
+        let source = if options.kernel { Source::Kernel } else { Source::Heap };
+        Self { builder: options.stacks.builder(ToolName::MemLeak, source, scope, log), options: options.clone() }
+    }
+
+    pub fn report(&mut self, snapshot: LeakSnapshot, summary: &Summary) -> Report {
+        let LeakSnapshot { spaces, objects, sees_bulk_frees } = snapshot;
+        let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
+        processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
+        let rows = spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect();
+        let mut report = self.builder.build(StackSnapshot { rows, objects }, summary, &self.if_empty());
+
+        let mut warnings: Vec<String> = processes.iter().filter_map(|it| self.unexplained(it)).take(3).collect();
+        if self.options.kernel {
+            warnings.extend(unseen_frees(&mut report, sees_bulk_frees));
+        }
+        warnings.extend(self.unseen_growth());
+        for warning in warnings {
+            self.builder.warn(&mut report, warning);
+        }
+        Report { processes, ..report }
+    }
+
+    fn if_empty(&self) -> String {
+        self.options.stacks.if_empty(if self.options.unreachable {
+            "something points to every block that was allocated while tracing"
+        } else if !self.options.older.is_zero() {
+            "nothing that was allocated while tracing is as old as --older"
+        } else {
+            "all that was allocated while tracing was freed, or nothing was allocated; what came before is not seen"
+        })
+    }
+
     fn unexplained(&self, process: &ProcessGrowth) -> Option<String> {
         let growth = process
             .rss_growth_bytes
@@ -69,7 +92,7 @@ impl MemLeak {
         } else {
             format!(", or `mem-leak --mmap {target}` for its own mappings")
         };
-        let narrowed = self.options.tracing.narrowing().map(|options| format!("trace without {options}, or "));
+        let narrowed = self.options.stacks.narrowing().map(|options| format!("trace without {options}, or "));
         Some(format!(
             "{} ({pid}) grew by {}, of which tracked blocks explain only {}; {}run `malloc-stacks --source faults {target}` \
              to see who touches the rest{mappings}",
@@ -81,7 +104,7 @@ impl MemLeak {
     }
 
     fn unseen_growth(&self) -> Option<String> {
-        let sample = self.options.tracing.sample;
+        let sample = self.options.stacks.sizes.sample?;
         (self.options.growing && sample > 1).then(|| {
             format!(
                 "with --sample, a stack that grew by less than about {} may be missing, or may not seem steady; \
@@ -90,31 +113,32 @@ impl MemLeak {
             )
         })
     }
+}
 
-    fn unseen_frees(&self, report: &mut Report) -> Option<String> {
-        let is_hooked = self.program.program("on_bulk_free").is_ok();
-        for stack in report.stacks.iter_mut().filter(|_| !is_hooked) {
+/// Marks the kernel's stacks whose objects may have been freed unseen, and returns the warning for them.
+fn unseen_frees(report: &mut Report, is_hooked: bool) -> Option<String> {
+    if !is_hooked {
+        for stack in &mut report.stacks {
             let mut callers = stack.frames.iter().take(4).filter_map(|frame| frame.function.as_deref());
             stack.may_be_overstated |= callers.any(|name| FREED_IN_BULK.iter().any(|part| name.contains(part)));
         }
-        let marked = report.stacks.iter().filter(|stack| stack.may_be_overstated);
-        let mut callers: Vec<String> = marked.filter_map(|stack| Some(stack.frames.get(1)?.name())).collect();
-        let stacks = callers.len();
-        callers.sort();
-        callers.dedup();
-        callers.truncate(8);
-        let which = format!(
-            "{stacks} stacks are marked as perhaps overstated{}{}",
-            if stacks > 0 { ": " } else { "" },
-            callers.join(", ")
-        );
-        match is_hooked {
-            true => (stacks > 0)
-                .then(|| format!("some objects were freed with no trace, and their address used again; {which}")),
-            false => Some(format!(
-                "this kernel allows no fentry, so bulk frees (kmem_cache_free_bulk: socket buffers, kfree_rcu) are seen \
-                 only when the address is used again; {which}"
-            )),
-        }
     }
+    let marked = report.stacks.iter().filter(|stack| stack.may_be_overstated);
+    let mut callers: Vec<String> = marked.filter_map(|stack| Some(stack.frames.get(1)?.name())).collect();
+    let stacks = callers.len();
+    callers.sort();
+    callers.dedup();
+    callers.truncate(8);
+    let which = format!(
+        "{stacks} stacks are marked as perhaps overstated{}{}",
+        if stacks > 0 { ": " } else { "" },
+        callers.join(", ")
+    );
+    if !is_hooked {
+        return Some(format!(
+            "this kernel allows no fentry, so bulk frees (kmem_cache_free_bulk: socket buffers, kfree_rcu) are seen \
+             only when the address is used again; {which}"
+        ));
+    }
+    (stacks > 0).then(|| format!("some objects were freed with no trace, and their address used again; {which}"))
 }

@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Registers, system calls and page faults on x86-64. Its twin is src/arch/x86_64. */
+#pragma once
+
+#include "base.h"
+
+enum {
+	SYS_mmap = 9,
+	SYS_mprotect = 10,
+	SYS_munmap = 11,
+	SYS_brk = 12,
+	SYS_mremap = 25,
+	SYS_pkey_mprotect = 329,
+};
+
+/* Bits of a page fault's error code. */
+enum { FAULT_PRESENT = 1, FAULT_WRITE = 2 };
+
+/* Where a signal frame's ucontext keeps the interrupted registers. */
+enum { SIGNAL_BP = 120, SIGNAL_BX = 128, SIGNAL_SP = 160, SIGNAL_IP = 168 };
+
+static __always_inline struct pt_regs *user_registers(void)
+{
+	return (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
+}
+
+/* In DWARF's order. */
+static __always_inline void copy_registers(u64 *to, const struct pt_regs *r)
+{
+	to[0] = r->ax, to[1] = r->dx, to[2] = r->cx, to[3] = r->bx;
+	to[4] = r->si, to[5] = r->di, to[6] = r->bp, to[7] = r->sp;
+	to[8] = r->r8, to[9] = r->r9, to[10] = r->r10, to[11] = r->r11;
+	to[12] = r->r12, to[13] = r->r13, to[14] = r->r14, to[15] = r->r15;
+}
+
+static __always_inline u64 first_argument(const struct pt_regs *r) { return r->di; }
+static __always_inline u64 instruction_pointer(const struct pt_regs *r) { return r->ip; }
+static __always_inline u64 stack_pointer(const struct pt_regs *r) { return r->sp; }
+static __always_inline u64 return_value(const struct pt_regs *r) { return r->ax; }
+static __always_inline long syscall_number(const struct pt_regs *r) { return r->orig_ax; }
+static __always_inline bool is_64_bit(const struct pt_regs *r) { return (u16)r->cs == 0x33; }
+
+/* The carry, parity, zero, sign and overflow flags, packed into five bits. */
+static __always_inline u32 flag_state(const struct pt_regs *r)
+{
+	u32 f = r->flags;
+
+	return (f & 1) | (f >> 1 & 2) | (f >> 4 & 12) | (f >> 7 & 16);
+}
+
+/* A PLT entry has pushed one word once it is 11 bytes in. */
+static __always_inline u64 plt_frame_size(u64 ip)
+{
+	return (ip & 15) >= 11 ? 16 : 8;
+}
+
+struct syscall {
+	long number;
+	u64 arg[5];
+};
+
+/* The number is -1 outside a system call, and in a 32-bit one. */
+static __always_inline void current_syscall(struct syscall *call)
+{
+	const u32 TS_COMPAT = 2;
+	struct pt_regs *r = user_registers();
+
+	call->number = bpf_get_current_task_btf()->thread_info.status & TS_COMPAT ? -1 : syscall_number(r);
+	call->arg[0] = r->di, call->arg[1] = r->si, call->arg[2] = r->dx;
+	call->arg[3] = r->r10, call->arg[4] = r->r8;
+}

@@ -1,0 +1,28 @@
+//! The blocks that are not freed, and the ways to tell a leak from a cache.
+
+mod exiting;
+mod growth;
+mod heap;
+mod jemalloc;
+mod reach;
+mod scan;
+mod space;
+mod totals;
+mod tracker;
+mod usage;
+
+pub use exiting::main_has_returned;
+pub use space::SpaceSnapshot;
+pub use tracker::{LeakOptions, NOTABLE_GROWTH, Tracker};
+
+use heap::{Block, Heap, Owner};
+use usage::Usage;
+
+use std::time::Duration;
+
+/// Hundredths of a second since tracing began.
+type Time = u32;
+
+fn time_of(at: Duration) -> Time {
+    (at.as_millis() / 10).try_into().unwrap_or(Time::MAX)
+}

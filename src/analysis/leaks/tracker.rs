@@ -1,0 +1,350 @@
+//! Follows the blocks and mappings of every traced address space, or of the kernel.
+
+use super::scan::Scan;
+use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
+use super::totals::BlockFilter;
+use super::{Block, Owner, Usage, time_of};
+use crate::analysis::stacks::{OVERFLOW, StackIndex, StackStore};
+use crate::limits::Limits;
+use crate::model::*;
+use crate::objects::Objects;
+use crate::objects::unwind::Mark;
+use crate::target::Thread;
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+/// Of the exited processes that left nothing, only those that grew this much are remembered.
+pub const NOTABLE_GROWTH: i64 = 4 << 20;
+
+/// How far below `mmap` an allocator library's own frames may begin.
+const WRAPPERS: usize = 3;
+
+#[derive(Clone)]
+pub struct LeakOptions {
+    pub older: Duration,
+    pub sizes: RangeInclusive<u64>,
+    pub growing: bool,
+    pub unreachable: bool,
+    pub mmap: bool,
+    pub kernel: bool,
+}
+
+pub struct Tracker {
+    pub stacks: StackStore,
+    options: LeakOptions,
+    usage: Usage,
+    live: HashMap<SpaceId, LiveSpace>,
+    exited: Vec<SpaceTotals>,
+    /// The stacks that `exited` refers to, until their space is retired.
+    needed: HashSet<StackIndex>,
+    /// Stacks of blocks whose address was handed out again with no free in between.
+    freed_unseen: HashSet<StackIndex>,
+    /// Exited processes for which reachability could not be judged.
+    unscanned: u64,
+    most_scan_bytes: u64,
+}
+
+impl Tracker {
+    pub fn new(options: LeakOptions, limits: &Limits) -> Self {
+        let mut live = HashMap::default();
+        if options.kernel {
+            live.insert(KERNEL_SPACE, LiveSpace::new(None, false, false, Duration::ZERO));
+        }
+        Self {
+            stacks: StackStore::new(limits, false),
+            usage: Usage::new(limits.blocks(), options.growing),
+            options,
+            live,
+            exited: Vec::new(),
+            needed: HashSet::default(),
+            freed_unseen: HashSet::default(),
+            unscanned: 0,
+            most_scan_bytes: limits.memory / 2,
+        }
+    }
+
+    pub fn apply(&mut self, event: Event, at: Duration, objects: &Objects) {
+        self.advance(at);
+        match event {
+            Event::Heap(event) => self.change_heap(event, at, objects),
+            Event::Stack(event) => self.stacks.apply(event),
+            Event::Space(event) if !self.options.kernel => self.change_space(event, at),
+            _ => {}
+        }
+    }
+
+    /// Tells it the time, for the stacks' growth.
+    pub fn advance(&mut self, at: Duration) {
+        if let Some(growth) = &mut self.usage.growth {
+            growth.advance(at);
+        }
+    }
+
+    fn change_space(&mut self, event: SpaceEvent, at: Duration) {
+        match event {
+            SpaceEvent::Opened { space, after_exec } => {
+                self.live.insert(space.id, LiveSpace::new(Some(space), after_exec, self.options.unreachable, at));
+            }
+            SpaceEvent::ThreadExiting { space, sp } => {
+                if let Some(live) = self.live.get_mut(&space) {
+                    live.heap.note_thread_exit(sp);
+                }
+            }
+            SpaceEvent::Exiting(space) => {
+                if let Some(live) = self.live.get_mut(&space) {
+                    live.measure();
+                }
+            }
+            SpaceEvent::Closed { space, by_exec } => {
+                let Some(live) = self.live.remove(&space) else { return };
+                if !by_exec {
+                    self.remember(&live, at);
+                }
+                live.heap.close(by_exec, &mut self.usage);
+            }
+            SpaceEvent::Retired(space) => {
+                let dropped = self.stacks.retire(space, |stack| self.needed.remove(&stack));
+                if let Some(growth) = &mut self.usage.growth {
+                    growth.forget(&dropped);
+                }
+            }
+        }
+    }
+
+    /// Keeps a process's totals as they were at its exit.
+    fn remember(&mut self, live: &LiveSpace, at: Duration) {
+        let mut last = self.summarise(live, at);
+        last.narrow_to_lost();
+        if self.options.unreachable && live.lacks_scan() {
+            self.unscanned += 1;
+        }
+        self.needed.extend(last.totals.stacks());
+        let growth = last.process.as_ref().and_then(|process| process.rss_growth_bytes).unwrap_or(0);
+        let has_stacks = last.totals.stacks().any(|stack| stack != OVERFLOW);
+        if has_stacks || growth >= NOTABLE_GROWTH || self.exited.len() < 100 {
+            self.exited.push(last);
+        } else if let Some(other) = self.exited.last_mut() {
+            other.totals.absorb(last.totals);
+        }
+    }
+
+    fn summarise(&self, live: &LiveSpace, now: Duration) -> SpaceTotals {
+        let filter =
+            BlockFilter { older: time_of(self.options.older), sizes: self.options.sizes.clone(), now: time_of(now) };
+        live.summarise(now, filter, self.options.unreachable)
+    }
+
+    fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
+        let Some(LiveSpace { heap, space, .. }) = self.live.get_mut(&space) else { return };
+        let (usage, now) = (&mut self.usage, time_of(at));
+        if let HeapChange::Resized { tid, old, kept, .. } = change {
+            heap.end_resize(tid, old, kept, usage);
+        }
+        match change {
+            HeapChange::Freed { address } => heap.free(address, usage),
+            HeapChange::Allocated { address, block } | HeapChange::Resized { address, block, .. } => {
+                let block = block.map(|Allocation { size, slack, stack, weight }| {
+                    (Block::new(size, slack.into(), self.stacks.index_of(stack), now), weight)
+                });
+                if address != 0
+                    && let Some(stale) = heap.allocate(address, block, usage)
+                    && self.options.kernel
+                {
+                    self.freed_unseen.insert(stale.stack);
+                }
+            }
+            HeapChange::Resizing { tid, address } => heap.begin_resize(tid, address, usage),
+            HeapChange::Measured { address, usable } => heap.set_usable_size(address, usable),
+            HeapChange::Unmapping { tid, range } => heap.begin_unmap(tid, range, usage),
+            HeapChange::Unmapped { tid, kept } => {
+                heap.end_unmap(tid, kept, usage);
+            }
+            HeapChange::Replaced { range } => heap.map(range, Owner::Other, now, usage),
+            HeapChange::Mapped { tid, range, how, stack, in_allocator } => {
+                let stack = self.stacks.index_of(stack);
+                // What mremap moves is reported only if it was before, since it may be a file.
+                let is_reportable = how == Mapped::Anonymous || heap.end_unmap(tid, how == Mapped::Copied, usage);
+                let from_start = space.as_ref().is_some_and(|space| space.is_traced_from_start());
+                let frames = self.stacks.get(stack).map_or(&[][..], |stack| &stack.user);
+                let owner = match maker(frames, objects) {
+                    _ if in_allocator => Owner::Allocator,
+                    // Memory that the allocator mapped unseen may hold blocks that are not tracked.
+                    Maker::Allocator if from_start => Owner::Allocator,
+                    Maker::Program if is_reportable && self.options.mmap => Owner::Program(stack),
+                    _ => Owner::Other,
+                };
+                heap.map(range, owner, now, usage);
+            }
+        }
+    }
+
+    /// Reads the size of each live process.
+    pub fn measure(&mut self) {
+        for live in self.live.values_mut() {
+            live.measure();
+        }
+    }
+
+    pub fn spaces(&self) -> usize {
+        self.live.len()
+    }
+
+    /// While a realloc is under way, a scan has to take more for roots.
+    pub fn is_resizing(&self, space: SpaceId) -> bool {
+        self.live.get(&space).is_some_and(|live| live.heap.is_resizing())
+    }
+
+    /// Copies the pointers of a process that has been paused `since` then. `finished` is a thread whose
+    /// `main` has returned. `lossless` is whether the source has told every event.
+    pub fn scan(
+        &mut self,
+        space: SpaceId,
+        threads: &[Thread],
+        finished: Option<i32>,
+        lossless: bool,
+        since: Instant,
+    ) -> Result<()> {
+        let Some(live) = self.live.get_mut(&space) else { return Ok(()) };
+        live.set_scan(None);
+        let trusted = lossless && self.usage.turned_away == 0;
+        let scan = Scan::take(&live.heap, threads, finished, trusted, self.most_scan_bytes);
+        live.paused = Some(since.elapsed());
+        live.set_scan(Some(scan?));
+        Ok(())
+    }
+
+    pub fn snapshot(&self, now: Duration) -> Vec<SpaceSnapshot> {
+        let live = self.live.values().map(|live| self.summarise(live, now));
+        let with_stacks = |totals: SpaceTotals| {
+            let facts = |index: StackIndex| StackFacts {
+                stack: self.stacks.get(index).cloned(),
+                trend: self.usage.growth.as_ref().map(|growth| growth.trend(index, totals.life.clone())),
+                may_be_overstated: self.freed_unseen.contains(&index),
+            };
+            SpaceSnapshot { stacks: totals.totals.stacks().map(|index| (index, facts(index))).collect(), totals }
+        };
+        live.chain(self.exited.iter().cloned()).map(with_stacks).collect()
+    }
+
+    /// Once tracing has `ended`, a live process that was never scanned is a loss too.
+    pub fn add_losses(&self, losses: &mut Losses, ended: bool) {
+        self.stacks.add_losses(losses);
+        let what = "allocations are not tracked, because the table of blocks was at its cap; raise --max-memory, or use --sample";
+        losses.add(Loss::Events, self.usage.turned_away, what);
+        let mut unscanned = self.unscanned;
+        if self.options.unreachable && ended {
+            unscanned += self.live.values().filter(|live| live.lacks_scan()).count() as u64;
+        }
+        losses.add(
+            Loss::Events,
+            unscanned,
+            "processes could not be held and scanned, so none of their blocks is reported",
+        );
+    }
+}
+
+/// Whose code has made a mapping.
+enum Maker {
+    Allocator,
+    Loader,
+    Program,
+}
+
+fn maker(frames: &[RawFrame], objects: &Objects) -> Maker {
+    for (depth, frame) in frames.iter().enumerate() {
+        let Some(object) = objects.get(&frame.region) else { continue };
+        // tcmalloc has an mmap of its own, which the program's calls pass through too.
+        let is_its_library = object.is_allocator_library() && depth == WRAPPERS - 1;
+        if is_its_library || object.table.row_at(frame.offset).mark == Some(Mark::Allocator) {
+            return Maker::Allocator;
+        }
+    }
+    match frames.first().and_then(|frame| objects.get(&frame.region)) {
+        Some(object) if object.is_loader() => Maker::Loader,
+        _ => Maker::Program,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::stacks::tests::new_stack;
+
+    /// The process table and the tracker, wired as a source would.
+    struct Trace(ProcessTable, Tracker);
+
+    impl Trace {
+        fn new() -> Self {
+            let (older, sizes) = (Duration::ZERO, 0..=u64::MAX);
+            let options = LeakOptions { older, sizes, growing: false, unreachable: false, mmap: false, kernel: false };
+            Self(ProcessTable::default(), Tracker::new(options, &Limits::default()))
+        }
+
+        fn tell(&mut self, event: Event) {
+            self.1.apply(event, Duration::ZERO, &Objects::default());
+        }
+
+        /// Each space gets one stack, whose id is the space's.
+        fn change(&mut self, pid: i32, space: SpaceId, change: Change) {
+            for transition in self.0.apply(&Notice { pid, serial: pid as u32, space, comm: "app".into(), change }) {
+                let Transition::Space(event) = transition else { continue };
+                if let SpaceEvent::Opened { space, .. } = &event {
+                    self.tell(Event::Stack(new_stack(space.id, 0xa, Some(space.clone()))));
+                }
+                self.tell(Event::Space(event));
+            }
+        }
+
+        fn allocate(&mut self, space: SpaceId, address: u64, size: u64, weight: Weight) {
+            let block = Some(Allocation { size, slack: 0, stack: StackRef::Id(space), weight });
+            self.tell(Event::Heap(HeapEvent { space, change: HeapChange::Allocated { address, block } }));
+        }
+
+        fn free(&mut self, space: SpaceId, address: u64) {
+            self.tell(Event::Heap(HeapEvent { space, change: HeapChange::Freed { address } }));
+        }
+
+        fn snapshot(&self) -> Vec<SpaceSnapshot> {
+            self.1.snapshot(Duration::ZERO)
+        }
+    }
+
+    /// Each row's PID, bytes and count.
+    fn rows(snapshot: Vec<SpaceSnapshot>) -> Vec<(i32, u64, u64)> {
+        let describe = |row: Row| (row.stack.unwrap().space.as_ref().unwrap().pid, row.totals.bytes, row.totals.count);
+        let mut rows: Vec<_> = snapshot.into_iter().flat_map(SpaceSnapshot::into_rows).map(describe).collect();
+        rows.sort();
+        rows
+    }
+
+    #[test]
+    fn an_exit_keeps_the_blocks_an_exec_discards_them_and_a_child_has_its_own() {
+        let mut trace = Trace::new();
+        trace.change(10, 1, Change::Join);
+        trace.allocate(1, 0x100, 1000, Weight::EXACT);
+        trace.change(11, 2, Change::Fork { parent: 1 });
+        trace.free(2, 0x100);
+        trace.allocate(2, 0x200, 50, Weight::EXACT);
+        let before_exec = trace.snapshot();
+        trace.change(11, 3, Change::Exec { old: 2, by_other_thread: false });
+        trace.allocate(3, 0x200, 7, Weight::EXACT);
+        trace.change(11, 3, Change::Exit);
+        trace.change(11, 3, Change::Reaped);
+        assert_eq!(rows(before_exec), [(10, 1000, 1), (11, 50, 1)]);
+        assert_eq!(rows(trace.snapshot()), [(10, 1000, 1), (11, 7, 1)]);
+    }
+
+    #[test]
+    fn each_sample_keeps_the_weight_that_it_came_with() {
+        let mut trace = Trace::new();
+        trace.change(10, 1, Change::Join);
+        for (address, interval) in [(0x100, 1000), (0x200, 4000), (0x300, 0), (0x400, 9000)] {
+            trace.allocate(1, address, 100, Weight::in_proportion(100, interval));
+        }
+        trace.free(1, 0x400);
+        trace.allocate(1, 0x400, 100, Weight::EXACT);
+        assert_eq!(rows(trace.snapshot()), [(10, 5200, 52)]);
+    }
+}

@@ -1,0 +1,4 @@
+//! What is kept of the events: the stacks, and the blocks that are not freed. None of it needs BPF.
+
+pub mod leaks;
+pub mod stacks;

@@ -1,0 +1,51 @@
+//! Reduces a row of DWARF call frame information to a rule.
+
+use super::{BP, BX, Cfa, ReturnAddress, Rule, Saved};
+use gimli::{CfaRule, EndianSlice, LittleEndian, Operation, Register, RegisterRule, UnwindExpression, UnwindTableRow};
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+const RETURN_ADDRESS: Register = gimli::X86_64::RA;
+
+/// `operations` decodes an expression of the section that the row came from.
+pub fn rule_of_row<'a>(
+    row: &UnwindTableRow<usize>,
+    operations: impl Fn(&UnwindExpression<usize>) -> Vec<Operation<Bytes<'a>>>,
+) -> Rule {
+    use Operation::{Deref, PlusConstant, RegisterOffset};
+    let (cfa, base, offset) = match row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => (Cfa::Offset, *register, *offset),
+        CfaRule::Expression(expression) => match operations(expression)[..] {
+            [RegisterOffset { register, offset, .. }] => (Cfa::Offset, register, offset),
+            [RegisterOffset { register, offset, .. }, Deref { .. }] => (Cfa::Realigned, register, offset),
+            [RegisterOffset { register, offset, .. }, Deref { .. }, PlusConstant { value: 8 }] => {
+                (Cfa::SavedSp, register, offset)
+            }
+            [RegisterOffset { register, offset: 8, .. }, RegisterOffset { register: RETURN_ADDRESS, .. }, ..] => {
+                (Cfa::Plt, register, 0)
+            }
+            _ => return Rule::UNSUPPORTED,
+        },
+    };
+    let return_address = match row.register(RETURN_ADDRESS) {
+        None | Some(RegisterRule::Undefined) => return Rule::OUTERMOST,
+        Some(RegisterRule::Offset(-8)) => ReturnAddress::BelowCfa,
+        Some(RegisterRule::Register(Register(number @ ..16))) => ReturnAddress::InRegister(number as u8),
+        _ => return Rule::UNSUPPORTED,
+    };
+    let saved = |number: u8| match row.register(Register(number.into())) {
+        None | Some(RegisterRule::SameValue) => Saved::Unchanged,
+        Some(RegisterRule::Offset(offset)) if cfa != Cfa::Realigned => Saved::at_offset(offset),
+        Some(RegisterRule::Expression(expression)) if cfa == Cfa::Realigned => match operations(&expression)[..] {
+            [RegisterOffset { register, offset, .. }] if register == base => Saved::at_offset(offset),
+            _ => Saved::Lost,
+        },
+        _ => Saved::Lost,
+    };
+    match i32::try_from(offset) {
+        Ok(offset) if base.0 < 16 => {
+            Rule { cfa, base: base.0 as u8, offset, return_address, bp: saved(BP), bx: saved(BX) }
+        }
+        _ => Rule::UNSUPPORTED,
+    }
+}

@@ -1,0 +1,145 @@
+//! Registers, the calling convention and system calls.
+
+use super::Cursor;
+use libc::user_regs_struct;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+use object::elf::{self, RelocationType};
+use std::time::Duration;
+
+/// Bytes below the stack pointer that a function may use.
+pub const RED_ZONE: u64 = 128;
+
+// DWARF's register numbers.
+pub const RESULT: u8 = 0;
+pub const BX: u8 = 3;
+pub const BP: u8 = 6;
+pub const SP: u8 = 7;
+pub const ARGUMENTS: [u8; 6] = [5, 4, 1, 2, 8, 9];
+
+/// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
+pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT];
+pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
+
+/// A stopped thread's registers.
+pub struct Registers(user_regs_struct);
+
+impl Registers {
+    pub fn of(tid: Pid) -> Option<Self> {
+        nix::sys::ptrace::getregs(tid).ok().map(Self)
+    }
+
+    pub fn ip(&self) -> u64 {
+        self.0.rip
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.0.rsp
+    }
+
+    pub fn cursor(&self) -> Cursor {
+        Cursor { ip: self.0.rip, sp: self.0.rsp, bp: self.0.rbp, bx: self.0.rbx }
+    }
+
+    pub fn thread_pointer(&self) -> u64 {
+        self.0.fs_base
+    }
+
+    pub fn is_64_bit(&self) -> bool {
+        self.0.cs == 0x33
+    }
+
+    /// The system call that the thread is in.
+    pub fn syscall(&self) -> Option<i64> {
+        Some(self.0.orig_rax as i64).filter(|&number| number >= 0 && self.is_64_bit())
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0.rax as i64
+    }
+
+    pub fn set_result(mut self, tid: Pid, result: i64) {
+        self.0.rax = result as u64;
+        let _ = nix::sys::ptrace::setregs(tid, self.0);
+    }
+
+    pub fn epoll_timeout(&self) -> Option<Duration> {
+        let millis = u64::try_from(self.0.r10 as i32).ok()?;
+        matches!(self.syscall()?, libc::SYS_epoll_wait | libc::SYS_epoll_pwait).then(|| Duration::from_millis(millis))
+    }
+
+    pub fn has_mapped_code(&self) -> bool {
+        self.syscall() == Some(libc::SYS_mmap) && self.result() >= 0 && self.0.rdx & libc::PROT_EXEC as u64 != 0
+    }
+
+    /// Every word that could hold a pointer, vector registers included.
+    pub fn words(&self, tid: Pid) -> Vec<u64> {
+        const NT_X86_XSTATE: usize = 0x202;
+        let r = &self.0;
+        let mut words = vec![0u64; 2048];
+        let mut buffer = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: words.len() * 8 };
+        // SAFETY: the kernel writes at most `iov_len` bytes.
+        let mut read = |set: usize| unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid.as_raw(), set, &raw mut buffer) };
+        if read(NT_X86_XSTATE) != 0 {
+            read(libc::NT_PRFPREG as usize);
+        }
+        words.extend([r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.fs_base, r.gs_base]);
+        words.extend([r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15]);
+        words
+    }
+}
+
+/// The calls that a stop breaks with `EINTR`, where the rest restart by themselves.
+pub fn is_broken_by_stops(number: i64) -> bool {
+    use libc::*;
+    const SYS_IO_PGETEVENTS: i64 = 333;
+    let waits = [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_semop, SYS_semtimedop, SYS_rt_sigtimedwait];
+    let queues = [SYS_io_getevents, SYS_IO_PGETEVENTS, SYS_io_uring_enter, SYS_accept, SYS_accept4, SYS_connect];
+    let reads = [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_splice];
+    let writes = [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_sendfile];
+    [waits, queues, reads, writes].as_flattened().contains(&number)
+}
+
+/// Has a child of ours make the return probe's system call under a filter that denies it.
+pub fn seccomp_ignores_return_probes() -> bool {
+    const SYS_URETPROBE: u32 = 335;
+    const DENIED: i32 = libc::EDOM;
+    extern "C" fn reached_the_kernel(_: i32) {
+        // SAFETY: async-signal-safe.
+        unsafe { libc::_exit(0) }
+    }
+    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, SYS_URETPROBE, 1),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | DENIED as u32, 0),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the child makes only system calls, and ends in _exit.
+    unsafe {
+        match fork() {
+            Ok(ForkResult::Child) => {
+                // Outside a trampoline, the call itself answers with SIGILL.
+                libc::signal(libc::SIGILL, reached_the_kernel as *const () as usize);
+                libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+                libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program);
+                libc::syscall(SYS_URETPROBE.into());
+                libc::_exit((nix::errno::Errno::last_raw() == DENIED).into())
+            }
+            Ok(ForkResult::Parent { child }) => matches!(waitpid(child, None), Ok(WaitStatus::Exited(_, 0))),
+            Err(_) => false,
+        }
+    }
+}
+
+/// Functions to time probes on: the kernel emulates the first instruction of one, and steps the other's.
+#[unsafe(naked)]
+pub extern "C" fn starts_emulated() {
+    std::arch::naked_asm!("push rbx", "pop rbx", "ret")
+}
+
+#[unsafe(naked)]
+pub extern "C" fn starts_stepped() {
+    std::arch::naked_asm!("test rdi, rdi", "ret")
+}

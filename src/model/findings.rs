@@ -1,0 +1,106 @@
+//! What the analysis finds. A report holds much of it as it is, so these names are JSON's too.
+
+use super::{RawStack, Totals};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ToolName {
+    #[default]
+    MallocStacks,
+    MemLeak,
+    KmallocTop,
+    Pfaults,
+    Mmfilepage,
+}
+
+impl ToolName {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::MallocStacks => "malloc-stacks",
+            Self::MemLeak => "mem-leak",
+            Self::KmallocTop => "kmalloc-top",
+            Self::Pfaults => "pfaults",
+            Self::Mmfilepage => "mmfilepage",
+        }
+    }
+}
+
+impl std::fmt::Display for ToolName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// What a stack tool counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Syscalls,
+    Calls,
+    Faults,
+    Kmalloc,
+    /// A process's blocks that are not freed.
+    Heap,
+    /// The kernel's objects that are not freed.
+    Kernel,
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What was found under one stack, before its frames are named.
+#[derive(Default)]
+pub struct Row {
+    /// None for the row that stands for all the stacks that did not fit.
+    pub stack: Option<Arc<RawStack>>,
+    pub totals: Totals,
+    pub histogram: Vec<Bucket>,
+    pub oldest_s: Option<f64>,
+    pub trend: Option<Trend>,
+    pub leak: Option<Leak>,
+    pub may_be_overstated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Leak {
+    Direct,
+    Indirect,
+}
+
+/// Blocks of at least `size` bytes and fewer than twice that.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bucket {
+    pub size: u64,
+    pub count: u64,
+}
+
+/// The lower bound of the value's bucket.
+pub fn bucket_of(value: u64) -> u64 {
+    value.checked_ilog2().map_or(0, |bits| 1 << bits)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Trend {
+    pub bytes_per_s: f64,
+    /// Seconds, and the bytes outstanding then.
+    pub series: Vec<(f64, u64)>,
+}
+
+/// What was tracked in a process, beside what the kernel says it gained.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessGrowth {
+    pub pid: i32,
+    pub comm: String,
+    pub tracked_bytes: u64,
+    pub rss_growth_bytes: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused_s: Option<f64>,
+}

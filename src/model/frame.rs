@@ -1,0 +1,137 @@
+//! Stacks and their frames: raw, as they are unwound, and then named.
+
+use super::{Region, Space};
+use crate::text::file_name;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use std::sync::Arc;
+
+/// A source's number for a file.
+pub type FileId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RawFrameKind {
+    /// The address is a return address, so the byte before it names the frame.
+    Call,
+    /// The address is the instruction's own: the innermost frame's, or that of one which a signal interrupted.
+    Instruction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawFrame {
+    pub kind: RawFrameKind,
+    pub address: u64,
+    pub region: Region,
+    /// In the file, of the byte that names the frame.
+    pub offset: u32,
+}
+
+impl RawFrameKind {
+    /// How far the frame's address is past the byte that names it.
+    pub fn distance(self) -> u64 {
+        match self {
+            Self::Call => 1,
+            Self::Instruction => 0,
+        }
+    }
+}
+
+/// Why unwinding stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum StackEnd {
+    Complete,
+    TooDeep,
+    NoRule,
+    UnsupportedRule,
+    Unreadable,
+    NotCode,
+    /// A file's table was not loaded in time, and the copy of the stack fell short.
+    NoTable,
+    Not64Bit,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct RawStack {
+    /// None for a stack of the kernel alone.
+    pub space: Option<Arc<Space>>,
+    /// Return addresses. Both lists are innermost first.
+    pub kernel: Box<[u64]>,
+    pub user: Box<[RawFrame]>,
+    pub end: StackEnd,
+    /// The innermost frame is a probed function, at its first instruction.
+    pub at_entry: bool,
+}
+
+/// A number that JSON holds as `"0x1f"`, since many readers lose the low bits of a large one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Hex(pub u64);
+
+impl Serialize for Hex {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:#x}", self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Hex {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let value = text.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        value
+            .map(Self)
+            .ok_or_else(|| serde::de::Error::custom(format!("expected a number such as \"0x1f\", found {text:?}")))
+    }
+}
+
+/// What kind of code a frame is in. JSON has it as the flag `kernel`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "bool", into = "bool")]
+pub enum FrameKind {
+    #[default]
+    Native,
+    Kernel,
+}
+
+impl From<bool> for FrameKind {
+    fn from(in_kernel: bool) -> Self {
+        if in_kernel { Self::Kernel } else { Self::Native }
+    }
+}
+
+impl From<FrameKind> for bool {
+    fn from(kind: FrameKind) -> Self {
+        kind == FrameKind::Kernel
+    }
+}
+
+/// A frame with its names, as a report holds it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    pub address: Option<Hex>,
+    pub function: Option<Arc<str>>,
+    pub module: Option<Arc<str>>,
+    pub offset: Option<Hex>,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+    pub inlined: bool,
+    #[serde(rename = "kernel")]
+    pub kind: FrameKind,
+    pub build_id: Option<Arc<str>>,
+    pub symbol_offset: Option<Hex>,
+    pub symbol_size: Option<Hex>,
+}
+
+impl Frame {
+    pub fn label(text: &str) -> Self {
+        Self { function: Some(text.into()), ..Self::default() }
+    }
+
+    /// The function, or else `module+offset`, or else the address.
+    pub fn name(&self) -> String {
+        match (&self.function, &self.module, self.offset, self.address) {
+            (Some(function), ..) => function.to_string(),
+            (_, Some(module), Some(Hex(offset)), _) => format!("{}+{offset:#x}", file_name(module)),
+            (.., Some(Hex(address))) => format!("{address:#x}"),
+            _ => "[unknown]".into(),
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Turns a file's allocator functions into probes. Needs no privileges and no process.
+
+use super::catalog::{Catalog, Found, Role, Signature, family};
+use crate::arch::{self, Body, CodeFile, Destination, Disassembly};
+use crate::objects::elf::Image;
+use crate::objects::unwind::{Mark, Rules};
+use anyhow::Result;
+use foldhash::HashMap;
+use rangemap::RangeMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// Only the requests matter.
+    Calls,
+    /// Results and releases too.
+    Blocks,
+    /// And how much of each block the program may use.
+    Pointers,
+}
+
+pub struct Policy {
+    pub catalog: Catalog,
+    pub purpose: Purpose,
+    pub return_probes: bool,
+}
+
+/// What passing a probe means.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SiteRole {
+    /// A function is entered.
+    Entry(Role),
+    /// An operator new is entered that only hands the request on.
+    Forward,
+    /// A function is about to return, with its result in the site's `pointer`.
+    Exit,
+    /// It jumps to code whose return is not probed.
+    Escape,
+}
+
+/// How to read a call at a probed instruction.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub role: SiteRole,
+    /// These three are DWARF register numbers.
+    pub size: Option<u8>,
+    pub count: Option<u8>,
+    pub pointer: Option<u8>,
+    /// It may jump to another allocator function.
+    pub tail_calls: bool,
+    /// From the function's first instruction.
+    pub entry_distance: u8,
+    /// From the stack pointer up to the return address.
+    pub stack_distance: u16,
+    /// For an exit: a bit for each state of the flags in which this is the way out.
+    pub when: u32,
+}
+
+impl SiteRole {
+    /// No block may be recorded before its release, or its function's exit, can be.
+    fn order_of_attaching(self) -> (u8, Option<Role>) {
+        match self {
+            Self::Entry(Role::Release) => (0, None),
+            Self::Exit | Self::Escape => (1, None),
+            Self::Entry(role) => (2, Some(role)),
+            Self::Forward => (3, None),
+        }
+    }
+}
+
+pub struct Probe {
+    pub function: String,
+    /// In the file.
+    pub offset: u64,
+    pub site: Site,
+    pub emulated: bool,
+    pub with_return: bool,
+}
+
+impl std::fmt::Display for Probe {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let kind = match self.site.role {
+            SiteRole::Exit | SiteRole::Escape => "exit",
+            _ if self.with_return => "entry and return",
+            _ => "entry",
+        };
+        write!(
+            f,
+            "{} {kind} at {:#x}, {}",
+            self.function,
+            self.offset,
+            if self.emulated { "emulated" } else { "stepped" }
+        )
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// In the order of attaching.
+    pub probes: Vec<Probe>,
+    pub marks: RangeMap<u64, Mark>,
+    pub entries: Vec<u64>,
+    /// Its rank and name, if the file has an allocator and does not just pass requests on.
+    pub allocator: Option<(usize, &'static str)>,
+    /// The user's own functions that the file defines.
+    pub own: Vec<String>,
+    /// Functions whose result cannot be seen safely.
+    pub unsafe_functions: Vec<String>,
+}
+
+struct File<'a> {
+    image: &'a Image,
+    rules: &'a Rules,
+    catalog: &'a Catalog,
+    imports: HashMap<u64, String>,
+    functions: HashMap<u64, Signature>,
+}
+
+impl CodeFile for File<'_> {
+    fn bytes(&self, address: u64, length: u64) -> Vec<u8> {
+        self.image.bytes(address, length)
+    }
+
+    fn import(&self, slot: u64) -> Option<&str> {
+        self.imports.get(&slot).map(String::as_str)
+    }
+
+    fn definition(&self, name: &str) -> Option<u64> {
+        // The string functions are resolvers, whose own code never runs on a call.
+        let symbol = self.image.symbols.iter().find(|symbol| symbol.name == name.as_bytes());
+        symbol.filter(|_| !name.starts_with("mem")).map(|symbol| symbol.address)
+    }
+
+    fn is_allocator_name(&self, name: &str) -> bool {
+        self.catalog.signature(name).is_some_and(|signature| signature.role != Role::Measure)
+    }
+
+    fn is_allocator(&self, address: u64) -> bool {
+        self.functions.get(&address).is_some_and(|signature| signature.role != Role::Measure)
+    }
+
+    fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        self.rules.function_at(address)
+    }
+}
+
+impl Plan {
+    pub fn new(image: &Image, rules: &Rules, policy: &Policy) -> Result<Self> {
+        let (mut plan, mut found) = (Self::default(), policy.catalog.find(&image.symbols));
+        found.retain(|function| image.offset_of(function.address).is_some());
+        if found.is_empty() {
+            return Ok(plan);
+        }
+        let functions = found.iter().map(|function| (function.address, function.signature)).collect();
+        let file = File { image, rules, catalog: &policy.catalog, imports: image.imports()?, functions };
+        let code = Disassembly::new(&file);
+
+        let mut exits = BTreeMap::new();
+        for function in &found {
+            if function.named_by_user {
+                plan.own.push(function.name.clone());
+            }
+            if is_wanted(function.signature.role, policy.purpose) && !is_thunk(&code, &file, function) {
+                plan.add(&code, image, function, policy, &mut exits);
+            }
+        }
+        for (exit, function) in exits {
+            let site = Site {
+                role: if exit.result.is_some() { SiteRole::Exit } else { SiteRole::Escape },
+                size: None,
+                count: None,
+                pointer: exit.result,
+                tail_calls: false,
+                entry_distance: 0,
+                stack_distance: exit.stack_distance,
+                when: exit.when,
+            };
+            let probe = |offset| Probe { function, offset, site, emulated: exit.emulated, with_return: false };
+            plan.probes.extend(image.offset_of(exit.address).map(probe));
+        }
+        plan.probes.sort_by_key(|probe| probe.site.role.order_of_attaching());
+        Ok(plan)
+    }
+
+    fn add(
+        &mut self,
+        code: &Disassembly<'_>,
+        image: &Image,
+        function: &Found,
+        policy: &Policy,
+        exits: &mut BTreeMap<arch::Exit, String>,
+    ) {
+        let (signature, body) = (function.signature, code.body(function.address));
+        let allocates = ![Role::Release, Role::Measure].contains(&signature.role);
+        let forwards = signature.may_throw
+            && signature.role == Role::Allocate
+            && !function.named_by_user
+            && code.only_forwards(function.address);
+        self.mark(&body, if forwards { Mark::Forwarder } else { Mark::Allocator });
+        if allocates && !forwards && self.allocator.is_none() {
+            self.allocator = Some(family(&image.symbols).unwrap_or((0, "an allocator")));
+        }
+
+        let needs_result = policy.purpose != Purpose::Calls && signature.role != Role::Release && !forwards;
+        let with_return = needs_result && policy.return_probes && !signature.may_throw;
+        if needs_result && !with_return {
+            let own = arch::exits(code, &body);
+            if allocates && !body.hands_over && own.iter().all(|exit| exit.result.is_none()) && !own.is_empty() {
+                self.unsafe_functions.push(function.name.clone());
+            }
+            exits.extend(own.into_iter().map(|exit| (exit, function.name.clone())));
+        }
+
+        let pointer = signature.pointer.filter(|_| policy.purpose != Purpose::Calls);
+        let needed: Vec<u8> = [signature.size, signature.count, pointer].into_iter().flatten().collect();
+        let spot = arch::entry_spot(code, &body, &needed, with_return);
+        let register = |index: Option<u8>| spot.arguments[usize::from(index?)];
+        let site = Site {
+            role: if forwards { SiteRole::Forward } else { SiteRole::Entry(signature.role) },
+            size: register(signature.size),
+            count: register(signature.count),
+            pointer: register(pointer),
+            tail_calls: body.may_tail_call(),
+            entry_distance: (spot.address - function.address) as u8,
+            stack_distance: spot.stack_distance,
+            when: 0,
+        };
+        let probe =
+            |offset| Probe { function: function.name.clone(), offset, site, emulated: spot.emulated, with_return };
+        self.probes.extend(image.offset_of(spot.address).map(probe));
+        self.entries.push(function.address);
+    }
+
+    fn mark(&mut self, body: &Body, mark: Mark) {
+        for range in body.ranges() {
+            if self.marks.get(&range.start) != Some(&Mark::Allocator) {
+                self.marks.insert(range, mark);
+            }
+        }
+    }
+}
+
+fn is_wanted(role: Role, purpose: Purpose) -> bool {
+    match role {
+        Role::Measure => purpose == Purpose::Pointers,
+        Role::Release | Role::ResizeInPlace => purpose != Purpose::Calls,
+        _ => true,
+    }
+}
+
+/// A function that only jumps to another of the same kind needs no probe of its own.
+fn is_thunk(code: &Disassembly<'_>, file: &File<'_>, function: &Found) -> bool {
+    let target = match code.thunk_to(function.address) {
+        Some(Destination::Allocator(address)) if address != function.address => file.functions.get(&address).copied(),
+        Some(Destination::AllocatorNamed(name)) if name != function.name => file.catalog.signature(name),
+        _ => None,
+    };
+    target.is_some_and(|target| Signature { may_throw: function.signature.may_throw, ..target } == function.signature)
+}

@@ -1,0 +1,10 @@
+//! The files that hold the targets' code: their unwind tables, their allocator functions and their names.
+//! Nothing here needs privileges or a live process.
+
+pub mod allocators;
+pub mod elf;
+mod object;
+pub mod symbols;
+pub mod unwind;
+
+pub use object::{Object, Objects};

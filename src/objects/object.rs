@@ -1,0 +1,60 @@
+//! One file of code, parsed once for every process that maps it.
+
+use super::allocators::{Plan, Policy};
+use super::elf::Image;
+use super::unwind::{Rules, Table};
+use crate::files::Root;
+use crate::model::Region;
+use foldhash::HashMap;
+use std::sync::Arc;
+
+pub type Objects = HashMap<Region, Arc<Object>>;
+
+#[derive(Default)]
+pub struct Object {
+    /// As its process spells it.
+    pub path: Vec<u8>,
+    pub root: Option<Arc<Root>>,
+    /// None if it is not an ELF file, or is unreadable.
+    pub image: Option<Image>,
+    /// Why some of it could not be used.
+    pub damage: Option<String>,
+    pub table: Table,
+    pub plan: Arc<Plan>,
+}
+
+impl Object {
+    /// With a `policy`, also plans the probes of any allocator in it.
+    pub fn parse(image: Image, policy: Option<&Policy>) -> Self {
+        let rules = Rules::of(&image);
+        let mut damage = rules.damage.clone();
+        let plan = match policy.map(|policy| Plan::new(&image, &rules, policy)) {
+            Some(Ok(plan)) => plan,
+            Some(Err(error)) => {
+                damage.get_or_insert(error.to_string());
+                Plan::default()
+            }
+            None => Plan::default(),
+        };
+        let table = Table::new(&image, rules, &plan.marks, &plan.entries);
+        Self { image: Some(image), damage, table, plan: Arc::new(plan), ..Self::default() }
+    }
+
+    /// The memory that it takes, here and in the kernel.
+    pub fn bytes(&self) -> u64 {
+        (self.table.bytes() + self.image.as_ref().map_or(0, |image| image.symbols.bytes())) as u64
+    }
+
+    fn file_name(&self) -> &[u8] {
+        self.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+    }
+
+    /// Whether the file is an allocator and nothing else, such as `libjemalloc.so`.
+    pub fn is_allocator_library(&self) -> bool {
+        self.plan.allocator.is_some_and(|(_, family)| self.file_name().starts_with(format!("lib{family}").as_bytes()))
+    }
+
+    pub fn is_loader(&self) -> bool {
+        self.file_name().starts_with(b"ld-linux")
+    }
+}

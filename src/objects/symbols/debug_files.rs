@@ -1,0 +1,112 @@
+//! Finds the debug information that distributions ship apart from the code.
+
+use super::debuginfod::Debuginfod;
+use crate::files::Root;
+use crate::log::Log;
+use crate::objects::Object;
+use crate::objects::elf::{Image, section};
+use crate::text::hex;
+use std::ffi::OsStr;
+use std::io::{Read, Seek};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const SYSTEM_DIR: &str = "/usr/lib/debug";
+
+pub struct DebugFiles {
+    /// Each is searched as a root of its own, so a path from the target cannot leave it.
+    dirs: Vec<Root>,
+    debuginfod: Debuginfod,
+    log: Log,
+}
+
+impl DebugFiles {
+    pub fn new(dirs: &[PathBuf], log: Log) -> Self {
+        let dirs =
+            dirs.iter().map(PathBuf::as_path).chain([Path::new(SYSTEM_DIR)]).filter_map(|dir| Root::at(dir).ok());
+        Self { dirs: dirs.collect(), debuginfod: Debuginfod::from_environment(), log }
+    }
+
+    /// In the debug directories, ours and then the target's.
+    fn in_debug_dirs<'a>(&'a self, object: &'a Object, path: PathBuf) -> impl Iterator<Item = std::fs::File> + 'a {
+        let inside = Path::new(SYSTEM_DIR).join(path.strip_prefix("/").unwrap_or(&path));
+        let ours = self.dirs.iter().filter_map(move |dir| dir.open(&path).ok());
+        ours.chain(object.root.iter().filter_map(move |root| root.open(&inside).ok()))
+    }
+
+    fn by_build_id(&self, object: &Object, id: &[u8], budget: u64) -> Option<Image> {
+        let (first, rest) = id.split_first()?;
+        let path = format!(".build-id/{first:02x}/{}.debug", hex(rest)).into();
+        self.in_debug_dirs(object, path)
+            .filter_map(|file| Image::open(file, budget).ok())
+            .find(|found| found.build_id == id)
+    }
+
+    fn download(&mut self, id: &[u8], budget: u64) -> Option<Image> {
+        let file = self.debuginfod.fetch(&hex(Some(id).filter(|id| !id.is_empty())?), 4 * budget, &self.log)?;
+        Image::open(file, budget).ok().filter(|found| found.build_id == id)
+    }
+
+    fn by_debug_link(&self, object: &Object, image: &Image) -> Option<Image> {
+        let (name, checksum) = image.debug_link.as_ref().filter(|(name, _)| !name.contains(&b'/'))?;
+        let (name, dir) = (Path::new(OsStr::from_bytes(name)), Path::new(OsStr::from_bytes(&object.path)).parent()?);
+        let beside = [dir.join(name), dir.join(".debug").join(name)];
+        let beside = beside.iter().filter_map(|path| object.root.as_ref()?.open(path).ok());
+        let candidates =
+            beside.chain(self.in_debug_dirs(object, dir.join(name))).chain(self.in_debug_dirs(object, name.into()));
+        candidates.filter_map(|file| Image::open(file, image.budget).ok()).find(|found| {
+            match image.build_id.is_empty() {
+                true => checksum_of(found) == Some(*checksum),
+                false => {
+                    found.build_id == image.build_id
+                        && (found.symbols.bytes() > image.symbols.bytes() || has_dwarf(found))
+                }
+            }
+        })
+    }
+
+    /// The separate debug file of an object that has no DWARF of its own.
+    pub fn find(&mut self, object: &Object, image: &Image) -> Option<Image> {
+        if has_dwarf(image) {
+            return None;
+        }
+        let local =
+            self.by_build_id(object, &image.build_id, image.budget).or_else(|| self.by_debug_link(object, image));
+        local.or_else(|| self.download(&image.build_id, image.budget)).or_else(|| mini_debug_info(image))
+    }
+
+    /// The file into which dwz has moved what several debug files have in common.
+    pub fn supplement(&mut self, object: &Object, debug: &Image) -> Option<Image> {
+        let link =
+            debug.read(|elf| Ok(object::Object::gnu_debugaltlink(elf)?.map(|(path, id)| (path.to_vec(), id.to_vec()))));
+        let (path, id) = link.ok()??;
+        let by_path = || {
+            let path = Path::new(OsStr::from_bytes(&path)).strip_prefix(SYSTEM_DIR).ok()?.into();
+            self.in_debug_dirs(object, path)
+                .filter_map(|file| Image::open(file, debug.budget).ok())
+                .find(|found| found.build_id == id)
+        };
+        self.by_build_id(object, &id, debug.budget).or_else(by_path).or_else(|| self.download(&id, debug.budget))
+    }
+}
+
+fn has_dwarf(image: &Image) -> bool {
+    image.read(|elf| Ok(object::Object::has_debug_symbols(elf))).unwrap_or(false)
+}
+
+fn checksum_of(image: &Image) -> Option<u32> {
+    (&image.file).rewind().ok()?;
+    let mut reader = flate2::CrcReader::new((&image.file).take(4 * image.budget));
+    std::io::copy(&mut reader, &mut std::io::sink()).ok()?;
+    Some(reader.crc().sum())
+}
+
+/// Fedora and RHEL keep the local symbols in a small compressed ELF file inside the real one.
+fn mini_debug_info(image: &Image) -> Option<Image> {
+    let packed = image.read(|elf| Ok(section(elf, ".gnu_debugdata")?.map(|(_, data)| data.into_owned()))).ok()??;
+    let mut unpacked = Vec::new();
+    let limit = image.budget.min(64 << 20);
+    let decoder = lzma_rust2::XzReader::new(&packed[..], false);
+    decoder.take(limit).read_to_end(&mut unpacked).ok()?;
+    Image::from_bytes(&unpacked, image.budget).ok()
+}

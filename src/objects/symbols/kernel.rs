@@ -1,0 +1,129 @@
+//! The kernel's symbols, from `/proc/kallsyms`.
+
+use crate::model::{Frame, FrameKind, Hex};
+use crate::text::hex;
+use std::io::BufRead;
+use std::sync::Arc;
+
+/// The list gives no sizes. A gap larger than this is the end of a module, not a function.
+const LARGEST_FUNCTION: u64 = 1 << 18;
+
+/// The frames that lead from a tracepoint to a BPF program.
+const MACHINERY: [&str; 8] = [
+    "bpf_prog_",
+    "bpf_trace_run",
+    "__bpf_trace_",
+    "__traceiter_",
+    "trace_",
+    "__do_trace_",
+    "bpf_get_stack",
+    "__mmap_lock_do_trace",
+];
+
+struct Entry {
+    address: u64,
+    name: std::ops::Range<u32>,
+    module: u32,
+}
+
+pub struct KernelSymbols {
+    entries: Vec<Entry>,
+    names: String,
+    modules: Vec<Arc<str>>,
+    build_id: Option<Arc<str>>,
+}
+
+impl KernelSymbols {
+    pub fn load() -> Self {
+        let mut symbols = match std::fs::File::open("/proc/kallsyms") {
+            Ok(file) => Self::parse(std::io::BufReader::new(file)),
+            Err(_) => Self::parse(std::io::empty()),
+        };
+        symbols.build_id = own_build_id();
+        symbols
+    }
+
+    fn parse(list: impl BufRead) -> Self {
+        let mut symbols =
+            Self { entries: Vec::new(), names: String::new(), modules: vec!["kernel".into()], build_id: None };
+        for line in list.lines().map_while(Result::ok) {
+            let mut fields = line.split_ascii_whitespace();
+            let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) =
+                (fields.next(), fields.next(), fields.next())
+            else {
+                continue;
+            };
+            let Ok(address @ 1..) = u64::from_str_radix(address, 16) else { continue };
+            let module = fields.next().map_or("kernel", |module| module.trim_matches(['[', ']']));
+            if symbols.modules.last().is_some_and(|last| **last != *module) {
+                symbols.modules.push(module.into());
+            }
+            // The padding before a function only ends the one before it.
+            let start = symbols.names.len() as u32;
+            symbols.names.push_str(if name.starts_with("__pfx_") || name == "_etext" { "" } else { name });
+            symbols.entries.push(Entry {
+                address,
+                name: start..symbols.names.len() as u32,
+                module: symbols.modules.len() as u32 - 1,
+            });
+        }
+        symbols.entries.sort_by_key(|entry| (entry.address, !entry.name.is_empty()));
+        symbols
+    }
+
+    /// True when the kernel shows every address as zero.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// A frame's address is a return address, so the call is the byte before.
+    pub fn frame(&self, address: u64) -> Frame {
+        let mut frame = Frame { address: Some(Hex(address)), kind: FrameKind::Kernel, ..Frame::default() };
+        let next = self.entries.partition_point(|entry| entry.address < address);
+        let Some(entry) = self.entries[..next].last().filter(|entry| !entry.name.is_empty()) else { return frame };
+        let size =
+            self.entries.get(next).map(|next| next.address - entry.address).filter(|&size| size < LARGEST_FUNCTION);
+        if size.is_some() || address - entry.address < 4096 {
+            let module = self.modules[entry.module as usize].clone();
+            frame.function = Some(self.names[entry.name.start as usize..entry.name.end as usize].into());
+            frame.build_id = self.build_id.clone().filter(|_| &*module == "kernel");
+            frame.module = Some(module);
+            (frame.symbol_offset, frame.symbol_size) = (Some(Hex(address - entry.address)), size.map(Hex));
+        }
+        frame
+    }
+}
+
+/// How many of the innermost frames are the tracing's own.
+pub fn machinery(frames: &[Arc<Frame>]) -> usize {
+    let is_machinery = |frame: &Arc<Frame>| {
+        frame.function.as_ref().is_some_and(|name| MACHINERY.iter().any(|it| name.starts_with(it)))
+    };
+    // A BPF program has no symbol unless net.core.bpf_jit_kallsyms is set.
+    let leading = frames.iter().take_while(|frame| frame.function.is_none() || is_machinery(frame)).count();
+    frames[..leading].iter().rposition(is_machinery).map_or(0, |last| last + 1)
+}
+
+fn own_build_id() -> Option<Arc<str>> {
+    use object::read::elf::NoteIterator;
+    let (notes, endian) = (std::fs::read("/sys/kernel/notes").ok()?, object::LittleEndian);
+    let mut notes = NoteIterator::<object::elf::FileHeader64<_>>::new(endian, 4, &notes).ok()?.map_while(Result::ok);
+    let note = notes.find(|note| note.name() == b"GNU" && note.n_type(endian) == object::elf::NT_GNU_BUILD_ID)?;
+    Some(hex(note.desc()).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_return_address_is_named_by_its_call() {
+        let list = "ffff0100 T first\nffff0140 t __pfx_second\nffff0150 t second\t[ext4]\nffff0200 t third\t[ext4]\n";
+        let symbols = KernelSymbols::parse(list.as_bytes());
+        let at_the_end = symbols.frame(0xffff_0140);
+        assert_eq!((at_the_end.function.as_deref(), at_the_end.symbol_size), (Some("first"), Some(Hex(0x40))));
+        assert_eq!(symbols.frame(0xffff_0160).module.as_deref(), Some("ext4"));
+        assert_eq!(symbols.frame(0xffff_0148).function, None);
+        assert!(KernelSymbols::parse("0000 T first\n0000 T second\n".as_bytes()).is_empty());
+    }
+}

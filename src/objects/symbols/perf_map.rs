@@ -1,0 +1,75 @@
+//! The names that a JIT writes to `/tmp/perf-PID.map`.
+
+use crate::model::Space;
+use crate::text::from_bytes;
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+const LARGEST_FILE: u64 = 256 << 20;
+const LONGEST_LINE: u64 = 4096;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JitFunction {
+    pub start: u64,
+    pub size: u64,
+    pub name: Arc<str>,
+}
+
+/// Fills in the functions at the addresses that are the map's keys.
+pub fn look_up(space: &Space, wanted: &mut BTreeMap<u64, Option<JitFunction>>) -> Option<()> {
+    let view = space.view();
+    let (pid, started) = view.identity?;
+    let file = view.root?.open(format!("/tmp/perf-{pid}.map")).ok()?;
+    // An older file is that of an earlier process with this PID. Start times are good to a second or two.
+    (file.metadata().ok()?.mtime() + 2 >= started as i64).then_some(())?;
+    parse(BufReader::new(file.take(LARGEST_FILE)), wanted);
+    Some(())
+}
+
+/// Where code has been replaced, the last line holds.
+pub fn parse(mut map: impl BufRead, wanted: &mut BTreeMap<u64, Option<JitFunction>>) {
+    let mut line = Vec::new();
+    while map.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
+        if let Some((start, size, name)) = fields(&line) {
+            let mut function = None;
+            for (_, slot) in wanted.range_mut(start..start.saturating_add(size)) {
+                *slot = Some(
+                    function.get_or_insert_with(|| JitFunction { start, size, name: from_bytes(name).into() }).clone(),
+                );
+            }
+        }
+        line.clear();
+    }
+}
+
+fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
+    let mut fields = line.trim_ascii().splitn(3, |&byte| byte == b' ');
+    let mut number = || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?.trim_start_matches("0x"), 16).ok();
+    // No function is this large, and a line that claimed so would touch every address.
+    Some((number()?, number().filter(|&size| size < 1 << 24)?, fields.next()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn later_lines_win_and_bad_ones_are_passed_over() {
+        let mut wanted = BTreeMap::from([(0x1008, None), (0x2000, None), (0x1020, None)]);
+        parse(&b"1000 20 old\nnonsense\n0x1000 0x10 JS:*f a.js:1\r\n2000 1 \xff"[..], &mut wanted);
+        let names: Vec<_> = wanted.values().map(|function| function.as_ref().map(|it| &*it.name)).collect();
+        assert_eq!(names, [Some("JS:*f a.js:1"), None, Some("\\xff")]);
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn any_text_names_only_addresses_inside_a_function(map in "([0-9a-fx]{0,17} [0-9a-f]{0,3} .{0,4}\n?){0,9}", address in 0..4096u64) {
+            let mut wanted = BTreeMap::from([(address, None), (u64::MAX, None)]);
+            parse(map.as_bytes(), &mut wanted);
+            assert!(wanted.iter().all(|(at, found)| found.as_ref().is_none_or(|it| at - it.start < it.size)));
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Gathers a file's rules: from `.eh_frame`, then `.debug_frame`, then the instructions.
+
+use crate::arch::{self, Rule};
+use crate::objects::elf::{Elf, Image, section};
+use anyhow::{Result, ensure};
+use gimli::{BaseAddresses, CieOrFde, EndianSlice, LittleEndian, UnwindContext, UnwindSection};
+use rangemap::RangeSet;
+use std::ops::Range;
+
+/// Beyond this much code with no rules, frame pointers have to do.
+const MOST_DERIVED_BYTES: u64 = 16 << 20;
+
+#[derive(Default)]
+pub struct Rules {
+    /// Each rule holds from its address up to the next one's.
+    pub(super) rows: Vec<(u64, Rule)>,
+    /// Sorted.
+    functions: Vec<Range<u64>>,
+    /// Why some of the file's own rules could not be used.
+    pub damage: Option<String>,
+}
+
+impl Rules {
+    pub fn of(image: &Image) -> Self {
+        let mut rules = Self::default();
+        let mut covered = RangeSet::new();
+        if let Err(error) = image.read(|elf| rules.read(image, elf, &mut covered)) {
+            rules.damage = Some(format!("{error:#}"));
+        }
+        rules.derive(image, &covered);
+        // Where one function ends and the next begins, the real rule must come last.
+        rules.rows.sort_by_key(|&(address, rule)| (address, rule != Rule::default()));
+        rules.functions.sort_by_key(|range| range.start);
+        rules
+    }
+
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let before = &self.functions[..self.functions.partition_point(|range| range.start <= address)];
+        before.last().filter(|range| range.contains(&address)).cloned()
+    }
+
+    fn read(&mut self, image: &Image, elf: &Elf<'_>, covered: &mut RangeSet<u64>) -> Result<()> {
+        if let Some((address, data)) = section(elf, ".eh_frame")? {
+            let bases = BaseAddresses::default().set_eh_frame(address).set_text(0);
+            self.read_section(image, &gimli::EhFrame::new(&data, LittleEndian), &bases, covered)?;
+        }
+        if let Some((_, data)) = section(elf, ".debug_frame")? {
+            let mut frames = gimli::DebugFrame::new(&data, LittleEndian);
+            frames.set_address_size(8);
+            self.read_section(image, &frames, &BaseAddresses::default(), covered)?;
+        }
+        Ok(())
+    }
+
+    fn read_section<'a, S: UnwindSection<EndianSlice<'a, LittleEndian>>>(
+        &mut self,
+        image: &Image,
+        frames: &S,
+        bases: &BaseAddresses,
+        covered: &mut RangeSet<u64>,
+    ) -> Result<()> {
+        let mut context = UnwindContext::new();
+        let mut entries = frames.entries(bases);
+        // Many entries can share one huge preamble, so the file's size does not bound the work.
+        let mut work = 0;
+        while let Some(entry) = entries.next()? {
+            let CieOrFde::Fde(partial) = entry else { continue };
+            let function = partial.parse(S::cie_from_offset)?;
+            work += function.cie().entry_len() as u64;
+            ensure!(
+                work.max(self.rows.len() as u64 * 32) < image.budget,
+                "its unwind rules are too large; raise --max-memory"
+            );
+            let range = function.initial_address()..function.end_address();
+            if range.is_empty() || image.offset_of(range.start).is_none() || covered.overlaps(&range) {
+                continue;
+            }
+            let operations = |expression: &gimli::UnwindExpression<usize>| {
+                let Ok(expression) = expression.get(frames) else { return Vec::new() };
+                let mut operations = expression.operations(function.cie().encoding());
+                std::iter::from_fn(|| operations.next().ok()?).take(16).collect()
+            };
+            let mut rows = function.rows(frames, bases, &mut context)?;
+            let mut next = range.start;
+            while range.contains(&next) && (self.rows.len() as u64) < image.budget / 32 {
+                let (rule, end) = match rows.next_row() {
+                    _ if function.is_signal_trampoline() => (Rule::SIGNAL, range.end),
+                    Ok(Some(row)) => (arch::rule_of_row(row, operations), row.end_address()),
+                    Ok(None) | Err(_) => (Rule::UNSUPPORTED, range.end),
+                };
+                // The program's entry has no caller, whatever its rules say.
+                let first = range.start == image.entry;
+                if end > next {
+                    self.rows.push((next, if first { Rule::OUTERMOST } else { rule }));
+                    next = end;
+                }
+            }
+            self.rows.push((range.end, Rule::default()));
+            self.functions.push(range.clone());
+            covered.insert(range);
+        }
+        Ok(())
+    }
+
+    fn derive(&mut self, image: &Image, covered: &RangeSet<u64>) {
+        let symbols: Vec<u64> = image.symbols.addresses().collect();
+        let mut budget = MOST_DERIVED_BYTES;
+        for gap in image.code.iter().flat_map(|code| covered.gaps(code)) {
+            let known = &symbols[symbols.partition_point(|&address| address < gap.start)..];
+            let known = &known[..known.partition_point(|&address| address < gap.end)];
+            let size = gap.end - gap.start;
+            // Most gaps are the padding between two functions.
+            if (size < 16 && known.is_empty() && !gap.contains(&image.entry)) || size > budget {
+                continue;
+            }
+            budget -= size;
+            let (rows, starts) = arch::derive_rules(gap.start, &image.bytes(gap.start, size), known, image.entry);
+            self.rows.extend(rows);
+            let ends = starts.iter().skip(1).chain([&gap.end]);
+            self.functions.extend(starts.iter().zip(ends).map(|(&start, &end)| start..end));
+        }
+    }
+}

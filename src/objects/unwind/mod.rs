@@ -1,0 +1,11 @@
+//! Unwind rules: compiled from a file into a table, and followed over a copied stack.
+
+mod compile;
+mod replay;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use compile::Rules;
+pub use replay::{Code, StackCopy, replay};
+pub use table::{Mark, Table};

@@ -1,0 +1,56 @@
+//! Finishes a walk that BPF deferred because a table was not loaded yet, over a copy of the stack.
+
+use crate::arch::{AllRegisters, Cursor, Rule};
+use crate::model::{RawFrame, RawFrameKind, Region, StackEnd};
+
+/// What was copied of a thread.
+#[derive(Default)]
+pub struct StackCopy {
+    /// Later pieces overrule earlier ones.
+    pieces: Vec<(u64, Vec<u8>)>,
+    /// Those of the innermost frame, if the walk has yet to leave it.
+    pub registers: Option<AllRegisters>,
+}
+
+impl StackCopy {
+    pub fn add(&mut self, address: u64, bytes: &[u8]) {
+        self.pieces.push((address, bytes.to_vec()));
+    }
+
+    fn word(&self, address: u64) -> Result<u64, StackEnd> {
+        let mut pieces = self.pieces.iter().rev();
+        let word = pieces.find_map(|(start, bytes)| bytes.get(address.checked_sub(*start)? as usize..)?.first_chunk());
+        word.map(|word| u64::from_ne_bytes(*word)).ok_or(StackEnd::NoTable)
+    }
+}
+
+/// What is known of the code at an address.
+pub struct Code {
+    pub region: Region,
+    /// In the file.
+    pub offset: u32,
+    pub rule: Rule,
+}
+
+/// Adds to `frames`, starting with the one at `at`, which is of this `kind`.
+pub fn replay(
+    copy: &StackCopy,
+    (mut at, mut kind): (Cursor, RawFrameKind),
+    frames: &mut Vec<RawFrame>,
+    max_depth: usize,
+    code_at: impl Fn(u64) -> Result<Code, StackEnd>,
+) -> StackEnd {
+    while frames.len() < max_depth {
+        let code = match code_at(at.ip.wrapping_sub(kind.distance())) {
+            Ok(code) => code,
+            Err(end) => return end,
+        };
+        let registers = if frames.is_empty() { copy.registers.as_ref() } else { None };
+        frames.push(RawFrame { kind, address: at.ip, region: code.region, offset: code.offset });
+        match at.step(code.rule, registers, |address| copy.word(address)) {
+            Ok(caller) => (at, kind) = caller,
+            Err(end) => return end,
+        }
+    }
+    StackEnd::TooDeep
+}

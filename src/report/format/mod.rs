@@ -1,0 +1,116 @@
+//! Renders a stack report, and holds what the other tools' formats share.
+
+mod classic;
+pub mod csv;
+mod flame;
+pub mod histogram;
+mod pprof;
+mod text;
+
+pub use text::TextOptions;
+
+use crate::model::{Frame, Measure, Source};
+use crate::report::{Report, Stack};
+use anyhow::Result;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Csv,
+    Folded,
+    Svg,
+    Pprof,
+    Stap,
+    Bpftrace,
+}
+
+impl Format {
+    pub fn of_file(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        let endings = [
+            (".json", Self::Json),
+            (".csv", Self::Csv),
+            (".folded", Self::Folded),
+            (".svg", Self::Svg),
+            (".pb.gz", Self::Pprof),
+            (".pprof", Self::Pprof),
+        ];
+        endings.into_iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, format)| format)
+    }
+
+    /// Whether one report after another still makes a valid file.
+    pub fn can_repeat(self) -> bool {
+        matches!(self, Self::Text | Self::Json)
+    }
+}
+
+pub fn render(report: &Report, format: Format, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
+    match format {
+        Format::Json => json_line(report, out)?,
+        Format::Folded => flame::folded(report, out)?,
+        Format::Svg => flame::svg(report, out)?,
+        Format::Pprof => pprof::write(report, out)?,
+        Format::Stap => classic::stap(report, out)?,
+        Format::Bpftrace => classic::bpftrace(report, out)?,
+        Format::Text | Format::Csv => text::write(report, options, out)?,
+    }
+    Ok(())
+}
+
+/// Also escapes the controls that JSON allows bare, since a terminal would act on them.
+struct SafeJson;
+
+impl serde_json::ser::Formatter for SafeJson {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
+        if !text.contains(crate::text::is_unprintable) {
+            return out.write_all(text.as_bytes());
+        }
+        text.chars().try_for_each(|c| {
+            if crate::text::is_unprintable(c) { write!(out, "\\u{:04x}", c as u32) } else { write!(out, "{c}") }
+        })
+    }
+}
+
+pub fn json_line(value: &impl serde::Serialize, out: &mut dyn Write) -> io::Result<()> {
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, SafeJson))?;
+    writeln!(out)
+}
+
+/// The frames, then a mark for what the format has no other place to say.
+fn marked_frames(report: &Report, stack: &Stack) -> Vec<Arc<Frame>> {
+    let marks = [(report.estimated, "[estimated]"), (report.is_cut(stack), "[truncated]")];
+    let marks = marks.into_iter().filter(|(applies, _)| *applies).map(|(_, mark)| Arc::new(Frame::label(mark)));
+    stack.frames.iter().cloned().chain(marks).collect()
+}
+
+/// What one of the report's `count` is.
+fn noun(report: &Report) -> &'static str {
+    match report.source() {
+        Source::Faults => "fault",
+        Source::Heap => "block",
+        Source::Kernel => "object",
+        Source::Syscalls | Source::Calls | Source::Kmalloc => "call",
+    }
+}
+
+fn unit(report: &Report) -> String {
+    if report.weight() == Measure::Bytes { "bytes".into() } else { format!("{}s", noun(report)) }
+}
+
+fn title(report: &Report) -> String {
+    let what = match report.source() {
+        Source::Heap => "memory not freed",
+        Source::Kernel => "kernel memory not freed",
+        Source::Calls => "allocator calls",
+        Source::Faults => "page faults",
+        Source::Kmalloc => "kmalloc calls",
+        Source::Syscalls => "anonymous memory gained",
+    };
+    let change = if report.baseline.is_some() { "change in " } else { "" };
+    let target = report.target.as_ref().map(|target| format!(", {target}")).unwrap_or_default();
+    format!("{}: {change}{what}{target}{}", report.tool, if report.estimated { " (estimated by sampling)" } else { "" })
+}

@@ -1,0 +1,172 @@
+//! Where reports and rows go. An existing file is never harmed by a run that fails to start.
+
+use crate::log::Log;
+use anyhow::{Context, Result, anyhow};
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::{BufWriter, ErrorKind, IsTerminal, Seek, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use tempfile::TempPath;
+
+/// Writes one report. It may be called again, if the first place fails.
+pub type Render<'a> = Box<dyn Fn(&mut dyn Write) -> Result<()> + 'a>;
+
+pub struct Sink {
+    file: File,
+    name: String,
+    /// The file is a temporary one until its first report is whole.
+    replacing: Option<(TempPath, PathBuf)>,
+    /// Made by this run, and to be removed if tracing never starts.
+    created: Option<PathBuf>,
+    /// A regular file that is ours to empty.
+    rewindable: bool,
+    /// Whether a report follows the one before, or takes its place.
+    appends: bool,
+    reports: u32,
+    on_terminal: bool,
+    closed: bool,
+    log: Log,
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+}
+
+impl Sink {
+    /// Fails now if the path cannot be written. A stream is written in place, for `tail -f`.
+    pub fn open(path: Option<&Path>, is_stream: bool, appends: bool, log: &Log) -> Result<Self> {
+        let file = File::from(std::io::stdout().as_fd().try_clone_to_owned().context("cannot write to stdout")?);
+        let mut sink = Self {
+            file,
+            name: path.map_or("stdout".into(), |path| path.display().to_string()),
+            replacing: None,
+            created: None,
+            rewindable: false,
+            appends,
+            reports: 0,
+            on_terminal: false,
+            closed: false,
+            log: log.clone(),
+        };
+        if let Some(path) = path {
+            sink.open_file(path, is_stream)
+                .with_context(|| format!("cannot write {}; choose another path with -o", path.display()))?;
+        }
+        sink.on_terminal = sink.file.is_terminal();
+        Ok(sink)
+    }
+
+    fn open_file(&mut self, path: &Path, is_stream: bool) -> Result<()> {
+        let existing = path.metadata().ok();
+        // /dev/stdout and its like name a descriptor, whose file the shell has already prepared.
+        let is_descriptor =
+            ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start));
+        self.rewindable = !is_descriptor && existing.as_ref().is_none_or(|metadata| metadata.is_file());
+        self.file = OpenOptions::new().write(true).append(is_descriptor).create(true).truncate(false).open(path)?;
+        let real = path.canonicalize().unwrap_or(path.into());
+        self.created = existing.is_none().then(|| real.clone());
+        if is_stream || !self.rewindable {
+            return Ok(());
+        }
+        // Where no file can be made beside it, or it is a mount of its own, it is written in place.
+        let (metadata, dir) = (self.file.metadata()?, real.parent().unwrap_or(Path::new(".")));
+        let beside = tempfile::Builder::new().prefix(".memtap-").tempfile_in(dir);
+        let Some(temporary) = beside.ok().filter(|_| dir.metadata().is_ok_and(|dir| dir.dev() == metadata.dev()))
+        else {
+            return Ok(());
+        };
+        let _ = std::os::unix::fs::fchown(&temporary, Some(metadata.uid()), Some(metadata.gid()));
+        temporary.as_file().set_permissions(Permissions::from_mode(metadata.mode() & 0o777))?;
+        if let Some(created) = self.created.take() {
+            std::fs::remove_file(created)?;
+        }
+        let temporary_path;
+        (self.file, temporary_path) = temporary.into_parts();
+        self.replacing = Some((temporary_path, real));
+        Ok(())
+    }
+
+    pub fn go_live(&mut self) -> Result<()> {
+        self.created = None;
+        self.empty().with_context(|| format!("cannot write {}", self.name))
+    }
+
+    fn empty(&mut self) -> std::io::Result<()> {
+        if self.rewindable { self.file.set_len(0).and_then(|()| self.file.rewind()) } else { Ok(()) }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    pub fn write_rows(&mut self, rows: &[u8]) -> Result<()> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.write(|out| Ok(out.write_all(rows)?)).map_err(|error| anyhow!("cannot write {}: {error}", self.name))
+    }
+
+    /// If that fails, the report goes to a file in the temporary directory.
+    pub fn write_report(&mut self, render: &Render<'_>) -> Result<()> {
+        self.try_report(render).map_err(|error| {
+            let failure = format!("cannot write {}: {error:#}", self.name);
+            match rescue(render) {
+                Ok(path) => anyhow!("{failure}; the report is in {} instead", path.display()),
+                Err(_) => anyhow!("{failure}; make room, or choose another place with -o"),
+            }
+        })
+    }
+
+    fn try_report(&mut self, render: &Render<'_>) -> Result<()> {
+        if self.reports > 0 && !self.appends {
+            self.empty()?;
+            if self.reports == 1 && !self.rewindable && !self.on_terminal {
+                let name = &self.name;
+                self.log.print_warning(&format!(
+                    "each report to {name} repeats the last, so do not add them up; with -o FILE it replaces it"
+                ));
+            }
+        }
+        self.reports += 1;
+        self.write(render)?;
+        if let Some((temporary, path)) = self.replacing.take() {
+            self.file.sync_all()?;
+            temporary.persist(path)?;
+        }
+        Ok(())
+    }
+
+    /// A reader that has gone, as `head` does, ends the trace and is no failure.
+    fn write(&mut self, render: impl Fn(&mut dyn Write) -> Result<()>) -> Result<()> {
+        if self.closed {
+            return Ok(());
+        }
+        if self.on_terminal {
+            self.log.clear_status();
+        }
+        let mut out = BufWriter::with_capacity(1 << 16, &self.file);
+        match render(&mut out).and_then(|()| Ok(out.flush()?)) {
+            Err(error) if is_closed_pipe(&error) => {
+                self.closed = true;
+                self.log.say(&format!("the reader of {} has gone; stopping", self.name));
+                Ok(())
+            }
+            result => result,
+        }
+    }
+}
+
+fn rescue(render: &Render<'_>) -> Result<PathBuf> {
+    let mut out = BufWriter::new(tempfile::Builder::new().prefix("memtap-report-").tempfile()?);
+    render(&mut out)?;
+    Ok(out.into_inner()?.keep()?.1)
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        if let Some(path) = &self.created {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}

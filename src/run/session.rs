@@ -1,0 +1,211 @@
+//! One trace, from loading to detaching. It feeds a tool from a source, and prints no report.
+
+use super::Tool;
+use crate::limits::Limits;
+use crate::log::Log;
+use crate::model::{Losses, Summary};
+use crate::source::bpf::Kernel;
+use crate::source::{Holding, Request, Tracer};
+use crate::target::{self, Child, Selection, Target};
+use anyhow::{Result, ensure};
+use std::time::{Duration, Instant, SystemTime};
+
+/// How often a tool gets to take its own measurements.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// A tool's options, from which a session makes the source and the tool.
+pub trait Blueprint {
+    type Tool: Tool;
+
+    fn request(&self, kernel: &Kernel) -> Result<Request>;
+    fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<Self::Tool>;
+}
+
+pub struct Session<T> {
+    pub tool: T,
+    pub tracer: Tracer,
+    pub child: Option<Child>,
+    /// Set by the brake.
+    pub stopped_early: bool,
+    selection: Selection,
+    target: String,
+    start_time: SystemTime,
+    last_tick: Instant,
+}
+
+impl<T: Tool> Session<T> {
+    /// Loads and attaches. Nothing is counted, and no command runs, until `begin`.
+    pub fn attach(blueprint: &impl Blueprint<Tool = T>, target: &Target, limits: &Limits, log: &Log) -> Result<Self> {
+        let kernel = Kernel::probe()?;
+        let request = blueprint.request(&kernel)?;
+        target.selection.check(request.holding != Holding::Never)?;
+        let existing = target.selection.existing();
+        let tracer = Tracer::load(request, &kernel, &target.selection, existing.len(), limits, log)?;
+        drop(kernel);
+
+        let mut session = Self {
+            tool: blueprint.build(&tracer, limits, log)?,
+            tracer,
+            child: target.command.as_ref().map(|command| command.spawn()).transpose()?,
+            stopped_early: false,
+            selection: target.selection.clone(),
+            target: target.describe(),
+            start_time: SystemTime::now(),
+            last_tick: Instant::now(),
+        };
+        session.select(&existing, log)?;
+        Ok(session)
+    }
+
+    fn select(&mut self, existing: &[i32], log: &Log) -> Result<()> {
+        let command = match (&self.selection, &self.child) {
+            (Selection::Command, Some(child)) => Some(child.pid.as_raw()),
+            _ => None,
+        };
+        self.tracer.select(existing, command, &mut self.tool)?;
+        if !self.selection.is_finite() {
+            return Ok(());
+        }
+        self.tracer.drop_processes(|pid| target::live_thread(pid, 0).is_none(), &mut self.tool)?;
+        ensure!(
+            !self.tracer.processes.is_empty(),
+            "{} exited while the tool was attaching; start it with -c to trace it whole",
+            self.target
+        );
+        for &pid in existing {
+            if self.tracer.processes.get(pid).is_none() {
+                log.warn(format!("process {pid} exited while the tool was attaching"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts counting, and lets a held command run up to its first instruction outside the loader.
+    /// Returns what is being traced.
+    pub fn begin(&mut self, cancelled: impl Fn() -> bool) -> Result<String> {
+        if self.selection != Selection::Command {
+            self.describe()?;
+        }
+        self.start_time = SystemTime::now();
+        self.tool.begin(nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC)?.into());
+        self.tracer.start()?;
+        if self.tracer.is_loading() {
+            self.release()?;
+            self.serve()?;
+        }
+        while self.tracer.is_loading() && !cancelled() {
+            std::thread::park_timeout(TICK);
+            self.serve()?;
+        }
+        self.describe()
+    }
+
+    /// Lets a command that is not held run. Call it once the `Tracing` line is out.
+    pub fn release(&mut self) -> Result<()> {
+        self.child.as_mut().map_or(Ok(()), Child::release)
+    }
+
+    pub fn describe(&self) -> Result<String> {
+        let command_is_loaded = self.selection == Selection::Command
+            && self.child.as_ref().is_some_and(|child| child.status.is_none() && !child.command.uses_shell)
+            && !self.tracer.processes.is_empty()
+            && !self.tracer.is_loading();
+        let certain = self.selection.is_finite() || command_is_loaded;
+        Ok(format!("{}: {}", self.target, self.tool.describe(&self.tracer, certain)?))
+    }
+
+    /// Does what is due, then waits for more, for `patience` at most.
+    pub fn step(&mut self, patience: Duration) -> Result<()> {
+        self.serve()?;
+        if self.tracer.read_some(&mut self.tool)? {
+            return Ok(());
+        }
+        if self.last_tick.elapsed() >= TICK {
+            self.last_tick = Instant::now();
+            self.tool.tick(self.tracer.elapsed());
+            // Should the notice of an exit be lost, the trace still ends.
+            let is_gone = |pid| target::stat(pid).is_none();
+            if self.selection.is_finite() && self.tracer.processes.live().all(|process| is_gone(process.pid)) {
+                self.tracer.drop_processes(is_gone, &mut self.tool)?;
+            }
+        }
+        if !self.is_over() {
+            std::thread::park_timeout(patience.min(TICK));
+        }
+        Ok(())
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.child.as_ref().is_some_and(|child| child.status.is_some())
+            || (self.selection.is_finite() && self.tracer.processes.is_empty())
+    }
+
+    /// Otherwise the thread's children are an embedding program's own business.
+    fn waits_for_children(&self) -> bool {
+        self.child.is_some() || self.tracer.may_hold_children()
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        if !self.waits_for_children() {
+            return Ok(());
+        }
+        let reaped = self.tracer.serve(&mut self.tool)?;
+        self.note_exits(reaped)
+    }
+
+    fn note_exits(&mut self, reaped: Vec<(i32, u8)>) -> Result<()> {
+        let Some(child) = &mut self.child else { return Ok(()) };
+        if let Some(&(_, status)) = reaped.iter().find(|(pid, _)| *pid == child.pid.as_raw()) {
+            child.status = Some(status);
+            child.check_started()?;
+        }
+        Ok(())
+    }
+
+    /// Brings the tool up to date for a report.
+    pub fn prepare_report(&mut self) -> Result<()> {
+        self.tool.read_counts()?;
+        self.tracer.catch_up(&mut self.tool)?;
+        let reaped = self.tracer.pause_all(&mut self.tool)?;
+        self.note_exits(reaped)
+    }
+
+    /// Ends the trace and lets every process go. The tool keeps what it has.
+    pub fn stop(&mut self) -> Result<()> {
+        let scanned = self.tracer.pause_all(&mut self.tool).and_then(|reaped| self.note_exits(reaped));
+        self.tracer.stop()?;
+        self.tool.end();
+        self.let_go();
+        self.tool.read_counts()?;
+        self.tracer.catch_up(&mut self.tool)?;
+        self.tool.tick(self.tracer.elapsed());
+        scanned
+    }
+
+    /// Also notes the command's exit, if that has happened.
+    pub fn let_go(&mut self) {
+        if self.waits_for_children() {
+            let reaped = self.tracer.let_go();
+            let _ = self.note_exits(reaped);
+        }
+    }
+
+    pub fn losses(&self) -> Losses {
+        let mut losses = self.tracer.losses();
+        self.tool.add_losses(&mut losses);
+        losses
+    }
+
+    pub fn snapshot(&mut self) -> Result<(T::Snapshot, Summary)> {
+        let summary = Summary {
+            target: self.target.clone(),
+            start_time: self.start_time,
+            duration: self.tracer.elapsed(),
+            losses: self.losses(),
+            stopped_early: self.stopped_early,
+            matched: self.tracer.processes.has_matched() || self.selection == Selection::All,
+            last: self.tracer.has_stopped(),
+        };
+        Ok((self.tool.snapshot(&self.tracer, &summary)?, summary))
+    }
+}

@@ -1,0 +1,133 @@
+//! Puts a stack together from its records, and finishes the walk if BPF deferred it.
+
+use super::bpf::{CodeRange, Ending, StackHead};
+use crate::arch::{AllRegisters, Rule};
+use crate::model::{RawFrame, RawStack, Region, Space, SpaceId, StackEnd};
+use crate::objects::Objects;
+use crate::objects::unwind::{Code, StackCopy, replay};
+use foldhash::HashMap;
+use rangemap::RangeMap;
+use std::sync::Arc;
+
+/// The parts of a stack that have come before its head.
+#[derive(Default)]
+struct Parts {
+    frames: Vec<RawFrame>,
+    copy: StackCopy,
+}
+
+/// For each range of code, what is mapped there, and what to add to an address to get the offset in it.
+type CodeMap = RangeMap<u64, (Region, u64)>;
+
+pub struct Assembler {
+    /// By thread.
+    parts: HashMap<u32, Parts>,
+    code: HashMap<SpaceId, CodeMap>,
+    max_depth: usize,
+    /// The frames at which the kernel cuts its own stacks.
+    kernel_depth: usize,
+}
+
+impl Assembler {
+    pub fn new(max_depth: usize, kernel_depth: usize) -> Self {
+        Self { parts: HashMap::default(), code: HashMap::default(), max_depth, kernel_depth }
+    }
+
+    pub fn add_code(&mut self, CodeRange { space, range, region, offset }: CodeRange) {
+        if !range.is_empty() {
+            let bias = offset.wrapping_sub(range.start);
+            self.code.entry(space).or_default().insert(range, (region, bias));
+        }
+    }
+
+    pub fn forget(&mut self, space: SpaceId) {
+        self.code.remove(&space);
+    }
+
+    /// `first` is the depth of the first of them. Whatever lies beyond it is left from a stack that was lost.
+    pub fn add_frames(&mut self, tid: u32, first: usize, frames: Vec<RawFrame>) {
+        let parts = self.parts.entry(tid).or_default();
+        parts.frames.truncate(first);
+        parts.frames.extend(frames);
+    }
+
+    pub fn add_bytes(&mut self, tid: u32, address: u64, bytes: &[u8]) {
+        self.parts.entry(tid).or_default().copy.add(address, bytes);
+    }
+
+    pub fn add_registers(&mut self, tid: u32, registers: AllRegisters) {
+        self.parts.entry(tid).or_default().copy.registers = Some(registers);
+    }
+
+    /// None if some of its frames were lost on the way.
+    pub fn finish(&mut self, head: &StackHead, space: Option<Arc<Space>>, objects: &Objects) -> Option<RawStack> {
+        let Parts { mut frames, copy } = self.parts.remove(&head.tid).unwrap_or_default();
+        if frames.len() < head.depth {
+            return None;
+        }
+        frames.truncate(head.depth);
+        let mut end = match head.ending {
+            Ending::At(end) => end,
+            Ending::Deferred(cursor, kind) => {
+                let code_at = |address| code_at(self.code.get(&head.space), objects, address);
+                replay(&copy, (cursor, kind), &mut frames, self.max_depth, code_at)
+            }
+        };
+        if head.kernel.len() >= self.kernel_depth.max(1) {
+            end = StackEnd::TooDeep;
+        }
+        Some(RawStack { space, kernel: head.kernel[..].into(), user: frames.into(), end, at_entry: head.at_entry })
+    }
+}
+
+fn code_at(code: Option<&CodeMap>, objects: &Objects, address: u64) -> Result<Code, StackEnd> {
+    let &(region, bias) = code.and_then(|code| code.get(&address)).ok_or(StackEnd::NotCode)?;
+    if region == Region::Anonymous {
+        return Ok(Code { region, offset: 0, rule: Rule::default() });
+    }
+    let offset = address.wrapping_add(bias) as u32;
+    Ok(Code { region, offset, rule: objects.get(&region).ok_or(StackEnd::NoTable)?.table.row_at(offset).rule })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::Cursor;
+    use crate::model::{RawFrameKind, Totals};
+
+    fn frames(addresses: &[u64]) -> Vec<RawFrame> {
+        let frame = |&address| RawFrame { kind: RawFrameKind::Call, address, region: Region::Anonymous, offset: 0 };
+        addresses.iter().map(frame).collect()
+    }
+
+    fn finish(assembler: &mut Assembler, tid: u32, depth: usize, ending: Ending) -> Option<(Vec<u64>, StackEnd)> {
+        let (kernel, first) = (Vec::new(), Totals::default());
+        let head = StackHead { id: 2, tid, space: 1, depth, ending, kernel, at_entry: false, first, key: None };
+        let stack = assembler.finish(&head, None, &Objects::default())?;
+        Some((stack.user.iter().map(|frame| frame.address).collect(), stack.end))
+    }
+
+    #[test]
+    fn threads_interleave_and_a_lost_part_loses_only_its_own_stack() {
+        let assembler = &mut Assembler::new(256, 127);
+        assembler.add_frames(7, 0, frames(&[90, 91, 92]));
+        assembler.add_frames(7, 0, frames(&[1, 2]));
+        assembler.add_frames(8, 0, frames(&[5]));
+        assembler.add_frames(7, 2, frames(&[3]));
+        let complete = || Ending::At(StackEnd::Complete);
+        assert_eq!(finish(assembler, 8, 2, complete()), None);
+        assert_eq!(finish(assembler, 7, 3, complete()), Some((vec![1, 2, 3], StackEnd::Complete)));
+    }
+
+    #[test]
+    fn a_deferred_walk_goes_on_over_the_copy_until_a_table_is_missing() {
+        let assembler = &mut Assembler::new(256, 127);
+        assembler.add_code(CodeRange { space: 1, range: 0x1000..0x2000, region: Region::Anonymous, offset: 0 });
+        assembler.add_code(CodeRange { space: 1, range: 0x2000..0x3000, region: Region::File(16), offset: 0 });
+        assembler.add_frames(7, 0, frames(&[1]));
+        // Two frames that are chained by frame pointer: each has the next one's, then its return address.
+        assembler.add_bytes(7, 0x8000, [0x8010u64, 0x1200, 0x8020, 0x2100].map(u64::to_ne_bytes).as_flattened());
+        let from = Ending::Deferred(Cursor { ip: 0x1100, sp: 0x8000, bp: 0x8000, bx: 0 }, RawFrameKind::Call);
+        assert_eq!(finish(assembler, 7, 1, from), Some((vec![1, 0x1100, 0x1200], StackEnd::NoTable)));
+    }
+}

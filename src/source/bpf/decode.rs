@@ -1,0 +1,255 @@
+//! Turns the bytes of a record from the ring buffer into typed data.
+
+use super::types::*;
+use super::{FileKey, arch, from_bytes};
+use crate::arch::{AllRegisters, Cursor};
+use crate::model::*;
+use crate::text::from_c_string;
+use std::ops::Range;
+
+pub enum Record<'a> {
+    Heap(HeapEvent),
+    Fault(Fault),
+    Process(Notice, Box<ProcessPages>),
+    /// A thread has mapped a file's code, and is `stopping` for us or is not.
+    CodeMapped {
+        pid: i32,
+        stopping: bool,
+    },
+    File(Box<SeenFile>, CodeFile),
+    Code(CodeRange),
+    /// This and the next two are the parts of a stack, which come before its head.
+    Frames {
+        tid: u32,
+        first: usize,
+        frames: Vec<RawFrame>,
+    },
+    StackBytes {
+        tid: u32,
+        address: u64,
+        bytes: &'a [u8],
+    },
+    Registers {
+        tid: u32,
+        registers: Box<AllRegisters>,
+    },
+    Stack(Box<StackHead>),
+}
+
+/// How to find a file of code, and to know it when it is found.
+pub struct CodeFile {
+    pub key: FileKey,
+    /// A process that had it mapped, and where.
+    pub pid: i32,
+    pub range: Range<u64>,
+}
+
+/// One executable mapping.
+pub struct CodeRange {
+    pub space: SpaceId,
+    pub range: Range<u64>,
+    pub region: Region,
+    /// In the file, of the range's start.
+    pub offset: u64,
+}
+
+pub enum Ending {
+    At(StackEnd),
+    /// A table was missing, so the walk is to go on from this frame, over a copy of the stack.
+    Deferred(Cursor, RawFrameKind),
+}
+
+pub struct StackHead {
+    pub id: StackId,
+    pub tid: u32,
+    pub space: SpaceId,
+    /// The number of user frames that were sent.
+    pub depth: usize,
+    pub ending: Ending,
+    pub kernel: Vec<u64>,
+    pub at_entry: bool,
+    /// The weight of the event that sent it.
+    pub first: Totals,
+    /// Its key in the kernel's stack table, if BPF tried to enter it.
+    pub key: Option<u64>,
+}
+
+/// `sample` is the setting by which BPF chose the allocations.
+pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
+    Some(match record_kind((*bytes.first()?).into()) {
+        record_kind::RECORD_BLOCK => Record::Heap(block(from_bytes(bytes), sample)?),
+        record_kind::RECORD_RANGE => Record::Heap(range(from_bytes(bytes))?),
+        record_kind::RECORD_FAULT => Record::Fault(fault(from_bytes(bytes))),
+        record_kind::RECORD_PROCESS => notice(from_bytes(bytes))?,
+        record_kind::RECORD_FILE => file(&from_bytes(bytes)),
+        record_kind::RECORD_CODE => {
+            let code_record { space, file, offset, start, end, .. } = from_bytes(bytes);
+            Record::Code(CodeRange { space, range: start..end, region: region(file), offset: offset.into() })
+        }
+        record_kind::RECORD_FRAMES => {
+            let frames_record { tid, first, count, frames, .. } = from_bytes(bytes);
+            let frames = frames.iter().take(count as usize).map(raw_frame).collect();
+            Record::Frames { tid, first: first as usize, frames }
+        }
+        record_kind::RECORD_BYTES => {
+            let bytes_record { tid, address, .. } = from_bytes(bytes);
+            Record::StackBytes { tid, address, bytes: bytes.get(size_of::<bytes_record>()..)? }
+        }
+        record_kind::RECORD_REGISTERS => {
+            let registers_record { tid, registers, .. } = from_bytes(bytes);
+            Record::Registers { tid, registers: Box::new(registers) }
+        }
+        record_kind::RECORD_STACK => {
+            let kernel = bytes.get(size_of::<stack_record>()..)?.chunks_exact(8).map(from_bytes).collect();
+            Record::Stack(Box::new(stack_head(from_bytes(bytes), kernel)))
+        }
+        _ => return None,
+    })
+}
+
+/// None for an allocation that was left out.
+fn stack_ref(id: u32) -> Option<StackRef> {
+    match stack_id(id) {
+        stack_id::STACK_UNTRACKED => None,
+        stack_id::STACK_OVERFLOW => Some(StackRef::Overflow),
+        _ => Some(StackRef::Id(id)),
+    }
+}
+
+fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
+    let block_record { space, address, size, slack, tid, old_address: old, .. } = record;
+    let block = stack_ref(record.stack).map(|stack| Allocation {
+        size,
+        slack,
+        stack,
+        weight: Weight::in_proportion(size, sample),
+    });
+    let what = match block_event(record.event.into()) {
+        block_event::BLOCK_ALLOCATED => HeapChange::Allocated { address, block },
+        block_event::BLOCK_FREED => HeapChange::Freed { address },
+        block_event::BLOCK_RESIZING => HeapChange::Resizing { tid, address },
+        block_event::BLOCK_RESIZED => HeapChange::Resized { tid, old, kept: false, address, block },
+        block_event::BLOCK_KEPT => HeapChange::Resized { tid, old, kept: true, address, block },
+        block_event::BLOCK_MEASURED => HeapChange::Measured { address, usable: size },
+        _ => return None,
+    };
+    Some(HeapEvent { space, change: what })
+}
+
+fn range(record: range_record) -> Option<HeapEvent> {
+    let (tid, range) = (record.tid, record.address..record.address.saturating_add(record.size));
+    let mapped = |how: Mapped| {
+        let (range, stack, in_allocator) = (range.clone(), stack_ref(record.stack)?, record.in_allocator != 0);
+        Some(HeapChange::Mapped { tid, range, how, stack, in_allocator })
+    };
+    let what = match range_event(record.event.into()) {
+        range_event::RANGE_MAPPED => mapped(Mapped::Anonymous)?,
+        range_event::RANGE_BREAK => mapped(Mapped::ByBreak)?,
+        range_event::RANGE_MOVED => mapped(Mapped::Moved)?,
+        range_event::RANGE_COPIED => mapped(Mapped::Copied)?,
+        range_event::RANGE_REPLACED => HeapChange::Replaced { range },
+        range_event::RANGE_LEAVING => HeapChange::Unmapping { tid, range },
+        range_event::RANGE_LEFT => HeapChange::Unmapped { tid, kept: false },
+        range_event::RANGE_KEPT => HeapChange::Unmapped { tid, kept: true },
+        _ => return None,
+    };
+    Some(HeapEvent { space: record.space, change: what })
+}
+
+fn region(file: u32) -> Region {
+    match file_id(file) {
+        file_id::FILE_NONE => Region::Anonymous,
+        file_id::FILE_VDSO => Region::Vdso,
+        file_id::FILE_HEAP => Region::Heap,
+        file_id::FILE_STACK => Region::Stack,
+        file_id::FILE_UNKNOWN => Region::Unknown,
+        _ => Region::File(file),
+    }
+}
+
+fn fault(record: fault_record) -> Fault {
+    let fault_record { pid, tid, comm, address, time_ns, elapsed_ns, offset, .. } = record;
+    let (write, major, region) = (record.write != 0, record.major != 0, region(record.file));
+    Fault { pid, tid, comm, address, write, major, time_ns, elapsed_ns, region, offset }
+}
+
+pub(super) fn pages(process: &process) -> ProcessPages {
+    let comm = from_c_string(&process.comm);
+    ProcessPages { serial: process.serial, pid: process.pid, comm, counts: process.columns }
+}
+
+fn notice(record: process_record) -> Option<Record<'static>> {
+    let (process, pid) = (&record.process, record.process.pid as i32);
+    let what = match change(record.change) {
+        change::CHANGE_JOIN => Change::Join,
+        change::CHANGE_FORK => Change::Fork { parent: record.old_space },
+        change::CHANGE_EXEC => Change::Exec { old: record.old_space, by_other_thread: record.by_other_thread != 0 },
+        change::CHANGE_RENAME => Change::Rename,
+        change::CHANGE_THREAD_EXIT => Change::ThreadExit { tid: record.exited_tid as i32 },
+        change::CHANGE_EXIT => Change::Exit,
+        change::CHANGE_LEAVE => Change::Leave,
+        change::CHANGE_REAPED => Change::Reaped,
+        change::CHANGE_CODE_MAPPED => return Some(Record::CodeMapped { pid, stopping: record.stopping != 0 }),
+        _ => return None,
+    };
+    let comm = from_c_string(&process.comm);
+    Some(Record::Process(
+        Notice { pid, serial: process.serial, space: process.space, comm, change: what },
+        pages(process).into(),
+    ))
+}
+
+fn file(record: &file_record) -> Record<'static> {
+    // BPF walks up from the file, so the names come in reverse.
+    let joined = |length: u32| -> Vec<u8> {
+        let names = record.names.get(..length as usize).unwrap_or_default();
+        let parts = names.split(|&byte| byte == 0).filter(|name| !name.is_empty() && *name != b"/");
+        parts.rev().flat_map(|name| [b"/", name].concat()).collect()
+    };
+    let cut: &[u8] = if record.whole == 0 && record.length > 0 { b"..." } else { b"" };
+    let path = [cut, &joined(record.length)].concat();
+    let path_in_root = if record.length_in_root == 0 { path.clone() } else { joined(record.length_in_root) };
+    let device = (record.device >> 20, record.device & 0xf_ffff);
+    Record::File(
+        Box::new(SeenFile { id: record.id, path, path_in_root, device, inode: record.inode }),
+        CodeFile { key: FileKey::decode(&record.key), pid: record.pid as i32, range: record.start..record.end },
+    )
+}
+
+fn frame_kind(is_exact: bool) -> RawFrameKind {
+    if is_exact { RawFrameKind::Instruction } else { RawFrameKind::Call }
+}
+
+fn raw_frame(frame: &frame) -> RawFrame {
+    let exact = frame_flag::FRAME_EXACT.0;
+    let kind = frame_kind(frame.offset & exact != 0);
+    RawFrame { kind, address: frame.address, region: region(frame.file), offset: frame.offset & !exact }
+}
+
+fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
+    let has = |flag: stack_flag| record.flags & flag.0 != 0;
+    let ending = match stack_end(record.end) {
+        stack_end::END_DEFERRED => {
+            Ending::Deferred(arch::decode_cursor(record.cursor), frame_kind(has(stack_flag::STACK_EXACT)))
+        }
+        stack_end::END_COMPLETE => Ending::At(StackEnd::Complete),
+        stack_end::END_TOO_DEEP => Ending::At(StackEnd::TooDeep),
+        stack_end::END_NO_RULE => Ending::At(StackEnd::NoRule),
+        stack_end::END_UNSUPPORTED_RULE => Ending::At(StackEnd::UnsupportedRule),
+        stack_end::END_UNREADABLE => Ending::At(StackEnd::Unreadable),
+        stack_end::END_NOT_CODE => Ending::At(StackEnd::NotCode),
+        stack_end::END_NOT_64_BIT => Ending::At(StackEnd::Not64Bit),
+        _ => Ending::At(StackEnd::NoTable),
+    };
+    StackHead {
+        id: record.first.id as StackId,
+        tid: record.tid,
+        space: record.space,
+        depth: record.depth as usize,
+        ending,
+        kernel,
+        at_entry: has(stack_flag::STACK_ENTRY),
+        first: Totals { bytes: record.first.bytes, count: record.first.count },
+        key: has(stack_flag::STACK_IN_TABLE).then_some(record.key.hash[0]),
+    }
+}

@@ -1,0 +1,79 @@
+//! The BPF programs that Rust has to know by name. The rest are loaded and attached unasked.
+
+/// Only `Rename` and `Seed` are loaded without being listed in a `Setup`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hook {
+    Seed,
+    Rename,
+    CgroupMove,
+    CodeChange,
+    Lock,
+    Unlock,
+    SyscallExit,
+    /// The user probes: at an instruction, at a return, and both in one.
+    Call,
+    Return,
+    Session,
+    /// The start of a page fault.
+    UserFault,
+    KernelFault,
+    /// Its end.
+    Fault,
+    MinorFault,
+    MajorFault,
+    RssChange,
+    UnmapPages,
+    UnmapHuge,
+    UnmapPage,
+    Kmalloc,
+    SlabAlloc,
+    Kfree,
+    SlabFree,
+    BulkFree,
+    RcuFree,
+}
+
+impl Hook {
+    /// Its function in `bpf/`.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Seed => "seed",
+            Self::Rename => "on_rename",
+            Self::CgroupMove => "on_cgroup_move",
+            Self::CodeChange => "on_code_change",
+            Self::Lock => "on_lock",
+            Self::Unlock => "on_unlock",
+            Self::SyscallExit => "on_syscall_exit",
+            Self::Call => "on_call",
+            Self::Return => "on_return",
+            Self::Session => "on_session",
+            Self::UserFault => "on_user_fault",
+            Self::KernelFault => "on_kernel_fault",
+            Self::Fault => "on_fault",
+            Self::MinorFault => "on_minor",
+            Self::MajorFault => "on_major",
+            Self::RssChange => "on_rss_change",
+            Self::UnmapPages => "on_unmap_pages",
+            Self::UnmapHuge => "on_unmap_huge",
+            Self::UnmapPage => "on_unmap_page",
+            Self::Kmalloc => "on_kmalloc",
+            Self::SlabAlloc => "on_slab_alloc",
+            Self::Kfree => "on_kfree",
+            Self::SlabFree => "on_slab_free",
+            Self::BulkFree => "on_bulk_free",
+            Self::RcuFree => "on_rcu_free",
+        }
+    }
+
+    /// The kernel function that it attaches to, if it is an fentry program.
+    pub(super) fn kernel_function(self) -> Option<&'static str> {
+        match self {
+            Self::UnmapPages => Some("folio_remove_rmap_ptes"),
+            Self::UnmapHuge => Some("folio_remove_rmap_pmd"),
+            Self::UnmapPage => Some("page_remove_rmap"),
+            Self::BulkFree => Some("kmem_cache_free_bulk"),
+            Self::RcuFree => Some("kvfree_call_rcu"),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! What this kernel offers, and whether the tool may use it.
+
+use super::Hook;
+use anyhow::{Context, Result, bail, ensure};
+use libbpf_rs::btf::types::{Func, FuncProto, Typedef};
+use libbpf_rs::btf::{Btf, BtfType, HasSize, ReferencesType, types};
+use libbpf_rs::libbpf_sys;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::Path;
+
+const BTF_FILE: &str = "/sys/kernel/btf/vmlinux";
+
+/// How user probes are attached, from slowest to fastest.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Uprobes {
+    PerfEvents,
+    Multi,
+    Sessions,
+}
+
+pub struct Kernel {
+    btf: Btf<'static>,
+}
+
+impl Kernel {
+    /// Fails, naming the cure, if no tool could load here.
+    pub fn probe() -> Result<Self> {
+        check_capabilities()?;
+        ensure!(
+            Path::new(BTF_FILE).exists(),
+            "this kernel has no BTF ({BTF_FILE} is missing); mount sysfs on /sys, or boot a kernel built with \
+             CONFIG_DEBUG_INFO_BTF=y, as the major distributions' are"
+        );
+        let btf = Btf::from_path(BTF_FILE).with_context(|| format!("cannot read the kernel's BTF from {BTF_FILE}"))?;
+        ensure!(
+            btf.type_by_name::<types::Struct>("maple_tree").is_some_and(|tree| tree.size() > 0),
+            "this kernel is too old; memtap needs Linux 6.1 or later"
+        );
+        Ok(Self { btf })
+    }
+
+    pub fn has_function(&self, name: &str) -> bool {
+        self.btf.type_by_name::<Func>(name).is_some()
+    }
+
+    /// The number of a tracepoint's arguments, if the kernel has it.
+    pub fn tracepoint(&self, name: &str) -> Option<usize> {
+        let pointer = self.btf.type_by_name::<Typedef>(&format!("btf_trace_{name}"))?.referenced_type();
+        let function: BtfType = types::Ptr::try_from(pointer).ok()?.referenced_type();
+        Some(FuncProto::try_from(function).ok()?.len() - 1)
+    }
+
+    /// Loads and attaches an empty program: a kernel can have fentry and still refuse it.
+    pub fn allows_fentry(&self, hook: Hook) -> bool {
+        let Some(target) = hook.kernel_function().and_then(|name| self.btf.type_by_name::<Func>(name)) else {
+            return false;
+        };
+        // r0 = 0; exit
+        let code: [u64; 2] = [0xb7, 0x95];
+        let mut options = libbpf_sys::bpf_prog_load_opts {
+            sz: size_of::<libbpf_sys::bpf_prog_load_opts>() as _,
+            expected_attach_type: libbpf_sys::BPF_TRACE_FENTRY,
+            attach_btf_id: target.type_id().into(),
+            ..Default::default()
+        };
+        // SAFETY: the pointers outlive the calls, and each descriptor returned is new.
+        unsafe {
+            let own = |fd: i32| (fd >= 0).then(|| OwnedFd::from_raw_fd(fd));
+            let kind = libbpf_sys::BPF_PROG_TYPE_TRACING;
+            let fd =
+                libbpf_sys::bpf_prog_load(kind, c"".as_ptr(), c"GPL".as_ptr(), code.as_ptr().cast(), 2, &mut options);
+            own(fd).is_some_and(|_program| own(libbpf_sys::bpf_raw_tracepoint_open(std::ptr::null(), fd)).is_some())
+        }
+    }
+
+    /// Linux 6.0, and kernels that took patches from it, pass the arguments in another order.
+    pub fn check_kmalloc_tracepoint(&self) -> Result<()> {
+        ensure!(
+            self.tracepoint("kmalloc") == Some(6),
+            "this kernel's kmalloc tracepoint has an unknown form; use Linux 6.1 or later"
+        );
+        Ok(())
+    }
+
+    pub fn uprobes(&self) -> Uprobes {
+        // uprobe_multi dates from 6.6, but its PID filter is right for threads only from 6.12,
+        // which brought this function. Sessions came with their own record of a pending return.
+        if !self.has_function("uprobe_unregister_nosync") {
+            Uprobes::PerfEvents
+        } else if self.btf.type_by_name::<types::Struct>("return_consumer").is_none() {
+            Uprobes::Multi
+        } else {
+            Uprobes::Sessions
+        }
+    }
+
+    /// From 6.11 a return probe makes a system call in the target's name. Until a fix in 6.14
+    /// and the stable series, a seccomp filter saw that call and could kill the target for it.
+    pub fn return_probes_are_safe(&self) -> bool {
+        let makes_call = ["__x64_sys_uretprobe", "__do_sys_uretprobe"].iter().any(|name| self.has_function(name));
+        !makes_call || crate::arch::seccomp_ignores_return_probes()
+    }
+}
+
+fn check_capabilities() -> Result<()> {
+    const SYS_ADMIN: u32 = 21;
+    let status = procfs::process::Process::myself().and_then(|process| Ok((process.pid, process.status()?)));
+    let status = match status {
+        Ok((pid, status)) if pid as u32 == std::process::id() => status,
+        _ => bail!("/proc is not this PID namespace's; run `mount -t proc proc /proc`, or unshare with --mount-proc"),
+    };
+    let has = |bit: u32| status.capeff >> bit & 1 == 1;
+    let missing = [(39, "CAP_BPF"), (38, "CAP_PERFMON")].into_iter().filter(|&(bit, _)| !has(bit));
+    let missing: Vec<&str> = missing.map(|(_, name)| name).collect();
+    ensure!(
+        has(SYS_ADMIN) || missing.is_empty(),
+        "tracing needs {}; run the tool as root (with sudo), or grant that with setcap or to the container",
+        missing.join(" and ")
+    );
+    Ok(())
+}
+
+/// The frames at which a kernel stack is cut. The kernel lets nobody change that while a program is loaded.
+pub fn kernel_depth() -> usize {
+    let setting = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_stack").unwrap_or_default();
+    setting.trim().parse().unwrap_or(usize::MAX).min(super::types::kernel_limit::KERNEL_DEPTH.0 as usize)
+}

@@ -1,0 +1,157 @@
+//! Typed views of the maps that user space reads and writes.
+
+use super::map::Map;
+use super::types::*;
+use super::{Program, arch, decode};
+use crate::model::{FileId, ProcessPages, Region, StackId, Totals};
+use crate::objects::allocators::{Role, Site, SiteRole};
+use crate::objects::unwind::Table;
+use anyhow::{Context, Result};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+/// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same key.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct FileKey {
+    inode: u32,
+    size: u64,
+    modified: (i64, u32),
+}
+
+impl FileKey {
+    /// No file has this one.
+    pub const VDSO: Self = Self { inode: 0, size: 0, modified: (0, 0) };
+
+    pub fn of(file: &File) -> std::io::Result<Self> {
+        let metadata = file.metadata()?;
+        let modified = (metadata.mtime(), metadata.mtime_nsec() as u32);
+        Ok(Self { inode: metadata.ino() as u32, size: metadata.size(), modified })
+    }
+
+    pub(super) fn decode(key: &file_key) -> Self {
+        Self { inode: key.inode as u32, size: key.size, modified: (key.mtime, key.mtime_nsec) }
+    }
+
+    fn encode(self) -> file_key {
+        let (mtime, mtime_nsec) = self.modified;
+        file_key { inode: self.inode.into(), size: self.size, mtime, mtime_nsec, ..Default::default() }
+    }
+}
+
+/// The files' numbers and unwind tables.
+pub struct Tables {
+    files: Map<file_key, file_entry>,
+    chunks: Map<chunk_key, chunk>,
+    next_id: FileId,
+}
+
+impl Tables {
+    pub fn of(program: &Program) -> Result<Self> {
+        let next_id = file_id::FILE_FIRST_FROM_USER.0;
+        Ok(Self { files: program.map("files")?, chunks: program.map("tables")?, next_id })
+    }
+
+    /// The number that BPF has given the file, or else a new one.
+    pub fn number(&mut self, key: FileKey) -> Result<FileId> {
+        if self.files.add(&key.encode(), &file_entry { id: self.next_id, ..Default::default() }).is_ok() {
+            self.next_id += 1;
+        }
+        Ok(self.files.get(&key.encode()).context("too many files; raise --max-files")?.id)
+    }
+
+    pub fn load(&self, region: Region, key: FileKey, table: &Table) -> Result<()> {
+        let id = if let Region::File(id) = region { id } else { file_id::FILE_VDSO.0 };
+        for (rows, index) in table.rows().chunks(chunk::default().rows.len()).zip(0..) {
+            let mut chunk = chunk::default();
+            for (slot, row) in chunk.rows.iter_mut().zip(rows) {
+                *slot = row { start: row.start, rule: arch::encode_rule(row.rule, row.mark) };
+            }
+            self.chunks.set(&chunk_key { file: id, index }, &chunk)?;
+        }
+        let rows = table.rows().len().try_into().context("too many rules")?;
+        self.files.set(&key.encode(), &file_entry { id, rows, ready: 1 })
+    }
+}
+
+/// What each allocator probe means, by the index in its cookie.
+pub struct Sites(Map<u32, site>);
+
+impl Sites {
+    pub fn of(program: &Program) -> Result<Self> {
+        program.map("sites").map(Self)
+    }
+
+    pub fn set(&self, index: u32, site: &Site, cost_ns: u32) -> Result<()> {
+        let meaning = match site.role {
+            SiteRole::Entry(Role::Release) => role::ROLE_RELEASE,
+            SiteRole::Entry(Role::Resize) => role::ROLE_RESIZE,
+            SiteRole::Entry(Role::ResizeOrFree) => role::ROLE_RESIZE_OR_FREE,
+            SiteRole::Entry(Role::ResizeInPlace) => role::ROLE_RESIZE_IN_PLACE,
+            SiteRole::Entry(Role::Allocate) => role::ROLE_ALLOCATE,
+            SiteRole::Entry(Role::AllocateInto) => role::ROLE_ALLOCATE_INTO,
+            SiteRole::Entry(Role::Measure) => role::ROLE_MEASURE,
+            SiteRole::Forward => role::ROLE_FORWARD,
+            SiteRole::Exit => role::ROLE_EXIT,
+            SiteRole::Escape => role::ROLE_ESCAPE,
+        };
+        let register = |number: Option<u8>| number.unwrap_or(site_register::NO_REGISTER.0 as u8);
+        let site = site {
+            role: meaning.0 as u8,
+            size: register(site.size),
+            count: register(site.count),
+            pointer: register(site.pointer),
+            tail_calls: site.tail_calls.into(),
+            entry_distance: site.entry_distance,
+            stack_distance: site.stack_distance,
+            cost_ns,
+            when: site.when,
+        };
+        self.0.set(&index, &site).context("too many different allocators")
+    }
+}
+
+/// The stacks that BPF has sent: the id of each, and what it has counted under it since.
+pub struct StackTable(Map<u64, stack_value>);
+
+fn counted(value: stack_value) -> (StackId, Totals) {
+    (value.id as StackId, Totals { bytes: value.bytes, count: value.count })
+}
+
+impl StackTable {
+    pub fn of(program: &Program) -> Result<Self> {
+        program.map("stacks").map(Self)
+    }
+
+    pub fn id_at(&self, key: u64) -> Option<StackId> {
+        self.0.get(&key).map(|value| value.id as StackId)
+    }
+
+    pub fn take(&self, key: u64) -> Option<(StackId, Totals)> {
+        self.0.take(&key).map(counted)
+    }
+
+    pub fn entries(&self) -> Result<Vec<(StackId, Totals)>> {
+        Ok(self.0.entries()?.into_iter().map(|(_, value)| counted(value)).collect())
+    }
+}
+
+/// The counts of pages, of the processes that have not been reaped and of files.
+pub struct PageCounts {
+    processes: Map<u32, process>,
+    files: Map<FileId, file_pages>,
+}
+
+impl PageCounts {
+    pub fn of(program: &Program) -> Result<Self> {
+        Ok(Self { processes: program.map("processes")?, files: program.map("file_pages")? })
+    }
+
+    pub fn processes(&self) -> Result<Vec<ProcessPages>> {
+        Ok(self.processes.entries()?.iter().map(|(_, process)| decode::pages(process)).collect())
+    }
+
+    /// Each file's pages added to the cache, and deleted from it.
+    pub fn files(&self) -> Result<Vec<(FileId, u64, u64)>> {
+        Ok(self.files.entries()?.into_iter().map(|(id, pages)| (id, pages.added, pages.deleted)).collect())
+    }
+}

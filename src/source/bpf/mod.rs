@@ -1,0 +1,79 @@
+//! The edge between Rust and the BPF programs. Their types go no further: records are decoded
+//! here, and maps are read and written through typed views.
+
+mod decode;
+mod hook;
+mod kernel;
+mod losses;
+mod map;
+mod maps;
+mod perf;
+mod program;
+mod ring;
+mod setup;
+
+pub use decode::{CodeFile, CodeRange, Ending, Record, StackHead};
+pub use hook::Hook;
+pub use kernel::{Kernel, Uprobes, kernel_depth};
+pub use maps::{FileKey, PageCounts, Sites, StackTable, Tables};
+pub use perf::open_event;
+pub use program::Program;
+pub use ring::Ring;
+pub use setup::{PageOptions, Setup, SizeFilter};
+
+/// One module for each file `bpf/NAME.bpf.c`, and the builder that opens it.
+macro_rules! skeletons {
+    ($($name:ident: $builder:ident),*) => {
+        $(
+            #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, unused_imports)]
+            mod $name {
+                include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".skel.rs"));
+            }
+        )*
+        pub mod skeleton {
+            $(pub use super::$name::$builder;)*
+        }
+    };
+}
+skeletons!(
+    malloc_stacks: MallocStacksSkelBuilder,
+    mem_leak: MemLeakSkelBuilder,
+    kmalloc_top: KmallocTopSkelBuilder,
+    pfaults: PfaultsSkelBuilder,
+    mmfilepage: MmfilepageSkelBuilder
+);
+
+/// The types of `bpf/records.h`. Every skeleton has the records; this one has every map's too.
+mod types {
+    pub use super::mem_leak::types::*;
+    pub use super::mmfilepage::types::file_pages;
+
+    macro_rules! plain {
+        ($($name:ty),*) => {$(
+            // SAFETY: a C struct of integers, valid for any bits.
+            unsafe impl plain::Plain for $name {}
+        )*};
+    }
+    plain!(settings, gate, counters, process, process_record, file_key, file_entry, file_record, code_record);
+    plain!(chunk_key, chunk, frames_record, bytes_record, registers_record, stack_record, stack_value, site);
+    plain!(block_record, range_record, fault_record, file_pages);
+}
+
+fn bytes_of<T: plain::Plain>(value: &T) -> &[u8] {
+    // SAFETY: the types in records.h spell out their padding, so every byte is initialised.
+    unsafe { plain::as_bytes(value) }
+}
+
+/// A value from bytes at any alignment. What they do not cover is zero.
+fn from_bytes<T: plain::Plain>(bytes: &[u8]) -> T {
+    let mut value = std::mem::MaybeUninit::<T>::zeroed();
+    // SAFETY: the copy stays within both, and a Plain type is valid for any bits.
+    unsafe {
+        std::ptr::copy_nonoverlapping(bytes.as_ptr(), value.as_mut_ptr().cast(), bytes.len().min(size_of::<T>()));
+        value.assume_init()
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[path = "x86_64.rs"]
+mod arch;

@@ -1,0 +1,223 @@
+//! A loaded skeleton: its kernel hooks, its gate and its counters.
+
+use super::map::Map;
+use super::perf::{self, FaultCounters};
+use super::setup::Loaded;
+use super::types::{counter, counters, gate, process_state};
+use super::{Hook, Kernel, Setup, Uprobes};
+use crate::limits::Limits;
+use crate::model::Totals;
+use crate::sync::lock;
+use crate::target::Selection;
+use anyhow::{Context, Result, anyhow};
+use libbpf_rs::{ErrorKind, Link, MapCore, MapHandle, PrintLevel, ProgramMut};
+use plain::Plain;
+use std::cell::Cell;
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Mutex;
+
+/// How much the program has done so far, roughly.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub events: u64,
+    /// What allocator probes have cost the targets.
+    pub probe_ns: u64,
+    /// Kernel stacks that went through the kernel's unwinder.
+    pub kernel_unwinds: u64,
+}
+
+pub struct Program {
+    links: Cell<Vec<Link>>,
+    pub(super) fault_counters: FaultCounters,
+    gate: Cell<gate>,
+    gate_map: Map<u32, gate>,
+    counters: Map<u32, counters>,
+    pub uprobes: Uprobes,
+    skeleton: Loaded,
+}
+
+/// libbpf logs through one global callback.
+static LIBBPF_LOG: Mutex<String> = Mutex::new(String::new());
+
+fn keep_log(_: PrintLevel, message: String) {
+    let mut log = lock(&LIBBPF_LOG);
+    if log.len() < 1 << 26 {
+        log.push_str(&message);
+    }
+}
+
+pub(super) fn explain(error: libbpf_rs::Error, action: &str) -> anyhow::Error {
+    let log = std::mem::take(&mut *lock(&LIBBPF_LOG));
+    let lines: Vec<&str> = log.lines().collect();
+    let cure = match error.kind() {
+        ErrorKind::OutOfMemory => "lower --buffer-size or --max-stacks, or leave the cgroup that is at its limit",
+        ErrorKind::PermissionDenied if !log.contains("PROG LOAD LOG") => {
+            "BPF needs CAP_BPF and CAP_PERFMON in the initial user namespace, no seccomp filter that forbids it, \
+             and no kernel lockdown in confidentiality mode"
+        }
+        _ => "please report this, with the kernel's version and the lines below",
+    };
+    anyhow!("cannot {action}: {error}; {cure}\n{}", lines[lines.len().saturating_sub(12)..].join("\n"))
+}
+
+fn find_handle(skeleton: &Loaded, name: &str) -> Result<MapHandle> {
+    let map = skeleton.object().maps().find(|map| map.name() == name);
+    Ok(MapHandle::try_from(&map.with_context(|| format!("no BPF map {name}"))?)?)
+}
+
+impl Program {
+    /// Kernel hooks are live on return, but count nothing until the gate opens.
+    pub fn load(
+        setup: &Setup,
+        kernel: &Kernel,
+        limits: &Limits,
+        selection: &Selection,
+        existing: usize,
+    ) -> Result<Self> {
+        libbpf_rs::set_print(Some((PrintLevel::Warn, keep_log)));
+        let skeleton = setup.load(kernel, limits, selection, existing)?;
+        let mut loaded = Self {
+            links: Cell::default(),
+            fault_counters: FaultCounters::default(),
+            gate: Cell::default(),
+            gate_map: Map::new(find_handle(&skeleton, ".data.gate")?),
+            counters: Map::new(find_handle(&skeleton, "counters")?),
+            uprobes: kernel.uprobes(),
+            skeleton,
+        };
+        // The first run finds nobody wanted, and only learns who the tool is.
+        loaded.seed()?;
+        loaded.links.set(loaded.attach_hooks()?);
+        loaded.fault_counters = loaded.open_fault_counters()?;
+        Ok(loaded)
+    }
+
+    fn attach_hooks(&self) -> Result<Vec<Link>> {
+        let mut links = Vec::new();
+        for program in self.programs() {
+            let section = program.section().to_string_lossy();
+            if ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind)) {
+                links.push(program.attach().map_err(|error| explain(error, &format!("attach to {section}")))?);
+            }
+        }
+        Ok(links)
+    }
+
+    fn open_fault_counters(&self) -> Result<FaultCounters> {
+        let mut counters = FaultCounters::default();
+        for (event, hook) in [(perf::MINOR_FAULTS, Hook::MinorFault), (perf::MAJOR_FAULTS, Hook::MajorFault)] {
+            if let Ok(program) = self.program(hook).or_else(|_| self.program(Hook::Fault)) {
+                counters.add(event, program.as_fd().as_raw_fd())?;
+            }
+        }
+        Ok(counters)
+    }
+
+    pub(super) fn programs(&self) -> impl Iterator<Item = ProgramMut<'_>> {
+        self.skeleton.object().progs_mut().filter(|program| program.autoload())
+    }
+
+    pub fn program(&self, hook: Hook) -> Result<ProgramMut<'_>> {
+        let name = hook.name();
+        self.programs().find(|program| program.name() == name).with_context(|| format!("no BPF program {name}"))
+    }
+
+    pub fn has(&self, hook: Hook) -> bool {
+        self.program(hook).is_ok()
+    }
+
+    pub(super) fn map<K: Plain, V: Plain>(&self, name: &str) -> Result<Map<K, V>> {
+        find_handle(&self.skeleton, name).map(Map::new)
+    }
+
+    pub(super) fn ring(&self) -> Result<MapHandle> {
+        find_handle(&self.skeleton, "ring")
+    }
+
+    /// Enters these processes, and those in the cgroup if there is one. A `command` counts from its exec.
+    pub fn select(&self, existing: &[i32], command: Option<i32>) -> Result<()> {
+        let wanted = self.map::<i32, u32>("wanted")?;
+        for pid in existing {
+            wanted.set(pid, &process_state::PROCESS_TRACED.0)?;
+        }
+        if let Some(pid) = command {
+            wanted.set(&pid, &process_state::PROCESS_ARMED.0)?;
+        }
+        self.seed()
+    }
+
+    fn seed(&self) -> Result<()> {
+        let link = self.program(Hook::Seed)?.attach().map_err(|error| explain(error, "list the processes"))?;
+        let mut tasks = libbpf_rs::Iter::new(&link)?;
+        loop {
+            match tasks.read(&mut [0; 8]) {
+                // The kernel pauses after a million tasks that print nothing.
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
+                result => return result.map(drop).context("cannot list the processes"),
+            }
+        }
+    }
+
+    /// For `--check`.
+    pub fn hooks(&self) -> Vec<String> {
+        let mut hooks: Vec<String> = self
+            .programs()
+            .map(|program| match (&*program.section().to_string_lossy(), self.uprobes) {
+                ("perf_event", _) => "perf_event/page-faults".into(),
+                ("uprobe" | "uretprobe", Uprobes::Multi | Uprobes::Sessions) => "uprobe.multi".into(),
+                (section, _) => section.into(),
+            })
+            .collect();
+        hooks.sort();
+        hooks.dedup();
+        hooks
+    }
+
+    /// Opens or shuts every hook at once, which attaching and detaching cannot do.
+    pub fn set_tracing(&self, on: bool) -> Result<()> {
+        self.set_gate(gate { tracing: on.into(), ..self.gate.get() })?;
+        if !on {
+            self.fault_counters.stop();
+        }
+        Ok(())
+    }
+
+    /// Removes the kernel hooks, which cost a little even while they are shut.
+    pub fn detach(&self) {
+        self.links.take();
+    }
+
+    pub fn is_tracing(&self) -> bool {
+        self.gate.get().tracing != 0
+    }
+
+    pub fn set_stacks_full(&self, full: bool) -> Result<()> {
+        if self.gate.get().stacks_full == u32::from(full) {
+            return Ok(());
+        }
+        self.set_gate(gate { stacks_full: full.into(), ..self.gate.get() })
+    }
+
+    fn set_gate(&self, gate: gate) -> Result<()> {
+        self.gate.set(gate);
+        self.gate_map.set(&0, &gate)
+    }
+
+    pub(super) fn count(&self, which: counter) -> u64 {
+        self.counters.per_cpu(&0).iter().fold(0, |sum, cpu| sum.wrapping_add(cpu.value[which.0 as usize]))
+    }
+
+    pub fn activity(&self) -> Activity {
+        Activity {
+            events: self.count(counter::COUNT_EVENTS),
+            probe_ns: self.count(counter::COUNT_PROBE_NS),
+            kernel_unwinds: self.count(counter::COUNT_UNWINDS),
+        }
+    }
+
+    /// What has been counted for the stacks that did not fit.
+    pub fn overflow(&self) -> Totals {
+        Totals { bytes: self.count(counter::COUNT_OVERFLOW_BYTES), count: self.count(counter::COUNT_OVERFLOW_COUNT) }
+    }
+}

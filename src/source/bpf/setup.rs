@@ -1,0 +1,180 @@
+//! What is decided before loading, and the loading itself.
+
+use super::program::explain;
+use super::types::{selection, settings};
+use super::{Hook, Kernel, Uprobes, bytes_of};
+use crate::limits::Limits;
+use crate::target::{Selection, cgroup_id};
+use anyhow::{Context, Result, ensure};
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
+use libbpf_rs::{OpenObject, ProgramAttachType};
+use std::hash::{BuildHasher, RandomState};
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+pub(super) type Loaded = Box<dyn Skel<'static>>;
+type Configure<'a> = &'a dyn Fn(&mut OpenObject) -> Result<()>;
+
+/// Which allocations count.
+#[derive(Clone, Copy, Default)]
+pub struct SizeFilter {
+    pub min: u64,
+    pub max: Option<u64>,
+    /// One is taken in about this many bytes.
+    pub sample: Option<u64>,
+}
+
+/// For the tools that watch faults and pages.
+#[derive(Clone, Copy, Default)]
+pub struct PageOptions {
+    pub major_only: bool,
+    pub slower: Duration,
+    /// Say what is mapped where a fault is.
+    pub regions: bool,
+    pub events_as_one: bool,
+    pub by_file: bool,
+}
+
+pub struct Setup {
+    load: fn(Configure<'_>) -> Result<Loaded>,
+    /// Programs whose section starts with `?` are loaded only if listed.
+    pub hooks: Vec<Hook>,
+    pub sizes: SizeFilter,
+    pub pages: PageOptions,
+    /// Add weights up in the kernel's stack table, and send no record for each event.
+    pub counts_in_kernel: bool,
+    /// Kernel allocations are traced, so the stack table must make none of its own.
+    pub preallocate_stacks: bool,
+}
+
+fn load<B>(configure: Configure<'_>) -> Result<Loaded>
+where
+    B: SkelBuilder<'static> + Default,
+    <B::Output as OpenSkel<'static>>::Output: 'static,
+{
+    // Only this pointer-sized slot leaks; the skeleton closes the object when dropped.
+    let slot = Box::leak(Box::new(MaybeUninit::uninit()));
+    let mut open = B::default().open(slot).map_err(|error| explain(error, "open the BPF program"))?;
+    configure(open.open_object_mut())?;
+    Ok(Box::new(open.load().map_err(|error| explain(error, "load the BPF program"))?))
+}
+
+impl Setup {
+    /// `B` is one of the builders in `skeleton`.
+    pub fn new<B>() -> Self
+    where
+        B: SkelBuilder<'static> + Default,
+        <B::Output as OpenSkel<'static>>::Output: 'static,
+    {
+        Self {
+            load: load::<B>,
+            hooks: Vec::new(),
+            sizes: SizeFilter::default(),
+            pages: PageOptions::default(),
+            counts_in_kernel: false,
+            preallocate_stacks: false,
+        }
+    }
+
+    /// `existing` is the number of processes that will be named to `Program::select`.
+    pub(super) fn load(&self, kernel: &Kernel, limits: &Limits, chosen: &Selection, existing: usize) -> Result<Loaded> {
+        let settings = self.settings(kernel, limits, chosen)?;
+        let mut hooks = self.hooks.clone();
+        if matches!(chosen, Selection::Cgroup(_)) {
+            hooks.push(Hook::CgroupMove);
+        }
+        (self.load)(&|object| {
+            self.configure_maps(object, &settings, limits, existing)?;
+            choose_programs(object, &hooks, kernel)
+        })
+    }
+
+    fn settings(&self, kernel: &Kernel, limits: &Limits, chosen: &Selection) -> Result<settings> {
+        let random = || RandomState::new().hash_one(0);
+        let mut settings = settings {
+            seed: [random(), random()],
+            odd: std::array::from_fn(|_| random() | 1),
+            page_shift: procfs::page_size().ilog2(),
+            ring_size: limits.buffer,
+            // All CPUs together can then take only an eighth of the room that is kept for notices.
+            ring_credit: libbpf_rs::num_possible_cpus().map_or(0, |cpus| limits.buffer / 64 / cpus as u64),
+            // The array is extra, so a low limit goes without.
+            has_thread_array: (limits.threads >= 1024).into(),
+            max_depth: limits.depth,
+            lock_has_path: (kernel.tracepoint("mmap_lock_released") == Some(3)).into(),
+            count_in_kernel: self.counts_in_kernel.into(),
+            min_size: self.sizes.min,
+            max_size: self.sizes.max.unwrap_or(u64::MAX),
+            sample: self.sizes.sample.unwrap_or(0),
+            major_only: self.pages.major_only.into(),
+            slower_ns: self.pages.slower.as_nanos().try_into().unwrap_or(u64::MAX),
+            mappings: self.pages.regions.into(),
+            events_as_one: self.pages.events_as_one.into(),
+            by_file: self.pages.by_file.into(),
+            ..Default::default()
+        };
+        let mode = match chosen {
+            Selection::All => selection::SELECT_ALL,
+            Selection::Command | Selection::Pids { follow: true, .. } => selection::SELECT_TREES,
+            Selection::Pids { follow: false, .. } => selection::SELECT_PIDS,
+            Selection::Name(name) => {
+                settings.name.get_mut(..name.len()).context("the name is too long")?.copy_from_slice(name);
+                settings.name_length = name.len() as u32;
+                selection::SELECT_NAME
+            }
+            Selection::Cgroup(path) => {
+                settings.cgroup = cgroup_id(path)?;
+                selection::SELECT_CGROUP
+            }
+        };
+        settings.selection = mode.0;
+        Ok(settings)
+    }
+
+    fn configure_maps(
+        &self,
+        object: &mut OpenObject,
+        settings: &settings,
+        limits: &Limits,
+        existing: usize,
+    ) -> Result<()> {
+        for mut map in object.maps_mut() {
+            match map.name().to_str().unwrap_or_default() {
+                ".rodata.settings" => map.set_initial_value(bytes_of(settings))?,
+                "ring" => map.set_max_entries(limits.buffer as u32)?,
+                "processes" => map.set_max_entries(limits.processes)?,
+                "threads" => map.set_max_entries(limits.threads)?,
+                "files" | "file_pages" => map.set_max_entries(limits.files)?,
+                "wanted" => map.set_max_entries(existing as u32 + 1)?,
+                "stacks" => {
+                    map.set_max_entries(limits.stacks)?;
+                    if self.preallocate_stacks {
+                        map.set_map_flags(0)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn choose_programs(object: &mut OpenObject, hooks: &[Hook], kernel: &Kernel) -> Result<()> {
+    for hook in hooks {
+        let program = object.progs_mut().find(|program| program.name() == hook.name());
+        program.with_context(|| format!("this tool has no BPF program {}", hook.name()))?.set_autoload(true);
+    }
+    for mut program in object.progs_mut() {
+        let section = program.section().to_string_lossy();
+        if matches!(&*section, "uprobe" | "uretprobe") && kernel.uprobes() != Uprobes::PerfEvents {
+            program.set_attach_type(ProgramAttachType::TraceUprobeMulti);
+        }
+        if let Some(tracepoint) = section.strip_prefix("tp_btf/").or(section.strip_prefix("raw_tp/")) {
+            ensure!(
+                !program.autoload() || kernel.tracepoint(tracepoint).is_some(),
+                "this kernel has no tracepoint {tracepoint}; it needs CONFIG_FTRACE_SYSCALLS and CONFIG_BPF_EVENTS"
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! Opens the files that hold the targets' code, each once and while it still can be, and loads
+//! their unwind tables into the kernel.
+
+use super::bpf::{CodeFile, FileKey, Program, Tables};
+use crate::files::{Root, open_regular};
+use crate::log::Log;
+use crate::model::{Region, SeenFile};
+use crate::objects::allocators::Policy;
+use crate::objects::elf::Image;
+use crate::objects::unwind::Table;
+use crate::objects::{Object, Objects};
+use crate::target::{self, Mapping, proc_path};
+use crate::text::from_bytes;
+use anyhow::{Context, Result, ensure};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+pub struct Loader {
+    pub objects: Objects,
+    tables: Tables,
+    /// None if no allocator is probed.
+    policy: Option<Policy>,
+    log: Log,
+    budget: u64,
+    bytes_used: u64,
+}
+
+/// A file that is about to be loaded.
+struct Found {
+    region: Region,
+    key: FileKey,
+    path: Vec<u8>,
+    root: Option<Arc<Root>>,
+}
+
+/// Works for a deleted file too, but needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
+fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<File> {
+    open_regular(proc_path(tid, &format!("map_files/{:x}-{:x}", range.start, range.end)))
+}
+
+fn own_vdso() -> Result<Vec<u8>> {
+    let own = target::mappings(std::process::id() as i32)?;
+    let range = own.into_iter().find(|mapping| mapping.path == b"[vdso]").context("it is not mapped")?.range;
+    // SAFETY: the vDSO stays mapped and readable for the life of the process.
+    Ok(unsafe { std::slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize) }.to_vec())
+}
+
+impl Loader {
+    pub fn new(program: &Program, policy: Option<Policy>, budget: u64, log: &Log) -> Result<Self> {
+        let tables = Tables::of(program)?;
+        let mut loader = Self { objects: Objects::default(), tables, policy, log: log.clone(), budget, bytes_used: 0 };
+        // Every 64-bit process has the same one.
+        if let Ok(image) = own_vdso().and_then(|bytes| Image::from_bytes(&bytes, budget)) {
+            let vdso = Found { region: Region::Vdso, key: FileKey::VDSO, path: b"[vdso]".into(), root: None };
+            loader.load(vdso, Ok(Some(image)));
+        }
+        Ok(loader)
+    }
+
+    /// For a file that BPF met first. Its process may be gone.
+    pub fn add_reported(&mut self, seen: &SeenFile, code: &CodeFile, root: Option<Arc<Root>>) {
+        let region = Region::File(seen.id);
+        if self.objects.contains_key(&region) {
+            return;
+        }
+        // Whatever a path leads to, only the very file that the process had mapped is read.
+        let is_it = |file: &File| FileKey::of(file).is_ok_and(|key| key == code.key);
+        let mapped = || open_mapped(target::live_thread(code.pid, 0)?, &code.range).ok();
+        let in_its_root = || root.as_ref()?.open(OsStr::from_bytes(&seen.path_in_root)).ok();
+        let in_ours = || Root::at("/").ok()?.open(OsStr::from_bytes(&seen.path)).ok();
+        let file = mapped().filter(is_it).or_else(|| in_its_root().filter(is_it)).or_else(|| in_ours().filter(is_it));
+        let image = file.context("it was gone or replaced before it could be opened").and_then(|file| self.open(file));
+        self.load(Found { region, key: code.key, path: seen.path_in_root.clone(), root }, image);
+    }
+
+    /// For a mapping of a live process. Also returns that process's own copy of the file.
+    pub fn add_mapped(&mut self, tid: i32, mapping: &Mapping, root: Option<Arc<Root>>) -> Result<(Arc<Object>, File)> {
+        let top = std::fs::read_link(proc_path(tid, "root")).unwrap_or_default();
+        let inside = mapping.path.strip_prefix(top.as_os_str().as_bytes()).filter(|rest| rest.starts_with(b"/"));
+        let path = inside.unwrap_or(&mapping.path).to_vec();
+        let by_path = || root.as_ref()?.open(OsStr::from_bytes(&path)).ok();
+        let is_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32);
+        let file = open_mapped(tid, &mapping.range).or_else(|error| by_path().filter(is_it).ok_or(error))?;
+
+        let key = FileKey::of(&file)?;
+        let region = Region::File(self.tables.number(key)?);
+        let object = match self.objects.get(&region) {
+            Some(object) => object.clone(),
+            None => self.load(Found { region, key, path, root }, self.open(file.try_clone()?)),
+        };
+        Ok((object, file))
+    }
+
+    /// None if it is not a 64-bit ELF file.
+    fn open(&self, file: File) -> Result<Option<Image>> {
+        ensure!(
+            self.bytes_used < self.budget,
+            "the tables of other files fill their share of memory; raise --max-memory"
+        );
+        if !Image::is_elf64(&file) {
+            return Ok(None);
+        }
+        Image::open(file, self.budget).map(Some)
+    }
+
+    fn load(&mut self, Found { region, key, path, root }: Found, image: Result<Option<Image>>) -> Arc<Object> {
+        let name = from_bytes(&path);
+        let parsed = match image {
+            Ok(Some(image)) => Object::parse(image, self.policy.as_ref()),
+            Ok(None) => Object::default(),
+            Err(error) => {
+                self.log.warn(format!("cannot read {name}: {error:#}; its frames have no names, and end their stacks"));
+                Object { table: Table::ending_stacks(), ..Object::default() }
+            }
+        };
+        let object = Arc::new(Object { path, root, ..parsed });
+        if let Some(cause) = &object.damage {
+            self.log.warn(format!("{name} is damaged ({cause}); its frames may have no names, or cut their stacks"));
+        }
+        if let Err(error) = self.tables.load(region, key, &object.table) {
+            self.log.warn(format!("cannot load the unwind table of {name}: {error:#}; its stacks cost more"));
+        }
+        self.log.detail(&format!("{name}: {} unwind rules", object.table.rows().len()));
+        self.bytes_used += object.bytes();
+        self.objects.insert(region, object.clone());
+        object
+    }
+}

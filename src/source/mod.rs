@@ -1,0 +1,67 @@
+//! Where events come from: a BPF program, its probes, and the processes that are held for it.
+//! What has to flow back to the kernel, such as tables to load and probes to place, stays in here.
+
+mod assembly;
+pub mod bpf;
+mod code;
+mod holding;
+mod loader;
+mod probes;
+mod stack_ids;
+mod tracer;
+
+pub use holding::Holding;
+pub use tracer::Tracer;
+
+use crate::model::{Event, SpaceId};
+use crate::objects::Objects;
+use crate::objects::allocators::Policy;
+use crate::target::Thread;
+use std::time::{Duration, Instant};
+
+/// What a tool asks of its source.
+pub struct Request {
+    pub setup: bpf::Setup,
+    pub stacks: Stacks,
+    pub holding: Holding,
+}
+
+pub enum Stacks {
+    None,
+    Kernel,
+    User,
+    /// User stacks, from probes on the allocator. If `timed`, the probes' cost is measured first.
+    OfAllocators {
+        policy: Policy,
+        timed: bool,
+    },
+}
+
+/// Takes a source's events.
+pub trait Observer {
+    /// `at` is when the event was read, from the start of tracing.
+    fn event(&mut self, event: Event, at: Duration, objects: &Objects);
+
+    /// If not, the source sends no new stacks.
+    fn has_room_for_stacks(&self) -> bool {
+        true
+    }
+
+    /// With `Holding::Always`: every thread of a process is stopped, and every event until then has been told.
+    /// Returns false to ask for another pause, which it may do only if `pause.may_retry`.
+    fn paused(&mut self, _pause: &Pause, _objects: &Objects) -> bool {
+        true
+    }
+}
+
+pub struct Pause {
+    pub pid: i32,
+    pub space: SpaceId,
+    pub threads: Vec<Thread>,
+    /// If not, the pause is for a report.
+    pub exiting: bool,
+    pub may_retry: bool,
+    /// Whether every allocation and release has been told.
+    pub lossless: bool,
+    pub since: Instant,
+}

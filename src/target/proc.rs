@@ -1,0 +1,119 @@
+//! Facts from `/proc`. Much of it is empty once the main thread has exited, so a live one is asked.
+
+use crate::text::from_bytes;
+use procfs::FromBufRead;
+use procfs::process::{MemoryMap, MemoryMaps};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// A line of `/proc/PID/maps`. The path is bytes, which procfs cannot parse unless they are UTF-8.
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub permissions: [u8; 4],
+    pub offset: u64,
+    pub inode: u64,
+    pub device: Vec<u8>,
+    pub path: Vec<u8>,
+}
+
+impl Mapping {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        let permissions = fields.next()?.try_into().ok()?;
+        let offset = u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok()?;
+        let device = fields.next()?.to_vec();
+        let inode = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+        let path = fields.next().unwrap_or_default().trim_ascii_start();
+        Some(Self {
+            range,
+            permissions,
+            offset,
+            inode,
+            device,
+            path: path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec(),
+        })
+    }
+
+    pub fn allows(&self, permission: u8) -> bool {
+        self.permissions.contains(&permission)
+    }
+}
+
+pub fn proc_path(pid: i32, name: &str) -> PathBuf {
+    format!("/proc/{pid}/{name}").into()
+}
+
+pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
+    Ok(std::fs::read(proc_path(tid, "maps"))?.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
+}
+
+/// Oldest first.
+pub fn threads(pid: i32) -> Vec<i32> {
+    let entries = std::fs::read_dir(proc_path(pid, "task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn stat(tid: i32) -> Option<procfs::process::Stat> {
+    procfs::FromRead::from_file(format!("/proc/{tid}/task/{tid}/stat")).ok()
+}
+
+/// Whether the thread can still run user code. io_uring's workers never do, and cannot be held.
+pub fn is_alive(tid: i32) -> bool {
+    const PF_EXITING: u32 = 4;
+    const PF_IO_WORKER: u32 = 0x10;
+    stat(tid).is_some_and(|stat| stat.flags & (PF_EXITING | PF_IO_WORKER) == 0)
+}
+
+pub fn live_thread(pid: i32, except: i32) -> Option<i32> {
+    if pid != except && is_alive(pid) {
+        return Some(pid);
+    }
+    threads(pid).into_iter().find(|&tid| tid != except && is_alive(tid))
+}
+
+/// `/proc/PID/status`, whose name field may hold any bytes.
+pub struct Status(String);
+
+impl Status {
+    pub fn of(tid: i32) -> Option<Self> {
+        std::fs::read(proc_path(tid, "status")).ok().map(|bytes| Self(from_bytes(&bytes)))
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+    }
+
+    /// The field's last number: for `NSpid`, the innermost PID.
+    pub fn number(&self, name: &str) -> Option<i64> {
+        self.field(name)?.split_whitespace().rev().find_map(|word| word.parse().ok())
+    }
+}
+
+/// Anonymous memory that is resident or swapped.
+pub fn anonymous_bytes(tid: i32) -> Option<i64> {
+    let status = Status::of(tid)?;
+    Some((status.number("RssAnon")? + status.number("VmSwap").unwrap_or(0)) * 1024)
+}
+
+pub fn comm(pid: i32) -> Option<Vec<u8>> {
+    std::fs::read(proc_path(pid, "comm")).ok().map(|name| name.strip_suffix(b"\n").unwrap_or(&name).to_vec())
+}
+
+/// Of all its threads, past and present.
+pub fn cpu_time(pid: i32) -> Option<Duration> {
+    Some(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).ok()?.now().ok()?.into())
+}
+
+/// The mappings with their sizes and flags. procfs takes only UTF-8, and takes any path that
+/// starts with `/SYSV` for a segment's key, so such paths are altered.
+pub fn detailed_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
+    let text = from_bytes(&std::fs::read(proc_path(tid, "smaps"))?).replace(" /SYSV", " SYSV");
+    Ok(MemoryMaps::from_buf_read(text.as_bytes())?.0)
+}
+
+pub fn is_held_by_us(pid: i32) -> bool {
+    Status::of(pid).and_then(|status| status.number("TracerPid")) == Some(nix::unistd::gettid().as_raw().into())
+}

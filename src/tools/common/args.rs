@@ -1,0 +1,212 @@
+//! The options of every tool.
+
+use super::units;
+use crate::error::usage;
+use crate::limits::Limits;
+use crate::log::{Level, Log};
+use crate::report::format::Format;
+use crate::run::Run;
+use crate::target::{Command, Selection, Target};
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Arg, Args, ValueEnum, value_parser};
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub const TARGETS: &str = "What to trace";
+pub const OUTPUT: &str = "Output";
+pub const LIMITS: &str = "Limits";
+
+#[derive(Args)]
+pub struct Common {
+    /// A running process, with all its threads; repeat it, or give a comma list
+    #[arg(short, long, value_name = "PID", value_delimiter = ',', value_parser = value_parser!(i32).range(1..), help_heading = TARGETS)]
+    pub pid: Vec<i32>,
+    /// With -p: also the children that it starts from now on
+    #[arg(long, requires = "pid", help_heading = TARGETS)]
+    follow: bool,
+    /// Start this command line, and trace until it exits; a shell runs it if it has shell syntax
+    #[arg(short, long, value_name = "CMD", conflicts_with = "words", help_heading = TARGETS)]
+    command: Option<String>,
+    /// Start this command, and trace until it exits
+    #[arg(last = true, value_name = "CMD")]
+    words: Vec<OsString>,
+    /// Run the command as this user
+    #[arg(long, value_name = "NAME", help_heading = TARGETS)]
+    user: Option<String>,
+    /// Processes of this name, running now or started later
+    #[arg(long, help_heading = TARGETS)]
+    pub name: Option<OsString>,
+    /// Everything in this cgroup v2 subtree
+    #[arg(long, value_name = "PATH", help_heading = TARGETS)]
+    cgroup: Option<PathBuf>,
+    /// Stop after this long: 30s, 500ms, 5m, 2h
+    #[arg(short, long, value_name = "TIME", value_parser = units::period, help_heading = TARGETS)]
+    duration: Option<Duration>,
+    /// Load and attach, say which kernel hooks are in use, and exit
+    #[arg(long)]
+    pub check: bool,
+
+    /// Also report this often; SIGUSR1 asks for one report now
+    #[arg(short, long, value_name = "TIME", value_parser = units::period, help_heading = OUTPUT)]
+    interval: Option<Duration>,
+    /// The format; without it, the output file's extension decides
+    #[arg(short, long, help_heading = OUTPUT)]
+    format: Option<Format>,
+    /// Write to this file, not to stdout
+    #[arg(short, long, value_name = "FILE", help_heading = OUTPUT)]
+    pub output: Option<PathBuf>,
+    /// Print only warnings and errors on stderr
+    #[arg(short, long, conflicts_with = "verbose")]
+    quiet: bool,
+    /// Also print what is loaded and probed, and why stacks were cut
+    #[arg(short, long)]
+    verbose: bool,
+
+    /// The tool's memory; at the cap it goes on, and says what it no longer tracks [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
+    max_memory: Option<u64>,
+    /// The ring buffer from the kernel [default: 2M a CPU, from 4M to 64M]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
+    buffer_size: Option<u64>,
+    /// Processes that can be traced at once
+    #[arg(long, value_name = "N", default_value_t = Limits::default().processes, value_parser = capacity(), help_heading = LIMITS)]
+    max_processes: u32,
+    /// Threads that can be traced at once
+    #[arg(long, value_name = "N", default_value_t = Limits::default().threads, value_parser = capacity(), help_heading = LIMITS)]
+    max_threads: u32,
+    /// Files that can be told apart
+    #[arg(long, value_name = "N", default_value_t = Limits::default().files, value_parser = capacity(), help_heading = LIMITS)]
+    max_files: u32,
+}
+
+pub fn capacity() -> impl TypedValueParser<Value = u32> {
+    value_parser!(u32).range(1..=1 << 24)
+}
+
+fn format_name(format: &Format) -> String {
+    format.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
+/// Narrows `--format` to a tool's own.
+pub fn only(formats: &'static [Format]) -> impl Fn(Arg) -> Arg {
+    move |arg| {
+        let names = PossibleValuesParser::new(formats.iter().filter_map(Format::to_possible_value));
+        arg.value_parser(names.try_map(|name| Format::from_str(&name, false)))
+    }
+}
+
+/// What a started command means to a tool.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CommandRole {
+    Target,
+    /// It only sets how long to trace.
+    Timer,
+}
+
+impl Common {
+    fn log(&self, tool: &'static str) -> Log {
+        let level = if self.verbose { Level::Verbose } else { Level::Normal };
+        Log::new(tool, if self.quiet { Level::Quiet } else { level })
+    }
+
+    pub fn has_command(&self) -> bool {
+        self.command.is_some() || !self.words.is_empty()
+    }
+
+    /// The first of `formats` is the default.
+    pub fn into_run(self, tool: &'static str, formats: &[Format], role: CommandRole) -> Result<Run> {
+        let output = self.output.clone().filter(|path| path.as_os_str() != "-");
+        let format = self.format.or_else(|| Format::of_file(output.as_ref()?)).unwrap_or(formats[0]);
+        if !formats.contains(&format) {
+            let known = formats.iter().map(format_name).collect::<Vec<_>>().join(", ");
+            return Err(usage(format!(
+                "there is no {} output here; use -f, or a file name, for one of: {known}",
+                format_name(&format)
+            )));
+        }
+        if format == Format::Pprof && output.is_none() && std::io::stdout().is_terminal() {
+            return Err(usage("pprof is binary; write it to a file with -o NAME.pb.gz"));
+        }
+        let mut target = self.target(role)?;
+        if let Some(command) = &mut target.command {
+            let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+            let is_stdout =
+                |path: &Path| identity(path).is_some_and(|it| Some(it) == identity("/proc/self/fd/1".as_ref()));
+            let to_stdout = output.as_deref().is_none_or(|path| is_stdout(path) && path != "/dev/null");
+            command.stdout_to_stderr = to_stdout && format != Format::Text;
+        }
+        let (duration, interval, check, log) = (self.duration, self.interval, self.check, self.log(tool));
+        Ok(Run {
+            target,
+            limits: self.limits()?,
+            duration,
+            interval,
+            format,
+            output,
+            streams: false,
+            check,
+            max_overhead: None,
+            log,
+        })
+    }
+
+    fn target(&self, role: CommandRole) -> Result<Target> {
+        let mut command = match &self.command {
+            Some(line) => Some(Command::from_line(line)?),
+            None => self.has_command().then(|| Command::from_words(self.words.clone())),
+        };
+        match &mut command {
+            Some(command) => command.user = self.user.clone(),
+            None if self.user.is_some() => {
+                return Err(usage("--user is for a started command; add -c 'CMD' or -- CMD"));
+            }
+            None => {}
+        }
+        let mut pids = self.pid.clone();
+        pids.sort_unstable();
+        pids.dedup();
+        let selections = [
+            (!pids.is_empty()).then_some(Selection::Pids { pids, follow: self.follow }),
+            self.name.clone().map(|name| Selection::Name(name.into_vec())),
+            self.cgroup.clone().map(Selection::Cgroup),
+            (command.is_some() && role == CommandRole::Target).then_some(Selection::Command),
+        ];
+        let mut chosen = selections.into_iter().flatten();
+        match (chosen.next(), chosen.next()) {
+            (selection, None) => Ok(Target { selection: selection.unwrap_or_default(), command }),
+            _ => Err(usage("choose one kind of target: -p, --name, --cgroup or a command")),
+        }
+    }
+
+    fn limits(&self) -> Result<Limits> {
+        let default = Limits::default();
+        let (memory, buffer) = (self.max_memory.unwrap_or(default.memory), self.buffer_size.unwrap_or(default.buffer));
+        if !(4096..=1 << 30).contains(&buffer) || memory < 1 << 20 {
+            return Err(usage("--buffer-size is from 4k to 1G, and --max-memory is at least 1M"));
+        }
+        let (processes, threads, files) = (self.max_processes, self.max_threads, self.max_files);
+        Ok(Limits { memory, buffer: buffer.next_power_of_two(), processes, threads, files, ..default })
+    }
+}
+
+/// For the tools that trace everything unless told otherwise.
+#[derive(Args)]
+pub struct Only {
+    /// Trace only the started command, which otherwise just sets how long to trace
+    #[arg(long, help_heading = TARGETS)]
+    only: bool,
+}
+
+impl Only {
+    pub fn role(&self, common: &Common) -> Result<CommandRole> {
+        if self.only && !common.has_command() {
+            return Err(usage("--only limits the trace to a started command; add -c 'CMD' or -- CMD"));
+        }
+        Ok(if self.only { CommandRole::Target } else { CommandRole::Timer })
+    }
+}

@@ -1,0 +1,71 @@
+//! malloc-stacks and kmalloc-top: stacks whose weights are added up in the kernel.
+
+use super::presenter::StackOutput;
+use crate::analysis::stacks::StackStore;
+use crate::limits::Limits;
+use crate::model::{Event, Losses, SpaceEvent, Summary};
+use crate::objects::Objects;
+use crate::report::{Builder, StackSnapshot};
+use crate::run::{Finished, Presenter, Tool};
+use crate::source::{Observer, Tracer};
+use anyhow::Result;
+use std::time::Duration;
+
+pub struct CountedStacks {
+    stacks: StackStore,
+    /// What is counted, for the `Tracing` line. None if it is the calls of an allocator, which is then named.
+    subject: Option<&'static str>,
+}
+
+impl CountedStacks {
+    pub fn new(subject: Option<&'static str>, limits: &Limits) -> Self {
+        Self { stacks: StackStore::new(limits, true), subject }
+    }
+}
+
+impl Observer for CountedStacks {
+    fn event(&mut self, event: Event, _at: Duration, _objects: &Objects) {
+        match event {
+            Event::Stack(event) => self.stacks.apply(event),
+            Event::Space(SpaceEvent::Retired(space)) => {
+                self.stacks.retire(space, |_| true);
+            }
+            _ => {}
+        }
+    }
+
+    fn has_room_for_stacks(&self) -> bool {
+        self.stacks.has_room()
+    }
+}
+
+impl Tool for CountedStacks {
+    type Snapshot = StackSnapshot;
+
+    fn describe(&self, tracer: &Tracer, certain: bool) -> Result<String> {
+        match self.subject {
+            Some(subject) => Ok(subject.into()),
+            None => Ok(format!("calls of {}", tracer.describe_allocators(certain)?)),
+        }
+    }
+
+    fn add_losses(&self, losses: &mut Losses) {
+        self.stacks.add_losses(losses);
+    }
+
+    fn snapshot(&mut self, tracer: &Tracer, _summary: &Summary) -> Result<StackSnapshot> {
+        Ok(StackSnapshot { rows: self.stacks.rows(&tracer.stack_counts()?), objects: tracer.objects().clone() })
+    }
+}
+
+pub struct CountedPresenter {
+    pub builder: Builder,
+    pub if_empty: String,
+    pub output: StackOutput,
+}
+
+impl Presenter<StackSnapshot> for CountedPresenter {
+    fn present(&mut self, snapshot: StackSnapshot, summary: Summary) -> Finished<'_> {
+        self.output.finish(self.builder.build(snapshot, &summary, &self.if_empty))
+    }
+}

@@ -1,0 +1,53 @@
+//! Filters and renders a stack report, whether it was just traced or was saved.
+
+use crate::error::{OVER_LIMIT, with_status};
+use crate::log::Log;
+use crate::report::format::{self, Format, TextOptions};
+use crate::report::{Filter, Report};
+use crate::run::Finished;
+use anyhow::{Result, anyhow};
+
+pub struct StackOutput {
+    pub filter: Filter,
+    pub format: Format,
+    pub text: TextOptions,
+    pub fail_over: Option<u64>,
+    pub log: Log,
+}
+
+impl StackOutput {
+    pub fn finish(&self, mut report: Report) -> Finished<'_> {
+        let (had_stacks, known) = (!report.stacks.is_empty(), report.warnings.len());
+        let is_partial = report.is_partial();
+        if is_partial {
+            report
+                .warnings
+                .push("the input was filtered before it was saved, so some of its stacks are missing".into());
+        }
+        let passed = self.filter.apply(&mut report);
+        if had_stacks && report.stacks.is_empty() {
+            report.warnings.push("the report is empty because the filters removed every stack".into());
+        }
+        for warning in &report.warnings[known..] {
+            self.log.print_warning(warning);
+        }
+        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, is_partial, passed.bytes, limit));
+        Finished { render: Some(Box::new(move |out| format::render(&report, self.format, &self.text, out))), verdict }
+    }
+}
+
+fn judge(report: &Report, is_partial: bool, bytes: u64, limit: u64) -> Result<()> {
+    if bytes > limit {
+        return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
+    }
+    let (cause, cure) = if report.stopped_early {
+        ("the trace was stopped early", "raise --max-overhead, or leave it out")
+    } else if report.estimated {
+        ("the figures are estimates", "trace without --sample")
+    } else if report.lost.events > 0 || report.joined_late > 0 || is_partial {
+        ("events or stacks are missing", "see the warnings")
+    } else {
+        return Ok(());
+    };
+    Err(anyhow!("{cause}, so --fail-over cannot vouch for the {bytes} bytes reported; {cure}"))
+}

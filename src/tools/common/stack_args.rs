@@ -1,0 +1,215 @@
+//! The options of the three stack tools.
+
+use super::args::{LIMITS, OUTPUT, TARGETS, capacity};
+use super::presenter::StackOutput;
+use super::stack_options::StackOptions;
+use super::units;
+use crate::error::usage;
+use crate::limits::Limits;
+use crate::model::{Measure, Source, ToolName};
+use crate::objects::allocators::Function;
+use crate::objects::symbols::Naming;
+use crate::report::format::TextOptions;
+use crate::report::{self, Filter, Report, Sink, Suppressions};
+use crate::run::{Finished, Run, hurry_flag};
+use crate::source::bpf::SizeFilter;
+use crate::target::Selection;
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use regex::RegexSet;
+use std::io::IsTerminal;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+pub const FILTERS: &str = "Filters";
+pub const SAVED: &str = "Saved reports";
+
+/// The options that mean nothing without a trace.
+const TRACE_ONLY: [&str; 18] = [
+    "pid",
+    "command",
+    "words",
+    "name",
+    "cgroup",
+    "duration",
+    "interval",
+    "check",
+    "min_size",
+    "max_size",
+    "sample",
+    "max_overhead",
+    "max_stacks",
+    "max_memory",
+    "buffer_size",
+    "max_processes",
+    "max_threads",
+    "max_files",
+];
+
+#[derive(Args)]
+pub struct StackArgs {
+    /// Only the first N stacks, after filtering
+    #[arg(short, long, value_name = "N", help_heading = FILTERS)]
+    top: Option<usize>,
+    /// Only stacks that weigh N or more
+    #[arg(short, long, value_name = "N", value_parser = units::size, help_heading = FILTERS)]
+    min: Option<u64>,
+    /// Drop stacks in which a frame or its module matches one of these regular expressions
+    #[arg(short, long, value_name = "A,B", help_heading = FILTERS)]
+    exclude: Vec<String>,
+    /// Keep only stacks in which a frame or its module matches one of these
+    #[arg(long, value_name = "A,B", help_heading = FILTERS)]
+    include: Vec<String>,
+    /// Merge stacks by their innermost N frames, before ranking
+    #[arg(long, value_name = "N", help_heading = FILTERS)]
+    depth: Option<NonZeroUsize>,
+    /// Merge the same stack across processes, such as a server's workers
+    #[arg(long, help_heading = FILTERS)]
+    merge: bool,
+    /// What sorts, filters and sizes the stacks
+    #[arg(long, help_heading = OUTPUT)]
+    weight: Option<Measure>,
+
+    /// Render a saved JSON report, without privileges; several merge into one
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = TRACE_ONLY, help_heading = SAVED)]
+    pub input: Vec<PathBuf>,
+    /// Show the change against this saved report
+    #[arg(long, value_name = "FILE", help_heading = SAVED)]
+    baseline: Option<PathBuf>,
+
+    /// Only allocations of at least this size
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = TARGETS)]
+    min_size: Option<u64>,
+    /// Only allocations of at most this size
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = TARGETS)]
+    max_size: Option<u64>,
+    /// Take one sample in about this many bytes, and report estimates
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = TARGETS)]
+    sample: Option<u64>,
+    /// Detach and report once tracing takes this share of the target's time, such as 20%
+    #[arg(long, value_name = "PERCENT", value_parser = units::percent, help_heading = LIMITS)]
+    max_overhead: Option<f64>,
+    /// Distinct stacks that can be kept; the rest share one labelled row
+    #[arg(long, value_name = "N", default_value_t = Limits::default().stacks, value_parser = capacity(), help_heading = LIMITS)]
+    max_stacks: u32,
+}
+
+/// For the tools that look inside processes.
+#[derive(Args)]
+pub struct UserArgs {
+    /// A function of the target's own allocator, such as 'alloc:pool_get(_,size)' or 'free:pool_put(_,ptr)'
+    #[arg(long, value_name = "KIND:NAME(ARGS)", conflicts_with = "input", help_heading = TARGETS)]
+    pub allocator: Vec<Function>,
+    /// Also look here for separate debug files
+    #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = OUTPUT)]
+    debug_dir: Vec<PathBuf>,
+    /// The frames of a user stack that are kept
+    #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
+    max_depth: u32,
+}
+
+impl UserArgs {
+    pub fn apply(self, options: &mut StackOptions, run: &mut Run) -> Result<()> {
+        for dir in &self.debug_dir {
+            ensure!(dir.is_dir(), "--debug-dir {} is not a directory", dir.display());
+        }
+        options.allocator = self.allocator;
+        options.naming.debug_dirs = self.debug_dir;
+        run.limits.depth = self.max_depth;
+        Ok(())
+    }
+}
+
+/// Commas inside brackets, as in `a{1,3}`, belong to the expression.
+fn split_patterns(lists: &[String]) -> Vec<String> {
+    let mut patterns = Vec::new();
+    for list in lists {
+        let (mut depth, mut escaped) = (0i32, false);
+        let is_separator = |c: char| {
+            let literal = std::mem::replace(&mut escaped, false);
+            match c {
+                _ if literal => {}
+                '\\' => escaped = true,
+                '(' | '[' | '{' => depth += 1,
+                ')' | ']' | '}' => depth -= 1,
+                _ => return c == ',' && depth <= 0,
+            }
+            false
+        };
+        patterns
+            .extend(list.split(is_separator).map(str::trim).filter(|pattern| !pattern.is_empty()).map(String::from));
+    }
+    patterns
+}
+
+fn compile(option: &str, patterns: &[String]) -> Result<RegexSet> {
+    RegexSet::new(patterns).map_err(|error| {
+        usage(format!("{option}: {error}\nput a backslash before a character that is meant literally"))
+    })
+}
+
+impl StackArgs {
+    pub fn options(&self, run: &mut Run) -> Result<StackOptions> {
+        let min_size = self.min_size.unwrap_or(0);
+        if self.max_size.is_some_and(|max| max < min_size) {
+            return Err(usage("--max-size is below --min-size, so nothing could be counted"));
+        }
+        if self.sample.is_some_and(|sample| !(1..=1 << 32).contains(&sample)) {
+            return Err(usage("--sample is from 1 byte to 4G"));
+        }
+        (run.max_overhead, run.limits.stacks) = (self.max_overhead, self.max_stacks);
+        let naming = Naming { hurry: hurry_flag(), ..Naming::default() };
+        let sizes = SizeFilter { min: min_size, max: self.max_size, sample: self.sample };
+        Ok(StackOptions { naming, sizes, allocator: Vec::new(), measure_costs: self.max_overhead.is_some() })
+    }
+
+    /// `source` is that of the trace to come, which the baseline must share.
+    pub fn output(&self, tool: ToolName, source: Source, run: &Run) -> Result<StackOutput> {
+        let (include, exclude) = (split_patterns(&self.include), split_patterns(&self.exclude));
+        let filter = Filter {
+            weight: self.weight,
+            include: compile("--include", &include)?,
+            exclude: compile("--exclude", &exclude)?,
+            suppressions: Suppressions::default(),
+            depth: self.depth.map(NonZeroUsize::get),
+            merge_processes: self.merge,
+            baseline: self.baseline.as_ref().map(|path| report::load(path, tool)).transpose()?,
+            min: self.min.unwrap_or(0),
+            top: self.top,
+        };
+        if self.input.is_empty() {
+            filter.check_baseline(&Report { source: Some(source), ..Report::default() })?;
+        }
+        let terminal = run.output.is_none() && std::io::stdout().is_terminal();
+        let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+        let text = TextOptions { terminal, colour: terminal && !plain, exclude, top: self.top, min: filter.min };
+        Ok(StackOutput { filter, format: run.format, text, fail_over: None, log: run.log.clone() })
+    }
+
+    pub fn require_target(&self, run: &Run, alternative: &str) -> Result<()> {
+        if run.target.selection == Selection::All && self.input.is_empty() && !run.check {
+            return Err(usage(format!(
+                "say what to trace: -p PID, -- COMMAND, --name NAME{alternative} or --cgroup PATH"
+            )));
+        }
+        Ok(())
+    }
+
+    /// `--input`.
+    pub fn render_saved(&self, tool: ToolName, run: &Run, output: &StackOutput) -> Result<u8> {
+        let mut sink = Sink::open(run.output.as_deref(), false, true, &run.log)?;
+        let reports = self.input.iter().map(|path| report::load(path, tool)).collect::<Result<_>>()?;
+        let report = report::merge_reports(reports).context("cannot merge the inputs")?;
+        output.filter.check_baseline(&report)?;
+        for warning in &report.warnings {
+            run.log.print_warning(warning);
+        }
+        let Finished { render, verdict } = output.finish(report);
+        sink.go_live()?;
+        if let Some(render) = render {
+            sink.write_report(&render)?;
+        }
+        verdict.map(|()| 0)
+    }
+}

@@ -1,0 +1,57 @@
+//! The options that the three stack tools share while tracing.
+
+use crate::log::Log;
+use crate::model::{Source, ToolName};
+use crate::objects::allocators::{Catalog, Function, Policy, Purpose};
+use crate::objects::symbols::Naming;
+use crate::report::{Builder, Report};
+use crate::source::Stacks;
+use crate::source::bpf::SizeFilter;
+
+#[derive(Clone, Default)]
+pub struct StackOptions {
+    pub naming: Naming,
+    pub sizes: SizeFilter,
+    /// The user's own allocator functions.
+    pub allocator: Vec<Function>,
+    pub measure_costs: bool,
+}
+
+impl StackOptions {
+    pub fn allocator_stacks(&self, purpose: Purpose, return_probes: bool) -> Stacks {
+        let policy = Policy { catalog: Catalog::new(self.allocator.clone()), purpose, return_probes };
+        Stacks::OfAllocators { policy, timed: self.measure_costs }
+    }
+
+    /// `more_scope` says what else limits the totals.
+    pub fn builder(&self, tool: ToolName, source: Source, more_scope: Vec<String>, log: &Log) -> Builder {
+        // Reports are compared by these lines, so the sizes are exact.
+        let mut scope = Vec::new();
+        if self.sizes.min > 0 {
+            scope.push(format!("only sizes of {} bytes or more", self.sizes.min));
+        }
+        if let Some(size) = self.sizes.max {
+            scope.push(format!("only sizes of {size} bytes or less"));
+        }
+        scope.extend(more_scope);
+        let (source, sample) = (Some(source), self.sizes.sample);
+        let template = Report { tool, source, estimated: sample.is_some(), sample, scope, ..Report::default() };
+        Builder::new(template, &self.naming, log)
+    }
+
+    /// The options in use that leave allocations out, for a sentence.
+    pub fn narrowing(&self) -> Option<String> {
+        let SizeFilter { min, max, sample } = self.sizes;
+        let all = [(min > 0, "--min-size"), (max.is_some(), "--max-size"), (sample.is_some(), "--sample")];
+        let used: Vec<_> = all.into_iter().filter(|(is_used, _)| *is_used).map(|(_, name)| name).collect();
+        (!used.is_empty()).then(|| used.join(" and "))
+    }
+
+    /// Why a report may be empty, given the tool's own reason.
+    pub fn if_empty(&self, reason: &str) -> String {
+        match self.narrowing() {
+            Some(options) => format!("{options} left everything out, or else {reason}"),
+            None => reason.into(),
+        }
+    }
+}

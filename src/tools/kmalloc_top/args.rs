@@ -1,0 +1,64 @@
+//! kmalloc-top's command line.
+
+use super::Options;
+use crate::model::{Source, ToolName};
+use crate::report::format::Format::{self, *};
+use crate::run::trace;
+use crate::tools::common::Cli;
+use crate::tools::common::args::{Common, Only, only};
+use crate::tools::common::counted_stacks::CountedPresenter;
+use crate::tools::common::stack_args::StackArgs;
+
+const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof];
+
+const EXAMPLES: &str = "\
+Examples:
+  kmalloc-top -t 20 -e ext4,xfs                    the top 20 paths outside two file systems, until Ctrl-C
+  kmalloc-top -c 'sleep 1' -m 100                  the whole system, for a second
+  kmalloc-top --only --weight bytes -- make        the bytes that one command asks for
+  kmalloc-top -d 10s -o kmalloc.svg";
+
+/// Shows the kernel's busiest paths to kmalloc
+#[derive(clap::Parser)]
+#[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+#[command(mut_arg("output", |arg| arg.allow_hyphen_values(true)))]
+pub struct KmallocTop {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    only: Only,
+    #[command(flatten)]
+    stacks: StackArgs,
+}
+
+impl Cli for KmallocTop {
+    const TOOL: ToolName = ToolName::KmallocTop;
+
+    fn run(self) -> anyhow::Result<u8> {
+        let Self { mut common, only, stacks } = self;
+        // The classic script passed -o on to SystemTap, where -p4 means "compile only".
+        let for_stap = common
+            .output
+            .take_if(|value| value.to_str().is_some_and(|text| text.trim().len() > 1 && text.trim().starts_with('-')));
+        let for_stap = for_stap.map(|value| value.to_string_lossy().replace("-p 4", "-p4")).unwrap_or_default();
+        let (checks, ignored): (Vec<&str>, Vec<&str>) = for_stap.split_whitespace().partition(|word| *word == "-p4");
+        common.check |= !checks.is_empty();
+
+        let role = only.role(&common)?;
+        let mut run = common.into_run(Self::NAME, FORMATS, role)?;
+        if !ignored.is_empty() {
+            run.log.print_warning(&format!(
+                "ignoring the SystemTap option `{}`; for a file of that name, start it with ./",
+                ignored.join(" ")
+            ));
+        }
+        let output = stacks.output(Self::TOOL, Source::Kmalloc, &run)?;
+        if !stacks.input.is_empty() {
+            return stacks.render_saved(Self::TOOL, &run, &output);
+        }
+        let options = stacks.options(&mut run)?;
+        let builder = options.builder(Self::TOOL, Source::Kmalloc, Vec::new(), &run.log);
+        let if_empty = options.if_empty("nothing that was traced called kmalloc; trace for longer");
+        trace(&run, &Options { sizes: options.sizes }, CountedPresenter { builder, if_empty, output })
+    }
+}

@@ -1,0 +1,34 @@
+//! kmalloc-top: the kernel's busiest paths to kmalloc.
+
+mod args;
+
+pub use args::KmallocTop;
+
+use super::common::counted_stacks::CountedStacks;
+use crate::limits::Limits;
+use crate::log::Log;
+use crate::run::Blueprint;
+use crate::source::bpf::{Kernel, Setup, SizeFilter, skeleton};
+use crate::source::{Holding, Request, Stacks, Tracer};
+use anyhow::Result;
+
+struct Options {
+    sizes: SizeFilter,
+}
+
+impl Blueprint for Options {
+    type Tool = CountedStacks;
+
+    fn request(&self, kernel: &Kernel) -> Result<Request> {
+        kernel.check_kmalloc_tracepoint()?;
+        let mut setup = Setup::new::<skeleton::KmallocTopSkelBuilder>();
+        setup.sizes = self.sizes;
+        setup.counts_in_kernel = true;
+        setup.preallocate_stacks = true;
+        Ok(Request { setup, stacks: Stacks::Kernel, holding: Holding::Never })
+    }
+
+    fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
+        Ok(CountedStacks::new(Some("kmalloc calls"), limits))
+    }
+}

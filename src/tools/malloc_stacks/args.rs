@@ -1,0 +1,63 @@
+//! malloc-stacks's command line.
+
+use super::{Counted, Options};
+use crate::error::usage;
+use crate::model::ToolName;
+use crate::report::format::Format::{self, *};
+use crate::run::trace;
+use crate::tools::common::Cli;
+use crate::tools::common::args::{CommandRole, Common, TARGETS, only};
+use crate::tools::common::counted_stacks::CountedPresenter;
+use crate::tools::common::stack_args::{StackArgs, UserArgs};
+use std::ffi::OsString;
+
+const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof, Stap, Bpftrace];
+
+const EXAMPLES: &str = "\
+Examples:
+  malloc-stacks -p 812 -d 30s -o grow.svg          who makes the process grow, as a flame graph
+  malloc-stacks --source faults -p 812 -t 5        who touches new memory; for Go and Java too
+  malloc-stacks --source calls -- ./app --fast     who calls the allocator, from the first instruction
+  malloc-stacks -f stap sqlite3                    every sqlite3, now or later, for stackcollapse-stap.pl
+  malloc-stacks --input new.json --baseline old.json";
+
+/// Shows who asks for memory, by stack
+#[derive(clap::Parser)]
+#[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+pub struct MallocStacks {
+    /// The same as --name
+    #[arg(value_name = "NAME", conflicts_with_all = ["name", "input"])]
+    process: Option<OsString>,
+    /// What to count
+    #[arg(long, value_enum, default_value_t, conflicts_with = "input", help_heading = TARGETS)]
+    source: Counted,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    stacks: StackArgs,
+    #[command(flatten)]
+    user: UserArgs,
+}
+
+impl Cli for MallocStacks {
+    const TOOL: ToolName = ToolName::MallocStacks;
+
+    fn run(self) -> anyhow::Result<u8> {
+        let Self { process, source, mut common, stacks, user } = self;
+        if !user.allocator.is_empty() && source != Counted::Calls {
+            return Err(usage("--allocator names functions to probe; add --source calls"));
+        }
+        common.name = common.name.or(process);
+        let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        stacks.require_target(&run, "")?;
+        let output = stacks.output(Self::TOOL, source.into(), &run)?;
+        if !stacks.input.is_empty() {
+            return stacks.render_saved(Self::TOOL, &run, &output);
+        }
+        let mut options = stacks.options(&mut run)?;
+        user.apply(&mut options, &mut run)?;
+        let builder = options.builder(Self::TOOL, source.into(), Vec::new(), &run.log);
+        let presenter = CountedPresenter { builder, if_empty: options.if_empty(source.if_empty()), output };
+        trace(&run, &Options { source, stacks: options }, presenter)
+    }
+}

@@ -1,0 +1,85 @@
+//! malloc-stacks: who asks for memory.
+
+mod args;
+
+pub use args::MallocStacks;
+
+use super::common::counted_stacks::CountedStacks;
+use super::common::stack_options::StackOptions;
+use crate::limits::Limits;
+use crate::log::Log;
+use crate::model::Source;
+use crate::objects::allocators::Purpose;
+use crate::run::Blueprint;
+use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
+use crate::source::{Holding, Request, Stacks, Tracer};
+use anyhow::Result;
+
+/// The sources that `--source` can choose.
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Counted {
+    /// Anonymous memory gained by brk, mmap, mremap and mprotect; cheap, and for any runtime
+    #[default]
+    Syscalls,
+    /// Calls of malloc, calloc, realloc, operator new and their kin
+    Calls,
+    /// Page faults, by the code that touched the page; cheap, and for any runtime
+    Faults,
+}
+
+impl From<Counted> for Source {
+    fn from(counted: Counted) -> Self {
+        match counted {
+            Counted::Syscalls => Self::Syscalls,
+            Counted::Calls => Self::Calls,
+            Counted::Faults => Self::Faults,
+        }
+    }
+}
+
+impl Counted {
+    fn if_empty(self) -> &'static str {
+        match self {
+            Self::Syscalls => {
+                "the target asked the kernel for no memory; it may be reusing what it has, so try --source faults or calls"
+            }
+            Self::Calls => {
+                "the target did not call its allocator; it may be idle, or have a heap of its own, so try --source faults"
+            }
+            Self::Faults => {
+                "the target touched no new page; it may be idle, or reusing what it has, so try --source calls"
+            }
+        }
+    }
+}
+
+struct Options {
+    source: Counted,
+    stacks: StackOptions,
+}
+
+impl Blueprint for Options {
+    type Tool = CountedStacks;
+
+    fn request(&self, _kernel: &Kernel) -> Result<Request> {
+        let (hooks, stacks, holding): (&[Hook], _, _) = match self.source {
+            Counted::Syscalls => (&[Hook::Lock, Hook::Unlock], Stacks::User, Holding::Commands),
+            Counted::Faults => (&[Hook::Fault], Stacks::User, Holding::Commands),
+            Counted::Calls => (&[Hook::Call], self.stacks.allocator_stacks(Purpose::Calls, false), Holding::Children),
+        };
+        let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
+        setup.hooks = [&[Hook::CodeChange], hooks].concat();
+        setup.sizes = self.stacks.sizes;
+        setup.counts_in_kernel = true;
+        Ok(Request { setup, stacks, holding })
+    }
+
+    fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
+        let subject = match self.source {
+            Counted::Syscalls => Some("memory gained by brk, mmap, mremap and mprotect"),
+            Counted::Faults => Some("page faults"),
+            Counted::Calls => None,
+        };
+        Ok(CountedStacks::new(subject, limits))
+    }
+}

@@ -1,0 +1,84 @@
+//! mem-leak's command line.
+
+use super::report::LeakPresenter;
+use super::{Options, Reporter};
+use crate::model::{Source, ToolName};
+use crate::report::Suppressions;
+use crate::report::format::Format::{self, *};
+use crate::run::trace;
+use crate::tools::common::args::{CommandRole, Common, OUTPUT, TARGETS, only};
+use crate::tools::common::stack_args::{FILTERS, StackArgs, UserArgs};
+use crate::tools::common::{Cli, units};
+use std::path::PathBuf;
+use std::time::Duration;
+
+const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof];
+const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
+
+const EXAMPLES: &str = "\
+Examples:
+  mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
+  mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
+  mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
+  mem-leak --unreachable --fail-over 0 -- ./test   fail a build on any leak
+  mem-leak --kernel -d 60s --older 30s -t 10       kernel objects that stay
+  mem-leak --input new.json --baseline old.json -o change.svg";
+
+/// Shows what was allocated while tracing and never freed
+#[derive(clap::Parser)]
+#[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+pub struct MemLeak {
+    #[command(flatten)]
+    common: Common,
+    /// Also the program's own anonymous mappings
+    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    mmap: bool,
+    /// The kernel's kmalloc and slab objects: all, or those that the target allocates
+    #[arg(long, conflicts_with_all = ["input", "mmap", "unreachable", "allocator", "no_return_probes"], help_heading = TARGETS)]
+    kernel: bool,
+    /// Probe every allocator function's exits, and never its return; slower
+    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    no_return_probes: bool,
+    /// Only blocks that have been outstanding this long
+    #[arg(long, value_name = "TIME", value_parser = units::duration, conflicts_with = "input", help_heading = LEAK_OR_CACHE)]
+    older: Option<Duration>,
+    /// Rank stacks by steady growth over the trace
+    #[arg(long, conflicts_with_all = ["input", "baseline"], help_heading = LEAK_OR_CACHE)]
+    growing: bool,
+    /// Only blocks that nothing points to; pauses the target for each report
+    #[arg(long, conflicts_with_all = ["input", "sample"], help_heading = LEAK_OR_CACHE)]
+    unreachable: bool,
+    /// Hide stacks that match a leak:PATTERN rule in this file
+    #[arg(long, value_name = "FILE", help_heading = FILTERS)]
+    suppress: Vec<PathBuf>,
+    /// Exit with status 3 if more bytes than this are reported
+    #[arg(long, value_name = "SIZE", value_parser = units::size, conflicts_with = "sample", help_heading = OUTPUT)]
+    fail_over: Option<u64>,
+    #[command(flatten)]
+    stacks: StackArgs,
+    #[command(flatten)]
+    user: UserArgs,
+}
+
+impl Cli for MemLeak {
+    const TOOL: ToolName = ToolName::MemLeak;
+
+    fn run(self) -> anyhow::Result<u8> {
+        let Self { common, stacks, user, mmap, kernel, growing, unreachable, .. } = self;
+        let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        if !kernel {
+            stacks.require_target(&run, ", --kernel")?;
+        }
+        let mut output = stacks.output(Self::TOOL, if kernel { Source::Kernel } else { Source::Heap }, &run)?;
+        output.filter.suppressions = Suppressions::load(&self.suppress)?;
+        output.fail_over = self.fail_over;
+        if !stacks.input.is_empty() {
+            return stacks.render_saved(Self::TOOL, &run, &output);
+        }
+        let mut stacks = stacks.options(&mut run)?;
+        user.apply(&mut stacks, &mut run)?;
+        let (older, no_return_probes) = (self.older.unwrap_or_default(), self.no_return_probes);
+        let options = Options { stacks, older, growing, unreachable, mmap, kernel, no_return_probes };
+        trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output })
+    }
+}

@@ -1,0 +1,47 @@
+//! mmfilepage's command line.
+
+use super::{Options, PagePresenter};
+use crate::model::ToolName;
+use crate::report::format::Format::{self, *};
+use crate::run::trace;
+use crate::target::Selection;
+use crate::tools::common::Cli;
+use crate::tools::common::args::{CommandRole, Common, OUTPUT, only};
+
+const FORMATS: &[Format] = &[Text, Csv, Json];
+
+const EXAMPLES: &str = "\
+Examples:
+  mmfilepage -d 10s                                every process, for ten seconds
+  mmfilepage -p 812 --by-file                      which files one process brings into the cache
+  mmfilepage --wide -o pages.csv -- make           with faults, copies and unmaps of file pages";
+
+/// Counts pages and page cache, by process
+#[derive(clap::Parser)]
+#[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+pub struct Mmfilepage {
+    #[command(flatten)]
+    common: Common,
+    /// Count each kernel event as 1, whatever its number of pages
+    #[arg(long, help_heading = OUTPUT)]
+    events: bool,
+    /// Add faults on, copies of and unmaps of file pages
+    #[arg(long, help_heading = OUTPUT)]
+    wide: bool,
+    /// List the cache columns by file
+    #[arg(long, help_heading = OUTPUT)]
+    by_file: bool,
+}
+
+impl Cli for Mmfilepage {
+    const TOOL: ToolName = ToolName::Mmfilepage;
+
+    fn run(self) -> anyhow::Result<u8> {
+        let Self { common, events, wide, by_file } = self;
+        let run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        let subset =
+            matches!(run.target.selection, Selection::Name(_) | Selection::Cgroup(_)).then(|| run.target.describe());
+        let options = Options { format: run.format, events, wide, by_file };
+        trace(&run, &options, PagePresenter { options, subset, log: run.log.clone() })
+    }
+}

@@ -1,0 +1,182 @@
+//! mmfilepage: pages and page cache, by process and by file.
+
+mod args;
+mod mounts;
+mod report;
+
+pub use args::Mmfilepage;
+
+use crate::limits::Limits;
+use crate::log::Log;
+use crate::model::{Event, FileId, ProcessPages, Summary};
+use crate::objects::Objects;
+use crate::report::format::Format;
+use crate::run::{Blueprint, Finished, Presenter, Tool};
+use crate::source::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
+use crate::source::{Holding, Observer, Request, Stacks, Tracer};
+use anyhow::Result;
+use foldhash::HashMap;
+use mounts::Mounts;
+use report::{FileRow, PageReport, ProcessRow};
+use std::time::Duration;
+
+#[derive(Clone, Copy)]
+struct Options {
+    format: Format,
+    events: bool,
+    wide: bool,
+    by_file: bool,
+}
+
+impl Blueprint for Options {
+    type Tool = PageTool;
+
+    fn request(&self, kernel: &Kernel) -> Result<Request> {
+        let mut setup = Setup::new::<skeleton::MmfilepageSkelBuilder>();
+        setup.pages = PageOptions { events_as_one: self.events, by_file: self.by_file, ..PageOptions::default() };
+        if self.wide {
+            let unmaps = [Hook::UnmapPages, Hook::UnmapHuge, Hook::UnmapPage];
+            setup.hooks.extend(unmaps.into_iter().filter(|&hook| kernel.allows_fentry(hook)));
+            // Before 6.2 the tracepoint has a third argument, and misses most changes.
+            if setup.hooks.is_empty() && kernel.tracepoint("rss_stat") == Some(2) {
+                setup.hooks.push(Hook::RssChange);
+            }
+            setup.hooks.extend([Hook::UserFault, Hook::KernelFault, Hook::Fault]);
+        }
+        Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })
+    }
+
+    fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<PageTool> {
+        let mut supplied = vec![true; 4];
+        if self.wide {
+            let sees_unmaps = tracer.program.has(Hook::UnmapPages) || tracer.program.has(Hook::UnmapPage);
+            let sees_copies = sees_unmaps || tracer.program.has(Hook::RssChange);
+            supplied.extend([true, sees_copies, sees_unmaps, sees_unmaps]);
+            if !sees_unmaps {
+                log.say("this kernel allows no fentry, which the unmap columns need");
+            }
+        }
+        Ok(PageTool {
+            counts: PageCounts::of(&tracer.program)?,
+            live: Vec::new(),
+            reaped: HashMap::default(),
+            most_reaped: limits.stack_bytes() / 256,
+            paths: HashMap::default(),
+            mounts: Mounts::default(),
+            supplied,
+            by_file: self.by_file,
+        })
+    }
+}
+
+struct PageTool {
+    counts: PageCounts,
+    live: Vec<ProcessPages>,
+    /// By serial number.
+    reaped: HashMap<u32, ProcessPages>,
+    most_reaped: usize,
+    paths: HashMap<FileId, String>,
+    mounts: Mounts,
+    /// For each column that is shown, whether this kernel can fill it.
+    supplied: Vec<bool>,
+    by_file: bool,
+}
+
+fn has_counts(process: &ProcessPages) -> bool {
+    process.counts.iter().any(|&pages| pages > 0)
+}
+
+impl PageTool {
+    fn keep(&mut self, process: ProcessPages) {
+        if self.reaped.len() < self.most_reaped {
+            self.reaped.insert(process.serial, process);
+            return;
+        }
+        let other = self.reaped.entry(0).or_insert(ProcessPages { comm: "[other]".into(), ..Default::default() });
+        for (total, pages) in other.counts.iter_mut().zip(process.counts) {
+            *total += pages;
+        }
+    }
+
+    fn process_rows(&self) -> Vec<ProcessRow> {
+        let live = self.live.iter().filter(|process| !self.reaped.contains_key(&process.serial) && has_counts(process));
+        let row = |process: &ProcessPages| {
+            let columns = process.counts.iter().zip(&self.supplied).map(|(&pages, known)| known.then_some(pages));
+            ProcessRow { pid: process.pid, comm: process.comm.clone(), columns: columns.collect() }
+        };
+        let mut rows: Vec<ProcessRow> = live.chain(self.reaped.values()).map(row).collect();
+        rows.sort_by(|a, b| b.columns.cmp(&a.columns).then(a.pid.cmp(&b.pid)));
+        rows
+    }
+
+    fn file_rows(&self) -> Result<Vec<FileRow>> {
+        let mut by_path = HashMap::<&str, FileRow>::default();
+        for (id, added, deleted) in self.counts.files()? {
+            let path = self.paths.get(&id).map_or("[unknown]", String::as_str);
+            let row = by_path.entry(path).or_insert_with(|| FileRow { path: path.into(), cache_add: 0, cache_del: 0 });
+            row.cache_add += added;
+            row.cache_del += deleted;
+        }
+        let mut rows: Vec<FileRow> = by_path.into_values().collect();
+        rows.sort_by(|a, b| (b.cache_add, b.cache_del, &a.path).cmp(&(a.cache_add, a.cache_del, &b.path)));
+        Ok(rows)
+    }
+}
+
+impl Observer for PageTool {
+    fn event(&mut self, event: Event, _at: Duration, _objects: &Objects) {
+        match event {
+            Event::Pages(process) if has_counts(&process) => self.keep(process),
+            Event::File(file) => {
+                self.paths.insert(file.id, self.mounts.path_of(&file));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Tool for PageTool {
+    type Snapshot = PageReport;
+
+    fn describe(&self, _tracer: &Tracer, _certain: bool) -> Result<String> {
+        Ok("pages and the page cache".into())
+    }
+
+    fn read_counts(&mut self) -> Result<()> {
+        self.live = self.counts.processes()?;
+        Ok(())
+    }
+
+    fn snapshot(&mut self, _tracer: &Tracer, _summary: &Summary) -> Result<PageReport> {
+        let files = if self.by_file { Some(self.file_rows()?) } else { None };
+        Ok(PageReport { width: self.supplied.len(), processes: self.process_rows(), files })
+    }
+}
+
+struct PagePresenter {
+    options: Options,
+    /// The selection, unless it is of all processes or is by number.
+    subset: Option<String>,
+    log: Log,
+}
+
+impl Presenter<PageReport> for PagePresenter {
+    fn header(&self, pids: &[i32]) -> String {
+        if self.options.format != Format::Text {
+            return String::new();
+        }
+        let pids = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
+        let mode =
+            if pids.is_empty() { "mode - All Pids".into() } else { format!("mode Specific Pid, traced pid: {pids}") };
+        let subset = self.subset.as_ref().map(|subset| format!("# only {}\n", crate::text::printable(subset)));
+        format!("Starting data collection\n{mode}\n{}\n", subset.unwrap_or_default())
+    }
+
+    fn present(&mut self, report: PageReport, summary: Summary) -> Finished<'_> {
+        if report.processes.is_empty() {
+            self.log
+                .print_warning(&summary.why_empty("no page was allocated, freed or cached; the target may be idle"));
+        }
+        Finished { render: Some(Box::new(move |out| Ok(report.write(&self.options, &summary, out)?))), verdict: Ok(()) }
+    }
+}

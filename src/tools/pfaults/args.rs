@@ -1,0 +1,54 @@
+//! pfaults's command line.
+
+use super::{FaultPresenter, Options};
+use crate::model::ToolName;
+use crate::report::format::Format::{self, *};
+use crate::run::trace;
+use crate::tools::common::args::{Common, OUTPUT, Only, TARGETS, only};
+use crate::tools::common::{Cli, units};
+use std::time::Duration;
+
+const FORMATS: &[Format] = &[Csv, Json, Stap, Text];
+
+const EXAMPLES: &str = "\
+Examples:
+  pfaults > log.csv                                every fault, until Ctrl-C
+  pfaults -p 812 --major --mapping                 what one process waits for the disk on
+  pfaults --slower 1ms -f json                     only the slow ones
+  pfaults --summary --only -- make                 which files and regions cost a build the most";
+
+/// Logs page faults, one row each
+#[derive(clap::Parser)]
+#[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+pub struct Pfaults {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    only: Only,
+    /// Only faults that had to wait for I/O
+    #[arg(long, help_heading = TARGETS)]
+    major: bool,
+    /// Only faults that took at least this long, such as 1ms or 50us
+    #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = TARGETS)]
+    slower: Option<Duration>,
+    /// Add the file or region, and the offset in it
+    #[arg(long, help_heading = OUTPUT)]
+    mapping: bool,
+    /// Print totals and latency histograms by process and mapping, in place of rows
+    #[arg(long, help_heading = OUTPUT)]
+    summary: bool,
+}
+
+impl Cli for Pfaults {
+    const TOOL: ToolName = ToolName::Pfaults;
+
+    fn run(self) -> anyhow::Result<u8> {
+        let Self { common, only, major, slower, mapping, summary } = self;
+        let role = only.role(&common)?;
+        let mut run =
+            common.into_run(Self::NAME, if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] }, role)?;
+        run.streams = !summary;
+        let options = Options { format: run.format, major, slower: slower.unwrap_or_default(), mapping, summary };
+        trace(&run, &options, FaultPresenter { options, log: run.log.clone() })
+    }
+}

@@ -1,0 +1,137 @@
+//! pfaults: a row for each page fault, or their summary.
+
+mod args;
+mod rows;
+mod summary;
+
+pub use args::Pfaults;
+
+use crate::limits::Limits;
+use crate::log::Log;
+use crate::model::{Event, Fault, FileId, Region, Summary};
+use crate::objects::Objects;
+use crate::report::Render;
+use crate::report::format::Format;
+use crate::run::{Blueprint, Finished, Presenter, Tool};
+use crate::source::bpf::{Hook, Kernel, PageOptions, Setup, skeleton};
+use crate::source::{Holding, Observer, Request, Stacks, Tracer};
+use crate::text::{from_bytes, from_c_string};
+use anyhow::Result;
+use foldhash::HashMap;
+use rows::FaultRows;
+use std::time::Duration;
+use summary::FaultSummary;
+
+#[derive(Clone, Copy)]
+struct Options {
+    format: Format,
+    major: bool,
+    slower: Duration,
+    mapping: bool,
+    summary: bool,
+}
+
+impl Blueprint for Options {
+    type Tool = FaultTool;
+
+    fn request(&self, _kernel: &Kernel) -> Result<Request> {
+        let mut setup = Setup::new::<skeleton::PfaultsSkelBuilder>();
+        setup.hooks = vec![Hook::UserFault, Hook::KernelFault, Hook::MinorFault, Hook::MajorFault];
+        let regions = self.mapping || self.summary;
+        setup.pages = PageOptions { major_only: self.major, slower: self.slower, regions, ..PageOptions::default() };
+        Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })
+    }
+
+    fn build(&self, _tracer: &Tracer, _limits: &Limits, _log: &Log) -> Result<FaultTool> {
+        let (paths, rows, summary) = Default::default();
+        Ok(FaultTool { options: *self, paths, rows, summary, seen_any: false })
+    }
+}
+
+struct FaultTool {
+    options: Options,
+    paths: HashMap<FileId, String>,
+    rows: FaultRows,
+    summary: FaultSummary,
+    seen_any: bool,
+}
+
+impl FaultTool {
+    fn add(&mut self, fault: &Fault) {
+        let mapping = || match fault.region {
+            Region::Anonymous => "[anon]",
+            Region::Heap => "[heap]",
+            Region::Stack => "[stack]",
+            Region::Vdso => "[vdso]",
+            Region::File(id) => self.paths.get(&id).map_or("[unknown]", String::as_str),
+            Region::Unknown => "[unknown]",
+        };
+        self.seen_any = true;
+        if self.options.summary {
+            self.summary.add(fault, from_c_string(&fault.comm), mapping());
+        } else {
+            self.rows.add(self.options.format, fault, self.options.mapping.then(mapping));
+        }
+    }
+}
+
+impl Observer for FaultTool {
+    fn event(&mut self, event: Event, _at: Duration, _objects: &Objects) {
+        match event {
+            Event::Fault(fault) => self.add(&fault),
+            Event::File(file) => {
+                self.paths.insert(file.id, from_bytes(&file.path_in_root));
+            }
+            _ => {}
+        }
+    }
+}
+
+struct FaultSnapshot {
+    faults: FaultSummary,
+    seen_any: bool,
+}
+
+impl Tool for FaultTool {
+    type Snapshot = FaultSnapshot;
+
+    fn describe(&self, _tracer: &Tracer, _certain: bool) -> Result<String> {
+        Ok(if self.options.major { "major page faults" } else { "page faults" }.into())
+    }
+
+    fn begin(&mut self, monotonic: Duration) {
+        self.rows.started_ns = monotonic.as_nanos() as u64;
+    }
+
+    fn take_rows(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.rows.bytes)
+    }
+
+    fn snapshot(&mut self, _tracer: &Tracer, _summary: &Summary) -> Result<FaultSnapshot> {
+        Ok(FaultSnapshot { faults: self.summary.clone(), seen_any: self.seen_any })
+    }
+}
+
+struct FaultPresenter {
+    options: Options,
+    log: Log,
+}
+
+impl Presenter<FaultSnapshot> for FaultPresenter {
+    fn header(&self, _pids: &[i32]) -> String {
+        if self.options.format != Format::Csv || self.options.summary {
+            return String::new();
+        }
+        let more = if self.options.mapping { ",mapping,offset" } else { "" };
+        format!("time_us,pid,address,access,type,elapsed_us,tid,comm{more}\n")
+    }
+
+    fn present(&mut self, snapshot: FaultSnapshot, summary: Summary) -> Finished<'_> {
+        if summary.last && !snapshot.seen_any {
+            self.log.print_warning(&summary.why_empty("no page fault passed the filters; an idle process has none"));
+        }
+        let format = self.options.format;
+        let render: Render<'_> = Box::new(move |out| Ok(snapshot.faults.write(format, &summary, out)?));
+        Finished { render: self.options.summary.then_some(render), verdict: Ok(()) }
+    }
+}
