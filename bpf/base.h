@@ -49,7 +49,7 @@ static __always_inline void count(enum counter which, u64 amount)
 
 	if (!mine)
 		return;
-	/* The first five can be hit on every event, and are either estimates or never preempted. */
+	/* The first few can be hit on every event, and are either estimates or never preempted. */
 	if (which <= COUNT_FAULT_ENDS)
 		mine->value[which] += amount;
 	else

@@ -36,6 +36,7 @@ enum counter {
 	COUNT_EVENTS,		/* roughly; for the status line */
 	COUNT_PROBE_NS,		/* roughly; for the overhead brake */
 	COUNT_UNWINDS,		/* likewise; of kernel stacks */
+	COUNT_WALKS,		/* roughly; of user stacks that were not recognised */
 	COUNT_PERF_RUNS,	/* exactly; compared with the perf counters */
 	COUNT_FAULT_ENDS,	/* of the targets' faults whose start was counted */
 	COUNT_FAULT_STARTS,

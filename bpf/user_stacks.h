@@ -47,6 +47,7 @@ static __always_inline void hash_stack(struct walk *walk)
 {
 	if (recall_stack(walk))
 		return;
+	count(COUNT_WALKS, 1);
 	if (!begin_draft(&walk->memo)) {
 		walk_stack(walk, TO_HASH);
 		return;

@@ -1,7 +1,7 @@
 //! Reads a BPF program's records, and turns them into events.
 
 use super::assembly::Assembler;
-use super::bpf::{Kernel, Program, Record, Ring, StackHead, kernel_depth};
+use super::bpf::{Activity, Kernel, Program, Record, Ring, StackHead, kernel_depth};
 use super::code::CodeWatcher;
 use super::loader::Loader;
 use super::probes::Coverage;
@@ -100,6 +100,12 @@ impl Tracer {
         self.stopped = Some(Instant::now());
         if let Some(code) = &mut self.code {
             code.end(&self.processes);
+        }
+        if self.stack_ids.is_some() {
+            let Activity { events, walks, kernel_unwinds, .. } = self.program.activity();
+            self.log.detail(&format!(
+                "{events} events, for which {walks} user and {kernel_unwinds} kernel stacks had to be walked"
+            ));
         }
         Ok(())
     }

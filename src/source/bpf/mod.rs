@@ -17,7 +17,7 @@ pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use maps::{FileKey, PageCounts, Sites, StackTable, Tables};
 pub use perf::open_event;
-pub use program::Program;
+pub use program::{Activity, Program};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
 

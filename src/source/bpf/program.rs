@@ -25,6 +25,8 @@ pub struct Activity {
     pub probe_ns: u64,
     /// Kernel stacks that went through the kernel's unwinder.
     pub kernel_unwinds: u64,
+    /// User stacks that were not recognised.
+    pub walks: u64,
 }
 
 pub struct Program {
@@ -213,6 +215,7 @@ impl Program {
             events: self.count(counter::COUNT_EVENTS),
             probe_ns: self.count(counter::COUNT_PROBE_NS),
             kernel_unwinds: self.count(counter::COUNT_UNWINDS),
+            walks: self.count(counter::COUNT_WALKS),
         }
     }
 
