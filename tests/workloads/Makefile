@@ -76,6 +76,11 @@ $(OUT)/pure: pure.go
 	GOCACHE=$(OUT).go CGO_ENABLED=0 go build -o $@ $<
 $(OUT)/rust-system: rust/src/main.rs
 	rustc -O -Cdebuginfo=1 --crate-name workload -o $@ $<
-$(OUT)/rust-jemalloc: rust/src/main.rs rust/Cargo.toml
-	env -u MAKEFLAGS cargo build -q --release --locked --manifest-path rust/Cargo.toml --features tikv-jemallocator --target-dir $(OUT).rust
+# The package is put together here, because `cargo install --git` would find any Cargo.toml in the repository.
+$(OUT)/rust-jemalloc: rust/src/main.rs rust/manifest.toml rust/manifest.lock
+	install -Dm644 rust/src/main.rs $(OUT).package/src/main.rs
+	cp rust/manifest.toml $(OUT).package/Cargo.toml
+	cp rust/manifest.lock $(OUT).package/Cargo.lock
+	env -u MAKEFLAGS cargo build -q --release --locked --manifest-path $(OUT).package/Cargo.toml \
+		--features tikv-jemallocator --target-dir $(OUT).rust
 	cp $(OUT).rust/release/workload $@
