@@ -1,12 +1,12 @@
 //! Under load, what is counted plus what is reported lost must equal the truth. `scripts/stress`
-//! runs these. A guest, being emulated, gets a smaller share of each.
+//! runs these. An emulated guest gets a smaller share of each.
 
 mod common;
 use common::*;
 use std::time::Duration;
 
-fn scaled(full: u64, in_a_guest: u64) -> u64 {
-    if in_guest() { in_a_guest } else { full }
+fn scaled(full: u64, if_emulated: u64) -> u64 {
+    if emulated() { if_emulated } else { full }
 }
 
 fn lost(report: &Report) -> u64 {

@@ -23,6 +23,11 @@ pub fn in_guest() -> bool {
     std::env::var_os("MEMTAP_GUEST").is_some()
 }
 
+/// In a guest without KVM, where everything is many times slower.
+pub fn emulated() -> bool {
+    std::env::var_os("MEMTAP_EMULATED").is_some()
+}
+
 /// The path of a program of tests/workloads. A guest has no compiler, and is given them built.
 pub fn workload(name: &str) -> String {
     static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -79,7 +79,7 @@ fn the_servers_leak_ranks_above_its_cache_and_pool() {
     until("the server is at work", || proc_field(server.pid(), "Threads") == "5");
     let line =
         1 + include_str!("../../examples/server.c").lines().position(|line| line.contains("malloc(48)")).unwrap();
-    let seconds = if in_guest() { 12 } else { 3 };
+    let seconds = if emulated() { 12 } else { 3 };
     let first = |option: &str| {
         sh(&format!("mem-leak {option} -d {seconds} -f json -p {}", server.pid())).report().stacks()[0].clone()
     };

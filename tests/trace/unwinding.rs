@@ -106,7 +106,7 @@ fn every_fault_of_a_program_has_a_whole_stack() {
 
 #[test]
 fn distinct_stacks_stay_distinct() {
-    let paths = if in_guest() { 2000 } else { 100_000 };
+    let paths = if emulated() { 2000 } else { 100_000 };
     let folded = attached("malloc-stacks --source calls -f folded", &format!("@heap-glibc paths {paths}")).ok().stdout;
     assert_eq!(
         folded.lines().filter(|line| line.ends_with(";malloc 1") && line.contains(";main;paths;")).count(),
