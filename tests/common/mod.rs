@@ -119,13 +119,13 @@ impl Running {
             .spawn()
             .unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let (stderr, (sender, lines)) = (BufReader::new(child.stderr.take().unwrap()), mpsc::channel());
-        let forward = move || {
-            stderr
-                .split(b'\n')
-                .map_while(Result::ok)
-                .try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into()))
-        };
-        std::thread::spawn(forward);
+        std::thread::spawn(move || {
+            for line in stderr.split(b'\n').map_while(Result::ok) {
+                if sender.send(String::from_utf8_lossy(&line).into()).is_err() {
+                    break;
+                }
+            }
+        });
         Self { child, stdout: None, lines, stderr: String::new() }
     }
 
@@ -165,9 +165,11 @@ impl Running {
         drop(self.child.stdin.take());
         until("the program exits", || self.child.try_wait().unwrap().is_some());
         let status = self.child.wait().unwrap();
+        let mut stderr = self.stderr.clone();
         // A descendant may keep the pipe open.
-        let rest = std::iter::from_fn(|| self.lines.recv_timeout(Duration::from_secs(3)).ok());
-        let stderr = rest.fold(self.stderr.clone(), |all, line| all + &line + "\n");
+        while let Ok(line) = self.lines.recv_timeout(Duration::from_secs(3)) {
+            stderr += &format!("{line}\n");
+        }
         assert!(!stderr.contains("panicked"), "{stderr}");
         let stdout = self.stdout.take().unwrap().join().unwrap();
         Outcome { status: status.code().unwrap_or_else(|| -status.signal().unwrap()), stdout, stderr }

@@ -3,7 +3,7 @@ use crate::common::*;
 const LEAKS: &str = "mem-leak -f json";
 
 #[test]
-fn each_child_has_its_own_books() {
+fn each_child_is_counted_separately() {
     for report in [
         sh(&format!("{LEAKS} -- @family-glibc forks 3")),
         attached(&format!("{LEAKS} --follow"), "@family-glibc forks 3"),
@@ -74,7 +74,9 @@ fn a_target_with_its_own_root_and_namespaces() {
 fn several_pids_until_the_last_exits() {
     let [one, two, bystander] = [0, 1, 2].map(|_| Gated::start("@family-glibc reborn"));
     let (pids, tool) = ([one.pid(), two.pid()], tracer(&format!("{LEAKS} -p {},{}", one.pid(), two.pid())));
-    [bystander, one, two].into_iter().for_each(|target| drop(target.finish()));
+    for target in [bystander, one, two] {
+        target.finish();
+    }
     let report = tool.finish().report();
     assert_eq!(report.totals(), (84, 2));
     assert!(pids.iter().all(|pid| report.stacks().iter().any(|stack| stack["pid"] == *pid)));
@@ -99,7 +101,9 @@ fn by_name_now_and_later_beyond_fifteen_bytes() {
     let tool = tracer(&format!("{LEAKS} --name {name}"));
     let [late, late_other] = [&wanted, &other].map(|path| Gated::start(&format!("{path} reborn")));
     await_probes(late.pid());
-    [early, early_other, late, late_other].into_iter().for_each(|target| drop(target.finish()));
+    for target in [early, early_other, late, late_other] {
+        target.finish();
+    }
     let report = tool.interrupt().report();
     assert_eq!(
         (report.totals(), &report["joined_late"], report.warns("1 process joined late")),
@@ -126,6 +130,11 @@ fn cgroup(name: &str) -> String {
     group
 }
 
+fn remove_cgroup(group: &str) {
+    std::fs::remove_dir(format!("{group}/inner")).unwrap();
+    std::fs::remove_dir(group).unwrap();
+}
+
 #[test]
 fn a_process_that_comes_back_may_have_other_code() {
     let group = cgroup("return");
@@ -143,7 +152,7 @@ fn a_process_that_comes_back_may_have_other_code() {
     await_probes(pid);
     target.finish();
     let outcome = tool.interrupt();
-    [format!("{group}/inner"), group].iter().try_for_each(std::fs::remove_dir).unwrap();
+    remove_cgroup(&group);
     let report = outcome.report();
     assert_eq!((report.under("from_a"), report.under("from_b")), ((111, 1), (222, 1)));
 }
@@ -159,9 +168,11 @@ fn by_cgroup_subtree() {
     enter(&after);
     await_probes(after.pid());
     let pids = [&before, &after, &outside].map(|target| format!(",{},0x", target.pid()));
-    [before, after, outside].into_iter().for_each(|target| drop(target.finish()));
+    for target in [before, after, outside] {
+        target.finish();
+    }
     let (leaks, faults) = (leaks.interrupt(), faults.interrupt());
-    [format!("{group}/inner"), group].iter().try_for_each(std::fs::remove_dir).unwrap();
+    remove_cgroup(&group);
     assert_eq!(leaks.report().totals(), (84, 2));
     assert_eq!(pids.map(|pid| faults.stdout.contains(&pid)), [true, true, false]);
 }

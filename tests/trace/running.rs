@@ -24,7 +24,9 @@ fn interim_reports_are_cumulative() {
         let (mut target, log) = (Gated::start("@heap-glibc stages"), path_in(&dir, &format!("{}.json", option.len())));
         let tool = tracer(&format!("malloc-stacks --source calls {option} -o {log} -p {}", target.pid()));
         target.advance();
-        signal.into_iter().for_each(|signal| tool.signal(signal));
+        if let Some(signal) = signal {
+            tool.signal(signal);
+        }
         until("there is a report", || {
             std::fs::read_to_string(&log).unwrap_or_default().contains("\"totals\":{\"bytes\":1000,")
         });

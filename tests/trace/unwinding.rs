@@ -99,7 +99,9 @@ fn a_jit_is_walked_by_frame_pointer_and_named_by_its_map() {
 fn every_fault_of_a_program_has_a_whole_stack() {
     let report = sh("malloc-stacks --source faults -f json -- @frames-glibc in_vdso").report().lossless();
     assert!(report.totals().1 > 30);
-    report.stacks().iter().for_each(|stack| assert_eq!(stack["complete"], true, "{:?}", functions(stack)));
+    for stack in report.stacks() {
+        assert_eq!(stack["complete"], true, "{:?}", functions(stack));
+    }
     let in_vdso = report.through("in_vdso").into_iter().find(|stack| stack["frames"][0]["module"] == "[vdso]");
     assert_frames(in_vdso.unwrap(), &["in_vdso", "main"]);
 }
