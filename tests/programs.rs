@@ -3,7 +3,7 @@
 mod common;
 use common::*;
 use std::io::{Read, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 const VALGRIND: &str = "env -i PERL_HASH_SEED=0 PATH=/usr/bin valgrind";
 
@@ -119,28 +119,38 @@ fn nginx_is_followed_through_a_reload_with_no_failed_request() {
     let nginx = Running::start(&mut command(&format!("nginx -p {} -c nginx.conf -e stderr", dir.path().display())));
     await_port(port);
 
-    let done = AtomicBool::new(false);
+    let (done, replies) = (AtomicBool::new(false), AtomicU32::new(0));
     let request = || {
         let (mut stream, mut reply) = (std::net::TcpStream::connect(("127.0.0.1", port))?, String::new());
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut reply).map(|_| reply.ends_with("fine"))
     };
-    let (outcome, replies) = std::thread::scope(|scope| {
-        let requests = (0..20_000).take_while(|_| !done.load(Ordering::Relaxed));
+    let (outcome, failures) = std::thread::scope(|scope| {
         let client = scope.spawn(|| {
-            requests
-                .map(|_| (request().unwrap_or(false), std::thread::sleep(std::time::Duration::from_millis(1))).0)
-                .collect::<Vec<_>>()
+            let mut failures = 0;
+            while !done.load(Ordering::Relaxed) && replies.load(Ordering::Relaxed) < 20_000 {
+                if !request().unwrap_or(false) {
+                    failures += 1;
+                }
+                replies.fetch_add(1, Ordering::Relaxed);
+                // Sets the rate of requests.
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            failures
         });
         let tool = tracer(&format!("mem-leak --follow -d 2 -f json -p {}", nginx.pid()));
         nginx.signal(nix::sys::signal::Signal::SIGHUP);
         let outcome = tool.finish();
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        let while_traced = replies.load(Ordering::Relaxed);
+        until("nginx has served more, untraced", || {
+            replies.load(Ordering::Relaxed) >= while_traced + 100 || client.is_finished()
+        });
         done.store(true, Ordering::Relaxed);
         (outcome, client.join().unwrap())
     });
     nginx.interrupt().ok();
-    assert!(replies.len() > 200 && replies.iter().all(|&fine| fine));
+    assert_eq!(failures, 0);
+    assert!(replies.into_inner() > 200);
     let report = outcome.report().lossless();
     assert_eq!(
         (list(&report["processes"]).len(), &report["joined_late"], report.percent_complete()),

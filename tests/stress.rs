@@ -96,6 +96,7 @@ fn memory_and_descriptors_stay_flat_under_churn() {
         (kibibytes(tool.pid(), "VmRSS"), std::fs::read_dir(format!("/proc/{}/fd", tool.pid())).unwrap().count())
     };
     let seconds = scaled(600, 30);
+    // Growth is measured over the last four fifths of the run.
     std::thread::sleep(Duration::from_secs(seconds / 5));
     let early = tools.each_ref().map(measure);
     std::thread::sleep(Duration::from_secs(seconds * 4 / 5));

@@ -45,6 +45,7 @@ fn a_target_that_exits_during_the_attach() {
     for delay in [0, 10, 30, 60, 100, 200] {
         let target = Gated::start("@heap-glibc family");
         let tool = Running::start(&mut command(&format!("mem-leak -p {}", target.pid())));
+        // Each delay puts the exit at another point of the attach.
         std::thread::sleep(std::time::Duration::from_millis(delay));
         target.finish();
         let outcome = tool.finish();
@@ -138,6 +139,7 @@ fn a_second_ctrl_c_hurries_the_report() {
     target.advance();
     tool.signal(Signal::SIGINT);
     let connection = server.accept().unwrap();
+    // The gap is part of the input: a signal that closely follows another is taken for a copy of it.
     std::thread::sleep(std::time::Duration::from_millis(100));
     tool.signal(Signal::SIGINT);
     let tool = tool.wait_for("Finishing the report");

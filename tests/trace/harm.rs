@@ -19,6 +19,11 @@ pub fn patched_bytes(pid: u32) -> usize {
     memory.iter().zip(file).filter(|(a, b)| **a != *b).count()
 }
 
+fn cpu_ticks(pid: u32) -> u64 {
+    let stat = procfs::process::Process::new(pid as i32).unwrap().stat().unwrap();
+    stat.utime + stat.stime
+}
+
 #[test]
 fn bad_alloc_is_caught_under_each_allocator() {
     for program in ["glibc", "static", "jemalloc", "tcmalloc", "over-mimalloc"] {
@@ -60,8 +65,9 @@ fn only_the_target_gets_breakpoints_and_they_go_with_the_tool() {
         let [mut target, bystander] = [0, 1].map(|_| Gated::start("@heap-glibc forever"));
         let tool = tracer(&format!("mem-leak {options} -o /dev/null -p {}", target.pid()));
         assert!(patched_bytes(target.pid()) > 0 && patched_bytes(bystander.pid()) == 0);
+        let before = cpu_ticks(target.pid());
         target.release();
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        until("it is busy in the allocator", || cpu_ticks(target.pid()) >= before + 10);
         tool.signal(Signal::SIGKILL);
         tool.finish();
         until("the breakpoints are gone", || patched_bytes(target.pid()) == 0);
@@ -78,6 +84,7 @@ fn a_started_command_runs_on_whenever_the_tool_is_killed() {
         let script =
             format!("for i in 1 2 3 4 5 6; do {} forks 3 || exit; done; touch {done}", workload("family-glibc"));
         let tool = tracer(&format!("mem-leak -- sh -c '{script}'"));
+        // Each delay puts the kill at another point of the command's forks and execs.
         std::thread::sleep(std::time::Duration::from_millis(delay));
         tool.signal(Signal::SIGKILL);
         until("the command has finished", || std::path::Path::new(&done).exists());
@@ -92,6 +99,7 @@ fn pauses_cause_no_eintr_and_lose_no_signal() {
     for _ in 0..300 {
         // SAFETY: no pointers.
         assert_eq!(unsafe { libc::kill(target.pid() as i32, libc::SIGRTMIN()) }, 0);
+        // Spreads the signals over many pauses.
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
     // Ignored signals reach a traced process too, and would break its wait.

@@ -97,6 +97,7 @@ fn older_keeps_only_the_old() {
     let mut target = Gated::start("@heap-glibc stages");
     let tool = tracer(&format!("mem-leak --older 3s -f json -p {}", target.pid()));
     target.advance();
+    // The first block grows old.
     std::thread::sleep(Duration::from_millis(3500));
     target.finish();
     let report = tool.finish().report();

@@ -82,11 +82,10 @@ fn several_pids_until_the_last_exits() {
     assert!(pids.iter().all(|pid| report.stacks().iter().any(|stack| stack["pid"] == *pid)));
 }
 
-/// Until the tool has put its probes in a new process.
-fn await_probes(pid: u32) {
-    until("libc has breakpoints", || crate::harm::patched_bytes(pid) >= 9);
-    // The last link follows the first breakpoints.
-    std::thread::sleep(std::time::Duration::from_millis(if in_guest() { 2000 } else { 200 }));
+/// Until the tool, which must have been given `-v`, has put its probes in a new process.
+#[track_caller]
+fn await_probes(tool: Running, pid: u32) -> Running {
+    tool.wait_for(&format!(": process {pid} is probed"))
 }
 
 #[test]
@@ -98,9 +97,9 @@ fn by_name_now_and_later_beyond_fifteen_bytes() {
         sh(&format!("cp @family-glibc {path}")).ok();
     }
     let [early, early_other] = [&wanted, &other].map(|path| Gated::start(&format!("{path} reborn")));
-    let tool = tracer(&format!("{LEAKS} --name {name}"));
+    let tool = tracer(&format!("{LEAKS} -v --name {name}"));
     let [late, late_other] = [&wanted, &other].map(|path| Gated::start(&format!("{path} reborn")));
-    await_probes(late.pid());
+    let tool = await_probes(tool, late.pid());
     for target in [early, early_other, late, late_other] {
         target.finish();
     }
@@ -115,9 +114,9 @@ fn by_name_now_and_later_beyond_fifteen_bytes() {
 fn by_a_name_that_a_process_gives_itself() {
     let name = format!("worker{}", std::process::id());
     let mut target = Gated::start(&format!("@family-glibc renames {name}"));
-    let tool = tracer(&format!("{LEAKS} --name {name}"));
+    let tool = tracer(&format!("{LEAKS} -v --name {name}"));
     target.advance();
-    await_probes(target.pid());
+    let tool = await_probes(tool, target.pid());
     target.finish();
     assert_eq!(tool.interrupt().report().of_size(42)["comm"], name);
 }
@@ -143,13 +142,13 @@ fn a_process_that_comes_back_may_have_other_code() {
     let enter = |path| std::fs::write(format!("{group}/{path}/cgroup.procs"), pid.to_string()).unwrap();
     target.advance();
     enter("inner");
-    let tool = tracer(&format!("{LEAKS} --cgroup {group}/inner"));
+    let tool = tracer(&format!("{LEAKS} -v --cgroup {group}/inner"));
     target.advance();
     enter(".");
     until("the probes are gone", || crate::harm::patched_bytes(pid) == 0);
     target.advance();
     enter("inner");
-    await_probes(pid);
+    let tool = await_probes(tool, pid);
     target.finish();
     let outcome = tool.interrupt();
     remove_cgroup(&group);
@@ -164,9 +163,9 @@ fn by_cgroup_subtree() {
     let enter =
         |target: &Gated| std::fs::write(format!("{group}/inner/cgroup.procs"), target.pid().to_string()).unwrap();
     enter(&before);
-    let [leaks, faults] = [LEAKS, "pfaults"].map(|tool| tracer(&format!("{tool} --cgroup {group}")));
+    let [leaks, faults] = [&format!("{LEAKS} -v"), "pfaults"].map(|tool| tracer(&format!("{tool} --cgroup {group}")));
     enter(&after);
-    await_probes(after.pid());
+    let leaks = await_probes(leaks, after.pid());
     let pids = [&before, &after, &outside].map(|target| format!(",{},0x", target.pid()));
     for target in [before, after, outside] {
         target.finish();

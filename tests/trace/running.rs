@@ -1,5 +1,6 @@
 use crate::common::*;
 use nix::sys::signal::Signal;
+use std::process::Stdio;
 
 const TOOLS: [&str; 5] = ["malloc-stacks", "mem-leak", "kmalloc-top", "pfaults", "mmfilepage"];
 
@@ -47,6 +48,7 @@ fn a_commands_failure_is_passed_on() {
 
 #[test]
 fn a_command_that_the_tool_ends_has_not_failed() {
+    // The shell runs a trap only between commands, so it idles in short ones.
     let script = "trap \"echo terminated >&2; exit 9\" TERM; echo started >&2; while true; do sleep 0.1; done";
     let outcome = tracer(&format!("malloc-stacks -- sh -c '{script}'")).wait_for("started").interrupt().ok();
     assert!(outcome.stderr.contains("terminated\n") && outcome.stdout.contains("total: "), "{outcome:?}");
@@ -83,14 +85,11 @@ fn the_brake_detaches_and_says_why() {
 
 #[test]
 fn a_command_outlives_the_brake_and_the_gate_does_not_pass() {
-    let dir = scratch();
-    let (stop, busy) = (path_in(&dir, "stop"), workload("heap-glibc"));
-    let script = format!("{busy} forever & while [ ! -e {stop} ]; do sleep 1; done; kill $!; exit 7");
+    // The command runs until `finish` closes its stdin.
+    let script = format!("{} forever & read line; kill $!; exit 7", workload("heap-glibc"));
     for (options, status, message) in [("", 7, "detached after"), ("--fail-over 1G", 1, "stopped early")] {
-        let _ = std::fs::remove_file(&stop);
-        let tool = tracer(&format!("mem-leak --max-overhead 2% -f json {options} -- sh -c '{script}'"));
-        let tool = tool.wait_for("runs on, untraced");
-        std::fs::write(&stop, "").unwrap();
+        let mut tool = command(&format!("mem-leak --max-overhead 2% -f json {options} -- sh -c '{script}'"));
+        let tool = Running::start(tool.stdin(Stdio::piped())).wait_for("runs on, untraced");
         assert_eq!(tool.finish().fails(status, message).reports()[0]["stopped_early"], true);
     }
     let tool = tracer("malloc-stacks --source calls --max-overhead 2% -- @heap-glibc forever");

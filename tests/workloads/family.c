@@ -2,8 +2,10 @@
 #include "work.h"
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <semaphore.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <time.h>
 #include <ucontext.h>
 
 FRAME void worker(void *inherited) { free(inherited); KEEP(malloc(300)); }
@@ -100,8 +102,8 @@ FRAME void fibers(void)
 		in_threads(1, resume_fiber);
 }
 
-static volatile sig_atomic_t signals;
-static void count_signal(int number) { signals++; }
+static sem_t signals;
+static void count_signal(int number) { sem_post(&signals); }
 
 /* Waits for stdin in epoll, which must never see EINTR, while another thread takes queued signals. */
 FRAME void *take_signals(void *unused)
@@ -121,7 +123,9 @@ FRAME void waits(void)
 	int poller = epoll_create1(0);
 	pthread_t thread;
 	sigset_t counted;
+	struct timespec deadline;
 
+	sem_init(&signals, 0, 0);
 	signal(SIGRTMIN, count_signal);
 	sigemptyset(&counted);
 	sigaddset(&counted, SIGRTMIN);
@@ -129,9 +133,11 @@ FRAME void waits(void)
 	CHECK(!pthread_create(&thread, NULL, take_signals, NULL) && !epoll_ctl(poller, EPOLL_CTL_ADD, 0, &event));
 	event.data.ptr = NULL;
 	CHECK(write(1, "\n", 1) == 1 && epoll_wait(poller, &event, 1, -1) == 1);
-	for (int i = 0; i < 10000 && signals < NUMBER(0); i++)
-		usleep(1000);
-	CHECK(signals == NUMBER(0));
+	/* Every signal arrives, and none twice. */
+	deadline = (struct timespec){ .tv_sec = time(NULL) + 30 };
+	for (long i = 0; i < NUMBER(0); i++)
+		CHECK(!sem_timedwait(&signals, &deadline));
+	CHECK(sem_trywait(&signals));
 }
 
 FRAME void times_out(void)

@@ -102,7 +102,7 @@ FRAME void churn(void)
 			free(ring[i]);
 			ring[i] = malloc(rand() % 4000);
 		}
-		usleep(10000);
+		usleep(10000); /* Sets the rate of churn. */
 	}
 }
 

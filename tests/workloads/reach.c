@@ -70,7 +70,7 @@ FRAME void verdicts(void)
 
 	CHECK(!pthread_create(&thread, NULL, hold_in_thread, NULL));
 	while (!parked)
-		usleep(1000);
+		sched_yield();
 	hold_in_memory();
 	lose();
 	scrub();
