@@ -1,5 +1,6 @@
 use crate::common::*;
 use nix::sys::signal::Signal;
+use std::time::{Duration, Instant};
 
 /// A pipe takes two objects: its header and its ring of buffers. Deeper paths are the slab's own upkeep.
 fn of_pipes(report: &Report) -> Vec<&serde_json::Value> {
@@ -8,6 +9,23 @@ fn of_pipes(report: &Report) -> Vec<&serde_json::Value> {
         .iter()
         .filter(|stack| functions(stack).iter().take(3).any(|name| *name == "alloc_pipe_info"))
         .collect()
+}
+
+/// The socket itself, and not what a security module or the slab's upkeep adds to it.
+fn is_socket(stack: &serde_json::Value) -> bool {
+    matches!(functions(stack)[..], [allocator, "sk_prot_alloc", ..] if allocator.contains("kmem_cache_alloc"))
+}
+
+/// Asks a tool for a report, and waits until it is in the log.
+fn next_report(tool: &Running, log: &str) -> Report {
+    let read = || std::fs::read_to_string(log).unwrap();
+    let before = read().len();
+    tool.signal(Signal::SIGUSR1);
+    until("there is a new report", || {
+        let text = read();
+        text.len() > before && text.ends_with('\n')
+    });
+    Report::parse(read().lines().last().unwrap())
 }
 
 #[test]
@@ -52,8 +70,7 @@ fn pipes_are_held_and_then_gone() {
     let (mut target, log) = (Gated::start("@pages-glibc pipes 2000"), path_in(&dir, "log.json"));
     let tool = tracer(&format!("mem-leak --kernel --buffer-size 64M -i 1h -o {log} -p {}", target.pid()));
     target.advance();
-    tool.signal(Signal::SIGUSR1);
-    until("there is a report", || std::fs::read_to_string(&log).unwrap().ends_with('\n'));
+    next_report(&tool, &log);
     target.advance();
     tool.interrupt().ok();
     let reports: Vec<Report> = std::fs::read_to_string(&log).unwrap().lines().map(Report::parse).collect();
@@ -67,21 +84,36 @@ fn pipes_are_held_and_then_gone() {
 
 #[test]
 fn socket_churn_shows_no_growth_that_is_not_marked() {
-    let mut target = Gated::start("@pages-glibc sockets 1000");
-    let tool = tracer(&format!("mem-leak --kernel --buffer-size 64M -f json -p {}", target.pid()));
+    const KEPT: u64 = 50;
+    let dir = scratch();
+    let (mut target, log) = (Gated::start(&format!("@pages-glibc sockets 1000 {KEPT}")), path_in(&dir, "log.json"));
+    let tool = tracer(&format!("mem-leak --kernel --buffer-size 64M -i 1h -o {log} -p {}", target.pid()));
     target.advance();
-    // Files and sockets are freed after a grace period.
-    std::thread::sleep(std::time::Duration::from_secs(3));
-    let report = tool.interrupt().report();
-    let lost = number(&report["lost"]["events"]);
-    for stack in report.stacks().iter().filter(|stack| figures(stack).1 > 100 + lost) {
-        assert!(
-            stack["may_be_overstated"] == true && report.warns("overstated"),
-            "{:?}: {:?}",
-            figures(stack),
-            functions(stack)
-        );
-    }
+
+    // Files and sockets are freed after an RCU grace period, and only the report shows when that has happened.
+    let deadline = Instant::now() + Duration::from_secs(60);
+    let report = loop {
+        let report = next_report(&tool, &log);
+        let lost = number(&report["lost"]["events"]);
+        let unmarked_growth: Vec<_> = report
+            .stacks()
+            .iter()
+            .filter(|stack| figures(stack).1 > 2 * KEPT + lost && stack["may_be_overstated"] != true)
+            .map(|stack| (figures(stack), functions(stack)))
+            .collect();
+        // The kept sockets come from the same path as the closed ones, so the report is seen to count both ways.
+        let sockets = report.through("inet_create").into_iter().filter(|stack| is_socket(stack));
+        let sockets = sum(sockets).1;
+        if unmarked_growth.is_empty() && sockets.abs_diff(KEPT) <= lost {
+            assert!(sockets > 0 && lost < 500, "too little was seen: {sockets} sockets, {lost} events lost");
+            break report;
+        }
+        assert!(Instant::now() < deadline, "{sockets} sockets, {lost} events lost, growth in {unmarked_growth:?}");
+    };
+    tool.interrupt().ok();
+
+    let marked = report.stacks().iter().filter(|stack| stack["may_be_overstated"] == true).count();
+    assert!(marked == 0 || report.warns(&format!("{marked} stacks are marked")), "{}", report["warnings"]);
     let has_fentry = sh("mem-leak --kernel --check").ok().stdout.contains("fentry/kmem_cache_free_bulk");
     assert_eq!((report.warns("kmem_cache_free_bulk"), has_fentry || !in_guest()), (!has_fentry, true));
 }

@@ -177,6 +177,7 @@ FRAME void opens(void)
 		CHECK(!close(open(*path, O_RDONLY)));
 }
 
+/* Opens and closes NUMBER(0) connections, then keeps NUMBER(1) sockets open. */
 FRAME void sockets(void)
 {
 	struct sockaddr_in address = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
@@ -195,6 +196,8 @@ FRAME void sockets(void)
 		close(client), close(server);
 	}
 	close(listener);
+	for (long i = 0; i < NUMBER(1); i++)
+		CHECK(socket(AF_INET, SOCK_STREAM, 0) >= 0);
 }
 
 SCENARIOS(S(gains), S(thread_heap), S(mappings), S(touches), S(fault_kinds), S(reads_then_evicts), S(maps_cold),
