@@ -1,4 +1,4 @@
-//! The tools on workloads whose answer is known. These need root, and also run in each guest.
+//! The tools on workloads whose answer is known. These need root. tests/in-guests.txt says which also run in guests.
 
 #[path = "../common/mod.rs"]
 mod common;
