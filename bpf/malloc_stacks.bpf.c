@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* malloc-stacks: weighs stacks by system calls, by allocator calls or by page faults. */
 #include "calls.h"
+#include "code_changes.h"
 #include "kernel_stacks.h"
 
 static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process *process,
@@ -126,6 +127,23 @@ int BPF_PROG(on_unlock, struct mm_struct *mm)
 
 /* --source faults */
 
+/* These two only count, so that the targets' share of the faults that the kernel skips can be told. */
+SEC("?tp_btf/page_fault_user")
+int BPF_PROG(on_user_fault)
+{
+	if (current_target())
+		count(COUNT_FAULT_STARTS, 1);
+	return 0;
+}
+
+SEC("?tp_btf/page_fault_kernel")
+int BPF_PROG(on_kernel_fault)
+{
+	if (!bpf_get_current_task_btf()->pagefault_disabled && current_target())
+		count(COUNT_FAULT_STARTS, 1);
+	return 0;
+}
+
 SEC("?perf_event")
 int on_fault(struct bpf_perf_event_data *ctx)
 {
@@ -133,6 +151,8 @@ int on_fault(struct bpf_perf_event_data *ctx)
 	struct thread *thread = process ? current_thread() : NULL;
 
 	count(COUNT_PERF_RUNS, 1);
+	if (process)
+		count(COUNT_FAULT_ENDS, 1);
 	if (thread) {
 		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE);
 		forget_if_exiting();

@@ -5,6 +5,7 @@
  * the order in which an address changes hands.
  */
 #include "calls.h"
+#include "code_changes.h"
 #include "kernel_stacks.h"
 
 static __always_inline void send_block(enum block_event event, u32 space, u64 address, u64 size, u32 stack,

@@ -14,6 +14,7 @@ struct settings {
 	u64 cgroup;
 	u64 min_size, max_size, sample;
 	u64 slower_ns;
+	u64 tick_ns;		/* of a jiffy */
 	u32 selection;
 	u32 max_depth;
 	u32 name_length;
@@ -30,6 +31,7 @@ struct settings {
 struct gate {
 	u32 tracing;
 	u32 stacks_full;
+	u32 forking_holder;	/* the tool's next child is the holder */
 };
 
 enum counter {
@@ -103,6 +105,7 @@ enum change {
 	CHANGE_EXEC,
 	CHANGE_RENAME,
 	CHANGE_CODE_MAPPED,
+	CHANGE_CODE_MOVED,	/* other memory has taken the place of the program's code */
 	CHANGE_THREAD_EXIT,	/* while others go on */
 	CHANGE_EXIT,
 	CHANGE_LEAVE,
@@ -113,8 +116,9 @@ struct process_record {
 	u32 kind, change;
 	u32 old_space;		/* of a fork, the parent's; of an exec, the one given up */
 	u32 exited_tid;		/* of CHANGE_THREAD_EXIT */
-	u32 by_other_thread;	/* an exec by another thread than the first */
-	u32 stopping;		/* the thread that has mapped code is about to stop for us */
+	u16 by_other_thread;	/* an exec by another thread than the first */
+	u16 held;		/* the thread is about to stop for us */
+	u32 file;		/* of CHANGE_CODE_MAPPED */
 	struct process process;
 };
 
@@ -142,7 +146,9 @@ struct file_key {
 struct file_entry {
 	u32 id;
 	u32 rows;
-	u32 ready;		/* its unwind table is in the map */
+	u16 ready;		/* its unwind table is in the map */
+	u16 needs_tool;		/* user space has to act when a process maps it */
+	u32 code_offset;	/* of its first byte of code */
 };
 
 #define PATH_BYTES 1024
@@ -161,6 +167,7 @@ struct file_record {
 
 struct code_record {
 	u32 kind, space, file, offset;
+	u64 is_moved;		/* a copy of the program's code; `offset` is from the first byte of that */
 	u64 start, end;
 };
 

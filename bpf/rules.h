@@ -57,21 +57,55 @@ struct lookup {
 	struct file_entry entry;
 	struct search search;
 	struct code code;
+	u64 is_moved;		/* see find_entry; mapping.offset is then from the first byte of code */
 };
+
+/* Whether the range has any of the code of the program itself, as against its libraries. */
+static __always_inline bool overlaps_program(struct mm_struct *mm, u64 start, u64 end)
+{
+	return start < mm->end_code && mm->start_code < end;
+}
+
+/* Whether a mapping in the place of the program's code is of something else than the program's file. */
+static __always_inline bool is_copy(const struct mapping *mapping)
+{
+	const u64 HUGETLBFS_MAGIC = 0x958458f6, TMPFS_MAGIC = 0x01021994;
+	struct file *file = (void *)mapping->file;
+	struct inode *inode = BPF_CORE_READ(file, f_inode);
+	u64 magic = BPF_CORE_READ(inode, i_sb, s_magic);
+
+	/* Under overlayfs a mapping has another inode than the program has, so only these count. */
+	if (magic == HUGETLBFS_MAGIC || magic == TMPFS_MAGIC) {
+		struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+
+		return !BPF_CORE_READ(inode, i_nlink) && inode != BPF_CORE_READ(mm, exe_file, f_inode);
+	}
+	return !file;
+}
 
 /* From lookup->mapping to lookup->entry. Anonymous code has no rules, and so needs no table. */
 __noinline int find_entry(struct lookup *lookup)
 {
+	struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+	u64 program = (u64)BPF_CORE_READ(mm, exe_file);
+	struct mapping *mapping;
 	struct file_entry *entry;
 
 	if (!lookup)
 		return 0;
-	if (lookup->mapping.file) {
-		sight_mapping(&lookup->seen, &lookup->mapping, lookup->pid);
+	mapping = &lookup->mapping;
+	/* A program that has copied its code to huge pages runs it at the same addresses as before. */
+	lookup->is_moved = overlaps_program(mm, mapping->start, mapping->end) && is_copy(mapping);
+	if (lookup->is_moved) {
+		mapping->file = program;
+		mapping->offset = mapping->start - mm->start_code;
+	}
+	if (mapping->file) {
+		sight_mapping(&lookup->seen, mapping, lookup->pid);
 		key_by_content(&lookup->seen);
-	} else if (lookup->mapping.start == (u64)bpf_get_current_task_btf()->mm->context.vdso) {
+	} else if (mapping->start == (u64)mm->context.vdso) {
 		/* User space enters the vDSO under the key of all zeros. */
-		lookup->mapping.offset = 0;
+		mapping->offset = 0;
 		lookup->seen = (struct sighting){};
 	} else {
 		lookup->entry = (struct file_entry){ FILE_NONE, 0, true };
@@ -94,6 +128,8 @@ __noinline int look_up_code(struct lookup *lookup, u64 address)
 	code = &lookup->code;
 	code->file = lookup->entry.id;
 	code->offset = code->file == FILE_NONE ? 0 : address - lookup->mapping.start + lookup->mapping.offset;
+	if (lookup->is_moved)
+		code->offset += lookup->entry.code_offset;
 	code->rule_bits = 0;
 	if (code->file == FILE_UNKNOWN)
 		return END_NO_TABLE;
@@ -108,6 +144,21 @@ __noinline int look_up_code(struct lookup *lookup, u64 address)
 	return END_WALKING;
 }
 
+/* Tells user space of lookup->mapping, after find_entry. */
+static __always_inline bool send_code(struct lookup *lookup)
+{
+	struct code_record *record = bpf_ringbuf_reserve(&ring, sizeof(*record), 0);
+	struct mapping *mapping = &lookup->mapping;
+
+	if (!record)
+		return false;
+	*record = (struct code_record){
+		RECORD_CODE, lookup->space, lookup->entry.id, mapping->offset, lookup->is_moved, mapping->start, mapping->end,
+	};
+	bpf_ringbuf_submit(record, BPF_RB_NO_WAKEUP);
+	return true;
+}
+
 struct listing {
 	struct lookup *lookup;
 	u64 address;
@@ -120,18 +171,11 @@ static long list_mapping(u32 index, struct listing *listing)
 	struct mapping *mapping = &lookup->mapping;
 
 	if (mapping_or_gap(listing->address, mapping) && mapping->flags & VM_EXEC) {
-		struct code_record *record;
-
 		find_entry(lookup);
-		record = bpf_ringbuf_reserve(&ring, sizeof(*record), 0);
-		if (!record) {
+		if (!send_code(lookup)) {
 			listing->failed = true;
 			return 1;
 		}
-		*record = (struct code_record){
-			RECORD_CODE, lookup->space, lookup->entry.id, mapping->offset, mapping->start, mapping->end,
-		};
-		bpf_ringbuf_submit(record, BPF_RB_NO_WAKEUP);
 	}
 	if (mapping->end <= listing->address)
 		return 1;
@@ -149,50 +193,4 @@ __noinline int list_code(struct lookup *lookup)
 	listing.lookup = lookup;
 	bpf_loop(1 << 17, list_mapping, &listing, 0);
 	return !listing.failed;
-}
-
-/*
- * Under our ptrace, any signal stops the thread. This sends one that the target ignores,
- * so nothing comes of it if the tool dies first.
- */
-static __always_inline bool hold_current(void)
-{
-	enum { SIGURG = 23, SIGWINCH = 28 };
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct sighand_struct *handlers = task->sighand;
-	u64 blocked = task->blocked.sig[0];
-
-	if (!task->ptrace || task->parent->tgid != own_tgid)
-		return false;
-	if (!(blocked >> (SIGURG - 1) & 1) &&
-	    (u64)BPF_CORE_READ(handlers, action[SIGURG - 1].sa.sa_handler) <= 1)
-		return !bpf_send_signal_thread(SIGURG);
-	if (!(blocked >> (SIGWINCH - 1) & 1) &&
-	    (u64)BPF_CORE_READ(handlers, action[SIGWINCH - 1].sa.sa_handler) <= 1)
-		return !bpf_send_signal_thread(SIGWINCH);
-	return false;
-}
-
-/* Starts a new epoch, which empties the rule cache, when code is mapped or unmapped. */
-SEC("?tp_btf/mmap_lock_released")
-int BPF_PROG(on_code_change, struct mm_struct *mm)
-{
-	struct process *process;
-	struct syscall call;
-	bool mapped;
-
-	current_syscall(&call);
-	if (call.number < 0 || mm != bpf_get_current_task_btf()->mm)
-		return 0;
-	process = find_process(bpf_get_current_pid_tgid() >> 32);
-	if (!process || process->state != PROCESS_TRACED)
-		return 0;
-	mapped = lock_is_for_writing(ctx) && call.number == SYS_mmap && call.arg[2] & PROT_EXEC;
-	/* A JIT that flips its pages with mprotect leaves each address in the same file. */
-	if (mapped || (mm->exec_vm < process->code_pages && call.number != SYS_mprotect))
-		process->epoch = new_id();
-	process->code_pages = mm->exec_vm;
-	if (mapped && !(call.arg[3] & MAP_ANONYMOUS))
-		ANNOUNCE(process, CHANGE_CODE_MAPPED, .stopping = hold_current());
-	return 0;
 }

@@ -26,6 +26,12 @@ MAP(wanted, HASH, u32, u32, 1, 0);				/* PID to process_state, for seed */
 /* The tool itself, as seed finds it. */
 u32 own_tgid, own_level;
 u64 own_namespace;
+u32 holder_tgid;
+
+static __always_inline bool is_held(struct task_struct *task)
+{
+	return task->ptrace && task->parent->tgid == holder_tgid;
+}
 
 static __always_inline u32 pid_in_own_namespace(struct task_struct *task)
 {
@@ -71,12 +77,12 @@ static __always_inline bool current_is_traced(void)
 static __always_inline void announce(struct process *process, struct process_record *record)
 {
 	/* A process that runs on needs its probes now. One that is held wakes the tool by stopping. */
-	bool needs_probes = record->change <= CHANGE_EXEC ||
+	bool needs_probes = record->change <= CHANGE_EXEC || record->change == CHANGE_CODE_MAPPED ||
 			    (record->change == CHANGE_THREAD_EXIT && record->exited_tid == process->pid);
 
 	record->kind = RECORD_PROCESS;
 	record->process = *process;
-	send_notice(record, sizeof(*record), needs_probes && !bpf_get_current_task_btf()->ptrace);
+	send_notice(record, sizeof(*record), needs_probes && !is_held(bpf_get_current_task_btf()));
 }
 
 #define ANNOUNCE(process, ...) announce(process, &(struct process_record){ .change = __VA_ARGS__ })
@@ -95,7 +101,7 @@ static __always_inline struct process *add_process(struct task_struct *task, u32
 	};
 	long error;
 
-	if (tgid == own_tgid)
+	if (tgid == own_tgid || tgid == holder_tgid)
 		return NULL;
 	bpf_core_read(process.comm, sizeof(process.comm), &leader->comm);
 	error = bpf_map_update_elem(&processes, &tgid, &process, BPF_NOEXIST);
@@ -233,6 +239,8 @@ int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
 
 	if (tgid == parent->tgid)
 		return 0;
+	if (parent->tgid == own_tgid && gate.forking_holder)
+		holder_tgid = tgid;
 	/* A PID can be reused before its last owner's task is freed. */
 	process = find_process(tgid);
 	if (process)
@@ -245,7 +253,7 @@ int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
 	/* After vfork, the child allocates from its parent's heap. */
 	process = add_process(child, from && child->mm == parent->mm ? from->space : 0, PROCESS_TRACED);
 	if (process)
-		ANNOUNCE(process, CHANGE_FORK, .old_space = from ? from->space : 0);
+		ANNOUNCE(process, CHANGE_FORK, .old_space = from ? from->space : 0, .held = is_held(child));
 	return 0;
 }
 
@@ -269,7 +277,8 @@ int BPF_PROG(on_exec, struct task_struct *task, int old_tid, struct linux_binprm
 	if (named || process->state == PROCESS_ARMED)
 		process->state = PROCESS_TRACED;
 	if (process->state == PROCESS_TRACED)
-		ANNOUNCE(process, CHANGE_EXEC, .old_space = old_space, .by_other_thread = old_tid != task->pid);
+		ANNOUNCE(process, CHANGE_EXEC, .old_space = old_space, .by_other_thread = old_tid != task->pid,
+			 .held = is_held(task));
 	if (settings.selection == SELECT_NAME && !named)
 		leave(process);
 	return 0;

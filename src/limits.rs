@@ -1,5 +1,7 @@
 //! The sizes of the maps and buffers, and how the memory cap is shared out.
 
+use std::time::Duration;
+
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// Bytes of ring buffer; a power of two.
@@ -10,6 +12,8 @@ pub struct Limits {
     pub files: u32,
     pub stacks: u32,
     pub depth: u32,
+    /// The longest that a held process waits for the tool.
+    pub hold: Duration,
 }
 
 impl Default for Limits {
@@ -17,7 +21,16 @@ impl Default for Limits {
         // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
         let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.clamp(2, 32) as u64;
         let buffer = (cpus << 21).next_power_of_two();
-        Self { buffer, memory: 2 << 30, processes: 16_384, threads: 65_536, files: 65_536, stacks: 131_072, depth: 256 }
+        Self {
+            buffer,
+            memory: 2 << 30,
+            processes: 16_384,
+            threads: 65_536,
+            files: 65_536,
+            stacks: 131_072,
+            depth: 256,
+            hold: Duration::from_millis(200),
+        }
     }
 }
 

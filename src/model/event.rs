@@ -29,6 +29,8 @@ pub enum SpaceEvent {
     },
     /// The process is held on its way out, and still has its memory.
     Exiting(SpaceId),
+    /// The process went on before the tool was done with its pause, so what was read of it is worthless.
+    RanWhilePaused(SpaceId),
     /// No more blocks come or go. A dying process can still fault, so its stacks stay.
     Closed {
         space: SpaceId,

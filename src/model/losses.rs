@@ -25,6 +25,8 @@ pub struct Losses {
     pub skipped: u64,
     /// Processes that ran for a while before their probes were in.
     pub late: u64,
+    /// What may have allocated unseen, other than those. Each has its own warning.
+    pub unwatched: Vec<String>,
     pub warnings: Vec<String>,
 }
 

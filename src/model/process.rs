@@ -80,6 +80,8 @@ pub struct Notice {
     /// As it is after the change.
     pub space: SpaceId,
     pub comm: String,
+    /// After a fork or an exec: whether it stops for the tool before it runs on.
+    pub held: bool,
     pub change: Change,
 }
 
@@ -122,10 +124,12 @@ pub enum Transition {
     },
     Forked {
         pid: i32,
+        held: bool,
     },
     /// It runs a new program. `is_new` if it was not traced before.
     Executed {
         pid: i32,
+        held: bool,
         is_new: bool,
         by_other_thread: bool,
     },
@@ -163,7 +167,7 @@ impl ProcessTable {
             }
             Change::Fork { parent } => {
                 self.enter(notice, self.space(parent).cloned(), &mut transitions);
-                transitions.push(Transition::Forked { pid });
+                transitions.push(Transition::Forked { pid, held: notice.held });
             }
             Change::Exec { old, by_other_thread } => {
                 let is_new = !self.is_live(notice);
@@ -171,7 +175,7 @@ impl ProcessTable {
                 self.close(old, notice, &mut transitions);
                 self.retire(old, notice, &mut transitions);
                 self.enter(notice, previous, &mut transitions);
-                transitions.push(Transition::Executed { pid, is_new, by_other_thread });
+                transitions.push(Transition::Executed { pid, held: notice.held, is_new, by_other_thread });
             }
             Change::Rename => {
                 if let Some(entry) = self.owned(notice.space, notice) {
@@ -265,7 +269,14 @@ impl ProcessTable {
 impl Process {
     /// The notice of its exit, for when the kernel's own was lost.
     pub fn exit_notice(&self) -> Notice {
-        Notice { pid: self.pid, serial: self.serial, space: self.space.id, comm: String::new(), change: Change::Exit }
+        Notice {
+            pid: self.pid,
+            serial: self.serial,
+            space: self.space.id,
+            comm: String::new(),
+            held: false,
+            change: Change::Exit,
+        }
     }
 }
 
@@ -275,7 +286,7 @@ mod tests {
 
     /// What happens to the spaces, in words.
     fn apply(table: &mut ProcessTable, pid: i32, serial: u32, space: SpaceId, change: Change) -> Vec<String> {
-        let transitions = table.apply(&Notice { pid, serial, space, comm: "app".into(), change });
+        let transitions = table.apply(&Notice { pid, serial, space, comm: "app".into(), held: false, change });
         let describe = |transition| match transition {
             Transition::Space(SpaceEvent::Opened { space, .. }) => Some(format!("open {}", space.id)),
             Transition::Space(SpaceEvent::Closed { space, by_exec: false }) => Some(format!("close {space}")),

@@ -21,6 +21,8 @@ pub struct Object {
     pub damage: Option<String>,
     pub table: Table,
     pub plan: Arc<Plan>,
+    /// It has LeakSanitizer, which stops the process's threads with ptrace.
+    pub has_leak_sanitizer: bool,
 }
 
 impl Object {
@@ -37,7 +39,24 @@ impl Object {
             None => Plan::default(),
         };
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);
-        Self { image: Some(image), damage, table, plan: Arc::new(plan), ..Self::default() }
+        let has_leak_sanitizer = policy.is_some() && image.symbols.iter().any(|it| it.name == b"__lsan_do_leak_check");
+        Self { image: Some(image), has_leak_sanitizer, damage, table, plan: Arc::new(plan), ..Self::default() }
+    }
+
+    /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
+    pub fn uses_ptrace(&self, is_program: bool) -> bool {
+        self.has_leak_sanitizer || (is_program && self.image.as_ref().is_some_and(|it| it.symbols.imports_ptrace))
+    }
+
+    /// Whether more has to be done for a process that maps it than to load its table.
+    pub fn needs_tool(&self) -> bool {
+        !self.plan.probes.is_empty() || self.has_leak_sanitizer
+    }
+
+    /// Where its first byte of code is in the file.
+    pub fn code_offset(&self) -> u64 {
+        let segments = self.image.iter().flat_map(|image| &image.segments);
+        segments.min_by_key(|segment| segment.address).map_or(0, |segment| segment.offset)
     }
 
     /// The memory that it takes, here and in the kernel.

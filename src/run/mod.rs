@@ -214,14 +214,15 @@ impl<T: Tool> Runner<'_, T> {
     /// Gives a command that is still running a moment to act on SIGTERM.
     fn end_command(&mut self) {
         self.terminate_command();
+        let _ = self.session.tracer.let_go(&mut self.session.tool);
         let deadline = Instant::now() + Duration::from_secs(2);
         self.await_command(|_| Instant::now() > deadline);
     }
 
     fn await_command(&mut self, give_up: impl Fn(&Self) -> bool) {
         loop {
-            self.session.let_go();
-            if self.session.child.as_ref().is_none_or(|child| child.status.is_some()) || give_up(self) {
+            let Some(child) = &mut self.session.child else { return };
+            if child.check_exit().is_err() || child.status.is_some() || give_up(self) {
                 return;
             }
             std::thread::park_timeout(TICK);

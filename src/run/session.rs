@@ -5,7 +5,7 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Losses, Summary};
 use crate::source::bpf::Kernel;
-use crate::source::{Holding, Request, Tracer};
+use crate::source::{Request, Stacks, Tracer};
 use crate::target::{self, Child, Selection, Target};
 use anyhow::{Result, ensure};
 use std::time::{Duration, Instant, SystemTime};
@@ -38,7 +38,7 @@ impl<T: Tool> Session<T> {
     pub fn attach(blueprint: &impl Blueprint<Tool = T>, target: &Target, limits: &Limits, log: &Log) -> Result<Self> {
         let kernel = Kernel::probe()?;
         let request = blueprint.request(&kernel)?;
-        target.selection.check(request.holding != Holding::Never)?;
+        target.selection.check(matches!(request.stacks, Stacks::User | Stacks::OfAllocators(_)))?;
         let existing = target.selection.existing();
         let tracer = Tracer::load(request, &kernel, &target.selection, existing.len(), limits, log)?;
         drop(kernel);
@@ -87,21 +87,22 @@ impl<T: Tool> Session<T> {
             self.describe()?;
         }
         self.start_time = SystemTime::now();
-        self.tool.begin(nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC)?.into());
+        self.tool.begin(target::monotonic_time());
         self.tracer.start()?;
         if self.tracer.is_loading() {
-            self.release()?;
+            self.child.as_mut().map_or(Ok(()), Child::release)?;
             self.serve()?;
         }
-        while self.tracer.is_loading() && !cancelled() {
+        while self.tracer.is_loading() && !self.command_has_exited() && !cancelled() {
             std::thread::park_timeout(TICK);
             self.serve()?;
         }
         self.describe()
     }
 
-    /// Lets a command that is not held run. Call it once the `Tracing` line is out.
+    /// Lets a command run. Call it once the `Tracing` line is out.
     pub fn release(&mut self) -> Result<()> {
+        self.tracer.release_command();
         self.child.as_mut().map_or(Ok(()), Child::release)
     }
 
@@ -136,58 +137,35 @@ impl<T: Tool> Session<T> {
     }
 
     pub fn is_over(&self) -> bool {
-        self.child.as_ref().is_some_and(|child| child.status.is_some())
-            || (self.selection.is_finite() && self.tracer.processes.is_empty())
-    }
-
-    /// Otherwise the thread's children are an embedding program's own business.
-    fn waits_for_children(&self) -> bool {
-        self.child.is_some() || self.tracer.may_hold_children()
+        self.command_has_exited() || (self.selection.is_finite() && self.tracer.processes.is_empty())
     }
 
     fn serve(&mut self) -> Result<()> {
-        if !self.waits_for_children() {
-            return Ok(());
-        }
-        let reaped = self.tracer.serve(&mut self.tool)?;
-        self.note_exits(reaped)
+        self.tracer.serve(&mut self.tool)?;
+        self.child.as_mut().map_or(Ok(()), Child::check_exit)
     }
 
-    fn note_exits(&mut self, reaped: Vec<(i32, u8)>) -> Result<()> {
-        let Some(child) = &mut self.child else { return Ok(()) };
-        if let Some(&(_, status)) = reaped.iter().find(|(pid, _)| *pid == child.pid.as_raw()) {
-            child.status = Some(status);
-            child.check_started()?;
-        }
-        Ok(())
+    fn command_has_exited(&self) -> bool {
+        self.child.as_ref().is_some_and(|child| child.status.is_some())
     }
 
     /// Brings the tool up to date for a report.
     pub fn prepare_report(&mut self) -> Result<()> {
         self.tool.read_counts()?;
         self.tracer.catch_up(&mut self.tool)?;
-        let reaped = self.tracer.pause_all(&mut self.tool)?;
-        self.note_exits(reaped)
+        self.tracer.pause_all(&mut self.tool)
     }
 
     /// Ends the trace and lets every process go. The tool keeps what it has.
     pub fn stop(&mut self) -> Result<()> {
-        let scanned = self.tracer.pause_all(&mut self.tool).and_then(|reaped| self.note_exits(reaped));
+        let scanned = self.tracer.pause_all(&mut self.tool);
         self.tracer.stop()?;
         self.tool.end();
-        self.let_go();
+        self.tracer.let_go(&mut self.tool)?;
         self.tool.read_counts()?;
         self.tracer.catch_up(&mut self.tool)?;
         self.tool.tick(self.tracer.elapsed());
         scanned
-    }
-
-    /// Also notes the command's exit, if that has happened.
-    pub fn let_go(&mut self) {
-        if self.waits_for_children() {
-            let reaped = self.tracer.let_go();
-            let _ = self.note_exits(reaped);
-        }
     }
 
     pub fn losses(&self) -> Losses {

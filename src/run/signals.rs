@@ -26,14 +26,10 @@ impl Signals {
     pub fn install() -> Result<Self> {
         let mut set = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGCHLD]);
         // SAFETY: no handler is installed. An ignored SIGCHLD would discard the command's status.
-        unsafe {
-            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            let mut hangup: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut hangup);
-            // Under nohup it stays ignored.
-            if hangup.sa_sigaction != libc::SIG_IGN {
-                set.add(Signal::SIGHUP);
-            }
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+        // Under nohup it stays ignored.
+        if !crate::target::is_ignored(Signal::SIGHUP) {
+            set.add(Signal::SIGHUP);
         }
         set.thread_block()?;
         let main = std::thread::current();

@@ -33,9 +33,12 @@ impl Assembler {
         Self { parts: HashMap::default(), code: HashMap::default(), max_depth, kernel_depth }
     }
 
-    pub fn add_code(&mut self, CodeRange { space, range, region, offset }: CodeRange) {
+    pub fn add_code(&mut self, CodeRange { space, range, region, mut offset, is_moved }: CodeRange, objects: &Objects) {
+        if is_moved && let Some(object) = objects.get(&region) {
+            offset = offset.wrapping_add(object.code_offset() as u32);
+        }
         if !range.is_empty() {
-            let bias = offset.wrapping_sub(range.start);
+            let bias = u64::from(offset).wrapping_sub(range.start);
             self.code.entry(space).or_default().insert(range, (region, bias));
         }
     }
@@ -122,8 +125,14 @@ mod tests {
     #[test]
     fn a_deferred_walk_goes_on_over_the_copy_until_a_table_is_missing() {
         let assembler = &mut Assembler::new(256, 127);
-        assembler.add_code(CodeRange { space: 1, range: 0x1000..0x2000, region: Region::Anonymous, offset: 0 });
-        assembler.add_code(CodeRange { space: 1, range: 0x2000..0x3000, region: Region::File(16), offset: 0 });
+        assembler.add_code(
+            CodeRange { space: 1, range: 0x1000..0x2000, region: Region::Anonymous, offset: 0, is_moved: false },
+            &Objects::default(),
+        );
+        assembler.add_code(
+            CodeRange { space: 1, range: 0x2000..0x3000, region: Region::File(16), offset: 0, is_moved: false },
+            &Objects::default(),
+        );
         assembler.add_frames(7, 0, frames(&[1]));
         // Two frames that are chained by frame pointer: each has the next one's, then its return address.
         assembler.add_bytes(7, 0x8000, [0x8010u64, 0x1200, 0x8020, 0x2100].map(u64::to_ne_bytes).as_flattened());

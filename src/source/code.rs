@@ -1,89 +1,122 @@
 //! Watches what code the targets have mapped, so that its tables are loaded and its allocators probed.
 
+use super::Holding;
 use super::bpf::{CodeFile, Program};
+use super::holding::Holds;
 use super::loader::Loader;
-use super::probes::Coverage;
-use crate::files::Root;
+use super::probes::{Coverage, Mapped};
+use super::roots::Roots;
 use crate::log::Log;
-use crate::model::{Process, ProcessTable, SeenFile, Transition, View};
-use crate::target::{self, Status, proc_path};
+use crate::model::{Process, ProcessTable, Region, SeenFile, Transition, View};
+use crate::objects::Object;
+use crate::target::hold::Missed;
+use crate::target::{self, Mapping, Status};
 use crate::text::from_bytes;
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
-use std::sync::{Arc, Weak};
+
+/// What is known of the program that a process runs now.
+#[derive(Default)]
+struct Watched {
+    /// The device, inode and address of each file that has been looked at.
+    files: HashSet<(Vec<u8>, u64, u64)>,
+    needs_ptrace: bool,
+}
 
 pub struct CodeWatcher {
     pub loader: Loader,
     /// None if no allocator is probed.
     pub coverage: Option<Coverage>,
-    /// Processes whose mappings have changed, and whether each waits for us.
+    /// Processes whose mappings have to be read, and whether each waits for us.
     changed: HashMap<i32, bool>,
-    /// For each process, the devices and inodes of the files that have been looked at since its exec.
-    looked_at: HashMap<i32, HashSet<(Vec<u8>, u64)>>,
+    watched: HashMap<i32, Watched>,
     roots: Roots,
+    holds: Rc<Holds>,
     program: Rc<Program>,
     log: Log,
     ended: bool,
 }
 
 impl CodeWatcher {
-    pub fn new(program: Rc<Program>, loader: Loader, coverage: Option<Coverage>, log: &Log) -> Self {
-        let (changed, looked_at, roots) = Default::default();
-        Self { loader, coverage, changed, looked_at, roots, program, log: log.clone(), ended: false }
+    pub fn new(program: Rc<Program>, holds: Rc<Holds>, loader: Loader, coverage: Option<Coverage>, log: &Log) -> Self {
+        let (changed, watched, roots) = Default::default();
+        Self { loader, coverage, changed, watched, roots, holds, program, log: log.clone(), ended: false }
     }
 
     pub fn follow(&mut self, transition: &Transition, processes: &ProcessTable) {
-        match *transition {
-            Transition::Joined { pid } => self.begin(processes.get(pid), false, false),
-            Transition::Forked { pid } => self.begin(processes.get(pid), target::is_held_by_us(pid), false),
-            Transition::Executed { pid, by_other_thread, .. } => {
-                if by_other_thread && let Some(coverage) = &mut self.coverage {
-                    coverage.probes.detach_now(pid);
-                }
-                self.begin(processes.get(pid), target::is_held_by_us(pid), true);
-            }
+        let (pid, held) = match *transition {
+            Transition::Joined { pid } => (pid, false),
+            Transition::Forked { pid, held } | Transition::Executed { pid, held, .. } => (pid, held),
             Transition::ThreadExited { pid, tid } => {
                 if !self.ended
                     && let Some(coverage) = &mut self.coverage
                 {
                     coverage.thread_gone(pid, tid);
                 }
+                return;
             }
-            Transition::Gone { pid } => {
-                self.changed.remove(&pid);
-                self.looked_at.remove(&pid);
-                if let Some(coverage) = &mut self.coverage {
-                    coverage.forget(pid);
-                }
-            }
-            Transition::Space(_) => {}
-        }
-    }
-
-    fn begin(&mut self, process: Option<&Process>, held: bool, after_exec: bool) {
-        let Some(&Process { pid, ref space, .. }) = process else { return };
+            Transition::Gone { pid } => return self.forget(pid),
+            Transition::Space(_) => return,
+        };
+        let Some(Process { space, .. }) = processes.get(pid) else { return };
         if space.pid == pid {
             space.set_view(View { identity: identity(pid), ..space.view() });
         }
-        if held && after_exec {
-            space.set_traced_from_start(true);
-        }
         if let Some(coverage) = &mut self.coverage {
-            coverage.begin(pid, !held && !after_exec);
+            match *transition {
+                Transition::Executed { is_new, by_other_thread, .. } => {
+                    space.set_traced_from_start(held);
+                    coverage.executed(pid, is_new, by_other_thread);
+                }
+                _ => coverage.started(pid, held),
+            }
         }
-        self.looked_at.remove(&pid);
+        self.watched.insert(pid, Watched::default());
         self.changed.insert(pid, held);
     }
 
-    pub fn code_mapped(&mut self, pid: i32, stopping: bool) {
-        *self.changed.entry(pid).or_insert(true) &= stopping;
+    fn forget(&mut self, pid: i32) {
+        let was_looked_at = self.changed.remove(&pid).is_none_or(|held| held);
+        self.watched.remove(&pid);
+        if let Some(coverage) = &mut self.coverage {
+            // It had new code, and was gone before anyone could see whether that needed probes.
+            if !was_looked_at && !self.ended && !coverage.probes.has(pid) {
+                coverage.joined_late(pid);
+            }
+            coverage.forget(pid);
+        }
+    }
+
+    /// A process has mapped this file's code. Its table is loaded by now, so most files need no more.
+    pub fn code_mapped(&mut self, pid: i32, file: Region, held: bool) {
+        if self.loader.objects.get(&file).is_none_or(|object| object.needs_tool()) {
+            *self.changed.entry(pid).or_insert(true) &= held;
+        }
+    }
+
+    pub fn code_moved(&mut self, pid: i32) {
+        self.changed.entry(pid).or_insert(false);
     }
 
     pub fn file_seen(&mut self, seen: &SeenFile, code: &CodeFile, processes: &ProcessTable) {
         let root = processes.get(code.pid).and_then(|process| process.space.view().root);
         self.loader.add_reported(seen, code, root);
+    }
+
+    /// The holder let the process go on, where the tool took it to be waiting.
+    pub fn missed(&mut self, missed: &Missed, processes: &ProcessTable) -> Result<()> {
+        let process = processes.get(missed.pid);
+        if let Some(process) = process {
+            process.space.set_traced_from_start(false);
+            self.look_at(process, false)?;
+        }
+        if let Some(coverage) = &mut self.coverage {
+            coverage.missed(missed, process.is_some());
+        }
+        Ok(())
     }
 
     /// Looks at every process whose mappings have changed.
@@ -97,12 +130,33 @@ impl CodeWatcher {
     }
 
     /// Loads the tables of the process's code, and probes any allocator in it.
-    pub fn look_at(&mut self, &Process { pid, ref space, .. }: &Process, held: bool) -> Result<()> {
+    fn look_at(&mut self, process: &Process, held: bool) -> Result<()> {
+        let (pid, space) = (process.pid, &process.space);
+        let Some(tid) = target::live_thread(pid, 0) else { return Ok(()) };
         if self.ended {
             return Ok(());
         }
-        let Some(tid) = target::live_thread(pid, 0) else { return Ok(()) };
-        let mappings = match target::mappings(tid) {
+        let mappings = self.read_mappings(pid, tid)?;
+        if let Some(root) = self.roots.of(tid) {
+            space.set_view(View { root: Some(root), ..space.view() });
+        }
+        let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
+        for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
+            let is_program = mapping.range.start < program.end && program.start < mapping.range.end;
+            // A program that has been upgraded has no name either.
+            let is_original =
+                || target::proc_path(tid, "exe").metadata().is_ok_and(|exe| exe.ino() as u32 == mapping.inode as u32);
+            if is_program && mapping.may_be_copied_code() && !is_original() {
+                self.look_at_moved(process, tid, &mapping.range, program.start);
+            } else if mapping.inode != 0 {
+                self.look_at_file(process, tid, mapping, is_program, held)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_mappings(&self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
+        match target::mappings(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
                     "cannot look inside process {pid}: that needs CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH, or its own user"
@@ -111,39 +165,75 @@ impl CodeWatcher {
                     bail!(message);
                 }
                 self.log.warn(message);
-                return Ok(());
+                Ok(Vec::new())
             }
-            mappings => mappings.unwrap_or_default(),
-        };
-        if let Some(root) = self.roots.of(tid) {
-            space.set_view(View { root: Some(root), ..space.view() });
+            mappings => Ok(mappings.unwrap_or_default()),
         }
-        let looked_at = self.looked_at.entry(pid).or_default();
-        for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x') && mapping.inode != 0) {
-            let identity = (mapping.device.clone(), mapping.inode);
-            if looked_at.contains(&identity) {
-                continue;
-            }
-            match self.loader.add_mapped(tid, mapping, space.view().root) {
-                Ok((object, file)) => {
-                    if let Some(coverage) = &mut self.coverage {
-                        coverage.probe(pid, &object, file, held)?;
-                    }
-                    looked_at.insert(identity);
+    }
+
+    fn look_at_file(
+        &mut self,
+        process: &Process,
+        tid: i32,
+        mapping: &Mapping,
+        is_program: bool,
+        held: bool,
+    ) -> Result<()> {
+        let identity = (mapping.device.clone(), mapping.inode, mapping.range.start.wrapping_sub(mapping.offset));
+        if self.watched.get(&process.pid).is_some_and(|watched| watched.files.contains(&identity)) {
+            return Ok(());
+        }
+        match self.loader.add_mapped(tid, mapping, process.space.view().root) {
+            Ok((object, file)) => {
+                self.watched.entry(process.pid).or_default().files.insert(identity);
+                self.note_use_of_ptrace(process, &object, is_program);
+                if let Some(coverage) = &mut self.coverage {
+                    coverage.probe(process.pid, &object, Mapped { file, mapping, is_program }, held)?;
                 }
-                // The process may have moved on since its mappings were read.
-                Err(_) if !target::mappings(tid).is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
-                Err(error) => self.log.warn(format!(
-                    "cannot open {}: {error:#}; an allocator in it would go untraced (a deleted file needs CAP_CHECKPOINT_RESTORE)",
-                    from_bytes(&mapping.path)
-                )),
             }
+            // The process may have moved on since its mappings were read.
+            Err(_) if !target::mappings(tid).is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
+            Err(error) => self.log.warn(format!(
+                "cannot open {}: {error:#}; an allocator in it would go untraced (a deleted file needs CAP_CHECKPOINT_RESTORE)",
+                from_bytes(&mapping.path)
+            )),
         }
         Ok(())
     }
 
+    /// `range` holds a copy of the program's code, whose first byte of all is at `start`.
+    fn look_at_moved(&mut self, process: &Process, tid: i32, range: &Range<u64>, start: u64) {
+        let Ok(object) = self.loader.add_program(tid, process.space.view().root) else { return };
+        self.note_use_of_ptrace(process, &object, true);
+        if let Some(coverage) = &mut self.coverage {
+            let offset_of = |address: u64| address.saturating_sub(start) + object.code_offset();
+            coverage.moved(process.pid, &object, offset_of(range.start)..offset_of(range.end));
+        }
+    }
+
+    fn note_use_of_ptrace(&mut self, process: &Process, object: &Object, is_program: bool) {
+        let holding = self.holds.holding;
+        if holding < Holding::Children || !object.uses_ptrace(is_program) || !self.holds.holds(process.pid) {
+            return;
+        }
+        self.watched.entry(process.pid).or_default().needs_ptrace = true;
+        let consequence = if holding == Holding::Always {
+            "which fails while --unreachable holds it; leave that out, and add --no-hold"
+        } else {
+            "so it is held only until its probes are in, and its children join late; --no-hold holds nothing"
+        };
+        self.log.warn(format!(
+            "{} uses ptrace itself, as debuggers and leak sanitizers do, {consequence}",
+            process.space.comm()
+        ));
+    }
+
+    pub fn needs_ptrace(&self, pid: i32) -> bool {
+        self.watched.get(&pid).is_some_and(|watched| watched.needs_ptrace)
+    }
+
     pub fn warn_if_unprobed(&self, process: &Process) {
-        let was_looked_at = self.looked_at.get(&process.pid).is_some_and(|files| !files.is_empty());
+        let was_looked_at = self.watched.get(&process.pid).is_some_and(|watched| !watched.files.is_empty());
         if was_looked_at && self.coverage.as_ref().is_some_and(|coverage| !coverage.has_allocator(process.pid)) {
             self.log.warn(format!(
                 "no allocator was found in {}, so nothing is counted for it; try malloc-stacks --source faults",
@@ -164,25 +254,8 @@ impl CodeWatcher {
     }
 }
 
+/// The process's PID in its own namespace, and its start in seconds since 1970.
 fn identity(pid: i32) -> Option<(i64, u64)> {
     let started = procfs::boot_time_secs().ok()? + target::stat(pid)?.starttime / procfs::ticks_per_second();
     Some((Status::of(pid)?.number("NSpid")?, started))
-}
-
-/// Processes with the same mount namespace and root share one descriptor.
-#[derive(Default)]
-struct Roots(HashMap<(PathBuf, (u64, u64)), Weak<Root>>);
-
-impl Roots {
-    fn of(&mut self, tid: i32) -> Option<Arc<Root>> {
-        let root = Root::at(proc_path(tid, "root")).ok()?;
-        let key = (std::fs::read_link(proc_path(tid, "ns/mnt")).ok()?, root.identity().ok()?);
-        if let Some(known) = self.0.get(&key).and_then(Weak::upgrade) {
-            return Some(known);
-        }
-        let root = Arc::new(root);
-        self.0.retain(|_, root| root.strong_count() > 0);
-        self.0.insert(key, Arc::downgrade(&root));
-        Some(root)
-    }
 }

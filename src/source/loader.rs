@@ -9,6 +9,7 @@ use crate::objects::allocators::Policy;
 use crate::objects::elf::Image;
 use crate::objects::unwind::Table;
 use crate::objects::{Object, Objects};
+use crate::target::hold::Busy;
 use crate::target::{self, Mapping, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
@@ -24,6 +25,7 @@ pub struct Loader {
     tables: Tables,
     /// None if no allocator is probed.
     policy: Option<Policy>,
+    busy: Busy,
     log: Log,
     budget: u64,
     bytes_used: u64,
@@ -42,6 +44,12 @@ fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<File> {
     open_regular(proc_path(tid, &format!("map_files/{:x}-{:x}", range.start, range.end)))
 }
 
+/// A path that `/proc` shows, as the process itself would spell it.
+fn path_in_root(tid: i32, path: &[u8]) -> Vec<u8> {
+    let top = std::fs::read_link(proc_path(tid, "root")).unwrap_or_default();
+    path.strip_prefix(top.as_os_str().as_bytes()).filter(|rest| rest.starts_with(b"/")).unwrap_or(path).to_vec()
+}
+
 fn own_vdso() -> Result<Vec<u8>> {
     let own = target::mappings(std::process::id() as i32)?;
     let range = own.into_iter().find(|mapping| mapping.path == b"[vdso]").context("it is not mapped")?.range;
@@ -50,13 +58,14 @@ fn own_vdso() -> Result<Vec<u8>> {
 }
 
 impl Loader {
-    pub fn new(program: &Program, policy: Option<Policy>, budget: u64, log: &Log) -> Result<Self> {
+    pub fn new(program: &Program, policy: Option<Policy>, budget: u64, busy: Busy, log: &Log) -> Result<Self> {
         let tables = Tables::of(program)?;
-        let mut loader = Self { objects: Objects::default(), tables, policy, log: log.clone(), budget, bytes_used: 0 };
+        let mut loader =
+            Self { objects: Objects::default(), tables, policy, busy, log: log.clone(), budget, bytes_used: 0 };
         // Every 64-bit process has the same one.
         if let Ok(image) = own_vdso().and_then(|bytes| Image::from_bytes(&bytes, budget)) {
             let vdso = Found { region: Region::Vdso, key: FileKey::VDSO, path: b"[vdso]".into(), root: None };
-            loader.load(vdso, Ok(Some(image)));
+            loader.load(vdso, Ok(image.file));
         }
         Ok(loader)
     }
@@ -72,27 +81,42 @@ impl Loader {
         let mapped = || open_mapped(target::live_thread(code.pid, 0)?, &code.range).ok();
         let in_its_root = || root.as_ref()?.open(OsStr::from_bytes(&seen.path_in_root)).ok();
         let in_ours = || Root::at("/").ok()?.open(OsStr::from_bytes(&seen.path)).ok();
-        let file = mapped().filter(is_it).or_else(|| in_its_root().filter(is_it)).or_else(|| in_ours().filter(is_it));
-        let image = file.context("it was gone or replaced before it could be opened").and_then(|file| self.open(file));
-        self.load(Found { region, key: code.key, path: seen.path_in_root.clone(), root }, image);
+        let as_program = || open_regular(proc_path(target::live_thread(code.pid, 0)?, "exe")).ok();
+        // BPF does not know where a file is being mapped unless the address is fixed.
+        let by_search = || {
+            let tid = target::live_thread(code.pid, 0)?;
+            let mapping = target::mappings(tid).ok()?.into_iter().find(|it| it.inode as u32 == seen.inode as u32)?;
+            open_mapped(tid, &mapping.range).ok()
+        };
+        let ways: [&dyn Fn() -> Option<File>; 5] = [&mapped, &in_its_root, &in_ours, &as_program, &by_search];
+        let file = ways.iter().find_map(|open| open().filter(is_it));
+        let file = file.context("it was gone or replaced before it could be opened");
+        self.load(Found { region, key: code.key, path: seen.path_in_root.clone(), root }, file);
     }
 
     /// For a mapping of a live process. Also returns that process's own copy of the file.
     pub fn add_mapped(&mut self, tid: i32, mapping: &Mapping, root: Option<Arc<Root>>) -> Result<(Arc<Object>, File)> {
-        let top = std::fs::read_link(proc_path(tid, "root")).unwrap_or_default();
-        let inside = mapping.path.strip_prefix(top.as_os_str().as_bytes()).filter(|rest| rest.starts_with(b"/"));
-        let path = inside.unwrap_or(&mapping.path).to_vec();
-        let by_path = || root.as_ref()?.open(OsStr::from_bytes(&path)).ok();
+        let path = || path_in_root(tid, &mapping.path);
+        let by_path = || root.as_ref()?.open(OsStr::from_bytes(&path())).ok();
         let is_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32);
         let file = open_mapped(tid, &mapping.range).or_else(|error| by_path().filter(is_it).ok_or(error))?;
+        Ok((self.add(&file, path, root)?, file))
+    }
 
-        let key = FileKey::of(&file)?;
+    /// The program that a live process runs.
+    pub fn add_program(&mut self, tid: i32, root: Option<Arc<Root>>) -> Result<Arc<Object>> {
+        let link = proc_path(tid, "exe");
+        let path = std::fs::read_link(&link)?;
+        self.add(&open_regular(link)?, || path_in_root(tid, path.as_os_str().as_bytes()), root)
+    }
+
+    fn add(&mut self, file: &File, path: impl FnOnce() -> Vec<u8>, root: Option<Arc<Root>>) -> Result<Arc<Object>> {
+        let key = FileKey::of(file)?;
         let region = Region::File(self.tables.number(key)?);
-        let object = match self.objects.get(&region) {
+        Ok(match self.objects.get(&region) {
             Some(object) => object.clone(),
-            None => self.load(Found { region, key, path, root }, self.open(file.try_clone()?)),
-        };
-        Ok((object, file))
+            None => self.load(Found { region, key, path: path(), root }, Ok(file.try_clone()?)),
+        })
     }
 
     /// None if it is not a 64-bit ELF file.
@@ -107,9 +131,14 @@ impl Loader {
         Image::open(file, self.budget).map(Some)
     }
 
-    fn load(&mut self, Found { region, key, path, root }: Found, image: Result<Option<Image>>) -> Arc<Object> {
+    fn load(&mut self, found: Found, file: Result<File>) -> Arc<Object> {
+        // A large library takes longer than a held process would otherwise wait.
+        self.busy.clone().during(|| self.parse_and_load(found, file))
+    }
+
+    fn parse_and_load(&mut self, Found { region, key, path, root }: Found, file: Result<File>) -> Arc<Object> {
         let name = from_bytes(&path);
-        let parsed = match image {
+        let parsed = match file.and_then(|file| self.open(file)) {
             Ok(Some(image)) => Object::parse(image, self.policy.as_ref()),
             Ok(None) => Object::default(),
             Err(error) => {
@@ -121,7 +150,7 @@ impl Loader {
         if let Some(cause) = &object.damage {
             self.log.warn(format!("{name} is damaged ({cause}); its frames may have no names, or cut their stacks"));
         }
-        if let Err(error) = self.tables.load(region, key, &object.table) {
+        if let Err(error) = self.tables.load(region, key, &object) {
             self.log.warn(format!("cannot load the unwind table of {name}: {error:#}; its stacks cost more"));
         }
         self.log.detail(&format!("{name}: {} unwind rules", object.table.rows().len()));

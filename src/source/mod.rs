@@ -7,6 +7,7 @@ mod code;
 mod holding;
 mod loader;
 mod probes;
+mod roots;
 mod stack_ids;
 mod tracer;
 
@@ -16,7 +17,7 @@ pub use tracer::Tracer;
 use crate::model::{Event, SpaceId};
 use crate::objects::Objects;
 use crate::objects::allocators::Policy;
-use crate::target::Thread;
+use crate::target::hold::Thread;
 use std::time::{Duration, Instant};
 
 /// What a tool asks of its source.
@@ -30,11 +31,8 @@ pub enum Stacks {
     None,
     Kernel,
     User,
-    /// User stacks, from probes on the allocator. If `timed`, the probes' cost is measured first.
-    OfAllocators {
-        policy: Policy,
-        timed: bool,
-    },
+    /// User stacks, from probes on the allocator.
+    OfAllocators(Policy),
 }
 
 /// Takes a source's events.

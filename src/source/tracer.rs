@@ -1,8 +1,9 @@
 //! Reads a BPF program's records, and turns them into events.
 
 use super::assembly::Assembler;
-use super::bpf::{Activity, Kernel, Program, Record, Ring, StackHead, kernel_depth};
+use super::bpf::{Activity, Hook, Kernel, Program, Record, Ring, StackHead, kernel_depth};
 use super::code::CodeWatcher;
+use super::holding::{Holds, Start};
 use super::loader::Loader;
 use super::probes::Coverage;
 use super::stack_ids::StackIds;
@@ -11,7 +12,7 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::*;
 use crate::objects::Objects;
-use crate::target::{self, Holder, Selection};
+use crate::target::{self, Selection};
 use anyhow::{Context, Result};
 use std::rc::Rc;
 use std::sync::LazyLock;
@@ -21,10 +22,8 @@ pub struct Tracer {
     pub program: Rc<Program>,
     pub processes: ProcessTable,
     pub(super) selection: Selection,
-    pub(super) holding: Holding,
-    pub(super) holder: Holder,
-    /// A started command that is held until all its libraries are mapped.
-    pub(super) loading: Option<i32>,
+    pub(super) holds: Rc<Holds>,
+    pub(super) start: Start,
     /// None unless user stacks are taken.
     pub(super) code: Option<CodeWatcher>,
     pub(super) log: Log,
@@ -46,22 +45,26 @@ impl Tracer {
         limits: &Limits,
         log: &Log,
     ) -> Result<Self> {
-        let Request { setup, stacks, holding } = request;
+        let Request { mut setup, stacks, holding } = request;
+        if holding >= Holding::Children {
+            setup.hooks.extend([Hook::PreciseTimer, Hook::CoarseTimer]);
+        }
         let program = Rc::new(Program::load(&setup, kernel, limits, selection, existing)?);
+        let holds = Rc::new(Holds::new(holding, limits.hold, program.clone(), log));
         let ring = Ring::start(&program, setup.sizes.sample, limits.queue_bytes())?;
         let stack_ids = match stacks {
             Stacks::None => None,
             _ => Some(StackIds::new(&program, limits.stacks as usize)?),
         };
         let watch = |policy, coverage| -> Result<_> {
-            let loader = Loader::new(&program, policy, limits.file_bytes(), log)?;
-            Ok(Some(CodeWatcher::new(program.clone(), loader, coverage, log)))
+            let loader = Loader::new(&program, policy, limits.file_bytes(), holds.busy.clone(), log)?;
+            Ok(Some(CodeWatcher::new(program.clone(), holds.clone(), loader, coverage, log)))
         };
         let code = match stacks {
             Stacks::None | Stacks::Kernel => None,
             Stacks::User => watch(None, None)?,
-            Stacks::OfAllocators { policy, timed } => {
-                let coverage = Coverage::new(program.clone(), &policy, timed, log)?;
+            Stacks::OfAllocators(policy) => {
+                let coverage = Coverage::new(program.clone(), holds.clone(), &policy, log)?;
                 watch(Some(policy), Some(coverage))?
             }
         };
@@ -69,9 +72,8 @@ impl Tracer {
             program,
             processes: ProcessTable::default(),
             selection: selection.clone(),
-            holding,
-            holder: Holder::default(),
-            loading: None,
+            holds,
+            start: Start::Running,
             code,
             log: log.clone(),
             ring,
@@ -153,9 +155,14 @@ impl Tracer {
                     observer.event(Event::Pages(*pages), at, self.objects());
                 }
             }
-            Record::CodeMapped { pid, stopping } => {
+            Record::CodeMoved { pid } => {
                 if let Some(code) = &mut self.code {
-                    code.code_mapped(pid, stopping);
+                    code.code_moved(pid);
+                }
+            }
+            Record::CodeMapped { pid, file, held } => {
+                if let Some(code) = &mut self.code {
+                    code.code_mapped(pid, file, held);
                 }
             }
             Record::File(seen, file) => {
@@ -164,7 +171,7 @@ impl Tracer {
                 }
                 observer.event(Event::File(*seen), at, self.objects());
             }
-            Record::Code(range) => self.assembler.add_code(range),
+            Record::Code(range) => self.assembler.add_code(range, objects_of(&self.code)),
             Record::Frames { tid, first, frames } => self.assembler.add_frames(tid, first, frames),
             Record::StackBytes { tid, address, bytes } => self.assembler.add_bytes(tid, address, bytes),
             Record::Registers { tid, registers } => self.assembler.add_registers(tid, *registers),
@@ -185,7 +192,6 @@ impl Tracer {
 
     fn apply(&mut self, notice: &Notice, at: Duration, observer: &mut dyn Observer) -> Result<()> {
         for transition in self.processes.apply(notice) {
-            // This goes first, so that a process seized only now does not pass for one held from birth.
             if let Some(code) = &mut self.code {
                 code.follow(&transition, &self.processes);
             }

@@ -10,7 +10,10 @@ use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[derive(Clone)]
 pub struct Command {
@@ -21,8 +24,62 @@ pub struct Command {
     pub user: Option<String>,
     /// The report has stdout to itself.
     pub stdout_to_stderr: bool,
-    /// As they were before the tool raised its own.
-    inherited: (i32, u64, u64),
+    inherited: Inherited,
+}
+
+/// What the tool changes for itself, as it was before. A command starts with these.
+#[derive(Clone, Copy)]
+struct Inherited {
+    priority: i32,
+    /// The soft and the hard limit.
+    descriptors: (u64, u64),
+    blocked: SigSet,
+    ignores_children: bool,
+}
+
+/// Rust's runtime ignores SIGPIPE before `main`, so this is noted even earlier.
+static IGNORES_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        IGNORES_SIGPIPE.store(is_ignored(Signal::SIGPIPE), Relaxed);
+    }
+    note
+};
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: this only reads the disposition, into a local.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+impl Inherited {
+    fn now() -> Self {
+        Self {
+            // SAFETY: no pointers.
+            priority: unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) },
+            descriptors: getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024)),
+            blocked: SigSet::thread_get_mask().unwrap_or(SigSet::empty()),
+            ignores_children: is_ignored(Signal::SIGCHLD),
+        }
+    }
+
+    fn restore(&self) -> nix::Result<()> {
+        for (signal, ignored) in
+            [(libc::SIGPIPE, IGNORES_SIGPIPE.load(Relaxed)), (libc::SIGCHLD, self.ignores_children)]
+        {
+            // SAFETY: no handler is installed.
+            unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+        }
+        crate::sync::set_thread_priority(self.priority);
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, self.descriptors.0, self.descriptors.1);
+        self.blocked.thread_set_mask()
+    }
 }
 
 /// Whether the line means more to a shell than a list of words.
@@ -64,10 +121,7 @@ impl Command {
             shlex::try_quote(&word).ok().filter(|_| word.contains(' ')).map_or(word.to_string(), String::from)
         };
         let text = words.iter().map(quoted).collect::<Vec<_>>().join(" ");
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
-        // SAFETY: no pointers.
-        let priority = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
-        Self { text, words, uses_shell: false, user: None, stdout_to_stderr: false, inherited: (priority, soft, hard) }
+        Self { text, words, uses_shell: false, user: None, stdout_to_stderr: false, inherited: Inherited::now() }
     }
 
     /// Forks a child that waits for `Child::release`.
@@ -123,25 +177,20 @@ impl Command {
     /// So that a mistyped name fails before an output is emptied.
     fn check_exists(&self) -> Result<()> {
         let (program, dirs) = (Path::new(&self.words[0]), std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()));
-        let found = match self.words[0].as_bytes().contains(&b'/') {
-            true => program.try_exists().unwrap_or(true),
-            false => std::env::split_paths(&dirs).any(|dir| dir.join(program).is_file()),
+        let found = if self.words[0].as_bytes().contains(&b'/') {
+            program.try_exists().unwrap_or(true)
+        } else {
+            std::env::split_paths(&dirs).any(|dir| dir.join(program).is_file())
         };
         if found { Ok(()) } else { Err(not_found(&program.to_string_lossy())) }
     }
 
     fn prepare(&self, user: Option<&(User, Vec<Gid>)>) -> nix::Result<()> {
-        let (priority, soft, hard) = self.inherited;
-        // SAFETY: no pointers.
-        unsafe {
-            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-            libc::setpriority(libc::PRIO_PROCESS, 0, priority);
-            if self.stdout_to_stderr {
-                libc::dup2(2, 1);
-            }
+        self.inherited.restore()?;
+        if self.stdout_to_stderr {
+            // SAFETY: no pointers.
+            unsafe { libc::dup2(2, 1) };
         }
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
-        SigSet::empty().thread_set_mask()?;
         let Some((user, groups)) = user else { return Ok(()) };
         unistd::setgroups(groups)?;
         unistd::setgid(user.gid)?;
@@ -173,16 +222,21 @@ pub struct Child {
 
 impl Child {
     pub fn release(&mut self) -> Result<()> {
-        self.opener
-            .take()
-            .map_or(Ok(()), |mut opener| opener.write_all(&[1]))
-            .context("the command died before it started")
+        let Some(mut opener) = self.opener.take() else { return Ok(()) };
+        opener.write_all(&[1]).context("the command died before it started")
     }
 
-    /// Fails if the child has exited without starting the command.
-    pub fn check_started(&mut self) -> Result<()> {
+    /// Notes the child's exit, if that has happened. Fails if it has exited without starting the command.
+    pub fn check_exit(&mut self) -> Result<()> {
+        let mut status = 0;
+        // SAFETY: the pointer is to a local. nix's waitpid fails on a real-time signal.
+        if self.status.is_some() || unsafe { libc::waitpid(self.pid.as_raw(), &mut status, libc::WNOHANG) } <= 0 {
+            return Ok(());
+        }
+        let status = ExitStatus::from_raw(status);
+        self.status = status.code().or(status.signal().map(|signal| 128 + signal)).map(|code| code as u8);
         let mut failure = [0; 2];
-        if self.status.is_none() || self.failure.read_exact(&mut failure).is_err() {
+        if self.failure.read_exact(&mut failure).is_err() {
             return Ok(());
         }
         let (program, error) = (self.command.words[0].to_string_lossy(), Errno::from_raw(failure[1].into()));

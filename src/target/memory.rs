@@ -1,10 +1,10 @@
-//! Reads another process's memory.
+//! Reads and writes another process's memory.
 
 use super::proc_path;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use std::fs::File;
-use std::io::{IoSliceMut, Result};
+use std::io::{IoSlice, IoSliceMut, Result};
 use std::os::unix::fs::FileExt;
 
 pub struct Memory {
@@ -15,6 +15,35 @@ pub struct Memory {
 impl Memory {
     pub fn of(tid: i32) -> Result<Self> {
         Ok(Self { thread: Pid::from_raw(tid), file: File::open(proc_path(tid, "mem"))? })
+    }
+
+    pub fn writable(tid: i32) -> Result<Self> {
+        let file = File::options().read(true).write(true).open(proc_path(tid, "mem"))?;
+        Ok(Self { thread: Pid::from_raw(tid), file })
+    }
+
+    /// This and `write` go to the address space that was opened, even after an exec, and whatever its protection.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(bytes, address)
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, address)
+    }
+
+    pub fn words(&self, address: u64, count: usize) -> Result<Vec<u64>> {
+        let mut bytes = vec![0; 8 * count];
+        self.read(address, &mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect())
+    }
+
+    /// Writes only as much as the process itself could.
+    pub fn write_as_its_own(&self, address: u64, bytes: &[u8]) -> nix::Result<usize> {
+        process_vm_writev(
+            self.thread,
+            &[IoSlice::new(bytes)],
+            &[RemoteIoVec { base: address as usize, len: bytes.len() }],
+        )
     }
 
     /// For large reads of a paused process. What cannot be read is zero.

@@ -1,14 +1,12 @@
 //! Which processes are traced, and how they are started and held.
 
 mod command;
-mod holder;
-mod interruption;
+pub mod hold;
 mod memory;
 mod proc;
 mod selection;
 
-pub use command::{Child, Command};
-pub use holder::{Holder, Reason, Stop, Thread, ThreadState};
+pub use command::{Child, Command, is_ignored};
 pub use memory::Memory;
 pub use proc::*;
 pub use selection::{Selection, Target, cgroup_id};

@@ -15,6 +15,7 @@ pub struct Mapping {
     pub inode: u64,
     pub device: Vec<u8>,
     pub path: Vec<u8>,
+    pub is_deleted: bool,
 }
 
 impl Mapping {
@@ -33,8 +34,14 @@ impl Mapping {
             offset,
             inode,
             device,
+            is_deleted: path.ends_with(b" (deleted)"),
             path: path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec(),
         })
+    }
+
+    /// Whether it is of the kind that programs copy their code to: anonymous, or of a file with no name.
+    pub fn may_be_copied_code(&self) -> bool {
+        self.allows(b'x') && (self.inode == 0 || self.is_deleted)
     }
 
     pub fn allows(&self, permission: u8) -> bool {
@@ -86,6 +93,11 @@ impl Status {
         self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
     }
 
+    /// A set of signals, in which bit 0 is signal 1.
+    pub fn mask(&self, name: &str) -> u64 {
+        self.field(name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
+    }
+
     /// The field's last number: for `NSpid`, the innermost PID.
     pub fn number(&self, name: &str) -> Option<i64> {
         self.field(name)?.split_whitespace().rev().find_map(|word| word.parse().ok())
@@ -114,6 +126,12 @@ pub fn detailed_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
     Ok(MemoryMaps::from_buf_read(text.as_bytes())?.0)
 }
 
-pub fn is_held_by_us(pid: i32) -> bool {
-    Status::of(pid).and_then(|status| status.number("TracerPid")) == Some(nix::unistd::gettid().as_raw().into())
+/// The process that has the thread under ptrace.
+pub fn tracer_of(tid: i32) -> Option<i32> {
+    Status::of(tid)?.number("TracerPid").filter(|&tracer| tracer != 0).map(|tracer| tracer as i32)
+}
+
+/// The clock that BPF and every process share.
+pub fn monotonic_time() -> Duration {
+    nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
 }

@@ -44,7 +44,8 @@ typedef struct { unsigned long sig[1]; } sigset_t;
 /* Tasks */
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
-struct signal_struct { atomic_t live; unsigned int flags; struct task_struct *group_exec_task; };
+struct sigpending { sigset_t signal; };
+struct signal_struct { atomic_t live; unsigned int flags; struct task_struct *group_exec_task; struct sigpending shared_pending; };
 struct sigaction { void (*sa_handler)(int); };
 struct k_sigaction { struct sigaction sa; };
 struct sighand_struct { struct k_sigaction action[64]; };
@@ -67,15 +68,22 @@ struct task_struct {
 	struct pid *thread_pid;
 	struct mm_struct *mm;
 	struct fs_struct *fs;
+	struct files_struct *files;
+	void *stack;
 	struct signal_struct *signal;
 	struct sighand_struct *sighand;
 	sigset_t blocked;
+	struct sigpending pending;
+	unsigned long jobctl;
 	unsigned long sas_ss_sp, sas_ss_size;
 	struct css_set *cgroups;
 	struct uprobe_task *utask;
 };
 
 struct bpf_iter__task { void *meta; struct task_struct *task; };
+
+struct hrtimer { s64 _softexpires; };
+struct timer_list { unsigned long expires; };
 
 /* Address spaces */
 enum maple_type { maple_leaf_64 = 1, maple_range_64, maple_arange_64 };
@@ -89,9 +97,10 @@ typedef struct { void *vdso; } mm_context_t;
 struct mm_struct {
 	struct maple_tree mm_mt;
 	atomic_t mm_users;
-	unsigned long total_vm, data_vm, exec_vm, start_brk, brk, start_stack;
+	unsigned long total_vm, data_vm, exec_vm, start_code, end_code, start_brk, brk, start_stack;
 	mm_context_t context;
 	struct task_struct *owner;
+	struct file *exe_file;
 	struct uprobes_state uprobes_state;
 };
 
@@ -114,13 +123,15 @@ struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct v
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
 struct fs_struct { struct path root; };
 struct file { struct path f_path; struct inode *f_inode; };
+struct fdtable { unsigned int max_fds; struct file **fd; };
+struct files_struct { struct fdtable *fdt; };
 struct super_block { u32 s_dev; unsigned long s_magic; };
 struct address_space { struct inode *host; };
 
 struct inode {
 	unsigned long i_ino;
 	s64 i_size, i_mtime_sec;
-	u32 i_mtime_nsec, i_generation;
+	u32 i_mtime_nsec, i_generation, i_nlink;
 	struct super_block *i_sb;
 	struct hlist_head i_dentry;
 };

@@ -69,3 +69,5 @@ static __always_inline void current_syscall(struct syscall *call)
 	call->arg[0] = r->di, call->arg[1] = r->si, call->arg[2] = r->dx;
 	call->arg[3] = r->r10, call->arg[4] = r->r8;
 }
+
+#define KERNEL_STACK_BYTES (16 * 1024)

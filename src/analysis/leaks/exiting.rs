@@ -4,7 +4,8 @@ use crate::arch::Cursor;
 use crate::model::{RawFrame, RawFrameKind, StackEnd};
 use crate::objects::Objects;
 use crate::objects::unwind::{Code, StackCopy, replay};
-use crate::target::{self, Thread, proc_path};
+use crate::target::hold::Thread;
+use crate::target::{self, proc_path};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 /// `exit` and its handlers use a small part of this.

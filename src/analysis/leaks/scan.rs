@@ -3,7 +3,8 @@
 
 use super::{Block, Heap, jemalloc};
 use crate::arch::RED_ZONE;
-use crate::target::{self, Memory, Thread, ThreadState, proc_path};
+use crate::target::hold::{Thread, ThreadState};
+use crate::target::{self, Memory, proc_path};
 use anyhow::{Context, Result, ensure};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;

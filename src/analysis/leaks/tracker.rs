@@ -9,7 +9,7 @@ use crate::limits::Limits;
 use crate::model::*;
 use crate::objects::Objects;
 use crate::objects::unwind::Mark;
-use crate::target::Thread;
+use crate::target::hold::Thread;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -95,6 +95,11 @@ impl Tracker {
             SpaceEvent::Exiting(space) => {
                 if let Some(live) = self.live.get_mut(&space) {
                     live.measure();
+                }
+            }
+            SpaceEvent::RanWhilePaused(space) => {
+                if let Some(live) = self.live.get_mut(&space) {
+                    live.set_scan(None);
                 }
             }
             SpaceEvent::Closed { space, by_exec } => {
@@ -288,7 +293,9 @@ mod tests {
 
         /// Each space gets one stack, whose id is the space's.
         fn change(&mut self, pid: i32, space: SpaceId, change: Change) {
-            for transition in self.0.apply(&Notice { pid, serial: pid as u32, space, comm: "app".into(), change }) {
+            for transition in
+                self.0.apply(&Notice { pid, serial: pid as u32, space, comm: "app".into(), held: false, change })
+            {
                 let Transition::Space(event) = transition else { continue };
                 if let SpaceEvent::Opened { space, .. } = &event {
                     self.tell(Event::Stack(new_stack(space.id, 0xa, Some(space.clone()))));

@@ -5,10 +5,13 @@ use libc::user_regs_struct;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use object::elf::{self, RelocationType};
-use std::time::Duration;
 
 /// Bytes below the stack pointer that a function may use.
 pub const RED_ZONE: u64 = 128;
+
+/// The byte that a probe puts in the code, and the `si_code` of the SIGTRAP that it causes.
+pub const BREAKPOINT: u8 = 0xcc;
+pub const BREAKPOINT_CODE: i32 = libc::SI_KERNEL;
 
 // DWARF's register numbers.
 pub const RESULT: u8 = 0;
@@ -63,9 +66,23 @@ impl Registers {
         let _ = nix::sys::ptrace::setregs(tid, self.0);
     }
 
-    pub fn epoll_timeout(&self) -> Option<Duration> {
-        let millis = u64::try_from(self.0.r10 as i32).ok()?;
-        matches!(self.syscall()?, libc::SYS_epoll_wait | libc::SYS_epoll_pwait).then(|| Duration::from_millis(millis))
+    pub fn set_ip(mut self, tid: Pid, ip: u64) {
+        self.0.rip = ip;
+        let _ = nix::sys::ptrace::setregs(tid, self.0);
+    }
+
+    pub fn syscall_arguments(&self) -> [u64; 6] {
+        [self.0.rdi, self.0.rsi, self.0.rdx, self.0.r10, self.0.r8, self.0.r9]
+    }
+
+    /// At a system call's stop: the kernel presets this result before it makes the call.
+    pub fn is_entering_syscall(&self) -> bool {
+        self.result() == -i64::from(libc::ENOSYS)
+    }
+
+    /// Of the breakpoint that the thread has just run into.
+    pub fn breakpoint_address(&self) -> u64 {
+        self.0.rip.wrapping_sub(1)
     }
 
     pub fn has_mapped_code(&self) -> bool {
@@ -89,15 +106,21 @@ impl Registers {
     }
 }
 
+/// The waits that return a number of events, and so 0 when their time is up.
+pub fn counts_events(number: i64) -> bool {
+    use libc::*;
+    const SYS_IO_PGETEVENTS: i64 = 333;
+    [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_io_getevents, SYS_IO_PGETEVENTS].contains(&number)
+}
+
 /// The calls that a stop breaks with `EINTR`, where the rest restart by themselves.
 pub fn is_broken_by_stops(number: i64) -> bool {
     use libc::*;
-    const SYS_IO_PGETEVENTS: i64 = 333;
-    let waits = [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_semop, SYS_semtimedop, SYS_rt_sigtimedwait];
-    let queues = [SYS_io_getevents, SYS_IO_PGETEVENTS, SYS_io_uring_enter, SYS_accept, SYS_accept4, SYS_connect];
+    let waits = [SYS_semop, SYS_semtimedop, SYS_rt_sigtimedwait, SYS_io_uring_enter];
+    let sockets = [SYS_accept, SYS_accept4, SYS_connect];
     let reads = [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_splice];
     let writes = [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_sendfile];
-    [waits, queues, reads, writes].as_flattened().contains(&number)
+    counts_events(number) || [&waits[..], &sockets, &reads, &writes].iter().any(|calls| calls.contains(&number))
 }
 
 /// Has a child of ours make the return probe's system call under a filter that denies it.

@@ -28,6 +28,7 @@ pub struct Symbol<'a> {
 pub struct Symbols {
     entries: Vec<Entry>,
     strings: Vec<u8>,
+    pub imports_ptrace: bool,
 }
 
 impl Symbols {
@@ -43,6 +44,10 @@ impl Symbols {
             symbols.strings.extend_from_slice(strings);
             symbols.strings.push(0);
             for symbol in table.symbols() {
+                if symbol.is_undefined(LE) {
+                    let name = strings.get(symbol.st_name(LE) as usize..).unwrap_or_default();
+                    symbols.imports_ptrace |= name.starts_with(b"ptrace\0");
+                }
                 let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
                 if is_code && !symbol.is_undefined(LE) && (symbol.st_name(LE) as usize) < strings.len() {
                     symbols.entries.push(Entry {

@@ -11,10 +11,15 @@ pub enum Record<'a> {
     Heap(HeapEvent),
     Fault(Fault),
     Process(Notice, Box<ProcessPages>),
-    /// A thread has mapped a file's code, and is `stopping` for us or is not.
+    /// A process has mapped a file that the tool has to see, and is `held` meanwhile or is not.
     CodeMapped {
         pid: i32,
-        stopping: bool,
+        file: Region,
+        held: bool,
+    },
+    /// It may have put a copy of its program's code in the place of the original.
+    CodeMoved {
+        pid: i32,
     },
     File(Box<SeenFile>, CodeFile),
     Code(CodeRange),
@@ -49,8 +54,9 @@ pub struct CodeRange {
     pub space: SpaceId,
     pub range: Range<u64>,
     pub region: Region,
-    /// In the file, of the range's start.
-    pub offset: u64,
+    /// Of the range's start: in the file, or if the code `is_moved`, from the file's first byte of code.
+    pub offset: u32,
+    pub is_moved: bool,
 }
 
 pub enum Ending {
@@ -83,8 +89,8 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
         record_kind::RECORD_PROCESS => notice(from_bytes(bytes))?,
         record_kind::RECORD_FILE => file(&from_bytes(bytes)),
         record_kind::RECORD_CODE => {
-            let code_record { space, file, offset, start, end, .. } = from_bytes(bytes);
-            Record::Code(CodeRange { space, range: start..end, region: region(file), offset: offset.into() })
+            let code_record { space, file, offset, is_moved, start, end, .. } = from_bytes(bytes);
+            Record::Code(CodeRange { space, range: start..end, region: region(file), offset, is_moved: is_moved != 0 })
         }
         record_kind::RECORD_FRAMES => {
             let frames_record { tid, first, count, frames, .. } = from_bytes(bytes);
@@ -180,6 +186,7 @@ pub(super) fn pages(process: &process) -> ProcessPages {
 
 fn notice(record: process_record) -> Option<Record<'static>> {
     let (process, pid) = (&record.process, record.process.pid as i32);
+    let held = record.held != 0;
     let what = match change(record.change) {
         change::CHANGE_JOIN => Change::Join,
         change::CHANGE_FORK => Change::Fork { parent: record.old_space },
@@ -189,12 +196,13 @@ fn notice(record: process_record) -> Option<Record<'static>> {
         change::CHANGE_EXIT => Change::Exit,
         change::CHANGE_LEAVE => Change::Leave,
         change::CHANGE_REAPED => Change::Reaped,
-        change::CHANGE_CODE_MAPPED => return Some(Record::CodeMapped { pid, stopping: record.stopping != 0 }),
+        change::CHANGE_CODE_MAPPED => return Some(Record::CodeMapped { pid, file: region(record.file), held }),
+        change::CHANGE_CODE_MOVED => return Some(Record::CodeMoved { pid }),
         _ => return None,
     };
     let comm = from_c_string(&process.comm);
     Some(Record::Process(
-        Notice { pid, serial: process.serial, space: process.space, comm, change: what },
+        Notice { pid, serial: process.serial, space: process.space, comm, held, change: what },
         pages(process).into(),
     ))
 }

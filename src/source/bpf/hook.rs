@@ -1,5 +1,7 @@
 //! The BPF programs that Rust has to know by name. The rest are loaded and attached unasked.
 
+use std::ffi::OsStr;
+
 /// Only `Rename` and `Seed` are loaded without being listed in a `Setup`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hook {
@@ -7,6 +9,9 @@ pub enum Hook {
     Rename,
     CgroupMove,
     CodeChange,
+    /// A timer is cancelled.
+    PreciseTimer,
+    CoarseTimer,
     Lock,
     Unlock,
     SyscallExit,
@@ -41,6 +46,8 @@ impl Hook {
             Self::Rename => "on_rename",
             Self::CgroupMove => "on_cgroup_move",
             Self::CodeChange => "on_code_change",
+            Self::PreciseTimer => "on_precise_timer",
+            Self::CoarseTimer => "on_coarse_timer",
             Self::Lock => "on_lock",
             Self::Unlock => "on_unlock",
             Self::SyscallExit => "on_syscall_exit",
@@ -63,6 +70,11 @@ impl Hook {
             Self::BulkFree => "on_bulk_free",
             Self::RcuFree => "on_rcu_free",
         }
+    }
+
+    /// Whether it is attached only once there is a holder.
+    pub(super) fn is_for_holder(name: &OsStr) -> bool {
+        [Self::PreciseTimer, Self::CoarseTimer].iter().any(|hook| name == hook.name())
     }
 
     /// The kernel function that it attaches to, if it is an fentry program.

@@ -41,12 +41,7 @@ impl Program {
         let what =
             "CPUs came online or went offline, and any number of page faults on them may be missing; trace again";
         losses.add(Events, self.fault_counters.blind_cpus(), what);
-        let why =
-            "were skipped by the kernel, which does not run a program twice at once on a CPU; no option prevents this";
-        let (events, notices) = self.skipped();
-        losses.add(Events, events, &format!("events {why}"));
-        losses.add(Stacks, notices, &format!("possible changes of a name or of mapped code {why}"));
-        losses.skipped = events;
+        self.add_skips(&mut losses);
         losses
     }
 
@@ -54,27 +49,40 @@ impl Program {
     fn skipped_faults(&self) -> u64 {
         // The counters are read first, so a fault in between can only lower the difference.
         let skipped = self.fault_counters.events().saturating_sub(self.count(counter::COUNT_PERF_RUNS));
-        if !self.has(Hook::UserFault) {
-            return skipped;
-        }
         // The counters see every process, but a fault of a target's leaves a start with no end.
         let ends = self.count(counter::COUNT_FAULT_ENDS);
         skipped.min(self.count(counter::COUNT_FAULT_STARTS).saturating_sub(ends))
     }
 
     /// Events for which the kernel did not run a program, because one was already running.
-    /// Those that can only have cost a name come second.
-    fn skipped(&self) -> (u64, u64) {
-        let (mut events, mut names) = (self.skipped_faults(), 0);
-        for program in self.programs() {
+    fn add_skips(&self, losses: &mut Losses) {
+        let (mut events, mut names) = (0, 0);
+        for program in self.programs().filter(|program| !Hook::is_for_holder(program.name())) {
             if [Hook::CodeChange, Hook::Rename].iter().any(|hook| program.name() == hook.name()) {
                 names += recursion_misses(&program);
-            } else {
+            } else if !sees_only_starts(&program) {
                 events += recursion_misses(&program);
             }
         }
-        (events, names)
+        let why = "were skipped by the kernel, which does not run a program twice at once on a CPU";
+        // The kernel counts a program's skips, and not whose events they were.
+        let whose =
+            if self.traces_all { "" } else { "; it does not tell whose, so any or all may be other processes'" };
+        let faults = self.skipped_faults();
+        losses.add(Loss::Events, faults, &format!("page faults {why}; no option prevents this"));
+        losses.add(Loss::Events, events, &format!("events {why}{whose}; no option prevents this"));
+        losses.add(
+            Loss::Stacks,
+            names,
+            &format!("possible changes of a name or of mapped code {why}{whose}; no option prevents this"),
+        );
+        losses.skipped = faults + events;
     }
+}
+
+/// A target's fault whose start was skipped is either not lost by that, or is counted as lost at its end.
+fn sees_only_starts(program: &ProgramMut<'_>) -> bool {
+    [Hook::UserFault, Hook::KernelFault].iter().any(|hook| program.name() == hook.name())
 }
 
 fn recursion_misses(program: &ProgramMut<'_>) -> u64 {

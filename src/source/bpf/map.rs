@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, libbpf_sys};
 use plain::Plain;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 pub struct Map<K, V> {
@@ -16,6 +16,10 @@ pub struct Map<K, V> {
 impl<K: Plain, V: Plain> Map<K, V> {
     pub(super) fn new(handle: MapHandle) -> Self {
         Self { handle, types: PhantomData }
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.handle.as_fd().as_raw_fd()
     }
 
     pub fn get(&self, key: &K) -> Option<V> {
@@ -63,7 +67,7 @@ impl<K: Plain, V: Plain> Map<K, V> {
             // SAFETY: the buffers hold `count` keys and values, and a hash map's token is 4 bytes.
             let result = unsafe {
                 libbpf_sys::bpf_map_lookup_batch(
-                    self.handle.as_fd().as_raw_fd(),
+                    self.descriptor(),
                     if first { std::ptr::null_mut() } else { token },
                     token,
                     keys.as_mut_ptr().cast(),

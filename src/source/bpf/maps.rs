@@ -4,11 +4,15 @@ use super::map::Map;
 use super::types::*;
 use super::{Program, arch, decode};
 use crate::model::{FileId, ProcessPages, Region, StackId, Totals};
+use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole};
-use crate::objects::unwind::Table;
+use crate::target::hold::Deadlines;
+use crate::target::monotonic_time;
 use anyhow::{Context, Result};
 use std::fs::File;
+use std::os::fd::RawFd;
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 /// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same key.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -59,7 +63,8 @@ impl Tables {
         Ok(self.files.get(&key.encode()).context("too many files; raise --max-files")?.id)
     }
 
-    pub fn load(&self, region: Region, key: FileKey, table: &Table) -> Result<()> {
+    pub fn load(&self, region: Region, key: FileKey, object: &Object) -> Result<()> {
+        let table = &object.table;
         let id = if let Region::File(id) = region { id } else { file_id::FILE_VDSO.0 };
         for (rows, index) in table.rows().chunks(chunk::default().rows.len()).zip(0..) {
             let mut chunk = chunk::default();
@@ -69,7 +74,8 @@ impl Tables {
             self.chunks.set(&chunk_key { file: id, index }, &chunk)?;
         }
         let rows = table.rows().len().try_into().context("too many rules")?;
-        self.files.set(&key.encode(), &file_entry { id, rows, ready: 1 })
+        let (needs_tool, code_offset) = (object.needs_tool().into(), object.code_offset() as u32);
+        self.files.set(&key.encode(), &file_entry { id, rows, ready: 1, needs_tool, code_offset })
     }
 }
 
@@ -153,5 +159,24 @@ impl PageCounts {
     /// Each file's pages added to the cache, and deleted from it.
     pub fn files(&self) -> Result<Vec<(FileId, u64, u64)>> {
         Ok(self.files.entries()?.into_iter().map(|(id, pages)| (id, pages.added, pages.deleted)).collect())
+    }
+}
+
+/// When the broken waits of held threads would have timed out.
+pub struct WaitDeadlines(Map<i32, u64>);
+
+impl WaitDeadlines {
+    pub fn of(program: &Program) -> Result<Self> {
+        program.map("deadlines").map(Self)
+    }
+}
+
+impl Deadlines for WaitDeadlines {
+    fn take(&self, tid: i32) -> Option<Instant> {
+        Instant::now().checked_add(Duration::from_nanos(self.0.take(&tid)?).saturating_sub(monotonic_time()))
+    }
+
+    fn descriptor(&self) -> RawFd {
+        self.0.descriptor()
     }
 }

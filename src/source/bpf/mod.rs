@@ -15,7 +15,7 @@ mod setup;
 pub use decode::{CodeFile, CodeRange, Ending, Record, StackHead};
 pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};
-pub use maps::{FileKey, PageCounts, Sites, StackTable, Tables};
+pub use maps::{FileKey, PageCounts, Sites, StackTable, Tables, WaitDeadlines};
 pub use perf::open_event;
 pub use program::{Activity, Program};
 pub use ring::Ring;

@@ -36,6 +36,7 @@ pub struct Program {
     gate_map: Map<u32, gate>,
     counters: Map<u32, counters>,
     pub uprobes: Uprobes,
+    pub(super) traces_all: bool,
     skeleton: Loaded,
 }
 
@@ -86,24 +87,36 @@ impl Program {
             gate_map: Map::new(find_handle(&skeleton, ".data.gate")?),
             counters: Map::new(find_handle(&skeleton, "counters")?),
             uprobes: kernel.uprobes(),
+            traces_all: *selection == Selection::All,
             skeleton,
         };
         // The first run finds nobody wanted, and only learns who the tool is.
         loaded.seed()?;
-        loaded.links.set(loaded.attach_hooks()?);
+        loaded.links.set(loaded.attach_hooks(false)?);
         loaded.fault_counters = loaded.open_fault_counters()?;
         Ok(loaded)
     }
 
-    fn attach_hooks(&self) -> Result<Vec<Link>> {
+    fn attach_hooks(&self, for_holder: bool) -> Result<Vec<Link>> {
         let mut links = Vec::new();
-        for program in self.programs() {
+        for program in self.programs().filter(|program| Hook::is_for_holder(program.name()) == for_holder) {
             let section = program.section().to_string_lossy();
             if ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind)) {
                 links.push(program.attach().map_err(|error| explain(error, &format!("attach to {section}")))?);
             }
         }
         Ok(links)
+    }
+
+    /// `fork` starts the holder, which BPF has to know from any other child of the tool.
+    pub fn fork_holder<T>(&self, fork: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut links = self.attach_hooks(true)?;
+        links.extend(self.links.take());
+        self.links.set(links);
+        self.set_gate(gate { forking_holder: 1, ..self.gate.get() })?;
+        let holder = fork();
+        self.set_gate(gate { forking_holder: 0, ..self.gate.get() })?;
+        holder
     }
 
     fn open_fault_counters(&self) -> Result<FaultCounters> {

@@ -8,6 +8,7 @@ use crate::target::{Selection, cgroup_id};
 use anyhow::{Context, Result, ensure};
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{OpenObject, ProgramAttachType};
+use nix::time::ClockId;
 use std::hash::{BuildHasher, RandomState};
 use std::mem::MaybeUninit;
 use std::time::Duration;
@@ -95,6 +96,7 @@ impl Setup {
             seed: [random(), random()],
             odd: std::array::from_fn(|_| random() | 1),
             page_shift: procfs::page_size().ilog2(),
+            tick_ns: Duration::from(ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_nanos() as u64,
             ring_size: limits.buffer,
             // All CPUs together can then take only an eighth of the room that is kept for notices.
             ring_credit: libbpf_rs::num_possible_cpus().map_or(0, |cpus| limits.buffer / 64 / cpus as u64),

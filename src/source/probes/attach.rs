@@ -38,7 +38,8 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(program: Rc<Program>, costs: Costs) -> Result<Self> {
+    pub fn new(program: Rc<Program>) -> Result<Self> {
+        let costs = Costs::measure(&program).unwrap_or_default();
         let sites = Sites::of(&program)?;
         Ok(Self { program, sites, first_site: Vec::new(), costs, processes: HashMap::default(), closer: Closer::new() })
     }
@@ -95,6 +96,10 @@ impl Probes {
         }
         self.first_site.push((plan.clone(), first));
         Ok(first)
+    }
+
+    pub fn has(&self, pid: i32) -> bool {
+        self.processes.contains_key(&pid)
     }
 
     pub fn is_anchor(&self, pid: i32, tid: i32) -> bool {

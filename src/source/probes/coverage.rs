@@ -1,55 +1,86 @@
 //! Probes the allocators as they are found, and keeps count of what was probed too late.
 
 use super::attach::Probes;
-use super::cost::Costs;
 use crate::log::Log;
 use crate::model::Losses;
 use crate::objects::Object;
-use crate::objects::allocators::Policy;
+use crate::objects::allocators::{Policy, Probe};
+use crate::source::Holding;
 use crate::source::bpf::Program;
-use crate::target::{self, Status};
+use crate::source::holding::Holds;
+use crate::target::hold::{Breakpoint, Missed};
+use crate::target::{self, Mapping, Status};
 use crate::text::{counted, from_bytes};
 use anyhow::{Result, anyhow, bail, ensure};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use std::fs::File;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub struct Coverage {
     pub probes: Probes,
+    holds: Rc<Holds>,
     program: Rc<Program>,
     log: Log,
     /// The files that have been probed.
     found: Vec<Arc<Object>>,
     /// The user's own functions, all of which must be found.
     wanted: Vec<String>,
-    /// The live processes in whose current program an allocator is probed.
+    /// The live processes in whose current program an allocator has been found.
     with_allocator: HashSet<i32>,
-    /// The live processes that ran for a while with no probes.
+    /// When each live process last got probes, on the monotonic clock.
+    last_probed: HashMap<i32, Duration>,
+    /// The processes that ran for a while with no probes. A PID stays until it is used again.
     late: HashSet<i32>,
     late_count: u64,
+    /// Whether any was late because the holder could not wait for the tool.
+    has_missed: bool,
+    unwatched: Vec<String>,
+}
+
+/// A process's mapping of a file's code.
+pub struct Mapped<'a> {
+    pub file: File,
+    pub mapping: &'a Mapping,
+    /// As against a library.
+    pub is_program: bool,
 }
 
 impl Coverage {
-    pub fn new(program: Rc<Program>, policy: &Policy, timed: bool, log: &Log) -> Result<Self> {
-        let costs = if timed { Costs::measure(&program)? } else { Costs::default() };
+    pub fn new(program: Rc<Program>, holds: Rc<Holds>, policy: &Policy, log: &Log) -> Result<Self> {
         Ok(Self {
-            probes: Probes::new(program.clone(), costs)?,
+            probes: Probes::new(program.clone())?,
+            holds,
             program,
             log: log.clone(),
             found: Vec::new(),
             wanted: policy.catalog.own.iter().map(|function| function.name.clone()).collect(),
             with_allocator: HashSet::default(),
+            last_probed: HashMap::default(),
             late: HashSet::default(),
             late_count: 0,
+            has_missed: false,
+            unwatched: Vec::new(),
         })
     }
 
-    /// The process is new to us, or runs a new program.
-    pub fn begin(&mut self, pid: i32, runs_unprobed: bool) {
-        self.with_allocator.remove(&pid);
-        if runs_unprobed && self.program.is_tracing() {
+    /// A process has been forked, or has come into the selection.
+    pub fn started(&mut self, pid: i32, held: bool) {
+        self.late.remove(&pid);
+        if !held && self.program.is_tracing() {
             self.joined_late(pid);
+        }
+    }
+
+    pub fn executed(&mut self, pid: i32, is_new: bool, by_other_thread: bool) {
+        self.with_allocator.remove(&pid);
+        if is_new {
+            self.late.remove(&pid);
+        }
+        if by_other_thread {
+            self.probes.detach_now(pid);
         }
     }
 
@@ -57,33 +88,85 @@ impl Coverage {
         self.with_allocator.contains(&pid)
     }
 
-    fn joined_late(&mut self, pid: i32) {
+    pub fn joined_late(&mut self, pid: i32) {
         if self.late.insert(pid) {
             self.late_count += 1;
         }
     }
 
-    pub fn probe(&mut self, pid: i32, object: &Arc<Object>, file: File, held: bool) -> Result<()> {
+    /// Of a process that is gone, nobody can tell whether it needed probes while it went on.
+    pub fn missed(&mut self, missed: &Missed, is_live: bool) {
+        let was_probed_since = self.last_probed.get(&missed.pid).is_some_and(|&time| time >= missed.since);
+        if missed.at_birth || was_probed_since || !is_live {
+            self.has_missed = true;
+            self.joined_late(missed.pid);
+        }
+    }
+
+    fn note_found(&mut self, pid: i32, object: &Arc<Object>) {
+        if object.plan.allocator.is_some() {
+            self.with_allocator.insert(pid);
+        }
+        if !self.found.iter().any(|known| Arc::ptr_eq(known, object)) {
+            for probe in &object.plan.probes {
+                self.log.detail(&format!("{}: {probe}", from_bytes(&object.path)));
+            }
+            self.found.push(object.clone());
+        }
+    }
+
+    /// The process runs a copy of the code at these offsets in the file, and a probe works only in the file's own.
+    pub fn moved(&mut self, pid: i32, object: &Arc<Object>, offsets: Range<u64>) {
+        if !object.plan.probes.iter().any(|probe| offsets.contains(&probe.offset)) {
+            return;
+        }
+        self.note_found(pid, object);
+        let what = format!("the allocator in {} cannot be probed", from_bytes(&object.path));
+        self.log.warn(format!(
+            "{what}, because the program has moved its code to other memory, as for huge pages; its calls are not \
+             counted from then on; use --in-process, or turn that off in the program"
+        ));
+        if !self.unwatched.contains(&what) {
+            self.unwatched.push(what);
+        }
+    }
+
+    /// Tells the holder where the breakpoints will be, in case the process copies its code with them. Programs do
+    /// that to their own code, and seldom to a library's, so only for that is a process held that would not be.
+    fn guard(&self, pid: i32, object: &Object, mapped: &Mapped<'_>) {
+        if mapped.is_program
+            && self.holds.holding != Holding::Never
+            && !self.holds.holds(pid)
+            && let Err(error) = self.holds.seize(pid, false)
+        {
+            self.log.warn(format!(
+                    "cannot hold process {pid}: {error}; if it copies its code to huge pages from now on, our probes will kill it"
+                ));
+        }
+        let (Some(holder), Some(image)) = (self.holds.holder(), &object.image) else { return };
+        let (bias, inode) = (mapped.mapping.range.start.wrapping_sub(mapped.mapping.offset), mapped.mapping.inode);
+        let breakpoint = |probe: &Probe| {
+            let original = *image.bytes(image.address_of(probe.offset)?, 1).first()?;
+            Some(Breakpoint { address: bias.wrapping_add(probe.offset), original, inode })
+        };
+        holder.guard(pid, object.plan.probes.iter().filter_map(breakpoint).collect());
+    }
+
+    pub fn probe(&mut self, pid: i32, object: &Arc<Object>, mapped: Mapped<'_>, held: bool) -> Result<()> {
         if object.plan.probes.is_empty() {
             return Ok(());
         }
         let path = from_bytes(&object.path);
-        match check_safety(pid, object).and_then(|()| self.probes.attach(pid, file, &object.plan)) {
+        self.guard(pid, object, &mapped);
+        match check_safety(pid, object).and_then(|()| self.probes.attach(pid, mapped.file, &object.plan)) {
             Ok(is_new) => {
+                self.note_found(pid, object);
+                if is_new {
+                    self.last_probed.insert(pid, target::monotonic_time());
+                    self.log.detail(&format!("process {pid} is probed"));
+                }
                 if is_new && !held && self.program.is_tracing() {
                     self.joined_late(pid);
-                }
-                if object.plan.allocator.is_some() {
-                    self.with_allocator.insert(pid);
-                }
-                if !self.found.iter().any(|known| Arc::ptr_eq(known, object)) {
-                    for probe in &object.plan.probes {
-                        self.log.detail(&format!("{path}: {probe}"));
-                    }
-                    self.found.push(object.clone());
-                }
-                if is_new {
-                    self.log.detail(&format!("process {pid} is probed"));
                 }
             }
             Err(_) if target::live_thread(pid, 0).is_none() => {}
@@ -132,7 +215,7 @@ impl Coverage {
 
     pub fn forget(&mut self, pid: i32) {
         self.probes.detach(pid);
-        self.late.remove(&pid);
+        self.last_probed.remove(&pid);
         self.with_allocator.remove(&pid);
     }
 
@@ -156,12 +239,19 @@ impl Coverage {
 
     pub fn add_losses(&self, losses: &mut Losses) {
         losses.late = self.late_count;
-        if self.late_count > 0 {
-            losses.warnings.push(format!(
-                "{} joined late, so some allocator calls were not seen; -c and --follow hold a new process until its probes are in",
-                counted(self.late_count, "process")
-            ));
+        losses.unwatched.clone_from(&self.unwatched);
+        if self.late_count == 0 {
+            return;
         }
+        let cure = if self.has_missed {
+            "the tool was stopped or too slow, and a held process waits for it no longer than --max-hold"
+        } else if self.holds.holding == Holding::Never {
+            "with --no-hold, a new process does not wait for its probes"
+        } else {
+            "-c and --follow hold a new process until its probes are in"
+        };
+        let late = counted(self.late_count, "process");
+        losses.warnings.push(format!("{late} joined late, so some allocator calls were not seen; {cure}"));
     }
 }
 

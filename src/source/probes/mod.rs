@@ -5,4 +5,4 @@ mod cost;
 mod coverage;
 mod links;
 
-pub use coverage::Coverage;
+pub use coverage::{Coverage, Mapped};

@@ -20,6 +20,7 @@ use regex::RegexSet;
 use std::io::IsTerminal;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub const FILTERS: &str = "Filters";
 pub const SAVED: &str = "Saved reports";
@@ -106,6 +107,12 @@ pub struct UserArgs {
     /// The frames of a user stack that are kept
     #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
     max_depth: u32,
+    /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its probes are in
+    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    no_hold: bool,
+    /// The longest that a held process waits for the tool [default: 200ms]
+    #[arg(long, value_name = "TIME", value_parser = units::period, env = "MEMTAP_MAX_HOLD", hide_env_values = true, help_heading = LIMITS)]
+    max_hold: Option<Duration>,
 }
 
 impl UserArgs {
@@ -115,7 +122,9 @@ impl UserArgs {
         }
         options.allocator = self.allocator;
         options.naming.debug_dirs = self.debug_dir;
+        options.no_hold = self.no_hold;
         run.limits.depth = self.max_depth;
+        run.limits.hold = self.max_hold.unwrap_or(run.limits.hold);
         Ok(())
     }
 }
@@ -160,7 +169,7 @@ impl StackArgs {
         (run.max_overhead, run.limits.stacks) = (self.max_overhead, self.max_stacks);
         let naming = Naming { hurry: hurry_flag(), ..Naming::default() };
         let sizes = SizeFilter { min: min_size, max: self.max_size, sample: self.sample };
-        Ok(StackOptions { naming, sizes, allocator: Vec::new(), measure_costs: self.max_overhead.is_some() })
+        Ok(StackOptions { naming, sizes, ..StackOptions::default() })
     }
 
     /// `source` is that of the trace to come, which the baseline must share.

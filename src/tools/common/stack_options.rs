@@ -5,8 +5,8 @@ use crate::model::{Source, ToolName};
 use crate::objects::allocators::{Catalog, Function, Policy, Purpose};
 use crate::objects::symbols::Naming;
 use crate::report::{Builder, Report};
-use crate::source::Stacks;
 use crate::source::bpf::SizeFilter;
+use crate::source::{Holding, Stacks};
 
 #[derive(Clone, Default)]
 pub struct StackOptions {
@@ -14,13 +14,17 @@ pub struct StackOptions {
     pub sizes: SizeFilter,
     /// The user's own allocator functions.
     pub allocator: Vec<Function>,
-    pub measure_costs: bool,
+    pub no_hold: bool,
 }
 
 impl StackOptions {
+    pub fn holding(&self, wanted: Holding) -> Holding {
+        if self.no_hold { Holding::Never } else { wanted }
+    }
+
     pub fn allocator_stacks(&self, purpose: Purpose, return_probes: bool) -> Stacks {
         let policy = Policy { catalog: Catalog::new(self.allocator.clone()), purpose, return_probes };
-        Stacks::OfAllocators { policy, timed: self.measure_costs }
+        Stacks::OfAllocators(policy)
     }
 
     /// `more_scope` says what else limits the totals.

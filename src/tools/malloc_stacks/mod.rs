@@ -63,15 +63,15 @@ impl Blueprint for Options {
 
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
         let (hooks, stacks, holding): (&[Hook], _, _) = match self.source {
-            Counted::Syscalls => (&[Hook::Lock, Hook::Unlock], Stacks::User, Holding::Commands),
-            Counted::Faults => (&[Hook::Fault], Stacks::User, Holding::Commands),
+            Counted::Syscalls => (&[Hook::Lock, Hook::Unlock], Stacks::User, Holding::UntilLoaded),
+            Counted::Faults => (&[Hook::UserFault, Hook::KernelFault, Hook::Fault], Stacks::User, Holding::UntilLoaded),
             Counted::Calls => (&[Hook::Call], self.stacks.allocator_stacks(Purpose::Calls, false), Holding::Children),
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
         setup.hooks = [&[Hook::CodeChange], hooks].concat();
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = true;
-        Ok(Request { setup, stacks, holding })
+        Ok(Request { setup, stacks, holding: self.stacks.holding(holding) })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {

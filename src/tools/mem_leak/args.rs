@@ -46,7 +46,7 @@ pub struct MemLeak {
     #[arg(long, conflicts_with_all = ["input", "baseline"], help_heading = LEAK_OR_CACHE)]
     growing: bool,
     /// Only blocks that nothing points to; pauses the target for each report
-    #[arg(long, conflicts_with_all = ["input", "sample"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["input", "sample", "no_hold"], help_heading = LEAK_OR_CACHE)]
     unreachable: bool,
     /// Hide stacks that match a leak:PATTERN rule in this file
     #[arg(long, value_name = "FILE", help_heading = FILTERS)]

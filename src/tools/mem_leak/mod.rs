@@ -54,7 +54,11 @@ impl Blueprint for Options {
         let return_probes = !self.no_return_probes && kernel.return_probes_are_safe();
         let (purpose, holding) =
             if self.unreachable { (Purpose::Pointers, Holding::Always) } else { (Purpose::Blocks, Holding::Children) };
-        Ok(Request { setup, stacks: self.stacks.allocator_stacks(purpose, return_probes), holding })
+        Ok(Request {
+            setup,
+            stacks: self.stacks.allocator_stacks(purpose, return_probes),
+            holding: self.stacks.holding(holding),
+        })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {

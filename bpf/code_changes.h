@@ -1,0 +1,104 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Notices when a target maps, unmaps or moves code. */
+#pragma once
+
+#include "holding.h"
+#include "threads.h"
+
+/* Fills lookup->mapping with as much as the mmap call tells. Only a fixed mapping's address is among that. */
+__noinline int find_new_mapping(struct lookup *lookup)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct syscall call;
+	u64 file = 0;
+
+	if (!lookup)
+		return false;
+	current_syscall(&call);
+	if (call.arg[3] & MAP_FIXED)
+		return find_mapping(call.arg[0], &lookup->mapping) && lookup->mapping.flags & VM_EXEC;
+	if (call.arg[3] & MAP_ANONYMOUS || (u32)call.arg[4] >= BPF_CORE_READ(task, files, fdt, max_fds))
+		return false;
+	bpf_probe_read_kernel(&file, sizeof(file), BPF_CORE_READ(task, files, fdt, fd) + (u32)call.arg[4]);
+	lookup->mapping = (struct mapping){ .file = file };
+	return file != 0;
+}
+
+/* A thread is stopped only for a file that the tool has yet to load, or has to act on. */
+__noinline int announce_code(struct lookup *lookup)
+{
+	struct process *process = find_process(bpf_get_current_pid_tgid() >> 32);
+
+	if (!lookup || !process)
+		return 0;
+	if (!lookup->entry.ready || lookup->entry.needs_tool || lookup->entry.id == FILE_UNKNOWN)
+		ANNOUNCE(process, CHANGE_CODE_MAPPED, .file = lookup->entry.id, .held = stop_current());
+	return 0;
+}
+
+/* Whether the call may have put other memory in the place of the program's own code. */
+static __always_inline bool replaces_program(const struct syscall *call, struct mm_struct *mm)
+{
+	const u64 MREMAP_FIXED = 2;
+
+	if (call->number == SYS_mremap && call->arg[3] & MREMAP_FIXED)
+		return overlaps_program(mm, call->arg[4], call->arg[4] + call->arg[2]);
+	return call->number == SYS_mmap && call->arg[3] & MAP_FIXED &&
+	       overlaps_program(mm, call->arg[0], call->arg[0] + call->arg[1]);
+}
+
+__noinline int announce_move(void)
+{
+	struct process *process = find_process(bpf_get_current_pid_tgid() >> 32);
+
+	if (process)
+		ANNOUNCE(process, CHANGE_CODE_MOVED);
+	return 0;
+}
+
+/* Starts a new epoch, which empties the rule cache, when code is mapped or unmapped. */
+SEC("?tp_btf/mmap_lock_released")
+int BPF_PROG(on_code_change, struct mm_struct *mm)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct process *process;
+	struct lookup *lookup;
+	struct thread *thread;
+	struct syscall call;
+	bool writes, maps_code, was_listed;
+
+	current_syscall(&call);
+	if (call.number < 0 || mm != task->mm)
+		return 0;
+	process = find_process(bpf_get_current_pid_tgid() >> 32);
+	if (!process || process->state != PROCESS_TRACED)
+		return 0;
+	writes = lock_is_for_writing(ctx);
+	maps_code = writes && call.number == SYS_mmap && call.arg[2] & PROT_EXEC;
+	was_listed = process->listed_epoch == process->epoch;
+	/* A JIT that flips its pages with mprotect leaves each address in the same file. */
+	if (maps_code || (mm->exec_vm < process->code_pages && call.number != SYS_mprotect))
+		process->epoch = new_id();
+	process->code_pages = mm->exec_vm;
+	if (writes && replaces_program(&call, task->mm)) {
+		announce_move();
+		return 0;
+	}
+	if (!maps_code)
+		return 0;
+
+	thread = current_thread();
+	if (!thread)
+		return 0;
+	lookup = &thread->walk.lookup;
+	lookup->pid = process->pid;
+	lookup->space = process->space;
+	if (!find_new_mapping(lookup))
+		return 0;
+	find_entry(lookup);
+	/* To list all the code again after each library would be quadratic. */
+	if (was_listed && lookup->mapping.vma && send_code(lookup))
+		process->listed_epoch = process->epoch;
+	announce_code(lookup);
+	return 0;
+}

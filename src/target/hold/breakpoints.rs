@@ -1,0 +1,51 @@
+//! Takes our breakpoints out of a copy of the code.
+//!
+//! Some programs copy their text to huge pages, and map the copy in its place. The kernel knows a probe by its
+//! file, so it takes a breakpoint in the copy for the program's own, and sends the thread a SIGTRAP.
+
+use super::Breakpoint;
+use crate::arch::{self, Registers};
+use crate::target::{Memory, mappings};
+use nix::unistd::Pid;
+
+/// Puts back the original byte wherever one of the breakpoints is no longer in its file's mapping.
+/// Returns the addresses at which there now is no copied breakpoint.
+pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
+    if breakpoints.is_empty() {
+        return Vec::new();
+    }
+    let (Ok(mappings), Ok(memory)) = (mappings(tid), Memory::writable(tid)) else { return Vec::new() };
+    let mut repaired = Vec::new();
+    for &Breakpoint { address, original, inode } in breakpoints {
+        let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address));
+        // Another library may have been loaded at that address since.
+        if !mapping.is_some_and(|mapping| mapping.inode != inode && mapping.may_be_copied_code()) {
+            continue;
+        }
+        let mut byte = [0];
+        let is_repaired = memory.read(address, &mut byte).is_ok()
+            && (byte == [original] || (byte == [arch::BREAKPOINT] && memory.write(address, &[original]).is_ok()));
+        if is_repaired {
+            repaired.push(address);
+        }
+    }
+    repaired
+}
+
+/// For a thread that is about to take a SIGTRAP. If a copied breakpoint is the cause, sets the thread
+/// to run the original instruction, and returns true: the signal must not be delivered.
+pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint]) -> bool {
+    let thread = Pid::from_raw(tid);
+    let is_from_breakpoint =
+        nix::sys::ptrace::getsiginfo(thread).is_ok_and(|info| info.si_code == arch::BREAKPOINT_CODE);
+    let Some(registers) = Registers::of(thread) else { return false };
+    let address = registers.breakpoint_address();
+    if !is_from_breakpoint || !breakpoints.iter().any(|it| it.address == address) {
+        return false;
+    }
+    let is_ours = repair(tid, breakpoints).contains(&address);
+    if is_ours {
+        registers.set_ip(thread, address);
+    }
+    is_ours
+}

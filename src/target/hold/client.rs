@@ -1,0 +1,170 @@
+//! The tool's side of the holder.
+
+use super::protocol::{Breakpoint, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
+use super::{Deadlines, server};
+use crate::sync::{lock, set_thread_priority, spawn};
+use anyhow::{Context, Result, anyhow, bail};
+use nix::time::ClockId;
+use nix::unistd::{ForkResult, Pid, fork};
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// How often the holder is told that a long job is still going.
+const HEARTBEAT: Duration = Duration::from_millis(25);
+
+/// Marks the jobs that held processes have to wait for, however long they take.
+#[derive(Clone, Default)]
+pub struct Busy(Arc<AtomicUsize>);
+
+impl Busy {
+    pub fn during<T>(&self, job: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(1, Relaxed);
+        let result = job();
+        self.0.fetch_sub(1, Relaxed);
+        result
+    }
+}
+
+pub struct Holder {
+    pub pid: Pid,
+    orders: Arc<Mutex<UnixStream>>,
+    news: Receiver<News>,
+    replies: Receiver<Reply>,
+}
+
+impl Holder {
+    /// No process waits for the tool longer than `patience`. The calling thread is unparked whenever there
+    /// is news, and it is the one whose jobs `busy` marks.
+    pub fn start(patience: Duration, deadlines: Box<dyn Deadlines>, busy: Busy) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        // SAFETY: the child shares nothing with the other threads but the allocator, which is safe across fork.
+        let pid = match unsafe { fork() }.context("cannot start the process that holds the targets")? {
+            ForkResult::Parent { child } => child,
+            ForkResult::Child => server::run(theirs, patience, deadlines),
+        };
+        let ((news_in, news), (replies_in, replies)) = (channel(), channel());
+        let orders = Arc::new(Mutex::new(ours.try_clone()?));
+        let listener = Listener {
+            orders: orders.clone(),
+            news: news_in,
+            replies: replies_in,
+            caller: std::thread::current(),
+            callers_cpu_time: own_cpu_clock()?,
+            busy,
+        };
+        ours.set_read_timeout(Some(HEARTBEAT))?;
+        spawn("memtap-news", move || listener.run(ours))?;
+        Ok(Self { pid, orders, news, replies })
+    }
+
+    fn order(&self, order: &Order) {
+        // If the holder has died, the kernel has let everything go.
+        let _ = lock(&self.orders).write_all(&encode(order));
+    }
+
+    fn ask(&self, order: &Order) -> Option<Reply> {
+        self.order(order);
+        self.replies.recv().ok()
+    }
+
+    /// Takes hold of every thread, present and future, without stopping any.
+    pub fn seize(&self, pid: i32, scope: Scope) -> Result<()> {
+        match self.ask(&Order::Seize { pid, scope }) {
+            Some(Reply::Seized(result)) => result.map_err(|cause| anyhow!(cause)),
+            _ => bail!("the process that holds the targets has died"),
+        }
+    }
+
+    pub fn holds(&self, pid: i32) -> bool {
+        let tracer = crate::target::live_thread(pid, 0).and_then(crate::target::tracer_of);
+        tracer == Some(self.pid.as_raw())
+    }
+
+    pub fn next(&self) -> Option<News> {
+        self.news.try_recv().ok()
+    }
+
+    pub fn resume(&self, stop: Stop, then: Then) {
+        self.order(&Order::Resume { serial: stop.serial, then });
+    }
+
+    /// Stops every thread of a process. The list is empty if the process is not held.
+    pub fn pause(&self, pid: i32) -> Vec<Thread> {
+        match self.ask(&Order::Pause { pid }) {
+            Some(Reply::Paused(threads)) => threads,
+            _ => Vec::new(),
+        }
+    }
+
+    /// Returns false if the holder had to let the process go on before this.
+    pub fn unpause(&self, pid: i32) -> bool {
+        matches!(self.ask(&Order::Unpause { pid }), Some(Reply::Unpaused(true)))
+    }
+
+    pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) {
+        self.order(&Order::Guard { pid, breakpoints });
+    }
+
+    /// Ends the holder. What it had missed until then can still be read with `next`.
+    pub fn let_go(&self) {
+        let lingers = matches!(self.ask(&Order::LetGo), Some(Reply::LetGo { lingers: true }));
+        let _ = nix::sys::wait::waitpid(self.pid, lingers.then_some(nix::sys::wait::WaitPidFlag::WNOHANG));
+    }
+}
+
+fn own_cpu_clock() -> Result<ClockId> {
+    let mut clock = 0;
+    // SAFETY: the pointer is to a local.
+    let error = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+    if error == 0 { Ok(ClockId::from_raw(clock)) } else { Err(std::io::Error::from_raw_os_error(error).into()) }
+}
+
+/// The thread that reads what the holder says, and sends the heartbeat.
+struct Listener {
+    orders: Arc<Mutex<UnixStream>>,
+    news: Sender<News>,
+    replies: Sender<Reply>,
+    caller: std::thread::Thread,
+    callers_cpu_time: ClockId,
+    busy: Busy,
+}
+
+impl Listener {
+    fn run(self, stream: UnixStream) {
+        set_thread_priority(-20);
+        let (mut reader, mut line) = (BufReader::new(stream), Vec::new());
+        let (mut last_beat, mut last_cpu_time) = (Instant::now(), None);
+        loop {
+            match reader.read_until(b'\n', &mut line) {
+                Ok(1..) => self.deliver(&std::mem::take(&mut line)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) => return,
+            }
+            if self.busy.0.load(Relaxed) > 0 && last_beat.elapsed() >= HEARTBEAT / 2 {
+                // A job that uses no CPU is stuck, perhaps on a file system, and nobody should wait for it.
+                let cpu_time = self.callers_cpu_time.now().ok();
+                if cpu_time != last_cpu_time {
+                    let _ = lock(&self.orders).write_all(&encode(&Order::StillBusy));
+                }
+                (last_beat, last_cpu_time) = (Instant::now(), cpu_time);
+            }
+        }
+    }
+
+    fn deliver(&self, line: &[u8]) {
+        match serde_json::from_slice(line) {
+            Ok(Message::News(news)) => {
+                let _ = self.news.send(news);
+                self.caller.unpark();
+            }
+            Ok(Message::Reply(reply)) => {
+                let _ = self.replies.send(reply);
+            }
+            Err(_) => {}
+        }
+    }
+}

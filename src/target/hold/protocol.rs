@@ -1,0 +1,143 @@
+//! What the tool and the holder say to each other, one line of JSON at a time.
+
+use crate::arch::Cursor;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// What a process is held for. Its children inherit this, if they are held.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Scope {
+    pub children: bool,
+    /// It will be scanned: every thread's exit matters, and at its own exit all its threads stay stopped.
+    pub scans: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reason {
+    /// It has just been forked, and has not run yet.
+    Born,
+    /// It has forked while many others wait. This keeps it from making more than the tool can serve.
+    Forking,
+    /// It has called exec, or has mapped a library.
+    NewCode,
+    /// All the libraries that it starts with are mapped. This comes only after `Then::StopWhenLoaded`.
+    Loaded,
+    /// One thread is exiting, with this stack pointer, and others go on.
+    ThreadExit {
+        sp: u64,
+    },
+    Exit,
+}
+
+/// A thread that waits for the tool.
+#[derive(Serialize, Deserialize)]
+pub struct Stop {
+    pub pid: i32,
+    pub tid: i32,
+    pub reason: Reason,
+    pub(super) serial: u64,
+}
+
+/// How a thread goes on from a stop.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Then {
+    Run,
+    StopWhenLoaded,
+    /// It is exiting. Take no further order until it has left its address space.
+    FinishExit,
+    /// Hold its process no longer.
+    Release,
+}
+
+/// A process that went on without the tool.
+#[derive(Serialize, Deserialize)]
+pub struct Missed {
+    pub pid: i32,
+    pub at_birth: bool,
+    /// When it first stopped in vain, on the monotonic clock.
+    pub since: Duration,
+}
+
+/// Where a probe has replaced a byte of code, and that byte.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Breakpoint {
+    pub address: u64,
+    pub original: u8,
+    /// Of the file that is mapped there.
+    pub inode: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Thread {
+    pub tid: i32,
+    /// None if it would not stop.
+    pub state: Option<ThreadState>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ThreadState {
+    pub cursor: Cursor,
+    pub thread_pointer: u64,
+    /// Whatever could be a pointer in any of its registers.
+    pub words: Vec<u64>,
+}
+
+/// From the tool.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Seize {
+        pid: i32,
+        scope: Scope,
+    },
+    Resume {
+        serial: u64,
+        then: Then,
+    },
+    Pause {
+        pid: i32,
+    },
+    Unpause {
+        pid: i32,
+    },
+    /// These breakpoints are about to be placed. Take them out of any copy that the process makes of its code.
+    Guard {
+        pid: i32,
+        breakpoints: Vec<Breakpoint>,
+    },
+    /// The tool is at a long job that processes have to wait for.
+    StillBusy,
+    LetGo,
+}
+
+/// From the holder, unasked.
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Stopped(Stop),
+    Missed(Missed),
+}
+
+/// From the holder, in answer to an order.
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Seized(Result<(), String>),
+    Paused(Vec<Thread>),
+    /// Whether the process had stayed paused until then.
+    Unpaused(bool),
+    /// The holder exits, unless it `lingers` to finish a read or a write for a thread.
+    LetGo {
+        lingers: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    News(News),
+    Reply(Reply),
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    // These types have nothing that JSON cannot hold.
+    let mut line = serde_json::to_vec(value).unwrap_or_default();
+    line.push(b'\n');
+    line
+}

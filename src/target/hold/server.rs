@@ -1,0 +1,348 @@
+//! The holder process: it takes the tool's orders, and sees to it that nobody waits for the tool too long.
+
+use super::protocol::{Message, Missed, News, Order, Reason, Reply, Stop, Then, Thread, ThreadState, encode};
+use super::ptrace::{self, Change};
+use super::tracees::Tracees;
+use super::{Deadlines, transfers};
+use crate::arch::Registers;
+use crate::target::{is_alive, monotonic_time};
+use foldhash::HashMap;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+/// A thread in an uninterruptible sleep may not stop, but it runs no user code either.
+const LONGEST_STOPPING: Duration = Duration::from_millis(150);
+/// How long the holder stays after the tool, to finish a read or a write.
+const LONGEST_LINGERING: Duration = Duration::from_secs(5);
+/// With this many stops unanswered, a process that forks has to wait too.
+const MOST_WAITING: usize = 4;
+
+/// A stop that the tool has been told of.
+struct Waiting {
+    pid: i32,
+    tid: i32,
+    reason: Reason,
+    since: Instant,
+}
+
+struct Server {
+    tracees: Tracees,
+    /// None once the tool has gone, or has let go.
+    tool: Option<UnixStream>,
+    incoming: Vec<u8>,
+    outgoing: Vec<u8>,
+    children: SignalFd,
+    patience: Duration,
+    /// By serial number, and so the oldest first.
+    waiting: BTreeMap<u64, Waiting>,
+    next_serial: u64,
+    /// When each process that the tool has paused was paused.
+    paused: HashMap<i32, Instant>,
+    /// The last time that the tool said it was at a long job.
+    last_heartbeat: Instant,
+    /// The tool has been too late once, and has not been heard from since. Nobody waits for it meanwhile.
+    is_tool_away: bool,
+    missed: HashMap<i32, Missed>,
+    /// The threads that last had a change, and so are the likeliest to have the next.
+    recent: VecDeque<i32>,
+    /// Whether there may be changes that have not been found, and the earliest time to look at every thread.
+    needs_sweep: bool,
+    next_sweep: Instant,
+}
+
+/// The whole life of the holder, from just after the fork.
+pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> ! {
+    // A panic must not unwind into the tool's code.
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| -> anyhow::Result<()> {
+        leave_the_tool(&mut [tool.as_raw_fd(), deadlines.descriptor()])?;
+        Server::new(tool, patience, deadlines)?.serve();
+        Ok(())
+    }));
+    // SAFETY: ends the process, and runs nothing of the tool's.
+    unsafe { libc::_exit(0) }
+}
+
+/// No signal from a terminal or to the tool's group reaches the holder, and it keeps no probe and no pipe open.
+fn leave_the_tool(kept: &mut [i32]) -> nix::Result<()> {
+    nix::unistd::setsid()?;
+    SigSet::all().thread_set_mask()?;
+    nix::sys::prctl::set_name(c"memtap-holder")?;
+    crate::sync::set_thread_priority(-20);
+    kept.sort_unstable();
+    let mut first = 0;
+    for end in kept.iter().map(|&descriptor| descriptor as u32).chain([u32::MAX]) {
+        if first < end {
+            // SAFETY: nothing that owns one of these is used or dropped in this process.
+            unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) };
+        }
+        first = end.saturating_add(1);
+    }
+    // SAFETY: no handler is installed. While SIGCHLD is ignored, the kernel sends none.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    Ok(())
+}
+
+impl Server {
+    fn new(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> anyhow::Result<Self> {
+        tool.set_nonblocking(true)?;
+        Ok(Self {
+            tracees: Tracees::new(deadlines),
+            tool: Some(tool),
+            incoming: Vec::new(),
+            outgoing: Vec::new(),
+            children: SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_NONBLOCK)?,
+            patience,
+            waiting: BTreeMap::new(),
+            next_serial: 0,
+            paused: HashMap::default(),
+            last_heartbeat: Instant::now(),
+            is_tool_away: false,
+            missed: HashMap::default(),
+            recent: VecDeque::new(),
+            needs_sweep: false,
+            next_sweep: Instant::now(),
+        })
+    }
+
+    fn serve(&mut self) {
+        while self.tool.is_some() {
+            self.sleep();
+            self.tend();
+            self.take_orders();
+        }
+        self.let_go();
+        let end = Instant::now() + LONGEST_LINGERING;
+        while !self.tracees.transfers.is_empty() && Instant::now() < end {
+            self.sleep();
+            self.tend();
+        }
+    }
+
+    /// Until there may be something to do.
+    fn sleep(&self) {
+        let mut polled = vec![PollFd::new(self.children.as_fd(), PollFlags::POLLIN)];
+        if let Some(tool) = &self.tool {
+            let writing = if self.outgoing.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
+            polled.push(PollFd::new(tool.as_fd(), PollFlags::POLLIN | writing));
+        }
+        polled.extend(self.tracees.transfers.values().map(|transfer| transfer.poll_fd()));
+
+        let mut times: Vec<Instant> =
+            self.tracees.waits.values().filter(|it| !it.is_due).map(|it| it.deadline).collect();
+        times.extend(self.end_of_patience());
+        if self.needs_sweep {
+            times.push(self.next_sweep);
+        }
+        if !self.tracees.transfers.is_empty() {
+            times.push(Instant::now() + transfers::SIGNAL_CHECK);
+        }
+        let timeout = times.into_iter().min().map(|time| time.saturating_duration_since(Instant::now()).into());
+        let _ = ppoll(&mut polled, timeout, None);
+    }
+
+    /// Does all that does not depend on the tool.
+    fn tend(&mut self) {
+        self.find_changes();
+        let now = Instant::now();
+        for (&tid, wait) in &mut self.tracees.waits {
+            if !wait.is_due && now >= wait.deadline {
+                wait.is_due = true;
+                ptrace::interrupt(tid);
+            }
+        }
+        // A paused process's memory must not change.
+        let paused: Vec<i32> = self.paused.keys().flat_map(|&pid| self.tracees.threads_of(pid)).collect();
+        let over = self.tracees.transfers.extract_if(|tid, transfer| !paused.contains(tid) && transfer.go_on());
+        for tid in over.map(|(tid, _)| tid).collect::<Vec<_>>() {
+            self.tracees.go_on(tid);
+        }
+        if self.end_of_patience().is_some_and(|end| now >= end) {
+            self.give_up_on_tool();
+        }
+        self.flush();
+    }
+
+    /// To ask the kernel for any thread's change takes a look at every one of them, and with thousands
+    /// that would be quadratic. So the threads that SIGCHLD names are asked first, and the recent ones, since
+    /// two signals can merge. The sweep for the rest gets a ninth of the time at most.
+    fn find_changes(&mut self) {
+        if let Ok(Some(signal)) = self.children.read_signal() {
+            self.needs_sweep = true;
+            for tid in [signal.ssi_pid as i32].into_iter().chain(self.recent.clone()) {
+                if let Some(change) = ptrace::next_change(Some(tid)) {
+                    self.handle(change);
+                }
+            }
+        }
+        if !self.needs_sweep || Instant::now() < self.next_sweep {
+            return;
+        }
+        // A storm of signals must not starve the tool's orders.
+        for _ in 0..64 {
+            let start = Instant::now();
+            let Some(change) = ptrace::next_change(None) else {
+                self.needs_sweep = false;
+                self.next_sweep = Instant::now() + (8 * start.elapsed()).min(Duration::from_millis(10));
+                return;
+            };
+            self.handle(change);
+        }
+    }
+
+    fn handle(&mut self, change: Change) {
+        let tid = change.tid;
+        if !self.recent.contains(&tid) {
+            self.recent.push_front(tid);
+            self.recent.truncate(3);
+        }
+        let Some((pid, reason)) = self.tracees.handle(change) else { return };
+        let stop = Waiting { pid, tid, reason, since: Instant::now() };
+        if self.is_tool_away || (reason == Reason::Forking && self.waiting.len() < MOST_WAITING) {
+            return self.go_on_without_tool(stop);
+        }
+        self.next_serial += 1;
+        self.waiting.insert(self.next_serial, stop);
+        self.send(&Message::News(News::Stopped(Stop { pid, tid, reason, serial: self.next_serial })));
+    }
+
+    fn end_of_patience(&self) -> Option<Instant> {
+        let oldest =
+            self.waiting.values().next().map(|stop| stop.since).into_iter().chain(self.paused.values().copied());
+        Some(oldest.min()?.max(self.last_heartbeat) + self.patience)
+    }
+
+    fn give_up_on_tool(&mut self) {
+        self.is_tool_away = true;
+        for stop in std::mem::take(&mut self.waiting).into_values() {
+            self.go_on_without_tool(stop);
+        }
+        for (pid, _) in std::mem::take(&mut self.paused) {
+            self.tracees.unpause(pid);
+        }
+    }
+
+    fn go_on_without_tool(&mut self, Waiting { pid, tid, reason, since }: Waiting) {
+        if matches!(reason, Reason::Born | Reason::NewCode | Reason::Loaded) {
+            let since = monotonic_time().saturating_sub(since.elapsed());
+            self.missed.entry(pid).or_insert(Missed { pid, at_birth: false, since }).at_birth |= reason == Reason::Born;
+        }
+        self.resume(pid, tid, reason, Then::Run);
+    }
+
+    fn resume(&mut self, pid: i32, tid: i32, reason: Reason, then: Then) {
+        self.tracees.resume(tid, then);
+        if reason == Reason::Exit {
+            self.paused.remove(&pid);
+            self.tracees.unpause(pid);
+        }
+    }
+
+    fn send(&mut self, message: &Message) {
+        self.outgoing.extend(encode(message));
+    }
+
+    /// Never waits, since the tool may not be reading.
+    fn flush(&mut self) {
+        if let Some(tool) = &mut self.tool
+            && !self.outgoing.is_empty()
+            && let Ok(written) = tool.write(&self.outgoing)
+        {
+            self.outgoing.drain(..written);
+        }
+    }
+
+    fn take_orders(&mut self) {
+        let Some(tool) = &mut self.tool else { return };
+        let is_open = tool.read_to_end(&mut self.incoming).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        while let Some(end) = self.incoming.iter().position(|&byte| byte == b'\n') {
+            let line: Vec<u8> = self.incoming.drain(..=end).collect();
+            self.is_tool_away = false;
+            for (_, missed) in std::mem::take(&mut self.missed) {
+                self.send(&Message::News(News::Missed(missed)));
+            }
+            if let Some(reply) = serde_json::from_slice(&line).ok().and_then(|order| self.obey(order)) {
+                self.send(&Message::Reply(reply));
+            }
+        }
+        self.flush();
+        if !is_open {
+            self.tool = None;
+        }
+    }
+
+    fn obey(&mut self, order: Order) -> Option<Reply> {
+        match order {
+            Order::Seize { pid, scope } => {
+                return Some(Reply::Seized(self.tracees.seize(pid, scope).map_err(|error| error.to_string())));
+            }
+            Order::Resume { serial, then } => {
+                let Waiting { pid, tid, reason, .. } = self.waiting.remove(&serial)?;
+                self.resume(pid, tid, reason, then);
+            }
+            Order::Pause { pid } => {
+                self.stop_all_threads(pid);
+                self.paused.insert(pid, Instant::now());
+                let threads = self.tracees.threads_of(pid).into_iter().filter(|&tid| is_alive(tid));
+                return Some(Reply::Paused(threads.map(read_thread).collect()));
+            }
+            Order::Unpause { pid } => {
+                let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
+                // A process that is exiting stays as it is until the tool has dealt with that.
+                if !self.waiting.values().any(|stop| stop.pid == pid && stop.reason == Reason::Exit) {
+                    self.tracees.unpause(pid);
+                }
+                return Some(Reply::Unpaused(was_paused));
+            }
+            Order::Guard { pid, breakpoints } => self.tracees.guard(pid, breakpoints),
+            Order::StillBusy => self.last_heartbeat = Instant::now(),
+            Order::LetGo => {
+                self.let_go();
+                self.send(&Message::Reply(Reply::LetGo { lingers: !self.tracees.transfers.is_empty() }));
+                if let Some(mut tool) = self.tool.take() {
+                    let _ = tool.set_nonblocking(false).and_then(|()| tool.write_all(&self.outgoing));
+                }
+            }
+        }
+        None
+    }
+
+    /// Returns whether they all have stopped. Other processes are served meanwhile.
+    fn stop_all_threads(&mut self, pid: i32) -> bool {
+        self.tracees.pause(pid);
+        ptrace::wait_until(LONGEST_STOPPING.max(self.patience / 2), || {
+            for tid in self.tracees.running(pid) {
+                if let Some(change) = ptrace::next_change(Some(tid)) {
+                    self.handle(change);
+                }
+            }
+            self.find_changes();
+            self.tracees.running(pid).is_empty()
+        })
+    }
+
+    fn let_go(&mut self) {
+        self.waiting.clear();
+        self.paused.clear();
+        self.tracees.release_all();
+        self.needs_sweep = true;
+        self.next_sweep = Instant::now();
+        self.find_changes();
+    }
+}
+
+fn read_thread(tid: i32) -> Thread {
+    let thread = Pid::from_raw(tid);
+    let state = Registers::of(thread).map(|registers| {
+        let mut words = registers.words(thread);
+        words.retain(|&word| word != 0);
+        ThreadState { cursor: registers.cursor(), thread_pointer: registers.thread_pointer(), words }
+    });
+    Thread { tid, state }
+}

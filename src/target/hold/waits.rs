@@ -1,0 +1,56 @@
+//! Hides our stops from the waits that they break with `EINTR`. The kernel also wakes a traced thread for
+//! the signals that it ignores, and that breaks the same waits.
+//!
+//! The call is restarted. That begins its time-out anew, so the holder ends the call itself at the first deadline.
+
+use crate::arch::{self, Registers};
+use nix::unistd::Pid;
+use std::os::fd::RawFd;
+use std::time::Instant;
+
+/// The kernel restarts the call, unless a handler runs; then it fails as it would have untraced.
+const ERESTARTNOHAND: i64 = 514;
+
+/// Knows when the waits of held threads would have timed out.
+pub trait Deadlines {
+    /// Of the wait that a signal or a stop has just broken, if it had a time-out.
+    fn take(&self, tid: i32) -> Option<Instant>;
+
+    /// The one descriptor that this needs in the holder.
+    fn descriptor(&self) -> RawFd;
+}
+
+/// A wait with a time-out that has been restarted. Its thread stops at each system call until it is over.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub deadline: Instant,
+    /// Whether the thread has been interrupted for the deadline.
+    pub is_due: bool,
+}
+
+pub fn is_broken(registers: &Registers) -> bool {
+    [-i64::from(libc::EINTR), -ERESTARTNOHAND].contains(&registers.result())
+        && registers.syscall().is_some_and(arch::is_broken_by_stops)
+}
+
+/// What the call returns when its time is up.
+fn timed_out(syscall: i64) -> i64 {
+    let error = match syscall {
+        libc::SYS_connect => libc::EINPROGRESS,
+        libc::SYS_io_uring_enter => libc::ETIME,
+        _ if arch::counts_events(syscall) => 0,
+        _ => libc::EAGAIN,
+    };
+    -i64::from(error)
+}
+
+/// For a stopped thread whose wait `is_broken`. Returns the wait if it has to be watched from now on.
+pub fn mend(tid: i32, registers: Registers, deadline: Option<Instant>) -> Option<Wait> {
+    if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+        let result = timed_out(registers.syscall()?);
+        registers.set_result(Pid::from_raw(tid), result);
+        return None;
+    }
+    registers.set_result(Pid::from_raw(tid), -ERESTARTNOHAND);
+    Some(Wait { deadline: deadline?, is_due: false })
+}
