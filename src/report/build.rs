@@ -20,7 +20,8 @@ pub struct Builder {
     log: Log,
 }
 
-fn cause(end: StackEnd) -> &'static str {
+/// Completes the sentence "These stacks ...".
+fn describe_end(end: StackEnd) -> &'static str {
     match end {
         StackEnd::Complete => "are complete",
         StackEnd::TooDeep => "are deeper than --max-depth (or, in the kernel, 127 or kernel.perf_event_max_stack)",
@@ -42,7 +43,7 @@ impl Builder {
 
     /// `if_empty` says why there may be no rows.
     pub fn build(&mut self, snapshot: StackSnapshot, summary: &Summary, if_empty: &str) -> Report {
-        let stacks = self.name(snapshot);
+        let stacks = self.name_stacks(snapshot);
         let mut report = Report {
             duration_s: summary.seconds(),
             totals: stacks.iter().map(Stack::totals).sum(),
@@ -62,35 +63,38 @@ impl Builder {
         report
     }
 
-    fn name(&mut self, StackSnapshot { rows, objects }: StackSnapshot) -> Vec<Stack> {
-        let raw: Vec<&RawStack> = rows.iter().filter_map(|row| row.stack.as_deref()).collect();
-        let is_of_kernel = raw.iter().all(|stack| stack.space.is_none());
-        let mut named = self.namer.name(&raw, &objects).into_iter();
-        let (mut stacks, mut overflow) = (Vec::with_capacity(rows.len()), Vec::new());
-        // For each way in which stacks end: how many do, and their count.
-        let mut ends = BTreeMap::<StackEnd, (u64, u64)>::new();
-        for Row { stack: raw, totals, histogram, oldest_s, trend, leak, may_be_overstated } in rows {
-            let (bytes, count, growth) = (totals.bytes, totals.count, trend);
-            let stack =
-                Stack { bytes, count, histogram, oldest_s, growth, leak, may_be_overstated, ..Stack::default() };
-            let Some(raw) = raw else {
-                overflow.push(Stack { frames: vec![Frame::label(OVERFLOW_LABEL).into()], ..stack });
-                continue;
+    fn name_stacks(&mut self, StackSnapshot { rows, objects }: StackSnapshot) -> Vec<Stack> {
+        let raw_stacks: Vec<&RawStack> = rows.iter().filter_map(|row| row.stack.as_deref()).collect();
+        let is_of_kernel = raw_stacks.iter().all(|stack| stack.space.is_none());
+        // This has one list of frames for each row that has a stack, in the order of the rows.
+        let mut named_frames = self.namer.name(&raw_stacks, &objects).into_iter();
+        self.log_stack_ends(&rows);
+
+        let mut stacks = Vec::with_capacity(rows.len());
+        let mut overflow = Vec::new();
+        for row in rows {
+            let mut stack = Stack {
+                bytes: row.totals.bytes,
+                count: row.totals.count,
+                histogram: row.histogram,
+                oldest_s: row.oldest_s,
+                growth: row.trend,
+                leak: row.leak,
+                may_be_overstated: row.may_be_overstated,
+                ..Stack::default()
             };
-            let end = ends.entry(raw.end).or_default();
-            *end = (end.0 + 1, end.1 + count);
-            stacks.push(Stack {
-                pid: raw.space.as_ref().map(|space| space.pid),
-                comm: raw.space.as_ref().map(|space| space.comm()),
-                complete: raw.end == StackEnd::Complete,
-                frames: named.next().unwrap_or_default(),
-                ..stack
-            });
+            if let Some(raw) = row.stack {
+                stack.pid = raw.space.as_ref().map(|space| space.pid);
+                stack.comm = raw.space.as_ref().map(|space| space.comm());
+                stack.complete = raw.end == StackEnd::Complete;
+                stack.frames = named_frames.next().unwrap_or_default();
+                stacks.push(stack);
+            } else {
+                stack.frames = vec![Frame::label(OVERFLOW_LABEL).into()];
+                overflow.push(stack);
+            }
         }
-        for (end, (stacks, count)) in ends {
-            self.log.detail(&format!("{stacks} stacks, with a count of {count}, {}", cause(end)));
-        }
-        // Kernel stacks that differed only in the tracing's own frames are one.
+        // Naming drops the tracing's own frames, so kernel stacks that differed only in those are now equal.
         if is_of_kernel {
             stacks = merge_stacks(stacks, Sameness::Address, true, None);
         }
@@ -98,7 +102,27 @@ impl Builder {
         stacks
     }
 
-    /// For what is true of this report only.
+    /// Says with `-v` how many stacks end in each way.
+    fn log_stack_ends(&self, rows: &[Row]) {
+        #[derive(Default)]
+        struct EndTotals {
+            stacks: u64,
+            count: u64,
+        }
+        let mut ends = BTreeMap::<StackEnd, EndTotals>::new();
+        for row in rows {
+            if let Some(stack) = &row.stack {
+                let totals = ends.entry(stack.end).or_default();
+                totals.stacks += 1;
+                totals.count += row.totals.count;
+            }
+        }
+        for (end, EndTotals { stacks, count }) in ends {
+            self.log.detail(&format!("{stacks} stacks, with a count of {count}, {}", describe_end(end)));
+        }
+    }
+
+    /// Warns of something that is true of this report only, so later reports do not repeat it.
     pub fn warn(&self, report: &mut Report, warning: String) {
         self.log.print_warning(&warning);
         report.warnings.push(warning);

@@ -6,107 +6,167 @@ use crate::model::{Frame, Measure, Totals};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use regex::RegexSet;
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Filter {
+    /// What stacks are ranked by. None leaves that to the report.
     pub weight: Option<Measure>,
+    /// If there are any, a stack is kept only if one of its frames matches.
     pub include: RegexSet,
+    /// A stack is dropped if one of its frames matches.
     pub exclude: RegexSet,
     pub suppressions: Suppressions,
+    /// Stacks are cut to this many frames, and those that are then equal are merged.
     pub depth: Option<usize>,
     pub merge_processes: bool,
     pub baseline: Option<Report>,
+    /// The least weight, or change in weight against a baseline, that a stack must have.
     pub min: u64,
+    /// The most stacks to keep.
     pub top: Option<usize>,
 }
 
 /// A pattern may be anchored to the name or to the module, or span the line as it is printed.
 fn matches(patterns: &RegexSet, frame: &Frame) -> bool {
-    let (name, module) = (frame.name(), frame.module.as_deref().unwrap_or_default());
-    let source =
-        frame.file.as_ref().map(|file| format!(" {}:{}", crate::text::file_name(file), frame.line.unwrap_or(0)));
-    let whole = format!("{name} [{module}]{}", source.unwrap_or_default());
-    [&*name, module, &whole].iter().any(|text| patterns.is_match(text))
+    let name = frame.name();
+    let module = frame.module.as_deref().unwrap_or_default();
+    let mut whole_line = format!("{name} [{module}]");
+    if let Some(file) = &frame.file {
+        whole_line += &format!(" {}:{}", crate::text::file_name(file), frame.line.unwrap_or(0));
+    }
+    patterns.is_match(&name) || patterns.is_match(module) || patterns.is_match(&whole_line)
+}
+
+/// Matches stacks against patterns. Stacks share their frames, so each frame's answer is kept.
+struct Matcher<'a> {
+    patterns: &'a RegexSet,
+    /// By the frame's address. That is sound only while no frames are made, since a new one could reuse an address.
+    answers: HashMap<*const Frame, bool>,
+}
+
+impl<'a> Matcher<'a> {
+    fn new(patterns: &'a RegexSet) -> Self {
+        Self { patterns, answers: HashMap::default() }
+    }
+
+    fn matches_any_frame(&mut self, stack: &Stack) -> bool {
+        stack
+            .frames
+            .iter()
+            .any(|frame| *self.answers.entry(Arc::as_ptr(frame)).or_insert_with(|| matches(self.patterns, frame)))
+    }
 }
 
 /// Why a change against this baseline may not be real.
-fn caveats(baseline: &Report, report: &Report) -> Vec<String> {
-    let all = [
-        baseline
-            .is_partial()
-            .then(|| "the baseline was filtered before it was saved, so the stacks it lacks show as new".into()),
-        (baseline.lost.events > 0).then(|| format!("the baseline lost {} events", baseline.lost.events)),
-        baseline.stopped_early.then(|| "the baseline was stopped early by --max-overhead".into()),
-        scope_warning(baseline, report),
-    ];
-    all.into_iter().flatten().collect()
+fn baseline_warnings(baseline: &Report, report: &Report) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if baseline.is_partial() {
+        warnings.push("the baseline was filtered before it was saved, so the stacks it lacks show as new".into());
+    }
+    if baseline.lost.events > 0 {
+        warnings.push(format!("the baseline lost {} events", baseline.lost.events));
+    }
+    if baseline.stopped_early {
+        warnings.push("the baseline was stopped early by --max-overhead".into());
+    }
+    if let Some(warning) = scope_warning(baseline, report) {
+        warnings.push(warning);
+    }
+    warnings
+}
+
+/// The fastest growing stack comes first, then the largest change in either direction.
+/// The pid and the frames break ties, so that the order is the same in every run.
+fn rank(a: &Stack, b: &Stack, weight: Measure) -> Ordering {
+    let rate = |stack: &Stack| stack.growth.as_ref().map_or(0.0, |growth| growth.bytes_per_s);
+    let size = |stack: &Stack| (stack.change(weight).unsigned_abs(), stack.change(weight), stack.bytes, stack.count);
+    rate(b).total_cmp(&rate(a)).then(size(b).cmp(&size(a))).then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
+}
+
+/// The sum of the increases. A stack that shrank does not offset one that grew.
+fn total_increase(stacks: &[Stack], weight: Measure) -> u64 {
+    let sum: i128 = stacks.iter().map(|stack| stack.change(weight).max(0)).sum();
+    u64::try_from(sum).unwrap_or(u64::MAX)
 }
 
 impl Filter {
     /// Fails early, before there is a trace to lose.
     pub fn check_baseline(&self, report: &Report) -> Result<()> {
-        self.baseline
-            .iter()
-            .try_for_each(|baseline| check_comparable(baseline, report))
-            .context("cannot compare with the baseline")
+        if let Some(baseline) = &self.baseline {
+            check_comparable(baseline, report).context("cannot compare with the baseline")?;
+        }
+        Ok(())
     }
 
-    /// Returns what passed, which is before `top` cuts the list. With a baseline, that is what grew.
+    /// Filters the report, and returns the totals of the stacks that passed, including those that `top` then cut off.
+    /// With a baseline, it returns how much they grew.
     pub fn apply(&self, report: &mut Report) -> Totals {
         let weight = self.weight.unwrap_or(report.weight());
         report.weight = Some(weight);
-        report.depth =
-            self.depth.into_iter().chain(report.depth).chain(self.baseline.as_ref().and_then(|it| it.depth)).min();
-        let mut stacks = self.chosen(std::mem::take(&mut report.stacks));
-        report.suppressed.extend(self.suppressions.apply(&mut stacks));
+        // Frames that were cut from a saved report cannot come back, so the smallest depth holds for all.
+        let baseline_depth = self.baseline.as_ref().and_then(|baseline| baseline.depth);
+        report.depth = [self.depth, report.depth, baseline_depth].into_iter().flatten().min();
+
+        self.apply_patterns(&mut report.stacks);
+        let suppressed = self.suppressions.apply(&mut report.stacks);
+        report.suppressed.extend(suppressed);
 
         if let Some(baseline) = &self.baseline {
-            let mut before = self.chosen(baseline.stacks.clone());
-            self.suppressions.apply(&mut before);
-            stacks.iter_mut().for_each(|stack| stack.baseline = Some(Totals::default()));
-            stacks.extend(before.into_iter().map(|old| Stack {
-                baseline: Some(old.totals()),
-                complete: old.complete,
-                leak: old.leak,
-                comm: old.comm,
-                frames: old.frames,
-                ..Stack::default()
-            }));
-            stacks = merge_stacks(stacks, Sameness::Function, false, report.depth);
-            report.baseline = Some(baseline.totals);
-            report.warnings.extend(caveats(baseline, report));
-            report.estimated |= baseline.estimated;
+            self.compare_with(baseline, report);
         } else if self.merge_processes || self.depth.is_some() {
-            stacks = merge_stacks(stacks, Sameness::Line, !self.merge_processes, self.depth);
+            let stacks = std::mem::take(&mut report.stacks);
+            report.stacks = merge_stacks(stacks, Sameness::Line, !self.merge_processes, self.depth);
         }
 
+        let stacks = &mut report.stacks;
         stacks.retain(|stack| stack.change(weight).unsigned_abs() >= self.min.into());
-        let rate = |stack: &Stack| stack.growth.as_ref().map_or(0.0, |growth| growth.bytes_per_s);
-        let size =
-            |stack: &Stack| (stack.change(weight).unsigned_abs(), stack.change(weight), stack.bytes, stack.count);
-        stacks.sort_by(|a, b| {
-            rate(b)
-                .total_cmp(&rate(a))
-                .then(size(b).cmp(&size(a)))
-                .then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
-        });
-        let grown =
-            |weight| stacks.iter().map(|stack| stack.change(weight).max(0)).sum::<i128>().min(u64::MAX.into()) as u64;
-        let passed = Totals { bytes: grown(Measure::Bytes), count: grown(Measure::Count) };
-        stacks.truncate(self.top.unwrap_or(usize::MAX));
-        report.stacks = stacks;
+        stacks.sort_by(|a, b| rank(a, b, weight));
+        let passed =
+            Totals { bytes: total_increase(stacks, Measure::Bytes), count: total_increase(stacks, Measure::Count) };
+        if let Some(top) = self.top {
+            stacks.truncate(top);
+        }
         passed
     }
 
-    fn chosen(&self, mut stacks: Vec<Stack>) -> Vec<Stack> {
-        for (patterns, wanted) in [(&self.include, true), (&self.exclude, false)] {
-            // No frame is made while this runs, so an address stands for one frame.
-            let mut known = HashMap::default();
-            let mut is_match =
-                |frame: &Arc<Frame>| *known.entry(Arc::as_ptr(frame)).or_insert_with(|| matches(patterns, frame));
-            stacks.retain(|stack| patterns.is_empty() || stack.frames.iter().any(&mut is_match) == wanted);
+    /// Keeps the stacks that `include` and `exclude` allow.
+    fn apply_patterns(&self, stacks: &mut Vec<Stack>) {
+        if !self.include.is_empty() {
+            let mut include = Matcher::new(&self.include);
+            stacks.retain(|stack| include.matches_any_frame(stack));
         }
-        stacks
+        if !self.exclude.is_empty() {
+            let mut exclude = Matcher::new(&self.exclude);
+            stacks.retain(|stack| !exclude.matches_any_frame(stack));
+        }
+    }
+
+    /// Gives each stack its totals in the baseline, and adds the stacks that only the baseline has.
+    fn compare_with(&self, baseline: &Report, report: &mut Report) {
+        let mut old_stacks = baseline.stacks.clone();
+        self.apply_patterns(&mut old_stacks);
+        self.suppressions.apply(&mut old_stacks);
+
+        // A new stack starts with nothing in the baseline, and an old one with nothing in the present.
+        // Merging adds up both, which pairs each stack with its counterpart if it has one.
+        let mut stacks = std::mem::take(&mut report.stacks);
+        for stack in &mut stacks {
+            stack.baseline = Some(Totals::default());
+        }
+        stacks.extend(old_stacks.into_iter().map(|old| Stack {
+            baseline: Some(old.totals()),
+            complete: old.complete,
+            leak: old.leak,
+            comm: old.comm,
+            frames: old.frames,
+            ..Stack::default()
+        }));
+        report.stacks = merge_stacks(stacks, Sameness::Function, false, report.depth);
+
+        report.baseline = Some(baseline.totals);
+        report.warnings.extend(baseline_warnings(baseline, report));
+        report.estimated |= baseline.estimated;
     }
 }

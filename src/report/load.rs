@@ -2,7 +2,7 @@
 
 use super::{Report, SCHEMA, read_text};
 use crate::model::ToolName;
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::error::Category;
 use std::path::Path;
@@ -30,47 +30,65 @@ fn parse(mut text: Vec<u8>, tool: ToolName) -> Result<Report> {
         !text.starts_with(GZIP_AS_TEXT.as_bytes()),
         "this is a compressed file; only JSON reports, saved with -o NAME.json, can be read"
     );
-    let mut headers = serde_json::Deserializer::from_slice(&text).into_iter::<Header>();
-    let (mut last, mut start) = (None, 0);
-    while let Some(header) = headers.next() {
-        let line = || {
-            let blank = text[start..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
-            1 + text[..start + blank].iter().filter(|&&byte| byte == b'\n').count()
-        };
-        match header.map_err(|error| explain(&error, last.is_some()))? {
-            Header { schema: Some(schema), .. } if schema > SCHEMA.into() => {
-                bail!(
-                    "line {}: the report has schema {schema}, and this release reads up to {SCHEMA}; upgrade memtap",
-                    line()
-                )
-            }
-            Header { schema: Some(1..), tool: Some(from) } if from == tool.as_str() => {}
-            Header { schema: Some(1..), tool: Some(from) }
-                if STACK_TOOLS.iter().any(|known| from == known.as_str()) =>
-            {
-                bail!("line {}: the report is from {from}, not {tool}; open it with `{from} --input`", line())
-            }
-            Header { schema: Some(1..), tool: Some(from) } => {
-                bail!("line {}: the report is from {from}, which {tool} cannot read", line())
-            }
-            _ => bail!("line {}: this is not a memtap report, as it has no \"schema\" and \"tool\"", line()),
+    let start = find_last_report(&text, tool)?;
+    // The earlier reports are blanked and not cut off, so that the line numbers in an error stay true.
+    for byte in &mut text[..start] {
+        if *byte != b'\n' {
+            *byte = b' ';
         }
-        (last, start) = (Some(start), headers.byte_offset());
     }
-    let Some(last) = last else { bail!("the file is empty; save a report with -o NAME.json") };
-    // Blanking the earlier reports keeps the line numbers in an error true.
-    text[..last].iter_mut().filter(|byte| **byte != b'\n').for_each(|byte| *byte = b' ');
     let mut report: Report = serde_json::from_slice(&text).map_err(|error| explain(&error, false))?;
     report.total_stacks = report.total_stacks.max(report.stacks.len() as u64);
     Ok(report)
 }
 
-fn explain(error: &serde_json::Error, has_earlier: bool) -> anyhow::Error {
+/// Checks the header of every report in the text, and returns the offset at which the last one starts.
+fn find_last_report(text: &[u8], tool: ToolName) -> Result<usize> {
+    let mut headers = serde_json::Deserializer::from_slice(text).into_iter::<Header>();
+    let mut last_start = None;
+    let mut start = 0;
+    while let Some(header) = headers.next() {
+        let header = header.map_err(|error| explain(&error, last_start.is_some()))?;
+        if let Err(error) = check_header(header, tool) {
+            bail!("line {}: {error}", line_of_report(text, start));
+        }
+        last_start = Some(start);
+        start = headers.byte_offset();
+    }
+    last_start.context("the file is empty; save a report with -o NAME.json")
+}
+
+fn check_header(header: Header, tool: ToolName) -> Result<()> {
+    if let Some(schema) = header.schema
+        && schema > SCHEMA.into()
+    {
+        bail!("the report has schema {schema}, and this release reads up to {SCHEMA}; upgrade memtap");
+    }
+    let Header { schema: Some(1..), tool: Some(from) } = header else {
+        bail!("this is not a memtap report, as it has no \"schema\" and \"tool\"");
+    };
+    if from == tool.as_str() {
+        return Ok(());
+    }
+    if STACK_TOOLS.iter().any(|known| from == known.as_str()) {
+        bail!("the report is from {from}, not {tool}; open it with `{from} --input`");
+    }
+    bail!("the report is from {from}, which {tool} cannot read")
+}
+
+/// The number of the line on which the first text after `start` is.
+fn line_of_report(text: &[u8], start: usize) -> usize {
+    let blanks = text[start..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
+    1 + text[..start + blanks].iter().filter(|&&byte| byte == b'\n').count()
+}
+
+/// Rewords serde's error so that it says what to do.
+fn explain(error: &serde_json::Error, has_earlier_report: bool) -> anyhow::Error {
     let place = format!("line {}, column {}", error.line(), error.column());
     let cause = error.to_string();
     let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
     match error.classify() {
-        Category::Eof if has_earlier => {
+        Category::Eof if has_earlier_report => {
             anyhow!("{place}: the last report is cut short; delete it to use the one before")
         }
         Category::Eof => anyhow!("{place}: the report is cut short; save or copy it again"),
@@ -97,7 +115,10 @@ mod tests {
             let mut index = 0..;
             let text = regex::Regex::new(r":[0-9.]+").unwrap().replace_all(SAVED, |found: &regex::Captures<'_>| {
                 let index = index.next();
-                changes.iter().find(|change| Some(change.0) == index).map_or(found[0].into(), |change| format!(":{}", change.1))
+                match changes.iter().find(|(place, _)| Some(*place) == index) {
+                    Some((_, value)) => format!(":{value}"),
+                    None => found[0].into(),
+                }
             }).into_owned();
             match super::parse(text.into_bytes(), super::ToolName::MemLeak) {
                 Err(error) => prop_assert!(error.to_string().starts_with("line 1")),

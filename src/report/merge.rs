@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
+use std::ops::Add;
 use std::sync::Arc;
 
 /// What makes two frames the same.
@@ -13,41 +14,40 @@ use std::sync::Arc;
 pub enum Sameness {
     /// The same call instruction.
     Address,
+    /// The same source line, or the same place in the function if the line is unknown.
     Line,
-    /// Holds across restarts, hosts and rebuilds.
+    /// The same function name. This holds across restarts, hosts and rebuilds.
     Function,
 }
 
+/// Stacks with equal keys are merged.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
+    /// None if stacks of different processes may be merged.
     pid: Option<i32>,
     leak: Option<Leak>,
-    cut: bool,
+    /// Whether unwinding stopped before the wanted depth.
+    is_cut: bool,
+    /// Numbers from `FrameNumbers`.
     frames: Vec<u32>,
 }
 
 /// Numbers the distinct frames, so that comparing stacks compares no strings.
-struct Keys {
+struct FrameNumbers {
     sameness: Sameness,
-    numbers: HashMap<Frame, u32>,
-    /// Holds the frame, so that its address is not used again.
+    by_identity: HashMap<Frame, u32>,
+    /// A cache for frames that stacks share. It keeps each frame alive, so that its address is not used again.
     by_pointer: HashMap<*const Frame, (Arc<Frame>, u32)>,
 }
 
-impl Keys {
+impl FrameNumbers {
     fn number(&mut self, frame: &Arc<Frame>) -> u32 {
         if let Some((_, number)) = self.by_pointer.get(&Arc::as_ptr(frame)) {
             return *number;
         }
-        let named = Frame { kind: frame.kind, ..Frame::label(&frame.name()) };
-        let essence = match self.sameness {
-            Sameness::Address => (**frame).clone(),
-            Sameness::Line if frame.line.is_some() => Frame { file: frame.file.clone(), line: frame.line, ..named },
-            Sameness::Line => Frame { symbol_offset: frame.symbol_offset, ..named },
-            Sameness::Function => named,
-        };
-        let next = self.numbers.len() as u32;
-        let number = *self.numbers.entry(essence).or_insert(next);
+        let next = self.by_identity.len() as u32;
+        let number = *self.by_identity.entry(identity(frame, self.sameness)).or_insert(next);
+        // A frame with a single owner will not be seen again.
         if Arc::strong_count(frame) > 1 {
             self.by_pointer.insert(Arc::as_ptr(frame), (frame.clone(), number));
         }
@@ -55,19 +55,36 @@ impl Keys {
     }
 }
 
-/// Frames beyond `depth` are dropped first.
+/// The frame with only the fields that `sameness` compares.
+fn identity(frame: &Frame, sameness: Sameness) -> Frame {
+    let named = Frame { kind: frame.kind, ..Frame::label(&frame.name()) };
+    match sameness {
+        Sameness::Address => frame.clone(),
+        Sameness::Line if frame.line.is_some() => Frame { file: frame.file.clone(), line: frame.line, ..named },
+        Sameness::Line => Frame { symbol_offset: frame.symbol_offset, ..named },
+        Sameness::Function => named,
+    }
+}
+
+/// Merges the stacks that are the same, after dropping the frames beyond `depth`.
+/// With `by_process`, stacks of different processes stay apart.
 pub fn merge_stacks(stacks: Vec<Stack>, sameness: Sameness, by_process: bool, depth: Option<usize>) -> Vec<Stack> {
-    let mut keys = Keys { sameness, numbers: HashMap::default(), by_pointer: HashMap::default() };
-    let (mut places, mut merged) = (HashMap::default(), Vec::<Stack>::new());
+    let depth = depth.unwrap_or(usize::MAX);
+    let mut numbers = FrameNumbers { sameness, by_identity: HashMap::default(), by_pointer: HashMap::default() };
+    let mut merged = Vec::<Stack>::new();
+    let mut index_in_merged = HashMap::<Key, usize>::default();
     for mut stack in stacks {
-        let depth = depth.unwrap_or(usize::MAX);
         stack.frames.truncate(depth);
-        let frames = stack.frames.iter().map(|frame| keys.number(frame)).collect();
-        let cut = !stack.complete && stack.frames.len() < depth;
-        match places.entry(Key { pid: stack.pid.filter(|_| by_process), leak: stack.leak, cut, frames }) {
-            Entry::Occupied(place) => absorb(&mut merged[*place.get()], stack),
-            Entry::Vacant(place) => {
-                place.insert(merged.len());
+        let key = Key {
+            pid: if by_process { stack.pid } else { None },
+            leak: stack.leak,
+            is_cut: !stack.complete && stack.frames.len() < depth,
+            frames: stack.frames.iter().map(|frame| numbers.number(frame)).collect(),
+        };
+        match index_in_merged.entry(key) {
+            Entry::Occupied(index) => add_stack(&mut merged[*index.get()], stack),
+            Entry::Vacant(index) => {
+                index.insert(merged.len());
                 merged.push(stack);
             }
         }
@@ -75,64 +92,92 @@ pub fn merge_stacks(stacks: Vec<Stack>, sameness: Sameness, by_process: bool, de
     merged
 }
 
-fn agreed<T: PartialEq + Clone>(one: &Option<T>, other: &Option<T>) -> Option<T> {
-    one.clone().filter(|_| one == other)
+/// The value if both have the same one, and otherwise None.
+fn if_equal<T: PartialEq + Clone>(one: &Option<T>, other: &Option<T>) -> Option<T> {
+    if one == other { one.clone() } else { None }
 }
 
-fn either<T>(one: Option<T>, other: Option<T>, both: impl FnOnce(T, T) -> T) -> Option<T> {
+/// Whichever value there is, or the result of `both` if there are two.
+fn combine<T>(one: Option<T>, other: Option<T>, both: impl FnOnce(T, T) -> T) -> Option<T> {
     match (one, other) {
         (Some(one), Some(other)) => Some(both(one, other)),
         (one, other) => one.or(other),
     }
 }
 
-/// Details on which the two differ become unknown. A stack from the baseline has no say in them.
-fn absorb(stack: &mut Stack, other: Stack) {
-    if other.count > 0 || stack.count == 0 {
-        (stack.pid, stack.comm) = (agreed(&stack.pid, &other.pid), agreed(&stack.comm, &other.comm));
-        for (frame, other) in stack.frames.iter_mut().zip(&other.frames).filter(|(frame, other)| frame != other) {
-            *frame = Arc::new(Frame {
-                address: agreed(&frame.address, &other.address),
-                offset: agreed(&frame.offset, &other.offset).or(frame.offset.filter(|_| frame.function.is_none())),
-                line: agreed(&frame.line, &other.line),
-                build_id: agreed(&frame.build_id, &other.build_id),
-                symbol_offset: agreed(&frame.symbol_offset, &other.symbol_offset),
-                symbol_size: agreed(&frame.symbol_size, &other.symbol_size),
-                ..(**frame).clone()
-            });
-        }
+fn add_stack(stack: &mut Stack, other: Stack) {
+    // A stack from the baseline has a count of zero. Its addresses and lines are those of another run,
+    // and must not erase the present ones.
+    let only_other_is_from_baseline = other.count == 0 && stack.count > 0;
+    if !only_other_is_from_baseline {
+        keep_common_details(stack, &other);
     }
-    Totals { bytes: stack.bytes, count: stack.count } = stack.totals() + other.totals();
+    let totals = stack.totals() + other.totals();
+    stack.bytes = totals.bytes;
+    stack.count = totals.count;
     stack.complete &= other.complete;
     stack.may_be_overstated |= other.may_be_overstated;
-    stack.oldest_s = either(stack.oldest_s, other.oldest_s, f64::max);
-    stack.baseline = either(stack.baseline, other.baseline, std::ops::Add::add);
-    stack.growth = either(stack.growth.take(), other.growth, add_growth);
-
-    let mut buckets = BTreeMap::<u64, u64>::new();
-    for bucket in stack.histogram.iter().chain(&other.histogram) {
-        let count = buckets.entry(bucket.size).or_default();
-        *count = count.saturating_add(bucket.count);
-    }
-    stack.histogram = buckets.into_iter().map(|(size, count)| Bucket { size, count }).collect();
+    stack.oldest_s = combine(stack.oldest_s, other.oldest_s, f64::max);
+    stack.baseline = combine(stack.baseline, other.baseline, Totals::add);
+    stack.growth = combine(stack.growth.take(), other.growth, add_growth);
+    stack.histogram = add_histograms(&stack.histogram, &other.histogram);
 }
 
-/// The sum has the longer series's times.
+/// Details on which the two stacks differ become unknown.
+fn keep_common_details(stack: &mut Stack, other: &Stack) {
+    stack.pid = if_equal(&stack.pid, &other.pid);
+    stack.comm = if_equal(&stack.comm, &other.comm);
+    for (frame, other) in stack.frames.iter_mut().zip(&other.frames) {
+        if frame == other {
+            continue;
+        }
+        // A frame without a function is named by its offset, so it must keep that.
+        let offset = if frame.function.is_none() { frame.offset } else { if_equal(&frame.offset, &other.offset) };
+        *frame = Arc::new(Frame {
+            address: if_equal(&frame.address, &other.address),
+            offset,
+            line: if_equal(&frame.line, &other.line),
+            build_id: if_equal(&frame.build_id, &other.build_id),
+            symbol_offset: if_equal(&frame.symbol_offset, &other.symbol_offset),
+            symbol_size: if_equal(&frame.symbol_size, &other.symbol_size),
+            ..(**frame).clone()
+        });
+    }
+}
+
+fn add_histograms(one: &[Bucket], other: &[Bucket]) -> Vec<Bucket> {
+    let mut count_by_size = BTreeMap::<u64, u64>::new();
+    for bucket in one.iter().chain(other) {
+        let count = count_by_size.entry(bucket.size).or_default();
+        *count = count.saturating_add(bucket.count);
+    }
+    count_by_size.into_iter().map(|(size, count)| Bucket { size, count }).collect()
+}
+
+/// The sum has the times of the longer series. At each, the shorter one adds its latest sample up to that time.
 fn add_growth(one: Trend, other: Trend) -> Trend {
     let bytes_per_s = one.bytes_per_s + other.bytes_per_s;
     let (mut series, shorter) =
         if one.series.len() >= other.series.len() { (one.series, other.series) } else { (other.series, one.series) };
     for (time, bytes) in &mut series {
-        let before = &shorter[..shorter.partition_point(|(at, _)| at <= time)];
-        *bytes = bytes.saturating_add(before.last().map_or(0, |sample| sample.1));
+        let so_far = &shorter[..shorter.partition_point(|(at, _)| at <= time)];
+        if let Some((_, latest_bytes)) = so_far.last() {
+            *bytes = bytes.saturating_add(*latest_bytes);
+        }
     }
     Trend { bytes_per_s, series }
 }
 
-fn join(one: Option<String>, other: Option<String>) -> Option<String> {
-    either(one, other, |one, other| {
-        if one.split(", ").any(|part| part == other) || one == other { one } else { format!("{one}, {other}") }
-    })
+/// Adds a name to a list that commas separate, unless it is already there.
+fn add_name(list: String, name: String) -> String {
+    let is_listed = list == name || list.split(", ").any(|listed| listed == name);
+    if is_listed { list } else { format!("{list}, {name}") }
+}
+
+/// Adds the lines that `lines` does not have yet.
+fn add_new_lines(lines: &mut Vec<String>, mut more: Vec<String>) {
+    more.retain(|line| !lines.contains(line));
+    lines.extend(more);
 }
 
 pub(super) fn check_comparable(one: &Report, other: &Report) -> Result<()> {
@@ -146,11 +191,12 @@ pub(super) fn check_comparable(one: &Report, other: &Report) -> Result<()> {
 }
 
 pub(super) fn scope_warning(one: &Report, other: &Report) -> Option<String> {
+    if one.scope == other.scope {
+        return None;
+    }
     let words =
         |report: &Report| if report.scope.is_empty() { "everything".into() } else { report.scope.join(" and ") };
-    (one.scope != other.scope).then(|| {
-        format!("the reports do not count the same things: one has {}, the other {}", words(one), words(other))
-    })
+    Some(format!("the reports do not count the same things: one has {}, the other {}", words(one), words(other)))
 }
 
 /// One report from several, such as those of many hosts.
@@ -160,9 +206,11 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let mut all = reports.next().unwrap_or_default();
     for report in reports {
         check_comparable(&all, &report)?;
-        all.warnings.extend(scope_warning(&all, &report));
+        if let Some(warning) = scope_warning(&all, &report) {
+            all.warnings.push(warning);
+        }
         all.totals += report.totals;
-        all.baseline = either(all.baseline, report.baseline, std::ops::Add::add);
+        all.baseline = combine(all.baseline, report.baseline, Totals::add);
         all.lost.events = all.lost.events.saturating_add(report.lost.events);
         all.lost.stacks = all.lost.stacks.saturating_add(report.lost.stacks);
         all.joined_late = all.joined_late.saturating_add(report.joined_late);
@@ -170,16 +218,15 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.estimated |= report.estimated;
         all.sample = all.sample.max(report.sample);
         all.stopped_early |= report.stopped_early;
-        all.depth = either(all.depth, report.depth, usize::min);
-        all.start_time = either(all.start_time, report.start_time, String::min);
-        (all.host, all.target) = (join(all.host, report.host), join(all.target, report.target));
+        all.depth = combine(all.depth, report.depth, usize::min);
+        all.start_time = combine(all.start_time, report.start_time, String::min);
+        all.host = combine(all.host, report.host, add_name);
+        all.target = combine(all.target, report.target, add_name);
         all.processes.extend(report.processes);
         all.suppressed.extend(report.suppressed);
         all.stacks.extend(report.stacks);
-        for (list, more) in [(&mut all.warnings, report.warnings), (&mut all.scope, report.scope)] {
-            let new: Vec<String> = more.into_iter().filter(|line| !list.contains(line)).collect();
-            list.extend(new);
-        }
+        add_new_lines(&mut all.warnings, report.warnings);
+        add_new_lines(&mut all.scope, report.scope);
     }
     if several {
         all.stacks = merge_stacks(all.stacks, Sameness::Function, false, all.depth);

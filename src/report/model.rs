@@ -7,26 +7,36 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 pub const SCHEMA: u32 = 1;
+/// The only frame of the stack that stands for all those that did not fit in the table.
 pub const OVERFLOW_LABEL: &str = "[stack table full]";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stack {
+    /// None for the kernel's stacks, and where stacks of several processes were merged.
     pub pid: Option<i32>,
     pub comm: Option<String>,
     pub bytes: u64,
     pub count: u64,
+    /// Whether unwinding reached the thread's outermost frame.
     pub complete: bool,
+    /// Innermost first.
     pub frames: Vec<Arc<Frame>>,
+    /// The number of blocks of each size.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub histogram: Vec<Bucket>,
+    /// The age of the oldest block, in seconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oldest_s: Option<f64>,
+    /// Set by `--growing`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub growth: Option<Trend>,
+    /// Set by `--unreachable`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leak: Option<Leak>,
+    /// Whether some of this stack's frees cannot be seen.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_be_overstated: bool,
+    /// This stack's totals in the baseline, if the report was compared with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Totals>,
 }
@@ -36,12 +46,13 @@ impl Stack {
         Totals { bytes: self.bytes, count: self.count }
     }
 
-    /// Against the baseline, or against nothing if there is none.
+    /// How much the stack grew since the baseline. Without a baseline, that is its whole weight.
     pub fn change(&self, weight: Measure) -> i128 {
         i128::from(self.totals().of(weight)) - i128::from(self.baseline.unwrap_or_default().of(weight))
     }
 }
 
+/// What one suppression rule hid.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Suppressed {
@@ -56,11 +67,14 @@ pub struct Report {
     pub tool: ToolName,
     #[serde(default)]
     pub duration_s: f64,
+    /// Of all stacks, before filtering.
     pub totals: Totals,
     #[serde(default)]
     pub lost: Lost,
+    /// The number of processes that ran for a while without probes.
     #[serde(default)]
     pub joined_late: u64,
+    /// A saved report may lack this and `weight`. The methods of the same names supply the defaults.
     #[serde(default)]
     pub source: Option<Source>,
     #[serde(default)]
@@ -71,19 +85,25 @@ pub struct Report {
     pub host: Option<String>,
     #[serde(default)]
     pub start_time: Option<String>,
+    /// Whether the totals come from sampling.
     #[serde(default)]
     pub estimated: bool,
+    /// The bytes allocated for each sample taken.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sample: Option<u64>,
+    /// Whether `--max-overhead` ended the trace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped_early: bool,
+    /// The number of stacks before filtering.
     #[serde(default)]
     pub total_stacks: u64,
     /// What limits the blocks or calls that the totals cover, in words.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub scope: Vec<String>,
+    /// The number of frames that `--depth` kept of each stack.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub depth: Option<usize>,
+    /// The baseline's totals, if the report was compared with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Totals>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -113,12 +133,17 @@ impl Report {
 
     /// What a reader must know before trusting the totals.
     pub fn provisos(&self) -> Vec<String> {
-        let sampled =
-            self.sample.map(|size| format!("figures are estimates, from one sample in {}", human_bytes(size)));
-        let stopped = self.stopped_early.then(|| "stopped early by --max-overhead".into());
-        self.scope.iter().cloned().chain(sampled).chain(stopped).collect()
+        let mut provisos = self.scope.clone();
+        if let Some(size) = self.sample {
+            provisos.push(format!("figures are estimates, from one sample in {}", human_bytes(size)));
+        }
+        if self.stopped_early {
+            provisos.push("stopped early by --max-overhead".into());
+        }
+        provisos
     }
 
+    /// The totals of the stacks that are left after filtering.
     pub fn shown(&self) -> Totals {
         self.stacks.iter().map(Stack::totals).sum()
     }

@@ -14,19 +14,27 @@ pub type Render<'a> = Box<dyn Fn(&mut dyn Write) -> Result<()> + 'a>;
 
 pub struct Sink {
     file: File,
+    /// What messages call it.
     name: String,
-    /// The file is a temporary one until its first report is whole.
-    replacing: Option<(TempPath, PathBuf)>,
+    /// Set while `file` is a temporary one, which is until its first report is whole.
+    replacement: Option<Replacement>,
     /// Made by this run, and to be removed if tracing never starts.
     created: Option<PathBuf>,
     /// A regular file that is ours to empty.
     rewindable: bool,
     /// Whether a report follows the one before, or takes its place.
     appends: bool,
-    reports: u32,
+    reports_written: u32,
     on_terminal: bool,
+    /// Whether the reader of the pipe has gone.
     closed: bool,
     log: Log,
+}
+
+/// A temporary file, and the path that it will be renamed to.
+struct Replacement {
+    temporary: TempPath,
+    destination: PathBuf,
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
@@ -40,11 +48,11 @@ impl Sink {
         let mut sink = Self {
             file,
             name: path.map_or("stdout".into(), |path| path.display().to_string()),
-            replacing: None,
+            replacement: None,
             created: None,
             rewindable: false,
             appends,
-            reports: 0,
+            reports_written: 0,
             on_terminal: false,
             closed: false,
             log: log.clone(),
@@ -65,35 +73,49 @@ impl Sink {
         self.rewindable = !is_descriptor && existing.as_ref().is_none_or(|metadata| metadata.is_file());
         self.file = OpenOptions::new().write(true).append(is_descriptor).create(true).truncate(false).open(path)?;
         let real = path.canonicalize().unwrap_or(path.into());
-        self.created = existing.is_none().then(|| real.clone());
-        if is_stream || !self.rewindable {
+        if existing.is_none() {
+            self.created = Some(real.clone());
+        }
+        if self.rewindable && !is_stream {
+            self.switch_to_temporary(real)?;
+        }
+        Ok(())
+    }
+
+    /// Writes to a file beside `destination` instead, so that the old contents last until a whole report replaces them.
+    /// Where that cannot be done, the destination is written in place.
+    fn switch_to_temporary(&mut self, destination: PathBuf) -> Result<()> {
+        let metadata = self.file.metadata()?;
+        let dir = destination.parent().unwrap_or(Path::new("."));
+        let Ok(temporary) = tempfile::Builder::new().prefix(".memtap-").tempfile_in(dir) else { return Ok(()) };
+        // Nothing can be renamed over a file that is a mount of its own.
+        let is_on_same_device = dir.metadata().is_ok_and(|dir| dir.dev() == metadata.dev());
+        if !is_on_same_device {
             return Ok(());
         }
-        // Where no file can be made beside it, or it is a mount of its own, it is written in place.
-        let (metadata, dir) = (self.file.metadata()?, real.parent().unwrap_or(Path::new(".")));
-        let beside = tempfile::Builder::new().prefix(".memtap-").tempfile_in(dir);
-        let Some(temporary) = beside.ok().filter(|_| dir.metadata().is_ok_and(|dir| dir.dev() == metadata.dev()))
-        else {
-            return Ok(());
-        };
         let _ = std::os::unix::fs::fchown(&temporary, Some(metadata.uid()), Some(metadata.gid()));
         temporary.as_file().set_permissions(Permissions::from_mode(metadata.mode() & 0o777))?;
         if let Some(created) = self.created.take() {
             std::fs::remove_file(created)?;
         }
-        let temporary_path;
-        (self.file, temporary_path) = temporary.into_parts();
-        self.replacing = Some((temporary_path, real));
+        let (file, temporary) = temporary.into_parts();
+        self.file = file;
+        self.replacement = Some(Replacement { temporary, destination });
         Ok(())
     }
 
+    /// Tracing has started, so a new file is kept from now on, and one that is written in place is emptied.
     pub fn go_live(&mut self) -> Result<()> {
         self.created = None;
         self.empty().with_context(|| format!("cannot write {}", self.name))
     }
 
     fn empty(&mut self) -> std::io::Result<()> {
-        if self.rewindable { self.file.set_len(0).and_then(|()| self.file.rewind()) } else { Ok(()) }
+        if self.rewindable {
+            self.file.set_len(0)?;
+            self.file.rewind()?;
+        }
+        Ok(())
     }
 
     pub fn is_closed(&self) -> bool {
@@ -107,11 +129,11 @@ impl Sink {
         self.write(|out| Ok(out.write_all(rows)?)).map_err(|error| anyhow!("cannot write {}: {error}", self.name))
     }
 
-    /// If that fails, the report goes to a file in the temporary directory.
+    /// If the report cannot be written here, it goes to a file in the temporary directory.
     pub fn write_report(&mut self, render: &Render<'_>) -> Result<()> {
         self.try_report(render).map_err(|error| {
             let failure = format!("cannot write {}: {error:#}", self.name);
-            match rescue(render) {
+            match save_in_temp_dir(render) {
                 Ok(path) => anyhow!("{failure}; the report is in {} instead", path.display()),
                 Err(_) => anyhow!("{failure}; make room, or choose another place with -o"),
             }
@@ -119,20 +141,20 @@ impl Sink {
     }
 
     fn try_report(&mut self, render: &Render<'_>) -> Result<()> {
-        if self.reports > 0 && !self.appends {
+        if self.reports_written > 0 && !self.appends {
             self.empty()?;
-            if self.reports == 1 && !self.rewindable && !self.on_terminal {
+            if self.reports_written == 1 && !self.rewindable && !self.on_terminal {
                 let name = &self.name;
                 self.log.print_warning(&format!(
                     "each report to {name} repeats the last, so do not add them up; with -o FILE it replaces it"
                 ));
             }
         }
-        self.reports += 1;
+        self.reports_written += 1;
         self.write(render)?;
-        if let Some((temporary, path)) = self.replacing.take() {
+        if let Some(Replacement { temporary, destination }) = self.replacement.take() {
             self.file.sync_all()?;
-            temporary.persist(path)?;
+            temporary.persist(destination)?;
         }
         Ok(())
     }
@@ -157,10 +179,11 @@ impl Sink {
     }
 }
 
-fn rescue(render: &Render<'_>) -> Result<PathBuf> {
+fn save_in_temp_dir(render: &Render<'_>) -> Result<PathBuf> {
     let mut out = BufWriter::new(tempfile::Builder::new().prefix("memtap-report-").tempfile()?);
     render(&mut out)?;
-    Ok(out.into_inner()?.keep()?.1)
+    let (_file, path) = out.into_inner()?.keep()?;
+    Ok(path)
 }
 
 impl Drop for Sink {

@@ -29,6 +29,7 @@ pub enum Format {
 }
 
 impl Format {
+    /// The format that a file's name asks for.
     pub fn of_file(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
         let endings = [
@@ -69,9 +70,14 @@ impl serde_json::ser::Formatter for SafeJson {
         if !text.contains(crate::text::is_unprintable) {
             return out.write_all(text.as_bytes());
         }
-        text.chars().try_for_each(|c| {
-            if crate::text::is_unprintable(c) { write!(out, "\\u{:04x}", c as u32) } else { write!(out, "{c}") }
-        })
+        for c in text.chars() {
+            if crate::text::is_unprintable(c) {
+                write!(out, "\\u{:04x}", c as u32)?;
+            } else {
+                write!(out, "{c}")?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -82,12 +88,17 @@ pub fn json_line(value: &impl serde::Serialize, out: &mut dyn Write) -> io::Resu
 
 /// The frames, then a mark for what the format has no other place to say.
 fn marked_frames(report: &Report, stack: &Stack) -> Vec<Arc<Frame>> {
-    let marks = [(report.estimated, "[estimated]"), (report.is_cut(stack), "[truncated]")];
-    let marks = marks.into_iter().filter(|(applies, _)| *applies).map(|(_, mark)| Arc::new(Frame::label(mark)));
-    stack.frames.iter().cloned().chain(marks).collect()
+    let mut frames = stack.frames.clone();
+    if report.estimated {
+        frames.push(Arc::new(Frame::label("[estimated]")));
+    }
+    if report.is_cut(stack) {
+        frames.push(Arc::new(Frame::label("[truncated]")));
+    }
+    frames
 }
 
-/// What one of the report's `count` is.
+/// What the report's `count` counts, in the singular.
 fn noun(report: &Report) -> &'static str {
     match report.source() {
         Source::Faults => "fault",
@@ -97,6 +108,7 @@ fn noun(report: &Report) -> &'static str {
     }
 }
 
+/// What the report's weight counts, in the plural.
 fn unit(report: &Report) -> String {
     if report.weight() == Measure::Bytes { "bytes".into() } else { format!("{}s", noun(report)) }
 }
@@ -112,5 +124,6 @@ fn title(report: &Report) -> String {
     };
     let change = if report.baseline.is_some() { "change in " } else { "" };
     let target = report.target.as_ref().map(|target| format!(", {target}")).unwrap_or_default();
-    format!("{}: {change}{what}{target}{}", report.tool, if report.estimated { " (estimated by sampling)" } else { "" })
+    let estimated = if report.estimated { " (estimated by sampling)" } else { "" };
+    format!("{}: {change}{what}{target}{estimated}", report.tool)
 }

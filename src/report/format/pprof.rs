@@ -2,13 +2,14 @@
 
 use super::{marked_frames, title};
 use crate::model::{Frame, Hex, Leak, Measure, ToolName};
-use crate::report::Report;
+use crate::report::{Report, Stack};
 use foldhash::HashMap;
 use prost::Message;
 use std::hash::Hash;
 use std::io::{Result, Write};
 use std::sync::Arc;
 
+/// Declares prost messages, a line for each field. A `u64` that stands for text is an index in `Profile::strings`.
 macro_rules! messages {
     ($($name:ident { $($field:ident: $type:ty = ($($wire:tt)*),)* })*) => {$(
         #[derive(Clone, PartialEq, Eq, Hash, Message)]
@@ -72,27 +73,30 @@ messages! {
 }
 
 /// Gives equal values one number, from 1.
-struct Numbered<T>(HashMap<T, u64>);
+struct Numbered<T> {
+    numbers: HashMap<T, u64>,
+}
 
 impl<T> Default for Numbered<T> {
     fn default() -> Self {
-        Self(HashMap::default())
+        Self { numbers: HashMap::default() }
     }
 }
 
 impl<T: Eq + Hash> Numbered<T> {
-    fn of(&mut self, value: T) -> u64 {
-        let next = self.0.len() as u64 + 1;
-        *self.0.entry(value).or_insert(next)
+    fn number(&mut self, value: T) -> u64 {
+        let next = self.numbers.len() as u64 + 1;
+        *self.numbers.entry(value).or_insert(next)
     }
 
     fn in_order(self) -> impl Iterator<Item = (T, u64)> {
-        let mut all: Vec<_> = self.0.into_iter().collect();
+        let mut all: Vec<_> = self.numbers.into_iter().collect();
         all.sort_by_key(|(_, number)| *number);
         all.into_iter()
     }
 }
 
+/// What samples refer to by number. The `id` of each entry stays 0 until the end, so that equal entries compare equal.
 #[derive(Default)]
 struct Tables {
     strings: Numbered<String>,
@@ -102,11 +106,12 @@ struct Tables {
 }
 
 impl Tables {
+    /// pprof reserves the number 0 for the empty string.
     fn string(&mut self, text: &str) -> u64 {
-        if text.is_empty() { 0 } else { self.strings.of(crate::text::printable(text).into()) }
+        if text.is_empty() { 0 } else { self.strings.number(crate::text::printable(text).into()) }
     }
 
-    fn optional(&mut self, text: &Option<Arc<str>>) -> u64 {
+    fn optional_string(&mut self, text: &Option<Arc<str>>) -> u64 {
         self.string(text.as_deref().unwrap_or_default())
     }
 
@@ -114,75 +119,101 @@ impl Tables {
     fn location(&mut self, calls: &[Arc<Frame>]) -> u64 {
         let mut location = Location::default();
         for frame in calls {
-            let function = Function { id: 0, name: self.string(&frame.name()), file: self.optional(&frame.file) };
-            location.lines.push(Line { function: self.functions.of(function), line: frame.line.unwrap_or(0) });
+            let function =
+                Function { id: 0, name: self.string(&frame.name()), file: self.optional_string(&frame.file) };
+            location.lines.push(Line { function: self.functions.number(function), line: frame.line.unwrap_or(0) });
             location.address = frame.offset.or(frame.address).map_or(0, |Hex(address)| address);
             if frame.module.is_some() {
-                let (file, build_id) = (self.optional(&frame.module), self.optional(&frame.build_id));
-                let (has_functions, has_files, has_lines, has_inlined) = (true, true, true, true);
-                let mapping = Mapping {
-                    id: 0,
-                    limit: u64::MAX,
-                    file,
-                    build_id,
-                    has_functions,
-                    has_files,
-                    has_lines,
-                    has_inlined,
-                };
-                location.mapping = self.mappings.of(mapping);
+                location.mapping = self.mapping(frame);
             }
         }
-        self.locations.of(location)
+        self.locations.number(location)
+    }
+
+    /// The `has_` flags tell a viewer that the frames are named already, so that it does not look for the file.
+    fn mapping(&mut self, frame: &Frame) -> u64 {
+        let mapping = Mapping {
+            id: 0,
+            limit: u64::MAX,
+            file: self.optional_string(&frame.module),
+            build_id: self.optional_string(&frame.build_id),
+            has_functions: true,
+            has_files: true,
+            has_lines: true,
+            has_inlined: true,
+        };
+        self.mappings.number(mapping)
+    }
+
+    fn sample(&mut self, report: &Report, stack: &Stack) -> Sample {
+        let pid = stack.pid.map(|pid| pid.to_string());
+        let leak = stack.leak.map(|leak| if leak == Leak::Direct { "direct" } else { "indirect" });
+        let mut sample = Sample::default();
+        for (key, text) in [("pid", pid.as_deref()), ("comm", stack.comm.as_deref()), ("leak", leak)] {
+            let key = self.string(key);
+            if let Some(text) = text {
+                sample.labels.push(Label { key, text: self.string(text) });
+            }
+        }
+        for calls in marked_frames(report, stack).split_inclusive(|frame| !frame.inlined) {
+            sample.locations.push(self.location(calls));
+        }
+        sample.values = vec![stack.change(Measure::Count) as i64, stack.change(Measure::Bytes) as i64];
+        sample
+    }
+
+    fn move_into(self, profile: &mut Profile) {
+        profile.mappings = self.mappings.in_order().map(|(mapping, id)| Mapping { id, ..mapping }).collect();
+        profile.functions = self.functions.in_order().map(|(function, id)| Function { id, ..function }).collect();
+        profile.locations = self.locations.in_order().map(|(location, id)| Location { id, ..location }).collect();
+        profile.strings = vec![String::new()];
+        profile.strings.extend(self.strings.in_order().map(|(text, _)| text));
+    }
+}
+
+fn start_time_ns(report: &Report) -> Option<u64> {
+    let start = humantime::parse_rfc3339(report.start_time.as_ref()?).ok()?;
+    Some(start.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos() as u64)
+}
+
+/// A profile that says what was measured and when, and has no samples yet.
+fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
+    // These are the names in Go's heap profiles, which viewers know.
+    let kind = if report.tool == ToolName::MemLeak { "inuse" } else { "alloc" };
+    let objects = tables.string(&format!("{kind}_objects"));
+    let space = tables.string(&format!("{kind}_space"));
+    let count = tables.string("count");
+    let bytes = tables.string("bytes");
+    let comments = [vec![title(report)], report.provisos(), report.warnings.clone()].concat();
+    Profile {
+        sample_types: vec![ValueType { name: objects, unit: count }, ValueType { name: space, unit: bytes }],
+        default_sample_type: if report.weight() == Measure::Bytes { space } else { objects },
+        period_type: Some(ValueType { name: tables.string("space"), unit: bytes }),
+        period: 1,
+        time_ns: start_time_ns(report).unwrap_or(0),
+        duration_ns: (report.duration_s * 1e9) as u64,
+        comments: comments.iter().map(|line| tables.string(line)).collect(),
+        ..Profile::default()
     }
 }
 
 pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
-    let (mut tables, mut profile) = (Tables::default(), Profile::default());
-    let kind = if report.tool == ToolName::MemLeak { "inuse" } else { "alloc" };
-    let [objects, space] = ["objects", "space"].map(|what| tables.string(&format!("{kind}_{what}")));
-    let [count, bytes] = ["count", "bytes"].map(|unit| tables.string(unit));
-    profile.sample_types = vec![ValueType { name: objects, unit: count }, ValueType { name: space, unit: bytes }];
-    profile.default_sample_type = if report.weight() == Measure::Bytes { space } else { objects };
-    (profile.period_type, profile.period) = (Some(ValueType { name: tables.string("space"), unit: bytes }), 1);
-    let start = report.start_time.as_ref().and_then(|time| humantime::parse_rfc3339(time).ok());
-    profile.time_ns =
-        start.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()).unwrap_or_default().as_nanos() as u64;
-    profile.duration_ns = (report.duration_s * 1e9) as u64;
-    profile.comments = [title(report)]
-        .iter()
-        .chain(&report.provisos())
-        .chain(&report.warnings)
-        .map(|line| tables.string(line))
-        .collect();
+    let mut tables = Tables::default();
+    let mut profile = empty_profile(report, &mut tables);
 
-    // Viewers take the first mapping for the program's.
+    // Viewers take the first mapping for the program's, so a frame of the program is numbered before any other.
     let mut frames = report.stacks.iter().flat_map(|stack| &stack.frames);
     let is_program = |module: &str| module.starts_with('/') && !module.contains(".so");
     if let Some(frame) = frames.find(|frame| frame.module.as_deref().is_some_and(is_program)) {
         tables.location(std::slice::from_ref(frame));
     }
     for stack in &report.stacks {
-        let leak = stack.leak.map(|leak| if leak == Leak::Direct { "direct" } else { "indirect" }.into());
-        let labels = [("pid", stack.pid.map(|pid| pid.to_string())), ("comm", stack.comm.clone()), ("leak", leak)];
-        let labels = labels
-            .into_iter()
-            .filter_map(|(key, text)| Some(Label { key: tables.string(key), text: tables.string(&text?) }));
-        profile.samples.push(Sample {
-            labels: labels.collect(),
-            locations: marked_frames(report, stack)
-                .split_inclusive(|frame| !frame.inlined)
-                .map(|calls| tables.location(calls))
-                .collect(),
-            values: [Measure::Count, Measure::Bytes].map(|weight| stack.change(weight) as i64).into(),
-        });
+        profile.samples.push(tables.sample(report, stack));
     }
-    profile.mappings = tables.mappings.in_order().map(|(mapping, id)| Mapping { id, ..mapping }).collect();
-    profile.functions = tables.functions.in_order().map(|(function, id)| Function { id, ..function }).collect();
-    profile.locations = tables.locations.in_order().map(|(location, id)| Location { id, ..location }).collect();
-    profile.strings = [String::new()].into_iter().chain(tables.strings.in_order().map(|(text, _)| text)).collect();
+    tables.move_into(&mut profile);
 
     let mut zipped = flate2::write::GzEncoder::new(out, flate2::Compression::default());
     zipped.write_all(&profile.encode_to_vec())?;
-    zipped.finish().map(drop)
+    zipped.finish()?;
+    Ok(())
 }

@@ -1,8 +1,8 @@
 //! The text format. Classic lines never change when piped; further facts start with `#`.
 
-use super::classic::place;
+use super::classic::offset_in_function;
 use super::{histogram, noun, title, unit};
-use crate::model::{Frame, FrameKind, Hex, Leak, Measure, ToolName};
+use crate::model::{Frame, FrameKind, Hex, Leak, Measure, ToolName, Totals};
 use crate::report::{Report, Stack};
 use crate::text::{counted, human_bytes, printable};
 use std::io::{Result, Write};
@@ -11,6 +11,7 @@ const MOST_PROCESSES: usize = 10;
 
 #[derive(Clone, Default)]
 pub struct TextOptions {
+    /// Whether the text goes to a terminal, where sizes are also given in KiB, MiB and so on.
     pub terminal: bool,
     pub colour: bool,
     /// kmalloc-top's classic header repeats these filters.
@@ -19,6 +20,7 @@ pub struct TextOptions {
     pub min: u64,
 }
 
+// The parameters of ANSI escape sequences.
 const BOLD: &str = "1";
 const DIM: &str = "2";
 const RED: &str = "1;31";
@@ -34,11 +36,14 @@ struct Text<'a> {
 
 pub fn write(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
     let mut text = Text { report, options, out };
-    match report.tool {
-        _ if report.baseline.is_some() => text.changes()?,
-        ToolName::MemLeak => text.leaks()?,
-        ToolName::KmallocTop => text.kmallocs()?,
-        _ => text.requests()?,
+    if report.baseline.is_some() {
+        text.changes()?;
+    } else {
+        match report.tool {
+            ToolName::MemLeak => text.leaks()?,
+            ToolName::KmallocTop => text.kmallocs()?,
+            _ => text.requests()?,
+        }
     }
     text.closing_facts()
 }
@@ -60,8 +65,8 @@ impl Text<'_> {
         self.line(DIM, &format!("# {text}"))
     }
 
-    /// On a terminal only.
-    fn beside(&self, bytes: impl Into<i128> + Copy) -> String {
+    /// The size in a larger unit, to follow a number of bytes. It is empty unless the text goes to a terminal.
+    fn human_size(&self, bytes: impl Into<i128> + Copy) -> String {
         if self.options.terminal && bytes.into().abs() >= 1024 {
             format!(" ({})", human_bytes(bytes))
         } else {
@@ -72,8 +77,10 @@ impl Text<'_> {
     fn frame(&mut self, frame: &Frame) -> Result<()> {
         let address = frame.address.map(|Hex(address)| format!("{address:#x} : ")).unwrap_or_default();
         let size = frame.symbol_size.map(|Hex(size)| format!("/{size:#x}")).unwrap_or_default();
-        let known = frame.symbol_offset.is_some() && !frame.inlined;
-        let offset = place(frame).filter(|_| known).map(|offset| format!("+{offset:#x}{size}")).unwrap_or_default();
+        let offset = match offset_in_function(frame) {
+            Some(offset) if frame.symbol_offset.is_some() && !frame.inlined => format!("+{offset:#x}{size}"),
+            _ => String::new(),
+        };
         let module = frame.module.as_ref().map(|module| format!(" [{module}]")).unwrap_or_default();
         let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
         let source = frame.file.as_ref().map(|file| format!(" at {file}{line}")).unwrap_or_default();
@@ -88,47 +95,72 @@ impl Text<'_> {
 
     /// The frames, the facts about the stack, and an empty line.
     fn stack(&mut self, stack: &Stack) -> Result<()> {
-        stack.frames.iter().try_for_each(|frame| self.frame(frame))?;
+        for frame in &stack.frames {
+            self.frame(frame)?;
+        }
         if self.report.is_cut(stack) {
             self.line(RED, " [truncated]")?;
         }
-        let process = match (stack.pid, &stack.comm) {
-            (Some(pid), Some(comm)) => Some(format!("pid {pid} ({comm})")),
-            (_, comm) => comm.clone(),
-        };
-        let facts = [
-            process,
-            (self.report.tool == ToolName::MemLeak).then(|| counted(stack.count, noun(self.report))),
-            (self.report.tool == ToolName::KmallocTop && self.report.weight() == Measure::Bytes)
-                .then(|| format!("{} bytes{}", stack.bytes, self.beside(stack.bytes))),
-            stack.oldest_s.map(|age| format!("oldest {age:.1} s")),
-            stack.leak.map(|leak| if leak == Leak::Direct { "directly lost" } else { "indirectly lost" }.into()),
-            stack.growth.as_ref().map(|growth| match growth.bytes_per_s {
-                0.0 => "no steady growth".into(),
-                rate => format!("growing by {rate:.0} bytes a second{}", self.beside(rate as i64)),
-            }),
-            stack.may_be_overstated.then(|| "may be overstated: some of its frees cannot be seen".into()),
-        ];
-        let facts: Vec<String> = facts.into_iter().flatten().collect();
+        let facts = self.facts_about(stack);
         if !facts.is_empty() {
             self.fact(&facts.join(", "))?;
         }
         writeln!(self.out)
     }
 
+    fn facts_about(&self, stack: &Stack) -> Vec<String> {
+        let report = self.report;
+        let mut facts = Vec::new();
+        if let Some(comm) = &stack.comm {
+            facts.push(match stack.pid {
+                Some(pid) => format!("pid {pid} ({comm})"),
+                None => comm.clone(),
+            });
+        }
+        if report.tool == ToolName::MemLeak {
+            facts.push(counted(stack.count, noun(report)));
+        }
+        if report.tool == ToolName::KmallocTop && report.weight() == Measure::Bytes {
+            facts.push(format!("{} bytes{}", stack.bytes, self.human_size(stack.bytes)));
+        }
+        if let Some(age) = stack.oldest_s {
+            facts.push(format!("oldest {age:.1} s"));
+        }
+        match stack.leak {
+            Some(Leak::Direct) => facts.push("directly lost".into()),
+            Some(Leak::Indirect) => facts.push("indirectly lost".into()),
+            None => {}
+        }
+        if let Some(growth) = &stack.growth {
+            let rate = growth.bytes_per_s;
+            if rate == 0.0 {
+                facts.push("no steady growth".into());
+            } else {
+                facts.push(format!("growing by {rate:.0} bytes a second{}", self.human_size(rate as i64)));
+            }
+        }
+        if stack.may_be_overstated {
+            facts.push("may be overstated: some of its frees cannot be seen".into());
+        }
+        facts
+    }
+
+    /// The layout of mem-leak.
     fn leaks(&mut self) -> Result<()> {
         writeln!(self.out, "=============end============")?;
         for stack in &self.report.stacks {
-            self.line(RED, &format!("bytes(not free yet): {}{}", stack.bytes, self.beside(stack.bytes)))?;
+            self.line(RED, &format!("bytes(not free yet): {}{}", stack.bytes, self.human_size(stack.bytes)))?;
             histogram::write(&stack.histogram, self.out)?;
             self.stack(stack)?;
         }
         let total = self.report.totals.bytes;
-        self.line(BOLD, &format!("total_unfreed_bytes {total}[~{}MB]{}", total >> 20, self.beside(total)))
+        self.line(BOLD, &format!("total_unfreed_bytes {total}[~{}MB]{}", total >> 20, self.human_size(total)))
     }
 
+    /// The layout of kmalloc-top.
     fn kmallocs(&mut self) -> Result<()> {
-        let (report, options) = (self.report, self.options);
+        let report = self.report;
+        let options = self.options;
         if !options.exclude.is_empty() {
             writeln!(self.out, "Will exclude stacks containing: {}", printable(&options.exclude.join("|")))?;
         }
@@ -140,7 +172,8 @@ impl Text<'_> {
             self.line(RED, &format!("This path seen {} times:", stack.count))?;
             self.stack(stack)?;
         }
-        let (before, after) = (report.totals.count, report.shown().count);
+        let before = report.totals.count;
+        let after = report.shown().count;
         writeln!(self.out, "Num stacks before filtering: {}", report.total_stacks)?;
         writeln!(self.out, "Num stacks after filtering: {}", report.stacks.len())?;
         writeln!(self.out, "Total kmallocs (before filtering): {before}")?;
@@ -152,48 +185,52 @@ impl Text<'_> {
         )
     }
 
+    /// The layout of malloc-stacks.
     fn requests(&mut self) -> Result<()> {
-        let report = self.report;
-        for stack in &report.stacks {
-            self.line(
-                RED,
-                &format!("{} bytes{} in {}", stack.bytes, self.beside(stack.bytes), counted(stack.count, noun(report))),
-            )?;
+        for stack in &self.report.stacks {
+            self.line(RED, &self.describe_totals(stack.totals()))?;
             self.stack(stack)?;
         }
-        let totals = report.totals;
-        self.line(
-            BOLD,
-            &format!(
-                "total: {} bytes{} in {}",
-                totals.bytes,
-                self.beside(totals.bytes),
-                counted(totals.count, noun(report))
-            ),
-        )
+        self.line(BOLD, &format!("total: {}", self.describe_totals(self.report.totals)))
     }
 
+    fn describe_totals(&self, Totals { bytes, count }: Totals) -> String {
+        format!("{bytes} bytes{} in {}", self.human_size(bytes), counted(count, noun(self.report)))
+    }
+
+    /// The layout of any tool's comparison with a baseline.
     fn changes(&mut self) -> Result<()> {
-        let (report, weight) = (self.report, self.report.weight());
-        let describe = |text: &Self, before: u64, after: u64| {
-            let change = i128::from(after) - i128::from(before);
-            let beside = if weight == Measure::Bytes { text.beside(change) } else { String::new() };
-            format!("{change:+} {}{beside}, from {before} to {after}", unit(report))
-        };
-        for stack in report.stacks.iter().filter(|stack| stack.change(weight) != 0) {
-            let (style, verb) = if stack.change(weight) > 0 { (RED, "grew") } else { (GREEN, "shrank") };
-            let change = describe(self, stack.baseline.unwrap_or_default().of(weight), stack.totals().of(weight));
+        let report = self.report;
+        for stack in &report.stacks {
+            let (style, verb) = match stack.change(report.weight()) {
+                0 => continue,
+                1.. => (RED, "grew"),
+                ..0 => (GREEN, "shrank"),
+            };
+            let change = self.describe_change(stack.baseline.unwrap_or_default(), stack.totals());
             self.line(style, &format!("{verb}: {change}"))?;
             self.stack(stack)?;
         }
-        let change = describe(self, report.baseline.unwrap_or_default().of(weight), report.totals.of(weight));
+        let change = self.describe_change(report.baseline.unwrap_or_default(), report.totals);
         self.line(BOLD, &format!("total: {change}"))
+    }
+
+    fn describe_change(&self, before: Totals, after: Totals) -> String {
+        let weight = self.report.weight();
+        let before = before.of(weight);
+        let after = after.of(weight);
+        let change = i128::from(after) - i128::from(before);
+        let size = if weight == Measure::Bytes { self.human_size(change) } else { String::new() };
+        format!("{change:+} {}{size}, from {before} to {after}", unit(self.report))
     }
 
     fn closing_facts(&mut self) -> Result<()> {
         let report = self.report;
         self.fact(&format!("{}, over {:.1} s", title(report), report.duration_s))?;
-        report.provisos().iter().try_for_each(|proviso| self.fact(proviso))?;
+        for proviso in report.provisos() {
+            self.fact(&proviso)?;
+        }
+        // kmalloc-top's classic lines have already said what the filters left.
         if report.is_partial() && report.tool != ToolName::KmallocTop {
             let shown = report.shown().of(report.weight());
             self.fact(&format!(
@@ -211,6 +248,16 @@ impl Text<'_> {
                 counted(hidden.count, noun(report))
             ))?;
         }
+        self.process_facts()?;
+        for warning in &report.warnings {
+            self.line(YELLOW, &format!("# warning: {warning}"))?;
+        }
+        Ok(())
+    }
+
+    /// For each process, what was tracked and what the kernel says that it gained.
+    fn process_facts(&mut self) -> Result<()> {
+        let report = self.report;
         for process in report.processes.iter().take(MOST_PROCESSES) {
             let growth = process
                 .rss_growth_bytes
@@ -225,6 +272,6 @@ impl Text<'_> {
         if report.processes.len() > MOST_PROCESSES {
             self.fact(&format!("JSON lists the other {} processes", report.processes.len() - MOST_PROCESSES))?;
         }
-        report.warnings.iter().try_for_each(|warning| self.line(YELLOW, &format!("# warning: {warning}")))
+        Ok(())
     }
 }
