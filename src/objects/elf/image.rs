@@ -13,12 +13,26 @@ use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
+// The file comes from the target, so nothing in it may decide how much memory we use.
+const MOST_SEGMENTS: usize = 64;
+const LONGEST_BUILD_ID: usize = 64;
+const MOST_IMPORTS: usize = 1 << 18;
+const LONGEST_IMPORT: usize = 256;
+
 /// A part of the file that is mapped executable.
 #[derive(Clone, Copy)]
 pub struct Segment {
+    /// As the file was linked, wherever it is loaded.
     pub address: u64,
+    /// In the file.
     pub offset: u64,
     pub size: u64,
+}
+
+/// The name and CRC-32 of a separate debug file.
+pub struct DebugLink {
+    pub name: Vec<u8>,
+    pub checksum: u32,
 }
 
 pub struct Image {
@@ -26,18 +40,28 @@ pub struct Image {
     pub segments: Vec<Segment>,
     /// The addresses that hold instructions, sorted.
     pub code: Vec<Range<u64>>,
+    /// The address of the program's first instruction.
     pub entry: u64,
+    /// Empty if it has none.
     pub build_id: Vec<u8>,
-    /// The name and checksum of a separate debug file.
-    pub debug_link: Option<(Vec<u8>, u32)>,
+    pub debug_link: Option<DebugLink>,
     pub symbols: Symbols,
     /// The most that one reading of the file may hold in memory.
     pub budget: u64,
-    version: (u64, i64, i64),
+    version: Version,
 }
 
-fn version(file: &File) -> std::io::Result<(u64, i64, i64)> {
-    file.metadata().map(|metadata| (metadata.size(), metadata.mtime(), metadata.mtime_nsec()))
+/// Changes when the file is overwritten.
+#[derive(PartialEq)]
+struct Version {
+    size: u64,
+    modified_s: i64,
+    modified_ns: i64,
+}
+
+fn version(file: &File) -> std::io::Result<Version> {
+    let metadata = file.metadata()?;
+    Ok(Version { size: metadata.size(), modified_s: metadata.mtime(), modified_ns: metadata.mtime_nsec() })
 }
 
 impl Image {
@@ -51,28 +75,21 @@ impl Image {
         let version = version(&file)?;
         let reader = Reader::new(&file, budget);
         let header = elf::FileHeader64::<LE>::parse(&reader)?;
-        let executable = header.program_headers(LE, &reader)?.iter();
-        let executable =
-            executable.filter(|header| header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X));
-        // Rows and frames keep offsets in 31 bits.
-        let segments: Vec<Segment> = executable
-            .map(|header| Segment {
-                address: header.p_vaddr(LE),
-                offset: header.p_offset(LE),
-                size: header.p_filesz(LE),
-            })
-            .filter(|part| part.offset.saturating_add(part.size) < 1 << 31 && part.address < 1 << 62)
-            .take(64)
-            .collect();
+        let entry = header.e_entry(LE);
+        let segments = executable_segments(header.program_headers(LE, &reader)?);
         // The loader needs no sections, so they can be broken. `read` then says how.
         let elf = Elf::parse(&reader).ok();
-        let (elf, entry) = (elf.as_ref(), header.e_entry(LE));
+        let elf = elf.as_ref();
         let code = code_ranges(elf, &segments);
         let symbols = elf.map(Symbols::read).transpose()?.unwrap_or_default();
-        let build_id =
-            elf.and_then(|elf| elf.build_id().ok()?).filter(|id| id.len() <= 64).unwrap_or_default().to_vec();
-        let debug_link =
-            elf.and_then(|elf| elf.gnu_debuglink().ok()?).map(|(name, checksum)| (name.to_vec(), checksum));
+        let build_id = elf
+            .and_then(|elf| elf.build_id().ok()?)
+            .filter(|id| id.len() <= LONGEST_BUILD_ID)
+            .unwrap_or_default()
+            .to_vec();
+        let debug_link = elf
+            .and_then(|elf| elf.gnu_debuglink().ok()?)
+            .map(|(name, checksum)| DebugLink { name: name.to_vec(), checksum });
         Ok(Self { file, segments, code, entry, build_id, debug_link, symbols, budget, version })
     }
 
@@ -88,6 +105,7 @@ impl Image {
         work(&Elf::parse(&Reader::new(&self.file, self.budget))?)
     }
 
+    /// The address of an offset in the file. The offset just past a segment's end has one too.
     pub fn address_of(&self, offset: u64) -> Option<u64> {
         let segment = self.segments.iter().find(|part| offset.wrapping_sub(part.offset) <= part.size)?;
         Some(segment.address + (offset - segment.offset))
@@ -114,7 +132,8 @@ impl Image {
     /// The name that the dynamic linker binds to each slot of the global offset table.
     pub fn imports(&self) -> Result<HashMap<u64, String>> {
         self.read(|elf| {
-            let (table, mut imports) = (elf.elf_dynamic_symbol_table(), HashMap::default());
+            let mut imports = HashMap::default();
+            let table = elf.elf_dynamic_symbol_table();
             let strings = elf.elf_section_table().section(table.string_section());
             let strings = strings.and_then(|strings| strings.data(LE, elf.data())).unwrap_or_default();
             for header in elf.elf_section_table().iter() {
@@ -125,11 +144,15 @@ impl Image {
                             let symbol = table.symbols().get(relocation.r_sym(LE, false) as usize);
                             symbol.and_then(|symbol| strings.get(symbol.st_name(LE) as usize..))
                         }
-                        arch::RESOLVED_SLOT => self.symbols.find(relocation.r_addend.get(LE) as u64).map(|it| it.name),
+                        arch::RESOLVED_SLOT => {
+                            self.symbols.find(relocation.r_addend.get(LE) as u64).map(|symbol| symbol.name)
+                        }
                         _ => None,
                     };
-                    if let Some(name) = name.filter(|_| imports.len() < 1 << 18) {
-                        let name = until_nul(&name[..name.len().min(256)]);
+                    if let Some(name) = name
+                        && imports.len() < MOST_IMPORTS
+                    {
+                        let name = until_nul(&name[..name.len().min(LONGEST_IMPORT)]);
                         imports.insert(relocation.r_offset.get(LE), String::from_utf8_lossy(name).into());
                     }
                 }
@@ -139,18 +162,35 @@ impl Image {
     }
 }
 
+fn executable_segments(headers: &[elf::ProgramHeader64<LE>]) -> Vec<Segment> {
+    headers
+        .iter()
+        .filter(|header| header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X))
+        .map(|header| Segment { address: header.p_vaddr(LE), offset: header.p_offset(LE), size: header.p_filesz(LE) })
+        // Rows and frames keep offsets in 31 bits.
+        .filter(|segment| segment.offset.saturating_add(segment.size) < 1 << 31 && segment.address < 1 << 62)
+        .take(MOST_SEGMENTS)
+        .collect()
+}
+
+/// An executable segment can hold data too, so this goes by the sections of code if the file has any.
 fn code_ranges(elf: Option<&Elf<'_>>, segments: &[Segment]) -> Vec<Range<u64>> {
-    let whole = segments.iter().map(|part| part.address..part.address + part.size);
-    let sections =
-        elf.into_iter().flat_map(|elf| elf.sections()).filter(|section| section.kind() == object::SectionKind::Text);
-    let mut code: Vec<Range<u64>> = sections
-        .map(|section| section.address()..section.address().saturating_add(section.size()))
-        .filter(|range| whole.clone().any(|part| part.start <= range.start && range.end <= part.end))
-        .collect();
+    let segments: Vec<Range<u64>> =
+        segments.iter().map(|segment| segment.address..segment.address + segment.size).collect();
+    let mut code = Vec::new();
+    if let Some(elf) = elf {
+        for section in elf.sections().filter(|section| section.kind() == object::SectionKind::Text) {
+            let range = section.address()..section.address().saturating_add(section.size());
+            if segments.iter().any(|segment| segment.start <= range.start && range.end <= segment.end) {
+                code.push(range);
+            }
+        }
+    }
     if code.is_empty() {
-        code.extend(whole);
+        code = segments;
     }
     code.sort_by_key(|range| range.start);
+    // Of ranges that overlap, only the first is kept.
     code.dedup_by(|next, previous| next.start < previous.end);
     code
 }

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 pub struct Reader<'file> {
     cache: ReadCache<&'file File>,
+    /// The bytes that may still be read.
     budget: Cell<u64>,
 }
 
@@ -20,7 +21,8 @@ impl<'file> Reader<'file> {
     }
 
     fn spend(&self, bytes: u64) -> Result<(), ()> {
-        self.budget.set(self.budget.get().checked_sub(bytes).ok_or(())?);
+        let left = self.budget.get().checked_sub(bytes).ok_or(())?;
+        self.budget.set(left);
         Ok(())
     }
 }
@@ -36,6 +38,7 @@ impl<'a> ReadRef<'a> for &'a Reader<'_> {
     }
 
     fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        // The length of a string is not known beforehand, so each is charged the same.
         self.spend(256)?;
         (&self.cache).read_bytes_at_until(range, delimiter)
     }
@@ -43,7 +46,7 @@ impl<'a> ReadRef<'a> for &'a Reader<'_> {
 
 pub type Elf<'a> = ElfFile64<'a, LittleEndian, &'a Reader<'a>>;
 
-/// A section's address and contents, decompressed.
+/// A section's address and contents, decompressed. None if it is missing or empty.
 pub fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Option<(u64, Cow<'a, [u8]>)>> {
     let Some(section) = elf.section_by_name(name) else { return Ok(None) };
     let too_large = || format!("{name} is too large; raise --max-memory");
@@ -53,5 +56,5 @@ pub fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Option<(u64, Cow<'a, [u8
         ensure!(elf.data().spend(data.uncompressed_size).is_ok(), too_large());
     }
     let data = data.decompress().map_err(|error| anyhow!("{name}: {error}"))?;
-    Ok((!data.is_empty()).then_some((section.address(), data)))
+    Ok(if data.is_empty() { None } else { Some((section.address(), data)) })
 }

@@ -7,6 +7,7 @@ use crate::objects::Object;
 use crate::objects::elf::{Image, section};
 use crate::text::hex;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -27,42 +28,52 @@ impl DebugFiles {
         Self { dirs: dirs.collect(), debuginfod: Debuginfod::from_environment(), log }
     }
 
-    /// In the debug directories, ours and then the target's.
-    fn in_debug_dirs<'a>(&'a self, object: &'a Object, path: PathBuf) -> impl Iterator<Item = std::fs::File> + 'a {
-        let inside = Path::new(SYSTEM_DIR).join(path.strip_prefix("/").unwrap_or(&path));
+    /// The files at `path` in our debug directories, and then in the target's.
+    fn in_debug_dirs<'a>(&'a self, object: &'a Object, path: PathBuf) -> impl Iterator<Item = File> + 'a {
+        let path_in_target = Path::new(SYSTEM_DIR).join(path.strip_prefix("/").unwrap_or(&path));
         let ours = self.dirs.iter().filter_map(move |dir| dir.open(&path).ok());
-        ours.chain(object.root.iter().filter_map(move |root| root.open(&inside).ok()))
+        let targets = std::iter::once_with(move || open_in_target(object, &path_in_target)).flatten();
+        ours.chain(targets)
     }
 
-    fn by_build_id(&self, object: &Object, id: &[u8], budget: u64) -> Option<Image> {
-        let (first, rest) = id.split_first()?;
-        let path = format!(".build-id/{first:02x}/{}.debug", hex(rest)).into();
+    /// The first file at `path` in the debug directories that has this build ID.
+    fn by_path(&self, object: &Object, path: PathBuf, id: &[u8], budget: u64) -> Option<Image> {
         self.in_debug_dirs(object, path)
             .filter_map(|file| Image::open(file, budget).ok())
             .find(|found| found.build_id == id)
     }
 
+    fn by_build_id(&self, object: &Object, id: &[u8], budget: u64) -> Option<Image> {
+        let (first, rest) = id.split_first()?;
+        self.by_path(object, format!(".build-id/{first:02x}/{}.debug", hex(rest)).into(), id, budget)
+    }
+
     fn download(&mut self, id: &[u8], budget: u64) -> Option<Image> {
-        let file = self.debuginfod.fetch(&hex(Some(id).filter(|id| !id.is_empty())?), 4 * budget, &self.log)?;
+        if id.is_empty() {
+            return None;
+        }
+        let file = self.debuginfod.fetch(&hex(id), 4 * budget, &self.log)?;
         Image::open(file, budget).ok().filter(|found| found.build_id == id)
     }
 
+    /// Looks for the file that `.gnu_debuglink` names: beside the object, and then in the debug directories.
     fn by_debug_link(&self, object: &Object, image: &Image) -> Option<Image> {
-        let (name, checksum) = image.debug_link.as_ref().filter(|(name, _)| !name.contains(&b'/'))?;
-        let (name, dir) = (Path::new(OsStr::from_bytes(name)), Path::new(OsStr::from_bytes(&object.path)).parent()?);
+        let link = image.debug_link.as_ref()?;
+        // The link is a bare file name. One with a slash could lead anywhere.
+        if link.name.contains(&b'/') {
+            return None;
+        }
+        let name = Path::new(OsStr::from_bytes(&link.name));
+        let dir = Path::new(OsStr::from_bytes(&object.path)).parent()?;
         let beside = [dir.join(name), dir.join(".debug").join(name)];
-        let beside = beside.iter().filter_map(|path| object.root.as_ref()?.open(path).ok());
-        let candidates =
-            beside.chain(self.in_debug_dirs(object, dir.join(name))).chain(self.in_debug_dirs(object, name.into()));
-        candidates.filter_map(|file| Image::open(file, image.budget).ok()).find(|found| {
-            match image.build_id.is_empty() {
-                true => checksum_of(found) == Some(*checksum),
-                false => {
-                    found.build_id == image.build_id
-                        && (found.symbols.bytes() > image.symbols.bytes() || has_dwarf(found))
-                }
-            }
-        })
+        let candidates = beside
+            .iter()
+            .filter_map(|path| open_in_target(object, path))
+            .chain(self.in_debug_dirs(object, dir.join(name)))
+            .chain(self.in_debug_dirs(object, name.into()));
+        candidates
+            .filter_map(|file| Image::open(file, image.budget).ok())
+            .find(|found| is_debug_file_of(found, image, link.checksum))
     }
 
     /// The separate debug file of an object that has no DWARF of its own.
@@ -70,9 +81,10 @@ impl DebugFiles {
         if has_dwarf(image) {
             return None;
         }
-        let local =
-            self.by_build_id(object, &image.build_id, image.budget).or_else(|| self.by_debug_link(object, image));
-        local.or_else(|| self.download(&image.build_id, image.budget)).or_else(|| mini_debug_info(image))
+        self.by_build_id(object, &image.build_id, image.budget)
+            .or_else(|| self.by_debug_link(object, image))
+            .or_else(|| self.download(&image.build_id, image.budget))
+            .or_else(|| mini_debug_info(image))
     }
 
     /// The file into which dwz has moved what several debug files have in common.
@@ -80,14 +92,24 @@ impl DebugFiles {
         let link =
             debug.read(|elf| Ok(object::Object::gnu_debugaltlink(elf)?.map(|(path, id)| (path.to_vec(), id.to_vec()))));
         let (path, id) = link.ok()??;
-        let by_path = || {
-            let path = Path::new(OsStr::from_bytes(&path)).strip_prefix(SYSTEM_DIR).ok()?.into();
-            self.in_debug_dirs(object, path)
-                .filter_map(|file| Image::open(file, debug.budget).ok())
-                .find(|found| found.build_id == id)
-        };
-        self.by_build_id(object, &id, debug.budget).or_else(by_path).or_else(|| self.download(&id, debug.budget))
+        let path_in_debug_dir = Path::new(OsStr::from_bytes(&path)).strip_prefix(SYSTEM_DIR).ok();
+        self.by_build_id(object, &id, debug.budget)
+            .or_else(|| self.by_path(object, path_in_debug_dir?.into(), &id, debug.budget))
+            .or_else(|| self.download(&id, debug.budget))
     }
+}
+
+/// Opens a path as the process that mapped the object sees it.
+fn open_in_target(object: &Object, path: &Path) -> Option<File> {
+    object.root.as_ref()?.open(path).ok()
+}
+
+fn is_debug_file_of(candidate: &Image, image: &Image, checksum: u32) -> bool {
+    if image.build_id.is_empty() {
+        return checksum_of(candidate) == Some(checksum);
+    }
+    // The link can have the object's own name, and then the first candidate is the object itself, which adds nothing.
+    candidate.build_id == image.build_id && (candidate.symbols.bytes() > image.symbols.bytes() || has_dwarf(candidate))
 }
 
 fn has_dwarf(image: &Image) -> bool {

@@ -22,24 +22,20 @@ impl Debuginfod {
         }
     }
 
-    /// A server that fails is not asked again.
+    /// Asks the servers in turn. One that fails, other than by not having the file, is not asked again.
     pub fn fetch(&mut self, build_id: &str, limit: u64, log: &Log) -> Option<File> {
-        let mut found = None;
-        self.servers.retain(|server| {
-            if found.is_some() {
-                return true;
-            }
+        let mut index = 0;
+        while let Some(server) = self.servers.get(index) {
             match download(&format!("{server}/buildid/{build_id}/debuginfo"), self.timeout, limit) {
-                Ok(file) => found = Some(file),
-                Err(error) if matches!(error.downcast_ref(), Some(ureq::Error::StatusCode(404))) => {}
+                Ok(file) => return Some(file),
+                Err(error) if matches!(error.downcast_ref(), Some(ureq::Error::StatusCode(404))) => index += 1,
                 Err(error) => {
                     log.warn(format!("debuginfod server {server}: {error}; set DEBUGINFOD_TIMEOUT or DEBUGINFOD_URLS"));
-                    return false;
+                    self.servers.remove(index);
                 }
             }
-            true
-        });
-        found
+        }
+        None
     }
 }
 

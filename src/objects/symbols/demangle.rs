@@ -7,25 +7,36 @@ use std::sync::Arc;
 /// A mangled name can refer to its own parts, and so grow exponentially.
 const LONGEST: usize = 16 << 10;
 
-struct Bounded(String);
+/// Fails once it is longer than `LONGEST`, which stops the demangler.
+#[derive(Default)]
+struct Bounded {
+    text: String,
+}
 
 impl Write for Bounded {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0.push_str(text);
-        if self.0.len() > LONGEST { Err(fmt::Error) } else { Ok(()) }
+        self.text.push_str(text);
+        if self.text.len() > LONGEST { Err(fmt::Error) } else { Ok(()) }
     }
 }
 
+/// A name that is not mangled, or cannot be demangled, stays as it is.
 pub fn demangle(name: &[u8]) -> Arc<str> {
-    let (raw, mut out) = (from_bytes(name), Bounded(String::new()));
+    let raw = from_bytes(name);
     // Without the prefix, a C function called f would be read as the type float.
-    let written = (raw.starts_with("_Z") || raw.starts_with("_R"))
-        && match rustc_demangle::try_demangle(&raw) {
-            Ok(rust) => write!(out, "{rust:#}").is_ok(),
-            Err(_) => cpp_demangle::Symbol::new(name)
-                .is_ok_and(|it| it.structured_demangle(&mut out, &Default::default()).is_ok()),
-        };
-    if written { out.0 } else { raw }.into()
+    if !raw.starts_with("_Z") && !raw.starts_with("_R") {
+        return raw.into();
+    }
+    // Rust comes first, because its older names are also valid C++ ones.
+    let mut out = Bounded::default();
+    let written = if let Ok(rust) = rustc_demangle::try_demangle(&raw) {
+        write!(out, "{rust:#}").is_ok()
+    } else if let Ok(cpp) = cpp_demangle::Symbol::new(name) {
+        cpp.structured_demangle(&mut out, &Default::default()).is_ok()
+    } else {
+        false
+    };
+    if written { out.text.into() } else { raw.into() }
 }
 
 #[cfg(test)]

@@ -8,8 +8,11 @@ use std::sync::Arc;
 /// The list gives no sizes. A gap larger than this is the end of a module, not a function.
 const LARGEST_FUNCTION: u64 = 1 << 18;
 
-/// The frames that lead from a tracepoint to a BPF program.
-const MACHINERY: [&str; 8] = [
+/// Where the size is not known, an address this close to the symbol is still taken to be in its function.
+const ASSUMED_SIZE: u64 = 4096;
+
+/// How the names start of the functions that lead from a tracepoint to a BPF program.
+const TRACING_PREFIXES: [&str; 8] = [
     "bpf_prog_",
     "bpf_trace_run",
     "__bpf_trace_",
@@ -22,14 +25,19 @@ const MACHINERY: [&str; 8] = [
 
 struct Entry {
     address: u64,
+    /// Where the name is in `KernelSymbols::names`. It is empty if the entry only marks the end of a function.
     name: std::ops::Range<u32>,
+    /// An index in `KernelSymbols::modules`.
     module: u32,
 }
 
 pub struct KernelSymbols {
+    /// Sorted by address.
     entries: Vec<Entry>,
+    /// All the names end to end, which saves an allocation for each.
     names: String,
     modules: Vec<Arc<str>>,
+    /// That of the kernel itself. Modules are given none.
     build_id: Option<Arc<str>>,
 }
 
@@ -58,15 +66,19 @@ impl KernelSymbols {
             if symbols.modules.last().is_some_and(|last| **last != *module) {
                 symbols.modules.push(module.into());
             }
-            // The padding before a function only ends the one before it.
+            // The padding before a function, and the end of the code, only say where the previous function ends.
+            let is_end_mark = name.starts_with("__pfx_") || name == "_etext";
             let start = symbols.names.len() as u32;
-            symbols.names.push_str(if name.starts_with("__pfx_") || name == "_etext" { "" } else { name });
+            if !is_end_mark {
+                symbols.names.push_str(name);
+            }
             symbols.entries.push(Entry {
                 address,
                 name: start..symbols.names.len() as u32,
                 module: symbols.modules.len() as u32 - 1,
             });
         }
+        // A look-up takes the last entry at an address, so a function must come after an end mark.
         symbols.entries.sort_by_key(|entry| (entry.address, !entry.name.is_empty()));
         symbols
     }
@@ -83,30 +95,35 @@ impl KernelSymbols {
         let Some(entry) = self.entries[..next].last().filter(|entry| !entry.name.is_empty()) else { return frame };
         let size =
             self.entries.get(next).map(|next| next.address - entry.address).filter(|&size| size < LARGEST_FUNCTION);
-        if size.is_some() || address - entry.address < 4096 {
+        let offset = address - entry.address;
+        if size.is_some() || offset < ASSUMED_SIZE {
             let module = self.modules[entry.module as usize].clone();
             frame.function = Some(self.names[entry.name.start as usize..entry.name.end as usize].into());
-            frame.build_id = self.build_id.clone().filter(|_| &*module == "kernel");
+            if &*module == "kernel" {
+                frame.build_id = self.build_id.clone();
+            }
             frame.module = Some(module);
-            (frame.symbol_offset, frame.symbol_size) = (Some(Hex(address - entry.address)), size.map(Hex));
+            frame.symbol_offset = Some(Hex(offset));
+            frame.symbol_size = size.map(Hex);
         }
         frame
     }
 }
 
 /// How many of the innermost frames are the tracing's own.
-pub fn machinery(frames: &[Arc<Frame>]) -> usize {
-    let is_machinery = |frame: &Arc<Frame>| {
-        frame.function.as_ref().is_some_and(|name| MACHINERY.iter().any(|it| name.starts_with(it)))
+pub fn count_tracing_frames(frames: &[Arc<Frame>]) -> usize {
+    let is_tracing = |frame: &Arc<Frame>| {
+        frame.function.as_ref().is_some_and(|name| TRACING_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
     };
     // A BPF program has no symbol unless net.core.bpf_jit_kallsyms is set.
-    let leading = frames.iter().take_while(|frame| frame.function.is_none() || is_machinery(frame)).count();
-    frames[..leading].iter().rposition(is_machinery).map_or(0, |last| last + 1)
+    let leading = frames.iter().take_while(|frame| frame.function.is_none() || is_tracing(frame)).count();
+    frames[..leading].iter().rposition(is_tracing).map_or(0, |last| last + 1)
 }
 
 fn own_build_id() -> Option<Arc<str>> {
     use object::read::elf::NoteIterator;
-    let (notes, endian) = (std::fs::read("/sys/kernel/notes").ok()?, object::LittleEndian);
+    let endian = object::LittleEndian;
+    let notes = std::fs::read("/sys/kernel/notes").ok()?;
     let mut notes = NoteIterator::<object::elf::FileHeader64<_>>::new(endian, 4, &notes).ok()?.map_while(Result::ok);
     let note = notes.find(|note| note.name() == b"GNU" && note.n_type(endian) == object::elf::NT_GNU_BUILD_ID)?;
     Some(hex(note.desc()).into())

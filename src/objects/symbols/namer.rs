@@ -3,7 +3,7 @@
 use super::debug_files::DebugFiles;
 use super::demangle::demangle;
 use super::dwarf::{self, Call};
-use super::kernel::{KernelSymbols, machinery};
+use super::kernel::{KernelSymbols, count_tracing_frames};
 use super::perf_map::{self, JitFunction};
 use crate::log::Log;
 use crate::model::{Frame, Hex, RawFrame, RawStack, Region, Space, SpaceId};
@@ -23,17 +23,38 @@ pub struct Naming {
     pub hurry: Arc<AtomicBool>,
 }
 
+/// The debug information that is kept outside a file.
+struct SeparateDebug {
+    file: Option<Image>,
+    /// What dwz has moved out of the DWARF, to be shared with other files.
+    supplement: Option<Image>,
+}
+
+/// What is known of one file from earlier reports and this one.
 #[derive(Default)]
-struct Named {
-    /// The separate debug file and its supplement, once they have been looked for.
-    debug: Option<(Option<Image>, Option<Image>)>,
+struct FileNames {
+    /// None until it has been looked for.
+    debug: Option<SeparateDebug>,
     /// By offset in the file. Addresses and offsets are those of the call, not the return.
     frames: HashMap<u32, Vec<Frame>>,
 }
 
+/// The places in one file that stacks pass through.
+struct WantedInFile<'a> {
+    object: &'a Object,
+    offsets: HashSet<u32>,
+}
+
+/// The addresses outside files that one process's stacks pass through, each with its JIT function if it has one.
+struct JitNames<'a> {
+    space: &'a Space,
+    functions: BTreeMap<u64, Option<JitFunction>>,
+}
+
 pub struct Namer {
-    files: DebugFiles,
-    objects: HashMap<Region, Named>,
+    debug_files: DebugFiles,
+    files: HashMap<Region, FileNames>,
+    /// None until a stack has kernel frames.
     kernel: Option<KernelSymbols>,
     kernel_frames: HashMap<u64, Arc<Frame>>,
     hurry: Arc<AtomicBool>,
@@ -42,10 +63,9 @@ pub struct Namer {
 
 impl Namer {
     pub fn new(naming: &Naming, log: Log) -> Self {
-        let files = DebugFiles::new(&naming.debug_dirs, log.clone());
         Self {
-            files,
-            objects: HashMap::default(),
+            debug_files: DebugFiles::new(&naming.debug_dirs, log.clone()),
+            files: HashMap::default(),
             kernel: None,
             kernel_frames: HashMap::default(),
             hurry: naming.hurry.clone(),
@@ -55,47 +75,50 @@ impl Namer {
 
     /// Each stack's frames: innermost first, the kernel's before the process's.
     pub fn name(&mut self, stacks: &[&RawStack], objects: &Objects) -> Vec<Vec<Arc<Frame>>> {
-        let object = |frame: &RawFrame| objects.get(&frame.region).map(|object| &**object);
-        let mut in_files: HashMap<Region, (&Object, HashSet<u32>)> = HashMap::default();
-        let mut in_jits: HashMap<SpaceId, (&Space, BTreeMap<u64, Option<JitFunction>>)> = HashMap::default();
-        for stack in stacks {
-            for frame in &stack.user {
-                if let Some(object) = object(frame).filter(|object| object.image.is_some()) {
-                    in_files.entry(frame.region).or_insert((object, HashSet::default())).1.insert(frame.offset);
-                } else if let Some(space) = &stack.space {
-                    in_jits
-                        .entry(space.id)
-                        .or_insert((space, BTreeMap::new()))
-                        .1
-                        .insert(frame.address - frame.kind.distance(), None);
-                }
-            }
-        }
-        in_files.into_iter().for_each(|(id, (object, offsets))| self.name_in_file(id, object, offsets));
-        for (space, wanted) in in_jits.values_mut() {
-            perf_map::look_up(space, wanted);
-        }
+        self.look_up_in_files(stacks, objects);
+        let jits = look_up_in_jits(stacks, objects);
 
-        let mut made: HashMap<(RawFrame, SpaceId), Vec<Arc<Frame>>> = HashMap::default();
-        let mut all = Vec::with_capacity(stacks.len());
+        // Stacks share their frames. One in a file is the same for every process, but any other has
+        // its process in the key, because each JIT has its own code at an address.
+        let mut shared: HashMap<(RawFrame, Option<SpaceId>), Vec<Arc<Frame>>> = HashMap::default();
+        let mut named_stacks = Vec::with_capacity(stacks.len());
         for stack in stacks {
             let mut frames = self.kernel_stack(&stack.kernel);
-            let space = stack.space.as_ref().map_or(0, |space| space.id);
+            let space = stack.space.as_ref().map(|space| space.id);
             for (depth, frame) in stack.user.iter().enumerate() {
-                let known = self.objects.get(&frame.region).and_then(|named| named.frames.get(&frame.offset));
-                let key = (*frame, if known.is_some() { 0 } else { space });
-                let calls = made.entry(key).or_insert_with(|| {
-                    let jit = || in_jits.get(&space)?.1.get(&(frame.address - frame.kind.distance()))?.as_ref();
-                    let calls = known.cloned().unwrap_or_else(|| vec![outside_files(frame, object(frame), jit())]);
+                let in_file = self.files.get(&frame.region).and_then(|file| file.frames.get(&frame.offset));
+                let key = (*frame, if in_file.is_some() { None } else { space });
+                let calls = shared.entry(key).or_insert_with(|| {
+                    let calls = match in_file {
+                        Some(calls) => calls.clone(),
+                        None => {
+                            let jit = space.and_then(|id| jits.get(&id)?.functions.get(&call_address(frame))?.as_ref());
+                            vec![outside_files(frame, object_of(frame, objects), jit)]
+                        }
+                    };
                     calls.into_iter().map(|call| Arc::new(at_return(call, frame))).collect()
                 });
                 // Whatever is inlined at a probed function's entry has not been called yet.
-                let inlined = if depth == 0 && stack.at_entry { calls.len() - 1 } else { 0 };
-                frames.extend_from_slice(&calls[inlined..]);
+                let skipped = if depth == 0 && stack.at_entry { calls.len() - 1 } else { 0 };
+                frames.extend_from_slice(&calls[skipped..]);
             }
-            all.push(frames);
+            named_stacks.push(frames);
         }
-        all
+        named_stacks
+    }
+
+    /// Gathers each file's offsets first, so that its debug information is read only once.
+    fn look_up_in_files(&mut self, stacks: &[&RawStack], objects: &Objects) {
+        let mut wanted: HashMap<Region, WantedInFile<'_>> = HashMap::default();
+        for frame in stacks.iter().flat_map(|stack| &stack.user) {
+            if let Some(object) = readable_object_of(frame, objects) {
+                let file = wanted.entry(frame.region).or_insert(WantedInFile { object, offsets: HashSet::default() });
+                file.offsets.insert(frame.offset);
+            }
+        }
+        for (region, WantedInFile { object, offsets }) in wanted {
+            self.look_up_in_file(region, object, offsets);
+        }
     }
 
     fn kernel_stack(&mut self, addresses: &[u64]) -> Vec<Arc<Frame>> {
@@ -112,78 +135,128 @@ impl Namer {
         let named =
             |&address: &u64| self.kernel_frames.entry(address).or_insert_with(|| symbols.frame(address).into()).clone();
         let mut frames: Vec<Arc<Frame>> = addresses.iter().map(named).collect();
-        frames.drain(..machinery(&frames));
+        frames.drain(..count_tracing_frames(&frames));
         frames
     }
 
-    fn name_in_file(&mut self, id: Region, object: &Object, offsets: HashSet<u32>) {
-        let named = self.objects.entry(id).or_default();
-        let mut offsets: Vec<u32> = offsets.into_iter().filter(|offset| !named.frames.contains_key(offset)).collect();
-        let Some(image) = object.image.as_ref().filter(|_| !offsets.is_empty()) else { return };
+    fn look_up_in_file(&mut self, region: Region, object: &Object, offsets: HashSet<u32>) {
+        let Some(image) = &object.image else { return };
+        let file = self.files.entry(region).or_default();
+        let mut offsets: Vec<u32> = offsets.into_iter().filter(|offset| !file.frames.contains_key(offset)).collect();
+        if offsets.is_empty() {
+            return;
+        }
         offsets.sort_unstable();
         let addresses: Vec<u64> =
             offsets.iter().map(|&offset| image.address_of(offset.into()).unwrap_or(offset.into())).collect();
 
+        // Each step can be slow, and the request to hurry can come during any of them.
         let hurry = || self.hurry.load(Ordering::Relaxed);
-        let (debug, supplement) = named.debug.get_or_insert_with(|| {
-            let debug = if hurry() { None } else { self.files.find(object, image) };
+        let debug = file.debug.get_or_insert_with(|| {
+            let file = if hurry() { None } else { self.debug_files.find(object, image) };
             let supplement =
-                if hurry() { None } else { self.files.supplement(object, debug.as_ref().unwrap_or(image)) };
-            (debug, supplement)
+                if hurry() { None } else { self.debug_files.supplement(object, file.as_ref().unwrap_or(image)) };
+            SeparateDebug { file, supplement }
         });
         let module: Arc<str> = from_bytes(&object.path).into();
-        let calls = if hurry() {
-            Ok(Vec::new())
-        } else {
-            dwarf::calls_at(debug.as_ref().unwrap_or(image), supplement.as_ref(), &addresses, hurry)
-        };
-        let calls = calls.unwrap_or_else(|error| {
-            // A damaged file has had its warning.
-            if object.damage.is_none() {
-                self.log.warn(format!("no lines for {module}: {error:#}"));
+        let mut calls_by_address = Vec::new();
+        if !hurry() {
+            match dwarf::calls_at(debug.file.as_ref().unwrap_or(image), debug.supplement.as_ref(), &addresses, hurry) {
+                Ok(calls) => calls_by_address = calls,
+                // A damaged file has had its warning.
+                Err(_) if object.damage.is_some() => {}
+                Err(error) => self.log.warn(format!("no lines for {module}: {error:#}")),
             }
-            Vec::new()
-        });
+        }
+        // The addresses that the DWARF was not read for are named by their symbols alone.
+        calls_by_address.resize(addresses.len(), Vec::new());
 
-        let build_id: Option<Arc<str>> = (!image.build_id.is_empty()).then(|| hex(&image.build_id).into());
-        let mut calls = calls.into_iter();
-        for (offset, address) in offsets.into_iter().zip(addresses) {
-            let symbol = image.symbols.find(address).or_else(|| debug.as_ref()?.symbols.find(address));
-            let mut calls = calls.next().filter(|calls| !calls.is_empty()).unwrap_or_else(|| vec![Call::default()]);
-            // A symbol has the public name, unless it is that of a compiler's copy, such as f.isra.0.
-            if let (Some(symbol), Some(outermost)) = (symbol, calls.last_mut())
-                && (outermost.function.is_none() || !symbol.name.contains(&b'.'))
-            {
-                outermost.function = Some(demangle(symbol.name));
-            }
-            let physical = calls.len() - 1;
-            let frames = calls.into_iter().enumerate().map(|(index, Call { function, file, line })| Frame {
-                function,
-                module: Some(module.clone()),
-                offset: Some(Hex(address)),
-                file,
-                line,
-                inlined: index < physical,
-                build_id: build_id.clone(),
-                symbol_offset: symbol.map(|symbol| Hex(address - symbol.address)),
-                symbol_size: symbol.map(|symbol| Hex(symbol.size)),
-                ..Frame::default()
-            });
-            named.frames.insert(offset, frames.collect());
+        let build_id = if image.build_id.is_empty() { None } else { Some(hex(&image.build_id).into()) };
+        let in_module = Frame { module: Some(module), build_id, ..Frame::default() };
+        for ((offset, address), calls) in offsets.into_iter().zip(addresses).zip(calls_by_address) {
+            file.frames.insert(offset, frames_at(address, calls, image, debug.file.as_ref(), &in_module));
         }
     }
 }
 
+/// A frame for each call that is inlined at the address, and then one for the function that they are in.
+/// `in_module` has the fields that all frames of the file share.
+fn frames_at(
+    address: u64,
+    mut calls: Vec<Call>,
+    image: &Image,
+    debug: Option<&Image>,
+    in_module: &Frame,
+) -> Vec<Frame> {
+    if calls.is_empty() {
+        calls.push(Call::default());
+    }
+    let outermost = calls.len() - 1;
+    let symbol = image.symbols.find(address).or_else(|| debug?.symbols.find(address));
+    // A symbol has the public name, unless it is that of a compiler's copy, such as f.isra.0.
+    if let Some(symbol) = symbol
+        && (calls[outermost].function.is_none() || !symbol.name.contains(&b'.'))
+    {
+        calls[outermost].function = Some(demangle(symbol.name));
+    }
+    let frames = calls.into_iter().enumerate().map(|(index, Call { function, file, line })| Frame {
+        function,
+        offset: Some(Hex(address)),
+        file,
+        line,
+        inlined: index < outermost,
+        symbol_offset: symbol.map(|symbol| Hex(address - symbol.address)),
+        symbol_size: symbol.map(|symbol| Hex(symbol.size)),
+        ..in_module.clone()
+    });
+    frames.collect()
+}
+
+/// Looks up the frames that are in no readable file. Each process's perf map is read only once.
+fn look_up_in_jits<'a>(stacks: &[&'a RawStack], objects: &Objects) -> HashMap<SpaceId, JitNames<'a>> {
+    let mut jits = HashMap::default();
+    for stack in stacks {
+        let Some(space) = &stack.space else { continue };
+        for frame in &stack.user {
+            if readable_object_of(frame, objects).is_none() {
+                let jit = jits.entry(space.id).or_insert(JitNames { space, functions: BTreeMap::new() });
+                jit.functions.insert(call_address(frame), None);
+            }
+        }
+    }
+    for jit in jits.values_mut() {
+        perf_map::look_up(jit.space, &mut jit.functions);
+    }
+    jits
+}
+
+fn object_of<'a>(frame: &RawFrame, objects: &'a Objects) -> Option<&'a Object> {
+    objects.get(&frame.region).map(|object| &**object)
+}
+
+fn readable_object_of<'a>(frame: &RawFrame, objects: &'a Objects) -> Option<&'a Object> {
+    object_of(frame, objects).filter(|object| object.image.is_some())
+}
+
+/// An address inside the instruction that the frame is at. A return address is already past it.
+fn call_address(frame: &RawFrame) -> u64 {
+    frame.address - frame.kind.distance()
+}
+
 /// A frame in anonymous memory, or in a file that could not be read.
 fn outside_files(frame: &RawFrame, object: Option<&Object>, jit: Option<&JitFunction>) -> Frame {
-    Frame {
-        function: jit.map(|function| function.name.clone()),
-        module: object.map(|object| from_bytes(&object.path).into()).or(jit.map(|_| "[jit]".into())),
-        offset: object.map(|_| Hex(frame.offset.into())),
-        symbol_offset: jit.map(|function| Hex(frame.address - frame.kind.distance() - function.start)),
-        symbol_size: jit.map(|function| Hex(function.size)),
-        ..Frame::default()
+    let mut named = Frame::default();
+    if let Some(function) = jit {
+        named.function = Some(function.name.clone());
+        named.module = Some("[jit]".into());
+        named.symbol_offset = Some(Hex(call_address(frame) - function.start));
+        named.symbol_size = Some(Hex(function.size));
     }
+    if let Some(object) = object {
+        named.module = Some(from_bytes(&object.path).into());
+        named.offset = Some(Hex(frame.offset.into()));
+    }
+    named
 }
 
 /// A frame is named by its call, but shown with its return address, as debuggers do.

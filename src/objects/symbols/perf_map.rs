@@ -3,12 +3,15 @@
 use crate::model::Space;
 use crate::text::from_bytes;
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 const LARGEST_FILE: u64 = 256 << 20;
 const LONGEST_LINE: u64 = 4096;
+/// No function is this large, and a line that claimed so would touch every address.
+const LARGEST_FUNCTION: u64 = 1 << 24;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JitFunction {
@@ -18,14 +21,19 @@ pub struct JitFunction {
 }
 
 /// Fills in the functions at the addresses that are the map's keys.
-pub fn look_up(space: &Space, wanted: &mut BTreeMap<u64, Option<JitFunction>>) -> Option<()> {
+pub fn look_up(space: &Space, wanted: &mut BTreeMap<u64, Option<JitFunction>>) {
+    if let Some(file) = open_map(space) {
+        parse(BufReader::new(file.take(LARGEST_FILE)), wanted);
+    }
+}
+
+fn open_map(space: &Space) -> Option<File> {
     let view = space.view();
     let (pid, started) = view.identity?;
     let file = view.root?.open(format!("/tmp/perf-{pid}.map")).ok()?;
     // An older file is that of an earlier process with this PID. Start times are good to a second or two.
-    (file.metadata().ok()?.mtime() + 2 >= started as i64).then_some(())?;
-    parse(BufReader::new(file.take(LARGEST_FILE)), wanted);
-    Some(())
+    let is_stale = file.metadata().ok()?.mtime() + 2 < started as i64;
+    if is_stale { None } else { Some(file) }
 }
 
 /// Where code has been replaced, the last line holds.
@@ -33,22 +41,25 @@ pub fn parse(mut map: impl BufRead, wanted: &mut BTreeMap<u64, Option<JitFunctio
     let mut line = Vec::new();
     while map.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
         if let Some((start, size, name)) = fields(&line) {
-            let mut function = None;
-            for (_, slot) in wanted.range_mut(start..start.saturating_add(size)) {
-                *slot = Some(
-                    function.get_or_insert_with(|| JitFunction { start, size, name: from_bytes(name).into() }).clone(),
-                );
+            // Most lines cover no wanted address, so the name is copied only when one does.
+            let mut shared_name: Option<Arc<str>> = None;
+            for (_, function) in wanted.range_mut(start..start.saturating_add(size)) {
+                let name = shared_name.get_or_insert_with(|| from_bytes(name).into()).clone();
+                *function = Some(JitFunction { start, size, name });
             }
         }
         line.clear();
     }
 }
 
+/// A line is `START SIZE NAME`, with the numbers in hexadecimal.
 fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
     let mut fields = line.trim_ascii().splitn(3, |&byte| byte == b' ');
     let mut number = || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?.trim_start_matches("0x"), 16).ok();
-    // No function is this large, and a line that claimed so would touch every address.
-    Some((number()?, number().filter(|&size| size < 1 << 24)?, fields.next()?))
+    let start = number()?;
+    let size = number()?;
+    let name = fields.next()?;
+    if size < LARGEST_FUNCTION { Some((start, size, name)) } else { None }
 }
 
 #[cfg(test)]
