@@ -7,12 +7,16 @@ type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
 const RETURN_ADDRESS: Register = gimli::X86_64::RA;
 
+/// The general registers have the DWARF numbers below this.
+const GENERAL_REGISTERS: u16 = 16;
+
 /// `operations` decodes an expression of the section that the row came from.
 pub fn rule_of_row<'a>(
     row: &UnwindTableRow<usize>,
     operations: impl Fn(&UnwindExpression<usize>) -> Vec<Operation<Bytes<'a>>>,
 ) -> Rule {
     use Operation::{Deref, PlusConstant, RegisterOffset};
+    // Expressions are not evaluated. The few shapes that occur in practice are recognised, each as a kind of CFA.
     let (cfa, base, offset) = match row.cfa() {
         CfaRule::RegisterAndOffset { register, offset } => (Cfa::Offset, *register, *offset),
         CfaRule::Expression(expression) => match operations(expression)[..] {
@@ -30,9 +34,10 @@ pub fn rule_of_row<'a>(
     let return_address = match row.register(RETURN_ADDRESS) {
         None | Some(RegisterRule::Undefined) => return Rule::OUTERMOST,
         Some(RegisterRule::Offset(-8)) => ReturnAddress::BelowCfa,
-        Some(RegisterRule::Register(Register(number @ ..16))) => ReturnAddress::InRegister(number as u8),
+        Some(RegisterRule::Register(Register(number @ ..GENERAL_REGISTERS))) => ReturnAddress::InRegister(number as u8),
         _ => return Rule::UNSUPPORTED,
     };
+    // In a realigned frame the CFA is no fixed distance from the saved registers, so they are found from the base.
     let saved = |number: u8| match row.register(Register(number.into())) {
         None | Some(RegisterRule::SameValue) => Saved::Unchanged,
         Some(RegisterRule::Offset(offset)) if cfa != Cfa::Realigned => Saved::at_offset(offset),
@@ -42,10 +47,7 @@ pub fn rule_of_row<'a>(
         },
         _ => Saved::Lost,
     };
-    match i32::try_from(offset) {
-        Ok(offset) if base.0 < 16 => {
-            Rule { cfa, base: base.0 as u8, offset, return_address, bp: saved(BP), bx: saved(BX) }
-        }
-        _ => Rule::UNSUPPORTED,
-    }
+    let Register(base @ ..GENERAL_REGISTERS) = base else { return Rule::UNSUPPORTED };
+    let Ok(offset) = i32::try_from(offset) else { return Rule::UNSUPPORTED };
+    Rule { cfa, base: base as u8, offset, return_address, bp: saved(BP), bx: saved(BX) }
 }

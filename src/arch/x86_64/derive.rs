@@ -1,5 +1,8 @@
 //! Works out unwind rules from the instructions, for code that ships none: musl, start-up
 //! files, and programs built with `-fno-asynchronous-unwind-tables`.
+//!
+//! It follows every path from each function's entry, and tracks how far the stack and frame pointers
+//! are from the canonical frame address (CFA), which is the stack pointer before the call.
 
 use super::flow::{is_table_jump, writes};
 use super::{BP, Rule, SP, Saved};
@@ -8,23 +11,31 @@ use iced_x86::{
 };
 use std::collections::{BTreeMap, BTreeSet};
 
-/// How far the CFA is above each register, and where the caller's registers are below it.
+/// What is known of a function's frame just before some instruction.
 #[derive(Clone, Copy, PartialEq)]
 struct Frame {
+    /// How far the CFA is above the stack pointer, if that is known.
     sp: Option<i64>,
+    /// How far the CFA is above rbp, if rbp points into the frame.
     bp: Option<i64>,
+    /// Where the caller's rbp is.
     saved_bp: Saved,
+    /// Where the caller's rbx is.
     saved_bx: Saved,
+    /// Whether this is a thread's first frame, which has no caller.
     outermost: bool,
 }
 
+/// The call has pushed the return address, and nothing else has happened.
 const AT_ENTRY: Frame =
     Frame { sp: Some(8), bp: None, saved_bp: Saved::Unchanged, saved_bx: Saved::Unchanged, outermost: false };
 
 impl Frame {
     fn rule(&self) -> Rule {
+        if self.outermost {
+            return Rule::OUTERMOST;
+        }
         let (base, distance) = match (self.sp, self.bp) {
-            _ if self.outermost => return Rule::OUTERMOST,
             (_, Some(distance)) => (BP, distance),
             (Some(distance), _) => (SP, distance),
             _ => return Rule::UNSUPPORTED,
@@ -35,73 +46,112 @@ impl Frame {
         }
     }
 
-    fn after(mut self, at: &Instruction, info: &mut InstructionInfoFactory) -> Self {
-        let (to, from) = (at.op0_register(), at.op1_register());
-        let immediate = at.try_immediate(1).ok().map(|value| value as i64);
-        let moved = |distance: Option<i64>, by: i64| distance?.checked_add(by);
-        let before = self;
-        let distance_of = |register: Register| match register {
-            Register::RSP => before.sp,
-            Register::RBP => before.bp,
+    /// How far the CFA is above the address in a register.
+    fn distance_of(&self, register: Register) -> Option<i64> {
+        match register {
+            Register::RSP => self.sp,
+            Register::RBP => self.bp,
             _ => None,
-        };
-        // The distance of the value that this instruction puts in `to`.
-        let result = match at.mnemonic() {
-            Mnemonic::Mov => distance_of(from),
-            Mnemonic::Sub => immediate.and_then(|by| moved(distance_of(to), by)),
-            Mnemonic::Add => immediate.and_then(|by| moved(distance_of(to), by.wrapping_neg())),
-            Mnemonic::Lea if at.memory_index() == Register::None => {
-                moved(distance_of(at.memory_base()), (at.memory_displacement64() as i64).wrapping_neg())
-            }
-            _ => None,
-        };
+        }
+    }
+
+    /// How far the CFA is above the instruction's memory operand.
+    fn distance_of_memory(&self, at: &Instruction) -> Option<i64> {
+        self.distance_of(at.memory_base())?.checked_add((at.memory_displacement64() as i64).wrapping_neg())
+    }
+
+    /// How far the CFA is above the value that the instruction puts in its first operand.
+    fn distance_of_result(&self, at: &Instruction) -> Option<i64> {
+        let immediate = || at.try_immediate(1).ok().map(|value| value as i64);
         match at.mnemonic() {
+            Mnemonic::Mov => self.distance_of(at.op1_register()),
+            Mnemonic::Sub => self.distance_of(at.op0_register())?.checked_add(immediate()?),
+            Mnemonic::Add => self.distance_of(at.op0_register())?.checked_add(immediate()?.wrapping_neg()),
+            Mnemonic::Lea if at.memory_index() == Register::None => self.distance_of_memory(at),
+            _ => None,
+        }
+    }
+
+    /// The frame once the instruction has run.
+    fn after(self, at: &Instruction, info: &mut InstructionInfoFactory) -> Self {
+        match at.mnemonic() {
+            // The callee leaves the stack and the saved registers as it found them.
             Mnemonic::Call => return self,
-            Mnemonic::Leave => return Self { sp: moved(self.bp, -8), bp: None, saved_bp: Saved::Unchanged, ..self },
-            // The ABI's way to mark a thread's first frame.
-            Mnemonic::Xor if to.full_register() == Register::RBP && to == from && self.saved_bp == Saved::Unchanged => {
-                self.outermost = true;
+            // This is `mov rsp, rbp` and then `pop rbp`.
+            Mnemonic::Leave => {
+                let sp = self.bp.and_then(|distance| distance.checked_sub(8));
+                return Self { sp, bp: None, saved_bp: Saved::Unchanged, ..self };
             }
-            _ if at.is_stack_instruction() => self.sp = moved(self.sp, (-at.stack_pointer_increment()).into()),
-            _ if writes(info, at, Register::RSP) => self.sp = result,
             _ => {}
         }
-        for (register, saved) in [(Register::RBP, &mut self.saved_bp), (Register::RBX, &mut self.saved_bx)] {
-            let top = |frame_sp: Option<i64>| {
-                frame_sp.map_or(Saved::Lost, |distance| Saved::at_offset(distance.wrapping_neg()))
-            };
-            match at.mnemonic() {
-                Mnemonic::Push if to == register && *saved == Saved::Unchanged => *saved = top(self.sp),
-                Mnemonic::Pop if to == register && *saved == top(before.sp) => *saved = Saved::Unchanged,
-                Mnemonic::Mov if from == register && *saved == Saved::Unchanged && at.op0_kind() == OpKind::Memory => {
-                    let below =
-                        moved(distance_of(at.memory_base()), (at.memory_displacement64() as i64).wrapping_neg());
-                    *saved = below.map_or(Saved::Unchanged, |distance| top(Some(distance)));
-                }
-                _ if *saved == Saved::Unchanged && writes(info, at, register) => *saved = Saved::Lost,
-                _ => {}
-            }
+        let mut next = self;
+        if clears_bp(at) && self.saved_bp == Saved::Unchanged {
+            // Clearing rbp without saving it is the ABI's way to mark a thread's first frame.
+            next.outermost = true;
+        } else if at.is_stack_instruction() {
+            next.sp = self.sp.and_then(|distance| distance.checked_sub(at.stack_pointer_increment().into()));
+        } else if writes(info, at, Register::RSP) {
+            next.sp = self.distance_of_result(at);
         }
+        next.saved_bp = self.saved_after(at, Register::RBP, self.saved_bp, next.sp, info);
+        next.saved_bx = self.saved_after(at, Register::RBX, self.saved_bx, next.sp, info);
         if writes(info, at, Register::RBP) {
-            self.bp = result;
+            next.bp = self.distance_of_result(at);
         }
-        self
+        next
+    }
+
+    /// Where the caller's value of `register` is once the instruction has run. `saved` is where it was before.
+    fn saved_after(
+        &self,
+        at: &Instruction,
+        register: Register,
+        saved: Saved,
+        next_sp: Option<i64>,
+        info: &mut InstructionInfoFactory,
+    ) -> Saved {
+        let slot = |distance: i64| Saved::at_offset(distance.wrapping_neg());
+        let top_of_stack = |sp: Option<i64>| sp.map_or(Saved::Lost, slot);
+        let is_in_register = saved == Saved::Unchanged;
+        match at.mnemonic() {
+            Mnemonic::Push if is_in_register && at.op0_register() == register => top_of_stack(next_sp),
+            Mnemonic::Pop if at.op0_register() == register && saved == top_of_stack(self.sp) => Saved::Unchanged,
+            Mnemonic::Mov if is_in_register && at.op1_register() == register && at.op0_kind() == OpKind::Memory => {
+                self.distance_of_memory(at).map_or(Saved::Unchanged, slot)
+            }
+            _ if is_in_register && writes(info, at, register) => Saved::Lost,
+            _ => saved,
+        }
     }
 }
 
+fn clears_bp(at: &Instruction) -> bool {
+    at.mnemonic() == Mnemonic::Xor
+        && at.op0_register().full_register() == Register::RBP
+        && at.op0_register() == at.op1_register()
+}
+
+/// A stretch of code for which the file has no rules.
 struct Gap<'a> {
+    /// The address of the first byte.
     start: u64,
     bytes: &'a [u8],
+    /// The addresses at which functions are taken to begin.
     functions: BTreeSet<u64>,
+    /// For each byte, whether it is part of an instruction that has been followed.
     seen: Vec<bool>,
     /// The rule from each instruction's address on.
     rules: BTreeMap<u64, Rule>,
-    /// The frame at each function's jump through a table, whose targets are not known.
-    at_table: BTreeMap<u64, Frame>,
+    /// By function: the frame at its jump through a table, whose targets are not known.
+    frame_at_table_jump: BTreeMap<u64, Frame>,
     info: InstructionInfoFactory,
 }
 
 impl Gap<'_> {
+    fn index_of(&self, address: u64) -> usize {
+        (address - self.start) as usize
+    }
+
     fn decode(&self, address: u64) -> Option<Instruction> {
         let bytes = self.bytes.get(address.checked_sub(self.start)? as usize..)?;
         Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode()).filter(|at| !at.is_invalid())
@@ -114,25 +164,28 @@ impl Gap<'_> {
     /// Gives a rule to all that can be reached from `first`. A return from the wrong depth
     /// shows that the assumed frame was wrong, and then nothing reached is trusted.
     fn follow(&mut self, first: u64, frame: Frame) {
-        let (mut pending, mut reached, mut sound) = (vec![(first, frame)], Vec::new(), true);
+        let mut pending = vec![(first, frame)];
+        let mut reached = Vec::new();
+        let mut returns_are_sound = true;
         // Falling out of a call is tried last: the callee may never return.
         let mut after_calls = Vec::new();
         while let Some((mut address, mut frame)) = pending.pop().or_else(|| after_calls.pop()) {
             let mut previous = Instruction::default();
             while let Some(at) = self.decode(address) {
-                let index = (address - self.start) as usize;
+                let index = self.index_of(address);
                 if self.seen[index] || (address != first && self.functions.contains(&address)) {
                     break;
                 }
                 self.seen[index..index + at.len()].fill(true);
                 reached.push((address, frame.rule()));
-                frame = match at.flow_control() {
-                    FlowControl::Return => {
-                        sound &= frame.outermost || frame.sp.is_none_or(|distance| distance == 8);
-                        break;
+                if at.flow_control() == FlowControl::Return {
+                    let is_wrong_depth = frame.sp.is_some() && frame.sp != AT_ENTRY.sp;
+                    if is_wrong_depth && !frame.outermost {
+                        returns_are_sound = false;
                     }
-                    _ => frame.after(&at, &mut self.info),
-                };
+                    break;
+                }
+                frame = frame.after(&at, &mut self.info);
                 match at.flow_control() {
                     FlowControl::ConditionalBranch => pending.push((at.near_branch_target(), frame)),
                     FlowControl::UnconditionalBranch => {
@@ -144,8 +197,9 @@ impl Gap<'_> {
                         break;
                     }
                     FlowControl::IndirectBranch => {
-                        if is_table_jump(&previous, &at) || frame.sp != Some(8) {
-                            self.at_table.insert(self.function_of(address), frame);
+                        // A tail call needs an empty frame, so a jump from any other stays in the function.
+                        if is_table_jump(&previous, &at) || frame.sp != AT_ENTRY.sp {
+                            self.frame_at_table_jump.insert(self.function_of(address), frame);
                         }
                         break;
                     }
@@ -153,16 +207,83 @@ impl Gap<'_> {
                     _ if at.mnemonic() == Mnemonic::Hlt => break,
                     _ => {}
                 }
-                (address, previous) = (at.next_ip(), at);
+                address = at.next_ip();
+                previous = at;
             }
         }
-        reached.retain(|_| sound);
-        self.rules.extend(reached);
+        if returns_are_sound {
+            self.rules.extend(reached);
+        }
+    }
+
+    /// Follows the code that no known function leads to. Each piece is a case of a switch, or else
+    /// a function that is only reached through a pointer.
+    fn follow_the_rest(&mut self) {
+        let mut address = self.start;
+        while self.index_of(address) < self.bytes.len() {
+            let unseen = if self.seen[self.index_of(address)] { None } else { self.decode(address) };
+            let Some(at) = unseen else {
+                address += 1;
+                continue;
+            };
+            if !is_padding(&at) {
+                self.try_as_switch_case(address);
+                if !self.seen[self.index_of(address)] {
+                    self.functions.insert(address);
+                    self.follow(address, AT_ENTRY);
+                }
+            }
+            address += at.len() as u64;
+        }
+    }
+
+    /// If the function before `address` jumps through a table, follows the code with the frame of that jump.
+    /// A guess that gives no rules was wrong, and the code is marked as unseen again.
+    fn try_as_switch_case(&mut self, address: u64) {
+        let Some(&frame) = self.frame_at_table_jump.get(&self.function_of(address)) else { return };
+        // Only the marks up to the next function are saved, and not too many, since this is done for every case.
+        let start = self.index_of(address);
+        let next_function = self.functions.range(address..).next().map_or(self.seen.len(), |&next| self.index_of(next));
+        let nearby = start..next_function.min(start + (1 << 14));
+        let seen_before = self.seen[nearby.clone()].to_vec();
+        let rules_before = self.rules.len();
+        self.follow(address, frame);
+        if self.rules.len() == rules_before {
+            self.seen[nearby].copy_from_slice(&seen_before);
+        }
+    }
+
+    /// The rules in order, with the default rule wherever no instruction has one.
+    fn rows(&self) -> Vec<(u64, Rule)> {
+        let mut rows = Vec::new();
+        let mut end = self.start;
+        for (&address, &rule) in &self.rules {
+            if address > end {
+                rows.push((end, Rule::default()));
+            }
+            rows.push((address, rule));
+            end = self.decode(address).map_or(address, |at| at.next_ip());
+        }
+        rows.push((end, Rule::default()));
+        rows
     }
 }
 
+/// Two zero bytes decode as `add [rax], al`.
 fn is_padding(at: &Instruction) -> bool {
     matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) || (at.code() == Code::Add_rm8_r8 && at.len() == 2)
+}
+
+/// The address that the instruction refers to, if it looks like a function's: it is called,
+/// or it is taken as a pointer and aligned as compilers align functions.
+fn function_named_by(at: &Instruction) -> Option<u64> {
+    match at.code() {
+        Code::Call_rel32_64 => Some(at.near_branch_target()),
+        Code::Lea_r64_m if at.is_ip_rel_memory_operand() && at.ip_rel_memory_address().is_multiple_of(16) => {
+            Some(at.ip_rel_memory_address())
+        }
+        _ => None,
+    }
 }
 
 /// The rules for `bytes`, which lie at `start`, and where its functions begin. `known` are
@@ -173,78 +294,43 @@ pub fn derive_rules(start: u64, bytes: &[u8], known: &[u64], entry: u64) -> (Vec
     if sweep().all(|at| is_padding(&at)) {
         return Default::default();
     }
-    let called = sweep().filter_map(|at| match at.code() {
-        Code::Call_rel32_64 => Some(at.near_branch_target()),
-        Code::Lea_r64_m if at.is_ip_rel_memory_operand() && at.ip_rel_memory_address() % 16 == 0 => {
-            Some(at.ip_rel_memory_address())
-        }
-        _ => None,
-    });
+    let called = sweep().filter_map(|at| function_named_by(&at));
     let functions =
         called.chain(known.iter().copied()).chain([entry]).filter(|address| range.contains(address)).collect();
-    let (seen, info) = (vec![false; bytes.len()], InstructionInfoFactory::new());
-    let mut gap = Gap { start, bytes, functions, seen, rules: BTreeMap::new(), at_table: BTreeMap::new(), info };
-
+    let mut gap = Gap {
+        start,
+        bytes,
+        functions,
+        seen: vec![false; bytes.len()],
+        rules: BTreeMap::new(),
+        frame_at_table_jump: BTreeMap::new(),
+        info: InstructionInfoFactory::new(),
+    };
     for function in gap.functions.clone() {
         gap.follow(function, Frame { outermost: function == entry, ..AT_ENTRY });
     }
-    // What is left is a case of a switch, or a function that is only reached through a pointer.
-    let mut address = start;
-    while range.contains(&address) {
-        let at = gap.decode(address).filter(|_| !gap.seen[(address - start) as usize]);
-        if at.is_some_and(|at| !is_padding(&at)) {
-            let case = gap.at_table.get(&gap.function_of(address)).copied();
-            if let Some(frame) = case {
-                let (seen, rules) = (gap.seen_near(address), gap.rules.len());
-                gap.follow(address, frame);
-                if gap.rules.len() == rules {
-                    gap.restore(address, &seen);
-                }
-            }
-            if !gap.seen[(address - start) as usize] {
-                gap.functions.insert(address);
-                gap.follow(address, AT_ENTRY);
-            }
-        }
-        address += at.map_or(1, |at| at.len() as u64);
-    }
+    gap.follow_the_rest();
 
-    let mut rules = Vec::new();
-    let mut end = start;
-    for (&address, &rule) in &gap.rules {
-        if address > end {
-            rules.push((end, Rule::default()));
-        }
-        rules.push((address, rule));
-        end = gap.decode(address).map_or(address, |at| at.next_ip());
-    }
-    rules.push((end, Rule::default()));
+    let mut rules = gap.rows();
     mark_signal_returns(start, bytes, &mut rules);
     rules.dedup_by_key(|(_, rule)| *rule);
     (rules, gap.functions.into_iter().collect())
 }
 
-impl Gap<'_> {
-    /// The marks of the stretch in which a wrong guess at `address` can do harm.
-    fn seen_near(&self, address: u64) -> Vec<bool> {
-        let end = self.functions.range(address..).next().map_or(self.seen.len(), |next| (next - self.start) as usize);
-        self.seen[(address - self.start) as usize..end].iter().take(1 << 14).copied().collect()
-    }
-
-    fn restore(&mut self, address: u64, seen: &[bool]) {
-        self.seen[(address - self.start) as usize..][..seen.len()].copy_from_slice(seen);
-    }
-}
-
 /// A handler returns to `rt_sigreturn`. Its rule starts a byte early, as a return address's does.
 fn mark_signal_returns(start: u64, bytes: &[u8], rules: &mut Vec<(u64, Rule)>) {
+    // This is `mov rax, 15` and then `syscall`.
     const SIGRETURN: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
     let found = bytes.windows(SIGRETURN.len()).enumerate().filter(|(_, code)| *code == SIGRETURN);
     for (index, _) in found.take(8) {
         let range = start + index.saturating_sub(1) as u64..start + (index + SIGRETURN.len()) as u64;
-        let (from, to) =
-            (rules.partition_point(|row| row.0 < range.start), rules.partition_point(|row| row.0 < range.end));
-        let next = rules.get(to).is_none_or(|row| row.0 > range.end).then_some((range.end, Rule::default()));
-        rules.splice(from..to, [(range.start, Rule::SIGNAL)].into_iter().chain(next));
+        let first_inside = rules.partition_point(|&(address, _)| address < range.start);
+        let first_after = rules.partition_point(|&(address, _)| address < range.end);
+        let mut replacement = vec![(range.start, Rule::SIGNAL)];
+        // Unless another rule starts just where this one should end, it has to be ended.
+        if rules.get(first_after).is_none_or(|&(address, _)| address > range.end) {
+            replacement.push((range.end, Rule::default()));
+        }
+        rules.splice(first_inside..first_after, replacement);
     }
 }

@@ -10,8 +10,14 @@ const REGISTERS: [Register; 16] = {
     use Register::*;
     [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
 };
+/// An `Exit::when` that holds in every state of the flags.
 const ALWAYS: u32 = u32::MAX;
+/// How many bytes into a function the search for an emulated instruction goes.
+const MOST_ENTRY_BYTES: u64 = 200;
+/// How many instructions the walk back from one return may visit.
+const MOST_STEPS_BACK: u32 = 200;
 
+/// The DWARF number of a 64-bit general register.
 fn number(register: Register) -> Option<usize> {
     REGISTERS.iter().position(|&known| known == register)
 }
@@ -28,9 +34,17 @@ fn is_emulated(at: &Instruction) -> bool {
     }
 }
 
-/// The two registers of a 64-bit `mov`.
-fn copy(at: &Instruction) -> Option<(usize, usize)> {
-    (at.mnemonic() == Mnemonic::Mov).then(|| number(at.op0_register()).zip(number(at.op1_register())))?
+/// A 64-bit `mov` between two registers, by their DWARF numbers.
+struct RegisterCopy {
+    to: usize,
+    from: usize,
+}
+
+fn register_copy(at: &Instruction) -> Option<RegisterCopy> {
+    if at.mnemonic() != Mnemonic::Mov {
+        return None;
+    }
+    Some(RegisterCopy { to: number(at.op0_register())?, from: number(at.op1_register())? })
 }
 
 /// What the instruction adds to the stack pointer, if that is known.
@@ -42,7 +56,8 @@ fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i
         }
         Mnemonic::Add if at.op0_register() == Register::RSP => immediate(),
         Mnemonic::Sub if at.op0_register() == Register::RSP => immediate().map(i64::wrapping_neg),
-        _ => (!writes(info, at, Register::RSP)).then_some(0),
+        _ if writes(info, at, Register::RSP) => None,
+        _ => Some(0),
     }
 }
 
@@ -50,6 +65,7 @@ fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spot {
     pub address: u64,
+    /// Whether the kernel emulates the instruction there.
     pub emulated: bool,
     /// The register that holds each argument there.
     pub arguments: [Option<u8>; 6],
@@ -70,65 +86,94 @@ pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8], with_retur
     first_emulated(code, body).filter(fits).unwrap_or(entry)
 }
 
+/// Steps through the straight code at the function's start, and tracks where the arguments move to.
 fn first_emulated(code: &Disassembly<'_>, body: &Body) -> Option<Spot> {
+    if body.incomplete {
+        return None;
+    }
     let mut info = InstructionInfoFactory::new();
-    let mut holds: [Option<usize>; 16] = std::array::from_fn(|at| ARGUMENTS.iter().position(|&n| usize::from(n) == at));
-    let (mut address, mut distance) = (body.entry, 0i64);
-    while address - body.entry < 200 && !body.incomplete {
+    // For each register, the index of the argument that it holds.
+    let mut argument_in: [Option<usize>; 16] = [None; 16];
+    for (argument, register) in ARGUMENTS.into_iter().enumerate() {
+        argument_in[usize::from(register)] = Some(argument);
+    }
+    let mut address = body.entry;
+    let mut stack_distance = 0i64;
+    while address - body.entry < MOST_ENTRY_BYTES {
         let at = body.instructions.get(&address)?;
-        // No jump, and no other function, may lead into the stretch.
-        if address != body.entry {
-            let own = code.file.function_at(address).is_none_or(|range| range.start <= body.entry);
-            (own && body.predecessors.get(&address)?.len() == 1 && !code.file.is_allocator(address)).then_some(())?;
-        }
-        if is_emulated(at) {
-            let arguments =
-                std::array::from_fn(|index| holds.iter().position(|&held| held == Some(index)).map(|n| n as u8));
-            return Some(Spot { address, emulated: true, arguments, stack_distance: distance.try_into().ok()? });
-        }
-        // The unwinder takes these two as the caller's.
-        if at.flow_control() != FlowControl::Next
-            || [Register::RBX, Register::RBP].iter().any(|&r| writes(&mut info, at, r))
-        {
+        if address != body.entry && has_another_way_in(code, body, address) {
             return None;
         }
-        distance = distance.checked_sub(stack_change(at, &mut info)?)?;
-        let copied = copy(at).map(|(to, from)| (to, holds[from]));
-        for (held, register) in holds.iter_mut().zip(REGISTERS) {
-            *held = held.filter(|_| !writes(&mut info, at, register));
+        if is_emulated(at) {
+            let register_of = |argument| argument_in.iter().position(|&it| it == Some(argument));
+            let arguments = std::array::from_fn(|argument| register_of(argument).map(|register| register as u8));
+            return Some(Spot { address, emulated: true, arguments, stack_distance: stack_distance.try_into().ok()? });
         }
-        if let Some((to, value)) = copied {
-            holds[to] = value;
+        if at.flow_control() != FlowControl::Next {
+            return None;
         }
+        // The unwinder takes these two registers at the probe for the caller's, so they must not have changed.
+        if writes(&mut info, at, Register::RBX) || writes(&mut info, at, Register::RBP) {
+            return None;
+        }
+        stack_distance = stack_distance.checked_sub(stack_change(at, &mut info)?)?;
+        track_arguments(&mut argument_in, at, &mut info);
         address = at.next_ip();
     }
     None
+}
+
+/// Whether a jump leads to the address, or another function begins there. A probe there would then
+/// be hit by more than the calls of this function.
+fn has_another_way_in(code: &Disassembly<'_>, body: &Body, address: u64) -> bool {
+    let is_in_later_function = code.file.function_at(address).is_some_and(|range| range.start > body.entry);
+    let has_one_predecessor = body.predecessors.get(&address).is_some_and(|all| all.len() == 1);
+    is_in_later_function || !has_one_predecessor || code.file.is_allocator(address)
+}
+
+/// A copy takes an argument along to another register. Any other write to a register loses what it held.
+fn track_arguments(argument_in: &mut [Option<usize>; 16], at: &Instruction, info: &mut InstructionInfoFactory) {
+    let before = *argument_in;
+    for (argument, register) in argument_in.iter_mut().zip(REGISTERS) {
+        if argument.is_some() && writes(info, at, register) {
+            *argument = None;
+        }
+    }
+    if let Some(RegisterCopy { to, from }) = register_copy(at) {
+        argument_in[to] = before[from];
+    }
 }
 
 /// Where a call is seen to end, for functions that cannot have a return probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Exit {
     pub address: u64,
+    /// Whether the kernel emulates the instruction there.
     pub emulated: bool,
     /// The register that holds the result. None if the function leaves for unknown code.
     pub result: Option<u8>,
+    /// How far the stack pointer is below the return address.
     pub stack_distance: u16,
     /// A bit for each state of the flags in which this is the way out.
     pub when: u32,
 }
 
+/// The kernel does not emulate `ret`, so each is replaced by the branches that lead to it, where that can be done.
 pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
     let mut exits = Vec::new();
     for &address in &body.returns {
         let at_return = Exit { address, emulated: false, result: Some(RESULT), stack_distance: 0, when: ALWAYS };
-        let mut earlier = Vec::new();
-        let found = !body.incomplete && branches_before(body, at_return, &mut earlier, &mut 200).is_some();
-        exits.extend(if found { earlier } else { vec![at_return] });
+        let mut steps_left = MOST_STEPS_BACK;
+        let branches = if body.incomplete { None } else { branches_before(body, at_return, &mut steps_left) };
+        match branches {
+            Some(branches) => exits.extend(branches),
+            None => exits.push(at_return),
+        }
     }
     for at in body.escapes.iter().filter_map(|address| body.instructions.get(address)) {
         let returns_first_argument =
             matches!(code.destination(at), Destination::Foreign("memset" | "memcpy" | "memmove"));
-        let result = returns_first_argument.then_some(ARGUMENTS[0]);
+        let result = if returns_first_argument { Some(ARGUMENTS[0]) } else { None };
         exits.push(Exit {
             address: at.ip(),
             emulated: is_emulated(at),
@@ -141,37 +186,53 @@ pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
 }
 
 /// Walks back along every path to the last branch, by which time the result must be in a register.
-fn branches_before(body: &Body, exit: Exit, found: &mut Vec<Exit>, budget: &mut u32) -> Option<()> {
-    *budget = budget.checked_sub(1).filter(|_| exit.address != body.entry)?;
-    let (mut info, wanted) = (InstructionInfoFactory::new(), usize::from(exit.result?));
-    for at in body.predecessors.get(&exit.address)?.iter().map(|address| body.instructions.get(address)) {
-        let at = at?;
-        if at.op0_kind() == OpKind::NearBranch64 && is_emulated(at) {
-            let falls_through = at.flow_control() == FlowControl::ConditionalBranch && at.next_ip() == exit.address;
-            let when = if falls_through { !taken_when(at) } else { taken_when(at) };
-            (at.near_branch_target() != at.next_ip()).then_some(())?;
-            found.push(Exit { address: at.ip(), emulated: true, when, ..exit });
-            continue;
-        }
-        (at.flow_control() == FlowControl::Next).then_some(())?;
-        let source = match copy(at) {
-            Some((to, from)) if to == wanted => from,
-            _ if writes(&mut info, at, REGISTERS[wanted]) => return None,
-            _ => wanted,
-        };
-        let stack_distance =
-            i64::from(exit.stack_distance).checked_add(stack_change(at, &mut info)?)?.try_into().ok()?;
-        branches_before(
-            body,
-            Exit { address: at.ip(), result: Some(source as u8), stack_distance, ..exit },
-            found,
-            budget,
-        )?;
+/// None if any path has no such branch, because a call that took that path would never be seen to end.
+fn branches_before(body: &Body, exit: Exit, steps_left: &mut u32) -> Option<Vec<Exit>> {
+    if *steps_left == 0 || exit.address == body.entry {
+        return None;
     }
-    Some(())
+    *steps_left -= 1;
+    let mut branches = Vec::new();
+    for address in body.predecessors.get(&exit.address)? {
+        let at = body.instructions.get(address)?;
+        if at.op0_kind() == OpKind::NearBranch64 && is_emulated(at) {
+            branches.push(exit_at_branch(at, exit)?);
+        } else {
+            branches.extend(branches_before(body, step_back(at, exit)?, steps_left)?);
+        }
+    }
+    Some(branches)
 }
 
-/// The bits of a state are carry, parity, zero, sign and overflow, as `flag_state` packs them.
+/// Moves an exit to the branch that leads to it, with the states of the flags in which it does.
+fn exit_at_branch(branch: &Instruction, exit: Exit) -> Option<Exit> {
+    // A branch to the next instruction leads there both ways.
+    if branch.near_branch_target() == branch.next_ip() {
+        return None;
+    }
+    let falls_through = branch.flow_control() == FlowControl::ConditionalBranch && branch.next_ip() == exit.address;
+    let when = if falls_through { !taken_when(branch) } else { taken_when(branch) };
+    Some(Exit { address: branch.ip(), emulated: true, when, ..exit })
+}
+
+/// Moves an exit back over one instruction. None if the result or the depth of the stack is not known before it.
+fn step_back(at: &Instruction, exit: Exit) -> Option<Exit> {
+    if at.flow_control() != FlowControl::Next {
+        return None;
+    }
+    let mut info = InstructionInfoFactory::new();
+    let result = usize::from(exit.result?);
+    let result_before = match register_copy(at) {
+        Some(RegisterCopy { to, from }) if to == result => from,
+        _ if writes(&mut info, at, REGISTERS[result]) => return None,
+        _ => result,
+    };
+    let stack_distance = i64::from(exit.stack_distance).checked_add(stack_change(at, &mut info)?)?.try_into().ok()?;
+    Some(Exit { address: at.ip(), result: Some(result_before as u8), stack_distance, ..exit })
+}
+
+/// A bit for each of the 32 states of the flags in which the jump is taken.
+/// The bits of a state are carry, parity, zero, sign and overflow, as `flag_state` in BPF packs them.
 fn taken_when(jump: &Instruction) -> u32 {
     let taken = |state: &u32| {
         let [carry, parity, zero, sign, overflow] = std::array::from_fn(|bit| state >> bit & 1 == 1);

@@ -9,10 +9,12 @@ use std::ops::Range;
 
 /// Beyond this much code with no rules, frame pointers have to do.
 const MOST_DERIVED_BYTES: u64 = 16 << 20;
+/// What each row counts for against the memory budget of its file.
+const BYTES_PER_ROW: u64 = 32;
 
 #[derive(Default)]
 pub struct Rules {
-    /// Each rule holds from its address up to the next one's.
+    /// Each rule holds from its address up to the next one's. The default rule marks code that has none.
     pub(super) rows: Vec<(u64, Rule)>,
     /// Sorted.
     functions: Vec<Range<u64>>,
@@ -23,6 +25,7 @@ pub struct Rules {
 impl Rules {
     pub fn of(image: &Image) -> Self {
         let mut rules = Self::default();
+        // The addresses that have rules already. A later source of rules only fills the gaps.
         let mut covered = RangeSet::new();
         if let Err(error) = image.read(|elf| rules.read(image, elf, &mut covered)) {
             rules.damage = Some(format!("{error:#}"));
@@ -68,40 +71,56 @@ impl Rules {
             let function = partial.parse(S::cie_from_offset)?;
             work += function.cie().entry_len() as u64;
             ensure!(
-                work.max(self.rows.len() as u64 * 32) < image.budget,
+                work.max(self.rows.len() as u64 * BYTES_PER_ROW) < image.budget,
                 "its unwind rules are too large; raise --max-memory"
             );
             let range = function.initial_address()..function.end_address();
             if range.is_empty() || image.offset_of(range.start).is_none() || covered.overlaps(&range) {
                 continue;
             }
-            let operations = |expression: &gimli::UnwindExpression<usize>| {
-                let Ok(expression) = expression.get(frames) else { return Vec::new() };
-                let mut operations = expression.operations(function.cie().encoding());
-                std::iter::from_fn(|| operations.next().ok()?).take(16).collect()
-            };
-            let mut rows = function.rows(frames, bases, &mut context)?;
-            let mut next = range.start;
-            while range.contains(&next) && (self.rows.len() as u64) < image.budget / 32 {
-                let (rule, end) = match rows.next_row() {
-                    _ if function.is_signal_trampoline() => (Rule::SIGNAL, range.end),
-                    Ok(Some(row)) => (arch::rule_of_row(row, operations), row.end_address()),
-                    Ok(None) | Err(_) => (Rule::UNSUPPORTED, range.end),
-                };
-                // The program's entry has no caller, whatever its rules say.
-                let first = range.start == image.entry;
-                if end > next {
-                    self.rows.push((next, if first { Rule::OUTERMOST } else { rule }));
-                    next = end;
-                }
-            }
-            self.rows.push((range.end, Rule::default()));
+            self.read_function(image, frames, bases, &function, &mut context)?;
             self.functions.push(range.clone());
             covered.insert(range);
         }
         Ok(())
     }
 
+    fn read_function<'a, S: UnwindSection<EndianSlice<'a, LittleEndian>>>(
+        &mut self,
+        image: &Image,
+        frames: &S,
+        bases: &BaseAddresses,
+        function: &gimli::FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>,
+        context: &mut UnwindContext<usize>,
+    ) -> Result<()> {
+        let operations = |expression: &gimli::UnwindExpression<usize>| {
+            let Ok(expression) = expression.get(frames) else { return Vec::new() };
+            let mut operations = expression.operations(function.cie().encoding());
+            std::iter::from_fn(|| operations.next().ok()?).take(16).collect()
+        };
+        let range = function.initial_address()..function.end_address();
+        // The program's entry has no caller, whatever its rules say.
+        let is_entry = range.start == image.entry;
+        let mut rows = function.rows(frames, bases, context)?;
+        let mut address = range.start;
+        while range.contains(&address) && (self.rows.len() as u64) < image.budget / BYTES_PER_ROW {
+            let (rule, end) = if function.is_signal_trampoline() {
+                (Rule::SIGNAL, range.end)
+            } else if let Ok(Some(row)) = rows.next_row() {
+                (arch::rule_of_row(row, operations), row.end_address())
+            } else {
+                (Rule::UNSUPPORTED, range.end)
+            };
+            if end > address {
+                self.rows.push((address, if is_entry { Rule::OUTERMOST } else { rule }));
+                address = end;
+            }
+        }
+        self.rows.push((range.end, Rule::default()));
+        Ok(())
+    }
+
+    /// Works out rules from the instructions, for the code that is not `covered`.
     fn derive(&mut self, image: &Image, covered: &RangeSet<u64>) {
         let symbols: Vec<u64> = image.symbols.addresses().collect();
         let mut budget = MOST_DERIVED_BYTES;
@@ -110,7 +129,8 @@ impl Rules {
             let known = &known[..known.partition_point(|&address| address < gap.end)];
             let size = gap.end - gap.start;
             // Most gaps are the padding between two functions.
-            if (size < 16 && known.is_empty() && !gap.contains(&image.entry)) || size > budget {
+            let is_padding = size < 16 && known.is_empty() && !gap.contains(&image.entry);
+            if is_padding || size > budget {
                 continue;
             }
             budget -= size;
