@@ -16,7 +16,9 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     std::thread::sleep(Duration::from_secs(seconds));
     let report = check.finish()?;
 
-    report.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    for warning in report.warnings() {
+        eprintln!("warning: {warning}");
+    }
     for stack in report.stacks().take(3) {
         let path: Vec<&str> = stack.frames().take(3).map(|frame| frame.function().unwrap_or("?")).collect();
         println!("{} bytes in {} blocks: {}", stack.bytes(), stack.count(), path.join(" < "));

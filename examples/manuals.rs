@@ -11,7 +11,10 @@ use std::path::{Path, PathBuf};
 fn write<T: Cli>(prefix: &Path) -> Result<()> {
     let create = |path: String| {
         let path = prefix.join("share").join(path);
-        path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path))
+        if let Some(dir) = path.parent() {
+            std::fs::create_dir_all(dir)?;
+        }
+        File::create(path)
     };
     let name = T::NAME;
     clap_mangen::Man::new(T::command()).section("8").render(&mut create(format!("man/man8/{name}.8"))?)?;
@@ -27,6 +30,9 @@ fn write<T: Cli>(prefix: &Path) -> Result<()> {
 
 fn main() -> Result<()> {
     let prefix = PathBuf::from(std::env::args_os().nth(1).ok_or(std::io::Error::other("usage: manuals PREFIX"))?);
-    let tools = [write::<MallocStacks>, write::<MemLeak>, write::<KmallocTop>, write::<Pfaults>, write::<Mmfilepage>];
-    tools.iter().try_for_each(|write| write(&prefix))
+    write::<MallocStacks>(&prefix)?;
+    write::<MemLeak>(&prefix)?;
+    write::<KmallocTop>(&prefix)?;
+    write::<Pfaults>(&prefix)?;
+    write::<Mmfilepage>(&prefix)
 }

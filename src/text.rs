@@ -28,17 +28,20 @@ pub fn is_unprintable(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
 
+/// Spells out each unprintable character as an escape.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_unprintable) {
         return text.into();
     }
     let mut safe = String::new();
     for c in text.chars() {
-        let _ = match c {
-            c if !is_unprintable(c) => safe.write_char(c),
-            c if c.is_ascii() => write!(safe, "\\x{:02x}", c as u8),
-            c => write!(safe, "{}", c.escape_unicode()),
-        };
+        if !is_unprintable(c) {
+            safe.push(c);
+        } else if c.is_ascii() {
+            let _ = write!(safe, "\\x{:02x}", c as u8);
+        } else {
+            safe.extend(c.escape_unicode());
+        }
     }
     safe.into()
 }
@@ -53,13 +56,18 @@ pub fn file_name(path: &str) -> &str {
 
 pub fn human_bytes(bytes: impl Into<i128>) -> String {
     let bytes = bytes.into();
-    let (mut value, mut unit) = (bytes as f64, "");
-    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
+    if bytes.unsigned_abs() < 1024 {
+        return format!("{bytes} B");
+    }
+    let mut value = bytes as f64 / 1024.0;
+    let mut unit = "KiB";
+    for larger in ["MiB", "GiB", "TiB", "PiB"] {
         if value.abs() >= 1024.0 {
-            (value, unit) = (value / 1024.0, larger);
+            value /= 1024.0;
+            unit = larger;
         }
     }
-    if unit.is_empty() { format!("{bytes} B") } else { format!("{value:.1} {unit}") }
+    format!("{value:.1} {unit}")
 }
 
 /// "1 block", "2 blocks", "2 processes".

@@ -10,23 +10,28 @@ fn split(text: &str) -> (&str, &str) {
 }
 
 pub fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) = split(text);
-    let unit = unit.to_ascii_lowercase();
-    let prefix =
-        unit.strip_suffix("ib").filter(|prefix| !prefix.is_empty()).or(unit.strip_suffix('b')).unwrap_or(&unit);
-    let scale = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix).map(|power| 1u64 << (10 * power));
-    let bytes = scale.and_then(|scale| match number.parse::<u64>() {
-        Ok(whole) => whole.checked_mul(scale),
-        Err(_) => number
-            .parse::<f64>()
-            .ok()
-            .map(|it| it * scale as f64)
-            .filter(|&bytes| scale > 1 && bytes < 1e19)
-            .map(|it| it as u64),
-    });
-    bytes.ok_or_else(|| "write a size such as 4096, 4k, 1.5M or 2GiB".into())
+    parse_size(text).ok_or_else(|| "write a size such as 4096, 4k, 1.5M or 2GiB".into())
 }
 
+fn parse_size(text: &str) -> Option<u64> {
+    let (number, unit) = split(text);
+    let scale: u64 = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => 1,
+        "k" | "kb" | "kib" => 1 << 10,
+        "m" | "mb" | "mib" => 1 << 20,
+        "g" | "gb" | "gib" => 1 << 30,
+        "t" | "tb" | "tib" => 1 << 40,
+        _ => return None,
+    };
+    if let Ok(whole) = number.parse::<u64>() {
+        return whole.checked_mul(scale);
+    }
+    // A fraction needs a unit larger than a byte, and the result must fit in 64 bits.
+    let bytes = number.parse::<f64>().ok()? * scale as f64;
+    if scale > 1 && bytes < 1e19 { Some(bytes as u64) } else { None }
+}
+
+/// A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
     let (number, unit) = split(text);
@@ -39,17 +44,22 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     parsed.filter(|&time| time <= TEN_YEARS).ok_or_else(|| "write a time such as 30s, 500ms, 5m or 2h".into())
 }
 
+/// A duration that is not zero.
 pub fn period(text: &str) -> Result<Duration, String> {
-    duration(text)
-        .and_then(|time| if time.is_zero() { Err("the time must be more than zero".into()) } else { Ok(time) })
+    let time = duration(text)?;
+    if time.is_zero() {
+        return Err("the time must be more than zero".into());
+    }
+    Ok(time)
 }
 
+/// As a fraction of one.
 pub fn percent(text: &str) -> Result<f64, String> {
     let (number, unit) = split(text);
-    let share = number.parse::<f64>().ok().filter(|&share| unit == "%" && share > 0.0 && share < 100.0);
-    share
-        .map(|share| share / 100.0)
-        .ok_or_else(|| "write a percentage between 0 and 100, with its sign, such as 20%".into())
+    match number.parse::<f64>() {
+        Ok(percent) if unit == "%" && percent > 0.0 && percent < 100.0 => Ok(percent / 100.0),
+        _ => Err("write a percentage between 0 and 100, with its sign, such as 20%".into()),
+    }
 }
 
 #[cfg(test)]

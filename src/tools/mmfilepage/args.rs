@@ -39,8 +39,10 @@ impl Cli for Mmfilepage {
     fn run(self) -> anyhow::Result<u8> {
         let Self { common, events, wide, by_file } = self;
         let run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
-        let subset =
-            matches!(run.target.selection, Selection::Name(_) | Selection::Cgroup(_)).then(|| run.target.describe());
+        let subset = match run.target.selection {
+            Selection::Name(_) | Selection::Cgroup(_) => Some(run.target.describe()),
+            _ => None,
+        };
         let options = Options { format: run.format, events, wide, by_file };
         trace(&run, &options, PagePresenter { options, subset, log: run.log.clone() })
     }

@@ -10,6 +10,7 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, FileId, ProcessPages, Summary};
 use crate::objects::Objects;
+use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
 use crate::source::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
@@ -20,6 +21,7 @@ use mounts::Mounts;
 use report::{FileRow, PageReport, ProcessRow};
 use std::time::Duration;
 
+/// The command line's options of the same names.
 #[derive(Clone, Copy)]
 struct Options {
     format: Format,
@@ -47,6 +49,7 @@ impl Blueprint for Options {
     }
 
     fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<PageTool> {
+        // The columns are those of `report::COLUMNS`. Every kernel supplies the first four.
         let mut supplied = vec![true; 4];
         if self.wide {
             let sees_unmaps = tracer.program.has(Hook::UnmapPages) || tracer.program.has(Hook::UnmapPage);
@@ -61,6 +64,7 @@ impl Blueprint for Options {
             live: Vec::new(),
             reaped: HashMap::default(),
             most_reaped: limits.stack_bytes() / 256,
+            other: None,
             paths: HashMap::default(),
             mounts: Mounts::default(),
             supplied,
@@ -71,10 +75,13 @@ impl Blueprint for Options {
 
 struct PageTool {
     counts: PageCounts,
+    /// The processes that the kernel still had counts for when they were last read.
     live: Vec<ProcessPages>,
-    /// By serial number.
+    /// The final counts of processes that have gone, by serial number.
     reaped: HashMap<u32, ProcessPages>,
     most_reaped: usize,
+    /// The sum of the processes that went after `reaped` was full.
+    other: Option<ProcessPages>,
     paths: HashMap<FileId, String>,
     mounts: Mounts,
     /// For each column that is shown, whether this kernel can fill it.
@@ -87,24 +94,29 @@ fn has_counts(process: &ProcessPages) -> bool {
 }
 
 impl PageTool {
-    fn keep(&mut self, process: ProcessPages) {
+    fn add_reaped(&mut self, process: ProcessPages) {
         if self.reaped.len() < self.most_reaped {
             self.reaped.insert(process.serial, process);
             return;
         }
-        let other = self.reaped.entry(0).or_insert(ProcessPages { comm: "[other]".into(), ..Default::default() });
+        let other = self.other.get_or_insert_with(|| ProcessPages { comm: "[other]".into(), ..Default::default() });
         for (total, pages) in other.counts.iter_mut().zip(process.counts) {
             *total += pages;
         }
     }
 
     fn process_rows(&self) -> Vec<ProcessRow> {
+        // A process that has gone since the counts were read is in both lists, and its final counts hold.
         let live = self.live.iter().filter(|process| !self.reaped.contains_key(&process.serial) && has_counts(process));
         let row = |process: &ProcessPages| {
-            let columns = process.counts.iter().zip(&self.supplied).map(|(&pages, known)| known.then_some(pages));
+            let columns = process
+                .counts
+                .iter()
+                .zip(&self.supplied)
+                .map(|(&pages, &supplied)| if supplied { Some(pages) } else { None });
             ProcessRow { pid: process.pid, comm: process.comm.clone(), columns: columns.collect() }
         };
-        let mut rows: Vec<ProcessRow> = live.chain(self.reaped.values()).map(row).collect();
+        let mut rows: Vec<ProcessRow> = live.chain(self.reaped.values()).chain(self.other.as_ref()).map(row).collect();
         rows.sort_by(|a, b| b.columns.cmp(&a.columns).then(a.pid.cmp(&b.pid)));
         rows
     }
@@ -118,7 +130,9 @@ impl PageTool {
             row.cache_del += deleted;
         }
         let mut rows: Vec<FileRow> = by_path.into_values().collect();
-        rows.sort_by(|a, b| (b.cache_add, b.cache_del, &a.path).cmp(&(a.cache_add, a.cache_del, &b.path)));
+        rows.sort_by(|a, b| {
+            b.cache_add.cmp(&a.cache_add).then(b.cache_del.cmp(&a.cache_del)).then_with(|| a.path.cmp(&b.path))
+        });
         Ok(rows)
     }
 }
@@ -126,7 +140,7 @@ impl PageTool {
 impl Observer for PageTool {
     fn event(&mut self, event: Event, _at: Duration, _objects: &Objects) {
         match event {
-            Event::Pages(process) if has_counts(&process) => self.keep(process),
+            Event::Pages(process) if has_counts(&process) => self.add_reaped(process),
             Event::File(file) => {
                 self.paths.insert(file.id, self.mounts.path_of(&file));
             }
@@ -149,7 +163,7 @@ impl Tool for PageTool {
 
     fn snapshot(&mut self, _tracer: &Tracer, _summary: &Summary) -> Result<PageReport> {
         let files = if self.by_file { Some(self.file_rows()?) } else { None };
-        Ok(PageReport { width: self.supplied.len(), processes: self.process_rows(), files })
+        Ok(PageReport { shown_columns: self.supplied.len(), processes: self.process_rows(), files })
     }
 }
 
@@ -177,6 +191,7 @@ impl Presenter<PageReport> for PagePresenter {
             self.log
                 .print_warning(&summary.why_empty("no page was allocated, freed or cached; the target may be idle"));
         }
-        Finished { render: Some(Box::new(move |out| Ok(report.write(&self.options, &summary, out)?))), verdict: Ok(()) }
+        let render: Render<'_> = Box::new(move |out| Ok(report.write(&self.options, &summary, out)?));
+        Finished { render: Some(render), verdict: Ok(()) }
     }
 }

@@ -5,37 +5,50 @@ use crate::text::from_bytes;
 use foldhash::HashMap;
 use std::path::{Path, PathBuf};
 
-/// For each device, the directories of it that are mounted, and where.
+/// A directory of a file system, and where it is mounted.
+struct Mount {
+    /// From the top of the file system.
+    root: PathBuf,
+    mount_point: PathBuf,
+}
+
 #[derive(Default)]
-pub struct Mounts(HashMap<String, Vec<(PathBuf, PathBuf)>>);
+pub struct Mounts {
+    /// By `MAJOR:MINOR`. A device's mounts are read when its first file is seen.
+    by_device: HashMap<String, Vec<Mount>>,
+}
 
 /// mountinfo writes a few characters in octal.
 fn unescape(path: &str) -> PathBuf {
-    [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")]
-        .iter()
-        .fold(path.into(), |path: String, (code, c)| path.replace(code, c))
-        .into()
+    // The backslash comes last, so that it cannot become the start of another escape.
+    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\").into()
 }
 
-fn mounts_of(device: &str) -> Vec<(PathBuf, PathBuf)> {
+fn mounts_of(device: &str) -> Vec<Mount> {
     let list = from_bytes(&std::fs::read("/proc/self/mountinfo").unwrap_or_default());
-    let mounts = list
-        .lines()
+    list.lines()
         .filter_map(|line| procfs::process::MountInfo::from_line(line).ok())
-        .filter(|mount| mount.majmin == device);
-    mounts.map(|mount| (unescape(&mount.root), unescape(&mount.mount_point.to_string_lossy()))).collect()
+        .filter(|mount| mount.majmin == device)
+        .map(|mount| Mount { root: unescape(&mount.root), mount_point: unescape(&mount.mount_point.to_string_lossy()) })
+        .collect()
 }
 
 impl Mounts {
     pub fn path_of(&mut self, file: &SeenFile) -> String {
-        let (device, inner) = (format!("{}:{}", file.device.0, file.device.1), from_bytes(&file.path));
-        if inner.is_empty() {
+        let (major, minor) = file.device;
+        let device = format!("{major}:{minor}");
+        let path_on_device = from_bytes(&file.path);
+        if path_on_device.is_empty() {
             return format!("[inode {} on device {device}]", file.inode);
         }
-        let mounts = self.0.entry(device.clone()).or_insert_with(|| mounts_of(&device));
-        let path = mounts.iter().find_map(|(root, place)| Some(place.join(Path::new(&inner).strip_prefix(root).ok()?)));
-        path.map_or(format!("[device {device}]{inner}"), |path| {
-            path.components().collect::<PathBuf>().display().to_string()
-        })
+        let mounts = self.by_device.entry(device.clone()).or_insert_with(|| mounts_of(&device));
+        for mount in mounts {
+            if let Ok(below_root) = Path::new(&path_on_device).strip_prefix(&mount.root) {
+                // A file that is itself mounted has nothing below the root. Going by components drops the final slash.
+                let path: PathBuf = mount.mount_point.join(below_root).components().collect();
+                return path.display().to_string();
+            }
+        }
+        format!("[device {device}]{path_on_device}")
     }
 }

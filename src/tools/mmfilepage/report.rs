@@ -8,16 +8,24 @@ use crate::text::printable;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::io::{Result, Write};
 
-/// Each column's name in JSON and CSV, its heading and its width. In the order of `ProcessPages::counts`.
-pub const COLUMNS: [(&str, &str, usize); 8] = [
-    ("alloc", "Alloc", 9),
-    ("free", "Free", 9),
-    ("cache_add", "CacheAdd", 8),
-    ("cache_del", "CacheDel", 8),
-    ("f_fault", "F_fault", 8),
-    ("f_cow", "F_cow", 8),
-    ("f_kunmap", "F_kunmap", 8),
-    ("f_uunmap", "F_uunmap", 8),
+struct Column {
+    /// In JSON and CSV.
+    name: &'static str,
+    /// In text, as is the width.
+    heading: &'static str,
+    width: usize,
+}
+
+/// In the order of `ProcessPages::counts`.
+const COLUMNS: [Column; 8] = [
+    Column { name: "alloc", heading: "Alloc", width: 9 },
+    Column { name: "free", heading: "Free", width: 9 },
+    Column { name: "cache_add", heading: "CacheAdd", width: 8 },
+    Column { name: "cache_del", heading: "CacheDel", width: 8 },
+    Column { name: "f_fault", heading: "F_fault", width: 8 },
+    Column { name: "f_cow", heading: "F_cow", width: 8 },
+    Column { name: "f_kunmap", heading: "F_kunmap", width: 8 },
+    Column { name: "f_uunmap", heading: "F_uunmap", width: 8 },
 ];
 
 pub struct ProcessRow {
@@ -32,7 +40,9 @@ impl Serialize for ProcessRow {
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("pid", &self.pid)?;
         map.serialize_entry("comm", &self.comm)?;
-        COLUMNS.iter().zip(&self.columns).try_for_each(|((name, ..), value)| map.serialize_entry(name, value))?;
+        for (column, value) in COLUMNS.iter().zip(&self.columns) {
+            map.serialize_entry(column.name, value)?;
+        }
         map.end()
     }
 }
@@ -63,77 +73,87 @@ struct Json<'a> {
 }
 
 pub struct PageReport {
-    /// How many of the columns are shown.
-    pub width: usize,
+    /// How many of `COLUMNS` are shown, from the first.
+    pub shown_columns: usize,
     pub processes: Vec<ProcessRow>,
+    /// None without `--by-file`.
     pub files: Option<Vec<FileRow>>,
 }
 
 impl PageReport {
     pub fn write(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
         match options.format {
-            Format::Json => {
-                let (duration_s, unit) = (summary.seconds(), if options.events { "events" } else { "pages" });
-                let (processes, files) = (&self.processes[..], self.files.as_deref());
-                json_line(
-                    &Json {
-                        schema: SCHEMA,
-                        tool: ToolName::Mmfilepage,
-                        duration_s,
-                        lost: summary.losses.lost,
-                        unit,
-                        processes,
-                        files,
-                    },
-                    out,
-                )
-            }
+            Format::Json => self.json(options, summary, out),
             Format::Csv => self.csv(out),
             _ => self.text(summary, out),
         }
     }
 
+    fn columns(&self) -> &'static [Column] {
+        &COLUMNS[..self.shown_columns]
+    }
+
+    fn json(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
+        let json = Json {
+            schema: SCHEMA,
+            tool: ToolName::Mmfilepage,
+            duration_s: summary.seconds(),
+            lost: summary.losses.lost,
+            unit: if options.events { "events" } else { "pages" },
+            processes: &self.processes,
+            files: self.files.as_deref(),
+        };
+        json_line(&json, out)
+    }
+
+    /// CSV holds one table, so the files take the place of the processes.
     fn csv(&self, out: &mut dyn Write) -> Result<()> {
         if let Some(files) = &self.files {
             writeln!(out, "path,cache_add,cache_del")?;
-            return files.iter().try_for_each(|file| {
-                writeln!(out, "{},{},{}", csv::field(&file.path), file.cache_add, file.cache_del)
-            });
+            for file in files {
+                writeln!(out, "{},{},{}", csv::field(&file.path), file.cache_add, file.cache_del)?;
+            }
+        } else {
+            let names: Vec<&str> = self.columns().iter().map(|column| column.name).collect();
+            writeln!(out, "pid,comm,{}", names.join(","))?;
+            for row in &self.processes {
+                let cells: Vec<String> = row.cells().collect();
+                writeln!(out, "{},{},{}", row.pid, csv::field(&row.comm), cells.join(","))?;
+            }
         }
-        writeln!(out, "pid,comm,{}", COLUMNS.map(|(name, ..)| name)[..self.width].join(","))?;
-        let mut rows = self.processes.iter();
-        rows.try_for_each(|row| {
-            writeln!(out, "{},{},{}", row.pid, csv::field(&row.comm), row.cells().collect::<Vec<_>>().join(","))
-        })
+        Ok(())
     }
 
     fn text(&self, summary: &Summary, out: &mut dyn Write) -> Result<()> {
-        let line = |comm: &str, pid: &str, cells: &mut dyn Iterator<Item = String>| {
-            let cells: String =
-                cells.zip(&COLUMNS[..self.width]).map(|(cell, (_, _, width))| format!(" {cell:>width$}")).collect();
-            format!("{:<16} {pid:>6}{cells}", printable(comm))
-        };
         if summary.last {
             writeln!(out, "Terminating data collection")?;
         } else {
             writeln!(out, "# after {:.1} s", summary.seconds())?;
         }
-        writeln!(out, "{}", line("Command", "Pid", &mut COLUMNS.iter().map(|(_, heading, _)| heading.to_string())))?;
-        writeln!(
-            out,
-            "{}",
-            line("-------", "---", &mut COLUMNS.iter().map(|(_, heading, _)| "-".repeat(heading.len())))
-        )?;
-        self.processes
-            .iter()
-            .try_for_each(|row| writeln!(out, "{}", line(&row.comm, &row.pid.to_string(), &mut row.cells())))?;
+        let headings = self.columns().iter().map(|column| column.heading.to_string());
+        let underlines = self.columns().iter().map(|column| "-".repeat(column.heading.len()));
+        writeln!(out, "{}", text_line("Command", "Pid", headings))?;
+        writeln!(out, "{}", text_line("-------", "---", underlines))?;
+        for row in &self.processes {
+            writeln!(out, "{}", text_line(&row.comm, &row.pid.to_string(), row.cells()))?;
+        }
         if let Some(files) = &self.files {
             writeln!(out, "\nCacheAdd CacheDel File\n-------- -------- ----")?;
-            files.iter().try_for_each(|file| {
-                writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.path))
-            })?;
+            for file in files {
+                writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.path))?;
+            }
         }
-        summary.losses.warnings.iter().try_for_each(|warning| writeln!(out, "# warning: {warning}"))?;
-        if summary.last { Ok(()) } else { writeln!(out) }
+        for warning in &summary.losses.warnings {
+            writeln!(out, "# warning: {warning}")?;
+        }
+        if !summary.last {
+            writeln!(out)?;
+        }
+        Ok(())
     }
+}
+
+fn text_line(comm: &str, pid: &str, cells: impl Iterator<Item = String>) -> String {
+    let cells: String = cells.zip(&COLUMNS).map(|(cell, Column { width, .. })| format!(" {cell:>width$}")).collect();
+    format!("{:<16} {pid:>6}{cells}", printable(comm))
 }

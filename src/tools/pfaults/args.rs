@@ -45,8 +45,8 @@ impl Cli for Pfaults {
     fn run(self) -> anyhow::Result<u8> {
         let Self { common, only, major, slower, mapping, summary } = self;
         let role = only.role(&common)?;
-        let mut run =
-            common.into_run(Self::NAME, if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] }, role)?;
+        let formats = if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] };
+        let mut run = common.into_run(Self::NAME, formats, role)?;
         run.streams = !summary;
         let options = Options { format: run.format, major, slower: slower.unwrap_or_default(), mapping, summary };
         trace(&run, &options, FaultPresenter { options, log: run.log.clone() })

@@ -22,6 +22,7 @@ use rows::FaultRows;
 use std::time::Duration;
 use summary::FaultSummary;
 
+/// The command line's options of the same names.
 #[derive(Clone, Copy)]
 struct Options {
     format: Format,
@@ -43,8 +44,13 @@ impl Blueprint for Options {
     }
 
     fn build(&self, _tracer: &Tracer, _limits: &Limits, _log: &Log) -> Result<FaultTool> {
-        let (paths, rows, summary) = Default::default();
-        Ok(FaultTool { options: *self, paths, rows, summary, seen_any: false })
+        Ok(FaultTool {
+            options: *self,
+            paths: HashMap::default(),
+            rows: FaultRows::default(),
+            summary: FaultSummary::default(),
+            seen_any: false,
+        })
     }
 }
 
@@ -69,8 +75,10 @@ impl FaultTool {
         self.seen_any = true;
         if self.options.summary {
             self.summary.add(fault, from_c_string(&fault.comm), mapping());
+        } else if self.options.mapping {
+            self.rows.add(self.options.format, fault, Some(mapping()));
         } else {
-            self.rows.add(self.options.format, fault, self.options.mapping.then(mapping));
+            self.rows.add(self.options.format, fault, None);
         }
     }
 }
@@ -130,8 +138,12 @@ impl Presenter<FaultSnapshot> for FaultPresenter {
         if summary.last && !snapshot.seen_any {
             self.log.print_warning(&summary.why_empty("no page fault passed the filters; an idle process has none"));
         }
+        // Without --summary, the rows have been written as they came, and there is no report.
+        if !self.options.summary {
+            return Finished { render: None, verdict: Ok(()) };
+        }
         let format = self.options.format;
         let render: Render<'_> = Box::new(move |out| Ok(snapshot.faults.write(format, &summary, out)?));
-        Finished { render: self.options.summary.then_some(render), verdict: Ok(()) }
+        Finished { render: Some(render), verdict: Ok(()) }
     }
 }

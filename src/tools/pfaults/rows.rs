@@ -7,7 +7,7 @@ use crate::text::{from_c_string, printable};
 use serde::Serialize;
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct JsonRow<'a> {
     time_us: u64,
     pid: u32,
     address: Hex,
@@ -22,11 +22,14 @@ struct Row<'a> {
     offset: Option<Hex>,
 }
 
-struct Line<'a>(&'a mut Vec<u8>);
+/// Appends the parts of a row to a buffer.
+struct Line<'a> {
+    bytes: &'a mut Vec<u8>,
+}
 
 impl Line<'_> {
     fn text(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
+        self.bytes.extend_from_slice(text.as_bytes());
         self
     }
 
@@ -35,56 +38,78 @@ impl Line<'_> {
     }
 
     fn hex(&mut self, number: u64) -> &mut Self {
-        let digits = (0..=(number | 1).ilog2() / 4).rev();
-        self.text("0x").0.extend(digits.map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]));
+        // Setting the lowest bit gives zero one digit, and changes no other number's length.
+        let digits = (number | 1).ilog2() / 4 + 1;
+        self.text("0x");
+        self.bytes.extend((0..digits).rev().map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]));
         self
     }
 
+    /// Writes a thousandth of the number, with three decimals.
     fn thousandths(&mut self, number: u64) -> &mut Self {
-        let digits = [100, 10, 1].map(|place| b'0' + (number / place % 10) as u8);
-        self.number(number / 1000).text(".").0.extend(digits);
+        let decimals = [100, 10, 1].map(|place| b'0' + (number / place % 10) as u8);
+        self.number(number / 1000).text(".");
+        self.bytes.extend(decimals);
         self
     }
 }
 
 #[derive(Default)]
 pub struct FaultRows {
+    /// The rows that have not been written out yet.
     pub bytes: Vec<u8>,
+    /// When tracing began, on the clock of the faults' times.
     pub started_ns: u64,
-    /// The last row's process name, as the kernel has it and as the format spells it.
-    comm: ([u8; 16], String),
+    /// The last row's process name, as the kernel has it. The next row's is nearly always the same.
+    raw_comm: [u8; 16],
+    /// That name as the format spells it.
+    comm: String,
 }
 
 impl FaultRows {
+    /// `mapping` is None unless `--mapping` asks for it.
     pub fn add(&mut self, format: Format, fault: &Fault, mapping: Option<&str>) {
-        if self.comm.0 != fault.comm {
+        if self.raw_comm != fault.comm {
             let name = from_c_string(&fault.comm);
-            self.comm = (fault.comm, if format == Format::Csv { csv::field(&name).into() } else { name });
+            self.raw_comm = fault.comm;
+            self.comm = if format == Format::Csv { csv::field(&name).into() } else { name };
         }
         let &Fault { pid, tid, address, elapsed_ns, .. } = fault;
-        let (time_us, comm) = (fault.time_ns.saturating_sub(self.started_ns) / 1000, &*self.comm.1);
+        let time_us = fault.time_ns.saturating_sub(self.started_ns) / 1000;
         let access = if fault.write { "w" } else { "r" };
         let kind = if fault.major { "major" } else { "minor" };
         if format == Format::Json {
-            let (address, offset, elapsed_us) =
-                (Hex(address), mapping.map(|_| Hex(fault.offset)), elapsed_ns as f64 / 1e3);
-            let row = Row { time_us, pid, address, access, r#type: kind, elapsed_us, tid, comm, mapping, offset };
+            let row = JsonRow {
+                time_us,
+                pid,
+                address: Hex(address),
+                access,
+                r#type: kind,
+                elapsed_us: elapsed_ns as f64 / 1e3,
+                tid,
+                comm: &self.comm,
+                mapping,
+                offset: if mapping.is_some() { Some(Hex(fault.offset)) } else { None },
+            };
             // Writing to memory cannot fail.
             let _ = json_line(&row, &mut self.bytes);
             return;
         }
-        let (mut line, gap) = (Line(&mut self.bytes), if format == Format::Csv { "," } else { ":" });
-        line.number(time_us).text(gap).number(pid).text(gap).hex(address).text(gap);
-        line.text(access).text(gap).text(kind).text(gap);
-        if format == Format::Csv {
-            line.thousandths(elapsed_ns).text(gap).number(tid).text(gap).text(comm);
+
+        // CSV and SystemTap's layout start with the same fields.
+        let is_csv = format == Format::Csv;
+        let separator = if is_csv { "," } else { ":" };
+        let mut line = Line { bytes: &mut self.bytes };
+        line.number(time_us).text(separator).number(pid).text(separator).hex(address).text(separator);
+        line.text(access).text(separator).text(kind).text(separator);
+        if is_csv {
+            line.thousandths(elapsed_ns).text(separator).number(tid).text(separator).text(&self.comm);
         } else {
             line.number(elapsed_ns / 1000);
         }
         if let Some(path) = mapping {
-            let path =
-                if format == Format::Csv { csv::field(path) } else { printable(path).replace(':', "\\x3a").into() };
-            line.text(gap).text(&path).text(gap).hex(fault.offset);
+            let path = if is_csv { csv::field(path) } else { printable(path).replace(':', "\\x3a").into() };
+            line.text(separator).text(&path).text(separator).hex(fault.offset);
         }
         line.text("\n");
     }
@@ -99,7 +124,7 @@ mod tests {
         fn numbers_are_as_the_standard_library_writes_them(bits: u64, shift in 0..64u32) {
             for number in [0, bits >> shift] {
                 let mut bytes = Vec::new();
-                Line(&mut bytes).hex(number).text(" ").thousandths(number);
+                Line { bytes: &mut bytes }.hex(number).text(" ").thousandths(number);
                 assert_eq!(bytes, format!("{number:#x} {}.{:03}", number / 1000, number % 1000).as_bytes());
             }
         }

@@ -12,13 +12,21 @@ use std::io::{Result, Write};
 /// Beyond this many pairs of process and mapping, new ones share one row.
 const MOST_GROUPS: usize = 200_000;
 
+/// The faults with one key make one row.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct GroupKey {
+    pid: u32,
+    comm: String,
+    mapping: String,
+}
+
 #[derive(Clone, Default)]
 struct Group {
     minor: u64,
     major: u64,
     total_ns: u64,
     slowest_ns: u64,
-    /// By microseconds.
+    /// The number of faults in each bucket of microseconds.
     buckets: BTreeMap<u64, u64>,
 }
 
@@ -50,15 +58,17 @@ struct Json<'a> {
 }
 
 #[derive(Clone, Default)]
-pub struct FaultSummary(HashMap<(u32, String, String), Group>);
+pub struct FaultSummary {
+    groups: HashMap<GroupKey, Group>,
+}
 
 impl FaultSummary {
     pub fn add(&mut self, fault: &Fault, comm: String, mapping: &str) {
-        let mut key = (fault.pid, comm, mapping.to_string());
-        if self.0.len() >= MOST_GROUPS && !self.0.contains_key(&key) {
-            key = (0, "[other]".into(), "[other]".into());
+        let mut key = GroupKey { pid: fault.pid, comm, mapping: mapping.into() };
+        if self.groups.len() >= MOST_GROUPS && !self.groups.contains_key(&key) {
+            key = GroupKey { pid: 0, comm: "[other]".into(), mapping: "[other]".into() };
         }
-        let group = self.0.entry(key).or_default();
+        let group = self.groups.entry(key).or_default();
         if fault.major {
             group.major += 1;
         } else {
@@ -71,12 +81,12 @@ impl FaultSummary {
 
     /// The most time first.
     fn rows(&self) -> Vec<Row<'_>> {
-        let mut groups: Vec<_> = self.0.iter().collect();
+        let mut groups: Vec<_> = self.groups.iter().collect();
         groups.sort_by_key(|(key, group)| (std::cmp::Reverse(group.total_ns), *key));
-        let rows = groups.into_iter().map(|((pid, comm, mapping), group)| Row {
-            pid: *pid,
-            comm,
-            mapping,
+        let rows = groups.into_iter().map(|(key, group)| Row {
+            pid: key.pid,
+            comm: &key.comm,
+            mapping: &key.mapping,
             minor: group.minor,
             major: group.major,
             total_us: group.total_ns as f64 / 1e3,
@@ -99,48 +109,75 @@ impl FaultSummary {
                 },
                 out,
             ),
-            Format::Csv => {
-                writeln!(out, "pid,comm,mapping,minor,major,total_us,max_us")?;
-                rows.iter().try_for_each(|Row { pid, comm, mapping, minor, major, total_us, max_us, .. }| {
-                    writeln!(
-                        out,
-                        "{pid},{},{},{minor},{major},{total_us:.3},{max_us:.3}",
-                        csv::field(comm),
-                        csv::field(mapping)
-                    )
-                })
-            }
+            Format::Csv => write_csv(&rows, out),
             _ => write_text(&rows, summary, out),
         }
     }
 }
 
-fn write_text(rows: &[Row<'_>], summary: &Summary, out: &mut dyn Write) -> Result<()> {
-    let totals = |rows: &[&Row<'_>]| {
-        let (minor, major, us) =
-            rows.iter().fold((0, 0, 0.0), |sum, row| (sum.0 + row.minor, sum.1 + row.major, sum.2 + row.total_us));
-        format!("{minor} minor and {major} major faults in {:.3} ms", us / 1e3)
-    };
-    let (mut order, mut by_process) = (Vec::new(), HashMap::<_, Vec<&Row<'_>>>::default());
-    for row in rows {
-        let mappings = by_process.entry((row.pid, row.comm)).or_default();
-        if mappings.is_empty() {
-            order.push((row.pid, row.comm));
-        }
-        mappings.push(row);
+fn write_csv(rows: &[Row<'_>], out: &mut dyn Write) -> Result<()> {
+    writeln!(out, "pid,comm,mapping,minor,major,total_us,max_us")?;
+    for Row { pid, comm, mapping, minor, major, total_us, max_us, .. } in rows {
+        let comm = csv::field(comm);
+        let mapping = csv::field(mapping);
+        writeln!(out, "{pid},{comm},{mapping},{minor},{major},{total_us:.3},{max_us:.3}")?;
     }
-    for ((pid, comm), mappings) in order.iter().filter_map(|process| by_process.get_key_value(process)) {
-        writeln!(out, "pid {pid} ({}): {}\n", printable(comm), totals(mappings))?;
-        for row in mappings {
-            writeln!(out, "  {}: {}, the slowest {:.1} us", printable(row.mapping), totals(&[row]), row.max_us)?;
-            histogram::write(
-                &row.histogram.iter().map(|it| Bucket { size: it.us, count: it.count }).collect::<Vec<_>>(),
+    Ok(())
+}
+
+fn describe_totals<'a>(rows: impl IntoIterator<Item = &'a Row<'a>>) -> String {
+    let mut minor = 0;
+    let mut major = 0;
+    let mut total_us = 0.0;
+    for row in rows {
+        minor += row.minor;
+        major += row.major;
+        total_us += row.total_us;
+    }
+    format!("{minor} minor and {major} major faults in {:.3} ms", total_us / 1e3)
+}
+
+struct ProcessRows<'a> {
+    pid: u32,
+    comm: &'a str,
+    rows: Vec<&'a Row<'a>>,
+}
+
+/// The processes come in the order of their first rows.
+fn by_process<'a>(rows: &'a [Row<'a>]) -> Vec<ProcessRows<'a>> {
+    let mut processes = Vec::new();
+    let mut index_of_process = HashMap::default();
+    for row in rows {
+        let index = *index_of_process.entry((row.pid, row.comm)).or_insert(processes.len());
+        if index == processes.len() {
+            processes.push(ProcessRows { pid: row.pid, comm: row.comm, rows: Vec::new() });
+        }
+        processes[index].rows.push(row);
+    }
+    processes
+}
+
+fn write_text(rows: &[Row<'_>], summary: &Summary, out: &mut dyn Write) -> Result<()> {
+    for ProcessRows { pid, comm, rows } in by_process(rows) {
+        writeln!(out, "pid {pid} ({}): {}\n", printable(comm), describe_totals(rows.iter().copied()))?;
+        for row in rows {
+            writeln!(
                 out,
+                "  {}: {}, the slowest {:.1} us",
+                printable(row.mapping),
+                describe_totals([row]),
+                row.max_us
             )?;
+            let buckets: Vec<Bucket> =
+                row.histogram.iter().map(|&Latency { us, count }| Bucket { size: us, count }).collect();
+            histogram::write(&buckets, out)?;
             writeln!(out)?;
         }
     }
-    writeln!(out, "total: {}", totals(&rows.iter().collect::<Vec<_>>()))?;
+    writeln!(out, "total: {}", describe_totals(rows))?;
     writeln!(out, "# over {:.1} s; the histograms are of microseconds", summary.seconds())?;
-    summary.losses.warnings.iter().try_for_each(|warning| writeln!(out, "# warning: {warning}"))
+    for warning in &summary.losses.warnings {
+        writeln!(out, "# warning: {warning}")?;
+    }
+    Ok(())
 }
