@@ -21,7 +21,7 @@ struct walk {
 	struct cursor at;
 	struct stack_key key;
 	u64 salt;		/* the epoch, spread over the word */
-	u64 bp_slot;		/* where at.bp was read; 0 if it is the register's own */
+	u64 bp_slot;		/* where the cursor's frame pointer was read; 0 if it is still the register's own */
 	u64 first_return;	/* the innermost frame's return address */
 	u64 outer_slot;		/* the last allocator call: where its return address is, */
 	u64 outer_return;	/* and what */
@@ -51,52 +51,6 @@ static __always_inline u64 cache_check(u64 key, u64 place, u64 rule_bits)
 static __always_inline volatile struct cached *cache_entry(u64 key)
 {
 	return &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
-}
-
-/* The address that a pending return probe took from `slot`, or 0. */
-__noinline u64 displaced_return(u64 slot, u64 found)
-{
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct return_instance *pending = BPF_CORE_READ(task, utask, return_instances);
-
-	if (!pending || found != BPF_CORE_READ(task, mm, uprobes_state.xol_area, vaddr))
-		return 0;
-	for (int i = 0; i < 64 && pending; i++) {
-		if (BPF_CORE_READ(pending, stack) == slot)
-			return BPF_CORE_READ(pending, orig_ret_vaddr);
-		pending = BPF_CORE_READ(pending, next);
-	}
-	return 0;
-}
-
-/* The slow path: fills walk->lookup.code, and returns END_WALKING or why the stack ends. */
-__noinline int resolve(struct walk *walk)
-{
-	u64 address, original, key;
-	volatile struct cached *entry;
-	int end;
-
-	if (!walk)
-		return END_NOT_CODE;
-	original = walk->depth ? displaced_return(walk->at.sp - 8, walk->at.ip) : 0;
-	if (original) {
-		walk->at.ip = original;
-		walk->memo.draft.spoiled = true;
-		if (walk->depth == 1) {
-			walk->flags |= STACK_HIJACKED;
-			walk->first_return = original;
-		}
-	}
-	address = walk->at.ip - !(walk->flags & STACK_EXACT);
-	end = look_up_code(&walk->lookup, address);
-	if (end != END_WALKING)
-		return end;
-	key = address ^ walk->salt;
-	entry = cache_entry(key);
-	entry->place = walk->lookup.code.place;
-	entry->rule_bits = walk->lookup.code.rule_bits;
-	entry->check = cache_check(key, walk->lookup.code.place, walk->lookup.code.rule_bits);
-	return END_WALKING;
 }
 
 /* A walk does not know where the stack ends, and a read that fails is dear. */
@@ -135,7 +89,7 @@ static __always_inline u64 word_at(struct walk *walk, u64 address)
 	return window_word(window, address - window->start);
 }
 
-/* A word on which the rest of the walk depends. */
+/* Reads a word on which the rest of the walk depends, and which is therefore part of the stack's shape. */
 static __always_inline u64 deciding_word(struct walk *walk, u64 address)
 {
 	if (walk->purpose == TO_LEARN)
@@ -143,16 +97,66 @@ static __always_inline u64 deciding_word(struct walk *walk, u64 address)
 	return word_at(walk, address);
 }
 
-/* The frame pointer is an ordinary variable, and no part of the shape, until a rule uses it. */
-__noinline u64 deciding_bp(struct walk *walk)
+/*
+ * The architecture's part. It reads the stack with word_at and deciding_word, and defines:
+ *
+ *   first_cursor                 the cursor of the innermost frame
+ *   is_common_rule               whether a rule is of the kind that most frames have
+ *   step_commonly, step_rarely   move walk->at to the caller, by that rule or another, or set walk->end
+ *   struct frame_layout, lay_out_frame, leaves_window, restore_from_window, return_address_in_window
+ *                                the common step in pieces, for step_fast
+ *   return_address_slot          where the return address that led to a cursor was on the stack
+ *   frame_pointer                picks that register out of walk->registers
+ *   RED_ZONE_BYTES               how much of a frame can lie below the stack pointer
+ *
+ * Of a cursor, the rest of the unwinder knows only `ip` and `sp`, and of a rule only `kind`.
+ */
+#include "step.h"
+
+/* The address that a pending return probe took from `slot`, or 0. */
+__noinline u64 displaced_return(u64 slot, u64 found)
 {
-	if (!walk)
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct return_instance *pending = BPF_CORE_READ(task, utask, return_instances);
+
+	if (!pending || found != BPF_CORE_READ(task, mm, uprobes_state.xol_area, vaddr))
 		return 0;
-	if (walk->purpose == TO_LEARN && walk->bp_slot)
-		note_word(&walk->memo, walk->bp_slot);
-	else if (walk->purpose == TO_LEARN)
-		walk->memo.draft.shape.bp_mask = -1;
-	return walk->at.bp;
+	for (int i = 0; i < 64 && pending; i++) {
+		if (BPF_CORE_READ(pending, stack) == slot)
+			return BPF_CORE_READ(pending, orig_ret_vaddr);
+		pending = BPF_CORE_READ(pending, next);
+	}
+	return 0;
+}
+
+/* The slow path: fills walk->lookup.code, and returns END_WALKING or why the stack ends. */
+__noinline int resolve(struct walk *walk)
+{
+	u64 address, original, key;
+	volatile struct cached *entry;
+	int end;
+
+	if (!walk)
+		return END_NOT_CODE;
+	original = walk->depth ? displaced_return(return_address_slot(&walk->at), walk->at.ip) : 0;
+	if (original) {
+		walk->at.ip = original;
+		walk->memo.draft.spoiled = true;
+		if (walk->depth == 1) {
+			walk->flags |= STACK_HIJACKED;
+			walk->first_return = original;
+		}
+	}
+	address = walk->at.ip - !(walk->flags & STACK_EXACT);
+	end = look_up_code(&walk->lookup, address);
+	if (end != END_WALKING)
+		return end;
+	key = address ^ walk->salt;
+	entry = cache_entry(key);
+	entry->place = walk->lookup.code.place;
+	entry->rule_bits = walk->lookup.code.rule_bits;
+	entry->check = cache_check(key, walk->lookup.code.place, walk->lookup.code.rule_bits);
+	return END_WALKING;
 }
 
 static __always_inline void flush_frames(struct walk *walk)
@@ -180,98 +184,6 @@ __noinline int record_frame(struct walk *walk, u64 place)
 	return 0;
 }
 
-static __always_inline void restore(struct walk *walk, u64 *value, u64 origin, s8 slot)
-{
-	if (slot == SLOT_LOST)
-		*value = 0;
-	else if (slot != SLOT_UNCHANGED)
-		*value = word_at(walk, origin + 8 * slot);
-}
-
-static __always_inline void step_out(struct walk *walk, u64 cfa, u64 origin, s8 bp, s8 bx)
-{
-	restore(walk, &walk->at.bx, origin, bx);
-	restore(walk, &walk->at.bp, origin, bp);
-	if (bp != SLOT_UNCHANGED && bp != SLOT_LOST)
-		walk->bp_slot = origin + 8 * bp;
-	walk->at.ip = deciding_word(walk, cfa - 8);
-	walk->at.sp = cfa;
-}
-
-/* 0 if it is not known. Beyond the first frame, only the cursor's registers are. */
-__noinline u64 register_value(struct walk *walk, u32 number)
-{
-	if (!walk)
-		return 0;
-	if (number == REG_SP)
-		return walk->at.sp;
-	if (number == REG_BP)
-		return deciding_bp(walk);
-	if (number == REG_BX)
-		return walk->at.bx;
-	return walk->depth == 1 ? walk->registers[number % REG_COUNT] : 0;
-}
-
-/* Every rule but the common one. */
-__noinline int step_rarely(struct walk *walk, u64 rule_bits)
-{
-	struct rule rule = (struct code){ .rule_bits = rule_bits }.rule;
-	u8 kind = rule.kind & RULE_KIND_MASK;
-	u64 base, cfa, sp;
-
-	if (!walk)
-		return 0;
-	if (rule.kind & RETURN_UNDEFINED) {
-		walk->end = END_COMPLETE;
-		return 0;
-	}
-	sp = walk->at.sp;
-	/* A shape follows no register but the frame pointer, and a signal may lead to another stack. */
-	if (kind == RULE_SIGNAL || (kind != RULE_NONE && (rule.registers | 1) != REG_SP) || rule.kind & RETURN_IN_REGISTER)
-		walk->memo.draft.spoiled = true;
-	base = register_value(walk, rule.registers & 15);
-
-	switch (kind) {
-	case RULE_NONE:
-		cfa = deciding_bp(walk) + 16;
-		if (cfa < sp + 16 || cfa & 7 || cfa - sp > 1 << 23)
-			walk->end = END_NO_RULE;
-		else
-			step_out(walk, cfa, cfa, -2, SLOT_LOST);
-		return 0;
-	case RULE_SIGNAL:
-		walk->at.bp = word_at(walk, sp + SIGNAL_BP);
-		walk->at.bx = word_at(walk, sp + SIGNAL_BX);
-		walk->at.sp = word_at(walk, sp + SIGNAL_SP);
-		walk->at.ip = word_at(walk, sp + SIGNAL_IP);
-		walk->flags |= STACK_EXACT | STACK_PAST_SIGNAL;
-		return 0;
-	case RULE_PLT:
-		cfa = sp + plt_frame_size(walk->at.ip);
-		break;
-	case RULE_OFFSET:
-		cfa = base + rule.offset;
-		break;
-	case RULE_REALIGNED:
-		cfa = deciding_word(walk, base + rule.offset);
-		break;
-	case RULE_SAVED_SP:
-		cfa = deciding_word(walk, base + rule.offset) + 8;
-		break;
-	default:
-		base = cfa = 0;
-	}
-	if (!base) {
-		walk->end = END_UNSUPPORTED_RULE;
-	} else if (rule.kind & RETURN_IN_REGISTER) {
-		walk->at.ip = register_value(walk, rule.registers >> 4);
-		walk->at.sp = cfa;
-	} else {
-		step_out(walk, cfa, kind == RULE_REALIGNED ? base : cfa, rule.bp, rule.bx);
-	}
-	return 0;
-}
-
 /*
  * The frame just left was in an allocator's code. Other callers may share that code, so
  * it must also be the frame of the call that was last seen.
@@ -289,7 +201,7 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 		outcome->marked_depth = walk->depth;
 		outcome->marks = kind;
 	}
-	if (walk->at.sp - 8 != walk->outer_slot)
+	if (return_address_slot(&walk->at) != walk->outer_slot)
 		return 0;
 	if (walk->at.ip != walk->outer_return && displaced_return(walk->outer_slot, walk->at.ip) != walk->outer_return)
 		return 0;
@@ -317,26 +229,20 @@ __noinline int step_fast(struct walk *walk)
 	ip = walk->at.ip, sp = walk->at.sp, hash = walk->key;
 #pragma nounroll
 	for (frames = 0; frames < FAST_FRAMES; frames++) {
-		u64 key = (ip - 1) ^ walk->salt, cfa, top, bp, bx;
+		u64 key = (ip - 1) ^ walk->salt;
 		volatile struct cached *entry = cache_entry(key);
 		struct code code = { .place = entry->place, .rule_bits = entry->rule_bits };
+		struct frame_layout frame;
 
-		if (entry->check != cache_check(key, code.place, code.rule_bits) || code.rule.kind != RULE_OFFSET ||
-		    (code.rule.registers | 1) != REG_SP)
+		if (entry->check != cache_check(key, code.place, code.rule_bits) ||
+		    !is_common_rule(code.rule.kind, &code.rule))
 			break;
-		cfa = (code.rule.registers == REG_SP ? sp : walk->at.bp) + code.rule.offset;
-		top = cfa - walk->memo.window.start;
-		bp = top + 8 * code.rule.bp, bx = top + 8 * code.rule.bx;
-		/* A saved register is below the top, so neither of the special slots passes for one. */
-		if (top - 8 >= walk->memo.window.bytes || (code.rule.bp != SLOT_UNCHANGED && bp >= top) ||
-		    (code.rule.bx != SLOT_UNCHANGED && bx >= top))
+		frame = lay_out_frame(walk, &code.rule, sp);
+		if (leaves_window(walk, &code.rule, &frame))
 			break;
-		if (bp < top)
-			walk->at.bp = window_word(&walk->memo.window, bp);
-		if (bx < top)
-			walk->at.bx = window_word(&walk->memo.window, bx);
+		restore_from_window(walk, &frame);
 		add_to_hash(&hash, ip, code.place);
-		ip = window_word(&walk->memo.window, top - 8), sp = cfa;
+		ip = return_address_in_window(walk, &frame), sp = frame.cfa;
 	}
 	walk->at.ip = ip, walk->at.sp = sp, walk->key = hash;
 	walk->depth += frames;
@@ -362,13 +268,10 @@ static long step(u32 index, struct walk **context)
 	walk->flags &= ~STACK_EXACT;
 	walk->depth++;
 
-	if ((code.rule.kind & ~MARK_MASK) == RULE_OFFSET && (code.rule.registers | 1) == REG_SP) {
-		u64 cfa = (code.rule.registers == REG_SP ? walk->at.sp : deciding_bp(walk)) + code.rule.offset;
-
-		step_out(walk, cfa, cfa, code.rule.bp, code.rule.bx);
-	} else {
+	if (is_common_rule(code.rule.kind & ~MARK_MASK, &code.rule))
+		step_commonly(walk, &code.rule);
+	else
 		step_rarely(walk, code.rule_bits);
-	}
 	if (walk->depth == 1)
 		walk->first_return = walk->at.ip;
 	if (code.rule.kind & MARK_MASK)
@@ -388,7 +291,7 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 	if (!walk)
 		return 0;
 	context = walk;
-	walk->at = (struct cursor){ walk->from.ip, walk->from.sp, walk->registers[REG_BP], walk->registers[REG_BX] };
+	walk->at = first_cursor(walk->from.ip, walk->from.sp, walk->registers);
 	walk->salt = walk->from.epoch * 0x9e3779b97f4a7c15;
 	walk->first_return = walk->bp_slot = 0;
 	walk->depth = walk->failed = 0;

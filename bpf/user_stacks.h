@@ -24,7 +24,7 @@ __noinline int recall_stack(struct walk *walk)
 	memo = &walk->memo;
 	memo->window.bytes = 0;
 	memo->base = walk->from.sp;
-	memo->bp = walk->registers[REG_BP];
+	memo->bp = frame_pointer(walk->registers);
 	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3];
 	if (walk->from.end != END_WALKING || !recall(memo, false))
 		return false;
@@ -113,7 +113,7 @@ __noinline int copy_stack(u64 sp)
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct return_instance *pending = BPF_CORE_READ(task, utask, return_instances);
 	u64 first_frame = BPF_CORE_READ(task, mm, start_stack);
-	struct copy copy = { (sp - 128) & ~(COPY_BYTES - 1ull) };
+	struct copy copy = { (sp - RED_ZONE_BYTES) & ~(COPY_BYTES - 1ull) };
 	struct mapping mapping = {};
 
 	if (!find_mapping(sp, &mapping))
