@@ -1,5 +1,28 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* Kernel stacks: from the kernel's unwinder, or from the memo once they are known. */
+/*
+ * Kernel stacks: from the kernel's unwinder, or recognised by memo.h once they are known.
+ *
+ * To learn a stack, memo.h needs its shape: the places of its return addresses. The kernel's unwinder
+ * gives only their values. So we search the stack for those values, and take every word that holds one.
+ *
+ * That finds the true places, but also stale copies, which earlier calls left in words that are now unused.
+ * A stale copy in a shape gives no wrong answer, but it may be gone at the next event, and then the stack
+ * is not recognised. So a stack is searched in at least two events, and only the places that held one of
+ * its frames every time are kept. For example, with the frames A and B:
+ *
+ *   word             3    9    14   20
+ *   first search     A    B    -    B     the places are 3, 9 and 20
+ *   second search    A    -    A    B     3 and 20 remain, and become the shape
+ *
+ * The true places always remain, because a kernel function's frame has a fixed size, which puts each
+ * return address at the same distance from the innermost frame every time. There are two exceptions.
+ * A system call leaves a gap of random size before the outermost frame; only the entry code lies beyond
+ * that, so this frame needs no place. And an exception may align the stack, which moves all the frames
+ * beyond it; then some frame is left with no place, and the stack is not learnt.
+ *
+ * This rests on how kernels are built, and not on any promise of theirs. So kernel_stack_id unwinds one
+ * recognised stack in 256 all the same, and gives up recognition for good if the two answers differ.
+ */
 #pragma once
 
 #include "arch.h"
@@ -12,10 +35,10 @@
 /* A stack that is larger is always unwound. */
 #define SCAN_WORDS 1024
 
-/* A bit for each word of a stack that has held one of its frames every time that it was scanned. */
+/* The places that remain for one stack. As in memo.h there is no lock, and a check word stands in for one. */
 struct places {
-	u64 check;
-	u64 bits[SCAN_WORDS / 64];
+	u64 check;			/* of the bits, and of the stack that they belong to */
+	u64 bits[SCAN_WORDS / 64];	/* one for each word, set if it held a frame in every search so far */
 } places[1024];
 
 struct kernel_stack {
@@ -23,10 +46,11 @@ struct kernel_stack {
 	u64 frames[KERNEL_DEPTH + 1];
 	u64 depth;
 	struct memo memo;
-	u64 words;		/* up to the registers saved on entry to the kernel */
-	u64 filter;		/* a bit for each frame's value, to spare most words the search */
-	u64 found;		/* a bit for each frame that the scan has met */
-	struct places before, after;
+	u64 words;		/* the stack's size, up to the registers saved on entry to the kernel */
+	u64 filter;		/* a Bloom filter of the frames, which rules out most words at once */
+	u64 found;		/* a bit for each frame that this search has found a place for */
+	struct places before;	/* what earlier searches left */
+	struct places after;	/* those of them that hold a frame this time too */
 };
 
 /* One slot for each program: the kernel never lets a tracepoint or perf program nest in itself. */
@@ -61,11 +85,11 @@ static __always_inline u32 send_with_kernel_frames(struct kernel_stack *stack, c
 
 static __always_inline u64 filter_bit(u64 word)
 {
-	return 1ull << (stir(word, 0) >> 58);
+	return 1ull << (mix(word, 0) >> 58);
 }
 
-/* A bit for each frame with this value. */
-__noinline u64 frames_like(struct kernel_stack *stack, u64 word)
+/* A bit for each frame with this value. Recursion can give several. */
+__noinline u64 frames_equal_to(struct kernel_stack *stack, u64 word)
 {
 	u64 frames = 0;
 
@@ -75,7 +99,10 @@ __noinline u64 frames_like(struct kernel_stack *stack, u64 word)
 	for (u64 i = OWN_FRAMES; i < 64 && stack->frames[i]; i++) {
 		u64 difference = stack->frames[i] ^ word;
 
-		/* Without a branch, which would double the verifier's work at each turn. */
+		/*
+		 * This sets bit i if the difference is 0, without a branch, which would double the verifier's
+		 * work at each turn. Of any other number and its negative, at least one has the top bit set.
+		 */
 		difference |= -difference;
 		barrier_var(difference);
 		frames |= ~difference >> 63 << i;
@@ -83,6 +110,7 @@ __noinline u64 frames_like(struct kernel_stack *stack, u64 word)
 	return frames;
 }
 
+/* One turn of the search. It keeps the word's place if that has remained so far, and holds a frame now. */
 static long scan_word(u32 index, struct kernel_stack **context)
 {
 	struct kernel_stack *stack = *context;
@@ -101,7 +129,7 @@ static long scan_word(u32 index, struct kernel_stack **context)
 	word = window_word(window, 8 * index);
 	if (!(stack->before.bits[row] & bit) || !(stack->filter & filter_bit(word)))
 		return 0;
-	frames = frames_like(stack, word);
+	frames = frames_equal_to(stack, word);
 	if (frames) {
 		stack->found |= frames;
 		stack->after.bits[row] |= bit;
@@ -113,17 +141,11 @@ static long scan_word(u32 index, struct kernel_stack **context)
 static __always_inline u64 places_check(u64 name, const struct places *of)
 {
 	for (int i = 0; i < SCAN_WORDS / 64; i++)
-		name = stir(name, of->bits[i]);
+		name = mix(name, of->bits[i]);
 	return name;
 }
 
-/*
- * The unwinder does not say where it found the frames, and the stack has stale copies of them.
- * So the shape is every word that holds one in each of several events. That takes in the true
- * places, as frames have fixed sizes: all but the outermost, to which a system call adds a
- * random gap, and beyond which there is only the entry code. If another varies, as when an
- * exception aligns the stack, some frame is left with no place, and the stack is not learnt.
- */
+/* Searches the stack for the frames that were just unwound, and learns it if this is not its first search. */
 __noinline int learn_kernel_stack(struct kernel_stack *stack)
 {
 	struct kernel_stack *context;
@@ -134,11 +156,12 @@ __noinline int learn_kernel_stack(struct kernel_stack *stack)
 	if (!stack || stack->depth < OWN_FRAMES + 2 || stack->depth >= 64)
 		return 0;
 	context = stack;
-	name = stir(stack->memo.start, stack->memo.outcome.key.hash[1]);
+	name = mix(stack->memo.start, stack->memo.outcome.key.hash[1]);
 	entry = &places[name >> 54];
 	stack->before = *entry;
 	barrier();
 	seen_before = stack->before.check == places_check(name, &stack->before);
+	/* In a first search, any word may be a place. */
 	if (!seen_before)
 		__builtin_memset(&stack->before, 0xff, sizeof(stack->before));
 	__builtin_memset(&stack->after, 0, sizeof(stack->after));
@@ -147,7 +170,11 @@ __noinline int learn_kernel_stack(struct kernel_stack *stack)
 		stack->filter |= filter_bit(stack->frames[i]);
 	bpf_loop(stack->words, scan_word, &context, 0);
 
-	/* One more of the tracing's frames can lie below the arguments. */
+	/*
+	 * Every frame needs a place, but for the outermost and the tracing's own. The search begins at the
+	 * tracepoint's arguments, and one frame more than OWN_FRAMES can lie below those. If a place is missing,
+	 * the next search starts afresh.
+	 */
 	needed = (1ull << (stack->depth - 1)) - (1 << (OWN_FRAMES + 1));
 	if (needed & ~stack->found) {
 		entry->check = 0;
@@ -163,7 +190,7 @@ __noinline int learn_kernel_stack(struct kernel_stack *stack)
 /* Set when the unwinder has contradicted the memo. */
 u32 memo_distrusted;
 
-/* A stack in an interrupt is elsewhere, and seems to be of any size. */
+/* An interrupt runs on a stack of its own, far from the task's, so its `words` is huge and it is left out. */
 static __always_inline bool suits_memo(const struct kernel_stack *stack)
 {
 	return stack->words <= SCAN_WORDS && !memo_distrusted;
@@ -184,8 +211,11 @@ __noinline int recall_kernel_stack(struct kernel_stack *stack, u64 caller)
 	stack->words = (u64)regs;
 	barrier();
 	stack->words = (stack->words - memo->base) / 8;
-	/* Outside a system call there is no gap, so the size tells stacks apart. */
-	memo->start = stir(stir(settings.seed[0], caller), number < 0 ? -stack->words : number);
+	/*
+	 * The start is the function that asked for memory, and the system call. Outside a system call there is
+	 * no random gap, so the stack's size is steady, and serves to tell stacks apart instead.
+	 */
+	memo->start = mix(mix(settings.seed[0], caller), number < 0 ? -stack->words : number);
 	return suits_memo(stack) && recall(memo, true);
 }
 
@@ -202,7 +232,7 @@ static __always_inline u32 kernel_stack_id(void *ctx, u32 slot, u64 caller, cons
 	stack->memo.base = (u64)ctx;
 	recalled = recall_kernel_stack(stack, caller);
 	key = stack->memo.outcome.key;
-	/* The memo rests on how kernels are built, so it is checked now and then. */
+	/* One recognised stack in 256 goes on to be unwound, as a spot check. */
 	if (recalled && !one_in(&stack->memo, 256) && (id = known_stack(&key, weight)))
 		return id;
 

@@ -13,6 +13,7 @@ struct origin {
 	u32 end;		/* END_WALKING, or why there is nothing to walk */
 };
 
+/* Every walk hashes the frames. It may also note the stack's shape for memo.h, or send the frames to user space. */
 enum purpose { TO_HASH, TO_LEARN, TO_RECORD };
 
 struct walk {
@@ -53,7 +54,7 @@ static __always_inline volatile struct cached *cache_entry(u64 key)
 	return &rule_cache[key * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
 }
 
-/* A walk does not know where the stack ends, and a read that fails is dear. */
+/* A walk reads less than a whole window, since it does not know where the stack ends, and a failed read is slow. */
 #define BLIND_BYTES 1024
 
 /* Global, so that its branches do not multiply the verifier's work. */
@@ -141,7 +142,7 @@ __noinline int resolve(struct walk *walk)
 	original = walk->depth ? displaced_return(return_address_slot(&walk->at), walk->at.ip) : 0;
 	if (original) {
 		walk->at.ip = original;
-		walk->memo.draft.spoiled = true;
+		walk->memo.draft.unusable = true;
 		if (walk->depth == 1) {
 			walk->flags |= STACK_HIJACKED;
 			walk->first_return = original;
@@ -195,7 +196,7 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 	if (walk->purpose == TO_LEARN) {
 		struct outcome *outcome = &walk->memo.outcome;
 
-		walk->memo.draft.spoiled |= outcome->marks;
+		walk->memo.draft.unusable |= outcome->marks;
 		outcome->marked_return = walk->at.ip;
 		outcome->marked_offset = walk->at.sp - walk->from.sp;
 		outcome->marked_depth = walk->depth;
@@ -215,8 +216,8 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 #define FAST_FRAMES 24
 
 /*
- * Most frames have a cached rule of the common kind, and lie in the window. This takes a run
- * of them with the cursor in registers, and leaves the first that is not so to `step`.
+ * Most frames have a cached rule of the common kind, and lie in the window. This steps through
+ * several such frames with the cursor in BPF's registers, and leaves the first other frame to `step`.
  */
 __noinline int step_fast(struct walk *walk)
 {

@@ -112,7 +112,7 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 	 */
 	if (kind == RULE_SIGNAL || (kind != RULE_NONE && !uses_only_sp_or_bp(rule.registers)) ||
 	    rule.kind & RETURN_IN_REGISTER)
-		walk->memo.draft.spoiled = true;
+		walk->memo.draft.unusable = true;
 	base = register_value(walk, rule.registers & 15);
 
 	switch (kind) {
