@@ -160,5 +160,33 @@ FRAME void paged_out(void)
 			 : "rbx", "rcx", "r8", "r9", "r10", "r11", "memory");
 }
 
+/* Three equal rounds, with a step after each. A round opens each of the files as often as the first word says. */
+FRAME void opens_in_steps(void)
+{
+	for (int round = 0; round < 3; round++) {
+		for (long i = 0; i < NUMBER(0); i++) {
+			for (char **path = args + 1; *path; path++)
+				CHECK(!close(open(*path, O_RDONLY)));
+		}
+		step();
+	}
+}
+
+FRAME void touch_stack(void) { memset(KEEP(alloca(256 * 1024)), 0, 256 * 1024); NO_TAIL(); }
+
+/* Loads a library that tests/unwinders.rs made. After a step it runs its chains, on so many fresh pages. */
+FRAME void generated(void)
+{
+	void (*run_chains)(char *pages, void *code) = dlsym(open_plugin(args[0]), "run_chains");
+	char *code = map_pages(1, PROT_READ | PROT_WRITE | PROT_EXEC);
+
+	/* push rbp; mov rbp, rsp; add r14, 8; call [r14 - 8]; pop rbp; ret */
+	memcpy(code, "\x55\x48\x89\xe5\x49\x83\xc6\x08\x41\xff\x56\xf8\x5d\xc3", 14);
+	touch_stack();
+	step();
+	run_chains(map_pages(NUMBER(1), PROT_READ | PROT_WRITE), code);
+	NO_TAIL();
+}
+
 SCENARIOS(S(inlining), S(awkward), S(deep), S(signalled), S(interrupted), S(in_vdso), S(plugins), S(late_allocator),
-	  S(jit), S(twins), S(stretched), S(paged_out), S(plugins_in_steps))
+	  S(jit), S(twins), S(stretched), S(paged_out), S(plugins_in_steps), S(opens_in_steps), S(generated))
