@@ -1,7 +1,7 @@
-//! Compiles each tool's BPF program into a skeleton.
+//! Compiles each tool's BPF program into a skeleton, and the stub that --in-process puts into a target.
 
 use libbpf_cargo::SkeletonBuilder;
-use std::{env, error::Error, path::PathBuf};
+use std::{env, error::Error, path::Path, path::PathBuf, process::Command};
 
 const PROGRAMS: [&str; 5] = ["malloc_stacks", "mem_leak", "kmalloc_top", "pfaults", "mmfilepage"];
 
@@ -28,7 +28,25 @@ fn main() -> Result<(), Box<dyn Error>> {
                 format!("cannot compile bpf/{name}.bpf.c; it needs clang 14 or later")
             })?;
     }
+    build_stub(&arch, &out)?;
     println!("cargo:rerun-if-changed=bpf");
     println!("cargo:rerun-if-changed=vmlinux");
     Ok(())
+}
+
+/// A small ELF file that works at any address and needs nothing from the process that it is mapped in.
+fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
+    let (sources, script) = (["src/source/stub/stub.c", &format!("src/arch/{arch}/stub.S")], "src/source/stub/stub.ld");
+    let status = Command::new("clang")
+        .args(["-O2", "-Wall", "-Werror", "-Ibpf", "-ffreestanding", "-fPIE", "-mgeneral-regs-only"])
+        .args(["-fno-stack-protector", "-fcf-protection=none", "-fno-jump-tables", "-fasynchronous-unwind-tables"])
+        .args(["-nostdlib", "-static", "-Wl,--build-id=none,--entry=0,--no-eh-frame-hdr", "-T", script])
+        .args(sources)
+        .arg("-o")
+        .arg(out.join("stub"))
+        .status()?;
+    for source in sources.into_iter().chain([script]) {
+        println!("cargo:rerun-if-changed={source}");
+    }
+    if status.success() { Ok(()) } else { Err("cannot compile the stub".into()) }
 }

@@ -3,6 +3,7 @@
 #include "calls.h"
 #include "code_changes.h"
 #include "kernel_stacks.h"
+#include "samples.h"
 
 static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process *process,
 					    struct thread *thread, u64 bytes)

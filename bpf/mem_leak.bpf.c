@@ -7,6 +7,7 @@
 #include "calls.h"
 #include "code_changes.h"
 #include "kernel_stacks.h"
+#include "samples.h"
 
 static __always_inline void send_block(enum block_event event, u32 space, u64 address, u64 size, u32 stack,
 				       u16 slack)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "rule.h"
+#include "stub_layout.h"
 
 enum selection { SELECT_ALL, SELECT_PIDS, SELECT_TREES, SELECT_NAME, SELECT_CGROUP };
 
@@ -23,7 +24,7 @@ struct settings {
 	u8 major_only, mappings, events_as_one, by_file;
 	u8 lock_has_path;	/* see compat.h */
 	u8 has_thread_array;	/* see threads.h */
-	u8 reserved[1];
+	u8 in_process;		/* calls are sampled by a stub, and not seen one by one */
 	u8 name[256];
 };
 
@@ -54,6 +55,7 @@ enum counter {
 	LOST_FAULT_START,
 	LOST_CALLER,
 	LOST_AUDIT,
+	LOST_SAMPLE,
 	COUNTER_END,
 };
 
@@ -67,6 +69,7 @@ enum record_kind {
 	RECORD_STACK,
 	RECORD_BLOCK,
 	RECORD_RANGE,
+	RECORD_SAMPLE,
 	RECORD_FAULT,
 };
 
@@ -310,6 +313,14 @@ struct block_record {
 	u64 old_address;
 };
 
+/* An allocation that the stub has taken. The address is 0 if only calls are counted. */
+struct sample_record {
+	u8 kind, level, floor, reserved;
+	u32 space;
+	u64 address, size, interval;
+	u64 stack;
+};
+
 struct range_record {
 	u8 kind, event;
 	u16 in_allocator;	/* whether it was mapped inside an allocator call */
@@ -355,4 +366,10 @@ EXPORT(struct, stack_record);
 EXPORT(struct, registers_record);
 EXPORT(struct, block_record);
 EXPORT(struct, range_record);
+EXPORT(struct, sample_record);
 EXPORT(struct, fault_record);
+EXPORT(enum, stub_role);
+EXPORT(enum, stub_mode);
+EXPORT(enum, stub_limit);
+EXPORT(struct, stub_header);
+EXPORT(struct, stub_data);

@@ -202,6 +202,9 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 		outcome->marked_depth = walk->depth;
 		outcome->marks = kind;
 	}
+	/* A stub shows only a few calls, so there is no last call to compare with. */
+	if (settings.in_process && kind & MARK_ALLOCATOR)
+		walk->flags |= STACK_NESTED;
 	if (return_address_slot(&walk->at) != walk->outer_slot)
 		return 0;
 	if (walk->at.ip != walk->outer_return && displaced_return(walk->outer_slot, walk->at.ip) != walk->outer_return)

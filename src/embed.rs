@@ -10,6 +10,7 @@ use crate::sync::{lock, spawn};
 use crate::target::{Selection, Target};
 use crate::tools::mem_leak::{LeakSnapshot, LeakTool, Options, Reporter};
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::thread::JoinHandle;
@@ -34,7 +35,8 @@ struct Request {
 /// Tracks the blocks that another process allocates and frees, until it is dropped.
 ///
 /// It needs the same privileges as `mem-leak`. It runs on threads of its own, installs no
-/// signal handler, prints nothing, and never stops the process.
+/// signal handler, and prints nothing. Where it needs ptrace, it forks one helper, which lasts as long as
+/// the check. [`attach`](Self::attach) needs that only if the allocator is linked into the program itself.
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,
@@ -45,8 +47,21 @@ pub struct LeakCheck {
 impl LeakCheck {
     /// Returns once every probe is live. The process must have loaded its allocator by now.
     pub fn attach(pid: u32) -> Result<Self, Error> {
+        Self::with_options(pid, Options::default())
+    }
+
+    /// The same for a busy process, as `mem-leak --in-process` does it. It costs the process about 1% of
+    /// its CPU, and the totals are estimates if it allocates much. The process is paused for a moment and
+    /// its code is changed, and again at the end to change it back.
+    pub fn attach_in_process(pid: u32) -> Result<Self, Error> {
+        let mut options = Options::default();
+        options.stacks.in_process = true;
+        Self::with_options(pid, options)
+    }
+
+    fn with_options(pid: u32, options: Options) -> Result<Self, Error> {
         let ((requests, inbox), (ready, readiness)) = (channel(), channel());
-        let (options, log) = (Options::default(), Log::default());
+        let log = Log::default();
         let reporter = Mutex::new(Reporter::new(&options, &log));
         let work = move || match start(pid, &options, &log) {
             Ok(session) => {
@@ -137,14 +152,19 @@ impl LeakReport {
         self.0.totals.bytes
     }
 
+    /// The 95% interval of `bytes`, if that is an estimate.
+    pub fn bytes_interval(&self) -> Option<RangeInclusive<u64>> {
+        Some(self.0.totals.bytes_low?..=self.0.totals.bytes_high?)
+    }
+
     /// The outstanding blocks.
     pub fn count(&self) -> u64 {
         self.0.totals.count
     }
 
-    /// False if any event was missed, in which case the figures may be off either way.
+    /// False if any event was missed or calls were sampled, in which case the figures may be off either way.
     pub fn is_exact(&self) -> bool {
-        self.0.lost.events == 0 && self.0.joined_late == 0
+        self.0.lost.events == 0 && self.0.joined_late == 0 && self.0.unwatched.is_empty() && !self.0.estimated
     }
 
     /// What was lost or could not be read, and how to prevent it.
@@ -184,6 +204,11 @@ impl<'a> LeakStack<'a> {
     /// The outstanding bytes.
     pub fn bytes(self) -> u64 {
         self.0.bytes
+    }
+
+    /// The 95% interval of `bytes`, if that is an estimate.
+    pub fn bytes_interval(self) -> Option<RangeInclusive<u64>> {
+        Some(self.0.bytes_low?..=self.0.bytes_high?)
     }
 
     /// The outstanding blocks.

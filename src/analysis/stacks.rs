@@ -1,7 +1,9 @@
 //! Every distinct stack, once, and the ids by which the source knows them.
 
 use crate::limits::Limits;
-use crate::model::{KERNEL_SPACE, Loss, Losses, RawStack, Row, SpaceId, StackEvent, StackId, StackRef, Totals};
+use crate::model::{
+    Allocation, KERNEL_SPACE, Loss, Losses, RawStack, Row, SpaceId, StackEvent, StackId, StackRef, Totals,
+};
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -17,6 +19,15 @@ struct Entry {
     stack: Option<Arc<RawStack>>,
     /// What is no longer, or never was, in the source's own counts.
     counted: Totals,
+    sampled: Option<Sampled>,
+}
+
+/// The sum of the calls that the stub has taken.
+#[derive(Clone, Copy, Default)]
+struct Sampled {
+    bytes: u64,
+    count: f64,
+    variance: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -98,7 +109,7 @@ impl StackStore {
         });
         self.by_space.entry(stack.space.as_ref().map_or(KERNEL_SPACE, |space| space.id)).or_default().push(index);
         let stack = Arc::new(stack);
-        self.entries[index as usize] = Entry { stack: Some(stack.clone()), counted: Totals::default() };
+        self.entries[index as usize] = Entry { stack: Some(stack.clone()), ..Entry::default() };
         self.indexes.insert(stack, index);
         index
     }
@@ -114,6 +125,17 @@ impl StackStore {
             self.turned_away += 1;
         }
         index
+    }
+
+    /// For a call that the stub has taken.
+    pub fn add_sample(&mut self, Allocation { size, stack, weight, .. }: Allocation) {
+        /// No process has room for more, so such a call is a failure.
+        const LARGEST_REQUEST: u64 = 1 << 47;
+        let (index, size) = (self.index_of(stack), if size > LARGEST_REQUEST { 0 } else { size });
+        let sampled = self.entries[index as usize].sampled.get_or_insert_default();
+        sampled.bytes = sampled.bytes.saturating_add(weight.bytes(size));
+        sampled.count += weight.count();
+        sampled.variance += weight.variance(size);
     }
 
     pub fn get(&self, index: StackIndex) -> Option<&Arc<RawStack>> {
@@ -148,8 +170,13 @@ impl StackStore {
             };
             totals[index as usize] += counted;
         }
-        let counted = self.entries.iter().zip(totals).filter(|(_, totals)| totals.count > 0);
-        counted.map(|(entry, totals)| Row { stack: entry.stack.clone(), totals, ..Row::default() }).collect()
+        let row = |(entry, mut totals): (&Entry, Totals)| {
+            if let Some(Sampled { bytes, count, .. }) = entry.sampled {
+                totals += Totals { bytes, count: count.round() as u64 };
+            }
+            Row { stack: entry.stack.clone(), totals, variance: entry.sampled.map(|it| it.variance), ..Row::default() }
+        };
+        self.entries.iter().zip(totals).map(row).filter(|row| row.totals.count > 0).collect()
     }
 
     pub fn add_losses(&self, losses: &mut Losses) {

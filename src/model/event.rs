@@ -85,7 +85,7 @@ pub struct Allocation {
 /// A release is told before it happens and an allocation after, so an address never has two owners.
 #[derive(Clone, Debug, PartialEq)]
 pub enum HeapChange {
-    /// The address is 0 if the call failed. There is no block if a size limit or sampling left it out.
+    /// The address is 0 if the call failed, or only calls are counted. There is no block if a size limit or sampling left it out.
     Allocated {
         address: u64,
         block: Option<Allocation>,
@@ -117,6 +117,10 @@ pub enum HeapChange {
         how: Mapped,
         stack: StackRef,
         in_allocator: bool,
+    },
+    /// Samples below this level are tracked no longer, and the others stand for more.
+    Thinned {
+        floor: u8,
     },
     /// A file was mapped over the range.
     Replaced {

@@ -59,6 +59,8 @@ pub struct Row {
     /// None for the row that stands for all the stacks that did not fit.
     pub stack: Option<Arc<RawStack>>,
     pub totals: Totals,
+    /// Of its bytes, as an estimate. None if that is not known.
+    pub variance: Option<f64>,
     pub histogram: Vec<Bucket>,
     pub oldest_s: Option<f64>,
     pub trend: Option<Trend>,

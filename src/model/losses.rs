@@ -49,6 +49,8 @@ pub struct Summary {
     pub start_time: SystemTime,
     pub duration: Duration,
     pub losses: Losses,
+    /// If the stub has sampled: the most bytes for each sample.
+    pub sample: Option<u64>,
     /// By the brake.
     pub stopped_early: bool,
     /// Whether any process has matched the selection.

@@ -5,22 +5,57 @@ use serde::{Deserialize, Serialize};
 /// The number of allocations that one sample stands for: the inverse of its chance of being taken.
 /// Each sample carries its own, so sums stay unbiased however the rate varies.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Weight(f64);
+pub struct Weight {
+    scale: f64,
+    /// Only the stub's samples can be thinned.
+    thinning: Option<Thinning>,
+}
+
+/// The stub drew `level` so that it is L or more with a chance of `bytes` / 2^L.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Thinning {
+    level: u8,
+    bytes: f64,
+}
 
 impl Weight {
-    pub const EXACT: Self = Self(1.0);
+    pub const EXACT: Self = Self { scale: 1.0, thinning: None };
 
     /// For an allocation that was taken with a chance of its size over `interval`.
     pub fn in_proportion(size: u64, interval: u64) -> Self {
-        Self((interval as f64 / size.max(1) as f64).max(1.0))
+        if size >= interval {
+            Self::EXACT
+        } else {
+            Self { scale: interval as f64 / size.max(1) as f64, thinning: None }
+        }
+    }
+
+    /// For one that the stub took, with gaps of `interval` bytes on average. An interval of 1 takes them all.
+    pub fn of_stub(size: u64, interval: u64, level: u8) -> Self {
+        let counted = size as f64 + 1.0;
+        let chance = if interval <= 1 { 1.0 } else { -(-counted / interval as f64).exp_m1() };
+        Self { scale: 1.0 / chance, thinning: Some(Thinning { level, bytes: counted.max(interval as f64) }) }
+    }
+
+    /// None if the sample is dropped when only the levels from `floor` up are kept.
+    pub fn thinned(self, floor: u8) -> Option<Self> {
+        let Some(Thinning { level, bytes }) = self.thinning else { return Some(self) };
+        let least = f64::from(floor).exp2().max(bytes);
+        (level >= floor)
+            .then_some(Self { scale: self.scale * least / bytes, thinning: Some(Thinning { level, bytes: least }) })
     }
 
     pub fn count(self) -> f64 {
-        self.0
+        self.scale
     }
 
     pub fn bytes(self, size: u64) -> u64 {
-        if self == Self::EXACT { size } else { (size as f64 * self.0).round() as u64 }
+        if self.scale == 1.0 { size } else { (size as f64 * self.scale).round() as u64 }
+    }
+
+    /// What the sample adds to the variance of a sum of bytes.
+    pub fn variance(self, size: u64) -> f64 {
+        self.scale * (self.scale - 1.0) * (size as f64).powi(2)
     }
 }
 

@@ -6,6 +6,7 @@ use super::unwind::{Rules, Table};
 use crate::files::Root;
 use crate::model::Region;
 use foldhash::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 pub type Objects = HashMap<Region, Arc<Object>>;
@@ -46,6 +47,18 @@ impl Object {
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
     pub fn uses_ptrace(&self, is_program: bool) -> bool {
         self.has_leak_sanitizer || (is_program && self.image.as_ref().is_some_and(|it| it.symbols.imports_ptrace))
+    }
+
+    /// Whether it has the routine by which C++ or Rust code catches an exception, or cleans up after one.
+    pub fn catches_exceptions(&self) -> bool {
+        let is_personality = |name: &[u8]| name == b"__gxx_personality_v0" || name.ends_with(b"rust_eh_personality");
+        self.image.as_ref().is_some_and(|image| image.symbols.iter().any(|symbol| is_personality(symbol.name)))
+    }
+
+    /// Whether it is the file that `/proc/PID/maps` lists with this path and inode.
+    pub fn is_mapped_by(&self, path: &[u8], inode: u64) -> bool {
+        let has_inode = |image: &Image| image.file.metadata().is_ok_and(|it| it.ino() as u32 == inode as u32);
+        path.ends_with(&self.path) && self.image.as_ref().is_some_and(has_inode)
     }
 
     /// Whether more has to be done for a process that maps it than to load its table.

@@ -1,6 +1,6 @@
 //! Makes a stack tool's report from a snapshot, by naming its frames.
 
-use super::{OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks};
+use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks};
 use crate::log::Log;
 use crate::model::{Frame, RawStack, Row, StackEnd, Summary};
 use crate::objects::Objects;
@@ -43,10 +43,22 @@ impl Builder {
 
     /// `if_empty` says why there may be no rows.
     pub fn build(&mut self, snapshot: StackSnapshot, summary: &Summary, if_empty: &str) -> Report {
-        let stacks = self.name_stacks(snapshot);
+        let mut stacks = self.name_stacks(snapshot);
+        let sample = self.template.sample.max(summary.sample);
+        if sample.is_none() {
+            for stack in &mut stacks {
+                stack.bytes_variance = None;
+            }
+        }
+        let variance = stacks.iter().filter_map(|stack| stack.bytes_variance).reduce(|sum, more| sum + more);
+        // Where the stub has taken no sample at all, there still may be something.
+        let variance = variance.or(summary.sample.map(|_| 0.0));
         let mut report = Report {
             duration_s: summary.seconds(),
-            totals: stacks.iter().map(Stack::totals).sum(),
+            totals: GrandTotal::new(stacks.iter().map(Stack::totals).sum(), variance),
+            estimated: sample.is_some(),
+            sample,
+            unwatched: summary.losses.unwatched.clone(),
             total_stacks: stacks.len() as u64,
             lost: summary.losses.lost,
             joined_late: summary.losses.late,
@@ -76,6 +88,7 @@ impl Builder {
             let mut stack = Stack {
                 bytes: row.totals.bytes,
                 count: row.totals.count,
+                bytes_variance: row.variance.map(f64::round),
                 histogram: row.histogram,
                 oldest_s: row.oldest_s,
                 growth: row.trend,

@@ -128,6 +128,7 @@ impl Filter {
         if let Some(top) = self.top {
             stacks.truncate(top);
         }
+        report.update_intervals();
         passed
     }
 
@@ -165,7 +166,7 @@ impl Filter {
         }));
         report.stacks = merge_stacks(stacks, Sameness::Function, false, report.depth);
 
-        report.baseline = Some(baseline.totals);
+        report.baseline = Some(baseline.totals.plain());
         report.warnings.extend(baseline_warnings(baseline, report));
         report.estimated |= baseline.estimated;
     }

@@ -1,6 +1,6 @@
 //! Makes one stack of several, and one report of several.
 
-use super::{Report, Stack};
+use super::{GrandTotal, Report, Stack};
 use crate::model::{Bucket, Frame, Leak, Totals, Trend};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -115,6 +115,7 @@ fn add_stack(stack: &mut Stack, other: Stack) {
     let totals = stack.totals() + other.totals();
     stack.bytes = totals.bytes;
     stack.count = totals.count;
+    stack.bytes_variance = combine(stack.bytes_variance, other.bytes_variance, f64::add);
     stack.complete &= other.complete;
     stack.may_be_overstated |= other.may_be_overstated;
     stack.oldest_s = combine(stack.oldest_s, other.oldest_s, f64::max);
@@ -202,14 +203,19 @@ pub(super) fn scope_warning(one: &Report, other: &Report) -> Option<String> {
 /// One report from several, such as those of many hosts.
 pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let several = reports.len() > 1;
+    let lacks_variance = reports.iter().any(|report| report.estimated && report.totals.bytes_variance.is_none());
     let mut reports = reports.into_iter();
     let mut all = reports.next().unwrap_or_default();
     for report in reports {
         check_comparable(&all, &report)?;
         if let Some(warning) = scope_warning(&all, &report) {
-            all.warnings.push(warning);
+            add_new_lines(&mut all.warnings, vec![warning]);
         }
-        all.totals += report.totals;
+        let variance = combine(all.totals.bytes_variance, report.totals.bytes_variance, f64::add);
+        all.totals = GrandTotal::new(all.totals.plain() + report.totals.plain(), variance);
+        // The peaks were at different times.
+        all.peak_s = None;
+        add_new_lines(&mut all.unwatched, report.unwatched);
         all.baseline = combine(all.baseline, report.baseline, Totals::add);
         all.lost.events = all.lost.events.saturating_add(report.lost.events);
         all.lost.stacks = all.lost.stacks.saturating_add(report.lost.stacks);
@@ -227,6 +233,13 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.stacks.extend(report.stacks);
         add_new_lines(&mut all.warnings, report.warnings);
         add_new_lines(&mut all.scope, report.scope);
+    }
+    // An interval that left out one input's error would be too narrow.
+    if several && lacks_variance {
+        all.totals.bytes_variance = None;
+        for stack in &mut all.stacks {
+            stack.bytes_variance = None;
+        }
     }
     if several {
         all.stacks = merge_stacks(all.stacks, Sameness::Function, false, all.depth);

@@ -3,6 +3,7 @@
 mod build;
 mod filter;
 pub mod format;
+mod interval;
 mod load;
 mod merge;
 mod model;

@@ -1,6 +1,7 @@
 //! The report, as JSON holds it. docs/formats.md describes each field.
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
+use super::interval::interval;
 use crate::model::{Bucket, Frame, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend};
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,13 @@ pub struct Stack {
     pub comm: Option<String>,
     pub bytes: u64,
     pub count: u64,
+    /// In a sampled report: the 95% interval of `bytes`, and the variance from which it comes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_low: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_high: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_variance: Option<f64>,
     /// Whether unwinding reached the thread's outermost frame.
     pub complete: bool,
     /// Innermost first.
@@ -39,6 +47,30 @@ pub struct Stack {
     /// This stack's totals in the baseline, if the report was compared with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Totals>,
+}
+
+/// Of all of a report's stacks, before filtering.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GrandTotal {
+    pub bytes: u64,
+    pub count: u64,
+    /// In a sampled report: the 95% interval of `bytes`, and the variance from which it comes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_low: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_high: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_variance: Option<f64>,
+}
+
+impl GrandTotal {
+    pub fn new(Totals { bytes, count }: Totals, bytes_variance: Option<f64>) -> Self {
+        Self { bytes, count, bytes_variance, ..Self::default() }
+    }
+
+    pub fn plain(self) -> Totals {
+        Totals { bytes: self.bytes, count: self.count }
+    }
 }
 
 impl Stack {
@@ -68,7 +100,7 @@ pub struct Report {
     #[serde(default)]
     pub duration_s: f64,
     /// Of all stacks, before filtering.
-    pub totals: Totals,
+    pub totals: GrandTotal,
     #[serde(default)]
     pub lost: Lost,
     /// The number of processes that ran for a while without probes.
@@ -94,6 +126,12 @@ pub struct Report {
     /// Whether `--max-overhead` ended the trace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped_early: bool,
+    /// With `--peak`: when the total was highest. The stacks and the totals are as they were then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_s: Option<f64>,
+    /// What may have allocated unseen, besides the processes that joined late.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unwatched: Vec<String>,
     /// The number of stacks before filtering.
     #[serde(default)]
     pub total_stacks: u64,
@@ -124,6 +162,16 @@ impl Report {
         })
     }
 
+    /// Works each interval out from its variance, which merging may have changed.
+    pub fn update_intervals(&mut self) {
+        let sample = self.sample.unwrap_or(0);
+        let limits = |bytes: u64, variance: Option<f64>| variance.map(|it| interval(bytes, it, sample)).unzip();
+        (self.totals.bytes_low, self.totals.bytes_high) = limits(self.totals.bytes, self.totals.bytes_variance);
+        for stack in &mut self.stacks {
+            (stack.bytes_low, stack.bytes_high) = limits(stack.bytes, stack.bytes_variance);
+        }
+    }
+
     pub fn weight(&self) -> Measure {
         self.weight.unwrap_or(match self.source() {
             Source::Calls | Source::Faults | Source::Kmalloc => Measure::Count,
@@ -136,6 +184,9 @@ impl Report {
         let mut provisos = self.scope.clone();
         if let Some(size) = self.sample {
             provisos.push(format!("figures are estimates, from one sample in {}", human_bytes(size)));
+        }
+        if let Some(time) = self.peak_s {
+            provisos.push(format!("the peak was at {time:.2} s"));
         }
         if self.stopped_early {
             provisos.push("stopped early by --max-overhead".into());
@@ -150,7 +201,7 @@ impl Report {
 
     /// Whether a filter has removed stacks.
     pub fn is_partial(&self) -> bool {
-        self.shown() != self.totals
+        self.shown() != self.totals.plain()
     }
 
     /// Whether the frames that are shown stop short of those that were wanted.

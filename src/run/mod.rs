@@ -1,6 +1,6 @@
 //! The one run loop of all five tools: start, ready, intervals, signals, stop, report.
 
-mod brake;
+mod overhead;
 mod session;
 mod signals;
 mod tool;
@@ -16,14 +16,17 @@ use crate::report::Sink;
 use crate::report::format::Format;
 use crate::target::{Selection, Target};
 use anyhow::Result;
-use brake::Brake;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use overhead::Overhead;
 use signals::Signals;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use writer::{Job, Writer};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(500);
+
+/// The share of the target's time beyond which a cheaper way is worth a line.
+const DEAR: f64 = 0.2;
 
 /// What every tool is told.
 pub struct Run {
@@ -38,6 +41,8 @@ pub struct Run {
     pub check: bool,
     /// The share of the target's time that probes may take.
     pub max_overhead: Option<f64>,
+    /// What to suggest, once, if tracing turns out to be dear.
+    pub cheaper_way: Option<&'static str>,
     pub log: Log,
 }
 
@@ -140,7 +145,8 @@ impl<T: Tool> Runner<'_, T> {
     fn watch(&mut self) -> Result<()> {
         let (run, mut next_report) = (self.run, self.run.interval);
         let mut shown = run.log.shows_status().then(Shown::default);
-        let mut brake = run.max_overhead.map(|limit| Brake::new(limit, &self.session.tracer));
+        let mut overhead = Overhead::new(&self.session.tracer);
+        let mut cheaper_way = run.cheaper_way;
         loop {
             self.writer.poll()?;
             let now = self.session.tracer.elapsed();
@@ -148,12 +154,16 @@ impl<T: Tool> Runner<'_, T> {
             if timed_out || self.session.is_over() || self.signals.stop_requested() || self.writer.is_closed() {
                 return Ok(());
             }
-            if let Some(brake) = &mut brake
-                && let Some(reason) = brake.check(&self.session.tracer)
-            {
-                run.log.warn(reason);
-                self.session.stopped_early = true;
-                return Ok(());
+            if overhead.update(&self.session.tracer) {
+                if overhead.share > DEAR
+                    && let Some(way) = cheaper_way.take()
+                {
+                    run.log.say(&format!("tracing is taking about {} of the target's time; {way}", overhead.percent()));
+                }
+                if let Some(limit) = run.max_overhead.filter(|&limit| overhead.share > limit) {
+                    self.brake(&overhead, limit);
+                    return Ok(());
+                }
             }
             // While the last report is still being written, the next one waits.
             let mut deadline = run.duration;
@@ -161,12 +171,23 @@ impl<T: Tool> Runner<'_, T> {
                 next_report = self.report_if_due(next_report)?;
                 deadline = deadline.into_iter().chain(next_report).min();
                 if let Some(shown) = &mut shown {
-                    self.show_status(shown)?;
+                    self.show_status(shown, &overhead)?;
                 }
             }
             self.session.step(deadline.map_or(TICK, |it| it.saturating_sub(self.session.tracer.elapsed())))?;
             self.write_rows()?;
         }
+    }
+
+    fn brake(&mut self, overhead: &Overhead, limit: f64) {
+        self.run.log.warn(format!(
+            "detached after {:.1} s, because tracing took an estimated {} of the target's time, more than \
+             --max-overhead {}%; the report covers the time until then",
+            self.session.tracer.elapsed().as_secs_f64(),
+            overhead.percent(),
+            (limit * 1e6).round() / 1e4,
+        ));
+        self.session.stopped_early = true;
     }
 
     /// Returns when the next report is due.
@@ -182,7 +203,7 @@ impl<T: Tool> Runner<'_, T> {
         Ok(Some(if due + interval > now { due + interval } else { now + interval }))
     }
 
-    fn show_status(&mut self, shown: &mut Shown) -> Result<()> {
+    fn show_status(&mut self, shown: &mut Shown, overhead: &Overhead) -> Result<()> {
         let now = self.session.tracer.elapsed();
         if now < shown.at + STATUS_PERIOD {
             return Ok(());
@@ -190,7 +211,12 @@ impl<T: Tool> Runner<'_, T> {
         let (events, lost) = (self.session.tracer.program.activity().events, self.session.losses().lost);
         let rate = events.saturating_sub(shown.events) as f64 / (now - shown.at).as_secs_f64();
         *shown = Shown { at: now, events };
-        let line = format!("{} s, {events} events ({rate:.0}/s), {} lost", now.as_secs(), lost.events + lost.stacks);
+        let line = format!(
+            "{} s, {events} events ({rate:.0}/s), {} lost, costing about {}",
+            now.as_secs(),
+            lost.events + lost.stacks,
+            overhead.percent()
+        );
         self.writer.send(Job::Status(line))
     }
 

@@ -38,7 +38,7 @@ impl<T: Tool> Session<T> {
     pub fn attach(blueprint: &impl Blueprint<Tool = T>, target: &Target, limits: &Limits, log: &Log) -> Result<Self> {
         let kernel = Kernel::probe()?;
         let request = blueprint.request(&kernel)?;
-        target.selection.check(matches!(request.stacks, Stacks::User | Stacks::OfAllocators(_)))?;
+        target.selection.check(matches!(request.stacks, Stacks::User | Stacks::OfAllocators(..)))?;
         let existing = target.selection.existing();
         let tracer = Tracer::load(request, &kernel, &target.selection, existing.len(), limits, log)?;
         drop(kernel);
@@ -123,6 +123,7 @@ impl<T: Tool> Session<T> {
         }
         if self.last_tick.elapsed() >= TICK {
             self.last_tick = Instant::now();
+            self.tracer.tick(&mut self.tool);
             self.tool.tick(self.tracer.elapsed());
             // Should the notice of an exit be lost, the trace still ends.
             let is_gone = |pid| target::stat(pid).is_none();
@@ -180,6 +181,7 @@ impl<T: Tool> Session<T> {
             start_time: self.start_time,
             duration: self.tracer.elapsed(),
             losses: self.losses(),
+            sample: self.tracer.sparsest_sampling(),
             stopped_early: self.stopped_early,
             matched: self.tracer.processes.has_matched() || self.selection == Selection::All,
             last: self.tracer.has_stopped(),

@@ -2,12 +2,12 @@
 
 use super::Holding;
 use super::bpf::{CodeFile, Program};
+use super::coverage::{Coverage, Mapped};
 use super::holding::Holds;
 use super::loader::Loader;
-use super::probes::{Coverage, Mapped};
 use super::roots::Roots;
 use crate::log::Log;
-use crate::model::{Process, ProcessTable, Region, SeenFile, Transition, View};
+use crate::model::{Process, ProcessTable, Region, SeenFile, SpaceEvent, Transition, View};
 use crate::objects::Object;
 use crate::target::hold::Missed;
 use crate::target::{self, Mapping, Status};
@@ -59,6 +59,12 @@ impl CodeWatcher {
                 return;
             }
             Transition::Gone { pid } => return self.forget(pid),
+            Transition::Space(SpaceEvent::Closed { space, .. }) => {
+                if let Some(stubs) = self.coverage.as_mut().and_then(|coverage| coverage.stubs.as_mut()) {
+                    stubs.close(space);
+                }
+                return;
+            }
             Transition::Space(_) => return,
         };
         let Some(Process { space, .. }) = processes.get(pid) else { return };
@@ -94,6 +100,8 @@ impl CodeWatcher {
     pub fn code_mapped(&mut self, pid: i32, file: Region, held: bool) {
         if self.loader.objects.get(&file).is_none_or(|object| object.needs_tool()) {
             *self.changed.entry(pid).or_insert(true) &= held;
+            // It may be back at an address where it was before.
+            self.watched.entry(pid).or_default().files.clear();
         }
     }
 
@@ -140,6 +148,11 @@ impl CodeWatcher {
         if let Some(root) = self.roots.of(tid) {
             space.set_view(View { root: Some(root), ..space.view() });
         }
+        if let Some(coverage) = &mut self.coverage
+            && !coverage.can_trace(pid, tid, &mappings)?
+        {
+            return Ok(());
+        }
         let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             let is_program = mapping.range.start < program.end && program.start < mapping.range.end;
@@ -152,7 +165,10 @@ impl CodeWatcher {
                 self.look_at_file(process, tid, mapping, is_program, held)?;
             }
         }
-        Ok(())
+        match &mut self.coverage {
+            Some(coverage) => coverage.patch(process, tid, &mut self.loader, held),
+            None => Ok(()),
+        }
     }
 
     fn read_mappings(&self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
@@ -207,7 +223,12 @@ impl CodeWatcher {
         self.note_use_of_ptrace(process, &object, true);
         if let Some(coverage) = &mut self.coverage {
             let offset_of = |address: u64| address.saturating_sub(start) + object.code_offset();
-            coverage.moved(process.pid, &object, offset_of(range.start)..offset_of(range.end));
+            coverage.moved(
+                process.pid,
+                &object,
+                offset_of(range.start)..offset_of(range.end),
+                start.wrapping_sub(object.code_offset()),
+            );
         }
     }
 
@@ -242,14 +263,11 @@ impl CodeWatcher {
         }
     }
 
-    /// Removes the probes.
-    pub fn end(&mut self, processes: &ProcessTable) {
-        for process in processes.live() {
-            self.warn_if_unprobed(process);
-        }
+    /// Removes the probes, and takes the stubs out of use.
+    pub fn end(&mut self) {
         self.ended = true;
         if let Some(coverage) = &mut self.coverage {
-            coverage.probes.detach_all();
+            coverage.end();
         }
     }
 }

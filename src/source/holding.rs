@@ -52,13 +52,17 @@ impl Holds {
         self.holder().is_some_and(|holder| holder.holds(pid))
     }
 
-    pub fn seize(&self, pid: i32, children: bool) -> Result<()> {
+    pub fn start(&self) -> Result<&Holder> {
         if self.holder.get().is_none() {
             let deadlines = Box::new(WaitDeadlines::of(&self.program)?);
             let holder = self.program.fork_holder(|| Holder::start(self.patience, deadlines, self.busy.clone()))?;
             let _ = self.holder.set(holder);
         }
-        self.holder().context("tracing is over")?.seize(pid, Scope { children, scans: self.holding == Holding::Always })
+        self.holder().context("tracing is over")
+    }
+
+    pub fn seize(&self, pid: i32, children: bool) -> Result<()> {
+        self.start()?.seize(pid, Scope { children, scans: self.holding == Holding::Always })
     }
 
     /// Returns whether the process is held. Not to hold it costs something, but tracing goes on if it can.
@@ -280,6 +284,9 @@ impl Tracer {
 
     /// Lets every process go for good, and counts what the holder had missed.
     pub fn let_go(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        if let Some(code) = &mut self.code {
+            code.end();
+        }
         self.holds.let_go();
         self.serve(observer)
     }

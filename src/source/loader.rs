@@ -76,6 +76,11 @@ impl Loader {
         if self.objects.contains_key(&region) {
             return;
         }
+        // The stub's file is mapped before it is written, and is then another file to us.
+        if code.key.is_empty() {
+            self.objects.insert(region, Arc::default());
+            return;
+        }
         // Whatever a path leads to, only the very file that the process had mapped is read.
         let is_it = |file: &File| FileKey::of(file).is_ok_and(|key| key == code.key);
         let mapped = || open_mapped(target::live_thread(code.pid, 0)?, &code.range).ok();

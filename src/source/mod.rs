@@ -4,14 +4,19 @@
 mod assembly;
 pub mod bpf;
 mod code;
+mod cost;
+mod coverage;
 mod holding;
+mod links;
 mod loader;
 mod probes;
 mod roots;
 mod stack_ids;
+mod stub;
 mod tracer;
 
 pub use holding::Holding;
+pub use stub::{StubOptions, restore_process};
 pub use tracer::Tracer;
 
 use crate::model::{Event, SpaceId};
@@ -31,8 +36,8 @@ pub enum Stacks {
     None,
     Kernel,
     User,
-    /// User stacks, from probes on the allocator.
-    OfAllocators(Policy),
+    /// User stacks, from probes on the allocator, or with options for one from the stub.
+    OfAllocators(Policy, Option<StubOptions>),
 }
 
 /// Takes a source's events.

@@ -3,10 +3,11 @@
 use super::assembly::Assembler;
 use super::bpf::{Activity, Hook, Kernel, Program, Record, Ring, StackHead, kernel_depth};
 use super::code::CodeWatcher;
+use super::coverage::Coverage;
 use super::holding::{Holds, Start};
 use super::loader::Loader;
-use super::probes::Coverage;
 use super::stack_ids::StackIds;
+use super::stub::Stubs;
 use super::{Holding, Observer, Request, Stacks};
 use crate::limits::Limits;
 use crate::log::Log;
@@ -49,6 +50,9 @@ impl Tracer {
         if holding >= Holding::Children {
             setup.hooks.extend([Hook::PreciseTimer, Hook::CoarseTimer]);
         }
+        if let Stacks::OfAllocators(_, stub) = &stacks {
+            setup.hooks.push(if stub.is_some() { Hook::Stub } else { Hook::Call });
+        }
         let program = Rc::new(Program::load(&setup, kernel, limits, selection, existing)?);
         let holds = Rc::new(Holds::new(holding, limits.hold, program.clone(), log));
         let ring = Ring::start(&program, setup.sizes.sample, limits.queue_bytes())?;
@@ -63,8 +67,8 @@ impl Tracer {
         let code = match stacks {
             Stacks::None | Stacks::Kernel => None,
             Stacks::User => watch(None, None)?,
-            Stacks::OfAllocators(policy) => {
-                let coverage = Coverage::new(program.clone(), holds.clone(), &policy, log)?;
+            Stacks::OfAllocators(policy, stub) => {
+                let coverage = Coverage::new(program.clone(), holds.clone(), &policy, stub, log)?;
                 watch(Some(policy), Some(coverage))?
             }
         };
@@ -101,7 +105,10 @@ impl Tracer {
         self.program.set_tracing(false).context("cannot stop tracing")?;
         self.stopped = Some(Instant::now());
         if let Some(code) = &mut self.code {
-            code.end(&self.processes);
+            for process in self.processes.live() {
+                code.warn_if_unprobed(process);
+            }
+            code.end();
         }
         if self.stack_ids.is_some() {
             let Activity { events, walks, kernel_unwinds, .. } = self.program.activity();
@@ -148,6 +155,11 @@ impl Tracer {
     fn take(&mut self, record: Record<'_>, at: Duration, observer: &mut dyn Observer) -> Result<()> {
         match record {
             Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
+            Record::Sample(sample) => {
+                if let Some(event) = self.stubs().and_then(|stubs| stubs.weigh(sample)) {
+                    observer.event(Event::Heap(event), at, self.objects());
+                }
+            }
             Record::Fault(fault) => observer.event(Event::Fault(fault), at, self.objects()),
             Record::Process(notice, pages) => {
                 self.apply(&notice, at, observer)?;
@@ -229,7 +241,23 @@ impl Tracer {
         self.coverage().context("no allocator is probed")?.describe(certain)
     }
 
-    pub(super) fn coverage(&self) -> Option<&Coverage> {
+    fn stubs(&mut self) -> Option<&mut Stubs> {
+        self.code.as_mut()?.coverage.as_mut()?.stubs.as_mut()
+    }
+
+    /// Steers the stubs. Call it when no events are waiting.
+    pub fn tick(&mut self, observer: &mut dyn Observer) {
+        for event in self.stubs().map(Stubs::tick).unwrap_or_default() {
+            observer.event(Event::Heap(event), self.elapsed(), self.objects());
+        }
+    }
+
+    /// If a stub has left any call out: the most bytes for each sample.
+    pub fn sparsest_sampling(&self) -> Option<u64> {
+        Some(self.coverage()?.stubs.as_ref()?.sparsest).filter(|&bytes| bytes > 1)
+    }
+
+    fn coverage(&self) -> Option<&Coverage> {
         self.code.as_ref()?.coverage.as_ref()
     }
 

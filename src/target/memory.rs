@@ -31,6 +31,11 @@ impl Memory {
         self.file.write_all_at(bytes, address)
     }
 
+    pub fn has(&self, address: u64, expected: &[u8]) -> bool {
+        let mut bytes = vec![0; expected.len()];
+        self.read(address, &mut bytes).is_ok() && bytes == expected
+    }
+
     pub fn words(&self, address: u64, count: usize) -> Result<Vec<u64>> {
         let mut bytes = vec![0; 8 * count];
         self.read(address, &mut bytes)?;

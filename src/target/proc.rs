@@ -93,6 +93,10 @@ impl Status {
         self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
     }
 
+    pub fn has_shadow_stack(&self) -> bool {
+        self.field("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+    }
+
     /// A set of signals, in which bit 0 is signal 1.
     pub fn mask(&self, name: &str) -> u64 {
         self.field(name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
@@ -134,4 +138,10 @@ pub fn tracer_of(tid: i32) -> Option<i32> {
 /// The clock that BPF and every process share.
 pub fn monotonic_time() -> Duration {
     nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
+}
+
+/// The clock by which `/proc` gives a process's start.
+pub fn ticks_since_boot() -> Option<u64> {
+    let time = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);
+    Some(time.as_millis() as u64 * procfs::ticks_per_second() / 1000)
 }

@@ -6,7 +6,7 @@ use crate::objects::Objects;
 use crate::objects::unwind::{Code, StackCopy, replay};
 use crate::target::hold::Thread;
 use crate::target::{self, proc_path};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 
 /// `exit` and its handlers use a small part of this.
 const COPY_BYTES: usize = 16 << 10;
@@ -19,10 +19,7 @@ fn innermost_frames(tid: i32, at: Cursor, objects: &Objects) -> Option<Vec<RawFr
     let mappings = target::mappings(tid).ok()?;
     let code_at = |address: u64| {
         let mapping = mappings.iter().find(|it| it.range.contains(&address) && it.allows(b'x'))?;
-        let (&region, object) = objects.iter().find(|(_, object)| {
-            let inode = object.image.as_ref().and_then(|image| image.file.metadata().ok()).map(|it| it.ino() as u32);
-            mapping.path.ends_with(&object.path) && inode == Some(mapping.inode as u32)
-        })?;
+        let (&region, object) = objects.iter().find(|(_, object)| object.is_mapped_by(&mapping.path, mapping.inode))?;
         let offset = (address - mapping.range.start + mapping.offset) as u32;
         Some(Code { region, offset, rule: object.table.row_at(offset).rule })
     };

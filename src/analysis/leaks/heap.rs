@@ -138,6 +138,26 @@ impl Heap {
         }
     }
 
+    /// Drops the samples below `floor`, and gives the others their weight.
+    pub fn thin(&mut self, floor: u8, usage: &mut Usage) {
+        let mut changes = Vec::new();
+        let mut keep = |block: Block, weight: &mut Weight| {
+            let new = weight.thinned(floor);
+            changes.push((block, *weight, new));
+            *weight = new.unwrap_or(*weight);
+            new.is_some()
+        };
+        self.resizing.retain(|_, (block, weight)| keep(*block, weight));
+        self.weights.retain(|address, weight| {
+            let stays = self.blocks.get(address).is_some_and(|&block| keep(block, weight));
+            if !stays {
+                self.blocks.remove(address);
+            }
+            stays
+        });
+        usage.reweigh(&changes);
+    }
+
     pub fn is_resizing(&self) -> bool {
         !self.resizing.is_empty()
     }
@@ -153,8 +173,10 @@ impl Heap {
             (whole.start.max(range.start)..whole.end.min(range.end), *mapping)
         };
         let taken: Vec<_> = self.mappings.overlapping(range).map(clip).collect();
-        for (range, mapping) in &taken {
-            usage.subtract(piece(range, mapping), Weight::EXACT);
+        for (whole, mapping) in self.mappings.overlapping(range) {
+            let ends = [whole.start..range.start, range.end..whole.end].into_iter().filter(|end| !end.is_empty());
+            let left: Vec<_> = ends.map(|end| piece(&end, mapping)).collect();
+            usage.cut(piece(whole, mapping), &left);
         }
         self.mappings.remove(range.clone());
         taken
@@ -225,10 +247,11 @@ impl Heap {
     /// Gives the blocks' room back. Unless they are discarded, the running totals stay as they were at the exit.
     pub fn close(self, discard: bool, usage: &mut Usage) {
         usage.make_room(self.blocks.len() + self.resizing.len());
-        if discard {
-            for (block, weight) in self.blocks().chain(self.mappings().map(|(_, block)| (block, Weight::EXACT))) {
-                usage.subtract(block, weight);
-            }
+        if !discard && usage.peak.is_none() {
+            return;
+        }
+        for (block, weight) in self.blocks().chain(self.mappings().map(|(_, block)| (block, Weight::EXACT))) {
+            if discard { usage.subtract(block, weight) } else { usage.leave_peak(block, weight) }
         }
     }
 }

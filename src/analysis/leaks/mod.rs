@@ -4,6 +4,7 @@ mod exiting;
 mod growth;
 mod heap;
 mod jemalloc;
+mod peak;
 mod reach;
 mod scan;
 mod space;

@@ -15,10 +15,14 @@ pub struct BlockFilter {
     pub now: Time,
 }
 
+/// The blocks of one stack.
 #[derive(Clone, Default)]
-struct StackTotal {
+pub struct StackTotal {
+    /// As they were tracked, whatever each stands for.
+    blocks: u64,
     bytes: u64,
-    oldest: Time,
+    variance: f64,
+    oldest: Option<Time>,
     /// Counts by bucket. Sampling makes them fractions.
     buckets: Vec<(u64, f64)>,
 }
@@ -30,6 +34,55 @@ impl StackTotal {
             None => self.buckets.push((bucket, count)),
         }
     }
+
+    pub fn add(&mut self, size: u64, weight: Weight) {
+        self.blocks += 1;
+        self.bytes = self.bytes.saturating_add(weight.bytes(size));
+        self.variance += weight.variance(size);
+        self.count(bucket_of(size), weight.count());
+    }
+
+    pub fn subtract(&mut self, size: u64, weight: Weight) {
+        self.blocks = self.blocks.saturating_sub(1);
+        self.bytes = self.bytes.saturating_sub(weight.bytes(size));
+        self.variance -= weight.variance(size);
+        self.count(bucket_of(size), -weight.count());
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.blocks += other.blocks;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.variance += other.variance;
+        self.oldest = self.oldest.max(other.oldest);
+        for (bucket, count) in other.buckets {
+            self.count(bucket, count);
+        }
+    }
+
+    /// Like a clone, but it uses its own memory again.
+    pub fn copy_from(&mut self, other: &Self) {
+        let mut buckets = std::mem::take(&mut self.buckets);
+        buckets.clone_from(&other.buckets);
+        *self = Self { buckets, ..*other };
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.blocks == 0
+    }
+
+    /// It has all but its stack and what is known of that.
+    pub fn row(&self) -> Row {
+        let buckets = self.buckets.iter().map(|&(size, count)| Bucket { size, count: count.round() as u64 });
+        let mut histogram: Vec<Bucket> = buckets.filter(|bucket| bucket.count > 0).collect();
+        histogram.sort_by_key(|bucket| bucket.size);
+        Row {
+            totals: Totals { bytes: self.bytes, count: histogram.iter().map(|bucket| bucket.count).sum() },
+            variance: Some(self.variance.max(0.0)),
+            histogram,
+            oldest_s: self.oldest.map(|age| f64::from(age) / 100.0),
+            ..Row::default()
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -37,24 +90,18 @@ pub struct StackTotals(HashMap<(StackIndex, Option<Leak>), StackTotal>);
 
 impl StackTotals {
     pub fn add(&mut self, block: Block, weight: Weight, leak: Option<Leak>, filter: &BlockFilter) {
-        let (size, age) = (block.size(), filter.now.saturating_sub(block.born));
-        if age < filter.older || !filter.sizes.contains(&size) {
+        let age = filter.now.saturating_sub(block.born);
+        if age < filter.older || !filter.sizes.contains(&block.size()) {
             return;
         }
         let total = self.0.entry((block.stack, leak)).or_default();
-        total.bytes = total.bytes.saturating_add(weight.bytes(size));
-        total.oldest = total.oldest.max(age);
-        total.count(bucket_of(size), weight.count());
+        total.add(block.size(), weight);
+        total.oldest = total.oldest.max(Some(age));
     }
 
     pub fn absorb(&mut self, other: Self) {
         for (key, other) in other.0 {
-            let total = self.0.entry(key).or_default();
-            total.bytes = total.bytes.saturating_add(other.bytes);
-            total.oldest = total.oldest.max(other.oldest);
-            for (bucket, count) in other.buckets {
-                total.count(bucket, count);
-            }
+            self.0.entry(key).or_default().absorb(other);
         }
     }
 
@@ -62,15 +109,7 @@ impl StackTotals {
         self.0.keys().map(|&(stack, _)| stack)
     }
 
-    /// Each has all but its stack and what is known of that.
     pub fn rows(&self) -> impl Iterator<Item = (StackIndex, Row)> {
-        self.0.iter().map(|(&(stack, leak), total)| {
-            let mut histogram: Vec<Bucket> =
-                total.buckets.iter().map(|&(size, count)| Bucket { size, count: count.round() as u64 }).collect();
-            histogram.sort_by_key(|bucket| bucket.size);
-            let totals = Totals { bytes: total.bytes, count: histogram.iter().map(|bucket| bucket.count).sum() };
-            let oldest_s = Some(f64::from(total.oldest) / 100.0);
-            (stack, Row { totals, histogram, oldest_s, leak, ..Row::default() })
-        })
+        self.0.iter().map(|(&(stack, leak), total)| (stack, Row { leak, ..total.row() }))
     }
 }

@@ -1,5 +1,6 @@
 //! Follows the blocks and mappings of every traced address space, or of the kernel.
 
+use super::peak::Peak;
 use super::scan::Scan;
 use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
 use super::totals::BlockFilter;
@@ -26,6 +27,7 @@ pub struct LeakOptions {
     pub older: Duration,
     pub sizes: RangeInclusive<u64>,
     pub growing: bool,
+    pub peak: bool,
     pub unreachable: bool,
     pub mmap: bool,
     pub kernel: bool,
@@ -52,9 +54,11 @@ impl Tracker {
         if options.kernel {
             live.insert(KERNEL_SPACE, LiveSpace::new(None, false, false, Duration::ZERO));
         }
+        let mut usage = Usage::new(limits.blocks(), options.growing);
+        usage.peak = options.peak.then(Peak::default);
         Self {
             stacks: StackStore::new(limits, false),
-            usage: Usage::new(limits.blocks(), options.growing),
+            usage,
             options,
             live,
             exited: Vec::new(),
@@ -110,7 +114,8 @@ impl Tracker {
                 live.heap.close(by_exec, &mut self.usage);
             }
             SpaceEvent::Retired(space) => {
-                let dropped = self.stacks.retire(space, |stack| self.needed.remove(&stack));
+                let is_at_peak = |stack| self.usage.peak.as_ref().is_some_and(|peak| peak.of(stack).is_some());
+                let dropped = self.stacks.retire(space, |stack| self.needed.remove(&stack) || is_at_peak(stack));
                 if let Some(growth) = &mut self.usage.growth {
                     growth.forget(&dropped);
                 }
@@ -144,6 +149,7 @@ impl Tracker {
     fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
         let Some(LiveSpace { heap, space, .. }) = self.live.get_mut(&space) else { return };
         let (usage, now) = (&mut self.usage, time_of(at));
+        usage.now = now;
         if let HeapChange::Resized { tid, old, kept, .. } = change {
             heap.end_resize(tid, old, kept, usage);
         }
@@ -161,6 +167,7 @@ impl Tracker {
                 }
             }
             HeapChange::Resizing { tid, address } => heap.begin_resize(tid, address, usage),
+            HeapChange::Thinned { floor } => heap.thin(floor, usage),
             HeapChange::Measured { address, usable } => heap.set_usable_size(address, usable),
             HeapChange::Unmapping { tid, range } => heap.begin_unmap(tid, range, usage),
             HeapChange::Unmapped { tid, kept } => {
@@ -233,6 +240,13 @@ impl Tracker {
         live.chain(self.exited.iter().cloned()).map(with_stacks).collect()
     }
 
+    /// With the option for it: when the total was highest, and what the stacks held then.
+    pub fn peak(&self) -> Option<(Duration, Vec<Row>)> {
+        let peak = self.usage.peak.as_ref()?;
+        let rows = peak.stacks().map(|(index, total)| Row { stack: self.stacks.get(index).cloned(), ..total.row() });
+        Some((Duration::from_millis(10 * u64::from(peak.time)), rows.collect()))
+    }
+
     /// Once tracing has `ended`, a live process that was never scanned is a loss too.
     pub fn add_losses(&self, losses: &mut Losses, ended: bool) {
         self.stacks.add_losses(losses);
@@ -283,7 +297,15 @@ mod tests {
     impl Trace {
         fn new() -> Self {
             let (older, sizes) = (Duration::ZERO, 0..=u64::MAX);
-            let options = LeakOptions { older, sizes, growing: false, unreachable: false, mmap: false, kernel: false };
+            let options = LeakOptions {
+                older,
+                sizes,
+                growing: false,
+                peak: false,
+                unreachable: false,
+                mmap: false,
+                kernel: false,
+            };
             Self(ProcessTable::default(), Tracker::new(options, &Limits::default()))
         }
 

@@ -1,7 +1,8 @@
 //! What all the address spaces share: the cap on blocks, and each stack's running total.
 
-use super::Block;
 use super::growth::Growth;
+use super::peak::Peak;
+use super::{Block, Time};
 use crate::model::Weight;
 
 pub struct Usage {
@@ -10,11 +11,14 @@ pub struct Usage {
     /// Allocations that came when there was no room.
     pub turned_away: u64,
     pub growth: Option<Growth>,
+    pub peak: Option<Peak>,
+    /// The time of the event in hand.
+    pub now: Time,
 }
 
 impl Usage {
     pub fn new(room: usize, with_growth: bool) -> Self {
-        Self { room, turned_away: 0, growth: with_growth.then(Growth::default) }
+        Self { room, turned_away: 0, growth: with_growth.then(Growth::default), peak: None, now: 0 }
     }
 
     /// Returns false if there is no room for the block.
@@ -42,11 +46,58 @@ impl Usage {
         if let Some(growth) = &mut self.growth {
             growth.add(block.stack, weight.bytes(block.size()));
         }
+        if let Some(peak) = &mut self.peak {
+            peak.add(block, weight, self.now);
+        }
     }
 
     pub fn subtract(&mut self, block: Block, weight: Weight) {
         if let Some(growth) = &mut self.growth {
             growth.subtract(block.stack, weight.bytes(block.size()));
+        }
+        self.leave_peak(block, weight);
+    }
+
+    /// A block of a process that has exited is no part of any later peak, though it stays in the report.
+    pub fn leave_peak(&mut self, block: Block, weight: Weight) {
+        if let Some(peak) = &mut self.peak {
+            peak.subtract(block, weight);
+        }
+    }
+
+    /// Some of a mapping is gone, and these pieces of it are left.
+    pub fn cut(&mut self, mapping: Block, left: &[Block]) {
+        if let Some(growth) = &mut self.growth {
+            growth.subtract(mapping.stack, mapping.size() - left.iter().map(|piece| piece.size()).sum::<u64>());
+        }
+        if let Some(peak) = &mut self.peak {
+            peak.subtract(mapping, Weight::EXACT);
+            for &piece in left {
+                peak.add(piece, Weight::EXACT, self.now);
+            }
+        }
+    }
+
+    /// Each block had the first weight, and now has the second or is dropped. On the way, no stack's total may dip,
+    /// which would look like the end of its growth, and the whole may not rise, which would look like a peak.
+    pub fn reweigh(&mut self, changes: &[(Block, Weight, Option<Weight>)]) {
+        let kept = || changes.iter().filter_map(|&(block, _, new)| Some((block, new?)));
+        self.make_room(changes.len() - kept().count());
+        if let Some(growth) = &mut self.growth {
+            for (block, new) in kept() {
+                growth.add(block.stack, new.bytes(block.size()));
+            }
+            for &(block, old, _) in changes {
+                growth.subtract(block.stack, old.bytes(block.size()));
+            }
+        }
+        if let Some(peak) = &mut self.peak {
+            for &(block, old, _) in changes {
+                peak.subtract(block, old);
+            }
+            for (block, new) in kept() {
+                peak.add(block, new, self.now);
+            }
         }
     }
 }

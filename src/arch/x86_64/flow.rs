@@ -140,6 +140,16 @@ impl<'a> Disassembly<'a> {
         body.hands_over && body.returns.is_empty() && body.escapes.is_empty() && !body.incomplete
     }
 
+    /// Whether the function at `entry` calls or jumps to the allocator function that has this address or these names.
+    pub fn body_calls(&self, entry: u64, address: u64, names: &[&str]) -> bool {
+        let branches = self.body(entry).instructions.into_values().filter(|at| at.flow_control() != FlowControl::Next);
+        branches.map(|at| self.destination(&at)).any(|to| match to {
+            Destination::Allocator(target) => target == address,
+            Destination::AllocatorNamed(name) => names.contains(&name),
+            _ => false,
+        })
+    }
+
     fn explore(&self, entry: u64, stop_at_calls: bool) -> Body {
         let mut body = Body { entry, ..Body::default() };
         let mut pending = vec![(entry, None)];

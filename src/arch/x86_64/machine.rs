@@ -25,6 +25,7 @@ pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X
 pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
 
 /// A stopped thread's registers.
+#[derive(Clone)]
 pub struct Registers(user_regs_struct);
 
 impl Registers {
@@ -63,12 +64,38 @@ impl Registers {
 
     pub fn set_result(mut self, tid: Pid, result: i64) {
         self.0.rax = result as u64;
-        let _ = nix::sys::ptrace::setregs(tid, self.0);
+        self.set(tid);
     }
 
     pub fn set_ip(mut self, tid: Pid, ip: u64) {
         self.0.rip = ip;
+        self.set(tid);
+    }
+
+    /// It fails only if the thread is gone.
+    pub fn set(self, tid: Pid) {
         let _ = nix::sys::ptrace::setregs(tid, self.0);
+    }
+
+    /// Sends the thread to other code, with no system call for the kernel to restart.
+    pub fn leave_for(mut self, tid: Pid, ip: u64) {
+        self.0.orig_rax = u64::MAX;
+        self.set_ip(tid, ip);
+    }
+
+    /// What `memtap_boot` needs to go back to these registers by itself: the instruction pointer, then those that
+    /// it changes. The kernel would have restarted an interrupted system call, so this does too.
+    pub(super) fn way_back(&self) -> [u64; 10] {
+        const RESTART: std::ops::RangeInclusive<i64> = -514..=-512;
+        const RESTART_WITH_TIME_LEFT: i64 = -516;
+        const SYSCALL_BYTES: u64 = 2;
+        let r = &self.0;
+        let (ip, rax) = match (self.syscall(), self.result()) {
+            (Some(number), result) if RESTART.contains(&result) => (r.rip - SYSCALL_BYTES, number as u64),
+            (Some(_), RESTART_WITH_TIME_LEFT) => (r.rip - SYSCALL_BYTES, libc::SYS_restart_syscall as u64),
+            _ => (r.rip, r.rax),
+        };
+        [ip, rax, r.rdx, r.rcx, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11]
     }
 
     pub fn syscall_arguments(&self) -> [u64; 6] {

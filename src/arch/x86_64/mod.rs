@@ -1,17 +1,21 @@
 //! x86-64. Its twin is `bpf/arch/x86_64`.
 
+mod boot;
 mod cfi;
 mod derive;
 mod flow;
+mod glue;
 mod machine;
 mod placement;
 mod rule;
 #[cfg(test)]
 mod tests;
 
+pub use boot::{AUDIT_ARCH, BootCall, StubPlace};
 pub use cfi::rule_of_row;
 pub use derive::derive_rules;
 pub use flow::{Body, CodeFile, Destination, Disassembly};
+pub use glue::*;
 pub use machine::*;
 pub use placement::{Exit, entry_spot, exits};
 pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule, Saved};

@@ -6,7 +6,7 @@ use super::{ARGUMENTS, RESULT};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 /// In DWARF's order.
-const REGISTERS: [Register; 16] = {
+pub(super) const REGISTERS: [Register; 16] = {
     use Register::*;
     [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
 };

@@ -1,6 +1,7 @@
 //! Turns a file's allocator functions into probes. Needs no privileges and no process.
 
 use super::catalog::{Catalog, Found, Role, Signature, family};
+use super::patches::{Patch, Patcher};
 use crate::arch::{self, Body, CodeFile, Destination, Disassembly};
 use crate::objects::elf::Image;
 use crate::objects::unwind::{Mark, Rules};
@@ -20,10 +21,20 @@ pub enum Purpose {
     Pointers,
 }
 
+/// How calls are to be seen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Method {
+    /// Probes on entries, and on the returns of the functions that cannot throw.
+    ReturnProbes,
+    /// Probes on entries and exits.
+    ExitProbes,
+    Stub,
+}
+
 pub struct Policy {
     pub catalog: Catalog,
     pub purpose: Purpose,
-    pub return_probes: bool,
+    pub method: Method,
 }
 
 /// What passing a probe means.
@@ -99,6 +110,9 @@ impl std::fmt::Display for Probe {
 pub struct Plan {
     /// In the order of attaching.
     pub probes: Vec<Probe>,
+    /// For `Method::Stub`: the functions to patch, and why any that has to be cannot.
+    pub patches: Vec<Patch>,
+    pub unpatchable: Vec<String>,
     pub marks: RangeMap<u64, Mark>,
     pub entries: Vec<u64>,
     /// Its rank and name, if the file has an allocator and does not just pass requests on.
@@ -149,6 +163,10 @@ impl Plan {
     pub fn new(image: &Image, rules: &Rules, policy: &Policy) -> Result<Self> {
         let (mut plan, mut found) = (Self::default(), policy.catalog.find(&image.symbols));
         found.retain(|function| image.offset_of(function.address).is_some());
+        // Whatever is called under the stub's frame is called for the allocator.
+        if image.symbols.iter().any(|symbol| symbol.name == b"memtap_intercept") {
+            plan.marks.extend(image.code.iter().map(|code| (code.clone(), Mark::Allocator)));
+        }
         if found.is_empty() {
             return Ok(plan);
         }
@@ -180,7 +198,26 @@ impl Plan {
             plan.probes.extend(image.offset_of(exit.address).map(probe));
         }
         plan.probes.sort_by_key(|probe| probe.site.role.order_of_attaching());
+        if policy.method == Method::Stub {
+            let bodies = found.iter().map(|function| code.body(function.address)).collect();
+            plan.add_patches(&Patcher { code: &code, image, rules, found: &found, bodies });
+        }
         Ok(plan)
+    }
+
+    /// The stub goes where a probe would, but for an operator new that only hands the request on.
+    fn add_patches(&mut self, patcher: &Patcher<'_>) {
+        for function in patcher.found {
+            let is_entry =
+                |probe: &Probe| probe.function == function.name && matches!(probe.site.role, SiteRole::Entry(_));
+            if !self.entries.contains(&function.address) || !self.probes.iter().any(is_entry) {
+                continue;
+            }
+            match patcher.patch(function) {
+                Ok(patch) => self.patches.push(patch),
+                Err(cause) => self.unpatchable.push(format!("{} cannot be patched, because {cause}", function.name)),
+            }
+        }
     }
 
     fn add(
@@ -203,7 +240,7 @@ impl Plan {
         }
 
         let needs_result = policy.purpose != Purpose::Calls && signature.role != Role::Release && !forwards;
-        let with_return = needs_result && policy.return_probes && !signature.may_throw;
+        let with_return = needs_result && policy.method == Method::ReturnProbes && !signature.may_throw;
         if needs_result && !with_return {
             let own = arch::exits(code, &body);
             if allocates && !body.hands_over && own.iter().all(|exit| exit.result.is_none()) && !own.is_empty() {

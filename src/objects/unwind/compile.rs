@@ -37,6 +37,10 @@ impl Rules {
         rules
     }
 
+    pub fn rule_at(&self, address: u64) -> Rule {
+        self.rows[..self.rows.partition_point(|row| row.0 <= address)].last().map(|row| row.1).unwrap_or_default()
+    }
+
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let before = &self.functions[..self.functions.partition_point(|range| range.start <= address)];
         before.last().filter(|range| range.contains(&address)).cloned()

@@ -2,7 +2,7 @@
 
 use super::{Mark, Rules, Table};
 use crate::arch::Rule;
-use crate::objects::allocators::{Catalog, Plan, Policy, Purpose};
+use crate::objects::allocators::{Catalog, Method, Plan, Policy, Purpose};
 use crate::objects::elf::Image;
 use proptest::prelude::*;
 use rangemap::RangeMap;
@@ -59,7 +59,7 @@ proptest! {
         }
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
         let Ok(image) = Image::from_bytes(&bytes, BUDGET) else { return Ok(()) };
-        let policy = Policy { catalog: Catalog::new(vec![]), purpose: Purpose::Pointers, return_probes: false };
+        let policy = Policy { catalog: Catalog::new(vec![]), purpose: Purpose::Pointers, method: Method::Stub };
         let rules = Rules::of(&image);
         let plan = Plan::new(&image, &rules, &policy).unwrap_or_default();
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);

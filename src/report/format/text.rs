@@ -123,6 +123,7 @@ impl Text<'_> {
         if report.tool == ToolName::KmallocTop && report.weight() == Measure::Bytes {
             facts.push(format!("{} bytes{}", stack.bytes, self.human_size(stack.bytes)));
         }
+        facts.extend(describe_interval(stack.bytes_low, stack.bytes_high));
         if let Some(age) = stack.oldest_s {
             facts.push(format!("oldest {age:.1} s"));
         }
@@ -191,7 +192,7 @@ impl Text<'_> {
             self.line(RED, &self.describe_totals(stack.totals()))?;
             self.stack(stack)?;
         }
-        self.line(BOLD, &format!("total: {}", self.describe_totals(self.report.totals)))
+        self.line(BOLD, &format!("total: {}", self.describe_totals(self.report.totals.plain())))
     }
 
     fn describe_totals(&self, Totals { bytes, count }: Totals) -> String {
@@ -211,7 +212,7 @@ impl Text<'_> {
             self.line(style, &format!("{verb}: {change}"))?;
             self.stack(stack)?;
         }
-        let change = self.describe_change(report.baseline.unwrap_or_default(), report.totals);
+        let change = self.describe_change(report.baseline.unwrap_or_default(), report.totals.plain());
         self.line(BOLD, &format!("total: {change}"))
     }
 
@@ -229,6 +230,9 @@ impl Text<'_> {
         self.fact(&format!("{}, over {:.1} s", title(report), report.duration_s))?;
         for proviso in report.provisos() {
             self.fact(&proviso)?;
+        }
+        if let Some(interval) = describe_interval(report.totals.bytes_low, report.totals.bytes_high) {
+            self.fact(&format!("total: {interval}"))?;
         }
         // kmalloc-top's classic lines have already said what the filters left.
         if report.is_partial() && report.tool != ToolName::KmallocTop {
@@ -274,4 +278,8 @@ impl Text<'_> {
         }
         Ok(())
     }
+}
+
+fn describe_interval(low: Option<u64>, high: Option<u64>) -> Option<String> {
+    Some(format!("95% interval {} to {} bytes", low?, high?))
 }

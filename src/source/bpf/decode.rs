@@ -9,6 +9,7 @@ use std::ops::Range;
 
 pub enum Record<'a> {
     Heap(HeapEvent),
+    Sample(Sample),
     Fault(Fault),
     Process(Notice, Box<ProcessPages>),
     /// A process has mapped a file that the tool has to see, and is `held` meanwhile or is not.
@@ -39,6 +40,19 @@ pub enum Record<'a> {
         registers: Box<AllRegisters>,
     },
     Stack(Box<StackHead>),
+}
+
+/// An allocation that the stub has taken.
+pub struct Sample {
+    pub space: SpaceId,
+    pub address: u64,
+    pub size: u64,
+    pub stack: StackRef,
+    /// Before any thinning.
+    pub weight: Weight,
+    /// The stub's settings at the time.
+    pub interval: u64,
+    pub floor: u8,
 }
 
 /// How to find a file of code, and to know it when it is found.
@@ -85,6 +99,11 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
     Some(match record_kind((*bytes.first()?).into()) {
         record_kind::RECORD_BLOCK => Record::Heap(block(from_bytes(bytes), sample)?),
         record_kind::RECORD_RANGE => Record::Heap(range(from_bytes(bytes))?),
+        record_kind::RECORD_SAMPLE => {
+            let sample_record { space, address, size, stack, interval, level, floor, .. } = from_bytes(bytes);
+            let (stack, weight) = (stack_ref(stack as u32)?, Weight::of_stub(size, interval, level));
+            Record::Sample(Sample { space, address, size, stack, weight, interval, floor })
+        }
         record_kind::RECORD_FAULT => Record::Fault(fault(from_bytes(bytes))),
         record_kind::RECORD_PROCESS => notice(from_bytes(bytes))?,
         record_kind::RECORD_FILE => file(&from_bytes(bytes)),

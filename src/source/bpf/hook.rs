@@ -19,6 +19,8 @@ pub enum Hook {
     Call,
     Return,
     Session,
+    /// The probe in the stub.
+    Stub,
     /// The start of a page fault.
     UserFault,
     KernelFault,
@@ -54,6 +56,7 @@ impl Hook {
             Self::Call => "on_call",
             Self::Return => "on_return",
             Self::Session => "on_session",
+            Self::Stub => "on_stub",
             Self::UserFault => "on_user_fault",
             Self::KernelFault => "on_kernel_fault",
             Self::Fault => "on_fault",

@@ -17,6 +17,11 @@ impl Program {
             (Events, counter::LOST_THREAD, "events were lost for want of room for their thread; raise --max-threads"),
             (Events, counter::LOST_RESULT, "allocations may be missing, as their result could not be seen safely"),
             (Events, counter::LOST_FAULT_START, "page faults were lost because their start was not seen"),
+            (
+                Events,
+                counter::LOST_SAMPLE,
+                "samples did not fit in the stub's table before it could be thinned; raise --sample",
+            ),
             (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
             (
                 Stacks,

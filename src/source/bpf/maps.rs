@@ -32,6 +32,10 @@ impl FileKey {
         Ok(Self { inode: metadata.ino() as u32, size: metadata.size(), modified })
     }
 
+    pub fn is_empty(self) -> bool {
+        self.size == 0
+    }
+
     pub(super) fn decode(key: &file_key) -> Self {
         Self { inode: key.inode as u32, size: key.size, modified: (key.mtime, key.mtime_nsec) }
     }
@@ -176,7 +180,7 @@ impl Deadlines for WaitDeadlines {
         Instant::now().checked_add(Duration::from_nanos(self.0.take(&tid)?).saturating_sub(monotonic_time()))
     }
 
-    fn descriptor(&self) -> RawFd {
-        self.0.descriptor()
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.0.descriptor())
     }
 }

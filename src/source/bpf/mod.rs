@@ -11,8 +11,9 @@ mod perf;
 mod program;
 mod ring;
 mod setup;
+mod stub;
 
-pub use decode::{CodeFile, CodeRange, Ending, Record, StackHead};
+pub use decode::{CodeFile, CodeRange, Ending, Record, Sample, StackHead};
 pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use maps::{FileKey, PageCounts, Sites, StackTable, Tables, WaitDeadlines};
@@ -20,6 +21,7 @@ pub use perf::open_event;
 pub use program::{Activity, Program};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
+pub use stub::{Jump, StubData, StubFunction, StubHeader, StubState};
 
 /// One module for each file `bpf/NAME.bpf.c`, and the builder that opens it.
 macro_rules! skeletons {
@@ -56,7 +58,7 @@ mod types {
     }
     plain!(settings, gate, counters, process, process_record, file_key, file_entry, file_record, code_record);
     plain!(chunk_key, chunk, frames_record, bytes_record, registers_record, stack_record, stack_value, site);
-    plain!(block_record, range_record, fault_record, file_pages);
+    plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record, file_pages);
 }
 
 fn bytes_of<T: plain::Plain>(value: &T) -> &[u8] {

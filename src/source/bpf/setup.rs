@@ -105,6 +105,7 @@ impl Setup {
             max_depth: limits.depth,
             lock_has_path: (kernel.tracepoint("mmap_lock_released") == Some(3)).into(),
             count_in_kernel: self.counts_in_kernel.into(),
+            in_process: self.hooks.contains(&Hook::Stub).into(),
             min_size: self.sizes.min,
             max_size: self.sizes.max.unwrap_or(u64::MAX),
             sample: self.sizes.sample.unwrap_or(0),

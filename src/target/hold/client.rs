@@ -1,6 +1,6 @@
 //! The tool's side of the holder.
 
-use super::protocol::{Breakpoint, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
+use super::protocol::{Boot, Breakpoint, Edit, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
 use super::{Deadlines, server};
 use crate::sync::{lock, set_thread_priority, spawn};
 use anyhow::{Context, Result, anyhow, bail};
@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 
 /// How often the holder is told that a long job is still going.
 const HEARTBEAT: Duration = Duration::from_millis(25);
+
+const DEAD: &str = "the process that holds the targets has died";
 
 /// Marks the jobs that held processes have to wait for, however long they take.
 #[derive(Clone, Default)]
@@ -75,7 +77,7 @@ impl Holder {
     pub fn seize(&self, pid: i32, scope: Scope) -> Result<()> {
         match self.ask(&Order::Seize { pid, scope }) {
             Some(Reply::Seized(result)) => result.map_err(|cause| anyhow!(cause)),
-            _ => bail!("the process that holds the targets has died"),
+            _ => bail!(DEAD),
         }
     }
 
@@ -107,6 +109,22 @@ impl Holder {
 
     pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) {
         self.order(&Order::Guard { pid, breakpoints });
+    }
+
+    /// These two return how long the process was paused.
+    pub fn map_stub(&self, pid: i32, boot: Boot) -> Result<Duration> {
+        self.change(&Order::MapStub { pid, boot })
+    }
+
+    pub fn edit(&self, pid: i32, edits: Vec<Edit>) -> Result<Duration> {
+        self.change(&Order::Edit { pid, edits })
+    }
+
+    fn change(&self, order: &Order) -> Result<Duration> {
+        match self.ask(order) {
+            Some(Reply::Changed(result)) => result.map_err(|cause| anyhow!(cause)),
+            _ => bail!(DEAD),
+        }
     }
 
     /// Ends the holder. What it had missed until then can still be read with `next`.

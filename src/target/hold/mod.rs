@@ -6,13 +6,15 @@
 
 mod breakpoints;
 mod client;
+mod patching;
 mod protocol;
 mod ptrace;
+mod seccomp;
 mod server;
 mod tracees;
 mod transfers;
 mod waits;
 
 pub use client::{Busy, Holder};
-pub use protocol::{Breakpoint, Missed, News, Reason, Scope, Stop, Then, Thread, ThreadState};
-pub use waits::Deadlines;
+pub use protocol::{Boot, Breakpoint, Edit, Missed, News, Reason, Scope, Stop, Then, Thread, ThreadState};
+pub use waits::{Deadlines, NoDeadlines};

@@ -1,6 +1,6 @@
 //! What the tool and the holder say to each other, one line of JSON at a time.
 
-use crate::arch::Cursor;
+use crate::arch::{Cursor, StubPlace};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -82,6 +82,28 @@ pub struct ThreadState {
     pub words: Vec<u64>,
 }
 
+/// How a stub is to be mapped.
+#[derive(Serialize, Deserialize)]
+pub struct Boot {
+    pub place: StubPlace,
+    pub routine: Vec<u8>,
+    /// Executable bytes that the routine can borrow.
+    pub spare: u64,
+}
+
+/// A change to a process's code.
+#[derive(Serialize, Deserialize)]
+pub struct Edit {
+    pub address: u64,
+    /// What has to be there, and what then replaces the start of it.
+    pub old: Vec<u8>,
+    pub new: Vec<u8>,
+    /// Addresses in `old` at which a thread may be, each with that of a copy of the code there.
+    pub moves: Vec<(u64, u64)>,
+    /// If something else is there, this edit is left out. Otherwise none is made.
+    pub is_optional: bool,
+}
+
 /// From the tool.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -104,6 +126,15 @@ pub enum Order {
         pid: i32,
         breakpoints: Vec<Breakpoint>,
     },
+    /// These two hold a process that is not held for just as long as they take.
+    MapStub {
+        pid: i32,
+        boot: Boot,
+    },
+    Edit {
+        pid: i32,
+        edits: Vec<Edit>,
+    },
     /// The tool is at a long job that processes have to wait for.
     StillBusy,
     LetGo,
@@ -123,6 +154,8 @@ pub enum Reply {
     Paused(Vec<Thread>),
     /// Whether the process had stayed paused until then.
     Unpaused(bool),
+    /// How long the process was paused for the change.
+    Changed(Result<Duration, String>),
     /// The holder exits, unless it `lingers` to finish a read or a write for a thread.
     LetGo {
         lingers: bool,

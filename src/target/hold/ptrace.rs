@@ -23,7 +23,7 @@ pub enum Kind {
 }
 
 fn wait(tid: Option<i32>, flags: i32) -> Option<Change> {
-    let flags = flags | libc::WEXITED | libc::WNOHANG | libc::__WALL;
+    let flags = flags | libc::WEXITED | libc::__WALL;
     let (which, id) = tid.map_or((libc::P_ALL, 0), |tid| (libc::P_PID, tid as u32));
     // SAFETY: `info` is zeroed, and waitid fills in the fields that are read.
     let (tid, code, status) = unsafe {
@@ -46,12 +46,18 @@ fn wait(tid: Option<i32>, flags: i32) -> Option<Change> {
 /// The next change of this thread, or of any. To collect a signal's stop clears the signal, which would be
 /// lost if the tracer then died. So that kind comes again until the thread is resumed, or `collect` is called.
 pub fn next_change(tid: Option<i32>) -> Option<Change> {
-    let change = wait(tid, libc::WNOWAIT)?;
+    let change = wait(tid, libc::WNOWAIT | libc::WNOHANG)?;
     if matches!(change.kind, Kind::Signal(_)) { Some(change) } else { collect(change.tid) }
 }
 
 pub fn collect(tid: i32) -> Option<Change> {
-    wait(Some(tid), 0)
+    wait(Some(tid), libc::WNOHANG)
+}
+
+/// For a thread that is sure to stop soon.
+pub fn await_change(tid: i32) -> Option<Change> {
+    wait(Some(tid), libc::WNOWAIT)?;
+    next_change(Some(tid))
 }
 
 pub fn request(request: libc::c_uint, tid: i32, signal: i32) {
@@ -69,6 +75,11 @@ pub fn blocked_signals(tid: i32) -> Option<u64> {
     let mut mask = 0u64;
     // SAFETY: the kernel writes as many bytes as it is told to.
     (unsafe { libc::ptrace(libc::PTRACE_GETSIGMASK, tid, size_of::<u64>(), &raw mut mask) } == 0).then_some(mask)
+}
+
+pub fn set_blocked_signals(tid: i32, mask: u64) {
+    // SAFETY: the kernel reads as many bytes as it is told to.
+    unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, size_of::<u64>(), &raw const mask) };
 }
 
 pub fn signal_bit(signal: i32) -> u64 {

@@ -1,11 +1,14 @@
 //! The holder process: it takes the tool's orders, and sees to it that nobody waits for the tool too long.
 
-use super::protocol::{Message, Missed, News, Order, Reason, Reply, Stop, Then, Thread, ThreadState, encode};
+use super::protocol::{
+    Boot, Message, Missed, News, Order, Reason, Reply, Scope, Stop, Then, Thread, ThreadState, encode,
+};
 use super::ptrace::{self, Change};
 use super::tracees::Tracees;
-use super::{Deadlines, transfers};
+use super::{Deadlines, patching, transfers};
 use crate::arch::Registers;
 use crate::target::{is_alive, monotonic_time};
+use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
@@ -60,8 +63,8 @@ struct Server {
 /// The whole life of the holder, from just after the fork.
 pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> ! {
     // A panic must not unwind into the tool's code.
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| -> anyhow::Result<()> {
-        leave_the_tool(&mut [tool.as_raw_fd(), deadlines.descriptor()])?;
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| -> Result<()> {
+        leave_the_tool([Some(tool.as_raw_fd()), deadlines.descriptor()].into_iter().flatten().collect())?;
         Server::new(tool, patience, deadlines)?.serve();
         Ok(())
     }));
@@ -70,7 +73,7 @@ pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) 
 }
 
 /// No signal from a terminal or to the tool's group reaches the holder, and it keeps no probe and no pipe open.
-fn leave_the_tool(kept: &mut [i32]) -> nix::Result<()> {
+fn leave_the_tool(mut kept: Vec<i32>) -> nix::Result<()> {
     nix::unistd::setsid()?;
     SigSet::all().thread_set_mask()?;
     nix::sys::prctl::set_name(c"memtap-holder")?;
@@ -90,7 +93,7 @@ fn leave_the_tool(kept: &mut [i32]) -> nix::Result<()> {
 }
 
 impl Server {
-    fn new(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> anyhow::Result<Self> {
+    fn new(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> Result<Self> {
         tool.set_nonblocking(true)?;
         Ok(Self {
             tracees: Tracees::new(deadlines),
@@ -207,6 +210,8 @@ impl Server {
         if self.is_tool_away || (reason == Reason::Forking && self.waiting.len() < MOST_WAITING) {
             return self.go_on_without_tool(stop);
         }
+        // The answer to an earlier stop of the thread must not end this one.
+        self.waiting.retain(|_, earlier| earlier.tid != tid);
         self.next_serial += 1;
         self.waiting.insert(self.next_serial, stop);
         self.send(&Message::News(News::Stopped(Stop { pid, tid, reason, serial: self.next_serial })));
@@ -287,7 +292,7 @@ impl Server {
                 self.resume(pid, tid, reason, then);
             }
             Order::Pause { pid } => {
-                self.stop_all_threads(pid);
+                self.stop_all_threads(pid, |_| false);
                 self.paused.insert(pid, Instant::now());
                 let threads = self.tracees.threads_of(pid).into_iter().filter(|&tid| is_alive(tid));
                 return Some(Reply::Paused(threads.map(read_thread).collect()));
@@ -301,6 +306,10 @@ impl Server {
                 return Some(Reply::Unpaused(was_paused));
             }
             Order::Guard { pid, breakpoints } => self.tracees.guard(pid, breakpoints),
+            Order::MapStub { pid, boot } => return Some(self.change(pid, |server| server.map_stub(pid, &boot))),
+            Order::Edit { pid, edits } => {
+                return Some(self.change(pid, |server| patching::edit(&server.tracees.threads_of(pid), &edits)));
+            }
             Order::StillBusy => self.last_heartbeat = Instant::now(),
             Order::LetGo => {
                 self.let_go();
@@ -313,8 +322,10 @@ impl Server {
         None
     }
 
-    /// Returns whether they all have stopped. Other processes are served meanwhile.
-    fn stop_all_threads(&mut self, pid: i32) -> bool {
+    /// Returns whether they all have stopped, but for those that are `excused` if they are slow to.
+    /// Other processes are served meanwhile.
+    fn stop_all_threads(&mut self, pid: i32, excused: impl Fn(i32) -> bool) -> bool {
+        let start = Instant::now();
         self.tracees.pause(pid);
         ptrace::wait_until(LONGEST_STOPPING.max(self.patience / 2), || {
             for tid in self.tracees.running(pid) {
@@ -323,18 +334,67 @@ impl Server {
                 }
             }
             self.find_changes();
-            self.tracees.running(pid).is_empty()
+            let is_slow = start.elapsed() > Duration::from_millis(3);
+            self.tracees.running(pid).into_iter().all(|tid| is_slow && (!is_alive(tid) || excused(tid)))
         })
+    }
+
+    /// Does `work` with every thread of the process stopped, or asleep in the kernel and bound to stop when it wakes.
+    fn change(&mut self, pid: i32, work: impl FnOnce(&mut Self) -> Result<()>) -> Reply {
+        let (was_held, was_paused) = (self.tracees.holds(pid), self.tracees.is_paused(pid));
+        let seized = if was_held { Ok(()) } else { self.tracees.seize(pid, Scope { children: false, scans: false }) };
+        if !was_held {
+            self.tracees.release(pid);
+        }
+        let start = Instant::now();
+        let result = seized.and_then(|()| {
+            ensure!(self.stop_all_threads(pid, is_asleep_in_kernel), "one of its threads would not stop; try again");
+            work(self)
+        });
+        if !was_paused {
+            self.tracees.unpause(pid);
+        }
+        Reply::Changed(result.map(|()| start.elapsed()).map_err(|error| format!("{error:#}")))
+    }
+
+    fn map_stub(&mut self, pid: i32, boot: &Boot) -> Result<()> {
+        for _ in 0..20 {
+            let threads = self.tracees.threads_of(pid);
+            let is_fit = |&tid: &i32| self.tracees.is_between_instructions(tid) && patching::can_boot(tid, boot);
+            if let Some(tid) = threads.iter().copied().find(is_fit) {
+                let (mapped, change) = patching::boot(tid, boot);
+                match change {
+                    Some(change) => self.handle(change),
+                    None => self.tracees.stop_again(tid),
+                }
+                self.stop_all_threads(pid, is_asleep_in_kernel);
+                return mapped;
+            }
+            // A thread that is stopped inside a system call has to come out of it first.
+            for tid in threads {
+                self.tracees.stop_again(tid);
+            }
+            self.stop_all_threads(pid, is_asleep_in_kernel);
+        }
+        bail!("none of its threads is at a place from which it can map the stub; try again")
     }
 
     fn let_go(&mut self) {
         self.waiting.clear();
         self.paused.clear();
         self.tracees.release_all();
-        self.needs_sweep = true;
-        self.next_sweep = Instant::now();
-        self.find_changes();
+        // Our exit would break a wait that is being restarted. One that is nearly over may as well end on time.
+        let end = Instant::now() + LONGEST_STOPPING / 2;
+        ptrace::wait_until(LONGEST_STOPPING.max(self.patience / 2), || {
+            (self.needs_sweep, self.next_sweep) = (true, Instant::now());
+            self.tend();
+            self.tracees.waits.values().all(|wait| wait.is_inside && wait.deadline > end)
+        });
     }
+}
+
+fn is_asleep_in_kernel(tid: i32) -> bool {
+    crate::target::stat(tid).is_some_and(|stat| stat.state == 'D')
 }
 
 fn read_thread(tid: i32) -> Thread {

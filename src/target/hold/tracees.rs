@@ -39,6 +39,8 @@ struct Tracee {
     parked: Option<Parked>,
     awaits_tool: bool,
     has_run: bool,
+    /// Whether it is stopped where it would take a signal. Only there can it be sent elsewhere and back.
+    is_between_instructions: bool,
     loading: Option<Loading>,
 }
 
@@ -67,12 +69,14 @@ pub struct Tracees {
     pub waits: HashMap<i32, Wait>,
     pub transfers: HashMap<i32, Transfer>,
     deadlines: Box<dyn Deadlines>,
+    /// The holder is about to exit, so nothing may be interrupted any more.
+    is_ending: bool,
 }
 
 impl Tracees {
     pub fn new(deadlines: Box<dyn Deadlines>) -> Self {
         let (threads, processes, waits, transfers) = Default::default();
-        Self { threads, processes, waits, transfers, deadlines }
+        Self { threads, processes, waits, transfers, deadlines, is_ending: false }
     }
 
     /// Takes hold of every thread, present and future, without stopping any.
@@ -158,9 +162,13 @@ impl Tracees {
             return None;
         };
         let (pid, is_first_stop) = (tracee.pid, !std::mem::replace(&mut tracee.has_run, true));
-        // A fatal signal takes a thread out of any stop.
-        tracee.awaits_tool = false;
-        self.transfers.remove(&tid);
+        tracee.is_between_instructions =
+            matches!(kind, Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP));
+        if kind == Kind::Event(libc::PTRACE_EVENT_EXIT) {
+            // A fatal signal takes a thread out of any stop.
+            tracee.awaits_tool = false;
+            self.transfers.remove(&tid);
+        }
 
         let (parked, reason) = match kind {
             Kind::Signal(signal) => self.on_signal(pid, tid, signal),
@@ -176,7 +184,7 @@ impl Tracees {
         let reason = if is_released { None } else { reason };
         let tracee = self.threads.get_mut(&tid)?;
         tracee.parked = Some(parked);
-        tracee.awaits_tool = reason.is_some();
+        tracee.awaits_tool |= reason.is_some();
         self.go_on(tid);
         Some((pid, reason?))
     }
@@ -224,7 +232,9 @@ impl Tracees {
         if let Some(wait) = self.waits.get_mut(&tid) {
             if registers.is_entering_syscall() {
                 wait.is_due = false;
+                wait.is_inside = true;
             } else if waits::is_broken(&registers) {
+                wait.is_inside = false;
                 // Another thread may take the signal, and then this one would not stop again to be mended.
                 ptrace::interrupt(tid);
             } else {
@@ -300,10 +310,7 @@ impl Tracees {
         let Some(tracee) = self.threads.get_mut(&tid) else { return };
         let process = self.processes.get(&tracee.pid);
         let Some(parked) = tracee.parked else { return };
-        if tracee.awaits_tool || self.transfers.contains_key(&tid) {
-            return;
-        }
-        if process.is_some_and(|process| process.paused) {
+        if tracee.awaits_tool || self.transfers.contains_key(&tid) || process.is_some_and(|process| process.paused) {
             // It must not wait with a signal that only we know of. It stops again once it has taken that.
             if matches!(parked, Parked::Run(0) | Parked::Listen) {
                 return;
@@ -312,17 +319,23 @@ impl Tracees {
         }
         tracee.parked = None;
         let signal = if let Parked::Run(signal) = parked { signal } else { 0 };
-        if let Some(process) = process.filter(|process| process.released && !process.paused) {
+        // A wait is seen to its end first, or it would have its whole time-out again.
+        let is_waiting = self.waits.contains_key(&tid);
+        if let Some(process) =
+            process.filter(|process| process.released && !process.paused && !is_waiting && !tracee.awaits_tool)
+        {
             if !detaching_breaks_call(tid) {
                 breakpoints::repair(tid, &process.breakpoints);
                 ptrace::request(libc::PTRACE_DETACH, tid, signal);
                 return self.forget(tid);
             }
-            ptrace::interrupt(tid);
+            if !self.is_ending {
+                ptrace::interrupt(tid);
+            }
         }
         let how = match parked {
             Parked::Listen => libc::PTRACE_LISTEN,
-            _ if tracee.loading.is_some() || self.waits.contains_key(&tid) => libc::PTRACE_SYSCALL,
+            _ if tracee.loading.is_some() || is_waiting => libc::PTRACE_SYSCALL,
             _ => libc::PTRACE_CONT,
         };
         ptrace::request(how, tid, signal);
@@ -353,7 +366,27 @@ impl Tracees {
         self.go_on(tid);
     }
 
-    fn release(&mut self, pid: i32) {
+    /// Whether the process is held for more than the moment.
+    pub fn holds(&self, pid: i32) -> bool {
+        self.processes.get(&pid).is_some_and(|process| !process.released)
+    }
+
+    pub fn is_between_instructions(&self, tid: i32) -> bool {
+        self.threads.get(&tid).is_some_and(|it| it.parked == Some(Parked::Run(0)) || it.parked == Some(Parked::Listen))
+            && self.threads[&tid].is_between_instructions
+    }
+
+    /// Lets a stopped thread finish what the kernel is doing for it, and stop again before it runs its own code.
+    pub fn stop_again(&mut self, tid: i32) {
+        if let Some(tracee) = self.threads.get_mut(&tid)
+            && tracee.parked.take().is_some()
+        {
+            ptrace::interrupt(tid);
+            ptrace::request(libc::PTRACE_CONT, tid, 0);
+        }
+    }
+
+    pub fn release(&mut self, pid: i32) {
         if let Some(process) = self.processes.get_mut(&pid) {
             process.released = true;
         }
@@ -407,6 +440,7 @@ impl Tracees {
 
     /// Prepares for the holder's exit, at which the kernel detaches the threads that run without waking them.
     pub fn release_all(&mut self) {
+        self.is_ending = true;
         for process in self.processes.values_mut() {
             process.paused = false;
             process.released = true;
@@ -417,10 +451,6 @@ impl Tracees {
         for tid in self.threads.keys().copied().collect::<Vec<_>>() {
             let Some(tracee) = self.threads.get_mut(&tid) else { continue };
             tracee.awaits_tool = false;
-            if tracee.parked.is_some() && detaching_breaks_call(tid) {
-                tracee.parked = None;
-                ptrace::request(libc::PTRACE_CONT, tid, 0);
-            }
             self.go_on(tid);
         }
     }

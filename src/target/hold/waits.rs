@@ -17,7 +17,20 @@ pub trait Deadlines {
     fn take(&self, tid: i32) -> Option<Instant>;
 
     /// The one descriptor that this needs in the holder.
-    fn descriptor(&self) -> RawFd;
+    fn descriptor(&self) -> Option<RawFd>;
+}
+
+/// Without BPF none is known, and a wait that is restarted has its whole time-out again.
+pub struct NoDeadlines;
+
+impl Deadlines for NoDeadlines {
+    fn take(&self, _tid: i32) -> Option<Instant> {
+        None
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
 }
 
 /// A wait with a time-out that has been restarted. Its thread stops at each system call until it is over.
@@ -26,6 +39,8 @@ pub struct Wait {
     pub deadline: Instant,
     /// Whether the thread has been interrupted for the deadline.
     pub is_due: bool,
+    /// Whether it is back inside the call.
+    pub is_inside: bool,
 }
 
 pub fn is_broken(registers: &Registers) -> bool {
@@ -52,5 +67,5 @@ pub fn mend(tid: i32, registers: Registers, deadline: Option<Instant>) -> Option
         return None;
     }
     registers.set_result(Pid::from_raw(tid), -ERESTARTNOHAND);
-    Some(Wait { deadline: deadline?, is_due: false })
+    Some(Wait { deadline: deadline?, is_due: false, is_inside: false })
 }

@@ -151,6 +151,7 @@ impl Common {
             streams: false,
             check,
             max_overhead: None,
+            cheaper_way: None,
             log,
         })
     }

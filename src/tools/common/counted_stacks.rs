@@ -1,9 +1,9 @@
-//! malloc-stacks and kmalloc-top: stacks whose weights are added up in the kernel.
+//! malloc-stacks and kmalloc-top: stacks whose weights only ever add up.
 
 use super::presenter::StackOutput;
 use crate::analysis::stacks::StackStore;
 use crate::limits::Limits;
-use crate::model::{Event, Losses, SpaceEvent, Summary};
+use crate::model::{Event, HeapChange, HeapEvent, Losses, SpaceEvent, Summary};
 use crate::objects::Objects;
 use crate::report::{Builder, StackSnapshot};
 use crate::run::{Finished, Presenter, Tool};
@@ -18,8 +18,8 @@ pub struct CountedStacks {
 }
 
 impl CountedStacks {
-    pub fn new(subject: Option<&'static str>, limits: &Limits) -> Self {
-        Self { stacks: StackStore::new(limits, true), subject }
+    pub fn new(subject: Option<&'static str>, counts_in_kernel: bool, limits: &Limits) -> Self {
+        Self { stacks: StackStore::new(limits, counts_in_kernel), subject }
     }
 }
 
@@ -29,6 +29,9 @@ impl Observer for CountedStacks {
             Event::Stack(event) => self.stacks.apply(event),
             Event::Space(SpaceEvent::Retired(space)) => {
                 self.stacks.retire(space, |_| true);
+            }
+            Event::Heap(HeapEvent { change: HeapChange::Allocated { block: Some(call), .. }, .. }) => {
+                self.stacks.add_sample(call)
             }
             _ => {}
         }

@@ -43,7 +43,9 @@ fn judge(report: &Report, is_partial: bool, bytes: u64, limit: u64) -> Result<()
     let (cause, cure) = if report.stopped_early {
         ("the trace was stopped early", "raise --max-overhead, or leave it out")
     } else if report.estimated {
-        ("the figures are estimates", "trace without --sample")
+        ("the figures are estimates", "trace without --sample or --in-process")
+    } else if let Some(what) = report.unwatched.first() {
+        (what.as_str(), "see the warnings")
     } else if report.lost.events > 0 || report.joined_late > 0 || is_partial {
         ("events or stacks are missing", "see the warnings")
     } else {

@@ -107,6 +107,9 @@ pub struct UserArgs {
     /// The frames of a user stack that are kept
     #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
     max_depth: u32,
+    /// Sample calls with a stub inside the target, for about 1% of its CPU; this changes its code until the tool stops
+    #[arg(long, conflicts_with_all = ["input", "no_hold"], help_heading = TARGETS)]
+    pub in_process: bool,
     /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its probes are in
     #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
     no_hold: bool,
@@ -122,7 +125,14 @@ impl UserArgs {
         }
         options.allocator = self.allocator;
         options.naming.debug_dirs = self.debug_dir;
+        options.in_process = self.in_process;
         options.no_hold = self.no_hold;
+        if self.no_hold {
+            run.log.say(
+                "with --no-hold, a new process runs a while before its probes are in, and one that copies its code \
+                 to huge pages is killed by probes in that code",
+            );
+        }
         run.limits.depth = self.max_depth;
         run.limits.hold = self.max_hold.unwrap_or(run.limits.hold);
         Ok(())

@@ -2,11 +2,11 @@
 
 use crate::log::Log;
 use crate::model::{Source, ToolName};
-use crate::objects::allocators::{Catalog, Function, Policy, Purpose};
+use crate::objects::allocators::{Catalog, Function, Method, Policy, Purpose};
 use crate::objects::symbols::Naming;
 use crate::report::{Builder, Report};
 use crate::source::bpf::SizeFilter;
-use crate::source::{Holding, Stacks};
+use crate::source::{Holding, Stacks, StubOptions};
 
 #[derive(Clone, Default)]
 pub struct StackOptions {
@@ -15,6 +15,7 @@ pub struct StackOptions {
     /// The user's own allocator functions.
     pub allocator: Vec<Function>,
     pub no_hold: bool,
+    pub in_process: bool,
 }
 
 impl StackOptions {
@@ -22,9 +23,15 @@ impl StackOptions {
         if self.no_hold { Holding::Never } else { wanted }
     }
 
-    pub fn allocator_stacks(&self, purpose: Purpose, return_probes: bool) -> Stacks {
-        let policy = Policy { catalog: Catalog::new(self.allocator.clone()), purpose, return_probes };
-        Stacks::OfAllocators(policy)
+    /// `probing` is the method without `--in-process`.
+    pub fn allocator_stacks(&self, purpose: Purpose, probing: Method) -> Stacks {
+        let catalog = Catalog::new(self.allocator.clone());
+        if !self.in_process {
+            return Stacks::OfAllocators(Policy { catalog, purpose, method: probing }, None);
+        }
+        // Both tools plan the same stub, so that either can use what the other has left.
+        let stub = StubOptions { tracks_blocks: purpose != Purpose::Calls, sizes: self.sizes };
+        Stacks::OfAllocators(Policy { catalog, purpose: Purpose::Blocks, method: Method::Stub }, Some(stub))
     }
 
     /// `more_scope` says what else limits the totals.
@@ -39,7 +46,7 @@ impl StackOptions {
         }
         scope.extend(more_scope);
         let (source, sample) = (Some(source), self.sizes.sample);
-        let template = Report { tool, source, estimated: sample.is_some(), sample, scope, ..Report::default() };
+        let template = Report { tool, source, sample, scope, ..Report::default() };
         Builder::new(template, &self.naming, log)
     }
 

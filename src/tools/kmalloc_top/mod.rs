@@ -29,6 +29,6 @@ impl Blueprint for Options {
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
-        Ok(CountedStacks::new(Some("kmalloc calls"), limits))
+        Ok(CountedStacks::new(Some("kmalloc calls"), true, limits))
     }
 }

@@ -47,6 +47,9 @@ impl Cli for MallocStacks {
         if !user.allocator.is_empty() && source != Counted::Calls {
             return Err(usage("--allocator names functions to probe; add --source calls"));
         }
+        if user.in_process && source != Counted::Calls {
+            return Err(usage("--in-process samples allocator calls; add --source calls"));
+        }
         common.name = common.name.or(process);
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
         stacks.require_target(&run, "")?;

@@ -9,7 +9,7 @@ use super::common::stack_options::StackOptions;
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::Source;
-use crate::objects::allocators::Purpose;
+use crate::objects::allocators::{Method, Purpose};
 use crate::run::Blueprint;
 use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::source::{Holding, Request, Stacks, Tracer};
@@ -65,12 +65,14 @@ impl Blueprint for Options {
         let (hooks, stacks, holding): (&[Hook], _, _) = match self.source {
             Counted::Syscalls => (&[Hook::Lock, Hook::Unlock], Stacks::User, Holding::UntilLoaded),
             Counted::Faults => (&[Hook::UserFault, Hook::KernelFault, Hook::Fault], Stacks::User, Holding::UntilLoaded),
-            Counted::Calls => (&[Hook::Call], self.stacks.allocator_stacks(Purpose::Calls, false), Holding::Children),
+            Counted::Calls => {
+                (&[], self.stacks.allocator_stacks(Purpose::Calls, Method::ExitProbes), Holding::Children)
+            }
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
         setup.hooks = [&[Hook::CodeChange], hooks].concat();
         setup.sizes = self.stacks.sizes;
-        setup.counts_in_kernel = true;
+        setup.counts_in_kernel = !self.stacks.in_process;
         Ok(Request { setup, stacks, holding: self.stacks.holding(holding) })
     }
 
@@ -80,6 +82,6 @@ impl Blueprint for Options {
             Counted::Faults => Some("page faults"),
             Counted::Calls => None,
         };
-        Ok(CountedStacks::new(subject, limits))
+        Ok(CountedStacks::new(subject, !self.stacks.in_process, limits))
     }
 }

@@ -5,7 +5,10 @@ use super::{Options, Reporter};
 use crate::model::{Source, ToolName};
 use crate::report::Suppressions;
 use crate::report::format::Format::{self, *};
-use crate::run::trace;
+use crate::run::{Run, trace};
+use crate::source::restore_process;
+use crate::target::Selection;
+use crate::text::counted;
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, TARGETS, only};
 use crate::tools::common::stack_args::{FILTERS, StackArgs, UserArgs};
 use crate::tools::common::{Cli, units};
@@ -18,6 +21,7 @@ const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
 const EXAMPLES: &str = "\
 Examples:
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
+  mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for about 1% of its CPU
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
   mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
   mem-leak --unreachable --fail-over 0 -- ./test   fail a build on any leak
@@ -34,7 +38,7 @@ pub struct MemLeak {
     #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
     mmap: bool,
     /// The kernel's kmalloc and slab objects: all, or those that the target allocates
-    #[arg(long, conflicts_with_all = ["input", "mmap", "unreachable", "allocator", "no_return_probes"], help_heading = TARGETS)]
+    #[arg(long, conflicts_with_all = ["input", "mmap", "unreachable", "allocator", "in_process", "no_return_probes"], help_heading = TARGETS)]
     kernel: bool,
     /// Probe every allocator function's exits, and never its return; slower
     #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
@@ -46,8 +50,14 @@ pub struct MemLeak {
     #[arg(long, conflicts_with_all = ["input", "baseline"], help_heading = LEAK_OR_CACHE)]
     growing: bool,
     /// Only blocks that nothing points to; pauses the target for each report
-    #[arg(long, conflicts_with_all = ["input", "sample", "no_hold"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["input", "sample", "no_hold", "in_process"], help_heading = LEAK_OR_CACHE)]
     unreachable: bool,
+    /// The stacks that held memory when the tracked total was highest
+    #[arg(long, conflicts_with_all = ["input", "older", "growing", "unreachable"], help_heading = LEAK_OR_CACHE)]
+    peak: bool,
+    /// Take out what --in-process left in a process when its tool was killed, and trace nothing
+    #[arg(long, requires = "pid", conflicts_with_all = ["in_process", "kernel", "follow", "check"], help_heading = TARGETS)]
+    restore: bool,
     /// Hide stacks that match a leak:PATTERN rule in this file
     #[arg(long, value_name = "FILE", help_heading = FILTERS)]
     suppress: Vec<PathBuf>,
@@ -64,8 +74,11 @@ impl Cli for MemLeak {
     const TOOL: ToolName = ToolName::MemLeak;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, stacks, user, mmap, kernel, growing, unreachable, .. } = self;
+        let Self { common, stacks, user, mmap, kernel, growing, peak, unreachable, .. } = self;
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        if self.restore {
+            return restore(&run);
+        }
         if !kernel {
             stacks.require_target(&run, ", --kernel")?;
         }
@@ -77,8 +90,23 @@ impl Cli for MemLeak {
         }
         let mut stacks = stacks.options(&mut run)?;
         user.apply(&mut stacks, &mut run)?;
+        if !stacks.in_process && !kernel && !unreachable && run.target.selection.is_finite() {
+            run.cheaper_way = Some("--in-process samples inside the target, for about 1%");
+        }
         let (older, no_return_probes) = (self.older.unwrap_or_default(), self.no_return_probes);
-        let options = Options { stacks, older, growing, unreachable, mmap, kernel, no_return_probes };
+        let options = Options { stacks, older, growing, peak, unreachable, mmap, kernel, no_return_probes };
         trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output })
     }
+}
+
+fn restore(run: &Run) -> anyhow::Result<u8> {
+    run.target.selection.check(true)?;
+    let Selection::Pids { pids, .. } = &run.target.selection else { return Ok(0) };
+    for &pid in pids {
+        match restore_process(pid)? {
+            0 => run.log.say(&format!("process {pid} is not patched")),
+            count => run.log.say(&format!("restored {} of process {pid}", counted(count as u64, "function"))),
+        }
+    }
+    Ok(0)
 }

@@ -12,7 +12,7 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Losses, Summary};
 use crate::objects::Objects;
-use crate::objects::allocators::Purpose;
+use crate::objects::allocators::{Method, Purpose};
 use crate::run::{Blueprint, Tool};
 use crate::source::bpf::{Hook, Kernel, Setup, Uprobes, skeleton};
 use crate::source::{Holding, Observer, Pause, Request, Stacks, Tracer};
@@ -24,6 +24,7 @@ pub struct Options {
     pub stacks: StackOptions,
     pub older: Duration,
     pub growing: bool,
+    pub peak: bool,
     pub unreachable: bool,
     pub mmap: bool,
     pub kernel: bool,
@@ -46,25 +47,29 @@ impl Blueprint for Options {
             setup.hooks.extend([Hook::BulkFree, Hook::RcuFree].into_iter().filter(|&hook| kernel.allows_fentry(hook)));
             return Ok(Request { setup, stacks: Stacks::Kernel, holding: Holding::Never });
         }
-        let on_return = if kernel.uprobes() == Uprobes::Sessions { Hook::Session } else { Hook::Return };
-        setup.hooks = vec![Hook::CodeChange, Hook::Call, on_return];
+        setup.hooks = vec![Hook::CodeChange];
+        if !self.stacks.in_process {
+            setup.hooks.push(Hook::Return);
+            setup.hooks.extend((kernel.uprobes() == Uprobes::Sessions).then_some(Hook::Session));
+        }
         if self.mmap || self.unreachable {
             setup.hooks.extend([Hook::Lock, Hook::SyscallExit]);
         }
-        let return_probes = !self.no_return_probes && kernel.return_probes_are_safe();
+        let return_probes = !self.no_return_probes && !self.stacks.in_process && kernel.return_probes_are_safe();
+        let probing = if return_probes { Method::ReturnProbes } else { Method::ExitProbes };
         let (purpose, holding) =
             if self.unreachable { (Purpose::Pointers, Holding::Always) } else { (Purpose::Blocks, Holding::Children) };
         Ok(Request {
             setup,
-            stacks: self.stacks.allocator_stacks(purpose, return_probes),
+            stacks: self.stacks.allocator_stacks(purpose, probing),
             holding: self.stacks.holding(holding),
         })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {
-        let Self { older, growing, unreachable, mmap, kernel, .. } = *self;
+        let Self { older, growing, peak, unreachable, mmap, kernel, .. } = *self;
         let sizes = self.stacks.sizes.min..=self.stacks.sizes.max.unwrap_or(u64::MAX);
-        let tracker = Tracker::new(LeakOptions { older, sizes, growing, unreachable, mmap, kernel }, limits);
+        let tracker = Tracker::new(LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel }, limits);
         Ok(LeakTool { tracker, of_kernel: kernel, log: log.clone(), ticks: 0, ended: false })
     }
 }
@@ -138,6 +143,7 @@ impl Tool for LeakTool {
         }
         Ok(LeakSnapshot {
             spaces: self.tracker.snapshot(summary.duration),
+            peak: self.tracker.peak(),
             objects: tracer.objects().clone(),
             sees_bulk_frees: tracer.program.has(Hook::BulkFree),
         })

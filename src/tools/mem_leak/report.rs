@@ -3,12 +3,13 @@
 use super::Options;
 use crate::analysis::leaks::{NOTABLE_GROWTH, SpaceSnapshot};
 use crate::log::Log;
-use crate::model::{ProcessGrowth, Source, Summary, ToolName};
+use crate::model::{ProcessGrowth, Row, Source, Summary, ToolName};
 use crate::objects::Objects;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
 use crate::text::human_bytes;
 use crate::tools::common::presenter::StackOutput;
+use std::time::Duration;
 
 /// Kernel objects that are known to be freed in bulk, by a function in their stack.
 const FREED_IN_BULK: [&str; 4] = ["skb", "mas_", "mt_", "io_alloc_req"];
@@ -17,6 +18,8 @@ const SAMPLES_FOR_A_TREND: u64 = 16;
 
 pub struct LeakSnapshot {
     pub spaces: Vec<SpaceSnapshot>,
+    /// With `--peak`: when that was, and the rows to report in place of the spaces' own.
+    pub peak: Option<(Duration, Vec<Row>)>,
     pub objects: Objects,
     pub sees_bulk_frees: bool,
 }
@@ -46,6 +49,9 @@ impl Reporter {
         if options.unreachable {
             scope.push("only what nothing points to".into());
         }
+        if options.peak {
+            scope.push("as it was when the tracked total was highest".into());
+        }
         if options.mmap {
             scope.push("with the program's own anonymous mappings".into());
         }
@@ -54,21 +60,28 @@ impl Reporter {
     }
 
     pub fn report(&mut self, snapshot: LeakSnapshot, summary: &Summary) -> Report {
-        let LeakSnapshot { spaces, objects, sees_bulk_frees } = snapshot;
+        let LeakSnapshot { spaces, peak, objects, sees_bulk_frees } = snapshot;
         let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
-        let rows = spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect();
+        let (peak_s, rows) = match peak {
+            Some((time, rows)) => (Some(time.as_secs_f64()), rows),
+            None => (None, spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect()),
+        };
         let mut report = self.builder.build(StackSnapshot { rows, objects }, summary, &self.if_empty());
 
-        let mut warnings: Vec<String> = processes.iter().filter_map(|it| self.unexplained(it)).take(3).collect();
+        let mut warnings = Vec::new();
+        // What is tracked now says nothing against a peak that has passed.
+        if peak_s.is_none() {
+            warnings.extend(processes.iter().filter_map(|it| self.unexplained(it)).take(3));
+        }
         if self.options.kernel {
             warnings.extend(unseen_frees(&mut report, sees_bulk_frees));
         }
-        warnings.extend(self.unseen_growth());
+        warnings.extend(self.unseen_growth(report.sample));
         for warning in warnings {
             self.builder.warn(&mut report, warning);
         }
-        Report { processes, ..report }
+        Report { processes, peak_s, ..report }
     }
 
     fn if_empty(&self) -> String {
@@ -103,12 +116,12 @@ impl Reporter {
         ))
     }
 
-    fn unseen_growth(&self) -> Option<String> {
-        let sample = self.options.stacks.sizes.sample?;
+    fn unseen_growth(&self, sample: Option<u64>) -> Option<String> {
+        let sample = sample?;
         (self.options.growing && sample > 1).then(|| {
             format!(
-                "with --sample, a stack that grew by less than about {} may be missing, or may not seem steady; \
-                 lower it, or trace for longer",
+                "with sampling, a stack that grew by less than about {} may be missing, or may not seem steady; \
+                 lower --sample, or trace for longer",
                 human_bytes(SAMPLES_FOR_A_TREND * sample)
             )
         })

@@ -3,7 +3,7 @@
 use super::cost::Costs;
 use super::links::{self, Closer, Handle, Point};
 use crate::objects::allocators::Plan;
-use crate::source::bpf::{Program, Sites, Uprobes};
+use crate::source::bpf::{Hook, Program, Sites, Uprobes};
 use crate::target::live_thread;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
@@ -27,21 +27,33 @@ struct Process {
     files: HashMap<(u64, u64), Attached>,
 }
 
+/// A plan whose sites are in the map.
+struct Loaded {
+    /// It is kept, so that its address stays unique.
+    plan: Arc<Plan>,
+    first_site: u32,
+    /// How many processes have its probes, and for how many the sites' costs were last worked out.
+    processes: u32,
+    costed_for: u32,
+}
+
 pub struct Probes {
     program: Rc<Program>,
     sites: Sites,
-    /// Where each plan's sites begin in the map. The plans are kept, so their addresses are unique.
-    first_site: Vec<(Arc<Plan>, u32)>,
+    plans: Vec<Loaded>,
     costs: Costs,
     processes: HashMap<i32, Process>,
     closer: Closer,
 }
 
+/// A session is the cheapest way to probe a return. But at each trap the kernel saves state for every other
+/// process's session too, which costs more than passing over a pair of plain links.
+const MOST_SESSIONS: u32 = 4;
+
 impl Probes {
-    pub fn new(program: Rc<Program>) -> Result<Self> {
-        let costs = Costs::measure(&program).unwrap_or_default();
+    pub fn new(program: Rc<Program>, costs: Costs, closer: Closer) -> Result<Self> {
         let sites = Sites::of(&program)?;
-        Ok(Self { program, sites, first_site: Vec::new(), costs, processes: HashMap::default(), closer: Closer::new() })
+        Ok(Self { program, sites, plans: Vec::new(), costs, processes: HashMap::default(), closer })
     }
 
     /// Returns whether the probes are new. They outlast exec, and fire again when the file is mapped again.
@@ -58,21 +70,32 @@ impl Probes {
         }
         attached.anchored = self.anchor(pid, anchor, &attached)?;
         self.processes.entry(pid).or_insert(Process { anchor, files: HashMap::default() }).files.insert(key, attached);
+        self.count_process(plan, 1);
         Ok(true)
     }
 
     fn link(&mut self, pid: i32, thread: i32, attached: &Attached) -> Result<Vec<Handle>> {
-        let first = self.first_site(&attached.plan)?;
+        let index = self.load(&attached.plan)?;
+        let Loaded { first_site, processes, .. } = self.plans[index];
         let (mut plain, mut paired): (Vec<Point>, Vec<Point>) = Default::default();
-        for (probe, index) in attached.plan.probes.iter().zip(first..) {
+        for (probe, index) in attached.plan.probes.iter().zip(first_site..) {
             let point = (probe.offset as usize, (pid as u64) << 32 | u64::from(index));
-            if probe.with_return {
-                paired.push(point);
-            } else {
-                plain.push(point);
-            }
+            if probe.with_return { paired.push(point) } else { plain.push(point) }
         }
-        links::attach(&self.program, thread, &attached.file, &plain, &paired)
+        // A session goes only on entries that may have a return probe: in a child that inherited the breakpoints,
+        // the kernel would add one without asking the program. Return probes go in first, so that no entry
+        // waits for a return that is not watched.
+        let all = [&plain[..], &paired].concat();
+        let steps = if self.program.uprobes == Uprobes::Sessions && processes < MOST_SESSIONS {
+            [(Hook::Call, &plain), (Hook::Session, &paired)]
+        } else {
+            [(Hook::Return, &paired), (Hook::Call, &all)]
+        };
+        let mut handles = Vec::new();
+        for (hook, points) in steps {
+            handles.extend(links::link(&self.program, hook, thread, &attached.file, points)?);
+        }
+        Ok(handles)
     }
 
     fn anchor(&mut self, pid: i32, thread: i32, attached: &Attached) -> Result<Vec<Handle>> {
@@ -86,16 +109,34 @@ impl Probes {
         probes.map(|probe| links::keep_breakpoint(thread, &attached.file, probe.offset as usize)).collect()
     }
 
-    fn first_site(&mut self, plan: &Arc<Plan>) -> Result<u32> {
-        if let Some((_, first)) = self.first_site.iter().find(|(known, _)| Arc::ptr_eq(known, plan)) {
-            return Ok(*first);
+    /// Returns the plan's index.
+    fn load(&mut self, plan: &Arc<Plan>) -> Result<usize> {
+        if let Some(index) = self.plans.iter().position(|known| Arc::ptr_eq(&known.plan, plan)) {
+            return Ok(index);
         }
-        let first = self.first_site.last().map_or(0, |(last, first)| first + last.probes.len() as u32);
-        for (probe, index) in plan.probes.iter().zip(first..) {
-            self.sites.set(index, &probe.site, self.costs.of(probe))?;
+        let first_site = self.plans.last().map_or(0, |last| last.first_site + last.plan.probes.len() as u32);
+        let loaded = Loaded { plan: plan.clone(), first_site, processes: 0, costed_for: 0 };
+        self.write_sites(&loaded)?;
+        self.plans.push(loaded);
+        Ok(self.plans.len() - 1)
+    }
+
+    fn write_sites(&self, loaded: &Loaded) -> Result<()> {
+        for (probe, index) in loaded.plan.probes.iter().zip(loaded.first_site..) {
+            self.sites.set(index, &probe.site, self.costs.of(probe, loaded.processes.saturating_sub(1)))?;
         }
-        self.first_site.push((plan.clone(), first));
-        Ok(first)
+        Ok(())
+    }
+
+    /// Each process that has a probe makes it dearer for all the others.
+    fn count_process(&mut self, plan: &Arc<Plan>, change: i32) {
+        let Ok(index) = self.load(plan) else { return };
+        let loaded = &mut self.plans[index];
+        loaded.processes = loaded.processes.saturating_add_signed(change);
+        if loaded.processes.abs_diff(loaded.costed_for) > 4 + loaded.costed_for / 16 {
+            loaded.costed_for = loaded.processes;
+            let _ = self.write_sites(&self.plans[index]);
+        }
     }
 
     pub fn has(&self, pid: i32) -> bool {
@@ -146,8 +187,13 @@ impl Probes {
     }
 
     fn take(&mut self, pid: i32) -> Vec<Handle> {
-        let files = self.processes.remove(&pid).into_iter().flat_map(|process| process.files.into_values());
-        files.flat_map(|attached| attached.links.into_iter().chain(attached.anchored)).collect()
+        let mut handles = Vec::new();
+        let Some(process) = self.processes.remove(&pid) else { return handles };
+        for attached in process.files.into_values() {
+            self.count_process(&attached.plan, -1);
+            handles.extend(attached.links.into_iter().chain(attached.anchored));
+        }
+        handles
     }
 }
 

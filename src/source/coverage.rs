@@ -1,8 +1,13 @@
-//! Probes the allocators as they are found, and keeps count of what was probed too late.
+//! Probes or patches the allocators as they are found, and keeps count of what was missed.
 
-use super::attach::Probes;
+use super::bpf::Hook;
+use super::cost::Costs;
+use super::links::Closer;
+use super::loader::Loader;
+use super::probes::Probes;
+use super::stub::{self, Allocator, StubOptions, Stubs};
 use crate::log::Log;
-use crate::model::Losses;
+use crate::model::{Losses, Process};
 use crate::objects::Object;
 use crate::objects::allocators::{Policy, Probe};
 use crate::source::Holding;
@@ -21,6 +26,10 @@ use std::time::Duration;
 
 pub struct Coverage {
     pub probes: Probes,
+    /// With these, no allocator is probed.
+    pub stubs: Option<Stubs>,
+    /// The allocators that have been found in the process in hand, and are to be patched together.
+    to_patch: Vec<Allocator>,
     holds: Rc<Holds>,
     program: Rc<Program>,
     log: Log,
@@ -49,9 +58,21 @@ pub struct Mapped<'a> {
 }
 
 impl Coverage {
-    pub fn new(program: Rc<Program>, holds: Rc<Holds>, policy: &Policy, log: &Log) -> Result<Self> {
+    pub fn new(
+        program: Rc<Program>,
+        holds: Rc<Holds>,
+        policy: &Policy,
+        stub: Option<StubOptions>,
+        log: &Log,
+    ) -> Result<Self> {
+        let (mut closer, hook) = (Closer::new(), if stub.is_some() { Hook::Stub } else { Hook::Call });
+        // If probes do not work at all, the first real one says why.
+        let costs = Costs::measure(&program, hook, &mut closer).unwrap_or_default();
+        let stubs = stub.map(|options| Stubs::new(options, costs.of_stub(), program.clone(), holds.clone(), log));
         Ok(Self {
-            probes: Probes::new(program.clone())?,
+            probes: Probes::new(program.clone(), costs, closer)?,
+            stubs: stubs.transpose()?,
+            to_patch: Vec::new(),
             holds,
             program,
             log: log.clone(),
@@ -108,15 +129,25 @@ impl Coverage {
             self.with_allocator.insert(pid);
         }
         if !self.found.iter().any(|known| Arc::ptr_eq(known, object)) {
-            for probe in &object.plan.probes {
-                self.log.detail(&format!("{}: {probe}", from_bytes(&object.path)));
+            let path = from_bytes(&object.path);
+            if self.stubs.is_none() {
+                for probe in &object.plan.probes {
+                    self.log.detail(&format!("{path}: {probe}"));
+                }
+            }
+            for patch in &object.plan.patches {
+                self.log.detail(&format!("{path}: {} is patched at {:#x}", patch.name, patch.prologue.address));
             }
             self.found.push(object.clone());
         }
     }
 
     /// The process runs a copy of the code at these offsets in the file, and a probe works only in the file's own.
-    pub fn moved(&mut self, pid: i32, object: &Arc<Object>, offsets: Range<u64>) {
+    /// `start` is where the file would begin.
+    pub fn moved(&mut self, pid: i32, object: &Arc<Object>, offsets: Range<u64>, start: u64) {
+        if self.stubs.is_some() {
+            return self.queue_for_patching(pid, object, start);
+        }
         if !object.plan.probes.iter().any(|probe| offsets.contains(&probe.offset)) {
             return;
         }
@@ -126,8 +157,82 @@ impl Coverage {
             "{what}, because the program has moved its code to other memory, as for huge pages; its calls are not \
              counted from then on; use --in-process, or turn that off in the program"
         ));
-        if !self.unwatched.contains(&what) {
+        self.note_unwatched(what);
+    }
+
+    fn note_unwatched(&mut self, what: String) {
+        if !self.unwatched.contains(&what) && self.unwatched.len() < 100 {
             self.unwatched.push(what);
+        }
+    }
+
+    /// Before anything has been gathered, it is better not to start. Later, the trace goes on without that process.
+    fn refuse(&mut self, error: anyhow::Error, what: String, is_first: bool) -> Result<()> {
+        if !self.program.is_tracing() || is_first {
+            return Err(error);
+        }
+        self.log.warn(error.to_string());
+        self.note_unwatched(what);
+        Ok(())
+    }
+
+    /// A probe in a patched function would lead into the middle of the jump.
+    pub fn can_trace(&mut self, pid: i32, tid: i32, mappings: &[Mapping]) -> Result<bool> {
+        if self.stubs.is_some() || !stub::is_patched(tid, mappings) {
+            return Ok(true);
+        }
+        let error = anyhow!(
+            "process {pid} has been patched by --in-process; stop that trace, or if its tool was killed, run \
+             `mem-leak --restore -p {pid}`"
+        );
+        self.refuse(error, format!("process {pid} is patched by another trace"), false)?;
+        Ok(false)
+    }
+
+    /// `start` is the address at which the file would begin, if all of it were mapped as its code is.
+    fn queue_for_patching(&mut self, pid: i32, object: &Arc<Object>, start: u64) {
+        let (Some(image), Some(probe)) = (&object.image, object.plan.probes.first()) else { return };
+        let Some(address) = image.address_of(probe.offset) else { return };
+        let bias = start.wrapping_add(probe.offset).wrapping_sub(address);
+        let has_work = !object.plan.patches.is_empty() || !object.plan.unpatchable.is_empty();
+        if has_work && !self.to_patch.iter().any(|known| Arc::ptr_eq(&known.object, object)) {
+            self.to_patch.push(Allocator { object: object.clone(), bias });
+        }
+        self.note_found(pid, object);
+    }
+
+    /// Puts the stub in front of the allocators that have just been found in the process.
+    pub fn patch(&mut self, process: &Process, tid: i32, loader: &mut Loader, held: bool) -> Result<()> {
+        let (pid, allocators) = (process.pid, std::mem::take(&mut self.to_patch));
+        // A vfork child runs in its parent's memory, which has been dealt with.
+        let (Some(stubs), false, true) = (&mut self.stubs, allocators.is_empty(), process.space.pid == pid) else {
+            return Ok(());
+        };
+        let is_first = held && stubs.is_unused();
+        match stubs.install(process, tid, &allocators, loader) {
+            Ok(true) => self.note_probed(pid, held),
+            Ok(false) => {}
+            Err(_) if target::live_thread(pid, 0).is_none() => self.joined_late(pid),
+            Err(error) => {
+                let error = anyhow!("cannot put the stub into process {pid}: {error:#}");
+                self.refuse(error, format!("the stub is not in process {pid}"), is_first)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn note_probed(&mut self, pid: i32, held: bool) {
+        self.last_probed.insert(pid, target::monotonic_time());
+        self.log.detail(&format!("process {pid} is probed"));
+        if !held && self.program.is_tracing() {
+            self.joined_late(pid);
+        }
+    }
+
+    pub fn end(&mut self) {
+        self.probes.detach_all();
+        if let Some(stubs) = &mut self.stubs {
+            stubs.end();
         }
     }
 
@@ -156,17 +261,17 @@ impl Coverage {
         if object.plan.probes.is_empty() {
             return Ok(());
         }
+        if self.stubs.is_some() {
+            self.queue_for_patching(pid, object, mapped.mapping.range.start.wrapping_sub(mapped.mapping.offset));
+            return Ok(());
+        }
         let path = from_bytes(&object.path);
         self.guard(pid, object, &mapped);
         match check_safety(pid, object).and_then(|()| self.probes.attach(pid, mapped.file, &object.plan)) {
             Ok(is_new) => {
                 self.note_found(pid, object);
                 if is_new {
-                    self.last_probed.insert(pid, target::monotonic_time());
-                    self.log.detail(&format!("process {pid} is probed"));
-                }
-                if is_new && !held && self.program.is_tracing() {
-                    self.joined_late(pid);
+                    self.note_probed(pid, held);
                 }
             }
             Err(_) if target::live_thread(pid, 0).is_none() => {}
@@ -176,11 +281,7 @@ impl Coverage {
                     .is_some_and(|it| it.kind() == libbpf_rs::ErrorKind::PermissionDenied);
                 let cure = if denied { "; on this kernel, user probes need CAP_SYS_ADMIN" } else { "" };
                 let error = anyhow!("cannot probe {path} in process {pid}: {error:#}{cure}");
-                // Before anything has been gathered, it is better not to start.
-                if !self.program.is_tracing() || (held && self.found.is_empty()) {
-                    return Err(error);
-                }
-                self.log.warn(error.to_string());
+                self.refuse(error, format!("{path} is not probed"), held && self.found.is_empty())?;
                 self.joined_late(pid);
             }
         }
@@ -262,8 +363,7 @@ fn check_safety(pid: i32, object: &Object) -> Result<()> {
              followed; `malloc-stacks --source calls` needs neither"
         );
     }
-    let has_shadow_stack = Status::of(pid)
-        .is_some_and(|status| status.field("x86_Thread_features").is_some_and(|on| on.contains("shstk")));
+    let has_shadow_stack = Status::of(pid).is_some_and(|status| status.has_shadow_stack());
     ensure!(
         !has_shadow_stack,
         "it runs with a shadow stack, which probes can break; start it with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK"

@@ -19,30 +19,26 @@ fn path_of(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-/// Return probes go in first, so that no entry waits for a return that is not watched.
-/// A session goes only on entries that may have a return probe: in a child that inherited
-/// the breakpoints, the kernel would add one without asking the program.
-pub fn attach(program: &Program, pid: i32, file: &File, plain: &[Point], paired: &[Point]) -> Result<Vec<Handle>> {
-    let all = [plain, paired].concat();
-    let steps = match program.uprobes {
-        Uprobes::Sessions => [(Hook::Call, plain), (Hook::Session, paired)],
-        _ => [(Hook::Return, paired), (Hook::Call, &all[..])],
-    };
+/// Has `hook` run at these points in one process, or in every process if the PID is -1.
+pub fn link(program: &Program, hook: Hook, pid: i32, file: &File, points: &[Point]) -> Result<Vec<Handle>> {
     let mut links: Vec<Link> = Vec::new();
-    for &(hook, points) in steps.iter().filter(|(_, points)| !points.is_empty()) {
-        let (handler, retprobe, session) = (program.program(hook)?, hook == Hook::Return, hook == Hook::Session);
-        if program.uprobes == Uprobes::PerfEvents {
-            for &(offset, cookie) in points {
-                let options = UprobeOpts { cookie, retprobe, ..Default::default() };
-                links.push(handler.attach_uprobe_with_opts(pid, path_of(file), offset, options)?);
-            }
-        } else {
-            let (offsets, cookies) = points.iter().copied().unzip();
-            let options = UprobeMultiOpts { offsets, cookies, retprobe, session, ..Default::default() };
-            links.push(handler.attach_uprobe_multi_with_opts(pid, path_of(file), "", options)?);
+    let (retprobe, session) = (hook == Hook::Return, hook == Hook::Session);
+    if program.uprobes == Uprobes::PerfEvents {
+        for &(offset, cookie) in points {
+            let options = UprobeOpts { cookie, retprobe, ..Default::default() };
+            links.push(program.program(hook)?.attach_uprobe_with_opts(pid, path_of(file), offset, options)?);
         }
+    } else if !points.is_empty() {
+        let (offsets, cookies) = points.iter().copied().unzip();
+        let options = UprobeMultiOpts { offsets, cookies, retprobe, session, ..Default::default() };
+        links.push(program.program(hook)?.attach_uprobe_multi_with_opts(pid, path_of(file), "", options)?);
     }
     Ok(links.into_iter().map(|link| Box::new(link) as Handle).collect())
+}
+
+/// Only a target and its children have the stub's file, so one link with no PID serves them all.
+pub fn attach_to_stub(program: &Program, file: &File, point: Point) -> Result<Handle> {
+    Ok(Box::new(link(program, Hook::Stub, -1, file, &[point])?))
 }
 
 /// A link finds its address space through the main thread. Once that has exited, a probe

@@ -1,0 +1,77 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* --in-process: takes what the stub in a target has to tell. */
+#pragma once
+
+#include "user_stacks.h"
+
+/* The stack is walked as if from the entry of the function that was called. */
+static __always_inline void send_sample(struct process *process, const struct stub_event *event)
+{
+	struct thread *thread = current_thread();
+	struct weight nothing = {};
+	struct sample_record record;
+	struct walk *walk;
+
+	if (!thread)
+		return;
+	walk = &thread->walk;
+	if (bpf_probe_read_user(walk->registers, sizeof(walk->registers), (void *)event->registers)) {
+		count(LOST_RESULT, 1);
+		return;
+	}
+	start_at(walk, process, event->entry, event->sp, STACK_ENTRY);
+	hash_stack(walk);
+	/* The program's own call has had its chance of being sampled. */
+	if (walk->flags & STACK_NESTED)
+		return;
+	if (!walk->first_return && walk->end == END_UNREADABLE)
+		count(LOST_CALLER, 1);
+	count(COUNT_EVENTS, 1);
+	record = (struct sample_record){
+		RECORD_SAMPLE, event->level, event->floor, 0, process->space, event->address, event->size, event->interval,
+		user_stack_id(process, walk, &nothing),
+	};
+	send(&record, sizeof(record));
+}
+
+/* The cookie is what a trap costs the target, in nanoseconds. */
+SEC("?uprobe")
+int on_stub(struct pt_regs *ctx)
+{
+	struct block_record record = { RECORD_BLOCK };
+	struct process *process;
+	struct stub_event event;
+
+	keep_thread_stack(ctx, &no_programs);
+	process = current_target();
+	if (!process)
+		return 0;
+	count(COUNT_PROBE_NS, bpf_get_attach_cookie(ctx));
+	if (bpf_probe_read_user(&event, sizeof(event), (void *)first_argument(ctx))) {
+		count(LOST_RESULT, 1);
+		return 0;
+	}
+	record.space = process->space;
+	record.tid = bpf_get_current_pid_tgid();
+	switch (event.kind) {
+	case STUB_SAMPLED:
+		send_sample(process, &event);
+		return 0;
+	case STUB_FREED:
+	case STUB_RESIZING:
+		record.event = event.kind == STUB_FREED ? BLOCK_FREED : BLOCK_RESIZING;
+		record.address = event.address;
+		break;
+	case STUB_RESIZED:
+	case STUB_KEPT:
+		record.event = event.kind == STUB_KEPT ? BLOCK_KEPT : BLOCK_RESIZED;
+		record.old_address = event.address;
+		record.stack = STACK_UNTRACKED;
+		break;
+	default:
+		count(LOST_SAMPLE, 1);
+		return 0;
+	}
+	send(&record, sizeof(record));
+	return 0;
+}

@@ -1,0 +1,114 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* What the stub (src/source/stub/stub.c) shares with BPF, with its own assembly and with Rust. */
+#pragma once
+
+#define STUB_COUNTER_BITS 10
+#define STUB_COUNTER_SHIFT 6		/* each has a cache line to itself */
+#define STUB_FILTER_BITS 18
+#define STUB_FILTER_OFFSET (1 << (STUB_COUNTER_BITS + STUB_COUNTER_SHIFT))
+#define STUB_STACK_HASH 0x61c88647
+#define STUB_ADDRESS_HASH 0x9e3779b97f4a7c15
+
+/* Offsets in struct stub_header and struct stub_call, for the assembly. stub.c checks them. */
+#define STUB_HEADER_DATA 16
+#define STUB_CALL_TARGET 128
+#define STUB_CALL_RESULT 136
+#define STUB_CALL_SECOND_RESULT 144
+#define STUB_CALL_BYTES 208
+
+#ifndef __ASSEMBLER__
+
+typedef unsigned long long stub_word;
+
+enum stub_role {
+	STUB_RELEASE,
+	STUB_ALLOCATE,
+	STUB_ALLOCATE_INTO,
+	STUB_RESIZE,
+	STUB_RESIZE_OR_FREE,
+	STUB_RESIZE_IN_PLACE,
+};
+
+enum stub_limit { STUB_FUNCTIONS = 160, STUB_NO_REGISTER = 255, STUB_LEVELS = 64, STUB_GENERATIONS = 1023 };
+
+/*
+ * One function that the stub stands in front of. Any later release must be able to undo the patch, so the
+ * size of this and the places of `patch`, `jump` and `original` never change.
+ */
+struct stub_function {
+	stub_word patch;		/* the address of the jump to the stub */
+	unsigned char jump[8], original[8];
+	stub_word entry;
+	stub_word resume;		/* code that runs the function as it was */
+	stub_word twin;			/* a function that does the same and never throws; 0 if this one never does */
+	unsigned char role;
+	unsigned char size, count, pointer;	/* DWARF register numbers */
+	unsigned char tail_calls;		/* it may jump to another of these functions */
+	unsigned char reserved[3];
+};
+
+/* In the stub's code, at a fixed offset, and never changed once it is written. */
+struct stub_header {
+	stub_word magic;
+	stub_word version;		/* a hash of the stub's code */
+	stub_word data;			/* the address of the struct stub_data */
+	stub_word trap;			/* the address of the instruction that is probed */
+	stub_word function_count;
+	struct stub_function functions[STUB_FUNCTIONS];
+};
+
+enum stub_mode {
+	STUB_OFF,			/* as in a child, whose data the kernel has wiped */
+	STUB_CALLS,
+	STUB_BLOCKS,
+};
+
+struct stub_control {
+	/* Written by the tool. */
+	stub_word mode;
+	stub_word generation;		/* from 1; samples of another are left from an earlier trace */
+	stub_word min_size, max_size;
+	stub_word floor;		/* samples below this level have been thinned out */
+	stub_word allowed;		/* once `taken` passes this, the stub raises `interval` by itself */
+	/* Written by both. */
+	stub_word interval;		/* the mean number of bytes between samples; 1 takes every allocation */
+	stub_word random;
+	/* Written by the stub. */
+	stub_word taken;
+	int live[STUB_LEVELS];		/* samples in the table, by level */
+};
+
+enum stub_event_kind {
+	STUB_SAMPLED,
+	STUB_FREED,
+	STUB_RESIZING,
+	STUB_RESIZED,
+	STUB_KEPT,
+	STUB_TABLE_FULL,
+};
+
+/* What the stub has to tell, at the trap. Only a sample has more than the first two fields. */
+struct stub_event {
+	stub_word kind, address;
+	stub_word size, interval, level, floor;
+	stub_word entry;		/* of the function that was called */
+	stub_word sp;			/* as it was there */
+	stub_word registers;		/* the address of all the registers, as they were there */
+};
+
+#define STUB_BUCKET_BITS 13
+#define STUB_BUCKET_ENTRIES 16
+
+/* Private memory, shared by all of a process's stubs. Pages are touched only as they are needed. */
+struct stub_data {
+	struct stub_counter {
+		stub_word bytes;	/* until the next sample */
+		stub_word interval;	/* that `bytes` was drawn with; 0 if it has yet to be drawn */
+		stub_word padding[6];
+	} counters[1 << STUB_COUNTER_BITS];
+	unsigned char filter[1 << STUB_FILTER_BITS];	/* how many entries have each hash */
+	stub_word table[1 << STUB_BUCKET_BITS][STUB_BUCKET_ENTRIES];
+	struct stub_control control;
+};
+
+#endif

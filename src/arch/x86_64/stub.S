@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * The stub's assembly. A caller in the allocator's own file may rely on any register that the real function
+ * happens to keep, so all of this keeps every register but the flags.
+ */
+#include "stub_layout.h"
+
+	.intel_syntax noprefix
+
+	.macro function name
+	.globl \name
+	.hidden \name
+	.type \name, @function
+	.balign 16
+\name:
+	.cfi_startproc
+	.endm
+
+	.macro end name
+	.cfi_endproc
+	.size \name, . - \name
+	.endm
+
+	.section .header, "a"
+	.globl memtap_header
+	.hidden memtap_header
+memtap_header:
+	.skip 12 * 1024
+
+/* Each function's own few instructions go here; glue.rs writes them. */
+	.section .glue, "ax"
+	.balign 64
+	.globl memtap_glue
+	.type memtap_glue, @function
+memtap_glue:
+	.skip 32 * 1024
+	.size memtap_glue, . - memtap_glue
+
+	.text
+
+/*
+ * These two are called with r10 and r11 saved on the stack, and set the carry flag if the call can go straight on.
+ *
+ * This one subtracts the size in r10, and one byte more, from a counter. The counter is chosen by the stack
+ * pointer, so it needs no thread-local storage, and it seldom has two threads. If they race, a call goes uncounted.
+ */
+function memtap_count
+	lea r11, [rsp + 24]
+	shr r11, 16
+	imul r11d, r11d, STUB_STACK_HASH
+	shr r11d, 32 - STUB_COUNTER_BITS
+	shl r11d, STUB_COUNTER_SHIFT
+	add r11, [rip + memtap_header + STUB_HEADER_DATA]
+	not r10
+	add r10, [r11]
+	jnc 1f
+	mov [r11], r10
+1:	ret
+end memtap_count
+
+/* This one finds whether the address in r10 can be in the table of samples. */
+function memtap_filter
+	shl r10, 16
+	imul r10, [rip + .Laddress_hash]
+	shr r10, 64 - STUB_FILTER_BITS
+	add r10, [rip + memtap_header + STUB_HEADER_DATA]
+	cmp byte ptr [r10 + STUB_FILTER_OFFSET], 1
+	ret
+end memtap_filter
+
+/* The kernel emulates this instruction, which is much cheaper than to step over it. */
+function memtap_trap
+	nop
+	ret
+end memtap_trap
+
+/* `place` is each register's number in DWARF. */
+	.macro caller_saved do
+	\do rax, 0
+	\do rdx, 1
+	\do rcx, 2
+	\do rsi, 4
+	\do rdi, 5
+	\do r8, 8
+	\do r9, 9
+	\do r10, 10
+	\do r11, 11
+	.endm
+
+	.macro save register, place
+	mov [rsp + 8 * \place], \register
+	.endm
+
+	.macro restore register, place
+	mov \register, [rsp + 8 * \place]
+	.endm
+
+/* Entered in the place of the function, with its index pushed. That makes the end of a struct stub_call. */
+function memtap_intercept
+	.cfi_adjust_cfa_offset 8
+	sub rsp, STUB_CALL_BYTES
+	.cfi_adjust_cfa_offset STUB_CALL_BYTES
+	caller_saved save
+	save rbx, 3
+	save rbp, 6
+	mov rdi, rsp
+	call memtap_before
+	test al, al
+	caller_saved restore
+	jz 1f
+	call [rsp + STUB_CALL_TARGET]
+	mov [rsp + STUB_CALL_RESULT], rax
+	mov [rsp + STUB_CALL_SECOND_RESULT], rdx
+	mov rdi, rsp
+	call memtap_after
+	test al, al
+	caller_saved restore
+	jnz 1f
+	mov rax, [rsp + STUB_CALL_RESULT]
+	mov rdx, [rsp + STUB_CALL_SECOND_RESULT]
+	.cfi_remember_state
+	add rsp, STUB_CALL_BYTES + 8
+	.cfi_def_cfa_offset 8
+	ret
+	.cfi_restore_state
+	/* The target stays within the red zone, where no signal handler writes. */
+1:	add rsp, STUB_CALL_BYTES + 8
+	.cfi_def_cfa_offset 8
+	jmp [rsp + STUB_CALL_TARGET - (STUB_CALL_BYTES + 8)]
+end memtap_intercept
+
+	.section .rodata
+	.balign 8
+.Laddress_hash:
+	.quad STUB_ADDRESS_HASH
+
+/*
+ * Maps the stub. The holder copies this into spare bytes of the target's code, fills in the words at its end, and
+ * has one thread run it with every signal blocked. It takes the thread back after the fifth system call. If the
+ * holder has died by then, the thread goes on here, and finds its own way back. Nothing here uses the stack or
+ * changes the flags. A call that fails leaves the next with a bad descriptor or an address that is not aligned, so
+ * that one fails too.
+ */
+	.globl memtap_boot, memtap_boot_end
+	.type memtap_boot, @function
+	.type memtap_boot_end, @function
+memtap_boot:
+	lea rdi, [rip + .Lname]
+	mov esi, 3			/* MFD_CLOEXEC | MFD_ALLOW_SEALING */
+	mov eax, 319			/* memfd_create */
+	syscall
+	mov r8, rax
+	mov rdi, [rip + .Laddress]
+	mov esi, [rip + .Lall_bytes]
+	mov edx, 5			/* PROT_READ | PROT_EXEC */
+	mov r10d, 0x100002		/* MAP_PRIVATE | MAP_FIXED_NOREPLACE */
+	mov r9d, 0
+	mov eax, 9			/* mmap */
+	syscall
+	mov esi, [rip + .Lcode_bytes]
+	lea rdx, [rax + rsi]
+	mov rdi, r8
+	mov eax, 3			/* close */
+	syscall
+	mov rdi, rdx
+	mov esi, [rip + .Ldata_bytes]
+	mov edx, 3			/* PROT_READ | PROT_WRITE */
+	mov r10d, 0x32			/* MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED */
+	mov r8, -1
+	mov eax, 9			/* mmap */
+	syscall
+	mov rdi, rax
+	mov edx, 18			/* MADV_WIPEONFORK */
+	mov eax, 28			/* madvise */
+	syscall
+	mov edi, 2			/* SIG_SETMASK */
+	lea rsi, [rip + .Lblocked]
+	mov edx, 0
+	mov r10d, 8
+	mov eax, 14			/* rt_sigprocmask */
+	syscall
+	.macro reload register, place
+	mov \register, [rip + .Lsaved_\register]
+	.endm
+	caller_saved reload
+	jmp [rip + .Lip]
+.Lname:
+	.asciz "memtap"
+.Laddress:	.quad 0
+.Lall_bytes:	.quad 0
+.Lcode_bytes:	.quad 0
+.Ldata_bytes:	.quad 0
+.Lblocked:	.quad 0
+.Lip:		.quad 0
+	.macro slot register, place
+.Lsaved_\register: .quad 0
+	.endm
+	caller_saved slot
+memtap_boot_end:
+
+	.section .note.GNU-stack, "", @progbits

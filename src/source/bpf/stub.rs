@@ -1,0 +1,175 @@
+//! The stub's header and controls, to and from their forms in `bpf/stub_layout.h`.
+
+use super::types::{stub_control, stub_data, stub_function, stub_header, stub_limit, stub_mode, stub_role};
+use super::{SizeFilter, bytes_of, from_bytes};
+use crate::arch::JUMP_BYTES;
+use crate::objects::allocators::Role;
+use crate::target::Memory;
+use anyhow::{Result, ensure};
+use std::mem::offset_of;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"memtap\0\x01");
+
+/// The addresses are the target's, and the registers have DWARF's numbers.
+pub struct StubFunction {
+    pub jump: Jump,
+    pub entry: u64,
+    pub resume: u64,
+    pub twin: Option<u64>,
+    pub role: Role,
+    pub size: Option<u8>,
+    pub count: Option<u8>,
+    pub pointer: Option<u8>,
+    pub tail_calls: bool,
+}
+
+/// A jump to the stub, and what it replaces.
+#[derive(Clone, Copy)]
+pub struct Jump {
+    pub address: u64,
+    pub bytes: [u8; JUMP_BYTES],
+    pub original: [u8; JUMP_BYTES],
+}
+
+/// What a stub says of itself, to whichever tool finds it.
+pub struct StubHeader {
+    pub version: u64,
+    pub data: u64,
+    pub trap: u64,
+    pub jumps: Vec<Jump>,
+}
+
+impl StubHeader {
+    /// In the stub's code. `stub.ld` has the same number.
+    pub const OFFSET: u64 = 0x100;
+
+    pub fn encode(version: u64, data: u64, trap: u64, functions: &[StubFunction]) -> Result<Vec<u8>> {
+        ensure!(functions.len() <= stub_limit::STUB_FUNCTIONS.0 as usize, "it has too many allocator functions");
+        let function_count = functions.len() as u64;
+        let mut header = stub_header { magic: MAGIC, version, data, trap, function_count, ..Default::default() };
+        for (slot, function) in header.functions.iter_mut().zip(functions) {
+            *slot = function.encode();
+        }
+        Ok(bytes_of(&header).to_vec())
+    }
+
+    /// None if the stub at this address has not been written.
+    pub fn read(memory: &Memory, stub: u64) -> Option<Self> {
+        let mut bytes = vec![0; size_of::<stub_header>()];
+        memory.read(stub + Self::OFFSET, &mut bytes).ok()?;
+        let stub_header { magic, version, data, trap, function_count, functions } = from_bytes(&bytes);
+        let jump = |function: &stub_function| Jump {
+            address: function.patch,
+            bytes: std::array::from_fn(|index| function.jump[index]),
+            original: std::array::from_fn(|index| function.original[index]),
+        };
+        let jumps = functions.iter().take(function_count as usize).map(jump).collect();
+        (magic == MAGIC).then_some(Self { version, data, trap, jumps })
+    }
+}
+
+impl StubFunction {
+    fn encode(&self) -> stub_function {
+        let meaning = match self.role {
+            Role::Release | Role::Measure => stub_role::STUB_RELEASE,
+            Role::Allocate => stub_role::STUB_ALLOCATE,
+            Role::AllocateInto => stub_role::STUB_ALLOCATE_INTO,
+            Role::Resize => stub_role::STUB_RESIZE,
+            Role::ResizeOrFree => stub_role::STUB_RESIZE_OR_FREE,
+            Role::ResizeInPlace => stub_role::STUB_RESIZE_IN_PLACE,
+        };
+        let register = |number: Option<u8>| number.unwrap_or(stub_limit::STUB_NO_REGISTER.0 as u8);
+        let padded = |bytes: [u8; JUMP_BYTES]| std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
+        stub_function {
+            patch: self.jump.address,
+            jump: padded(self.jump.bytes),
+            original: padded(self.jump.original),
+            entry: self.entry,
+            resume: self.resume,
+            twin: self.twin.unwrap_or(0),
+            role: meaning.0 as u8,
+            size: register(self.size),
+            count: register(self.count),
+            pointer: register(self.pointer),
+            tail_calls: self.tail_calls.into(),
+            reserved: [0; 3],
+        }
+    }
+}
+
+/// The data of the stubs in one address space.
+pub struct StubData {
+    pub memory: Memory,
+    pub address: u64,
+}
+
+/// What the stub has done so far.
+pub struct StubState {
+    pub taken: u64,
+    pub interval: u64,
+    /// The samples in its table, by level.
+    pub live: Vec<u64>,
+}
+
+impl StubData {
+    pub const BYTES: u64 = size_of::<stub_data>() as u64;
+
+    fn control(&self) -> std::io::Result<stub_control> {
+        let mut bytes = [0; size_of::<stub_control>()];
+        self.memory.read(self.address + offset_of!(stub_data, control) as u64, &mut bytes)?;
+        Ok(from_bytes(&bytes))
+    }
+
+    /// `field` is an offset in the controls.
+    fn write(&self, field: usize, bytes: &[u8]) -> std::io::Result<()> {
+        self.memory.write(self.address + (offset_of!(stub_data, control) + field) as u64, bytes)
+    }
+
+    /// Begins a new generation of samples.
+    pub fn start(&self, tracks_blocks: bool, sizes: SizeFilter, allowed: u64, seed: u64) -> std::io::Result<()> {
+        let control = stub_control {
+            mode: stub_mode::STUB_OFF.0.into(),
+            generation: self.control()?.generation % u64::from(stub_limit::STUB_GENERATIONS.0) + 1,
+            min_size: sizes.min,
+            max_size: sizes.max.unwrap_or(u64::MAX),
+            allowed,
+            interval: sizes.sample.unwrap_or(1),
+            random: seed,
+            ..Default::default()
+        };
+        self.write(0, bytes_of(&control))?;
+        self.set_mode(if tracks_blocks { stub_mode::STUB_BLOCKS } else { stub_mode::STUB_CALLS })?;
+        self.draw_counters_anew()
+    }
+
+    pub fn stop(&self) -> std::io::Result<()> {
+        self.set_mode(stub_mode::STUB_OFF)
+    }
+
+    fn set_mode(&self, mode: stub_mode) -> std::io::Result<()> {
+        self.write(offset_of!(stub_control, mode), &u64::from(mode.0).to_ne_bytes())
+    }
+
+    pub fn state(&self) -> std::io::Result<StubState> {
+        let control = self.control()?;
+        let live = control.live.iter().map(|&count| count.max(0) as u64).collect();
+        Ok(StubState { taken: control.taken, interval: control.interval, live })
+    }
+
+    pub fn set_allowed(&self, samples: u64) -> std::io::Result<()> {
+        self.write(offset_of!(stub_control, allowed), &samples.to_ne_bytes())
+    }
+
+    pub fn set_floor(&self, level: u8) -> std::io::Result<()> {
+        self.write(offset_of!(stub_control, floor), &u64::from(level).to_ne_bytes())
+    }
+
+    pub fn set_interval(&self, bytes: u64) -> std::io::Result<()> {
+        self.write(offset_of!(stub_control, interval), &bytes.to_ne_bytes())
+    }
+
+    /// Otherwise a shorter interval would take effect only after each counter's long wait.
+    pub fn draw_counters_anew(&self) -> std::io::Result<()> {
+        self.memory.write(self.address, &vec![0; offset_of!(stub_data, filter)])
+    }
+}

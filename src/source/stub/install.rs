@@ -1,0 +1,401 @@
+//! Puts stubs into the traced processes, steers them, and takes them out again.
+
+use super::image::{Stub, Template};
+use super::rate::{BURST, Rate};
+use super::restore::{Found, find_stubs, undo};
+use super::{StubOptions, is_stub, placement};
+use crate::arch::{BREAKPOINT, StubPlace};
+use crate::log::Log;
+use crate::model::{Allocation, HeapChange, HeapEvent, Process, SpaceId};
+use crate::objects::allocators::{Role, Throws};
+use crate::objects::{Object, Objects};
+use crate::source::bpf::{Program, Sample, StubData};
+use crate::source::holding::Holds;
+use crate::source::links::{self, Closer, Handle};
+use crate::source::loader::Loader;
+use crate::target::hold::Boot;
+use crate::target::{self, Mapping, Memory, Status, proc_path};
+use crate::text::from_bytes;
+use anyhow::{Context, Result, bail, ensure};
+use foldhash::{HashMap, HashSet};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Another tracer's probe on a function is within this many bytes of its start.
+const PROBED_BYTES: u64 = 256;
+
+/// A file with allocator functions, as one process has it loaded.
+pub struct Allocator {
+    pub object: Arc<Object>,
+    /// What to add to the file's own addresses.
+    pub bias: u64,
+}
+
+/// An address space whose stubs are sampling.
+struct Sampling {
+    pid: i32,
+    data: StubData,
+    rate: Rate,
+    cpu_time: Duration,
+    /// The inodes of its stubs.
+    stubs: HashSet<u64>,
+}
+
+pub struct Stubs {
+    options: StubOptions,
+    template: Template,
+    spaces: HashMap<SpaceId, Sampling>,
+    /// The probe on each stub that is in use, by inode. A child shares its parent's stub, and so its probe.
+    probes: HashMap<u64, Handle>,
+    /// Every stub that this trace has used. Untraced children may have any of them.
+    used: HashSet<u64>,
+    /// When the first was, in clock ticks since boot.
+    first_used: Option<u64>,
+    /// The longest interval, or the highest floor, that has been seen.
+    pub sparsest: u64,
+    trap_cost: Duration,
+    last_tick: Instant,
+    closer: Closer,
+    holds: Rc<Holds>,
+    program: Rc<Program>,
+    log: Log,
+}
+
+impl Stubs {
+    pub fn new(
+        options: StubOptions,
+        trap_cost: Duration,
+        program: Rc<Program>,
+        holds: Rc<Holds>,
+        log: &Log,
+    ) -> Result<Self> {
+        Ok(Self {
+            options,
+            template: Template::new()?,
+            spaces: HashMap::default(),
+            probes: HashMap::default(),
+            used: HashSet::default(),
+            first_used: None,
+            sparsest: options.sizes.sample.unwrap_or(1),
+            trap_cost,
+            last_tick: Instant::now(),
+            closer: Closer::new(),
+            holds,
+            program,
+            log: log.clone(),
+        })
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.used.is_empty()
+    }
+
+    /// Returns whether any of the process's calls can have gone unseen until now.
+    pub fn install(
+        &mut self,
+        process: &Process,
+        tid: i32,
+        allocators: &[Allocator],
+        loader: &mut Loader,
+    ) -> Result<bool> {
+        let (pid, memory) = (process.pid, Memory::writable(tid)?);
+        let mut mappings = target::mappings(tid)?;
+        let found = find_stubs(&memory, &mappings);
+        let foreign: Vec<&Found> = found.iter().filter(|stub| !self.probes.contains_key(&stub.inode)).collect();
+        ensure!(
+            !foreign.iter().any(|stub| stub.is_probed && !stub.jumps.is_empty()),
+            "another tool is tracing it with --in-process; stop that one first"
+        );
+        check_process(tid)?;
+        for allocator in allocators {
+            check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
+        }
+        // What a tool left when it was killed. Its stub is used again below, if it fits.
+        undo(self.holds.start()?, pid, &foreign)?;
+
+        let version = self.template.version;
+        let mut data = found.iter().find(|stub| stub.header.version == version).map(|stub| stub.header.data);
+        let (mut edits, mut inodes) = (Vec::new(), HashSet::default());
+        for allocator in allocators {
+            let (mapping, stub) = match self.reusable(tid, allocator, &mappings, data) {
+                Some(reusable) => reusable,
+                None => self.map_new(pid, tid, allocator, &mut mappings, data, &loader.objects)?,
+            };
+            data.get_or_insert(mappings[mapping].range.end);
+            self.write_and_probe(tid, &mappings[mapping], &stub, loader)?;
+            inodes.insert(mappings[mapping].inode);
+            let is_wanted =
+                |role: Role| self.options.tracks_blocks || !matches!(role, Role::Release | Role::ResizeInPlace);
+            edits.extend(stub.edits.into_iter().filter(|(role, _)| is_wanted(*role)).map(|(_, edit)| edit));
+        }
+        // A child has its parent's jumps already.
+        edits.retain(|edit| !memory.has(edit.address, &edit.new));
+        let has_edits = !edits.is_empty();
+        if has_edits {
+            let paused = self.holds.start()?.edit(pid, edits)?;
+            self.log.detail(&format!("paused process {pid} for {:.2} ms to patch it", paused.as_secs_f64() * 1e3));
+        }
+        let Some(address) = data else { return Ok(false) };
+        let is_new = self.begin_sampling(process, StubData { memory, address }, inodes)?;
+        Ok(has_edits || is_new)
+    }
+
+    /// A stub that an earlier trace, or the process's parent, has mapped: with just this content, or with none yet.
+    /// Returns the index of its mapping.
+    fn reusable(
+        &self,
+        tid: i32,
+        allocator: &Allocator,
+        mappings: &[Mapping],
+        data: Option<u64>,
+    ) -> Option<(usize, Stub)> {
+        mappings.iter().enumerate().filter(|(_, mapping)| is_stub(mapping)).find_map(|(index, mapping)| {
+            let (start, end) = (mapping.range.start, mapping.range.end);
+            let has_data = mappings.get(index + 1).is_some_and(|next| next.range.start == end && next.allows(b'w'));
+            let stub =
+                self.template.fill(&allocator.object.plan.patches, allocator.bias, start, data.unwrap_or(end)).ok()?;
+            let content = std::fs::read(file_of(tid, mapping)).ok()?;
+            let fits = has_data && end - start == self.template.code_bytes();
+            (fits && (content.is_empty() || content == stub.file)).then_some((index, stub))
+        })
+    }
+
+    fn map_new(
+        &self,
+        pid: i32,
+        tid: i32,
+        Allocator { object, bias }: &Allocator,
+        mappings: &mut Vec<Mapping>,
+        data: Option<u64>,
+        objects: &Objects,
+    ) -> Result<(usize, Stub)> {
+        let (code_bytes, data_bytes) =
+            (self.template.code_bytes(), StubData::BYTES.next_multiple_of(procfs::page_size()));
+        let near = object.plan.patches[0].entry.wrapping_add(*bias);
+        let mut filled =
+            Err(anyhow::anyhow!("there is no room for the stub near the allocator; leave out --in-process"));
+        for address in placement::free_addresses(mappings, near, code_bytes + data_bytes).into_iter().take(16) {
+            let stub = self.template.fill(&object.plan.patches, *bias, address, data.unwrap_or(address + code_bytes));
+            filled = stub.map(|stub| (address, stub));
+            if filled.is_ok() {
+                break;
+            }
+        }
+        let (address, stub) = filled?;
+        let routine = self.template.boot_routine.to_vec();
+        let spare = placement::spare_bytes(mappings, objects, routine.len() as u64)
+            .context("its code has no spare bytes from which to map the stub; leave out --in-process")?;
+        let paused = self
+            .holds
+            .start()?
+            .map_stub(pid, Boot { place: StubPlace { address, code_bytes, data_bytes }, routine, spare })?;
+        self.log.detail(&format!("paused process {pid} for {:.2} ms to map the stub", paused.as_secs_f64() * 1e3));
+        *mappings = target::mappings(tid)?;
+        let index = mappings.iter().position(|mapping| is_stub(mapping) && mapping.range.start == address);
+        Ok((index.context("the stub is gone")?, stub))
+    }
+
+    fn write_and_probe(&mut self, tid: i32, mapping: &Mapping, stub: &Stub, loader: &mut Loader) -> Result<()> {
+        if self.probes.contains_key(&mapping.inode) {
+            return Ok(());
+        }
+        let path = file_of(tid, mapping);
+        if path.metadata()?.len() == 0 {
+            let mut file = File::options().write(true).open(&path)?;
+            file.write_all(&stub.file)?;
+            let seals =
+                SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL;
+            fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+        }
+        // Its frames have to be known before the first sample, which may come from a call within a call.
+        let (_, file) = loader.add_mapped(tid, mapping, None)?;
+        let point = (self.template.trap as usize, self.trap_cost.as_nanos() as u64);
+        self.probes.insert(mapping.inode, links::attach_to_stub(&self.program, &file, point)?);
+        self.used.insert(mapping.inode);
+        self.first_used = self.first_used.or(target::ticks_since_boot());
+        Ok(())
+    }
+
+    /// Returns whether the space was not sampling yet.
+    fn begin_sampling(&mut self, process: &Process, data: StubData, stubs: HashSet<u64>) -> Result<bool> {
+        if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
+            sampling.stubs.extend(stubs);
+            return Ok(false);
+        }
+        let (pid, adapts) = (process.pid, self.options.sizes.sample.is_none());
+        let allowed = if adapts { BURST } else { u64::MAX };
+        data.start(self.options.tracks_blocks, self.options.sizes, allowed, RandomState::new().hash_one(pid))?;
+        let cpu_time = target::cpu_time(pid).unwrap_or_default();
+        self.spaces.insert(process.space.id, Sampling { pid, data, rate: Rate::new(adapts), cpu_time, stubs });
+        Ok(true)
+    }
+
+    /// The event for a sample, unless it has been thinned out since it was taken.
+    pub fn weigh(&mut self, sample: Sample) -> Option<HeapEvent> {
+        let Sample { space, address, size, stack, weight, interval, floor } = sample;
+        let floor = floor.max(self.spaces.get(&space).map_or(0, |sampling| sampling.rate.floor));
+        self.sparsest = self.sparsest.max(interval);
+        let block = Allocation { size, slack: 0, stack, weight: weight.thinned(floor)? };
+        Some(HeapEvent { space, change: HeapChange::Allocated { address, block: Some(block) } })
+    }
+
+    /// Adjusts each stub's rate. Returns an event for each space whose samples have to be thinned.
+    pub fn tick(&mut self) -> Vec<HeapEvent> {
+        let elapsed = std::mem::replace(&mut self.last_tick, Instant::now()).elapsed();
+        // Idle processes share one CPU's worth of time, so that they can have every block counted.
+        let least_time = elapsed / self.spaces.len().max(1) as u32;
+        let sample_cost = self.trap_cost * if self.options.tracks_blocks { 2 } else { 1 };
+        let mut thinned = Vec::new();
+        for (&space, sampling) in &mut self.spaces {
+            // These fail only if the process has just exited, or called exec.
+            let (Ok(state), Some(cpu_time)) = (sampling.data.state(), target::cpu_time(sampling.pid)) else { continue };
+            let busy = cpu_time.saturating_sub(std::mem::replace(&mut sampling.cpu_time, cpu_time));
+            let adjustment = sampling.rate.adjust(&state, elapsed, busy.max(least_time), sample_cost);
+            self.sparsest = self.sparsest.max(state.interval).max(1 << sampling.rate.floor);
+            if let Some(allowed) = adjustment.allowed {
+                let _ = sampling.data.set_allowed(allowed);
+            }
+            if let Some(floor) = adjustment.floor {
+                let _ = sampling.data.set_floor(floor);
+                thinned.push(HeapEvent { space, change: HeapChange::Thinned { floor } });
+            }
+            if let Some(interval) = adjustment.shorter_interval {
+                let _ = sampling.data.set_interval(interval).and_then(|()| sampling.data.draw_counters_anew());
+            }
+        }
+        thinned
+    }
+
+    /// The space has gone, or its process has left the selection.
+    pub fn close(&mut self, space: SpaceId) {
+        let Some(sampling) = self.spaces.remove(&space) else { return };
+        if sampling.data.stop().is_ok() {
+            self.restore(sampling.pid, &sampling.stubs);
+        }
+        let is_shared = |inode: &u64| self.spaces.values().any(|other| other.stubs.contains(inode));
+        let unused: Vec<u64> = sampling.stubs.iter().copied().filter(|inode| !is_shared(inode)).collect();
+        self.closer.close(unused.iter().filter_map(|inode| self.probes.remove(inode)).collect());
+    }
+
+    /// Returns whether the process had jumps to any of these stubs.
+    fn restore(&self, pid: i32, inodes: &HashSet<u64>) -> bool {
+        let Some(tid) = target::live_thread(pid, 0) else { return false };
+        let mut mappings = target::mappings(tid).unwrap_or_default();
+        mappings.retain(|mapping| is_stub(mapping) && inodes.contains(&mapping.inode));
+        let (false, Ok(memory)) = (mappings.is_empty(), Memory::of(tid)) else { return false };
+        let stubs = find_stubs(&memory, &mappings);
+        let start = Instant::now();
+        match self.holds.start().and_then(|holder| undo(holder, pid, &stubs.iter().collect::<Vec<_>>())) {
+            Ok(0) => false,
+            Ok(_) => {
+                self.log.detail(&format!(
+                    "paused process {pid} for {:.2} ms to restore it",
+                    start.elapsed().as_secs_f64() * 1e3
+                ));
+                true
+            }
+            Err(_) if target::live_thread(pid, 0).is_none() => false,
+            Err(error) => {
+                self.log.warn(format!(
+                    "cannot restore the code of process {pid}: {error:#}; it runs on correctly, and `mem-leak --restore -p {pid}` tries again"
+                ));
+                false
+            }
+        }
+    }
+
+    /// Puts back the code of every process that has one of this trace's stubs.
+    pub fn end(&mut self) {
+        self.tick();
+        for sampling in std::mem::take(&mut self.spaces).into_values() {
+            let _ = sampling.data.stop();
+            self.restore(sampling.pid, &self.used);
+        }
+        // A child has its parent's jumps, traced or not, and may have children of its own until it is restored.
+        let Some(since) = self.first_used.take() else { return };
+        let mut seen = HashSet::default();
+        loop {
+            let all = procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid);
+            let is_recent = |&pid: &i32| target::stat(pid).is_some_and(|stat| stat.starttime >= since);
+            let candidates: Vec<i32> = all.filter(|&pid| seen.insert(pid)).filter(is_recent).collect();
+            let restored = candidates.into_iter().filter(|&pid| self.restore(pid, &self.used)).count();
+            if restored == 0 {
+                break;
+            }
+        }
+        self.closer.close(std::mem::take(&mut self.probes).into_values().collect());
+    }
+}
+
+impl Drop for Stubs {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
+    proc_path(tid, &format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
+}
+
+fn check_process(tid: i32) -> Result<()> {
+    let policy = std::fs::read_to_string("/proc/sys/vm/memfd_noexec").unwrap_or_default();
+    ensure!(
+        policy.trim() != "2",
+        "vm.memfd_noexec is 2, which forbids code like the stub's; lower it, or leave out --in-process"
+    );
+    let own = target::mappings(std::process::id() as i32)?;
+    if let Some(mapping) = own.iter().find(|mapping| mapping.inode != 0) {
+        File::open(file_of(std::process::id() as i32, mapping))
+            .context("the stub is written through /proc/PID/map_files, which needs CAP_CHECKPOINT_RESTORE")?;
+    }
+    ensure!(
+        !Status::of(tid).is_some_and(|status| status.has_shadow_stack()),
+        "it runs with a shadow stack; start it with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK"
+    );
+    Ok(())
+}
+
+/// Fails if any of its functions cannot be patched safely, in this process as it now is.
+fn check_allocator(
+    allocator: &Allocator,
+    memory: &Memory,
+    stubs: &[Found],
+    mappings: &[Mapping],
+    objects: &Objects,
+) -> Result<()> {
+    const CURE: &str = "leave out --in-process";
+    let (plan, path) = (&allocator.object.plan, from_bytes(&allocator.object.path));
+    if let Some(cause) = plan.unpatchable.first() {
+        bail!("in {path}, {cause}; {CURE}");
+    }
+    let image = allocator.object.image.as_ref().context("its file cannot be read")?;
+    for patch in &plan.patches {
+        let name = &patch.name;
+        if patch.throws == Throws::Maybe {
+            let is_mapped = |object: &Object| mappings.iter().any(|it| object.is_mapped_by(&it.path, it.inode));
+            ensure!(
+                !objects.values().any(|object| object.catches_exceptions() && is_mapped(object)),
+                "{name} in {path} may throw, and an exception cannot pass the stub; give it a nothrow form, or {CURE}"
+            );
+        }
+        let original = image.bytes(patch.entry, PROBED_BYTES);
+        let mut now = vec![0; original.len()];
+        memory.read(patch.entry.wrapping_add(allocator.bias), &mut now)?;
+        ensure!(
+            !now.iter().zip(&original).any(|(&now, &original)| now == BREAKPOINT && original != BREAKPOINT),
+            "another tracer or a debugger has a breakpoint in {name}; stop that first"
+        );
+        let address = patch.prologue.address.wrapping_add(allocator.bias);
+        let has_jump = stubs.iter().flat_map(|stub| &stub.jumps).any(|jump| jump.address == address);
+        ensure!(
+            has_jump || memory.has(address, &patch.prologue.bytes),
+            "something else has changed the first instructions of {name} in {path}; {CURE}"
+        );
+    }
+    Ok(())
+}

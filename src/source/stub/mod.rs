@@ -1,0 +1,26 @@
+//! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside the target.
+
+mod image;
+mod install;
+mod placement;
+mod rate;
+mod restore;
+
+pub use install::{Allocator, Stubs};
+pub use restore::{is_patched, restore_process};
+
+use crate::target::Mapping;
+
+/// What a tool asks of the stub.
+#[derive(Clone, Copy)]
+pub struct StubOptions {
+    /// If not, only calls are counted, and releases are left alone.
+    pub tracks_blocks: bool,
+    /// With no `sample`, the rate adapts.
+    pub sizes: super::bpf::SizeFilter,
+}
+
+/// `stub.S` gives the file this name.
+pub fn is_stub(mapping: &Mapping) -> bool {
+    mapping.path == b"/memfd:memtap" && mapping.allows(b'x') && mapping.offset == 0
+}

@@ -1,0 +1,75 @@
+//! Finds the stubs in a process, and takes their jumps out of its code.
+//!
+//! A stub stays mapped, because a thread, a signal frame or a suspended fiber may still be inside it.
+
+use super::image::Template;
+use super::is_stub;
+use crate::arch::BREAKPOINT;
+use crate::source::bpf::{Jump, StubData, StubHeader};
+use crate::target::hold::{Busy, Edit, Holder, NoDeadlines};
+use crate::target::{self, Mapping, Memory};
+use anyhow::{Context, Result, ensure};
+use std::time::Duration;
+
+/// A stub that has been written, and is mapped in a process.
+pub struct Found {
+    pub inode: u64,
+    pub header: StubHeader,
+    /// Those of its jumps that are in the code now.
+    pub jumps: Vec<Jump>,
+    /// Whether a tool is listening to it. The kernel takes the breakpoint away when that tool dies.
+    pub is_probed: bool,
+}
+
+pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
+    let read = |mapping: &Mapping| {
+        let header = StubHeader::read(memory, mapping.range.start)?;
+        let jumps = header.jumps.iter().copied().filter(|jump| memory.has(jump.address, &jump.bytes)).collect();
+        Some(Found { inode: mapping.inode, is_probed: memory.has(header.trap, &[BREAKPOINT]), jumps, header })
+    };
+    mappings.iter().filter(|mapping| is_stub(mapping)).filter_map(read).collect()
+}
+
+pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
+    mappings.iter().any(is_stub)
+        && Memory::of(tid).is_ok_and(|memory| find_stubs(&memory, mappings).iter().any(|stub| !stub.jumps.is_empty()))
+}
+
+/// Puts the original code back where any of these stubs has a jump. Returns how many there were.
+pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<usize> {
+    let edit = |jump: &Jump| Edit {
+        address: jump.address,
+        old: jump.bytes.into(),
+        new: jump.original.into(),
+        moves: Vec::new(),
+        // Its library may be unloaded by now.
+        is_optional: true,
+    };
+    let edits: Vec<Edit> = stubs.iter().flat_map(|stub| &stub.jumps).map(edit).collect();
+    let count = edits.len();
+    if count > 0 {
+        holder.edit(pid, edits)?;
+    }
+    Ok(count)
+}
+
+/// `--restore`. Returns the number of functions that were patched. It needs no BPF.
+pub fn restore_process(pid: i32) -> Result<usize> {
+    let tid = target::live_thread(pid, 0).with_context(|| format!("there is no process {pid}"))?;
+    let cannot_look = || format!("cannot look inside process {pid}: that needs CAP_SYS_PTRACE");
+    let memory = Memory::writable(tid).with_context(cannot_look)?;
+    let stubs = find_stubs(&memory, &target::mappings(tid).with_context(cannot_look)?);
+    let patched: Vec<&Found> = stubs.iter().filter(|stub| !stub.jumps.is_empty()).collect();
+    ensure!(
+        !patched.iter().any(|stub| stub.is_probed),
+        "a tool is still tracing process {pid} with --in-process; stop that one, and it restores the code itself"
+    );
+    let Some(stub) = patched.first() else { return Ok(0) };
+    if stub.header.version == Template::new()?.version {
+        StubData { memory, address: stub.header.data }.stop()?;
+    }
+    let holder = Holder::start(Duration::from_millis(200), Box::new(NoDeadlines), Busy::default())?;
+    let undone = undo(&holder, pid, &patched);
+    holder.let_go();
+    undone.with_context(|| format!("cannot restore process {pid}"))
+}
