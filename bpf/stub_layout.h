@@ -29,7 +29,13 @@ enum stub_role {
 	STUB_RESIZE_IN_PLACE,
 };
 
-enum stub_limit { STUB_FUNCTIONS = 160, STUB_NO_REGISTER = 255, STUB_LEVELS = 64, STUB_GENERATIONS = 1023 };
+enum stub_limit {
+	STUB_FUNCTIONS = 160,
+	STUB_NO_REGISTER = 255,
+	STUB_LEVELS = 64,
+	STUB_HIGHEST_FLOOR = 32,
+	STUB_GENERATIONS = 1023,
+};
 
 /*
  * One function that the stub stands in front of. Any later release must be able to undo the patch, so the
@@ -68,9 +74,9 @@ struct stub_control {
 	stub_word mode;
 	stub_word generation;		/* from 1; samples of another are left from an earlier trace */
 	stub_word min_size, max_size;
-	stub_word floor;		/* samples below this level have been thinned out */
 	stub_word allowed;		/* once `taken` passes this, the stub raises `interval` by itself */
 	/* Written by both. */
+	stub_word floor;		/* samples below this level have been thinned out */
 	stub_word interval;		/* the mean number of bytes between samples; 1 takes every allocation */
 	stub_word random;
 	/* Written by the stub. */

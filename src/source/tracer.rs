@@ -156,7 +156,7 @@ impl Tracer {
         match record {
             Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
             Record::Sample(sample) => {
-                if let Some(event) = self.stubs().and_then(|stubs| stubs.weigh(sample)) {
+                for event in self.stubs().map(|stubs| stubs.weigh(sample)).into_iter().flatten() {
                     observer.event(Event::Heap(event), at, self.objects());
                 }
             }

@@ -1,11 +1,12 @@
 //! Runs the real binaries on the workloads, and reads their reports.
 #![allow(dead_code)]
 
+mod code;
 mod programs;
 mod report;
 
 #[allow(unused_imports)]
-pub use {programs::*, report::*};
+pub use {code::*, programs::*, report::*};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -63,6 +64,8 @@ pub fn command(line: &str) -> Command {
     let mut command = Command::new(words.next().unwrap());
     command.args(words).env("PATH", format!("{}:{}:/usr/sbin:/sbin", tools.display(), std::env::var("PATH").unwrap()));
     command.env_remove("DEBUGINFOD_URLS").env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
+    // Tests run side by side, so a tool can be kept waiting for longer than a target would wait for it.
+    command.env("MEMTAP_MAX_HOLD", "60s");
     command
 }
 

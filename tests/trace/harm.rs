@@ -1,23 +1,5 @@
 use crate::common::*;
 use nix::sys::signal::Signal;
-use std::os::unix::fs::FileExt;
-
-/// How many bytes of libc's code in the process differ from the file.
-pub fn patched_bytes(pid: u32) -> usize {
-    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let fields: Vec<&str> = maps
-        .lines()
-        .find(|line| line.contains("r-xp") && line.contains("libc.so"))
-        .unwrap()
-        .split_whitespace()
-        .collect();
-    let (start, end) = fields[0].split_once('-').unwrap();
-    let [start, end, offset] = [start, end, fields[2]].map(|field| u64::from_str_radix(field, 16).unwrap());
-    let (mut memory, mut file) = (vec![0; (end - start) as usize], vec![0; (end - start) as usize]);
-    std::fs::File::open(format!("/proc/{pid}/mem")).unwrap().read_exact_at(&mut memory, start).unwrap();
-    std::fs::File::open(fields.last().unwrap()).unwrap().read_exact_at(&mut file, offset).unwrap();
-    memory.iter().zip(file).filter(|(a, b)| **a != *b).count()
-}
 
 fn cpu_ticks(pid: u32) -> u64 {
     let stat = procfs::process::Process::new(pid as i32).unwrap().stat().unwrap();

@@ -145,7 +145,7 @@ fn a_process_that_comes_back_may_have_other_code() {
     let tool = tracer(&format!("{LEAKS} -v --cgroup {group}/inner"));
     target.advance();
     enter(".");
-    until("the probes are gone", || crate::harm::patched_bytes(pid) == 0);
+    until("the probes are gone", || patched_bytes(pid) == 0);
     target.advance();
     enter("inner");
     let tool = await_probes(tool, pid);

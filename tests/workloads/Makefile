@@ -7,12 +7,14 @@ LINK_mimalloc := -Wl,--no-as-needed -lmimalloc
 LINK_over-mimalloc := -Wl,--no-as-needed -lstdc++ -lmimalloc
 LINK_static := -static
 LINK_jemalloc-static := -Wl,-Bstatic -ljemalloc_pic -Wl,-Bdynamic -lm
+LINK_asan := -fsanitize=address
 LINK_stripped := -static -s
 ALLOCATORS := glibc jemalloc tcmalloc mimalloc
 
 PROGRAMS := $(addprefix heap-,$(ALLOCATORS) static jemalloc-static stripped musl musl-static 32) \
 	$(addprefix objects-,$(ALLOCATORS) static over-mimalloc) $(addprefix reach-,$(ALLOCATORS)) $(addprefix load-,$(ALLOCATORS)) \
 	$(addprefix frames-,glibc musl debug-frame no-rules stripped linked by-id mini dwz) \
+	$(addprefix busy-,$(ALLOCATORS) musl musl-static) $(addprefix delicate-,glibc static asan) killer \
 	family-glibc pages-glibc custom custom-endbr extended plugin-a.so plugin-b.so \
 	cgo pure rust-system rust-jemalloc leaky server
 all: $(addprefix $(OUT)/,$(PROGRAMS))
@@ -21,15 +23,17 @@ all: $(addprefix $(OUT)/,$(PROGRAMS))
 define with_allocator
 $$(OUT)/$(1)-%: $(1).c work.h Makefile
 	cc $$(FLAGS) -o $$@ $$< $$(LINK_$$*)
+$$(OUT)/$(1)-musl: $(1).c work.h Makefile
+	musl-gcc $$(FLAGS) -o $$@ $$<
+$$(OUT)/$(1)-musl-static: $(1).c work.h Makefile
+	musl-gcc $$(FLAGS) -static -o $$@ $$<
 endef
-$(foreach name,heap reach frames family pages load,$(eval $(call with_allocator,$(name))))
+$(foreach name,heap reach frames family pages load busy delicate,$(eval $(call with_allocator,$(name))))
 
 $(OUT)/objects-%: objects.cpp work.h Makefile
 	c++ -std=c++17 $(FLAGS) -o $@ $< $(LINK_$*)
-$(OUT)/heap-musl: heap.c work.h Makefile
-	musl-gcc $(FLAGS) -o $@ $<
-$(OUT)/heap-musl-static: heap.c work.h Makefile
-	musl-gcc $(FLAGS) -static -o $@ $<
+$(OUT)/killer: killer.c work.h Makefile
+	cc $(FLAGS) -o $@ $<
 $(OUT)/heap-32: Makefile
 	printf '.globl _start\n_start: mov $$29, %%eax; int $$0x80\n' | cc -m32 -nostdlib -static -x assembler -o $@ -
 $(OUT)/custom: custom.c work.h Makefile
@@ -44,8 +48,6 @@ $(OUT)/leaky $(OUT)/server: $(OUT)/%: ../../examples/%.c
 	cc -g -pthread -Wall -Werror -o $@ $<
 
 # The same program, with its rules and names kept in each of the places that they can be.
-$(OUT)/frames-musl: frames.c work.h Makefile
-	musl-gcc $(FLAGS) -o $@ $<
 $(OUT)/frames-debug-frame: frames.c work.h Makefile
 	cc $(FLAGS) -fno-asynchronous-unwind-tables -gz -o $@ $<
 $(OUT)/frames-no-rules: frames.c work.h Makefile

@@ -74,4 +74,9 @@ FRAME void interrupted(void)
 	high_stack = NULL;
 }
 
+/* It jumps back into the bytes that a patch would replace. */
+__asm__(".text; .globl loops_at_once; .type loops_at_once, @function; loops_at_once: .cfi_startproc\n"
+	"xor %eax, %eax; 1: inc %eax; cmp $9, %eax; jne 1b; ret\n"
+	".cfi_endproc; .size loops_at_once, . - loops_at_once");
+
 SCENARIOS(S(minimal), S(pooled), S(interrupted))

@@ -235,13 +235,22 @@ impl Stubs {
         Ok(true)
     }
 
-    /// The event for a sample, unless it has been thinned out since it was taken.
-    pub fn weigh(&mut self, sample: Sample) -> Option<HeapEvent> {
-        let Sample { space, address, size, stack, weight, interval, floor } = sample;
-        let floor = floor.max(self.spaces.get(&space).map_or(0, |sampling| sampling.rate.floor));
+    /// The events for a sample: a thinning, if the stub has had to raise the floor by itself, and the
+    /// allocation, unless it has been thinned out since it was taken.
+    pub fn weigh(&mut self, sample: Sample) -> impl Iterator<Item = HeapEvent> + use<> {
+        let Sample { space, address, size, stack, weight, interval, mut floor } = sample;
+        let mut thinning = None;
+        if let Some(Sampling { rate, .. }) = self.spaces.get_mut(&space) {
+            if floor > rate.floor {
+                rate.floor = floor;
+                thinning = Some(HeapChange::Thinned { floor });
+            }
+            floor = rate.floor;
+        }
         self.sparsest = self.sparsest.max(interval);
-        let block = Allocation { size, slack: 0, stack, weight: weight.thinned(floor)? };
-        Some(HeapEvent { space, change: HeapChange::Allocated { address, block: Some(block) } })
+        let block = weight.thinned(floor).map(|weight| Allocation { size, slack: 0, stack, weight });
+        let allocation = block.map(|block| HeapChange::Allocated { address, block: Some(block) });
+        thinning.into_iter().chain(allocation).map(move |change| HeapEvent { space, change })
     }
 
     /// Adjusts each stub's rate. Returns an event for each space whose samples have to be thinned.

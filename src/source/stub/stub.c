@@ -238,6 +238,20 @@ static bool put_entry(u64 new)
 	return false;
 }
 
+/* The address's bucket is full, because the tool has not kept up. Drops the lowest level that is in it. */
+static void raise_floor(u64 address)
+{
+	u64 lowest = STUB_LEVELS - 1;
+
+	for (int i = 0; i < STUB_BUCKET_ENTRIES; i++) {
+		u64 level = level_of(LOAD(bucket_of(address)[i]));
+
+		lowest = level < lowest ? level : lowest;
+	}
+	if (lowest >= LOAD(data()->control.floor) && lowest < STUB_HIGHEST_FLOOR)
+		STORE(data()->control.floor, lowest + 1);
+}
+
 /* Calls */
 
 static void tell(enum stub_event_kind kind, u64 address)
@@ -315,9 +329,15 @@ bool memtap_after(struct stub_call *call)
 		}
 	}
 	if (call->is_sampled && block) {
-		u64 generation = LOAD(data()->control.generation);
+		u64 entry = key_of(block) | call->level << KEY_BITS | LOAD(data()->control.generation) << GENERATION_SHIFT;
+		bool fits = put_entry(entry);
 
-		if (put_entry(key_of(block) | call->level << KEY_BITS | generation << GENERATION_SHIFT))
+		if (!fits) {
+			raise_floor(block);
+			fits = put_entry(entry);
+		}
+		/* The tool learns of a new floor from the sample. */
+		if (fits)
 			tell_sample(call, block);
 		else
 			tell(STUB_TABLE_FULL, 0);

@@ -1,0 +1,88 @@
+//! A process that is held with ptrace behaves as one that is not.
+
+use crate::common::*;
+use nix::sys::signal::Signal;
+
+const TOOLS: [&str; 3] = ["mem-leak", "malloc-stacks", "malloc-stacks --source calls"];
+
+#[test]
+fn a_stopped_tool_stops_no_target() {
+    let mut target = Gated::start("@delicate-glibc makes_every_stop");
+    let tool = tracer(&format!("mem-leak --follow --max-hold 200ms -f json -p {}", target.pid()));
+    tool.signal(Signal::SIGSTOP);
+    target.advance();
+    tool.signal(Signal::SIGCONT);
+    target.finish();
+    let report = tool.finish().report();
+    assert_eq!(report.under("makes_every_stop"), (77, 1));
+    assert!(report["joined_late"] == 1 && !list(&report["warnings"]).is_empty(), "the child ran without probes");
+}
+
+#[test]
+fn ignored_signals_restart_no_time_out() {
+    sh("mem-leak -- @delicate-glibc waits_time_out").ok();
+}
+
+#[test]
+fn ignored_signals_cut_no_transfer_short() {
+    sh("mem-leak -- @delicate-glibc transfers_are_whole").ok();
+}
+
+#[test]
+fn some_runs_hold_nothing() {
+    // The shell waits until it has been let go, which would be for ever if it were held.
+    let script = r#"sh -c 'until grep -q "TracerPid:.0" /proc/$$/status; do :; done'"#;
+    for tool in ["malloc-stacks", "malloc-stacks --source faults"] {
+        sh(&format!("{tool} -- {script}")).ok();
+    }
+    let target = Gated::start("@heap-glibc family");
+    let tool = tracer(&format!("mem-leak --follow --no-hold -f json -p {}", target.pid()));
+    assert_eq!(proc_field(target.pid(), "TracerPid"), "0");
+    target.finish();
+    assert_eq!(tool.finish().report().totals(), (5624, 7));
+}
+
+#[test]
+fn a_sanitizer_runs_its_own_leak_check() {
+    for tool in TOOLS {
+        let outcome = sh(&format!("{tool} -- @delicate-asan nothing")).ok();
+        assert_eq!(outcome.stderr.contains("--no-hold"), tool != "malloc-stacks", "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_command_inherits_what_it_would_from_a_shell() {
+    let signals = |tool: &str| {
+        let env = "env --ignore-signal=PIPE,CHLD,INT --block-signal=USR1";
+        [env, "env"].map(|env| sh(&format!("{env} {tool} grep -E '^Sig(Blk|Ign)' /proc/self/status")).ok().stdout)
+    };
+    for tool in ["mem-leak", "malloc-stacks", "pfaults"] {
+        assert_eq!(signals(&format!("{tool} -o /dev/null --")), signals(""), "{tool}");
+    }
+}
+
+#[test]
+fn a_program_that_copies_its_breakpoints_survives_and_fails_the_gate() {
+    let program = "@delicate-static moves_its_text";
+    let started = sh(&format!("mem-leak -f json -- {program}"));
+    for outcome in [started, attached("mem-leak -f json", program), attached_midway("mem-leak -f json", program)] {
+        assert!(outcome.report().warns("--in-process"));
+    }
+    assert_ne!(attached_midway("mem-leak --fail-over 1000", program).status, 0);
+}
+
+#[test]
+fn frames_in_moved_text_are_whole_and_named() {
+    for program in ["@delicate-static moves_its_text", "@delicate-glibc moves_its_text"] {
+        let started = sh(&format!("malloc-stacks -f json -- {program}"));
+        for outcome in [started, attached_midway("malloc-stacks -f json", program)] {
+            assert_frames(outcome.report().of_size(16 * 4096), &["after_the_move", "moves_its_text", "main"]);
+        }
+    }
+}
+
+#[test]
+fn the_brake_counts_what_other_processes_probes_cost() {
+    let report = sh("mem-leak -f json --max-overhead 60% -- @delicate-glibc beside_workers 200 20000000").report();
+    assert!(report.warns("--max-overhead"), "{}", report["warnings"]);
+}

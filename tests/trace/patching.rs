@@ -1,0 +1,138 @@
+//! `--in-process` does no harm, and leaves the target as it found it.
+
+use crate::common::*;
+use nix::sys::signal::Signal;
+
+const TOOL: &str = "mem-leak --in-process -f json";
+
+fn at_work(line: &str) -> Gated {
+    let mut target = Gated::start(line);
+    target.advance();
+    target
+}
+
+fn kill_while_attached(pid: u32) {
+    let tool = tracer(&format!("{TOOL} -p {pid}"));
+    tool.signal(Signal::SIGKILL);
+    tool.finish();
+    until("it has been let go", || proc_field(pid, "TracerPid") == "0");
+    assert!(patched_bytes(pid) > 0);
+}
+
+#[test]
+fn attaching_again_leaves_no_more_behind() {
+    let target = Gated::start("@heap-glibc family");
+    let (pid, open) = (target.pid(), descriptors(target.pid()));
+    let mut left = Vec::new();
+    for tool in [TOOL, "malloc-stacks --source calls --in-process", TOOL] {
+        let tool = tracer(&format!("{tool} -p {pid}"));
+        assert!(patched_bytes(pid) > 0);
+        tool.interrupt().ok();
+        assert_eq!((patched_bytes(pid), stubs(pid), descriptors(pid)), (0, 1, open));
+        left.push(mappings(pid));
+    }
+    assert!(left.iter().all(|mappings| *mappings == left[0]));
+    assert!(!left[0].iter().any(|mapping| mapping.perms.as_str().contains("wx")));
+    target.finish();
+}
+
+#[test]
+fn children_that_inherited_the_stub_are_restored_too() {
+    for options in ["", "--follow"] {
+        let mut target = Gated::start("@busy-glibc has_a_child");
+        let pid = target.pid();
+        let tool = tracer(&format!("{TOOL} {options} -p {pid}"));
+        target.advance();
+        let child =
+            std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().parse().unwrap();
+        assert!(patched_bytes(child) > 0);
+        tool.interrupt().ok();
+        assert_eq!((patched_bytes(pid), patched_bytes(child)), (0, 0));
+        target.finish();
+    }
+}
+
+#[test]
+fn what_a_killed_tool_left_is_taken_over_or_removed() {
+    let target = Gated::start("@heap-glibc family");
+    let pid = target.pid();
+    kill_while_attached(pid);
+    sh(&format!("mem-leak -p {pid}")).fails(1, "--restore");
+    sh(&format!("mem-leak --restore -p {pid}")).ok();
+    assert_eq!(patched_bytes(pid), 0);
+
+    kill_while_attached(pid);
+    let tool = tracer(&format!("{TOOL} -p {pid}"));
+    assert_eq!(stubs(pid), 1);
+    target.finish();
+    assert_eq!(tool.finish().report().lossless().totals(), (5624, 7));
+}
+
+#[test]
+fn the_tool_can_be_killed_after_each_step() {
+    let mut steps = 0;
+    loop {
+        let target = at_work("@busy-musl-static checks 1");
+        let (pid, open) = (target.pid(), descriptors(target.pid()));
+        let blocked = proc_field(pid, "SigBlk");
+        steps += 1;
+        let killer = sh(&format!("@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"));
+        assert!(matches!(killer.status, 0 | 3), "{killer:?}");
+        until("it is its own again", || proc_field(pid, "TracerPid") == "0" && proc_field(pid, "SigBlk") == blocked);
+        // The next run takes over, or --restore mends it.
+        let takes_over = !emulated() && steps % 3 == 0;
+        let next = if takes_over { "--in-process -d 1ms" } else { "--restore" };
+        until("the tool's probe has gone", || !sh(&format!("mem-leak {next} -p {pid}")).stderr.contains("tracing"));
+        assert_eq!((patched_bytes(pid), descriptors(pid)), (0, open), "after step {steps}");
+        assert!(stubs(pid) <= 1, "after step {steps}");
+        target.finish();
+        if killer.status == 3 {
+            break;
+        }
+    }
+    assert!(steps > 30, "only {steps} steps were seen");
+}
+
+#[test]
+fn a_restless_program_survives_being_patched() {
+    let target = at_work("@busy-glibc checks 4 restless");
+    for options in ["", "--follow", "--sample 4k"] {
+        let report = sh(&format!("{TOOL} {options} -d 300ms -p {}", target.pid())).report();
+        assert!(report.stacks().iter().all(|stack| stack["complete"] == true), "{}", report.0);
+        assert_eq!(patched_bytes(target.pid()), 0);
+    }
+    target.finish();
+}
+
+#[test]
+fn a_stopped_process_is_patched_and_stays_stopped() {
+    let target = Gated::start("@heap-glibc family");
+    let pid = target.pid();
+    target.0.signal(Signal::SIGSTOP);
+    until("it has stopped", || proc_field(pid, "State").starts_with('T'));
+    let tool = tracer(&format!("{TOOL} -p {pid}"));
+    until("it is stopped still", || proc_field(pid, "State").starts_with(['t', 'T']));
+    target.0.signal(Signal::SIGCONT);
+    target.finish();
+    assert_eq!(tool.finish().report().totals(), (5624, 7));
+}
+
+#[track_caller]
+fn assert_refused(target: Gated, options: &str, cause: &str) {
+    let (pid, before) = (target.pid(), (patched_bytes(target.pid()), mappings(target.pid())));
+    sh(&format!("{TOOL} {options} -d 1ms -p {pid}")).fails(1, cause);
+    assert!(before == (patched_bytes(pid), mappings(pid)));
+    target.finish();
+}
+
+#[test]
+fn what_is_not_safe_is_refused_before_anything_is_written() {
+    assert_refused(at_work("@family-glibc confined"), "", "seccomp");
+    assert_refused(Gated::start("@custom pooled"), "--allocator 'free:loops_at_once(ptr)'", "loops_at_once");
+    for (other, cause) in [("mem-leak -f json", "breakpoint"), (TOOL, "another tool")] {
+        let target = Gated::start("@heap-glibc family");
+        let other = tracer(&format!("{other} -p {}", target.pid()));
+        assert_refused(target, "", cause);
+        assert_eq!(other.finish().report().totals(), (5624, 7));
+    }
+}

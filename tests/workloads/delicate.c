@@ -1,0 +1,123 @@
+/* Programs that a tracer can easily harm. */
+#include "work.h"
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+
+extern char etext[], _init[];
+
+FRAME static void after_the_move(void)
+{
+	for (int i = 0; i < 60; i++)
+		KEEP(malloc(1001));
+	map_pages(16, PROT_READ | PROT_WRITE)[0] = 1;
+}
+
+/* Replaces its code by an anonymous copy, as programs do to have it on huge pages. */
+static void moves_its_text(void)
+{
+	char *start = (char *)((uintptr_t)_init & -PAGE);
+	size_t pages = (etext - start + PAGE - 1) / PAGE, bytes = pages * PAGE;
+	char *copy = map_pages(pages, PROT_READ | PROT_WRITE);
+
+	memcpy(copy, start, bytes);
+	CHECK(!mprotect(copy, bytes, PROT_READ | PROT_EXEC));
+	CHECK(mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
+	step();
+	after_the_move();
+	NO_TAIL();
+}
+
+/* Starts a child that sends this process a signal that it ignores, over and over. */
+static pid_t start_pestering(void)
+{
+	pid_t parent = getpid(), child = fork();
+
+	while (!child) {
+		if (kill(parent, SIGWINCH))
+			_exit(0);
+		usleep(20000);
+	}
+	return child;
+}
+
+/* If each signal started these waits anew, they would never end. */
+static void waits_time_out(void)
+{
+	struct timeval limit = { 0, 300000 };
+	pid_t pest = start_pestering();
+	struct epoll_event event;
+	int pair[2];
+	char byte;
+
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && !setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)));
+	CHECK(recv(pair[0], &byte, 1, 0) == -1 && errno == EAGAIN);
+	CHECK(epoll_wait(epoll_create1(0), &event, 1, 300) == 0);
+	CHECK(syscall(SYS_epoll_pwait2, epoll_create1(0), &event, 1, &(struct timespec){ 0, 300000000 }, NULL, 8) == 0);
+	kill(pest, SIGKILL);
+}
+
+static unsigned char sent[1 << 20], received[sizeof(sent)];
+
+static void transfers_are_whole(void)
+{
+	pid_t pest = start_pestering(), peer;
+	int pair[2], ends[2];
+
+	for (size_t i = 0; i < sizeof(sent); i++)
+		sent[i] = i % 251;
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && !pipe(ends));
+	peer = fork();
+	if (!peer) {
+		CHECK(write(pair[1], sent, 5) == 5 && !usleep(200000) && write(pair[1], sent + 5, 5) == 5 && !usleep(200000));
+		CHECK(recv(pair[1], received, sizeof(sent), MSG_WAITALL) == sizeof(sent) && !memcmp(sent, received, sizeof(sent)));
+		usleep(200000);
+		memset(received, 0, sizeof(received));
+		for (size_t done = 0; done < sizeof(sent);)
+			done += read(ends[0], received + done, sizeof(sent) - done);
+		_exit(memcmp(sent, received, sizeof(sent)) != 0);
+	}
+	CHECK(recv(pair[0], received, 10, MSG_WAITALL) == 10 && !memcmp(sent, received, 10));
+	CHECK(write(pair[0], sent, sizeof(sent)) == sizeof(sent));
+	CHECK(write(ends[1], sent, sizeof(sent)) == sizeof(sent));
+	reap(peer);
+	kill(pest, SIGKILL);
+}
+
+static void on_signal(int signal) {}
+
+/* Does each thing at which a traced process stops. */
+static void makes_every_stop(void)
+{
+	pid_t child;
+
+	signal(SIGUSR1, on_signal);
+	raise(SIGUSR1);
+	child = fork();
+	if (!child)
+		_exit(execl("/bin/true", "true", NULL));
+	reap(child);
+	KEEP(malloc(77));
+}
+
+/* beside_workers WORKERS PAIRS: calls malloc and free while its children sleep. */
+static void beside_workers(void)
+{
+	int gate[2];
+	char byte;
+
+	CHECK(!pipe(gate));
+	for (long i = NUMBER(0); i; i--) {
+		if (!fork())
+			_exit(close(gate[1]) || read(gate[0], &byte, 1));
+	}
+	for (long i = NUMBER(1); i; i--)
+		free(KEEP(malloc(64)));
+	close(gate[1]);
+	while (wait(NULL) > 0)
+		;
+}
+
+static void nothing(void) {}
+
+SCENARIOS(S(moves_its_text), S(waits_time_out), S(transfers_are_whole), S(makes_every_stop), S(beside_workers), S(nothing))
