@@ -107,18 +107,27 @@ fn a_busy_redis_shows_its_keys_and_no_false_leak() {
 }
 
 #[test]
-fn nginx_is_followed_through_a_reload_with_no_failed_request() {
-    let (dir, port) = (scratch(), free_port());
-    let paths: String =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path tmp;")).concat();
-    let config = format!(
-        "daemon off; worker_processes 2; pid pid; events {{}} \
-         http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; return 200 fine; }} }}"
-    );
-    std::fs::write(path_in(&dir, "nginx.conf"), config).unwrap();
-    let nginx = Running::start(&mut command(&format!("nginx -p {} -c nginx.conf -e stderr", dir.path().display())));
-    await_port(port);
+fn a_pipelined_redis_shows_its_keys_to_the_stub() {
+    let redis = Redis::start();
+    let background = redis.benchmark("-t set,get,lpush,lpop -P 16 -r 500 -n 500000");
+    let tool = tracer(&format!("mem-leak --in-process -f json -p {}", redis.server.pid()));
+    redis.load(&format!("-n 20000 -P 16 -r 2000000000 append big:__rand_int__ {}", "x".repeat(10_000)));
+    let report = tool.interrupt().report().lossless();
+    background.finish().ok();
+    // The value is the block that the request was read into.
+    assert!((150_000_000..270_000_000).contains(&number(&report.stacks()[0]["bytes"])), "{}", report.stacks()[0]);
+    assert_frames(&report.stacks()[0], &["processInputBuffer", "readQueryFromClient"]);
+    assert_eq!(patched_bytes(redis.server.pid()), 0);
+}
 
+#[test]
+fn nginx_is_followed_through_a_reload_with_no_failed_request() {
+    follow_nginx("");
+    follow_nginx("--in-process");
+}
+
+fn follow_nginx(options: &str) {
+    let Nginx { server: nginx, port, _dir } = Nginx::start("worker_processes 2;");
     let (done, replies) = (AtomicBool::new(false), AtomicU32::new(0));
     let request = || {
         let (mut stream, mut reply) = (std::net::TcpStream::connect(("127.0.0.1", port))?, String::new());
@@ -138,7 +147,7 @@ fn nginx_is_followed_through_a_reload_with_no_failed_request() {
             }
             failures
         });
-        let tool = tracer(&format!("mem-leak --follow -d 2 -f json -p {}", nginx.pid()));
+        let tool = tracer(&format!("mem-leak {options} --follow -d 2 -f json -p {}", nginx.pid()));
         nginx.signal(nix::sys::signal::Signal::SIGHUP);
         let outcome = tool.finish();
         let while_traced = replies.load(Ordering::Relaxed);

@@ -3,7 +3,9 @@
 
 mod common;
 use common::*;
-use std::time::Duration;
+use nix::sys::signal::Signal;
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
 
 fn scaled(full: u64, if_emulated: u64) -> u64 {
     if emulated() { if_emulated } else { full }
@@ -106,5 +108,31 @@ fn memory_and_descriptors_stay_flat_under_churn() {
         // A few children's links are always closing.
         assert!(late.0 <= early.0 + 2048 && late.1 <= early.1 + 64);
         tool.interrupt().ok();
+    }
+}
+
+#[test]
+fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
+    for allocator in ["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc"] {
+        let mut target = Gated::start(&format!("@busy-{allocator} checks 16 restless"));
+        target.advance();
+        let (pid, open) = (target.pid(), descriptors(target.pid()));
+        let line = format!("mem-leak --in-process -f folded --depth 1 -o /dev/null -d 20ms -p {pid}");
+        let mut stubs_at_first = None;
+        for round in 0..scaled(100, 3) {
+            let start = Instant::now();
+            sh(&line).ok();
+            let whole_run = start.elapsed();
+            assert_eq!((patched_bytes(pid), descriptors(pid)), (0, open), "{allocator}");
+            assert_eq!(stubs(pid), *stubs_at_first.get_or_insert(stubs(pid)), "{allocator}");
+
+            let tool = Running::start(&mut command(&line));
+            // This only chooses the moment of the kill.
+            std::thread::sleep(whole_run.mul_f64(RandomState::new().hash_one(round) as f64 / u64::MAX as f64));
+            tool.signal(Signal::SIGKILL);
+            tool.finish();
+            until("it has been let go", || proc_field(pid, "TracerPid") == "0");
+        }
+        target.finish();
     }
 }

@@ -3,12 +3,14 @@
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod floor;
+mod growth;
+mod in_process;
 mod overhead;
 mod race;
 mod scale;
 mod stacks;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 17] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -20,6 +22,12 @@ const SECTIONS: [(&str, fn()); 11] = [
     ("start", stacks::start_and_naming),
     ("memory", scale::memory),
     ("pause", scale::pause),
+    ("size", growth::size_of_target),
+    ("processes", growth::processes),
+    ("stub", in_process::pairs),
+    ("stub-programs", in_process::programs),
+    ("stub-pauses", in_process::pauses),
+    ("stub-estimates", in_process::estimates),
 ];
 
 fn main() {

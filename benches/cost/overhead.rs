@@ -30,11 +30,11 @@ fn timed<T>(workload: &str, attach: impl FnOnce(u32) -> T, check: impl FnOnce(T)
     nanoseconds(&target.finish())
 }
 
-fn untraced(workload: &str) -> f64 {
+pub fn untraced(workload: &str) -> f64 {
     timed(workload, drop, drop)
 }
 
-fn memtap(tool: &str, workload: &str, check: impl FnOnce(Report)) -> f64 {
+pub fn memtap(tool: &str, workload: &str, check: impl FnOnce(Report)) -> f64 {
     timed(
         workload,
         |pid| tracer(&format!("{tool} -f json -p {pid}")),
@@ -78,8 +78,16 @@ fn leak_run(options: &str, allocator: &str, threads: u64, pairs: u64) -> f64 {
     })
 }
 
+pub fn heaptrack(threads: u64) -> f64 {
+    // Long enough that the start of its own helpers is lost in it.
+    let (dir, pairs) = (scratch(), 20 * PAIRS);
+    let outcome = sh(&format!("heaptrack -o {} @load-glibc loop {threads} {}", path_in(&dir, "out"), pairs / threads));
+    assert!(number_after("allocations:", &(outcome.stderr.clone() + &outcome.stdout)) >= pairs as f64);
+    nanoseconds(&outcome.ok())
+}
+
 pub fn leak() {
-    let (dir, libc) = private_libc();
+    let (_dir, libc) = private_libc();
     let script = format!(
         "uprobe:{libc}:malloc /pid == TARGET/ {{ @asked[tid] = arg0; }} \
          uretprobe:{libc}:malloc /@asked[tid]/ {{ @size[retval] = @asked[tid]; @stack[retval] = ustack; delete(@asked[tid]); @seen = count(); }} \
@@ -87,13 +95,6 @@ pub fn leak() {
     );
     for threads in [1, 16] {
         let work = |pairs: u64| format!("@load-glibc loop {threads} {}", (pairs / threads).next_multiple_of(1000));
-        let heaptrack = || {
-            // Long enough that the start of its own helpers is lost in it.
-            let pairs = 20 * PAIRS;
-            let outcome = sh(&format!("heaptrack -o {} {}", path_in(&dir, "heaptrack"), work(pairs))).ok();
-            assert!(number_after("allocations:", &(outcome.stderr.clone() + &outcome.stdout)) >= pairs as f64);
-            nanoseconds(&outcome)
-        };
         let pairs = (PAIRS / threads).next_multiple_of(1000);
         let [_, sessions, separate, ours, _, _, peer, _] = race(
             &format!("malloc and free, 20 frames deep, on {threads} of the process's threads"),
@@ -111,7 +112,7 @@ pub fn leak() {
                 ("mem-leak --sample 512k", &|| leak_run("--sample 512k", "glibc", threads, pairs)),
                 ("mem-leak --min-size 1k", &|| leak_run("--min-size 1k", "glibc", threads, pairs)),
                 ("bpftrace", &|| bpftrace(&script, &format!("env LD_PRELOAD={libc} {}", work(FEW)), FEW)),
-                ("heaptrack", &heaptrack),
+                ("heaptrack", &|| heaptrack(threads)),
             ],
         );
         let floor = if sessions.median() < separate.median() { sessions } else { separate };

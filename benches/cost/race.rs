@@ -53,14 +53,15 @@ pub fn race<const N: usize>(title: &str, unit: &str, rounds: usize, contenders: 
             times[index].0.push(contenders[index].1());
         }
     }
+    let decimals = usize::from(times[0].median() < 100.0);
     println!("\n{title} ({unit}; median of {rounds} rounds, and its 95% interval)");
-    println!("  {:<42}{}", contenders[0].0, times[0].describe(0));
+    println!("  {:<42}{}", contenders[0].0, times[0].describe(decimals));
     std::array::from_fn(|index| {
         if index == 0 {
             return times[0].clone();
         }
         let (added, factor) = (times[index].with(&times[0], |a, b| a - b), times[index].over(&times[0]).median());
-        println!("  {:<42}{:<32}{factor:>8.2}x", contenders[index].0, format!("adds {}", added.describe(0)));
+        println!("  {:<42}{:<32}{factor:>8.2}x", contenders[index].0, format!("adds {}", added.describe(decimals)));
         added
     })
 }

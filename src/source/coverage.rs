@@ -240,6 +240,7 @@ impl Coverage {
     /// that to their own code, and seldom to a library's, so only for that is a process held that would not be.
     fn guard(&self, pid: i32, object: &Object, mapped: &Mapped<'_>) {
         if mapped.is_program
+            && !object.uses_ptrace(true)
             && self.holds.holding != Holding::Never
             && !self.holds.holds(pid)
             && let Err(error) = self.holds.seize(pid, false)

@@ -16,7 +16,7 @@ mod stub;
 mod tracer;
 
 pub use holding::Holding;
-pub use stub::{StubOptions, restore_process};
+pub use stub::{StubOptions, relatives, restore_process};
 pub use tracer::Tracer;
 
 use crate::model::{Event, SpaceId};

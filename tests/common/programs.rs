@@ -23,6 +23,30 @@ pub fn await_port(port: u16) {
     until("the server listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
 }
 
+/// It answers every request with "fine".
+pub struct Nginx {
+    pub server: Running,
+    pub port: u16,
+    pub _dir: tempfile::TempDir,
+}
+
+impl Nginx {
+    pub fn start(processes: &str) -> Self {
+        let (dir, port) = (scratch(), free_port());
+        let paths: String =
+            ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path tmp;")).concat();
+        let config = format!(
+            "daemon off; {processes} pid pid; events {{}} http {{ access_log off; keepalive_requests 1000000; {paths} \
+             server {{ listen 127.0.0.1:{port}; return 200 fine; }} }}"
+        );
+        std::fs::write(path_in(&dir, "nginx.conf"), config).unwrap();
+        let server =
+            Running::start(&mut command(&format!("nginx -p {} -c nginx.conf -e stderr", dir.path().display())));
+        await_port(port);
+        Self { server, port, _dir: dir }
+    }
+}
+
 pub struct Redis {
     pub server: Running,
     pub port: u16,
@@ -30,8 +54,13 @@ pub struct Redis {
 
 impl Redis {
     pub fn start() -> Self {
+        Self::with_malloc_conf("")
+    }
+
+    pub fn with_malloc_conf(options: &str) -> Self {
         let port = free_port();
-        let server = Running::start(&mut command(&format!("redis-server --bind 127.0.0.1 --port {port} --save ''")));
+        let line = format!("redis-server --bind 127.0.0.1 --port {port} --save ''");
+        let server = Running::start(command(&line).env("MALLOC_CONF", options));
         await_port(port);
         Self { server, port }
     }

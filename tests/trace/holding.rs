@@ -51,6 +51,21 @@ fn a_sanitizer_runs_its_own_leak_check() {
 }
 
 #[test]
+fn a_sanitizer_is_let_go_even_if_the_tool_is_stopped() {
+    let mut shell = Gated::start(&format!("sh -c 'echo; read go; GATE= exec {} nothing'", workload("delicate-asan")));
+    let tool = tracer(&format!("mem-leak --follow --max-hold 50ms -p {}", shell.pid()));
+    tool.signal(Signal::SIGSTOP);
+    shell.release();
+    shell.finish();
+}
+
+#[test]
+fn a_debugger_can_debug() {
+    let outcome = sh("mem-leak -o /dev/null -- gdb -q -batch -ex run /bin/true").ok();
+    assert!(outcome.stdout.contains("exited normally") && outcome.stderr.contains("--no-hold"), "{outcome:?}");
+}
+
+#[test]
 fn a_command_inherits_what_it_would_from_a_shell() {
     let signals = |tool: &str| {
         let env = "env --ignore-signal=PIPE,CHLD,INT --block-signal=USR1";
@@ -83,6 +98,6 @@ fn frames_in_moved_text_are_whole_and_named() {
 
 #[test]
 fn the_brake_counts_what_other_processes_probes_cost() {
-    let report = sh("mem-leak -f json --max-overhead 60% -- @delicate-glibc beside_workers 200 20000000").report();
+    let report = sh("mem-leak -f json --max-overhead 60% -- @load-glibc beside_workers 1 20000000 200").report();
     assert!(report.warns("--max-overhead"), "{}", report["warnings"]);
 }

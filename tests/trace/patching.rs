@@ -11,6 +11,10 @@ fn at_work(line: &str) -> Gated {
     target
 }
 
+fn only_child(pid: u32) -> u32 {
+    std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().parse().unwrap()
+}
+
 fn kill_while_attached(pid: u32) {
     let tool = tracer(&format!("{TOOL} -p {pid}"));
     tool.signal(Signal::SIGKILL);
@@ -43,8 +47,7 @@ fn children_that_inherited_the_stub_are_restored_too() {
         let pid = target.pid();
         let tool = tracer(&format!("{TOOL} {options} -p {pid}"));
         target.advance();
-        let child =
-            std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().parse().unwrap();
+        let child = only_child(pid);
         assert!(patched_bytes(child) > 0);
         tool.interrupt().ok();
         assert_eq!((patched_bytes(pid), patched_bytes(child)), (0, 0));
@@ -66,6 +69,42 @@ fn what_a_killed_tool_left_is_taken_over_or_removed() {
     assert_eq!(stubs(pid), 1);
     target.finish();
     assert_eq!(tool.finish().report().lossless().totals(), (5624, 7));
+}
+
+#[test]
+fn a_killed_tools_children_are_restored_with_their_parent() {
+    for next in ["--restore", "--in-process -d 1ms"] {
+        let mut target = Gated::start("@busy-glibc has_a_child");
+        kill_while_attached(target.pid());
+        target.advance();
+        sh(&format!("mem-leak {next} -p {}", target.pid())).ok();
+        assert_eq!(patched_bytes(only_child(target.pid())), 0, "{next}");
+        target.finish();
+    }
+}
+
+#[test]
+fn tools_on_a_parent_and_its_child_leave_each_other_alone() {
+    let mut target = Gated::start("@busy-glibc has_a_child");
+    sh(&format!("{TOOL} -d 1ms -p {}", target.pid())).ok();
+    target.advance();
+    let child = only_child(target.pid());
+    let [on_parent, on_child] = [target.pid(), child].map(|pid| tracer(&format!("{TOOL} -p {pid}")));
+    assert_eq!(stubs(child), 2, "the inherited one is the other tool's");
+    on_parent.interrupt().ok();
+    assert!(patched_bytes(child) > 0);
+    on_child.interrupt().ok();
+    target.finish();
+}
+
+#[test]
+fn a_thread_that_is_busy_during_the_attach_is_sampled() {
+    let mut target = Gated::start("@heap-glibc forever");
+    target.release();
+    for _ in 0..20 {
+        let line = format!("malloc-stacks --source calls --in-process -f json -d 50ms -p {}", target.pid());
+        assert!(sh(&line).report().totals().1 > 0);
+    }
 }
 
 #[test]

@@ -149,7 +149,7 @@ static void rises_and_falls(void)
 	leak();
 }
 
-/* The child says its pid, and lives as long as its parent. */
+/* The child lives until the step has ended. */
 static void has_a_child(void)
 {
 	int gate[2];

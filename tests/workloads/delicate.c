@@ -100,24 +100,6 @@ static void makes_every_stop(void)
 	KEEP(malloc(77));
 }
 
-/* beside_workers WORKERS PAIRS: calls malloc and free while its children sleep. */
-static void beside_workers(void)
-{
-	int gate[2];
-	char byte;
-
-	CHECK(!pipe(gate));
-	for (long i = NUMBER(0); i; i--) {
-		if (!fork())
-			_exit(close(gate[1]) || read(gate[0], &byte, 1));
-	}
-	for (long i = NUMBER(1); i; i--)
-		free(KEEP(malloc(64)));
-	close(gate[1]);
-	while (wait(NULL) > 0)
-		;
-}
-
 static void nothing(void) {}
 
-SCENARIOS(S(moves_its_text), S(waits_time_out), S(transfers_are_whole), S(makes_every_stop), S(beside_workers), S(nothing))
+SCENARIOS(S(moves_its_text), S(waits_time_out), S(transfers_are_whole), S(makes_every_stop), S(nothing))

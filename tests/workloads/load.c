@@ -1,5 +1,6 @@
 /* Work for the benchmark and the stress tests. Timed scenarios print "ns N" for each operation. */
 #include "work.h"
+#include <dlfcn.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -106,4 +107,68 @@ FRAME void churn(void)
 	}
 }
 
-SCENARIOS(S(loop), S(loop_on_heap), S(touch), S(pipes), S(big_heap), S(churn))
+/* 1 OPERATIONS WORKERS: the loop, while so many children sleep. */
+FRAME void beside_workers(void)
+{
+	int gate[2];
+	char byte;
+
+	CHECK(!pipe(gate));
+	for (long i = NUMBER(2); i; i--) {
+		if (!fork())
+			_exit(close(gate[1]) || read(gate[0], &byte, 1));
+	}
+	loop();
+	close(gate[1]);
+	while (wait(NULL) > 0)
+		;
+}
+
+static void *sleep_for_ever(void *unused) { return pause(), unused; }
+
+static void *start_threads(void *unused)
+{
+	pthread_t thread;
+
+	for (long i = 0; i < NUMBER(1); i++)
+		CHECK(!pthread_create(&thread, NULL, sleep_for_ever, NULL));
+	return unused;
+}
+
+FRAME void idle_threads(void) { timed(1, start_threads); }
+
+static void *open_libraries(void *unused)
+{
+	char path[4096];
+
+	for (long i = 0; i < NUMBER(1); i++) {
+		snprintf(path, sizeof(path), "%s/%ld.so", args[2], i);
+		CHECK(dlopen(path, RTLD_NOW));
+	}
+	return unused;
+}
+
+/* 1 LIBRARIES FOLDER MAPPINGS: opens 0.so, 1.so and so on, once it has so many mappings. */
+FRAME void libraries(void)
+{
+	for (long i = 0; i < NUMBER(3); i++)
+		map_pages(1, i % 2 ? PROT_READ : PROT_NONE);
+	timed(1, open_libraries);
+}
+
+static void *run_true(void *unused)
+{
+	for (long i = 0; i < NUMBER(1); i++) {
+		pid_t child = fork();
+
+		if (!child)
+			_exit(execl("/bin/true", "true", NULL));
+		reap(child);
+	}
+	return unused;
+}
+
+FRAME void spawn(void) { timed(1, run_true); }
+
+SCENARIOS(S(loop), S(loop_on_heap), S(touch), S(pipes), S(big_heap), S(churn), S(beside_workers), S(idle_threads),
+	  S(libraries), S(spawn))

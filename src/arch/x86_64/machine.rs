@@ -193,3 +193,10 @@ pub extern "C" fn starts_emulated() {
 pub extern "C" fn starts_stepped() {
     std::arch::naked_asm!("test rdi, rdi", "ret")
 }
+
+/// The stack pointers that are saved in the signal frames among these words of a stack. A frame is known by its
+/// segment selectors, which follow the stack pointer, the instruction pointer and the flags.
+pub fn interrupted_stacks(words: &[u64]) -> impl Iterator<Item = u64> {
+    const SELECTORS: u64 = 0x002b_0000_0000_0033;
+    words.windows(4).filter(|saved| saved[3] == SELECTORS).map(|saved| saved[0])
+}

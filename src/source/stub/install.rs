@@ -1,22 +1,22 @@
 //! Puts stubs into the traced processes, steers them, and takes them out again.
 
+use super::checks::{check_allocator, check_process};
 use super::image::{Stub, Template};
 use super::rate::{BURST, Rate};
 use super::restore::{Found, find_stubs, undo};
 use super::{StubOptions, is_stub, placement};
-use crate::arch::{BREAKPOINT, StubPlace};
+use crate::arch::StubPlace;
 use crate::log::Log;
 use crate::model::{Allocation, HeapChange, HeapEvent, Process, SpaceId};
-use crate::objects::allocators::{Role, Throws};
+use crate::objects::allocators::Role;
 use crate::objects::{Object, Objects};
 use crate::source::bpf::{Program, Sample, StubData};
 use crate::source::holding::Holds;
 use crate::source::links::{self, Closer, Handle};
 use crate::source::loader::Loader;
 use crate::target::hold::Boot;
-use crate::target::{self, Mapping, Memory, Status, proc_path};
-use crate::text::from_bytes;
-use anyhow::{Context, Result, bail, ensure};
+use crate::target::{self, Mapping, Memory, proc_path};
+use anyhow::{Context, Result, ensure};
 use foldhash::{HashMap, HashSet};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use std::fs::File;
@@ -25,9 +25,6 @@ use std::io::Write;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-/// Another tracer's probe on a function is within this many bytes of its start.
-const PROBED_BYTES: u64 = 256;
 
 /// A file with allocator functions, as one process has it loaded.
 pub struct Allocator {
@@ -116,13 +113,19 @@ impl Stubs {
             check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
         }
         // What a tool left when it was killed. Its stub is used again below, if it fits.
-        undo(self.holds.start()?, pid, &foreign)?;
+        if undo(self.holds.start()?, pid, &foreign)? > 0 {
+            // Children may have inherited it since any time.
+            self.first_used = Some(0);
+            self.used.extend(foreign.iter().filter(|stub| !stub.jumps.is_empty()).map(|stub| stub.inode));
+        }
+        // Another tool uses these in a relative of the process, and at its end undoes every jump to them.
+        let taken: Vec<u64> = foreign.iter().filter(|stub| stub.is_probed).map(|stub| stub.inode).collect();
 
         let version = self.template.version;
         let mut data = found.iter().find(|stub| stub.header.version == version).map(|stub| stub.header.data);
         let (mut edits, mut inodes) = (Vec::new(), HashSet::default());
         for allocator in allocators {
-            let (mapping, stub) = match self.reusable(tid, allocator, &mappings, data) {
+            let (mapping, stub) = match self.reusable(tid, allocator, &mappings, data, &taken) {
                 Some(reusable) => reusable,
                 None => self.map_new(pid, tid, allocator, &mut mappings, data, &loader.objects)?,
             };
@@ -133,15 +136,16 @@ impl Stubs {
                 |role: Role| self.options.tracks_blocks || !matches!(role, Role::Release | Role::ResizeInPlace);
             edits.extend(stub.edits.into_iter().filter(|(role, _)| is_wanted(*role)).map(|(_, edit)| edit));
         }
+        let Some(address) = data else { return Ok(false) };
         // A child has its parent's jumps already.
         edits.retain(|edit| !memory.has(edit.address, &edit.new));
+        // This comes before the jumps, since a thread that is counting can write over a counter that we set.
+        let is_new = self.begin_sampling(process, StubData { memory, address }, inodes)?;
         let has_edits = !edits.is_empty();
         if has_edits {
             let paused = self.holds.start()?.edit(pid, edits)?;
             self.log.detail(&format!("paused process {pid} for {:.2} ms to patch it", paused.as_secs_f64() * 1e3));
         }
-        let Some(address) = data else { return Ok(false) };
-        let is_new = self.begin_sampling(process, StubData { memory, address }, inodes)?;
         Ok(has_edits || is_new)
     }
 
@@ -153,8 +157,10 @@ impl Stubs {
         allocator: &Allocator,
         mappings: &[Mapping],
         data: Option<u64>,
+        taken: &[u64],
     ) -> Option<(usize, Stub)> {
-        mappings.iter().enumerate().filter(|(_, mapping)| is_stub(mapping)).find_map(|(index, mapping)| {
+        let is_free = |mapping: &Mapping| is_stub(mapping) && !taken.contains(&mapping.inode);
+        mappings.iter().enumerate().filter(|(_, mapping)| is_free(mapping)).find_map(|(index, mapping)| {
             let (start, end) = (mapping.range.start, mapping.range.end);
             let has_data = mappings.get(index + 1).is_some_and(|next| next.range.start == end && next.allows(b'w'));
             let stub =
@@ -322,8 +328,11 @@ impl Stubs {
     pub fn end(&mut self) {
         self.tick();
         for sampling in std::mem::take(&mut self.spaces).into_values() {
+            let pid = sampling.pid;
+            if !self.restore(pid, &self.used) && sampling.data.state().is_ok() && target::is_alive(pid) {
+                self.log.warn(format!("process {pid} may have lost the stub's jumps early, and its figures be wrong"));
+            }
             let _ = sampling.data.stop();
-            self.restore(sampling.pid, &self.used);
         }
         // A child has its parent's jumps, traced or not, and may have children of its own until it is restored.
         let Some(since) = self.first_used.take() else { return };
@@ -347,64 +356,6 @@ impl Drop for Stubs {
     }
 }
 
-fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
+pub fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
     proc_path(tid, &format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
-}
-
-fn check_process(tid: i32) -> Result<()> {
-    let policy = std::fs::read_to_string("/proc/sys/vm/memfd_noexec").unwrap_or_default();
-    ensure!(
-        policy.trim() != "2",
-        "vm.memfd_noexec is 2, which forbids code like the stub's; lower it, or leave out --in-process"
-    );
-    let own = target::mappings(std::process::id() as i32)?;
-    if let Some(mapping) = own.iter().find(|mapping| mapping.inode != 0) {
-        File::open(file_of(std::process::id() as i32, mapping))
-            .context("the stub is written through /proc/PID/map_files, which needs CAP_CHECKPOINT_RESTORE")?;
-    }
-    ensure!(
-        !Status::of(tid).is_some_and(|status| status.has_shadow_stack()),
-        "it runs with a shadow stack; start it with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK"
-    );
-    Ok(())
-}
-
-/// Fails if any of its functions cannot be patched safely, in this process as it now is.
-fn check_allocator(
-    allocator: &Allocator,
-    memory: &Memory,
-    stubs: &[Found],
-    mappings: &[Mapping],
-    objects: &Objects,
-) -> Result<()> {
-    const CURE: &str = "leave out --in-process";
-    let (plan, path) = (&allocator.object.plan, from_bytes(&allocator.object.path));
-    if let Some(cause) = plan.unpatchable.first() {
-        bail!("in {path}, {cause}; {CURE}");
-    }
-    let image = allocator.object.image.as_ref().context("its file cannot be read")?;
-    for patch in &plan.patches {
-        let name = &patch.name;
-        if patch.throws == Throws::Maybe {
-            let is_mapped = |object: &Object| mappings.iter().any(|it| object.is_mapped_by(&it.path, it.inode));
-            ensure!(
-                !objects.values().any(|object| object.catches_exceptions() && is_mapped(object)),
-                "{name} in {path} may throw, and an exception cannot pass the stub; give it a nothrow form, or {CURE}"
-            );
-        }
-        let original = image.bytes(patch.entry, PROBED_BYTES);
-        let mut now = vec![0; original.len()];
-        memory.read(patch.entry.wrapping_add(allocator.bias), &mut now)?;
-        ensure!(
-            !now.iter().zip(&original).any(|(&now, &original)| now == BREAKPOINT && original != BREAKPOINT),
-            "another tracer or a debugger has a breakpoint in {name}; stop that first"
-        );
-        let address = patch.prologue.address.wrapping_add(allocator.bias);
-        let has_jump = stubs.iter().flat_map(|stub| &stub.jumps).any(|jump| jump.address == address);
-        ensure!(
-            has_jump || memory.has(address, &patch.prologue.bytes),
-            "something else has changed the first instructions of {name} in {path}; {CURE}"
-        );
-    }
-    Ok(())
 }

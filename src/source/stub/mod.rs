@@ -1,5 +1,6 @@
 //! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside the target.
 
+mod checks;
 mod image;
 mod install;
 mod placement;
@@ -7,7 +8,7 @@ mod rate;
 mod restore;
 
 pub use install::{Allocator, Stubs};
-pub use restore::{is_patched, restore_process};
+pub use restore::{is_patched, relatives, restore_process};
 
 use crate::target::Mapping;
 

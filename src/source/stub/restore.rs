@@ -53,6 +53,21 @@ pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<usize> {
     Ok(count)
 }
 
+/// The other processes that have jumps to one of this one's stubs, which no tool is listening to. They got them by a fork.
+pub fn relatives(pid: i32) -> Vec<i32> {
+    let stubs_of = |pid: i32| {
+        let tid = target::live_thread(pid, 0)?;
+        Some(find_stubs(&Memory::of(tid).ok()?, &target::mappings(tid).ok()?))
+    };
+    let inodes: Vec<u64> = stubs_of(pid).unwrap_or_default().iter().map(|stub| stub.inode).collect();
+    if inodes.is_empty() {
+        return Vec::new();
+    }
+    let is_left = |stub: &Found| inodes.contains(&stub.inode) && !stub.jumps.is_empty() && !stub.is_probed;
+    let all = procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid);
+    all.filter(|&other| other != pid && stubs_of(other).is_some_and(|stubs| stubs.iter().any(is_left))).collect()
+}
+
 /// `--restore`. Returns the number of functions that were patched. It needs no BPF.
 pub fn restore_process(pid: i32) -> Result<usize> {
     let tid = target::live_thread(pid, 0).with_context(|| format!("there is no process {pid}"))?;

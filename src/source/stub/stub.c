@@ -112,7 +112,8 @@ static u64 count_bytes(const struct stub_call *call)
 
 	if (LOAD(data()->control.mode) == STUB_OFF) {
 		STORE(counter->interval, 0);
-		STORE(counter->bytes, 1ull << 48);
+		/* Not for ever: a thread can miss the reset of its counter when a trace begins. */
+		STORE(counter->bytes, 64 << 10);
 		return 0;
 	}
 	if (interval == 1) {

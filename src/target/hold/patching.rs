@@ -4,7 +4,7 @@
 use super::protocol::{Boot, Edit};
 use super::ptrace::{self, Change, Kind};
 use super::seccomp;
-use crate::arch::Registers;
+use crate::arch::{self, Registers};
 use crate::target::{Memory, is_alive, mappings, proc_path};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -13,6 +13,7 @@ use std::ops::Range;
 
 /// How much of each stack is searched for a signal frame.
 const STACK_BYTES: u64 = 256 << 10;
+const MOST_STACKS: usize = 4;
 
 /// Whether the thread can be sent through `boot` now.
 pub fn can_boot(tid: i32, boot: &Boot) -> bool {
@@ -151,14 +152,24 @@ fn move_threads(threads: &[i32], memory: &Memory, moves: &[(u64, u64)]) -> Resul
         if let Some(copy) = copy_of(ip) {
             registers.context("one of its threads would not stop; try again")?.set_ip(Pid::from_raw(tid), copy);
         }
-        // Nothing but a saved instruction pointer holds the address of a function's second instruction.
-        let Some(stack) = mappings.iter().find(|mapping| mapping.range.contains(&sp)) else { continue };
-        let words = memory.words(sp, ((stack.range.end - sp).min(STACK_BYTES) / 8) as usize).unwrap_or_default();
-        for (word, place) in words.into_iter().zip((sp..).step_by(8)) {
-            if span.contains(&word)
-                && let Some(copy) = copy_of(word)
-            {
-                memory.write(place, &copy.to_ne_bytes())?;
+        // A handler on a stack of its own may have interrupted another, whose frame is on the stack that it left.
+        let (mut starts, mut searched) = (vec![sp], Vec::<Range<u64>>::new());
+        while let Some(start) = starts.pop() {
+            let Some(stack) = mappings.iter().find(|mapping| mapping.range.contains(&start)) else { continue };
+            if searched.len() == MOST_STACKS || searched.iter().any(|range| range.contains(&start)) {
+                continue;
+            }
+            let end = stack.range.end.min(start + STACK_BYTES);
+            searched.push(start..end);
+            let words = memory.words(start, ((end - start) / 8) as usize).unwrap_or_default();
+            starts.extend(arch::interrupted_stacks(&words).map(|sp| sp & !7));
+            // Nothing but a saved instruction pointer holds the address of a function's second instruction.
+            for (word, place) in words.into_iter().zip((start..).step_by(8)) {
+                if span.contains(&word)
+                    && let Some(copy) = copy_of(word)
+                {
+                    memory.write(place, &copy.to_ne_bytes())?;
+                }
             }
         }
     }

@@ -7,7 +7,8 @@ use super::ptrace::{self, Change};
 use super::tracees::Tracees;
 use super::{Deadlines, patching, transfers};
 use crate::arch::Registers;
-use crate::target::{is_alive, monotonic_time};
+use crate::target::{is_alive, mappings, monotonic_time};
+use crate::text::from_bytes;
 use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -238,7 +239,10 @@ impl Server {
             let since = monotonic_time().saturating_sub(since.elapsed());
             self.missed.entry(pid).or_insert(Missed { pid, at_birth: false, since }).at_birth |= reason == Reason::Born;
         }
-        self.resume(pid, tid, reason, Then::Run);
+        // The tool would have seen that it needs ptrace for itself.
+        let must_release =
+            matches!(reason, Reason::NewCode | Reason::Loaded) && !self.tracees.is_scanned(pid) && has_sanitizer(pid);
+        self.resume(pid, tid, reason, if must_release { Then::Release } else { Then::Run });
     }
 
     fn resume(&mut self, pid: i32, tid: i32, reason: Reason, then: Then) {
@@ -391,6 +395,12 @@ impl Server {
             self.tracees.waits.values().all(|wait| wait.is_inside && wait.deadline > end)
         });
     }
+}
+
+fn has_sanitizer(pid: i32) -> bool {
+    let is_sanitizer =
+        |path: &str| ["/libasan.", "/liblsan.", "/libclang_rt.asan"].iter().any(|name| path.contains(name));
+    mappings(pid).unwrap_or_default().iter().any(|mapping| is_sanitizer(&from_bytes(&mapping.path)))
 }
 
 fn is_asleep_in_kernel(tid: i32) -> bool {

@@ -6,7 +6,7 @@ use crate::model::{Source, ToolName};
 use crate::report::Suppressions;
 use crate::report::format::Format::{self, *};
 use crate::run::{Run, trace};
-use crate::source::restore_process;
+use crate::source::{relatives, restore_process};
 use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, TARGETS, only};
@@ -102,7 +102,9 @@ impl Cli for MemLeak {
 fn restore(run: &Run) -> anyhow::Result<u8> {
     run.target.selection.check(true)?;
     let Selection::Pids { pids, .. } = &run.target.selection else { return Ok(0) };
-    for &pid in pids {
+    // Relatives are listed only once the process is restored, since it may fork until then.
+    let with_relatives = |&pid: &i32| std::iter::once(pid).chain(std::iter::once(pid).flat_map(relatives));
+    for pid in pids.iter().flat_map(with_relatives) {
         match restore_process(pid)? {
             0 => run.log.say(&format!("process {pid} is not patched")),
             count => run.log.say(&format!("restored {} of process {pid}", counted(count as u64, "function"))),

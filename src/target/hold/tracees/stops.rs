@@ -1,0 +1,176 @@
+//! What each stop of a held thread means, and whether the tool has to hear of it.
+
+use super::{Loading, Parked, Tracees, loader_at};
+use crate::arch::Registers;
+use crate::target::hold::protocol::Reason;
+use crate::target::hold::ptrace::{self, Change, Kind, signal_bit};
+use crate::target::hold::transfers::{self, Transfer};
+use crate::target::hold::{breakpoints, waits};
+use crate::target::{Status, proc_path};
+use nix::unistd::Pid;
+
+impl Tracees {
+    /// Returns the thread's process and why it has stopped, if that is the tool's business. Then it
+    /// stays stopped until `resume`.
+    pub fn handle(&mut self, Change { tid, kind }: Change) -> Option<(i32, Reason)> {
+        if kind == Kind::Dead {
+            self.forget(tid);
+            return None;
+        }
+        if !self.threads.contains_key(&tid) {
+            self.adopt(tid);
+        }
+        let Some(tracee) = self.threads.get_mut(&tid) else {
+            ptrace::request(libc::PTRACE_DETACH, tid, if let Kind::Signal(signal) = kind { signal } else { 0 });
+            return None;
+        };
+        let (pid, is_first_stop) = (tracee.pid, !std::mem::replace(&mut tracee.has_run, true));
+        tracee.is_between_instructions =
+            matches!(kind, Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP));
+        if kind == Kind::Event(libc::PTRACE_EVENT_EXIT) {
+            // A fatal signal takes a thread out of any stop.
+            tracee.awaits_tool = false;
+            self.transfers.remove(&tid);
+        }
+
+        let (parked, reason) = match kind {
+            Kind::Signal(signal) => self.on_signal(pid, tid, signal),
+            Kind::GroupStop => (Parked::Listen, (is_first_stop && tid == pid).then_some(Reason::Born)),
+            Kind::Syscall => (Parked::Run(0), self.on_syscall(tid)),
+            Kind::Event(libc::PTRACE_EVENT_STOP) if is_first_stop => {
+                (Parked::Run(0), (tid == pid).then_some(Reason::Born))
+            }
+            Kind::Event(event) => (Parked::Run(0), self.on_event(pid, tid, event)),
+            Kind::Dead => return None,
+        };
+        let is_released = self.processes.get(&pid).is_none_or(|process| process.released);
+        let reason = if is_released { None } else { reason };
+        let tracee = self.threads.get_mut(&tid)?;
+        tracee.parked = Some(parked);
+        tracee.awaits_tool |= reason.is_some();
+        self.go_on(tid);
+        Some((pid, reason?))
+    }
+
+    fn on_signal(&mut self, pid: i32, tid: i32, signal: i32) -> (Parked, Option<Reason>) {
+        let breakpoints = self.processes.get(&pid).map_or(&[][..], |process| &process.breakpoints);
+        if signal == libc::SIGTRAP && breakpoints::undo_trap(tid, breakpoints) {
+            ptrace::collect(tid);
+            return (Parked::Run(0), None);
+        }
+        let Some(registers) = Registers::of(Pid::from_raw(tid)) else { return (Parked::Run(signal), None) };
+        let is_ignored = || Status::of(tid).is_some_and(|it| transfers::ignored_signals(&it) & signal_bit(signal) != 0);
+        // BPF sends one of these, if it is ignored, when a library is mapped that the tool has to see.
+        let is_from_bpf =
+            matches!(signal, libc::SIGURG | libc::SIGWINCH) && registers.has_mapped_code() && is_ignored();
+        let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
+        if is_from_bpf || (may_be_broken && is_ignored()) {
+            ptrace::collect(tid);
+            self.mend(pid, tid, registers);
+            return (Parked::Run(0), is_from_bpf.then_some(Reason::NewCode));
+        }
+        self.deadlines.take(tid);
+        if self.waits.contains_key(&tid) && !is_ignored() {
+            self.waits.remove(&tid);
+        }
+        (Parked::Run(signal), None)
+    }
+
+    /// For a stop that the thread would not have had untraced.
+    fn mend(&mut self, pid: i32, tid: i32, registers: Registers) {
+        let deadline = self.deadlines.take(tid);
+        if waits::is_broken(&registers) {
+            let first_deadline = self.waits.remove(&tid).map(|wait| wait.deadline).or(deadline);
+            self.waits.extend(waits::mend(tid, registers, first_deadline).map(|wait| (tid, wait)));
+        } else if transfers::may_be_cut(&registers) {
+            self.transfers.extend(Transfer::begin(pid, tid, &registers, deadline).map(|transfer| (tid, transfer)));
+        } else if let Some(wait) = self.waits.get_mut(&tid) {
+            // It is on its way back into the call, so the deadline needs another interruption.
+            wait.is_due = false;
+        }
+    }
+
+    fn on_syscall(&mut self, tid: i32) -> Option<Reason> {
+        let registers = Registers::of(Pid::from_raw(tid))?;
+        if let Some(wait) = self.waits.get_mut(&tid) {
+            if registers.is_entering_syscall() {
+                wait.is_due = false;
+                wait.is_inside = true;
+            } else if waits::is_broken(&registers) {
+                wait.is_inside = false;
+                // Another thread may take the signal, and then this one would not stop again to be mended.
+                ptrace::interrupt(tid);
+            } else {
+                self.waits.remove(&tid);
+            }
+        }
+        let tracee = self.threads.get_mut(&tid)?;
+        let loading = tracee.loading.as_ref()?;
+        // The first system call from outside the loader comes after the last library.
+        if !registers.is_entering_syscall() || loading.loader.contains(&registers.ip()) {
+            return registers.has_mapped_code().then_some(Reason::NewCode);
+        }
+        tracee.loading.take()?.is_awaited.then_some(Reason::Loaded)
+    }
+
+    fn on_event(&mut self, pid: i32, tid: i32, event: i32) -> Option<Reason> {
+        let registers = Registers::of(Pid::from_raw(tid))?;
+        let message = || nix::sys::ptrace::getevent(Pid::from_raw(tid)).ok().map(|message| message as i32);
+        match event {
+            libc::PTRACE_EVENT_STOP => self.mend(pid, tid, registers),
+            libc::PTRACE_EVENT_CLONE => self.adopt(message()?),
+            libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
+                self.adopt(message()?);
+                return Some(Reason::Forking);
+            }
+            libc::PTRACE_EVENT_EXEC => return self.on_exec(pid, message()?, registers),
+            libc::PTRACE_EVENT_EXIT => return self.on_exit(pid, tid, registers),
+            _ => {}
+        }
+        None
+    }
+
+    /// The thread that called exec has taken the first one's id.
+    fn on_exec(&mut self, pid: i32, old_tid: i32, registers: Registers) -> Option<Reason> {
+        if old_tid != pid {
+            self.forget(old_tid);
+        }
+        self.waits.remove(&pid);
+        let process = self.processes.get_mut(&pid)?;
+        process.threads = [pid].into_iter().collect();
+        process.breakpoints.clear();
+        process.exiting = false;
+        // BPF cannot stop a thread at a new library if it has blocked both signals.
+        let both = signal_bit(libc::SIGURG) | signal_bit(libc::SIGWINCH);
+        let must_step = ptrace::blocked_signals(pid)? & both == both;
+        let loading = must_step.then(|| Loading { loader: loader_at(pid, registers.ip()), is_awaited: false });
+        self.threads.get_mut(&pid)?.loading = loading;
+        Some(Reason::NewCode)
+    }
+
+    fn on_exit(&mut self, pid: i32, tid: i32, registers: Registers) -> Option<Reason> {
+        self.waits.remove(&tid);
+        let process = self.processes.get_mut(&pid)?;
+        if process.exiting {
+            return None;
+        }
+        let others = || process.threads.iter().filter(|&&other| other != tid);
+        let is_alone = registers.syscall() == Some(libc::SYS_exit) && others().next().is_some();
+        if is_alone || (registers.syscall() != Some(libc::SYS_exit_group) && others().any(|&other| is_in_exec(other))) {
+            // Probes can depend on the first thread, or on the one that has taken its place.
+            let matters = process.scope.scans || !process.threads.contains(&pid) || tid == pid;
+            process.threads.remove(&tid);
+            return (is_alone && matters).then_some(Reason::ThreadExit { sp: registers.sp() });
+        }
+        process.exiting = true;
+        // The other threads are being killed, and would take their registers with them.
+        process.paused |= process.scope.scans;
+        Some(Reason::Exit)
+    }
+}
+
+/// exec kills the other threads, which then stop as if the process were exiting.
+fn is_in_exec(tid: i32) -> bool {
+    let call = std::fs::read_to_string(proc_path(tid, "syscall")).unwrap_or_default();
+    matches!(call.split(' ').next().and_then(|number| number.parse().ok()), Some(libc::SYS_execve | libc::SYS_execveat))
+}
