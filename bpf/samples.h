@@ -4,12 +4,47 @@
 
 #include "user_stacks.h"
 
+/* This and send_change are apart, to keep their records off BPF's small stack while the target's is walked. */
+static __noinline void send_sample(const struct process *process, const struct stub_event *event, u32 stack)
+{
+	struct sample_record record = {
+		RECORD_SAMPLE, event->level, event->floor, 0, process->space, event->address, event->size, event->interval,
+		stack,
+	};
+
+	send(&record, sizeof(record));
+}
+
+static __noinline void send_change(const struct process *process, const struct stub_event *event)
+{
+	struct block_record record = { RECORD_BLOCK };
+
+	record.space = process->space;
+	record.tid = bpf_get_current_pid_tgid();
+	switch (event->kind) {
+	case STUB_FREED:
+	case STUB_RESIZING:
+		record.event = event->kind == STUB_FREED ? BLOCK_FREED : BLOCK_RESIZING;
+		record.address = event->address;
+		break;
+	case STUB_RESIZED:
+	case STUB_KEPT:
+		record.event = event->kind == STUB_KEPT ? BLOCK_KEPT : BLOCK_RESIZED;
+		record.old_address = event->address;
+		record.stack = STACK_UNTRACKED;
+		break;
+	default:
+		count(LOST_SAMPLE, 1);
+		return;
+	}
+	send(&record, sizeof(record));
+}
+
 /* The stack is walked as if from the entry of the function that was called. */
-static __always_inline void send_sample(struct process *process, const struct stub_event *event)
+static __always_inline void take_sample(struct process *process, const struct stub_event *event)
 {
 	struct thread *thread = current_thread();
 	struct weight nothing = {};
-	struct sample_record record;
 	struct walk *walk;
 
 	if (!thread)
@@ -27,18 +62,13 @@ static __always_inline void send_sample(struct process *process, const struct st
 	if (!walk->first_return && walk->end == END_UNREADABLE)
 		count(LOST_CALLER, 1);
 	count(COUNT_EVENTS, 1);
-	record = (struct sample_record){
-		RECORD_SAMPLE, event->level, event->floor, 0, process->space, event->address, event->size, event->interval,
-		user_stack_id(process, walk, &nothing),
-	};
-	send(&record, sizeof(record));
+	send_sample(process, event, user_stack_id(process, walk, &nothing));
 }
 
 /* The cookie is what a trap costs the target, in nanoseconds. */
 SEC("?uprobe")
 int on_stub(struct pt_regs *ctx)
 {
-	struct block_record record = { RECORD_BLOCK };
 	struct process *process;
 	struct stub_event event;
 
@@ -51,27 +81,9 @@ int on_stub(struct pt_regs *ctx)
 		count(LOST_RESULT, 1);
 		return 0;
 	}
-	record.space = process->space;
-	record.tid = bpf_get_current_pid_tgid();
-	switch (event.kind) {
-	case STUB_SAMPLED:
-		send_sample(process, &event);
-		return 0;
-	case STUB_FREED:
-	case STUB_RESIZING:
-		record.event = event.kind == STUB_FREED ? BLOCK_FREED : BLOCK_RESIZING;
-		record.address = event.address;
-		break;
-	case STUB_RESIZED:
-	case STUB_KEPT:
-		record.event = event.kind == STUB_KEPT ? BLOCK_KEPT : BLOCK_RESIZED;
-		record.old_address = event.address;
-		record.stack = STACK_UNTRACKED;
-		break;
-	default:
-		count(LOST_SAMPLE, 1);
-		return 0;
-	}
-	send(&record, sizeof(record));
+	if (event.kind == STUB_SAMPLED)
+		take_sample(process, &event);
+	else
+		send_change(process, &event);
 	return 0;
 }

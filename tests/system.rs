@@ -47,8 +47,9 @@ fn a_cpu_that_comes_online_is_warned_of() {
     let during = start("malloc-stacks --source faults");
     switch("1");
     let after = start("pfaults");
-    let warned = [before, during, after].map(|tool| tool.interrupt().ok().stderr.contains("1 CPUs came online"));
-    assert_eq!(warned, [true, true, false]);
+    let logs = [before, during, after].map(|tool| tool.interrupt().ok().stderr);
+    let warned = logs.each_ref().map(|log| log.contains("1 CPUs came online"));
+    assert_eq!(warned, [true, true, false], "{logs:?}");
 }
 
 #[test]

@@ -109,6 +109,11 @@ fn a_thread_that_is_busy_during_the_attach_is_sampled() {
 
 #[test]
 fn the_tool_can_be_killed_after_each_step() {
+    // These keep the kernel's hooks on. Each switch of one patches the kernel's code, which can crash an emulator.
+    let _others = [(); 2].map(|()| {
+        let idle = Gated::start("@heap-musl-static family");
+        (tracer(&format!("{TOOL} -p {}", idle.pid())), idle)
+    });
     let mut steps = 0;
     loop {
         let target = at_work("@busy-musl-static checks 1");

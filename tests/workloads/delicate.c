@@ -95,7 +95,7 @@ static void makes_every_stop(void)
 	raise(SIGUSR1);
 	child = fork();
 	if (!child)
-		_exit(execl("/bin/true", "true", NULL));
+		_exit(execle("/proc/self/exe", "child", "nothing", NULL, (char *[]){ NULL }));
 	reap(child);
 	KEEP(malloc(77));
 }

@@ -52,9 +52,15 @@ impl FaultCounters {
     /// CPUs with no counter that works. One that goes offline, as most do in a suspend, loses its counters for good.
     pub fn blind_cpus(&self) -> u64 {
         let count = || {
-            // The time for which it has been enabled stands still.
-            let is_dead = |counter: &&Counter| counter.read().enabled_ns == counter.read().enabled_ns;
-            let dead = self.counters.iter().filter(is_dead).count() as u64 / KINDS;
+            // The time for which a dead one has been enabled stands still. So can a coarse clock, for a moment.
+            let readings = self.counters.iter().map(|counter| (counter, counter.read().enabled_ns));
+            let is_still = |(counter, before): &(&Counter, u64)| counter.read().enabled_ns == *before;
+            let mut still: Vec<_> = readings.filter(is_still).collect();
+            if !still.is_empty() {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+                still.retain(is_still);
+            }
+            let dead = still.len() as u64 / KINDS;
             // SAFETY: no pointers.
             let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(0) as u64;
             dead + online.saturating_sub(self.counters.len() as u64 / KINDS)
