@@ -113,7 +113,7 @@ impl Stubs {
             check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
         }
         // What a tool left when it was killed. Its stub is used again below, if it fits.
-        if undo(self.holds.start()?, pid, &foreign)? > 0 {
+        if undo(self.holds.start()?, pid, &foreign)?.is_some() {
             // Children may have inherited it since any time.
             self.first_used = Some(0);
             self.used.extend(foreign.iter().filter(|stub| !stub.jumps.is_empty()).map(|stub| stub.inode));
@@ -264,7 +264,8 @@ impl Stubs {
         let elapsed = std::mem::replace(&mut self.last_tick, Instant::now()).elapsed();
         // Idle processes share one CPU's worth of time, so that they can have every block counted.
         let least_time = elapsed / self.spaces.len().max(1) as u32;
-        let sample_cost = self.trap_cost * if self.options.tracks_blocks { 2 } else { 1 };
+        // The trap was timed in a loop. One that comes seldom finds the caches cold, and takes about twice as long.
+        let sample_cost = 2 * self.trap_cost * if self.options.tracks_blocks { 2 } else { 1 };
         let mut thinned = Vec::new();
         for (&space, sampling) in &mut self.spaces {
             // These fail only if the process has just exited, or called exec.
@@ -304,14 +305,11 @@ impl Stubs {
         mappings.retain(|mapping| is_stub(mapping) && inodes.contains(&mapping.inode));
         let (false, Ok(memory)) = (mappings.is_empty(), Memory::of(tid)) else { return false };
         let stubs = find_stubs(&memory, &mappings);
-        let start = Instant::now();
         match self.holds.start().and_then(|holder| undo(holder, pid, &stubs.iter().collect::<Vec<_>>())) {
-            Ok(0) => false,
-            Ok(_) => {
-                self.log.detail(&format!(
-                    "paused process {pid} for {:.2} ms to restore it",
-                    start.elapsed().as_secs_f64() * 1e3
-                ));
+            Ok(None) => false,
+            Ok(Some(paused)) => {
+                self.log
+                    .detail(&format!("paused process {pid} for {:.2} ms to restore it", paused.as_secs_f64() * 1e3));
                 true
             }
             Err(_) if target::live_thread(pid, 0).is_none() => false,

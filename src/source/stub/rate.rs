@@ -6,7 +6,7 @@ use std::time::Duration;
 /// The share of the target's time that samples may take.
 const BUDGET: f64 = 0.01;
 /// The samples that a process may take in a burst, so that a short or a mostly idle one has every block counted.
-pub const BURST: u64 = 2048;
+pub const BURST: u64 = 512;
 /// The interval is shortened only after this long with samples to spare.
 const CALM: Duration = Duration::from_millis(200);
 /// The table has four times as many entries, so that a bucket is all but never full.
@@ -91,7 +91,7 @@ mod tests {
             while blocks >= (state.interval as f64 / 100.0).max(1.0) {
                 blocks -= (state.interval as f64 / 100.0).max(1.0);
                 state.taken += 1;
-                if state.taken > allowed && state.taken.is_multiple_of(32) {
+                if state.taken > allowed && state.taken.is_multiple_of(16) {
                     state.interval = (2 * state.interval).max(64);
                 }
             }

@@ -35,8 +35,8 @@ pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
         && Memory::of(tid).is_ok_and(|memory| find_stubs(&memory, mappings).iter().any(|stub| !stub.jumps.is_empty()))
 }
 
-/// Puts the original code back where any of these stubs has a jump. Returns how many there were.
-pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<usize> {
+/// Puts the original code back where any of these stubs has a jump. Returns the length of the pause, if one was needed.
+pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<Option<Duration>> {
     let edit = |jump: &Jump| Edit {
         address: jump.address,
         old: jump.bytes.into(),
@@ -46,11 +46,7 @@ pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<usize> {
         is_optional: true,
     };
     let edits: Vec<Edit> = stubs.iter().flat_map(|stub| &stub.jumps).map(edit).collect();
-    let count = edits.len();
-    if count > 0 {
-        holder.edit(pid, edits)?;
-    }
-    Ok(count)
+    if edits.is_empty() { Ok(None) } else { holder.edit(pid, edits).map(Some) }
 }
 
 /// The other processes that have jumps to one of this one's stubs, which no tool is listening to. They got them by a fork.
@@ -86,5 +82,6 @@ pub fn restore_process(pid: i32) -> Result<usize> {
     let holder = Holder::start(Duration::from_millis(200), Box::new(NoDeadlines), Busy::default())?;
     let undone = undo(&holder, pid, &patched);
     holder.let_go();
-    undone.with_context(|| format!("cannot restore process {pid}"))
+    undone.with_context(|| format!("cannot restore process {pid}"))?;
+    Ok(patched.iter().map(|stub| stub.jumps.len()).sum())
 }

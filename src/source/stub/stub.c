@@ -140,7 +140,7 @@ static void spend_allowance(struct stub_control *control)
 {
 	u64 taken = ADD(control->taken, 1), interval = current_interval(control);
 
-	if (taken > LOAD(control->allowed) && taken % 32 == 0 && interval <= LONGEST_INTERVAL / 2)
+	if (taken > LOAD(control->allowed) && taken % 16 == 0 && interval <= LONGEST_INTERVAL / 2)
 		STORE(control->interval, interval < 32 ? 64 : 2 * interval);
 }
 

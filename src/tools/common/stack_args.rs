@@ -107,7 +107,7 @@ pub struct UserArgs {
     /// The frames of a user stack that are kept
     #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
     max_depth: u32,
-    /// Sample calls with a stub inside the target, for about 1% of its CPU; this changes its code until the tool stops
+    /// Sample calls with a stub inside the target, for a few percent of its CPU; this changes its code until the tool stops
     #[arg(long, conflicts_with_all = ["input", "no_hold"], help_heading = TARGETS)]
     pub in_process: bool,
     /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its probes are in

@@ -21,7 +21,7 @@ const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
 const EXAMPLES: &str = "\
 Examples:
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
-  mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for about 1% of its CPU
+  mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for a few percent of its CPU
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
   mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
   mem-leak --unreachable --fail-over 0 -- ./test   fail a build on any leak
