@@ -50,7 +50,7 @@ impl LeakCheck {
         Self::with_options(pid, Options::default())
     }
 
-    /// The same for a busy process, as `mem-leak --in-process` does it. It costs the process about 1% of
+    /// The same for a busy process, as `mem-leak --in-process` does it. It costs the process a few percent of
     /// its CPU, and the totals are estimates if it allocates much. The process is paused for a moment and
     /// its code is changed, and again at the end to change it back.
     pub fn attach_in_process(pid: u32) -> Result<Self, Error> {

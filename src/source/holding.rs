@@ -246,7 +246,10 @@ impl Tracer {
         observer: &mut dyn Observer,
     ) -> Result<bool> {
         let (holds, pid, space) = (self.holds.clone(), process.pid, process.space.id);
-        let Some(holder) = holds.holder().filter(|_| process.space.pid == pid) else { return Ok(true) };
+        let Some(holder) = holds.holder() else { return Ok(true) };
+        if process.space.pid != pid {
+            return Ok(true);
+        }
         let since = Instant::now();
         let threads = holder.pause(pid);
         let used = holds.busy.during(|| -> Result<bool> {

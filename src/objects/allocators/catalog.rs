@@ -118,10 +118,16 @@ impl Signature {
         };
         let needed = |name: &str, wanted: bool| match position(name) {
             None if wanted => Err(format!("{kind} needs an argument called {name}")),
-            found => Ok(found.filter(|_| wanted)),
+            found => Ok(if wanted { found } else { None }),
         };
         let (size, pointer) = (needed("size", sized)?, needed("ptr", pointed)?);
-        Ok(Self { role, size, count: position("count").filter(|_| sized), pointer, may_throw: kind.ends_with('!') })
+        Ok(Self {
+            role,
+            size,
+            count: if sized { position("count") } else { None },
+            pointer,
+            may_throw: kind.ends_with('!'),
+        })
     }
 
     fn of_row(row: &str) -> Option<Self> {

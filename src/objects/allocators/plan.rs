@@ -249,7 +249,7 @@ impl Plan {
             exits.extend(own.into_iter().map(|exit| (exit, function.name.clone())));
         }
 
-        let pointer = signature.pointer.filter(|_| policy.purpose != Purpose::Calls);
+        let pointer = if policy.purpose == Purpose::Calls { None } else { signature.pointer };
         let needed: Vec<u8> = [signature.size, signature.count, pointer].into_iter().flatten().collect();
         let spot = arch::entry_spot(code, &body, &needed, with_return);
         let register = |index: Option<u8>| spot.arguments[usize::from(index?)];

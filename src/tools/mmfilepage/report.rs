@@ -144,7 +144,7 @@ impl PageReport {
             }
         }
         for warning in &summary.losses.warnings {
-            writeln!(out, "# warning: {warning}")?;
+            writeln!(out, "# warning: {}", printable(warning))?;
         }
         if !summary.last {
             writeln!(out)?;

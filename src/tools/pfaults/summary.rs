@@ -177,7 +177,7 @@ fn write_text(rows: &[Row<'_>], summary: &Summary, out: &mut dyn Write) -> Resul
     writeln!(out, "total: {}", describe_totals(rows))?;
     writeln!(out, "# over {:.1} s; the histograms are of microseconds", summary.seconds())?;
     for warning in &summary.losses.warnings {
-        writeln!(out, "# warning: {warning}")?;
+        writeln!(out, "# warning: {}", printable(warning))?;
     }
     Ok(())
 }
