@@ -113,7 +113,8 @@ fn memory_and_descriptors_stay_flat_under_churn() {
 
 #[test]
 fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
-    for allocator in ["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc"] {
+    for allocator in ["mimalloc", "tcmalloc", "jemalloc", "musl", "glibc"] {
+        println!("under {allocator}");
         let mut target = Gated::start(&format!("@busy-{allocator} checks 16 restless"));
         target.advance();
         let (pid, open) = (target.pid(), descriptors(target.pid()));

@@ -45,6 +45,16 @@ FRAME static void replace_block(struct block *block, uint64_t random)
 	block->size = size;
 }
 
+static int errno_of_failure(void)
+{
+	errno = 0;
+	CHECK(!malloc(-4096ul));
+	return errno;
+}
+
+/* Not every allocator sets it. */
+static int first_errno;
+
 FRAME static void *work_a_while(void *seed)
 {
 	struct block blocks[64] = {};
@@ -56,8 +66,7 @@ FRAME static void *work_a_while(void *seed)
 		replace_block(&blocks[next_random(&state) % 64], next_random(&state));
 	for (int i = 0; i < 64; i++)
 		free(blocks[i].bytes);
-	errno = 0;
-	CHECK(!malloc(-4096ul) && errno == ENOMEM);
+	CHECK(errno_of_failure() == first_errno);
 	pthread_sigmask(SIG_SETMASK, NULL, &after);
 	CHECK(!memcmp(&before, &after, 8));
 	return NULL;
@@ -98,6 +107,7 @@ static void checks(void)
 	long count = NUMBER(0);
 	pthread_t threads[64];
 
+	first_errno = errno_of_failure();
 	if (args[1]) {
 		sigaction(SIGPROF, &(struct sigaction){ .sa_handler = on_timer, .sa_flags = SA_RESTART }, NULL);
 		setitimer(ITIMER_PROF, &(struct itimerval){ { 0, 1000 }, { 0, 1000 } }, NULL);
@@ -157,6 +167,7 @@ static void has_a_child(void)
 	char byte;
 
 	CHECK(!pipe(gate));
+	first_errno = errno_of_failure();
 	child = fork();
 	if (!child) {
 		close(gate[1]);

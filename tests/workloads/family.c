@@ -1,6 +1,7 @@
 /* Processes that fork, exec and are reborn, and programs that a tracer could harm. */
 #include "work.h"
 #include <linux/filter.h>
+#include <linux/sched.h>
 #include <linux/seccomp.h>
 #include <semaphore.h>
 #include <sys/epoll.h>
@@ -54,12 +55,13 @@ FRAME void vforks(void)
 FRAME void reuses_pid(void)
 {
 	for (int i = 1; i <= 2; i++) {
-		pid_t child;
+		pid_t wanted = 5000;
+		struct clone_args how = { .exit_signal = SIGCHLD, .set_tid = (uintptr_t)&wanted, .set_tid_size = 1 };
+		pid_t child = syscall(SYS_clone3, &how, sizeof(how));
 
-		CHECK(write(open("/proc/sys/kernel/ns_last_pid", O_WRONLY), "4999", 4) == 4);
-		if (!(child = fork()))
+		if (!child)
 			_exit(!KEEP(malloc(10 * i)));
-		CHECK(child == 5000);
+		CHECK(child == wanted);
 		reap(child);
 	}
 }

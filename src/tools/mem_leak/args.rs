@@ -91,7 +91,7 @@ impl Cli for MemLeak {
         let mut stacks = stacks.options(&mut run)?;
         user.apply(&mut stacks, &mut run)?;
         if !stacks.in_process && !kernel && !unreachable && run.target.selection.is_finite() {
-            run.cheaper_way = Some("--in-process samples inside the target, for about 1%");
+            run.cheaper_way = Some("--in-process samples inside the target, for a few percent");
         }
         let (older, no_return_probes) = (self.older.unwrap_or_default(), self.no_return_probes);
         let options = Options { stacks, older, growing, peak, unreachable, mmap, kernel, no_return_probes };
