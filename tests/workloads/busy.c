@@ -34,6 +34,8 @@ FRAME static void replace_block(struct block *block, uint64_t random)
 			block->bytes = calloc(size, 1);
 			check_filled(block->bytes, size, 0);
 		} else if (random % 16 == 2) {
+			/* mimalloc 2.0.9 misaligns some sizes that are a multiple of the alignment. */
+			size |= 1;
 			CHECK(!posix_memalign(&aligned, 256, size) && (uintptr_t)aligned % 256 == 0);
 			block->bytes = aligned;
 		} else {
@@ -45,15 +47,8 @@ FRAME static void replace_block(struct block *block, uint64_t random)
 	block->size = size;
 }
 
-static int errno_of_failure(void)
-{
-	errno = 0;
-	CHECK(!malloc(-4096ul));
-	return errno;
-}
-
-/* Not every allocator sets it. */
-static int first_errno;
+/* Present under mimalloc, which does not always set errno. */
+extern void *mi_malloc(size_t size) __attribute__((weak));
 
 FRAME static void *work_a_while(void *seed)
 {
@@ -66,7 +61,8 @@ FRAME static void *work_a_while(void *seed)
 		replace_block(&blocks[next_random(&state) % 64], next_random(&state));
 	for (int i = 0; i < 64; i++)
 		free(blocks[i].bytes);
-	CHECK(errno_of_failure() == first_errno);
+	errno = 0;
+	CHECK(!malloc(-4096ul) && (errno == ENOMEM || mi_malloc));
 	pthread_sigmask(SIG_SETMASK, NULL, &after);
 	CHECK(!memcmp(&before, &after, 8));
 	return NULL;
@@ -107,7 +103,6 @@ static void checks(void)
 	long count = NUMBER(0);
 	pthread_t threads[64];
 
-	first_errno = errno_of_failure();
 	if (args[1]) {
 		sigaction(SIGPROF, &(struct sigaction){ .sa_handler = on_timer, .sa_flags = SA_RESTART }, NULL);
 		setitimer(ITIMER_PROF, &(struct itimerval){ { 0, 1000 }, { 0, 1000 } }, NULL);
@@ -167,7 +162,6 @@ static void has_a_child(void)
 	char byte;
 
 	CHECK(!pipe(gate));
-	first_errno = errno_of_failure();
 	child = fork();
 	if (!child) {
 		close(gate[1]);
