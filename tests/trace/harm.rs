@@ -84,8 +84,13 @@ fn pauses_cause_no_eintr_and_lose_no_signal() {
         // Spreads the signals over many pauses.
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
-    // Ignored signals reach a traced process too, and would break its wait.
-    target.0.signal(Signal::SIGWINCH);
+    // Ignored signals reach a traced process too, and would break its wait. The wait cannot be mended if
+    // another thread takes the signal, or if the tool lets go before it is taken.
+    // SAFETY: no pointers.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_tgkill, target.pid(), target.pid(), libc::SIGWINCH) }, 0);
+    until("the signal is taken and the wait goes on", || {
+        proc_field(target.pid(), "SigPnd") == "0000000000000000" && proc_field(target.pid(), "State").starts_with('S')
+    });
     let outcome = tool.wait_for("paused process").interrupt().ok();
     target.finish();
     assert!(outcome.reports().iter().all(|report| report.totals() == (0, 0)), "epoll holds the only pointer");
