@@ -5,7 +5,10 @@ mod common;
 
 mod accounting;
 mod allocators;
+mod catalog;
+mod debug_files;
 mod failures;
+mod gate;
 mod harm;
 mod holding;
 mod in_process;

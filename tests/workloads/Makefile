@@ -1,4 +1,6 @@
 # The programs that the tests trace. The tests run: make OUT=folder
+# Each NAME.mk adds its own to PROGRAMS.
+.DEFAULT_GOAL := all
 FLAGS := -O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Werror -Wno-alloc-size-larger-than
 LINK_jemalloc := -Wl,--no-as-needed -ljemalloc
 LINK_tcmalloc := -Wl,--no-as-needed -ltcmalloc_minimal
@@ -17,6 +19,8 @@ PROGRAMS := $(addprefix heap-,$(ALLOCATORS) static jemalloc-static stripped musl
 	$(addprefix busy-,$(ALLOCATORS) musl musl-static) $(addprefix delicate-,glibc static asan) killer \
 	family-glibc pages-glibc custom custom-endbr extended plugin-a.so plugin-b.so \
 	cgo pure rust-system rust-jemalloc leaky server
+include $(wildcard *.mk)
+
 all: $(addprefix $(OUT)/,$(PROGRAMS))
 .DELETE_ON_ERROR:
 

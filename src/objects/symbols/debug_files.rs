@@ -76,6 +76,13 @@ impl DebugFiles {
             .find(|found| is_debug_file_of(found, image, link.checksum))
     }
 
+    /// The same as `find`, but it asks no server, so it is quick enough for a process that is waiting.
+    pub fn find_on_disk(&self, object: &Object, image: &Image) -> Option<Image> {
+        self.by_build_id(object, &image.build_id, image.budget)
+            .or_else(|| self.by_debug_link(object, image))
+            .or_else(|| mini_debug_info(image))
+    }
+
     /// The separate debug file of an object that has no DWARF of its own.
     pub fn find(&mut self, object: &Object, image: &Image) -> Option<Image> {
         if has_dwarf(image) {

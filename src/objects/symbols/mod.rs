@@ -8,6 +8,7 @@ mod kernel;
 mod namer;
 mod perf_map;
 
+pub use debug_files::DebugFiles;
 #[cfg(test)]
 pub use dwarf::calls_at;
 pub use namer::{Namer, Naming};

@@ -1,0 +1,1 @@
+//! Allocators as they are really built.

@@ -1,0 +1,1 @@
+//! Debug information that is kept outside the code.
