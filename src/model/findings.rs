@@ -1,6 +1,6 @@
 //! What the analysis finds. A report holds much of it as it is, so these names are JSON's too.
 
-use super::{RawStack, Totals};
+use super::{Hex, RawStack, Totals};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -66,6 +66,19 @@ pub struct Row {
     pub trend: Option<Trend>,
     pub leak: Option<Leak>,
     pub may_be_overstated: bool,
+    /// What the `held_by` of other rows calls its stack.
+    pub id: Option<Hex>,
+    pub held_by: Vec<HeldPart>,
+}
+
+/// Those of a stack's lost blocks to which lost blocks of these stacks lead, at any remove.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HeldPart {
+    pub stacks: Vec<Hex>,
+    pub bytes: u64,
+    pub count: u64,
+    pub histogram: Vec<Bucket>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

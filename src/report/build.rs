@@ -2,10 +2,11 @@
 
 use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks};
 use crate::log::Log;
-use crate::model::{Frame, RawStack, Row, StackEnd, Summary};
+use crate::model::{Frame, Hex, RawStack, Row, StackEnd, Summary};
 use crate::objects::Objects;
 use crate::objects::symbols::{Namer, Naming};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 pub struct StackSnapshot {
     pub rows: Vec<Row>,
@@ -31,6 +32,29 @@ fn describe_end(end: StackEnd) -> &'static str {
         StackEnd::NotCode => "end at a return address that is not in code",
         StackEnd::Not64Bit => "are of 32-bit code",
         StackEnd::NoTable => "came before their file's table was loaded, and could not be copied whole",
+    }
+}
+
+/// The analysis numbers stacks as they come. Reports are merged, so there an id is a hash of the names instead.
+fn settle_ids(stacks: &mut [Stack]) {
+    let wanted: HashSet<Hex> = stacks.iter().flat_map(|it| &it.held_by).flat_map(|it| &it.stacks).copied().collect();
+    let mut hashes = HashMap::new();
+    for stack in stacks.iter_mut() {
+        if let Some(number) = stack.id.take().filter(|number| wanted.contains(number)) {
+            let mut hasher = DefaultHasher::new();
+            for frame in &stack.frames {
+                (frame.name(), &frame.module, &frame.file).hash(&mut hasher);
+            }
+            stack.id = Some(*hashes.entry(number).or_insert(Hex(hasher.finish())));
+        }
+    }
+    for stack in stacks {
+        for part in &mut stack.held_by {
+            part.stacks = part.stacks.iter().filter_map(|number| hashes.get(number).copied()).collect();
+            part.stacks.sort();
+            part.stacks.dedup();
+        }
+        stack.held_by.sort_by(|one, other| one.stacks.cmp(&other.stacks));
     }
 }
 
@@ -93,6 +117,8 @@ impl Builder {
                 oldest_s: row.oldest_s,
                 growth: row.trend,
                 leak: row.leak,
+                id: row.id,
+                held_by: row.held_by,
                 may_be_overstated: row.may_be_overstated,
                 ..Stack::default()
             };
@@ -107,6 +133,7 @@ impl Builder {
                 overflow.push(stack);
             }
         }
+        settle_ids(&mut stacks);
         // Naming drops the tracing's own frames, so kernel stacks that differed only in those are now equal.
         if is_of_kernel {
             stacks = merge_stacks(stacks, Sameness::Address, true, None);

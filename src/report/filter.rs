@@ -1,7 +1,7 @@
 //! Chooses, merges and ranks a report's stacks.
 
 use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
-use super::{Report, Stack, Suppressions};
+use super::{Report, Stack, Suppressed, Suppressions};
 use crate::model::{Frame, Measure, Totals};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
@@ -109,8 +109,7 @@ impl Filter {
         let baseline_depth = self.baseline.as_ref().and_then(|baseline| baseline.depth);
         report.depth = [self.depth, report.depth, baseline_depth].into_iter().flatten().min();
 
-        self.apply_patterns(&mut report.stacks);
-        let suppressed = self.suppressions.apply(&mut report.stacks);
+        let suppressed = self.choose(&mut report.stacks);
         report.suppressed.extend(suppressed);
 
         if let Some(baseline) = &self.baseline {
@@ -132,6 +131,14 @@ impl Filter {
         passed
     }
 
+    /// Removes what the patterns and the suppressions leave out, and returns what each of the latter hid.
+    fn choose(&self, stacks: &mut Vec<Stack>) -> Vec<Suppressed> {
+        // A suppressed stack hides what it leads to even if a pattern has removed it.
+        let hiders = self.suppressions.hiders(stacks);
+        self.apply_patterns(stacks);
+        self.suppressions.apply(stacks, &hiders)
+    }
+
     /// Keeps the stacks that `include` and `exclude` allow.
     fn apply_patterns(&self, stacks: &mut Vec<Stack>) {
         if !self.include.is_empty() {
@@ -147,8 +154,7 @@ impl Filter {
     /// Gives each stack its totals in the baseline, and adds the stacks that only the baseline has.
     fn compare_with(&self, baseline: &Report, report: &mut Report) {
         let mut old_stacks = baseline.stacks.clone();
-        self.apply_patterns(&mut old_stacks);
-        self.suppressions.apply(&mut old_stacks);
+        self.choose(&mut old_stacks);
 
         // A new stack starts with nothing in the baseline, and an old one with nothing in the present.
         // Merging adds up both, which pairs each stack with its counterpart if it has one.

@@ -117,6 +117,8 @@ fn add_stack(stack: &mut Stack, other: Stack) {
     stack.count = totals.count;
     stack.bytes_variance = combine(stack.bytes_variance, other.bytes_variance, f64::add);
     stack.complete &= other.complete;
+    stack.id = stack.id.or(other.id);
+    stack.held_by.extend(other.held_by);
     stack.may_be_overstated |= other.may_be_overstated;
     stack.oldest_s = combine(stack.oldest_s, other.oldest_s, f64::max);
     stack.baseline = combine(stack.baseline, other.baseline, Totals::add);

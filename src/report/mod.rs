@@ -3,6 +3,7 @@
 mod build;
 mod filter;
 pub mod format;
+pub mod gate;
 mod interval;
 mod load;
 mod merge;

@@ -2,7 +2,7 @@
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
 use super::interval::interval;
-use crate::model::{Bucket, Frame, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend};
+use crate::model::{Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend};
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -41,6 +41,12 @@ pub struct Stack {
     /// Set by `--unreachable`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leak: Option<Leak>,
+    /// What `held_by` calls this stack. It is set only if one does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<Hex>,
+    /// For a stack that is lost indirectly: its blocks, by what leads to them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_by: Vec<HeldPart>,
     /// Whether some of this stack's frees cannot be seen.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_be_overstated: bool,

@@ -1,10 +1,10 @@
 //! LeakSanitizer's suppression files.
 
 use super::{Stack, Suppressed, read_text};
-use crate::model::{Frame, Totals};
+use crate::model::{Frame, HeldPart, Hex, Totals};
+use aho_corasick::AhoCorasick;
 use anyhow::{Result, bail};
 use foldhash::HashMap;
-use regex::RegexSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,19 +12,57 @@ const SIZE_LIMIT: u64 = 16 << 20;
 
 #[derive(Default)]
 pub struct Suppressions {
-    /// As reports show them: `leak:PATTERN`.
-    rules: Vec<String>,
-    /// One for each rule, in the same order.
-    patterns: RegexSet,
+    patterns: Vec<String>,
+    /// Finds the longest literal piece of each pattern, so that only a few of thousands have to be tried on a text.
+    pieces: Option<AhoCorasick>,
+}
+
+/// By the id of a stack that leads to others: the rule that matches it.
+type Hiders = HashMap<Hex, usize>;
+
+/// The text between a pattern's anchors, and whether it has each.
+fn without_anchors(pattern: &str) -> (bool, &str, bool) {
+    let rest = pattern.strip_prefix('^').unwrap_or(pattern);
+    (pattern.starts_with('^'), rest.strip_suffix('$').unwrap_or(rest), rest.ends_with('$'))
 }
 
 /// A pattern matches anywhere unless anchored with `^` or `$`, and `*` stands for any text.
-fn to_regex(pattern: &str) -> String {
-    let start = if pattern.starts_with('^') { "^" } else { "" };
-    let end = if pattern.ends_with('$') { "$" } else { "" };
-    let between_anchors = &pattern[start.len()..pattern.len() - end.len()];
-    let literals: Vec<String> = between_anchors.split('*').map(regex::escape).collect();
-    format!("{start}{}{end}", literals.join(".*"))
+fn matches(pattern: &str, text: &str) -> bool {
+    let (at_start, inner, at_end) = without_anchors(pattern);
+    let (mut rest, last) = (text, inner.matches('*').count());
+    for (index, piece) in inner.split('*').enumerate() {
+        let (is_at_start, is_at_end) = (at_start && index == 0, at_end && index == last);
+        let place = if is_at_end { rest.strip_suffix(piece).map(str::len) } else { rest.find(piece) };
+        match place {
+            Some(place) if place == 0 || !is_at_start => rest = &rest[place + piece.len()..],
+            _ => return false,
+        }
+    }
+    true
+}
+
+/// The frames of the program. The first is always the allocator's, and `operator new` may be what called that.
+fn callers(stack: &Stack) -> &[Arc<Frame>] {
+    let mut own = 1;
+    for (index, frame) in stack.frames.iter().enumerate().skip(1) {
+        if frame.function.as_ref().is_some_and(|name| name.starts_with("operator new")) {
+            own = index + 1;
+        } else if !frame.inlined {
+            break;
+        }
+    }
+    stack.frames.get(own..).unwrap_or_default()
+}
+
+/// Takes some blocks out of a stack's figures.
+fn subtract(stack: &mut Stack, part: &HeldPart) {
+    stack.bytes = stack.bytes.saturating_sub(part.bytes);
+    stack.count = stack.count.saturating_sub(part.count);
+    for bucket in &mut stack.histogram {
+        let taken = part.histogram.iter().find(|taken| taken.size == bucket.size);
+        bucket.count = bucket.count.saturating_sub(taken.map_or(0, |taken| taken.count));
+    }
+    stack.histogram.retain(|bucket| bucket.count > 0);
 }
 
 /// The line without its comment and the space around it.
@@ -46,7 +84,6 @@ fn pattern_of(line: &str) -> Option<&str> {
 
 impl Suppressions {
     pub fn load(paths: &[PathBuf]) -> Result<Self> {
-        let mut rules = Vec::new();
         let mut patterns = Vec::new();
         for path in paths {
             let text = read_text(path, SIZE_LIMIT)?.replace("\r\n", "\n");
@@ -62,38 +99,78 @@ impl Suppressions {
                         path.display()
                     );
                 };
-                rules.push(format!("leak:{pattern}"));
-                patterns.push(to_regex(pattern));
+                patterns.push(pattern.to_string());
             }
         }
-        Ok(Self { rules, patterns: regex::RegexSetBuilder::new(patterns).size_limit(1 << 28).build()? })
+        Self::of(patterns)
     }
 
-    /// The index of the first rule that matches the frame's function, file or module.
-    fn first_match(&self, frame: &Frame) -> Option<usize> {
-        let texts = [&frame.function, &frame.file, &frame.module].into_iter().flatten();
-        texts.filter_map(|text| self.patterns.matches(text).iter().next()).min()
+    fn of(patterns: Vec<String>) -> Result<Self> {
+        let pieces = patterns.iter().map(|it| without_anchors(it).1.split('*').max_by_key(|piece| piece.len()));
+        Ok(Self { pieces: Some(AhoCorasick::new(pieces.flatten())?), patterns })
     }
 
-    /// Removes the stacks that a rule matches, and says what each rule hid.
-    pub fn apply(&self, stacks: &mut Vec<Stack>) -> Vec<Suppressed> {
-        if self.rules.is_empty() {
+    /// The index of the first rule that matches the text.
+    fn first_match(&self, text: &str) -> Option<usize> {
+        let candidates = self.pieces.as_ref()?.find_overlapping_iter(text).map(|found| found.pattern().as_usize());
+        candidates.filter(|&rule| matches(&self.patterns[rule], text)).min()
+    }
+
+    /// The rule for the innermost frame whose function, file or module matches one. Frames share their texts,
+    /// so each text's answer is kept.
+    fn rule_for(&self, stack: &Stack, answers: &mut HashMap<Arc<str>, Option<usize>>) -> Option<usize> {
+        callers(stack).iter().find_map(|frame| {
+            let texts = [&frame.function, &frame.file, &frame.module].into_iter().flatten();
+            texts.filter_map(|text| *answers.entry(text.clone()).or_insert_with(|| self.first_match(text))).min()
+        })
+    }
+
+    pub fn hiders(&self, stacks: &[Stack]) -> Hiders {
+        let mut answers = HashMap::default();
+        stacks.iter().filter_map(|stack| Some((stack.id?, self.rule_for(stack, &mut answers)?))).collect()
+    }
+
+    /// Removes the stacks that a rule matches and the blocks that those lead to, and says what each rule hid.
+    pub fn apply(&self, stacks: &mut Vec<Stack>, hiders: &Hiders) -> Vec<Suppressed> {
+        if self.patterns.is_empty() {
             return Vec::new();
         }
-        let mut hidden_by_rule = vec![Totals::default(); self.rules.len()];
-        // Stacks share their frames, so each frame's answer is kept under its address.
+        let mut hidden_by_rule = vec![Totals::default(); self.patterns.len()];
         let mut answers = HashMap::default();
-        stacks.retain(|stack| {
-            for frame in &stack.frames {
-                let answer = *answers.entry(Arc::as_ptr(frame)).or_insert_with(|| self.first_match(frame));
-                if let Some(rule) = answer {
-                    hidden_by_rule[rule] += stack.totals();
-                    return false;
+        stacks.retain_mut(|stack| {
+            if let Some(rule) = self.rule_for(stack, &mut answers) {
+                hidden_by_rule[rule] += stack.totals();
+                return false;
+            }
+            let count = stack.count;
+            for part in std::mem::take(&mut stack.held_by) {
+                match part.stacks.iter().filter_map(|id| hiders.get(id)).min() {
+                    Some(&rule) => {
+                        hidden_by_rule[rule] += Totals { bytes: part.bytes, count: part.count };
+                        subtract(stack, &part);
+                    }
+                    None => stack.held_by.push(part),
                 }
             }
-            true
+            stack.count > 0 || count == 0
         });
-        let rules = self.rules.iter().cloned().zip(hidden_by_rule);
+        let rules = self.patterns.iter().map(|pattern| format!("leak:{pattern}")).zip(hidden_by_rule);
         rules.map(|(rule, Totals { bytes, count })| Suppressed { rule, bytes, count }).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn patterns_match_as_their_regular_expressions_do(pattern in "\\^?[ab*]{0,4}\\$?", text in "[ab]{0,5}") {
+            let expected = regex::Regex::new(&pattern.replace('*', ".*")).unwrap().is_match(&text);
+            let rules = super::Suppressions::of(vec![pattern]).unwrap();
+            prop_assert_eq!(rules.first_match(&text).is_some(), expected);
+        }
     }
 }

@@ -31,6 +31,8 @@ pub struct Session<T> {
     target: String,
     start_time: SystemTime,
     last_tick: Instant,
+    /// The descendants that had outlived the command when tracing stopped, by name and PID.
+    left_running: Vec<String>,
 }
 
 impl<T: Tool> Session<T> {
@@ -52,6 +54,7 @@ impl<T: Tool> Session<T> {
             target: target.describe(),
             start_time: SystemTime::now(),
             last_tick: Instant::now(),
+            left_running: Vec::new(),
         };
         session.select(&existing, log)?;
         Ok(session)
@@ -127,7 +130,7 @@ impl<T: Tool> Session<T> {
             self.tool.tick(self.tracer.elapsed());
             // Should the notice of an exit be lost, the trace still ends.
             let is_gone = |pid| target::stat(pid).is_none();
-            if self.selection.is_finite() && self.tracer.processes.live().all(|process| is_gone(process.pid)) {
+            if self.ends_with_last_process() && self.tracer.processes.live().all(|process| is_gone(process.pid)) {
                 self.tracer.drop_processes(is_gone, &mut self.tool)?;
             }
         }
@@ -138,7 +141,17 @@ impl<T: Tool> Session<T> {
     }
 
     pub fn is_over(&self) -> bool {
-        self.command_has_exited() || (self.selection.is_finite() && self.tracer.processes.is_empty())
+        if self.ends_with_last_process() { self.tracer.processes.is_empty() || self.timer_has_exited() } else { self.command_has_exited() }
+    }
+
+    fn ends_with_last_process(&self) -> bool {
+        let waits_for_all = self.child.as_ref().is_some_and(|child| child.command.waits_for_all);
+        self.selection.is_finite() || (waits_for_all && self.command_has_exited())
+    }
+
+    /// A command that is not traced only sets how long to trace.
+    fn timer_has_exited(&self) -> bool {
+        self.selection != Selection::Command && self.command_has_exited()
     }
 
     fn serve(&mut self) -> Result<()> {
@@ -159,7 +172,8 @@ impl<T: Tool> Session<T> {
 
     /// Ends the trace and lets every process go. The tool keeps what it has.
     pub fn stop(&mut self) -> Result<()> {
-        let scanned = self.tracer.pause_all(&mut self.tool);
+        let noted = self.note_left_running();
+        let scanned = noted.and(self.tracer.pause_all(&mut self.tool));
         self.tracer.stop()?;
         self.tool.end();
         self.tracer.let_go(&mut self.tool)?;
@@ -169,10 +183,37 @@ impl<T: Tool> Session<T> {
         scanned
     }
 
+    fn note_left_running(&mut self) -> Result<()> {
+        if self.selection != Selection::Command || !self.command_has_exited() {
+            return Ok(());
+        }
+        self.tracer.catch_up(&mut self.tool)?;
+        // One that has gone since may have started another, whose notice is still on its way. So the table decides.
+        let command = self.child.as_ref().map(|child| child.pid.as_raw());
+        let mut live: Vec<_> = self.tracer.processes.live().filter(|process| Some(process.pid) != command).collect();
+        live.sort_by_key(|process| process.pid);
+        self.left_running = live.iter().map(|process| format!("{} ({})", process.space.comm(), process.pid)).collect();
+        Ok(())
+    }
+
     pub fn losses(&self) -> Losses {
         let mut losses = self.tracer.losses();
         self.tool.add_losses(&mut losses);
+        if let [first, others @ ..] = &self.left_running[..] {
+            let more = if others.is_empty() { String::new() } else { format!(", with {} more,", others.len()) };
+            let what = format!("the command's descendant {first}{more} was still running when tracing ended");
+            let cure = if self.ends_with_last_process() { "trace for longer" } else { "--wait-all waits for it" };
+            losses.warnings.push(format!("{what}, and what it does from then on is not seen; {cure}"));
+            losses.unwatched.push(what);
+        }
+        if self.tracer.has_stopped() && !self.has_matched() {
+            losses.unwatched.push(format!("no process was found for {}", self.target));
+        }
         losses
+    }
+
+    fn has_matched(&self) -> bool {
+        self.tracer.processes.has_matched() || self.selection == Selection::All
     }
 
     pub fn snapshot(&mut self) -> Result<(T::Snapshot, Summary)> {
@@ -183,7 +224,7 @@ impl<T: Tool> Session<T> {
             losses: self.losses(),
             sample: self.tracer.sparsest_sampling(),
             stopped_early: self.stopped_early,
-            matched: self.tracer.processes.has_matched() || self.selection == Selection::All,
+            matched: self.has_matched(),
             last: self.tracer.has_stopped(),
         };
         Ok((self.tool.snapshot(&self.tracer, &summary)?, summary))

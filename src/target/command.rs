@@ -24,6 +24,8 @@ pub struct Command {
     pub user: Option<String>,
     /// The report has stdout to itself.
     pub stdout_to_stderr: bool,
+    /// Tracing goes on until its last descendant has exited.
+    pub waits_for_all: bool,
     inherited: Inherited,
 }
 
@@ -121,7 +123,7 @@ impl Command {
             shlex::try_quote(&word).ok().filter(|_| word.contains(' ')).map_or(word.to_string(), String::from)
         };
         let text = words.iter().map(quoted).collect::<Vec<_>>().join(" ");
-        Self { text, words, uses_shell: false, user: None, stdout_to_stderr: false, inherited: Inherited::now() }
+        Self { text, words, uses_shell: false, user: None, stdout_to_stderr: false, waits_for_all: false, inherited: Inherited::now() }
     }
 
     /// Forks a child that waits for `Child::release`.

@@ -3,10 +3,12 @@
 mod command;
 pub mod hold;
 mod memory;
+mod pages;
 mod proc;
 mod selection;
 
 pub use command::{Child, Command, is_ignored};
 pub use memory::Memory;
+pub use pages::{BYTES_PER_READ, Page, PageMap, WordReader, as_bytes};
 pub use proc::*;
 pub use selection::{Selection, Target, cgroup_id};

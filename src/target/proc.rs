@@ -2,7 +2,7 @@
 
 use crate::text::from_bytes;
 use procfs::FromBufRead;
-use procfs::process::{MemoryMap, MemoryMaps};
+use procfs::process::{MMapPath, MemoryMap, MemoryMaps};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -128,6 +128,25 @@ pub fn cpu_time(pid: i32) -> Option<Duration> {
 pub fn detailed_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
     let text = from_bytes(&std::fs::read(proc_path(tid, "smaps"))?).replace(" /SYSV", " SYSV");
     Ok(MemoryMaps::from_buf_read(text.as_bytes())?.0)
+}
+
+pub fn range_of(mapping: &MemoryMap) -> Range<u64> {
+    mapping.address.0..mapping.address.1
+}
+
+/// One of the sizes that `/proc/PID/smaps` gives, in bytes.
+pub fn field(mapping: &MemoryMap, name: &str) -> u64 {
+    mapping.extension.map.get(name).copied().unwrap_or(0)
+}
+
+/// Whether its name is one that the kernel or the C library gives to shared memory.
+pub fn is_named_as_shared_memory(mapping: &MemoryMap) -> bool {
+    let starts = ["/dev/zero", "/dev/shm/", "/memfd:", "SYSV", "anon_shmem:", "/anon_hugepage"];
+    match &mapping.pathname {
+        MMapPath::Path(path) => starts.iter().any(|start| path.to_string_lossy().starts_with(start)),
+        MMapPath::Other(name) => starts.iter().any(|start| name.starts_with(start)),
+        _ => false,
+    }
 }
 
 /// The process that has the thread under ptrace.

@@ -1,5 +1,6 @@
 //! The outstanding blocks and mappings of one address space.
 
+use super::reach::FreeSpells;
 use super::{Time, Usage};
 use crate::analysis::stacks::StackIndex;
 use crate::model::Weight;
@@ -57,10 +58,16 @@ pub struct Heap {
     /// By thread: what an munmap or mremap has begun to take away.
     leaving: HashMap<u32, Vec<(Range<u64>, Mapping)>>,
     mappings_made: u64,
-    /// Memory whose contents mean nothing, outside the blocks. Kept only for reachability.
-    pub(super) dead: Option<RangeSet<u64>>,
-    /// The last stack pointers of threads that have exited.
-    pub(super) dead_stacks: RangeSet<u64>,
+    /// Kept only for reachability.
+    pub(super) history: Option<History>,
+}
+
+/// What is known of the memory outside the blocks.
+#[derive(Default)]
+pub(super) struct History {
+    /// Its contents mean nothing.
+    pub dead: RangeSet<u64>,
+    pub spells: FreeSpells,
 }
 
 fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
@@ -69,7 +76,7 @@ fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
 
 impl Heap {
     pub fn new(for_reachability: bool) -> Self {
-        Self { dead: for_reachability.then(RangeSet::new), ..Self::default() }
+        Self { history: for_reachability.then(History::default), ..Self::default() }
     }
 
     /// Takes a block out of the table. It still counts as used.
@@ -94,6 +101,9 @@ impl Heap {
 
     /// A block that is still at that address was freed unseen, and is returned.
     pub fn allocate(&mut self, address: u64, block: Option<(Block, Weight)>, usage: &mut Usage) -> Option<Block> {
+        if let (Some(history), Some((block, _))) = (&mut self.history, block) {
+            history.spells.allocated(address, block.size());
+        }
         let (stale, weight) = match block {
             Some((block, weight)) if usage.admit(block, weight) => self.put(address, block, weight)?,
             _ => self.take(address)?,
@@ -110,11 +120,10 @@ impl Heap {
     }
 
     fn mark_dead(&mut self, address: u64, block: Block) {
+        let Some(History { dead, spells }) = &mut self.history else { return };
+        spells.freed(address, block.size());
         let range = address..address.saturating_add(block.extent());
-        if let Some(dead) = &mut self.dead
-            && !range.is_empty()
-            && dead.get(&address).is_none_or(|known| known.end < range.end)
-        {
+        if !range.is_empty() && dead.get(&address).is_none_or(|known| known.end < range.end) {
             dead.insert(range);
         }
     }
@@ -192,8 +201,7 @@ impl Heap {
             return;
         }
         self.take_mappings(&range, usage);
-        self.dead_stacks.remove(range.clone());
-        if let Some(dead) = &mut self.dead {
+        if let Some(History { dead, .. }) = &mut self.history {
             if owner == Owner::Allocator { dead.insert(range.clone()) } else { dead.remove(range.clone()) }
         }
         if let Owner::Program(stack) = owner {
@@ -206,7 +214,7 @@ impl Heap {
         if !range.is_empty() {
             let taken = self.take_mappings(&range, usage);
             self.leaving.entry(tid).or_default().extend(taken);
-            if let Some(dead) = &mut self.dead {
+            if let Some(History { dead, .. }) = &mut self.history {
                 dead.remove(range);
             }
         }
@@ -222,12 +230,6 @@ impl Heap {
             }
         }
         !taken.is_empty()
-    }
-
-    pub fn note_thread_exit(&mut self, sp: u64) {
-        if self.dead.is_some() && sp < u64::MAX {
-            self.dead_stacks.insert(sp..sp + 1);
-        }
     }
 
     /// The blocks whose address is certain.

@@ -1,18 +1,15 @@
 //! The blocks that are not freed, and the ways to tell a leak from a cache.
 
-mod exiting;
 mod growth;
 mod heap;
-mod jemalloc;
 mod peak;
 mod reach;
-mod scan;
 mod space;
 mod totals;
 mod tracker;
 mod usage;
 
-pub use exiting::main_has_returned;
+pub use reach::Paused;
 pub use space::SpaceSnapshot;
 pub use tracker::{LeakOptions, NOTABLE_GROWTH, Tracker};
 

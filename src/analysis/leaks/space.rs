@@ -1,11 +1,10 @@
 //! One address space: its heap while it lives, and what a report needs of it.
 
-use super::reach::unreachable_blocks;
-use super::scan::Scan;
+use super::Heap;
+use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
-use super::{Block, Heap};
 use crate::analysis::stacks::StackIndex;
-use crate::model::{Leak, ProcessGrowth, RawStack, Row, Space, Trend, Weight};
+use crate::model::{ProcessGrowth, RawStack, Row, Space, Trend, Weight};
 use crate::target;
 use foldhash::HashMap;
 use std::ops::Range;
@@ -14,7 +13,7 @@ use std::time::Duration;
 
 /// The blocks that a scan shows to be lost. Following its pointers is slow, so that is left to
 /// whoever asks first: mostly the thread that writes reports.
-type LostBlocks = Arc<LazyLock<Vec<(Block, Leak)>, Box<dyn FnOnce() -> Vec<(Block, Leak)> + Send>>>;
+type LostBlocks = Arc<LazyLock<Vec<LostBlock>, Box<dyn FnOnce() -> Vec<LostBlock> + Send>>>;
 
 pub struct LiveSpace {
     /// None for the kernel's.
@@ -48,7 +47,7 @@ impl LiveSpace {
     }
 
     pub fn set_scan(&mut self, scan: Option<Scan>) {
-        self.lost = scan.map(|scan| Arc::new(LazyLock::new(Box::new(|| unreachable_blocks(scan)) as Box<_>)));
+        self.lost = scan.map(|scan| Arc::new(LazyLock::new(Box::new(|| lost_blocks(scan)) as Box<_>)));
     }
 
     pub fn lacks_scan(&self) -> bool {
@@ -59,7 +58,7 @@ impl LiveSpace {
         let (mut totals, mut tracked_bytes) = (StackTotals::default(), 0u64);
         for (block, weight) in self.heap.blocks().chain(self.heap.mappings().map(|(_, it)| (it, Weight::EXACT))) {
             tracked_bytes = tracked_bytes.saturating_add(weight.bytes(block.size()));
-            totals.add(block, weight, None, &filter);
+            totals.add(block, weight, &filter);
         }
         let process = self.space.as_ref().map(|space| ProcessGrowth {
             pid: space.pid,
@@ -87,8 +86,8 @@ impl SpaceTotals {
     pub fn narrow_to_lost(&mut self) {
         let Some((lost, filter)) = self.pending.take() else { return };
         self.totals = StackTotals::default();
-        for &(block, leak) in lost.iter().flat_map(|lost| lost.iter()) {
-            self.totals.add(block, Weight::EXACT, Some(leak), &filter);
+        for block in lost.iter().flat_map(|lost| lost.iter()) {
+            self.totals.add_lost(block, &filter);
         }
     }
 }

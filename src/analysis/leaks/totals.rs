@@ -1,8 +1,9 @@
 //! Adds blocks up by stack.
 
+use super::reach::{Holders, LostBlock};
 use super::{Block, Time};
 use crate::analysis::stacks::StackIndex;
-use crate::model::{Bucket, Leak, Row, Totals, Weight, bucket_of};
+use crate::model::{Bucket, HeldPart, Hex, Leak, Row, Totals, Weight, bucket_of};
 use foldhash::HashMap;
 use std::ops::RangeInclusive;
 
@@ -85,31 +86,66 @@ impl StackTotal {
     }
 }
 
+impl BlockFilter {
+    /// The block's age, if it is to be reported.
+    fn age_of(&self, block: Block) -> Option<Time> {
+        let age = self.now.saturating_sub(block.born);
+        (age >= self.older && self.sizes.contains(&block.size())).then_some(age)
+    }
+}
+
 #[derive(Clone, Default)]
-pub struct StackTotals(HashMap<(StackIndex, Option<Leak>), StackTotal>);
+pub struct StackTotals {
+    rows: HashMap<(StackIndex, Option<Leak>), StackTotal>,
+    /// Each stack's blocks that are lost indirectly, by the stacks that lead to them.
+    held: HashMap<StackIndex, HashMap<Holders, StackTotal>>,
+}
 
 impl StackTotals {
-    pub fn add(&mut self, block: Block, weight: Weight, leak: Option<Leak>, filter: &BlockFilter) {
-        let age = filter.now.saturating_sub(block.born);
-        if age < filter.older || !filter.sizes.contains(&block.size()) {
-            return;
+    pub fn add(&mut self, block: Block, weight: Weight, filter: &BlockFilter) {
+        if let Some(age) = filter.age_of(block) {
+            self.add_to_row(block, weight, None, age);
         }
-        let total = self.0.entry((block.stack, leak)).or_default();
+    }
+
+    fn add_to_row(&mut self, block: Block, weight: Weight, leak: Option<Leak>, age: Time) {
+        let total = self.rows.entry((block.stack, leak)).or_default();
         total.add(block.size(), weight);
         total.oldest = total.oldest.max(Some(age));
     }
 
+    pub fn add_lost(&mut self, &LostBlock { block, leak, ref holders }: &LostBlock, filter: &BlockFilter) {
+        let Some(age) = filter.age_of(block) else { return };
+        self.add_to_row(block, Weight::EXACT, Some(leak), age);
+        if !holders.is_empty() {
+            let part = self.held.entry(block.stack).or_default().entry(holders.clone()).or_default();
+            part.add(block.size(), Weight::EXACT);
+        }
+    }
+
+    /// For totals that have no stacks of their own.
     pub fn absorb(&mut self, other: Self) {
-        for (key, other) in other.0 {
-            self.0.entry(key).or_default().absorb(other);
+        for (key, other) in other.rows {
+            self.rows.entry(key).or_default().absorb(other);
         }
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = StackIndex> {
-        self.0.keys().map(|&(stack, _)| stack)
+        self.rows.keys().map(|&(stack, _)| stack)
     }
 
     pub fn rows(&self) -> impl Iterator<Item = (StackIndex, Row)> {
-        self.0.iter().map(|(&(stack, leak), total)| (stack, Row { leak, ..total.row() }))
+        self.rows.iter().map(|(&(stack, leak), total)| {
+            let held_by = if leak == Some(Leak::Indirect) { self.held_parts(stack) } else { Vec::new() };
+            (stack, Row { leak, id: leak.map(|_| Hex(stack.into())), held_by, ..total.row() })
+        })
+    }
+
+    fn held_parts(&self, stack: StackIndex) -> Vec<HeldPart> {
+        let part = |(holders, total): (&Holders, &StackTotal)| {
+            let Row { totals: Totals { bytes, count }, histogram, .. } = total.row();
+            HeldPart { stacks: holders.iter().map(|&holder| Hex(holder.into())).collect(), bytes, count, histogram }
+        };
+        self.held.get(&stack).into_iter().flatten().map(part).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Follows the blocks and mappings of every traced address space, or of the kernel.
 
 use super::peak::Peak;
-use super::scan::Scan;
+use super::reach::{Origins, Paused, Scan};
 use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
 use super::totals::BlockFilter;
 use super::{Block, Owner, Usage, time_of};
@@ -10,7 +10,6 @@ use crate::limits::Limits;
 use crate::model::*;
 use crate::objects::Objects;
 use crate::objects::unwind::Mark;
-use crate::target::hold::Thread;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -46,6 +45,7 @@ pub struct Tracker {
     /// Exited processes for which reachability could not be judged.
     unscanned: u64,
     most_scan_bytes: u64,
+    origins: Origins,
 }
 
 impl Tracker {
@@ -65,6 +65,7 @@ impl Tracker {
             needed: HashSet::default(),
             freed_unseen: HashSet::default(),
             unscanned: 0,
+            origins: Origins::default(),
             most_scan_bytes: limits.memory / 2,
         }
     }
@@ -91,11 +92,7 @@ impl Tracker {
             SpaceEvent::Opened { space, after_exec } => {
                 self.live.insert(space.id, LiveSpace::new(Some(space), after_exec, self.options.unreachable, at));
             }
-            SpaceEvent::ThreadExiting { space, sp } => {
-                if let Some(live) = self.live.get_mut(&space) {
-                    live.heap.note_thread_exit(sp);
-                }
-            }
+            SpaceEvent::ThreadExiting { .. } => {}
             SpaceEvent::Exiting(space) => {
                 if let Some(live) = self.live.get_mut(&space) {
                     live.measure();
@@ -208,23 +205,18 @@ impl Tracker {
         self.live.get(&space).is_some_and(|live| live.heap.is_resizing())
     }
 
-    /// Copies the pointers of a process that has been paused `since` then. `finished` is a thread whose
-    /// `main` has returned. `lossless` is whether the source has told every event.
-    pub fn scan(
-        &mut self,
-        space: SpaceId,
-        threads: &[Thread],
-        finished: Option<i32>,
-        lossless: bool,
-        since: Instant,
-    ) -> Result<()> {
-        let Some(live) = self.live.get_mut(&space) else { return Ok(()) };
+    /// Copies the pointers of a process that has been paused `since` then. Returns any reason to doubt the result.
+    pub fn scan(&mut self, space: SpaceId, mut paused: Paused<'_>, since: Instant) -> Result<Option<&'static str>> {
+        let Some(live) = self.live.get_mut(&space) else { return Ok(None) };
         live.set_scan(None);
-        let trusted = lossless && self.usage.turned_away == 0;
-        let scan = Scan::take(&live.heap, threads, finished, trusted, self.most_scan_bytes);
+        paused.has_every_block &= self.usage.turned_away == 0;
+        let origin_of = |stack| self.origins.of(stack, &self.stacks, paused.objects);
+        let scan = Scan::take(&live.heap, &paused, origin_of, self.most_scan_bytes);
         live.paused = Some(since.elapsed());
-        live.set_scan(Some(scan?));
-        Ok(())
+        let scan = scan?;
+        let doubt = scan.doubt;
+        live.set_scan(Some(scan));
+        Ok(doubt)
     }
 
     pub fn snapshot(&self, now: Duration) -> Vec<SpaceSnapshot> {

@@ -3,6 +3,7 @@
 mod boot;
 mod cfi;
 mod derive;
+pub mod descriptor;
 mod flow;
 mod glue;
 mod machine;

@@ -35,6 +35,9 @@ pub struct Common {
     /// Start this command, and trace until it exits
     #[arg(last = true, value_name = "CMD")]
     words: Vec<OsString>,
+    /// Trace until the command's last descendant exits, such as a daemon that it leaves behind
+    #[arg(long, help_heading = TARGETS)]
+    wait_all: bool,
     /// Run the command as this user
     #[arg(long, value_name = "NAME", help_heading = TARGETS)]
     user: Option<String>,
@@ -162,11 +165,15 @@ impl Common {
             None => self.has_command().then(|| Command::from_words(self.words.clone())),
         };
         match &mut command {
-            Some(command) => command.user = self.user.clone(),
+            Some(command) => (command.user, command.waits_for_all) = (self.user.clone(), self.wait_all),
             None if self.user.is_some() => {
                 return Err(usage("--user is for a started command; add -c 'CMD' or -- CMD"));
             }
             None => {}
+        }
+        if self.wait_all && (command.is_none() || role == CommandRole::Timer) {
+            let cure = if command.is_none() { "-c 'CMD' or -- CMD" } else { "--only" };
+            return Err(usage(format!("--wait-all is for a command that is traced; add {cure}")));
         }
         let mut pids = self.pid.clone();
         pids.sort_unstable();

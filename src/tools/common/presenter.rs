@@ -1,11 +1,10 @@
 //! Filters and renders a stack report, whether it was just traced or was saved.
 
-use crate::error::{OVER_LIMIT, with_status};
 use crate::log::Log;
 use crate::report::format::{self, Format, TextOptions};
+use crate::report::gate::judge;
 use crate::report::{Filter, Report};
 use crate::run::Finished;
-use anyhow::{Result, anyhow};
 
 pub struct StackOutput {
     pub filter: Filter,
@@ -34,22 +33,4 @@ impl StackOutput {
         let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, is_partial, passed.bytes, limit));
         Finished { render: Some(Box::new(move |out| format::render(&report, self.format, &self.text, out))), verdict }
     }
-}
-
-fn judge(report: &Report, is_partial: bool, bytes: u64, limit: u64) -> Result<()> {
-    if bytes > limit {
-        return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
-    }
-    let (cause, cure) = if report.stopped_early {
-        ("the trace was stopped early", "raise --max-overhead, or leave it out")
-    } else if report.estimated {
-        ("the figures are estimates", "trace without --sample or --in-process")
-    } else if let Some(what) = report.unwatched.first() {
-        (what.as_str(), "see the warnings")
-    } else if report.lost.events > 0 || report.joined_late > 0 || is_partial {
-        ("events or stacks are missing", "see the warnings")
-    } else {
-        return Ok(());
-    };
-    Err(anyhow!("{cause}, so --fail-over cannot vouch for the {bytes} bytes reported; {cure}"))
 }

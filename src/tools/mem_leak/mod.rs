@@ -7,7 +7,7 @@ pub use args::MemLeak;
 pub use report::{LeakSnapshot, Reporter};
 
 use super::common::stack_options::StackOptions;
-use crate::analysis::leaks::{LeakOptions, Tracker, main_has_returned};
+use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Losses, Summary};
@@ -95,11 +95,11 @@ impl Observer for LeakTool {
         if pause.may_retry && self.tracker.is_resizing(pause.space) {
             return false;
         }
-        let first_thread = pause.threads.iter().find(|thread| thread.tid == pause.pid);
-        let has_returned = pause.exiting && first_thread.is_some_and(|thread| main_has_returned(thread, objects));
-        let finished = has_returned.then_some(pause.pid);
-        if let Err(error) = self.tracker.scan(pause.space, &pause.threads, finished, pause.lossless, pause.since) {
-            self.log.warn(format!("cannot scan process {}: {error:#}", pause.pid));
+        let Pause { pid, space, ref threads, exiting: is_exiting, lossless: has_every_block, since, .. } = *pause;
+        match self.tracker.scan(space, Paused { threads, is_exiting, has_every_block, objects }, since) {
+            Ok(None) => {}
+            Ok(Some(doubt)) => self.log.warn(format!("blocks that process {pid} still uses may be blamed: {doubt}")),
+            Err(error) => self.log.warn(format!("cannot scan process {pid}: {error:#}")),
         }
         if !pause.exiting {
             let millis = pause.since.elapsed().as_secs_f64() * 1e3;

@@ -1,0 +1,40 @@
+//! Finds what glibc keeps of threads that have exited. It saves their stacks for new threads, and each of those
+//! still holds its last frames, its thread-local storage, and its descriptor with the argument and the result.
+
+use super::pointers::WORDS;
+use super::stacks::stack_block;
+use crate::arch::descriptor::{ALIGNMENT, FLAGS, LIST, SELF, STORAGE_TABLE};
+use crate::target::Memory;
+use std::ops::Range;
+
+const EXITING: u64 = 0x10;
+/// Set once the thread has been joined, or has exited while detached.
+const TERMINATED: u64 = 0x20;
+
+pub struct ExitedThread {
+    pub dead: Range<u64>,
+    /// glibc's table of the thread's dynamic storage. It keeps both for the next thread, so they are not lost.
+    pub storage_table: u64,
+}
+
+/// The addresses in a chunk of memory at which a thread's descriptor seems to start, since it points to itself.
+pub fn descriptors_in(address: u64, words: &[u64]) -> impl Iterator<Item = u64> {
+    let places = (0..WORDS).step_by(ALIGNMENT / 8).map(move |index| (index, address + 8 * index as u64));
+    places.filter(|&(index, place)| SELF.iter().all(|at| words[index + at / 8] == place)).map(|(_, place)| place)
+}
+
+/// None if it is no descriptor, or is not that of a thread that has exited.
+pub fn examine(memory: &Memory, descriptor: u64) -> Option<ExitedThread> {
+    let word = |address: u64| Some(memory.words(address, 1).ok()?[0]);
+    let flags = word(descriptor + FLAGS)? & u64::from(u32::MAX);
+    // A stack that the program had supplied is taken off glibc's lists, and is then the program's to use again.
+    let list = descriptor + LIST;
+    let is_listed = word(word(list)?.checked_add(8)?)? == list;
+    if flags & EXITING == 0 || flags > 0xff || !is_listed {
+        return None;
+    }
+    let block = stack_block(memory, descriptor)?;
+    // Until the thread is joined, the result in its descriptor can still be had.
+    let end = if flags & TERMINATED == 0 { descriptor } else { block.end };
+    Some(ExitedThread { dead: block.start..end, storage_table: word(descriptor + STORAGE_TABLE)? })
+}

@@ -1,0 +1,266 @@
+//! Marks what can be reached, as LeakSanitizer does: conservatively, with interior pointers.
+
+use super::holders::{Holders, holders};
+use super::links::{Census, Inward};
+use super::pointers::untagged;
+use super::scan::Scan;
+use super::stacks::Revival;
+use super::{Block, index_containing, range_of};
+use crate::arch::RED_ZONE;
+use crate::model::Leak;
+use std::ops::Range;
+
+pub struct LostBlock {
+    pub block: Block,
+    pub leak: Leak,
+    pub holders: Holders,
+}
+
+/// The blocks, and then the mappings, that nothing reaches. One that another lost block
+/// points to is lost indirectly, and so is every member of a cycle.
+pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
+    scan.blocks.sort_unstable_by_key(|&(address, _)| address);
+    // The first pass trusts every pointer, and shows which blocks hang by doubtful ones alone.
+    let no_census = Census::default();
+    let first = Marks::of(&scan, &no_census);
+    let census = first.census();
+    if census.has_links() { Marks::of(&scan, &census).lost() } else { first.lost() }
+}
+
+/// The best pointer to a block that has been found so far.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Held {
+    No,
+    /// By a pointer that might be an old link of glibc's.
+    Inwardly,
+    Surely,
+}
+
+struct Marks<'a> {
+    scan: &'a Scan,
+    census: &'a Census,
+    blocks: Vec<Held>,
+    /// A mapping is always a root too, since a runtime may find its own heap without a pointer.
+    mapping_reached: Vec<bool>,
+    /// For each unused stack, where its dead part ends. That falls as suspended frames are found.
+    dead_until: Vec<u64>,
+    /// The indices of blocks that have been reached, and whose own pointers are still to be followed.
+    pending: Vec<usize>,
+    /// The same for parts of stacks.
+    revived: Vec<Range<u64>>,
+    /// The place and value of each pointer that has held a block inwardly.
+    inward: Vec<(u64, u64)>,
+}
+
+impl<'a> Marks<'a> {
+    fn of(scan: &'a Scan, census: &'a Census) -> Self {
+        let mut marks = Self {
+            scan,
+            census,
+            blocks: vec![Held::No; scan.blocks.len()],
+            mapping_reached: vec![false; scan.mappings.len()],
+            dead_until: scan.unused_stacks.iter().map(|unused| unused.range.end).collect(),
+            pending: Vec::new(),
+            revived: Vec::new(),
+            inward: Vec::new(),
+        };
+        marks.follow_roots();
+        marks.follow_pending();
+        marks.keep_idle_storage();
+        marks
+    }
+
+    fn follow_roots(&mut self) {
+        let scan = self.scan;
+        for &pointer in &scan.outside_memory {
+            self.follow(None, pointer);
+        }
+        // Whatever lies between the blocks is a root, unless it is dead. A block from before tracing may be there.
+        let mut gap_start = 0;
+        for placed in &scan.blocks {
+            self.follow_roots_in(gap_start..placed.0);
+            gap_start = range_of(placed).end;
+            if scan.origin(placed.1).is_allocators {
+                self.follow(None, placed.0);
+            }
+        }
+        self.follow_roots_in(gap_start..u64::MAX);
+    }
+
+    fn follow_roots_in(&mut self, gap: Range<u64>) {
+        let scan = self.scan;
+        for (place, pointer) in scan.pointers.stored_in(gap) {
+            if !scan.dead.contains(&place) && self.unused_stack_at(place).is_none() {
+                self.follow(Some(place), pointer);
+            }
+        }
+    }
+
+    fn follow_pending(&mut self) {
+        let scan = self.scan;
+        while let Some(range) = self.pending.pop().map(|index| range_of(&scan.blocks[index])).or_else(|| self.revived.pop()) {
+            for (place, pointer) in scan.pointers.stored_in(range) {
+                self.follow(Some(place), pointer);
+            }
+        }
+    }
+
+    /// The tables, and the blocks in them, are glibc's. But what an exited thread has left in those holds nothing.
+    fn keep_idle_storage(&mut self) {
+        let blocks = &self.scan.blocks;
+        for table in self.scan.idle_tables.iter().filter_map(|&table| index_containing(blocks, table)) {
+            self.blocks[table] = Held::Surely;
+            for (_, pointer) in self.scan.pointers.stored_in(range_of(&blocks[table])) {
+                if let Some(storage) = index_containing(blocks, pointer) {
+                    self.blocks[storage] = Held::Surely;
+                }
+            }
+        }
+    }
+
+    /// The blocks that a pointer keeps. The end of an empty array may also be the start of the next block.
+    fn targets(&self, pointer: u64) -> impl Iterator<Item = usize> + use<> {
+        let (blocks, plain) = (&self.scan.blocks, untagged(pointer));
+        let inside = index_containing(blocks, plain).or_else(|| if plain == pointer { None } else { index_containing(blocks, pointer) });
+        let count = self.scan.empty_arrays.binary_search(&plain.wrapping_sub(8)).ok();
+        inside.into_iter().chain(count.and_then(|_| index_containing(blocks, plain - 8)))
+    }
+
+    fn hold_by(&self, place: Option<u64>, pointer: u64, target: usize) -> Held {
+        match place.and_then(|place| Inward::of(self.scan, place, pointer, &self.scan.blocks[target])) {
+            Some(inward) if self.census.is_stale(&inward) => Held::No,
+            Some(_) => Held::Inwardly,
+            None => Held::Surely,
+        }
+    }
+
+    /// Marks what the pointer points into. `place` is where the pointer is stored, if that is in memory.
+    fn follow(&mut self, place: Option<u64>, pointer: u64) {
+        for index in self.targets(pointer) {
+            let before = self.blocks[index];
+            // A block cannot hold itself.
+            let is_from_itself = place.is_some_and(|place| range_of(&self.scan.blocks[index]).contains(&place));
+            if before == Held::Surely || is_from_itself {
+                continue;
+            }
+            let held = self.hold_by(place, pointer, index);
+            if held == Held::Inwardly {
+                self.inward.extend(place.map(|place| (place, pointer)));
+            }
+            if held > before {
+                self.blocks[index] = held;
+                self.pending.extend((before == Held::No).then_some(index));
+            }
+        }
+        if let Some(index) = index_containing(&self.scan.mappings, untagged(pointer)) {
+            // Every mapping is searched for pointers, so one that points into itself must not count as reached.
+            let is_from_itself = place.is_some_and(|place| range_of(&self.scan.mappings[index]).contains(&place));
+            if !is_from_itself {
+                self.mapping_reached[index] = true;
+            }
+        }
+        self.revive(place, pointer);
+    }
+
+    fn unused_stack_at(&self, address: u64) -> Option<usize> {
+        let stacks = &self.scan.unused_stacks;
+        let index = stacks.partition_point(|unused| unused.range.start <= address).checked_sub(1)?;
+        stacks[index].range.contains(&address).then_some(index)
+    }
+
+    /// If the pointer could be the saved stack pointer of suspended frames, those are roots after all.
+    fn revive(&mut self, place: Option<u64>, pointer: u64) {
+        let Some(index) = self.unused_stack_at(pointer) else { return };
+        let unused = &self.scan.unused_stacks[index];
+        // A `ucontext_t` and a `jmp_buf` both have the address to go on from just after the stack pointer.
+        let next_word = || self.scan.pointers.at(place? + 8);
+        let counts = match unused.revival {
+            Revival::Never => false,
+            Revival::BySavedContext => next_word().is_some_and(|word| self.scan.code.contains(&word)),
+            // The thread's descriptor points to the very start of its stack.
+            Revival::ByAnyPointer => pointer > unused.range.start,
+        };
+        let lowest = pointer.saturating_sub(RED_ZONE).max(unused.range.start);
+        if counts && lowest < self.dead_until[index] {
+            self.revived.push(lowest..self.dead_until[index]);
+            self.dead_until[index] = lowest;
+        }
+    }
+
+    fn census(&self) -> Census {
+        let (scan, mut census) = (self.scan, Census::default());
+        for &(place, pointer) in &self.inward {
+            if let Some(target) = index_containing(&scan.blocks, pointer)
+                && self.blocks[target] == Held::Inwardly
+                && let Some(inward) = Inward::of(scan, place, pointer, &scan.blocks[target])
+            {
+                census.add(&inward);
+            }
+        }
+        census
+    }
+
+    fn lost(self) -> Vec<LostBlock> {
+        let scan = self.scan;
+        let lost: Vec<usize> = (0..scan.blocks.len()).filter(|&index| self.blocks[index] == Held::No).collect();
+        // From here on a block's number is its place in that list.
+        let mut edges = Vec::new();
+        for (from, &index) in lost.iter().enumerate() {
+            for (place, pointer) in scan.pointers.stored_in(range_of(&scan.blocks[index])) {
+                for target in self.targets(pointer).filter(|&target| target != index) {
+                    if let Ok(to) = lost.binary_search(&target)
+                        && self.hold_by(Some(place), pointer, target) != Held::No
+                    {
+                        edges.push((from as u32, to as u32));
+                    }
+                }
+            }
+        }
+        let mut leaks = vec![Leak::Direct; lost.len()];
+        for &(_, to) in &edges {
+            leaks[to as usize] = Leak::Indirect;
+        }
+        let stacks: Vec<_> = lost.iter().map(|&index| scan.blocks[index].1.stack).collect();
+        let mut found = Vec::new();
+        for ((index, leak), holders) in lost.into_iter().zip(leaks).zip(holders(&stacks, &edges)) {
+            found.push(LostBlock { block: scan.blocks[index].1, leak, holders });
+        }
+        for (&(_, block), reached) in scan.mappings.iter().zip(self.mapping_reached) {
+            if !reached {
+                found.push(LostBlock { block, leak: Leak::Direct, holders: Holders::default() });
+            }
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        /// Forty blocks of 200 bytes, which straddle pages and mask words, with roots between them.
+        #[test]
+        fn verdicts_match_a_plain_search(stores in prop::collection::vec((0..1400usize, 1..11_200u64), 0..60)) {
+            let blocks: Vec<(u64, Block)> = (0..40).map(|n| (1000 + 216 * u64::from(n), Block::new(200, 0, n, 0))).collect();
+            let mut words = vec![0; 1536];
+            for (at, value) in stores {
+                words[at] = value;
+            }
+            let owner = |address: u64| blocks.iter().position(|block| range_of(block).contains(&address));
+            let edges: Vec<_> = words.iter().enumerate().filter_map(|(at, &value)| Some((owner(8 * at as u64), owner(value)?))).collect();
+            let mut reached = [false; 40];
+            for (from, to) in edges.iter().cycle().take(edges.len() * 40) {
+                reached[*to] |= from.is_none_or(|from| reached[from]);
+            }
+            let kind = |n| if edges.iter().any(|&(from, to)| to == n && from != Some(n)) { Leak::Indirect } else { Leak::Direct };
+            let lost = blocks.iter().enumerate().filter(|&(n, _)| !reached[n]);
+            let expected: Vec<_> = lost.map(|(n, &(_, block))| (block, kind(n))).collect();
+            let found = lost_blocks(Scan::of_words(blocks.clone(), &words));
+            prop_assert_eq!(found.into_iter().map(|lost| (lost.block, lost.leak)).collect::<Vec<_>>(), expected);
+        }
+    }
+}
