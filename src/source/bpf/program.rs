@@ -1,5 +1,6 @@
 //! A loaded skeleton: its kernel hooks, its gate and its counters.
 
+use super::kernel::explain_missing_field;
 use super::map::Map;
 use super::perf::{self, FaultCounters};
 use super::setup::Loaded;
@@ -52,6 +53,9 @@ fn keep_log(_: PrintLevel, message: String) {
 
 pub(super) fn explain(error: libbpf_rs::Error, action: &str) -> anyhow::Error {
     let log = std::mem::take(&mut *lock(&LIBBPF_LOG));
+    if let Some(cause) = explain_missing_field(&log) {
+        return anyhow!("cannot {action}: {cause}");
+    }
     let lines: Vec<&str> = log.lines().collect();
     let cure = match error.kind() {
         ErrorKind::OutOfMemory => "lower --buffer-size or --max-stacks, or leave the cgroup that is at its limit",

@@ -1,9 +1,13 @@
 //! What this kernel offers, and whether the tool may use it.
 
+mod needs;
+
+pub(super) use needs::explain_missing_field;
+
 use super::Hook;
 use anyhow::{Context, Result, bail, ensure};
 use libbpf_rs::btf::types::{Func, FuncProto, Typedef};
-use libbpf_rs::btf::{Btf, BtfType, HasSize, ReferencesType, types};
+use libbpf_rs::btf::{Btf, BtfType, ReferencesType, types};
 use libbpf_rs::libbpf_sys;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
@@ -32,10 +36,7 @@ impl Kernel {
              CONFIG_DEBUG_INFO_BTF=y, as the major distributions' are"
         );
         let btf = Btf::from_path(BTF_FILE).with_context(|| format!("cannot read the kernel's BTF from {BTF_FILE}"))?;
-        ensure!(
-            btf.type_by_name::<types::Struct>("maple_tree").is_some_and(|tree| tree.size() > 0),
-            "this kernel is too old; memtap needs Linux 6.1 or later"
-        );
+        needs::check(&btf)?;
         Ok(Self { btf })
     }
 
