@@ -1,12 +1,11 @@
 use crate::common::*;
-use std::io::{BufRead, BufReader, Write};
 
 fn line_of(mark: &str) -> usize {
     1 + include_str!("../workloads/frames.c").lines().position(|line| line.contains(&format!("LINE {mark} "))).unwrap()
 }
 
 #[track_caller]
-fn assert_lines(report: &Report) {
+pub fn assert_lines(report: &Report) {
     let stack = report.of_size(77);
     assert_frames(stack, &["malloc", "leaf", "folded_in", "inlining", "main"]);
     for (function, inlined) in [("leaf", false), ("folded_in", true), ("inlining", false)] {
@@ -65,31 +64,6 @@ fn a_process_that_is_gone_before_the_tool_looks() {
     sh(&format!("{program} gains")).ok();
     tool.signal(nix::sys::signal::Signal::SIGCONT);
     assert_frames(tool.interrupt().report().only("by_brk"), &["by_brk", "gains", "main"]);
-}
-
-#[test]
-fn debuginfod_is_asked_and_a_silent_server_is_given_up() {
-    let [silent, working] = [0, 1].map(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let urls = format!("http://{} http://{}/", silent.local_addr().unwrap(), working.local_addr().unwrap());
-    let debug = std::fs::read(workload("debug/.build-id/ab/cdef0123456789.debug")).unwrap();
-    std::thread::spawn(move || {
-        for mut client in working.incoming().flatten() {
-            let request: Vec<String> =
-                BufReader::new(&client).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-            let found = request[0].starts_with("GET /buildid/abcdef0123456789/debuginfo ");
-            let (status, body) = if found { ("200 OK", &debug[..]) } else { ("404 Not Found", &[][..]) };
-            write!(client, "HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
-            client.write_all(body).unwrap();
-        }
-    });
-    let mut tool = command("mem-leak -f json -- @frames-by-id inlining");
-    tool.env("DEBUGINFOD_URLS", urls)
-        .env("DEBUGINFOD_TIMEOUT", "3")
-        .env("NO_PROXY", "127.0.0.1")
-        .env("no_proxy", "127.0.0.1");
-    let report = run(&mut tool).report();
-    assert_lines(&report);
-    assert!(report.warns("timeout"), "{}", report["warnings"]);
 }
 
 #[test]

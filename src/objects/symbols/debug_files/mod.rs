@@ -1,23 +1,29 @@
 //! Finds the debug information that distributions ship apart from the code.
 
-use super::debuginfod::Debuginfod;
+mod dwz;
+
+use super::debuginfod::{Debuginfod, Wanted};
 use crate::files::Root;
 use crate::log::Log;
 use crate::objects::Object;
 use crate::objects::elf::{Image, section};
-use crate::text::hex;
+use crate::text::{from_bytes, hex};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 const SYSTEM_DIR: &str = "/usr/lib/debug";
 
 pub struct DebugFiles {
     /// Each is searched as a root of its own, so a path from the target cannot leave it.
     dirs: Vec<Root>,
-    debuginfod: Debuginfod,
+    /// Set up at the first download, so that a run which needs none touches no cache and starts no threads.
+    debuginfod: OnceLock<Option<Debuginfod>>,
+    hurry: Arc<AtomicBool>,
     log: Log,
 }
 
@@ -25,7 +31,12 @@ impl DebugFiles {
     pub fn new(dirs: &[PathBuf], log: Log) -> Self {
         let dirs =
             dirs.iter().map(PathBuf::as_path).chain([Path::new(SYSTEM_DIR)]).filter_map(|dir| Root::at(dir).ok());
-        Self { dirs: dirs.collect(), debuginfod: Debuginfod::from_environment(), log }
+        Self { dirs: dirs.collect(), debuginfod: OnceLock::new(), hurry: Arc::default(), log }
+    }
+
+    /// Once the flag is set, the wait for a server is given up.
+    pub fn hurried_by(self, hurry: Arc<AtomicBool>) -> Self {
+        Self { hurry, ..self }
     }
 
     /// The files at `path` in our debug directories, and then in the target's.
@@ -36,24 +47,19 @@ impl DebugFiles {
         ours.chain(targets)
     }
 
-    /// The first file at `path` in the debug directories that has this build ID.
-    fn by_path(&self, object: &Object, path: PathBuf, id: &[u8], budget: u64) -> Option<Image> {
-        self.in_debug_dirs(object, path)
-            .filter_map(|file| Image::open(file, budget).ok())
-            .find(|found| found.build_id == id)
+    fn by_build_id(&self, object: &Object, image: &Image) -> Option<Image> {
+        self.in_debug_dirs(object, path_of_id(&image.build_id)?)
+            .filter_map(|file| Image::open(file, image.budget).ok())
+            .find(|found| found.build_id == image.build_id)
     }
 
-    fn by_build_id(&self, object: &Object, id: &[u8], budget: u64) -> Option<Image> {
-        let (first, rest) = id.split_first()?;
-        self.by_path(object, format!(".build-id/{first:02x}/{}.debug", hex(rest)).into(), id, budget)
-    }
-
-    fn download(&mut self, id: &[u8], budget: u64) -> Option<Image> {
+    fn download(&mut self, id: &[u8], budget: u64, is_right: &dyn Fn(&Image) -> bool) -> Option<Image> {
         if id.is_empty() {
             return None;
         }
-        let file = self.debuginfod.fetch(&hex(id), 4 * budget, &self.log)?;
-        Image::open(file, budget).ok().filter(|found| found.build_id == id)
+        self.debuginfod.get_or_init(|| Debuginfod::from_environment(&self.log));
+        let hurry = || self.hurry.load(Ordering::Relaxed);
+        self.debuginfod.get_mut()?.as_mut()?.fetch(&Wanted { build_id: &hex(id), budget, is_right, hurry: &hurry })
     }
 
     /// Looks for the file that `.gnu_debuglink` names: beside the object, and then in the debug directories.
@@ -78,9 +84,7 @@ impl DebugFiles {
 
     /// The same as `find`, but it asks no server, so it is quick enough for a process that is waiting.
     pub fn find_on_disk(&self, object: &Object, image: &Image) -> Option<Image> {
-        self.by_build_id(object, &image.build_id, image.budget)
-            .or_else(|| self.by_debug_link(object, image))
-            .or_else(|| mini_debug_info(image))
+        self.by_build_id(object, image).or_else(|| self.by_debug_link(object, image)).or_else(|| mini_debug_info(image))
     }
 
     /// The separate debug file of an object that has no DWARF of its own.
@@ -88,22 +92,46 @@ impl DebugFiles {
         if has_dwarf(image) {
             return None;
         }
-        self.by_build_id(object, &image.build_id, image.budget)
+        self.by_build_id(object, image)
             .or_else(|| self.by_debug_link(object, image))
-            .or_else(|| self.download(&image.build_id, image.budget))
+            .or_else(|| self.download(&image.build_id, image.budget, &|found| found.build_id == image.build_id))
             .or_else(|| mini_debug_info(image))
     }
 
     /// The file into which dwz has moved what several debug files have in common.
     pub fn supplement(&mut self, object: &Object, debug: &Image) -> Option<Image> {
-        let link =
-            debug.read(|elf| Ok(object::Object::gnu_debugaltlink(elf)?.map(|(path, id)| (path.to_vec(), id.to_vec()))));
-        let (path, id) = link.ok()??;
-        let path_in_debug_dir = Path::new(OsStr::from_bytes(&path)).strip_prefix(SYSTEM_DIR).ok();
-        self.by_build_id(object, &id, debug.budget)
-            .or_else(|| self.by_path(object, path_in_debug_dir?.into(), &id, debug.budget))
-            .or_else(|| self.download(&id, debug.budget))
+        // Stripping a file leaves the link in it, though nothing refers to the supplement any more.
+        if !has_dwarf(debug) {
+            return None;
+        }
+        let link = dwz::Link::of(debug)?;
+        let found = self
+            .supplement_on_disk(object, debug, &link)
+            .or_else(|| self.download(&link.id, debug.budget, &|found| link.leads_to(found)));
+        if found.is_none() {
+            self.log.warn(format!(
+                "lines and inlined calls of {} may be missing, because part of its debug information is in {}, \
+                 which was not found; put that file in a --debug-dir",
+                from_bytes(&object.path),
+                link.path.display()
+            ));
+        }
+        found
     }
+
+    fn supplement_on_disk(&self, object: &Object, debug: &Image, link: &dwz::Link) -> Option<Image> {
+        let places = path_of_id(&link.id).into_iter().chain(link.places(debug));
+        places
+            .flat_map(|path| open_in_target(object, &path).into_iter().chain(self.in_debug_dirs(object, path)))
+            .filter_map(|file| Image::open(file, debug.budget).ok())
+            .find(|found| link.leads_to(found))
+    }
+}
+
+/// Where a debug directory keeps the file that has this build ID.
+fn path_of_id(id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = id.split_first()?;
+    Some(format!(".build-id/{first:02x}/{}.debug", hex(rest)).into())
 }
 
 /// Opens a path as the process that mapped the object sees it.
