@@ -78,6 +78,35 @@ fn the_classic_layouts() {
     ));
 }
 
+/// FlameGraph's stackcollapse-stap.pl cuts a line at its last `+`, and keeps what follows the last ` : `.
+#[test]
+fn stap_lines_keep_their_names_when_the_offset_is_cut_off() {
+    let cxx = "/lib/libstdc++.so.6";
+    for (frame, line) in [
+        (json!({"module": "/opt/app", "offset": "0x121e"}), "app+0x121e+0x0 [/opt/app]"),
+        (json!({"module": cxx, "offset": "0x9a"}), r"libstdc++.so.6+0x9a+0x0 [/lib/libstdc\x2b\x2b.so.6]"),
+        (json!({"function": "new", "module": cxx, "symbol_offset": "0x1c"}), r"new+0x1c [/lib/libstdc\x2b\x2b.so.6]"),
+        (json!({"function": "operator+"}), "operator++0x0"),
+        (json!({"function": "404"}), "404+0x0"),
+        (json!({"function": "f<a ? b : c, [u8; 4]>%d"}), r"f<a ? b: c, [u8: 4]>\x25d"),
+        (json!({"address": "0x7f00"}), "0x7f00"),
+    ] {
+        let mut report = report_of("malloc-stacks", vec![stack(10, 1, &[])]);
+        report["stacks"][0]["frames"] = json!([frame]);
+        assert_eq!(render(&report, "-f stap"), format!("{line}\n10\n\n"));
+    }
+}
+
+/// FlameGraph's stackcollapse-bpftrace.pl starts a stack only at the line `@[`.
+#[test]
+fn the_manuals_command_gives_bpftrace_stacks_the_map_that_the_script_reads() {
+    let example = include_str!("../docs/formats.md").lines().find(|line| line.contains("| stackcollapse-bpftrace.pl"));
+    let filter = example.unwrap().split(" | ").nth(1).unwrap();
+    let stacks = render(&three_stacks("malloc-stacks"), "-t 1 -f bpftrace");
+    let renamed = with_files(&format!("{filter} {{}}"), &[stacks.as_bytes()]).ok().stdout;
+    assert_eq!(renamed, "@[\n    load+30\n    main+30\n]: 3000\n");
+}
+
 #[test]
 fn filters() {
     let folded = |options: &str| render(&three_stacks("mem-leak"), &format!("-f folded {options}"));
@@ -168,7 +197,24 @@ fn a_report_reads_the_same_however_it_was_saved() {
     for text in [format!("\u{feff}\n\n{pretty}\n\n").into_bytes(), format!("{earlier}\n{report}\n").into_bytes(), utf16]
     {
         assert_eq!(with_files("mem-leak --input {}", &[&text]).ok().stdout, expected);
+        assert_eq!(with_files("sh -c 'cat {} | mem-leak --input -'", &[&text]).ok().stdout, expected);
     }
+}
+
+#[test]
+fn a_report_opens_in_less_memory_than_its_text_takes() {
+    // Each stack has one frame of its own, and the rest from 500 that all share.
+    let shared: Vec<String> = (0..500).map(|line| call(&format!("function_{line}"), line).to_string()).collect();
+    let stack = |index: usize| {
+        let (own, rest) = (call("own", index as u32), shared[index % 470..][..30].join(","));
+        format!(r#"{{"bytes":2,"count":1,"complete":true,"frames":[{own},{rest}]}}"#)
+    };
+    let stacks = (0..24_000).map(stack).collect::<Vec<_>>().join(",");
+    let text =
+        format!(r#"{{"schema":1,"tool":"mem-leak","totals":{{"bytes":48000,"count":24000}},"stacks":[{stacks}]}}"#);
+    assert!(text.len() > 147_000_000, "{}", text.len());
+    let line = "sh -c 'ulimit -v 100000; cat {} | mem-leak --input - -f folded --depth 1 --merge'";
+    assert_eq!(with_files(line, &[text.as_bytes()]).ok().stdout, "own 48000\n");
 }
 
 #[test]
@@ -177,8 +223,12 @@ fn a_bad_report_is_named_with_its_place_and_cause() {
     for (text, message) in [
         (good[..100].to_string(), "input0: line 1, column 100: the report is cut short"),
         (format!("{good}\n{}", &good[..9]), "line 2, column 9: the last report is cut short"),
-        (r#"{"schema": 2, "tool": "mem-leak", "stacks": 7}"#.into(), "line 1: the report has schema 2"),
-        (format!("\n{}", three_stacks("kmalloc-top")), "line 2: the report is from kmalloc-top"),
+        (r#"{"schema": 2, "tool": "mem-leak", "stacks": 7}"#.into(), "line 1, column 13: the report has schema 2"),
+        ("\n{\"tool\": \"kmalloc-top\"}".into(), "line 2, column 23: the report is from kmalloc-top"),
+        (format!("{}\n{good}", three_stacks("kmalloc-top")), "open it with `kmalloc-top --input`"),
+        ("{\n\"joined_late\": -1\n}".into(), "line 2, at its end: invalid value"),
+        (format!("{good}\nDone."), "line 2, column 1: this is not JSON"),
+        ("\x1f".into(), "this is a compressed file"),
         (format!("{good}\n{}", good.replace("\"0x500c\"", "\"five\"")), "line 2, column"),
         ("time_us,pid\n".into(), "this is not JSON"),
         ("{}".into(), "not a memtap report"),

@@ -1,90 +1,56 @@
-//! Reads a saved report.
+//! Reads a file of saved reports, as a stream.
 
-use super::{Report, SCHEMA, read_text};
+use super::saved::ReportOf;
+use super::{Report, open_text};
 use crate::model::ToolName;
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Result, anyhow, ensure};
+use serde::Deserializer;
 use serde_json::error::Category;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-const SIZE_LIMIT: u64 = 2 << 30;
-/// How a gzip file starts, once it has been decoded as if it were text.
-const GZIP_AS_TEXT: &str = "\x1f\u{fffd}";
-const STACK_TOOLS: [ToolName; 3] = [ToolName::MallocStacks, ToolName::MemLeak, ToolName::KmallocTop];
+/// No JSON text starts with it.
+const FIRST_BYTE_OF_GZIP: u8 = 0x1f;
 
-/// Read first, because the rest of a report from another schema or tool may have any shape.
-#[derive(Deserialize)]
-#[serde(expecting = "a report, which is a JSON object")]
-struct Header {
-    schema: Option<u64>,
-    tool: Option<String>,
-}
-
-/// The last report in the file, which must be from `tool`.
+/// The last report in the file. Every one must be from `tool`.
 pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
-    parse(read_text(path, SIZE_LIMIT)?.into_bytes(), tool).map_err(|error| anyhow!("{}: {error}", path.display()))
+    parse(open_text(path)?, tool).map_err(|error| anyhow!("{}: {error}", path.display()))
 }
 
-fn parse(mut text: Vec<u8>, tool: ToolName) -> Result<Report> {
+fn parse(text: impl Read, tool: ToolName) -> Result<Report> {
+    let mut text = BufReader::with_capacity(1 << 16, text);
     ensure!(
-        !text.starts_with(GZIP_AS_TEXT.as_bytes()),
+        text.fill_buf()?.first() != Some(&FIRST_BYTE_OF_GZIP),
         "this is a compressed file; only JSON reports, saved with -o NAME.json, can be read"
     );
-    let start = find_last_report(&text, tool)?;
-    // The earlier reports are blanked and not cut off, so that the line numbers in an error stay true.
-    for byte in &mut text[..start] {
-        if *byte != b'\n' {
-            *byte = b' ';
+    let mut json = serde_json::Deserializer::from_reader(text);
+    ensure!(has_more(&mut json)?, "the file is empty; save a report with -o NAME.json");
+    let mut has_earlier_report = false;
+    loop {
+        let report = json.deserialize_map(ReportOf(tool)).map_err(|error| explain(&error, has_earlier_report))?;
+        if !has_more(&mut json)? {
+            return Ok(report);
         }
+        has_earlier_report = true;
     }
-    let mut report: Report = serde_json::from_slice(&text).map_err(|error| explain(&error, false))?;
-    report.total_stacks = report.total_stacks.max(report.stacks.len() as u64);
-    Ok(report)
 }
 
-/// Checks the header of every report in the text, and returns the offset at which the last one starts.
-fn find_last_report(text: &[u8], tool: ToolName) -> Result<usize> {
-    let mut headers = serde_json::Deserializer::from_slice(text).into_iter::<Header>();
-    let mut last_start = None;
-    let mut start = 0;
-    while let Some(header) = headers.next() {
-        let header = header.map_err(|error| explain(&error, last_start.is_some()))?;
-        if let Err(error) = check_header(header, tool) {
-            bail!("line {}: {error}", line_of_report(text, start));
-        }
-        last_start = Some(start);
-        start = headers.byte_offset();
+/// Whether anything but white space is left.
+fn has_more(json: &mut serde_json::Deserializer<serde_json::de::IoRead<impl Read>>) -> Result<bool> {
+    match json.end() {
+        Ok(()) => Ok(false),
+        Err(error) if error.is_io() => Err(error.into()),
+        Err(_) => Ok(true),
     }
-    last_start.context("the file is empty; save a report with -o NAME.json")
-}
-
-fn check_header(header: Header, tool: ToolName) -> Result<()> {
-    if let Some(schema) = header.schema
-        && schema > SCHEMA.into()
-    {
-        bail!("the report has schema {schema}, and this release reads up to {SCHEMA}; upgrade memtap");
-    }
-    let Header { schema: Some(1..), tool: Some(from) } = header else {
-        bail!("this is not a memtap report, as it has no \"schema\" and \"tool\"");
-    };
-    if from == tool.as_str() {
-        return Ok(());
-    }
-    if STACK_TOOLS.iter().any(|known| from == known.as_str()) {
-        bail!("the report is from {from}, not {tool}; open it with `{from} --input`");
-    }
-    bail!("the report is from {from}, which {tool} cannot read")
-}
-
-/// The number of the line on which the first text after `start` is.
-fn line_of_report(text: &[u8], start: usize) -> usize {
-    let blanks = text[start..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
-    1 + text[..start + blanks].iter().filter(|&&byte| byte == b'\n').count()
 }
 
 /// Rewords serde's error so that it says what to do.
 fn explain(error: &serde_json::Error, has_earlier_report: bool) -> anyhow::Error {
-    let place = format!("line {}, column {}", error.line(), error.column());
+    let place = match (error.line(), error.column()) {
+        // To find the end of a number, the parser has read the line break after it.
+        (line @ 2.., 0) => format!("line {}, at its end", line - 1),
+        (line, column) => format!("line {line}, column {column}"),
+    };
     let cause = error.to_string();
     let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
     match error.classify() {
@@ -93,7 +59,8 @@ fn explain(error: &serde_json::Error, has_earlier_report: bool) -> anyhow::Error
         }
         Category::Eof => anyhow!("{place}: the report is cut short; save or copy it again"),
         Category::Data => anyhow!("{place}: {cause}"),
-        _ => anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json"),
+        Category::Syntax => anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json"),
+        Category::Io => anyhow!("{cause}"),
     }
 }
 
@@ -120,7 +87,7 @@ mod tests {
                     None => found[0].into(),
                 }
             }).into_owned();
-            match super::parse(text.into_bytes(), super::ToolName::MemLeak) {
+            match super::parse(text.as_bytes(), super::ToolName::MemLeak) {
                 Err(error) => prop_assert!(error.to_string().starts_with("line 1")),
                 Ok(mut report) => {
                     Filter { baseline: Some(report.clone()), depth: Some(2), ..Filter::default() }.apply(&mut report.clone());

@@ -7,6 +7,8 @@ mod interval;
 mod load;
 mod merge;
 mod model;
+mod saved;
+mod sharing;
 mod sink;
 mod suppress;
 
@@ -18,26 +20,28 @@ pub use model::*;
 pub use sink::{Render, Sink};
 pub use suppress::Suppressions;
 
+use crate::text::human_bytes;
 use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::io::Read;
 use std::path::Path;
 
-/// A text file as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark.
+/// A text file as editors and shells save it, in UTF-8 or UTF-16, with or without a byte order mark. It reads as UTF-8.
 /// The path `-` means standard input.
-fn read_text(path: &Path, limit: u64) -> Result<String> {
-    let cannot_read = || format!("cannot read {}", path.display());
-    let too_large = || format!("{} is larger than the limit of {}", path.display(), crate::text::human_bytes(limit));
-
+fn open_text(path: &Path) -> Result<impl Read + use<>> {
     let source = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    let file = std::fs::File::open(source).with_context(cannot_read)?;
-    ensure!(file.metadata()?.len() <= limit, too_large());
+    let file = std::fs::File::open(source).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(file))
+}
 
-    // A pipe has no length to check beforehand, so one byte past the limit is read to see whether there is more.
+/// The whole of such a file.
+fn read_text(path: &Path, limit: u64) -> Result<String> {
+    // One byte past the limit is read, to see whether there is more.
     let mut bytes = Vec::new();
-    file.take(limit + 1).read_to_end(&mut bytes).with_context(cannot_read)?;
-    ensure!(bytes.len() as u64 <= limit, too_large());
-
-    // `decode` follows a byte order mark if there is one, and otherwise assumes UTF-8.
-    let (text, _encoding, _had_errors) = encoding_rs::UTF_8.decode(&bytes);
-    Ok(text.into_owned())
+    open_text(path)?
+        .take(limit + 1)
+        .read_to_end(&mut bytes)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= limit, "{} is larger than the limit of {}", path.display(), human_bytes(limit));
+    Ok(String::from_utf8(bytes)?)
 }

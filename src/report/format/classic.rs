@@ -14,12 +14,27 @@ pub fn offset_in_function(frame: &Frame) -> Option<u64> {
     Some(frame.symbol_offset.map_or(0, |Hex(offset)| offset))
 }
 
+/// A frame's line, such that `stackcollapse-stap.pl` is left with its name. That script drops the line's last `+` and
+/// what follows, and all before a ` : `. It takes a bare number for the weight, joins the names with `;`,
+/// and gives them to `printf` as its format.
+fn stap_line(frame: &Frame) -> String {
+    let name = printable(&frame.name()).replace(';', ":").replace(" : ", ": ").replace('%', "\\x25");
+    let needs_offset = name.contains('+') || name.trim().chars().all(|c| c.is_ascii_digit());
+    let offset = match offset_in_function(frame) {
+        Some(offset) => format!("+{offset:#x}"),
+        None if needs_offset => "+0x0".into(),
+        None => String::new(),
+    };
+    match &frame.module {
+        Some(module) => format!("{name}{offset} [{}]", printable(module).replace('+', "\\x2b")),
+        None => format!("{name}{offset}"),
+    }
+}
+
 pub fn stap(report: &Report, out: &mut dyn Write) -> Result<()> {
     for stack in &report.stacks {
         for frame in marked_frames(report, stack) {
-            let offset = offset_in_function(&frame).map(|offset| format!("+{offset:#x}")).unwrap_or_default();
-            let module = frame.module.as_ref().map(|module| format!(" [{module}]")).unwrap_or_default();
-            writeln!(out, "{}", printable(&format!("{}{offset}{module}", frame.name())))?;
+            writeln!(out, "{}", stap_line(&frame))?;
         }
         writeln!(out, "{}\n", stack.change(report.weight()))?;
     }
