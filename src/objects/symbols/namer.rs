@@ -64,7 +64,7 @@ pub struct Namer {
 impl Namer {
     pub fn new(naming: &Naming, log: Log) -> Self {
         Self {
-            debug_files: DebugFiles::new(&naming.debug_dirs, log.clone()),
+            debug_files: DebugFiles::new(&naming.debug_dirs, log.clone()).hurried_by(naming.hurry.clone()),
             files: HashMap::default(),
             kernel: None,
             kernel_frames: HashMap::default(),

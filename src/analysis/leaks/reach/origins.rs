@@ -4,6 +4,7 @@ use crate::analysis::stacks::{StackIndex, StackStore};
 use crate::model::{RawFrame, Region};
 use crate::objects::{Object, Objects};
 use foldhash::HashMap;
+use std::ops::Range;
 
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
@@ -14,20 +15,16 @@ pub struct Origin {
     pub is_allocators: bool,
 }
 
-/// Where a file's forms of `operator new` are: the offset of each, and whether it is one for arrays.
-type Operators = Vec<(std::ops::Range<u64>, bool)>;
-
-/// Remembers each file's operators, since to find them takes a pass over its symbols.
+/// Remembers each file's `array_functions`, since to find them takes a pass over its symbols.
 #[derive(Default)]
-pub struct Origins(HashMap<Region, Operators>);
+pub struct Origins(HashMap<Region, Vec<Range<u64>>>);
 
 impl Origins {
     pub fn of(&mut self, stack: StackIndex, stacks: &StackStore, objects: &Objects) -> Origin {
         let frames = stacks.get(stack).map_or(&[][..], |stack| &stack.user);
         let allocator = frames.first().and_then(|frame| objects.get(&frame.region)?.plan.allocator);
-        // The C++ library's `new[]` jumps to its `new`, which calls malloc. An allocator's own two stay apart.
-        let may_be_array = self.operators_at(frames.first(), objects).contains(&true)
-            || !self.operators_at(frames.get(1), objects).is_empty();
+        // The C++ library's `new` calls malloc, and an allocator's own is the first frame.
+        let may_be_array = frames.iter().take(2).any(|frame| self.serves_arrays(frame, objects));
         Origin {
             is_of_glibc: allocator.is_some_and(|(_, family)| family == "glibc"),
             may_be_array,
@@ -35,29 +32,24 @@ impl Origins {
         }
     }
 
-    /// For each name of `operator new` that the frame's function has, whether it is for arrays.
-    fn operators_at(&mut self, frame: Option<&RawFrame>, objects: &Objects) -> Vec<bool> {
-        let Some((frame, object)) = frame.and_then(|frame| Some((frame, objects.get(&frame.region)?))) else {
-            return Vec::new();
-        };
-        let operators = self.0.entry(frame.region).or_insert_with(|| operators_of(object));
-        operators.iter().filter(|(code, _)| code.contains(&frame.offset.into())).map(|it| it.1).collect()
+    fn serves_arrays(&mut self, frame: &RawFrame, objects: &Objects) -> bool {
+        let Some(object) = objects.get(&frame.region) else { return false };
+        let functions = self.0.entry(frame.region).or_insert_with(|| array_functions(object));
+        functions.iter().any(|code| code.contains(&frame.offset.into()))
     }
 }
 
-fn operators_of(object: &Object) -> Operators {
+/// The offsets of the functions that a `new[]` ends up in.
+fn array_functions(object: &Object) -> Vec<Range<u64>> {
+    const LONGEST_JUMP: u64 = 16;
     let Some(image) = &object.image else { return Vec::new() };
-    let mut operators = Vec::new();
-    for symbol in image.symbols.iter() {
-        // mimalloc's operators all jump to these.
-        let is_for_arrays = symbol.name.starts_with(b"_Zna") || symbol.name.starts_with(b"mi_new");
-        if (is_for_arrays || symbol.name.starts_with(b"_Znw"))
-            && let Some(offset) = image.offset_of(symbol.address)
-        {
-            operators.push((offset..offset + symbol.size.max(1), is_for_arrays));
-        }
-    }
-    operators
+    // Most forms of `new[]` only jump to the plain `new`, or to mimalloc's.
+    let jumps = image.symbols.iter().any(|symbol| symbol.name == b"_Znam" && symbol.size <= LONGEST_JUMP);
+    let is_wanted = |name: &[u8]| {
+        name.starts_with(b"_Zna") || (jumps && (name.starts_with(b"_Znw") || name.starts_with(b"mi_new")))
+    };
+    let symbols = image.symbols.iter().filter(|symbol| is_wanted(symbol.name));
+    symbols.filter_map(|it| image.offset_of(it.address).map(|offset| offset..offset + it.size.max(1))).collect()
 }
 
 /// An allocator's library calls itself for the program too, as in its own `strdup`. So this is true only if the

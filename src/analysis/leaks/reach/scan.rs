@@ -76,7 +76,8 @@ impl Scan {
             scan.pointers.sieve.add(range_of(placed));
             let origin = scan.origins.entry(block.stack).or_insert_with(|| origin_of(block.stack));
             // Such an array is only its count, padded to the alignment of an element.
-            if origin.may_be_array && block.size().is_power_of_two() && (8..=256).contains(&block.size()) {
+            let is_count = block.size().is_power_of_two() && (8..=256).contains(&block.size());
+            if origin.may_be_array && is_count {
                 scan.empty_arrays.push(address + block.size() - 8);
             }
         }
