@@ -1,1 +1,100 @@
 //! The verdict of `--fail-over`.
+
+use crate::common::*;
+
+const GATE: &str = "mem-leak --unreachable --fail-over 0";
+const ALLOCATORS: [&str; 4] = ["glibc", "jemalloc", "tcmalloc", "mimalloc"];
+
+fn lost(program: &str) -> (u64, u64) {
+    sh(&format!("mem-leak --unreachable -f json -- {program}")).report().totals()
+}
+
+/// Attaches before the scenario, and judges at its next step.
+fn lost_midway(program: &str) -> (u64, u64) {
+    let mut target = Gated::start(program);
+    let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));
+    target.advance();
+    let totals = tool.interrupt().report().totals();
+    target.finish();
+    totals
+}
+
+#[test]
+fn a_descendant_that_outlives_the_command_is_no_pass() {
+    sh(&format!("{GATE} -- @verdict-glibc outlived 2000")).fails(1, "still running when tracing ended");
+    sh(&format!("{GATE} --wait-all -- @verdict-glibc outlived 300")).fails(3, "700 bytes");
+    sh("mem-leak --wait-all -p 1").fails(2, "is for a command");
+}
+
+#[test]
+fn a_name_that_no_process_had_is_no_pass() {
+    sh("mem-leak --fail-over 0 --name nobody-has-it -d 100ms").fails(1, "no process was found");
+}
+
+#[test]
+fn an_old_link_in_a_block_that_is_in_use_holds_nothing() {
+    assert_eq!(lost("@verdict-glibc old_link"), (1512, 1));
+}
+
+#[test]
+fn shared_memory_is_read_without_bringing_it_in() {
+    let mut target = Gated::start("@verdict-glibc in_unmapped_pages");
+    let tool = tracer(&format!("{GATE} -p {}", target.pid()));
+    target.advance();
+    tool.interrupt().ok();
+    assert_eq!(kibibytes(target.pid(), "RssShmem"), 0);
+    target.finish();
+}
+
+#[test]
+fn suspended_frames_are_roots_wherever_they_lie() {
+    for scenario in ["carved", "fiber_in_main", "fiber_in_thread", "own_thread_stack"] {
+        assert_eq!(lost_midway(&format!("@verdict-glibc {scenario}")), (0, 0), "{scenario}");
+    }
+}
+
+#[test]
+fn an_empty_array_is_held_by_its_end_and_an_allocators_own_block_is_no_leak() {
+    for allocator in ALLOCATORS {
+        assert_eq!(lost(&format!("@arrays-{allocator} empty")), (0, 0), "{allocator}");
+    }
+}
+
+#[test]
+fn few_leaks_are_missed_in_an_old_heap_of_half_written_blocks() {
+    for allocator in ALLOCATORS {
+        let mut target = Gated::start(&format!("@verdict-{allocator} in_old_heap 50"));
+        target.advance();
+        let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));
+        target.advance();
+        let report = tool.interrupt().report();
+        let found = report.under("forget").1;
+        assert!(found > 1900 && found == report.totals().1, "{allocator}: {found} of {:?}", report.totals());
+        target.finish();
+    }
+}
+
+#[test]
+fn the_allocators_own_frames_match_no_rule() {
+    let dir = scratch();
+    let rules = path_in(&dir, "rules");
+    std::fs::write(&rules, "leak:libstdc++\nleak:^malloc$\nleak:operator new\nleak:libjemalloc\n").unwrap();
+    for program in ["arrays-glibc", "arrays-jemalloc"] {
+        sh(&format!("{GATE} --suppress {rules} -- @{program} forgetful")).fails(3, "400 bytes");
+    }
+}
+
+#[test]
+fn a_hidden_block_hides_what_it_leads_to_also_in_a_saved_report() {
+    let dir = scratch();
+    let (rules, saved) = (path_in(&dir, "rules"), path_in(&dir, "saved.json"));
+    std::fs::write(&rules, "leak:known_owner\n").unwrap();
+    sh(&format!("mem-leak --unreachable -o {saved} -- @verdict-glibc owners")).ok();
+    for source in ["--unreachable -- @verdict-glibc owners", &format!("--input {saved}")] {
+        let report = sh(&format!("mem-leak -f json --suppress {rules} {source}")).report();
+        assert_eq!((sum(report.stacks()), figures(&report["suppressed"][0])), ((260, 3), (160, 3)), "{source}");
+        assert_eq!(report.only("part")["histogram"][0]["count"], 2);
+    }
+    std::fs::write(&rules, "leak:_owner\n").unwrap();
+    sh(&format!("mem-leak --fail-over 0 --suppress {rules} --input {saved} {saved}")).ok();
+}

@@ -17,9 +17,8 @@ fn assert_verdicts(report: Report) {
 }
 
 fn check_verdicts(allocator: &str) {
-    // tcmalloc loses 8 bytes of its own before main.
     assert_verdicts(
-        sh(&format!("mem-leak --unreachable -f json --include /reach- -- @reach-{allocator} verdicts")).report(),
+        sh(&format!("mem-leak --unreachable -f json -- @reach-{allocator} verdicts")).report(),
     );
 
     let mut target = Gated::start(&format!("@reach-{allocator} verdicts"));

@@ -9,6 +9,7 @@ mod catalog;
 mod debug_files;
 mod failures;
 mod gate;
+mod generated;
 mod harm;
 mod holding;
 mod in_process;

@@ -1,7 +1,7 @@
 //! Marks what can be reached, as LeakSanitizer does: conservatively, with interior pointers.
 
 use super::holders::{Holders, holders};
-use super::links::{Census, Inward};
+use super::links::{Census, Inward, is_in_old_batch};
 use super::pointers::untagged;
 use super::scan::Scan;
 use super::stacks::Revival;
@@ -127,7 +127,11 @@ impl<'a> Marks<'a> {
     }
 
     fn hold_by(&self, place: Option<u64>, pointer: u64, target: usize) -> Held {
-        match place.and_then(|place| Inward::of(self.scan, place, pointer, &self.scan.blocks[target])) {
+        let (scan, target) = (self.scan, &self.scan.blocks[target]);
+        if place.is_some_and(|place| is_in_old_batch(scan, place, pointer, target)) {
+            return Held::No;
+        }
+        match place.and_then(|place| Inward::of(scan, place, pointer, target)) {
             Some(inward) if self.census.is_stale(&inward) => Held::No,
             Some(_) => Held::Inwardly,
             None => Held::Surely,

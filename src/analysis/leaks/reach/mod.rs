@@ -13,6 +13,7 @@ mod origins;
 mod pointers;
 mod scan;
 mod shared;
+mod signs;
 mod spells;
 mod stacks;
 

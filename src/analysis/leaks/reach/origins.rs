@@ -6,9 +6,20 @@ use crate::objects::{Object, Objects};
 use foldhash::HashMap;
 use std::ops::Range;
 
+/// How an allocator chains its free memory.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Links {
+    /// It does not, as jemalloc, or that is not known.
+    #[default]
+    None,
+    /// As glibc does.
+    Paired,
+    Single,
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
-    pub is_of_glibc: bool,
+    pub links: Links,
     /// It is from C++'s `new[]`, or from a `new` that cannot be told from that.
     pub may_be_array: bool,
     /// The allocator has taken it for itself.
@@ -26,7 +37,11 @@ impl Origins {
         // The C++ library's `new` calls malloc, and an allocator's own is the first frame.
         let may_be_array = frames.iter().take(2).any(|frame| self.serves_arrays(frame, objects));
         Origin {
-            is_of_glibc: allocator.is_some_and(|(_, family)| family == "glibc"),
+            links: match allocator {
+                Some((_, "glibc")) => Links::Paired,
+                Some((_, "tcmalloc" | "mimalloc")) => Links::Single,
+                _ => Links::None,
+            },
             may_be_array,
             is_allocators: is_allocators(frames, objects),
         }

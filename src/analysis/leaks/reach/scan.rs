@@ -1,6 +1,6 @@
 //! Everything that might be a pointer in a paused process, and what is known of the memory that holds it.
 
-use super::origins::Origin;
+use super::origins::{Links, Origin};
 use super::pointers::{CHUNK, Pointers, WORDS};
 use super::shared::SharedFile;
 use super::stacks::{Revival, ThreadStacks, Unused};
@@ -14,7 +14,7 @@ use crate::target::hold::{Thread, ThreadState};
 use crate::target::{self, BYTES_PER_READ, Memory, Page, PageMap, WordReader, as_bytes, proc_path};
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use procfs::process::{MMPermissions, MemoryMap, VmFlags};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;
 use std::ops::Range;
 
@@ -47,6 +47,7 @@ pub struct Scan {
     pub(super) glibc_arenas: RangeSet<u64>,
     pub(super) glibc_heaps: RangeSet<u64>,
     pub(super) spells: FreeSpells,
+    pub(super) tcmalloc_data: RangeSet<u64>,
     /// Why a block that is in use may be blamed.
     pub doubt: Option<&'static str>,
 }
@@ -89,9 +90,10 @@ impl Scan {
             scan.spells = history.spells.clone();
             scan.dead = if is_trusted { history.dead.clone() } else { RangeSet::new() };
         }
-        if scan.origins.values().any(|origin| origin.is_of_glibc) {
+        if scan.origins.values().any(|origin| origin.links == Links::Paired) {
             scan.look_at_glibc(WordReader::of(tid)?, &mappings, !heap.is_resizing());
         }
+        scan.tcmalloc_data = tcmalloc_data(&mappings);
         scan.look_at_threads(tid, paused, &memory)?;
         scan.outside_memory.extend(epoll_data(tid));
 
@@ -247,6 +249,15 @@ fn may_be_written(mapping: &MemoryMap) -> bool {
 /// Shared memory can be mapped through a descriptor that is only for reading, after it was filled through another.
 fn is_read_only_view(mapping: &MemoryMap) -> bool {
     mapping.perms.contains(MMPermissions::SHARED) && target::is_named_as_shared_memory(mapping)
+}
+
+/// The library's variables that start as zeros, which are in the anonymous mapping after its file's.
+fn tcmalloc_data(mappings: &[MemoryMap]) -> RangeSet<u64> {
+    let is_its = |mapping: &MemoryMap| {
+        matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("/libtcmalloc"))
+    };
+    let pairs = mappings.windows(2).filter(|pair| is_its(&pair[0]) && pair[0].address.1 == pair[1].address.0);
+    pairs.filter(|pair| pair[1].pathname == MMapPath::Anonymous).map(|pair| target::range_of(&pair[1])).collect()
 }
 
 /// An event loop often leaves its only pointer to a connection with epoll.
