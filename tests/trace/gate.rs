@@ -42,7 +42,9 @@ fn shared_memory_is_read_without_bringing_it_in() {
     let tool = tracer(&format!("{GATE} -p {}", target.pid()));
     target.advance();
     tool.interrupt().ok();
-    assert_eq!(kibibytes(target.pid(), "RssShmem"), 0);
+    let smaps = std::fs::read_to_string(format!("/proc/{}/smaps", target.pid())).unwrap();
+    let resident = smaps.split("memfd:table").nth(1).unwrap().lines().find(|line| line.starts_with("Rss:"));
+    assert!(resident.unwrap().ends_with(" 0 kB"), "{resident:?}");
     target.finish();
 }
 

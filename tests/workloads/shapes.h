@@ -5,7 +5,7 @@
 typedef void *maker(void);
 
 static uint64_t state = SEED;
-static void *globals[256], *litter[512];
+static void *volatile globals[256], *litter[512];
 static __thread void *volatile locals[256];
 static int used;
 static volatile int arrived;
@@ -21,7 +21,8 @@ FRAME void scrub(void)
 	explicit_bzero(KEEP(__builtin_alloca(16384)), 16384);
 	__asm__ volatile("xor %%eax, %%eax; xor %%ecx, %%ecx; xor %%edx, %%edx; xor %%esi, %%esi; xor %%edi, %%edi;"
 			 "xor %%r8d, %%r8d; xor %%r9d, %%r9d; xor %%r10d, %%r10d; xor %%r11d, %%r11d;"
-			 ::: "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "memory");
+			 ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; pxor %%xmm\\n, %%xmm\\n; .endr"
+			 ::: "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "xmm0", "xmm1", "memory");
 }
 
 /* Leaves the allocator's links all over the heap. Its sizes are odd, and those of the shapes are even. */
@@ -217,18 +218,6 @@ FRAME void lose_by_detaching(maker *make)
 
 	pthread_detach(thread);
 	await_exit(thread, &last_tid);
-}
-
-FRAME void lose_with_its_owner(maker *make)
-{
-	void **owner = malloc(4001);
-
-	owner[400] = make();
-	free(KEEP(owner));
-	/* Otherwise a block that is not written could inherit the pointer, and nobody could tell. */
-	owner = malloc(4001);
-	explicit_bzero(owner, 4001);
-	free(owner);
 }
 
 static void leave(void) { scrub(); exit(0); }

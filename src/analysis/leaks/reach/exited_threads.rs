@@ -4,7 +4,7 @@
 use super::pointers::WORDS;
 use super::stacks::stack_block;
 use crate::arch::descriptor::{ALIGNMENT, FLAGS, LIST, SELF, STORAGE_TABLE};
-use crate::target::Memory;
+use crate::target::WordReader;
 use std::ops::Range;
 
 const EXITING: u64 = 0x10;
@@ -24,17 +24,17 @@ pub fn descriptors_in(address: u64, words: &[u64]) -> impl Iterator<Item = u64> 
 }
 
 /// None if it is no descriptor, or is not that of a thread that has exited.
-pub fn examine(memory: &Memory, descriptor: u64) -> Option<ExitedThread> {
-    let word = |address: u64| Some(memory.words(address, 1).ok()?[0]);
-    let flags = word(descriptor + FLAGS)? & u64::from(u32::MAX);
+pub fn examine(reader: &mut WordReader, descriptor: u64) -> Option<ExitedThread> {
+    let flags = reader.word(descriptor + FLAGS).ok()? & u64::from(u32::MAX);
     // A stack that the program had supplied is taken off glibc's lists, and is then the program's to use again.
     let list = descriptor + LIST;
-    let is_listed = word(word(list)?.checked_add(8)?)? == list;
+    let next = reader.word(list).ok()?;
+    let is_listed = reader.word(next.wrapping_add(8)).ok()? == list;
     if flags & EXITING == 0 || flags > 0xff || !is_listed {
         return None;
     }
-    let block = stack_block(memory, descriptor)?;
+    let block = stack_block(reader, descriptor)?;
     // Until the thread is joined, the result in its descriptor can still be had.
     let end = if flags & TERMINATED == 0 { descriptor } else { block.end };
-    Some(ExitedThread { dead: block.start..end, storage_table: word(descriptor + STORAGE_TABLE)? })
+    Some(ExitedThread { dead: block.start..end, storage_table: reader.word(descriptor + STORAGE_TABLE).ok()? })
 }

@@ -13,8 +13,8 @@ use super::{Placed, index_containing, range_of, signs};
 use crate::analysis::stacks::StackIndex;
 use foldhash::HashMap;
 
-/// A stack is *littered* once this many links have been counted for it.
-const MANY_LINKS: u64 = 32;
+/// A stack is *littered* once this many links, and a third of all, have been counted for it.
+const MANY_LINKS: u64 = 16;
 
 /// Of pointers into the middles of blocks.
 #[derive(Clone, Copy, Default)]
@@ -28,13 +28,8 @@ impl Tally {
         if is_link { self.links += 1 } else { self.others += 1 }
     }
 
-    /// Real pointers show two signs only by chance, and so only a few of many do.
-    fn is_mostly_links(&self) -> bool {
-        self.links > self.others
-    }
-
     fn is_littered(&self) -> bool {
-        self.links >= MANY_LINKS && self.is_mostly_links()
+        self.links >= MANY_LINKS && 2 * self.links > self.others
     }
 }
 
@@ -44,23 +39,28 @@ pub struct Inward {
     offset: u64,
     /// The stack of the block that it is stored in, if that is tracked.
     holder: Option<StackIndex>,
-    signs: u32,
+    pub signs: u32,
+    /// The signs of a single link are weaker than those of a pair, and count only among many.
+    can_stand_alone: bool,
 }
 
 impl Inward {
-    /// None for any other pointer.
-    pub fn of(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> Option<Self> {
-        if pointer == target.0 || !range_of(target).contains(&pointer) {
-            return None;
-        }
+    /// Whether the pointer is one at all.
+    pub fn is(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> bool {
+        let is_in_heap = || match scan.origin(target.1).links {
+            Links::Paired => scan.glibc_heaps.contains(&place),
+            Links::Single => true,
+            Links::None => false,
+        };
+        pointer != target.0 && range_of(target).contains(&pointer) && is_in_heap()
+    }
+
+    pub fn new(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> Self {
         let holder = index_containing(&scan.blocks, place).map(|index| &scan.blocks[index]);
         let word = signs::Word { place, pointer, target, holder };
-        let signs = match scan.origin(target.1).links {
-            Links::Paired if scan.glibc_heaps.contains(&place) => signs::of_paired_link(scan, &word),
-            Links::Single => signs::of_single_link(scan, &word),
-            _ => return None,
-        };
-        Some(Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), signs })
+        let is_paired = scan.origin(target.1).links == Links::Paired;
+        let signs = if is_paired { signs::of_paired_link(scan, &word) } else { signs::of_single_link(scan, &word) };
+        Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), signs, can_stand_alone: is_paired }
     }
 
     fn is_link(&self) -> bool {
@@ -73,6 +73,7 @@ impl Inward {
 pub struct Census {
     by_target: HashMap<StackIndex, Tally>,
     by_holder: HashMap<Option<StackIndex>, Tally>,
+    by_both: HashMap<(Option<StackIndex>, StackIndex), Tally>,
     by_offset: HashMap<(StackIndex, u64), Tally>,
 }
 
@@ -80,26 +81,32 @@ impl Census {
     pub fn add(&mut self, pointer: &Inward) {
         self.by_target.entry(pointer.target).or_default().add(pointer.is_link());
         self.by_holder.entry(pointer.holder).or_default().add(pointer.is_link());
+        self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.is_link());
         self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.is_link());
     }
 
     pub fn has_links(&self) -> bool {
-        self.by_target.values().any(Tally::is_mostly_links)
+        self.by_target.values().any(|tally| tally.links > 0)
+    }
+
+    /// If not, no pointer to that stack's blocks is stale.
+    pub fn has_links_to(&self, stack: StackIndex) -> bool {
+        self.by_target.get(&stack).is_some_and(|tally| tally.links > 0)
     }
 
     pub fn is_stale(&self, pointer: &Inward) -> bool {
-        let Some(target) = self.by_target.get(&pointer.target) else { return false };
-        // A program's pointers to one kind of block mostly lead to one member of it.
+        // Real pointers show two signs only by chance, so of those from one stack to another only a few do.
+        let between = self.by_both.get(&(pointer.holder, pointer.target)).copied().unwrap_or_default();
+        if pointer.is_link() && pointer.can_stand_alone && between.links > between.others {
+            return true;
+        }
+        // A link whose neighbours have been overwritten shows fewer signs. It is taken for one only where links
+        // abound, and not if it leads to a member that the program seems to use.
         let at_offset = self.by_offset.get(&(pointer.target, pointer.offset)).copied().unwrap_or_default();
-        if at_offset.others > 2 + at_offset.links {
-            return false;
-        }
-        // A link whose neighbours have been overwritten shows fewer signs. It is taken for one where links abound.
-        match pointer.signs {
-            0 => target.is_littered() && self.by_holder.get(&pointer.holder).is_some_and(Tally::is_littered),
-            1 => target.is_littered(),
-            _ => target.is_mostly_links(),
-        }
+        let is_littered = |tally: Option<&Tally>| tally.is_some_and(Tally::is_littered);
+        is_littered(self.by_target.get(&pointer.target))
+            && at_offset.others <= 2 + 2 * at_offset.links
+            && (pointer.signs > 0 || is_littered(self.by_holder.get(&pointer.holder)))
     }
 }
 

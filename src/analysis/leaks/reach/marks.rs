@@ -22,7 +22,7 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     scan.blocks.sort_unstable_by_key(|&(address, _)| address);
     // The first pass trusts every pointer, and shows which blocks hang by doubtful ones alone.
     let no_census = Census::default();
-    let first = Marks::of(&scan, &no_census);
+    let mut first = Marks::of(&scan, &no_census);
     let census = first.census();
     if census.has_links() { Marks::of(&scan, &census).lost() } else { first.lost() }
 }
@@ -131,11 +131,10 @@ impl<'a> Marks<'a> {
         if place.is_some_and(|place| is_in_old_batch(scan, place, pointer, target)) {
             return Held::No;
         }
-        match place.and_then(|place| Inward::of(scan, place, pointer, target)) {
-            Some(inward) if self.census.is_stale(&inward) => Held::No,
-            Some(_) => Held::Inwardly,
-            None => Held::Surely,
-        }
+        let Some(place) = place.filter(|&place| Inward::is(scan, place, pointer, target)) else { return Held::Surely };
+        let is_stale = self.census.has_links_to(target.1.stack)
+            && self.census.is_stale(&Inward::new(scan, place, pointer, target));
+        if is_stale { Held::No } else { Held::Inwardly }
     }
 
     /// Marks what the pointer points into. `place` is where the pointer is stored, if that is in memory.
@@ -191,14 +190,17 @@ impl<'a> Marks<'a> {
         }
     }
 
-    fn census(&self) -> Census {
+    /// Each address counts once, by its copy with the most signs, however often it is stored.
+    fn census(&mut self) -> Census {
         let (scan, mut census) = (self.scan, Census::default());
-        for &(place, pointer) in &self.inward {
-            if let Some(target) = index_containing(&scan.blocks, pointer)
-                && self.blocks[target] == Held::Inwardly
-                && let Some(inward) = Inward::of(scan, place, pointer, &scan.blocks[target])
+        self.inward.sort_unstable_by_key(|&(_, pointer)| pointer);
+        for copies in self.inward.chunk_by(|one, other| one.1 == other.1) {
+            let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
+            let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
+            if self.blocks[target] == Held::Inwardly
+                && let Some(best) = judged.max_by_key(|inward| inward.signs)
             {
-                census.add(&inward);
+                census.add(&best);
             }
         }
         census

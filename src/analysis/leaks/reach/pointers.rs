@@ -141,6 +141,18 @@ impl Pointers {
         })
     }
 
+    /// The last `count` candidates before a place, or as many as there are `within` that distance.
+    pub fn last_before(&self, place: u64, count: usize, within: u64) -> Vec<(u64, u64)> {
+        let mut distance = 64;
+        loop {
+            let mut found: Vec<_> = self.stored_in(place.saturating_sub(distance)..place).collect();
+            if found.len() >= count || distance >= within {
+                return found.split_off(found.len().saturating_sub(count));
+            }
+            distance *= 4;
+        }
+    }
+
     pub fn at(&self, place: u64) -> Option<u64> {
         self.stored_in(place..place + 8).next().map(|(_, value)| value)
     }

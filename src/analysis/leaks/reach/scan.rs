@@ -90,11 +90,12 @@ impl Scan {
             scan.spells = history.spells.clone();
             scan.dead = if is_trusted { history.dead.clone() } else { RangeSet::new() };
         }
+        let reader = &mut WordReader::of(tid)?;
         if scan.origins.values().any(|origin| origin.links == Links::Paired) {
-            scan.look_at_glibc(WordReader::of(tid)?, &mappings, !heap.is_resizing());
+            scan.look_at_glibc(reader, &mappings, !heap.is_resizing());
         }
         scan.tcmalloc_data = tcmalloc_data(&mappings);
-        scan.look_at_threads(tid, paused, &memory)?;
+        scan.look_at_threads(tid, paused, &memory, reader)?;
         scan.outside_memory.extend(epoll_data(tid));
 
         let (page_map, mut noticed) = (PageMap::of(tid)?, Noticed::default());
@@ -102,7 +103,7 @@ impl Scan {
             scan.read_mapping(tid, mapping, (&page_map, &memory), &mut noticed, most_bytes)?;
         }
         scan.empty_arrays.retain(|place| noticed.filled.binary_search(place).is_err());
-        scan.look_at_exited_threads(noticed.descriptors, paused, &memory);
+        scan.look_at_exited_threads(noticed.descriptors, paused, reader);
         Ok(scan)
     }
 
@@ -111,12 +112,12 @@ impl Scan {
     }
 
     /// Whatever cannot be read or does not add up stays a root.
-    fn look_at_glibc(&mut self, mut reader: WordReader, mappings: &[MemoryMap], can_trust_free_chunks: bool) {
-        for arena in glibc::arenas(&mut reader, &glibc::library_data(mappings)).unwrap_or_default() {
+    fn look_at_glibc(&mut self, reader: &mut WordReader, mappings: &[MemoryMap], can_trust_free_chunks: bool) {
+        for arena in glibc::arenas(reader, &glibc::library_data(mappings)).unwrap_or_default() {
             self.glibc_arenas.insert(arena.range());
             self.dead.insert(arena.range());
             self.pointers.sieve.add(arena.range());
-            for span in arena.spans(&mut reader).unwrap_or_default() {
+            for span in arena.spans(reader).unwrap_or_default() {
                 if span.chunks.is_empty() {
                     continue;
                 }
@@ -125,7 +126,7 @@ impl Scan {
                 // What the heap has gained while tracing is known to be dead already, but for the blocks.
                 let until = self.dead.get(&(span.chunks.end - 1)).map_or(u64::MAX, |known| known.start);
                 let mut free = Vec::new();
-                let walked = span.walk(&mut reader, until, |chunk| {
+                let walked = span.walk(reader, until, |chunk| {
                     if chunk.is_free && chunk.size > glibc::HEADER {
                         free.push(chunk.address + glibc::HEADER..chunk.address + chunk.size);
                     }
@@ -137,7 +138,7 @@ impl Scan {
         }
     }
 
-    fn look_at_threads(&mut self, tid: i32, paused: &Paused<'_>, memory: &Memory) -> Result<()> {
+    fn look_at_threads(&mut self, tid: i32, paused: &Paused<'_>, memory: &Memory, reader: &mut WordReader) -> Result<()> {
         let stacks = ThreadStacks::new(tid, memory, paused.objects)?;
         for code in stacks.code() {
             self.pointers.sieve.add(code.clone());
@@ -146,18 +147,17 @@ impl Scan {
         let states: Vec<&ThreadState> = paused.threads.iter().filter_map(|thread| thread.state.as_ref()).collect();
         for state in &states {
             // A thread that would not stop could be running on any stack.
-            let unused = stacks.unused(state, paused.is_exiting).filter(|_| states.len() == paused.threads.len());
+            let unused = stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == paused.threads.len());
             if unused.as_ref().is_none_or(|unused| unused.revival != Revival::Never) {
                 self.outside_memory.extend(&state.words);
             }
             self.unused_stacks.extend(unused.filter(|unused| !unused.range.is_empty()));
 
             // Thread-local storage lies just below the thread pointer.
-            let mut words = [0; 2 * WORDS];
-            memory.read_or_zero(state.thread_pointer.saturating_sub(2 * CHUNK), as_bytes(&mut words));
+            let words = reader.words(state.thread_pointer.saturating_sub(2 * CHUNK), 2 * WORDS).unwrap_or_default();
             self.dead.extend(jemalloc::thread_cache(&words));
-            if let Ok(guard) = memory.words(state.thread_pointer.wrapping_add(descriptor::POINTER_GUARD), 1) {
-                self.pointers.guard = guard[0];
+            if let Ok(guard) = reader.word(state.thread_pointer.wrapping_add(descriptor::POINTER_GUARD)) {
+                self.pointers.guard = guard;
             }
         }
         self.unused_stacks.sort_by_key(|unused| unused.range.start);
@@ -167,11 +167,11 @@ impl Scan {
         Ok(())
     }
 
-    fn look_at_exited_threads(&mut self, descriptors: Vec<u64>, paused: &Paused<'_>, memory: &Memory) {
+    fn look_at_exited_threads(&mut self, descriptors: Vec<u64>, paused: &Paused<'_>, reader: &mut WordReader) {
         let live = paused.threads.iter().map(|thread| Some(thread.state.as_ref()?.thread_pointer));
         let Some(live) = live.collect::<Option<foldhash::HashSet<u64>>>() else { return };
         for descriptor in descriptors.into_iter().filter(|descriptor| !live.contains(descriptor)) {
-            if let Some(thread) = exited_threads::examine(memory, descriptor) {
+            if let Some(thread) = exited_threads::examine(reader, descriptor) {
                 self.dead.insert(thread.dead);
                 self.idle_tables.push(thread.storage_table);
             }

@@ -5,8 +5,8 @@ use super::{Placed, index_containing};
 use crate::analysis::heaps::glibc::HEADER;
 
 /// tcmalloc and mimalloc link only blocks of one size, and mostly within a stretch no longer than this.
-const NEAR: u64 = 64 << 10;
-const FEWEST_NEIGHBOURS: usize = 3;
+const NEAR: u64 = 512 << 10;
+const NEIGHBOURS: usize = 2;
 
 pub struct Word<'a> {
     pub place: u64,
@@ -50,11 +50,13 @@ fn were_free_together(scan: &Scan, one: u64, other: u64) -> u32 {
     signs
 }
 
-/// The program's own pairs lead to one block, as a cursor and its end do, or to the same member of two.
+/// The program's own pairs lead to one block, as a cursor and its end do, or to the same member of two, or back
+/// into the block that holds them.
 fn could_be_other_link(scan: &Scan, partner: u64, word: &Word<'_>) -> bool {
     let is_regular = index_containing(&scan.blocks, partner).is_some_and(|index| {
         let start = scan.blocks[index].0;
-        partner == start || start == word.target.0 || partner - start == word.pointer - word.target.0
+        let is_holder = word.holder.is_some_and(|holder| holder.0 == start);
+        is_holder || partner == start || start == word.target.0 || partner - start == word.pointer - word.target.0
     });
     partner.is_multiple_of(HEADER) && scan.glibc_heaps.contains(&partner) && !is_regular
 }
@@ -63,24 +65,26 @@ fn could_be_other_link(scan: &Scan, partner: u64, word: &Word<'_>) -> bool {
 /// lead to, all lie on a grid with the old size as its step. A pool of the program's own looks the same, but its blocks
 /// come from one stack.
 pub fn of_single_link(scan: &Scan, word: &Word<'_>) -> u32 {
-    let is_near = |place: u64, pointer: u64| (1..NEAR).contains(&place.abs_diff(pointer));
     let is_of_pool = word.holder.is_some_and(|holder| holder.1.stack == word.target.1.stack);
-    if is_of_pool || !is_near(word.place, word.pointer) {
+    // Any two blocks are a multiple of 16 bytes apart, so that is no sign.
+    let step = word.pointer.abs_diff(word.place);
+    if is_of_pool || step >= NEAR || !step.is_multiple_of(32) {
         return 0;
     }
-    let is_neighbour = |&(place, pointer): &(u64, u64)| is_near(place, pointer);
-    let after = scan.pointers.stored_in(word.place + 8..word.place + NEAR / 8).filter(is_neighbour);
-    let before = scan.pointers.stored_in(word.place.saturating_sub(NEAR / 8)..word.place).filter(is_neighbour);
-    let before: Vec<_> = before.collect();
-    let sides = [after.take(FEWEST_NEIGHBOURS).collect(), before[before.len().saturating_sub(FEWEST_NEIGHBOURS)..].to_vec()];
-    if sides.iter().any(|side| is_on_one_grid(word, side)) { 2 } else { 0 }
+    let after = scan.pointers.stored_in(word.place + 8..word.place + NEAR).take(NEIGHBOURS).collect();
+    let sides: [Vec<_>; 2] = [scan.pointers.last_before(word.place, NEIGHBOURS, NEAR), after];
+    1 + u32::from(sides.iter().any(|side| is_on_one_grid(scan, word, side)))
 }
 
-/// A step of 16 bytes is no sign, since any block is aligned so.
-fn is_on_one_grid(word: &Word<'_>, neighbours: &[(u64, u64)]) -> bool {
+fn is_on_one_grid(scan: &Scan, word: &Word<'_>, neighbours: &[(u64, u64)]) -> bool {
+    let could_be_link = |&(place, pointer): &(u64, u64)| {
+        let is_to_same_member = index_containing(&scan.blocks, pointer)
+            .is_some_and(|index| pointer - scan.blocks[index].0 == word.pointer - word.target.0);
+        (1..NEAR).contains(&place.abs_diff(pointer)) && !is_to_same_member
+    };
     let addresses = neighbours.iter().flat_map(|&(place, pointer)| [place, pointer]).chain([word.pointer]);
     let step = addresses.map(|address| address.abs_diff(word.place)).fold(0, greatest_divisor);
-    neighbours.len() == FEWEST_NEIGHBOURS && step > 16
+    neighbours.len() == NEIGHBOURS && step >= 64 && neighbours.iter().all(could_be_link)
 }
 
 fn greatest_divisor(one: u64, other: u64) -> u64 {

@@ -9,7 +9,7 @@ use crate::model::{RawFrame, RawFrameKind, Region, StackEnd};
 use crate::objects::unwind::{Code, StackCopy, replay};
 use crate::objects::{Object, Objects};
 use crate::target::hold::ThreadState;
-use crate::target::{self, Mapping, Memory};
+use crate::target::{self, Mapping, Memory, WordReader};
 use std::ops::Range;
 
 /// No more of a stack than this is unwound.
@@ -35,11 +35,10 @@ pub enum Revival {
 
 /// The memory that was given to a thread: its stack, its storage and its descriptor. Both glibc and musl keep the start
 /// and the size side by side in the descriptor, at a place that depends on the version. The first thread has none.
-pub fn stack_block(memory: &Memory, descriptor: u64) -> Option<Range<u64>> {
-    let mut words = [0; 256];
-    memory.read_or_zero(descriptor, target::as_bytes(&mut words));
-    let blocks = words.windows(2).map(|pair| pair[0]..pair[0].wrapping_add(pair[1]));
-    blocks.into_iter().find(|block| {
+pub fn stack_block(reader: &mut WordReader, descriptor: u64) -> Option<Range<u64>> {
+    let words = reader.words(descriptor, 256).ok()?;
+    let mut blocks = words.windows(2).map(|pair| pair[0]..pair[0].wrapping_add(pair[1]));
+    blocks.find(|block| {
         (16 * CHUNK..descriptor.saturating_sub(CHUNK)).contains(&block.start)
             && (descriptor + 1..descriptor + 4 * CHUNK).contains(&block.end)
             && descriptor - block.start < 1 << 36
@@ -88,10 +87,10 @@ impl<'a> ThreadStacks<'a> {
     }
 
     /// None if the thread runs on another stack than its own, and so has left no sign of its depth there.
-    pub fn unused(&self, thread: &ThreadState, is_exiting: bool) -> Option<Unused> {
+    pub fn unused(&self, reader: &mut WordReader, thread: &ThreadState, is_exiting: bool) -> Option<Unused> {
         let (sp, descriptor) = (thread.cursor.sp, thread.thread_pointer);
         let is_first = self.first_stack.contains(&sp);
-        let stack = if is_first { self.first_stack.clone() } else { stack_block(self.memory, descriptor)?.start..descriptor };
+        let stack = if is_first { self.first_stack.clone() } else { stack_block(reader, descriptor)?.start..descriptor };
         if !stack.contains(&sp) {
             return None;
         }
