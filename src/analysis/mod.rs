@@ -2,4 +2,6 @@
 
 pub mod heaps;
 pub mod leaks;
+pub mod resident;
 pub mod stacks;
+pub mod threads;

@@ -5,6 +5,7 @@ mod findings;
 mod frame;
 mod losses;
 mod process;
+mod usage;
 mod weight;
 
 pub use event::*;
@@ -12,4 +13,5 @@ pub use findings::*;
 pub use frame::*;
 pub use losses::*;
 pub use process::*;
+pub use usage::*;
 pub use weight::*;

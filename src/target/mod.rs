@@ -11,4 +11,4 @@ pub use command::{Child, Command, is_ignored};
 pub use memory::Memory;
 pub use pages::{BYTES_PER_READ, Page, PageMap, WordReader, as_bytes};
 pub use proc::*;
-pub use selection::{Selection, Target, cgroup_id};
+pub use selection::{Selection, Target, cgroup_dir, cgroup_id, cgroup_members};

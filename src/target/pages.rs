@@ -2,6 +2,7 @@
 
 use super::{Memory, proc_path};
 use anyhow::{Context, Result, bail};
+use rangemap::RangeSet;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -58,6 +59,16 @@ impl PageMap {
             }
         }
         Ok(runs)
+    }
+
+    /// The wanted pages' bytes that are both in the set and in the range.
+    pub fn bytes_in(&self, set: &RangeSet<u64>, range: Range<u64>, is_wanted: impl Fn(Page) -> bool) -> Result<u64> {
+        let mut bytes = 0;
+        for part in set.overlapping(&range) {
+            let runs = self.runs(part.start.max(range.start)..part.end.min(range.end), &is_wanted)?;
+            bytes += runs.iter().map(|run| run.end - run.start).sum::<u64>();
+        }
+        Ok(bytes)
     }
 }
 

@@ -118,15 +118,28 @@ fn has_name(pid: i32, name: &[u8]) -> bool {
 }
 
 /// Takes a directory, or a path as `/proc/PID/cgroup` prints it.
-pub fn cgroup_id(path: &Path) -> Result<u64> {
+pub fn cgroup_dir(path: &Path) -> Result<PathBuf> {
     let relative = path.strip_prefix("/").unwrap_or(path);
     let mounts = procfs::mounts().unwrap_or_default().into_iter().filter(|mount| mount.fs_vfstype == "cgroup2");
     let mut candidates =
         [path.to_path_buf()].into_iter().chain(mounts.map(|mount| Path::new(&mount.fs_file).join(relative)));
     let found = candidates
         .find(|path| path.is_dir() && statfs(path).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC));
-    let found = found.with_context(|| {
+    found.with_context(|| {
         format!("{} is not a cgroup v2 directory; /proc/PID/cgroup shows a process's, after `0::`", path.display())
-    })?;
-    Ok(found.metadata()?.ino())
+    })
+}
+
+pub fn cgroup_id(path: &Path) -> Result<u64> {
+    Ok(cgroup_dir(path)?.metadata()?.ino())
+}
+
+/// The processes in a cgroup and in those below it. One that is outside our PID namespace is left out.
+pub fn cgroup_members(dir: &Path) -> Vec<i32> {
+    let listed = std::fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+    let mut pids: Vec<i32> = listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect();
+    for child in std::fs::read_dir(dir).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir()) {
+        pids.extend(cgroup_members(&child.path()));
+    }
+    pids
 }

@@ -1,5 +1,6 @@
 //! mem-leak's command line.
 
+use super::explain::explain;
 use super::report::LeakPresenter;
 use super::{Options, Reporter};
 use crate::model::{Source, ToolName};
@@ -18,8 +19,16 @@ use std::time::Duration;
 const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof];
 const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
 
+/// Whatever needs a trace, or works on stacks.
+const NOT_WITH_EXPLAIN: [&str; 31] = [
+    "command", "words", "follow", "duration", "interval", "check", "mmap", "kernel", "no_return_probes", "older", "growing",
+    "unreachable", "peak", "restore", "suppress", "fail_over", "top", "min", "exclude", "include", "depth", "merge", "weight", "input",
+    "baseline", "min_size", "max_size", "sample", "max_overhead", "allocator", "in_process",
+];
+
 const EXAMPLES: &str = "\
 Examples:
+  mem-leak --explain -p 812                        why a process is big, at once and with no trace
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
   mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for a few percent of its CPU
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
@@ -28,13 +37,16 @@ Examples:
   mem-leak --kernel -d 60s --older 30s -t 10       kernel objects that stay
   mem-leak --input new.json --baseline old.json -o change.svg";
 
-/// Shows what was allocated while tracing and never freed
+/// Shows what was allocated while tracing and never freed, and why a process is big
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 pub struct MemLeak {
     #[command(flatten)]
     common: Common,
-    /// Also the program's own anonymous mappings
+    /// Say at once what the target's memory is and why, from before the tool came too; traces nothing
+    #[arg(long, conflicts_with_all = NOT_WITH_EXPLAIN, help_heading = TARGETS)]
+    explain: bool,
+    /// Also the program's own anonymous and shared mappings
     #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
     mmap: bool,
     /// The kernel's kmalloc and slab objects: all, or those that the target allocates
@@ -78,6 +90,10 @@ impl Cli for MemLeak {
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
         if self.restore {
             return restore(&run);
+        }
+        if self.explain {
+            let may_hold = user.apply_holding(&mut run);
+            return explain(&run, may_hold);
         }
         if !kernel {
             stacks.require_target(&run, ", --kernel")?;

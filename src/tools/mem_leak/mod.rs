@@ -1,6 +1,7 @@
 //! mem-leak: what was allocated and never freed.
 
 mod args;
+mod explain;
 mod report;
 
 pub use args::MemLeak;

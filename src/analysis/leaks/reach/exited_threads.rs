@@ -2,7 +2,7 @@
 //! still holds its last frames, its thread-local storage, and its descriptor with the argument and the result.
 
 use super::pointers::WORDS;
-use super::stacks::stack_block;
+use crate::analysis::threads::stack_block;
 use crate::arch::descriptor::{ALIGNMENT, FLAGS, LIST, SELF, STORAGE_TABLE};
 use crate::target::WordReader;
 use std::ops::Range;

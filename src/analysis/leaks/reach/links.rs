@@ -75,6 +75,8 @@ pub struct Census {
     by_holder: HashMap<Option<StackIndex>, Tally>,
     by_both: HashMap<(Option<StackIndex>, StackIndex), Tally>,
     by_offset: HashMap<(StackIndex, u64), Tally>,
+    /// By the holder's stack: a sample of all the pointers to blocks that its blocks hold.
+    contents: HashMap<StackIndex, Tally>,
 }
 
 impl Census {
@@ -85,19 +87,39 @@ impl Census {
         self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.is_link());
     }
 
-    pub fn has_links(&self) -> bool {
-        self.by_target.values().any(|tally| tally.links > 0)
+    /// Looks at what else the blocks hold in which those pointers are. Some stacks' blocks hold little but links.
+    pub fn add_holders(&mut self, scan: &Scan) {
+        const MOST_SAMPLES: u64 = 1000;
+        for holder in scan.blocks.iter().filter(|holder| self.by_holder.contains_key(&Some(holder.1.stack))) {
+            let tally = self.contents.entry(holder.1.stack).or_default();
+            for (place, pointer) in scan.pointers.stored_in(range_of(holder)) {
+                if tally.links + tally.others == MOST_SAMPLES {
+                    break;
+                }
+                let target = index_containing(&scan.blocks, pointer).map(|index| &scan.blocks[index]);
+                if let Some(target) = target.filter(|target| target.0 != holder.0) {
+                    tally.add(Inward::is(scan, place, pointer, target) && Inward::new(scan, place, pointer, target).is_link());
+                }
+            }
+        }
     }
 
-    /// If not, no pointer to that stack's blocks is stale.
-    pub fn has_links_to(&self, stack: StackIndex) -> bool {
-        self.by_target.get(&stack).is_some_and(|tally| tally.links > 0)
+    /// If not, no pointer is stale.
+    pub fn has_links(&self) -> bool {
+        self.by_target.values().chain(self.contents.values()).any(|tally| tally.links > 0)
+    }
+
+    pub fn has_doubts_about(&self, stack: StackIndex) -> bool {
+        self.by_target.contains_key(&stack)
     }
 
     pub fn is_stale(&self, pointer: &Inward) -> bool {
         // Real pointers show two signs only by chance, so of those from one stack to another only a few do.
         let between = self.by_both.get(&(pointer.holder, pointer.target)).copied().unwrap_or_default();
-        if pointer.is_link() && pointer.can_stand_alone && between.links > between.others {
+        let contents = pointer.holder.and_then(|holder| self.contents.get(&holder));
+        let is_among_links = contents.is_some_and(|tally| tally.is_littered() && tally.links > tally.others);
+        let is_likely = (pointer.is_link() && between.links > between.others) || (pointer.signs > 0 && is_among_links);
+        if is_likely && pointer.can_stand_alone {
             return true;
         }
         // A link whose neighbours have been overwritten shows fewer signs. It is taken for one only where links

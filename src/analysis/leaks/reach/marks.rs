@@ -132,7 +132,7 @@ impl<'a> Marks<'a> {
             return Held::No;
         }
         let Some(place) = place.filter(|&place| Inward::is(scan, place, pointer, target)) else { return Held::Surely };
-        let is_stale = self.census.has_links_to(target.1.stack)
+        let is_stale = self.census.has_doubts_about(target.1.stack)
             && self.census.is_stale(&Inward::new(scan, place, pointer, target));
         if is_stale { Held::No } else { Held::Inwardly }
     }
@@ -203,6 +203,7 @@ impl<'a> Marks<'a> {
                 census.add(&best);
             }
         }
+        census.add_holders(scan);
         census
     }
 

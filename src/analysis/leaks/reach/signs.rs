@@ -31,12 +31,23 @@ pub fn of_paired_link(scan: &Scan, word: &Word<'_>) -> u32 {
     let chunks = [pair, pair - 16];
     let from_history = chunks.iter().map(|&chunk| were_free_together(scan, chunk, word.pointer + HEADER)).max();
 
-    let is_paired = partner.is_some_and(|partner| could_be_other_link(scan, partner, word));
+    let from_history = from_history.unwrap_or(0);
+    let Some(partner) = partner.filter(|partner| partner.is_multiple_of(HEADER) && scan.glibc_heaps.contains(partner))
+    else {
+        return from_history;
+    };
+    // In a list of the program's, the neighbour points back at the pair itself, and not at a header before it.
+    let way_back = word.pointer + (8 - word.place % 16);
+    if scan.pointers.at(way_back) == Some(pair) {
+        return 0;
+    }
     // A block's own header has a size too, which proves nothing.
-    let has_old_size = word.holder.is_some_and(|holder| {
-        chunks.iter().any(|&chunk| chunk > holder.0 && scan.pointers.follows_free_size(chunk))
+    let old_chunk = chunks.into_iter().find(|&chunk| {
+        word.holder.is_some_and(|holder| chunk > holder.0) && scan.pointers.follows_free_size(chunk)
     });
-    u32::from(is_paired) + u32::from(is_paired && has_old_size) + from_history.unwrap_or(0)
+    let was_seen_free = old_chunk.is_some_and(|chunk| scan.spells.at(chunk).next().is_some());
+    let signs = [!is_regular_pair(scan, partner, word), old_chunk.is_some(), was_seen_free];
+    signs.into_iter().map(u32::from).sum::<u32>() + from_history
 }
 
 /// Small blocks begin at so many addresses that chance can explain this. It cannot for two large ones.
@@ -52,13 +63,12 @@ fn were_free_together(scan: &Scan, one: u64, other: u64) -> u32 {
 
 /// The program's own pairs lead to one block, as a cursor and its end do, or to the same member of two, or back
 /// into the block that holds them.
-fn could_be_other_link(scan: &Scan, partner: u64, word: &Word<'_>) -> bool {
-    let is_regular = index_containing(&scan.blocks, partner).is_some_and(|index| {
+fn is_regular_pair(scan: &Scan, partner: u64, word: &Word<'_>) -> bool {
+    index_containing(&scan.blocks, partner).is_some_and(|index| {
         let start = scan.blocks[index].0;
         let is_holder = word.holder.is_some_and(|holder| holder.0 == start);
         is_holder || partner == start || start == word.target.0 || partner - start == word.pointer - word.target.0
-    });
-    partner.is_multiple_of(HEADER) && scan.glibc_heaps.contains(&partner) && !is_regular
+    })
 }
 
 /// Where small blocks once were, each has left one link in its first word. So those links, and the places that they

@@ -3,7 +3,7 @@
 //! That is mostly what lies below the stack pointer. But a coroutine's stack can be an array inside the thread's own,
 //! and while it runs, the frames that wait for it are below. So the thread is unwound, to see whose frames it is in.
 
-use super::pointers::CHUNK;
+use crate::analysis::threads::stack_block;
 use crate::arch::{self, Cursor, Rule};
 use crate::model::{RawFrame, RawFrameKind, Region, StackEnd};
 use crate::objects::unwind::{Code, StackCopy, replay};
@@ -31,18 +31,6 @@ pub enum Revival {
     BySavedContext,
     /// It may be in a coroutine's, and nothing is known of how that has saved the thread's stack pointer.
     ByAnyPointer,
-}
-
-/// The memory that was given to a thread: its stack, its storage and its descriptor. Both glibc and musl keep the start
-/// and the size side by side in the descriptor, at a place that depends on the version. The first thread has none.
-pub fn stack_block(reader: &mut WordReader, descriptor: u64) -> Option<Range<u64>> {
-    let words = reader.words(descriptor, 256).ok()?;
-    let mut blocks = words.windows(2).map(|pair| pair[0]..pair[0].wrapping_add(pair[1]));
-    blocks.find(|block| {
-        (16 * CHUNK..descriptor.saturating_sub(CHUNK)).contains(&block.start)
-            && (descriptor + 1..descriptor + 4 * CHUNK).contains(&block.end)
-            && descriptor - block.start < 1 << 36
-    })
 }
 
 /// A process's code, and the files that it comes from.

@@ -3,6 +3,12 @@
 //! A chunk starts with two words: the size of the chunk before, if that is free, and its own size with three flags.
 //! The block follows. A free chunk keeps its links where the block would be, and they lead to the *starts* of chunks.
 
+mod cached;
+mod census;
+mod mapped;
+
+pub use census::{Census, census};
+
 use crate::target::{self, WordReader};
 use anyhow::{Result, ensure};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
@@ -31,11 +37,17 @@ pub fn chunk_size(requested: u64) -> u64 {
     (requested + 8).next_multiple_of(HEADER).max(SMALLEST_CHUNK)
 }
 
+/// The smallest request that gets a block with `usable` bytes. A mapped one is rounded up to whole pages.
+pub fn smallest_request(usable: u64, is_mapped: bool) -> u64 {
+    let step = if is_mapped { procfs::page_size() + HEADER } else { HEADER };
+    if usable < SMALLEST_CHUNK { 0 } else { usable.saturating_sub(step - 1) }
+}
+
 #[derive(Clone, Copy)]
 pub struct Arena {
     address: u64,
     bins: u64,
-    pub is_main: bool,
+    is_main: bool,
 }
 
 /// A stretch of memory that is all chunks.

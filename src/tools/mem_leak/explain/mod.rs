@@ -1,0 +1,130 @@
+//! `mem-leak --explain`: why a process is big, at once and with no trace.
+
+mod advice;
+mod text;
+
+use crate::analysis::resident::{Reading, cgroup_usage};
+use crate::error::usage;
+use crate::model::{CgroupUsage, ProcessUsage};
+use crate::report::format::{Format, json_line};
+use crate::report::{Render, SCHEMA, Sink};
+use crate::run::Run;
+use crate::target::hold::{Busy, Holder, NoDeadlines, Scope};
+use crate::target::{self, Selection};
+use advice::Advice;
+use anyhow::{Context, Result, ensure};
+use std::time::{Duration, Instant};
+
+/// A heap that changes while it is read does not add up, and is read again.
+const TRIES: usize = 3;
+
+#[derive(serde::Serialize)]
+struct Explained {
+    #[serde(flatten)]
+    usage: ProcessUsage,
+    #[serde(flatten)]
+    advice: Advice,
+}
+
+#[derive(serde::Serialize)]
+struct Explanation {
+    schema: u32,
+    /// It is not `mem-leak`, since `--input` must not take this for a report of stacks.
+    tool: &'static str,
+    target: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cgroup: Option<CgroupUsage>,
+    /// Largest first.
+    processes: Vec<Explained>,
+    warnings: Vec<String>,
+}
+
+pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
+    let selection = &run.target.selection;
+    if !matches!(run.format, Format::Text | Format::Json) {
+        return Err(usage("--explain writes text or json"));
+    }
+    selection.check(false)?;
+    let mut sink = Sink::open(run.output.as_deref(), false, true, &run.log)?;
+    let (pids, cgroup) = match selection {
+        Selection::Cgroup(path) => {
+            let dir = target::cgroup_dir(path)?;
+            (target::cgroup_members(&dir), cgroup_usage(&dir).map_err(|error| run.log.warn(error.to_string())).ok())
+        }
+        Selection::All | Selection::Command => return Err(usage("say what to explain: -p PID, --name NAME or --cgroup PATH")),
+        _ => (selection.existing(), None),
+    };
+
+    let mut processes = Vec::new();
+    for pid in pids.into_iter().filter(|&pid| pid as u32 != std::process::id()) {
+        match look_at(pid, may_hold, run).with_context(|| format!("cannot explain process {pid}")) {
+            Ok(usage) => processes.push(Explained { advice: advice::for_process(&usage), usage }),
+            Err(error) if selection.is_finite() => return Err(error),
+            Err(_) if target::live_thread(pid, 0).is_none() => {}
+            Err(error) => run.log.warn(format!("{error:#}")),
+        }
+    }
+    let target = run.target.describe();
+    ensure!(!processes.is_empty() || cgroup.is_some(), "there is nothing to explain in {target}; `ps -e` lists the processes");
+    processes.sort_by_key(|process| std::cmp::Reverse(process.usage.rss_bytes));
+
+    let (tool, warnings) = ("mem-leak --explain", run.log.warnings());
+    let explanation = Explanation { schema: SCHEMA, tool, target, cgroup, processes, warnings };
+    let render: Render<'_> = Box::new(|out| {
+        Ok(if run.format == Format::Json { json_line(&explanation, out)? } else { text::write(&explanation, out)? })
+    });
+    sink.go_live()?;
+    sink.write_report(&render)?;
+    Ok(0)
+}
+
+fn look_at(pid: i32, may_hold: bool, run: &Run) -> Result<ProcessUsage> {
+    let tid = target::live_thread(pid, 0).context("it has exited")?;
+    let mappings = target::mappings(tid).context("that needs root, or CAP_SYS_PTRACE, or the process's own user")?;
+    ensure!(!mappings.is_empty(), "it is a kernel thread, and has no memory of its own; try `mem-leak --kernel`");
+    // A 32-bit program has all its memory down there, and no heap that could be read.
+    if may_hold && mappings.iter().any(|mapping| mapping.range.end > 1 << 32) {
+        match read_paused(pid, run.limits.hold) {
+            Ok((reading, pause)) => {
+                let paused_s = Some(pause.as_micros() as f64 / 1e6);
+                return Ok(ProcessUsage { paused_s, ..reading.finish() });
+            }
+            Err(_) if target::live_thread(pid, 0).is_none() => {}
+            Err(error) => run.log.warn(format!("cannot pause process {pid}: {error:#}; it is read while it runs")),
+        }
+    }
+    let mut reading = Reading::take(pid, &[])?;
+    for _ in 1..TRIES {
+        if reading.is_torn() {
+            reading = Reading::take(pid, &[])?;
+        }
+    }
+    Ok(reading.finish())
+}
+
+/// Also returns how long the process stood still in all.
+fn read_paused(pid: i32, patience: Duration) -> Result<(Reading, Duration)> {
+    let busy = Busy::default();
+    let holder = Holder::start(patience, Box::new(NoDeadlines), busy.clone())?;
+    let mut paused = Duration::ZERO;
+    let mut read = || {
+        let since = Instant::now();
+        let threads = holder.pause(pid);
+        let descriptors: Vec<u64> = threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
+        let reading = busy.during(|| Reading::take(pid, &descriptors));
+        holder.unpause(pid);
+        paused += since.elapsed();
+        reading
+    };
+    let reading = holder.seize(pid, Scope { children: false, scans: false }).and_then(|()| {
+        let first = read()?;
+        // A thread that is stopped inside the allocator can leave the heap half changed.
+        if first.is_torn() {
+            std::thread::sleep(Duration::from_millis(5));
+            return read();
+        }
+        Ok(first)
+    });
+    holder.let_go();
+    Ok((reading?, paused))
+}
