@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* What a probe inside an allocator function means. src/probes/plan.rs places them. */
+/* What a probe inside an allocator function means. src/objects/allocators/plan.rs places them. */
 #pragma once
 
 #include "user_stacks.h"
@@ -44,9 +44,46 @@ static __always_inline u64 requested_size(const u64 *registers, const struct sit
 	u64 size = argument(registers, site->size, 0), items = argument(registers, site->count, 1);
 	u64 most = -1;
 
+	if (site->sizing == SIZING_WORDS)
+		items = sizeof(long);
 	/* Keeps the compiler from turning the test into a 128-bit multiplication. */
 	barrier_var(most);
 	return (size | items) >> 32 && items && size > most / items ? most : size * items;
+}
+
+#define STRING_STEP 64
+
+struct string { u64 address, limit, length, is_whole; };
+
+static long measure_more(u32 index, struct string *string)
+{
+	char part[STRING_STEP];
+	long copied = bpf_probe_read_user_str(part, sizeof(part), (void *)(string->address + string->length));
+
+	if (copied <= 0)
+		return 1;
+	/* The helper counts a terminator, which it adds even to a part that it has cut short. */
+	string->length += copied - 1;
+	string->is_whole = copied < STRING_STEP || string->length >= string->limit;
+	return string->is_whole != 0;
+}
+
+/* The bytes that a copy of at most `limit` characters takes. If the string is not resident: 0, and a loss. */
+__noinline u64 string_size(u64 address, u64 limit)
+{
+	struct string string = { address, limit };
+
+	bpf_loop(1 << 20, measure_more, &string, 0);
+	if (string.is_whole)
+		return (string.length < limit ? string.length : limit) + 1;
+	count(LOST_RESULT, 1);
+	return 0;
+}
+
+/* Whether a function that returns a string will allocate it. */
+static __always_inline bool makes_string(const u64 *registers, const struct site *site)
+{
+	return argument(registers, site->size, 0) && !argument(registers, site->pointer, 0);
 }
 
 static __always_inline u64 return_slot(struct pt_regs *ctx, const struct site *site)

@@ -165,6 +165,15 @@ int on_fault(struct bpf_perf_event_data *ctx)
 
 #define LARGEST_REQUEST (1ull << 47)
 
+static __always_inline u64 size_at_entry(const u64 *registers, const struct site *site)
+{
+	if (site->sizing != SIZING_STRING)
+		return requested_size(registers, site);
+	if (!makes_string(registers, site))
+		return 0;
+	return string_size(argument(registers, site->size, 0), argument(registers, site->count, -1));
+}
+
 SEC("?uprobe")
 int on_call(struct pt_regs *ctx)
 {
@@ -180,7 +189,13 @@ int on_call(struct pt_regs *ctx)
 		return 0;
 	walk = &thread->walk;
 	copy_registers(walk->registers, ctx);
-	size = requested_size(walk->registers, hit.site);
+	if (hit.site->role == ROLE_UNREADABLE) {
+		count(LOST_RESULT, 1);
+		return 0;
+	}
+	size = size_at_entry(walk->registers, hit.site);
+	if (!size && hit.site->sizing == SIZING_STRING)
+		return 0;
 	taken = weigh(size, &weight);
 	if (!taken && !hit.site->tail_calls && hit.site->role != ROLE_FORWARD) {
 		thread->last.tail_calls = false;

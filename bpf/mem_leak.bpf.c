@@ -29,6 +29,30 @@ static __always_inline void send_free(u32 space, u64 address)
 
 /* Allocator functions */
 
+struct chain { u64 block, link, space; };
+
+static long free_next(u32 index, struct chain *chain)
+{
+	u64 next = 0;
+
+	if (!chain->block || bpf_probe_read_user(&next, sizeof(next), (void *)(chain->block + chain->link)))
+		return 1;
+	send_free(chain->space, chain->block);
+	chain->block = next;
+	return 0;
+}
+
+/* Releases a linked list, whose links are `link` bytes into each block. */
+__noinline int free_chain(u32 space, u64 first, u64 link)
+{
+	struct chain chain = { first, link, space };
+
+	bpf_loop(1 << 23, free_next, &chain, 0);
+	if (chain.block)
+		count(LOST_RESULT, 1);
+	return 0;
+}
+
 static __always_inline struct call *call_at(struct thread *thread, u64 slot)
 {
 	for (int i = 0; i < CALLS; i++) {
@@ -56,7 +80,27 @@ __noinline u32 place_for_call(struct thread *thread, u64 slot)
 
 static __always_inline bool is_resize(u8 role)
 {
-	return role == ROLE_RESIZE || role == ROLE_RESIZE_OR_FREE || role == ROLE_RESIZE_IN_PLACE;
+	return role == ROLE_RESIZE || role == ROLE_RESIZE_OR_FREE || role == ROLE_RESIZE_IN_PLACE ||
+	       role == ROLE_RESIZE_INTO;
+}
+
+static __always_inline u64 address_at(u64 place)
+{
+	u64 address = 0;
+
+	if (bpf_probe_read_user(&address, sizeof(address), (void *)place))
+		count(LOST_RESULT, 1);
+	return address;
+}
+
+/* A string is measured in its copy, because the original may not be resident before the function has read it. */
+static __always_inline void weigh_string(struct call *call, u64 copy)
+{
+	struct weight weight;
+
+	call->size = copy ? string_size(copy, -1) : 0;
+	if (!call->size || !weigh(call->size, &weight))
+		call->stack = STACK_UNTRACKED;
 }
 
 __noinline int finish_call(struct call *call, u64 result)
@@ -71,11 +115,10 @@ __noinline int finish_call(struct call *call, u64 result)
 		send_block(BLOCK_MEASURED, space, call->pointer, result, 0, 0);
 		return 0;
 	}
-	if (call->role == ROLE_ALLOCATE_INTO) {
-		if ((int)result)
-			result = 0;
-		else if (bpf_probe_read_user(&result, sizeof(result), (void *)call->pointer))
-			count(LOST_RESULT, 1);
+	if (call->is_string) {
+		weigh_string(call, result);
+	} else if (call->role == ROLE_ALLOCATE_INTO || call->role == ROLE_RESIZE_INTO) {
+		result = (int)result ? 0 : address_at(call->place);
 	} else if (call->role == ROLE_RESIZE_IN_PLACE) {
 		result = result >= call->size ? call->pointer : 0;
 	}
@@ -111,13 +154,18 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	u64 slot = return_slot(ctx, hit->site);
 	struct call *call = &thread->calls[place_for_call(thread, slot) % CALLS];
 	u64 size = requested_size(walk->registers, hit->site), asked = size;
-	u64 pointer = argument(walk->registers, hit->site->pointer, 0);
 	u8 role = hit->site->role;
-	bool moves = is_resize(role) && pointer;
-	bool forwarded = thread->last.forwards, taken = false;
+	bool is_string = hit->site->sizing == SIZING_STRING;
+	bool forwarded = thread->last.forwards && !is_string, taken = false, moves;
+	u64 pointer = argument(walk->registers, hit->site->pointer, 0);
 	struct weight weight = {};
 	u32 stack = STACK_UNTRACKED;
 
+	if (is_string && !makes_string(walk->registers, hit->site))
+		return false;
+	if (role == ROLE_RESIZE_INTO && pointer)
+		pointer = address_at(pointer);
+	moves = is_resize(role) && pointer;
 	if (role == ROLE_FORWARD && inside_last_call(ctx, hit, thread))
 		return false;
 	if (role == ROLE_MEASURE) {
@@ -125,8 +173,12 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 		return true;
 	}
 	/* Behind operator new, the size to weigh is not known before the walk. */
-	if (!forwarded)
+	if (is_string) {
+		taken = true;
+		weight.count = 1;
+	} else if (!forwarded) {
 		taken = weigh(size, &weight);
+	}
 	if (role == ROLE_FORWARD || !(taken || forwarded || moves || call->slot == slot || hit->site->tail_calls)) {
 		thread->last.forwards = role == ROLE_FORWARD;
 		remember_call(thread, slot, size, false);
@@ -140,17 +192,33 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	if (forwarded) {
 		if (walk->flags & STACK_FORWARDED && size - thread->last.size <= 0xffff)
 			asked = thread->last.size;
-		thread->last.forwards = false;
 		taken = weigh(asked, &weight);
 	}
+	thread->last.forwards = false;
 	remember_call(thread, slot, size, true);
 	count(COUNT_EVENTS, 1);
 	if (taken)
 		stack = user_stack_id(hit->process, walk, &weight);
 	if (moves)
 		send_block(BLOCK_RESIZING, hit->process->space, pointer, 0, 0, 0);
-	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role };
+	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role, is_string };
+	call->place = argument(walk->registers, hit->site->pointer, 0);
 	return true;
+}
+
+/* For a function whose entry tells all that can be known. */
+static __always_inline void note_whole_call(const struct hit *hit, const u64 *registers)
+{
+	u64 pointer = argument(registers, hit->site->pointer, 0);
+
+	if (hit->site->role == ROLE_RELEASE)
+		send_free(hit->process->space, pointer);
+	else if (hit->site->role == ROLE_RELEASE_CHAIN)
+		free_chain(hit->process->space, pointer, argument(registers, hit->site->count, 0));
+	else if (hit->site->role == ROLE_RELEASE_ALL)
+		count(COUNT_RELEASE_ALL, 1);
+	else
+		count(LOST_RESULT, 1);
 }
 
 static __always_inline bool enter(struct pt_regs *ctx)
@@ -172,8 +240,8 @@ static __always_inline bool enter(struct pt_regs *ctx)
 	copy_registers(thread->walk.registers, ctx);
 	if (hit.site->role > ROLE_ESCAPE)
 		return begin_call(ctx, &hit, thread);
-	if (hit.site->role == ROLE_RELEASE) {
-		send_free(hit.process->space, argument(thread->walk.registers, hit.site->pointer, 0));
+	if (hit.site->role < ROLE_EXIT) {
+		note_whole_call(&hit, thread->walk.registers);
 		return false;
 	}
 

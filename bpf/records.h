@@ -46,6 +46,7 @@ enum counter {
 	COUNT_OVERFLOW_EVENTS,
 	COUNT_OVERFLOW_COUNT,
 	COUNT_OVERFLOW_BYTES,
+	COUNT_RELEASE_ALL,
 	LOST_RING,
 	LOST_THREAD,
 	LOST_PROCESS,
@@ -259,11 +260,15 @@ struct stack_record {
 
 enum role {
 	ROLE_RELEASE,
+	ROLE_RELEASE_CHAIN,	/* a linked list, whose links are at the offset in `count` */
+	ROLE_RELEASE_ALL,	/* mi_heap_destroy: blocks that cannot be told */
+	ROLE_UNREADABLE,	/* may hand out a block that cannot be told */
 	ROLE_EXIT,		/* the result is in `pointer` */
 	ROLE_ESCAPE,		/* a jump to code whose return is not probed */
 	ROLE_RESIZE,
 	ROLE_RESIZE_OR_FREE,	/* reallocf: failure frees the block */
 	ROLE_RESIZE_IN_PLACE,	/* xallocx: returns the size reached */
+	ROLE_RESIZE_INTO,	/* reallocarr: the address is at `pointer`, before and after */
 	ROLE_ALLOCATE,
 	ROLE_ALLOCATE_INTO,	/* posix_memalign: stores the address at `pointer` */
 	ROLE_FORWARD,
@@ -280,6 +285,7 @@ struct site {
 	u16 stack_distance;		/* from the stack pointer up to the return address */
 	u32 cost_ns;			/* to the target, return probe included */
 	u32 when;			/* exits: the flag states in which this path is taken */
+	u32 sizing;
 };
 
 enum block_event {
@@ -354,6 +360,7 @@ EXPORT(enum, stack_id);
 EXPORT(enum, frame_flag);
 EXPORT(enum, kernel_limit);
 EXPORT(enum, role);
+EXPORT(enum, sizing);
 EXPORT(enum, site_register);
 EXPORT(enum, block_event);
 EXPORT(enum, range_event);

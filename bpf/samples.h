@@ -33,6 +33,12 @@ static __noinline void send_change(const struct process *process, const struct s
 		record.old_address = event->address;
 		record.stack = STACK_UNTRACKED;
 		break;
+	case STUB_FREED_ALL:
+		count(COUNT_RELEASE_ALL, 1);
+		return;
+	case STUB_UNREAD:
+		count(LOST_RESULT, 1);
+		return;
 	default:
 		count(LOST_SAMPLE, 1);
 		return;

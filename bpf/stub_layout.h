@@ -22,12 +22,19 @@ typedef unsigned long long stub_word;
 
 enum stub_role {
 	STUB_RELEASE,
+	STUB_RELEASE_CHAIN,
+	STUB_RELEASE_ALL,
+	STUB_UNREADABLE,
 	STUB_ALLOCATE,
 	STUB_ALLOCATE_INTO,
 	STUB_RESIZE,
 	STUB_RESIZE_OR_FREE,
 	STUB_RESIZE_IN_PLACE,
+	STUB_RESIZE_INTO,
 };
+
+/* How a request's size follows from its arguments, as src/objects/allocators/signature.rs describes. */
+enum sizing { SIZING_BYTES, SIZING_WORDS, SIZING_STRING };
 
 enum stub_limit {
 	STUB_FUNCTIONS = 160,
@@ -50,7 +57,8 @@ struct stub_function {
 	unsigned char role;
 	unsigned char size, count, pointer;	/* DWARF register numbers */
 	unsigned char tail_calls;		/* it may jump to another of these functions */
-	unsigned char reserved[3];
+	unsigned char sizing;
+	unsigned char reserved[2];
 };
 
 /* In the stub's code, at a fixed offset, and never changed once it is written. */
@@ -91,6 +99,8 @@ enum stub_event_kind {
 	STUB_RESIZED,
 	STUB_KEPT,
 	STUB_TABLE_FULL,
+	STUB_FREED_ALL,
+	STUB_UNREAD,
 };
 
 /* What the stub has to tell, at the trap. Only a sample has more than the first two fields. */

@@ -10,7 +10,9 @@ struct call {
 	u64 size, pointer;
 	u32 space, stack;
 	u16 slack;
-	u16 role;
+	u8 role;
+	u8 is_string;		/* its size is to be read from the result */
+	u64 place;		/* where the function stores the address, if it does not return it */
 };
 
 #define CALLS 4			/* signal handlers can nest them */

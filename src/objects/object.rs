@@ -2,6 +2,7 @@
 
 use super::allocators::{Plan, Policy};
 use super::elf::Image;
+use super::symbols::DebugFiles;
 use super::unwind::{Rules, Table};
 use crate::files::Root;
 use crate::model::Region;
@@ -27,21 +28,27 @@ pub struct Object {
 }
 
 impl Object {
-    /// With a `policy`, also plans the probes of any allocator in it.
-    pub fn parse(image: Image, policy: Option<&Policy>) -> Self {
+    /// Fills in an object that has only its path and its root. With a `policy`, also plans the probes of any allocator
+    /// in it, which may be named only in its debug file.
+    pub fn parse(self, mut image: Image, policy: Option<(&Policy, &DebugFiles)>) -> Self {
+        // The loader's own `malloc` serves only its start, or calls the program's.
+        if let Some((policy, debug_files)) = policy
+            && !self.is_loader()
+            && policy.needs_debug_file(&image.symbols)
+            && let Some(debug) = debug_files.find_on_disk(&self, &image)
+            && policy.has_work_in(&debug.symbols)
+        {
+            image.symbols.merge(debug.symbols);
+        }
         let rules = Rules::of(&image);
-        let mut damage = rules.damage.clone();
-        let plan = match policy.map(|policy| Plan::new(&image, &rules, policy)) {
-            Some(Ok(plan)) => plan,
-            Some(Err(error)) => {
-                damage.get_or_insert(error.to_string());
-                Plan::default()
-            }
+        let damage = rules.damage.clone();
+        let plan = match policy {
+            Some((policy, _)) => Plan::new(&image, &rules, policy).unwrap_or_else(|error| Plan::of_unreadable(&error)),
             None => Plan::default(),
         };
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);
         let has_leak_sanitizer = policy.is_some() && image.symbols.iter().any(|it| it.name == b"__lsan_do_leak_check");
-        Self { image: Some(image), has_leak_sanitizer, damage, table, plan: Arc::new(plan), ..Self::default() }
+        Self { image: Some(image), has_leak_sanitizer, damage, table, plan: Arc::new(plan), ..self }
     }
 
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
@@ -63,7 +70,7 @@ impl Object {
 
     /// Whether more has to be done for a process that maps it than to load its table.
     pub fn needs_tool(&self) -> bool {
-        !self.plan.probes.is_empty() || self.has_leak_sanitizer
+        !self.plan.probes.is_empty() || !self.plan.gaps.is_empty() || self.has_leak_sanitizer
     }
 
     /// Where its first byte of code is in the file.

@@ -24,6 +24,8 @@ struct Watched {
     /// The device, inode and address of each file that has been looked at.
     files: HashSet<(Vec<u8>, u64, u64)>,
     needs_ptrace: bool,
+    /// Its name when its files were last looked at.
+    comm: String,
 }
 
 pub struct CodeWatcher {
@@ -86,11 +88,18 @@ impl CodeWatcher {
 
     fn forget(&mut self, pid: i32) {
         let was_looked_at = self.changed.remove(&pid).is_none_or(|held| held);
-        self.watched.remove(&pid);
+        let watched = self.watched.remove(&pid).filter(|watched| !watched.files.is_empty());
         if let Some(coverage) = &mut self.coverage {
             // It had new code, and was gone before anyone could see whether that needed probes.
             if !was_looked_at && !self.ended && !coverage.probes.has(pid) {
                 coverage.joined_late(pid);
+            }
+            // One that was late may have had an allocator by the time that it went.
+            if let Some(watched) = watched
+                && !self.ended
+                && !coverage.is_late(pid)
+            {
+                coverage.expect_allocator(pid, &watched.comm);
             }
             coverage.forget(pid);
         }
@@ -153,6 +162,7 @@ impl CodeWatcher {
         {
             return Ok(());
         }
+        self.watched.entry(pid).or_default().comm = space.comm().to_string();
         let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             let is_program = mapping.range.start < program.end && program.start < mapping.range.end;
@@ -165,13 +175,21 @@ impl CodeWatcher {
                 self.look_at_file(process, tid, mapping, is_program, held)?;
             }
         }
+        for neighbours in mappings.windows(3) {
+            if let [before, copy, after] = neighbours
+                && !(copy.range.start < program.end && program.start < copy.range.end)
+                && is_copy_within_file(before, copy, after)
+            {
+                self.look_at_moved_library(process, tid, before, &copy.range);
+            }
+        }
         match &mut self.coverage {
             Some(coverage) => coverage.patch(process, tid, &mut self.loader, held),
             None => Ok(()),
         }
     }
 
-    fn read_mappings(&self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
+    fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
         match target::mappings(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
@@ -181,6 +199,7 @@ impl CodeWatcher {
                     bail!(message);
                 }
                 self.log.warn(message);
+                self.note_unwatched(format!("process {pid} cannot be looked into"));
                 Ok(Vec::new())
             }
             mappings => Ok(mappings.unwrap_or_default()),
@@ -209,12 +228,30 @@ impl CodeWatcher {
             }
             // The process may have moved on since its mappings were read.
             Err(_) if !target::mappings(tid).is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
-            Err(error) => self.log.warn(format!(
-                "cannot open {}: {error:#}; an allocator in it would go untraced (a deleted file needs CAP_CHECKPOINT_RESTORE)",
-                from_bytes(&mapping.path)
-            )),
+            Err(error) => {
+                let path = from_bytes(&mapping.path);
+                self.log.warn(format!(
+                    "cannot open {path}: {error:#}; an allocator in it would go untraced (a deleted file needs \
+                     CAP_CHECKPOINT_RESTORE)"
+                ));
+                self.note_unwatched(format!("{path} cannot be opened"));
+            }
         }
         Ok(())
+    }
+
+    fn note_unwatched(&mut self, what: String) {
+        if let Some(coverage) = &mut self.coverage {
+            coverage.note_unwatched(what);
+        }
+    }
+
+    /// `range` holds a copy of the part of a library that follows the mapping `before`.
+    fn look_at_moved_library(&mut self, process: &Process, tid: i32, before: &Mapping, range: &Range<u64>) {
+        let Some(coverage) = &mut self.coverage else { return };
+        let Ok((object, _)) = self.loader.add_mapped(tid, before, process.space.view().root) else { return };
+        let start = before.range.start.wrapping_sub(before.offset);
+        coverage.moved(process.pid, &object, range.start.wrapping_sub(start)..range.end.wrapping_sub(start), start);
     }
 
     /// `range` holds a copy of the program's code, whose first byte of all is at `start`.
@@ -253,13 +290,11 @@ impl CodeWatcher {
         self.watched.get(&pid).is_some_and(|watched| watched.needs_ptrace)
     }
 
-    pub fn warn_if_unprobed(&self, process: &Process) {
-        let was_looked_at = self.watched.get(&process.pid).is_some_and(|watched| !watched.files.is_empty());
-        if was_looked_at && self.coverage.as_ref().is_some_and(|coverage| !coverage.has_allocator(process.pid)) {
-            self.log.warn(format!(
-                "no allocator was found in {}, so nothing is counted for it; try malloc-stacks --source faults",
-                process.space.comm()
-            ));
+    pub fn warn_if_unprobed(&mut self, process: &Process) {
+        if let Some(watched) = self.watched.get(&process.pid).filter(|watched| !watched.files.is_empty())
+            && let Some(coverage) = &mut self.coverage
+        {
+            coverage.expect_allocator(process.pid, &watched.comm);
         }
     }
 
@@ -270,6 +305,13 @@ impl CodeWatcher {
             coverage.end();
         }
     }
+}
+
+/// Whether other code has taken the place of the middle of a mapped file.
+fn is_copy_within_file(before: &Mapping, copy: &Mapping, after: &Mapping) -> bool {
+    let is_one_file = before.inode != 0 && before.inode == after.inode && before.device == after.device;
+    let has_no_gaps = before.range.end == copy.range.start && copy.range.end == after.range.start;
+    is_one_file && has_no_gaps && copy.may_be_copied_code() && copy.inode != before.inode
 }
 
 /// The process's PID in its own namespace, and its start in seconds since 1970.

@@ -9,7 +9,7 @@ use super::stub::{self, Allocator, StubOptions, Stubs};
 use crate::log::Log;
 use crate::model::{Losses, Process};
 use crate::objects::Object;
-use crate::objects::allocators::{Policy, Probe};
+use crate::objects::allocators::{Gap, Policy, Probe};
 use crate::source::Holding;
 use crate::source::bpf::Program;
 use crate::source::holding::Holds;
@@ -105,8 +105,8 @@ impl Coverage {
         }
     }
 
-    pub fn has_allocator(&self, pid: i32) -> bool {
-        self.with_allocator.contains(&pid)
+    pub fn is_late(&self, pid: i32) -> bool {
+        self.late.contains(&pid)
     }
 
     pub fn joined_late(&mut self, pid: i32) {
@@ -135,6 +135,9 @@ impl Coverage {
                     self.log.detail(&format!("{path}: {probe}"));
                 }
             }
+            for name in &object.plan.passed_on {
+                self.log.detail(&format!("{path}: {name} passes its calls on"));
+            }
             for patch in &object.plan.patches {
                 self.log.detail(&format!("{path}: {} is patched at {:#x}", patch.name, patch.prologue.address));
             }
@@ -145,6 +148,7 @@ impl Coverage {
     /// The process runs a copy of the code at these offsets in the file, and a probe works only in the file's own.
     /// `start` is where the file would begin.
     pub fn moved(&mut self, pid: i32, object: &Arc<Object>, offsets: Range<u64>, start: u64) {
+        self.note_gaps(pid, object);
         if self.stubs.is_some() {
             return self.queue_for_patching(pid, object, start);
         }
@@ -160,7 +164,32 @@ impl Coverage {
         self.note_unwatched(what);
     }
 
-    fn note_unwatched(&mut self, what: String) {
+    /// Says what the file has that cannot be probed.
+    fn note_gaps(&mut self, pid: i32, object: &Arc<Object>) {
+        for Gap { what, advice } in &object.plan.gaps {
+            let what = format!("{what} in {} is not watched", from_bytes(&object.path));
+            self.log.warn(format!("{what}: {advice}"));
+            self.note_unwatched(what);
+        }
+        if !object.plan.gaps.is_empty() && object.plan.probes.is_empty() {
+            self.note_found(pid, object);
+        }
+    }
+
+    /// For a process whose files have all been looked at.
+    pub fn expect_allocator(&mut self, pid: i32, comm: &str) {
+        if !self.with_allocator.contains(&pid) {
+            let what = format!("no allocator was found in {comm}");
+            self.log.warn(format!(
+                "{what}, so nothing is counted for it; if it is stripped, give --debug-dir its debug file, or else try \
+                 malloc-stacks --source faults"
+            ));
+            self.note_unwatched(what);
+        }
+    }
+
+    /// Keeps a gate from passing. The caller gives the warning.
+    pub fn note_unwatched(&mut self, what: String) {
         if !self.unwatched.contains(&what) && self.unwatched.len() < 100 {
             self.unwatched.push(what);
         }
@@ -259,6 +288,11 @@ impl Coverage {
     }
 
     pub fn probe(&mut self, pid: i32, object: &Arc<Object>, mapped: Mapped<'_>, held: bool) -> Result<()> {
+        self.note_gaps(pid, object);
+        if let Some(ambiguity) = &object.plan.ambiguity {
+            let what = format!("{} is not probed", from_bytes(&object.path));
+            return self.refuse(anyhow!("{ambiguity}"), what, held && self.found.is_empty());
+        }
         if object.plan.probes.is_empty() {
             return Ok(());
         }
@@ -325,15 +359,15 @@ impl Coverage {
     pub fn describe(&self, certain: bool) -> Result<String> {
         let missing = self.wanted.iter().find(|name| !self.found.iter().any(|object| object.plan.own.contains(name)));
         if certain && let Some(name) = missing {
-            bail!("the target has no function {name}; give --allocator the name as `nm` prints it");
+            bail!("the target has no function {name}; give --allocator the name as `nm` or `nm -C` prints it");
         }
         let mut named: Vec<_> =
             self.found.iter().filter_map(|object| Some((object.plan.allocator?, from_bytes(&object.path)))).collect();
         named.sort();
         ensure!(
             !named.is_empty() || !certain,
-            "no allocator was found in the target; it may be 32-bit, static and stripped, or have a runtime with its own \
-             heap, as Go does. `malloc-stacks` with its default source, or with --source faults, needs none"
+            "no allocator was found in the target; it may be 32-bit, static and stripped with no debug file, or have a \
+             runtime with its own heap, as Go does. `malloc-stacks` with its default source, or with --source faults, needs none"
         );
         let list: Vec<String> = named.iter().map(|((_, family), path)| format!("{family} in {path}")).collect();
         Ok(if list.is_empty() { "each process's allocator, once it is seen".into() } else { list.join(", ") })
@@ -342,6 +376,13 @@ impl Coverage {
     pub fn add_losses(&self, losses: &mut Losses) {
         losses.late = self.late_count;
         losses.unwatched.clone_from(&self.unwatched);
+        let wholesale = self.program.wholesale_releases();
+        if wholesale > 0 {
+            losses.warnings.push(format!(
+                "{} freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the report",
+                counted(wholesale, "call")
+            ));
+        }
         if self.late_count == 0 {
             return;
         }

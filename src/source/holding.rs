@@ -204,7 +204,7 @@ impl Tracer {
                 }
             }
             Reason::Exit => {
-                if let Some(code) = &self.code {
+                if let Some(code) = &mut self.code {
                     code.warn_if_unprobed(&process);
                 }
                 self.tell_owner(&process, SpaceEvent::Exiting(process.space.id), observer);

@@ -5,8 +5,9 @@ use super::bpf::{CodeFile, FileKey, Program, Tables};
 use crate::files::{Root, open_regular};
 use crate::log::Log;
 use crate::model::{Region, SeenFile};
-use crate::objects::allocators::Policy;
+use crate::objects::allocators::{Plan, Policy};
 use crate::objects::elf::Image;
+use crate::objects::symbols::DebugFiles;
 use crate::objects::unwind::Table;
 use crate::objects::{Object, Objects};
 use crate::target::hold::Busy;
@@ -24,7 +25,7 @@ pub struct Loader {
     pub objects: Objects,
     tables: Tables,
     /// None if no allocator is probed.
-    policy: Option<Policy>,
+    policy: Option<(Policy, DebugFiles)>,
     busy: Busy,
     log: Log,
     budget: u64,
@@ -60,6 +61,10 @@ fn own_vdso() -> Result<Vec<u8>> {
 impl Loader {
     pub fn new(program: &Program, policy: Option<Policy>, budget: u64, busy: Busy, log: &Log) -> Result<Self> {
         let tables = Tables::of(program)?;
+        let policy = policy.map(|policy| {
+            let debug_files = DebugFiles::new(&policy.debug_dirs, log.clone());
+            (policy, debug_files)
+        });
         let mut loader =
             Self { objects: Objects::default(), tables, policy, busy, log: log.clone(), budget, bytes_used: 0 };
         // Every 64-bit process has the same one.
@@ -143,15 +148,18 @@ impl Loader {
 
     fn parse_and_load(&mut self, Found { region, key, path, root }: Found, file: Result<File>) -> Arc<Object> {
         let name = from_bytes(&path);
+        let blank = Object { path, root, ..Object::default() };
+        let policy = self.policy.as_ref().map(|(policy, debug_files)| (policy, debug_files));
         let parsed = match file.and_then(|file| self.open(file)) {
-            Ok(Some(image)) => Object::parse(image, self.policy.as_ref()),
-            Ok(None) => Object::default(),
+            Ok(Some(image)) => blank.parse(image, policy),
+            Ok(None) => blank,
             Err(error) => {
                 self.log.warn(format!("cannot read {name}: {error:#}; its frames have no names, and end their stacks"));
-                Object { table: Table::ending_stacks(), ..Object::default() }
+                let plan = if policy.is_some() { Plan::of_unreadable(&error) } else { Plan::default() };
+                Object { table: Table::ending_stacks(), plan: Arc::new(plan), ..blank }
             }
         };
-        let object = Arc::new(Object { path, root, ..parsed });
+        let object = Arc::new(parsed);
         if let Some(cause) = &object.damage {
             self.log.warn(format!("{name} is damaged ({cause}); its frames may have no names, or cut their stacks"));
         }

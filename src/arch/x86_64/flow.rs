@@ -18,6 +18,8 @@ pub trait CodeFile {
     fn bytes(&self, address: u64, length: u64) -> Vec<u8>;
     /// The name bound to a slot of the global offset table.
     fn import(&self, slot: u64) -> Option<&str>;
+    /// The code that a slot points to, if it has no name and never changes.
+    fn constant(&self, slot: u64) -> Option<u64>;
     fn definition(&self, name: &str) -> Option<u64>;
     fn is_allocator_name(&self, name: &str) -> bool;
     fn is_allocator(&self, address: u64) -> bool;
@@ -26,7 +28,7 @@ pub trait CodeFile {
 }
 
 /// Where a call or a jump leads.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Destination<'a> {
     Here(u64),
     Allocator(u64),
@@ -58,6 +60,10 @@ pub struct Body {
 impl Body {
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
         self.instructions.values().map(|at| at.ip()..at.next_ip())
+    }
+
+    pub fn never_returns(&self) -> bool {
+        self.returns.is_empty() && !self.may_tail_call() && !self.incomplete
     }
 
     pub fn may_tail_call(&self) -> bool {
@@ -101,28 +107,46 @@ impl<'a> Disassembly<'a> {
         if first.code() == Code::Endbr64 { self.decode(first.next_ip()) } else { Some(first) }
     }
 
-    fn through_slot(&self, at: &Instruction) -> Option<Destination<'a>> {
-        let name = self.file.import(at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address())?)?;
+    fn in_this_file(&self, address: u64) -> Destination<'a> {
+        if self.file.is_allocator(address) { Destination::Allocator(address) } else { Destination::Here(address) }
+    }
+
+    pub(super) fn through_slot(&self, at: &Instruction) -> Option<Destination<'a>> {
+        let slot = at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address())?;
+        let Some(name) = self.file.import(slot) else {
+            return self.file.constant(slot).map(|address| self.in_this_file(address));
+        };
         if self.file.is_allocator_name(name) {
             return Some(Destination::AllocatorNamed(name));
         }
-        Some(match self.file.definition(name) {
-            Some(address) if self.file.is_allocator(address) => Destination::Allocator(address),
-            Some(address) => Destination::Here(address),
-            None => Destination::Foreign(name),
-        })
+        Some(self.file.definition(name).map_or(Destination::Foreign(name), |address| self.in_this_file(address)))
     }
 
     pub(super) fn destination(&self, at: &Instruction) -> Destination<'a> {
         if matches!(at.flow_control(), FlowControl::IndirectBranch | FlowControl::IndirectCall) {
             return self.through_slot(at).unwrap_or(Destination::Unknown);
         }
-        let target = at.near_branch_target();
+        self.destination_at(at.near_branch_target())
+    }
+
+    /// Looks through an entry of the procedure linkage table.
+    pub(super) fn destination_at(&self, target: u64) -> Destination<'a> {
         if self.file.is_allocator(target) {
             return Destination::Allocator(target);
         }
         let stub = self.first_real(target).filter(|first| first.flow_control() == FlowControl::IndirectBranch);
         stub.and_then(|jump| self.through_slot(&jump)).unwrap_or(Destination::Here(target))
+    }
+
+    /// Whether a function, or an entry of the procedure linkage table, begins at the address.
+    pub(super) fn is_function(&self, address: u64) -> bool {
+        let Some(function) = self.file.function_at(address) else { return false };
+        function.start == address || self.destination_at(address) != Destination::Here(address)
+    }
+
+    /// A call at a function's very end does not return.
+    pub(super) fn ends_function(&self, call: &Instruction) -> bool {
+        self.file.function_at(call.ip()).is_some_and(|range| call.next_ip() >= range.end)
     }
 
     /// Where the function goes, if all that it does is jump.
@@ -173,8 +197,7 @@ impl<'a> Disassembly<'a> {
                     let forwards = stop_at_calls
                         && matches!(self.destination(&at), Destination::Allocator(_) | Destination::AllocatorNamed(_));
                     body.hands_over |= forwards;
-                    // A call at a function's very end does not return.
-                    !forwards && self.file.function_at(address).is_none_or(|range| at.next_ip() < range.end)
+                    !forwards && !self.ends_function(&at)
                 }
                 FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => {
                     let previous = from.and_then(|from| body.instructions.get(&from)).copied().unwrap_or_default();

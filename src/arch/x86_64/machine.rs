@@ -23,6 +23,8 @@ pub const ARGUMENTS: [u8; 6] = [5, 4, 1, 2, 8, 9];
 /// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
 pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT];
 pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
+/// The relocation that fills a slot with an address in the same file.
+pub const RELATIVE_SLOT: RelocationType = elf::R_X86_64_RELATIVE;
 
 /// A stopped thread's registers.
 #[derive(Clone)]

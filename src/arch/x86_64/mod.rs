@@ -7,9 +7,11 @@ mod flow;
 mod glue;
 mod machine;
 mod placement;
+mod references;
 mod rule;
 #[cfg(test)]
 mod tests;
+mod values;
 
 pub use boot::{AUDIT_ARCH, BootCall, StubPlace};
 pub use cfi::rule_of_row;
@@ -18,4 +20,6 @@ pub use flow::{Body, CodeFile, Destination, Disassembly};
 pub use glue::*;
 pub use machine::*;
 pub use placement::{Exit, entry_spot, exits};
+pub use references::{Reference, references};
+pub use values::{Value, run_on_paper};
 pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule, Saved};

@@ -84,6 +84,9 @@ impl CodeFile for Alone {
     fn import(&self, _: u64) -> Option<&str> {
         None
     }
+    fn constant(&self, _: u64) -> Option<u64> {
+        None
+    }
     fn definition(&self, _: &str) -> Option<u64> {
         None
     }

@@ -1,9 +1,17 @@
 //! Which functions of a file are an allocator's, and where to probe or patch them.
 
+mod calls;
 mod catalog;
+mod discover;
+mod file;
+mod names;
 mod patches;
 mod plan;
+mod rust;
+mod signature;
 
-pub use catalog::{Catalog, Function, Role};
+pub use discover::Gap;
+pub use names::Catalog;
 pub use patches::{Patch, Throws};
 pub use plan::{Method, Plan, Policy, Probe, Purpose, Site, SiteRole};
+pub use signature::{Function, Role, Sizing};

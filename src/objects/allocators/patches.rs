@@ -1,6 +1,7 @@
 //! Decides whether, and how, the stub can be put in front of each of a file's allocator functions.
 
-use super::catalog::{Found, Role, Signature};
+use super::names::Found;
+use super::signature::Signature;
 use crate::arch::{self, Body, Destination, Disassembly, Prologue};
 use crate::objects::elf::Image;
 use crate::objects::unwind::Rules;
@@ -29,9 +30,22 @@ pub struct Patch {
 
 /// The name of the function that does the same and returns null on failure.
 fn twin_name(name: &str) -> String {
+    let rename = |old, new| name.replacen(old, new, 1);
     match name {
         "mi_new_n" => "mi_mallocn".into(),
         "mi_new_realloc" => "mi_realloc".into(),
+        "mi_new_reallocn" => "mi_reallocn".into(),
+        "mi_heap_alloc_new" => "mi_heap_malloc".into(),
+        "mi_heap_alloc_new_n" => "mi_heap_mallocn".into(),
+        "mi_theap_alloc_new_n" => "mi_theap_calloc".into(),
+        _ if name.starts_with("__size_returning_new") => {
+            rename("__size_returning_new", "tcmalloc_size_returning_operator_new") + "_nothrow"
+        }
+        // The nothrow form with a hint of hot or cold takes it in another register, so the twin is the one without.
+        _ if name.starts_with("_Z") && name.contains("hot_cold_t") => {
+            let plain = name.trim_end_matches("12__hot_cold_t").trim_end_matches("N8tcmalloc10hot_cold_tE");
+            format!("{plain}RKSt9nothrow_t")
+        }
         _ if name.starts_with("_Z") => format!("{name}RKSt9nothrow_t"),
         _ => format!("{name}_nothrow"),
     }
@@ -54,7 +68,7 @@ impl Patcher<'_> {
         // A write to two pages can be cut in two by the writer's death.
         ensure!(prologue.address % page <= page - arch::JUMP_BYTES as u64, "it begins at the very end of a page");
 
-        let is_release = signature.role == Role::Release;
+        let is_release = !signature.role.allocates();
         let throws = if signature.may_throw && !is_release { self.throws(function) } else { Throws::Never };
         let may_throw = throws != Throws::Never;
         ensure!(!(may_throw && prologue.calls), "it begins with a call that may throw");

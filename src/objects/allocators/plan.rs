@@ -1,15 +1,18 @@
 //! Turns a file's allocator functions into probes. Needs no privileges and no process.
 
-use super::catalog::{Catalog, Found, Role, Signature, family};
+use super::discover::{Discovery, Gap};
+use super::file::File;
+use super::names::{Catalog, Found, family};
 use super::patches::{Patch, Patcher};
-use crate::arch::{self, Body, CodeFile, Destination, Disassembly};
-use crate::objects::elf::Image;
+use super::rust::is_rust;
+use super::signature::{Role, Signature, Sizing};
+use crate::arch::{self, Body, Destination, Disassembly};
+use crate::objects::elf::{Image, Slots, Symbols};
 use crate::objects::unwind::{Mark, Rules};
 use anyhow::Result;
-use foldhash::HashMap;
 use rangemap::RangeMap;
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::path::PathBuf;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -35,6 +38,20 @@ pub struct Policy {
     pub catalog: Catalog,
     pub purpose: Purpose,
     pub method: Method,
+    /// Where else to look for the debug file of a stripped one.
+    pub debug_dirs: Vec<PathBuf>,
+}
+
+impl Policy {
+    /// Whether a file with these symbols may have anything to probe.
+    pub fn has_work_in(&self, symbols: &Symbols) -> bool {
+        !self.catalog.find(symbols).is_empty() || is_rust(symbols)
+    }
+
+    /// Whether its debug file can show an allocator that its own symbols do not. The C library's cannot.
+    pub fn needs_debug_file(&self, symbols: &Symbols) -> bool {
+        symbols.is_stripped && (!self.catalog.own.is_empty() || !matches!(family(symbols), Some((_, "glibc" | "musl"))))
+    }
 }
 
 /// What passing a probe means.
@@ -54,6 +71,7 @@ pub enum SiteRole {
 #[derive(Clone, Copy)]
 pub struct Site {
     pub role: SiteRole,
+    pub sizing: Sizing,
     /// These three are DWARF register numbers.
     pub size: Option<u8>,
     pub count: Option<u8>,
@@ -72,7 +90,7 @@ impl SiteRole {
     /// No block may be recorded before its release, or its function's exit, can be.
     fn order_of_attaching(self) -> (u8, Option<Role>) {
         match self {
-            Self::Entry(Role::Release) => (0, None),
+            Self::Entry(role) if role.releases() => (0, None),
             Self::Exit | Self::Escape => (1, None),
             Self::Entry(role) => (2, Some(role)),
             Self::Forward => (3, None),
@@ -121,71 +139,51 @@ pub struct Plan {
     pub own: Vec<String>,
     /// Functions whose result cannot be seen safely.
     pub unsafe_functions: Vec<String>,
-}
-
-struct File<'a> {
-    image: &'a Image,
-    rules: &'a Rules,
-    catalog: &'a Catalog,
-    imports: HashMap<u64, String>,
-    functions: HashMap<u64, Signature>,
-}
-
-impl CodeFile for File<'_> {
-    fn bytes(&self, address: u64, length: u64) -> Vec<u8> {
-        self.image.bytes(address, length)
-    }
-
-    fn import(&self, slot: u64) -> Option<&str> {
-        self.imports.get(&slot).map(String::as_str)
-    }
-
-    fn definition(&self, name: &str) -> Option<u64> {
-        // The string functions are resolvers, whose own code never runs on a call.
-        let symbol = self.image.symbols.iter().find(|symbol| symbol.name == name.as_bytes());
-        symbol.filter(|_| !name.starts_with("mem")).map(|symbol| symbol.address)
-    }
-
-    fn is_allocator_name(&self, name: &str) -> bool {
-        self.catalog.signature(name).is_some_and(|signature| signature.role != Role::Measure)
-    }
-
-    fn is_allocator(&self, address: u64) -> bool {
-        self.functions.get(&address).is_some_and(|signature| signature.role != Role::Measure)
-    }
-
-    fn function_at(&self, address: u64) -> Option<Range<u64>> {
-        self.rules.function_at(address)
-    }
+    /// The functions that need no probe, because they call one that has.
+    pub passed_on: Vec<String>,
+    pub gaps: Vec<Gap>,
+    /// Why one of the user's names cannot be used.
+    pub ambiguity: Option<String>,
 }
 
 impl Plan {
+    /// For a file that cannot be searched for allocators.
+    pub fn of_unreadable(cause: &anyhow::Error) -> Self {
+        let gap = Gap { what: "any allocator".into(), advice: format!("the file cannot be read: {cause:#}") };
+        Self { gaps: vec![gap], ..Self::default() }
+    }
+
     pub fn new(image: &Image, rules: &Rules, policy: &Policy) -> Result<Self> {
-        let (mut plan, mut found) = (Self::default(), policy.catalog.find(&image.symbols));
-        found.retain(|function| image.offset_of(function.address).is_some());
+        let (mut plan, mut named) = (Self::default(), policy.catalog.find(&image.symbols));
+        named.retain(|function| image.offset_of(function.address).is_some());
         // Whatever is called under the stub's frame is called for the allocator.
         if image.symbols.iter().any(|symbol| symbol.name == b"memtap_intercept") {
             plan.marks.extend(image.code.iter().map(|code| (code.clone(), Mark::Allocator)));
         }
-        if found.is_empty() {
+        if named.is_empty() && !is_rust(&image.symbols) {
             return Ok(plan);
         }
-        let functions = found.iter().map(|function| (function.address, function.signature)).collect();
-        let file = File { image, rules, catalog: &policy.catalog, imports: image.imports()?, functions };
+        plan.own = named.iter().filter(|function| function.named_by_user).map(|it| it.name.clone()).collect();
+        plan.ambiguity = policy.catalog.ambiguity(&image.symbols);
+        let slots = Slots::of(image)?;
+        let file = File::new(image, rules, &slots, &policy.catalog);
+        let Discovery { found, passed_on, gaps } = Discovery::new(&file, named);
+        (plan.passed_on, plan.gaps) = (passed_on, gaps);
+        let file = file.with(&found);
         let code = Disassembly::new(&file);
 
         let mut exits = BTreeMap::new();
-        for function in &found {
-            if function.named_by_user {
-                plan.own.push(function.name.clone());
-            }
-            if is_wanted(function.signature.role, policy.purpose) && !is_thunk(&code, &file, function) {
+        for function in found.iter().filter(|function| is_wanted(function.signature.role, policy.purpose)) {
+            if is_thunk(&code, &file, function) {
+                plan.passed_on.push(function.name.clone());
+            } else {
                 plan.add(&code, image, function, policy, &mut exits);
             }
         }
         for (exit, function) in exits {
             let site = Site {
                 role: if exit.result.is_some() { SiteRole::Exit } else { SiteRole::Escape },
+                sizing: Sizing::Bytes,
                 size: None,
                 count: None,
                 pointer: exit.result,
@@ -229,17 +227,20 @@ impl Plan {
         exits: &mut BTreeMap<arch::Exit, String>,
     ) {
         let (signature, body) = (function.signature, code.body(function.address));
-        let allocates = ![Role::Release, Role::Measure].contains(&signature.role);
+        let allocates = signature.role.allocates();
         let forwards = signature.may_throw
             && signature.role == Role::Allocate
             && !function.named_by_user
             && code.only_forwards(function.address);
-        self.mark(&body, if forwards { Mark::Forwarder } else { Mark::Allocator });
+        // The calls that these two make are all that can be seen of their work.
+        if !matches!(signature.role, Role::Unreadable | Role::ReleaseAll) {
+            self.mark(&body, if forwards { Mark::Forwarder } else { Mark::Allocator });
+        }
         if allocates && !forwards && self.allocator.is_none() {
             self.allocator = Some(family(&image.symbols).unwrap_or((0, "an allocator")));
         }
 
-        let needs_result = policy.purpose != Purpose::Calls && signature.role != Role::Release && !forwards;
+        let needs_result = policy.purpose != Purpose::Calls && (allocates || signature.role == Role::Measure) && !forwards;
         let with_return = needs_result && policy.method == Method::ReturnProbes && !signature.may_throw;
         if needs_result && !with_return {
             let own = arch::exits(code, &body);
@@ -249,12 +250,14 @@ impl Plan {
             exits.extend(own.into_iter().map(|exit| (exit, function.name.clone())));
         }
 
-        let pointer = if policy.purpose == Purpose::Calls { None } else { signature.pointer };
+        let needs_pointer = policy.purpose != Purpose::Calls || signature.sizing == Sizing::String;
+        let pointer = signature.pointer.filter(|_| needs_pointer);
         let needed: Vec<u8> = [signature.size, signature.count, pointer].into_iter().flatten().collect();
         let spot = arch::entry_spot(code, &body, &needed, with_return);
         let register = |index: Option<u8>| spot.arguments[usize::from(index?)];
         let site = Site {
             role: if forwards { SiteRole::Forward } else { SiteRole::Entry(signature.role) },
+            sizing: signature.sizing,
             size: register(signature.size),
             count: register(signature.count),
             pointer: register(pointer),
@@ -281,7 +284,7 @@ impl Plan {
 fn is_wanted(role: Role, purpose: Purpose) -> bool {
     match role {
         Role::Measure => purpose == Purpose::Pointers,
-        Role::Release | Role::ResizeInPlace => purpose != Purpose::Calls,
+        Role::Release | Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInPlace => purpose != Purpose::Calls,
         _ => true,
     }
 }
@@ -289,9 +292,9 @@ fn is_wanted(role: Role, purpose: Purpose) -> bool {
 /// A function that only jumps to another of the same kind needs no probe of its own.
 fn is_thunk(code: &Disassembly<'_>, file: &File<'_>, function: &Found) -> bool {
     let target = match code.thunk_to(function.address) {
-        Some(Destination::Allocator(address)) if address != function.address => file.functions.get(&address).copied(),
-        Some(Destination::AllocatorNamed(name)) if name != function.name => file.catalog.signature(name),
-        _ => None,
+        Some(Destination::Allocator(address)) if address == function.address => None,
+        Some(Destination::AllocatorNamed(name)) if name == function.name => None,
+        to => to.and_then(|to| file.signature_of(to)),
     };
     target.is_some_and(|target| Signature { may_throw: function.signature.may_throw, ..target } == function.signature)
 }

@@ -1,12 +1,10 @@
 //! An open ELF file, with the little of it that is kept in memory.
 
+use super::loaded::Loaded;
 use super::reader::{Elf, Reader};
 use super::symbols::Symbols;
-use crate::arch;
-use crate::text::until_nul;
 use anyhow::{Result, ensure};
-use foldhash::HashMap;
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, elf};
 use std::fs::File;
 use std::io::Write;
@@ -16,8 +14,6 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 // The file comes from the target, so nothing in it may decide how much memory we use.
 const MOST_SEGMENTS: usize = 64;
 const LONGEST_BUILD_ID: usize = 64;
-const MOST_IMPORTS: usize = 1 << 18;
-const LONGEST_IMPORT: usize = 256;
 
 /// A part of the file that is mapped executable.
 #[derive(Clone, Copy)]
@@ -46,6 +42,8 @@ pub struct Image {
     pub build_id: Vec<u8>,
     pub debug_link: Option<DebugLink>,
     pub symbols: Symbols,
+    /// Whether it has section headers that can be read.
+    pub has_sections: bool,
     /// The most that one reading of the file may hold in memory.
     pub budget: u64,
     version: Version,
@@ -81,7 +79,12 @@ impl Image {
         let elf = Elf::parse(&reader).ok();
         let elf = elf.as_ref();
         let code = code_ranges(elf, &segments);
-        let symbols = elf.map(Symbols::read).transpose()?.unwrap_or_default();
+        let with_sections = elf.filter(|elf| !elf.elf_section_table().is_empty());
+        let has_sections = with_sections.is_some();
+        let symbols = match with_sections {
+            Some(elf) => Symbols::read(elf)?,
+            None => Symbols::read_dynamic(&Loaded::parse(&reader)?)?,
+        };
         let build_id = elf
             .and_then(|elf| elf.build_id().ok()?)
             .filter(|id| id.len() <= LONGEST_BUILD_ID)
@@ -90,7 +93,7 @@ impl Image {
         let debug_link = elf
             .and_then(|elf| elf.gnu_debuglink().ok()?)
             .map(|(name, checksum)| DebugLink { name: name.to_vec(), checksum });
-        Ok(Self { file, segments, code, entry, build_id, debug_link, symbols, budget, version })
+        Ok(Self { file, segments, code, entry, build_id, debug_link, symbols, has_sections, budget, version })
     }
 
     pub fn from_bytes(bytes: &[u8], budget: u64) -> Result<Self> {
@@ -103,6 +106,16 @@ impl Image {
     pub fn read<T>(&self, work: impl FnOnce(&Elf<'_>) -> Result<T>) -> Result<T> {
         ensure!(version(&self.file)? == self.version, "it was overwritten after it was mapped");
         work(&Elf::parse(&Reader::new(&self.file, self.budget))?)
+    }
+
+    /// The same, by its program headers alone.
+    pub fn read_loaded<T>(&self, work: impl FnOnce(&Loaded<'_>) -> Result<T>) -> Result<T> {
+        ensure!(version(&self.file)? == self.version, "it was overwritten after it was mapped");
+        work(&Loaded::parse(&Reader::new(&self.file, self.budget))?)
+    }
+
+    pub fn is_code(&self, address: u64) -> bool {
+        self.code.iter().any(|range| range.contains(&address))
     }
 
     /// The address of an offset in the file. The offset just past a segment's end has one too.
@@ -127,38 +140,6 @@ impl Image {
         let read = self.file.read_at(&mut bytes, segment.offset + skipped).unwrap_or(0);
         bytes.truncate(read);
         bytes
-    }
-
-    /// The name that the dynamic linker binds to each slot of the global offset table.
-    pub fn imports(&self) -> Result<HashMap<u64, String>> {
-        self.read(|elf| {
-            let mut imports = HashMap::default();
-            let table = elf.elf_dynamic_symbol_table();
-            let strings = elf.elf_section_table().section(table.string_section());
-            let strings = strings.and_then(|strings| strings.data(LE, elf.data())).unwrap_or_default();
-            for header in elf.elf_section_table().iter() {
-                let Some((relocations, _)) = header.rela(LE, elf.data())? else { continue };
-                for relocation in relocations {
-                    let name = match relocation.r_type(LE, false) {
-                        kind if arch::SYMBOL_SLOTS.contains(&kind) => {
-                            let symbol = table.symbols().get(relocation.r_sym(LE, false) as usize);
-                            symbol.and_then(|symbol| strings.get(symbol.st_name(LE) as usize..))
-                        }
-                        arch::RESOLVED_SLOT => {
-                            self.symbols.find(relocation.r_addend.get(LE) as u64).map(|symbol| symbol.name)
-                        }
-                        _ => None,
-                    };
-                    if let Some(name) = name
-                        && imports.len() < MOST_IMPORTS
-                    {
-                        let name = until_nul(&name[..name.len().min(LONGEST_IMPORT)]);
-                        imports.insert(relocation.r_offset.get(LE), String::from_utf8_lossy(name).into());
-                    }
-                }
-            }
-            Ok(imports)
-        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! A file's function symbols.
 
 use super::Elf;
+use super::loaded::Loaded;
 use crate::text::until_nul;
 use anyhow::Result;
 use object::read::elf::{SectionHeader, Sym};
@@ -14,6 +15,7 @@ struct Entry {
     size: u32,
     name: u32,
     local: bool,
+    is_resolver: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -21,6 +23,8 @@ pub struct Symbol<'a> {
     pub address: u64,
     pub size: u64,
     pub name: &'a [u8],
+    /// It is an IFUNC, whose code returns the address of the real function.
+    pub is_resolver: bool,
 }
 
 /// Sorted by address.
@@ -29,38 +33,61 @@ pub struct Symbols {
     entries: Vec<Entry>,
     strings: Vec<u8>,
     pub imports_ptrace: bool,
+    /// The file has no `.symtab`, so these are only the functions that it exports.
+    pub is_stripped: bool,
 }
 
 impl Symbols {
     /// From `.symtab` and `.dynsym`.
     pub fn read(elf: &Elf<'_>) -> Result<Self> {
-        let mut symbols = Self::default();
+        let mut symbols = Self { is_stripped: elf.elf_symbol_table().is_empty(), ..Self::default() };
         for table in [elf.elf_symbol_table(), elf.elf_dynamic_symbol_table()] {
             if table.is_empty() {
                 continue;
             }
             let strings = elf.elf_section_table().section(table.string_section())?.data(LE, elf.data())?;
-            let base = u32::try_from(symbols.strings.len())?;
-            symbols.strings.extend_from_slice(strings);
-            symbols.strings.push(0);
-            for symbol in table.symbols() {
-                if symbol.is_undefined(LE) {
-                    let name = strings.get(symbol.st_name(LE) as usize..).unwrap_or_default();
-                    symbols.imports_ptrace |= name.starts_with(b"ptrace\0");
-                }
-                let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
-                if is_code && !symbol.is_undefined(LE) && (symbol.st_name(LE) as usize) < strings.len() {
-                    symbols.entries.push(Entry {
-                        address: symbol.st_value(LE),
-                        size: symbol.st_size(LE).try_into().unwrap_or(0),
-                        name: base.saturating_add(symbol.st_name(LE)),
-                        local: symbol.st_bind() == elf::STB_LOCAL,
-                    });
-                }
+            symbols.add(table.symbols(), strings)?;
+        }
+        Ok(symbols)
+    }
+
+    /// For a file with no section headers.
+    pub fn read_dynamic(loaded: &Loaded<'_>) -> Result<Self> {
+        let (mut symbols, (table, strings)) = (Self { is_stripped: true, ..Self::default() }, loaded.symbols()?);
+        symbols.add(table, strings)?;
+        Ok(symbols)
+    }
+
+    fn add(&mut self, table: &[elf::Sym64<LE>], strings: &[u8]) -> Result<()> {
+        let base = u32::try_from(self.strings.len())?;
+        self.strings.extend_from_slice(strings);
+        self.strings.push(0);
+        for symbol in table {
+            if symbol.is_undefined(LE) {
+                let name = strings.get(symbol.st_name(LE) as usize..).unwrap_or_default();
+                self.imports_ptrace |= name.starts_with(b"ptrace\0");
+            }
+            let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
+            if is_code && !symbol.is_undefined(LE) && (symbol.st_name(LE) as usize) < strings.len() {
+                self.entries.push(Entry {
+                    address: symbol.st_value(LE),
+                    size: symbol.st_size(LE).try_into().unwrap_or(0),
+                    name: base.saturating_add(symbol.st_name(LE)),
+                    local: symbol.st_bind() == elf::STB_LOCAL,
+                    is_resolver: symbol.st_type() == elf::STT_GNU_IFUNC,
+                });
             }
         }
-        symbols.entries.sort_unstable_by_key(|entry| entry.address);
-        Ok(symbols)
+        self.entries.sort_unstable_by_key(|entry| entry.address);
+        Ok(())
+    }
+
+    /// Adds those of the file's separate debug file.
+    pub fn merge(&mut self, other: Self) {
+        let Ok(base) = u32::try_from(self.strings.len()) else { return };
+        self.strings.extend(other.strings);
+        self.entries.extend(other.entries.into_iter().map(|it| Entry { name: base.saturating_add(it.name), ..it }));
+        self.entries.sort_unstable_by_key(|entry| entry.address);
     }
 
     fn symbol(&self, entry: &Entry) -> Symbol<'_> {
@@ -68,7 +95,7 @@ impl Symbols {
         let name = until_nul(&rest[..rest.len().min(LONGEST_NAME)]);
         // `.symtab` spells out versions, as in malloc@@GLIBC_2.2.5.
         let name = name.split(|&byte| byte == b'@').next().unwrap_or(name);
-        Symbol { address: entry.address, size: entry.size.into(), name }
+        Symbol { address: entry.address, size: entry.size.into(), name, is_resolver: entry.is_resolver }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Symbol<'_>> {

@@ -39,6 +39,17 @@ pub fn demangle(name: &[u8]) -> Arc<str> {
     if written { out.text.into() } else { raw.into() }
 }
 
+/// A C++ function's name without its parameters and its type. None for a part that the compiler has split off,
+/// such as `.cold`, which is not called as the function is.
+pub fn demangle_bare(name: &str) -> Option<String> {
+    if !name.starts_with("_Z") || name.contains('.') {
+        return None;
+    }
+    let (mut out, options) = (Bounded::default(), cpp_demangle::DemangleOptions::new().no_params().no_return_type());
+    cpp_demangle::Symbol::new(name.as_bytes()).ok()?.structured_demangle(&mut out, &options).ok()?;
+    Some(out.text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::demangle;

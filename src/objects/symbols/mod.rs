@@ -9,6 +9,7 @@ mod namer;
 mod perf_map;
 
 pub use debug_files::DebugFiles;
+pub use demangle::{demangle, demangle_bare};
 #[cfg(test)]
 pub use dwarf::calls_at;
 pub use namer::{Namer, Naming};

@@ -27,7 +27,8 @@ impl Rules {
         let mut rules = Self::default();
         // The addresses that have rules already. A later source of rules only fills the gaps.
         let mut covered = RangeSet::new();
-        if let Err(error) = image.read(|elf| rules.read(image, elf, &mut covered)) {
+        let by_segments = if image.has_sections { Ok(()) } else { rules.read_without_sections(image, &mut covered) };
+        if let Err(error) = by_segments.and(image.read(|elf| rules.read(image, elf, &mut covered))) {
             rules.damage = Some(format!("{error:#}"));
         }
         rules.derive(image, &covered);
@@ -44,6 +45,18 @@ impl Rules {
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let before = &self.functions[..self.functions.partition_point(|range| range.start <= address)];
         before.last().filter(|range| range.contains(&address)).cloned()
+    }
+
+    pub fn functions(&self) -> &[Range<u64>] {
+        &self.functions
+    }
+
+    fn read_without_sections(&mut self, image: &Image, covered: &mut RangeSet<u64>) -> Result<()> {
+        image.read_loaded(|loaded| {
+            let Some((address, data)) = loaded.eh_frame() else { return Ok(()) };
+            let bases = BaseAddresses::default().set_eh_frame(address).set_text(0);
+            self.read_section(image, &gimli::EhFrame::new(data, LittleEndian), &bases, covered)
+        })
     }
 
     fn read(&mut self, image: &Image, elf: &Elf<'_>, covered: &mut RangeSet<u64>) -> Result<()> {

@@ -5,7 +5,7 @@ use super::types::*;
 use super::{Program, arch, decode};
 use crate::model::{FileId, ProcessPages, Region, StackId, Totals};
 use crate::objects::Object;
-use crate::objects::allocators::{Role, Site, SiteRole};
+use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::target::hold::Deadlines;
 use crate::target::monotonic_time;
 use anyhow::{Context, Result};
@@ -94,6 +94,10 @@ impl Sites {
     pub fn set(&self, index: u32, site: &Site, cost_ns: u32) -> Result<()> {
         let meaning = match site.role {
             SiteRole::Entry(Role::Release) => role::ROLE_RELEASE,
+            SiteRole::Entry(Role::ReleaseChain) => role::ROLE_RELEASE_CHAIN,
+            SiteRole::Entry(Role::ReleaseAll) => role::ROLE_RELEASE_ALL,
+            SiteRole::Entry(Role::Unreadable) => role::ROLE_UNREADABLE,
+            SiteRole::Entry(Role::ResizeInto) => role::ROLE_RESIZE_INTO,
             SiteRole::Entry(Role::Resize) => role::ROLE_RESIZE,
             SiteRole::Entry(Role::ResizeOrFree) => role::ROLE_RESIZE_OR_FREE,
             SiteRole::Entry(Role::ResizeInPlace) => role::ROLE_RESIZE_IN_PLACE,
@@ -115,8 +119,25 @@ impl Sites {
             stack_distance: site.stack_distance,
             cost_ns,
             when: site.when,
+            sizing: encode_sizing(site.sizing).into(),
         };
         self.0.set(&index, &site).context("too many different allocators")
+    }
+}
+
+pub(super) fn encode_sizing(of_request: Sizing) -> u8 {
+    let meaning = match of_request {
+        Sizing::Bytes => sizing::SIZING_BYTES,
+        Sizing::Words => sizing::SIZING_WORDS,
+        Sizing::String => sizing::SIZING_STRING,
+    };
+    meaning.0 as u8
+}
+
+impl Program {
+    /// The calls that released blocks without saying which.
+    pub fn wholesale_releases(&self) -> u64 {
+        self.count(counter::COUNT_RELEASE_ALL)
     }
 }
 

@@ -1,9 +1,10 @@
 //! The stub's header and controls, to and from their forms in `bpf/stub_layout.h`.
 
+use super::maps::encode_sizing;
 use super::types::{stub_control, stub_data, stub_function, stub_header, stub_limit, stub_mode, stub_role};
 use super::{SizeFilter, bytes_of, from_bytes};
 use crate::arch::JUMP_BYTES;
-use crate::objects::allocators::Role;
+use crate::objects::allocators::{Role, Sizing};
 use crate::target::Memory;
 use anyhow::{Result, ensure};
 use std::mem::offset_of;
@@ -17,6 +18,7 @@ pub struct StubFunction {
     pub resume: u64,
     pub twin: Option<u64>,
     pub role: Role,
+    pub sizing: Sizing,
     pub size: Option<u8>,
     pub count: Option<u8>,
     pub pointer: Option<u8>,
@@ -72,6 +74,10 @@ impl StubFunction {
     fn encode(&self) -> stub_function {
         let meaning = match self.role {
             Role::Release | Role::Measure => stub_role::STUB_RELEASE,
+            Role::ReleaseChain => stub_role::STUB_RELEASE_CHAIN,
+            Role::ReleaseAll => stub_role::STUB_RELEASE_ALL,
+            Role::Unreadable => stub_role::STUB_UNREADABLE,
+            Role::ResizeInto => stub_role::STUB_RESIZE_INTO,
             Role::Allocate => stub_role::STUB_ALLOCATE,
             Role::AllocateInto => stub_role::STUB_ALLOCATE_INTO,
             Role::Resize => stub_role::STUB_RESIZE,
@@ -92,7 +98,8 @@ impl StubFunction {
             count: register(self.count),
             pointer: register(self.pointer),
             tail_calls: self.tail_calls.into(),
-            reserved: [0; 3],
+            sizing: encode_sizing(self.sizing),
+            reserved: [0; 2],
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The stub's file: what was built with the project, plus the header and the glue for one allocator in one process.
 
 use crate::arch::{self, GlueSpec, JUMP_BYTES, Passing, Prologue, Routines};
-use crate::objects::allocators::{Patch, Role, Throws};
+use crate::objects::allocators::{Patch, Role, Sizing, Throws};
 use crate::objects::elf::Image;
 use crate::source::bpf::{Jump, StubFunction, StubHeader};
 use crate::target::hold::Edit;
@@ -64,7 +64,12 @@ impl Template {
             let (role, pointer) = (patch.signature.role, register(patch.signature.pointer));
             let (size, count) = (register(patch.signature.size), register(patch.signature.count));
             let twin = if let Throws::HasTwin(twin) = patch.throws { Some(twin.wrapping_add(bias)) } else { None };
+            let sizing = patch.signature.sizing;
+            // The glue reads only a plain size and a plain pointer.
+            let needs_c = sizing != Sizing::Bytes
+                || matches!(role, Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInto | Role::Unreadable);
             let passing = match (patch.tail_calls, twin) {
+                _ if needs_c => Passing::Intercepted,
                 (false, _) => Passing::Straight,
                 (true, None) => Passing::Called,
                 (true, Some(_)) => Passing::Intercepted,
@@ -81,7 +86,7 @@ impl Template {
                 original: prologue.bytes[..JUMP_BYTES].try_into()?,
             };
             let (entry, resume, tail_calls) = (patch.entry.wrapping_add(bias), glue.resume, patch.tail_calls);
-            functions.push(StubFunction { jump, entry, resume, twin, role, size, count, pointer, tail_calls });
+            functions.push(StubFunction { jump, entry, resume, twin, role, sizing, size, count, pointer, tail_calls });
             let edit = Edit {
                 address: jump.address,
                 old: prologue.bytes,

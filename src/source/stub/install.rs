@@ -133,7 +133,7 @@ impl Stubs {
             self.write_and_probe(tid, &mappings[mapping], &stub, loader)?;
             inodes.insert(mappings[mapping].inode);
             let is_wanted =
-                |role: Role| self.options.tracks_blocks || !matches!(role, Role::Release | Role::ResizeInPlace);
+                |role: Role| self.options.tracks_blocks || !(role.releases() || role == Role::ResizeInPlace);
             edits.extend(stub.edits.into_iter().filter(|(role, _)| is_wanted(*role)).map(|(_, edit)| edit));
         }
         let Some(address) = data else { return Ok(false) };

@@ -20,7 +20,7 @@ struct stub_call {
 	u64 interval, level;		/* of the sample */
 	u64 old_entry;			/* the table's entry for the block that is being resized, or 0 */
 	u64 is_sampled;
-	u64 padding;			/* keeps the alignment of the stack */
+	u64 place;			/* where the function stores the address, if it does not return it */
 	u64 index;			/* of the function */
 	u64 return_address;
 };
@@ -277,6 +277,49 @@ static u64 argument(const struct stub_call *call, unsigned char number, u64 abse
 	return number == STUB_NO_REGISTER ? absent : call->registers[number];
 }
 
+static u64 string_size(u64 address, u64 limit)
+{
+	/* Volatile keeps the compiler from calling strlen, which the stub does not have. */
+	const volatile char *string = (const char *)address;
+	u64 length = 0;
+
+	while (length < limit && string[length])
+		length++;
+	return length + 1;
+}
+
+static u64 requested_size(const struct stub_call *call, const struct stub_function *function)
+{
+	u64 size = argument(call, function->size, 0), items = argument(call, function->count, 1), bytes;
+
+	if (function->sizing == SIZING_STRING)
+		return string_size(size, argument(call, function->count, -1));
+	if (function->sizing == SIZING_WORDS)
+		items = sizeof(long);
+	return __builtin_mul_overflow(size, items, &bytes) ? -1ull : bytes;
+}
+
+static void release(u64 block)
+{
+	if (take_entry(block))
+		tell(STUB_FREED, block);
+}
+
+/* For a function whose entry tells all that can be known. */
+static void note_whole_call(const struct stub_call *call, const struct stub_function *function)
+{
+	if (LOAD(data()->control.mode) == STUB_OFF && function->role != STUB_RELEASE)
+		return;
+	if (function->role == STUB_RELEASE) {
+		release(call->pointer);
+	} else if (function->role == STUB_RELEASE_CHAIN) {
+		for (u64 block = call->pointer; block; block = *(u64 *)(block + argument(call, function->count, 0)))
+			release(block);
+	} else {
+		tell(function->role == STUB_RELEASE_ALL ? STUB_FREED_ALL : STUB_UNREAD, 0);
+	}
+}
+
 /* Returns whether call->target is to be called, and then memtap_after. If not, it is jumped to. */
 bool memtap_before(struct stub_call *call)
 {
@@ -284,17 +327,23 @@ bool memtap_before(struct stub_call *call)
 	bool counts_calls = LOAD(data()->control.mode) == STUB_CALLS;
 
 	call->target = function->resume;
-	call->pointer = argument(call, function->pointer, 0);
-	if (function->role == STUB_RELEASE) {
-		if (take_entry(call->pointer))
-			tell(STUB_FREED, call->pointer);
+	call->place = call->pointer = argument(call, function->pointer, 0);
+	if (function->role < STUB_ALLOCATE) {
+		note_whole_call(call, function);
 		return false;
+	}
+	/* With no string to copy, or with a buffer of the caller's, there will be no block. */
+	if (function->sizing == SIZING_STRING && (call->pointer || !argument(call, function->size, 0)))
+		return false;
+	if (function->role == STUB_RESIZE_INTO) {
+		if (!call->place)
+			return false;
+		call->pointer = *(u64 *)call->place;
 	}
 	call->old_entry = function->role >= STUB_RESIZE ? take_entry(call->pointer) : 0;
 	if (call->old_entry)
 		tell(STUB_RESIZING, call->pointer);
-	if (__builtin_mul_overflow(argument(call, function->size, 0), argument(call, function->count, 1), &call->size))
-		call->size = -1;
+	call->size = requested_size(call, function);
 	call->is_sampled = sample(call);
 	if (call->is_sampled && counts_calls) {
 		tell_sample(call, 0);
@@ -314,8 +363,11 @@ bool memtap_after(struct stub_call *call)
 	const struct stub_function *function = &memtap_header.functions[call->index];
 	u64 block = call->result;
 
-	if (function->role == STUB_ALLOCATE_INTO)
-		block = (int)call->result ? 0 : *(u64 *)call->pointer;
+	/* What realpath returns is not as long as what it was given. */
+	if (function->sizing == SIZING_STRING && block)
+		call->size = string_size(block, -1);
+	if (function->role == STUB_ALLOCATE_INTO || function->role == STUB_RESIZE_INTO)
+		block = (int)call->result ? 0 : *(u64 *)call->place;
 	else if (function->role == STUB_RESIZE_IN_PLACE)
 		block = call->result >= call->size ? call->pointer : 0;
 

@@ -25,13 +25,13 @@ impl StackOptions {
 
     /// `probing` is the method without `--in-process`.
     pub fn allocator_stacks(&self, purpose: Purpose, probing: Method) -> Stacks {
-        let catalog = Catalog::new(self.allocator.clone());
+        let (catalog, debug_dirs) = (Catalog::new(self.allocator.clone()), self.naming.debug_dirs.clone());
         if !self.in_process {
-            return Stacks::OfAllocators(Policy { catalog, purpose, method: probing }, None);
+            return Stacks::OfAllocators(Policy { catalog, purpose, method: probing, debug_dirs }, None);
         }
         // Both tools plan the same stub, so that either can use what the other has left.
         let stub = StubOptions { tracks_blocks: purpose != Purpose::Calls, sizes: self.sizes };
-        Stacks::OfAllocators(Policy { catalog, purpose: Purpose::Blocks, method: Method::Stub }, Some(stub))
+        Stacks::OfAllocators(Policy { catalog, purpose: Purpose::Blocks, method: Method::Stub, debug_dirs }, Some(stub))
     }
 
     /// `more_scope` says what else limits the totals.

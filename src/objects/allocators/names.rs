@@ -1,0 +1,197 @@
+//! Looks a file's symbols up in the catalog, and among the user's own functions.
+
+use super::catalog::{self, Rows};
+use super::signature::{Function, Role, Signature};
+use crate::objects::elf::{Symbol, Symbols};
+use crate::objects::symbols::{demangle, demangle_bare};
+use foldhash::{HashMap, HashSet};
+
+/// An allocator function that a file defines.
+#[derive(Clone)]
+pub struct Found {
+    pub name: String,
+    pub address: u64,
+    pub signature: Signature,
+    /// If so, `name` is spelled as the user did.
+    pub named_by_user: bool,
+    /// It needs no probe if it hands its requests on.
+    pub is_wrapper: bool,
+    /// It is an IFUNC: `address` is that of the code which chooses the real function.
+    pub is_resolver: bool,
+}
+
+impl Found {
+    pub fn new(name: &str, symbol: Symbol<'_>, signature: Signature) -> Self {
+        let Symbol { address, is_resolver, .. } = symbol;
+        Self { name: name.into(), address, signature, named_by_user: false, is_wrapper: false, is_resolver }
+    }
+}
+
+type Table = HashMap<String, Signature>;
+
+pub struct Catalog {
+    plain: Table,
+    exact: Table,
+    wrappers: Table,
+    overrides: Table,
+    slices: Table,
+    pub own: Vec<Function>,
+}
+
+fn table(prefix: &str, rows: Rows) -> Table {
+    let row = |&(row, names): &(&'static str, &'static str)| {
+        names.split(' ').filter_map(move |name| Some((format!("{prefix}{name}"), Signature::of_row(row)?)))
+    };
+    rows.iter().flat_map(row).collect()
+}
+
+/// Every name that is made of one part from each list.
+fn combinations(lists: &[&[&str]]) -> Vec<String> {
+    let mut names = vec![String::new()];
+    for parts in lists {
+        names = names.iter().flat_map(|start| parts.iter().map(move |part| format!("{start}{part}"))).collect();
+    }
+    names
+}
+
+fn without_token(name: &str) -> &str {
+    let Some(rest) = name.strip_prefix(catalog::TOKEN_PREFIX) else { return name };
+    match rest.split_once('_') {
+        Some((number, standard)) if number.parse::<u64>().is_ok() => standard,
+        _ => rest,
+    }
+}
+
+/// The symbols whose names are text, with those names.
+pub fn named(symbols: &Symbols) -> impl Iterator<Item = (&str, Symbol<'_>)> {
+    symbols.iter().filter_map(|symbol| Some((str::from_utf8(symbol.name).ok()?, symbol)))
+}
+
+impl Catalog {
+    pub fn new(own: Vec<Function>) -> Self {
+        let mut exact = table("", catalog::EXACT);
+        for prefix in catalog::HEAP_PREFIXES {
+            exact.extend(table(prefix, catalog::OF_HEAPS));
+        }
+        for (row, lists) in catalog::FORMS {
+            exact.extend(combinations(lists).into_iter().filter_map(|name| Some((name, Signature::of_row(row)?))));
+        }
+        let [plain, wrappers, overrides, slices] =
+            [catalog::FUNCTIONS, catalog::WRAPPERS, catalog::OVERRIDES, catalog::SLICES].map(|rows| table("", rows));
+        Self { plain, exact, wrappers, overrides, slices, own }
+    }
+
+    /// For a name that is imported, so that nothing else is known of its file.
+    pub fn signature(&self, name: &str) -> Option<Signature> {
+        let own = self.own.iter().find(|function| function.name == name).map(|function| &function.signature);
+        own.or_else(|| self.exact.get(name)).or_else(|| self.plain.get(name)).copied()
+    }
+
+    /// Every name of every function, so an address can come more than once.
+    pub fn find(&self, symbols: &Symbols) -> Vec<Found> {
+        let (mut found, prefixes) = self.find_standard(symbols);
+        if found.iter().any(|it| it.signature.role.allocates())
+            && !matches!(family(symbols), Some((_, "glibc" | "musl")))
+        {
+            found.extend(find_in(&self.overrides, symbols));
+        }
+        let slices = find_in(&self.slices, symbols);
+        if !slices.is_empty() && !named(symbols).any(|(name, _)| name == catalog::NEW_IN_GLIB_2_76) {
+            found.extend(slices);
+        }
+        // A file with only an operator new has no allocator for a wrapper to be part of.
+        if found.iter().any(|it| it.signature.role.allocates() && !it.signature.may_throw) {
+            for (name, symbol) in named(symbols) {
+                let signature = prefixes.iter().find_map(|prefix| self.wrappers.get(name.strip_prefix(prefix)?));
+                found.extend(signature.map(|&it| Found { is_wrapper: true, ..Found::new(name, symbol, it) }));
+            }
+        }
+        for function in &self.own {
+            let own = |symbol| Found { named_by_user: true, ..Found::new(&function.name, symbol, function.signature) };
+            found.extend(symbols_called(&function.name, symbols).into_iter().map(own));
+        }
+        found
+    }
+
+    /// Also returns the prefixes that count.
+    fn find_standard<'a>(&self, symbols: &'a Symbols) -> (Vec<Found>, HashSet<&'a str>) {
+        let of_jemalloc =
+            named(symbols).filter_map(|(name, _)| name.strip_suffix("sdallocx").or(name.strip_suffix("mallocx")));
+        let mut prefixes: HashSet<&str> = of_jemalloc.take(16).chain(catalog::PREFIXES.iter().copied()).collect();
+        prefixes.insert("");
+
+        let mut found: Vec<(&str, Found)> = Vec::new();
+        for (name, symbol) in named(symbols) {
+            let standard = without_token(name);
+            let exact = self.exact.get(standard).map(|signature| ("", signature));
+            let prefixed =
+                || prefixes.iter().find_map(|&prefix| Some((prefix, self.plain.get(standard.strip_prefix(prefix)?)?)));
+            if let Some((prefix, &signature)) = exact.or_else(prefixed) {
+                found.push((prefix, Found::new(name, symbol, signature)));
+            }
+        }
+        // Exact names count here too, since a linker may have kept only `mi_malloc_aligned` and `mi_free`.
+        let has = |prefix: &str, role: Role| {
+            found.iter().any(|(_, it)| it.name.starts_with(prefix) && it.signature.role == role)
+        };
+        prefixes.retain(|prefix| prefix.is_empty() || (has(prefix, Role::Allocate) && has(prefix, Role::Release)));
+        (found.into_iter().filter(|(prefix, _)| prefixes.contains(prefix)).map(|(_, it)| it).collect(), prefixes)
+    }
+
+    /// If one of the user's names fits overloads, whose arguments may differ, says so.
+    pub fn ambiguity(&self, symbols: &Symbols) -> Option<String> {
+        self.own.iter().find_map(|Function { name, .. }| {
+            let mut meanings: Vec<_> = symbols_called(name, symbols).iter().map(|it| demangle(it.name)).collect();
+            meanings.sort();
+            meanings.dedup();
+            let list = meanings.join(" or ");
+            (meanings.len() > 1).then(|| format!("{name} can mean {list}; give --allocator one of those in full"))
+        })
+    }
+}
+
+fn find_in(table: &Table, symbols: &Symbols) -> Vec<Found> {
+    named(symbols).filter_map(|(name, symbol)| Some(Found::new(name, symbol, *table.get(name)?))).collect()
+}
+
+/// The symbols that the user means: by their own name, or demangled, with or without the parameters.
+fn symbols_called<'a>(wanted: &str, symbols: &'a Symbols) -> Vec<Symbol<'a>> {
+    // Demanglers differ in where they put spaces.
+    let is_wanted = |name: &str| name.chars().filter(|&it| it != ' ').eq(wanted.chars().filter(|&it| it != ' '));
+    // To demangle every name would take long. The last word before any brackets is in the mangled name too.
+    let start = wanted.split(['(', '<']).next().unwrap_or_default();
+    let mut words = start.rsplit(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let word = words.find(|word| !["", "operator", "new", "delete"].contains(word)).unwrap_or_default();
+    let fits = |name: &str| {
+        name == wanted
+            || (name.contains(word)
+                && (is_wanted(&demangle(name.as_bytes())) || demangle_bare(name).is_some_and(|it| is_wanted(&it))))
+    };
+    named(symbols).filter(|(name, _)| fits(name)).map(|(_, symbol)| symbol).collect()
+}
+
+/// The allocator's usual name, and its rank among those that a process may have at once.
+pub fn family(symbols: &Symbols) -> Option<(usize, &'static str)> {
+    let is_sign = |name: &str, sign: &str| match (sign.strip_prefix('*'), sign.strip_suffix('*')) {
+        (Some(end), _) => name.ends_with(end),
+        (_, Some(start)) => name.starts_with(start),
+        _ => name == sign,
+    };
+    let rank_of = |name| catalog::FAMILIES.iter().position(|(_, signs)| signs.iter().any(|sign| is_sign(name, sign)));
+    let rank = named(symbols).filter_map(|(name, _)| rank_of(name)).min()?;
+    Some((rank, catalog::FAMILIES[rank].0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::catalog::*;
+    use super::*;
+
+    #[test]
+    fn every_row_parses() {
+        for (row, _) in [FUNCTIONS, WRAPPERS, OVERRIDES, SLICES, EXACT, OF_HEAPS].concat() {
+            assert!(Signature::of_row(row).is_some(), "{row}");
+        }
+        assert!(Catalog::new(vec![]).signature("_ZnamSt11align_val_t").unwrap().may_throw);
+    }
+}
