@@ -21,5 +21,5 @@ pub use glue::*;
 pub use machine::*;
 pub use placement::{Exit, entry_spot, exits};
 pub use references::{Reference, references};
-pub use values::{Value, run_on_paper};
 pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule, Saved};
+pub use values::{Value, run_on_paper};

@@ -1,5 +1,5 @@
 //! Runs a function on paper, along every path, to learn what it calls, with which arguments, and what it returns.
-//! Only registers are followed. Whatever passes through memory is unknown.
+//! It follows the registers, and one word of the stack. Whatever else passes through memory is unknown.
 
 use super::flow::{Destination, Disassembly, is_table_jump, writes};
 use super::placement::REGISTERS;
@@ -21,6 +21,9 @@ pub enum Value<'a> {
 }
 
 type Registers<'a> = [Value<'a>; 16];
+
+/// The offset from the stack pointer of the word that was last cleared. Unoptimised code returns null by way of one.
+type Cleared = Option<u64>;
 
 /// A call, or a jump that may be to another function.
 pub struct Transfer<'a> {
@@ -48,9 +51,9 @@ pub fn run_on_paper<'a>(
         start[usize::from(register)] = Value::Argument(index);
     }
     let (mut outcome, mut seen, mut info) = (Outcome::default(), HashSet::default(), InstructionInfoFactory::new());
-    let mut pending = vec![(entry, start, Instruction::default())];
-    while let Some((address, mut registers, previous)) = pending.pop() {
-        if !seen.insert((address, registers)) {
+    let mut pending = vec![(entry, start, None, Instruction::default())];
+    while let Some((address, mut registers, cleared, previous)) = pending.pop() {
+        if !seen.insert((address, registers, cleared)) {
             continue;
         }
         let at = code.decode(address).filter(|_| seen.len() < MOST_STEPS)?;
@@ -66,7 +69,7 @@ pub fn run_on_paper<'a>(
                     for register in CALLER_SAVED {
                         registers[register] = Value::Unknown;
                     }
-                    pending.push((at.next_ip(), registers, at));
+                    pending.push((at.next_ip(), registers, None, at));
                 }
             }
             FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => {
@@ -74,20 +77,21 @@ pub fn run_on_paper<'a>(
                 match jump.to {
                     Destination::Unknown if is_table_jump(&previous, &at) => return None,
                     _ if !goes_on(&jump) => {}
-                    Destination::Here(target) => pending.push((target, registers, at)),
+                    Destination::Here(target) => pending.push((target, registers, cleared, at)),
                     _ => {
                         outcome.results.insert(Value::Unknown);
                     }
                 }
                 if at.flow_control() == FlowControl::ConditionalBranch {
-                    pending.push((at.next_ip(), registers, at));
+                    pending.push((at.next_ip(), registers, cleared, at));
                 }
             }
             _ => {
                 if is_conditional_move(&at) {
-                    pending.push((at.next_ip(), registers, at));
+                    pending.push((at.next_ip(), registers, cleared, at));
                 }
-                pending.push((at.next_ip(), after(code, &at, registers, &mut info), at));
+                let next = after(code, &at, registers, cleared, &mut info);
+                pending.push((at.next_ip(), next, cleared_after(&at, &registers, cleared, &mut info), at));
             }
         }
     }
@@ -102,7 +106,12 @@ fn is_conditional_move(at: &Instruction) -> bool {
     (Mnemonic::Cmova..=Mnemonic::Cmovs).contains(&at.mnemonic())
 }
 
-fn note_reads(at: &Instruction, registers: &Registers<'_>, outcome: &mut Outcome<'_>, info: &mut InstructionInfoFactory) {
+fn note_reads(
+    at: &Instruction,
+    registers: &Registers<'_>,
+    outcome: &mut Outcome<'_>,
+    info: &mut InstructionInfoFactory,
+) {
     // A push of an unused register only aligns the stack.
     if at.mnemonic() == Mnemonic::Push {
         return;
@@ -125,11 +134,35 @@ fn transfer<'a>(code: &Disassembly<'a>, at: &Instruction, registers: &Registers<
     Transfer { to, is_call: at.mnemonic() == Mnemonic::Call, arguments }
 }
 
+fn stack_word(at: &Instruction) -> Option<u64> {
+    let is_word =
+        at.memory_base() == Register::RSP && at.memory_index() == Register::None && at.memory_size().size() == 8;
+    is_word.then(|| at.memory_displacement64())
+}
+
+fn cleared_after(
+    at: &Instruction,
+    registers: &Registers<'_>,
+    cleared: Cleared,
+    info: &mut InstructionInfoFactory,
+) -> Cleared {
+    let stores_zero = at.mnemonic() == Mnemonic::Mov
+        && at.op0_kind() == OpKind::Memory
+        && (matches!(at.try_immediate(1), Ok(0))
+            || number(at.op1_register()).is_some_and(|it| registers[it] == Value::Zero));
+    if stores_zero {
+        return stack_word(at);
+    }
+    let stores = info.info(at).used_memory().iter().any(|used| used.access() != OpAccess::Read);
+    if stores || writes(info, at, Register::RSP) { None } else { cleared }
+}
+
 /// The registers after an instruction. A conditional move is taken to happen.
 fn after<'a>(
     code: &Disassembly<'a>,
     at: &Instruction,
     before: Registers<'a>,
+    cleared: Cleared,
     info: &mut InstructionInfoFactory,
 ) -> Registers<'a> {
     let mut registers = before;
@@ -141,14 +174,19 @@ fn after<'a>(
     // A write to 32 bits of a register clears the rest, and a narrower one does not.
     if let Some(to) = number(at.op0_register())
         && at.op0_register().size() >= 4
-        && let Some(value) = value_written(code, at, &before)
+        && let Some(value) = value_written(code, at, &before, cleared)
     {
         registers[to] = value;
     }
     registers
 }
 
-fn value_written<'a>(code: &Disassembly<'a>, at: &Instruction, before: &Registers<'a>) -> Option<Value<'a>> {
+fn value_written<'a>(
+    code: &Disassembly<'a>,
+    at: &Instruction,
+    before: &Registers<'a>,
+    cleared: Cleared,
+) -> Option<Value<'a>> {
     let function_at = |address| code.is_function(address).then(|| Value::Function(code.destination_at(address)));
     if at.mnemonic() == Mnemonic::Xor && at.op0_register() == at.op1_register() {
         return Some(Value::Zero);
@@ -165,6 +203,7 @@ fn value_written<'a>(code: &Disassembly<'a>, at: &Instruction, before: &Register
             let is_cut = at.op1_register().size() < 8 && matches!(value, Value::Argument(_));
             (!is_cut).then_some(value)
         }
+        OpKind::Memory if cleared.is_some() && stack_word(at) == cleared => Some(Value::Zero),
         OpKind::Memory => code.through_slot(at).map(Value::Function),
         _ => match at.try_immediate(1).ok()? {
             0 => Some(Value::Zero),

@@ -23,9 +23,10 @@ impl<'a> Calls<'a> {
         self.file.signature_of(destination).is_some_and(|signature| signature.role.allocates())
     }
 
-    /// Whether it can return anything but null without having called a known allocator function.
+    /// False if all that it returns is null, or comes after a call of a known allocator function.
     pub fn serves_itself(&self, entry: u64) -> bool {
         self.serves(entry, DEEPEST, &mut HashMap::default()).is_some_and(|is_null| !is_null)
+            || !self.reaches_allocator(entry)
     }
 
     /// None if no path comes back without such a call. Otherwise, whether all that do return null.

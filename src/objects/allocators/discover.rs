@@ -59,7 +59,9 @@ impl Discovery {
                 _ => is_whole = false,
             }
         }
-        if !is_whole && resolver.signature.role != Role::Measure {
+        let role = resolver.signature.role;
+        let user_has_named_it = self.found.iter().any(|it| it.named_by_user && it.signature.role == role);
+        if !is_whole && !user_has_named_it && role != Role::Measure {
             self.gaps.push(Gap {
                 what: resolver.name.clone(),
                 advice: "it is an IFUNC, and its code does not show which function it chooses; name that function \

@@ -240,7 +240,8 @@ impl Plan {
             self.allocator = Some(family(&image.symbols).unwrap_or((0, "an allocator")));
         }
 
-        let needs_result = policy.purpose != Purpose::Calls && (allocates || signature.role == Role::Measure) && !forwards;
+        let needs_result =
+            policy.purpose != Purpose::Calls && (allocates || signature.role == Role::Measure) && !forwards;
         let with_return = needs_result && policy.method == Method::ReturnProbes && !signature.may_throw;
         if needs_result && !with_return {
             let own = arch::exits(code, &body);
