@@ -47,7 +47,7 @@ fn every_function_of_mimalloc_3() {
 
 #[test]
 fn every_function_of_snmalloc() {
-    check_every_function(&fetched("crates-snmalloc"), "snmalloc", 15);
+    check_every_function(&fetched("crates-snmalloc"), "snmalloc", 14);
 }
 
 #[test]

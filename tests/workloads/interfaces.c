@@ -76,7 +76,7 @@ static const struct { const char *arguments, *names; } allocating[] = {
 typedef uintptr_t word;
 typedef word any_function(word, word, word, word, word, word);
 
-static word heap, thread_heap;
+static word heap, thread_heap, (*heap_malloc)(word, size_t);
 static size_t leaked_bytes, leaked_blocks;
 static char text[200];
 
@@ -95,7 +95,7 @@ FRAME static size_t call(any_function *function, const char *letters)
 		case 'w': words[i] = (size = SIZE) / sizeof(word); break;
 		case 'a': words[i] = 64; break;
 		case 'u': words[i] = (word)&unused; break;
-		case 'p': words[i] = (word)malloc(OLD_SIZE); break;
+		case 'p': words[i] = i ? heap_malloc(heap, OLD_SIZE) : (word)malloc(OLD_SIZE); break;
 		case 'o': words[i] = OLD_SIZE; break;
 		case 'P': block = malloc(OLD_SIZE); /* falls through */
 		case 'R': words[i] = (word)&block; break;
@@ -146,6 +146,8 @@ static void everything(void)
 
 	memset(text, 'x', sizeof(text) - 1);
 	heap = call_if_there("mi_heap_new", 0);
+	/* A heap resizes only its own blocks. */
+	heap_malloc = dlsym(RTLD_DEFAULT, "mi_heap_malloc");
 	thread_heap = call_if_there("mi_heap_theap", heap);
 	for (size_t i = 0; i < sizeof(allocating) / sizeof(*allocating); i++)
 		call_each(allocating[i].names, allocating[i].arguments, 1);
