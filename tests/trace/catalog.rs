@@ -168,7 +168,8 @@ fn a_global_allocator_that_was_inlined_fails_the_gate() {
 
 #[test]
 fn a_global_allocator_that_hands_requests_on_gets_no_probe() {
-    for program in ["rust-system", "rust-jemalloc", "global-counting", "global-counting-debug", "global-counting-lto"] {
+    let own = ["global-counting", "global-counting-debug", "global-counting-lto", "global-prefixed"];
+    for program in ["rust-system", "rust-jemalloc"].into_iter().chain(own) {
         let outcome = sh(&format!("{LEAKS} -v --fail-over 1g -- @{program}"));
         assert!(!outcome.stderr.contains("__rust_") && !outcome.stderr.contains("GlobalAlloc"), "{}", outcome.stderr);
         let leaked = if program.starts_with("rust") { (6256, 3) } else { (105_000, 101) };

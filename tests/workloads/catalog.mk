@@ -3,10 +3,10 @@ FETCHED := $(foreach suite,trixie sid,$(addsuffix .so,$(addprefix $(suite)-,mima
 	crates-mimalloc.so crates-snmalloc.so
 PROGRAMS += $(addprefix fetched/,$(FETCHED)) interfaces slices pools \
 	$(addprefix arena-,$(addsuffix .so,ifunc ifunc-unknown google pruned hidden no-sections)) \
-	heap-debug-apart $(addprefix global-,methods debug inlined lto counting counting-debug counting-lto)
+	heap-debug-apart $(addprefix global-,methods debug inlined lto counting counting-debug counting-lto prefixed)
 
 $(OUT)/fetched/%.so:
-	folder=$$(env -u MAKEFLAGS ../../scripts/fetch-allocators $(word 1,$(subst -, ,$*))) && \
+	folder=$$(env -u MAKEFLAGS -u MFLAGS ../../scripts/fetch-allocators $(word 1,$(subst -, ,$*))) && \
 		install -Dm644 $$folder/$(word 2,$(subst -, ,$*)).so $@
 
 $(OUT)/interfaces: interfaces.c work.h catalog.mk
@@ -43,5 +43,6 @@ GLOBAL_lto := -O -Clto
 GLOBAL_counting := -O --cfg counting
 GLOBAL_counting-debug := --cfg counting
 GLOBAL_counting-lto := -O -Clto --cfg counting
+GLOBAL_prefixed := -O --cfg counting --cfg prefixed
 $(OUT)/global-%: global.rs catalog.mk
-	env -u MAKEFLAGS rustc --edition 2021 --crate-name workload -Cstrip=debuginfo $(GLOBAL_$*) -o $@ $<
+	env -u MAKEFLAGS -u MFLAGS rustc --edition 2021 --crate-name workload -Cstrip=debuginfo $(GLOBAL_$*) -o $@ $<

@@ -1,5 +1,5 @@
 //! Leaks 100 blocks of 1,000 bytes and one of 5,000 through a global allocator of its own. With `counting`, that is
-//! only a limit in front of the system's.
+//! only a limit in front of the system's, or with `prefixed` too, in front of a shared tcmalloc.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::hint::black_box;
@@ -14,6 +14,12 @@ static mut SPACE: Space = Space([0; ROOM]);
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 static LAST_FREED: AtomicUsize = AtomicUsize::new(0);
 
+#[cfg(prefixed)]
+#[link(name = "tcmalloc_minimal")]
+extern "C" {
+    fn tc_memalign(alignment: usize, size: usize) -> *mut u8;
+}
+
 struct Own;
 
 unsafe impl GlobalAlloc for Own {
@@ -23,6 +29,9 @@ unsafe impl GlobalAlloc for Own {
         if start + layout.size() + layout.align() > ROOM {
             std::ptr::null_mut()
         } else if cfg!(counting) {
+            #[cfg(prefixed)]
+            return tc_memalign(layout.align(), layout.size());
+            #[cfg(not(prefixed))]
             System.alloc(layout)
         } else {
             (&raw mut SPACE).cast::<u8>().add((start + layout.align() - 1) & !(layout.align() - 1))

@@ -19,10 +19,6 @@ impl<'a> Calls<'a> {
         Self { file, code: Disassembly::new(file) }
     }
 
-    fn allocates(&self, destination: Destination<'_>) -> bool {
-        self.file.signature_of(destination).is_some_and(|signature| signature.role.allocates())
-    }
-
     /// False if all that it returns is null, or comes after a call of a known allocator function.
     pub fn serves_itself(&self, entry: u64) -> bool {
         self.serves(entry, DEEPEST, &mut HashMap::default()).is_some_and(|is_null| !is_null)
@@ -47,7 +43,7 @@ impl<'a> Calls<'a> {
                 Some(true) => !self.reaches_allocator(callee),
                 answer => answer.is_some(),
             },
-            to => !self.allocates(to),
+            to => !self.file.allocates(to),
         });
         let answer = match outcome {
             Some(outcome) if outcome.results.is_empty() => None,
@@ -69,7 +65,7 @@ impl<'a> Calls<'a> {
                 continue;
             }
             run_on_paper(&self.code, function, |transfer| {
-                reaches |= self.allocates(transfer.to);
+                reaches |= self.file.allocates(transfer.to);
                 if let (Destination::Here(callee), true) = (transfer.to, transfer.is_call) {
                     pending.push(callee);
                 }

@@ -134,6 +134,10 @@ pub const FORMS: [(&str, &[&[&str]]); 3] = [
 ];
 const OPERATOR_ENDINGS: &[&str] = &["", "RKSt9nothrow_t", "St11align_val_t", "St11align_val_tRKSt9nothrow_t"];
 
+/// How the names end by which Rust code reaches a global allocator in another file, such as a shared `libstd`.
+pub const RUST_IMPORTS: &[&str] =
+    &["__rust_alloc", "__rust_alloc_zeroed", "__rust_realloc", "__rdl_alloc", "__rdl_alloc_zeroed", "__rdl_realloc"];
+
 /// Clang's `-fsanitize=alloc-token` calls a standard function by its name after this, and maybe a number.
 pub const TOKEN_PREFIX: &str = "__alloc_token_";
 

@@ -26,6 +26,14 @@ impl<'a> File<'a> {
         Self { functions: found.iter().map(|function| (function.address, function.signature)).collect(), ..*self }
     }
 
+    /// Whether the blocks that the destination hands out are seen.
+    pub fn allocates(&self, destination: Destination<'_>) -> bool {
+        match destination {
+            Destination::Foreign(name) => self.catalog.allocates_elsewhere(name),
+            _ => self.signature_of(destination).is_some_and(|signature| signature.role.allocates()),
+        }
+    }
+
     /// If the destination is an allocator function, here or in another file.
     pub fn signature_of(&self, destination: Destination<'_>) -> Option<Signature> {
         match destination {

@@ -87,6 +87,13 @@ impl Catalog {
         own.or_else(|| self.exact.get(name)).or_else(|| self.plain.get(name)).copied()
     }
 
+    /// Whether an imported function hands out blocks that are probed in the file that defines it.
+    pub fn allocates_elsewhere(&self, name: &str) -> bool {
+        let prefixed = catalog::PREFIXES.iter().find_map(|prefix| self.plain.get(name.strip_prefix(prefix)?));
+        let is_of_rust = catalog::RUST_IMPORTS.iter().any(|end| name.ends_with(end));
+        is_of_rust || prefixed.is_some_and(|signature| signature.role.allocates())
+    }
+
     /// Every name of every function, so an address can come more than once.
     pub fn find(&self, symbols: &Symbols) -> Vec<Found> {
         let (mut found, prefixes) = self.find_standard(symbols);
