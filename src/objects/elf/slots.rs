@@ -3,6 +3,7 @@
 use super::Image;
 use super::loaded::Loaded;
 use super::reader::Elf;
+use super::symbols::LONGEST_NAME;
 use crate::arch;
 use crate::text::until_nul;
 use anyhow::Result;
@@ -14,12 +15,13 @@ use std::os::unix::fs::FileExt;
 
 // The file comes from the target, so nothing in it may decide how much memory we use.
 const MOST_SLOTS: usize = 1 << 18;
-const LONGEST_NAME: usize = 256;
+const MOST_NAME_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Slots {
     /// The name that the dynamic linker binds to each.
     names: HashMap<u64, String>,
+    name_bytes: usize,
     /// Those that it fills with an address of the file's own code.
     addresses: HashMap<u64, u64>,
     /// The data that is made read-only once it is relocated, and where that begins in the file.
@@ -88,8 +90,10 @@ impl Slots {
             };
             if let Some(name) = name
                 && self.names.len() < MOST_SLOTS
+                && self.name_bytes < MOST_NAME_BYTES
             {
                 let name = until_nul(&name[..name.len().min(LONGEST_NAME)]);
+                self.name_bytes += name.len();
                 self.names.insert(slot, String::from_utf8_lossy(name).into());
             }
         }

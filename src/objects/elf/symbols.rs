@@ -8,7 +8,7 @@ use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian as LE, elf};
 
 /// Longer names are cut. It also bounds the work on a string table with no terminators.
-const LONGEST_NAME: usize = 4096;
+pub(super) const LONGEST_NAME: usize = 4096;
 
 struct Entry {
     address: u64,
