@@ -147,6 +147,49 @@ static __always_inline bool inside_last_call(struct pt_regs *ctx, struct hit *hi
 	return walk->flags & STACK_NESTED;
 }
 
+/* The second test finds a tail call from a function whose return is already awaited. */
+static __always_inline bool is_part_of_another(const struct walk *walk, const struct call *call, u64 slot)
+{
+	return walk->flags & STACK_NESTED || (walk->flags & STACK_HIJACKED && call->slot == slot);
+}
+
+/* This is apart, to keep its record off BPF's small stack while the target's is walked. */
+__noinline int note_pointer(struct call *call)
+{
+	if (!call)
+		return 0;
+	call->place = call->pointer;
+	if (call->role == ROLE_RESIZE_INTO && call->place)
+		call->pointer = address_at(call->place);
+	if (is_resize(call->role) && call->pointer)
+		send_block(BLOCK_RESIZING, call->space, call->pointer, 0, 0, 0);
+	return 0;
+}
+
+/* The size of a string is not known yet, so every such call gets its stack. Returns whether its result is wanted. */
+static __always_inline bool begin_string(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
+{
+	struct walk *walk = &thread->walk;
+	u64 slot = return_slot(ctx, hit->site);
+	struct call *call = &thread->calls[place_for_call(thread, slot) % CALLS];
+	struct weight weight = { 1 };
+	u32 stack;
+
+	if (!makes_string(walk->registers, hit->site))
+		return false;
+	walk_from_entry(walk, ctx, hit);
+	if (is_part_of_another(walk, call, slot))
+		return false;
+	thread->last.forwards = false;
+	remember_call(thread, slot, 0, true);
+	count(COUNT_EVENTS, 1);
+	stack = user_stack_id(hit->process, walk, &weight);
+	*call = (struct call){
+		.slot = slot, .space = hit->process->space, .stack = stack, .role = ROLE_ALLOCATE, .is_string = true,
+	};
+	return true;
+}
+
 /* Returns whether the call's result is wanted. */
 static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
 {
@@ -154,18 +197,13 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	u64 slot = return_slot(ctx, hit->site);
 	struct call *call = &thread->calls[place_for_call(thread, slot) % CALLS];
 	u64 size = requested_size(walk->registers, hit->site), asked = size;
-	u8 role = hit->site->role;
-	bool is_string = hit->site->sizing == SIZING_STRING;
-	bool forwarded = thread->last.forwards && !is_string, taken = false, moves;
 	u64 pointer = argument(walk->registers, hit->site->pointer, 0);
+	u8 role = hit->site->role;
+	bool moves = is_resize(role) && pointer;
+	bool forwarded = thread->last.forwards, taken = false;
 	struct weight weight = {};
 	u32 stack = STACK_UNTRACKED;
 
-	if (is_string && !makes_string(walk->registers, hit->site))
-		return false;
-	if (role == ROLE_RESIZE_INTO && pointer)
-		pointer = address_at(pointer);
-	moves = is_resize(role) && pointer;
 	if (role == ROLE_FORWARD && inside_last_call(ctx, hit, thread))
 		return false;
 	if (role == ROLE_MEASURE) {
@@ -173,12 +211,8 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 		return true;
 	}
 	/* Behind operator new, the size to weigh is not known before the walk. */
-	if (is_string) {
-		taken = true;
-		weight.count = 1;
-	} else if (!forwarded) {
+	if (!forwarded)
 		taken = weigh(size, &weight);
-	}
 	if (role == ROLE_FORWARD || !(taken || forwarded || moves || call->slot == slot || hit->site->tail_calls)) {
 		thread->last.forwards = role == ROLE_FORWARD;
 		remember_call(thread, slot, size, false);
@@ -186,23 +220,20 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 		return false;
 	}
 	walk_from_entry(walk, ctx, hit);
-	/* The second test finds a tail call from a function whose return is already awaited. */
-	if (walk->flags & STACK_NESTED || (walk->flags & STACK_HIJACKED && call->slot == slot))
+	if (is_part_of_another(walk, call, slot))
 		return false;
 	if (forwarded) {
 		if (walk->flags & STACK_FORWARDED && size - thread->last.size <= 0xffff)
 			asked = thread->last.size;
+		thread->last.forwards = false;
 		taken = weigh(asked, &weight);
 	}
-	thread->last.forwards = false;
 	remember_call(thread, slot, size, true);
 	count(COUNT_EVENTS, 1);
 	if (taken)
 		stack = user_stack_id(hit->process, walk, &weight);
-	if (moves)
-		send_block(BLOCK_RESIZING, hit->process->space, pointer, 0, 0, 0);
-	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role, is_string };
-	call->place = argument(walk->registers, hit->site->pointer, 0);
+	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role };
+	note_pointer(call);
 	return true;
 }
 
@@ -238,6 +269,8 @@ static __always_inline bool enter(struct pt_regs *ctx)
 	if (!thread)
 		return false;
 	copy_registers(thread->walk.registers, ctx);
+	if (hit.site->sizing == SIZING_STRING)
+		return begin_string(ctx, &hit, thread);
 	if (hit.site->role > ROLE_ESCAPE)
 		return begin_call(ctx, &hit, thread);
 	if (hit.site->role < ROLE_EXIT) {
