@@ -29,6 +29,30 @@ static __always_inline void send_free(u32 space, u64 address)
 
 /* Allocator functions */
 
+struct chain { u64 block, link, space; };
+
+static long free_next(u32 index, struct chain *chain)
+{
+	u64 next = 0;
+
+	if (!chain->block || bpf_probe_read_user(&next, sizeof(next), (void *)(chain->block + chain->link)))
+		return 1;
+	send_free(chain->space, chain->block);
+	chain->block = next;
+	return 0;
+}
+
+/* Releases a linked list, whose links are `link` bytes into each block. */
+__noinline int free_chain(u32 space, u64 first, u64 link)
+{
+	struct chain chain = { first, link, space };
+
+	bpf_loop(1 << 23, free_next, &chain, 0);
+	if (chain.block)
+		count(LOST_RESULT, 1);
+	return 0;
+}
+
 static __always_inline struct call *call_at(struct thread *thread, u64 slot)
 {
 	for (int i = 0; i < CALLS; i++) {
@@ -56,7 +80,27 @@ __noinline u32 place_for_call(struct thread *thread, u64 slot)
 
 static __always_inline bool is_resize(u8 role)
 {
-	return role == ROLE_RESIZE || role == ROLE_RESIZE_OR_FREE || role == ROLE_RESIZE_IN_PLACE;
+	return role == ROLE_RESIZE || role == ROLE_RESIZE_OR_FREE || role == ROLE_RESIZE_IN_PLACE ||
+	       role == ROLE_RESIZE_INTO;
+}
+
+static __always_inline u64 address_at(u64 place)
+{
+	u64 address = 0;
+
+	if (bpf_probe_read_user(&address, sizeof(address), (void *)place))
+		count(LOST_RESULT, 1);
+	return address;
+}
+
+/* A string is measured in its copy, because the original may not be resident before the function has read it. */
+static __always_inline void weigh_string(struct call *call, u64 copy)
+{
+	struct weight weight;
+
+	call->size = copy ? string_size(copy, -1) : 0;
+	if (!call->size || !weigh(call->size, &weight))
+		call->stack = STACK_UNTRACKED;
 }
 
 __noinline int finish_call(struct call *call, u64 result)
@@ -71,11 +115,10 @@ __noinline int finish_call(struct call *call, u64 result)
 		send_block(BLOCK_MEASURED, space, call->pointer, result, 0, 0);
 		return 0;
 	}
-	if (call->role == ROLE_ALLOCATE_INTO) {
-		if ((int)result)
-			result = 0;
-		else if (bpf_probe_read_user(&result, sizeof(result), (void *)call->pointer))
-			count(LOST_RESULT, 1);
+	if (call->is_string) {
+		weigh_string(call, result);
+	} else if (call->role == ROLE_ALLOCATE_INTO || call->role == ROLE_RESIZE_INTO) {
+		result = (int)result ? 0 : address_at(call->place);
 	} else if (call->role == ROLE_RESIZE_IN_PLACE) {
 		result = result >= call->size ? call->pointer : 0;
 	}
@@ -102,6 +145,49 @@ static __always_inline bool inside_last_call(struct pt_regs *ctx, struct hit *hi
 		return false;
 	walk_from_entry(walk, ctx, hit);
 	return walk->flags & STACK_NESTED;
+}
+
+/* The second test finds a tail call from a function whose return is already awaited. */
+static __always_inline bool is_part_of_another(const struct walk *walk, const struct call *call, u64 slot)
+{
+	return walk->flags & STACK_NESTED || (walk->flags & STACK_HIJACKED && call->slot == slot);
+}
+
+/* This is apart, to keep its record off BPF's small stack while the target's is walked. */
+__noinline int note_pointer(struct call *call)
+{
+	if (!call)
+		return 0;
+	call->place = call->pointer;
+	if (call->role == ROLE_RESIZE_INTO && call->place)
+		call->pointer = address_at(call->place);
+	if (is_resize(call->role) && call->pointer)
+		send_block(BLOCK_RESIZING, call->space, call->pointer, 0, 0, 0);
+	return 0;
+}
+
+/* The size of a string is not known yet, so every such call gets its stack. Returns whether its result is wanted. */
+static __always_inline bool begin_string(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
+{
+	struct walk *walk = &thread->walk;
+	u64 slot = return_slot(ctx, hit->site);
+	struct call *call = &thread->calls[place_for_call(thread, slot) % CALLS];
+	struct weight weight = { 1 };
+	u32 stack;
+
+	if (!makes_string(walk->registers, hit->site))
+		return false;
+	walk_from_entry(walk, ctx, hit);
+	if (is_part_of_another(walk, call, slot))
+		return false;
+	thread->last.forwards = false;
+	remember_call(thread, slot, 0, true);
+	count(COUNT_EVENTS, 1);
+	stack = user_stack_id(hit->process, walk, &weight);
+	*call = (struct call){
+		.slot = slot, .space = hit->process->space, .stack = stack, .role = ROLE_ALLOCATE, .is_string = true,
+	};
+	return true;
 }
 
 /* Returns whether the call's result is wanted. */
@@ -134,8 +220,7 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 		return false;
 	}
 	walk_from_entry(walk, ctx, hit);
-	/* The second test finds a tail call from a function whose return is already awaited. */
-	if (walk->flags & STACK_NESTED || (walk->flags & STACK_HIJACKED && call->slot == slot))
+	if (is_part_of_another(walk, call, slot))
 		return false;
 	if (forwarded) {
 		if (walk->flags & STACK_FORWARDED && size - thread->last.size <= 0xffff)
@@ -147,10 +232,24 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	count(COUNT_EVENTS, 1);
 	if (taken)
 		stack = user_stack_id(hit->process, walk, &weight);
-	if (moves)
-		send_block(BLOCK_RESIZING, hit->process->space, pointer, 0, 0, 0);
 	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role };
+	note_pointer(call);
 	return true;
+}
+
+/* For a function whose entry tells all that can be known. */
+static __always_inline void note_whole_call(const struct hit *hit, const u64 *registers)
+{
+	u64 pointer = argument(registers, hit->site->pointer, 0);
+
+	if (hit->site->role == ROLE_RELEASE)
+		send_free(hit->process->space, pointer);
+	else if (hit->site->role == ROLE_RELEASE_CHAIN)
+		free_chain(hit->process->space, pointer, argument(registers, hit->site->count, 0));
+	else if (hit->site->role == ROLE_RELEASE_ALL)
+		count(COUNT_RELEASE_ALL, 1);
+	else
+		count(LOST_RESULT, 1);
 }
 
 static __always_inline bool enter(struct pt_regs *ctx)
@@ -170,10 +269,12 @@ static __always_inline bool enter(struct pt_regs *ctx)
 	if (!thread)
 		return false;
 	copy_registers(thread->walk.registers, ctx);
+	if (hit.site->sizing == SIZING_STRING)
+		return begin_string(ctx, &hit, thread);
 	if (hit.site->role > ROLE_ESCAPE)
 		return begin_call(ctx, &hit, thread);
-	if (hit.site->role == ROLE_RELEASE) {
-		send_free(hit.process->space, argument(thread->walk.registers, hit.site->pointer, 0));
+	if (hit.site->role < ROLE_EXIT) {
+		note_whole_call(&hit, thread->walk.registers);
 		return false;
 	}
 
