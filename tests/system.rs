@@ -97,3 +97,44 @@ fn a_skipped_fault_is_a_loss_only_to_the_process_that_took_it() {
     // From 7.0 the hook on a fault's start can be skipped too, and nothing tells whose that was.
     assert!(warned_losses(&idle.stderr) < lost / 10, "{}{}", busy.stderr, idle.stderr);
 }
+
+/// A new cgroup that counts memory, and a command line that runs `program` in it.
+fn in_cgroup(name: &str, program: &str) -> (String, String) {
+    assert!(in_guest(), "this test turns a cgroup controller on; run it with scripts/test-guests");
+    std::fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory").unwrap();
+    let dir = format!("/sys/fs/cgroup/{name}");
+    std::fs::create_dir_all(&dir).unwrap();
+    let line = format!("sh -c 'echo $$ >{dir}/cgroup.procs && {program}'");
+    (dir, line)
+}
+
+#[test]
+fn a_process_that_dies_at_its_cgroups_limit_has_the_killer_and_the_stack_named() {
+    let (dir, line) = in_cgroup("limited", &format!("exec {} spike 200 0", workload("big-glibc")));
+    std::fs::write(format!("{dir}/memory.max"), "40M").unwrap();
+    let target = Gated::start(&line);
+    let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
+    assert_eq!(target.0.finish().status, -9);
+    for outcome in [tool.finish(), sh(&format!("mem-leak -f json -- {line}"))] {
+        let report = &outcome.reports()[0];
+        assert!(report.warns("was ended by the OOM killer") && report.under("hoard()").0 > 30 << 20, "{outcome:?}");
+        assert_eq!(report["processes"][0]["ending"]["how"], "oom_killed");
+    }
+}
+
+#[test]
+fn all_of_a_cgroups_memory_is_accounted_for() {
+    let files = scratch();
+    let fill = format!("cat {} >/dev/null", cold_file(&files, "cached", 5120));
+    let (dir, line) = in_cgroup("explained", &format!("{fill} && exec {} everything", workload("big-glibc")));
+    let mut target = Gated::start(&line);
+    target.advance();
+    let report = sh(&format!("mem-leak --explain -f json --cgroup {dir}")).report();
+    let parts = list(&report["cgroup"]["parts"]);
+    let mebibytes = |kind: &str| number(&parts.iter().find(|part| part["kind"] == kind).unwrap()["bytes"]) >> 20;
+    let current: u64 = std::fs::read_to_string(format!("{dir}/memory.current")).unwrap().trim().parse().unwrap();
+    assert!(parts.iter().map(|part| number(&part["bytes"])).sum::<u64>().abs_diff(current) < current / 100);
+    let found = ["processes", "page_cache", "tmpfs", "other"].map(mebibytes);
+    assert!(found[0] >= 75 && (19..26).contains(&found[1]) && (23..=24).contains(&found[2]) && found[3] < 2, "{found:?}");
+    assert!(number(&report.process(target.pid())["rss_bytes"]) >= 100 << 20);
+}

@@ -1,6 +1,6 @@
 //! What a source tells the analysis, in the order in which it happened.
 
-use super::{FileId, RawStack, Space, SpaceId, Totals, Weight};
+use super::{Ending, FileId, RawStack, Space, SpaceId, Totals, Weight};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -22,11 +22,6 @@ pub enum SpaceEvent {
         space: Arc<Space>,
         after_exec: bool,
     },
-    /// A thread is held on its way out, with this stack pointer, while others go on.
-    ThreadExiting {
-        space: SpaceId,
-        sp: u64,
-    },
     /// The process is held on its way out, and still has its memory.
     Exiting(SpaceId),
     /// The process went on before the tool was done with its pause, so what was read of it is worthless.
@@ -35,6 +30,8 @@ pub enum SpaceEvent {
     Closed {
         space: SpaceId,
         by_exec: bool,
+        /// None if the process lives on, or the notice of its end was lost.
+        ending: Option<Ending>,
     },
     /// No event will name the space, or any of its stacks, again.
     Retired(SpaceId),
@@ -173,6 +170,8 @@ pub enum Region {
     Heap,
     Stack,
     Vdso,
+    /// Shared memory that has no name in any file system.
+    Shared,
     File(FileId),
     /// A file that there was no room to tell apart.
     Unknown,

@@ -66,6 +66,7 @@ pub struct Row {
     pub trend: Option<Trend>,
     pub leak: Option<Leak>,
     pub may_be_overstated: bool,
+    pub pinned_bytes: Option<u64>,
     /// What the `held_by` of other rows calls its stack.
     pub id: Option<Hex>,
     pub held_by: Vec<HeldPart>,
@@ -108,6 +109,26 @@ pub struct Trend {
     pub series: Vec<(f64, u64)>,
 }
 
+/// How a process has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "how", rename_all = "snake_case")]
+pub enum Ending {
+    Exited { status: u8 },
+    Killed { signal: u8 },
+    OomKilled,
+}
+
+/// The parts of a process's growth beyond its tracked bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unexplained {
+    /// Freed, but still resident.
+    pub freed_bytes: u64,
+    pub shared_bytes: u64,
+    pub stack_bytes: u64,
+    pub other_bytes: u64,
+}
+
 /// What was tracked in a process, beside what the kernel says it gained.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -115,7 +136,15 @@ pub struct ProcessGrowth {
     pub pid: i32,
     pub comm: String,
     pub tracked_bytes: u64,
+    /// The most that was ever tracked in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_bytes: Option<u64>,
     pub rss_growth_bytes: Option<i64>,
+    /// Only if the tracked bytes explain less than half of its growth.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unexplained: Option<Unexplained>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ending: Option<Ending>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_s: Option<f64>,
 }

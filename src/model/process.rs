@@ -1,6 +1,6 @@
 //! The process table: the one place that knows what fork, exec and exit mean.
 
-use super::SpaceEvent;
+use super::{Ending, SpaceEvent};
 use crate::files::Root;
 use crate::sync::lock;
 use foldhash::HashMap;
@@ -101,7 +101,7 @@ pub enum Change {
     ThreadExit {
         tid: i32,
     },
-    Exit,
+    Exit(Option<Ending>),
     /// It runs on, outside the selection.
     Leave,
     Reaped,
@@ -183,7 +183,7 @@ impl ProcessTable {
                 }
             }
             Change::ThreadExit { tid } => transitions.push(Transition::ThreadExited { pid, tid }),
-            Change::Exit | Change::Leave | Change::Reaped => {
+            Change::Exit(_) | Change::Leave | Change::Reaped => {
                 if self.is_live(notice) {
                     self.live.remove(&pid);
                     transitions.push(Transition::Gone { pid });
@@ -234,7 +234,8 @@ impl ProcessTable {
         {
             entry.is_open = false;
             let by_exec = matches!(notice.change, Change::Exec { .. });
-            transitions.push(Transition::Space(SpaceEvent::Closed { space: id, by_exec }));
+            let ending = if let Change::Exit(ending) = notice.change { ending } else { None };
+            transitions.push(Transition::Space(SpaceEvent::Closed { space: id, by_exec, ending }));
         }
     }
 
@@ -275,7 +276,7 @@ impl Process {
             space: self.space.id,
             comm: String::new(),
             held: false,
-            change: Change::Exit,
+            change: Change::Exit(None),
         }
     }
 }
@@ -289,8 +290,8 @@ mod tests {
         let transitions = table.apply(&Notice { pid, serial, space, comm: "app".into(), held: false, change });
         let describe = |transition| match transition {
             Transition::Space(SpaceEvent::Opened { space, .. }) => Some(format!("open {}", space.id)),
-            Transition::Space(SpaceEvent::Closed { space, by_exec: false }) => Some(format!("close {space}")),
-            Transition::Space(SpaceEvent::Closed { space, by_exec: true }) => Some(format!("discard {space}")),
+            Transition::Space(SpaceEvent::Closed { space, by_exec: false, .. }) => Some(format!("close {space}")),
+            Transition::Space(SpaceEvent::Closed { space, by_exec: true, .. }) => Some(format!("discard {space}")),
             Transition::Space(SpaceEvent::Retired(space)) => Some(format!("retire {space}")),
             _ => None,
         };
@@ -306,7 +307,7 @@ mod tests {
         assert_eq!(table.get(11).unwrap().space.pid, 10);
         assert_eq!(apply(table, 11, 2, 3, exec(1)), ["open 3"]);
         assert_eq!(apply(table, 11, 2, 4, exec(3)), ["discard 3", "retire 3", "open 4"]);
-        assert_eq!(apply(table, 11, 2, 4, Change::Exit), ["close 4"]);
+        assert_eq!(apply(table, 11, 2, 4, Change::Exit(None)), ["close 4"]);
         assert_eq!(apply(table, 11, 2, 4, Change::Reaped), ["retire 4"]);
         assert_eq!(table.live().map(|process| process.space.id).collect::<Vec<_>>(), [1]);
     }
@@ -315,7 +316,7 @@ mod tests {
     fn a_late_notice_does_not_end_the_next_owner_of_a_pid() {
         let table = &mut ProcessTable::default();
         apply(table, 10, 1, 1, Change::Join);
-        apply(table, 10, 1, 1, Change::Exit);
+        apply(table, 10, 1, 1, Change::Exit(None));
         apply(table, 10, 2, 2, Change::Fork { parent: 0 });
         assert_eq!(apply(table, 10, 1, 1, Change::Reaped), ["retire 1"]);
         assert_eq!(table.get(10).unwrap().serial, 2);

@@ -118,6 +118,7 @@ impl Builder {
                 growth: row.trend,
                 leak: row.leak,
                 id: row.id,
+                pinned_bytes: row.pinned_bytes,
                 held_by: row.held_by,
                 may_be_overstated: row.may_be_overstated,
                 ..Stack::default()

@@ -117,6 +117,7 @@ fn add_stack(stack: &mut Stack, other: Stack) {
     stack.count = totals.count;
     stack.bytes_variance = combine(stack.bytes_variance, other.bytes_variance, f64::add);
     stack.complete &= other.complete;
+    stack.pinned_bytes = combine(stack.pinned_bytes, other.pinned_bytes, u64::saturating_add);
     stack.id = stack.id.or(other.id);
     stack.held_by.extend(other.held_by);
     stack.may_be_overstated |= other.may_be_overstated;

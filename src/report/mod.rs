@@ -19,7 +19,7 @@ pub use load::load;
 pub use merge::{Sameness, merge_reports, merge_stacks};
 pub use model::*;
 pub use sink::{Render, Sink};
-pub use suppress::Suppressions;
+pub use suppress::{Suppressions, callers};
 
 use crate::text::human_bytes;
 use anyhow::{Context, Result, ensure};

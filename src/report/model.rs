@@ -47,6 +47,9 @@ pub struct Stack {
     /// For a stack that is lost indirectly: its blocks, by what leads to them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held_by: Vec<HeldPart>,
+    /// The freed memory beside its blocks that stays resident. Set only if the process's growth is unexplained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pinned_bytes: Option<u64>,
     /// Whether some of this stack's frees cannot be seen.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_be_overstated: bool,

@@ -42,7 +42,7 @@ fn matches(pattern: &str, text: &str) -> bool {
 }
 
 /// The frames of the program. The first is always the allocator's, and `operator new` may be what called that.
-fn callers(stack: &Stack) -> &[Arc<Frame>] {
+pub fn callers(stack: &Stack) -> &[Arc<Frame>] {
     let mut own = 1;
     for (index, frame) in stack.frames.iter().enumerate().skip(1) {
         if frame.function.as_ref().is_some_and(|name| name.starts_with("operator new")) {

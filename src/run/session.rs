@@ -175,7 +175,7 @@ impl<T: Tool> Session<T> {
         let noted = self.note_left_running();
         let scanned = noted.and(self.tracer.pause_all(&mut self.tool));
         self.tracer.stop()?;
-        self.tool.end();
+        self.tool.end(self.tracer.elapsed());
         self.tracer.let_go(&mut self.tool)?;
         self.tool.read_counts()?;
         self.tracer.catch_up(&mut self.tool)?;

@@ -31,7 +31,7 @@ pub trait Tool: Observer {
     }
 
     /// Tracing is over, and the probes are about to be removed.
-    fn end(&mut self) {}
+    fn end(&mut self, _at: Duration) {}
 
     fn add_losses(&self, _losses: &mut Losses) {}
 

@@ -108,12 +108,6 @@ impl Status {
     }
 }
 
-/// Anonymous memory that is resident or swapped.
-pub fn anonymous_bytes(tid: i32) -> Option<i64> {
-    let status = Status::of(tid)?;
-    Some((status.number("RssAnon")? + status.number("VmSwap").unwrap_or(0)) * 1024)
-}
-
 pub fn comm(pid: i32) -> Option<Vec<u8>> {
     std::fs::read(proc_path(pid, "comm")).ok().map(|name| name.strip_suffix(b"\n").unwrap_or(&name).to_vec())
 }
@@ -123,10 +117,19 @@ pub fn cpu_time(pid: i32) -> Option<Duration> {
     Some(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).ok()?.now().ok()?.into())
 }
 
-/// The mappings with their sizes and flags. procfs takes only UTF-8, and takes any path that
-/// starts with `/SYSV` for a segment's key, so such paths are altered.
+/// The mappings with their sizes and flags, for which the kernel goes through all the process's page tables.
 pub fn detailed_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
-    let text = from_bytes(&std::fs::read(proc_path(tid, "smaps"))?).replace(" /SYSV", " SYSV");
+    parse_mappings(tid, "smaps")
+}
+
+/// The same without those.
+pub fn plain_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
+    parse_mappings(tid, "maps")
+}
+
+/// procfs takes only UTF-8, and takes any path that starts with `/SYSV` for a segment's key, so such paths are altered.
+fn parse_mappings(tid: i32, file: &str) -> anyhow::Result<Vec<MemoryMap>> {
+    let text = from_bytes(&std::fs::read(proc_path(tid, file))?).replace(" /SYSV", " SYSV");
     Ok(MemoryMaps::from_buf_read(text.as_bytes())?.0)
 }
 

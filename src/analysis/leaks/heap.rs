@@ -1,5 +1,6 @@
 //! The outstanding blocks and mappings of one address space.
 
+use super::freed_pages::FreedPages;
 use super::reach::FreeSpells;
 use super::{Time, Usage};
 use crate::analysis::stacks::StackIndex;
@@ -58,6 +59,8 @@ pub struct Heap {
     /// By thread: what an munmap or mremap has begun to take away.
     leaving: HashMap<u32, Vec<(Range<u64>, Mapping)>>,
     mappings_made: u64,
+    /// Kept only if every block is tracked.
+    pub(super) freed_pages: Option<FreedPages>,
     /// Kept only for reachability.
     pub(super) history: Option<History>,
 }
@@ -75,8 +78,9 @@ fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
 }
 
 impl Heap {
-    pub fn new(for_reachability: bool) -> Self {
-        Self { history: for_reachability.then(History::default), ..Self::default() }
+    pub fn new(has_every_block: bool, for_reachability: bool) -> Self {
+        let (freed_pages, history) = (has_every_block.then(FreedPages::default), for_reachability.then(History::default));
+        Self { freed_pages, history, ..Self::default() }
     }
 
     /// Takes a block out of the table. It still counts as used.
@@ -115,11 +119,14 @@ impl Heap {
     pub fn free(&mut self, address: u64, usage: &mut Usage) {
         if let Some((block, weight)) = self.take(address) {
             usage.release(block, weight);
-            self.mark_dead(address, block);
+            self.note_freed(address, block);
         }
     }
 
-    fn mark_dead(&mut self, address: u64, block: Block) {
+    fn note_freed(&mut self, address: u64, block: Block) {
+        if let Some(pages) = &mut self.freed_pages {
+            pages.add(address, block.size());
+        }
         let Some(History { dead, spells }) = &mut self.history else { return };
         spells.freed(address, block.size());
         let range = address..address.saturating_add(block.extent());
@@ -141,7 +148,7 @@ impl Heap {
         let Some((block, weight)) = self.resizing.remove(&(tid, address)) else { return };
         if !kept {
             usage.release(block, weight);
-            self.mark_dead(address, block);
+            self.note_freed(address, block);
         } else if let Some((stale, weight)) = self.put(address, block, weight) {
             usage.release(stale, weight);
         }

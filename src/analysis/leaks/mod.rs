@@ -1,5 +1,6 @@
 //! The blocks that are not freed, and the ways to tell a leak from a cache.
 
+mod freed_pages;
 mod growth;
 mod heap;
 mod peak;
@@ -7,11 +8,12 @@ mod reach;
 mod space;
 mod totals;
 mod tracker;
+mod unexplained;
 mod usage;
 
 pub use reach::Paused;
 pub use space::SpaceSnapshot;
-pub use tracker::{LeakOptions, NOTABLE_GROWTH, Tracker};
+pub use tracker::{LeakOptions, Tracker};
 
 use heap::{Block, Heap, Owner};
 use usage::Usage;

@@ -3,10 +3,12 @@
 use super::Heap;
 use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
+use super::unexplained::{NewPages, Size, used_pages};
 use crate::analysis::stacks::StackIndex;
-use crate::model::{ProcessGrowth, RawStack, Row, Space, Trend, Weight};
+use crate::model::{Ending, ProcessGrowth, RawStack, Row, Space, Trend, Weight};
 use crate::target;
 use foldhash::HashMap;
+use rangemap::RangeSet;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -21,28 +23,78 @@ pub struct LiveSpace {
     pub heap: Heap,
     /// How long its last scan took.
     pub paused: Option<Duration>,
+    pub ending: Option<Ending>,
     since: Duration,
     lost: Option<LostBlocks>,
-    /// Anonymous RSS plus swap.
-    first_resident: Option<i64>,
-    last_resident: Option<i64>,
+    tracked: u64,
+    peak: u64,
+    first_size: Option<Size>,
+    last_size: Option<Size>,
+    /// The pages that it had before its blocks were tracked. None until those have been read.
+    old_pages: Option<RangeSet<u64>>,
+    new_pages: NewPages,
 }
 
 impl LiveSpace {
     /// After exec, everything that the space holds is growth.
-    pub fn new(space: Option<Arc<Space>>, after_exec: bool, for_reachability: bool, since: Duration) -> Self {
-        let heap = Heap::new(for_reachability);
-        let mut new = Self { space, heap, paused: None, since, lost: None, first_resident: None, last_resident: None };
-        new.measure();
-        new.first_resident = if after_exec { Some(0) } else { new.last_resident };
-        new
+    pub fn new(space: Option<Arc<Space>>, heap: Heap, after_exec: bool, since: Duration) -> Self {
+        let size = space.as_ref().and_then(|space| Size::of(space.pid));
+        Self {
+            space,
+            heap,
+            paused: None,
+            ending: None,
+            since,
+            lost: None,
+            tracked: 0,
+            peak: 0,
+            first_size: if after_exec { Some(Size::default()) } else { size },
+            last_size: size,
+            old_pages: after_exec.then(RangeSet::new),
+            new_pages: NewPages::default(),
+        }
+    }
+
+    fn live_thread(&self) -> Option<i32> {
+        target::live_thread(self.space.as_ref()?.pid, 0)
+    }
+
+    /// A forked process is left alone at first, since most soon call exec or exit.
+    pub fn note_old_pages(&mut self, now: Duration) {
+        if self.old_pages.is_none() && (self.since.is_zero() || now > self.since + Duration::from_millis(100)) {
+            self.old_pages = Some(self.live_thread().and_then(|tid| used_pages(tid).ok()).unwrap_or_default());
+        }
+    }
+
+    /// Growth counts from now.
+    pub fn begin(&mut self) {
+        self.measure();
+        self.first_size = self.last_size;
     }
 
     pub fn measure(&mut self) {
-        let Some(space) = &self.space else { return };
-        let through_thread = || target::anonymous_bytes(target::live_thread(space.pid, 0)?);
-        if let Some(bytes) = target::anonymous_bytes(space.pid).or_else(through_thread) {
-            self.last_resident = Some(bytes);
+        self.last_size = self.space.as_ref().and_then(|space| Size::of(space.pid)).or(self.last_size);
+    }
+
+    /// The tracked total has changed by this much, which wraps around if it has fallen.
+    pub fn add_tracked(&mut self, change: u64) {
+        self.tracked = self.tracked.wrapping_add(change);
+        self.peak = self.peak.max(self.tracked);
+    }
+
+    fn growth(&self) -> Option<Size> {
+        Some(self.last_size?.since(self.first_size?))
+    }
+
+    /// If the blocks do not explain its growth, looks at its pages while it still has them.
+    pub fn examine(&mut self) {
+        if self.growth().and_then(|growth| growth.beyond(self.tracked)).is_some()
+            && let (Some(tid), Some(old)) = (self.live_thread(), &self.old_pages)
+            && let Ok(pages) = NewPages::of(tid, &self.heap, old)
+            // The page map of a process that is exiting is empty.
+            && target::is_alive(tid)
+        {
+            self.new_pages = pages;
         }
     }
 
@@ -55,20 +107,25 @@ impl LiveSpace {
     }
 
     pub fn summarise(&self, now: Duration, filter: BlockFilter, only_unreachable: bool) -> SpaceTotals {
-        let (mut totals, mut tracked_bytes) = (StackTotals::default(), 0u64);
+        let mut totals = StackTotals::default();
         for (block, weight) in self.heap.blocks().chain(self.heap.mappings().map(|(_, it)| (it, Weight::EXACT))) {
-            tracked_bytes = tracked_bytes.saturating_add(weight.bytes(block.size()));
             totals.add(block, weight, &filter);
         }
+        let growth = self.growth();
+        let unexplained = growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked)?, it)));
         let process = self.space.as_ref().map(|space| ProcessGrowth {
             pid: space.pid,
             comm: space.comm(),
-            tracked_bytes,
-            rss_growth_bytes: self.first_resident.zip(self.last_resident).map(|(first, last)| last - first),
+            tracked_bytes: self.tracked,
+            peak_bytes: Some(self.peak),
+            rss_growth_bytes: growth.map(|growth| growth.anonymous),
+            unexplained,
+            ending: self.ending,
             paused_s: self.paused.map(|pause| pause.as_micros() as f64 / 1e6),
         });
+        let pinned = if unexplained.is_some() { self.new_pages.pinned.clone() } else { HashMap::default() };
         let pending = only_unreachable.then(|| (self.lost.clone(), filter));
-        SpaceTotals { totals, pending, life: self.since..now.max(self.since), process }
+        SpaceTotals { totals, pending, pinned, life: self.since..now.max(self.since), process }
     }
 }
 
@@ -77,6 +134,8 @@ pub struct SpaceTotals {
     pub totals: StackTotals,
     /// Set as long as `totals` has every block, and has yet to be narrowed to those that are lost.
     pending: Option<(Option<LostBlocks>, BlockFilter)>,
+    /// The freed bytes that each stack's blocks keep resident.
+    pinned: HashMap<StackIndex, u64>,
     /// When it was traced.
     pub life: Range<Duration>,
     pub process: Option<ProcessGrowth>,
@@ -118,6 +177,7 @@ impl SpaceSnapshot {
             let Some(facts) = self.stacks.get(&index) else { continue };
             row.stack = facts.stack.clone();
             row.may_be_overstated = facts.may_be_overstated;
+            row.pinned_bytes = self.totals.pinned.remove(&index);
             row.trend = facts.trend.clone();
             if row.leak.is_some() {
                 row.trend = row.trend.map(|trend| share_of_lost(trend, row.totals.bytes));

@@ -4,7 +4,8 @@ use super::peak::Peak;
 use super::reach::{Origins, Paused, Scan};
 use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
 use super::totals::BlockFilter;
-use super::{Block, Owner, Usage, time_of};
+use super::unexplained::NOTABLE_GROWTH;
+use super::{Block, Heap, Owner, Usage, time_of};
 use crate::analysis::stacks::{OVERFLOW, StackIndex, StackStore};
 use crate::limits::Limits;
 use crate::model::*;
@@ -15,8 +16,8 @@ use foldhash::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-/// Of the exited processes that left nothing, only those that grew this much are remembered.
-pub const NOTABLE_GROWTH: i64 = 4 << 20;
+/// A look at the pages of the processes may take one part in this many of the time.
+const EXAMINING_SHARE: u32 = 50;
 
 /// How far below `mmap` an allocator library's own frames may begin.
 const WRAPPERS: usize = 3;
@@ -30,6 +31,8 @@ pub struct LeakOptions {
     pub unreachable: bool,
     pub mmap: bool,
     pub kernel: bool,
+    /// Neither sampling nor a size limit leaves any out.
+    pub has_every_block: bool,
 }
 
 pub struct Tracker {
@@ -46,13 +49,15 @@ pub struct Tracker {
     unscanned: u64,
     most_scan_bytes: u64,
     origins: Origins,
+    has_begun: bool,
+    next_examination: Instant,
 }
 
 impl Tracker {
     pub fn new(options: LeakOptions, limits: &Limits) -> Self {
         let mut live = HashMap::default();
         if options.kernel {
-            live.insert(KERNEL_SPACE, LiveSpace::new(None, false, false, Duration::ZERO));
+            live.insert(KERNEL_SPACE, LiveSpace::new(None, Heap::default(), false, Duration::ZERO));
         }
         let mut usage = Usage::new(limits.blocks(), options.growing);
         usage.peak = options.peak.then(Peak::default);
@@ -65,6 +70,8 @@ impl Tracker {
             needed: HashSet::default(),
             freed_unseen: HashSet::default(),
             unscanned: 0,
+            has_begun: false,
+            next_examination: Instant::now(),
             origins: Origins::default(),
             most_scan_bytes: limits.memory / 2,
         }
@@ -90,12 +97,14 @@ impl Tracker {
     fn change_space(&mut self, event: SpaceEvent, at: Duration) {
         match event {
             SpaceEvent::Opened { space, after_exec } => {
-                self.live.insert(space.id, LiveSpace::new(Some(space), after_exec, self.options.unreachable, at));
+                let heap = Heap::new(self.options.has_every_block, self.options.unreachable);
+                let since = if self.has_begun { at } else { Duration::ZERO };
+                self.live.insert(space.id, LiveSpace::new(Some(space), heap, after_exec, since));
             }
-            SpaceEvent::ThreadExiting { .. } => {}
             SpaceEvent::Exiting(space) => {
                 if let Some(live) = self.live.get_mut(&space) {
                     live.measure();
+                    live.examine();
                 }
             }
             SpaceEvent::RanWhilePaused(space) => {
@@ -103,8 +112,9 @@ impl Tracker {
                     live.set_scan(None);
                 }
             }
-            SpaceEvent::Closed { space, by_exec } => {
-                let Some(live) = self.live.remove(&space) else { return };
+            SpaceEvent::Closed { space, by_exec, ending } => {
+                let Some(mut live) = self.live.remove(&space) else { return };
+                live.ending = ending;
                 if !by_exec {
                     self.remember(&live, at);
                 }
@@ -128,9 +138,13 @@ impl Tracker {
             self.unscanned += 1;
         }
         self.needed.extend(last.totals.stacks());
-        let growth = last.process.as_ref().and_then(|process| process.rss_growth_bytes).unwrap_or(0);
+        // Of the many that leave nothing, only those are remembered that were large or were killed.
+        let is_notable = last.process.as_ref().is_some_and(|process| {
+            let size = process.rss_growth_bytes.unwrap_or(0).max(process.peak_bytes.unwrap_or(0) as i64);
+            size >= NOTABLE_GROWTH || process.ending == Some(Ending::OomKilled)
+        });
         let has_stacks = last.totals.stacks().any(|stack| stack != OVERFLOW);
-        if has_stacks || growth >= NOTABLE_GROWTH || self.exited.len() < 100 {
+        if has_stacks || is_notable || self.exited.len() < 100 {
             self.exited.push(last);
         } else if let Some(other) = self.exited.last_mut() {
             other.totals.absorb(last.totals);
@@ -144,8 +158,10 @@ impl Tracker {
     }
 
     fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
-        let Some(LiveSpace { heap, space, .. }) = self.live.get_mut(&space) else { return };
+        let Some(live) = self.live.get_mut(&space) else { return };
+        let LiveSpace { heap, space, .. } = live;
         let (usage, now) = (&mut self.usage, time_of(at));
+        let total_before = usage.total;
         usage.now = now;
         if let HeapChange::Resized { tid, old, kept, .. } = change {
             heap.end_resize(tid, old, kept, usage);
@@ -187,12 +203,33 @@ impl Tracker {
                 heap.map(range, owner, now, usage);
             }
         }
+        live.add_tracked(usage.total.wrapping_sub(total_before));
     }
 
-    /// Reads the size of each live process.
-    pub fn measure(&mut self) {
+    /// The probes are live, and growth counts from now.
+    pub fn begin(&mut self) {
+        self.has_begun = true;
         for live in self.live.values_mut() {
+            live.note_old_pages(Duration::ZERO);
+        }
+        for live in self.live.values_mut() {
+            live.begin();
+        }
+    }
+
+    /// Reads the size of each live process. It looks at their pages too: `for_report`, or else now and then, since a
+    /// process that is not held can exit at any moment.
+    pub fn measure(&mut self, now: Duration, for_report: bool) {
+        for live in self.live.values_mut() {
+            live.note_old_pages(now);
             live.measure();
+        }
+        let start = Instant::now();
+        if for_report || start >= self.next_examination {
+            for live in self.live.values_mut() {
+                live.examine();
+            }
+            self.next_examination = start + start.elapsed() * EXAMINING_SHARE;
         }
     }
 
@@ -297,6 +334,7 @@ mod tests {
                 unreachable: false,
                 mmap: false,
                 kernel: false,
+                has_every_block: true,
             };
             Self(ProcessTable::default(), Tracker::new(options, &Limits::default()))
         }
@@ -351,7 +389,7 @@ mod tests {
         let before_exec = trace.snapshot();
         trace.change(11, 3, Change::Exec { old: 2, by_other_thread: false });
         trace.allocate(3, 0x200, 7, Weight::EXACT);
-        trace.change(11, 3, Change::Exit);
+        trace.change(11, 3, Change::Exit(None));
         trace.change(11, 3, Change::Reaped);
         assert_eq!(rows(before_exec), [(10, 1000, 1), (11, 50, 1)]);
         assert_eq!(rows(trace.snapshot()), [(10, 1000, 1), (11, 7, 1)]);

@@ -12,13 +12,15 @@ pub struct Usage {
     pub turned_away: u64,
     pub growth: Option<Growth>,
     pub peak: Option<Peak>,
+    /// Of all blocks and mappings. It wraps around, since only its changes are used.
+    pub total: u64,
     /// The time of the event in hand.
     pub now: Time,
 }
 
 impl Usage {
     pub fn new(room: usize, with_growth: bool) -> Self {
-        Self { room, turned_away: 0, growth: with_growth.then(Growth::default), peak: None, now: 0 }
+        Self { room, turned_away: 0, growth: with_growth.then(Growth::default), peak: None, total: 0, now: 0 }
     }
 
     /// Returns false if there is no room for the block.
@@ -43,6 +45,7 @@ impl Usage {
 
     /// These two change only the running total. Mappings take no room.
     pub fn add(&mut self, block: Block, weight: Weight) {
+        self.total = self.total.wrapping_add(weight.bytes(block.size()));
         if let Some(growth) = &mut self.growth {
             growth.add(block.stack, weight.bytes(block.size()));
         }
@@ -52,6 +55,7 @@ impl Usage {
     }
 
     pub fn subtract(&mut self, block: Block, weight: Weight) {
+        self.total = self.total.wrapping_sub(weight.bytes(block.size()));
         if let Some(growth) = &mut self.growth {
             growth.subtract(block.stack, weight.bytes(block.size()));
         }
@@ -67,8 +71,10 @@ impl Usage {
 
     /// Some of a mapping is gone, and these pieces of it are left.
     pub fn cut(&mut self, mapping: Block, left: &[Block]) {
+        let gone = mapping.size() - left.iter().map(|piece| piece.size()).sum::<u64>();
+        self.total = self.total.wrapping_sub(gone);
         if let Some(growth) = &mut self.growth {
-            growth.subtract(mapping.stack, mapping.size() - left.iter().map(|piece| piece.size()).sum::<u64>());
+            growth.subtract(mapping.stack, gone);
         }
         if let Some(peak) = &mut self.peak {
             peak.subtract(mapping, Weight::EXACT);
@@ -83,6 +89,10 @@ impl Usage {
     pub fn reweigh(&mut self, changes: &[(Block, Weight, Option<Weight>)]) {
         let kept = || changes.iter().filter_map(|&(block, _, new)| Some((block, new?)));
         self.make_room(changes.len() - kept().count());
+        for &(block, old, new) in changes {
+            let now = new.map_or(0, |new| new.bytes(block.size()));
+            self.total = self.total.wrapping_add(now).wrapping_sub(old.bytes(block.size()));
+        }
         if let Some(growth) = &mut self.growth {
             for (block, new) in kept() {
                 growth.add(block.stack, new.bytes(block.size()));

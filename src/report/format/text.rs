@@ -2,9 +2,10 @@
 
 use super::classic::offset_in_function;
 use super::{histogram, noun, title, unit};
-use crate::model::{Frame, FrameKind, Hex, Leak, Measure, ToolName, Totals};
+use crate::model::{Ending, Frame, FrameKind, Hex, Leak, Measure, ProcessGrowth, ToolName, Totals};
 use crate::report::{Report, Stack};
 use crate::text::{counted, human_bytes, printable};
+use nix::sys::signal::Signal;
 use std::io::{Result, Write};
 
 const MOST_PROCESSES: usize = 10;
@@ -140,6 +141,9 @@ impl Text<'_> {
                 facts.push(format!("growing by {rate:.0} bytes a second{}", self.human_size(rate as i64)));
             }
         }
+        if let Some(bytes) = stack.pinned_bytes {
+            facts.push(format!("pins {} of freed memory", human_bytes(bytes)));
+        }
         if stack.may_be_overstated {
             facts.push("may be overstated: some of its frees cannot be seen".into());
         }
@@ -272,11 +276,28 @@ impl Text<'_> {
                 "pid {} ({}): {tracked} tracked; anonymous RSS plus swap {growth}{pause}",
                 process.pid, process.comm
             ))?;
+            self.peak_and_end(process)?;
         }
         if report.processes.len() > MOST_PROCESSES {
             self.fact(&format!("JSON lists the other {} processes", report.processes.len() - MOST_PROCESSES))?;
         }
         Ok(())
+    }
+
+    fn peak_and_end(&mut self, process: &ProcessGrowth) -> Result<()> {
+        let Some(peak) = process.peak_bytes else { return Ok(()) };
+        let has_passed = peak >= 1 << 20 && peak / 2 > process.tracked_bytes && self.report.peak_s.is_none();
+        let ending = match process.ending {
+            Some(Ending::Exited { status }) => format!("; it exited with status {status}"),
+            Some(Ending::Killed { signal }) => match Signal::try_from(i32::from(signal)) {
+                Ok(name) => format!("; it was killed by {name}"),
+                Err(_) => format!("; it was killed by signal {signal}"),
+            },
+            Some(Ending::OomKilled) => "; it was ended by the OOM killer".into(),
+            None => String::new(),
+        };
+        let hint = if has_passed { ", for which --peak shows the stacks" } else { "" };
+        self.fact(&format!("  its peak was {}{hint}{ending}", human_bytes(peak)))
     }
 }
 

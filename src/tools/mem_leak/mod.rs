@@ -2,6 +2,7 @@
 
 mod args;
 mod explain;
+mod growth;
 mod report;
 
 pub use args::MemLeak;
@@ -70,7 +71,9 @@ impl Blueprint for Options {
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {
         let Self { older, growing, peak, unreachable, mmap, kernel, .. } = *self;
         let sizes = self.stacks.sizes.min..=self.stacks.sizes.max.unwrap_or(u64::MAX);
-        let tracker = Tracker::new(LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel }, limits);
+        let has_every_block = self.stacks.narrowing().is_none() && !self.stacks.in_process;
+        let options = LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel, has_every_block };
+        let tracker = Tracker::new(options, limits);
         Ok(LeakTool { tracker, of_kernel: kernel, log: log.clone(), ticks: 0, ended: false })
     }
 }
@@ -120,17 +123,21 @@ impl Tool for LeakTool {
         Ok(format!("blocks of {}", tracer.describe_allocators(certain)?))
     }
 
+    fn begin(&mut self, _monotonic: Duration) {
+        self.tracker.begin();
+    }
+
     fn tick(&mut self, at: Duration) {
         self.tracker.advance(at);
         // A process that is not held can exit at any moment, so its size is read often; less so if there are many.
         self.ticks += 1;
         if self.ticks.is_multiple_of(1 + self.tracker.spaces() / 8) && !self.ended {
-            self.tracker.measure();
+            self.tracker.measure(at, false);
         }
     }
 
-    fn end(&mut self) {
-        self.tracker.measure();
+    fn end(&mut self, at: Duration) {
+        self.tracker.measure(at, true);
         self.ended = true;
     }
 
@@ -140,7 +147,7 @@ impl Tool for LeakTool {
 
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<LeakSnapshot> {
         if !self.ended {
-            self.tracker.measure();
+            self.tracker.measure(summary.duration, true);
         }
         Ok(LeakSnapshot {
             spaces: self.tracker.snapshot(summary.duration),

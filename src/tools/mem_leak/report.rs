@@ -1,9 +1,9 @@
 //! mem-leak's report, with the warnings that keep it from looking like a clean bill of health.
 
-use super::Options;
-use crate::analysis::leaks::{NOTABLE_GROWTH, SpaceSnapshot};
+use super::{Options, growth};
+use crate::analysis::leaks::SpaceSnapshot;
 use crate::log::Log;
-use crate::model::{ProcessGrowth, Row, Source, Summary, ToolName};
+use crate::model::{Ending, ProcessGrowth, Row, Source, Summary, ToolName};
 use crate::objects::Objects;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
@@ -72,7 +72,11 @@ impl Reporter {
         let mut warnings = Vec::new();
         // What is tracked now says nothing against a peak that has passed.
         if peak_s.is_none() {
-            warnings.extend(processes.iter().filter_map(|it| self.unexplained(it)).take(3));
+            report.update_intervals();
+            warnings.extend(processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3));
+        }
+        for process in processes.iter().filter(|process| process.ending == Some(Ending::OomKilled)).take(3) {
+            warnings.push(format!("{} ({}) was ended by the OOM killer", process.comm, process.pid));
         }
         if self.options.kernel {
             warnings.extend(unseen_frees(&mut report, sees_bulk_frees));
@@ -90,30 +94,9 @@ impl Reporter {
         } else if !self.options.older.is_zero() {
             "nothing that was allocated while tracing is as old as --older"
         } else {
-            "all that was allocated while tracing was freed, or nothing was allocated; what came before is not seen"
+            "all that was allocated while tracing was freed, or nothing was allocated; what came before is not seen, \
+             but `mem-leak --explain` shows it"
         })
-    }
-
-    fn unexplained(&self, process: &ProcessGrowth) -> Option<String> {
-        let growth = process
-            .rss_growth_bytes
-            .filter(|&growth| growth >= NOTABLE_GROWTH && process.tracked_bytes < growth as u64 / 2)?;
-        let (pid, is_live) = (process.pid, crate::target::live_thread(process.pid, 0).is_some());
-        let target = if is_live { format!("-p {pid}") } else { "-- COMMAND".into() };
-        let mappings = if self.options.mmap {
-            String::new()
-        } else {
-            format!(", or `mem-leak --mmap {target}` for its own mappings")
-        };
-        let narrowed = self.options.stacks.narrowing().map(|options| format!("trace without {options}, or "));
-        Some(format!(
-            "{} ({pid}) grew by {}, of which tracked blocks explain only {}; {}run `malloc-stacks --source faults {target}` \
-             to see who touches the rest{mappings}",
-            process.comm,
-            human_bytes(growth),
-            human_bytes(process.tracked_bytes),
-            narrowed.unwrap_or_default(),
-        ))
     }
 
     fn unseen_growth(&self, sample: Option<u64>) -> Option<String> {

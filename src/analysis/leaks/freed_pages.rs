@@ -1,0 +1,56 @@
+//! The pages on which a tracked block has been freed. Every release comes through here, so it has to be quick.
+
+use foldhash::HashMap;
+use std::ops::Range;
+
+/// Any page size is a multiple of this.
+const UNIT: u64 = 4096;
+const GROUP: u64 = 64 * UNIT;
+/// A block of this size goes back to the kernel, under any allocator.
+const LARGEST: u64 = 1 << 30;
+
+/// A bit for each unit, in groups by their address.
+#[derive(Default)]
+pub struct FreedPages(HashMap<u64, u64>);
+
+impl FreedPages {
+    pub fn add(&mut self, address: u64, size: u64) {
+        if size > LARGEST {
+            return;
+        }
+        let (mut unit, last) = (address / UNIT, address.saturating_add(size.max(1) - 1) / UNIT);
+        while unit <= last {
+            let count = (last - unit + 1).min(64 - unit % 64);
+            *self.0.entry(unit / 64).or_default() |= u64::MAX >> (64 - count) << (unit % 64);
+            unit += count;
+        }
+    }
+
+    /// In order, and rounded out to whole pages.
+    pub fn runs(&self) -> Vec<Range<u64>> {
+        let mut groups: Vec<(u64, u64)> = self.0.iter().map(|(&group, &bits)| (group * GROUP, bits)).collect();
+        groups.sort_unstable();
+        let (page_size, mut runs) = (procfs::page_size(), Vec::<Range<u64>>::new());
+        for (start, bits) in groups {
+            for address in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| start + bit * UNIT) {
+                let page = address - address % page_size;
+                match runs.last_mut() {
+                    Some(last) if last.end >= page => last.end = page + page_size,
+                    _ => runs.push(page..page.saturating_add(page_size)),
+                }
+            }
+        }
+        runs
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_block_marks_every_page_that_it_touches() {
+        let mut pages = super::FreedPages::default();
+        pages.add(0x3_0008, 0x10_0000);
+        pages.add(0x50_0000, 0);
+        assert_eq!(pages.runs(), [0x3_0000..0x13_1000, 0x50_0000..0x50_1000]);
+    }
+}

@@ -1,0 +1,136 @@
+//! How much a process has grown, and what that is where its tracked blocks do not explain it.
+
+use super::Heap;
+use crate::analysis::stacks::StackIndex;
+use crate::analysis::threads;
+use crate::model::Unexplained;
+use crate::target::{self, Page, PageMap, Status, WordReader};
+use anyhow::Result;
+use foldhash::HashMap;
+use rangemap::RangeSet;
+use std::ops::Range;
+
+/// Less growth than this is never worth a word.
+pub const NOTABLE_GROWTH: i64 = 4 << 20;
+/// A mapping of this size is a reservation, and its page map would take too long to read.
+const LARGEST_MAPPING: u64 = 1 << 40;
+
+/// What a process has of its own, or has gained, in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    /// Resident or swapped.
+    pub anonymous: i64,
+    pub shared: i64,
+}
+
+impl Size {
+    pub fn of(pid: i32) -> Option<Self> {
+        let read = |tid: i32| {
+            let status = Status::of(tid)?;
+            let anonymous = status.number("RssAnon")? + status.number("VmSwap").unwrap_or(0);
+            Some(Self { anonymous: anonymous * 1024, shared: status.number("RssShmem")? * 1024 })
+        };
+        read(pid).or_else(|| read(target::live_thread(pid, 0)?))
+    }
+
+    pub fn since(self, before: Self) -> Self {
+        Self { anonymous: self.anonymous - before.anonymous, shared: self.shared - before.shared }
+    }
+
+    /// What this growth has beyond the tracked bytes, if those explain less than half of it.
+    pub fn beyond(self, tracked: u64) -> Option<u64> {
+        let growth = self.anonymous.max(0) + self.shared.max(0);
+        (growth >= NOTABLE_GROWTH && tracked < growth as u64 / 2).then(|| growth as u64 - tracked)
+    }
+}
+
+fn is_used(page: Page) -> bool {
+    page.is_present() || page.is_swapped()
+}
+
+/// The anonymous pages that a process has now. Those may hold blocks that are not tracked.
+pub fn used_pages(tid: i32) -> Result<RangeSet<u64>> {
+    let (page_map, mut pages) = (PageMap::of(tid)?, RangeSet::new());
+    for mapping in target::mappings(tid)? {
+        if mapping.inode == 0 && mapping.allows(b'w') && mapping.range.end - mapping.range.start < LARGEST_MAPPING {
+            pages.extend(page_map.runs(mapping.range, is_used)?);
+        }
+    }
+    Ok(pages)
+}
+
+/// What a look at a live process has shown of the pages that it has gained.
+#[derive(Default)]
+pub struct NewPages {
+    /// Of the pages on which a block was freed: what no block takes up now.
+    freed: u64,
+    stacks: u64,
+    /// Those of the freed bytes that lie beside a block of each stack, and so cannot be given back.
+    pub pinned: HashMap<StackIndex, u64>,
+}
+
+impl NewPages {
+    /// `old` are the pages that it had before.
+    pub fn of(tid: i32, heap: &Heap, old: &RangeSet<u64>) -> Result<Self> {
+        let (reader, mappings) = (&mut WordReader::of(tid)?, target::plain_mappings(tid)?);
+        let stacks = threads::stacks(reader, &mappings, &[]);
+        let mut new = Self::default();
+        for part in stacks.iter().flat_map(|stack| old.gaps(stack)) {
+            new.stacks += reader.page_map.runs(part, is_used)?.iter().map(|run| run.end - run.start).sum::<u64>();
+        }
+        // What has been unmapped since may be a file or a stack now.
+        let mut not_heap = stacks;
+        not_heap.extend(mappings.iter().filter(|it| it.inode != 0).map(target::range_of));
+        let mut freed = Vec::new();
+        for run in heap.freed_pages.iter().flat_map(|pages| pages.runs()) {
+            for part in old.gaps(&run) {
+                for part in not_heap.gaps(&part) {
+                    freed.extend(reader.page_map.runs(part, is_used)?);
+                }
+            }
+        }
+        new.add_gaps(&freed, heap);
+        Ok(new)
+    }
+
+    /// Goes through the stretches of those pages that lie between blocks.
+    fn add_gaps(&mut self, pages: &[Range<u64>], heap: &Heap) {
+        let reach = procfs::page_size();
+        let is_near = |block: &Range<u64>| {
+            let next = pages.get(pages.partition_point(|run| run.end + reach <= block.start));
+            next.is_some_and(|run| run.start < block.end.saturating_add(reach))
+        };
+        let placed = heap.settled().chain(heap.mappings()).map(|(at, it)| (at..at.saturating_add(it.extent()), it.stack));
+        let mut blocks: Vec<_> = placed.filter(|(range, _)| is_near(range)).collect();
+        blocks.sort_unstable_by_key(|(range, _)| range.start);
+
+        for run in pages {
+            let (mut index, mut start) = (blocks.partition_point(|(range, _)| range.end <= run.start), run.start);
+            while start < run.end {
+                let (before, after) = (index.checked_sub(1).and_then(|index| blocks.get(index)), blocks.get(index));
+                let end = after.map_or(run.end, |(range, _)| range.start.clamp(start, run.end));
+                // A heap shrinks from its top, so the block above a gap is the first to blame.
+                let above = after.filter(|(range, _)| range.start < end + reach);
+                let below = before.filter(|(range, _)| range.end.saturating_add(reach) > start);
+                self.freed += end - start;
+                if let Some((_, stack)) = above.or(below).filter(|_| end > start) {
+                    *self.pinned.entry(*stack).or_default() += end - start;
+                }
+                start = after.map_or(run.end, |(range, _)| range.end.max(start));
+                index += 1;
+            }
+        }
+    }
+
+    /// Shares out the growth that the blocks do not explain. The parts were not all measured at one instant.
+    pub fn share_out(&self, mut left: u64, growth: Size) -> Unexplained {
+        let mut take = |bytes: u64| {
+            let taken = bytes.min(left);
+            left -= taken;
+            taken
+        };
+        let (freed_bytes, stack_bytes) = (take(self.freed), take(self.stacks));
+        let shared_bytes = take(growth.shared.max(0) as u64);
+        Unexplained { freed_bytes, shared_bytes, stack_bytes, other_bytes: left }
+    }
+}

@@ -1,0 +1,53 @@
+//! The warning for a process that has grown by more than its tracked blocks.
+
+use super::Options;
+use crate::model::{ProcessGrowth, Unexplained};
+use crate::report::{Report, Stack, callers};
+use crate::text::{file_name, human_bytes};
+
+/// The report's stacks are not filtered yet, and its intervals are up to date.
+pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> Option<String> {
+    let Unexplained { freed_bytes, shared_bytes, stack_bytes, other_bytes } = process.unexplained?;
+    let growth = process.tracked_bytes + freed_bytes + shared_bytes + stack_bytes + other_bytes;
+    // With sampling, the blocks may be as much as the top of the interval.
+    let margin = report.totals.bytes_high.map_or(0, |high| high.saturating_sub(report.totals.bytes));
+    if process.tracked_bytes + margin >= growth / 2 {
+        return None;
+    }
+    let pid = process.pid;
+    let target = if process.ending.is_none() { format!("-p {pid}") } else { "-- COMMAND".into() };
+    let with_mmap = |what: &str| if options.mmap { String::new() } else { format!("; `mem-leak --mmap {target}` {what}") };
+    let other = match options.stacks.narrowing() {
+        Some(narrowing) => format!("is in other mappings, or in blocks that {narrowing} left out"),
+        None if report.estimated => "is in other mappings, or is freed but still resident".into(),
+        None => "is in other mappings, or is the allocator's overhead".into(),
+    };
+    let mut parts = [
+        (freed_bytes, format!("is freed but still resident{}", pins(pid, report))),
+        (shared_bytes, format!("is shared memory{}", with_mmap("names the code that maps it"))),
+        (stack_bytes, "is the stacks of threads".into()),
+        (other_bytes, format!("{other}; `malloc-stacks --source faults {target}` shows who touches it{}", with_mmap("shows who maps it"))),
+    ];
+    parts.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
+    let notable = parts.iter().filter(|(bytes, _)| *bytes >= growth / 10);
+    let sentences: String = notable.map(|(bytes, what)| format!(". {} {what}", human_bytes(*bytes))).collect();
+    let (growth, tracked) = (human_bytes(growth), human_bytes(process.tracked_bytes));
+    Some(format!("{} ({pid}) grew by {growth}, of which tracked blocks explain only {tracked}{sentences}", process.comm))
+}
+
+/// Names the stack that pins the most.
+fn pins(pid: i32, report: &Report) -> String {
+    let stacks = report.stacks.iter().filter(|stack| stack.pid == Some(pid));
+    match stacks.filter_map(|stack| Some((stack.pinned_bytes?, stack))).max_by_key(|(bytes, _)| *bytes) {
+        Some((bytes, stack)) => format!(", and the blocks from {} pin {} of that", place_of(stack), human_bytes(bytes)),
+        None => String::new(),
+    }
+}
+
+fn place_of(stack: &Stack) -> String {
+    let Some(frame) = callers(stack).first() else { return "an unknown caller".into() };
+    match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => format!("{} ({}:{line})", frame.name(), file_name(file)),
+        _ => frame.name(),
+    }
+}

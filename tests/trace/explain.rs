@@ -1,0 +1,126 @@
+//! `mem-leak --explain`.
+
+use crate::common::*;
+use serde_json::Value;
+
+const MIB: u64 = 1 << 20;
+
+/// A workload that has done its scenario.
+fn big(line: &str) -> Gated {
+    let mut target = Gated::start(line);
+    target.advance();
+    target
+}
+
+/// Its parts must add up to the kernel's own figure.
+fn explain(pid: u32, options: &str) -> Value {
+    let process = sh(&format!("mem-leak --explain -f json -p {pid} {options}")).report().process(pid).clone();
+    let parts: u64 = list(&process["parts"]).iter().map(|part| number(&part["bytes"])).sum();
+    assert_eq!(parts, number(&process["rss_bytes"]));
+    assert_near(parts, kernels_rss(pid), 1);
+    process
+}
+
+fn kernels_rss(pid: u32) -> u64 {
+    let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    1024 * rollup.split("\nRss:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+}
+
+fn bytes_of(process: &Value, kind: &str) -> u64 {
+    list(&process["parts"]).iter().filter(|part| part["kind"] == kind).map(|part| number(&part["bytes"])).sum()
+}
+
+#[track_caller]
+fn assert_near(found: u64, expected: u64, percent: u64) {
+    assert!(found.abs_diff(expected) * 100 <= expected * percent, "{found} is not within {percent}% of {expected}");
+}
+
+#[test]
+fn the_arenas_agree_with_mallinfo() {
+    // The small blocks end up in the fast bins and the threads' caches, where they are marked as in use.
+    for (program, size, options) in [("glibc", 5000, ""), ("glibc", 100, ""), ("stripped", 600, "--no-hold")] {
+        let target = big(&format!("@big-{program} arenas 320 {size}"));
+        let process = explain(target.pid(), options);
+        let stated = target.finish().stderr;
+        let stated: Vec<u64> = stated.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+        assert_near(bytes_of(&process, "heap_used"), stated[0], 5);
+        assert_near(bytes_of(&process, "heap_free"), stated[1], 1);
+        assert_eq!(process["heaps"][0]["arenas"], 5);
+        assert_near(number(&process["blocks"][0]["count"]), 320 * MIB / size / 100, 2);
+        let next = process["next"].as_str().unwrap();
+        assert!(next.contains("MALLOC_ARENA_MAX") && next.contains("malloc_trim"), "{next}");
+        assert_eq!(process["paused_s"].is_null(), options == "--no-hold");
+    }
+}
+
+#[test]
+fn each_kind_of_memory_is_a_part_and_none_is_brought_in() {
+    for options in ["", "--no-hold"] {
+        let target = big("@big-glibc everything");
+        let sizes = || (kernels_rss(target.pid()), kibibytes(target.pid(), "VmPTE"));
+        let (before, process) = (sizes(), explain(target.pid(), options));
+        assert_eq!(sizes(), before);
+        for (kind, mebibytes) in [("heap_used", 40), ("stacks", 24), ("shared", 24), ("anonymous", 12)] {
+            // Transparent huge pages can round each of them up.
+            let found = bytes_of(&process, kind) / MIB;
+            assert!((mebibytes..mebibytes * 3 / 2 + 1).contains(&found), "{found} MiB of {kind}: {process}");
+        }
+        let names: Vec<_> = list(&process["parts"]).iter().map(|part| part["name"].as_str().unwrap()).collect();
+        assert!(names.iter().any(|it| it.ends_with("/libc.so.6")) && names.iter().any(|it| it.contains("memfd:frames")));
+        target.finish();
+    }
+}
+
+#[test]
+fn blocks_are_told_by_size_and_class_and_none_of_their_data_is_shown() {
+    for program in ["glibc", "stripped", "no-rtti"] {
+        let target = big(&format!("@big-{program} objects"));
+        let process = explain(target.pid(), "");
+        let groups = list(&process["blocks"]).iter().map(|it| (it["type"].as_str(), number(&it["size"]), number(&it["count"])));
+        let expected = [(Some("shop::Order"), 200, 100_000), (Some("shop::Box<long>"), 200, 30_000), (None, 200, 20_000)];
+        assert_eq!(groups.take(3).collect::<Vec<_>>(), expected, "{program}");
+
+        let text = sh(&format!("mem-leak --explain -p {}", target.pid())).ok().stdout;
+        assert!(text.contains("--min-size 185 --max-size 200") && text.contains("shop::Order"), "{text}");
+        assert!(![text, process.to_string()].iter().any(|it| it.contains("secret") || it.contains("constant")));
+        target.finish();
+    }
+}
+
+#[test]
+fn a_heap_that_is_damaged_or_foreign_is_not_split() {
+    for (line, reason) in [("@big-glibc damaged", "do not fit together"), ("@big-tcmalloc objects", "only glibc's")] {
+        let target = big(line);
+        let process = explain(target.pid(), "");
+        assert_eq!(bytes_of(&process, "heap_used") + bytes_of(&process, "heap_free"), 0);
+        assert!(process["heaps"].to_string().contains(reason) && bytes_of(&process, "anonymous") > 9 * MIB, "{process}");
+    }
+}
+
+#[test]
+fn it_needs_no_privileges_beyond_the_targets_own() {
+    let dir = scratch();
+    let copy = |from: &str, name: &str| std::fs::copy(from, path_in(&dir, name)).map(|_| path_in(&dir, name)).unwrap();
+    let (tool, program) = (copy(env!("CARGO_BIN_EXE_mem-leak"), "tool"), copy(&workload("big-glibc"), "explained-big"));
+    let as_nobody = |line: &str| {
+        let mut command = command(line);
+        std::os::unix::process::CommandExt::uid(&mut command, 65534);
+        std::os::unix::process::CommandExt::gid(&mut command, 65534);
+        command
+    };
+    let mut target = Gated::of(&mut as_nobody(&format!("{program} objects")));
+    target.advance();
+    let report = run(&mut as_nobody(&format!("{tool} --explain -f json --name explained-big"))).report();
+    assert_eq!(report.process(target.pid())["blocks"][0]["type"], "shop::Order");
+
+    let ours = big("@big-glibc stacks");
+    run(&mut as_nobody(&format!("{tool} --explain -p {}", ours.pid()))).fails(1, "needs root");
+}
+
+#[test]
+fn what_cannot_be_explained_is_refused() {
+    sh("mem-leak --explain").fails(2, "say what to explain");
+    sh("mem-leak --explain -p 1 -f svg").fails(2, "text or json");
+    sh("mem-leak --explain --name nobody-has-it").fails(1, "nothing to explain");
+    sh("mem-leak --explain -p 1 --unreachable").fails(2, "cannot be used with");
+}

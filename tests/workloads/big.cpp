@@ -1,0 +1,163 @@
+/* Processes that are big, or that grow, each for another reason. */
+#include "work.h"
+#include <stdio.h>
+
+static const size_t MIB = 1 << 20;
+static void *volatile kept[200000];
+
+/* For the test to compare with. */
+static void state_heap(void)
+{
+	struct mallinfo2 heap = mallinfo2();
+	char line[64];
+
+	snprintf(line, sizeof(line), "used %zu free %zu\n", heap.uordblks + heap.hblkhd, heap.fordblks);
+	say(line);
+}
+
+static void *filled(size_t size) { return KEEP(memset(malloc(size), 's', size)); }
+static pthread_barrier_t all_have_freed;
+
+/* Keeps every hundredth block, among them its last. */
+static void *fill_and_free(void *)
+{
+	size_t count = NUMBER(0) * MIB / 4 / NUMBER(1);
+	void **blocks = (void **)map_pages(count * 8 / PAGE + 1, PROT_READ | PROT_WRITE);
+
+	for (size_t i = 0; i < count; i++)
+		blocks[i] = filled(NUMBER(1));
+	for (size_t i = 1; i < count - 1; i++) {
+		/* A prime step, so that the lists jump about. */
+		size_t index = 1 + i * 1000003 % (count - 2);
+
+		if (index % 100)
+			free(blocks[index]);
+	}
+	munmap(blocks, count * 8);
+	pthread_barrier_wait(&all_have_freed);
+	for (;;)
+		pause();
+}
+
+/* Four threads go through this many MiB, in blocks of this size. */
+FRAME void arenas(void)
+{
+	pthread_t thread;
+
+	pthread_barrier_init(&all_have_freed, NULL, 5);
+	for (int i = 0; i < 4; i++)
+		CHECK(!pthread_create(&thread, NULL, fill_and_free, NULL));
+	pthread_barrier_wait(&all_have_freed);
+	state_heap();
+}
+
+namespace shop {
+struct Item { virtual ~Item() {} };
+struct Order : Item { char text[192] = "the customer's secret"; };
+template <class T> struct Box : Item { T contents[24] = {}; };
+}
+
+FRAME void objects(void)
+{
+	static const char *const text = "a constant that is no type";
+
+	for (int i = 0; i < 100000; i++)
+		kept[i] = new shop::Order;
+	for (int i = 0; i < 30000; i++)
+		kept[100000 + i] = new shop::Box<long>;
+	for (int i = 0; i < 20000; i++)
+		*(const char **)(kept[130000 + i] = filled(200)) = text;
+}
+
+static void *dig(void *)
+{
+	memset(KEEP(__builtin_alloca(4 * MIB)), 1, 4 * MIB);
+	pthread_barrier_wait(&all_have_freed);
+	for (;;)
+		pause();
+}
+
+/* 24 MiB. */
+FRAME void stacks(void)
+{
+	pthread_attr_t attributes;
+	pthread_t thread;
+
+	pthread_attr_init(&attributes);
+	pthread_attr_setstacksize(&attributes, 8 * MIB);
+	pthread_barrier_init(&all_have_freed, NULL, 7);
+	for (int i = 0; i < 6; i++)
+		CHECK(!pthread_create(&thread, &attributes, dig, NULL));
+	pthread_barrier_wait(&all_have_freed);
+}
+
+FRAME char *share(size_t size, int file)
+{
+	CHECK(file < 0 || !ftruncate(file, size));
+	return (char *)memset(mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | (file < 0 ? MAP_ANONYMOUS : 0), file, 0), 1, size);
+}
+
+/* 8 MiB with no file, and 16 MiB of a memfd. */
+FRAME void shared(void)
+{
+	KEEP(share(8 * MIB, -1));
+	KEEP(share(16 * MIB, memfd_create("frames", 0)));
+}
+
+/* Also 40 MiB in mapped blocks, 12 of the program's own mapping, and a block that has only been read. */
+FRAME void everything(void)
+{
+	volatile char *zeros = (char *)calloc(100, MIB);
+
+	for (size_t at = 0; at < 100 * MIB; at += PAGE)
+		zeros[at];
+	kept[0] = filled(20 * MIB);
+	memset(KEEP((char *)mmap(NULL, 12 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), 1, 12 * MIB);
+	kept[1] = filled(20 * MIB);
+	stacks();
+	shared();
+}
+
+/* Writes over the size of the chunk after a block. */
+FRAME void damaged(void)
+{
+	for (int i = 0; i < 10000; i++)
+		kept[i] = filled(1000);
+	memset((char *)kept[5000], 0x48, KEEP(1008));
+}
+
+FRAME void *pin(void) { return KEEP(malloc(32)); }
+
+/* 40 MB is freed, between small blocks that stay. */
+FRAME void fragments(void)
+{
+	for (int i = 0; i < 1000; i++) {
+		kept[i] = filled(40000);
+		kept[1000 + i] = pin();
+	}
+	for (int i = 0; i < 1000; i++)
+		free(kept[i]);
+}
+
+FRAME void tmpfs(void)
+{
+	int file = memfd_create("written", 0);
+
+	CHECK(write(file, map_pages(2048, PROT_READ), 2048 * PAGE) == 2048 * PAGE && !close(file));
+}
+
+FRAME void *hoard(void) { return filled(MIB); }
+
+/* Holds this many MiB for a moment, and then ends with this status, or by this signal if it is negative. */
+FRAME void spike(void)
+{
+	for (int i = 0; i < NUMBER(0); i++)
+		kept[i] = hoard();
+	for (int i = 1; i < NUMBER(0); i++)
+		free(kept[i]);
+	if (NUMBER(1) < 0)
+		raise(-NUMBER(1));
+	_exit(NUMBER(1));
+}
+
+SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(damaged), S(fragments), S(tmpfs), S(spike))
