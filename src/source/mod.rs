@@ -37,7 +37,7 @@ pub enum Stacks {
     Kernel,
     User,
     /// User stacks, from probes on the allocator, or with options for one from the stub.
-    OfAllocators(Policy, Option<StubOptions>),
+    OfAllocators(Box<Policy>, Option<StubOptions>),
 }
 
 /// Takes a source's events.

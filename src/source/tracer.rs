@@ -69,7 +69,7 @@ impl Tracer {
             Stacks::User => watch(None, None)?,
             Stacks::OfAllocators(policy, stub) => {
                 let coverage = Coverage::new(program.clone(), holds.clone(), &policy, stub, log)?;
-                watch(Some(policy), Some(coverage))?
+                watch(Some(*policy), Some(coverage))?
             }
         };
         Ok(Self {

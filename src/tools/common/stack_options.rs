@@ -27,11 +27,12 @@ impl StackOptions {
     pub fn allocator_stacks(&self, purpose: Purpose, probing: Method) -> Stacks {
         let (catalog, debug_dirs) = (Catalog::new(self.allocator.clone()), self.naming.debug_dirs.clone());
         if !self.in_process {
-            return Stacks::OfAllocators(Policy { catalog, purpose, method: probing, debug_dirs }, None);
+            return Stacks::OfAllocators(Box::new(Policy { catalog, purpose, method: probing, debug_dirs }), None);
         }
         // Both tools plan the same stub, so that either can use what the other has left.
         let stub = StubOptions { tracks_blocks: purpose != Purpose::Calls, sizes: self.sizes };
-        Stacks::OfAllocators(Policy { catalog, purpose: Purpose::Blocks, method: Method::Stub, debug_dirs }, Some(stub))
+        let policy = Policy { catalog, purpose: Purpose::Blocks, method: Method::Stub, debug_dirs };
+        Stacks::OfAllocators(Box::new(policy), Some(stub))
     }
 
     /// `more_scope` says what else limits the totals.
