@@ -368,6 +368,14 @@ int BPF_PROG(on_lock, struct mm_struct *mm)
 	return 0;
 }
 
+/* Global, so that its locals are not on the stack under the walk. */
+__noinline int is_shared_memory(u64 address)
+{
+	struct mapping mapping = {};
+
+	return find_mapping(address, &mapping) && is_nameless_shared(&mapping);
+}
+
 SEC("?tp_btf/sys_exit")
 int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
 {
@@ -405,7 +413,7 @@ int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
 		size = result - start;
 		event = RANGE_BREAK;
 		thread->old_break = 0;
-	} else if (!(call.arg[3] & MAP_ANONYMOUS)) {
+	} else if (!(call.arg[3] & MAP_ANONYMOUS) && !(call.arg[3] & MAP_SHARED && is_shared_memory(start))) {
 		send_range(RANGE_REPLACED, process->space, start, size, 0, 0);
 		return 0;
 	}

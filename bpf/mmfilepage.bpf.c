@@ -74,10 +74,14 @@ static __always_inline void add_to_file(struct inode *inode, enum column column,
 
 static __always_inline int count_cache(struct folio *folio, enum column column)
 {
+	struct inode *inode = BPF_CORE_READ(folio, mapping, host);
 	u32 pages = folio_pages(folio);
 
+	/* A page of tmpfs fires a tracepoint only when it is deleted, so it is counted neither way. */
+	if (BPF_CORE_READ(inode, i_sb, s_magic) == TMPFS_MAGIC)
+		return 0;
 	if (add(column, pages) && settings.by_file)
-		add_to_file(BPF_CORE_READ(folio, mapping, host), column, pages);
+		add_to_file(inode, column, pages);
 	return 0;
 }
 

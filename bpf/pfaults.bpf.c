@@ -14,7 +14,9 @@ static __always_inline void name_mapping(struct fault_record *record)
 	if (!find_mapping(record->address, &mapping))
 		return;
 	record->offset = record->address - mapping.start;
-	if (!is_anonymous(&mapping)) {
+	if (is_nameless_shared(&mapping)) {
+		record->file = FILE_SHARED;
+	} else if (!is_anonymous(&mapping)) {
 		sight_mapping(&seen, &mapping, record->pid);
 		key_by_inode(&seen);
 		entry = file_entry_of(&seen);

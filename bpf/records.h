@@ -120,6 +120,8 @@ struct process_record {
 	u32 kind, change;
 	u32 old_space;		/* of a fork, the parent's; of an exec, the one given up */
 	u32 exited_tid;		/* of CHANGE_THREAD_EXIT */
+	u32 exit_code;		/* of CHANGE_EXIT, as wait gives it */
+	u32 is_oom_victim;
 	u16 by_other_thread;	/* an exec by another thread than the first */
 	u16 held;		/* the thread is about to stop for us */
 	u32 file;		/* of CHANGE_CODE_MAPPED */
@@ -134,6 +136,7 @@ enum file_id {
 	FILE_HEAP,
 	FILE_STACK,
 	FILE_UNKNOWN,
+	FILE_SHARED,		/* shared memory with no name */
 	FILE_FIRST = 16,
 	FILE_FIRST_FROM_USER = 1 << 30,
 };

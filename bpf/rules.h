@@ -69,7 +69,6 @@ static __always_inline bool overlaps_program(struct mm_struct *mm, u64 start, u6
 /* Whether a mapping in the place of the program's code is of something else than the program's file. */
 static __always_inline bool is_copy(const struct mapping *mapping)
 {
-	const u64 HUGETLBFS_MAGIC = 0x958458f6, TMPFS_MAGIC = 0x01021994;
 	struct file *file = (void *)mapping->file;
 	struct inode *inode = BPF_CORE_READ(file, f_inode);
 	u64 magic = BPF_CORE_READ(inode, i_sb, s_magic);

@@ -316,14 +316,16 @@ int BPF_PROG(on_exit, struct task_struct *task)
 {
 	const u32 SIGNAL_GROUP_EXIT = 4;
 	struct process *process = find_process(task->tgid);
-	bool alone = !(task->signal->flags & SIGNAL_GROUP_EXIT) && !task->signal->group_exec_task;
+	bool together = task->signal->flags & SIGNAL_GROUP_EXIT;
+	bool alone = !together && !task->signal->group_exec_task;
 
 	forget_thread(task->pid);
 	if (!process)
 		return 0;
 	if (!task->signal->live.counter) {
 		process->exited = true;
-		ANNOUNCE(process, CHANGE_EXIT);
+		ANNOUNCE(process, CHANGE_EXIT, .is_oom_victim = !!BPF_CORE_READ(task, signal, oom_mm),
+			 .exit_code = together ? task->signal->group_exit_code : task->exit_code);
 	} else if (alone && settings.selection != SELECT_ALL) {
 		ANNOUNCE(process, CHANGE_THREAD_EXIT, .exited_tid = pid_in_own_namespace(task));
 	}

@@ -9,7 +9,8 @@
 
 enum { VM_WRITE = 2, VM_EXEC = 4, VM_SHARED = 8 };
 enum { PROT_WRITE = 2, PROT_EXEC = 4 };
-enum { MAP_FIXED = 0x10, MAP_ANONYMOUS = 0x20 };
+enum { HUGETLBFS_MAGIC = 0x958458f6, TMPFS_MAGIC = 0x01021994 };
+enum { MAP_SHARED = 1, MAP_FIXED = 0x10, MAP_ANONYMOUS = 0x20 };
 
 struct mapping {
 	u64 vma;		/* 0 in a gap, of which only `end` is known */
@@ -106,6 +107,18 @@ static __always_inline bool is_anonymous(const struct mapping *mapping)
 		return false;
 	bpf_probe_read_kernel_str(name, sizeof(name), BPF_CORE_READ(file, f_path.dentry, d_name.name));
 	return name[3] == '/';
+}
+
+/* Anonymous shared memory, a memfd, a System V segment, or a file of tmpfs that has been deleted. */
+static __always_inline bool is_nameless_shared(const struct mapping *mapping)
+{
+	struct file *file = (void *)mapping->file;
+	struct inode *inode = BPF_CORE_READ(file, f_inode);
+	u32 magic = BPF_CORE_READ(inode, i_sb, s_magic);
+
+	if (!(mapping->flags & VM_SHARED) || (magic != TMPFS_MAGIC && magic != HUGETLBFS_MAGIC))
+		return false;
+	return !BPF_CORE_READ(inode, i_nlink);
 }
 
 static __always_inline u64 page_round_up(u64 bytes)

@@ -31,6 +31,54 @@ fn totals_equal_valgrinds() {
 }
 
 #[test]
+fn peaks_equal_massifs() {
+    let dir = scratch();
+    let (data, profile) = (path_in(&dir, "data"), path_in(&dir, "profile"));
+    std::fs::write(&data, (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007)).collect::<String>()).unwrap();
+    let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o /dev/null {data}");
+    for line in [real_programs()[0].1.clone(), real_programs()[1].1.clone(), threaded] {
+        sh(&format!("{VALGRIND} --tool=massif --peak-inaccuracy=0 --massif-out-file={profile} {line}")).ok();
+        let snapshots = std::fs::read_to_string(&profile).unwrap();
+        let theirs = snapshots.lines().filter_map(|line| line.strip_prefix("mem_heap_B=")?.parse::<u64>().ok()).max();
+        let report = sh(&format!("mem-leak --peak -f json -- env -i PERL_HASH_SEED=0 {line}")).report().lossless();
+        let (ours, theirs) = (report.totals().0, theirs.unwrap());
+        println!("{ours} against {theirs}");
+        assert!(ours.abs_diff(theirs) < theirs / 100, "{line}: {ours} against {theirs}");
+        assert_eq!(report["processes"][0]["peak_bytes"], ours);
+    }
+}
+
+#[test]
+fn postgresqls_buffers_are_shown_as_shared() {
+    let dir = scratch();
+    let programs = std::fs::read_dir("/usr/lib/postgresql").unwrap().next().unwrap().unwrap().path().join("bin");
+    let (data, socket) = (path_in(&dir, "data"), dir.path().display());
+    let as_owner = |line: &str| {
+        let mut command =
+            command(&format!("setpriv --reuid postgres --regid postgres --clear-groups {}/{line}", programs.display()));
+        command.current_dir("/");
+        command
+    };
+    run(&mut as_owner(&format!("initdb --no-sync {data}"))).ok();
+    let server = Running::start(&mut as_owner(&format!("postgres -D {data} -k {socket} -h '' -c fsync=off")));
+    let server = server.wait_for("ready to accept");
+    let work = "create table t as select i, repeat('x', 1000) from generate_series(1, 60000) i; update t set i = 0";
+    let announce = "do $$ begin raise notice 'done'; end $$";
+    let client = Running::start(&mut as_owner(&format!(
+        "psql -h {socket} -c \"{work}\" -c \"{announce}\" -c 'select pg_sleep(400)' postgres"
+    )));
+    let _client = client.wait_for("done");
+    let backend = run(&mut as_owner(&format!(
+        "psql -h {socket} -Atc \"select pid from pg_stat_activity where backend_type = 'client backend' and pid <> pg_backend_pid()\" postgres"
+    )));
+    let outcome = sh(&format!("mem-leak --explain -f json -p {}", backend.ok().stdout.trim()));
+    server.interrupt().ok();
+    let process = &outcome.report()["processes"][0];
+    assert!(process["parts"][0]["kind"] == "shared" && number(&process["parts"][0]["bytes"]) > 60 << 20, "{process}");
+    assert!(process["heaps"][0]["not_split"].is_null() && process["cause"].as_str().unwrap().contains("shared memory"));
+}
+
+#[test]
 fn verdicts_equal_valgrinds_and_leak_sanitizers() {
     let report = sh("mem-leak --unreachable -f json -- @reach-glibc verdicts").report();
     let of_kind = |kind: &str| sum(report.stacks().iter().filter(|stack| stack["leak"] == kind));

@@ -135,6 +135,9 @@ fn all_of_a_cgroups_memory_is_accounted_for() {
     let current: u64 = std::fs::read_to_string(format!("{dir}/memory.current")).unwrap().trim().parse().unwrap();
     assert!(parts.iter().map(|part| number(&part["bytes"])).sum::<u64>().abs_diff(current) < current / 100);
     let found = ["processes", "page_cache", "tmpfs", "other"].map(mebibytes);
-    assert!(found[0] >= 75 && (19..26).contains(&found[1]) && (23..=24).contains(&found[2]) && found[3] < 2, "{found:?}");
+    assert!(
+        found[0] >= 75 && (19..26).contains(&found[1]) && (23..=24).contains(&found[2]) && found[3] < 2,
+        "{found:?}"
+    );
     assert!(number(&report.process(target.pid())["rss_bytes"]) >= 100 << 20);
 }

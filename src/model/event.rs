@@ -1,6 +1,6 @@
 //! What a source tells the analysis, in the order in which it happened.
 
-use super::{Ending, FileId, RawStack, Space, SpaceId, Totals, Weight};
+use super::{FileId, ProcessEnd, RawStack, Space, SpaceId, Totals, Weight};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ pub enum SpaceEvent {
         space: SpaceId,
         by_exec: bool,
         /// None if the process lives on, or the notice of its end was lost.
-        ending: Option<Ending>,
+        ending: Option<ProcessEnd>,
     },
     /// No event will name the space, or any of its stacks, again.
     Retired(SpaceId),

@@ -112,7 +112,7 @@ pub struct Trend {
 /// How a process has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "how", rename_all = "snake_case")]
-pub enum Ending {
+pub enum ProcessEnd {
     Exited { status: u8 },
     Killed { signal: u8 },
     OomKilled,
@@ -144,7 +144,7 @@ pub struct ProcessGrowth {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unexplained: Option<Unexplained>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub ending: Option<Ending>,
+    pub ending: Option<ProcessEnd>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_s: Option<f64>,
 }

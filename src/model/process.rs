@@ -1,6 +1,6 @@
 //! The process table: the one place that knows what fork, exec and exit mean.
 
-use super::{Ending, SpaceEvent};
+use super::{ProcessEnd, SpaceEvent};
 use crate::files::Root;
 use crate::sync::lock;
 use foldhash::HashMap;
@@ -101,7 +101,7 @@ pub enum Change {
     ThreadExit {
         tid: i32,
     },
-    Exit(Option<Ending>),
+    Exit(Option<ProcessEnd>),
     /// It runs on, outside the selection.
     Leave,
     Reaped,

@@ -141,7 +141,11 @@ impl<T: Tool> Session<T> {
     }
 
     pub fn is_over(&self) -> bool {
-        if self.ends_with_last_process() { self.tracer.processes.is_empty() || self.timer_has_exited() } else { self.command_has_exited() }
+        if self.ends_with_last_process() {
+            self.tracer.processes.is_empty() || self.timer_has_exited()
+        } else {
+            self.command_has_exited()
+        }
     }
 
     fn ends_with_last_process(&self) -> bool {

@@ -191,8 +191,7 @@ impl Tracer {
                 holder.resume(stop, Then::StopWhenLoaded);
                 return Ok(());
             }
-            Reason::ThreadExit { sp } => {
-                self.tell_owner(&process, SpaceEvent::ThreadExiting { space: process.space.id, sp }, observer);
+            Reason::ThreadExit => {
                 if let Some(coverage) = self.code.as_mut().and_then(|code| code.coverage.as_mut())
                     && coverage.probes.is_anchor(stop.pid, stop.tid)
                 {

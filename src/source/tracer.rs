@@ -154,6 +154,7 @@ impl Tracer {
 
     fn take(&mut self, record: Record<'_>, at: Duration, observer: &mut dyn Observer) -> Result<()> {
         match record {
+            Record::Heap(event) if self.stubs().is_some_and(|stubs| stubs.has_caused(&event)) => {}
             Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
             Record::Sample(sample) => {
                 for event in self.stubs().map(|stubs| stubs.weigh(sample)).into_iter().flatten() {

@@ -123,7 +123,15 @@ impl Command {
             shlex::try_quote(&word).ok().filter(|_| word.contains(' ')).map_or(word.to_string(), String::from)
         };
         let text = words.iter().map(quoted).collect::<Vec<_>>().join(" ");
-        Self { text, words, uses_shell: false, user: None, stdout_to_stderr: false, waits_for_all: false, inherited: Inherited::now() }
+        Self {
+            text,
+            words,
+            uses_shell: false,
+            user: None,
+            stdout_to_stderr: false,
+            waits_for_all: false,
+            inherited: Inherited::now(),
+        }
     }
 
     /// Forks a child that waits for `Child::release`.

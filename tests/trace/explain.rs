@@ -66,7 +66,9 @@ fn each_kind_of_memory_is_a_part_and_none_is_brought_in() {
             assert!((mebibytes..mebibytes * 3 / 2 + 1).contains(&found), "{found} MiB of {kind}: {process}");
         }
         let names: Vec<_> = list(&process["parts"]).iter().map(|part| part["name"].as_str().unwrap()).collect();
-        assert!(names.iter().any(|it| it.ends_with("/libc.so.6")) && names.iter().any(|it| it.contains("memfd:frames")));
+        assert!(
+            names.iter().any(|it| it.ends_with("/libc.so.6")) && names.iter().any(|it| it.contains("memfd:frames"))
+        );
         target.finish();
     }
 }
@@ -76,8 +78,10 @@ fn blocks_are_told_by_size_and_class_and_none_of_their_data_is_shown() {
     for program in ["glibc", "stripped", "no-rtti"] {
         let target = big(&format!("@big-{program} objects"));
         let process = explain(target.pid(), "");
-        let groups = list(&process["blocks"]).iter().map(|it| (it["type"].as_str(), number(&it["size"]), number(&it["count"])));
-        let expected = [(Some("shop::Order"), 200, 100_000), (Some("shop::Box<long>"), 200, 30_000), (None, 200, 20_000)];
+        let groups =
+            list(&process["blocks"]).iter().map(|it| (it["type"].as_str(), number(&it["size"]), number(&it["count"])));
+        let expected =
+            [(Some("shop::Order"), 200, 100_000), (Some("shop::Box<long>"), 200, 30_000), (None, 200, 20_000)];
         assert_eq!(groups.take(3).collect::<Vec<_>>(), expected, "{program}");
 
         let text = sh(&format!("mem-leak --explain -p {}", target.pid())).ok().stdout;
@@ -89,11 +93,14 @@ fn blocks_are_told_by_size_and_class_and_none_of_their_data_is_shown() {
 
 #[test]
 fn a_heap_that_is_damaged_or_foreign_is_not_split() {
-    for (line, reason) in [("@big-glibc damaged", "do not fit together"), ("@big-tcmalloc objects", "only glibc's")] {
+    for (line, reason) in [("@big-glibc damaged", "chunk"), ("@big-tcmalloc objects", "only glibc's")] {
         let target = big(line);
         let process = explain(target.pid(), "");
         assert_eq!(bytes_of(&process, "heap_used") + bytes_of(&process, "heap_free"), 0);
-        assert!(process["heaps"].to_string().contains(reason) && bytes_of(&process, "anonymous") > 9 * MIB, "{process}");
+        assert!(
+            process["heaps"].to_string().contains(reason) && bytes_of(&process, "anonymous") > 9 * MIB,
+            "{process}"
+        );
     }
 }
 

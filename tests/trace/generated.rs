@@ -15,8 +15,7 @@ const KEEPERS: [&str; 7] = [
     "keep_as_result",
     "keep_in_coroutine",
 ];
-const LOSERS: [&str; 5] =
-    ["lose_at_once", "lose_in_local", "lose_as_argument", "lose_as_result", "lose_by_detaching"];
+const LOSERS: [&str; 5] = ["lose_at_once", "lose_in_local", "lose_as_argument", "lose_as_result", "lose_by_detaching"];
 const ALLOCATORS: [&str; 4] = ["", "libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"];
 
 /// The number of blocks of each size. Each piece of a program has a size of its own.
@@ -34,7 +33,8 @@ fn generate(seed: u64) -> (String, Counts) {
         let size = 40 + 8 * piece + 200 * [0, 0, 1, 6, 20][below(5) as usize];
         let written = [size, size / 2, 32][below(3) as usize].max(32);
         let (shape, count) = (SHAPES[below(SHAPES.len()) as usize], [1, 2, 7, 60][below(4) as usize]);
-        writeln!(makers, "FRAME void *make_{piece}(void) {{ return KEEP({shape}({size}, {written}, {count})); }}").unwrap();
+        writeln!(makers, "FRAME void *make_{piece}(void) {{ return KEEP({shape}({size}, {written}, {count})); }}")
+            .unwrap();
         if piece == 24 {
             break;
         }
@@ -52,7 +52,11 @@ fn generate(seed: u64) -> (String, Counts) {
 
 fn sanitizers_counts(program: &str) -> Counts {
     let mut counts = Counts::new();
-    for line in sh(&format!("env LSAN_OPTIONS=fast_unwind_on_malloc=0 {program}")).stderr.lines().filter(|line| line.contains("irect leak of ")) {
+    for line in sh(&format!("env LSAN_OPTIONS=fast_unwind_on_malloc=0 {program}"))
+        .stderr
+        .lines()
+        .filter(|line| line.contains("irect leak of "))
+    {
         let numbers: Vec<u64> = line.split(' ').filter_map(|word| word.parse().ok()).collect();
         *counts.entry(numbers[0] / numbers[1]).or_default() += numbers[1];
     }
@@ -75,7 +79,7 @@ fn nothing_that_is_kept_is_blamed_and_what_the_sanitizer_finds_is_found() {
     let (mut faults, mut compared, mut missed) = (Vec::new(), 0, Vec::new());
     for seed in 1..=std::env::var("MEMTAP_SEEDS").map_or(6, |seeds| seeds.parse().unwrap()) {
         let (text, lost) = generate(seed);
-        std::fs::write(&source, &text).unwrap(); std::fs::write(format!("/tmp/x/s{seed}.c"), &text).unwrap();
+        std::fs::write(&source, text).unwrap();
         let compile = format!("cc -O{} -pthread -I{}/tests/workloads {source}", seed % 3, env!("CARGO_MANIFEST_DIR"));
         sh(&format!("{compile} -o {program}")).ok();
         sh(&format!("{compile} -o {sanitized} -fsanitize=leak")).ok();

@@ -19,7 +19,10 @@ fn every_report_has_each_processs_peak_and_its_end() {
         assert_eq!(number(&process["peak_bytes"]) - number(&process["tracked_bytes"]), 29 * MIB);
     }
     let text = sh("mem-leak -- @big-glibc spike 30 0").ok().stdout;
-    assert!(text.contains("its peak was 30.1 MiB, for which --peak shows the stacks; it exited with status 0"), "{text}");
+    assert!(
+        text.contains("its peak was 30.1 MiB, for which --peak shows the stacks; it exited with status 0"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -30,7 +33,11 @@ fn freed_memory_that_stays_is_blamed_on_the_blocks_that_pin_it() {
     for report in [tool.interrupt().report(), sh("mem-leak -f json -- @big-glibc fragments").report()] {
         assert!((39_000_000..43_000_000).contains(&unexplained(&report, "freed_bytes")), "{}", report["processes"]);
         assert!(number(&report.only("pin()")["pinned_bytes"]) > 39_000_000);
-        assert!(report.warns("is freed but still resident, and the blocks from pin() (big.cpp:"), "{}", report["warnings"]);
+        assert!(
+            report.warns("is freed but still resident, and the blocks from pin() (big.cpp:"),
+            "{}",
+            report["warnings"]
+        );
     }
 }
 
@@ -64,6 +71,7 @@ fn pages_of_tmpfs_are_no_page_cache_either_way() {
     let (pid, tool) = (target.pid(), tracer(&format!("mmfilepage -f json -p {}", target.pid())));
     target.finish();
     let report = tool.finish().report();
-    let [alloc, added, deleted] = ["alloc", "cache_add", "cache_del"].map(|column| number(&report.process(pid)[column]));
+    let [alloc, added, deleted] =
+        ["alloc", "cache_add", "cache_del"].map(|column| number(&report.process(pid)[column]));
     assert!(alloc >= 2048 && added < 100 && deleted == 0, "{alloc} {added} {deleted}");
 }

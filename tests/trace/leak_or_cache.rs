@@ -17,9 +17,7 @@ fn assert_verdicts(report: Report) {
 }
 
 fn check_verdicts(allocator: &str) {
-    assert_verdicts(
-        sh(&format!("mem-leak --unreachable -f json -- @reach-{allocator} verdicts")).report(),
-    );
+    assert_verdicts(sh(&format!("mem-leak --unreachable -f json -- @reach-{allocator} verdicts")).report());
 
     let mut target = Gated::start(&format!("@reach-{allocator} verdicts"));
     let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));

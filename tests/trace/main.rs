@@ -8,6 +8,7 @@ mod allocators;
 mod catalog;
 mod debug_files;
 mod explain;
+mod explain_jemalloc;
 mod failures;
 mod gate;
 mod generated;

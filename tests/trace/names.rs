@@ -85,7 +85,7 @@ fn a_damaged_library_costs_one_warning() {
     assert_frames(report.only("from_b"), &["open_plugin", "plugins", "main"]);
     let mut unnamed = report.through("open_plugin");
     unnamed.retain(|stack| {
-        functions(stack)[..3] == ["malloc", "?", "?"] && stack["frames"][1]["module"] == path_in(&dir, "cut.so")
+        functions(stack)[..3] == ["malloc", "from_a", "?"] && stack["frames"][1]["module"] == path_in(&dir, "cut.so")
     });
     assert_eq!(sum(unnamed), (222, 2));
 }

@@ -45,7 +45,14 @@ typedef struct { unsigned long sig[1]; } sigset_t;
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
 struct sigpending { sigset_t signal; };
-struct signal_struct { atomic_t live; unsigned int flags; struct task_struct *group_exec_task; struct sigpending shared_pending; };
+struct signal_struct {
+	atomic_t live;
+	unsigned int flags;
+	int group_exit_code;
+	struct task_struct *group_exec_task;
+	struct sigpending shared_pending;
+	struct mm_struct *oom_mm;
+};
 struct sigaction { void (*sa_handler)(int); };
 struct k_sigaction { struct sigaction sa; };
 struct sighand_struct { struct k_sigaction action[64]; };
@@ -62,7 +69,7 @@ struct task_struct {
 	struct thread_info thread_info;
 	unsigned int flags, ptrace;
 	unsigned int in_execve : 1;
-	int pid, tgid, pagefault_disabled;
+	int pid, tgid, exit_code, pagefault_disabled;
 	char comm[16];
 	struct task_struct *group_leader, *parent;
 	struct pid *thread_pid;

@@ -79,7 +79,8 @@ fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
 
 impl Heap {
     pub fn new(has_every_block: bool, for_reachability: bool) -> Self {
-        let (freed_pages, history) = (has_every_block.then(FreedPages::default), for_reachability.then(History::default));
+        let (freed_pages, history) =
+            (has_every_block.then(FreedPages::default), for_reachability.then(History::default));
         Self { freed_pages, history, ..Self::default() }
     }
 

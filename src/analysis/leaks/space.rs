@@ -5,7 +5,7 @@ use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
 use super::unexplained::{NewPages, Size, used_pages};
 use crate::analysis::stacks::StackIndex;
-use crate::model::{Ending, ProcessGrowth, RawStack, Row, Space, Trend, Weight};
+use crate::model::{ProcessEnd, ProcessGrowth, RawStack, Row, Space, Trend, Weight};
 use crate::target;
 use foldhash::HashMap;
 use rangemap::RangeSet;
@@ -23,7 +23,7 @@ pub struct LiveSpace {
     pub heap: Heap,
     /// How long its last scan took.
     pub paused: Option<Duration>,
-    pub ending: Option<Ending>,
+    pub ending: Option<ProcessEnd>,
     since: Duration,
     lost: Option<LostBlocks>,
     tracked: u64,

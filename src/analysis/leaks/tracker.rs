@@ -141,7 +141,7 @@ impl Tracker {
         // Of the many that leave nothing, only those are remembered that were large or were killed.
         let is_notable = last.process.as_ref().is_some_and(|process| {
             let size = process.rss_growth_bytes.unwrap_or(0).max(process.peak_bytes.unwrap_or(0) as i64);
-            size >= NOTABLE_GROWTH || process.ending == Some(Ending::OomKilled)
+            size >= NOTABLE_GROWTH || process.ending == Some(ProcessEnd::OomKilled)
         });
         let has_stacks = last.totals.stacks().any(|stack| stack != OVERFLOW);
         if has_stacks || is_notable || self.exited.len() < 100 {
@@ -217,20 +217,25 @@ impl Tracker {
         }
     }
 
-    /// Reads the size of each live process. It looks at their pages too: `for_report`, or else now and then, since a
-    /// process that is not held can exit at any moment.
-    pub fn measure(&mut self, now: Duration, for_report: bool) {
+    /// Reads the size of each live process.
+    pub fn measure(&mut self, now: Duration) {
         for live in self.live.values_mut() {
             live.note_old_pages(now);
             live.measure();
         }
+    }
+
+    /// Looks at the pages of those whose growth is unexplained. No event may be waiting.
+    pub fn examine(&mut self) {
         let start = Instant::now();
-        if for_report || start >= self.next_examination {
-            for live in self.live.values_mut() {
-                live.examine();
-            }
-            self.next_examination = start + start.elapsed() * EXAMINING_SHARE;
+        for live in self.live.values_mut() {
+            live.examine();
         }
+        self.next_examination = start + start.elapsed() * EXAMINING_SHARE;
+    }
+
+    pub fn can_afford_to_examine(&self) -> bool {
+        Instant::now() >= self.next_examination
     }
 
     pub fn spaces(&self) -> usize {

@@ -100,7 +100,8 @@ impl NewPages {
             let next = pages.get(pages.partition_point(|run| run.end + reach <= block.start));
             next.is_some_and(|run| run.start < block.end.saturating_add(reach))
         };
-        let placed = heap.settled().chain(heap.mappings()).map(|(at, it)| (at..at.saturating_add(it.extent()), it.stack));
+        let placed =
+            heap.settled().chain(heap.mappings()).map(|(at, it)| (at..at.saturating_add(it.extent()), it.stack));
         let mut blocks: Vec<_> = placed.filter(|(range, _)| is_near(range)).collect();
         blocks.sort_unstable_by_key(|(range, _)| range.start);
 

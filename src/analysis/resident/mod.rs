@@ -36,7 +36,8 @@ impl Reading {
         let tid = target::live_thread(pid, 0).context("it has exited")?;
         let mappings = target::detailed_mappings(tid).context("cannot read its mappings")?;
         let reader = &mut WordReader::of(tid)?;
-        let total = |names: &[&str]| mappings.iter().flat_map(|it| names.iter().map(|name| target::field(it, name))).sum();
+        let total =
+            |names: &[&str]| mappings.iter().flat_map(|it| names.iter().map(|name| target::field(it, name))).sum();
         let status = Status::of(tid).context("it has exited")?;
         let mut usage = ProcessUsage {
             pid,
@@ -112,6 +113,7 @@ fn note_heap<T>(
 }
 
 fn has_library(mappings: &[MemoryMap], start: &str) -> bool {
-    let is_named = |path: &std::path::Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start));
+    let is_named =
+        |path: &std::path::Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start));
     mappings.iter().any(|mapping| matches!(&mapping.pathname, MMapPath::Path(path) if is_named(path)))
 }

@@ -43,7 +43,11 @@ pub fn parts(
 
         // A page that has only been read is present too, as the kernel's page of zeros, which is nobody's.
         let mut take = |ranges: &RangeSet<u64>| -> Result<u64> {
-            let taken = if anonymous == 0 { 0 } else { page_map.bytes_in(ranges, target::range_of(mapping), Page::is_present)?.min(anonymous) };
+            let taken = if anonymous == 0 {
+                0
+            } else {
+                page_map.bytes_in(ranges, target::range_of(mapping), Page::is_present)?.min(anonymous)
+            };
             anonymous -= taken;
             Ok(taken)
         };
@@ -69,7 +73,8 @@ pub fn parts(
 /// The devices of the tmpfs mounts that the process can see.
 fn memory_file_systems(tid: i32) -> Vec<(i32, i32)> {
     let mounts = procfs::process::Process::new(tid).and_then(|process| process.mountinfo());
-    let device = |text: &str| text.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+    let device =
+        |text: &str| text.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
     mounts.into_iter().flatten().filter(|mount| mount.fs_type == "tmpfs").filter_map(|it| device(&it.majmin)).collect()
 }
 

@@ -2,7 +2,7 @@
 
 use super::classic::offset_in_function;
 use super::{histogram, noun, title, unit};
-use crate::model::{Ending, Frame, FrameKind, Hex, Leak, Measure, ProcessGrowth, ToolName, Totals};
+use crate::model::{Frame, FrameKind, Hex, Leak, Measure, ProcessEnd, ProcessGrowth, ToolName, Totals};
 use crate::report::{Report, Stack};
 use crate::text::{counted, human_bytes, printable};
 use nix::sys::signal::Signal;
@@ -288,12 +288,12 @@ impl Text<'_> {
         let Some(peak) = process.peak_bytes else { return Ok(()) };
         let has_passed = peak >= 1 << 20 && peak / 2 > process.tracked_bytes && self.report.peak_s.is_none();
         let ending = match process.ending {
-            Some(Ending::Exited { status }) => format!("; it exited with status {status}"),
-            Some(Ending::Killed { signal }) => match Signal::try_from(i32::from(signal)) {
+            Some(ProcessEnd::Exited { status }) => format!("; it exited with status {status}"),
+            Some(ProcessEnd::Killed { signal }) => match Signal::try_from(i32::from(signal)) {
                 Ok(name) => format!("; it was killed by {name}"),
                 Err(_) => format!("; it was killed by signal {signal}"),
             },
-            Some(Ending::OomKilled) => "; it was ended by the OOM killer".into(),
+            Some(ProcessEnd::OomKilled) => "; it was ended by the OOM killer".into(),
             None => String::new(),
         };
         let hint = if has_passed { ", for which --peak shows the stacks" } else { "" };

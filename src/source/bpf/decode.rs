@@ -187,6 +187,7 @@ fn region(file: u32) -> Region {
         file_id::FILE_VDSO => Region::Vdso,
         file_id::FILE_HEAP => Region::Heap,
         file_id::FILE_STACK => Region::Stack,
+        file_id::FILE_SHARED => Region::Shared,
         file_id::FILE_UNKNOWN => Region::Unknown,
         _ => Region::File(file),
     }
@@ -203,6 +204,15 @@ pub(super) fn pages(process: &process) -> ProcessPages {
     ProcessPages { serial: process.serial, pid: process.pid, comm, counts: process.columns }
 }
 
+fn ending(record: &process_record) -> ProcessEnd {
+    match (record.exit_code & 0x7f) as u8 {
+        0 => ProcessEnd::Exited { status: (record.exit_code >> 8) as u8 },
+        // The kernel also marks a process that is exiting anyway, and does not kill that.
+        signal if i32::from(signal) == libc::SIGKILL && record.is_oom_victim != 0 => ProcessEnd::OomKilled,
+        signal => ProcessEnd::Killed { signal },
+    }
+}
+
 fn notice(record: process_record) -> Option<Record<'static>> {
     let (process, pid) = (&record.process, record.process.pid as i32);
     let held = record.held != 0;
@@ -212,7 +222,7 @@ fn notice(record: process_record) -> Option<Record<'static>> {
         change::CHANGE_EXEC => Change::Exec { old: record.old_space, by_other_thread: record.by_other_thread != 0 },
         change::CHANGE_RENAME => Change::Rename,
         change::CHANGE_THREAD_EXIT => Change::ThreadExit { tid: record.exited_tid as i32 },
-        change::CHANGE_EXIT => Change::Exit,
+        change::CHANGE_EXIT => Change::Exit(Some(ending(&record))),
         change::CHANGE_LEAVE => Change::Leave,
         change::CHANGE_REAPED => Change::Reaped,
         change::CHANGE_CODE_MAPPED => return Some(Record::CodeMapped { pid, file: region(record.file), held }),

@@ -92,6 +92,12 @@ impl Stubs {
         self.used.is_empty()
     }
 
+    /// Whether the event is the mapping of the stubs' own data, which the process does for the tool.
+    pub fn has_caused(&self, event: &HeapEvent) -> bool {
+        let HeapChange::Mapped { range, .. } = &event.change else { return false };
+        self.spaces.get(&event.space).is_some_and(|sampling| sampling.data.address == range.start)
+    }
+
     /// Returns whether any of the process's calls can have gone unseen until now.
     pub fn install(
         &mut self,

@@ -8,7 +8,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Scope {
     pub children: bool,
-    /// It will be scanned: every thread's exit matters, and at its own exit all its threads stay stopped.
+    /// It will be scanned: at its exit all its threads stay stopped.
     pub scans: bool,
 }
 
@@ -22,10 +22,8 @@ pub enum Reason {
     NewCode,
     /// All the libraries that it starts with are mapped. This comes only after `Then::StopWhenLoaded`.
     Loaded,
-    /// One thread is exiting, with this stack pointer, and others go on.
-    ThreadExit {
-        sp: u64,
-    },
+    /// One thread is exiting, and others go on.
+    ThreadExit,
     Exit,
 }
 

@@ -119,12 +119,12 @@ pub struct UserArgs {
 }
 
 impl UserArgs {
-    pub fn apply(self, options: &mut StackOptions, run: &mut Run) -> Result<()> {
+    pub fn apply(&self, options: &mut StackOptions, run: &mut Run) -> Result<()> {
         for dir in &self.debug_dir {
             ensure!(dir.is_dir(), "--debug-dir {} is not a directory", dir.display());
         }
-        options.allocator = self.allocator;
-        options.naming.debug_dirs = self.debug_dir;
+        options.allocator = self.allocator.clone();
+        options.naming.debug_dirs = self.debug_dir.clone();
         options.in_process = self.in_process;
         options.no_hold = self.no_hold;
         if self.no_hold {
@@ -134,8 +134,14 @@ impl UserArgs {
             );
         }
         run.limits.depth = self.max_depth;
-        run.limits.hold = self.max_hold.unwrap_or(run.limits.hold);
+        self.apply_holding(run);
         Ok(())
+    }
+
+    /// Returns whether a target may be held.
+    pub fn apply_holding(&self, run: &mut Run) -> bool {
+        run.limits.hold = self.max_hold.unwrap_or(run.limits.hold);
+        !self.no_hold
     }
 }
 

@@ -16,7 +16,8 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     }
     let pid = process.pid;
     let target = if process.ending.is_none() { format!("-p {pid}") } else { "-- COMMAND".into() };
-    let with_mmap = |what: &str| if options.mmap { String::new() } else { format!("; `mem-leak --mmap {target}` {what}") };
+    let with_mmap =
+        |what: &str| if options.mmap { String::new() } else { format!("; `mem-leak --mmap {target}` {what}") };
     let other = match options.stacks.narrowing() {
         Some(narrowing) => format!("is in other mappings, or in blocks that {narrowing} left out"),
         None if report.estimated => "is in other mappings, or is freed but still resident".into(),
@@ -26,13 +27,22 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
         (freed_bytes, format!("is freed but still resident{}", pins(pid, report))),
         (shared_bytes, format!("is shared memory{}", with_mmap("names the code that maps it"))),
         (stack_bytes, "is the stacks of threads".into()),
-        (other_bytes, format!("{other}; `malloc-stacks --source faults {target}` shows who touches it{}", with_mmap("shows who maps it"))),
+        (
+            other_bytes,
+            format!(
+                "{other}; `malloc-stacks --source faults {target}` shows who touches it{}",
+                with_mmap("shows who maps it")
+            ),
+        ),
     ];
     parts.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
     let notable = parts.iter().filter(|(bytes, _)| *bytes >= growth / 10);
     let sentences: String = notable.map(|(bytes, what)| format!(". {} {what}", human_bytes(*bytes))).collect();
     let (growth, tracked) = (human_bytes(growth), human_bytes(process.tracked_bytes));
-    Some(format!("{} ({pid}) grew by {growth}, of which tracked blocks explain only {tracked}{sentences}", process.comm))
+    Some(format!(
+        "{} ({pid}) grew by {growth}, of which tracked blocks explain only {tracked}{sentences}",
+        process.comm
+    ))
 }
 
 /// Names the stack that pins the most.

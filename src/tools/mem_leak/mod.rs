@@ -132,12 +132,16 @@ impl Tool for LeakTool {
         // A process that is not held can exit at any moment, so its size is read often; less so if there are many.
         self.ticks += 1;
         if self.ticks.is_multiple_of(1 + self.tracker.spaces() / 8) && !self.ended {
-            self.tracker.measure(at, false);
+            self.tracker.measure(at);
+        }
+        // The same goes for its pages. The tick after the end is the first to have seen every event.
+        if self.ended || self.tracker.can_afford_to_examine() {
+            self.tracker.examine();
         }
     }
 
     fn end(&mut self, at: Duration) {
-        self.tracker.measure(at, true);
+        self.tracker.measure(at);
         self.ended = true;
     }
 
@@ -147,7 +151,8 @@ impl Tool for LeakTool {
 
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<LeakSnapshot> {
         if !self.ended {
-            self.tracker.measure(summary.duration, true);
+            self.tracker.measure(summary.duration);
+            self.tracker.examine();
         }
         Ok(LeakSnapshot {
             spaces: self.tracker.snapshot(summary.duration),

@@ -3,7 +3,7 @@
 use super::{Options, growth};
 use crate::analysis::leaks::SpaceSnapshot;
 use crate::log::Log;
-use crate::model::{Ending, ProcessGrowth, Row, Source, Summary, ToolName};
+use crate::model::{ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName};
 use crate::objects::Objects;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
@@ -75,7 +75,7 @@ impl Reporter {
             report.update_intervals();
             warnings.extend(processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3));
         }
-        for process in processes.iter().filter(|process| process.ending == Some(Ending::OomKilled)).take(3) {
+        for process in processes.iter().filter(|process| process.ending == Some(ProcessEnd::OomKilled)).take(3) {
             warnings.push(format!("{} ({}) was ended by the OOM killer", process.comm, process.pid));
         }
         if self.options.kernel {

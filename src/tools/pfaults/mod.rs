@@ -68,6 +68,7 @@ impl FaultTool {
             Region::Anonymous => "[anon]",
             Region::Heap => "[heap]",
             Region::Stack => "[stack]",
+            Region::Shared => "[shmem]",
             Region::Vdso => "[vdso]",
             Region::File(id) => self.paths.get(&id).map_or("[unknown]", String::as_str),
             Region::Unknown => "[unknown]",

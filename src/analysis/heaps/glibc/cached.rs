@@ -77,7 +77,8 @@ impl<'a> Finder<'a> {
     /// A thread's cache is a block like any other, and is known by the fact that all its lists hold together.
     /// This reads the process, so call it during the pause.
     pub fn in_caches(&self, reader: &mut WordReader) -> Vec<Cached> {
-        let mut found: Vec<_> = self.caches.iter().filter_map(|&lists| self.cache_at(reader, lists)).flatten().collect();
+        let mut found: Vec<_> =
+            self.caches.iter().filter_map(|&lists| self.cache_at(reader, lists)).flatten().collect();
         found.sort_unstable();
         found.dedup();
         found

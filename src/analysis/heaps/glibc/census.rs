@@ -84,9 +84,11 @@ pub fn census(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<
 
     for chunk in mapped {
         let first_word = reader.word(chunk.start + HEADER)?;
-        counter.add_used(Chunk { address: chunk.start, size: chunk.end - chunk.start, is_free: false, first_word }, true);
+        counter
+            .add_used(Chunk { address: chunk.start, size: chunk.end - chunk.start, is_free: false, first_word }, true);
     }
-    counter.add_spans(reader, &spans, Finder::new(reader, &arenas, &heaps)?)?;
+    let finder = Finder::new(reader, &arenas, &heaps)?;
+    counter.add_spans(reader, &spans, finder)?;
     Ok(Some(counter.finish()))
 }
 
@@ -116,7 +118,8 @@ impl Counter {
         }
         // These have been counted as in use.
         for (address, size) in finder.in_caches(reader).into_iter().chain(finder.in_fast_bins()?) {
-            let count = self.census.blocks.entry(Kind { size: size - 8, first_word: None, is_mapped: false }).or_default();
+            let count =
+                self.census.blocks.entry(Kind { size: size - 8, first_word: None, is_mapped: false }).or_default();
             *count = count.saturating_sub(1);
             let bytes = self.add_free((address, size));
             self.census.split.used = self.census.split.used.saturating_sub(bytes);

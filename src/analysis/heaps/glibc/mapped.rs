@@ -1,28 +1,28 @@
-//! The large blocks, each of which glibc maps by itself. It keeps no list of them, but only their number and sum.
+//! The large blocks, each of which glibc maps by itself. It keeps no list of them, but only their sum.
 
 use crate::target::{Page, WordReader};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use std::ops::Range;
 
 const IS_MAPPED: u64 = 2;
-const DEFAULT_MOST_MAPPED: u64 = 65536;
+const DEFAULT_MOST_MAPPED: u32 = 65536;
 
-/// The number of mapped chunks and their bytes. They are in glibc's parameters, just before the start of the main heap.
-fn stated(reader: &mut WordReader, library_data: &[Range<u64>], heap_start: Option<u64>) -> Result<(u64, u64)> {
+/// The bytes in mapped chunks. glibc's parameters have those, their highest sum, and then the start of the main heap.
+fn stated(reader: &mut WordReader, library_data: &[Range<u64>], heap_start: Option<u64>) -> Result<u64> {
     let page_size = procfs::page_size();
     for address in library_data.iter().flat_map(|data| (data.start..data.end - 32).step_by(8)) {
         let start = reader.word(address + 32)?;
         if start.checked_next_multiple_of(16) != Some(heap_start.unwrap_or(0)) {
             continue;
         }
-        let [counts, highest, bytes, most_bytes] = reader.words(address, 4)?[..] else { continue };
-        let (count, limit) = (counts & u64::from(u32::MAX), counts >> 32);
-        let fits = bytes.is_multiple_of(page_size) && bytes <= most_bytes && highest >> 32 <= 1 && count <= bytes / page_size;
-        if fits && (heap_start.is_some() || limit == DEFAULT_MOST_MAPPED) {
-            return Ok((count, bytes));
+        let [first, second, bytes, most_bytes] = reader.words(address, 4)?[..] else { continue };
+        // With no main heap there is little to go by, but for the limit on their number, which comes a little before.
+        let has_limit = [first, first >> 32, second].iter().any(|&half| half as u32 == DEFAULT_MOST_MAPPED);
+        if bytes.is_multiple_of(page_size) && bytes <= most_bytes && (heap_start.is_some() || has_limit) {
+            return Ok(bytes);
         }
     }
-    None.context("its parameters were not found")
+    bail!("its parameters were not found")
 }
 
 /// `places` is the anonymous memory that is in no arena.
@@ -33,7 +33,7 @@ pub fn chunks(
     places: &[Range<u64>],
 ) -> Result<Vec<Range<u64>>> {
     let stated = stated(reader, library_data, heap_start)?;
-    let sum = |chunks: &[Range<u64>]| (chunks.len() as u64, chunks.iter().map(|it| it.end - it.start).sum::<u64>());
+    let sum = |chunks: &[Range<u64>]| chunks.iter().map(|it| it.end - it.start).sum::<u64>();
     // Most begin a mapping, or follow one another. The others lie wherever the kernel has merged two mappings.
     let mut found = Vec::new();
     for place in places {

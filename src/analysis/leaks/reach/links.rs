@@ -60,7 +60,13 @@ impl Inward {
         let word = signs::Word { place, pointer, target, holder };
         let is_paired = scan.origin(target.1).links == Links::Paired;
         let signs = if is_paired { signs::of_paired_link(scan, &word) } else { signs::of_single_link(scan, &word) };
-        Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), signs, can_stand_alone: is_paired }
+        Self {
+            target: target.1.stack,
+            offset: pointer - target.0,
+            holder: holder.map(|it| it.1.stack),
+            signs,
+            can_stand_alone: is_paired,
+        }
     }
 
     fn is_link(&self) -> bool {
@@ -68,7 +74,7 @@ impl Inward {
     }
 }
 
-/// What is known of all the inward pointers to the blocks that nothing else points to.
+/// What is known of the inward pointers by which blocks were reached.
 #[derive(Default)]
 pub struct Census {
     by_target: HashMap<StackIndex, Tally>,
@@ -98,7 +104,9 @@ impl Census {
                 }
                 let target = index_containing(&scan.blocks, pointer).map(|index| &scan.blocks[index]);
                 if let Some(target) = target.filter(|target| target.0 != holder.0) {
-                    tally.add(Inward::is(scan, place, pointer, target) && Inward::new(scan, place, pointer, target).is_link());
+                    tally.add(
+                        Inward::is(scan, place, pointer, target) && Inward::new(scan, place, pointer, target).is_link(),
+                    );
                 }
             }
         }
@@ -138,5 +146,8 @@ pub fn is_in_old_batch(scan: &Scan, place: u64, pointer: u64, target: &Placed) -
     const SMALLEST: u64 = 512;
     let is_beside_another = || scan.pointers.at(place ^ 8).is_some_and(|other| other.abs_diff(pointer) < 1 << 32);
     let is_large_block = pointer == target.0 && target.1.size() >= SMALLEST;
-    is_large_block && scan.origin(target.1).links == Links::Single && scan.tcmalloc_data.contains(&place) && is_beside_another()
+    is_large_block
+        && scan.origin(target.1).links == Links::Single
+        && scan.tcmalloc_data.contains(&place)
+        && is_beside_another()
 }

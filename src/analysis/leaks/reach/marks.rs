@@ -20,7 +20,7 @@ pub struct LostBlock {
 /// points to is lost indirectly, and so is every member of a cycle.
 pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     scan.blocks.sort_unstable_by_key(|&(address, _)| address);
-    // The first pass trusts every pointer, and shows which blocks hang by doubtful ones alone.
+    // The first pass trusts every pointer, and gathers the doubtful ones.
     let no_census = Census::default();
     let mut first = Marks::of(&scan, &no_census);
     let census = first.census();
@@ -48,7 +48,7 @@ struct Marks<'a> {
     pending: Vec<usize>,
     /// The same for parts of stacks.
     revived: Vec<Range<u64>>,
-    /// The place and value of each pointer that has held a block inwardly.
+    /// The place and value of each inward pointer that was met before its block was surely held.
     inward: Vec<(u64, u64)>,
 }
 
@@ -98,7 +98,9 @@ impl<'a> Marks<'a> {
 
     fn follow_pending(&mut self) {
         let scan = self.scan;
-        while let Some(range) = self.pending.pop().map(|index| range_of(&scan.blocks[index])).or_else(|| self.revived.pop()) {
+        while let Some(range) =
+            self.pending.pop().map(|index| range_of(&scan.blocks[index])).or_else(|| self.revived.pop())
+        {
             for (place, pointer) in scan.pointers.stored_in(range) {
                 self.follow(Some(place), pointer);
             }
@@ -121,7 +123,8 @@ impl<'a> Marks<'a> {
     /// The blocks that a pointer keeps. The end of an empty array may also be the start of the next block.
     fn targets(&self, pointer: u64) -> impl Iterator<Item = usize> + use<> {
         let (blocks, plain) = (&self.scan.blocks, untagged(pointer));
-        let inside = index_containing(blocks, plain).or_else(|| if plain == pointer { None } else { index_containing(blocks, pointer) });
+        let inside = index_containing(blocks, plain)
+            .or_else(|| if plain == pointer { None } else { index_containing(blocks, pointer) });
         let count = self.scan.empty_arrays.binary_search(&plain.wrapping_sub(8)).ok();
         inside.into_iter().chain(count.and_then(|_| index_containing(blocks, plain - 8)))
     }
@@ -197,8 +200,7 @@ impl<'a> Marks<'a> {
         for copies in self.inward.chunk_by(|one, other| one.1 == other.1) {
             let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
             let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
-            if self.blocks[target] == Held::Inwardly
-                && let Some(best) = judged.max_by_key(|inward| inward.signs)
+            if let Some(best) = judged.max_by_key(|inward| inward.signs)
             {
                 census.add(&best);
             }

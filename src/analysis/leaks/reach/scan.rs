@@ -84,7 +84,8 @@ impl Scan {
         }
         scan.empty_arrays.sort_unstable();
 
-        let (memory, mappings) = (Memory::of(tid)?, target::detailed_mappings(tid).context("cannot read its mappings")?);
+        let (memory, mappings) =
+            (Memory::of(tid)?, target::detailed_mappings(tid).context("cannot read its mappings")?);
         let is_trusted = paused.has_every_block && !heap.is_resizing();
         if let Some(history) = &heap.history {
             scan.spells = history.spells.clone();
@@ -138,7 +139,13 @@ impl Scan {
         }
     }
 
-    fn look_at_threads(&mut self, tid: i32, paused: &Paused<'_>, memory: &Memory, reader: &mut WordReader) -> Result<()> {
+    fn look_at_threads(
+        &mut self,
+        tid: i32,
+        paused: &Paused<'_>,
+        memory: &Memory,
+        reader: &mut WordReader,
+    ) -> Result<()> {
         let stacks = ThreadStacks::new(tid, memory, paused.objects)?;
         for code in stacks.code() {
             self.pointers.sieve.add(code.clone());
@@ -147,7 +154,8 @@ impl Scan {
         let states: Vec<&ThreadState> = paused.threads.iter().filter_map(|thread| thread.state.as_ref()).collect();
         for state in &states {
             // A thread that would not stop could be running on any stack.
-            let unused = stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == paused.threads.len());
+            let unused =
+                stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == paused.threads.len());
             if unused.as_ref().is_none_or(|unused| unused.revival != Revival::Never) {
                 self.outside_memory.extend(&state.words);
             }
@@ -243,7 +251,9 @@ fn may_be_written(mapping: &MemoryMap) -> bool {
     // Whatever its protection is now, this flag says that the file was opened for writing.
     let is_shared_data = flags.contains(VmFlags::SH);
     !flags.intersects(VmFlags::IO | VmFlags::PF)
-        && (is_shared_data || is_read_only_view(mapping) || ["Anonymous", "Swap", "Private_Hugetlb", "Shared_Hugetlb"].into_iter().any(has))
+        && (is_shared_data
+            || is_read_only_view(mapping)
+            || ["Anonymous", "Swap", "Private_Hugetlb", "Shared_Hugetlb"].into_iter().any(has))
 }
 
 /// Shared memory can be mapped through a descriptor that is only for reading, after it was filled through another.
@@ -253,9 +263,7 @@ fn is_read_only_view(mapping: &MemoryMap) -> bool {
 
 /// The library's variables that start as zeros, which are in the anonymous mapping after its file's.
 fn tcmalloc_data(mappings: &[MemoryMap]) -> RangeSet<u64> {
-    let is_its = |mapping: &MemoryMap| {
-        matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("/libtcmalloc"))
-    };
+    let is_its = |mapping: &MemoryMap| matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("/libtcmalloc"));
     let pairs = mappings.windows(2).filter(|pair| is_its(&pair[0]) && pair[0].address.1 == pair[1].address.0);
     pairs.filter(|pair| pair[1].pathname == MMapPath::Anonymous).map(|pair| target::range_of(&pair[1])).collect()
 }

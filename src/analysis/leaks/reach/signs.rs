@@ -42,9 +42,9 @@ pub fn of_paired_link(scan: &Scan, word: &Word<'_>) -> u32 {
         return 0;
     }
     // A block's own header has a size too, which proves nothing.
-    let old_chunk = chunks.into_iter().find(|&chunk| {
-        word.holder.is_some_and(|holder| chunk > holder.0) && scan.pointers.follows_free_size(chunk)
-    });
+    let old_chunk = chunks
+        .into_iter()
+        .find(|&chunk| word.holder.is_some_and(|holder| chunk > holder.0) && scan.pointers.follows_free_size(chunk));
     let was_seen_free = old_chunk.is_some_and(|chunk| scan.spells.at(chunk).next().is_some());
     let signs = [!is_regular_pair(scan, partner, word), old_chunk.is_some(), was_seen_free];
     signs.into_iter().map(u32::from).sum::<u32>() + from_history

@@ -66,7 +66,8 @@ impl<'a> ThreadStacks<'a> {
 
     fn code_at(&self, address: u64) -> Result<Code, StackEnd> {
         let after = self.code.partition_point(|(mapping, _)| mapping.range.end <= address);
-        let (mapping, object) = self.code.get(after).filter(|it| it.0.range.contains(&address)).ok_or(StackEnd::NotCode)?;
+        let (mapping, object) =
+            self.code.get(after).filter(|it| it.0.range.contains(&address)).ok_or(StackEnd::NotCode)?;
         let offset = (address - mapping.range.start + mapping.offset) as u32;
         Ok(match object {
             Some((region, object)) => Code { region: *region, offset, rule: object.table.row_at(offset).rule },
@@ -78,7 +79,8 @@ impl<'a> ThreadStacks<'a> {
     pub fn unused(&self, reader: &mut WordReader, thread: &ThreadState, is_exiting: bool) -> Option<Unused> {
         let (sp, descriptor) = (thread.cursor.sp, thread.thread_pointer);
         let is_first = self.first_stack.contains(&sp);
-        let stack = if is_first { self.first_stack.clone() } else { stack_block(reader, descriptor)?.start..descriptor };
+        let stack =
+            if is_first { self.first_stack.clone() } else { stack_block(reader, descriptor)?.start..descriptor };
         if !stack.contains(&sp) {
             return None;
         }
@@ -89,7 +91,8 @@ impl<'a> ThreadStacks<'a> {
             return Some(Unused { range: stack, revival: Revival::Never });
         }
         // A coroutine's first frame can be marked as the outermost too. The thread's own is then another such.
-        let is_outermost = |address: &&u64| self.code_at(address.wrapping_sub(1)).is_ok_and(|it| it.rule == Rule::OUTERMOST);
+        let is_outermost =
+            |address: &&u64| self.code_at(address.wrapping_sub(1)).is_ok_and(|it| it.rule == Rule::OUTERMOST);
         let highest = words.iter().rfind(is_outermost);
         let is_own = end == StackEnd::Complete && frames.last().map(|frame| &frame.address) == highest;
         let revival = if is_own { Revival::BySavedContext } else { Revival::ByAnyPointer };

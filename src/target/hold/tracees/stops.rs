@@ -158,9 +158,9 @@ impl Tracees {
         let is_alone = registers.syscall() == Some(libc::SYS_exit) && others().next().is_some();
         if is_alone || (registers.syscall() != Some(libc::SYS_exit_group) && others().any(|&other| is_in_exec(other))) {
             // Probes can depend on the first thread, or on the one that has taken its place.
-            let matters = process.scope.scans || !process.threads.contains(&pid) || tid == pid;
+            let matters = !process.threads.contains(&pid) || tid == pid;
             process.threads.remove(&tid);
-            return (is_alone && matters).then_some(Reason::ThreadExit { sp: registers.sp() });
+            return (is_alone && matters).then_some(Reason::ThreadExit);
         }
         process.exiting = true;
         // The other threads are being killed, and would take their registers with them.

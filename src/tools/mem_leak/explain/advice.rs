@@ -26,15 +26,22 @@ pub fn for_process(usage: &ProcessUsage) -> Advice {
         (PartKind::HeapFree, Some(heap)) => for_free_heap(pid, part, heap),
         (PartKind::HeapUsed | PartKind::HeapFree, _) => for_used_heap(usage, part),
         (PartKind::Stacks, _) => (
-            format!("The stacks of {} hold {size}, and a stack keeps every page that it has ever used.", counted(usage.threads as u64, "thread")),
+            format!(
+                "The stacks of {} hold {size}, and a stack keeps every page that it has ever used.",
+                counted(usage.threads as u64, "thread")
+            ),
             format!("Use fewer threads, or find the deep calls with `malloc-stacks --source faults -p {pid}`."),
         ),
         (PartKind::Shared, _) => (
-            format!("{size} is shared memory. It counts in the RSS of every process that has touched it, but exists once."),
+            format!(
+                "{size} is shared memory. It counts in the RSS of every process that has touched it, but exists once."
+            ),
             format!("If it grows, `mem-leak --mmap -p {pid}` names the code that maps it."),
         ),
         (PartKind::File, _) => (
-            format!("{size} is pages of files. They are shared with the page cache, and the kernel can take them back."),
+            format!(
+                "{size} is pages of files. They are shared with the page cache, and the kernel can take them back."
+            ),
             format!("That is seldom a problem. `pfaults --summary -p {pid}` shows which files it is reading in."),
         ),
         (PartKind::Anonymous, _) => for_anonymous(usage, &size),
@@ -49,13 +56,21 @@ fn for_used_heap(usage: &ProcessUsage, part: &Part) -> (String, String) {
         *by_size.entry(group.size).or_default() += group.count;
     }
     let commonest = by_size.into_iter().max_by_key(|&(size, count)| size * count);
-    let Some((group, count)) = commonest.and_then(|(size, count)| Some((usage.blocks.iter().find(|it| it.size == size)?, count))) else {
-        return (format!("{holds}."), format!("`mem-leak --in-process -p {pid} -d 10m --growing -t 5` names the code that adds to it."));
+    let Some((group, count)) =
+        commonest.and_then(|(size, count)| Some((usage.blocks.iter().find(|it| it.size == size)?, count)))
+    else {
+        return (
+            format!("{holds}."),
+            format!("`mem-leak --in-process -p {pid} -d 10m --growing -t 5` names the code that adds to it."),
+        );
     };
     let class = group.class.as_ref().map(|class| format!(", such as {class}")).unwrap_or_default();
     (
         format!("{holds}. The largest share is {} of {} bytes{class}.", counted(count, "block"), group.size),
-        format!("`mem-leak -p {pid} --min-size {} --max-size {} -d 60s` names the code that asks for them.", group.smallest_request, group.size),
+        format!(
+            "`mem-leak -p {pid} --min-size {} --max-size {} -d 60s` names the code that asks for them.",
+            group.smallest_request, group.size
+        ),
     )
 }
 
@@ -72,7 +87,9 @@ fn for_free_heap(pid: i32, part: &Part, heap: &HeapFacts) -> (String, String) {
     let Some(arenas) = heap.arenas else {
         let decay = "MALLOC_CONF=background_thread:true,dirty_decay_ms:1000";
         let next = if is_fragmented {
-            format!("A shorter decay ({decay}) gives back only {returnable}. The rest needs the program to move its blocks, as redis does with activedefrag. {pins}")
+            format!(
+                "A shorter decay ({decay}) gives back only {returnable}. The rest needs the program to move its blocks, as redis does with activedefrag. {pins}"
+            )
         } else {
             format!("jemalloc's decay runs only as the program allocates. Start it with {decay}.")
         };
@@ -80,7 +97,9 @@ fn for_free_heap(pid: i32, part: &Part, heap: &HeapFacts) -> (String, String) {
     };
     let mut next = format!("A call of malloc_trim(0) in the program would give back up to {returnable}. ");
     if heap.free_in_other_arenas > part.bytes / 2 {
-        next += &format!("The threads have {arenas} arenas, and none uses what is free in another; start it with MALLOC_ARENA_MAX=2. ");
+        next += &format!(
+            "The threads have {arenas} arenas, and none uses what is free in another; start it with MALLOC_ARENA_MAX=2. "
+        );
     }
     (cause, next + &pins)
 }
@@ -89,11 +108,16 @@ fn for_anonymous(usage: &ProcessUsage, size: &str) -> (String, String) {
     let pid = usage.pid;
     match usage.heaps.iter().find(|heap| heap.not_split.is_some()) {
         Some(heap) => (
-            format!("{size} is anonymous memory, which includes {}'s heap. How much of that is free is not known.", heap.allocator),
+            format!(
+                "{size} is anonymous memory, which includes {}'s heap. How much of that is free is not known.",
+                heap.allocator
+            ),
             format!("`mem-leak -p {pid} -d 60s` shows what it allocates and keeps from now on."),
         ),
         None => (
-            format!("{size} is anonymous memory outside the heaps that can be read: a runtime's own heap, another allocator's, or the program's mappings and variables."),
+            format!(
+                "{size} is anonymous memory outside the heaps that can be read: a runtime's own heap, another allocator's, or the program's mappings and variables."
+            ),
             format!("`malloc-stacks --source faults -p {pid} -d 60s` names the code that touches new pages."),
         ),
     }
@@ -103,9 +127,18 @@ fn for_anonymous(usage: &ProcessUsage, size: &str) -> (String, String) {
 pub fn for_cgroup(cgroup: &CgroupUsage) -> Option<Advice> {
     let (part, path) = (cgroup.parts.first()?, &cgroup.path);
     let (what, next) = match part.kind {
-        "page_cache" => ("page cache, which the kernel takes back before it kills anything", format!("`mmfilepage --by-file --cgroup {path}` names the files.")),
-        "tmpfs" => ("tmpfs and shared memory, which stays until it is deleted", "Look at `df -t tmpfs` and `ipcs -m`, and at the processes' shared parts.".into()),
-        "slab" | "kernel" => ("the kernel's own memory", format!("`mem-leak --kernel --cgroup {path} -d 60s` names the paths that take it.")),
+        "page_cache" => (
+            "page cache, which the kernel takes back before it kills anything",
+            format!("`mmfilepage --by-file --cgroup {path}` names the files."),
+        ),
+        "tmpfs" => (
+            "tmpfs and shared memory, which stays until it is deleted",
+            "Look at `df -t tmpfs` and `ipcs -m`, and at the processes' shared parts.".into(),
+        ),
+        "slab" | "kernel" => (
+            "the kernel's own memory",
+            format!("`mem-leak --kernel --cgroup {path} -d 60s` names the paths that take it."),
+        ),
         "sockets" => ("the buffers of sockets", "`ss -m` shows which are full.".into()),
         _ => return None,
     };

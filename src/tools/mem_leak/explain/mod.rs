@@ -51,7 +51,9 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
             let dir = target::cgroup_dir(path)?;
             (target::cgroup_members(&dir), cgroup_usage(&dir).map_err(|error| run.log.warn(error.to_string())).ok())
         }
-        Selection::All | Selection::Command => return Err(usage("say what to explain: -p PID, --name NAME or --cgroup PATH")),
+        Selection::All | Selection::Command => {
+            return Err(usage("say what to explain: -p PID, --name NAME or --cgroup PATH"));
+        }
         _ => (selection.existing(), None),
     };
 
@@ -65,7 +67,10 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
         }
     }
     let target = run.target.describe();
-    ensure!(!processes.is_empty() || cgroup.is_some(), "there is nothing to explain in {target}; `ps -e` lists the processes");
+    ensure!(
+        !processes.is_empty() || cgroup.is_some(),
+        "there is nothing to explain in {target}; `ps -e` lists the processes"
+    );
     processes.sort_by_key(|process| std::cmp::Reverse(process.usage.rss_bytes));
 
     let (tool, warnings) = ("mem-leak --explain", run.log.warnings());

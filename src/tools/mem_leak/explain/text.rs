@@ -95,7 +95,8 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
 
 fn write_blocks(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     // A program with an allocator of its own still has a few of glibc's blocks.
-    let mut groups = usage.blocks.iter().take(MOST_BLOCKS).filter(|group| group.bytes >= usage.rss_bytes / 200).peekable();
+    let mut groups =
+        usage.blocks.iter().take(MOST_BLOCKS).filter(|group| group.bytes >= usage.rss_bytes / 200).peekable();
     if groups.peek().is_some() {
         writeln!(out, "\n{:>11} {:>10} {:>10}  type", "in use", "blocks", "size")?;
     }
