@@ -76,7 +76,7 @@ fn our_counts(program: &str, allocator: &str) -> Counts {
 fn nothing_that_is_kept_is_blamed_and_what_the_sanitizer_finds_is_found() {
     let dir = scratch();
     let (source, program, sanitized) = (path_in(&dir, "p.c"), path_in(&dir, "p"), path_in(&dir, "sanitized"));
-    let (mut faults, mut compared, mut missed) = (Vec::new(), 0, Vec::new());
+    let (mut blamed, mut compared, mut missed) = (Vec::new(), 0, Vec::new());
     for seed in 1..=std::env::var("MEMTAP_SEEDS").map_or(6, |seeds| seeds.parse().unwrap()) {
         let (text, lost) = generate(seed);
         std::fs::write(&source, text).unwrap();
@@ -89,16 +89,17 @@ fn nothing_that_is_kept_is_blamed_and_what_the_sanitizer_finds_is_found() {
         for allocator in ALLOCATORS {
             let found = our_counts(&program, allocator);
             for (size, count) in found.iter().filter(|&(size, count)| lost.get(size).is_none_or(|lost| count > lost)) {
-                faults.push(format!("seed {seed} {allocator}: {count} blocks of {size} bytes are blamed"));
+                blamed.push(format!("seed {seed} {allocator}: {count} blocks of {size} bytes are blamed"));
             }
             for (size, count) in expected.iter().filter(|&(size, count)| found.get(size) < Some(count)) {
-                let list = if allocator.is_empty() { &mut faults } else { &mut missed };
-                list.push(format!("seed {seed} {allocator}: {:?} of {count} of {size} bytes", found.get(size)));
+                missed.push(format!("seed {seed} {allocator}: {:?} of {count} of {size} bytes", found.get(size)));
             }
             compared += expected.len();
         }
     }
-    // The others leave the starts of blocks in memory that they hand out, which nothing can tell from a pointer.
-    let is_rare = missed.len() * 20 < compared;
-    assert!(faults.is_empty() && is_rare && compared > 100, "of {compared}: {faults:#?} {missed:#?}");
+    println!("of {compared} structures, these were not found whole: {missed:#?}");
+    // The sanitizer brings an allocator of its own. A real one leaves addresses in the memory that it hands out, and
+    // some of those cannot be told from the program's pointers.
+    let is_rare = missed.len() * 25 < compared;
+    assert!(blamed.is_empty() && is_rare && compared > 100, "of {compared}: {blamed:#?}");
 }

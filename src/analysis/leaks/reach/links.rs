@@ -39,7 +39,7 @@ pub struct Inward {
     offset: u64,
     /// The stack of the block that it is stored in, if that is tracked.
     holder: Option<StackIndex>,
-    pub signs: u32,
+    signs: u32,
     /// The signs of a single link are weaker than those of a pair, and count only among many.
     can_stand_alone: bool,
 }
@@ -86,7 +86,23 @@ pub struct Census {
 }
 
 impl Census {
-    pub fn add(&mut self, pointer: &Inward) {
+    /// Takes the place and the value of each. A value counts once, by its copy with the most signs.
+    pub fn of(scan: &Scan, pointers: &mut Vec<(u64, u64)>) -> Self {
+        pointers.sort_unstable_by_key(|&(place, pointer)| (pointer, place));
+        pointers.dedup();
+        let mut census = Self::default();
+        for copies in pointers.chunk_by(|one, other| one.1 == other.1) {
+            let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
+            let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
+            if let Some(best) = judged.max_by_key(|inward| inward.signs) {
+                census.add(&best);
+            }
+        }
+        census.add_holders(scan);
+        census
+    }
+
+    fn add(&mut self, pointer: &Inward) {
         self.by_target.entry(pointer.target).or_default().add(pointer.is_link());
         self.by_holder.entry(pointer.holder).or_default().add(pointer.is_link());
         self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.is_link());
@@ -94,7 +110,7 @@ impl Census {
     }
 
     /// Looks at what else the blocks hold in which those pointers are. Some stacks' blocks hold little but links.
-    pub fn add_holders(&mut self, scan: &Scan) {
+    fn add_holders(&mut self, scan: &Scan) {
         const MOST_SAMPLES: u64 = 1000;
         for holder in scan.blocks.iter().filter(|holder| self.by_holder.contains_key(&Some(holder.1.stack))) {
             let tally = self.contents.entry(holder.1.stack).or_default();
@@ -112,9 +128,8 @@ impl Census {
         }
     }
 
-    /// If not, no pointer is stale.
-    pub fn has_links(&self) -> bool {
-        self.by_target.values().chain(self.contents.values()).any(|tally| tally.links > 0)
+    pub fn links(&self) -> u64 {
+        self.by_target.values().chain(self.contents.values()).map(|tally| tally.links).sum()
     }
 
     pub fn has_doubts_about(&self, stack: StackIndex) -> bool {

@@ -10,6 +10,8 @@ use crate::arch::RED_ZONE;
 use crate::model::Leak;
 use std::ops::Range;
 
+const MOST_PASSES: u32 = 4;
+
 pub struct LostBlock {
     pub block: Block,
     pub leak: Leak,
@@ -20,11 +22,18 @@ pub struct LostBlock {
 /// points to is lost indirectly, and so is every member of a cycle.
 pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     scan.blocks.sort_unstable_by_key(|&(address, _)| address);
-    // The first pass trusts every pointer, and gathers the doubtful ones.
-    let no_census = Census::default();
-    let mut first = Marks::of(&scan, &no_census);
-    let census = first.census();
-    if census.has_links() { Marks::of(&scan, &census).lost() } else { first.lost() }
+    // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are ignored, blocks are
+    // reached in other ways, which can bring more to light.
+    let (mut census, mut doubtful, mut passes) = (Census::default(), Vec::new(), 1);
+    loop {
+        let marks = Marks::of(&scan, &census);
+        doubtful.extend(&marks.inward);
+        let better = Census::of(&scan, &mut doubtful);
+        if better.links() == census.links() || passes == MOST_PASSES {
+            return marks.lost();
+        }
+        (census, passes) = (better, passes + 1);
+    }
 }
 
 /// The best pointer to a block that has been found so far.
@@ -191,22 +200,6 @@ impl<'a> Marks<'a> {
             self.revived.push(lowest..self.dead_until[index]);
             self.dead_until[index] = lowest;
         }
-    }
-
-    /// Each address counts once, by its copy with the most signs, however often it is stored.
-    fn census(&mut self) -> Census {
-        let (scan, mut census) = (self.scan, Census::default());
-        self.inward.sort_unstable_by_key(|&(_, pointer)| pointer);
-        for copies in self.inward.chunk_by(|one, other| one.1 == other.1) {
-            let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
-            let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
-            if let Some(best) = judged.max_by_key(|inward| inward.signs)
-            {
-                census.add(&best);
-            }
-        }
-        census.add_holders(scan);
-        census
     }
 
     fn lost(self) -> Vec<LostBlock> {
