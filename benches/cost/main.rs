@@ -9,8 +9,9 @@ mod overhead;
 mod race;
 mod scale;
 mod stacks;
+mod verdicts;
 
-const SECTIONS: [(&str, fn()); 17] = [
+const SECTIONS: [(&str, fn()); 20] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -22,6 +23,9 @@ const SECTIONS: [(&str, fn()); 17] = [
     ("start", stacks::start_and_naming),
     ("memory", scale::memory),
     ("pause", scale::pause),
+    ("missed", verdicts::missed_leaks),
+    ("suppressions", verdicts::suppressions),
+    ("explain", verdicts::explain),
     ("size", growth::size_of_target),
     ("processes", growth::processes),
     ("stub", in_process::pairs),
