@@ -28,6 +28,7 @@ pub struct BlockGroup {
     pub size: u64,
     pub count: u64,
     pub bytes: u64,
+    pub resident_bytes: u64,
     #[serde(rename = "type")]
     pub class: Option<String>,
     /// The smallest request that gets such a block.
@@ -35,7 +36,7 @@ pub struct BlockGroup {
     pub smallest_request: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct HeapFacts {
     pub allocator: &'static str,
     /// Why it is not split, if it is not.
@@ -62,7 +63,7 @@ pub struct ProcessUsage {
     pub hugetlb_bytes: u64,
     pub page_table_bytes: u64,
     pub heaps: Vec<HeapFacts>,
-    /// Largest first.
+    /// Those with the most resident bytes first.
     pub blocks: Vec<BlockGroup>,
     pub paused_s: Option<f64>,
 }

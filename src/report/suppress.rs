@@ -41,9 +41,15 @@ fn matches(pattern: &str, text: &str) -> bool {
     true
 }
 
-/// The frames of the program. The first is always the allocator's, and `operator new` may be what called that.
+/// A probed function's frame is at its very start. A report that was made in some other way may have only its name.
+fn is_allocators(frame: &Frame) -> bool {
+    let is_known = |name: &str| ["malloc", "calloc", "realloc"].contains(&name) || name.starts_with("operator new");
+    frame.symbol_offset == Some(Hex(0)) || frame.function.as_deref().is_none_or(is_known)
+}
+
+/// The frames of the program. They follow the allocator's function, and any `operator new` that called that.
 pub fn callers(stack: &Stack) -> &[Arc<Frame>] {
-    let mut own = 1;
+    let mut own = usize::from(stack.frames.first().is_some_and(|frame| is_allocators(frame)));
     for (index, frame) in stack.frames.iter().enumerate().skip(1) {
         if frame.function.as_ref().is_some_and(|name| name.starts_with("operator new")) {
             own = index + 1;

@@ -1,10 +1,10 @@
 //! Reads and writes another process's memory.
 
 use super::proc_path;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 use std::fs::File;
-use std::io::{IoSlice, IoSliceMut, Result};
+use std::io::{IoSlice, Result};
 use std::os::unix::fs::FileExt;
 
 pub struct Memory {
@@ -51,11 +51,12 @@ impl Memory {
         )
     }
 
-    /// For large reads of a paused process. What cannot be read is zero.
+    /// For large reads. What cannot be read is zero.
+    ///
+    /// process_vm_readv would be faster, but it pins the pages, and so gives the process its own copy of each that it
+    /// still shares with its parent. That would multiply the memory of a server with many workers.
     pub fn read_or_zero(&self, address: u64, bytes: &mut [u8]) {
-        let remote = [RemoteIoVec { base: address as usize, len: bytes.len() }];
-        let done = process_vm_readv(self.thread, &mut [IoSliceMut::new(bytes)], &remote).unwrap_or(0);
-        // The file is slower, but also reads pages that are protected.
+        let done = self.file.read_at(bytes, address).unwrap_or(0);
         let page_size = procfs::page_size() as usize;
         for (page, at) in bytes[done..].chunks_mut(page_size).zip((address + done as u64..).step_by(page_size)) {
             if self.file.read_exact_at(page, at).is_err() {

@@ -92,6 +92,32 @@ fn blocks_are_told_by_size_and_class_and_none_of_their_data_is_shown() {
 }
 
 #[test]
+fn pages_that_a_fork_has_left_shared_stay_so() {
+    let mut target = big("@big-glibc forked");
+    let own = |pid: u32| {
+        let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+        rollup.split("Private_Dirty:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    };
+    assert!(bytes_of(&explain(target.pid(), ""), "heap_used") > 60 * MIB);
+    let tool = tracer(&format!("mem-leak --unreachable -p {}", target.pid()));
+    target.advance();
+    tool.interrupt().ok();
+    assert!(own(target.pid()) < 8 << 10, "{} KiB", own(target.pid()));
+}
+
+#[test]
+fn fast_bins_can_be_trimmed_and_a_block_can_span_mappings() {
+    let target = big("@big-glibc awkward");
+    let process = explain(target.pid(), "");
+    assert!(number(&process["heaps"][0]["returnable_bytes"]) > 20 * MIB, "{process}");
+    assert!(
+        list(&process["blocks"])
+            .iter()
+            .any(|it| number(&it["bytes"]) > 400 * MIB && number(&it["resident_bytes"]) < 5 * MIB)
+    );
+}
+
+#[test]
 fn a_heap_that_is_damaged_or_foreign_is_not_split() {
     for (line, reason) in [("@big-glibc damaged", "chunk"), ("@big-tcmalloc objects", "only glibc's")] {
         let target = big(line);

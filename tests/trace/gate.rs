@@ -37,6 +37,13 @@ fn an_old_link_in_a_block_that_is_in_use_holds_nothing() {
 }
 
 #[test]
+fn records_that_look_like_free_chunks_are_not_taken_for_them() {
+    for allocator in ALLOCATORS {
+        assert_eq!(lost(&format!("@verdict-{allocator} records 50")), (0, 0), "{allocator}");
+    }
+}
+
+#[test]
 fn shared_memory_is_read_without_bringing_it_in() {
     let mut target = Gated::start("@verdict-glibc in_unmapped_pages");
     let tool = tracer(&format!("{GATE} -p {}", target.pid()));

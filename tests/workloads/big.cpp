@@ -1,6 +1,7 @@
 /* Processes that are big, or that grow, each for another reason. */
 #include "work.h"
 #include <stdio.h>
+#include <sys/prctl.h>
 
 static const size_t MIB = 1 << 20;
 static void *volatile kept[200000];
@@ -118,6 +119,36 @@ FRAME void everything(void)
 	shared();
 }
 
+/* A worker shares 64 MiB with its parent, and has a block of its own. */
+FRAME void forked(void)
+{
+	for (int i = 0; i < 65536; i++)
+		kept[i] = filled(1000);
+	if (!fork()) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		for (;;)
+			pause();
+	}
+	step();
+	kept[65536] = malloc(1);
+}
+
+/* All is freed, but stays in a fast bin. Two large blocks are in several mappings each, and one is not touched. */
+FRAME void awkward(void)
+{
+	void *large[2] = { filled(MIB), malloc(500 * MIB) };
+
+	for (int i = 0; i < 200000; i++)
+		kept[i] = filled(100);
+	for (int i = 0; i < 200000; i++)
+		free(kept[i]);
+	for (int i = 0; i < 2; i++) {
+		char *block = (char *)(kept[i] = large[i]);
+
+		CHECK(!mprotect(block - 16 + PAGE, PAGE, PROT_NONE));
+	}
+}
+
 /* Writes over the size of the chunk after a block. */
 FRAME void damaged(void)
 {
@@ -160,4 +191,4 @@ FRAME void spike(void)
 	_exit(NUMBER(1));
 }
 
-SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(damaged), S(fragments), S(tmpfs), S(spike))
+SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(forked), S(awkward), S(damaged), S(fragments), S(tmpfs), S(spike))

@@ -153,6 +153,20 @@ FRAME void in_old_heap(void)
 	replace(1000);
 }
 
+struct record { long id, length; char *key, *value; } *volatile all_records[1000];
+
+/* Each record has the shape of a free chunk: a size, and two pointers some multiple of 16 bytes into blocks. */
+FRAME void records(void)
+{
+	replace(20000);
+	for (int i = 0; i < 1000; i++) {
+		char *key = malloc(100), *value = malloc(200);
+		struct record *record = all_records[i] = malloc(sizeof(*record));
+
+		*record = (struct record){ i, 33, key + 16, value + 32 + 16 * below(4) };
+	}
+}
+
 struct owner { void *parts[2]; };
 
 FRAME void *part(void) { return KEEP(calloc(1, 30)); }
@@ -172,4 +186,4 @@ FRAME void owners(void)
 }
 
 SCENARIOS(S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
-	  S(own_thread_stack), S(in_old_heap), S(owners))
+	  S(own_thread_stack), S(in_old_heap), S(records), S(owners))

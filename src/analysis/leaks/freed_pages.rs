@@ -8,6 +8,7 @@ const UNIT: u64 = 4096;
 const GROUP: u64 = 64 * UNIT;
 /// A block of this size goes back to the kernel, under any allocator.
 const LARGEST: u64 = 1 << 30;
+const SMALLEST_MAPPED: u64 = 128 << 10;
 
 /// A bit for each unit, in groups by their address.
 #[derive(Default)]
@@ -15,7 +16,9 @@ pub struct FreedPages(HashMap<u64, u64>);
 
 impl FreedPages {
     pub fn add(&mut self, address: u64, size: u64) {
-        if size > LARGEST {
+        // glibc maps a large block by itself, just after its header, and unmaps it at once. Anything may take its place.
+        let is_mapped = size >= SMALLEST_MAPPED && address % UNIT == 16;
+        if size > LARGEST || is_mapped {
             return;
         }
         let (mut unit, last) = (address / UNIT, address.saturating_add(size.max(1) - 1) / UNIT);

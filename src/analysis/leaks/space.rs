@@ -27,7 +27,7 @@ pub struct LiveSpace {
     since: Duration,
     lost: Option<LostBlocks>,
     tracked: u64,
-    peak: u64,
+    pub peak: u64,
     first_size: Option<Size>,
     last_size: Option<Size>,
     /// The pages that it had before its blocks were tracked. None until those have been read.

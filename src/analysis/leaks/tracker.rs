@@ -50,6 +50,7 @@ pub struct Tracker {
     most_scan_bytes: u64,
     origins: Origins,
     has_begun: bool,
+    peak_before_exec: u64,
     next_examination: Instant,
 }
 
@@ -71,6 +72,7 @@ impl Tracker {
             freed_unseen: HashSet::default(),
             unscanned: 0,
             has_begun: false,
+            peak_before_exec: 0,
             next_examination: Instant::now(),
             origins: Origins::default(),
             most_scan_bytes: limits.memory / 2,
@@ -99,7 +101,9 @@ impl Tracker {
             SpaceEvent::Opened { space, after_exec } => {
                 let heap = Heap::new(self.options.has_every_block, self.options.unreachable);
                 let since = if self.has_begun { at } else { Duration::ZERO };
-                self.live.insert(space.id, LiveSpace::new(Some(space), heap, after_exec, since));
+                let mut live = LiveSpace::new(Some(space.clone()), heap, after_exec, since);
+                live.peak = std::mem::take(&mut self.peak_before_exec);
+                self.live.insert(space.id, live);
             }
             SpaceEvent::Exiting(space) => {
                 if let Some(live) = self.live.get_mut(&space) {
@@ -115,6 +119,8 @@ impl Tracker {
             SpaceEvent::Closed { space, by_exec, ending } => {
                 let Some(mut live) = self.live.remove(&space) else { return };
                 live.ending = ending;
+                // The next event opens the space of its new program.
+                self.peak_before_exec = if by_exec { live.peak } else { 0 };
                 if !by_exec {
                     self.remember(&live, at);
                 }
@@ -138,10 +144,13 @@ impl Tracker {
             self.unscanned += 1;
         }
         self.needed.extend(last.totals.stacks());
-        // Of the many that leave nothing, only those are remembered that were large or were killed.
+        // Of the many that leave nothing, only those are remembered that were large or have failed.
         let is_notable = last.process.as_ref().is_some_and(|process| {
             let size = process.rss_growth_bytes.unwrap_or(0).max(process.peak_bytes.unwrap_or(0) as i64);
-            size >= NOTABLE_GROWTH || process.ending == Some(ProcessEnd::OomKilled)
+            let has_failed = process.ending.is_some_and(|ending| ending != ProcessEnd::Exited { status: 0 });
+            size >= NOTABLE_GROWTH
+                || process.ending == Some(ProcessEnd::OomKilled)
+                || (has_failed && self.exited.len() < 1000)
         });
         let has_stacks = last.totals.stacks().any(|stack| stack != OVERFLOW);
         if has_stacks || is_notable || self.exited.len() < 100 {

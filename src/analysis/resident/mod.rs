@@ -7,14 +7,15 @@ mod types;
 
 pub use cgroup::cgroup_usage;
 
-use super::heaps::glibc::{self, Census};
+use super::heaps::glibc::{self, Census, Count};
 use super::heaps::{Split, jemalloc};
 use super::threads;
-use crate::model::{BlockGroup, HeapFacts, ProcessUsage};
+use crate::model::{BlockGroup, HeapFacts, ProcessUsage, Totals};
 use crate::target::{self, Status, WordReader};
 use crate::text::from_bytes;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
+use parts::Parts;
 use procfs::process::{MMapPath, MemoryMap};
 use types::TypeNames;
 
@@ -27,7 +28,9 @@ pub struct Reading {
     tid: i32,
     mappings: Vec<MemoryMap>,
     usage: ProcessUsage,
-    glibc: Option<Census>,
+    glibc: Result<Option<Count>>,
+    jemalloc: Result<Option<Split>>,
+    parts: Parts,
 }
 
 impl Reading {
@@ -39,7 +42,7 @@ impl Reading {
         let total =
             |names: &[&str]| mappings.iter().flat_map(|it| names.iter().map(|name| target::field(it, name))).sum();
         let status = Status::of(tid).context("it has exited")?;
-        let mut usage = ProcessUsage {
+        let usage = ProcessUsage {
             pid,
             comm: from_bytes(&target::comm(pid).unwrap_or_default()),
             threads: status.number("Threads").unwrap_or(1) as usize,
@@ -51,65 +54,64 @@ impl Reading {
             ..ProcessUsage::default()
         };
 
-        let glibc = note_heap(&mut usage, "glibc", glibc::census(reader, &mappings), |census| &census.split);
-        if let (Some(census), Some(facts)) = (&glibc, usage.heaps.last_mut()) {
-            (facts.arenas, facts.free_in_other_arenas) = (Some(census.arenas), census.free_in_other_arenas);
+        let (glibc, jemalloc) = (glibc::count(reader, &mappings), jemalloc::split(reader, &mappings));
+        let mut heaps = Vec::new();
+        if let Ok(Some(count)) = &glibc {
+            heaps.push(("glibc", count.memory()));
         }
-        let jemalloc = note_heap(&mut usage, "jemalloc", jemalloc::split(reader, &mappings), |split| split);
-        for (_, allocator) in OTHER_ALLOCATORS.iter().filter(|(start, _)| has_library(&mappings, start)) {
-            usage.heaps.push(not_split(allocator, "only glibc's and jemalloc's can be read".into()));
+        if let Ok(Some(split)) = &jemalloc {
+            heaps.push(("jemalloc", &split.memory));
         }
-
-        let heaps = [("glibc", glibc.as_ref().map(|census| &census.split)), ("jemalloc", jemalloc.as_ref())];
-        let heaps: Vec<_> = heaps.into_iter().filter_map(|(name, split)| Some((name, split?))).collect();
         let stacks = threads::stacks(reader, &mappings, descriptors);
-        usage.parts = parts::parts(tid, &mappings, &heaps, &stacks, &reader.page_map)?;
-        Ok(Self { tid, mappings, usage, glibc })
+        let parts = Parts::measure(tid, &mappings, &heaps, &stacks, &reader.page_map)?;
+        Ok(Self { tid, mappings, usage, glibc, jemalloc, parts })
     }
 
     /// Whether a heap did not add up, as happens if it changes while it is read.
     pub fn is_torn(&self) -> bool {
-        self.usage.heaps.iter().any(|heap| heap.not_split.is_some() && ["glibc", "jemalloc"].contains(&heap.allocator))
+        self.glibc.is_err() || self.jemalloc.is_err()
     }
 
-    /// Names the blocks' types, for which the process may run.
-    pub fn finish(mut self) -> ProcessUsage {
-        let mut types = TypeNames::new(self.tid, &self.mappings);
-        let mut groups: HashMap<(u64, bool, Option<String>), u64> = HashMap::default();
-        for (kind, count) in self.glibc.map(|census| census.blocks).unwrap_or_default() {
-            let class = kind.first_word.and_then(|word| types.of_vtable(word));
-            *groups.entry((kind.size, kind.is_mapped, class)).or_default() += count;
+    /// Does the rest, for which the process may run.
+    pub fn finish(self) -> ProcessUsage {
+        let Self { tid, mappings, mut usage, glibc, jemalloc, mut parts } = self;
+        match glibc.and_then(|count| count.map(Count::finish).transpose()) {
+            Ok(Some(census)) => {
+                let (arenas, free_in_other_arenas) = (Some(census.arenas), census.free_in_other_arenas);
+                usage.heaps.push(HeapFacts { arenas, free_in_other_arenas, ..parts.split("glibc", &census.split) });
+                usage.blocks = block_groups(census, TypeNames::new(tid, &mappings));
+            }
+            Ok(None) => {}
+            Err(error) => usage.heaps.push(not_split("glibc", format!("{error:#}"))),
         }
-        for ((size, is_mapped, class), count) in groups {
-            let smallest_request = glibc::smallest_request(size, is_mapped);
-            self.usage.blocks.push(BlockGroup { size, count, bytes: size * count, class, smallest_request });
+        match jemalloc {
+            Ok(split) => usage.heaps.extend(split.map(|split| parts.split("jemalloc", &split))),
+            Err(error) => usage.heaps.push(not_split("jemalloc", format!("{error:#}"))),
         }
-        self.usage.blocks.sort_by(|a, b| (b.bytes, b.size, &a.class).cmp(&(a.bytes, a.size, &b.class)));
-        self.usage
+        for (_, allocator) in OTHER_ALLOCATORS.iter().filter(|(start, _)| has_library(&mappings, start)) {
+            usage.heaps.push(not_split(allocator, "only glibc's and jemalloc's can be read".into()));
+        }
+        ProcessUsage { parts: parts.into_list(), ..usage }
     }
+}
+
+fn block_groups(census: Census, mut types: TypeNames<'_>) -> Vec<BlockGroup> {
+    let mut alike: HashMap<(u64, bool, Option<String>), Totals> = HashMap::default();
+    for (kind, totals) in census.blocks {
+        let class = kind.first_word.and_then(|word| types.of_vtable(word));
+        *alike.entry((kind.size, kind.is_mapped, class)).or_default() += totals;
+    }
+    let mut groups = Vec::new();
+    for ((size, is_mapped, class), Totals { bytes: resident, count, .. }) in alike {
+        let (bytes, smallest_request) = (size * count, glibc::smallest_request(size, is_mapped));
+        groups.push(BlockGroup { size, count, bytes, resident_bytes: resident.min(bytes), class, smallest_request });
+    }
+    groups.sort_by(|a, b| (b.resident_bytes, b.size, &a.class).cmp(&(a.resident_bytes, a.size, &b.class)));
+    groups
 }
 
 fn not_split(allocator: &'static str, reason: String) -> HeapFacts {
-    HeapFacts { allocator, not_split: Some(reason), returnable_bytes: 0, arenas: None, free_in_other_arenas: 0 }
-}
-
-fn note_heap<T>(
-    usage: &mut ProcessUsage,
-    allocator: &'static str,
-    found: Result<Option<T>>,
-    split_of: impl Fn(&T) -> &Split,
-) -> Option<T> {
-    match found.transpose()? {
-        Ok(heap) => {
-            let returnable_bytes = split_of(&heap).returnable;
-            usage.heaps.push(HeapFacts { not_split: None, returnable_bytes, ..not_split(allocator, String::new()) });
-            Some(heap)
-        }
-        Err(error) => {
-            usage.heaps.push(not_split(allocator, format!("{error:#}")));
-            None
-        }
-    }
+    HeapFacts { allocator, not_split: Some(reason), ..HeapFacts::default() }
 }
 
 fn has_library(mappings: &[MemoryMap], start: &str) -> bool {

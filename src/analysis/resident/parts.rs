@@ -1,73 +1,90 @@
 //! Shares each mapping's resident bytes out among the parts.
 
 use crate::analysis::heaps::Split;
-use crate::model::{Part, PartKind};
+use crate::model::{HeapFacts, Part, PartKind};
 use crate::target::{self, Page, PageMap};
 use anyhow::Result;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rangemap::RangeSet;
 use std::collections::BTreeMap;
 
+/// They add up to the sum of the mappings' `Rss`.
 #[derive(Default)]
-struct Parts(BTreeMap<(PartKind, String), u64>);
+pub struct Parts {
+    bytes: BTreeMap<(PartKind, String), u64>,
+    /// By allocator: the heaps that have yet to be split.
+    heaps: BTreeMap<&'static str, u64>,
+}
 
 impl Parts {
     fn add(&mut self, kind: PartKind, name: impl Into<String>, bytes: u64) {
         if bytes > 0 {
-            *self.0.entry((kind, name.into())).or_default() += bytes;
+            *self.bytes.entry((kind, name.into())).or_default() += bytes;
         }
     }
-}
 
-/// Largest first. They add up to the sum of the mappings' `Rss`.
-pub fn parts(
-    tid: i32,
-    mappings: &[MemoryMap],
-    heaps: &[(&str, &Split)],
-    stacks: &RangeSet<u64>,
-    page_map: &PageMap,
-) -> Result<Vec<Part>> {
-    // A program can give a thread a block of the heap for its stack, and that must count only once.
-    let mut stacks = stacks.clone();
-    for range in heaps.iter().flat_map(|(_, split)| split.memory.iter()) {
-        stacks.remove(range.clone());
-    }
-    let (mut parts, mut in_heaps) = (Parts::default(), vec![0; heaps.len()]);
-    let in_memory = memory_file_systems(tid);
-    for mapping in mappings {
-        let resident = target::field(mapping, "Rss");
-        let mut anonymous = target::field(mapping, "Anonymous").min(resident);
-        let is_shared = mapping.perms.contains(MMPermissions::SHARED)
-            && (target::is_named_as_shared_memory(mapping) || in_memory.contains(&mapping.dev));
-        parts.add(if is_shared { PartKind::Shared } else { PartKind::File }, name_of(mapping), resident - anonymous);
-
-        // A page that has only been read is present too, as the kernel's page of zeros, which is nobody's.
-        let mut take = |ranges: &RangeSet<u64>| -> Result<u64> {
-            let taken = if anonymous == 0 {
-                0
-            } else {
-                page_map.bytes_in(ranges, target::range_of(mapping), Page::is_present)?.min(anonymous)
+    pub fn measure(
+        tid: i32,
+        mappings: &[MemoryMap],
+        heaps: &[(&'static str, &RangeSet<u64>)],
+        stacks: &RangeSet<u64>,
+        page_map: &PageMap,
+    ) -> Result<Self> {
+        // A program can give a thread a block of the heap for its stack, and that must count only once.
+        let mut stacks = stacks.clone();
+        for range in heaps.iter().flat_map(|(_, memory)| memory.iter()) {
+            stacks.remove(range.clone());
+        }
+        let (mut parts, in_memory) = (Self::default(), memory_file_systems(tid));
+        for mapping in mappings {
+            let resident = target::field(mapping, "Rss");
+            let mut anonymous = target::field(mapping, "Anonymous").min(resident);
+            let is_shared = mapping.perms.contains(MMPermissions::SHARED)
+                && (target::is_named_as_shared_memory(mapping) || in_memory.contains(&mapping.dev));
+            parts.add(
+                if is_shared { PartKind::Shared } else { PartKind::File },
+                name_of(mapping),
+                resident - anonymous,
+            );
+            if anonymous == 0 {
+                continue;
+            }
+            // A page that has only been read is present too, as the kernel's page of zeros, which is nobody's.
+            let mut take = |ranges: &RangeSet<u64>| -> Result<u64> {
+                let taken = page_map.bytes_in(ranges, target::range_of(mapping), Page::is_present)?.min(anonymous);
+                anonymous -= taken;
+                Ok(taken)
             };
-            anonymous -= taken;
-            Ok(taken)
-        };
-        parts.add(PartKind::Stacks, "threads", take(&stacks)?);
-        for (bytes, (_, split)) in in_heaps.iter_mut().zip(heaps) {
-            *bytes += take(&split.memory)?;
+            parts.add(PartKind::Stacks, "threads", take(&stacks)?);
+            for &(allocator, memory) in heaps {
+                *parts.heaps.entry(allocator).or_default() += take(memory)?;
+            }
+            parts.add(PartKind::Anonymous, name_of_anonymous(mapping), anonymous);
         }
-        parts.add(PartKind::Anonymous, name_of_anonymous(mapping), anonymous);
+        Ok(parts)
     }
-    for (bytes, &(name, split)) in in_heaps.into_iter().zip(heaps) {
+
+    pub fn split(&mut self, allocator: &'static str, split: &Split) -> HeapFacts {
+        let bytes = self.heaps.remove(allocator).unwrap_or(0);
         // Pages of zeros come from calloc, so it is what is in use that gives way.
         let free = split.free.min(bytes);
         let bookkeeping = split.bookkeeping.min(bytes - free);
-        parts.add(PartKind::HeapFree, name, free);
-        parts.add(PartKind::Anonymous, format!("{name}'s bookkeeping"), bookkeeping);
-        parts.add(PartKind::HeapUsed, name, bytes - free - bookkeeping);
+        self.add(PartKind::HeapFree, allocator, free);
+        self.add(PartKind::Anonymous, format!("{allocator}'s bookkeeping"), bookkeeping);
+        self.add(PartKind::HeapUsed, allocator, bytes - free - bookkeeping);
+        HeapFacts { allocator, returnable_bytes: split.returnable, ..HeapFacts::default() }
     }
-    let mut parts: Vec<_> = parts.0.into_iter().map(|((kind, name), bytes)| Part { kind, name, bytes }).collect();
-    parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
-    Ok(parts)
+
+    /// Largest first.
+    pub fn into_list(mut self) -> Vec<Part> {
+        for (allocator, bytes) in std::mem::take(&mut self.heaps) {
+            self.add(PartKind::Anonymous, format!("{allocator}'s heap, not split"), bytes);
+        }
+        let mut parts: Vec<_> =
+            self.bytes.into_iter().map(|((kind, name), bytes)| Part { kind, name, bytes }).collect();
+        parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
+        parts
+    }
 }
 
 /// The devices of the tmpfs mounts that the process can see.

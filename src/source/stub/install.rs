@@ -41,6 +41,8 @@ struct Sampling {
     cpu_time: Duration,
     /// The inodes of its stubs.
     stubs: HashSet<u64>,
+    /// Where each of them ends, and has room for data.
+    ends: Vec<u64>,
 }
 
 pub struct Stubs {
@@ -92,10 +94,10 @@ impl Stubs {
         self.used.is_empty()
     }
 
-    /// Whether the event is the mapping of the stubs' own data, which the process does for the tool.
+    /// Whether the event is the mapping of a stub's own data, which the process does for the tool.
     pub fn has_caused(&self, event: &HeapEvent) -> bool {
         let HeapChange::Mapped { range, .. } = &event.change else { return false };
-        self.spaces.get(&event.space).is_some_and(|sampling| sampling.data.address == range.start)
+        self.spaces.get(&event.space).is_some_and(|sampling| sampling.ends.contains(&range.start))
     }
 
     /// Returns whether any of the process's calls can have gone unseen until now.
@@ -147,6 +149,10 @@ impl Stubs {
         edits.retain(|edit| !memory.has(edit.address, &edit.new));
         // This comes before the jumps, since a thread that is counting can write over a counter that we set.
         let is_new = self.begin_sampling(process, StubData { memory, address }, inodes)?;
+        if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
+            sampling.ends =
+                mappings.iter().filter(|mapping| is_stub(mapping)).map(|mapping| mapping.range.end).collect();
+        }
         let has_edits = !edits.is_empty();
         if has_edits {
             let paused = self.holds.start()?.edit(pid, edits)?;
@@ -243,7 +249,10 @@ impl Stubs {
         let allowed = if adapts { BURST } else { u64::MAX };
         data.start(self.options.tracks_blocks, self.options.sizes, allowed, RandomState::new().hash_one(pid))?;
         let cpu_time = target::cpu_time(pid).unwrap_or_default();
-        self.spaces.insert(process.space.id, Sampling { pid, data, rate: Rate::new(adapts), cpu_time, stubs });
+        self.spaces.insert(
+            process.space.id,
+            Sampling { pid, data, rate: Rate::new(adapts), cpu_time, stubs, ends: Vec::new() },
+        );
         Ok(true)
     }
 

@@ -3,6 +3,7 @@
 use super::{Arena, Chunk, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
 use crate::target::WordReader;
 use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
 use rangemap::RangeSet;
 
 const FAST_BINS: u64 = 10;
@@ -29,8 +30,8 @@ fn is_link(link: u64, heaps: &RangeSet<u64>) -> bool {
 
 /// Gathers what it needs during the walk. A fast bin can hold millions of chunks, and to read each where its link
 /// leads would take far longer than the walk itself.
-pub struct Finder<'a> {
-    heaps: &'a RangeSet<u64>,
+pub struct Finder {
+    heaps: RangeSet<u64>,
     /// The first chunk of each fast bin that has one.
     fast_bins: Vec<Cached>,
     /// A bit for each size that has such a bin.
@@ -42,10 +43,11 @@ pub struct Finder<'a> {
     caches: Vec<u64>,
 }
 
-impl<'a> Finder<'a> {
-    pub fn new(reader: &mut WordReader, arenas: &[Arena], heaps: &'a RangeSet<u64>) -> Result<Self> {
+impl Finder {
+    pub fn new(reader: &mut WordReader, arenas: &[Arena], heaps: &RangeSet<u64>) -> Result<Self> {
         let (links, caches) = Default::default();
-        let mut finder = Self { heaps, fast_bins: Vec::new(), fast_sizes: 0, is_scrambled: false, links, caches };
+        let mut finder =
+            Self { heaps: heaps.clone(), fast_bins: Vec::new(), fast_sizes: 0, is_scrambled: false, links, caches };
         for arena in arenas {
             // The newest versions have no fast bins.
             let bins = arena.bins - TOP_BEFORE_BINS - 8 * FAST_BINS;
@@ -66,7 +68,7 @@ impl<'a> Finder<'a> {
         let index = (chunk.size / HEADER).wrapping_sub(2);
         if index < FAST_BINS && self.fast_sizes >> index & 1 == 1 {
             let next = if self.is_scrambled { unscrambled(chunk.first_word, chunk.address) } else { chunk.first_word };
-            if is_link(next, self.heaps) {
+            if is_link(next, &self.heaps) {
                 self.links.push((chunk.address, next));
             }
         } else if let Some((_, lists)) = CACHES.iter().find(|(size, _)| *size == chunk.size) {
@@ -86,7 +88,7 @@ impl<'a> Finder<'a> {
 
     fn cache_at(&self, reader: &mut WordReader, lists: u64) -> Option<Vec<Cached>> {
         let firsts = reader.words(lists, CACHE_BINS as usize).ok()?;
-        if !firsts.iter().all(|&first| is_link(first, self.heaps)) {
+        if !firsts.iter().all(|&first| is_link(first, &self.heaps)) {
             return None;
         }
         let (mut found, mut cache_key) = (Vec::new(), None);
@@ -99,21 +101,20 @@ impl<'a> Finder<'a> {
                     return None;
                 }
                 found.push((block - HEADER, size));
-                block = [unscrambled(link, block - HEADER), link].into_iter().find(|&it| is_link(it, self.heaps))?;
+                block = [unscrambled(link, block - HEADER), link].into_iter().find(|&it| is_link(it, &self.heaps))?;
             }
         }
         Some(found)
     }
 
-    pub fn in_fast_bins(mut self) -> Result<Vec<Cached>> {
-        self.links.sort_unstable();
+    /// This is slow, and reads nothing, so the process may run.
+    pub fn in_fast_bins(self) -> Result<Vec<Cached>> {
+        let mut links: HashMap<u64, u64> = self.links.into_iter().collect();
         let mut found = Vec::new();
         for (mut chunk, size) in self.fast_bins {
             while chunk != 0 {
-                ensure!(found.len() < self.links.len(), "a fast bin has no end");
                 found.push((chunk, size));
-                let index = self.links.binary_search_by_key(&chunk, |link| link.0).ok();
-                chunk = self.links[index.context("a fast bin leads to no free chunk")?].1;
+                chunk = links.remove(&chunk).context("a fast bin leads to no free chunk")?;
             }
         }
         Ok(found)

@@ -1,8 +1,9 @@
 //! Goes through the whole of glibc's heap, and adds up what is in use and what is free.
 
 use super::cached::{Cached, Finder};
-use super::{Chunk, HEADER, Span, arenas, library_data, mapped};
+use super::{Chunk, HEADER, arenas, library_data, mapped};
 use crate::analysis::heaps::Split;
+use crate::model::Totals;
 use crate::target::{self, Page, WordReader};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -29,8 +30,8 @@ pub struct Census {
     pub arenas: usize,
     /// The part of `split.free` that is not in the main arena.
     pub free_in_other_arenas: u64,
-    /// The number of blocks in use.
-    pub blocks: HashMap<Kind, u64>,
+    /// The blocks in use: their number, and their resident bytes.
+    pub blocks: HashMap<Kind, Totals>,
 }
 
 /// The resident pages of the heap, in order.
@@ -50,27 +51,27 @@ fn whole_pages(range: &Range<u64>) -> Range<u64> {
 }
 
 /// None if glibc's malloc has never been called.
-pub fn census(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Census>> {
+pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Count>> {
     let data = library_data(mappings);
     let arenas = arenas(reader, &data)?;
     let Some(main) = arenas.first() else { return Ok(None) };
-    let main_spans = main.spans(reader)?;
-    let heap_start = main_spans.first().map(|span| span.chunks.start);
-    let mut spans = main_spans.clone();
+    let mut spans = main.spans(reader)?;
+    let main = spans.first().map(|span| span.chunks.clone());
     for arena in &arenas[1..] {
         spans.extend(arena.spans(reader)?);
     }
 
-    let own: RangeSet<u64> = mappings.iter().filter(|it| is_private_memory(it)).map(target::range_of).collect();
-    let mut heaps = RangeSet::new();
+    // A program can protect a part of a block, so any protection will do.
+    let anonymous = || mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::PRIVATE));
+    let (mut room, mut heaps) = (anonymous().map(target::range_of).collect::<RangeSet<u64>>(), RangeSet::new());
     for pages in spans.iter().map(|span| whole_pages(&span.chunks)) {
-        let is_mapped = !pages.is_empty() && own.gaps(&pages).next().is_none();
-        ensure!(is_mapped && !heaps.overlaps(&pages), "an arena is not all in one piece");
+        ensure!(!pages.is_empty() && room.gaps(&pages).next().is_none(), "an arena is not all in one piece");
+        room.remove(pages.clone());
         heaps.insert(pages);
     }
-    let used = mappings.iter().filter(|it| is_private_memory(it) && target::field(it, "Rss") > 0);
-    let places: Vec<_> = used.flat_map(|it| heaps.gaps(&target::range_of(it)).collect::<Vec<_>>()).collect();
-    let mapped = mapped::chunks(reader, &data, heap_start, &places)?;
+    let in_use = anonymous().filter(|it| target::field(it, "Rss") > 0);
+    let in_use: Vec<_> = in_use.flat_map(|it| heaps.gaps(&target::range_of(it)).collect::<Vec<_>>()).collect();
+    let mapped = mapped::chunks(reader, &data, main.as_ref().map(|main| main.start), &in_use, &room)?;
 
     let mut census = Census { arenas: arenas.len(), ..Census::default() };
     census.split.memory = heaps.iter().chain(&mapped).cloned().collect();
@@ -78,83 +79,84 @@ pub fn census(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<
     for range in census.split.memory.iter() {
         resident.0.extend(reader.page_map.runs(range.clone(), Page::is_present)?);
     }
-    let of_files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of);
-    let mut counter = Counter { census, resident, files: of_files.collect(), main: heap_start.unwrap_or(0)..0 };
-    counter.main.end = main_spans.first().map_or(0, |span| span.chunks.end);
+    let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of).collect();
+    let finder = Finder::new(reader, &arenas, &heaps)?;
+    let (main, free, cached) = (main.unwrap_or_default(), Vec::new(), Vec::new());
+    let mut count = Count { census, resident, files, main, finder, free, cached };
 
     for chunk in mapped {
         let first_word = reader.word(chunk.start + HEADER)?;
-        counter
-            .add_used(Chunk { address: chunk.start, size: chunk.end - chunk.start, is_free: false, first_word }, true);
+        count.add_used(Chunk { address: chunk.start, size: chunk.end - chunk.start, is_free: false, first_word }, true);
     }
-    let finder = Finder::new(reader, &arenas, &heaps)?;
-    counter.add_spans(reader, &spans, finder)?;
-    Ok(Some(counter.finish()))
+    for span in &spans {
+        span.walk(reader, u64::MAX, |chunk| count.add(chunk))?;
+    }
+    count.cached = count.finder.in_caches(reader);
+    Ok(Some(count))
 }
 
-fn is_private_memory(mapping: &MemoryMap) -> bool {
-    mapping.inode == 0 && mapping.perms.contains(MMPermissions::WRITE | MMPermissions::PRIVATE)
-}
-
-struct Counter {
+/// All that has to be read from the process. The rest of the work waits until that runs again.
+pub struct Count {
     census: Census,
     resident: Resident,
     files: RangeSet<u64>,
     /// The main arena's chunks.
     main: Range<u64>,
+    finder: Finder,
+    free: Vec<Cached>,
+    /// These have been counted as in use.
+    cached: Vec<Cached>,
 }
 
-impl Counter {
-    fn add_spans(&mut self, reader: &mut WordReader, spans: &[Span], mut finder: Finder<'_>) -> Result<()> {
-        for span in spans {
-            span.walk(reader, u64::MAX, |chunk| {
-                if chunk.is_free {
-                    self.add_free((chunk.address, chunk.size));
-                } else if chunk.size > HEADER {
-                    self.add_used(chunk, false);
-                    finder.note(chunk);
-                }
-            })?;
+impl Count {
+    pub fn memory(&self) -> &RangeSet<u64> {
+        &self.census.split.memory
+    }
+
+    fn add(&mut self, chunk: Chunk) {
+        if chunk.is_free {
+            self.free.push((chunk.address, chunk.size));
+        } else if chunk.size > HEADER {
+            self.add_used(chunk, false);
+            self.finder.note(chunk);
         }
-        // These have been counted as in use.
-        for (address, size) in finder.in_caches(reader).into_iter().chain(finder.in_fast_bins()?) {
-            let count =
-                self.census.blocks.entry(Kind { size: size - 8, first_word: None, is_mapped: false }).or_default();
-            *count = count.saturating_sub(1);
-            let bytes = self.add_free((address, size));
-            self.census.split.used = self.census.split.used.saturating_sub(bytes);
-        }
-        Ok(())
     }
 
     fn add_used(&mut self, chunk: Chunk, is_mapped: bool) {
-        self.census.split.used += self.resident.bytes_in(chunk.address..chunk.address + chunk.size);
         let blocks = &mut self.census.blocks;
         let first_word = Some(chunk.first_word).filter(|word| blocks.len() < MOST_KINDS && self.files.contains(word));
         // A block can use the first word of the next chunk, if there is one.
         let size = chunk.size - if is_mapped { HEADER } else { 8 };
-        *blocks.entry(Kind { size, first_word, is_mapped }).or_default() += 1;
+        let resident = self.resident.bytes_in(chunk.address..chunk.address + chunk.size);
+        *blocks.entry(Kind { size, first_word, is_mapped }).or_default() += Totals { bytes: resident, count: 1 };
     }
 
-    /// Returns how much of it is resident.
-    fn add_free(&mut self, (address, size): Cached) -> u64 {
-        let (page_size, end) = (procfs::page_size(), address + size);
-        let bytes = self.resident.bytes_in(address..end);
-        self.census.split.free += bytes;
-        if !self.main.contains(&address) {
-            self.census.free_in_other_arenas += bytes;
+    pub fn finish(self) -> Result<Census> {
+        let Self { mut census, resident, main, finder, mut free, mut cached, .. } = self;
+        cached.extend(finder.in_fast_bins()?);
+        cached.sort_unstable();
+        for &(address, size) in &cached {
+            let alike = census.blocks.entry(Kind { size: size - 8, first_word: None, is_mapped: false }).or_default();
+            alike.count = alike.count.saturating_sub(1);
+            alike.bytes = alike.bytes.saturating_sub(resident.bytes_in(address..address + size));
         }
-        if size > page_size {
-            let inner = (address + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size;
-            self.census.split.returnable += self.resident.bytes_in(inner);
-        }
-        bytes
-    }
+        census.blocks.retain(|_, alike| alike.count > 0);
 
-    fn finish(mut self) -> Census {
-        let split = &mut self.census.split;
-        split.bookkeeping = self.resident.bytes_in(0..u64::MAX).saturating_sub(split.used + split.free);
-        self.census.blocks.retain(|_, count| *count > 0);
-        self.census
+        // malloc_trim first merges the chunks of the fast bins with their neighbours.
+        free.extend(cached);
+        free.sort_unstable();
+        let (split, page_size) = (&mut census.split, procfs::page_size());
+        for neighbours in free.chunk_by(|&(address, size), &(next, _)| address + size == next) {
+            let start = neighbours[0].0;
+            let end = start + neighbours.iter().map(|&(_, size)| size).sum::<u64>();
+            let bytes = resident.bytes_in(start..end);
+            split.free += bytes;
+            split.returnable +=
+                resident.bytes_in((start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size);
+            census.free_in_other_arenas += if main.contains(&start) { 0 } else { bytes };
+        }
+        split.used = census.blocks.values().map(|alike| alike.bytes).sum();
+        split.bookkeeping = resident.bytes_in(0..u64::MAX).saturating_sub(split.used + split.free);
+        Ok(census)
     }
 }

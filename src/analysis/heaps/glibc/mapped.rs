@@ -2,6 +2,7 @@
 
 use crate::target::{Page, WordReader};
 use anyhow::{Result, bail, ensure};
+use rangemap::{RangeMap, RangeSet};
 use std::ops::Range;
 
 const IS_MAPPED: u64 = 2;
@@ -25,53 +26,62 @@ fn stated(reader: &mut WordReader, library_data: &[Range<u64>], heap_start: Opti
     bail!("its parameters were not found")
 }
 
-/// `places` is the anonymous memory that is in no arena.
+/// `mappings` are those with anonymous pages in use, and `room` is all the anonymous memory that is in no arena. A chunk
+/// can span several mappings, since a call such as madvise on a part of it splits its own.
 pub fn chunks(
     reader: &mut WordReader,
     library_data: &[Range<u64>],
     heap_start: Option<u64>,
-    places: &[Range<u64>],
+    mappings: &[Range<u64>],
+    room: &RangeSet<u64>,
 ) -> Result<Vec<Range<u64>>> {
     let stated = stated(reader, library_data, heap_start)?;
-    let sum = |chunks: &[Range<u64>]| chunks.iter().map(|it| it.end - it.start).sum::<u64>();
-    // Most begin a mapping, or follow one another. The others lie wherever the kernel has merged two mappings.
-    let mut found = Vec::new();
-    for place in places {
-        let mut next = place.start;
-        while let Some(chunk) = chunk_at(reader, next, place)? {
-            next = chunk.end;
-            found.push(chunk);
+    let mut found = Found { room, chunks: RangeMap::new(), bytes: 0 };
+    // Most begin a mapping, or follow one another.
+    for mapping in mappings {
+        let mut next = mapping.start;
+        while let Some(end) = found.try_at(reader, next)? {
+            next = end;
         }
     }
-    for place in places {
-        if sum(&found) == stated {
-            return Ok(found);
+    // The others lie where the kernel has merged two mappings. One of those can be a vast reservation, whose page map
+    // is slow to read, so the ends come first.
+    let ends = mappings.iter().map(|it| it.end.saturating_sub(stated).max(it.start)..it.end);
+    for place in ends.chain(mappings.iter().cloned()) {
+        if found.bytes >= stated {
+            break;
         }
-        found.retain(|chunk| !place.contains(&chunk.start));
-        found.extend(search(reader, place)?);
+        for run in reader.page_map.runs(place, Page::is_present)? {
+            for page in run.step_by(procfs::page_size() as usize) {
+                found.try_at(reader, page)?;
+            }
+        }
     }
-    ensure!(sum(&found) == stated, "its mapped blocks do not add up to what it states");
-    Ok(found)
+    ensure!(found.bytes == stated, "its mapped blocks do not add up to what it states");
+    Ok(found.chunks.into_iter().map(|(chunk, _)| chunk).collect())
 }
 
-fn search(reader: &mut WordReader, place: &Range<u64>) -> Result<Vec<Range<u64>>> {
-    let (mut found, mut next) = (Vec::new(), 0);
-    for run in reader.page_map.runs(place.clone(), Page::is_present)? {
-        next = run.start.max(next);
-        while next < run.end {
-            let chunk = chunk_at(reader, next, place)?;
-            next = chunk.as_ref().map_or(next + procfs::page_size(), |chunk| chunk.end);
-            found.extend(chunk);
-        }
-    }
-    Ok(found)
+struct Found<'a> {
+    room: &'a RangeSet<u64>,
+    /// Each has its start as its value, which keeps neighbours from merging.
+    chunks: RangeMap<u64, u64>,
+    bytes: u64,
 }
 
-fn chunk_at(reader: &mut WordReader, address: u64, place: &Range<u64>) -> Result<Option<Range<u64>>> {
-    if address >= place.end || reader.word(address)? != 0 {
-        return Ok(None);
+impl Found<'_> {
+    /// If a new chunk begins there, notes it and returns its end.
+    fn try_at(&mut self, reader: &mut WordReader, address: u64) -> Result<Option<u64>> {
+        let Some(room) = self.room.get(&address) else { return Ok(None) };
+        if self.chunks.contains_key(&address) || reader.word(address)? != 0 {
+            return Ok(None);
+        }
+        let size = reader.word(address + 8)?.wrapping_sub(IS_MAPPED);
+        let fits = size > 0 && size.is_multiple_of(procfs::page_size()) && size <= room.end - address;
+        if !fits || self.chunks.overlaps(&(address..address + size)) {
+            return Ok(None);
+        }
+        self.chunks.insert(address..address + size, address);
+        self.bytes += size;
+        Ok(Some(address + size))
     }
-    let size = reader.word(address + 8)?.wrapping_sub(IS_MAPPED);
-    let fits = size > 0 && size.is_multiple_of(procfs::page_size()) && size <= place.end - address;
-    Ok(fits.then(|| address..address + size))
 }

@@ -7,7 +7,7 @@ mod cached;
 mod census;
 mod mapped;
 
-pub use census::{Census, census};
+pub use census::{Census, Count, count};
 
 use crate::target::{self, WordReader};
 use anyhow::{Result, ensure};
@@ -37,10 +37,14 @@ pub fn chunk_size(requested: u64) -> u64 {
     (requested + 8).next_multiple_of(HEADER).max(SMALLEST_CHUNK)
 }
 
-/// The smallest request that gets a block with `usable` bytes. A mapped one is rounded up to whole pages.
+/// The smallest request that gets a block with `usable` bytes. A mapped one is rounded up to whole pages, and has room
+/// to be aligned.
 pub fn smallest_request(usable: u64, is_mapped: bool) -> u64 {
-    let step = if is_mapped { procfs::page_size() + HEADER } else { HEADER };
-    if usable < SMALLEST_CHUNK { 0 } else { usable.saturating_sub(step - 1) }
+    match usable {
+        _ if is_mapped => usable / 2,
+        ..SMALLEST_CHUNK => 0,
+        _ => usable - (HEADER - 1),
+    }
 }
 
 #[derive(Clone, Copy)]

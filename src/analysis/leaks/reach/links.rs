@@ -9,6 +9,7 @@
 
 use super::origins::Links;
 use super::scan::Scan;
+use super::signs::Signs;
 use super::{Placed, index_containing, range_of, signs};
 use crate::analysis::stacks::StackIndex;
 use foldhash::HashMap;
@@ -19,17 +20,21 @@ const MANY_LINKS: u64 = 16;
 /// Of pointers into the middles of blocks.
 #[derive(Clone, Copy, Default)]
 struct Tally {
+    all: u64,
     links: u64,
-    others: u64,
+    /// Those of the links that have more than a shape.
+    backed: u64,
 }
 
 impl Tally {
-    fn add(&mut self, is_link: bool) {
-        if is_link { self.links += 1 } else { self.others += 1 }
+    fn add(&mut self, signs: Signs) {
+        self.all += 1;
+        self.links += u64::from(signs.count >= 2);
+        self.backed += u64::from(signs.count >= 2 && signs.is_backed);
     }
 
     fn is_littered(&self) -> bool {
-        self.links >= MANY_LINKS && 2 * self.links > self.others
+        self.links >= MANY_LINKS && 3 * self.links > self.all
     }
 }
 
@@ -39,9 +44,7 @@ pub struct Inward {
     offset: u64,
     /// The stack of the block that it is stored in, if that is tracked.
     holder: Option<StackIndex>,
-    signs: u32,
-    /// The signs of a single link are weaker than those of a pair, and count only among many.
-    can_stand_alone: bool,
+    signs: Signs,
 }
 
 impl Inward {
@@ -58,19 +61,11 @@ impl Inward {
     pub fn new(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> Self {
         let holder = index_containing(&scan.blocks, place).map(|index| &scan.blocks[index]);
         let word = signs::Word { place, pointer, target, holder };
-        let is_paired = scan.origin(target.1).links == Links::Paired;
-        let signs = if is_paired { signs::of_paired_link(scan, &word) } else { signs::of_single_link(scan, &word) };
-        Self {
-            target: target.1.stack,
-            offset: pointer - target.0,
-            holder: holder.map(|it| it.1.stack),
-            signs,
-            can_stand_alone: is_paired,
-        }
-    }
-
-    fn is_link(&self) -> bool {
-        self.signs >= 2
+        let signs = match scan.origin(target.1).links {
+            Links::Paired => signs::of_paired_link(scan, &word),
+            _ => Signs { is_backed: false, count: signs::of_single_link(scan, &word) },
+        };
+        Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), signs }
     }
 }
 
@@ -83,14 +78,16 @@ pub struct Census {
     by_offset: HashMap<(StackIndex, u64), Tally>,
     /// By the holder's stack: a sample of all the pointers to blocks that its blocks hold.
     contents: HashMap<StackIndex, Tally>,
+    /// The blocks of each stack that are lost even if every pointer is trusted.
+    surely_lost: HashMap<StackIndex, u64>,
 }
 
 impl Census {
     /// Takes the place and the value of each. A value counts once, by its copy with the most signs.
-    pub fn of(scan: &Scan, pointers: &mut Vec<(u64, u64)>) -> Self {
+    pub fn of(scan: &Scan, pointers: &mut Vec<(u64, u64)>, surely_lost: &HashMap<StackIndex, u64>) -> Self {
         pointers.sort_unstable_by_key(|&(place, pointer)| (pointer, place));
         pointers.dedup();
-        let mut census = Self::default();
+        let mut census = Self { surely_lost: surely_lost.clone(), ..Self::default() };
         for copies in pointers.chunk_by(|one, other| one.1 == other.1) {
             let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
             let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
@@ -103,10 +100,10 @@ impl Census {
     }
 
     fn add(&mut self, pointer: &Inward) {
-        self.by_target.entry(pointer.target).or_default().add(pointer.is_link());
-        self.by_holder.entry(pointer.holder).or_default().add(pointer.is_link());
-        self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.is_link());
-        self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.is_link());
+        self.by_target.entry(pointer.target).or_default().add(pointer.signs);
+        self.by_holder.entry(pointer.holder).or_default().add(pointer.signs);
+        self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.signs);
+        self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.signs);
     }
 
     /// Looks at what else the blocks hold in which those pointers are. Some stacks' blocks hold little but links.
@@ -115,14 +112,17 @@ impl Census {
         for holder in scan.blocks.iter().filter(|holder| self.by_holder.contains_key(&Some(holder.1.stack))) {
             let tally = self.contents.entry(holder.1.stack).or_default();
             for (place, pointer) in scan.pointers.stored_in(range_of(holder)) {
-                if tally.links + tally.others == MOST_SAMPLES {
+                if tally.all == MOST_SAMPLES {
                     break;
                 }
                 let target = index_containing(&scan.blocks, pointer).map(|index| &scan.blocks[index]);
                 if let Some(target) = target.filter(|target| target.0 != holder.0) {
-                    tally.add(
-                        Inward::is(scan, place, pointer, target) && Inward::new(scan, place, pointer, target).is_link(),
-                    );
+                    let is_inward = Inward::is(scan, place, pointer, target);
+                    tally.add(if is_inward {
+                        Inward::new(scan, place, pointer, target).signs
+                    } else {
+                        Signs::default()
+                    });
                 }
             }
         }
@@ -137,21 +137,22 @@ impl Census {
     }
 
     pub fn is_stale(&self, pointer: &Inward) -> bool {
-        // Real pointers show two signs only by chance, so of those from one stack to another only a few do.
+        let Signs { is_backed, count } = pointer.signs;
+        // Real pointers are backed only by chance, so of those from one stack to another only a few are.
         let between = self.by_both.get(&(pointer.holder, pointer.target)).copied().unwrap_or_default();
         let contents = pointer.holder.and_then(|holder| self.contents.get(&holder));
-        let is_among_links = contents.is_some_and(|tally| tally.is_littered() && tally.links > tally.others);
-        let is_likely = (pointer.is_link() && between.links > between.others) || (pointer.signs > 0 && is_among_links);
-        if is_likely && pointer.can_stand_alone {
+        let is_among_links = contents.is_some_and(|tally| tally.backed >= MANY_LINKS && 2 * tally.backed > tally.all);
+        if (count >= 2 && is_backed && 2 * between.backed > between.all) || (count > 0 && is_among_links) {
             return true;
         }
-        // A link whose neighbours have been overwritten shows fewer signs. It is taken for one only where links
-        // abound, and not if it leads to a member that the program seems to use.
+        // A link whose neighbours have been overwritten shows fewer signs. It is taken for one only where links abound,
+        // and not if it leads to a member that the program seems to use. The stack must be sure to leak anyway, so that
+        // this can never turn a pass into a failure.
         let at_offset = self.by_offset.get(&(pointer.target, pointer.offset)).copied().unwrap_or_default();
-        let is_littered = |tally: Option<&Tally>| tally.is_some_and(Tally::is_littered);
-        is_littered(self.by_target.get(&pointer.target))
-            && at_offset.others <= 2 + 2 * at_offset.links
-            && (pointer.signs > 0 || is_littered(self.by_holder.get(&pointer.holder)))
+        self.by_target.get(&pointer.target).is_some_and(Tally::is_littered)
+            && self.surely_lost.get(&pointer.target).is_some_and(|&lost| lost >= MANY_LINKS)
+            && at_offset.all <= 2 + 3 * at_offset.links
+            && (count > 0 || self.by_holder.get(&pointer.holder).is_some_and(Tally::is_littered))
     }
 }
 

@@ -8,6 +8,7 @@ use super::stacks::Revival;
 use super::{Block, index_containing, range_of};
 use crate::arch::RED_ZONE;
 use crate::model::Leak;
+use foldhash::HashMap;
 use std::ops::Range;
 
 const MOST_PASSES: u32 = 4;
@@ -25,10 +26,14 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are ignored, blocks are
     // reached in other ways, which can bring more to light.
     let (mut census, mut doubtful, mut passes) = (Census::default(), Vec::new(), 1);
+    let mut surely_lost = HashMap::default();
     loop {
         let marks = Marks::of(&scan, &census);
+        for ((_, block), _) in scan.blocks.iter().zip(&marks.blocks).filter(|it| passes == 1 && *it.1 == Held::No) {
+            *surely_lost.entry(block.stack).or_default() += 1;
+        }
         doubtful.extend(&marks.inward);
-        let better = Census::of(&scan, &mut doubtful);
+        let better = Census::of(&scan, &mut doubtful, &surely_lost);
         if better.links() == census.links() || passes == MOST_PASSES {
             return marks.lost();
         }

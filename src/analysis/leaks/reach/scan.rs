@@ -195,8 +195,8 @@ impl Scan {
         most_bytes: u64,
     ) -> Result<()> {
         let is_shared = mapping.perms.contains(MMPermissions::SHARED);
-        let file = if is_shared { SharedFile::of(tid, mapping) } else { Ok(None) }.unwrap_or_else(|_| {
-            self.doubt = Some("only the resident part of its shared memory can be read without CAP_CHECKPOINT_RESTORE");
+        let file = if is_shared { SharedFile::of(tid, mapping) } else { Ok(None) }.unwrap_or_else(|doubt| {
+            self.doubt = Some(doubt);
             None
         });
         let is_written = |page: Page| (page.is_present() || page.is_swapped()) && (is_shared || !page.is_of_file());

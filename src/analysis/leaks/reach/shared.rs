@@ -2,16 +2,15 @@
 //! fork. To read it through the process would make that bigger, and would fill every hole with a new page.
 
 use crate::files::open_regular;
-use crate::target::proc_path;
+use crate::target::{self, proc_path};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
 use nix::unistd::{Whence, lseek};
 use procfs::process::MemoryMap;
 use std::fs::File;
-use std::io::Result;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-/// A larger mapping of a file on disk, such as a database, would take too long to read.
+/// More of a file on disk, such as a database, would take too long to read.
 const MOST_FROM_DISK: u64 = 16 << 20;
 
 pub struct SharedFile {
@@ -21,18 +20,23 @@ pub struct SharedFile {
 }
 
 impl SharedFile {
-    /// None for a mapping of which only the resident pages are to be read.
-    pub fn of(tid: i32, mapping: &MemoryMap) -> Result<Option<Self>> {
+    /// None for a device. The error says why only the resident pages of other memory can be read.
+    pub fn of(tid: i32, mapping: &MemoryMap) -> Result<Option<Self>, &'static str> {
         let (start, end) = mapping.address;
         let file = match open_regular(proc_path(tid, &format!("map_files/{start:x}-{end:x}"))) {
             Ok(file) => file,
-            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return Err(error),
-            // It is a device, or a ring that the kernel shares.
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                return Err("only the resident part of its shared memory can be read without CAP_CHECKPOINT_RESTORE");
+            }
             Err(_) => return Ok(None),
         };
-        let is_memory = [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&fstatfs(&file)?.filesystem_type());
+        let is_memory = fstatfs(&file).is_ok_and(|it| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&it.filesystem_type()));
         let shared = Self { file, addresses: start..end, offset: mapping.offset };
-        Ok((is_memory || end - start <= MOST_FROM_DISK).then_some(shared))
+        let bytes: u64 = shared.runs().iter().map(|run| run.end - run.start).sum();
+        if !is_memory && bytes > MOST_FROM_DISK.max(target::field(mapping, "Rss")) {
+            return Err("it has a large file mapped for writing, of which only the resident pages are read");
+        }
+        Ok(Some(shared))
     }
 
     /// The addresses at which it has data, in whole pages.

@@ -16,15 +16,23 @@ pub struct Word<'a> {
     pub holder: Option<&'a Placed>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Signs {
+    /// Whether any is more than a shape, which a program's own records can all have: it is something that was seen
+    /// to happen there, or a pointer that only the allocator has.
+    pub is_backed: bool,
+    pub count: u32,
+}
+
 /// glibc puts two links after a free chunk's size, and each leads to the header of another chunk.
-pub fn of_paired_link(scan: &Scan, word: &Word<'_>) -> u32 {
+pub fn of_paired_link(scan: &Scan, word: &Word<'_>) -> Signs {
     if !word.pointer.is_multiple_of(HEADER) {
-        return 0;
+        return Signs::default();
     }
     let partner = scan.pointers.at(word.place ^ 8);
     // No program points into an arena's bins.
     if partner.is_some_and(|partner| scan.glibc_arenas.contains(&partner)) {
-        return 2;
+        return Signs { is_backed: true, count: 2 };
     }
     // A large chunk has a second pair of links, after the first.
     let pair = word.place - word.place % 16;
@@ -34,12 +42,12 @@ pub fn of_paired_link(scan: &Scan, word: &Word<'_>) -> u32 {
     let from_history = from_history.unwrap_or(0);
     let Some(partner) = partner.filter(|partner| partner.is_multiple_of(HEADER) && scan.glibc_heaps.contains(partner))
     else {
-        return from_history;
+        return Signs { is_backed: from_history > 0, count: from_history };
     };
     // In a list of the program's, the neighbour points back at the pair itself, and not at a header before it.
     let way_back = word.pointer + (8 - word.place % 16);
     if scan.pointers.at(way_back) == Some(pair) {
-        return 0;
+        return Signs::default();
     }
     // A block's own header has a size too, which proves nothing.
     let old_chunk = chunks
@@ -47,7 +55,8 @@ pub fn of_paired_link(scan: &Scan, word: &Word<'_>) -> u32 {
         .find(|&chunk| word.holder.is_some_and(|holder| chunk > holder.0) && scan.pointers.follows_free_size(chunk));
     let was_seen_free = old_chunk.is_some_and(|chunk| scan.spells.at(chunk).next().is_some());
     let signs = [!is_regular_pair(scan, partner, word), old_chunk.is_some(), was_seen_free];
-    signs.into_iter().map(u32::from).sum::<u32>() + from_history
+    let count = signs.into_iter().map(u32::from).sum::<u32>() + from_history;
+    Signs { is_backed: was_seen_free || from_history > 0, count }
 }
 
 /// Small blocks begin at so many addresses that chance can explain this. It cannot for two large ones.

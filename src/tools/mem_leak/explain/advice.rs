@@ -1,6 +1,6 @@
 //! The likely cause of a process's size, from its largest part, and what to do next.
 
-use crate::model::{CgroupUsage, HeapFacts, Part, PartKind, ProcessUsage};
+use crate::model::{CgroupUsage, HeapFacts, Part, PartKind, ProcessUsage, Totals};
 use crate::text::{counted, human_bytes};
 use std::collections::BTreeMap;
 
@@ -51,13 +51,13 @@ pub fn for_process(usage: &ProcessUsage) -> Advice {
 
 fn for_used_heap(usage: &ProcessUsage, part: &Part) -> (String, String) {
     let (pid, holds) = (usage.pid, format!("The program itself holds {}", human_bytes(part.bytes)));
-    let mut by_size = BTreeMap::<u64, u64>::new();
+    let mut by_size = BTreeMap::<u64, Totals>::new();
     for group in usage.blocks.iter().filter(|_| part.name == "glibc") {
-        *by_size.entry(group.size).or_default() += group.count;
+        *by_size.entry(group.size).or_default() += Totals { bytes: group.resident_bytes, count: group.count };
     }
-    let commonest = by_size.into_iter().max_by_key(|&(size, count)| size * count);
+    let commonest = by_size.into_iter().max_by_key(|(_, totals)| totals.bytes);
     let Some((group, count)) =
-        commonest.and_then(|(size, count)| Some((usage.blocks.iter().find(|it| it.size == size)?, count)))
+        commonest.and_then(|(size, totals)| Some((usage.blocks.iter().find(|it| it.size == size)?, totals.count)))
     else {
         return (
             format!("{holds}."),

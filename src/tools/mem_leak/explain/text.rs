@@ -96,13 +96,13 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
 fn write_blocks(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     // A program with an allocator of its own still has a few of glibc's blocks.
     let mut groups =
-        usage.blocks.iter().take(MOST_BLOCKS).filter(|group| group.bytes >= usage.rss_bytes / 200).peekable();
+        usage.blocks.iter().take(MOST_BLOCKS).filter(|group| group.resident_bytes >= usage.rss_bytes / 200).peekable();
     if groups.peek().is_some() {
-        writeln!(out, "\n{:>11} {:>10} {:>10}  type", "in use", "blocks", "size")?;
+        writeln!(out, "\n{:>11} {:>10} {:>10}  type", "resident", "blocks", "size")?;
     }
     for group in groups {
         let class = printable(group.class.as_deref().unwrap_or("-"));
-        writeln!(out, "{:>11} {:>10} {:>10}  {class}", human_bytes(group.bytes), group.count, group.size)?;
+        writeln!(out, "{:>11} {:>10} {:>10}  {class}", human_bytes(group.resident_bytes), group.count, group.size)?;
     }
     Ok(())
 }
