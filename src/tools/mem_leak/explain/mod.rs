@@ -76,7 +76,11 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     let (tool, warnings) = ("mem-leak --explain", run.log.warnings());
     let explanation = Explanation { schema: SCHEMA, tool, target, cgroup, processes, warnings };
     let render: Render<'_> = Box::new(|out| {
-        Ok(if run.format == Format::Json { json_line(&explanation, out)? } else { text::write(&explanation, out)? })
+        match run.format {
+            Format::Json => json_line(&explanation, out)?,
+            _ => text::write(&explanation, out)?,
+        }
+        Ok(())
     });
     sink.go_live()?;
     sink.write_report(&render)?;
