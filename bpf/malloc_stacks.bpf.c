@@ -5,8 +5,9 @@
 #include "kernel_stacks.h"
 #include "samples.h"
 
+/* `time_ns` is for a timed fault. */
 static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process *process,
-					    struct thread *thread, u64 bytes)
+					    struct thread *thread, u64 bytes, u64 time_ns)
 {
 	struct walk *walk = &thread->walk;
 	struct kernel_stack *kernel;
@@ -15,11 +16,15 @@ static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process 
 	count(COUNT_EVENTS, 1);
 	if (!weigh(bytes, &weight))
 		return;
+	/* A fault's bytes follow from the count, so their place is free for the time, and no other run pays for it. */
+	if (settings.times_faults)
+		weight.bytes = weight.count * time_ns;
 	kernel = kernel_scratch(slot);
 	if (!kernel)
 		return;
 	unwind_kernel(ctx, kernel);
 	walk_from_kernel(walk, process);
+	add_python_frames(walk, false);
 	hash_kernel_frames(kernel, 0, &walk->key);
 	if (known_stack(&walk->key, &weight))
 		return;
@@ -122,26 +127,42 @@ int BPF_PROG(on_unlock, struct mm_struct *mm)
 	current_syscall(&call);
 	after = measure(&call, mm);
 	if (after != NOT_COUNTED && after > before)
-		add_whole_stack(ctx, 0, process, thread, after - before);
+		add_whole_stack(ctx, 0, process, thread, after - before, 0);
 	return 0;
 }
 
 /* --source faults */
 
-/* These two only count, so that the targets' share of the faults that the kernel skips can be told. */
-SEC("?tp_btf/page_fault_user")
-int BPF_PROG(on_user_fault)
+static __always_inline void start_fault(u64 address)
 {
+	struct thread *thread;
+
+	/* Starts are counted so that the targets' share of the faults that the kernel skips can be told. */
 	if (current_target())
 		count(COUNT_FAULT_STARTS, 1);
+	/* Not gated, so that a fault under way when tracing begins has its start. */
+	if (!settings.times_faults || !find_process(bpf_get_current_pid_tgid() >> 32))
+		return;
+	thread = current_thread();
+	if (thread) {
+		thread->fault.address = address;
+		thread->fault.start_ns = bpf_ktime_get_ns();
+	}
+}
+
+SEC("?tp_btf/page_fault_user")
+int BPF_PROG(on_user_fault, unsigned long address)
+{
+	start_fault(address);
 	return 0;
 }
 
 SEC("?tp_btf/page_fault_kernel")
-int BPF_PROG(on_kernel_fault)
+int BPF_PROG(on_kernel_fault, unsigned long address)
 {
-	if (!bpf_get_current_task_btf()->pagefault_disabled && current_target())
-		count(COUNT_FAULT_STARTS, 1);
+	/* Such a fault is never serviced, and may interrupt one that is. */
+	if (!bpf_get_current_task_btf()->pagefault_disabled)
+		start_fault(address);
 	return 0;
 }
 
@@ -155,10 +176,57 @@ int on_fault(struct bpf_perf_event_data *ctx)
 	if (process)
 		count(COUNT_FAULT_ENDS, 1);
 	if (thread) {
-		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE);
+		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE, 0);
 		forget_if_exiting();
 	}
 	return 0;
+}
+
+/* --major, --slower and --weight time: these take the place of on_fault, and pair the two ends as faults.h does. */
+
+static __always_inline void add_timed_fault(struct bpf_perf_event_data *ctx, struct process *process,
+					    struct thread *thread, bool major)
+{
+	u64 elapsed_ns;
+
+	if (!thread || !thread->fault.start_ns || thread->fault.address != ctx->addr) {
+		count(LOST_FAULT_START, 1);
+		return;
+	}
+	elapsed_ns = bpf_ktime_get_ns() - thread->fault.start_ns;
+	if (elapsed_ns < settings.slower_ns || (settings.major_only && !major))
+		count(COUNT_EVENTS, 1);
+	else
+		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE, elapsed_ns);
+}
+
+static __always_inline int end_timed_fault(struct bpf_perf_event_data *ctx, bool major)
+{
+	struct thread *thread = known_thread(bpf_get_current_pid_tgid());
+	struct process *process = current_target();
+
+	count(COUNT_PERF_RUNS, 1);
+	if (process) {
+		count(COUNT_FAULT_ENDS, 1);
+		add_timed_fault(ctx, process, thread, major);
+	}
+	if (thread) {
+		thread->fault.start_ns = 0;
+		forget_if_exiting();
+	}
+	return 0;
+}
+
+SEC("?perf_event")
+int on_minor(struct bpf_perf_event_data *ctx)
+{
+	return end_timed_fault(ctx, false);
+}
+
+SEC("?perf_event")
+int on_major(struct bpf_perf_event_data *ctx)
+{
+	return end_timed_fault(ctx, true);
 }
 
 /* --source calls */

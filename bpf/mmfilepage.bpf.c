@@ -4,6 +4,10 @@
 #include "files.h"
 
 struct file_pages { u64 added, deleted; };
+struct file_and_command { u32 file; u8 comm[16]; };
+
+/* An event is counted in one of these: in the second only if the first is full, so that a file's total stays whole. */
+MAP(command_pages, HASH, struct file_and_command, struct file_pages, 65536, BPF_F_NO_PREALLOC);
 MAP(file_pages, HASH, u32, struct file_pages, 65536, BPF_F_NO_PREALLOC);
 
 __noinline int join_task(u64 task)
@@ -16,8 +20,8 @@ __noinline int join_task(u64 task)
 	return 0;
 }
 
-/* Returns whether the task is traced. With no target, a process is entered at its first event. */
-static __always_inline bool add_for(struct task_struct *task, u32 tgid, enum column column, u64 pages)
+/* Returns the task's process if it is traced. With no target, a process is entered at its first event. */
+static __always_inline struct process *add_for(struct task_struct *task, u32 tgid, enum column column, u64 pages)
 {
 	struct process *process = traced_process(tgid);
 
@@ -26,13 +30,13 @@ static __always_inline bool add_for(struct task_struct *task, u32 tgid, enum col
 		process = traced_process(tgid);
 	}
 	if (!process)
-		return false;
+		return NULL;
 	count(COUNT_EVENTS, 1);
 	__sync_fetch_and_add(&process->columns[column], settings.events_as_one ? 1 : pages);
-	return true;
+	return process;
 }
 
-static __always_inline bool add(enum column column, u64 pages)
+static __always_inline struct process *add(enum column column, u64 pages)
 {
 	return add_for((void *)bpf_get_current_task(), bpf_get_current_pid_tgid() >> 32, column, pages);
 }
@@ -53,18 +57,35 @@ int BPF_PROG(on_page_free, struct page *page, unsigned int order)
 	return 0;
 }
 
-static __always_inline void add_to_file(struct inode *inode, enum column column, u64 pages)
+/* NULL if the key is new and the map is full. */
+static __always_inline struct file_pages *pages_at(void *map, const void *key)
+{
+	struct file_pages blank = {}, *total = bpf_map_lookup_elem(map, key);
+
+	if (total)
+		return total;
+	bpf_map_update_elem(map, key, &blank, BPF_NOEXIST);
+	return bpf_map_lookup_elem(map, key);
+}
+
+static __always_inline void add_to_file(struct inode *inode, struct process *process, enum column column, u64 pages)
 {
 	struct sighting seen = { .inode = (u64)inode, .dentry = (u64)first_name(inode) };
-	struct file_pages blank = {}, *total;
+	struct file_and_command key;
+	struct file_pages *total;
 	struct file_entry *entry;
 
 	key_by_inode(&seen);
 	entry = file_entry_of(&seen);
 	if (!entry)
 		return;
-	bpf_map_update_elem(&file_pages, &entry->id, &blank, BPF_NOEXIST);
-	total = bpf_map_lookup_elem(&file_pages, &entry->id);
+	key.file = entry->id;
+	__builtin_memcpy(key.comm, process->comm, sizeof(key.comm));
+	total = pages_at(&command_pages, &key);
+	if (!total) {
+		total = pages_at(&file_pages, &key.file);
+		count(LOST_COMMAND, total != NULL);
+	}
 	if (!total)
 		count(LOST_FILE, 1);
 	else
@@ -76,12 +97,14 @@ static __always_inline int count_cache(struct folio *folio, enum column column)
 {
 	struct inode *inode = BPF_CORE_READ(folio, mapping, host);
 	u32 pages = folio_pages(folio);
+	struct process *process;
 
 	/* A page of tmpfs fires a tracepoint only when it is deleted, so it is counted neither way. */
 	if (BPF_CORE_READ(inode, i_sb, s_magic) == TMPFS_MAGIC)
 		return 0;
-	if (add(column, pages) && settings.by_file)
-		add_to_file(inode, column, pages);
+	process = add(column, pages);
+	if (process && settings.by_file)
+		add_to_file(inode, process, column, pages);
 	return 0;
 }
 

@@ -21,10 +21,12 @@ struct settings {
 	u32 name_length;
 	u32 page_shift;
 	u8 count_in_kernel;	/* add weights to the stack table; no record per event */
+	u8 times_faults;	/* malloc-stacks: a stack's bytes are its nanoseconds in faults */
 	u8 major_only, mappings, events_as_one, by_file;
 	u8 lock_has_path;	/* see compat.h */
 	u8 has_thread_array;	/* see threads.h */
 	u8 in_process;		/* calls are sampled by a stub, and not seen one by one */
+	u8 reserved[7];
 	u8 name[256];
 };
 
@@ -32,6 +34,7 @@ struct settings {
 struct gate {
 	u32 tracing;
 	u32 stacks_full;
+	u32 has_python;		/* any target has had an interpreter */
 	u32 forking_holder;	/* the tool's next child is the holder */
 };
 
@@ -52,6 +55,7 @@ enum counter {
 	LOST_PROCESS,
 	LOST_NOTICE,
 	LOST_FILE,
+	LOST_COMMAND,
 	LOST_RESULT,
 	LOST_FAULT_START,
 	LOST_CALLER,
@@ -72,6 +76,8 @@ enum record_kind {
 	RECORD_RANGE,
 	RECORD_SAMPLE,
 	RECORD_FAULT,
+	RECORD_PYTHON_FRAME,
+	RECORD_PYTHON_TEXT,
 };
 
 /* Processes */
@@ -213,12 +219,13 @@ enum stack_flag {
 	STACK_ENTRY = 16,	/* the innermost frame is at a function's first instruction */
 	STACK_IN_TABLE = 32,
 	STACK_PAST_SIGNAL = 64,
+	STACK_PYTHON_CUT = 128,	/* its Python frames do not reach the outermost */
 };
 
 enum stack_id { STACK_OVERFLOW, STACK_UNTRACKED, STACK_FIRST };
 
 struct frame {
-	u64 address;
+	u64 address, sp;
 	u32 file;
 	u32 offset;		/* in the file; the top bit is FRAME_EXACT */
 };
@@ -254,9 +261,40 @@ struct stack_value { u64 id, count, bytes, second_half; };
 /* Followed by the kernel frames. The user frames came before it, under the same tid. */
 struct stack_record {
 	u32 kind, tid, space, depth, end, flags;
+	u64 python_records;
 	struct stack_key key;
 	struct stack_value first;	/* the id, and the weight of the event that sent this */
 	struct cursor cursor;
+};
+
+/* Python */
+
+/* src/objects/python says what these are. Each "bytes" is how much of a structure to copy. */
+struct python_layout {
+	u64 interpreters;
+	u32 interpreter_next, interpreter_threads;
+	u32 state_bytes, state_next, state_thread, state_frame, state_c_frame;
+	u32 c_frame_frame, c_frame_previous;
+	u32 frame_bytes, frame_previous, frame_code, frame_instruction, frame_is_entry, frame_owner;
+	u32 code_bytes, code_name, code_file, code_lines, code_first_line, code_serial, code_start;
+	u32 ascii_data, wide_data;
+};
+
+/* `place` is the frame's instruction, or if there is no code, an address on the C stack. */
+struct python_frame_record {
+	u32 kind, tid, index, first_line;
+	u64 code, place;
+};
+
+enum code_part { PART_NAME, PART_FILE, PART_LINES };
+
+struct python_text_record {
+	u8 kind, part;
+	u16 width;
+	u32 space;
+	u64 code;
+	u32 start, length;
+	u8 bytes[512];
 };
 
 /* Allocator probes */
@@ -378,6 +416,9 @@ EXPORT(struct, block_record);
 EXPORT(struct, range_record);
 EXPORT(struct, sample_record);
 EXPORT(struct, fault_record);
+EXPORT(enum, code_part);
+EXPORT(struct, python_frame_record);
+EXPORT(struct, python_text_record);
 EXPORT(enum, stub_role);
 EXPORT(enum, stub_mode);
 EXPORT(enum, stub_limit);

@@ -2,6 +2,7 @@
 /* From a code address to its file and unwind rule, through the tables that user space loads. */
 #pragma once
 
+#include "arch.h"
 #include "files.h"
 #include "target.h"
 
@@ -130,6 +131,8 @@ __noinline int look_up_code(struct lookup *lookup, u64 address)
 	if (lookup->is_moved)
 		code->offset += lookup->entry.code_offset;
 	code->rule_bits = 0;
+	if (code->file == FILE_NONE)
+		code->rule = rule_of_anonymous_code(address + 1);
 	if (code->file == FILE_UNKNOWN)
 		return END_NO_TABLE;
 	if (!lookup->entry.ready)

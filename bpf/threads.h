@@ -29,6 +29,10 @@ struct thread {
 		u64 bytes;
 		u64 is_set;
 	} before_lock;		/* malloc-stacks: what `measure` gave when the mmap lock was taken */
+	struct {
+		u64 start_ns;	/* 0 outside a fault */
+		u64 address;
+	} fault;		/* malloc-stacks: the one under way, if faults are timed */
 	u64 old_break;		/* mem-leak: the end of the heap, when brk began */
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "memo.h"
+#include "python.h"
 #include "rules.h"
 #include "stacks.h"
 
@@ -30,6 +31,7 @@ struct walk {
 	u32 purpose, failed;
 	struct lookup lookup;
 	u64 registers[REG_COUNT];
+	struct python_walk python;
 	struct frames_record out;
 	struct stack_record record;
 };
@@ -179,7 +181,7 @@ __noinline int record_frame(struct walk *walk, u64 place)
 		return 0;
 	if (walk->flags & STACK_EXACT)
 		code.offset |= FRAME_EXACT;
-	walk->out.frames[walk->out.count % CHUNK_FRAMES] = (struct frame){ walk->at.ip, code.file, code.offset };
+	walk->out.frames[walk->out.count % CHUNK_FRAMES] = (struct frame){ walk->at.ip, walk->at.sp, code.file, code.offset };
 	if (++walk->out.count == CHUNK_FRAMES)
 		flush_frames(walk);
 	return 0;

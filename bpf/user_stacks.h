@@ -56,6 +56,17 @@ static __always_inline void hash_stack(struct walk *walk)
 	learn_stack(walk);
 }
 
+/* Adds any Python frames to walk->key. That comes after the native ones are learnt, which do not depend on them. */
+__noinline int add_python_frames(struct walk *walk, u32 is_recording)
+{
+	if (!walk || !gate.has_python || walk->from.end != END_WALKING)
+		return 0;
+	walk->python.key = walk->key;
+	walk_python(&walk->python, walk->lookup.space, is_recording);
+	walk->key = walk->python.key;
+	return 0;
+}
+
 static __always_inline void start_at(struct walk *walk, const struct process *process, u64 ip, u64 sp, u32 flags)
 {
 	walk->from = (struct origin){ ip, sp, process->epoch, flags, END_WALKING };
@@ -159,6 +170,8 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 	walk->out.kind = RECORD_FRAMES;
 	walk->out.tid = tid;
 	walk_stack(walk, TO_RECORD);
+	walk->python.records = walk->python.is_cut = 0;
+	add_python_frames(walk, true);
 	if (walk->end == END_DEFERRED) {
 		if (process->listed_epoch != walk->from.epoch && list_code(&walk->lookup))
 			process->listed_epoch = walk->from.epoch;
@@ -170,7 +183,8 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 	record->space = walk->lookup.space;
 	record->depth = walk->depth;
 	record->end = walk->end;
-	record->flags = walk->flags;
+	record->flags = walk->flags | (walk->python.is_cut ? STACK_PYTHON_CUT : 0);
+	record->python_records = walk->python.records;
 	record->key = walk->key;
 	record->cursor = walk->at;
 	return !walk->failed;
@@ -179,8 +193,10 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 /* The id of the stack that hash_stack has just hashed. */
 static __always_inline u32 user_stack_id(struct process *process, struct walk *walk, const struct weight *weight)
 {
-	u32 id = known_stack(&walk->key, weight);
+	u32 id;
 
+	add_python_frames(walk, false);
+	id = known_stack(&walk->key, weight);
 	if (id)
 		return id;
 	if (!record_stack(process, walk, &walk->record))

@@ -87,6 +87,8 @@ impl Log {
     }
 
     pub fn status(&self, line: &str) {
+        // A line that wrapped could not be wiped.
+        let line: String = printable(line).chars().take(79).collect();
         to_stderr(&format!("\r{line}\x1b[K"));
         self.0.status_shown.store(true, Relaxed);
     }

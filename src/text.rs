@@ -70,6 +70,16 @@ pub fn human_bytes(bytes: impl Into<i128>) -> String {
     format!("{value:.1} {unit}")
 }
 
+pub fn human_time(nanoseconds: impl Into<i128>) -> String {
+    let nanoseconds = nanoseconds.into();
+    match nanoseconds.unsigned_abs() {
+        ..1_000 => format!("{nanoseconds} ns"),
+        1_000..1_000_000 => format!("{:.1} us", nanoseconds as f64 / 1e3),
+        1_000_000..1_000_000_000 => format!("{:.1} ms", nanoseconds as f64 / 1e6),
+        _ => format!("{:.2} s", nanoseconds as f64 / 1e9),
+    }
+}
+
 /// "1 block", "2 blocks", "2 processes".
 pub fn counted(count: u64, noun: &str) -> String {
     let plural = if noun.ends_with('s') { "es" } else { "s" };

@@ -11,7 +11,7 @@ mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 20] = [
+const SECTIONS: [(&str, fn()); 21] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -19,6 +19,7 @@ const SECTIONS: [(&str, fn()); 20] = [
     ("kernel", overhead::kernel),
     ("sqlite", overhead::sqlite),
     ("redis", overhead::redis),
+    ("python", overhead::python),
     ("stacks", stacks::completeness),
     ("start", stacks::start_and_naming),
     ("memory", scale::memory),

@@ -289,3 +289,23 @@ pub fn redis() {
         under(tool, redis.server.pid(), || 1e9 / redis.load("-t set -r 1000000 -d 200 -n 60000"))
     });
 }
+
+pub fn python() {
+    let dir = scratch();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/script.py");
+    let (known, unknown) =
+        (format!("/usr/bin/python3 {script} timed 20"), format!("{} {script} timed 20", unknown_python(&dir)));
+    let [_, native, with_frames] = race(
+        "malloc and free, under 20 Python frames",
+        "ns a pair",
+        ROUNDS,
+        [
+            ("untraced", &|| untraced(&known)),
+            ("mem-leak, with native frames only", &|| {
+                memtap("mem-leak", &unknown, |it| assert!(it.warns("only native")))
+            }),
+            ("mem-leak", &|| memtap("mem-leak", &known, |it| assert!(!it.warns("only native")))),
+        ],
+    );
+    at_most("the cost with Python's frames against that without", with_frames.over(&native), 1.5);
+}

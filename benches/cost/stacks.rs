@@ -13,13 +13,13 @@ pub fn completeness() {
     let runtimes = [
         (
             "node",
-            "node -e 'let a = []; for (let i = 0; i < 2e5; i++) a.push(JSON.stringify({i}), Buffer.alloc(i % 99))'"
+            "node --perf-basic-prof --interpreted-frames-native-stack -e 'let a = []; for (let i = 0; i < 2e5; i++) a.push(JSON.stringify({i}), Buffer.alloc(i % 99))'"
                 .into(),
         ),
-        ("java", format!("java {java}")),
+        ("java", format!("java -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit {java}")),
     ];
     for (name, line) in real_programs().into_iter().chain(runtimes) {
-        let outcome = sh(&format!("malloc-stacks --source calls -f json -- {line}"));
+        let outcome = run(command(&format!("malloc-stacks --source calls -f json -- {line}")).current_dir(&dir));
         if outcome.status == 127 {
             println!("  not measured: {name} is not installed");
             continue;

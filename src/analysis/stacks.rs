@@ -51,7 +51,7 @@ pub struct StackStore {
 }
 
 fn bytes_of(stack: &RawStack) -> isize {
-    (256 + size_of_val(&*stack.kernel) + size_of_val(&*stack.user)) as isize
+    (256 + size_of_val(&*stack.kernel) + size_of_val(&*stack.user) + size_of_val(&*stack.python)) as isize
 }
 
 impl StackStore {
@@ -172,7 +172,7 @@ impl StackStore {
         }
         let row = |(entry, mut totals): (&Entry, Totals)| {
             if let Some(Sampled { bytes, count, .. }) = entry.sampled {
-                totals += Totals { bytes, count: count.round() as u64 };
+                totals += Totals::new(bytes, count.round() as u64);
             }
             Row { stack: entry.stack.clone(), totals, variance: entry.sampled.map(|it| it.variance), ..Row::default() }
         };
@@ -193,9 +193,15 @@ pub(super) mod tests {
 
     /// A lasting id for a stack of one kernel frame, whose first event weighs 10 bytes.
     pub fn new_stack(id: StackId, frame: u64, space: Option<Arc<Space>>) -> StackEvent {
-        let stack =
-            RawStack { space, kernel: [frame].into(), user: [].into(), end: StackEnd::Complete, at_entry: false };
-        StackEvent::New { id, stack: Some(stack), first: Totals { bytes: 10, count: 1 }, lasting: true }
+        let stack = RawStack {
+            space,
+            kernel: [frame].into(),
+            user: [].into(),
+            python: [].into(),
+            end: StackEnd::Complete,
+            at_entry: false,
+        };
+        StackEvent::New { id, stack: Some(stack), first: Totals::new(10, 1), lasting: true }
     }
 
     #[test]
@@ -204,8 +210,8 @@ pub(super) mod tests {
         for (id, frame) in [(2, 0xa), (3, 0xa), (4, 0xb)] {
             store.apply(new_stack(id, frame, None));
         }
-        store.apply(StackEvent::Retired { id: 3, counted: Totals { bytes: 500, count: 5 } });
-        let live = [(2, 70), (99, 1000)].map(|(id, bytes)| (StackRef::Id(id), Totals { bytes, count: 7 }));
+        store.apply(StackEvent::Retired { id: 3, counted: Totals::new(500, 5) });
+        let live = [(2, 70), (99, 1000)].map(|(id, bytes)| (StackRef::Id(id), Totals::new(bytes, 7)));
         let rows = store.rows(&live);
         let rows: Vec<_> = rows.iter().map(|row| (row.stack.is_some(), row.totals.bytes, row.totals.count)).collect();
         assert_eq!((rows, store.turned_away), (vec![(false, 10, 1), (true, 590, 14)], 1));

@@ -199,3 +199,12 @@ pub struct ProcessPages {
     /// kernel's and the process's unmaps of file pages.
     pub counts: [u64; 8],
 }
+
+/// The pages of one file that one command has added to the cache, and deleted from it.
+pub struct FilePages {
+    pub file: FileId,
+    /// None where there was no room to tell commands apart.
+    pub comm: Option<String>,
+    pub added: u64,
+    pub deleted: u64,
+}

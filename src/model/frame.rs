@@ -49,6 +49,16 @@ pub enum StackEnd {
     Not64Bit,
 }
 
+/// It has its names already, since those are in the process's memory and not in a file.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct PythonFrame {
+    pub name: Option<Arc<str>>,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+    /// The index of the native frame that runs it.
+    pub before: usize,
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct RawStack {
     /// None for a stack of the kernel alone.
@@ -56,6 +66,7 @@ pub struct RawStack {
     /// Return addresses. Both lists are innermost first.
     pub kernel: Box<[u64]>,
     pub user: Box<[RawFrame]>,
+    pub python: Box<[PythonFrame]>,
     pub end: StackEnd,
     /// The innermost frame is a probed function, at its first instruction.
     pub at_entry: bool,
@@ -102,6 +113,17 @@ impl From<FrameKind> for bool {
     }
 }
 
+pub const JIT_MODULE: &str = "[jit]";
+
+/// What a frame has to do with an interpreter. JSON has it as `kind`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Script {
+    Python,
+    /// A native frame of the interpreter itself.
+    Interpreter,
+}
+
 /// A frame with its names, as a report holds it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
@@ -115,6 +137,8 @@ pub struct Frame {
     pub inlined: bool,
     #[serde(rename = "kernel")]
     pub kind: FrameKind,
+    #[serde(rename = "kind", skip_serializing_if = "Option::is_none")]
+    pub script: Option<Script>,
     pub build_id: Option<Arc<str>>,
     pub symbol_offset: Option<Hex>,
     pub symbol_size: Option<Hex>,
@@ -123,6 +147,23 @@ pub struct Frame {
 impl Frame {
     pub fn label(text: &str) -> Self {
         Self { function: Some(text.into()), ..Self::default() }
+    }
+
+    pub fn is_python(&self) -> bool {
+        self.script == Some(Script::Python)
+    }
+
+    /// Whether a perf map has named it.
+    pub fn is_jit(&self) -> bool {
+        self.module.as_deref() == Some(JIT_MODULE)
+    }
+
+    /// The name, with the file for Python, where many functions are called `get` or `<module>`.
+    pub fn distinct_name(&self) -> String {
+        match &self.file {
+            Some(file) if self.is_python() => format!("{} ({})", self.name(), file_name(file)),
+            _ => self.name(),
+        }
     }
 
     /// The function, or else `module+offset`, or else the address.

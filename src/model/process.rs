@@ -31,9 +31,22 @@ pub struct View {
     pub root: Option<Arc<Root>>,
     /// Its PID in its own namespace, and its start in seconds since 1970.
     pub identity: Option<(i64, u64)>,
+    pub runtime: Option<Runtime>,
+}
+
+/// A language's runtime, and what its options mean for a report.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Runtime {
+    Python { minor: u8, uses_pools: bool },
+    Node { names_interpreted: bool },
+    Java { keeps_frame_pointers: bool },
 }
 
 impl Space {
+    pub fn has_python_pools(&self) -> bool {
+        matches!(self.view().runtime, Some(Runtime::Python { uses_pools: true, .. }))
+    }
+
     pub fn comm(&self) -> String {
         lock(&self.comm).clone()
     }
@@ -214,7 +227,7 @@ impl ProcessTable {
                 pid: notice.pid,
                 serial: notice.serial,
                 comm: notice.comm.clone().into(),
-                view: View { root: from.and_then(|space| space.view().root), identity: None }.into(),
+                view: View { root: from.and_then(|space| space.view().root), ..View::default() }.into(),
                 traced_from_start: false.into(),
             };
             Entry { space: Arc::new(space), is_open: false }

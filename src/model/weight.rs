@@ -63,21 +63,34 @@ impl Weight {
 pub struct Totals {
     pub bytes: u64,
     pub count: u64,
+    /// Spent in page faults. It is zero unless they were timed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub time_ns: u64,
 }
 
-/// Which of the two totals sorts, filters and sizes a report's stacks.
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
+/// Which of the totals sorts, filters and sizes a report's stacks.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Measure {
     Bytes,
     Count,
+    Time,
 }
 
 impl Totals {
+    pub fn new(bytes: u64, count: u64) -> Self {
+        Self { bytes, count, time_ns: 0 }
+    }
+
     pub fn of(self, measure: Measure) -> u64 {
         match measure {
             Measure::Bytes => self.bytes,
             Measure::Count => self.count,
+            Measure::Time => self.time_ns,
         }
     }
 }
@@ -86,7 +99,11 @@ impl std::ops::Add for Totals {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { bytes: self.bytes.saturating_add(other.bytes), count: self.count.saturating_add(other.count) }
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            count: self.count.saturating_add(other.count),
+            time_ns: self.time_ns.saturating_add(other.time_ns),
+        }
     }
 }
 

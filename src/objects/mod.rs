@@ -4,7 +4,8 @@
 pub mod allocators;
 pub mod elf;
 mod object;
+pub mod python;
 pub mod symbols;
 pub mod unwind;
 
-pub use object::{Object, Objects};
+pub use object::{Engine, Object, Objects};

@@ -2,6 +2,7 @@
 
 use super::allocators::{Plan, Policy};
 use super::elf::Image;
+use super::python;
 use super::symbols::DebugFiles;
 use super::unwind::{Rules, Table};
 use crate::files::Root;
@@ -25,6 +26,26 @@ pub struct Object {
     pub plan: Arc<Plan>,
     /// It has LeakSanitizer, which stops the process's threads with ptrace.
     pub has_leak_sanitizer: bool,
+    pub engine: Option<Engine>,
+}
+
+/// The runtime of a language.
+pub enum Engine {
+    /// Its layout, or why that is not known.
+    Python(Result<python::Layout, String>),
+    Node,
+    Java,
+}
+
+impl Engine {
+    fn in_image(image: &Image) -> Option<Self> {
+        image.symbols.iter().find_map(|symbol| match symbol.name {
+            b"PyEval_EvalFrameEx" => Some(Self::Python(python::layout_of(image).map_err(|error| format!("{error:#}")))),
+            b"_ZN4node5StartEiPPc" => Some(Self::Node),
+            b"JVM_GC" => Some(Self::Java),
+            _ => None,
+        })
+    }
 }
 
 impl Object {
@@ -48,7 +69,15 @@ impl Object {
         };
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);
         let has_leak_sanitizer = policy.is_some() && image.symbols.iter().any(|it| it.name == b"__lsan_do_leak_check");
-        Self { image: Some(image), has_leak_sanitizer, damage, table, plan: Arc::new(plan), ..self }
+        Self {
+            engine: Engine::in_image(&image),
+            image: Some(image),
+            has_leak_sanitizer,
+            damage,
+            table,
+            plan: Arc::new(plan),
+            ..self
+        }
     }
 
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
@@ -70,7 +99,13 @@ impl Object {
 
     /// Whether more has to be done for a process that maps it than to load its table.
     pub fn needs_tool(&self) -> bool {
-        !self.plan.probes.is_empty() || !self.plan.gaps.is_empty() || self.has_leak_sanitizer
+        !self.plan.probes.is_empty() || !self.plan.gaps.is_empty() || self.has_leak_sanitizer || self.engine.is_some()
+    }
+
+    /// What to add to the file's own addresses, if its code is mapped at `start` from this offset on.
+    pub fn bias_of(&self, start: u64, offset: u64) -> Option<u64> {
+        let segment = self.image.as_ref()?.segments.iter().find(|segment| offset < segment.offset + segment.size)?;
+        Some(start.wrapping_sub(offset).wrapping_add(segment.offset).wrapping_sub(segment.address))
     }
 
     /// Where its first byte of code is in the file.

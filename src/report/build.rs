@@ -1,11 +1,11 @@
 //! Makes a stack tool's report from a snapshot, by naming its frames.
 
-use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks};
+use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks, runtimes};
 use crate::log::Log;
-use crate::model::{Frame, Hex, RawStack, Row, StackEnd, Summary};
+use crate::model::{Frame, Hex, RawStack, Row, Source, StackEnd, Summary};
 use crate::objects::Objects;
 use crate::objects::symbols::{Namer, Naming};
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 pub struct StackSnapshot {
@@ -65,8 +65,18 @@ impl Builder {
         Self { template, namer: Namer::new(naming, log.clone()), log: log.clone() }
     }
 
+    /// For a trace whose rows have times.
+    pub fn with_times(mut self) -> Self {
+        self.template.totals.time_ns = Some(0);
+        self
+    }
+
     /// `if_empty` says why there may be no rows.
     pub fn build(&mut self, snapshot: StackSnapshot, summary: &Summary, if_empty: &str) -> Report {
+        let mut spaces = snapshot.rows.iter().filter_map(|row| row.stack.as_ref()?.space.as_ref());
+        if self.template.source() == Source::Calls && spaces.any(|space| space.has_python_pools()) {
+            self.log.warn(runtimes::python_pools("-p PID"));
+        }
         let mut stacks = self.name_stacks(snapshot);
         let sample = self.template.sample.max(summary.sample);
         if sample.is_none() {
@@ -79,7 +89,7 @@ impl Builder {
         let variance = variance.or(summary.sample.map(|_| 0.0));
         let mut report = Report {
             duration_s: summary.seconds(),
-            totals: GrandTotal::new(stacks.iter().map(Stack::totals).sum(), variance),
+            totals: GrandTotal::new(stacks.iter().map(Stack::totals).sum(), self.template.has_times(), variance),
             estimated: sample.is_some(),
             sample,
             unwatched: summary.losses.unwatched.clone(),
@@ -107,11 +117,12 @@ impl Builder {
         self.log_stack_ends(&rows);
 
         let mut stacks = Vec::with_capacity(rows.len());
-        let mut overflow = Vec::new();
+        let (mut overflow, mut shortfalls) = (Vec::new(), BTreeSet::new());
         for row in rows {
             let mut stack = Stack {
                 bytes: row.totals.bytes,
                 count: row.totals.count,
+                time_ns: self.template.has_times().then_some(row.totals.time_ns),
                 bytes_variance: row.variance.map(f64::round),
                 histogram: row.histogram,
                 oldest_s: row.oldest_s,
@@ -126,13 +137,19 @@ impl Builder {
             if let Some(raw) = row.stack {
                 stack.pid = raw.space.as_ref().map(|space| space.pid);
                 stack.comm = raw.space.as_ref().map(|space| space.comm());
-                stack.complete = raw.end == StackEnd::Complete;
                 stack.frames = named_frames.next().unwrap_or_default();
+                let runtime = raw.space.as_ref().and_then(|space| space.view().runtime);
+                let shortfall = runtime.and_then(|runtime| runtimes::shortfall(runtime, &stack.frames));
+                stack.complete = raw.end == StackEnd::Complete && shortfall.is_none();
+                shortfalls.extend(shortfall);
                 stacks.push(stack);
             } else {
                 stack.frames = vec![Frame::label(OVERFLOW_LABEL).into()];
                 overflow.push(stack);
             }
+        }
+        for warning in shortfalls {
+            self.log.warn(warning);
         }
         settle_ids(&mut stacks);
         // Naming drops the tracing's own frames, so kernel stacks that differed only in those are now equal.

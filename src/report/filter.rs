@@ -2,7 +2,7 @@
 
 use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
 use super::{Report, Stack, Suppressed, Suppressions};
-use crate::model::{Frame, Measure, Totals};
+use crate::model::{Frame, Measure, Script, Totals};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use regex::RegexSet;
@@ -18,6 +18,8 @@ pub struct Filter {
     /// A stack is dropped if one of its frames matches.
     pub exclude: RegexSet,
     pub suppressions: Suppressions,
+    /// Whether to leave the interpreter's own frames out of stacks that have Python's.
+    pub hides_interpreter: bool,
     /// Stacks are cut to this many frames, and those that are then equal are merged.
     pub depth: Option<usize>,
     pub merge_processes: bool,
@@ -111,6 +113,8 @@ impl Filter {
 
         let suppressed = self.choose(&mut report.stacks);
         report.suppressed.extend(suppressed);
+        let merged = self.hide_interpreter(&mut report.stacks);
+        report.total_stacks = report.total_stacks.saturating_sub(merged as u64);
 
         if let Some(baseline) = &self.baseline {
             self.compare_with(baseline, report);
@@ -122,8 +126,7 @@ impl Filter {
         let stacks = &mut report.stacks;
         stacks.retain(|stack| stack.change(weight).unsigned_abs() >= self.min.into());
         stacks.sort_by(|a, b| rank(a, b, weight));
-        let passed =
-            Totals { bytes: total_increase(stacks, Measure::Bytes), count: total_increase(stacks, Measure::Count) };
+        let passed = Totals::new(total_increase(stacks, Measure::Bytes), total_increase(stacks, Measure::Count));
         if let Some(top) = self.top {
             stacks.truncate(top);
         }
@@ -137,6 +140,20 @@ impl Filter {
         let hiders = self.suppressions.hiders(stacks);
         self.apply_patterns(stacks);
         self.suppressions.apply(stacks, &hiders)
+    }
+
+    /// Stacks that are then equal are merged. Returns how many fewer there are.
+    fn hide_interpreter(&self, stacks: &mut Vec<Stack>) -> usize {
+        if !self.hides_interpreter {
+            return 0;
+        }
+        let mut in_python: Vec<Stack> = stacks.extract_if(.., |it| it.frames.iter().any(|it| it.is_python())).collect();
+        for stack in &mut in_python {
+            stack.frames.retain(|frame| frame.script != Some(Script::Interpreter));
+        }
+        let before = stacks.len() + in_python.len();
+        stacks.extend(merge_stacks(in_python, Sameness::Address, true, None));
+        before - stacks.len()
     }
 
     /// Keeps the stacks that `include` and `exclude` allow.
@@ -155,6 +172,7 @@ impl Filter {
     fn compare_with(&self, baseline: &Report, report: &mut Report) {
         let mut old_stacks = baseline.stacks.clone();
         self.choose(&mut old_stacks);
+        self.hide_interpreter(&mut old_stacks);
 
         // A new stack starts with nothing in the baseline, and an old one with nothing in the present.
         // Merging adds up both, which pairs each stack with its counterpart if it has one.

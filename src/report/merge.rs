@@ -33,7 +33,7 @@ struct Key {
 }
 
 /// Numbers the distinct frames, so that comparing stacks compares no strings.
-struct FrameNumbers {
+pub(super) struct FrameNumbers {
     sameness: Sameness,
     by_identity: HashMap<Frame, u32>,
     /// A cache for frames that stacks share. It keeps each frame alive, so that its address is not used again.
@@ -41,7 +41,12 @@ struct FrameNumbers {
 }
 
 impl FrameNumbers {
-    fn number(&mut self, frame: &Arc<Frame>) -> u32 {
+    pub fn new(sameness: Sameness) -> Self {
+        Self { sameness, by_identity: HashMap::default(), by_pointer: HashMap::default() }
+    }
+
+    /// From 0, in the order in which frames are first seen.
+    pub fn number(&mut self, frame: &Arc<Frame>) -> u32 {
         if let Some((_, number)) = self.by_pointer.get(&Arc::as_ptr(frame)) {
             return *number;
         }
@@ -57,7 +62,7 @@ impl FrameNumbers {
 
 /// The frame with only the fields that `sameness` compares.
 fn identity(frame: &Frame, sameness: Sameness) -> Frame {
-    let named = Frame { kind: frame.kind, ..Frame::label(&frame.name()) };
+    let named = Frame { kind: frame.kind, ..Frame::label(&frame.distinct_name()) };
     match sameness {
         Sameness::Address => frame.clone(),
         Sameness::Line if frame.line.is_some() => Frame { file: frame.file.clone(), line: frame.line, ..named },
@@ -70,7 +75,7 @@ fn identity(frame: &Frame, sameness: Sameness) -> Frame {
 /// With `by_process`, stacks of different processes stay apart.
 pub fn merge_stacks(stacks: Vec<Stack>, sameness: Sameness, by_process: bool, depth: Option<usize>) -> Vec<Stack> {
     let depth = depth.unwrap_or(usize::MAX);
-    let mut numbers = FrameNumbers { sameness, by_identity: HashMap::default(), by_pointer: HashMap::default() };
+    let mut numbers = FrameNumbers::new(sameness);
     let mut merged = Vec::<Stack>::new();
     let mut index_in_merged = HashMap::<Key, usize>::default();
     for mut stack in stacks {
@@ -115,6 +120,7 @@ fn add_stack(stack: &mut Stack, other: Stack) {
     let totals = stack.totals() + other.totals();
     stack.bytes = totals.bytes;
     stack.count = totals.count;
+    stack.time_ns = combine(stack.time_ns, other.time_ns, u64::saturating_add);
     stack.bytes_variance = combine(stack.bytes_variance, other.bytes_variance, f64::add);
     stack.complete &= other.complete;
     stack.pinned_bytes = combine(stack.pinned_bytes, other.pinned_bytes, u64::saturating_add);
@@ -207,6 +213,7 @@ pub(super) fn scope_warning(one: &Report, other: &Report) -> Option<String> {
 pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let several = reports.len() > 1;
     let lacks_variance = reports.iter().any(|report| report.estimated && report.totals.bytes_variance.is_none());
+    let has_times = reports.iter().all(Report::has_times);
     let mut reports = reports.into_iter();
     let mut all = reports.next().unwrap_or_default();
     for report in reports {
@@ -215,7 +222,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
             add_new_lines(&mut all.warnings, vec![warning]);
         }
         let variance = combine(all.totals.bytes_variance, report.totals.bytes_variance, f64::add);
-        all.totals = GrandTotal::new(all.totals.plain() + report.totals.plain(), variance);
+        all.totals = GrandTotal::new(all.totals.plain() + report.totals.plain(), has_times, variance);
         // The peaks were at different times.
         all.peak_s = None;
         add_new_lines(&mut all.unwatched, report.unwatched);
@@ -242,6 +249,12 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.totals.bytes_variance = None;
         for stack in &mut all.stacks {
             stack.bytes_variance = None;
+        }
+    }
+    // A time that left out one input would be too short.
+    if !has_times {
+        for stack in &mut all.stacks {
+            stack.time_ns = None;
         }
     }
     if several {

@@ -3,23 +3,29 @@
 mod build;
 mod filter;
 pub mod format;
+mod functions;
 pub mod gate;
 mod interval;
 mod load;
 mod merge;
 mod model;
+pub mod own_code;
+mod runtimes;
 mod saved;
 mod sharing;
+mod short;
 mod sink;
 mod suppress;
 
 pub use build::{Builder, StackSnapshot};
 pub use filter::Filter;
+pub use functions::{FunctionFilter, FunctionRow, FunctionTable};
 pub use load::load;
 pub use merge::{Sameness, merge_reports, merge_stacks};
 pub use model::*;
+pub use runtimes::python_pools;
 pub use sink::{Render, Sink};
-pub use suppress::{Suppressions, callers};
+pub use suppress::Suppressions;
 
 use crate::text::human_bytes;
 use anyhow::{Context, Result, ensure};

@@ -18,6 +18,9 @@ pub struct Stack {
     pub comm: Option<String>,
     pub bytes: u64,
     pub count: u64,
+    /// If page faults were timed: how long they took.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_ns: Option<u64>,
     /// In a sampled report: the 95% interval of `bytes`, and the variance from which it comes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_low: Option<u64>,
@@ -63,6 +66,9 @@ pub struct Stack {
 pub struct GrandTotal {
     pub bytes: u64,
     pub count: u64,
+    /// If page faults were timed: how long they took.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_ns: Option<u64>,
     /// In a sampled report: the 95% interval of `bytes`, and the variance from which it comes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_low: Option<u64>,
@@ -73,18 +79,18 @@ pub struct GrandTotal {
 }
 
 impl GrandTotal {
-    pub fn new(Totals { bytes, count }: Totals, bytes_variance: Option<f64>) -> Self {
-        Self { bytes, count, bytes_variance, ..Self::default() }
+    pub fn new(Totals { bytes, count, time_ns }: Totals, has_times: bool, bytes_variance: Option<f64>) -> Self {
+        Self { bytes, count, time_ns: has_times.then_some(time_ns), bytes_variance, ..Self::default() }
     }
 
     pub fn plain(self) -> Totals {
-        Totals { bytes: self.bytes, count: self.count }
+        Totals { bytes: self.bytes, count: self.count, time_ns: self.time_ns.unwrap_or(0) }
     }
 }
 
 impl Stack {
     pub fn totals(&self) -> Totals {
-        Totals { bytes: self.bytes, count: self.count }
+        Totals { bytes: self.bytes, count: self.count, time_ns: self.time_ns.unwrap_or(0) }
     }
 
     /// How much the stack grew since the baseline. Without a baseline, that is its whole weight.
@@ -186,6 +192,11 @@ impl Report {
             Source::Calls | Source::Faults | Source::Kmalloc => Measure::Count,
             Source::Syscalls | Source::Heap | Source::Kernel => Measure::Bytes,
         })
+    }
+
+    /// Whether page faults were timed, so that the weight can be time.
+    pub fn has_times(&self) -> bool {
+        self.totals.time_ns.is_some()
     }
 
     /// What a reader must know before trusting the totals.

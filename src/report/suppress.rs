@@ -152,7 +152,7 @@ impl Suppressions {
             for part in std::mem::take(&mut stack.held_by) {
                 match part.stacks.iter().filter_map(|id| hiders.get(id)).min() {
                     Some(&rule) => {
-                        hidden_by_rule[rule] += Totals { bytes: part.bytes, count: part.count };
+                        hidden_by_rule[rule] += Totals::new(part.bytes, part.count);
                         subtract(stack, &part);
                     }
                     None => stack.held_by.push(part),
@@ -161,7 +161,7 @@ impl Suppressions {
             stack.count > 0 || count == 0
         });
         let rules = self.patterns.iter().map(|pattern| format!("leak:{pattern}")).zip(hidden_by_rule);
-        rules.map(|(rule, Totals { bytes, count })| Suppressed { rule, bytes, count }).collect()
+        rules.map(|(rule, Totals { bytes, count, .. })| Suppressed { rule, bytes, count }).collect()
     }
 }
 

@@ -1,8 +1,9 @@
 //! Puts a stack together from its records, and finishes the walk if BPF deferred it.
 
-use super::bpf::{CodeRange, Ending, StackHead};
+use super::bpf::{CodeRange, Ending, PythonRecord, StackHead};
+use super::python::PythonCode;
 use crate::arch::{AllRegisters, Rule};
-use crate::model::{RawFrame, RawStack, Region, Space, SpaceId, StackEnd};
+use crate::model::{RawFrame, RawStack, Region, Runtime, Space, SpaceId, StackEnd};
 use crate::objects::Objects;
 use crate::objects::unwind::{Code, StackCopy, replay};
 use foldhash::HashMap;
@@ -12,7 +13,9 @@ use std::sync::Arc;
 /// The parts of a stack that have come before its head.
 #[derive(Default)]
 struct Parts {
-    frames: Vec<RawFrame>,
+    /// Each with its stack pointer.
+    frames: Vec<(RawFrame, u64)>,
+    python: Vec<PythonRecord>,
     copy: StackCopy,
 }
 
@@ -23,6 +26,7 @@ pub struct Assembler {
     /// By thread.
     parts: HashMap<u32, Parts>,
     code: HashMap<SpaceId, CodeMap>,
+    pub python_code: PythonCode,
     max_depth: usize,
     /// The frames at which the kernel cuts its own stacks.
     kernel_depth: usize,
@@ -30,7 +34,13 @@ pub struct Assembler {
 
 impl Assembler {
     pub fn new(max_depth: usize, kernel_depth: usize) -> Self {
-        Self { parts: HashMap::default(), code: HashMap::default(), max_depth, kernel_depth }
+        Self {
+            parts: HashMap::default(),
+            code: HashMap::default(),
+            python_code: PythonCode::default(),
+            max_depth,
+            kernel_depth,
+        }
     }
 
     pub fn add_code(&mut self, CodeRange { space, range, region, mut offset, is_moved }: CodeRange, objects: &Objects) {
@@ -45,13 +55,23 @@ impl Assembler {
 
     pub fn forget(&mut self, space: SpaceId) {
         self.code.remove(&space);
+        self.python_code.forget(space);
     }
 
     /// `first` is the depth of the first of them. Whatever lies beyond it is left from a stack that was lost.
-    pub fn add_frames(&mut self, tid: u32, first: usize, frames: Vec<RawFrame>) {
+    pub fn add_frames(&mut self, tid: u32, first: usize, frames: Vec<(RawFrame, u64)>) {
         let parts = self.parts.entry(tid).or_default();
         parts.frames.truncate(first);
         parts.frames.extend(frames);
+    }
+
+    pub fn add_python_frame(&mut self, tid: u32, index: usize, record: PythonRecord) {
+        let records = &mut self.parts.entry(tid).or_default().python;
+        records.truncate(index);
+        // After one that was lost, the rest cannot be placed.
+        if records.len() == index {
+            records.push(record);
+        }
     }
 
     pub fn add_bytes(&mut self, tid: u32, address: u64, bytes: &[u8]) {
@@ -64,7 +84,7 @@ impl Assembler {
 
     /// None if some of its frames were lost on the way.
     pub fn finish(&mut self, head: &StackHead, space: Option<Arc<Space>>, objects: &Objects) -> Option<RawStack> {
-        let Parts { mut frames, copy } = self.parts.remove(&head.tid).unwrap_or_default();
+        let Parts { mut frames, mut python, copy } = self.parts.remove(&head.tid).unwrap_or_default();
         if frames.len() < head.depth {
             return None;
         }
@@ -79,7 +99,18 @@ impl Assembler {
         if head.kernel.len() >= self.kernel_depth.max(1) {
             end = StackEnd::TooDeep;
         }
-        Some(RawStack { space, kernel: head.kernel[..].into(), user: frames.into(), end, at_entry: head.at_entry })
+        if head.is_python_cut && end == StackEnd::Complete {
+            let is_too_deep = head.python_records >= self.max_depth;
+            end = if is_too_deep { StackEnd::TooDeep } else { StackEnd::Unreadable };
+        }
+        let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
+        python.truncate(head.python_records);
+        let python = match space.as_ref().filter(|_| !python.is_empty()).and_then(|space| space.view().runtime) {
+            Some(Runtime::Python { minor, .. }) => self.python_code.place(head.space, minor, &python, &depths),
+            _ => Vec::new(),
+        };
+        let (kernel, at_entry) = (head.kernel[..].into(), head.at_entry);
+        Some(RawStack { space, kernel, user: user.into(), python: python.into(), end, at_entry })
     }
 }
 
@@ -98,14 +129,27 @@ mod tests {
     use crate::arch::Cursor;
     use crate::model::{RawFrameKind, Totals};
 
-    fn frames(addresses: &[u64]) -> Vec<RawFrame> {
-        let frame = |&address| RawFrame { kind: RawFrameKind::Call, address, region: Region::Anonymous, offset: 0 };
+    fn frames(addresses: &[u64]) -> Vec<(RawFrame, u64)> {
+        let frame =
+            |&address| (RawFrame { kind: RawFrameKind::Call, address, region: Region::Anonymous, offset: 0 }, 0);
         addresses.iter().map(frame).collect()
     }
 
     fn finish(assembler: &mut Assembler, tid: u32, depth: usize, ending: Ending) -> Option<(Vec<u64>, StackEnd)> {
         let (kernel, first) = (Vec::new(), Totals::default());
-        let head = StackHead { id: 2, tid, space: 1, depth, ending, kernel, at_entry: false, first, key: None };
+        let head = StackHead {
+            id: 2,
+            tid,
+            space: 1,
+            depth,
+            ending,
+            python_records: 0,
+            is_python_cut: false,
+            kernel,
+            at_entry: false,
+            first,
+            key: None,
+        };
         let stack = assembler.finish(&head, None, &Objects::default())?;
         Some((stack.user.iter().map(|frame| frame.address).collect(), stack.end))
     }

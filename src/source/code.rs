@@ -6,6 +6,7 @@ use super::coverage::{Coverage, Mapped};
 use super::holding::Holds;
 use super::loader::Loader;
 use super::roots::Roots;
+use super::runtimes;
 use crate::log::Log;
 use crate::model::{Process, ProcessTable, Region, SeenFile, SpaceEvent, Transition, View};
 use crate::objects::Object;
@@ -67,6 +68,7 @@ impl CodeWatcher {
                 }
                 return;
             }
+            Transition::Space(SpaceEvent::Retired(space)) => return self.program.remove_python(space),
             Transition::Space(_) => return,
         };
         let Some(Process { space, .. }) = processes.get(pid) else { return };
@@ -222,6 +224,7 @@ impl CodeWatcher {
             Ok((object, file)) => {
                 self.watched.entry(process.pid).or_default().files.insert(identity);
                 self.note_use_of_ptrace(process, &object, is_program);
+                runtimes::note(process, tid, &object, mapping, &self.program, &self.log);
                 if let Some(coverage) = &mut self.coverage {
                     coverage.probe(process.pid, &object, Mapped { file, mapping, is_program }, held)?;
                 }

@@ -186,6 +186,8 @@ impl Tracer {
             }
             Record::Code(range) => self.assembler.add_code(range, objects_of(&self.code)),
             Record::Frames { tid, first, frames } => self.assembler.add_frames(tid, first, frames),
+            Record::PythonFrame { tid, index, record } => self.assembler.add_python_frame(tid, index, record),
+            Record::PythonText(piece) => self.assembler.python_code.add(piece),
             Record::StackBytes { tid, address, bytes } => self.assembler.add_bytes(tid, address, bytes),
             Record::Registers { tid, registers } => self.assembler.add_registers(tid, *registers),
             Record::Stack(head) => {

@@ -199,6 +199,23 @@ pub fn sh(line: &str) -> Outcome {
     run(&mut command(line))
 }
 
+/// What the command leaves on a terminal, without colour.
+pub fn on_terminal(line: &str) -> String {
+    let output = run(command("script -qec").args([line, "/dev/null"]).env("NO_COLOR", "1")).ok().stdout;
+    output.replace("\r\n", "\n")
+}
+
+/// What is still in view at 80 by 24, above the prompt.
+#[track_caller]
+pub fn last_screen(text: &str) -> String {
+    let lines: Vec<&str> = text.lines().collect();
+    let screen = &lines[lines.len().saturating_sub(23)..];
+    // A warning also goes to stderr before the report, as one line.
+    let is_too_wide = |line: &&str| line.chars().count() > 80 && !line.contains(": warning: ");
+    assert!(!screen.iter().any(is_too_wide), "{text}");
+    screen.join("\n")
+}
+
 /// Starts a tool, and waits until its probes are live.
 #[track_caller]
 pub fn tracer(line: &str) -> Running {

@@ -15,6 +15,21 @@ pub fn real_programs() -> [(&'static str, String); 4] {
     ]
 }
 
+/// A copy of the system's Python that says it is 3.99.
+pub fn unknown_python(dir: &tempfile::TempDir) -> String {
+    use object::{Object, ObjectSection, ObjectSymbol};
+    let mut bytes = std::fs::read("/usr/bin/python3").unwrap();
+    let elf = object::File::parse(&*bytes).unwrap();
+    let version = elf.dynamic_symbols().find(|symbol| symbol.name() == Ok("Py_Version")).unwrap();
+    let section = elf.section_by_index(version.section_index().unwrap()).unwrap();
+    let offset = version.address() - section.address() + section.file_range().unwrap().0;
+    bytes[offset as usize + 2] = 99;
+    let (plain, program) = (path_in(dir, "plain"), path_in(dir, "python3.99"));
+    std::fs::write(&plain, bytes).unwrap();
+    sh(&format!("install {plain} {program}")).ok();
+    program
+}
+
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

@@ -22,6 +22,8 @@ mod names;
 mod pages;
 mod patching;
 mod processes;
+mod python;
 mod repeats;
 mod running;
+mod runtimes;
 mod unwinding;

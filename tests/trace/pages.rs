@@ -154,3 +154,33 @@ fn the_wide_columns() {
     let expected = if has_fentry { (Some(64 + 16), Some(64)) } else { (None, None) };
     assert_eq!((row["f_uunmap"].as_u64(), row["f_kunmap"].as_u64()), expected);
 }
+
+#[test]
+fn the_code_that_waits_for_the_disk_is_weighed_by_its_time() {
+    let dir = scratch();
+    let trace = |options: &str| {
+        let workload = format!("@pages-glibc maps_cold {}", cold_file(&dir, "cold", 16));
+        attached(&format!("malloc-stacks --source faults -f json {options}"), &workload).report()
+    };
+    let report = trace("--major --weight time");
+    let times: Vec<u64> = report.stacks().iter().map(|stack| number(&stack["time_ns"])).collect();
+    assert_eq!((report.under("maps_cold"), &report["weight"]), ((3 * 4096, 3), &"time".into()));
+    assert!(times.is_sorted_by(|a, b| a >= b) && times[0] > 10_000, "{times:?}");
+    assert_eq!(times.iter().sum::<u64>(), number(&report["totals"]["time_ns"]));
+    assert_eq!(trace("--slower 1h").totals(), (0, 0));
+    sh("malloc-stacks --major -p 1").fails(2, "add --source faults");
+}
+
+#[test]
+fn processes_of_one_name_merge_and_a_file_names_who_read_it() {
+    let dir = scratch();
+    let [one, two, three] = ["one", "two", "three"].map(|name| cold_file(&dir, name, 300));
+    let script = format!("cksum {one}; cksum {two}; md5sum {three}; true");
+    let report = sh(&format!("mmfilepage --by-command --by-file -f json -c '{script}'")).report();
+    let row = list(&report["processes"]).iter().find(|row| row["comm"] == "cksum").unwrap();
+    assert!(row["process_count"] == 2 && (600..900).contains(&number(&row["cache_add"])), "{row}");
+    for (path, comm) in [(one, "cksum"), (three, "md5sum")] {
+        let file = list(&report["files"]).iter().find(|row| row["path"] == path).unwrap();
+        assert_eq!(file["commands"], serde_json::json!([{"comm": comm, "cache_add": 300, "cache_del": 0}]));
+    }
+}

@@ -63,6 +63,7 @@ struct css_set { struct cgroup *dfl_cgrp; };
 struct return_instance { unsigned long stack, orig_ret_vaddr; struct return_instance *next; };
 struct uprobe_task { struct return_instance *return_instances; };
 struct thread_info { u32 status; };
+struct thread_struct { unsigned long fsbase; };
 struct linux_binprm { const char *filename; };
 
 struct task_struct {
@@ -85,6 +86,7 @@ struct task_struct {
 	unsigned long sas_ss_sp, sas_ss_size;
 	struct css_set *cgroups;
 	struct uprobe_task *utask;
+	struct thread_struct thread;
 };
 
 struct bpf_iter__task { void *meta; struct task_struct *task; };

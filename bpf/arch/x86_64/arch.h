@@ -40,6 +40,9 @@ static __always_inline u64 return_value(const struct pt_regs *r) { return r->ax;
 static __always_inline long syscall_number(const struct pt_regs *r) { return r->orig_ax; }
 static __always_inline bool is_64_bit(const struct pt_regs *r) { return (u16)r->cs == 0x33; }
 
+/* It is what pthread_self returns, too. */
+static __always_inline u64 thread_pointer(void) { return bpf_get_current_task_btf()->thread.fsbase; }
+
 /* The carry, parity, zero, sign and overflow flags, packed into five bits. */
 static __always_inline u32 flag_state(const struct pt_regs *r)
 {
@@ -71,3 +74,18 @@ static __always_inline void current_syscall(struct syscall *call)
 }
 
 #define KERNEL_STACK_BYTES (16 * 1024)
+
+/*
+ * Code in anonymous memory has no rules, and is taken to keep a frame pointer. The trampolines of Python's -X perf
+ * keep none before 3.14, but what they do after their call shows where their return address is.
+ */
+static __always_inline struct rule rule_of_anonymous_code(u64 return_address)
+{
+	const u64 ADD_8_TO_RSP_AND_RETURN = 0xc308c48348;
+	u64 code = 0;
+
+	bpf_probe_read_user(&code, 5, (void *)return_address);
+	if (code != ADD_8_TO_RSP_AND_RETURN)
+		return (struct rule){};
+	return (struct rule){ 16, RULE_OFFSET, REG_SP, SLOT_UNCHANGED, SLOT_UNCHANGED };
+}

@@ -122,6 +122,7 @@ impl LiveSpace {
             unexplained,
             ending: self.ending,
             paused_s: self.paused.map(|pause| pause.as_micros() as f64 / 1e6),
+            has_python_pools: space.has_python_pools(),
         });
         let pinned = if unexplained.is_some() { self.new_pages.pinned.clone() } else { HashMap::default() };
         let pending = only_unreachable.then(|| (self.lost.clone(), filter));

@@ -77,7 +77,7 @@ impl StackTotal {
         let mut histogram: Vec<Bucket> = buckets.filter(|bucket| bucket.count > 0).collect();
         histogram.sort_by_key(|bucket| bucket.size);
         Row {
-            totals: Totals { bytes: self.bytes, count: histogram.iter().map(|bucket| bucket.count).sum() },
+            totals: Totals::new(self.bytes, histogram.iter().map(|bucket| bucket.count).sum()),
             variance: Some(self.variance.max(0.0)),
             histogram,
             oldest_s: self.oldest.map(|age| f64::from(age) / 100.0),
@@ -143,7 +143,7 @@ impl StackTotals {
 
     fn held_parts(&self, stack: StackIndex) -> Vec<HeldPart> {
         let part = |(holders, total): (&Holders, &StackTotal)| {
-            let Row { totals: Totals { bytes, count }, histogram, .. } = total.row();
+            let Row { totals: Totals { bytes, count, .. }, histogram, .. } = total.row();
             HeldPart { stacks: holders.iter().map(|&holder| Hex(holder.into())).collect(), bytes, count, histogram }
         };
         self.held.get(&stack).into_iter().flatten().map(part).collect()

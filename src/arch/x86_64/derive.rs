@@ -24,11 +24,19 @@ struct Frame {
     saved_bx: Saved,
     /// Whether this is a thread's first frame, which has no caller.
     outermost: bool,
+    /// Where the return address is, while it has been popped. V8 does that to push arguments beneath it.
+    return_in: Option<Register>,
 }
 
 /// The call has pushed the return address, and nothing else has happened.
-const AT_ENTRY: Frame =
-    Frame { sp: Some(8), bp: None, saved_bp: Saved::Unchanged, saved_bx: Saved::Unchanged, outermost: false };
+const AT_ENTRY: Frame = Frame {
+    sp: Some(8),
+    bp: None,
+    saved_bp: Saved::Unchanged,
+    saved_bx: Saved::Unchanged,
+    outermost: false,
+    return_in: None,
+};
 
 impl Frame {
     fn rule(&self) -> Rule {
@@ -36,6 +44,7 @@ impl Frame {
             return Rule::OUTERMOST;
         }
         let (base, distance) = match (self.sp, self.bp) {
+            _ if self.return_in.is_some() => return Rule::UNSUPPORTED,
             (_, Some(distance)) => (BP, distance),
             (Some(distance), _) => (SP, distance),
             _ => return Rule::UNSUPPORTED,
@@ -57,7 +66,8 @@ impl Frame {
 
     /// How far the CFA is above the instruction's memory operand.
     fn distance_of_memory(&self, at: &Instruction) -> Option<i64> {
-        self.distance_of(at.memory_base())?.checked_add((at.memory_displacement64() as i64).wrapping_neg())
+        let base = self.distance_of(at.memory_base()).filter(|_| at.memory_index() == Register::None)?;
+        base.checked_add((at.memory_displacement64() as i64).wrapping_neg())
     }
 
     /// How far the CFA is above the value that the instruction puts in its first operand.
@@ -67,7 +77,7 @@ impl Frame {
             Mnemonic::Mov => self.distance_of(at.op1_register()),
             Mnemonic::Sub => self.distance_of(at.op0_register())?.checked_add(immediate()?),
             Mnemonic::Add => self.distance_of(at.op0_register())?.checked_add(immediate()?.wrapping_neg()),
-            Mnemonic::Lea if at.memory_index() == Register::None => self.distance_of_memory(at),
+            Mnemonic::Lea => self.distance_of_memory(at),
             _ => None,
         }
     }
@@ -81,6 +91,14 @@ impl Frame {
             Mnemonic::Leave => {
                 let sp = self.bp.and_then(|distance| distance.checked_sub(8));
                 return Self { sp, bp: None, saved_bp: Saved::Unchanged, ..self };
+            }
+            Mnemonic::Pop if self.sp == AT_ENTRY.sp && self.return_in.is_none() && !self.outermost => {
+                return Self { sp: None, return_in: Some(at.op0_register()), ..self };
+            }
+            // The frame begins anew, and what was saved before is at some other distance.
+            Mnemonic::Push if self.return_in == Some(at.op0_register()) => {
+                let kept = |saved| if saved == Saved::Unchanged { saved } else { Saved::Lost };
+                return Self { saved_bp: kept(self.saved_bp), saved_bx: kept(self.saved_bx), ..AT_ENTRY };
             }
             _ => {}
         }

@@ -6,15 +6,20 @@ use super::dwarf::{self, Call};
 use super::kernel::{KernelSymbols, count_tracing_frames};
 use super::perf_map::{self, JitFunction};
 use crate::log::Log;
-use crate::model::{Frame, Hex, RawFrame, RawStack, Region, Space, SpaceId};
+use crate::model::{Frame, Hex, JIT_MODULE, PythonFrame, RawFrame, RawStack, Region, Script, Space, SpaceId};
 use crate::objects::elf::Image;
-use crate::objects::{Object, Objects};
-use crate::text::{from_bytes, hex};
+use crate::objects::{Engine, Object, Objects};
+use crate::text::{file_name, from_bytes, hex};
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+/// Progress is shown once naming has taken this long, or for a file so large that it may by itself.
+const QUICK: Duration = Duration::from_millis(300);
+const LARGE_TABLES: u64 = 4 << 20;
 
 #[derive(Clone, Default)]
 pub struct Naming {
@@ -81,11 +86,17 @@ impl Namer {
         // Stacks share their frames. One in a file is the same for every process, but any other has
         // its process in the key, because each JIT has its own code at an address.
         let mut shared: HashMap<(RawFrame, Option<SpaceId>), Vec<Arc<Frame>>> = HashMap::default();
+        let mut python_frames: HashMap<&PythonFrame, Arc<Frame>> = HashMap::default();
         let mut named_stacks = Vec::with_capacity(stacks.len());
         for stack in stacks {
             let mut frames = self.kernel_stack(&stack.kernel);
             let space = stack.space.as_ref().map(|space| space.id);
+            let mut python = stack.python.iter().peekable();
+            let mut name_python = |frame| python_frames.entry(frame).or_insert_with(|| of_python(frame)).clone();
             for (depth, frame) in stack.user.iter().enumerate() {
+                while let Some(frame) = python.next_if(|frame| frame.before <= depth) {
+                    frames.push(name_python(frame));
+                }
                 let in_file = self.files.get(&frame.region).and_then(|file| file.frames.get(&frame.offset));
                 let key = (*frame, if in_file.is_some() { None } else { space });
                 let calls = shared.entry(key).or_insert_with(|| {
@@ -102,6 +113,7 @@ impl Namer {
                 let skipped = if depth == 0 && stack.at_entry { calls.len() - 1 } else { 0 };
                 frames.extend_from_slice(&calls[skipped..]);
             }
+            frames.extend(python.map(name_python));
             named_stacks.push(frames);
         }
         named_stacks
@@ -116,9 +128,15 @@ impl Namer {
                 file.offsets.insert(frame.offset);
             }
         }
-        for (region, WantedInFile { object, offsets }) in wanted {
+        let (files, start) = (wanted.len(), Instant::now());
+        for (done, (region, WantedInFile { object, offsets })) in wanted.into_iter().enumerate() {
+            if self.log.shows_status() && (start.elapsed() > QUICK || object.bytes() > LARGE_TABLES) {
+                let name = from_bytes(&object.path);
+                self.log.status(&format!("naming frames: file {} of {files}, {}", done + 1, file_name(&name)));
+            }
             self.look_up_in_file(region, object, offsets);
         }
+        self.log.clear_status();
     }
 
     fn kernel_stack(&mut self, addresses: &[u64]) -> Vec<Arc<Frame>> {
@@ -174,7 +192,11 @@ impl Namer {
         let build_id = if image.build_id.is_empty() { None } else { Some(hex(&image.build_id).into()) };
         let in_module = Frame { module: Some(module), build_id, ..Frame::default() };
         for ((offset, address), calls) in offsets.into_iter().zip(addresses).zip(calls_by_address) {
-            file.frames.insert(offset, frames_at(address, calls, image, debug.file.as_ref(), &in_module));
+            let mut frames = frames_at(address, calls, image, debug.file.as_ref(), &in_module);
+            if let Some(Engine::Python(_)) = object.engine {
+                mark_interpreter(&mut frames);
+            }
+            file.frames.insert(offset, frames);
         }
     }
 }
@@ -210,6 +232,23 @@ fn frames_at(
         ..in_module.clone()
     });
     frames.collect()
+}
+
+fn of_python(frame: &PythonFrame) -> Arc<Frame> {
+    let PythonFrame { name, file, line, .. } = frame;
+    let function = name.clone().or_else(|| Some("[unknown]".into()));
+    Arc::new(Frame { function, file: file.clone(), line: *line, script: Some(Script::Python), ..Frame::default() })
+}
+
+/// Python can be linked into a larger program, whose own frames must stay in view.
+fn mark_interpreter(frames: &mut [Frame]) {
+    let is_its_own = frames.last().is_some_and(|frame| {
+        let is_python_itself = frame.module.as_ref().is_some_and(|module| file_name(module).contains("python"));
+        is_python_itself || frame.function.as_ref().is_some_and(|name| name.trim_start_matches('_').starts_with("Py"))
+    });
+    for frame in frames.iter_mut().filter(|_| is_its_own) {
+        frame.script = Some(Script::Interpreter);
+    }
 }
 
 /// Looks up the frames that are in no readable file. Each process's perf map is read only once.
@@ -248,7 +287,9 @@ fn outside_files(frame: &RawFrame, object: Option<&Object>, jit: Option<&JitFunc
     let mut named = Frame::default();
     if let Some(function) = jit {
         named.function = Some(function.name.clone());
-        named.module = Some("[jit]".into());
+        named.module = Some(JIT_MODULE.into());
+        // Python's -X perf has one of these for each function that it calls.
+        named.script = function.name.starts_with("py::").then_some(Script::Interpreter);
         named.symbol_offset = Some(Hex(call_address(frame) - function.start));
         named.symbol_size = Some(Hex(function.size));
     }

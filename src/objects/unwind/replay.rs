@@ -32,11 +32,11 @@ pub struct Code {
     pub rule: Rule,
 }
 
-/// Adds to `frames`, starting with the one at `at`, which is of this `kind`.
+/// Adds to `frames`, starting with the one at `at`, which is of this `kind`. Each has its stack pointer.
 pub fn replay(
     copy: &StackCopy,
     (mut at, mut kind): (Cursor, RawFrameKind),
-    frames: &mut Vec<RawFrame>,
+    frames: &mut Vec<(RawFrame, u64)>,
     max_depth: usize,
     code_at: impl Fn(u64) -> Result<Code, StackEnd>,
 ) -> StackEnd {
@@ -46,7 +46,7 @@ pub fn replay(
             Err(end) => return end,
         };
         let registers = if frames.is_empty() { copy.registers.as_ref() } else { None };
-        frames.push(RawFrame { kind, address: at.ip, region: code.region, offset: code.offset });
+        frames.push((RawFrame { kind, address: at.ip, region: code.region, offset: code.offset }, at.sp));
         match at.step(code.rule, registers, |address| copy.word(address)) {
             Ok(caller) => (at, kind) = caller,
             Err(end) => return end,

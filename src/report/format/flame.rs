@@ -1,9 +1,9 @@
 //! Folded stacks, and the flame graph drawn from them.
 
-use super::{marked_frames, title, unit};
+use super::{labels, marked_frames, title, unit};
 use crate::model::{Frame, FrameKind, Leak, Totals};
-use crate::report::{Report, Stack};
-use crate::text::printable;
+use crate::report::{Report, Stack, short};
+use crate::text::{file_name, printable};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use inferno::flamegraph::color::{BasicPalette, Color, Palette, PaletteMap};
@@ -27,7 +27,12 @@ fn escape(name: &str) -> String {
 
 fn frame_text(frame: &Frame) -> String {
     let suffix = if frame.kind == FrameKind::Kernel { KERNEL_SUFFIX } else { "" };
-    escape(&(frame.name() + suffix))
+    match (&frame.file, frame.line) {
+        (Some(file), Some(line)) if frame.is_python() => {
+            escape(&format!("{} ({}:{line})", frame.name(), file_name(file)))
+        }
+        _ => escape(&(frame.distinct_name() + suffix)),
+    }
 }
 
 /// The process, the kind of leak, and then the frames from the outermost in, with `;` between them.
@@ -129,6 +134,13 @@ fn kernel_palette(report: &Report) -> PaletteMap {
     palette
 }
 
+fn short_labels(report: &Report) -> HashMap<String, String> {
+    let mut seen = HashSet::default();
+    let frames = report.stacks.iter().flat_map(|stack| &stack.frames).filter(|frame| seen.insert(Arc::as_ptr(frame)));
+    let names = frames.map(|frame| (escape(&frame.name()), escape(&short::name(frame))));
+    names.filter(|(whole, short)| whole != short).collect()
+}
+
 /// Turns `PATH BEFORE 0` into `PATH 0 BEFORE`.
 fn swap_weights(line: &str) -> Option<String> {
     let (path, before) = line.strip_suffix(" 0")?.rsplit_once(' ')?;
@@ -165,5 +177,5 @@ pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
     }
     let mut image = Vec::new();
     from_lines(&mut options, lines.iter().map(String::as_str), &mut image)?;
-    Ok(out.write_all(&image)?)
+    Ok(out.write_all(labels::shorten(&String::from_utf8(image)?, &short_labels(report)).as_bytes())?)
 }

@@ -2,12 +2,15 @@
 
 mod classic;
 pub mod csv;
+mod facts;
 mod flame;
+pub mod functions;
 pub mod histogram;
+mod labels;
 mod pprof;
+mod screen;
+mod terminal;
 mod text;
-
-pub use text::TextOptions;
 
 use crate::model::{Frame, Measure, Source};
 use crate::report::{Report, Stack};
@@ -49,6 +52,16 @@ impl Format {
     }
 }
 
+#[derive(Clone, Default)]
+pub struct TextOptions {
+    pub terminal: bool,
+    pub colour: bool,
+    /// kmalloc-top's classic header repeats these filters.
+    pub exclude: Vec<String>,
+    pub top: Option<usize>,
+    pub min: u64,
+}
+
 pub fn render(report: &Report, format: Format, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
     match format {
         Format::Json => json_line(report, out)?,
@@ -57,6 +70,7 @@ pub fn render(report: &Report, format: Format, options: &TextOptions, out: &mut 
         Format::Pprof => pprof::write(report, out)?,
         Format::Stap => classic::stap(report, out)?,
         Format::Bpftrace => classic::bpftrace(report, out)?,
+        Format::Text if options.terminal => terminal::write(report, options, out)?,
         Format::Text | Format::Csv => text::write(report, options, out)?,
     }
     Ok(())
@@ -86,9 +100,15 @@ pub fn json_line(value: &impl serde::Serialize, out: &mut dyn Write) -> io::Resu
     writeln!(out)
 }
 
+/// A weight is a bare number in some formats, and their readers would take it for a count.
+const TIME_MARK: &str = "[time in ns]";
+
 /// The frames, then a mark for what the format has no other place to say.
 fn marked_frames(report: &Report, stack: &Stack) -> Vec<Arc<Frame>> {
     let mut frames = stack.frames.clone();
+    if report.weight() == Measure::Time {
+        frames.push(Arc::new(Frame::label(TIME_MARK)));
+    }
     if report.estimated {
         frames.push(Arc::new(Frame::label("[estimated]")));
     }
@@ -110,7 +130,11 @@ fn noun(report: &Report) -> &'static str {
 
 /// What the report's weight counts, in the plural.
 fn unit(report: &Report) -> String {
-    if report.weight() == Measure::Bytes { "bytes".into() } else { format!("{}s", noun(report)) }
+    match report.weight() {
+        Measure::Bytes => "bytes".into(),
+        Measure::Count => format!("{}s", noun(report)),
+        Measure::Time => "ns".into(),
+    }
 }
 
 fn title(report: &Report) -> String {
@@ -118,6 +142,7 @@ fn title(report: &Report) -> String {
         Source::Heap => "memory not freed",
         Source::Kernel => "kernel memory not freed",
         Source::Calls => "allocator calls",
+        Source::Faults if report.weight() == Measure::Time => "time in page faults",
         Source::Faults => "page faults",
         Source::Kmalloc => "kmalloc calls",
         Source::Syscalls => "anonymous memory gained",

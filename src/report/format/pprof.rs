@@ -1,6 +1,6 @@
 //! pprof's gzipped protocol buffer. The field numbers are those of its `profile.proto`.
 
-use super::{marked_frames, title};
+use super::{TIME_MARK, marked_frames, title};
 use crate::model::{Frame, Hex, Leak, Measure, ToolName};
 use crate::report::{Report, Stack};
 use foldhash::HashMap;
@@ -155,10 +155,14 @@ impl Tables {
                 sample.labels.push(Label { key, text: self.string(text) });
             }
         }
-        for calls in marked_frames(report, stack).split_inclusive(|frame| !frame.inlined) {
+        // The sample types say what the unit is.
+        let mut frames = marked_frames(report, stack);
+        frames.retain(|frame| frame.function.as_deref() != Some(TIME_MARK));
+        for calls in frames.split_inclusive(|frame| !frame.inlined) {
             sample.locations.push(self.location(calls));
         }
-        sample.values = vec![stack.change(Measure::Count) as i64, stack.change(Measure::Bytes) as i64];
+        let amount = if report.weight() == Measure::Time { Measure::Time } else { Measure::Bytes };
+        sample.values = vec![stack.change(Measure::Count) as i64, stack.change(amount) as i64];
         sample
     }
 
@@ -178,17 +182,19 @@ fn start_time_ns(report: &Report) -> Option<u64> {
 
 /// A profile that says what was measured and when, and has no samples yet.
 fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
-    // These are the names in Go's heap profiles, which viewers know.
-    let kind = if report.tool == ToolName::MemLeak { "inuse" } else { "alloc" };
-    let objects = tables.string(&format!("{kind}_objects"));
-    let space = tables.string(&format!("{kind}_space"));
+    // The names for memory are those in Go's heap profiles, which viewers know.
+    let names = match (report.weight(), report.tool) {
+        (Measure::Time, _) => ["faults", "fault_time", "nanoseconds", "fault_time"],
+        (_, ToolName::MemLeak) => ["inuse_objects", "inuse_space", "bytes", "space"],
+        _ => ["alloc_objects", "alloc_space", "bytes", "space"],
+    };
+    let [events, amount, unit, period] = names.map(|name| tables.string(name));
     let count = tables.string("count");
-    let bytes = tables.string("bytes");
     let comments = [vec![title(report)], report.provisos(), report.warnings.clone()].concat();
     Profile {
-        sample_types: vec![ValueType { name: objects, unit: count }, ValueType { name: space, unit: bytes }],
-        default_sample_type: if report.weight() == Measure::Bytes { space } else { objects },
-        period_type: Some(ValueType { name: tables.string("space"), unit: bytes }),
+        sample_types: vec![ValueType { name: events, unit: count }, ValueType { name: amount, unit }],
+        default_sample_type: if report.weight() == Measure::Count { events } else { amount },
+        period_type: Some(ValueType { name: period, unit }),
         period: 1,
         time_ns: start_time_ns(report).unwrap_or(0),
         duration_ns: (report.duration_s * 1e9) as u64,

@@ -1,33 +1,11 @@
-//! The text format. Classic lines never change when piped; further facts start with `#`.
+//! Text for a pipe or a file. Its classic lines never change, and further facts start with `#`.
 
 use super::classic::offset_in_function;
-use super::{histogram, noun, title, unit};
-use crate::model::{Frame, FrameKind, Hex, Leak, Measure, ProcessEnd, ProcessGrowth, ToolName, Totals};
+use super::{TextOptions, facts, histogram, noun, title, unit};
+use crate::model::{Frame, Hex, Measure, ToolName, Totals};
 use crate::report::{Report, Stack};
-use crate::text::{counted, human_bytes, printable};
-use nix::sys::signal::Signal;
+use crate::text::{counted, human_time, printable};
 use std::io::{Result, Write};
-
-const MOST_PROCESSES: usize = 10;
-
-#[derive(Clone, Default)]
-pub struct TextOptions {
-    /// Whether the text goes to a terminal, where sizes are also given in KiB, MiB and so on.
-    pub terminal: bool,
-    pub colour: bool,
-    /// kmalloc-top's classic header repeats these filters.
-    pub exclude: Vec<String>,
-    pub top: Option<usize>,
-    pub min: u64,
-}
-
-// The parameters of ANSI escape sequences.
-const BOLD: &str = "1";
-const DIM: &str = "2";
-const RED: &str = "1;31";
-const GREEN: &str = "1;32";
-const YELLOW: &str = "33";
-const CYAN: &str = "36";
 
 struct Text<'a> {
     report: &'a Report,
@@ -49,30 +27,14 @@ pub fn write(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Res
     text.closing_facts()
 }
 
+/// The lines that end every report, for a layout that is written elsewhere.
+pub fn write_closing_facts(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
+    Text { report, options, out }.closing_facts()
+}
+
 impl Text<'_> {
-    fn paint(&self, style: &str, text: &str) -> String {
-        if self.options.colour && !text.is_empty() {
-            format!("\x1b[{style}m{}\x1b[0m", printable(text))
-        } else {
-            printable(text).into()
-        }
-    }
-
-    fn line(&mut self, style: &str, text: &str) -> Result<()> {
-        writeln!(self.out, "{}", self.paint(style, text))
-    }
-
     fn fact(&mut self, text: &str) -> Result<()> {
-        self.line(DIM, &format!("# {text}"))
-    }
-
-    /// The size in a larger unit, to follow a number of bytes. It is empty unless the text goes to a terminal.
-    fn human_size(&self, bytes: impl Into<i128> + Copy) -> String {
-        if self.options.terminal && bytes.into().abs() >= 1024 {
-            format!(" ({})", human_bytes(bytes))
-        } else {
-            String::new()
-        }
+        writeln!(self.out, "# {}", printable(text))
     }
 
     fn frame(&mut self, frame: &Frame) -> Result<()> {
@@ -85,81 +47,43 @@ impl Text<'_> {
         let module = frame.module.as_ref().map(|module| format!(" [{module}]")).unwrap_or_default();
         let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
         let source = frame.file.as_ref().map(|file| format!(" at {file}{line}")).unwrap_or_default();
-        let parts = [
-            self.paint(DIM, &address),
-            self.paint(if frame.kind == FrameKind::Kernel { YELLOW } else { BOLD }, &frame.name()),
-            self.paint(DIM, &(offset + &module)),
-            self.paint(CYAN, &source),
-        ];
-        writeln!(self.out, " {}{}", parts.concat(), if frame.inlined { " (inlined)" } else { "" })
+        let inlined = if frame.inlined { " (inlined)" } else { "" };
+        writeln!(self.out, " {}", printable(&format!("{address}{}{offset}{module}{source}{inlined}", frame.name())))
     }
 
     /// The frames, the facts about the stack, and an empty line.
     fn stack(&mut self, stack: &Stack) -> Result<()> {
+        let report = self.report;
         for frame in &stack.frames {
             self.frame(frame)?;
         }
-        if self.report.is_cut(stack) {
-            self.line(RED, " [truncated]")?;
+        if report.is_cut(stack) {
+            writeln!(self.out, " [truncated]")?;
         }
-        let facts = self.facts_about(stack);
+        let mut facts = Vec::from_iter(facts::process_of(stack));
+        if report.tool == ToolName::MemLeak {
+            facts.push(counted(stack.count, noun(report)));
+        }
+        if report.tool == ToolName::KmallocTop && report.weight() == Measure::Bytes {
+            facts.push(format!("{} bytes", stack.bytes));
+        }
+        facts.extend(facts::findings(stack));
         if !facts.is_empty() {
             self.fact(&facts.join(", "))?;
         }
         writeln!(self.out)
     }
 
-    fn facts_about(&self, stack: &Stack) -> Vec<String> {
-        let report = self.report;
-        let mut facts = Vec::new();
-        if let Some(comm) = &stack.comm {
-            facts.push(match stack.pid {
-                Some(pid) => format!("pid {pid} ({comm})"),
-                None => comm.clone(),
-            });
-        }
-        if report.tool == ToolName::MemLeak {
-            facts.push(counted(stack.count, noun(report)));
-        }
-        if report.tool == ToolName::KmallocTop && report.weight() == Measure::Bytes {
-            facts.push(format!("{} bytes{}", stack.bytes, self.human_size(stack.bytes)));
-        }
-        facts.extend(describe_interval(stack.bytes_low, stack.bytes_high));
-        if let Some(age) = stack.oldest_s {
-            facts.push(format!("oldest {age:.1} s"));
-        }
-        match stack.leak {
-            Some(Leak::Direct) => facts.push("directly lost".into()),
-            Some(Leak::Indirect) => facts.push("indirectly lost".into()),
-            None => {}
-        }
-        if let Some(growth) = &stack.growth {
-            let rate = growth.bytes_per_s;
-            if rate == 0.0 {
-                facts.push("no steady growth".into());
-            } else {
-                facts.push(format!("growing by {rate:.0} bytes a second{}", self.human_size(rate as i64)));
-            }
-        }
-        if let Some(bytes) = stack.pinned_bytes {
-            facts.push(format!("pins {} of freed memory", human_bytes(bytes)));
-        }
-        if stack.may_be_overstated {
-            facts.push("may be overstated: some of its frees cannot be seen".into());
-        }
-        facts
-    }
-
     /// The layout of mem-leak.
     fn leaks(&mut self) -> Result<()> {
         writeln!(self.out, "=============end============")?;
         for stack in &self.report.stacks {
-            self.line(RED, &format!("bytes(not free yet): {}{}", stack.bytes, self.human_size(stack.bytes)))?;
+            writeln!(self.out, "bytes(not free yet): {}", stack.bytes)?;
             histogram::write(&stack.histogram, self.out)?;
             self.stack(stack)?;
         }
         let total = self.report.totals.bytes;
-        self.line(BOLD, &format!("total_unfreed_bytes {total}[~{}MB]{}", total >> 20, self.human_size(total)))
+        writeln!(self.out, "total_unfreed_bytes {total}[~{}MB]", total >> 20)
     }
 
     /// The layout of kmalloc-top.
@@ -174,7 +98,7 @@ impl Text<'_> {
         }
         writeln!(self.out, "Will print stacks with counts >= {}.\n", options.min.max(1))?;
         for stack in &report.stacks {
-            self.line(RED, &format!("This path seen {} times:", stack.count))?;
+            writeln!(self.out, "This path seen {} times:", stack.count)?;
             self.stack(stack)?;
         }
         let before = report.totals.count;
@@ -193,31 +117,34 @@ impl Text<'_> {
     /// The layout of malloc-stacks.
     fn requests(&mut self) -> Result<()> {
         for stack in &self.report.stacks {
-            self.line(RED, &self.describe_totals(stack.totals()))?;
+            writeln!(self.out, "{}", self.describe_totals(stack.totals()))?;
             self.stack(stack)?;
         }
-        self.line(BOLD, &format!("total: {}", self.describe_totals(self.report.totals.plain())))
+        writeln!(self.out, "total: {}", self.describe_totals(self.report.totals.plain()))
     }
 
-    fn describe_totals(&self, Totals { bytes, count }: Totals) -> String {
-        format!("{bytes} bytes{} in {}", self.human_size(bytes), counted(count, noun(self.report)))
+    fn describe_totals(&self, Totals { bytes, count, time_ns }: Totals) -> String {
+        if self.report.weight() == Measure::Time {
+            return format!("{time_ns} ns ({}) in {}", human_time(time_ns), counted(count, noun(self.report)));
+        }
+        format!("{bytes} bytes in {}", counted(count, noun(self.report)))
     }
 
     /// The layout of any tool's comparison with a baseline.
     fn changes(&mut self) -> Result<()> {
         let report = self.report;
         for stack in &report.stacks {
-            let (style, verb) = match stack.change(report.weight()) {
+            let verb = match stack.change(report.weight()) {
                 0 => continue,
-                1.. => (RED, "grew"),
-                ..0 => (GREEN, "shrank"),
+                1.. => "grew",
+                ..0 => "shrank",
             };
             let change = self.describe_change(stack.baseline.unwrap_or_default(), stack.totals());
-            self.line(style, &format!("{verb}: {change}"))?;
+            writeln!(self.out, "{verb}: {change}")?;
             self.stack(stack)?;
         }
         let change = self.describe_change(report.baseline.unwrap_or_default(), report.totals.plain());
-        self.line(BOLD, &format!("total: {change}"))
+        writeln!(self.out, "total: {change}")
     }
 
     fn describe_change(&self, before: Totals, after: Totals) -> String {
@@ -225,8 +152,7 @@ impl Text<'_> {
         let before = before.of(weight);
         let after = after.of(weight);
         let change = i128::from(after) - i128::from(before);
-        let size = if weight == Measure::Bytes { self.human_size(change) } else { String::new() };
-        format!("{change:+} {}{size}, from {before} to {after}", unit(self.report))
+        format!("{change:+} {}, from {before} to {after}", unit(self.report))
     }
 
     fn closing_facts(&mut self) -> Result<()> {
@@ -235,7 +161,7 @@ impl Text<'_> {
         for proviso in report.provisos() {
             self.fact(&proviso)?;
         }
-        if let Some(interval) = describe_interval(report.totals.bytes_low, report.totals.bytes_high) {
+        if let Some(interval) = facts::interval(report.totals.bytes_low, report.totals.bytes_high) {
             self.fact(&format!("total: {interval}"))?;
         }
         // kmalloc-top's classic lines have already said what the filters left.
@@ -248,59 +174,12 @@ impl Text<'_> {
                 unit(report)
             ))?;
         }
-        for hidden in &report.suppressed {
-            self.fact(&format!(
-                "suppressed by {}: {} bytes in {}",
-                hidden.rule,
-                hidden.bytes,
-                counted(hidden.count, noun(report))
-            ))?;
+        for fact in [facts::suppressed(report), facts::processes(report)].concat() {
+            self.fact(&fact)?;
         }
-        self.process_facts()?;
         for warning in &report.warnings {
-            self.line(YELLOW, &format!("# warning: {warning}"))?;
+            self.fact(&format!("warning: {warning}"))?;
         }
         Ok(())
     }
-
-    /// For each process, what was tracked and what the kernel says that it gained.
-    fn process_facts(&mut self) -> Result<()> {
-        let report = self.report;
-        for process in report.processes.iter().take(MOST_PROCESSES) {
-            let growth = process
-                .rss_growth_bytes
-                .map_or("was not measured".into(), |bytes| format!("grew by {}", human_bytes(bytes)));
-            let pause = process.paused_s.map(|pause| format!("; paused for {:.0} ms", pause * 1e3)).unwrap_or_default();
-            let tracked = human_bytes(process.tracked_bytes);
-            self.fact(&format!(
-                "pid {} ({}): {tracked} tracked; anonymous RSS plus swap {growth}{pause}",
-                process.pid, process.comm
-            ))?;
-            self.peak_and_end(process)?;
-        }
-        if report.processes.len() > MOST_PROCESSES {
-            self.fact(&format!("JSON lists the other {} processes", report.processes.len() - MOST_PROCESSES))?;
-        }
-        Ok(())
-    }
-
-    fn peak_and_end(&mut self, process: &ProcessGrowth) -> Result<()> {
-        let Some(peak) = process.peak_bytes else { return Ok(()) };
-        let has_passed = peak >= 1 << 20 && peak / 2 > process.tracked_bytes && self.report.peak_s.is_none();
-        let ending = match process.ending {
-            Some(ProcessEnd::Exited { status }) => format!("; it exited with status {status}"),
-            Some(ProcessEnd::Killed { signal }) => match Signal::try_from(i32::from(signal)) {
-                Ok(name) => format!("; it was killed by {name}"),
-                Err(_) => format!("; it was killed by signal {signal}"),
-            },
-            Some(ProcessEnd::OomKilled) => "; it was ended by the OOM killer".into(),
-            None => String::new(),
-        };
-        let hint = if has_passed { ", for which --peak shows the stacks" } else { "" };
-        self.fact(&format!("  its peak was {}{hint}{ending}", human_bytes(peak)))
-    }
-}
-
-fn describe_interval(low: Option<u64>, high: Option<u64>) -> Option<String> {
-    Some(format!("95% interval {} to {} bytes", low?, high?))
 }

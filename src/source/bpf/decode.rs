@@ -1,7 +1,7 @@
 //! Turns the bytes of a record from the ring buffer into typed data.
 
 use super::types::*;
-use super::{FileKey, arch, from_bytes};
+use super::{FileKey, PythonRecord, TextPiece, arch, from_bytes, python};
 use crate::arch::{AllRegisters, Cursor};
 use crate::model::*;
 use crate::text::from_c_string;
@@ -24,11 +24,17 @@ pub enum Record<'a> {
     },
     File(Box<SeenFile>, CodeFile),
     Code(CodeRange),
-    /// This and the next two are the parts of a stack, which come before its head.
+    /// This and the next three are the parts of a stack, which come before its head.
     Frames {
         tid: u32,
         first: usize,
-        frames: Vec<RawFrame>,
+        /// Each with its stack pointer.
+        frames: Vec<(RawFrame, u64)>,
+    },
+    PythonFrame {
+        tid: u32,
+        index: usize,
+        record: PythonRecord,
     },
     StackBytes {
         tid: u32,
@@ -40,6 +46,7 @@ pub enum Record<'a> {
         registers: Box<AllRegisters>,
     },
     Stack(Box<StackHead>),
+    PythonText(TextPiece<'a>),
 }
 
 /// An allocation that the stub has taken.
@@ -86,6 +93,9 @@ pub struct StackHead {
     /// The number of user frames that were sent.
     pub depth: usize,
     pub ending: Ending,
+    /// The number of records of Python frames that were sent, and whether those stop short.
+    pub python_records: usize,
+    pub is_python_cut: bool,
     pub kernel: Vec<u64>,
     pub at_entry: bool,
     /// The weight of the event that sent it.
@@ -113,9 +123,14 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
         }
         record_kind::RECORD_FRAMES => {
             let frames_record { tid, first, count, frames, .. } = from_bytes(bytes);
-            let frames = frames.iter().take(count as usize).map(raw_frame).collect();
+            let frames = frames.iter().take(count as usize).map(|frame| (raw_frame(frame), frame.sp)).collect();
             Record::Frames { tid, first: first as usize, frames }
         }
+        record_kind::RECORD_PYTHON_FRAME => {
+            let (tid, index, record) = python::decode_frame(bytes);
+            Record::PythonFrame { tid, index, record }
+        }
+        record_kind::RECORD_PYTHON_TEXT => Record::PythonText(python::decode_text(bytes)?),
         record_kind::RECORD_BYTES => {
             let bytes_record { tid, address, .. } = from_bytes(bytes);
             Record::StackBytes { tid, address, bytes: bytes.get(size_of::<bytes_record>()..)? }
@@ -284,9 +299,11 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         space: record.space,
         depth: record.depth as usize,
         ending,
+        python_records: record.python_records as usize,
+        is_python_cut: has(stack_flag::STACK_PYTHON_CUT),
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),
-        first: Totals { bytes: record.first.bytes, count: record.first.count },
+        first: Totals::new(record.first.bytes, record.first.count),
         key: has(stack_flag::STACK_IN_TABLE).then_some(record.key.hash[0]),
     }
 }

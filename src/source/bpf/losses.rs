@@ -23,6 +23,7 @@ impl Program {
                 "samples did not fit in the stub's table before it could be thinned; raise --sample",
             ),
             (Stacks, counter::LOST_FILE, "events have no file name; raise --max-files or --buffer-size"),
+            (Stacks, counter::LOST_COMMAND, "events of files are under the command [unknown]; raise --max-files"),
             (
                 Stacks,
                 counter::LOST_CALLER,

@@ -3,11 +3,12 @@
 use super::map::Map;
 use super::types::*;
 use super::{Program, arch, decode};
-use crate::model::{FileId, ProcessPages, Region, StackId, Totals};
+use crate::model::{FileId, FilePages, ProcessPages, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::target::hold::Deadlines;
 use crate::target::monotonic_time;
+use crate::text::from_c_string;
 use anyhow::{Context, Result};
 use std::fs::File;
 use std::os::fd::RawFd;
@@ -145,7 +146,7 @@ impl Program {
 pub struct StackTable(Map<u64, stack_value>);
 
 fn counted(value: stack_value) -> (StackId, Totals) {
-    (value.id as StackId, Totals { bytes: value.bytes, count: value.count })
+    (value.id as StackId, Totals::new(value.bytes, value.count))
 }
 
 impl StackTable {
@@ -169,21 +170,34 @@ impl StackTable {
 /// The counts of pages, of the processes that have not been reaped and of files.
 pub struct PageCounts {
     processes: Map<u32, process>,
+    commands: Map<file_and_command, file_pages>,
+    /// What did not fit in `commands`.
     files: Map<FileId, file_pages>,
 }
 
 impl PageCounts {
     pub fn of(program: &Program) -> Result<Self> {
-        Ok(Self { processes: program.map("processes")?, files: program.map("file_pages")? })
+        Ok(Self {
+            processes: program.map("processes")?,
+            commands: program.map("command_pages")?,
+            files: program.map("file_pages")?,
+        })
     }
 
     pub fn processes(&self) -> Result<Vec<ProcessPages>> {
         Ok(self.processes.entries()?.iter().map(|(_, process)| decode::pages(process)).collect())
     }
 
-    /// Each file's pages added to the cache, and deleted from it.
-    pub fn files(&self) -> Result<Vec<(FileId, u64, u64)>> {
-        Ok(self.files.entries()?.into_iter().map(|(id, pages)| (id, pages.added, pages.deleted)).collect())
+    /// A file and a command can come more than once, and then their counts add up.
+    pub fn files(&self) -> Result<Vec<FilePages>> {
+        let mut all = Vec::new();
+        for (key, file_pages { added, deleted }) in self.commands.entries()? {
+            all.push(FilePages { file: key.file, comm: Some(from_c_string(&key.comm)), added, deleted });
+        }
+        for (file, file_pages { added, deleted }) in self.files.entries()? {
+            all.push(FilePages { file, comm: None, added, deleted });
+        }
+        Ok(all)
     }
 }
 

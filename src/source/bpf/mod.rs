@@ -9,6 +9,7 @@ mod map;
 mod maps;
 mod perf;
 mod program;
+mod python;
 mod ring;
 mod setup;
 mod stub;
@@ -19,6 +20,7 @@ pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use maps::{FileKey, PageCounts, Sites, StackTable, Tables, WaitDeadlines};
 pub use perf::open_event;
 pub use program::{Activity, Program};
+pub use python::{CodePart, PythonRecord, TextPiece};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
 pub use stub::{Jump, StubData, StubFunction, StubHeader, StubState};
@@ -48,7 +50,7 @@ skeletons!(
 /// The types of `bpf/records.h`. Every skeleton has the records; this one has every map's too.
 mod types {
     pub use super::mem_leak::types::*;
-    pub use super::mmfilepage::types::file_pages;
+    pub use super::mmfilepage::types::{file_and_command, file_pages};
 
     macro_rules! plain {
         ($($name:ty),*) => {$(
@@ -58,7 +60,9 @@ mod types {
     }
     plain!(settings, gate, counters, process, process_record, file_key, file_entry, file_record, code_record);
     plain!(chunk_key, chunk, frames_record, bytes_record, registers_record, stack_record, stack_value, site);
-    plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record, file_pages);
+    plain!(python_layout, python_frame_record, python_text_record);
+    plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record);
+    plain!(file_pages, file_and_command);
 }
 
 fn bytes_of<T: plain::Plain>(value: &T) -> &[u8] {

@@ -218,6 +218,11 @@ impl Program {
         self.set_gate(gate { stacks_full: full.into(), ..self.gate.get() })
     }
 
+    /// Until then, no event pays for a look at whether its process has an interpreter.
+    pub(super) fn expect_python(&self) -> Result<()> {
+        self.set_gate(gate { has_python: 1, ..self.gate.get() })
+    }
+
     fn set_gate(&self, gate: gate) -> Result<()> {
         self.gate.set(gate);
         self.gate_map.set(&0, &gate)
@@ -238,6 +243,6 @@ impl Program {
 
     /// What has been counted for the stacks that did not fit.
     pub fn overflow(&self) -> Totals {
-        Totals { bytes: self.count(counter::COUNT_OVERFLOW_BYTES), count: self.count(counter::COUNT_OVERFLOW_COUNT) }
+        Totals::new(self.count(counter::COUNT_OVERFLOW_BYTES), self.count(counter::COUNT_OVERFLOW_COUNT))
     }
 }

@@ -30,6 +30,8 @@ pub struct SizeFilter {
 pub struct PageOptions {
     pub major_only: bool,
     pub slower: Duration,
+    /// Count each stack's time in faults, in place of its bytes.
+    pub times_faults: bool,
     /// Say what is mapped where a fault is.
     pub regions: bool,
     pub events_as_one: bool,
@@ -109,6 +111,7 @@ impl Setup {
             min_size: self.sizes.min,
             max_size: self.sizes.max.unwrap_or(u64::MAX),
             sample: self.sizes.sample.unwrap_or(0),
+            times_faults: self.pages.times_faults.into(),
             major_only: self.pages.major_only.into(),
             slower_ns: self.pages.slower.as_nanos().try_into().unwrap_or(u64::MAX),
             mappings: self.pages.regions.into(),
@@ -145,9 +148,11 @@ impl Setup {
             match map.name().to_str().unwrap_or_default() {
                 ".rodata.settings" => map.set_initial_value(bytes_of(settings))?,
                 "ring" => map.set_max_entries(limits.buffer as u32)?,
-                "processes" => map.set_max_entries(limits.processes)?,
+                "processes" | "pythons" => map.set_max_entries(limits.processes)?,
                 "threads" => map.set_max_entries(limits.threads)?,
                 "files" | "file_pages" => map.set_max_entries(limits.files)?,
+                // There is room for each file to be added by one command and deleted by another.
+                "command_pages" => map.set_max_entries(if self.pages.by_file { 2 * limits.files } else { 1 })?,
                 "wanted" => map.set_max_entries(existing as u32 + 1)?,
                 "stacks" => {
                     map.set_max_entries(limits.stacks)?;

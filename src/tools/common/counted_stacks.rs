@@ -3,7 +3,7 @@
 use super::presenter::StackOutput;
 use crate::analysis::stacks::StackStore;
 use crate::limits::Limits;
-use crate::model::{Event, HeapChange, HeapEvent, Losses, SpaceEvent, Summary};
+use crate::model::{Event, HeapChange, HeapEvent, Losses, SpaceEvent, Summary, Totals};
 use crate::objects::Objects;
 use crate::report::{Builder, StackSnapshot};
 use crate::run::{Finished, Presenter, Tool};
@@ -15,11 +15,17 @@ pub struct CountedStacks {
     stacks: StackStore,
     /// What is counted, for the `Tracing` line. None if it is the calls of an allocator, which is then named.
     subject: Option<&'static str>,
+    /// Whether the events are page faults, and the source counts their nanoseconds in place of their bytes.
+    times_faults: bool,
 }
 
 impl CountedStacks {
     pub fn new(subject: Option<&'static str>, counts_in_kernel: bool, limits: &Limits) -> Self {
-        Self { stacks: StackStore::new(limits, counts_in_kernel), subject }
+        Self { stacks: StackStore::new(limits, counts_in_kernel), subject, times_faults: false }
+    }
+
+    pub fn of_timed_faults(subject: &'static str, limits: &Limits) -> Self {
+        Self { times_faults: true, ..Self::new(Some(subject), true, limits) }
     }
 }
 
@@ -57,7 +63,15 @@ impl Tool for CountedStacks {
     }
 
     fn snapshot(&mut self, tracer: &Tracer, _summary: &Summary) -> Result<StackSnapshot> {
-        Ok(StackSnapshot { rows: self.stacks.rows(&tracer.stack_counts()?), objects: tracer.objects().clone() })
+        let mut rows = self.stacks.rows(&tracer.stack_counts()?);
+        if self.times_faults {
+            let page_size = procfs::page_size();
+            for row in &mut rows {
+                let Totals { bytes: time_ns, count, .. } = row.totals;
+                row.totals = Totals { bytes: count.saturating_mul(page_size), count, time_ns };
+            }
+        }
+        Ok(StackSnapshot { rows, objects: tracer.objects().clone() })
     }
 }
 

@@ -6,6 +6,7 @@ pub mod presenter;
 pub mod stack_args;
 pub mod stack_options;
 pub mod units;
+mod view_checks;
 
 use crate::model::ToolName;
 

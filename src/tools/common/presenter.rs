@@ -3,11 +3,13 @@
 use crate::log::Log;
 use crate::report::format::{self, Format, TextOptions};
 use crate::report::gate::judge;
-use crate::report::{Filter, Report};
+use crate::report::{Filter, FunctionFilter, Render, Report};
 use crate::run::Finished;
 
 pub struct StackOutput {
     pub filter: Filter,
+    /// Set by `--by-function`.
+    pub functions: Option<FunctionFilter>,
     pub format: Format,
     pub text: TextOptions,
     pub fail_over: Option<u64>,
@@ -31,6 +33,17 @@ impl StackOutput {
             self.log.print_warning(warning);
         }
         let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, is_partial, passed.bytes, limit));
-        Finished { render: Some(Box::new(move |out| format::render(&report, self.format, &self.text, out))), verdict }
+        Finished { render: Some(self.renderer(report)), verdict }
+    }
+
+    fn renderer(&self, report: Report) -> Render<'_> {
+        let Some(functions) = self.functions else {
+            return Box::new(move |out| format::render(&report, self.format, &self.text, out));
+        };
+        let table = functions.table_of(&report);
+        for warning in &table.warnings {
+            self.log.print_warning(warning);
+        }
+        Box::new(move |out| Ok(format::functions::render(&report, &table, self.format, &self.text, out)?))
     }
 }

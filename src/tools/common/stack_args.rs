@@ -4,13 +4,14 @@ use super::args::{LIMITS, OUTPUT, TARGETS, capacity};
 use super::presenter::StackOutput;
 use super::stack_options::StackOptions;
 use super::units;
+use super::view_checks::{self, Least};
 use crate::error::usage;
 use crate::limits::Limits;
 use crate::model::{Measure, Source, ToolName};
 use crate::objects::allocators::Function;
 use crate::objects::symbols::Naming;
-use crate::report::format::TextOptions;
-use crate::report::{self, Filter, Report, Sink, Suppressions};
+use crate::report::format::{Format, TextOptions};
+use crate::report::{self, Filter, FunctionFilter, Report, Sink, Suppressions};
 use crate::run::{Finished, Run, hurry_flag};
 use crate::source::bpf::SizeFilter;
 use crate::target::Selection;
@@ -49,12 +50,12 @@ const TRACE_ONLY: [&str; 18] = [
 
 #[derive(Args)]
 pub struct StackArgs {
-    /// Only the first N stacks, after filtering
+    /// Only the first N stacks, after filtering [default: 10 on a terminal, or else all]
     #[arg(short, long, value_name = "N", help_heading = FILTERS)]
     top: Option<usize>,
     /// Only stacks that weigh N or more
-    #[arg(short, long, value_name = "N", value_parser = units::size, help_heading = FILTERS)]
-    min: Option<u64>,
+    #[arg(short, long, value_name = "N", value_parser = Least::parse, help_heading = FILTERS)]
+    min: Option<Least>,
     /// Drop stacks in which a frame or its module matches one of these regular expressions
     #[arg(short, long, value_name = "A,B", help_heading = FILTERS)]
     exclude: Vec<String>,
@@ -67,9 +68,15 @@ pub struct StackArgs {
     /// Merge the same stack across processes, such as a server's workers
     #[arg(long, help_heading = FILTERS)]
     merge: bool,
-    /// What sorts, filters and sizes the stacks
+    /// Show the Python interpreter's own frames in text and SVG, too
+    #[arg(long, help_heading = OUTPUT)]
+    all_frames: bool,
+    /// What sorts, filters and sizes the stacks; time is for malloc-stacks --source faults
     #[arg(long, help_heading = OUTPUT)]
     weight: Option<Measure>,
+    /// List each function's weight, with and without its callees; -t and -m then choose among functions
+    #[arg(long, help_heading = OUTPUT)]
+    by_function: bool,
 
     /// Render a saved JSON report, without privileges; several merge into one
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = TRACE_ONLY, help_heading = SAVED)]
@@ -191,25 +198,30 @@ impl StackArgs {
     /// `source` is that of the trace to come, which the baseline must share.
     pub fn output(&self, tool: ToolName, source: Source, run: &Run) -> Result<StackOutput> {
         let (include, exclude) = (split_patterns(&self.include), split_patterns(&self.exclude));
-        let filter = Filter {
+        let terminal = run.format == Format::Text && run.output.is_none() && std::io::stdout().is_terminal();
+        view_checks::check_format(run.format, self.by_function)?;
+        let mut filter = Filter {
             weight: self.weight,
             include: compile("--include", &include)?,
             exclude: compile("--exclude", &exclude)?,
             suppressions: Suppressions::default(),
+            hides_interpreter: !self.all_frames && matches!(run.format, Format::Text | Format::Svg),
             depth: self.depth.map(NonZeroUsize::get),
             merge_processes: self.merge,
             baseline: self.baseline.as_ref().map(|path| report::load(path, tool)).transpose()?,
-            min: self.min.unwrap_or(0),
-            top: self.top,
+            min: self.min.map_or(0, Least::amount),
+            // A terminal's summary is of all the stacks, so there the rest are left out later.
+            top: self.top.filter(|_| !terminal || self.by_function),
         };
         if self.input.is_empty() {
             filter.check_baseline(&Report { source: Some(source), ..Report::default() })?;
+            view_checks::check_trace(&filter, self.min, tool, source)?;
         }
-        let terminal = run.output.is_none() && std::io::stdout().is_terminal();
+        let functions = self.by_function.then(|| FunctionFilter::taken_from(&mut filter));
         let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
         let text = TextOptions { terminal, colour: terminal && !plain, exclude, top: self.top, min: filter.min };
-        Ok(StackOutput { filter, format: run.format, text, fail_over: None, log: run.log.clone() })
+        Ok(StackOutput { filter, functions, format: run.format, text, fail_over: None, log: run.log.clone() })
     }
 
     pub fn require_target(&self, run: &Run, alternative: &str) -> Result<()> {
@@ -227,6 +239,7 @@ impl StackArgs {
         let reports = self.input.iter().map(|path| report::load(path, tool)).collect::<Result<_>>()?;
         let report = report::merge_reports(reports).context("cannot merge the inputs")?;
         output.filter.check_baseline(&report)?;
+        view_checks::check_input(&output.filter, self.min, &report)?;
         for warning in &report.warnings {
             run.log.print_warning(warning);
         }

@@ -9,7 +9,7 @@ use crate::tools::common::args::{Common, Only, only};
 use crate::tools::common::counted_stacks::CountedPresenter;
 use crate::tools::common::stack_args::StackArgs;
 
-const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof];
+const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof];
 
 const EXAMPLES: &str = "\
 Examples:

@@ -1,6 +1,7 @@
 //! malloc-stacks: who asks for memory.
 
 mod args;
+mod timing;
 
 pub use args::MallocStacks;
 
@@ -14,6 +15,7 @@ use crate::run::Blueprint;
 use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::source::{Holding, Request, Stacks, Tracer};
 use anyhow::Result;
+use timing::Timing;
 
 /// The sources that `--source` can choose.
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -55,6 +57,8 @@ impl Counted {
 
 struct Options {
     source: Counted,
+    /// Only with faults, and only if an option needs it, since it costs each fault a little.
+    timing: Option<Timing>,
     stacks: StackOptions,
 }
 
@@ -64,6 +68,7 @@ impl Blueprint for Options {
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
         let (hooks, stacks, holding): (&[Hook], _, _) = match self.source {
             Counted::Syscalls => (&[Hook::Lock, Hook::Unlock], Stacks::User, Holding::UntilLoaded),
+            Counted::Faults if self.timing.is_some() => (&Timing::HOOKS, Stacks::User, Holding::UntilLoaded),
             Counted::Faults => (&[Hook::UserFault, Hook::KernelFault, Hook::Fault], Stacks::User, Holding::UntilLoaded),
             Counted::Calls => {
                 (&[], self.stacks.allocator_stacks(Purpose::Calls, Method::ExitProbes), Holding::Children)
@@ -71,12 +76,16 @@ impl Blueprint for Options {
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
         setup.hooks = [&[Hook::CodeChange], hooks].concat();
+        setup.pages = self.timing.map(Timing::page_options).unwrap_or_default();
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = !self.stacks.in_process;
         Ok(Request { setup, stacks, holding: self.stacks.holding(holding) })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
+        if let Some(timing) = self.timing {
+            return Ok(CountedStacks::of_timed_faults(timing.subject(), limits));
+        }
         let subject = match self.source {
             Counted::Syscalls => Some("memory gained by brk, mmap, mremap and mprotect"),
             Counted::Faults => Some("page faults"),

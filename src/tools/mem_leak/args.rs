@@ -16,11 +16,11 @@ use crate::tools::common::{Cli, units};
 use std::path::PathBuf;
 use std::time::Duration;
 
-const FORMATS: &[Format] = &[Text, Json, Folded, Svg, Pprof];
+const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof];
 const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
 
 /// Whatever needs a trace, or works on stacks.
-const NOT_WITH_EXPLAIN: [&str; 31] = [
+const NOT_WITH_EXPLAIN: [&str; 32] = [
     "command",
     "words",
     "follow",
@@ -44,6 +44,7 @@ const NOT_WITH_EXPLAIN: [&str; 31] = [
     "depth",
     "merge",
     "weight",
+    "by_function",
     "input",
     "baseline",
     "min_size",
@@ -59,6 +60,7 @@ Examples:
   mem-leak --explain -p 812                        why a process is big, at once and with no trace
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
   mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for a few percent of its CPU
+  mem-leak -p 812 -d 60s --by-function -t 20       the functions that hold it, where many stacks share it
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
   mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
   mem-leak --unreachable --fail-over 0 -- ./test   fail a build on any leak

@@ -2,7 +2,8 @@
 
 use super::Options;
 use crate::model::{ProcessGrowth, Unexplained};
-use crate::report::{Report, Stack, callers};
+use crate::report::own_code::{own_frame, owner};
+use crate::report::{Report, Stack, python_pools};
 use crate::text::{file_name, human_bytes};
 
 /// The report's stacks are not filtered yet, and its intervals are up to date.
@@ -15,7 +16,7 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
         return None;
     }
     let pid = process.pid;
-    let target = if process.ending.is_none() { format!("-p {pid}") } else { "-- COMMAND".into() };
+    let target = target_of(process);
     let with_mmap =
         |what: &str| if options.mmap { String::new() } else { format!("; `mem-leak --mmap {target}` {what}") };
     let other = match options.stacks.narrowing() {
@@ -45,6 +46,19 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     ))
 }
 
+/// For a Python whose pools may hold what the reader is looking for.
+pub fn pools_warning(process: &ProcessGrowth) -> Option<String> {
+    /// What Python takes from the kernel at a time.
+    const ARENA: i64 = 1 << 20;
+    let untracked = process.rss_growth_bytes? - process.tracked_bytes as i64;
+    let may_matter = untracked >= ARENA || (process.tracked_bytes as i64) < ARENA;
+    (process.has_python_pools && may_matter).then(|| python_pools(&target_of(process)))
+}
+
+fn target_of(process: &ProcessGrowth) -> String {
+    if process.ending.is_none() { format!("-p {}", process.pid) } else { "-- COMMAND".into() }
+}
+
 /// Names the stack that pins the most.
 fn pins(pid: i32, report: &Report) -> String {
     let stacks = report.stacks.iter().filter(|stack| stack.pid == Some(pid));
@@ -55,7 +69,7 @@ fn pins(pid: i32, report: &Report) -> String {
 }
 
 fn place_of(stack: &Stack) -> String {
-    let Some(frame) = callers(stack).first() else { return "an unknown caller".into() };
+    let Some(frame) = own_frame(stack, |frame| owner(frame)) else { return "an unknown caller".into() };
     match (&frame.file, frame.line) {
         (Some(file), Some(line)) => format!("{} ({}:{line})", frame.name(), file_name(file)),
         _ => frame.name(),

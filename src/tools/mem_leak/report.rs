@@ -74,6 +74,7 @@ impl Reporter {
         if peak_s.is_none() {
             report.update_intervals();
             warnings.extend(processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3));
+            warnings.extend(processes.iter().find_map(growth::pools_warning));
         }
         for process in processes.iter().filter(|process| process.ending == Some(ProcessEnd::OomKilled)).take(3) {
             warnings.push(format!("{} ({}) was ended by the OOM killer", process.comm, process.pid));

@@ -14,6 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   mmfilepage -d 10s                                every process, for ten seconds
   mmfilepage -p 812 --by-file                      which files one process brings into the cache
+  mmfilepage --by-command -- make                  a row for all the compilers, and not one for each
   mmfilepage --wide -o pages.csv -- make           with faults, copies and unmaps of file pages";
 
 /// Counts pages and page cache, by process
@@ -28,7 +29,10 @@ pub struct Mmfilepage {
     /// Add faults on, copies of and unmaps of file pages
     #[arg(long, help_heading = OUTPUT)]
     wide: bool,
-    /// List the cache columns by file
+    /// Merge the processes of one name; with --by-file, CSV has a row for each file and command
+    #[arg(long, help_heading = OUTPUT)]
+    by_command: bool,
+    /// List the cache columns by file, with the commands that added each file's pages
     #[arg(long, help_heading = OUTPUT)]
     by_file: bool,
 }
@@ -37,13 +41,13 @@ impl Cli for Mmfilepage {
     const TOOL: ToolName = ToolName::Mmfilepage;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, events, wide, by_file } = self;
+        let Self { common, events, wide, by_command, by_file } = self;
         let run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
         let subset = match run.target.selection {
             Selection::Name(_) | Selection::Cgroup(_) => Some(run.target.describe()),
             _ => None,
         };
-        let options = Options { format: run.format, events, wide, by_file };
+        let options = Options { format: run.format, events, wide, by_command, by_file };
         trace(&run, &options, PagePresenter { options, subset, log: run.log.clone() })
     }
 }

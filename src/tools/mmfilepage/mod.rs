@@ -1,14 +1,16 @@
 //! mmfilepage: pages and page cache, by process and by file.
 
 mod args;
+mod files;
 mod mounts;
+mod processes;
 mod report;
 
 pub use args::Mmfilepage;
 
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, FileId, ProcessPages, Summary};
+use crate::model::{Event, FileId, Summary};
 use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
@@ -18,7 +20,8 @@ use crate::source::{Holding, Observer, Request, Stacks, Tracer};
 use anyhow::Result;
 use foldhash::HashMap;
 use mounts::Mounts;
-use report::{FileRow, PageReport, ProcessRow};
+use processes::Processes;
+use report::PageReport;
 use std::time::Duration;
 
 /// The command line's options of the same names.
@@ -27,6 +30,7 @@ struct Options {
     format: Format,
     events: bool,
     wide: bool,
+    by_command: bool,
     by_file: bool,
 }
 
@@ -61,10 +65,7 @@ impl Blueprint for Options {
         }
         Ok(PageTool {
             counts: PageCounts::of(&tracer.program)?,
-            live: Vec::new(),
-            reaped: HashMap::default(),
-            most_reaped: limits.stack_bytes() / 256,
-            other: None,
+            processes: Processes::new(self.by_command, limits.stack_bytes() / 256),
             paths: HashMap::default(),
             mounts: Mounts::default(),
             supplied,
@@ -75,13 +76,7 @@ impl Blueprint for Options {
 
 struct PageTool {
     counts: PageCounts,
-    /// The processes that the kernel still had counts for when they were last read.
-    live: Vec<ProcessPages>,
-    /// The final counts of processes that have gone, by serial number.
-    reaped: HashMap<u32, ProcessPages>,
-    most_reaped: usize,
-    /// The sum of the processes that went after `reaped` was full.
-    other: Option<ProcessPages>,
+    processes: Processes,
     paths: HashMap<FileId, String>,
     mounts: Mounts,
     /// For each column that is shown, whether this kernel can fill it.
@@ -89,58 +84,10 @@ struct PageTool {
     by_file: bool,
 }
 
-fn has_counts(process: &ProcessPages) -> bool {
-    process.counts.iter().any(|&pages| pages > 0)
-}
-
-impl PageTool {
-    fn add_reaped(&mut self, process: ProcessPages) {
-        if self.reaped.len() < self.most_reaped {
-            self.reaped.insert(process.serial, process);
-            return;
-        }
-        let other = self.other.get_or_insert_with(|| ProcessPages { comm: "[other]".into(), ..Default::default() });
-        for (total, pages) in other.counts.iter_mut().zip(process.counts) {
-            *total += pages;
-        }
-    }
-
-    fn process_rows(&self) -> Vec<ProcessRow> {
-        // A process that has gone since the counts were read is in both lists, and its final counts hold.
-        let live = self.live.iter().filter(|process| !self.reaped.contains_key(&process.serial) && has_counts(process));
-        let row = |process: &ProcessPages| {
-            let columns = process
-                .counts
-                .iter()
-                .zip(&self.supplied)
-                .map(|(&pages, &supplied)| if supplied { Some(pages) } else { None });
-            ProcessRow { pid: process.pid, comm: process.comm.clone(), columns: columns.collect() }
-        };
-        let mut rows: Vec<ProcessRow> = live.chain(self.reaped.values()).chain(self.other.as_ref()).map(row).collect();
-        rows.sort_by(|a, b| b.columns.cmp(&a.columns).then(a.pid.cmp(&b.pid)));
-        rows
-    }
-
-    fn file_rows(&self) -> Result<Vec<FileRow>> {
-        let mut by_path = HashMap::<&str, FileRow>::default();
-        for (id, added, deleted) in self.counts.files()? {
-            let path = self.paths.get(&id).map_or("[unknown]", String::as_str);
-            let row = by_path.entry(path).or_insert_with(|| FileRow { path: path.into(), cache_add: 0, cache_del: 0 });
-            row.cache_add += added;
-            row.cache_del += deleted;
-        }
-        let mut rows: Vec<FileRow> = by_path.into_values().collect();
-        rows.sort_by(|a, b| {
-            b.cache_add.cmp(&a.cache_add).then(b.cache_del.cmp(&a.cache_del)).then_with(|| a.path.cmp(&b.path))
-        });
-        Ok(rows)
-    }
-}
-
 impl Observer for PageTool {
     fn event(&mut self, event: Event, _at: Duration, _objects: &Objects) {
         match event {
-            Event::Pages(process) if has_counts(&process) => self.add_reaped(process),
+            Event::Pages(process) => self.processes.add_reaped(process),
             Event::File(file) => {
                 self.paths.insert(file.id, self.mounts.path_of(&file));
             }
@@ -157,13 +104,13 @@ impl Tool for PageTool {
     }
 
     fn read_counts(&mut self) -> Result<()> {
-        self.live = self.counts.processes()?;
+        self.processes.set_live(self.counts.processes()?);
         Ok(())
     }
 
     fn snapshot(&mut self, _tracer: &Tracer, _summary: &Summary) -> Result<PageReport> {
-        let files = if self.by_file { Some(self.file_rows()?) } else { None };
-        Ok(PageReport { shown_columns: self.supplied.len(), processes: self.process_rows(), files })
+        let files = if self.by_file { Some(files::rows(&self.counts.files()?, &self.paths)) } else { None };
+        Ok(PageReport { shown_columns: self.supplied.len(), processes: self.processes.rows(&self.supplied), files })
     }
 }
 

@@ -28,8 +28,26 @@ const COLUMNS: [Column; 8] = [
     Column { name: "f_uunmap", heading: "F_uunmap", width: 8 },
 ];
 
+/// Whose counts a row has.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    Pid(u32),
+    /// With `--by-command`: this many processes of one name.
+    Processes(u64),
+}
+
+impl Owner {
+    /// What text and CSV have beside the name.
+    pub fn number(self) -> u64 {
+        match self {
+            Self::Pid(pid) => pid.into(),
+            Self::Processes(count) => count,
+        }
+    }
+}
+
 pub struct ProcessRow {
-    pub pid: u32,
+    pub owner: Owner,
     pub comm: String,
     /// None where this kernel cannot supply the column.
     pub columns: Vec<Option<u64>>,
@@ -38,7 +56,13 @@ pub struct ProcessRow {
 impl Serialize for ProcessRow {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry("pid", &self.pid)?;
+        match self.owner {
+            Owner::Pid(pid) => map.serialize_entry("pid", &pid)?,
+            Owner::Processes(count) => {
+                map.serialize_entry("pid", &None::<u32>)?;
+                map.serialize_entry("process_count", &count)?;
+            }
+        }
         map.serialize_entry("comm", &self.comm)?;
         for (column, value) in COLUMNS.iter().zip(&self.columns) {
             map.serialize_entry(column.name, value)?;
@@ -56,6 +80,15 @@ impl ProcessRow {
 #[derive(serde::Serialize)]
 pub struct FileRow {
     pub path: String,
+    pub cache_add: u64,
+    pub cache_del: u64,
+    /// Largest first. They add up to the file's own counts.
+    pub commands: Vec<CommandPart>,
+}
+
+#[derive(serde::Serialize)]
+pub struct CommandPart {
+    pub comm: String,
     pub cache_add: u64,
     pub cache_del: u64,
 }
@@ -84,8 +117,8 @@ impl PageReport {
     pub fn write(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
         match options.format {
             Format::Json => self.json(options, summary, out),
-            Format::Csv => self.csv(out),
-            _ => self.text(summary, out),
+            Format::Csv => self.csv(options, out),
+            _ => self.text(options, summary, out),
         }
     }
 
@@ -107,24 +140,21 @@ impl PageReport {
     }
 
     /// CSV holds one table, so the files take the place of the processes.
-    fn csv(&self, out: &mut dyn Write) -> Result<()> {
+    fn csv(&self, options: &Options, out: &mut dyn Write) -> Result<()> {
         if let Some(files) = &self.files {
-            writeln!(out, "path,cache_add,cache_del")?;
-            for file in files {
-                writeln!(out, "{},{},{}", csv::field(&file.path), file.cache_add, file.cache_del)?;
-            }
-        } else {
-            let names: Vec<&str> = self.columns().iter().map(|column| column.name).collect();
-            writeln!(out, "pid,comm,{}", names.join(","))?;
-            for row in &self.processes {
-                let cells: Vec<String> = row.cells().collect();
-                writeln!(out, "{},{},{}", row.pid, csv::field(&row.comm), cells.join(","))?;
-            }
+            return files_csv(files, options.by_command, out);
+        }
+        let owner = if options.by_command { "process_count" } else { "pid" };
+        let names: Vec<&str> = self.columns().iter().map(|column| column.name).collect();
+        writeln!(out, "{owner},comm,{}", names.join(","))?;
+        for row in &self.processes {
+            let cells: Vec<String> = row.cells().collect();
+            writeln!(out, "{},{},{}", row.owner.number(), csv::field(&row.comm), cells.join(","))?;
         }
         Ok(())
     }
 
-    fn text(&self, summary: &Summary, out: &mut dyn Write) -> Result<()> {
+    fn text(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
         if summary.last {
             writeln!(out, "Terminating data collection")?;
         } else {
@@ -132,15 +162,17 @@ impl PageReport {
         }
         let headings = self.columns().iter().map(|column| column.heading.to_string());
         let underlines = self.columns().iter().map(|column| "-".repeat(column.heading.len()));
-        writeln!(out, "{}", text_line("Command", "Pid", headings))?;
-        writeln!(out, "{}", text_line("-------", "---", underlines))?;
+        let owner = if options.by_command { "Procs" } else { "Pid" };
+        writeln!(out, "{}", text_line("Command", owner, headings))?;
+        writeln!(out, "{}", text_line("-------", &"-".repeat(owner.len()), underlines))?;
         for row in &self.processes {
-            writeln!(out, "{}", text_line(&row.comm, &row.pid.to_string(), row.cells()))?;
+            writeln!(out, "{}", text_line(&row.comm, &row.owner.number().to_string(), row.cells()))?;
         }
         if let Some(files) = &self.files {
             writeln!(out, "\nCacheAdd CacheDel File\n-------- -------- ----")?;
             for file in files {
                 writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.path))?;
+                write_adders(file, out)?;
             }
         }
         for warning in &summary.losses.warnings {
@@ -153,7 +185,33 @@ impl PageReport {
     }
 }
 
-fn text_line(comm: &str, pid: &str, cells: impl Iterator<Item = String>) -> String {
+/// Scripts that read the table of files pass over this line, as it starts with `#`.
+fn write_adders(file: &FileRow, out: &mut dyn Write) -> Result<()> {
+    let adders = file.commands.iter().filter(|part| part.cache_add > 0);
+    let adders: Vec<String> = adders.map(|part| format!("{} ({})", printable(&part.comm), part.cache_add)).collect();
+    if adders.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "{:<18}added by {}", "#", adders.join(", "))
+}
+
+/// Scripts take the columns by their place, so these stay three unless `--by-command` asks for the fourth.
+fn files_csv(files: &[FileRow], by_command: bool, out: &mut dyn Write) -> Result<()> {
+    writeln!(out, "path,cache_add,cache_del{}", if by_command { ",comm" } else { "" })?;
+    for file in files {
+        let path = csv::field(&file.path);
+        if by_command {
+            for part in &file.commands {
+                writeln!(out, "{path},{},{},{}", part.cache_add, part.cache_del, csv::field(&part.comm))?;
+            }
+        } else {
+            writeln!(out, "{path},{},{}", file.cache_add, file.cache_del)?;
+        }
+    }
+    Ok(())
+}
+
+fn text_line(comm: &str, owner: &str, cells: impl Iterator<Item = String>) -> String {
     let cells: String = cells.zip(&COLUMNS).map(|(cell, Column { width, .. })| format!(" {cell:>width$}")).collect();
-    format!("{:<16} {pid:>6}{cells}", printable(comm))
+    format!("{:<16} {owner:>6}{cells}", printable(comm))
 }

@@ -128,7 +128,7 @@ impl Count {
         // A block can use the first word of the next chunk, if there is one.
         let size = chunk.size - if is_mapped { HEADER } else { 8 };
         let resident = self.resident.bytes_in(chunk.address..chunk.address + chunk.size);
-        *blocks.entry(Kind { size, first_word, is_mapped }).or_default() += Totals { bytes: resident, count: 1 };
+        *blocks.entry(Kind { size, first_word, is_mapped }).or_default() += Totals::new(resident, 1);
     }
 
     pub fn finish(self) -> Result<Census> {

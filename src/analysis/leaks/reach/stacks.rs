@@ -103,7 +103,7 @@ impl<'a> ThreadStacks<'a> {
         let (mut copy, mut frames) = (StackCopy::default(), Vec::new());
         copy.add(at.sp, target::as_bytes(words));
         let end = replay(&copy, (at, RawFrameKind::Instruction), &mut frames, MOST_FRAMES, |at| self.code_at(at));
-        (frames, end)
+        (frames.into_iter().map(|(frame, _)| frame).collect(), end)
     }
 
     /// Whether it was the C library that called `exit`. Then nothing of the program is left on the thread's stack or

@@ -76,7 +76,12 @@ impl Debuginfod {
                 return Some(image);
             }
         }
-        self.fetch_from_servers(wanted)
+        if self.log.shows_status() {
+            self.log.status(&format!("asking debuginfod for {}", wanted.build_id));
+        }
+        let image = self.fetch_from_servers(wanted);
+        self.log.clear_status();
+        image
     }
 
     /// The first server to have the file is used. One that cannot be reached is not asked again.
@@ -154,8 +159,13 @@ impl Debuginfod {
             None => NamedTempFile::new(),
         };
         let mut file = file.context("cannot save the file; set DEBUGINFOD_CACHE_PATH")?;
-        let transfer =
-            Transfer { settings: &self.settings, started, largest_usable: 4 * wanted.budget, hurry: wanted.hurry };
+        let transfer = Transfer {
+            settings: &self.settings,
+            started,
+            largest_usable: 4 * wanted.budget,
+            hurry: wanted.hurry,
+            log: &self.log,
+        };
         transfer.copy(contents, size, &mut file)?;
         let image = wanted.open(file.reopen()?)?;
         if let Some(cache) = cache {

@@ -1,6 +1,7 @@
 //! Receives one file, within the limits on its size and its time.
 
 use super::settings::Settings;
+use crate::log::Log;
 use crate::text::human_bytes;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use std::io::{Read, Write};
@@ -16,6 +17,7 @@ pub struct Transfer<'a> {
     /// The largest file that the tool has the memory to use.
     pub largest_usable: u64,
     pub hurry: &'a dyn Fn() -> bool,
+    pub log: &'a Log,
 }
 
 pub fn over_max_size() -> Error {
@@ -44,8 +46,16 @@ impl Transfer<'_> {
             self.check_time(piece_started)?;
             if ends_a_piece {
                 piece_started = Instant::now();
+                self.show_progress(received as u64, size);
             }
             to.write_all(&buffer[..length]).context("cannot save the file; set DEBUGINFOD_CACHE_PATH")?;
+        }
+    }
+
+    fn show_progress(&self, received: u64, size: Option<u64>) {
+        if self.log.shows_status() {
+            let whole = size.map(|size| format!(" of {}", human_bytes(size))).unwrap_or_default();
+            self.log.status(&format!("fetching a debug file: {}{whole}", human_bytes(received)));
         }
     }
 

@@ -53,7 +53,7 @@ fn for_used_heap(usage: &ProcessUsage, part: &Part) -> (String, String) {
     let (pid, holds) = (usage.pid, format!("The program itself holds {}", human_bytes(part.bytes)));
     let mut by_size = BTreeMap::<u64, Totals>::new();
     for group in usage.blocks.iter().filter(|_| part.name == "glibc") {
-        *by_size.entry(group.size).or_default() += Totals { bytes: group.resident_bytes, count: group.count };
+        *by_size.entry(group.size).or_default() += Totals::new(group.resident_bytes, group.count);
     }
     let commonest = by_size.into_iter().max_by_key(|(_, totals)| totals.bytes);
     let Some((group, count)) =

@@ -1,0 +1,86 @@
+//! The sentences that text has beside its figures, both piped and on a terminal.
+
+use super::noun;
+use crate::model::{Leak, ProcessEnd, ProcessGrowth};
+use crate::report::{Report, Stack};
+use crate::text::{counted, human_bytes};
+use nix::sys::signal::Signal;
+
+const MOST_PROCESSES: usize = 10;
+
+pub fn process_of(stack: &Stack) -> Option<String> {
+    let comm = stack.comm.as_ref()?;
+    Some(stack.pid.map_or(comm.clone(), |pid| format!("pid {pid} ({comm})")))
+}
+
+pub fn interval(low: Option<u64>, high: Option<u64>) -> Option<String> {
+    Some(format!("95% interval {} to {} bytes", low?, high?))
+}
+
+/// What is known of a stack besides its process and its totals.
+pub fn findings(stack: &Stack) -> Vec<String> {
+    let mut facts = Vec::from_iter(interval(stack.bytes_low, stack.bytes_high));
+    if let Some(age) = stack.oldest_s {
+        facts.push(format!("oldest {age:.1} s"));
+    }
+    match stack.leak {
+        Some(Leak::Direct) => facts.push("directly lost".into()),
+        Some(Leak::Indirect) => facts.push("indirectly lost".into()),
+        None => {}
+    }
+    match stack.growth.as_ref().map(|growth| growth.bytes_per_s) {
+        Some(0.0) => facts.push("no steady growth".into()),
+        Some(rate) => facts.push(format!("growing by {rate:.0} bytes a second")),
+        None => {}
+    }
+    if let Some(bytes) = stack.pinned_bytes {
+        facts.push(format!("pins {} of freed memory", human_bytes(bytes)));
+    }
+    if stack.may_be_overstated {
+        facts.push("may be overstated: some of its frees cannot be seen".into());
+    }
+    facts
+}
+
+pub fn suppressed(report: &Report) -> Vec<String> {
+    let blocks = |count| counted(count, noun(report));
+    let rules = report.suppressed.iter();
+    rules.map(|it| format!("suppressed by {}: {} bytes in {}", it.rule, it.bytes, blocks(it.count))).collect()
+}
+
+/// For each process, what was tracked and what the kernel says that it gained.
+pub fn processes(report: &Report) -> Vec<String> {
+    let mut facts = Vec::new();
+    for process in report.processes.iter().take(MOST_PROCESSES) {
+        let growth = process
+            .rss_growth_bytes
+            .map_or("was not measured".into(), |bytes| format!("grew by {}", human_bytes(bytes)));
+        let pause = process.paused_s.map(|pause| format!("; paused for {:.0} ms", pause * 1e3)).unwrap_or_default();
+        let tracked = human_bytes(process.tracked_bytes);
+        facts.push(format!(
+            "pid {} ({}): {tracked} tracked; anonymous RSS plus swap {growth}{pause}",
+            process.pid, process.comm
+        ));
+        facts.extend(peak_and_end(report, process));
+    }
+    if report.processes.len() > MOST_PROCESSES {
+        facts.push(format!("JSON lists the other {} processes", report.processes.len() - MOST_PROCESSES));
+    }
+    facts
+}
+
+fn peak_and_end(report: &Report, process: &ProcessGrowth) -> Option<String> {
+    let peak = process.peak_bytes?;
+    let has_passed = peak >= 1 << 20 && peak / 2 > process.tracked_bytes && report.peak_s.is_none();
+    let ending = match process.ending {
+        Some(ProcessEnd::Exited { status }) => format!("; it exited with status {status}"),
+        Some(ProcessEnd::Killed { signal }) => match Signal::try_from(i32::from(signal)) {
+            Ok(name) => format!("; it was killed by {name}"),
+            Err(_) => format!("; it was killed by signal {signal}"),
+        },
+        Some(ProcessEnd::OomKilled) => "; it was ended by the OOM killer".into(),
+        None => String::new(),
+    };
+    let hint = if has_passed { ", for which --peak shows the stacks" } else { "" };
+    Some(format!("  its peak was {}{hint}{ending}", human_bytes(peak)))
+}

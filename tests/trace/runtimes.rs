@@ -1,0 +1,67 @@
+//! The recipes of docs/runtimes.md, other than Python's.
+
+use crate::common::*;
+use serde_json::Value;
+
+const WORKLOADS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads");
+
+fn bytes_under(report: &Report, part_of_name: &str) -> u64 {
+    let is_under = |stack: &&Value| functions(stack).iter().any(|name| name.contains(part_of_name));
+    sum(report.stacks().iter().filter(is_under)).0
+}
+
+/// `before_report` gets the target's PID.
+fn trace(line: &str, before_report: impl FnOnce(u32)) -> Report {
+    let dir = scratch();
+    let mut target = Gated::of(command(line).current_dir(&dir));
+    let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
+    target.advance();
+    before_report(target.pid());
+    let report = tool.interrupt().report();
+    let _ = std::fs::remove_file(format!("/tmp/perf-{}.map", target.pid()));
+    report
+}
+
+fn times_warned(report: &Report, cure: &str) -> usize {
+    list(&report["warnings"]).iter().filter(|warning| warning.as_str().unwrap().contains(cure)).count()
+}
+
+#[test]
+fn node_is_told_its_flags_and_with_them_the_function_is_named() {
+    const FLAGS: &str = "--perf-basic-prof --interpreted-frames-native-stack";
+    let plain = trace(&format!("node {WORKLOADS}/script.js"), drop);
+    assert_eq!((times_warned(&plain, FLAGS), &plain.stacks()[0]["complete"]), (1, &false.into()));
+
+    let named = trace(&format!("node {FLAGS} {WORKLOADS}/script.js"), drop);
+    assert_eq!(
+        (times_warned(&named, FLAGS), &named.stacks()[0]["complete"]),
+        (0, &true.into()),
+        "{}",
+        named.stacks()[0]
+    );
+    assert!(bytes_under(&named, "remember") >= 300 * 70_001);
+}
+
+#[test]
+fn a_jvm_is_told_its_flag_and_with_it_the_method_is_named() {
+    const FLAG: &str = "-XX:+PreserveFramePointer";
+    let plain = trace(&format!("java {WORKLOADS}/Script.java"), drop);
+    let buffers = plain.stacks().iter().filter(|stack| functions(stack).iter().any(|it| it.contains("AllocateMemory")));
+    assert_eq!(buffers.map(|stack| stack["complete"] == true).max(), Some(false));
+    assert_eq!(times_warned(&plain, FLAG), 1);
+
+    // Methods that are still interpreted share one name, so here each is compiled as soon as it is hot.
+    let line = format!(
+        "java {FLAG} -Xbatch -XX:CompileCommand=quiet -XX:CompileCommand=dontinline,Script::remember {WORKLOADS}/Script.java"
+    );
+    let named = trace(&line, |pid| drop(sh(&format!("jcmd {pid} Compiler.perfmap")).ok()));
+    assert!(bytes_under(&named, "Script.remember") >= 15_000 * 1001, "{}", named.stacks()[0]);
+}
+
+#[test]
+fn a_terminal_ends_on_the_leaking_line_of_a_python_program() {
+    let line = format!("mem-leak -q -- /usr/bin/python3 {WORKLOADS}/script.py large");
+    let screen = last_screen(&on_terminal(&line));
+    let top = screen.lines().skip_while(|line| !line.starts_with("Total: ")).nth(1).unwrap();
+    assert!(top.contains("24.0 MiB  keep") && top.contains("script.py:"), "{screen}");
+}

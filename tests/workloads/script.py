@@ -1,0 +1,143 @@
+"""Allocations of known sizes, from known lines. The first argument names a scenario."""
+
+import asyncio
+import ctypes
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+kept: list[object] = []
+
+
+def step() -> None:
+    if "GATE" in os.environ:
+        os.write(1, b".")
+        os.read(0, 1)
+
+
+def keep(size: int) -> None:
+    """ctypes releases the GIL for the call."""
+    libc.malloc(size)  # LINE keep
+
+
+def one_way() -> None:
+    keep(7001)  # LINE one_way
+
+
+def other_way() -> None:
+    keep(7002)  # LINE other_way
+
+
+def repeats() -> None:
+    for _ in range(3000):
+        one_way()  # LINE first_call
+        other_way()
+        one_way()  # LINE second_call
+
+
+def producer() -> Iterator[int]:
+    yield 1
+    keep(7003)  # LINE producer
+    yield 2
+
+
+async def handler() -> None:
+    await asyncio.sleep(0)
+    keep(7004)  # LINE handler
+
+
+async def serve() -> None:
+    await handler()  # LINE serve
+
+
+def worker() -> None:
+    keep(7005)  # LINE worker
+
+
+def compare(_one: int, _other: int) -> int:
+    keep(7006)  # LINE compare
+    return 0
+
+
+def größe_大() -> None:
+    keep(7007)  # LINE größe_大
+
+
+def spin(done: threading.Event) -> None:
+    while not done.is_set():
+        pass
+
+
+def kinds() -> None:
+    done = threading.Event()
+    threading.Thread(target=spin, args=(done,)).start()
+    sum(producer())  # LINE consumer
+    asyncio.run(serve())
+    thread = threading.Thread(target=worker)
+    thread.start()
+    thread.join()
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(compare)
+    libc.qsort(ctypes.create_string_buffer(2), 2, 1, callback)  # LINE sorter
+    größe_大()
+    done.set()
+
+
+def forks() -> None:
+    one_way()
+    if os.fork() == 0:
+        other_way()
+        os._exit(0)
+    os.wait()
+
+
+def made_and_dropped() -> None:
+    """Each function is freed before the next is made, mostly at the same address."""
+    for number in range(100, 400):
+        names = {"keep": keep}
+        exec(f"def made_{number}():\n    keep({100_000 + number})\nmade_{number}()", names)
+        names.clear()
+
+
+def large() -> None:
+    region = mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE)  # LINE maps
+    region.madvise(mmap.MADV_NOHUGEPAGE)
+    for offset in range(0, len(region), 4096):
+        region[offset] = 1  # LINE touches
+    keep(24 << 20)  # LINE asks
+    kept.append(region)
+
+
+def small_objects() -> None:
+    chain: tuple[object, ...] = ()
+    for _ in range(300_000):
+        chain = (chain, None)  # LINE small_objects
+    kept.append(chain)
+
+
+def deep(depth: int = 400) -> None:
+    if depth:
+        deep(depth - 1)
+    else:
+        keep(7008)
+
+
+def timed(depth: int = 0) -> None:
+    """For the benchmark: a `malloc` and a `free`, under as many Python frames as the second argument says."""
+    if depth < int(sys.argv[2]) - 2:
+        timed(depth + 1)
+        return
+    size, start = 1000, time.perf_counter_ns()
+    for _ in range(100_000):
+        _ = b"x" * size
+    print("ns", (time.perf_counter_ns() - start) / 100_000, file=sys.stderr)
+
+
+step()
+globals()[sys.argv[1]]()  # LINE top
+step()
+os._exit(0)
