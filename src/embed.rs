@@ -2,10 +2,10 @@
 
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Frame, Summary};
+use crate::model::{Frame, Recall, Summary};
 use crate::report::format::{self, Format, TextOptions};
 use crate::report::{Filter, Report, Stack};
-use crate::run::{Session, TICK};
+use crate::run::{Session, TICK, Tool};
 use crate::sync::{lock, spawn};
 use crate::target::{Selection, Target};
 use crate::tools::mem_leak::{LeakSnapshot, LeakTool, Options, Reporter};
@@ -131,7 +131,10 @@ fn serve(mut session: Session<LeakTool>, inbox: &Receiver<Request>) {
                     None if last => session.stop(),
                     None => session.prepare_report(),
                 };
-                let _ = reply.send(ready.and_then(|()| session.snapshot()));
+                let _ = reply.send(ready.and_then(|()| {
+                    let summary = Summary { is_one_of_several: false, ..session.summary(Recall::Everything) };
+                    Ok((session.tool.snapshot(&session.tracer, &summary)?, summary))
+                }));
             }
             Err(TryRecvError::Empty) => failure = failure.or(session.step(TICK).err()),
             Err(TryRecvError::Disconnected) => return,

@@ -22,6 +22,7 @@ mod arch;
 mod embed;
 mod error;
 mod files;
+mod http;
 mod limits;
 mod log;
 mod model;

@@ -1,13 +1,18 @@
 //! Everything that goes to stderr. Warnings are also kept, for the report.
 
 use crate::sync::lock;
-use crate::text::printable;
+use crate::text::{counted, printable};
 use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 /// A target with thousands of broken files must not flood the terminal or the report.
 const MOST_WARNINGS: usize = 200;
+/// Beyond that, a new one takes the place of the oldest but for these, which say how the trace began.
+const FIRST_WARNINGS: usize = 50;
+/// It is printed only if none has been for this long.
+const PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub enum Level {
@@ -20,11 +25,26 @@ pub enum Level {
     Verbose,
 }
 
+struct Warning {
+    text: String,
+    /// Whether the next report is to have it.
+    is_current: bool,
+}
+
+#[derive(Default)]
+struct Warnings {
+    kept: Vec<Warning>,
+    dropped: u64,
+    last_printed: Option<Instant>,
+    /// How many there were at the end of the first interval. Those are mostly true of the whole trace.
+    standing: Option<usize>,
+}
+
 #[derive(Default)]
 struct Shared {
     tool: &'static str,
     level: Level,
-    warnings: Mutex<Vec<String>>,
+    warnings: Mutex<Warnings>,
     status_shown: AtomicBool,
 }
 
@@ -36,17 +56,22 @@ impl Log {
         Self(Arc::new(Shared { tool, level, ..Shared::default() }))
     }
 
-    /// Says it once, and puts it in every later report.
+    /// Says it once, and keeps it for the reports.
     pub fn warn(&self, message: impl Into<String>) {
-        let mut warnings = lock(&self.0.warnings);
-        let message = match warnings.len() {
-            ..MOST_WARNINGS => message.into(),
-            _ => "further warnings are left out".into(),
-        };
-        if !warnings.contains(&message) {
-            warnings.push(message.clone());
+        let (text, mut warnings) = (message.into(), lock(&self.0.warnings));
+        if let Some(known) = warnings.kept.iter_mut().find(|known| known.text == text) {
+            known.is_current = true;
+            return;
+        }
+        let is_full = warnings.kept.len() == MOST_WARNINGS;
+        if is_full {
+            warnings.dropped += u64::from(warnings.kept.remove(FIRST_WARNINGS).is_current);
+        }
+        warnings.kept.push(Warning { text: text.clone(), is_current: true });
+        if !is_full || warnings.last_printed.is_none_or(|time| time.elapsed() >= PAUSE) {
+            warnings.last_printed = Some(Instant::now());
             drop(warnings);
-            self.print_warning(&message);
+            self.print_warning(&text);
         }
     }
 
@@ -55,8 +80,19 @@ impl Log {
         self.print(Level::Quiet, &format!("{}: warning: {message}", self.0.tool));
     }
 
-    pub fn warnings(&self) -> Vec<String> {
-        lock(&self.0.warnings).clone()
+    /// For a report. With `as_interval`, most of them are left out of later ones, unless they are given again.
+    pub fn warnings(&self, as_interval: bool) -> Vec<String> {
+        let Warnings { kept, dropped, standing, .. } = &mut *lock(&self.0.warnings);
+        let mut texts: Vec<String> = kept.iter().filter(|it| it.is_current).map(|it| it.text.clone()).collect();
+        if *dropped > 0 {
+            texts.push(format!("{} left out", counted(*dropped, "earlier warning")));
+        }
+        if as_interval {
+            let standing = *standing.get_or_insert(kept.len().min(FIRST_WARNINGS));
+            kept[standing..].iter_mut().for_each(|warning| warning.is_current = false);
+            *dropped = 0;
+        }
+        texts
     }
 
     pub fn error(&self, message: &str) {
@@ -103,4 +139,23 @@ impl Log {
 /// In one write, and with no panic if the terminal has gone.
 pub fn to_stderr(text: &str) {
     let _ = std::io::stderr().write_all(text.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_keeps_the_first_and_the_newest_and_an_interval_has_only_its_own() {
+        let log = Log::default();
+        log.warn("standing");
+        assert_eq!(log.warnings(true), ["standing"]);
+        (0..1000).for_each(|number| log.warn(number.to_string()));
+        let flood = log.warnings(true);
+        assert_eq!((flood.len(), &*flood[1]), (201, "0"));
+        assert_eq!(flood[199..], ["999", "801 earlier warnings left out"]);
+        log.warn("999");
+        log.warn("new");
+        assert_eq!(log.warnings(true), ["standing", "999", "new"]);
+    }
 }

@@ -137,3 +137,37 @@ fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
         target.finish();
     }
 }
+
+#[test]
+fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
+    let pairs = scaled(2500, 150);
+    for (index, tool) in ["malloc-stacks --source faults", "mem-leak"].into_iter().enumerate() {
+        let (dir, cgroup) = (scratch(), Cgroup::new(&format!("procession-{index}")));
+        let (home, saved) = (dir.path().display(), path_in(&dir, "reports.json"));
+        let mut target = Gated::start(&format!("@procession procession {home} @plugin-a.so {pairs} {}", scaled(40, 4)));
+        cgroup.add(target.pid());
+        let running = tracer(&format!("{tool} -i 1s --delta -o {saved} --cgroup {}", cgroup.0));
+        let (pid, mut samples) = (running.pid(), Vec::new());
+        let ticks = || procfs::process::Process::new(pid as i32).unwrap().stat().map(|it| it.utime + it.stime).unwrap();
+        target.release();
+        while !proc_field(target.pid(), "State").starts_with('Z') {
+            let before = ticks();
+            std::thread::sleep(Duration::from_millis(230));
+            let [memory, maps, mappings, descriptors] = holdings(pid);
+            samples.push([memory, maps, mappings, descriptors, ticks() - before]);
+        }
+        target.finish();
+        running.interrupt().ok();
+
+        // The first quarter is warm-up. Files are let go once a second, so it is means that are compared.
+        let mean = |quarter: usize| {
+            let part = &samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4];
+            [0, 1, 2, 3, 4].map(|column| part.iter().map(|it| it[column]).sum::<u64>() as f64 / part.len() as f64)
+        };
+        let (early, late) = (mean(1), mean(3));
+        println!("{tool}: KiB, KiB of maps, mappings, descriptors and CPU ticks: {early:.1?}, then {late:.1?}");
+        assert!(emulated() || (0..4).all(|column| late[column] <= 1.1 * early[column]));
+        let lines = std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(saved).unwrap()));
+        assert_first_and_last_are_named(lines.map(|line| Report::parse(&line.unwrap())), pairs);
+    }
+}

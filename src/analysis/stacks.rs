@@ -2,9 +2,10 @@
 
 use crate::limits::Limits;
 use crate::model::{
-    Allocation, KERNEL_SPACE, Loss, Losses, RawStack, Row, SpaceId, StackEvent, StackId, StackRef, Totals,
+    Allocation, KERNEL_SPACE, Loss, Losses, RawStack, Region, Row, SpaceId, StackEvent, StackId, StackRef, Totals,
 };
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use std::collections::hash_map::Entry as Slot;
 use std::sync::Arc;
 
 /// A stack's place in the store. It is used again once the stack has been dropped.
@@ -20,6 +21,10 @@ struct Entry {
     /// What is no longer, or never was, in the source's own counts.
     counted: Totals,
     sampled: Option<Sampled>,
+    /// Of `counted` and the source's counts together, what reports of intervals have had.
+    reported: Totals,
+    /// Whether the last such report had nothing of it.
+    is_idle: bool,
 }
 
 /// The sum of the calls that the stub has taken.
@@ -42,16 +47,21 @@ pub struct StackStore {
     indexes: HashMap<Arc<RawStack>, StackIndex>,
     ids: HashMap<StackId, Known>,
     by_space: HashMap<SpaceId, Vec<StackIndex>>,
+    /// The stacks of retired spaces that a report still needs.
+    of_the_dead: Vec<StackIndex>,
+    /// How many times the stacks pass through each file.
+    files: HashMap<Region, u32>,
     /// If so, no event follows to use a stack's id.
     source_counts: bool,
     most_stacks: usize,
-    bytes_left: isize,
+    most_bytes: usize,
+    bytes: usize,
     /// Events whose stack came when there was no more room.
     turned_away: u64,
 }
 
-fn bytes_of(stack: &RawStack) -> isize {
-    (256 + size_of_val(&*stack.kernel) + size_of_val(&*stack.user) + size_of_val(&*stack.python)) as isize
+fn bytes_of(stack: &RawStack) -> usize {
+    256 + size_of_val(&*stack.kernel) + size_of_val(&*stack.user) + size_of_val(&*stack.python)
 }
 
 impl StackStore {
@@ -62,15 +72,26 @@ impl StackStore {
             indexes: HashMap::default(),
             ids: HashMap::default(),
             by_space: HashMap::default(),
+            of_the_dead: Vec::new(),
+            files: HashMap::default(),
             source_counts,
             most_stacks: limits.stacks as usize,
-            bytes_left: limits.stack_bytes() as isize,
+            most_bytes: limits.stack_bytes(),
+            bytes: 0,
             turned_away: 0,
         }
     }
 
     pub fn has_room(&self) -> bool {
-        self.indexes.len() < self.most_stacks && self.bytes_left > 0
+        self.indexes.len() < self.most_stacks && self.bytes < self.most_bytes
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.indexes.len() > self.most_stacks / 2 || self.bytes > self.most_bytes / 2
+    }
+
+    pub fn uses_file(&self, file: Region) -> bool {
+        self.files.contains_key(&file)
     }
 
     pub fn apply(&mut self, event: StackEvent) {
@@ -102,7 +123,10 @@ impl StackStore {
         if !self.has_room() {
             return OVERFLOW;
         }
-        self.bytes_left -= bytes_of(&stack);
+        self.bytes += bytes_of(&stack);
+        for file in stack.files() {
+            *self.files.entry(file).or_default() += 1;
+        }
         let index = self.free.pop().unwrap_or_else(|| {
             self.entries.push(Entry::default());
             self.entries.len() as StackIndex - 1
@@ -144,20 +168,57 @@ impl StackStore {
 
     /// Drops those of a retired space's stacks that no report needs, and returns their indexes.
     pub fn retire(&mut self, space: SpaceId, mut is_needed: impl FnMut(StackIndex) -> bool) -> Vec<StackIndex> {
-        let mut dropped = self.by_space.remove(&space).unwrap_or_default();
-        dropped.retain(|&index| !is_needed(index));
-        for &index in &dropped {
-            if let Some(stack) = self.entries[index as usize].stack.take() {
-                self.bytes_left += bytes_of(&stack);
-                self.indexes.remove(&stack);
-            }
-        }
-        self.free.extend(&dropped);
-        dropped
+        let all = self.by_space.remove(&space).unwrap_or_default();
+        let (needed, dropped): (Vec<_>, Vec<_>) = all.into_iter().partition(|&index| is_needed(index));
+        self.of_the_dead.extend(needed);
+        self.drop_all(dropped)
     }
 
-    /// A row for each stack that has had any event, given what the source has counted so far.
-    pub fn rows(&self, source_counts: &[(StackRef, Totals)]) -> Vec<Row> {
+    /// Drops the rest of the retired spaces' stacks, and returns their indexes.
+    pub fn forget_the_dead(&mut self) -> Vec<StackIndex> {
+        let dropped = std::mem::take(&mut self.of_the_dead);
+        self.drop_all(dropped)
+    }
+
+    /// Makes room among the live spaces' stacks that are not needed. Those with no id are dropped, and their indexes
+    /// returned. Of the others it returns the ids, for the source to retire.
+    pub fn drop_idle(&mut self, is_needed: impl Fn(StackIndex) -> bool) -> (Vec<StackIndex>, HashSet<StackId>) {
+        let has_id: HashSet<StackIndex> = self.ids.values().map(|known| known.index).collect();
+        let is_unused = |index: &mut StackIndex| !has_id.contains(index) && !is_needed(*index);
+        let dropped = self.by_space.values_mut().flat_map(|stacks| stacks.extract_if(.., is_unused)).collect();
+        let idle = self.ids.iter().filter(|(_, known)| known.index == OVERFLOW || !is_needed(known.index));
+        let idle = idle.map(|(&id, _)| id).collect();
+        (self.drop_all(dropped), idle)
+    }
+
+    /// The stacks that had nothing in the last report of an interval, and are not known to have had anything since.
+    pub fn quiet(&self) -> HashSet<StackIndex> {
+        let is_quiet =
+            |entry: &Entry| entry.is_idle && entry.sampled.is_none() && entry.counted.count <= entry.reported.count;
+        (0..).zip(&self.entries).filter(|(_, entry)| is_quiet(entry)).map(|(index, _)| index).collect()
+    }
+
+    fn drop_all(&mut self, indexes: Vec<StackIndex>) -> Vec<StackIndex> {
+        for &index in &indexes {
+            let Some(stack) = std::mem::take(&mut self.entries[index as usize]).stack else { continue };
+            self.bytes -= bytes_of(&stack);
+            self.indexes.remove(&stack);
+            for file in stack.files() {
+                if let Slot::Occupied(mut uses) = self.files.entry(file) {
+                    *uses.get_mut() -= 1;
+                    if *uses.get() == 0 {
+                        uses.remove();
+                    }
+                }
+            }
+        }
+        self.free.extend(&indexes);
+        indexes
+    }
+
+    /// A row for each stack that has had any event, given what the source has counted so far. With `as_interval`,
+    /// those events are left out of all later rows.
+    pub fn rows(&mut self, source_counts: &[(StackRef, Totals)], as_interval: bool) -> Vec<Row> {
         let mut totals: Vec<Totals> = self.entries.iter().map(|entry| entry.counted).collect();
         for &(stack, counted) in source_counts {
             let index = match stack {
@@ -170,13 +231,21 @@ impl StackStore {
             };
             totals[index as usize] += counted;
         }
-        let row = |(entry, mut totals): (&Entry, Totals)| {
+        let mut rows = Vec::new();
+        for (entry, all) in self.entries.iter_mut().zip(totals) {
+            let mut totals = all - entry.reported;
             if let Some(Sampled { bytes, count, .. }) = entry.sampled {
                 totals += Totals::new(bytes, count.round() as u64);
             }
-            Row { stack: entry.stack.clone(), totals, variance: entry.sampled.map(|it| it.variance), ..Row::default() }
-        };
-        self.entries.iter().zip(totals).map(row).filter(|row| row.totals.count > 0).collect()
+            if totals.count > 0 {
+                let variance = entry.sampled.map(|it| it.variance);
+                rows.push(Row { stack: entry.stack.clone(), totals, variance, ..Row::default() });
+            }
+            if as_interval {
+                (entry.reported, entry.sampled, entry.is_idle) = (all, None, totals.count == 0);
+            }
+        }
+        rows
     }
 
     pub fn add_losses(&self, losses: &mut Losses) {
@@ -212,7 +281,7 @@ pub(super) mod tests {
         }
         store.apply(StackEvent::Retired { id: 3, counted: Totals::new(500, 5) });
         let live = [(2, 70), (99, 1000)].map(|(id, bytes)| (StackRef::Id(id), Totals::new(bytes, 7)));
-        let rows = store.rows(&live);
+        let rows = store.rows(&live, false);
         let rows: Vec<_> = rows.iter().map(|row| (row.stack.is_some(), row.totals.bytes, row.totals.count)).collect();
         assert_eq!((rows, store.turned_away), (vec![(false, 10, 1), (true, 590, 14)], 1));
     }

@@ -59,6 +59,8 @@ pub struct Row {
     /// None for the row that stands for all the stacks that did not fit.
     pub stack: Option<Arc<RawStack>>,
     pub totals: Totals,
+    /// In a report of what has changed: its totals in the report before.
+    pub before: Option<Totals>,
     /// Of its bytes, as an estimate. None if that is not known.
     pub variance: Option<f64>,
     pub histogram: Vec<Bucket>,

@@ -72,6 +72,13 @@ pub struct RawStack {
     pub at_entry: bool,
 }
 
+impl RawStack {
+    /// What its user frames are in. One can come more than once.
+    pub fn files(&self) -> impl Iterator<Item = Region> {
+        self.user.chunk_by(|one, next| one.region == next.region).map(|run| run[0].region)
+    }
+}
+
 /// A number that JSON holds as `"0x1f"`, since many readers lose the low bits of a large one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Hex(pub u64);

@@ -107,6 +107,19 @@ impl std::ops::Add for Totals {
     }
 }
 
+impl std::ops::Sub for Totals {
+    type Output = Self;
+
+    /// Each figure stops at zero.
+    fn sub(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_sub(other.bytes),
+            count: self.count.saturating_sub(other.count),
+            time_ns: self.time_ns.saturating_sub(other.time_ns),
+        }
+    }
+}
+
 impl std::ops::AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;

@@ -60,7 +60,7 @@ fn settle_ids(stacks: &mut [Stack]) {
 
 impl Builder {
     pub fn new(template: Report, naming: &Naming, log: &Log) -> Self {
-        let host = nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into());
+        let host = crate::target::host_name();
         let template = Report { schema: SCHEMA, host, weight: Some(template.weight()), ..template };
         Self { template, namer: Namer::new(naming, log.clone()), log: log.clone() }
     }
@@ -99,11 +99,15 @@ impl Builder {
             stopped_early: summary.stopped_early,
             target: Some(summary.target.clone()),
             start_time: Some(humantime::format_rfc3339_seconds(summary.start_time).to_string()),
-            warnings: [self.log.warnings(), summary.losses.warnings.clone()].concat(),
+            end_time: summary.stamp(),
+            occasion: summary.occasion.clone(),
+            delta: summary.is_delta(),
+            warnings: [self.log.warnings(summary.is_delta()), summary.losses.warnings.clone()].concat(),
             stacks,
             ..self.template.clone()
         };
-        if report.stacks.is_empty() {
+        // A quiet interval needs no explaining.
+        if report.stacks.is_empty() && !(summary.is_delta() && summary.is_one_of_several && summary.matched) {
             self.warn(&mut report, summary.why_empty(if_empty));
         }
         report
@@ -124,6 +128,7 @@ impl Builder {
                 count: row.totals.count,
                 time_ns: self.template.has_times().then_some(row.totals.time_ns),
                 bytes_variance: row.variance.map(f64::round),
+                baseline: row.before,
                 histogram: row.histogram,
                 oldest_s: row.oldest_s,
                 growth: row.trend,

@@ -1,37 +1,42 @@
 //! Reads a file of saved reports, as a stream.
 
 use super::saved::ReportOf;
-use super::{Report, open_text};
+use super::{Report, deltas, merge_reports, open_text};
 use crate::model::ToolName;
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserializer;
 use serde_json::error::Category;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::Path;
 
-/// No JSON text starts with it.
-const FIRST_BYTE_OF_GZIP: u8 = 0x1f;
-
-/// The last report in the file. Every one must be from `tool`.
+/// The last report in the file, or the sum of them if they are of intervals. Every one must be from `tool`.
 pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
     parse(open_text(path)?, tool).map_err(|error| anyhow!("{}: {error}", path.display()))
 }
 
+/// One report from several files, which may be of one trace's intervals or of several hosts.
+pub fn combine(reports: Vec<Report>) -> Result<Report> {
+    let is_of_first_trace = |it: &Report| it.delta && (&it.host, &it.target) == (&reports[0].host, &reports[0].target);
+    if reports.iter().all(is_of_first_trace) { deltas::add_up(reports) } else { merge_reports(reports) }
+}
+
 fn parse(text: impl Read, tool: ToolName) -> Result<Report> {
-    let mut text = BufReader::with_capacity(1 << 16, text);
-    ensure!(
-        text.fill_buf()?.first() != Some(&FIRST_BYTE_OF_GZIP),
-        "this is a compressed file; only JSON reports, saved with -o NAME.json, can be read"
-    );
-    let mut json = serde_json::Deserializer::from_reader(text);
+    let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
     ensure!(has_more(&mut json)?, "the file is empty; save a report with -o NAME.json");
-    let mut has_earlier_report = false;
+    let mut kept = Vec::<Report>::new();
     loop {
+        let has_earlier_report = !kept.is_empty();
+        kept.retain(|report| report.delta);
         let report = json.deserialize_map(ReportOf(tool)).map_err(|error| explain(&error, has_earlier_report))?;
+        kept.retain(|_| report.delta);
+        kept.push(report);
         if !has_more(&mut json)? {
-            return Ok(report);
+            return deltas::add_up(kept);
         }
-        has_earlier_report = true;
+        // A week of intervals would not fit in memory.
+        if kept.len() == 64 {
+            kept = vec![deltas::add_up(kept)?];
+        }
     }
 }
 
@@ -60,7 +65,7 @@ fn explain(error: &serde_json::Error, has_earlier_report: bool) -> anyhow::Error
         Category::Eof => anyhow!("{place}: the report is cut short; save or copy it again"),
         Category::Data => anyhow!("{place}: {cause}"),
         Category::Syntax => anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json"),
-        Category::Io => anyhow!("{cause}"),
+        Category::Io => anyhow!("{cause}; the file may be cut short or damaged, so save or copy it again"),
     }
 }
 

@@ -236,6 +236,9 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.stopped_early |= report.stopped_early;
         all.depth = combine(all.depth, report.depth, usize::min);
         all.start_time = combine(all.start_time, report.start_time, String::min);
+        all.end_time = all.end_time.max(report.end_time);
+        all.occasion = None;
+        all.delta &= report.delta;
         all.host = combine(all.host, report.host, add_name);
         all.target = combine(all.target, report.target, add_name);
         all.processes.extend(report.processes);

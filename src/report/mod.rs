@@ -1,15 +1,20 @@
 //! Reports: building, filtering and loading those of the stack tools, the formats, and where any report is written.
 
+mod archive;
 mod build;
+mod deltas;
 mod filter;
 pub mod format;
 mod functions;
 pub mod gate;
+mod heading;
 mod interval;
 mod load;
 mod merge;
 mod model;
 pub mod own_code;
+mod push;
+mod rename;
 mod runtimes;
 mod saved;
 mod sharing;
@@ -17,28 +22,38 @@ mod short;
 mod sink;
 mod suppress;
 
+pub use archive::Archive;
 pub use build::{Builder, StackSnapshot};
 pub use filter::Filter;
 pub use functions::{FunctionFilter, FunctionRow, FunctionTable};
-pub use load::load;
+pub use heading::Heading;
+pub use load::{combine, load};
 pub use merge::{Sameness, merge_reports, merge_stacks};
 pub use model::*;
+pub use push::{Pusher, Server, Token};
+pub use rename::name_saved;
 pub use runtimes::python_pools;
-pub use sink::{Render, Sink};
+pub use sink::{Render, Series, Sink};
 pub use suppress::Suppressions;
 
 use crate::text::human_bytes;
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use std::io::Read;
+use flate2::bufread::MultiGzDecoder;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 /// A text file as editors and shells save it, in UTF-8 or UTF-16, with or without a byte order mark. It reads as UTF-8.
-/// The path `-` means standard input.
+/// It may be compressed with gzip. The path `-` means standard input.
 fn open_text(path: &Path) -> Result<impl Read + use<>> {
     let source = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    let file = std::fs::File::open(source).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(file))
+    /// No text starts with it.
+    const FIRST_BYTE_OF_GZIP: u8 = 0x1f;
+    let cannot_read = || format!("cannot read {}", path.display());
+    let mut file = BufReader::new(std::fs::File::open(source).with_context(cannot_read)?);
+    let is_gzip = file.fill_buf().with_context(cannot_read)?.first() == Some(&FIRST_BYTE_OF_GZIP);
+    let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    Ok(DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes))
 }
 
 /// The whole of such a file.

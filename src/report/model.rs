@@ -2,7 +2,9 @@
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
 use super::interval::interval;
-use crate::model::{Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend};
+use crate::model::{
+    Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend, dateline,
+};
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -132,6 +134,15 @@ pub struct Report {
     pub host: Option<String>,
     #[serde(default)]
     pub start_time: Option<String>,
+    /// When it was made, if its trace has other reports too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_time: Option<String>,
+    /// Why it was made, if that was `--when-rss`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub occasion: Option<String>,
+    /// Whether it covers only the time since the report before. For blocks, that report is its baseline.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub delta: bool,
     /// Whether the totals come from sampling.
     #[serde(default)]
     pub estimated: bool,
@@ -202,6 +213,7 @@ impl Report {
     /// What a reader must know before trusting the totals.
     pub fn provisos(&self) -> Vec<String> {
         let mut provisos = self.scope.clone();
+        provisos.extend(self.end_time.as_ref().map(|time| dateline(time, self.delta, self.occasion.as_deref())));
         if let Some(size) = self.sample {
             provisos.push(format!("figures are estimates, from one sample in {}", human_bytes(size)));
         }
@@ -221,7 +233,10 @@ impl Report {
 
     /// Whether a filter has removed stacks.
     pub fn is_partial(&self) -> bool {
-        self.shown() != self.totals.plain()
+        let Some(before) = self.baseline.filter(|_| self.delta) else { return self.shown() != self.totals.plain() };
+        // The stacks that did not change are left out, so it is the changes that have to add up.
+        let shown_before: Totals = self.stacks.iter().filter_map(|stack| stack.baseline).sum();
+        self.shown() + before != self.totals.plain() + shown_before
     }
 
     /// Whether the frames that are shown stop short of those that were wanted.

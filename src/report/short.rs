@@ -98,6 +98,11 @@ pub fn name(frame: &Frame) -> String {
     }
 }
 
+/// With the file for Python, where many functions share a name.
+pub fn distinct_name(frame: &Frame) -> String {
+    if frame.is_python() { frame.distinct_name() } else { name(frame) }
+}
+
 /// The file and the line, or else the module.
 pub fn place(frame: &Frame) -> String {
     match (&frame.file, frame.line, &frame.module) {

@@ -2,8 +2,10 @@
 
 use crate::log::Log;
 use anyhow::{Context, Result, anyhow};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use std::fs::{File, OpenOptions, Permissions};
-use std::io::{BufWriter, ErrorKind, IsTerminal, Seek, Write};
+use std::io::{BufWriter, ErrorKind, IntoInnerError, IsTerminal, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -16,19 +18,32 @@ pub struct Sink {
     file: File,
     /// What messages call it.
     name: String,
-    /// Set while `file` is a temporary one, which is until its first report is whole.
+    /// Set while `file` is a temporary one, which is until a report in it is whole.
     replacement: Option<Replacement>,
+    /// Where a temporary file has been renamed to.
+    replaced: Option<PathBuf>,
     /// Made by this run, and to be removed if tracing never starts.
     created: Option<PathBuf>,
     /// A regular file that is ours to empty.
     rewindable: bool,
-    /// Whether a report follows the one before, or takes its place.
-    appends: bool,
+    series: Series,
+    compresses: bool,
     reports_written: u32,
     on_terminal: bool,
     /// Whether the reader of the pipe has gone.
     closed: bool,
     log: Log,
+}
+
+/// How the reports of one trace go together.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Series {
+    /// Each follows the one before.
+    Appended,
+    /// In a file, each takes the place of the one before.
+    Replaced,
+    /// The same, and each has all that the one before had.
+    Repeated,
 }
 
 /// A temporary file, and the path that it will be renamed to.
@@ -37,21 +52,44 @@ struct Replacement {
     destination: PathBuf,
 }
 
+pub(super) fn is_compressed(path: &Path) -> bool {
+    path.to_string_lossy().to_lowercase().ends_with(".json.gz")
+}
+
+/// Readers of gzip take one such piece after another for a single text.
+pub(super) fn write_through(
+    file: &File,
+    compresses: bool,
+    render: impl Fn(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, file);
+    if compresses {
+        let mut zipped = BufWriter::with_capacity(1 << 16, GzEncoder::new(&mut out, Compression::default()));
+        render(&mut zipped)?;
+        zipped.into_inner().map_err(IntoInnerError::into_error)?.finish()?;
+    } else {
+        render(&mut out)?;
+    }
+    Ok(out.flush()?)
+}
+
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 impl Sink {
     /// Fails now if the path cannot be written. A stream is written in place, for `tail -f`.
-    pub fn open(path: Option<&Path>, is_stream: bool, appends: bool, log: &Log) -> Result<Self> {
+    pub fn open(path: Option<&Path>, is_stream: bool, series: Series, log: &Log) -> Result<Self> {
         let file = File::from(std::io::stdout().as_fd().try_clone_to_owned().context("cannot write to stdout")?);
         let mut sink = Self {
             file,
             name: path.map_or("stdout".into(), |path| path.display().to_string()),
             replacement: None,
+            replaced: None,
             created: None,
             rewindable: false,
-            appends,
+            series,
+            compresses: path.is_some_and(is_compressed),
             reports_written: 0,
             on_terminal: false,
             closed: false,
@@ -129,31 +167,49 @@ impl Sink {
         self.write(|out| Ok(out.write_all(rows)?)).map_err(|error| anyhow!("cannot write {}: {error}", self.name))
     }
 
-    /// If the report cannot be written here, it goes to a file in the temporary directory.
+    /// For a report that no other will follow. If it cannot be written here, it goes to the temporary directory.
+    pub fn write_last(&mut self, render: &Render<'_>) -> Result<()> {
+        self.write_report(render).map_err(|failure| rescue(&failure, render))
+    }
+
+    /// If it fails, a file is left as it was, where that can be done.
     pub fn write_report(&mut self, render: &Render<'_>) -> Result<()> {
-        self.try_report(render).map_err(|error| {
-            let failure = format!("cannot write {}: {error:#}", self.name);
-            match save_in_temp_dir(render) {
-                Ok(path) => anyhow!("{failure}; the report is in {} instead", path.display()),
-                Err(_) => anyhow!("{failure}; make room, or choose another place with -o"),
-            }
-        })
+        self.try_report(render).map_err(|error| anyhow!("cannot write {}: {error:#}", self.name))
     }
 
     fn try_report(&mut self, render: &Render<'_>) -> Result<()> {
-        if self.reports_written > 0 && !self.appends {
-            self.empty()?;
-            if self.reports_written == 1 && !self.rewindable && !self.on_terminal {
-                let name = &self.name;
-                self.log.print_warning(&format!(
-                    "each report to {name} repeats the last, so do not add them up; with -o FILE it replaces it"
-                ));
-            }
+        if self.reports_written > 0 && self.series != Series::Appended {
+            self.make_way()?;
         }
         self.reports_written += 1;
-        self.write(render)?;
-        if let Some(Replacement { temporary, destination }) = self.replacement.take() {
+        let length = if self.rewindable { Some(self.file.stream_position()?) } else { None };
+        let written = self.write(render).and_then(|()| self.finish_replacing());
+        if let (Err(_), Some(length)) = (&written, length) {
+            let _ = self.file.set_len(length).and_then(|()| self.file.seek(SeekFrom::Start(length)));
+        }
+        written
+    }
+
+    /// For a report that takes the place of the one before. A server may be reading that one just now.
+    fn make_way(&mut self) -> Result<()> {
+        if let (None, Some(destination)) = (&self.replacement, self.replaced.clone()) {
+            self.switch_to_temporary(destination)?;
+        }
+        if self.series == Series::Repeated && self.reports_written == 1 && !self.rewindable && !self.on_terminal {
+            let name = &self.name;
+            self.log.print_warning(&format!(
+                "each report to {name} repeats the last, so do not add them up; with -o FILE it replaces it"
+            ));
+        }
+        Ok(self.empty()?)
+    }
+
+    fn finish_replacing(&mut self) -> Result<()> {
+        if self.replacement.is_some() {
             self.file.sync_all()?;
+        }
+        if let Some(Replacement { temporary, destination }) = self.replacement.take() {
+            self.replaced = Some(destination.clone());
             temporary.persist(destination)?;
         }
         Ok(())
@@ -167,8 +223,7 @@ impl Sink {
         if self.on_terminal {
             self.log.clear_status();
         }
-        let mut out = BufWriter::with_capacity(1 << 16, &self.file);
-        match render(&mut out).and_then(|()| Ok(out.flush()?)) {
+        match write_through(&self.file, self.compresses, render) {
             Err(error) if is_closed_pipe(&error) => {
                 self.closed = true;
                 self.log.say(&format!("the reader of {} has gone; stopping", self.name));
@@ -176,6 +231,14 @@ impl Sink {
             }
             result => result,
         }
+    }
+}
+
+/// Saves a report that could not be written, and says where.
+pub(super) fn rescue(failure: &anyhow::Error, render: &Render<'_>) -> anyhow::Error {
+    match save_in_temp_dir(render) {
+        Ok(path) => anyhow!("{failure}; the report is in {} instead", path.display()),
+        Err(_) => anyhow!("{failure}; make room, or choose another place with -o"),
     }
 }
 

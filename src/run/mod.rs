@@ -1,25 +1,28 @@
 //! The one run loop of all five tools: start, ready, intervals, signals, stop, report.
 
+mod destination;
 mod overhead;
 mod session;
 mod signals;
+mod size_watch;
 mod tool;
 mod writer;
 
+pub use destination::{Destination, Output};
 pub use session::{Blueprint, Session, TICK};
 pub use signals::hurry_flag;
 pub use tool::{Finished, Presenter, Tool};
 
 use crate::limits::Limits;
 use crate::log::{Level, Log};
-use crate::report::Sink;
+use crate::model::{Recall, Summary};
 use crate::report::format::Format;
 use crate::target::{Selection, Target};
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use overhead::Overhead;
 use signals::Signals;
-use std::path::PathBuf;
+use size_watch::SizeWatch;
 use std::time::{Duration, Instant};
 use writer::{Job, Writer};
 
@@ -30,12 +33,17 @@ const DEAR: f64 = 0.2;
 
 /// What every tool is told.
 pub struct Run {
+    pub tool: &'static str,
     pub target: Target,
     pub limits: Limits,
     pub duration: Option<Duration>,
     pub interval: Option<Duration>,
     pub format: Format,
-    pub output: Option<PathBuf>,
+    pub output: Output,
+    pub recall: Recall,
+    pub when_rss: Option<u64>,
+    /// For Prometheus and Pyroscope.
+    pub labels: Vec<(String, String)>,
     /// Rows are written as they come.
     pub streams: bool,
     pub check: bool,
@@ -46,11 +54,24 @@ pub struct Run {
     pub log: Log,
 }
 
+impl Run {
+    /// For a tool whose figures only add up. To count by intervals is the only way for it to forget a process.
+    pub fn count_by_intervals_if_forgetting(&mut self) {
+        if self.recall == Recall::Living {
+            self.recall = Recall::Interval;
+        }
+    }
+}
+
 struct Runner<'a, T: Tool> {
     run: &'a Run,
     session: Session<T>,
     writer: Writer<T::Snapshot>,
     signals: Signals,
+    size_watch: Option<SizeWatch>,
+    has_reported: bool,
+    /// The share of the targets' time that tracing took when it was last measured.
+    overhead: f64,
 }
 
 /// The status line as it was last shown.
@@ -66,8 +87,7 @@ pub fn trace<T: Tool>(
     blueprint: &impl Blueprint<Tool = T>,
     presenter: impl Presenter<T::Snapshot>,
 ) -> Result<u8> {
-    let path = if run.check { None } else { run.output.as_deref() };
-    let sink = Sink::open(path, run.streams || run.interval.is_some(), run.format.can_repeat(), &run.log)?;
+    let destination = Destination::open(run)?;
     let signals = Signals::install()?;
     // There is a descriptor for each probed file of each process.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
@@ -79,7 +99,9 @@ pub fn trace<T: Tool>(
         (Selection::Pids { pids, .. }, _) => pids.clone(),
         _ => Vec::new(),
     });
-    let mut runner = Runner { run, session, writer: Writer::start(presenter, sink, run.log.clone())?, signals };
+    let (writer, size_watch) =
+        (Writer::start(presenter, destination, run.log.clone())?, run.when_rss.map(SizeWatch::new));
+    let mut runner = Runner { run, session, writer, signals, size_watch, has_reported: false, overhead: 0.0 };
     let status = if run.check { runner.check() } else { runner.work(header) };
     runner.end_command();
     status
@@ -120,7 +142,7 @@ impl<T: Tool> Runner<'_, T> {
         if !self.session.stopped_early {
             self.terminate_command();
         }
-        let reported = self.report().and(self.writer.flush());
+        let reported = self.report(None).and(self.writer.flush());
         if self.session.stopped_early && status.is_none() && self.session.child.is_some() {
             // The brake is there to spare the target, so a command goes on to the end that it would have had.
             self.session.tracer.program.detach();
@@ -155,6 +177,7 @@ impl<T: Tool> Runner<'_, T> {
                 return Ok(());
             }
             if overhead.update(&self.session.tracer) {
+                self.overhead = overhead.share.min(1.0);
                 if overhead.share > DEAR
                     && let Some(way) = cheaper_way.take()
                 {
@@ -193,9 +216,10 @@ impl<T: Tool> Runner<'_, T> {
     /// Returns when the next report is due.
     fn report_if_due(&mut self, due: Option<Duration>) -> Result<Option<Duration>> {
         let is_due = due.is_some_and(|due| self.session.tracer.elapsed() >= due);
-        if self.signals.take_report_request() || is_due {
+        let growth = self.size_watch.as_mut().and_then(|watch| watch.look(&self.session.tracer.processes));
+        if self.signals.take_report_request() || is_due || growth.is_some() {
             self.session.prepare_report()?;
-            self.report()?;
+            self.report(growth)?;
         }
         let (true, Some(due), Some(interval)) = (is_due, due, self.run.interval) else { return Ok(due) };
         // A report that takes longer than the interval must leave time for tracing.
@@ -225,10 +249,12 @@ impl<T: Tool> Runner<'_, T> {
         if rows.is_empty() { Ok(()) } else { self.writer.send(Job::Rows(rows)) }
     }
 
-    fn report(&mut self) -> Result<()> {
+    fn report(&mut self, occasion: Option<String>) -> Result<()> {
         let rows_written = self.write_rows();
-        let (snapshot, summary) = self.session.snapshot()?;
-        rows_written.and(self.writer.send(Job::Report(snapshot, summary)))
+        let mut summary = Summary { occasion, overhead: self.overhead, ..self.session.summary(self.run.recall) };
+        summary.is_one_of_several |= std::mem::replace(&mut self.has_reported, true) || self.run.interval.is_some();
+        let snapshot = self.session.tool.snapshot(&self.session.tracer, &summary)?;
+        rows_written.and(self.writer.send(Job::Report(snapshot, summary.into())))
     }
 
     fn terminate_command(&mut self) {

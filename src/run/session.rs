@@ -3,7 +3,7 @@
 use super::Tool;
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Losses, Summary};
+use crate::model::{Losses, Recall, Summary};
 use crate::source::bpf::Kernel;
 use crate::source::{Request, Stacks, Tracer};
 use crate::target::{self, Child, Selection, Target};
@@ -29,7 +29,10 @@ pub struct Session<T> {
     pub stopped_early: bool,
     selection: Selection,
     target: String,
+    /// Of the time that the next report covers.
     start_time: SystemTime,
+    /// The time and the losses that reports of intervals have had.
+    reported: (Duration, Losses),
     last_tick: Instant,
     /// The descendants that had outlived the command when tracing stopped, by name and PID.
     left_running: Vec<String>,
@@ -53,6 +56,7 @@ impl<T: Tool> Session<T> {
             selection: target.selection.clone(),
             target: target.describe(),
             start_time: SystemTime::now(),
+            reported: Default::default(),
             last_tick: Instant::now(),
             left_running: Vec::new(),
         };
@@ -121,6 +125,7 @@ impl<T: Tool> Session<T> {
     /// Does what is due, then waits for more, for `patience` at most.
     pub fn step(&mut self, patience: Duration) -> Result<()> {
         self.serve()?;
+        self.tracer.tidy(&mut self.tool)?;
         if self.tracer.read_some(&mut self.tool)? {
             return Ok(());
         }
@@ -220,17 +225,27 @@ impl<T: Tool> Session<T> {
         self.tracer.processes.has_matched() || self.selection == Selection::All
     }
 
-    pub fn snapshot(&mut self) -> Result<(T::Snapshot, Summary)> {
+    /// For the next report. If that is of an interval, the one after begins now.
+    pub fn summary(&mut self, recall: Recall) -> Summary {
+        let (now, losses, last) = (self.tracer.elapsed(), self.losses(), self.tracer.has_stopped());
         let summary = Summary {
             target: self.target.clone(),
+            recall,
             start_time: self.start_time,
-            duration: self.tracer.elapsed(),
-            losses: self.losses(),
+            duration: now - self.reported.0,
+            end_time: SystemTime::now(),
+            is_one_of_several: !last,
+            occasion: None,
+            overhead: 0.0,
+            losses: losses.since(&self.reported.1),
             sample: self.tracer.sparsest_sampling(),
             stopped_early: self.stopped_early,
             matched: self.has_matched(),
-            last: self.tracer.has_stopped(),
+            last,
         };
-        Ok((self.tool.snapshot(&self.tracer, &summary)?, summary))
+        if summary.is_delta() {
+            (self.start_time, self.reported) = (summary.end_time, (now, losses));
+        }
+        summary
     }
 }

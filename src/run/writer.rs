@@ -1,7 +1,8 @@
 //! The thread that makes reports and writes them. Naming frames is slow, and an output can block
 //! for ever, and neither may keep events or held processes waiting.
 
-use super::{Finished, Presenter};
+use super::destination::Occasion;
+use super::{Destination, Finished, Presenter};
 use crate::log::Log;
 use crate::model::Summary;
 use crate::report::Sink;
@@ -17,7 +18,7 @@ pub enum Job<S> {
     /// Tracing is live, so an existing file may be emptied.
     GoLive,
     Rows(Vec<u8>),
-    Report(S, Summary),
+    Report(S, Box<Summary>),
     Status(String),
 }
 
@@ -31,19 +32,19 @@ pub struct Writer<S> {
 }
 
 /// Only the last report's verdict decides the exit status.
-fn run_job<S>(job: Job<S>, presenter: &mut impl Presenter<S>, sink: &mut Sink, log: &Log) -> Result<()> {
+fn run_job<S>(job: Job<S>, presenter: &mut impl Presenter<S>, destination: &mut Destination, log: &Log) -> Result<()> {
     match job {
-        Job::GoLive => sink.go_live()?,
-        Job::Rows(rows) => sink.write_rows(&rows)?,
+        Job::GoLive => destination.sink().map_or(Ok(()), Sink::go_live)?,
+        Job::Rows(rows) => destination.sink().map_or(Ok(()), |sink| sink.write_rows(&rows))?,
         Job::Status(line) => log.status(&line),
         Job::Report(snapshot, summary) => {
             for warning in &summary.losses.warnings {
                 log.print_warning(warning);
             }
-            let last = summary.last;
-            let Finished { render, verdict } = presenter.present(snapshot, summary);
+            let (last, occasion) = (summary.last, Occasion::of(&summary));
+            let Finished { render, verdict } = presenter.present(snapshot, *summary);
             if let Some(render) = render {
-                sink.write_report(&render)?;
+                destination.write(&render, occasion, log)?;
             }
             if last {
                 return verdict;
@@ -55,14 +56,15 @@ fn run_job<S>(job: Job<S>, presenter: &mut impl Presenter<S>, sink: &mut Sink, l
 
 impl<S: Send + 'static> Writer<S> {
     /// Unparks the calling thread after each report.
-    pub fn start(mut presenter: impl Presenter<S>, mut sink: Sink, log: Log) -> Result<Self> {
+    pub fn start(mut presenter: impl Presenter<S>, mut destination: Destination, log: Log) -> Result<Self> {
         let ((jobs, inbox), (outbox, results)) = (channel::<Job<S>>(), channel());
         let caller = std::thread::current();
         let work = move || {
             set_thread_priority(-5);
             for job in inbox {
                 let is_report = matches!(job, Job::Report(..));
-                let _ = outbox.send(run_job(job, &mut presenter, &mut sink, &log).map(|()| sink.is_closed()));
+                let done = run_job(job, &mut presenter, &mut destination, &log);
+                let _ = outbox.send(done.map(|()| destination.sink().is_some_and(|sink| sink.is_closed())));
                 if is_report {
                     caller.unpark();
                 }

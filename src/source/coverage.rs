@@ -7,7 +7,7 @@ use super::loader::Loader;
 use super::probes::Probes;
 use super::stub::{self, Allocator, StubOptions, Stubs};
 use crate::log::Log;
-use crate::model::{Losses, Process};
+use crate::model::{Losses, Process, ProcessTable};
 use crate::objects::Object;
 use crate::objects::allocators::{Gap, Policy, Probe};
 use crate::source::Holding;
@@ -15,7 +15,7 @@ use crate::source::bpf::Program;
 use crate::source::holding::Holds;
 use crate::target::hold::{Breakpoint, Missed};
 use crate::target::{self, Mapping, Status};
-use crate::text::{counted, from_bytes};
+use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::{HashMap, HashSet};
 use std::fs::File;
@@ -33,15 +33,16 @@ pub struct Coverage {
     holds: Rc<Holds>,
     program: Rc<Program>,
     log: Log,
-    /// The files that have been probed.
+    /// The files that have been probed, and have not been released since.
     found: Vec<Arc<Object>>,
+    has_found_any: bool,
     /// The user's own functions, all of which must be found.
     wanted: Vec<String>,
     /// The live processes in whose current program an allocator has been found.
     with_allocator: HashSet<i32>,
     /// When each live process last got probes, on the monotonic clock.
     last_probed: HashMap<i32, Duration>,
-    /// The processes that ran for a while with no probes. A PID stays until it is used again.
+    /// The processes that ran for a while with no probes. A PID stays for some time after its process.
     late: HashSet<i32>,
     late_count: u64,
     /// Whether any was late because the holder could not wait for the tool.
@@ -77,6 +78,7 @@ impl Coverage {
             program,
             log: log.clone(),
             found: Vec::new(),
+            has_found_any: false,
             wanted: policy.catalog.own.iter().map(|function| function.name.clone()).collect(),
             with_allocator: HashSet::default(),
             last_probed: HashMap::default(),
@@ -142,6 +144,7 @@ impl Coverage {
                 self.log.detail(&format!("{path}: {} is patched at {:#x}", patch.name, patch.prologue.address));
             }
             self.found.push(object.clone());
+            self.has_found_any = true;
         }
     }
 
@@ -291,7 +294,7 @@ impl Coverage {
         self.note_gaps(pid, object);
         if let Some(ambiguity) = &object.plan.ambiguity {
             let what = format!("{} is not probed", from_bytes(&object.path));
-            return self.refuse(anyhow!("{ambiguity}"), what, held && self.found.is_empty());
+            return self.refuse(anyhow!("{ambiguity}"), what, held && !self.has_found_any);
         }
         if object.plan.probes.is_empty() {
             return Ok(());
@@ -316,7 +319,7 @@ impl Coverage {
                     .is_some_and(|it| it.kind() == libbpf_rs::ErrorKind::PermissionDenied);
                 let cure = if denied { "; on this kernel, user probes need CAP_SYS_ADMIN" } else { "" };
                 let error = anyhow!("cannot probe {path} in process {pid}: {error:#}{cure}");
-                self.refuse(error, format!("{path} is not probed"), held && self.found.is_empty())?;
+                self.refuse(error, format!("{path} is not probed"), held && !self.has_found_any)?;
                 self.joined_late(pid);
             }
         }
@@ -355,6 +358,12 @@ impl Coverage {
         self.with_allocator.remove(&pid);
     }
 
+    /// Lets go of these files, and of what it knows of processes that are gone.
+    pub fn release(&mut self, released: &[Arc<Object>], processes: &ProcessTable) {
+        self.found.retain(|object| !released.iter().any(|gone| Arc::ptr_eq(gone, object)));
+        self.late.retain(|&pid| processes.get(pid).is_some());
+    }
+
     /// Names the allocators and their files. If `certain`, finding none is an error.
     pub fn describe(&self, certain: bool) -> Result<String> {
         let missing = self.wanted.iter().find(|name| !self.found.iter().any(|object| object.plan.own.contains(name)));
@@ -376,16 +385,8 @@ impl Coverage {
     pub fn add_losses(&self, losses: &mut Losses) {
         losses.late = self.late_count;
         losses.unwatched.clone_from(&self.unwatched);
-        let wholesale = self.program.wholesale_releases();
-        if wholesale > 0 {
-            losses.warnings.push(format!(
-                "{} freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the report",
-                counted(wholesale, "call")
-            ));
-        }
-        if self.late_count == 0 {
-            return;
-        }
+        let what = "freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the report";
+        losses.tally(self.program.wholesale_releases(), Some("call"), what);
         let cure = if self.has_missed {
             "the tool was stopped or too slow, and a held process waits for it no longer than --max-hold"
         } else if self.holds.holding == Holding::Never {
@@ -393,8 +394,8 @@ impl Coverage {
         } else {
             "-c and --follow hold a new process until its probes are in"
         };
-        let late = counted(self.late_count, "process");
-        losses.warnings.push(format!("{late} joined late, so some allocator calls were not seen; {cure}"));
+        let what = format!("joined late, so some allocator calls were not seen; {cure}");
+        losses.tally(self.late_count, Some("process"), &what);
     }
 }
 

@@ -1,10 +1,10 @@
 //! Opens the files that hold the targets' code, each once and while it still can be, and loads
-//! their unwind tables into the kernel.
+//! their unwind tables into the kernel. Lets go of both once nothing uses them.
 
 use super::bpf::{CodeFile, FileKey, Program, Tables};
 use crate::files::{Root, open_regular};
 use crate::log::Log;
-use crate::model::{Region, SeenFile};
+use crate::model::{FileId, Region, SeenFile};
 use crate::objects::allocators::{Plan, Policy};
 use crate::objects::elf::Image;
 use crate::objects::symbols::DebugFiles;
@@ -14,15 +14,23 @@ use crate::target::hold::Busy;
 use crate::target::{self, Mapping, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// A file that nothing uses is kept this long, and this many are, since programs are run again and again.
+const IDLE_TIME: Duration = Duration::from_secs(10);
+const MOST_IDLE: usize = 128;
 
 pub struct Loader {
     pub objects: Objects,
+    /// For each of the objects that is a file.
+    uses: HashMap<FileId, Use>,
     tables: Tables,
     /// None if no allocator is probed.
     policy: Option<(Policy, DebugFiles)>,
@@ -30,6 +38,13 @@ pub struct Loader {
     log: Log,
     budget: u64,
     bytes_used: u64,
+}
+
+struct Use {
+    key: FileKey,
+    last: Instant,
+    /// BPF no longer gives out its number.
+    is_withdrawn: bool,
 }
 
 /// A file that is about to be loaded.
@@ -65,8 +80,16 @@ impl Loader {
             let debug_files = DebugFiles::new(&policy.debug_dirs, log.clone());
             (policy, debug_files)
         });
-        let mut loader =
-            Self { objects: Objects::default(), tables, policy, busy, log: log.clone(), budget, bytes_used: 0 };
+        let mut loader = Self {
+            objects: Objects::default(),
+            uses: HashMap::default(),
+            tables,
+            policy,
+            busy,
+            log: log.clone(),
+            budget,
+            bytes_used: 0,
+        };
         // Every 64-bit process has the same one.
         if let Ok(image) = own_vdso().and_then(|bytes| Image::from_bytes(&bytes, budget)) {
             let vdso = Found { region: Region::Vdso, key: FileKey::VDSO, path: b"[vdso]".into(), root: None };
@@ -83,7 +106,7 @@ impl Loader {
         }
         // The stub's file is mapped before it is written, and is then another file to us.
         if code.key.is_empty() {
-            self.objects.insert(region, Arc::default());
+            self.keep(region, code.key, Arc::default());
             return;
         }
         // Whatever a path leads to, only the very file that the process had mapped is read.
@@ -123,6 +146,7 @@ impl Loader {
     fn add(&mut self, file: &File, path: impl FnOnce() -> Vec<u8>, root: Option<Arc<Root>>) -> Result<Arc<Object>> {
         let key = FileKey::of(file)?;
         let region = Region::File(self.tables.number(key)?);
+        self.note_use(region);
         Ok(match self.objects.get(&region) {
             Some(object) => object.clone(),
             None => self.load(Found { region, key, path: path(), root }, Ok(file.try_clone()?)),
@@ -167,8 +191,55 @@ impl Loader {
             self.log.warn(format!("cannot load the unwind table of {name}: {error:#}; its stacks cost more"));
         }
         self.log.detail(&format!("{name}: {} unwind rules", object.table.rows().len()));
-        self.bytes_used += object.bytes();
-        self.objects.insert(region, object.clone());
+        self.keep(region, key, object.clone());
         object
+    }
+
+    fn keep(&mut self, region: Region, key: FileKey, object: Arc<Object>) {
+        self.bytes_used += object.bytes();
+        self.objects.insert(region, object);
+        if let Region::File(id) = region {
+            self.uses.insert(id, Use { key, last: Instant::now(), is_withdrawn: false });
+        }
+    }
+
+    pub fn note_use(&mut self, region: Region) {
+        if let Region::File(id) = region
+            && let Some(used) = self.uses.get_mut(&id)
+        {
+            used.last = Instant::now();
+        }
+    }
+
+    /// Returns the files that it has let go. `is_used` gets each one's number and inode.
+    ///
+    /// That takes two calls. A process may map a file just after the caller has looked, and learn its number. So the
+    /// first call only stops BPF from giving the number out, and the second sees whether anything has it after all.
+    pub fn release_unused(&mut self, is_used: impl Fn(FileId, u32) -> bool) -> Vec<Arc<Object>> {
+        let (mut idle, mut released) = (Vec::new(), Vec::new());
+        self.uses.retain(|&id, used| {
+            if is_used(id, used.key.inode()) {
+                used.last = Instant::now();
+            } else if used.is_withdrawn {
+                self.tables.unload(id);
+                released.extend(self.objects.remove(&Region::File(id)));
+                return false;
+            } else {
+                idle.push((used.last, id));
+            }
+            true
+        });
+        self.bytes_used -= released.iter().map(|object| object.bytes()).sum::<u64>();
+
+        idle.sort_unstable();
+        let room = if self.bytes_used < self.budget / 2 { MOST_IDLE } else { 0 };
+        let old = idle.partition_point(|(last, _)| last.elapsed() > IDLE_TIME);
+        for (_, id) in &idle[..old.max(idle.len().saturating_sub(room))] {
+            if let Some(used) = self.uses.get_mut(id) {
+                used.is_withdrawn = true;
+                self.tables.withdraw(used.key);
+            }
+        }
+        released
     }
 }

@@ -15,16 +15,18 @@ mod roots;
 mod runtimes;
 mod stack_ids;
 mod stub;
+mod tidying;
 mod tracer;
 
 pub use holding::Holding;
 pub use stub::{StubOptions, relatives, restore_process};
 pub use tracer::Tracer;
 
-use crate::model::{Event, SpaceId};
+use crate::model::{Event, Region, SpaceId, StackId};
 use crate::objects::Objects;
 use crate::objects::allocators::Policy;
 use crate::target::hold::Thread;
+use foldhash::HashSet;
 use std::time::{Duration, Instant};
 
 /// What a tool asks of its source.
@@ -50,6 +52,16 @@ pub trait Observer {
     /// If not, the source sends no new stacks.
     fn has_room_for_stacks(&self) -> bool {
         true
+    }
+
+    /// Whether it keeps a stack with a frame in this file.
+    fn uses_file(&self, _file: Region) -> bool {
+        false
+    }
+
+    /// The ids that it would like to have retired, to make room. Such a stack is sent again if it recurs.
+    fn idle_stacks(&mut self) -> HashSet<StackId> {
+        HashSet::default()
     }
 
     /// With `Holding::Always`: every thread of a process is stopped, and every event until then has been told.

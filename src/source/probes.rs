@@ -114,11 +114,18 @@ impl Probes {
         if let Some(index) = self.plans.iter().position(|known| Arc::ptr_eq(&known.plan, plan)) {
             return Ok(index);
         }
-        let first_site = self.plans.last().map_or(0, |last| last.first_site + last.plan.probes.len() as u32);
+        // A plan that is held only here is that of a file that has been released. The others are in order of their sites.
+        self.plans.retain(|loaded| Arc::strong_count(&loaded.plan) > 1);
+        let (mut index, mut first_site) = (0, 0);
+        while let Some(next) = self.plans.get(index)
+            && next.first_site < first_site + plan.probes.len() as u32
+        {
+            (index, first_site) = (index + 1, next.first_site + next.plan.probes.len() as u32);
+        }
         let loaded = Loaded { plan: plan.clone(), first_site, processes: 0, costed_for: 0 };
         self.write_sites(&loaded)?;
-        self.plans.push(loaded);
-        Ok(self.plans.len() - 1)
+        self.plans.insert(index, loaded);
+        Ok(index)
     }
 
     fn write_sites(&self, loaded: &Loaded) -> Result<()> {

@@ -1,21 +1,29 @@
-//! Keeps track of the entries in the kernel's stack table, to free them when their process is gone.
+//! Keeps track of the entries in the kernel's stack table, to free them when their process is gone or they are idle.
 
 use super::bpf::{Program, StackHead, StackTable};
 use crate::model::{SpaceId, StackEvent, StackId, Totals};
 use anyhow::Result;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 pub struct StackIds {
     table: StackTable,
     /// The key and the id of each entry.
     by_space: HashMap<SpaceId, Vec<(u64, StackId)>>,
+    /// Taken out of the table, but an event on its way may still use them.
+    leaving: Vec<StackId>,
     known: usize,
     capacity: usize,
 }
 
 impl StackIds {
     pub fn new(program: &Program, capacity: usize) -> Result<Self> {
-        Ok(Self { table: StackTable::of(program)?, by_space: HashMap::default(), known: 0, capacity })
+        Ok(Self {
+            table: StackTable::of(program)?,
+            by_space: HashMap::default(),
+            leaving: Vec::new(),
+            known: 0,
+            capacity,
+        })
     }
 
     /// Returns whether the id is a lasting one.
@@ -33,11 +41,31 @@ impl StackIds {
 
     pub fn retire(&mut self, space: SpaceId) -> Vec<StackEvent> {
         let entries = self.by_space.remove(&space).unwrap_or_default();
+        self.take(entries).into_iter().map(|(id, counted)| StackEvent::Retired { id, counted }).collect()
+    }
+
+    /// Takes these ids out of the table, and retires those that the call before took out.
+    pub fn retire_idle(&mut self, idle: &HashSet<StackId>) -> Vec<StackEvent> {
+        let retired = |id| StackEvent::Retired { id, counted: Totals::default() };
+        let mut events: Vec<StackEvent> = self.leaving.drain(..).map(retired).collect();
+        if idle.is_empty() {
+            return events;
+        }
+        let lists = self.by_space.values_mut();
+        let entries = lists.flat_map(|entries| entries.extract_if(.., |(_, id)| idle.contains(id))).collect();
+        for (id, counted) in self.take(entries) {
+            // Where the kernel counts, no event uses an id, and the count must not be missing from a report meanwhile.
+            if counted.count > 0 { events.push(StackEvent::Retired { id, counted }) } else { self.leaving.push(id) }
+        }
+        events
+    }
+
+    /// Returns what was counted under each.
+    fn take(&mut self, entries: Vec<(u64, StackId)>) -> Vec<(StackId, Totals)> {
         self.known -= entries.len();
         // Threads that race to enter one stack give it several ids, of which the table has one.
         let counts: HashMap<StackId, Totals> = entries.iter().filter_map(|&(key, _)| self.table.take(key)).collect();
-        let retired = |(_, id)| StackEvent::Retired { id, counted: counts.get(&id).copied().unwrap_or_default() };
-        entries.into_iter().map(retired).collect()
+        entries.into_iter().map(|(_, id)| (id, counts.get(&id).copied().unwrap_or_default())).collect()
     }
 
     pub fn counts(&self) -> Result<Vec<(StackId, Totals)>> {

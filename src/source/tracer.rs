@@ -8,6 +8,7 @@ use super::holding::{Holds, Start};
 use super::loader::Loader;
 use super::stack_ids::StackIds;
 use super::stub::Stubs;
+use super::tidying::Tidying;
 use super::{Holding, Observer, Request, Stacks};
 use crate::limits::Limits;
 use crate::log::Log;
@@ -31,7 +32,8 @@ pub struct Tracer {
     ring: Ring,
     assembler: Assembler,
     /// None if no stacks are taken.
-    stack_ids: Option<StackIds>,
+    pub(super) stack_ids: Option<StackIds>,
+    pub(super) tidying: Tidying,
     started: Instant,
     stopped: Option<Instant>,
 }
@@ -83,6 +85,7 @@ impl Tracer {
             ring,
             assembler: Assembler::new(limits.depth as usize, kernel_depth()),
             stack_ids,
+            tidying: Tidying::new(),
             started: Instant::now(),
             stopped: None,
         })
@@ -181,6 +184,8 @@ impl Tracer {
             Record::File(seen, file) => {
                 if let Some(code) = &mut self.code {
                     code.file_seen(&seen, &file, &self.processes);
+                    // It may take the place of one that has been closed.
+                    self.tidying.note_change();
                 }
                 observer.event(Event::File(*seen), at, self.objects());
             }
@@ -201,6 +206,9 @@ impl Tracer {
     fn finish_stack(&mut self, head: &StackHead) -> StackEvent {
         let space = self.processes.space(head.space).cloned();
         let stack = self.assembler.finish(head, space, objects_of(&self.code));
+        if let (Some(stack), Some(code)) = (&stack, &mut self.code) {
+            stack.files().for_each(|file| code.loader.note_use(file));
+        }
         let lasting = self.stack_ids.as_mut().is_some_and(|ids| ids.add(head));
         StackEvent::New { id: head.id, stack, first: head.first, lasting }
     }
@@ -214,6 +222,7 @@ impl Tracer {
             let Transition::Space(event) = transition else { continue };
             if let (SpaceEvent::Retired(space), Some(ids)) = (&event, &mut self.stack_ids) {
                 self.assembler.forget(*space);
+                self.tidying.note_change();
                 for retired in ids.retire(*space) {
                     observer.event(Event::Stack(retired), at, objects_of(&self.code));
                 }

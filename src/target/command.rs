@@ -140,6 +140,8 @@ impl Command {
         self.check_exists()?;
         let user = self.user.as_deref().map(find_user).transpose()?;
         let mut environment: Vec<(OsString, OsString)> = std::env::vars_os().collect();
+        // The token is the tool's own secret.
+        environment.retain(|(name, _)| name != crate::http::TOKEN_VARIABLE);
         if let Some((user, _)) = &user {
             for (name, value) in
                 [("HOME", user.dir.as_os_str()), ("USER", OsStr::new(&user.name)), ("LOGNAME", OsStr::new(&user.name))]

@@ -2,7 +2,7 @@
 
 use crate::text::from_bytes;
 use procfs::FromBufRead;
-use procfs::process::{MMapPath, MemoryMap, MemoryMaps};
+use procfs::process::{MMapPath, MemoryMap, MemoryMaps, StatM};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -166,4 +166,14 @@ pub fn monotonic_time() -> Duration {
 pub fn ticks_since_boot() -> Option<u64> {
     let time = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);
     Some(time.as_millis() as u64 * procfs::ticks_per_second() / 1000)
+}
+
+pub fn host_name() -> Option<String> {
+    nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into())
+}
+
+pub fn resident_bytes(pid: i32) -> Option<u64> {
+    let read = |tid| procfs::FromRead::from_file(proc_path(tid, "statm")).ok().map(|it: StatM| it.resident);
+    let pages = read(pid).filter(|&pages| pages > 0).or_else(|| read(live_thread(pid, 0)?))?;
+    Some(pages * procfs::page_size())
 }

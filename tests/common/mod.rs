@@ -1,12 +1,13 @@
 //! Runs the real binaries on the workloads, and reads their reports.
 #![allow(dead_code)]
 
+mod cgroup;
 mod code;
 mod programs;
 mod report;
 
 #[allow(unused_imports)]
-pub use {code::*, programs::*, report::*};
+pub use {cgroup::*, code::*, programs::*, report::*};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -175,6 +175,14 @@ impl Heap {
         usage.reweigh(&changes);
     }
 
+    /// Every stack that it refers to, many times over.
+    pub fn stacks(&self) -> impl Iterator<Item = StackIndex> {
+        let blocks = self.blocks.values().chain(self.resizing.values().map(|(block, _)| block));
+        let leaving = self.leaving.values().flatten().map(|(_, mapping)| mapping);
+        let mappings = self.mappings.iter().map(|(_, mapping)| mapping).chain(leaving);
+        blocks.map(|block| block.stack).chain(mappings.map(|&(_, stack, _)| stack))
+    }
+
     pub fn is_resizing(&self) -> bool {
         !self.resizing.is_empty()
     }

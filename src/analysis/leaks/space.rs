@@ -163,6 +163,7 @@ pub struct StackFacts {
 pub struct SpaceSnapshot {
     pub(super) totals: SpaceTotals,
     pub(super) stacks: HashMap<StackIndex, StackFacts>,
+    pub has_exited: bool,
 }
 
 impl SpaceSnapshot {

@@ -129,11 +129,40 @@ impl Tracker {
             SpaceEvent::Retired(space) => {
                 let is_at_peak = |stack| self.usage.peak.as_ref().is_some_and(|peak| peak.of(stack).is_some());
                 let dropped = self.stacks.retire(space, |stack| self.needed.remove(&stack) || is_at_peak(stack));
-                if let Some(growth) = &mut self.usage.growth {
-                    growth.forget(&dropped);
-                }
+                self.forget_stacks(&dropped);
             }
         }
+    }
+
+    /// Their indexes will be used again.
+    fn forget_stacks(&mut self, dropped: &[StackIndex]) {
+        if let Some(growth) = &mut self.usage.growth {
+            growth.forget(dropped);
+        }
+        for stack in dropped {
+            self.freed_unseen.remove(stack);
+        }
+    }
+
+    /// Leaves the processes that have exited out of later snapshots.
+    pub fn forget_exited(&mut self) {
+        self.exited.clear();
+        self.needed.clear();
+        let dropped = self.stacks.forget_the_dead();
+        self.forget_stacks(&dropped);
+    }
+
+    /// Makes room by dropping stacks that have no blocks, and returns the ids that still keep others of that kind.
+    pub fn idle_stacks(&mut self) -> HashSet<StackId> {
+        if !self.stacks.is_half_full() {
+            return HashSet::default();
+        }
+        let mut needed = self.needed.clone();
+        needed.extend(self.live.values().flat_map(|live| live.heap.stacks()));
+        needed.extend(self.usage.peak.iter().flat_map(Peak::stacks).map(|(stack, _)| stack));
+        let (dropped, idle) = self.stacks.drop_idle(|stack| needed.contains(&stack));
+        self.forget_stacks(&dropped);
+        idle
     }
 
     /// Keeps a process's totals as they were at its exit.
@@ -261,6 +290,7 @@ impl Tracker {
         let Some(live) = self.live.get_mut(&space) else { return Ok(None) };
         live.set_scan(None);
         paused.has_every_block &= self.usage.turned_away == 0;
+        self.origins.keep_only(paused.objects);
         let origin_of = |stack| self.origins.of(stack, &self.stacks, paused.objects);
         let scan = Scan::take(&live.heap, &paused, origin_of, self.most_scan_bytes);
         live.paused = Some(since.elapsed());
@@ -278,9 +308,14 @@ impl Tracker {
                 trend: self.usage.growth.as_ref().map(|growth| growth.trend(index, totals.life.clone())),
                 may_be_overstated: self.freed_unseen.contains(&index),
             };
-            SpaceSnapshot { stacks: totals.totals.stacks().map(|index| (index, facts(index))).collect(), totals }
+            SpaceSnapshot {
+                stacks: totals.totals.stacks().map(|index| (index, facts(index))).collect(),
+                totals,
+                has_exited: false,
+            }
         };
-        live.chain(self.exited.iter().cloned()).map(with_stacks).collect()
+        let exited = self.exited.iter().map(|totals| SpaceSnapshot { has_exited: true, ..with_stacks(totals.clone()) });
+        live.map(with_stacks).chain(exited).collect()
     }
 
     /// With the option for it: when the total was highest, and what the stacks held then.

@@ -1,5 +1,6 @@
 //! From addresses to names.
 
+mod by_id;
 mod debug_files;
 mod debuginfod;
 mod demangle;
@@ -8,6 +9,7 @@ mod kernel;
 mod namer;
 mod perf_map;
 
+pub use by_id::NamerById;
 pub use debug_files::DebugFiles;
 pub use demangle::{demangle, demangle_bare};
 #[cfg(test)]

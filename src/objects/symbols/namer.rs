@@ -80,6 +80,7 @@ impl Namer {
 
     /// Each stack's frames: innermost first, the kernel's before the process's.
     pub fn name(&mut self, stacks: &[&RawStack], objects: &Objects) -> Vec<Vec<Arc<Frame>>> {
+        self.files.retain(|region, _| objects.contains_key(region));
         self.look_up_in_files(stacks, objects);
         let jits = look_up_in_jits(stacks, objects);
 
@@ -203,7 +204,7 @@ impl Namer {
 
 /// A frame for each call that is inlined at the address, and then one for the function that they are in.
 /// `in_module` has the fields that all frames of the file share.
-fn frames_at(
+pub(super) fn frames_at(
     address: u64,
     mut calls: Vec<Call>,
     image: &Image,

@@ -7,8 +7,10 @@ mod flame;
 pub mod functions;
 pub mod histogram;
 mod labels;
-mod pprof;
+pub mod metrics;
+pub(super) mod pprof;
 mod screen;
+pub mod stack_metrics;
 mod terminal;
 mod text;
 
@@ -29,21 +31,29 @@ pub enum Format {
     Pprof,
     Stap,
     Bpftrace,
+    Prometheus,
 }
 
 impl Format {
     /// The format that a file's name asks for.
     pub fn of_file(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
-        let endings = [
-            (".json", Self::Json),
-            (".csv", Self::Csv),
-            (".folded", Self::Folded),
-            (".svg", Self::Svg),
-            (".pb.gz", Self::Pprof),
-            (".pprof", Self::Pprof),
-        ];
-        endings.into_iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, format)| format)
+        let name = name.strip_suffix(".json.gz").map_or(name.clone(), |stem| format!("{stem}.json"));
+        let formats = [Self::Json, Self::Csv, Self::Folded, Self::Svg, Self::Pprof, Self::Prometheus];
+        let found = formats.into_iter().find(|format| name.ends_with(format.extension()));
+        found.or(name.ends_with(".pprof").then_some(Self::Pprof))
+    }
+
+    pub fn extension(self) -> &'static str {
+        match self {
+            Self::Text | Self::Stap | Self::Bpftrace => ".txt",
+            Self::Json => ".json",
+            Self::Csv => ".csv",
+            Self::Folded => ".folded",
+            Self::Svg => ".svg",
+            Self::Pprof => ".pb.gz",
+            Self::Prometheus => ".prom",
+        }
     }
 
     /// Whether one report after another still makes a valid file.
@@ -71,7 +81,8 @@ pub fn render(report: &Report, format: Format, options: &TextOptions, out: &mut 
         Format::Stap => classic::stap(report, out)?,
         Format::Bpftrace => classic::bpftrace(report, out)?,
         Format::Text if options.terminal => terminal::write(report, options, out)?,
-        Format::Text | Format::Csv => text::write(report, options, out)?,
+        // CSV and metrics have writers of their own, which need more than the report.
+        Format::Text | Format::Csv | Format::Prometheus => text::write(report, options, out)?,
     }
     Ok(())
 }

@@ -204,6 +204,17 @@ fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
 }
 
 pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
+    compress(&encode(report), out)
+}
+
+pub fn compress(encoded: &[u8], out: &mut dyn Write) -> Result<()> {
+    let mut zipped = flate2::write::GzEncoder::new(out, flate2::Compression::default());
+    zipped.write_all(encoded)?;
+    zipped.finish()?;
+    Ok(())
+}
+
+pub fn encode(report: &Report) -> Vec<u8> {
     let mut tables = Tables::default();
     let mut profile = empty_profile(report, &mut tables);
 
@@ -217,9 +228,5 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         profile.samples.push(tables.sample(report, stack));
     }
     tables.move_into(&mut profile);
-
-    let mut zipped = flate2::write::GzEncoder::new(out, flate2::Compression::default());
-    zipped.write_all(&profile.encode_to_vec())?;
-    zipped.finish()?;
-    Ok(())
+    profile.encode_to_vec()
 }

@@ -2,13 +2,12 @@
 
 use super::map::Map;
 use super::types::*;
-use super::{Program, arch, decode};
-use crate::model::{FileId, FilePages, ProcessPages, Region, StackId, Totals};
+use super::{Program, arch};
+use crate::model::{FileId, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::target::hold::Deadlines;
 use crate::target::monotonic_time;
-use crate::text::from_c_string;
 use anyhow::{Context, Result};
 use std::fs::File;
 use std::os::fd::RawFd;
@@ -31,6 +30,11 @@ impl FileKey {
         let metadata = file.metadata()?;
         let modified = (metadata.mtime(), metadata.mtime_nsec() as u32);
         Ok(Self { inode: metadata.ino() as u32, size: metadata.size(), modified })
+    }
+
+    /// The low half of it.
+    pub fn inode(self) -> u32 {
+        self.inode
     }
 
     pub fn is_empty(self) -> bool {
@@ -81,6 +85,18 @@ impl Tables {
         let rows = table.rows().len().try_into().context("too many rules")?;
         let (needs_tool, code_offset) = (object.needs_tool().into(), object.code_offset() as u32);
         self.files.set(&key.encode(), &file_entry { id, rows, ready: 1, needs_tool, code_offset })
+    }
+
+    /// From now on the file gets a new number if it is met again.
+    pub fn withdraw(&self, key: FileKey) {
+        self.files.take(&key.encode());
+    }
+
+    pub fn unload(&self, file: FileId) {
+        let mut index = 0;
+        while self.chunks.take(&chunk_key { file, index }).is_some() {
+            index += 1;
+        }
     }
 }
 
@@ -164,40 +180,6 @@ impl StackTable {
 
     pub fn entries(&self) -> Result<Vec<(StackId, Totals)>> {
         Ok(self.0.entries()?.into_iter().map(|(_, value)| counted(value)).collect())
-    }
-}
-
-/// The counts of pages, of the processes that have not been reaped and of files.
-pub struct PageCounts {
-    processes: Map<u32, process>,
-    commands: Map<file_and_command, file_pages>,
-    /// What did not fit in `commands`.
-    files: Map<FileId, file_pages>,
-}
-
-impl PageCounts {
-    pub fn of(program: &Program) -> Result<Self> {
-        Ok(Self {
-            processes: program.map("processes")?,
-            commands: program.map("command_pages")?,
-            files: program.map("file_pages")?,
-        })
-    }
-
-    pub fn processes(&self) -> Result<Vec<ProcessPages>> {
-        Ok(self.processes.entries()?.iter().map(|(_, process)| decode::pages(process)).collect())
-    }
-
-    /// A file and a command can come more than once, and then their counts add up.
-    pub fn files(&self) -> Result<Vec<FilePages>> {
-        let mut all = Vec::new();
-        for (key, file_pages { added, deleted }) in self.commands.entries()? {
-            all.push(FilePages { file: key.file, comm: Some(from_c_string(&key.comm)), added, deleted });
-        }
-        for (file, file_pages { added, deleted }) in self.files.entries()? {
-            all.push(FilePages { file, comm: None, added, deleted });
-        }
-        Ok(all)
     }
 }
 

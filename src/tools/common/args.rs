@@ -1,11 +1,13 @@
 //! The options of every tool.
 
+use super::service_args::ServiceArgs;
 use super::units;
 use crate::error::usage;
 use crate::limits::Limits;
 use crate::log::{Level, Log};
+use crate::model::Recall;
 use crate::report::format::Format;
-use crate::run::Run;
+use crate::run::{Output, Run};
 use crate::target::{Command, Selection, Target};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -70,6 +72,12 @@ pub struct Common {
     #[arg(short, long)]
     verbose: bool,
 
+    #[command(flatten)]
+    service: ServiceArgs,
+    /// Whether reports go to a server.
+    #[arg(skip)]
+    pub pushes: bool,
+
     /// The tool's memory; at the cap it goes on, and says what it no longer tracks [default: 2G]
     #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
     max_memory: Option<u64>,
@@ -123,8 +131,7 @@ impl Common {
 
     /// The first of `formats` is the default.
     pub fn into_run(self, tool: &'static str, formats: &[Format], role: CommandRole) -> Result<Run> {
-        let output = self.output.clone().filter(|path| path.as_os_str() != "-");
-        let format = self.format.or_else(|| Format::of_file(output.as_ref()?)).unwrap_or(formats[0]);
+        let (output, format) = self.output(formats[0]);
         if !formats.contains(&format) {
             let known = formats.iter().map(format_name).collect::<Vec<_>>().join(", ");
             return Err(usage(format!(
@@ -132,7 +139,7 @@ impl Common {
                 format_name(&format)
             )));
         }
-        if format == Format::Pprof && output.is_none() && std::io::stdout().is_terminal() {
+        if format == Format::Pprof && matches!(output, Output::Stdout) && std::io::stdout().is_terminal() {
             return Err(usage("pprof is binary; write it to a file with -o NAME.pb.gz"));
         }
         let mut target = self.target(role)?;
@@ -140,12 +147,32 @@ impl Common {
             let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
             let is_stdout =
                 |path: &Path| identity(path).is_some_and(|it| Some(it) == identity("/proc/self/fd/1".as_ref()));
-            let to_stdout = output.as_deref().is_none_or(|path| is_stdout(path) && path != "/dev/null");
+            let to_stdout = match &output {
+                Output::Stdout => true,
+                Output::File(path) => is_stdout(path) && path != "/dev/null",
+                Output::Dir { .. } | Output::Nowhere => false,
+            };
             command.stdout_to_stderr = to_stdout && format != Format::Text;
         }
+        if self.service.when_rss.is_some() && target.selection == Selection::All {
+            return Err(usage("--when-rss watches the size of a target; add -p PID, --name NAME or --cgroup PATH"));
+        }
+        let (labels, is_for_server) = (self.service.labels()?, self.pushes || format == Format::Prometheus);
+        if !labels.is_empty() && !is_for_server {
+            return Err(usage("--label is for a server; add -f prometheus or --push, or leave it out"));
+        }
+        let recall = match self.service.delta {
+            true => Recall::Interval,
+            false if is_for_server => Recall::Living,
+            false => Recall::Everything,
+        };
         let (duration, interval, check, log) = (self.duration, self.interval, self.check, self.log(tool));
         Ok(Run {
+            tool,
             target,
+            recall,
+            labels,
+            when_rss: self.service.when_rss,
             limits: self.limits()?,
             duration,
             interval,
@@ -157,6 +184,23 @@ impl Common {
             cheaper_way: None,
             log,
         })
+    }
+
+    fn output(&self, default: Format) -> (Output, Format) {
+        match (&self.service.output_dir, &self.output) {
+            (Some(path), _) => {
+                let extension = self.format.map_or(".json.gz", Format::extension);
+                (
+                    Output::Dir { path: path.clone(), extension, keep: self.service.keep },
+                    self.format.unwrap_or(Format::Json),
+                )
+            }
+            (None, Some(path)) if path.as_os_str() != "-" => {
+                (Output::File(path.clone()), self.format.or(Format::of_file(path)).unwrap_or(default))
+            }
+            (None, None) if self.pushes && self.format.is_none() => (Output::Nowhere, Format::Json),
+            _ => (Output::Stdout, self.format.unwrap_or(default)),
+        }
     }
 
     fn target(&self, role: CommandRole) -> Result<Target> {

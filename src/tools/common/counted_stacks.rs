@@ -3,12 +3,13 @@
 use super::presenter::StackOutput;
 use crate::analysis::stacks::StackStore;
 use crate::limits::Limits;
-use crate::model::{Event, HeapChange, HeapEvent, Losses, SpaceEvent, Summary, Totals};
+use crate::model::{Event, HeapChange, HeapEvent, Losses, Region, SpaceEvent, StackId, Summary, Totals};
 use crate::objects::Objects;
 use crate::report::{Builder, StackSnapshot};
 use crate::run::{Finished, Presenter, Tool};
 use crate::source::{Observer, Tracer};
 use anyhow::Result;
+use foldhash::HashSet;
 use std::time::Duration;
 
 pub struct CountedStacks {
@@ -46,6 +47,18 @@ impl Observer for CountedStacks {
     fn has_room_for_stacks(&self) -> bool {
         self.stacks.has_room()
     }
+
+    fn uses_file(&self, file: Region) -> bool {
+        self.stacks.uses_file(file)
+    }
+
+    fn idle_stacks(&mut self) -> HashSet<StackId> {
+        if !self.stacks.is_half_full() {
+            return HashSet::default();
+        }
+        let quiet = self.stacks.quiet();
+        self.stacks.drop_idle(|stack| !quiet.contains(&stack)).1
+    }
 }
 
 impl Tool for CountedStacks {
@@ -62,8 +75,11 @@ impl Tool for CountedStacks {
         self.stacks.add_losses(losses);
     }
 
-    fn snapshot(&mut self, tracer: &Tracer, _summary: &Summary) -> Result<StackSnapshot> {
-        let mut rows = self.stacks.rows(&tracer.stack_counts()?);
+    fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<StackSnapshot> {
+        let mut rows = self.stacks.rows(&tracer.stack_counts()?, summary.is_delta());
+        if summary.is_delta() {
+            self.stacks.forget_the_dead();
+        }
         if self.times_faults {
             let page_size = procfs::page_size();
             for row in &mut rows {
@@ -83,6 +99,6 @@ pub struct CountedPresenter {
 
 impl Presenter<StackSnapshot> for CountedPresenter {
     fn present(&mut self, snapshot: StackSnapshot, summary: Summary) -> Finished<'_> {
-        self.output.finish(self.builder.build(snapshot, &summary, &self.if_empty))
+        self.output.finish(self.builder.build(snapshot, &summary, &self.if_empty), Some(&summary))
     }
 }

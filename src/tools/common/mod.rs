@@ -3,6 +3,7 @@
 pub mod args;
 pub mod counted_stacks;
 pub mod presenter;
+pub mod service_args;
 pub mod stack_args;
 pub mod stack_options;
 pub mod units;

@@ -1,10 +1,13 @@
 //! Filters and renders a stack report, whether it was just traced or was saved.
 
 use crate::log::Log;
+use crate::model::Summary;
+use crate::report::format::stack_metrics::StackMetrics;
 use crate::report::format::{self, Format, TextOptions};
 use crate::report::gate::judge;
-use crate::report::{Filter, FunctionFilter, Render, Report};
+use crate::report::{Filter, FunctionFilter, Pusher, Render, Report};
 use crate::run::Finished;
+use anyhow::Result;
 
 pub struct StackOutput {
     pub filter: Filter,
@@ -12,12 +15,16 @@ pub struct StackOutput {
     pub functions: Option<FunctionFilter>,
     pub format: Format,
     pub text: TextOptions,
+    /// Set if the format is Prometheus's.
+    pub metrics: Option<StackMetrics>,
+    pub pusher: Option<Pusher>,
     pub fail_over: Option<u64>,
     pub log: Log,
 }
 
 impl StackOutput {
-    pub fn finish(&self, mut report: Report) -> Finished<'_> {
+    /// A saved report has no `summary`.
+    pub fn finish(&mut self, mut report: Report, summary: Option<&Summary>) -> Finished<'_> {
         let (had_stacks, known) = (!report.stacks.is_empty(), report.warnings.len());
         let is_partial = report.is_partial();
         if is_partial {
@@ -33,10 +40,29 @@ impl StackOutput {
             self.log.print_warning(warning);
         }
         let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, is_partial, passed.bytes, limit));
-        Finished { render: Some(self.renderer(report)), verdict }
+        let pushed = self.push(&report, summary);
+        Finished { render: Some(self.renderer(report, summary)), verdict: verdict.and(pushed) }
     }
 
-    fn renderer(&self, report: Report) -> Render<'_> {
+    /// Only the loss of a run's one report is a failure.
+    fn push(&mut self, report: &Report, summary: Option<&Summary>) -> Result<()> {
+        match &mut self.pusher {
+            Some(pusher) if summary.is_some_and(|summary| summary.is_one_of_several) => pusher.push_later(report),
+            Some(pusher) => pusher.push_now(report)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn renderer(&mut self, mut report: Report, summary: Option<&Summary>) -> Render<'_> {
+        if let Some(metrics) = &mut self.metrics {
+            let page = metrics.page(&report, summary);
+            return Box::new(move |out| page.write(out));
+        }
+        // A server gets all that is outstanding, and a report of an interval only what has changed.
+        if report.delta {
+            report.stacks.retain(|stack| stack.baseline != Some(stack.totals()));
+        }
         let Some(functions) = self.functions else {
             return Box::new(move |out| format::render(&report, self.format, &self.text, out));
         };

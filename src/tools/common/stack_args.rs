@@ -2,6 +2,7 @@
 
 use super::args::{LIMITS, OUTPUT, TARGETS, capacity};
 use super::presenter::StackOutput;
+use super::service_args::PushArgs;
 use super::stack_options::StackOptions;
 use super::units;
 use super::view_checks::{self, Least};
@@ -10,9 +11,11 @@ use crate::limits::Limits;
 use crate::model::{Measure, Source, ToolName};
 use crate::objects::allocators::Function;
 use crate::objects::symbols::Naming;
+use crate::report::format::metrics::Exporter;
+use crate::report::format::stack_metrics::StackMetrics;
 use crate::report::format::{Format, TextOptions};
-use crate::report::{self, Filter, FunctionFilter, Report, Sink, Suppressions};
-use crate::run::{Finished, Run, hurry_flag};
+use crate::report::{self, Filter, FunctionFilter, Report, Suppressions};
+use crate::run::{Destination, Finished, Output, Run, hurry_flag};
 use crate::source::bpf::SizeFilter;
 use crate::target::Selection;
 use anyhow::{Context, Result, ensure};
@@ -27,7 +30,9 @@ pub const FILTERS: &str = "Filters";
 pub const SAVED: &str = "Saved reports";
 
 /// The options that mean nothing without a trace.
-const TRACE_ONLY: [&str; 18] = [
+const TRACE_ONLY: [&str; 20] = [
+    "delta",
+    "when_rss",
     "pid",
     "command",
     "words",
@@ -82,8 +87,10 @@ pub struct StackArgs {
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = TRACE_ONLY, help_heading = SAVED)]
     pub input: Vec<PathBuf>,
     /// Show the change against this saved report
-    #[arg(long, value_name = "FILE", help_heading = SAVED)]
+    #[arg(long, value_name = "FILE", conflicts_with = "delta", help_heading = SAVED)]
     baseline: Option<PathBuf>,
+    #[command(flatten)]
+    push: PushArgs,
 
     /// Only allocations of at least this size
     #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = TARGETS)]
@@ -108,8 +115,8 @@ pub struct UserArgs {
     /// A function of the target's own allocator, such as 'alloc:pool_get(_,size)' or 'free:pool_put(_,ptr)'
     #[arg(long, value_name = "KIND:NAME(ARGS)", conflicts_with = "input", help_heading = TARGETS)]
     pub allocator: Vec<Function>,
-    /// Also look here for separate debug files
-    #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = OUTPUT)]
+    /// Also look here for separate debug files; with --input, name the report's frames from them
+    #[arg(long, value_name = "DIR", help_heading = OUTPUT)]
     debug_dir: Vec<PathBuf>,
     /// The frames of a user stack that are kept
     #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
@@ -126,12 +133,16 @@ pub struct UserArgs {
 }
 
 impl UserArgs {
-    pub fn apply(&self, options: &mut StackOptions, run: &mut Run) -> Result<()> {
+    pub fn debug_dirs(&self) -> Result<Vec<PathBuf>> {
         for dir in &self.debug_dir {
             ensure!(dir.is_dir(), "--debug-dir {} is not a directory", dir.display());
         }
+        Ok(self.debug_dir.clone())
+    }
+
+    pub fn apply(&self, options: &mut StackOptions, run: &mut Run) -> Result<()> {
         options.allocator = self.allocator.clone();
-        options.naming.debug_dirs = self.debug_dir.clone();
+        options.naming.debug_dirs = self.debug_dirs()?;
         options.in_process = self.in_process;
         options.no_hold = self.no_hold;
         if self.no_hold {
@@ -181,6 +192,10 @@ fn compile(option: &str, patterns: &[String]) -> Result<RegexSet> {
 }
 
 impl StackArgs {
+    pub fn pushes(&self) -> bool {
+        self.push.push.is_some()
+    }
+
     pub fn options(&self, run: &mut Run) -> Result<StackOptions> {
         let min_size = self.min_size.unwrap_or(0);
         if self.max_size.is_some_and(|max| max < min_size) {
@@ -198,7 +213,8 @@ impl StackArgs {
     /// `source` is that of the trace to come, which the baseline must share.
     pub fn output(&self, tool: ToolName, source: Source, run: &Run) -> Result<StackOutput> {
         let (include, exclude) = (split_patterns(&self.include), split_patterns(&self.exclude));
-        let terminal = run.format == Format::Text && run.output.is_none() && std::io::stdout().is_terminal();
+        let terminal =
+            run.format == Format::Text && matches!(run.output, Output::Stdout) && std::io::stdout().is_terminal();
         view_checks::check_format(run.format, self.by_function)?;
         let mut filter = Filter {
             weight: self.weight,
@@ -210,9 +226,12 @@ impl StackArgs {
             merge_processes: self.merge,
             baseline: self.baseline.as_ref().map(|path| report::load(path, tool)).transpose()?,
             min: self.min.map_or(0, Least::amount),
-            // A terminal's summary is of all the stacks, so there the rest are left out later.
-            top: self.top.filter(|_| !terminal || self.by_function),
+            // A terminal's summary and the metrics are of all the stacks, so they apply this for themselves.
+            top: self.top.filter(|_| !terminal && run.format != Format::Prometheus || self.by_function),
         };
+        if self.baseline.is_some() && run.format == Format::Prometheus {
+            return Err(usage("Prometheus works out changes for itself; leave out --baseline"));
+        }
         if self.input.is_empty() {
             filter.check_baseline(&Report { source: Some(source), ..Report::default() })?;
             view_checks::check_trace(&filter, self.min, tool, source)?;
@@ -221,7 +240,10 @@ impl StackArgs {
         let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
         let text = TextOptions { terminal, colour: terminal && !plain, exclude, top: self.top, min: filter.min };
-        Ok(StackOutput { filter, functions, format: run.format, text, fail_over: None, log: run.log.clone() })
+        let metrics =
+            (run.format == Format::Prometheus).then(|| StackMetrics::new(Exporter::new(tool, &run.labels), self.top));
+        let (pusher, log) = (self.push.pusher(run)?, run.log.clone());
+        Ok(StackOutput { filter, functions, format: run.format, text, metrics, pusher, fail_over: None, log })
     }
 
     pub fn require_target(&self, run: &Run, alternative: &str) -> Result<()> {
@@ -234,19 +256,30 @@ impl StackArgs {
     }
 
     /// `--input`.
-    pub fn render_saved(&self, tool: ToolName, run: &Run, output: &StackOutput) -> Result<u8> {
-        let mut sink = Sink::open(run.output.as_deref(), false, true, &run.log)?;
-        let reports = self.input.iter().map(|path| report::load(path, tool)).collect::<Result<_>>()?;
-        let report = report::merge_reports(reports).context("cannot merge the inputs")?;
+    pub fn render_saved(
+        &self,
+        tool: ToolName,
+        run: &Run,
+        mut output: StackOutput,
+        debug_dirs: Vec<PathBuf>,
+    ) -> Result<u8> {
+        let destination = Destination::open(run)?;
+        let mut reports: Vec<Report> = self.input.iter().map(|path| report::load(path, tool)).collect::<Result<_>>()?;
+        if !debug_dirs.is_empty() || std::env::var_os("DEBUGINFOD_URLS").is_some_and(|urls| !urls.is_empty()) {
+            // The baseline is matched by names, so it has to get the same ones.
+            reports.extend(output.filter.baseline.take());
+            report::name_saved(&mut reports, &Naming { debug_dirs, ..Naming::default() }, &run.log);
+            output.filter.baseline = self.baseline.as_ref().and_then(|_| reports.pop());
+        }
+        let report = report::combine(reports).context("cannot merge the inputs")?;
         output.filter.check_baseline(&report)?;
         view_checks::check_input(&output.filter, self.min, &report)?;
         for warning in &report.warnings {
             run.log.print_warning(warning);
         }
-        let Finished { render, verdict } = output.finish(report);
-        sink.go_live()?;
+        let Finished { render, verdict } = output.finish(report, None);
         if let Some(render) = render {
-            sink.write_report(&render)?;
+            destination.write_only(&render, &run.log)?;
         }
         verdict.map(|()| 0)
     }

@@ -9,7 +9,7 @@ use crate::tools::common::args::{Common, Only, only};
 use crate::tools::common::counted_stacks::CountedPresenter;
 use crate::tools::common::stack_args::StackArgs;
 
-const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof];
+const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,7 +45,9 @@ impl Cli for KmallocTop {
         common.check |= !checks.is_empty();
 
         let role = only.role(&common)?;
+        common.pushes = stacks.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, role)?;
+        run.count_by_intervals_if_forgetting();
         if !ignored.is_empty() {
             run.log.print_warning(&format!(
                 "ignoring the SystemTap option `{}`; for a file of that name, start it with ./",
@@ -54,7 +56,7 @@ impl Cli for KmallocTop {
         }
         let output = stacks.output(Self::TOOL, Source::Kmalloc, &run)?;
         if !stacks.input.is_empty() {
-            return stacks.render_saved(Self::TOOL, &run, &output);
+            return stacks.render_saved(Self::TOOL, &run, output, Vec::new());
         }
         let options = stacks.options(&mut run)?;
         let builder = options.builder(Self::TOOL, Source::Kmalloc, Vec::new(), &run.log);

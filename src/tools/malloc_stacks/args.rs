@@ -12,7 +12,7 @@ use crate::tools::common::{Cli, units};
 use std::ffi::OsString;
 use std::time::Duration;
 
-const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Stap, Bpftrace];
+const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus, Stap, Bpftrace];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -62,11 +62,13 @@ impl Cli for MallocStacks {
             return Err(usage("--major and --slower choose among page faults; add --source faults"));
         }
         common.name = common.name.or(process);
+        common.pushes = stacks.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        run.count_by_intervals_if_forgetting();
         stacks.require_target(&run, "")?;
         let output = stacks.output(Self::TOOL, source.into(), &run)?;
         if !stacks.input.is_empty() {
-            return stacks.render_saved(Self::TOOL, &run, &output);
+            return stacks.render_saved(Self::TOOL, &run, output, user.debug_dirs()?);
         }
         let mut options = stacks.options(&mut run)?;
         user.apply(&mut options, &mut run)?;

@@ -3,7 +3,7 @@
 use super::explain::explain;
 use super::report::LeakPresenter;
 use super::{Options, Reporter};
-use crate::model::{Source, ToolName};
+use crate::model::{Recall, Source, ToolName};
 use crate::report::Suppressions;
 use crate::report::format::Format::{self, *};
 use crate::run::{Run, trace};
@@ -16,11 +16,14 @@ use crate::tools::common::{Cli, units};
 use std::path::PathBuf;
 use std::time::Duration;
 
-const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof];
+const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
 const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
 
 /// Whatever needs a trace, or works on stacks.
-const NOT_WITH_EXPLAIN: [&str; 32] = [
+const NOT_WITH_EXPLAIN: [&str; 35] = [
+    "delta",
+    "when_rss",
+    "push",
     "command",
     "words",
     "follow",
@@ -64,6 +67,7 @@ Examples:
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
   mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
   mem-leak --unreachable --fail-over 0 -- ./test   fail a build on any leak
+  mem-leak --name app -i 5m --delta --output-dir reports --keep 2000
   mem-leak --kernel -d 60s --older 30s -t 10       kernel objects that stay
   mem-leak --input new.json --baseline old.json -o change.svg";
 
@@ -89,13 +93,13 @@ pub struct MemLeak {
     #[arg(long, value_name = "TIME", value_parser = units::duration, conflicts_with = "input", help_heading = LEAK_OR_CACHE)]
     older: Option<Duration>,
     /// Rank stacks by steady growth over the trace
-    #[arg(long, conflicts_with_all = ["input", "baseline"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["input", "baseline", "delta"], help_heading = LEAK_OR_CACHE)]
     growing: bool,
     /// Only blocks that nothing points to; pauses the target for each report
     #[arg(long, conflicts_with_all = ["input", "sample", "no_hold", "in_process"], help_heading = LEAK_OR_CACHE)]
     unreachable: bool,
     /// The stacks that held memory when the tracked total was highest
-    #[arg(long, conflicts_with_all = ["input", "older", "growing", "unreachable"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["input", "older", "growing", "unreachable", "delta"], help_heading = LEAK_OR_CACHE)]
     peak: bool,
     /// Take out what --in-process left in a process when its tool was killed, and trace nothing
     #[arg(long, requires = "pid", conflicts_with_all = ["in_process", "kernel", "follow", "check"], help_heading = TARGETS)]
@@ -104,7 +108,7 @@ pub struct MemLeak {
     #[arg(long, value_name = "FILE", help_heading = FILTERS)]
     suppress: Vec<PathBuf>,
     /// Exit with status 3 if more bytes than this are reported
-    #[arg(long, value_name = "SIZE", value_parser = units::size, conflicts_with = "sample", help_heading = OUTPUT)]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, conflicts_with_all = ["sample", "delta"], help_heading = OUTPUT)]
     fail_over: Option<u64>,
     #[command(flatten)]
     stacks: StackArgs,
@@ -116,8 +120,13 @@ impl Cli for MemLeak {
     const TOOL: ToolName = ToolName::MemLeak;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, stacks, user, mmap, kernel, growing, peak, unreachable, .. } = self;
+        let Self { mut common, stacks, user, mmap, kernel, growing, peak, unreachable, .. } = self;
+        common.pushes = stacks.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        // These two need the processes that have exited.
+        if peak || self.fail_over.is_some() {
+            run.recall = Recall::Everything;
+        }
         if self.restore {
             return restore(&run);
         }
@@ -132,7 +141,7 @@ impl Cli for MemLeak {
         output.filter.suppressions = Suppressions::load(&self.suppress)?;
         output.fail_over = self.fail_over;
         if !stacks.input.is_empty() {
-            return stacks.render_saved(Self::TOOL, &run, &output);
+            return stacks.render_saved(Self::TOOL, &run, output, user.debug_dirs()?);
         }
         let mut stacks = stacks.options(&mut run)?;
         user.apply(&mut stacks, &mut run)?;

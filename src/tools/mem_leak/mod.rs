@@ -1,6 +1,7 @@
 //! mem-leak: what was allocated and never freed.
 
 mod args;
+mod changes;
 mod explain;
 mod growth;
 mod report;
@@ -12,13 +13,14 @@ use super::common::stack_options::StackOptions;
 use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, Losses, Summary};
+use crate::model::{Event, Losses, Recall, Region, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::{Method, Purpose};
 use crate::run::{Blueprint, Tool};
 use crate::source::bpf::{Hook, Kernel, Setup, Uprobes, skeleton};
 use crate::source::{Holding, Observer, Pause, Request, Stacks, Tracer};
 use anyhow::Result;
+use foldhash::HashSet;
 use std::time::Duration;
 
 #[derive(Clone, Default)]
@@ -95,6 +97,14 @@ impl Observer for LeakTool {
         self.tracker.stacks.has_room()
     }
 
+    fn uses_file(&self, file: Region) -> bool {
+        self.tracker.stacks.uses_file(file)
+    }
+
+    fn idle_stacks(&mut self) -> HashSet<StackId> {
+        self.tracker.idle_stacks()
+    }
+
     fn paused(&mut self, pause: &Pause, objects: &Objects) -> bool {
         if pause.may_retry && self.tracker.is_resizing(pause.space) {
             return false;
@@ -150,12 +160,17 @@ impl Tool for LeakTool {
     }
 
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<LeakSnapshot> {
+        let now = tracer.elapsed();
         if !self.ended {
-            self.tracker.measure(summary.duration);
+            self.tracker.measure(now);
             self.tracker.examine();
         }
+        let spaces = self.tracker.snapshot(now);
+        if summary.recall >= Recall::Living {
+            self.tracker.forget_exited();
+        }
         Ok(LeakSnapshot {
-            spaces: self.tracker.snapshot(summary.duration),
+            spaces,
             peak: self.tracker.peak(),
             objects: tracer.objects().clone(),
             sees_bulk_frees: tracer.program.has(Hook::BulkFree),

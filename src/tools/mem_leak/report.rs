@@ -1,5 +1,6 @@
 //! mem-leak's report, with the warnings that keep it from looking like a clean bill of health.
 
+use super::changes::Changes;
 use super::{Options, growth};
 use crate::analysis::leaks::SpaceSnapshot;
 use crate::log::Log;
@@ -31,13 +32,14 @@ pub struct LeakPresenter {
 
 impl Presenter<LeakSnapshot> for LeakPresenter {
     fn present(&mut self, snapshot: LeakSnapshot, summary: Summary) -> Finished<'_> {
-        self.output.finish(self.reporter.report(snapshot, &summary))
+        self.output.finish(self.reporter.report(snapshot, &summary), Some(&summary))
     }
 }
 
 pub struct Reporter {
     options: Options,
     builder: Builder,
+    changes: Changes,
 }
 
 impl Reporter {
@@ -56,18 +58,27 @@ impl Reporter {
             scope.push("with the program's own anonymous mappings".into());
         }
         let source = if options.kernel { Source::Kernel } else { Source::Heap };
-        Self { builder: options.stacks.builder(ToolName::MemLeak, source, scope, log), options: options.clone() }
+        Self {
+            builder: options.stacks.builder(ToolName::MemLeak, source, scope, log),
+            options: options.clone(),
+            changes: Changes::default(),
+        }
     }
 
     pub fn report(&mut self, snapshot: LeakSnapshot, summary: &Summary) -> Report {
         let LeakSnapshot { spaces, peak, objects, sees_bulk_frees } = snapshot;
         let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
-        let (peak_s, rows) = match peak {
-            Some((time, rows)) => (Some(time.as_secs_f64()), rows),
-            None => (None, spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect()),
+        let peak_s = peak.as_ref().map(|(time, _)| time.as_secs_f64());
+        let stacks = match peak {
+            Some((_, rows)) => StackSnapshot { rows, objects },
+            None if summary.is_delta() => self.changes.next(spaces, objects),
+            None => StackSnapshot { rows: spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect(), objects },
         };
-        let mut report = self.builder.build(StackSnapshot { rows, objects }, summary, &self.if_empty());
+        let mut report = self.builder.build(stacks, summary, &self.if_empty());
+        if summary.is_delta() {
+            report.baseline = Some(report.stacks.iter().filter_map(|stack| stack.baseline).sum());
+        }
 
         let mut warnings = Vec::new();
         // What is tracked now says nothing against a peak that has passed.

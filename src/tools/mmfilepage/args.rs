@@ -1,14 +1,16 @@
 //! mmfilepage's command line.
 
+use super::metrics::PageMetrics;
 use super::{Options, PagePresenter};
-use crate::model::ToolName;
+use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
+use crate::report::format::metrics::Exporter;
 use crate::run::trace;
 use crate::target::Selection;
 use crate::tools::common::Cli;
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, only};
 
-const FORMATS: &[Format] = &[Text, Csv, Json];
+const FORMATS: &[Format] = &[Text, Csv, Json, Prometheus];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -42,12 +44,15 @@ impl Cli for Mmfilepage {
 
     fn run(self) -> anyhow::Result<u8> {
         let Self { common, events, wide, by_command, by_file } = self;
-        let run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        run.count_by_intervals_if_forgetting();
+        let metrics = (run.format == Prometheus).then(|| PageMetrics::new(Exporter::new(Self::TOOL, &run.labels)));
         let subset = match run.target.selection {
             Selection::Name(_) | Selection::Cgroup(_) => Some(run.target.describe()),
             _ => None,
         };
-        let options = Options { format: run.format, events, wide, by_command, by_file };
-        trace(&run, &options, PagePresenter { options, subset, log: run.log.clone() })
+        let options =
+            Options { format: run.format, events, wide, by_command, by_file, is_delta: run.recall == Recall::Interval };
+        trace(&run, &options, PagePresenter { options, subset, metrics, log: run.log.clone() })
     }
 }

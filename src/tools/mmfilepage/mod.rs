@@ -2,6 +2,7 @@
 
 mod args;
 mod files;
+mod metrics;
 mod mounts;
 mod processes;
 mod report;
@@ -10,16 +11,16 @@ pub use args::Mmfilepage;
 
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, FileId, Summary};
+use crate::model::{Event, Summary};
 use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
+use crate::source::bpf::{FileCounts, Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
 use crate::source::{Holding, Observer, Request, Stacks, Tracer};
 use anyhow::Result;
-use foldhash::HashMap;
-use mounts::Mounts;
+use files::Files;
+use metrics::PageMetrics;
 use processes::Processes;
 use report::PageReport;
 use std::time::Duration;
@@ -32,6 +33,7 @@ struct Options {
     wide: bool,
     by_command: bool,
     by_file: bool,
+    is_delta: bool,
 }
 
 impl Blueprint for Options {
@@ -66,10 +68,11 @@ impl Blueprint for Options {
         Ok(PageTool {
             counts: PageCounts::of(&tracer.program)?,
             processes: Processes::new(self.by_command, limits.stack_bytes() / 256),
-            paths: HashMap::default(),
-            mounts: Mounts::default(),
+            files: self
+                .by_file
+                .then(|| FileCounts::of(&tracer.program).map(|it| Files::new(it, self.is_delta)))
+                .transpose()?,
             supplied,
-            by_file: self.by_file,
         })
     }
 }
@@ -77,11 +80,10 @@ impl Blueprint for Options {
 struct PageTool {
     counts: PageCounts,
     processes: Processes,
-    paths: HashMap<FileId, String>,
-    mounts: Mounts,
+    /// None without `--by-file`.
+    files: Option<Files>,
     /// For each column that is shown, whether this kernel can fill it.
     supplied: Vec<bool>,
-    by_file: bool,
 }
 
 impl Observer for PageTool {
@@ -89,7 +91,9 @@ impl Observer for PageTool {
         match event {
             Event::Pages(process) => self.processes.add_reaped(process),
             Event::File(file) => {
-                self.paths.insert(file.id, self.mounts.path_of(&file));
+                if let Some(files) = &mut self.files {
+                    files.add(&file);
+                }
             }
             _ => {}
         }
@@ -105,12 +109,15 @@ impl Tool for PageTool {
 
     fn read_counts(&mut self) -> Result<()> {
         self.processes.set_live(self.counts.processes()?);
-        Ok(())
+        self.files.as_mut().map_or(Ok(()), Files::read_counts)
     }
 
-    fn snapshot(&mut self, _tracer: &Tracer, _summary: &Summary) -> Result<PageReport> {
-        let files = if self.by_file { Some(files::rows(&self.counts.files()?, &self.paths)) } else { None };
-        Ok(PageReport { shown_columns: self.supplied.len(), processes: self.processes.rows(&self.supplied), files })
+    fn snapshot(&mut self, _tracer: &Tracer, summary: &Summary) -> Result<PageReport> {
+        let processes = self.processes.rows(&self.supplied);
+        if summary.is_delta() {
+            self.processes.end_interval();
+        }
+        Ok(PageReport { shown_columns: self.supplied.len(), processes, files: self.files.as_ref().map(Files::rows) })
     }
 }
 
@@ -118,6 +125,8 @@ struct PagePresenter {
     options: Options,
     /// The selection, unless it is of all processes or is by number.
     subset: Option<String>,
+    /// Set if the format is Prometheus's.
+    metrics: Option<PageMetrics>,
     log: Log,
 }
 
@@ -134,11 +143,14 @@ impl Presenter<PageReport> for PagePresenter {
     }
 
     fn present(&mut self, report: PageReport, summary: Summary) -> Finished<'_> {
-        if report.processes.is_empty() {
+        if report.processes.is_empty() && !(summary.is_delta() && summary.is_one_of_several) {
             self.log
                 .print_warning(&summary.why_empty("no page was allocated, freed or cached; the target may be idle"));
         }
-        let render: Render<'_> = Box::new(move |out| Ok(report.write(&self.options, &summary, out)?));
+        let render: Render<'_> = match self.metrics.as_mut().map(|metrics| metrics.page(&report, &summary)) {
+            Some(page) => Box::new(move |out| page.write(out)),
+            None => Box::new(move |out| Ok(report.write(&self.options, &summary, out)?)),
+        };
         Finished { render: Some(render), verdict: Ok(()) }
     }
 }

@@ -33,6 +33,8 @@ pub struct Processes {
     reaped: HashMap<u32, ProcessPages>,
     /// Those that went after `reaped` was full, by the name of their row.
     summed: HashMap<String, Sum>,
+    /// What reports of intervals have had of each live process, by serial number. It is not in the counts above.
+    reported: HashMap<u32, [u64; 8]>,
 }
 
 fn has_counts(process: &ProcessPages) -> bool {
@@ -41,18 +43,39 @@ fn has_counts(process: &ProcessPages) -> bool {
 
 impl Processes {
     pub fn new(by_command: bool, room: usize) -> Self {
-        Self { by_command, room, live: HashMap::default(), reaped: HashMap::default(), summed: HashMap::default() }
+        let (live, reaped, summed, reported) = Default::default();
+        Self { by_command, room, live, reaped, summed, reported }
+    }
+
+    fn unreported(&self, mut process: ProcessPages) -> ProcessPages {
+        for (count, reported) in process.counts.iter_mut().zip(self.reported.get(&process.serial).into_iter().flatten())
+        {
+            *count = count.saturating_sub(*reported);
+        }
+        process
     }
 
     pub fn set_live(&mut self, processes: Vec<ProcessPages>) {
         // The kernel sends a process's final counts a moment before it deletes them.
         let is_live = |process: &ProcessPages| has_counts(process) && !self.reaped.contains_key(&process.serial);
-        self.live = processes.into_iter().filter(is_live).map(|process| (process.serial, process)).collect();
+        let live = processes.into_iter().map(|process| self.unreported(process)).filter(is_live);
+        self.live = live.map(|process| (process.serial, process)).collect();
+    }
+
+    /// Leaves all that has been counted so far out of later rows.
+    pub fn end_interval(&mut self) {
+        for (serial, process) in self.live.drain() {
+            let reported = self.reported.entry(serial).or_default();
+            reported.iter_mut().zip(process.counts).for_each(|(reported, more)| *reported += more);
+        }
+        (self.reaped, self.summed) = Default::default();
     }
 
     pub fn add_reaped(&mut self, process: ProcessPages) {
         // If it has gone since the counts were read, its final counts take the place of those.
         self.live.remove(&process.serial);
+        let process = self.unreported(process);
+        self.reported.remove(&process.serial);
         if !has_counts(&process) {
             return;
         }

@@ -1,23 +1,23 @@
 //! mmfilepage's report, in its three formats.
 
 use super::Options;
-use crate::model::{Lost, Summary, ToolName};
-use crate::report::SCHEMA;
+use crate::model::{Summary, ToolName};
+use crate::report::Heading;
 use crate::report::format::{Format, csv, json_line};
 use crate::text::printable;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::io::{Result, Write};
 
-struct Column {
+pub struct Column {
     /// In JSON and CSV.
-    name: &'static str,
+    pub name: &'static str,
     /// In text, as is the width.
     heading: &'static str,
     width: usize,
 }
 
 /// In the order of `ProcessPages::counts`.
-const COLUMNS: [Column; 8] = [
+pub const COLUMNS: [Column; 8] = [
     Column { name: "alloc", heading: "Alloc", width: 9 },
     Column { name: "free", heading: "Free", width: 9 },
     Column { name: "cache_add", heading: "CacheAdd", width: 8 },
@@ -95,10 +95,8 @@ pub struct CommandPart {
 
 #[derive(serde::Serialize)]
 struct Json<'a> {
-    schema: u32,
-    tool: ToolName,
-    duration_s: f64,
-    lost: Lost,
+    #[serde(flatten)]
+    heading: Heading,
     unit: &'static str,
     processes: &'a [ProcessRow],
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -128,10 +126,7 @@ impl PageReport {
 
     fn json(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
         let json = Json {
-            schema: SCHEMA,
-            tool: ToolName::Mmfilepage,
-            duration_s: summary.seconds(),
-            lost: summary.losses.lost,
+            heading: Heading::new(ToolName::Mmfilepage, summary),
             unit: if options.events { "events" } else { "pages" },
             processes: &self.processes,
             files: self.files.as_deref(),
@@ -174,6 +169,9 @@ impl PageReport {
                 writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.path))?;
                 write_adders(file, out)?;
             }
+        }
+        if let Some(dateline) = summary.dateline() {
+            writeln!(out, "# {}", printable(&dateline))?;
         }
         for warning in &summary.losses.warnings {
             writeln!(out, "# warning: {}", printable(warning))?;

@@ -1,9 +1,10 @@
 //! pfaults's command line.
 
 use super::{FaultPresenter, Options};
-use crate::model::ToolName;
+use crate::error::usage;
+use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
-use crate::run::trace;
+use crate::run::{Output, trace};
 use crate::tools::common::args::{Common, OUTPUT, Only, TARGETS, only};
 use crate::tools::common::{Cli, units};
 use std::time::Duration;
@@ -48,6 +49,13 @@ impl Cli for Pfaults {
         let formats = if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] };
         let mut run = common.into_run(Self::NAME, formats, role)?;
         run.streams = !summary;
+        if run.streams
+            && (run.recall == Recall::Interval || run.when_rss.is_some() || matches!(run.output, Output::Dir { .. }))
+        {
+            return Err(usage(
+                "--delta, --when-rss and --output-dir are for reports, and these are rows; add --summary",
+            ));
+        }
         let options = Options { format: run.format, major, slower: slower.unwrap_or_default(), mapping, summary };
         trace(&run, &options, FaultPresenter { options, log: run.log.clone() })
     }

@@ -116,8 +116,9 @@ impl Tool for FaultTool {
         std::mem::take(&mut self.rows.bytes)
     }
 
-    fn snapshot(&mut self, _tracer: &Tracer, _summary: &Summary) -> Result<FaultSnapshot> {
-        Ok(FaultSnapshot { faults: self.summary.clone(), seen_any: self.seen_any })
+    fn snapshot(&mut self, _tracer: &Tracer, summary: &Summary) -> Result<FaultSnapshot> {
+        let faults = if summary.is_delta() { std::mem::take(&mut self.summary) } else { self.summary.clone() };
+        Ok(FaultSnapshot { faults, seen_any: self.seen_any })
     }
 }
 

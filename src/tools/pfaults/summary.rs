@@ -1,7 +1,7 @@
 //! `pfaults --summary`: totals and latencies by process and mapping.
 
-use crate::model::{Bucket, Fault, Lost, Summary, ToolName, bucket_of};
-use crate::report::SCHEMA;
+use crate::model::{Bucket, Fault, Summary, ToolName, bucket_of};
+use crate::report::Heading;
 use crate::report::format::{Format, csv, histogram, json_line};
 use crate::text::printable;
 use foldhash::HashMap;
@@ -50,10 +50,8 @@ struct Row<'a> {
 
 #[derive(Serialize)]
 struct Json<'a> {
-    schema: u32,
-    tool: ToolName,
-    duration_s: f64,
-    lost: Lost,
+    #[serde(flatten)]
+    heading: Heading,
     mappings: Vec<Row<'a>>,
 }
 
@@ -99,16 +97,7 @@ impl FaultSummary {
     pub fn write(&self, format: Format, summary: &Summary, out: &mut dyn Write) -> Result<()> {
         let rows = self.rows();
         match format {
-            Format::Json => json_line(
-                &Json {
-                    schema: SCHEMA,
-                    tool: ToolName::Pfaults,
-                    duration_s: summary.seconds(),
-                    lost: summary.losses.lost,
-                    mappings: rows,
-                },
-                out,
-            ),
+            Format::Json => json_line(&Json { heading: Heading::new(ToolName::Pfaults, summary), mappings: rows }, out),
             Format::Csv => write_csv(&rows, out),
             _ => write_text(&rows, summary, out),
         }
@@ -176,6 +165,9 @@ fn write_text(rows: &[Row<'_>], summary: &Summary, out: &mut dyn Write) -> Resul
     }
     writeln!(out, "total: {}", describe_totals(rows))?;
     writeln!(out, "# over {:.1} s; the histograms are of microseconds", summary.seconds())?;
+    if let Some(dateline) = summary.dateline() {
+        writeln!(out, "# {}", printable(&dateline))?;
+    }
     for warning in &summary.losses.warnings {
         writeln!(out, "# warning: {}", printable(warning))?;
     }

@@ -149,3 +149,11 @@ fn a_proxy_serves_only_its_own_scheme() {
         }
     }
 }
+
+#[test]
+fn a_saved_report_is_named_by_the_server() {
+    let (user, server) = (User::new(), Mock::start(FOUND));
+    let saved = path_in(&user.home, "saved.json");
+    sh(&format!("mem-leak -o {saved} -- @frames-by-id inlining")).ok();
+    assert_lines(&run(&mut user.command(&format!("mem-leak -f json --input {saved}"), &server.url, &[])).report());
+}

@@ -31,6 +31,10 @@ pub struct Origin {
 pub struct Origins(HashMap<Region, Vec<Range<u64>>>);
 
 impl Origins {
+    pub fn keep_only(&mut self, objects: &Objects) {
+        self.0.retain(|file, _| objects.contains_key(file));
+    }
+
     pub fn of(&mut self, stack: StackIndex, stacks: &StackStore, objects: &Objects) -> Origin {
         let frames = stacks.get(stack).map_or(&[][..], |stack| &stack.user);
         let allocator = frames.first().and_then(|frame| objects.get(&frame.region)?.plan.allocator);

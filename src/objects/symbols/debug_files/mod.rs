@@ -98,6 +98,24 @@ impl DebugFiles {
             .or_else(|| mini_debug_info(image))
     }
 
+    /// For an object of which only the path and the build ID are known. A copy of it that was not stripped will do too.
+    pub fn find_by_id(&mut self, object: &Object, id: &[u8], budget: u64) -> Option<Image> {
+        let path = Path::new(OsStr::from_bytes(&object.path));
+        let names = [path, Path::new(path.file_name()?)].map(|path| {
+            let mut with_ending = path.as_os_str().to_owned();
+            with_ending.push(".debug");
+            [with_ending.into(), path.into()]
+        });
+        let is_right = |found: &Image| found.build_id == id;
+        let on_disk = path_of_id(id).into_iter().chain(names.into_iter().flatten());
+        let on_disk = on_disk.flat_map(|path| self.in_debug_dirs(object, path));
+        let best = on_disk.filter_map(|file| Image::open(file, budget).ok()).filter(is_right).max_by_key(has_dwarf);
+        match best {
+            Some(found) if has_dwarf(&found) => Some(found),
+            without_lines => self.download(id, budget, &is_right).or(without_lines),
+        }
+    }
+
     /// The file into which dwz has moved what several debug files have in common.
     pub fn supplement(&mut self, object: &Object, debug: &Image) -> Option<Image> {
         // Stripping a file leaves the link in it, though nothing refers to the supplement any more.

@@ -204,6 +204,6 @@ mod tests {
         let looks = std::cell::Cell::new(0);
         let hurry = || looks.replace(looks.get() + 1) == 2;
         assert!(servers.fetch(&Wanted { build_id: "abcd", budget: 1, is_right: &|_| true, hurry: &hurry }).is_none());
-        assert_eq!((looks.get(), servers.log.warnings()), (3, vec![]));
+        assert_eq!((looks.get(), servers.log.warnings(false)), (3, vec![]));
     }
 }

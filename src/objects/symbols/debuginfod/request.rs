@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail};
 use reqwest::blocking::Client;
 use reqwest::{StatusCode, Url};
 use std::io::{ErrorKind, Read};
-use std::sync::Arc;
 
 pub enum Answer {
     /// The contents are still to be read. Not every server says how long they are.
@@ -20,24 +19,12 @@ pub enum Answer {
     Refused(StatusCode),
 }
 
-/// It takes each scheme's proxy from the environment, and trusts the system's certificates.
 pub fn new_client(settings: &Settings) -> Result<Client> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    #[allow(deprecated, reason = "the other provider triples the build time, for public files")]
-    let provider = rustls::crypto::ring::default_provider();
-    let tls = rustls::ClientConfig::builder_with_provider(Arc::new(provider))
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-
     let mut headers = settings.headers.clone();
     if let Some(size) = settings.max_size {
         headers.try_insert("x-debuginfod-maxsize", size.into())?;
     }
-    let client = Client::builder()
-        .tls_backend_preconfigured(tls)
-        .user_agent(concat!("memtap/", env!("CARGO_PKG_VERSION")))
+    let client = crate::http::client()?
         .default_headers(headers)
         // This is for the answer, and then for each read.
         .timeout(settings.timeout.into_iter().chain(settings.max_time).min());

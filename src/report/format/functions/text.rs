@@ -161,8 +161,7 @@ fn write_on_terminal(report: &Report, table: &FunctionTable, options: &TextOptio
     let figures = figures(&layout);
     screen.line(&[(Style::Dim, &figures[0]), (Style::Dim, "FUNCTION")])?;
     for (figures, row) in figures[1..].iter().zip(&rows) {
-        let name = if row.frame.is_python() { row.name.clone() } else { short::name(&row.frame) };
-        screen.frame(figures, (Style::Bold, &name), "")?;
+        screen.frame(figures, (Style::Bold, &short::distinct_name(&row.frame)), "")?;
     }
     screen.wrapped(Style::Bold, &format!("Total: {}", layout.total()))?;
     if rows.len() < table.rows.len() || options.top.is_some() && rows.len() < table.total_functions {

@@ -7,8 +7,8 @@ use crate::analysis::resident::{Reading, cgroup_usage};
 use crate::error::usage;
 use crate::model::{CgroupUsage, ProcessUsage};
 use crate::report::format::{Format, json_line};
-use crate::report::{Render, SCHEMA, Sink};
-use crate::run::Run;
+use crate::report::{Render, SCHEMA};
+use crate::run::{Destination, Run};
 use crate::target::hold::{Busy, Holder, NoDeadlines, Scope};
 use crate::target::{self, Selection};
 use advice::Advice;
@@ -45,7 +45,7 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
         return Err(usage("--explain writes text or json"));
     }
     selection.check(false)?;
-    let mut sink = Sink::open(run.output.as_deref(), false, true, &run.log)?;
+    let destination = Destination::open(run)?;
     let (pids, cgroup) = match selection {
         Selection::Cgroup(path) => {
             let dir = target::cgroup_dir(path)?;
@@ -73,7 +73,7 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     );
     processes.sort_by_key(|process| std::cmp::Reverse(process.usage.rss_bytes));
 
-    let (tool, warnings) = ("mem-leak --explain", run.log.warnings());
+    let (tool, warnings) = ("mem-leak --explain", run.log.warnings(false));
     let explanation = Explanation { schema: SCHEMA, tool, target, cgroup, processes, warnings };
     let render: Render<'_> = Box::new(|out| {
         match run.format {
@@ -82,8 +82,7 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
         }
         Ok(())
     });
-    sink.go_live()?;
-    sink.write_report(&render)?;
+    destination.write_only(&render, &run.log)?;
     Ok(0)
 }
 

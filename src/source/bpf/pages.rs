@@ -1,0 +1,77 @@
+//! The maps in which mmfilepage counts.
+
+use super::map::Map;
+use super::types::{file_and_command, file_entry, file_key, file_pages, process};
+use super::{Program, decode};
+use crate::model::{FileId, FilePages, ProcessPages};
+use crate::text::from_c_string;
+use anyhow::Result;
+use foldhash::HashMap;
+
+/// The counts of the processes that have not been reaped.
+pub struct PageCounts(Map<u32, process>);
+
+impl PageCounts {
+    pub fn of(program: &Program) -> Result<Self> {
+        program.map("processes").map(Self)
+    }
+
+    pub fn processes(&self) -> Result<Vec<ProcessPages>> {
+        Ok(self.0.entries()?.iter().map(|(_, process)| decode::pages(process)).collect())
+    }
+}
+
+/// A file, and a command unless there was no room for that.
+type Key = (FileId, Option<[u8; 16]>);
+
+pub struct FileCounts {
+    numbers: Map<file_key, file_entry>,
+    commands: Map<file_and_command, file_pages>,
+    /// What did not fit in `commands`.
+    files: Map<FileId, file_pages>,
+    /// The pages added and deleted that reports of intervals have had.
+    reported: HashMap<Key, (u64, u64)>,
+}
+
+impl FileCounts {
+    pub fn of(program: &Program) -> Result<Self> {
+        let (numbers, commands, files) =
+            (program.map("files")?, program.map("command_pages")?, program.map("file_pages")?);
+        Ok(Self { numbers, commands, files, reported: HashMap::default() })
+    }
+
+    /// A file and a command can come more than once, and then their counts add up. With `as_interval`, these counts
+    /// are left out of later ones.
+    pub fn read(&mut self, as_interval: bool) -> Result<Vec<FilePages>> {
+        let commands = self.commands.entries()?.into_iter().map(|(key, pages)| ((key.file, Some(key.comm)), pages));
+        let files = self.files.entries()?.into_iter().map(|(file, pages)| ((file, None), pages));
+        let (reported, mut all) = (std::mem::take(&mut self.reported), Vec::new());
+        for (key, mut pages) in commands.chain(files) {
+            let before = reported.get(&key).copied().unwrap_or_default();
+            // Only an idle entry is taken out, since to take a busy one could lose an event that is just being added.
+            if as_interval && (pages.added, pages.deleted) == before {
+                pages = self.take(key).unwrap_or(pages);
+            } else if as_interval {
+                self.reported.insert(key, (pages.added, pages.deleted));
+            }
+            let (added, deleted) = (pages.added - before.0, pages.deleted - before.1);
+            if added + deleted > 0 {
+                all.push(FilePages { file: key.0, comm: key.1.map(|comm| from_c_string(&comm)), added, deleted });
+            }
+        }
+        Ok(all)
+    }
+
+    fn take(&self, (file, comm): Key) -> Option<file_pages> {
+        match comm {
+            Some(comm) => self.commands.take(&file_and_command { file, comm }),
+            None => self.files.take(&file),
+        }
+    }
+
+    /// Each of these files gets a new number if it is met again. Returns the old ones.
+    pub fn withdraw(&self, is_idle: impl Fn(FileId) -> bool) -> Result<Vec<FileId>> {
+        let idle = self.numbers.entries()?.into_iter().filter(|(_, entry)| is_idle(entry.id));
+        Ok(idle.filter_map(|(key, _)| Some(self.numbers.take(&key)?.id)).collect())
+    }
+}

@@ -1,0 +1,171 @@
+//! No Pyroscope server is packaged, so a mock applies the limits that its source has by default.
+
+use crate::common::*;
+use prost::Message;
+use serde_json::json;
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+#[derive(Clone, Message)]
+struct Profile {
+    #[prost(message, repeated, tag = "2")]
+    samples: Vec<Sample>,
+    #[prost(string, repeated, tag = "6")]
+    strings: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    time_ns: u64,
+}
+
+#[derive(Clone, Message)]
+struct Sample {
+    #[prost(int64, repeated, tag = "2")]
+    values: Vec<i64>,
+}
+
+#[derive(Clone)]
+struct Upload {
+    name: String,
+    authorization: String,
+    profile: Profile,
+}
+
+impl Upload {
+    fn bytes(&self) -> i64 {
+        self.profile.samples.iter().map(|sample| sample.values[1]).sum()
+    }
+}
+
+fn receive(client: &TcpStream) -> Result<Upload, &'static str> {
+    let mut reader = BufReader::new(client);
+    let head: Vec<String> = (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+    let mut body = Vec::new();
+    let length = header("content-length: ").parse().unwrap();
+    flate2::read::GzDecoder::new(reader.take(length)).read_to_end(&mut body).unwrap();
+
+    let url = reqwest::Url::parse(&format!("http://mock{}", header("POST ").trim_end_matches(" HTTP/1.1"))).unwrap();
+    let query: HashMap<_, _> = url.query_pairs().collect();
+    let (name, profile) = (query["name"].to_string(), Profile::decode(&*body).unwrap());
+    let age_s =
+        SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs().abs_diff(profile.time_ns / 1_000_000_000);
+    let grammar = regex::Regex::new(r"^[\w.-]+\{(\w+=[^,}]*,?)*\}$").unwrap();
+    let rules = [
+        (url.path() == "/ingest" && query["format"] == "pprof" && grammar.is_match(&name), "bad request"),
+        (body.len() <= 4 << 20, "exceeds the size limit"),
+        (profile.samples.len() <= 16_000, "exceeds the samples count limit"),
+        (profile.samples.iter().flat_map(|sample| &sample.values).all(|&value| value >= 0), "negative values"),
+        (age_s < 3600, "outside of the ingestion window"),
+    ];
+    match rules.iter().find(|(holds, _)| !holds) {
+        Some((_, reason)) => Err(reason),
+        None => Ok(Upload { name, authorization: header("authorization: ").into(), profile }),
+    }
+}
+
+struct Mock {
+    url: String,
+    /// Those that it refused too.
+    uploads: Arc<Mutex<Vec<Upload>>>,
+}
+
+impl Mock {
+    /// It gives these statuses first, and then accepts what keeps the rules.
+    fn start(statuses: &'static [u16]) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), uploads: Arc::default() };
+        let (uploads, mut statuses) = (mock.uploads.clone(), statuses.iter());
+        std::thread::spawn(move || {
+            for mut client in listener.incoming().flatten() {
+                let (status, reason) = match receive(&client).map(|upload| uploads.lock().unwrap().push(upload)) {
+                    Ok(()) => (*statuses.next().unwrap_or(&200), "as told"),
+                    Err(reason) => (422, reason),
+                };
+                let length = reason.len();
+                write!(client, "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{reason}")
+                    .unwrap();
+            }
+        });
+        mock
+    }
+
+    fn uploads(&self) -> Vec<Upload> {
+        self.uploads.lock().unwrap().clone()
+    }
+}
+
+fn direct(line: &str) -> std::process::Command {
+    let mut command = command(line);
+    command.env("no_proxy", "127.0.0.1").env("NO_PROXY", "127.0.0.1").env("MEMTAP_PUSH_TOKEN", "from-environment");
+    command
+}
+
+#[test]
+fn calls_are_pushed_by_intervals_and_blocks_as_they_stand() {
+    let server = Mock::start(&[]);
+    let line = format!(
+        "malloc-stacks --source calls -i 200ms --push {} --label zone=eu -- @procession swells 9 80",
+        server.url
+    );
+    assert_eq!(run(&mut direct(&line)).ok().stdout, "");
+    let uploads = server.uploads();
+    assert!(uploads.len() > 1 && uploads.iter().map(Upload::bytes).sum::<i64>() == 59 << 20);
+    assert!(uploads[0].name.starts_with("procession{zone=eu,tool=malloc-stacks,host="), "{}", uploads[0].name);
+    assert_eq!(uploads[0].authorization, "Bearer from-environment");
+
+    let (server, mut target) = (Mock::start(&[]), Gated::start("@procession tides"));
+    let line = format!("mem-leak -i 100ms --delta --push {}/ -p {}", server.url, target.pid());
+    let tool = Running::start(&mut direct(&line)).wait_for("Tracing");
+    for outstanding in [3000, 2070] {
+        target.advance();
+        until("it is pushed twice", || server.uploads().iter().filter(|it| it.bytes() == outstanding).count() > 1);
+    }
+    assert!(!tool.interrupt().ok().stderr.contains("422"));
+}
+
+#[test]
+fn the_smallest_stacks_are_folded_to_fit_and_the_total_is_kept() {
+    for (stacks, name_length) in [(20_000, 8), (6000, 1000)] {
+        let (dir, server) = (scratch(), Mock::start(&[]));
+        let stack = |n: i64| json!({"bytes": n, "count": 1, "complete": true, "frames": [{"function": format!("f{n:0name_length$}")}]});
+        let (saved, total) = (path_in(&dir, "saved.json"), stacks * (stacks + 1) / 2);
+        let report = json!({"schema": 1, "tool": "mem-leak", "totals": {"bytes": total, "count": stacks},
+                            "stacks": (1..=stacks).map(stack).collect::<Vec<_>>()});
+        std::fs::write(&saved, report.to_string()).unwrap();
+        run(&mut direct(&format!("mem-leak --input {saved} --push {}", server.url))).ok();
+        let upload = &server.uploads()[0];
+        let has = |name: &str| upload.profile.strings.iter().any(|it| it == name);
+        assert!(upload.bytes() == total && has("[smaller stacks]") && has(&format!("f{stacks:0name_length$}")));
+    }
+}
+
+#[test]
+fn tries_are_few_and_the_token_stays_secret() {
+    let dir = scratch();
+    let token = path_in(&dir, "token");
+    std::fs::write(&token, "\u{feff}s3cret\r\n").unwrap();
+    let push = |statuses, options: &str| {
+        let server = Mock::start(statuses);
+        let url = if options.is_empty() { server.url.clone() } else { server.url.replace("//", "//me@") };
+        (run(&mut direct(&format!("mem-leak --push {url} {options} -- env"))), server.uploads())
+    };
+    let (outcome, uploads) = push(&[503, 429], &format!("--push-token-file {token}"));
+    assert_eq!((uploads.len(), &*uploads[2].authorization), (3, "Basic bWU6czNjcmV0"));
+    assert!(outcome.stdout.contains("no_proxy") && !outcome.ok().stdout.contains("from-environment"));
+    let (outcome, uploads) = push(&[500, 500, 500], "");
+    assert_eq!((outcome.fails(1, "500").stderr.contains("from-environment"), uploads.len()), (false, 3));
+    let (outcome, uploads) = push(&[401], "");
+    assert_eq!((outcome.fails(1, "check the token").status, uploads.len()), (1, 1));
+}
+
+#[test]
+fn a_server_that_never_answers_keeps_no_report_waiting() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let line = format!("mem-leak -i 50ms -f json --push {url} --push-timeout 500ms -- @procession swells 20 60");
+    let reports = run(&mut direct(&line)).ok().reports();
+    let last = reports.last().unwrap();
+    assert!(reports.len() > 4 && last.warns("no answer in time") && last.under("leak_one") == (20 << 20, 20));
+}
