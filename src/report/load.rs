@@ -44,7 +44,7 @@ fn parse(text: impl Read, tool: ToolName) -> Result<Report> {
 fn has_more(json: &mut serde_json::Deserializer<serde_json::de::IoRead<impl Read>>) -> Result<bool> {
     match json.end() {
         Ok(()) => Ok(false),
-        Err(error) if error.is_io() => Err(error.into()),
+        Err(error) if error.is_io() => Err(explain(&error, false)),
         Err(_) => Ok(true),
     }
 }
