@@ -50,29 +50,11 @@ fn peaks_equal_massifs() {
 
 #[test]
 fn postgresqls_buffers_are_shown_as_shared() {
-    let dir = scratch();
-    let programs = std::fs::read_dir("/usr/lib/postgresql").unwrap().next().unwrap().unwrap().path().join("bin");
-    let (data, socket) = (path_in(&dir, "data"), dir.path().display());
-    let as_owner = |line: &str| {
-        let mut command =
-            command(&format!("setpriv --reuid postgres --regid postgres --clear-groups {}/{line}", programs.display()));
-        command.current_dir("/");
-        command
-    };
-    run(&mut as_owner(&format!("initdb --no-sync {data}"))).ok();
-    let server = Running::start(&mut as_owner(&format!("postgres -D {data} -k {socket} -h '' -c fsync=off")));
-    let server = server.wait_for("ready to accept");
+    let postgres = Postgres::start();
     let work = "create table t as select i, repeat('x', 1000) from generate_series(1, 60000) i; update t set i = 0";
-    let announce = "do $$ begin raise notice 'done'; end $$";
-    let client = Running::start(&mut as_owner(&format!(
-        "psql -h {socket} -c \"{work}\" -c \"{announce}\" -c 'select pg_sleep(400)' postgres"
-    )));
-    let _client = client.wait_for("done");
-    let backend = run(&mut as_owner(&format!(
-        "psql -h {socket} -Atc \"select pid from pg_stat_activity where backend_type = 'client backend' and pid <> pg_backend_pid()\" postgres"
-    )));
-    let outcome = sh(&format!("mem-leak --explain -f json -p {}", backend.ok().stdout.trim()));
-    server.interrupt().ok();
+    let _client = postgres.session(&[work, "say"]).wait_for("said");
+    let outcome = sh(&format!("mem-leak --explain -f json -p {}", postgres.backend()));
+    postgres.server.interrupt().ok();
     let process = &outcome.report()["processes"][0];
     assert!(process["parts"][0]["kind"] == "shared" && number(&process["parts"][0]["bytes"]) > 60 << 20, "{process}");
     assert!(process["heaps"][0]["not_split"].is_null() && process["cause"].as_str().unwrap().contains("shared memory"));

@@ -168,6 +168,9 @@ fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
         println!("{tool}: KiB, KiB of maps, mappings, descriptors and CPU ticks: {early:.1?}, then {late:.1?}");
         assert!(emulated() || (0..4).all(|column| late[column] <= 1.1 * early[column]));
         let lines = std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(saved).unwrap()));
-        assert_first_and_last_are_named(lines.map(|line| Report::parse(&line.unwrap())), pairs);
+        // There are gigabytes of them, so only those that matter are parsed.
+        let names = [0, pairs - 1].map(|pair| format!("\"member-{pair}\""));
+        let lines = lines.map(Result::unwrap).filter(|line| names.iter().any(|name| line.contains(name)));
+        assert_first_and_last_are_named(lines.map(|line| Report::parse(&line)), pairs);
     }
 }

@@ -54,6 +54,15 @@ fn run_job<S>(job: Job<S>, presenter: &mut impl Presenter<S>, destination: &mut 
     Ok(())
 }
 
+/// glibc would keep the pages of the busiest interval for the rest of the trace.
+fn give_back_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no pointers.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 impl<S: Send + 'static> Writer<S> {
     /// Unparks the calling thread after each report.
     pub fn start(mut presenter: impl Presenter<S>, mut destination: Destination, log: Log) -> Result<Self> {
@@ -67,6 +76,7 @@ impl<S: Send + 'static> Writer<S> {
                 let _ = outbox.send(done.map(|()| destination.sink().is_some_and(|sink| sink.is_closed())));
                 if is_report {
                     caller.unpark();
+                    give_back_free_memory();
                 }
             }
         };

@@ -89,3 +89,49 @@ impl Redis {
         self.benchmark(options).finish().ok().stdout.lines().nth(1).unwrap().split('"').nth(3).unwrap().parse().unwrap()
     }
 }
+
+/// A PostgreSQL server that listens only on a socket in its own folder.
+pub struct Postgres {
+    pub server: Running,
+    dir: tempfile::TempDir,
+}
+
+impl Postgres {
+    fn program(line: &str) -> Command {
+        let programs = std::fs::read_dir("/usr/lib/postgresql").unwrap().next().unwrap().unwrap().path().join("bin");
+        let owner = "setpriv --reuid postgres --regid postgres --clear-groups";
+        let mut command = command(&format!("{owner} {}/{line}", programs.display()));
+        command.current_dir("/");
+        command
+    }
+
+    pub fn start() -> Self {
+        let dir = scratch();
+        let (data, socket) = (path_in(&dir, "data"), dir.path().display());
+        run(&mut Self::program(&format!("initdb --no-sync {data}"))).ok();
+        let server = Running::start(&mut Self::program(&format!("postgres -D {data} -k {socket} -h '' -c fsync=off")));
+        Self { server: server.wait_for("ready to accept"), dir }
+    }
+
+    fn psql(&self, statements: &[&str]) -> Command {
+        let mut command = Self::program(&format!("psql -At -h {} postgres", self.dir.path().display()));
+        command.args(statements.iter().flat_map(|statement| ["-c", statement]));
+        command
+    }
+
+    pub fn query(&self, statement: &str) -> String {
+        run(&mut self.psql(&[statement])).ok().stdout.trim().into()
+    }
+
+    /// A client that runs the statements, and then stays. `say` in their place writes "said" to its stderr.
+    pub fn session(&self, statements: &[&str]) -> Running {
+        let say = "do $$ begin raise notice 'said'; end $$";
+        let all = statements.iter().map(|&statement| if statement == "say" { say } else { statement });
+        Running::start(&mut self.psql(&all.chain(["select pg_sleep(400)"]).collect::<Vec<_>>()))
+    }
+
+    /// The PID that serves the only session.
+    pub fn backend(&self) -> String {
+        self.query("select pid from pg_stat_activity where backend_type = 'client backend' and pid <> pg_backend_pid()")
+    }
+}

@@ -65,3 +65,18 @@ fn a_terminal_ends_on_the_leaking_line_of_a_python_program() {
     let top = screen.lines().skip_while(|line| !line.starts_with("Total: ")).nth(1).unwrap();
     assert!(top.contains("24.0 MiB  keep") && top.contains("script.py:"), "{screen}");
 }
+
+#[test]
+fn the_function_that_a_postgresql_backend_grows_under_is_found() {
+    let postgres = Postgres::start();
+    let wait = "do $$ begin while to_regclass('go') is null loop perform pg_sleep(0.05); commit; end loop; end $$";
+    let work = "do $$ begin for i in 1..3000 loop execute format('prepare s%s as select %s', i, i); end loop; end $$";
+    let client = postgres.session(&["say", wait, work, "say"]).wait_for("said");
+    let tool = tracer(&format!("mem-leak --by-function -f json -p {}", postgres.backend()));
+    postgres.query("create table go()");
+    let _client = client.wait_for("said");
+    let report = tool.interrupt().report();
+    postgres.server.interrupt().ok();
+    let row = list(&report["functions"]).iter().find(|row| row["function"] == "PrepareQuery").unwrap();
+    assert!(number(&row["count"]) >= 3000 && number(&row["bytes"]) > report.totals().0 * 9 / 10, "{row}");
+}
