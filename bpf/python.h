@@ -23,6 +23,7 @@ enum { STRING_COMPACT = 1 << 5, STRING_ASCII = 1 << 6, OWNED_BY_INTERPRETER = 3 
 
 #define MOST_PYTHON_THREADS 2048
 #define MOST_TEXT_PIECES 256
+#define FRAME_WINDOW_BYTES 2048
 
 /* A copy of the start of one of the interpreter's structures. */
 struct copied { u64 words[32]; };
@@ -38,7 +39,10 @@ struct python_walk {
 	u64 file, file_hash;	/* of the frame before */
 	u64 interpreter, candidate;	/* how far the search for the state has come */
 	u32 space, frames, records, is_recording, is_cut;
-	struct copied of_frame, of_code;
+	u64 last_code, last_identity;	/* of the frame before; python->of_code is still its copy */
+	u64 window_start, window_bytes;
+	u64 window[(FRAME_WINDOW_BYTES + sizeof(struct copied)) / 8];
+	struct copied of_code;
 	u64 tail[8];
 };
 
@@ -99,14 +103,12 @@ __noinline u64 hash_of_path(struct python_walk *python, u64 string)
 }
 
 /* Of the code object in python->of_code, which is at `address`. */
-__noinline u64 identify_code(struct python_walk *python, u64 address)
+static __always_inline u64 identify_code(struct python_walk *python, u64 address)
 {
 	const struct python_layout *layout;
 	struct stack_key key;
 	u64 file;
 
-	if (!python)
-		return 0;
 	layout = &python->layout;
 	file = field(&python->of_code, layout->code_file);
 	start_hash(&key, python->space);
@@ -207,35 +209,60 @@ static __always_inline bool is_code(struct python_walk *python)
 	return type && type == python->code_type;
 }
 
+/* From 3.11 a frame's callers lie just below it, so what comes before it in its page is read along with it. */
+static __always_inline const struct copied *copy_of_frame(struct python_walk *python, u64 frame)
+{
+	u64 end = frame + (python->layout.frame_bytes & 0xf8);
+
+	if (frame < python->window_start || end > python->window_start + python->window_bytes) {
+		u64 below = frame & 4095, bytes;
+
+		if (below > FRAME_WINDOW_BYTES - 8)
+			below = FRAME_WINDOW_BYTES - 8;
+		bytes = end - frame + below;
+		barrier_var(bytes);
+		if (bytes > sizeof(python->window) || bpf_probe_read_user(python->window, bytes, (void *)(frame - below)))
+			return NULL;
+		python->window_start = frame - below, python->window_bytes = bytes;
+	}
+	return (void *)python->window + ((frame - python->window_start) & (FRAME_WINDOW_BYTES - 8));
+}
+
 /* Takes python->frame, and moves on to its caller. Returns whether to stop. */
 __noinline int take_python_frame(struct python_walk *python)
 {
 	const struct python_layout *layout;
+	const struct copied *of_frame;
 	u64 frame, code, identity, instruction;
 
 	if (!python || !python->frame)
 		return true;
 	layout = &python->layout;
 	frame = python->frame;
-	if (!copy_in(&python->of_frame, frame, layout->frame_bytes))
+	of_frame = copy_of_frame(python, frame);
+	if (!of_frame)
 		return true;
 	/* From 3.12, each call of the loop puts a frame of its own on the C stack. */
-	if (layout->frame_owner && (u8)field(&python->of_frame, layout->frame_owner) >= OWNED_BY_INTERPRETER) {
+	if (layout->frame_owner && (u8)field(of_frame, layout->frame_owner) >= OWNED_BY_INTERPRETER) {
 		if (python->is_recording)
 			send_python_frame(python, 0, frame);
-		python->frame = field(&python->of_frame, layout->frame_previous);
+		python->frame = field(of_frame, layout->frame_previous);
 		return false;
 	}
 	/* From 3.14, the low bits say whether the reference is counted. */
-	code = field(&python->of_frame, layout->frame_code) & ~7ull;
-	if (!copy_in(&python->of_code, code, layout->code_bytes) || !is_code(python))
-		return true;
-	identity = identify_code(python, code);
-	instruction = field(&python->of_frame, layout->frame_instruction);
+	code = field(of_frame, layout->frame_code) & ~7ull;
+	if (!code || code != python->last_code) {
+		if (!copy_in(&python->of_code, code, layout->code_bytes) || !is_code(python))
+			return true;
+		python->last_code = code;
+		python->last_identity = identify_code(python, code);
+	}
+	identity = python->last_identity;
+	instruction = field(of_frame, layout->frame_instruction);
 	instruction = layout->code_start ? (s64)(instruction - code - layout->code_start) >> 1 : (s32)instruction;
 	add_to_hash(&python->key, identity, instruction);
 	python->frames++;
-	python->frame = field(&python->of_frame, layout->frame_previous);
+	python->frame = field(of_frame, layout->frame_previous);
 	if (!python->is_recording)
 		return false;
 
@@ -244,7 +271,7 @@ __noinline int take_python_frame(struct python_walk *python)
 		sent_code[identity >> 52] = identity;
 	send_python_frame(python, identity, instruction);
 	/* In 3.10 each frame has a call of the loop to itself, and in 3.11 the first frame of each call is marked. */
-	if (!layout->frame_owner && (!layout->frame_is_entry || (u8)field(&python->of_frame, layout->frame_is_entry))) {
+	if (!layout->frame_owner && (!layout->frame_is_entry || (u8)field(of_frame, layout->frame_is_entry))) {
 		send_python_frame(python, 0, python->c_frame);
 		python->c_frame = user_word(python->c_frame + layout->c_frame_previous);
 	}
@@ -267,6 +294,7 @@ __noinline int walk_state(struct python_walk *python)
 	context = python;
 	layout = &python->layout;
 	python->frames = python->records = python->is_cut = python->file = 0;
+	python->last_code = python->window_bytes = 0;
 	if (!python->state || !copy_in(&python->of_code, python->state, layout->state_bytes) ||
 	    field(&python->of_code, layout->state_thread) != thread_pointer())
 		return 0;

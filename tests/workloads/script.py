@@ -126,11 +126,16 @@ def deep(depth: int = 400) -> None:
         keep(7008)
 
 
-def timed(depth: int = 0) -> None:
-    """For the benchmark: a `malloc` and a `free`, under as many Python frames as the second argument says."""
-    if depth < int(sys.argv[2]) - 2:
-        timed(depth + 1)
-        return
+def timed() -> None:
+    """For the benchmark: a `malloc` and a `free`, under as many different functions as the second argument says."""
+    names: dict[str, object] = {"level_0": time_pairs}
+    levels = int(sys.argv[2]) - 4
+    for level in range(1, levels + 1):
+        exec(f"def level_{level}(): level_{level - 1}()", names)
+    exec(f"level_{levels}()", names)
+
+
+def time_pairs() -> None:
     size, start = 1000, time.perf_counter_ns()
     for _ in range(100_000):
         _ = b"x" * size

@@ -68,7 +68,8 @@ impl Finder {
         let index = (chunk.size / HEADER).wrapping_sub(2);
         if index < FAST_BINS && self.fast_sizes >> index & 1 == 1 {
             let next = if self.is_scrambled { unscrambled(chunk.first_word, chunk.address) } else { chunk.first_word };
-            if is_link(next, &self.heaps) {
+            // This only keeps the list short, so it does without the search of the heaps that `is_link` makes.
+            if next.is_multiple_of(HEADER) && next >> 48 == 0 {
                 self.links.push((chunk.address, next));
             }
         } else if let Some((_, lists)) = CACHES.iter().find(|(size, _)| *size == chunk.size) {
