@@ -8,8 +8,8 @@ const PROGRAMS: [&str; 5] = ["malloc_stacks", "mem_leak", "kmalloc_top", "pfault
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
-    if arch != "x86_64" {
-        return Err(format!("memtap supports only x86_64, not {arch}").into());
+    if !["x86_64", "aarch64"].contains(&&*arch) {
+        return Err(format!("memtap supports only x86_64 and aarch64, not {arch}").into());
     }
     for name in PROGRAMS {
         SkeletonBuilder::new()
@@ -17,6 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             .clang_args([
                 &format!("-Ivmlinux/{arch}"),
                 &format!("-Ibpf/arch/{arch}"),
+                "-Ivmlinux",
                 "-Ibpf",
                 "-Wall",
                 "-Werror",
@@ -37,9 +38,15 @@ fn main() -> Result<(), Box<dyn Error>> {
 /// A small ELF file that works at any address and needs nothing from the process that it is mapped in.
 fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
     let (sources, script) = (["src/source/stub/stub.c", &format!("src/arch/{arch}/stub.S")], "src/source/stub/stub.ld");
+    let for_arch: &[&str] = match arch {
+        "x86_64" => &["-fcf-protection=none"],
+        _ => &["-mbranch-protection=none", "-mno-outline-atomics", "-ffixed-x18", "-mcmodel=tiny"],
+    };
     let status = Command::new("clang")
+        .args([format!("--target={arch}-linux-gnu"), format!("-Ibpf/arch/{arch}")])
+        .args(for_arch)
         .args(["-O2", "-Wall", "-Werror", "-Ibpf", "-ffreestanding", "-fPIE", "-mgeneral-regs-only"])
-        .args(["-fno-stack-protector", "-fcf-protection=none", "-fno-jump-tables", "-fasynchronous-unwind-tables"])
+        .args(["-fno-stack-protector", "-fno-jump-tables", "-fasynchronous-unwind-tables"])
         .args(["-nostdlib", "-static", "-Wl,--build-id=none,--entry=0,--no-eh-frame-hdr", "-T", script])
         .args(sources)
         .arg("-o")

@@ -108,8 +108,5 @@ static __always_inline void remember_call(struct thread *thread, u64 slot, u64 s
 
 	thread->last.size = size;
 	walk->outer_slot = slot;
-	if (walked)
-		walk->outer_return = walk->first_return;
-	else
-		bpf_probe_read_user(&walk->outer_return, 8, (void *)slot);
+	walk->outer_return = walked ? walk->first_return : pending_return(walk->registers, slot);
 }

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * Pairs the two ends of a page fault. A tracepoint marks its start; the software perf
+ * Pairs the two ends of a page fault. fault_starts.h sees its start; the software perf
  * counters for minor and major faults fire once it has been serviced, retries included.
  */
 #pragma once
 
+#include "fault_starts.h"
 #include "target.h"
 
 struct fault {
@@ -40,22 +41,6 @@ static __always_inline void start_fault(u64 address, u64 error_code)
 		*fault = started;
 	else if (bpf_map_update_elem(&threads, &tid, &started, BPF_NOEXIST))
 		count(LOST_THREAD, 1);
-}
-
-SEC("?tp_btf/page_fault_user")
-int BPF_PROG(on_user_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
-{
-	start_fault(address, error_code);
-	return 0;
-}
-
-SEC("?tp_btf/page_fault_kernel")
-int BPF_PROG(on_kernel_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
-{
-	/* Such a fault is never serviced, and may interrupt one that is. */
-	if (!bpf_get_current_task_btf()->pagefault_disabled)
-		start_fault(address, error_code);
-	return 0;
 }
 
 static __always_inline struct fault *fault_under_way(void)

@@ -193,7 +193,7 @@ u32 memo_distrusted;
 /* An interrupt runs on a stack of its own, far from the task's, so its `words` is huge and it is left out. */
 static __always_inline bool suits_memo(const struct kernel_stack *stack)
 {
-	return stack->words <= SCAN_WORDS && !memo_distrusted;
+	return RECOGNISES_KERNEL_STACKS && stack->words <= SCAN_WORDS && !memo_distrusted;
 }
 
 /* Given memo.base, fills memo.outcome if the stack is one that was learnt. */

@@ -2,6 +2,7 @@
 /* malloc-stacks: weighs stacks by system calls, by allocator calls or by page faults. */
 #include "calls.h"
 #include "code_changes.h"
+#include "fault_starts.h"
 #include "kernel_stacks.h"
 #include "samples.h"
 
@@ -133,7 +134,7 @@ int BPF_PROG(on_unlock, struct mm_struct *mm)
 
 /* --source faults */
 
-static __always_inline void start_fault(u64 address)
+static __always_inline void start_fault(u64 address, u64 error_code)
 {
 	struct thread *thread;
 
@@ -148,22 +149,6 @@ static __always_inline void start_fault(u64 address)
 		thread->fault.address = address;
 		thread->fault.start_ns = bpf_ktime_get_ns();
 	}
-}
-
-SEC("?tp_btf/page_fault_user")
-int BPF_PROG(on_user_fault, unsigned long address)
-{
-	start_fault(address);
-	return 0;
-}
-
-SEC("?tp_btf/page_fault_kernel")
-int BPF_PROG(on_kernel_fault, unsigned long address)
-{
-	/* Such a fault is never serviced, and may interrupt one that is. */
-	if (!bpf_get_current_task_btf()->pagefault_disabled)
-		start_fault(address);
-	return 0;
 }
 
 SEC("?perf_event")

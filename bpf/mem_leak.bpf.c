@@ -290,7 +290,7 @@ static __always_inline bool enter(struct pt_regs *ctx)
 static __always_inline void on_the_way_out(struct pt_regs *ctx)
 {
 	struct thread *thread = gate.tracing ? known_thread(bpf_get_current_pid_tgid()) : NULL;
-	struct call *call = thread ? call_at(thread, stack_pointer(ctx) - 8) : NULL;
+	struct call *call = thread ? call_at(thread, stack_pointer(ctx) - CALL_PUSHES) : NULL;
 
 	if (call)
 		finish_call(call, return_value(ctx));

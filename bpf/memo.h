@@ -6,7 +6,8 @@
  * To read those words again and hash them is much cheaper than to look up a rule for each frame.
  *
  *   start         all that decides a walk, apart from the stack's contents. For a user stack this is the
- *                 instruction, the stack pointer, and the epoch, which stands for the code that is mapped.
+ *                 instruction, the stack pointer, any link register, and the epoch, which stands for the
+ *                 code that is mapped.
  *   shape         the places of the words that one walk read, as offsets from the stack pointer
  *   run           a part of a shape: up to eight places that are near enough to be fetched by one read
  *   fingerprint   a keyed hash of a start, a shape, and the words that are now in the shape's places

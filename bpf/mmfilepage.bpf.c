@@ -148,13 +148,16 @@ static __always_inline void note_dropped_file_page(void)
 		fault->dropped_file_page = true;
 }
 
-/* Without fentry, the only sign of that is a change in the count of file pages. */
+/*
+ * Without fentry, the only sign of that is a change in the count of file pages. Where a fault does not say whether
+ * its page was present, any change counts: a copy of a page that was private already changes none.
+ */
 SEC("?tp_btf/rss_stat")
 int BPF_PROG(on_rss_change, struct mm_struct *mm, int member)
 {
 	const int MM_ANONPAGES = 1, MM_SWAPENTS = 2;
 
-	if (member != MM_ANONPAGES && member != MM_SWAPENTS)
+	if (!HAS_FAULT_TRACEPOINTS || (member != MM_ANONPAGES && member != MM_SWAPENTS))
 		note_dropped_file_page();
 	return 0;
 }
@@ -177,7 +180,8 @@ static __always_inline int count_unmap(struct folio *folio, struct vm_area_struc
 	return 0;
 }
 
-#define HUGE_PAGES 512
+/* As many as one page of a page table has entries. */
+#define HUGE_PAGES (PAGE_SIZE / 8)
 
 SEC("?fentry/folio_remove_rmap_ptes")
 int BPF_PROG(on_unmap_pages, struct folio *folio, struct page *page, int pages, struct vm_area_struct *vma)

@@ -283,6 +283,14 @@ static long python_step(u32 index, struct python_walk **context)
 	return !!take_python_frame(*context);
 }
 
+/* Whether the state that has been copied is the current thread's. The first thread's is the last in the list. */
+static __always_inline bool is_own_state(const struct python_walk *python)
+{
+	const struct python_layout *layout = &python->layout;
+
+	return is_current_thread(field(&python->of_code, layout->state_thread), !field(&python->of_code, layout->state_next));
+}
+
 /* Adds the frames of python->state to python->key. */
 __noinline int walk_state(struct python_walk *python)
 {
@@ -295,8 +303,7 @@ __noinline int walk_state(struct python_walk *python)
 	layout = &python->layout;
 	python->frames = python->records = python->is_cut = python->file = 0;
 	python->last_code = python->window_bytes = 0;
-	if (!python->state || !copy_in(&python->of_code, python->state, layout->state_bytes) ||
-	    field(&python->of_code, layout->state_thread) != thread_pointer())
+	if (!python->state || !copy_in(&python->of_code, python->state, layout->state_bytes) || !is_own_state(python))
 		return 0;
 	python->c_frame = field(&python->of_code, layout->state_c_frame);
 	if (layout->state_frame)
@@ -324,7 +331,7 @@ static long search_step(u32 index, struct python_walk **context)
 	}
 	if (!copy_in(&python->of_code, candidate, layout->state_bytes))
 		return 1;
-	if (candidate != python->state && field(&python->of_code, layout->state_thread) == thread_pointer()) {
+	if (candidate != python->state && is_own_state(python)) {
 		python->state = candidate;
 		return 1;
 	}

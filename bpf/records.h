@@ -16,6 +16,7 @@ struct settings {
 	u64 min_size, max_size, sample;
 	u64 slower_ns;
 	u64 tick_ns;		/* of a jiffy */
+	u64 code_address_mask;	/* the bits of a return address that are not its signature */
 	u32 selection;
 	u32 max_depth;
 	u32 name_length;
@@ -70,6 +71,7 @@ enum record_kind {
 	RECORD_CODE,
 	RECORD_FRAMES,
 	RECORD_BYTES,
+	RECORD_DISPLACED,
 	RECORD_REGISTERS,
 	RECORD_STACK,
 	RECORD_BLOCK,
@@ -247,6 +249,12 @@ struct bytes_record {
 	u64 address;
 };
 
+/* A return probe has put the kernel's trampoline in the place of a call's return address. */
+struct displaced_record {
+	u32 kind, tid;
+	u64 slot, trampoline, original;
+};
+
 /* For a walk that is deferred at its first frame, whose rule may name any register. */
 struct registers_record {
 	u32 kind, tid;
@@ -410,6 +418,7 @@ EXPORT(struct, file_record);
 EXPORT(struct, code_record);
 EXPORT(struct, frames_record);
 EXPORT(struct, bytes_record);
+EXPORT(struct, displaced_record);
 EXPORT(struct, stack_record);
 EXPORT(struct, registers_record);
 EXPORT(struct, block_record);

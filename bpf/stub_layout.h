@@ -2,6 +2,8 @@
 /* What the stub (src/source/stub/stub.c) shares with BPF, with its own assembly and with Rust. */
 #pragma once
 
+#include "stub_frame.h"
+
 #define STUB_COUNTER_BITS 10
 #define STUB_COUNTER_SHIFT 6		/* each has a cache line to itself */
 #define STUB_FILTER_BITS 18
@@ -11,10 +13,10 @@
 
 /* Offsets in struct stub_header and struct stub_call, for the assembly. stub.c checks them. */
 #define STUB_HEADER_DATA 16
-#define STUB_CALL_TARGET 128
-#define STUB_CALL_RESULT 136
-#define STUB_CALL_SECOND_RESULT 144
-#define STUB_CALL_BYTES 208
+#define STUB_CALL_TARGET (8 * STUB_REGISTER_WORDS)
+#define STUB_CALL_RESULT (STUB_CALL_TARGET + 8)
+#define STUB_CALL_SECOND_RESULT (STUB_CALL_TARGET + 16)
+#define STUB_CALL_BYTES (STUB_CALL_TARGET + 80)
 
 #ifndef __ASSEMBLER__
 

@@ -101,6 +101,44 @@ static __always_inline u64 deciding_word(struct walk *walk, u64 address)
 }
 
 /*
+ * The frame pointer, for a rule that is about to use it. Most code keeps ordinary data there, which
+ * differs from one event to the next. So the word that it was restored from joins the shape only here,
+ * once it is known to matter.
+ */
+__noinline u64 deciding_bp(struct walk *walk)
+{
+	if (!walk)
+		return 0;
+	if (walk->purpose == TO_LEARN && walk->bp_slot)
+		note_word(&walk->memo, walk->bp_slot);
+	else if (walk->purpose == TO_LEARN)
+		walk->memo.draft.shape.bp_mask = -1;
+	return walk->at.bp;
+}
+
+/* Gives one of the cursor's registers the value that it had in the caller. */
+static __always_inline void restore(struct walk *walk, u64 *value, u64 origin, s8 slot)
+{
+	if (slot == SLOT_LOST)
+		*value = 0;
+	else if (slot != SLOT_UNCHANGED)
+		*value = word_at(walk, origin + 8 * slot);
+}
+
+static __always_inline void restore_bp(struct walk *walk, u64 origin, s8 slot)
+{
+	restore(walk, &walk->at.bp, origin, slot);
+	if (slot != SLOT_UNCHANGED && slot != SLOT_LOST)
+		walk->bp_slot = origin + 8 * slot;
+}
+
+/* What tells the call that led to a cursor from others: where it pushed its return address, if it did. */
+static __always_inline u64 return_address_slot(const struct cursor *caller)
+{
+	return caller->sp - CALL_PUSHES;
+}
+
+/*
  * The architecture's part. It reads the stack with word_at and deciding_word, and defines:
  *
  *   first_cursor                 the cursor of the innermost frame
@@ -108,11 +146,11 @@ static __always_inline u64 deciding_word(struct walk *walk, u64 address)
  *   step_commonly, step_rarely   move walk->at to the caller, by that rule or another, or set walk->end
  *   struct frame_layout, lay_out_frame, leaves_window, restore_from_window, return_address_in_window
  *                                the common step in pieces, for step_fast
- *   return_address_slot          where the return address that led to a cursor was on the stack
- *   frame_pointer                picks that register out of walk->registers
+ *   is_past_outermost            whether a cursor shows that the last frame had no caller
+ *   link_register                picks that out of walk->registers, if there is one
  *   RED_ZONE_BYTES               how much of a frame can lie below the stack pointer
  *
- * Of a cursor, the rest of the unwinder knows only `ip` and `sp`, and of a rule only `kind`.
+ * Of a cursor, the rest of the unwinder knows only `ip`, `sp` and `bp`, and of a rule only `kind`.
  */
 #include "step.h"
 
@@ -141,6 +179,8 @@ __noinline int resolve(struct walk *walk)
 
 	if (!walk)
 		return END_NOT_CODE;
+	if (is_past_outermost(&walk->at))
+		return END_COMPLETE;
 	original = walk->depth ? displaced_return(return_address_slot(&walk->at), walk->at.ip) : 0;
 	if (original) {
 		walk->at.ip = original;

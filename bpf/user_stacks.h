@@ -24,8 +24,9 @@ __noinline int recall_stack(struct walk *walk)
 	memo = &walk->memo;
 	memo->window.bytes = 0;
 	memo->base = walk->from.sp;
-	memo->bp = frame_pointer(walk->registers);
-	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3];
+	memo->bp = walk->registers[REG_BP];
+	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3] +
+		      link_register(walk->registers) * settings.odd[5];
 	if (walk->from.end != END_WALKING || !recall(memo, false))
 		return false;
 	walk->key = memo->outcome.key;
@@ -118,7 +119,7 @@ static long copy_piece(u32 index, struct copy *copy)
 	return 0;
 }
 
-/* Sends the rest of the stack as bytes, then the words that return probes have replaced. */
+/* Sends the rest of the stack as bytes, then the return addresses that probes have replaced. */
 __noinline int copy_stack(u64 sp)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -133,12 +134,9 @@ __noinline int copy_stack(u64 sp)
 	bpf_loop(COPY_LIMIT / COPY_BYTES, copy_piece, &copy, 0);
 
 	for (int i = 0; i < 16 && pending; i++) {
-		struct {
-			struct bytes_record header;
-			u64 word;
-		} record = {
-			{ RECORD_BYTES, bpf_get_current_pid_tgid(), BPF_CORE_READ(pending, stack) },
-			BPF_CORE_READ(pending, orig_ret_vaddr),
+		struct displaced_record record = {
+			RECORD_DISPLACED, bpf_get_current_pid_tgid(), BPF_CORE_READ(pending, stack),
+			BPF_CORE_READ(task, mm, uprobes_state.xol_area, vaddr), BPF_CORE_READ(pending, orig_ret_vaddr),
 		};
 
 		bpf_ringbuf_output(&ring, &record, sizeof(record), BPF_RB_NO_WAKEUP);

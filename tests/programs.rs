@@ -89,7 +89,8 @@ fn every_frame_agrees_with_gdb() {
         ("@objects-glibc objects", 40),
         ("@rust-system", 256),
     ] {
-        let function = if size == 256 { "posix_memalign if $rdx" } else { "malloc if $rdi" };
+        let [first, third] = if cfg!(target_arch = "aarch64") { ["$x0", "$x2"] } else { ["$rdi", "$rdx"] };
+        let function = if size == 256 { format!("posix_memalign if {third}") } else { format!("malloc if {first}") };
         // gdb also infers the frames that tail calls have left, which are not on the stack.
         let commands = format!(
             "for c in ['set backtrace past-main', 'set backtrace past-entry', 'tbreak main', 'run', 'set language c', 'break *{function} == {size}', 'continue']: gdb.execute(c)\n\

@@ -2,9 +2,10 @@
 //!
 //! Each seed gives a library of functions with every kind of rule, and random chains of calls through them. The
 //! functions fault on fresh pages as they go, so the stack of every fault is known beforehand. This needs root and
-//! an assembler, so it does not run in the guests.
+//! an assembler, which only the arm64 guests have.
 
-#[path = "unwinders/x86_64.rs"]
+#[cfg_attr(target_arch = "x86_64", path = "unwinders/x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "unwinders/aarch64.rs")]
 mod arch;
 mod common;
 #[path = "trace/tool_maps.rs"]
@@ -53,6 +54,37 @@ struct Function {
     unwinding: Unwinding,
     /// The frames between it and the next link, innermost first.
     between: &'static [&'static str],
+}
+
+impl Function {
+    /// It faults before its first step, and after each.
+    fn new(name: String, steps: &[String], unwinding: Unwinding, between: &'static [&'static str]) -> Self {
+        let touch = arch::touch();
+        let body: String = steps.iter().map(|step| format!("{step}\n{touch}\n")).collect();
+        let text = define(&name, &format!("{touch}\n{body}ret"));
+        Self { name, text, faults: steps.len() as u64 + 1, unwinding, between }
+    }
+}
+
+fn define(name: &str, body: &str) -> String {
+    format!(
+        ".p2align 4\n.type {name}, %function\n{name}:\n.cfi_startproc\n{body}\n.cfi_endproc\n.size {name}, .-{name}\n"
+    )
+}
+
+fn library_text(functions: &[&Function], chains: &[Vec<&Function>]) -> String {
+    let mut text = String::from(".text\ntext_start:\n");
+    text.extend(functions.iter().map(|function| function.text.as_str()));
+    text += &format!(".globl run_chains\n{}run_chains_end:\n", arch::runner());
+    // The flags are SA_NODEFER, SA_RESTORER and SA_SIGINFO.
+    text += ".data\naction: .quad handler, 0x44000004, .Lrestorer, 0\nchains:\n";
+    text.extend((0..chains.len()).map(|index| format!(".quad .Lchain{index}\n")));
+    text += ".quad 0\n";
+    for (index, chain) in chains.iter().enumerate() {
+        let names: Vec<_> = chain.iter().map(|function| function.name.as_str()).collect();
+        text += &format!(".Lchain{index}: .quad {}\n", names.join(", "));
+    }
+    text + ".section .note.GNU-stack, \"\", %progbits\n"
 }
 
 /// The number of faults of each stack. A stack is its frames up to `main`, innermost first, and whether it is complete.
@@ -157,8 +189,9 @@ fn check(seed: u64) {
 
     let dir = scratch();
     let (source, library) = (path_in(&dir, "chains.s"), path_in(&dir, "chains.so"));
-    std::fs::write(&source, arch::library(&callers.iter().chain(&leaves).collect::<Vec<_>>(), &chains)).unwrap();
-    sh(&format!("cc -shared -nostdlib -o {library} {source}")).ok();
+    std::fs::write(&source, library_text(&callers.iter().chain(&leaves).collect::<Vec<_>>(), &chains)).unwrap();
+    sh(&format!("as -o {source}.o {source}")).ok();
+    sh(&format!("ld -shared -o {library} {source}.o")).ok();
 
     let expected = expected_faults(&chains);
     let mut differences = Vec::new();
@@ -176,7 +209,7 @@ fn check(seed: u64) {
 
 #[test]
 fn both_unwinders_find_the_chains_that_were_generated() {
-    for seed in 1..=8 {
+    for seed in 1..=if emulated() { 2 } else { 8 } {
         check(seed);
     }
 }

@@ -65,7 +65,7 @@ fn bpftrace(script: &str, workload: &str, expected: u64) -> f64 {
 fn private_libc() -> (tempfile::TempDir, String) {
     let dir = scratch();
     let copy = path_in(&dir, "libc.so.6");
-    std::fs::copy("/lib/x86_64-linux-gnu/libc.so.6", &copy).unwrap();
+    std::fs::copy(format!("/lib/{}-linux-gnu/libc.so.6", std::env::consts::ARCH), &copy).unwrap();
     (dir, copy)
 }
 

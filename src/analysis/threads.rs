@@ -1,27 +1,34 @@
 //! Where a process's threads have their stacks.
 
+use crate::arch::descriptor::{self, FIELDS, MOST_ABOVE};
 use crate::target::{self, WordReader};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rangemap::RangeSet;
 use std::ops::Range;
 
+/// The words at these distances from the thread pointer.
+pub fn words_around(reader: &mut WordReader, thread_pointer: u64, distances: Range<i64>) -> Option<Vec<u64>> {
+    reader.words(thread_pointer.saturating_add_signed(distances.start), distances.step_by(8).count()).ok()
+}
+
 /// The memory that was given to a thread: its stack, its storage and its descriptor. Both glibc and musl keep the start
 /// and the size side by side in the descriptor, at a place that depends on the version. The first thread has none.
-pub fn stack_block(reader: &mut WordReader, descriptor: u64) -> Option<Range<u64>> {
-    let words = reader.words(descriptor, 256).ok()?;
+pub fn stack_block(reader: &mut WordReader, thread_pointer: u64) -> Option<Range<u64>> {
+    let words = words_around(reader, thread_pointer, FIELDS)?;
     let mut blocks = words.windows(2).map(|pair| pair[0]..pair[0].wrapping_add(pair[1]));
     blocks.find(|block| {
-        let has_room_for_stack = (4096..1 << 36).contains(&descriptor.wrapping_sub(block.start));
-        let ends_with_descriptor = (1..16 << 10).contains(&block.end.wrapping_sub(descriptor));
-        block.start >= 64 << 10 && has_room_for_stack && ends_with_descriptor
+        let has_room_for_stack = (4096..1 << 36).contains(&thread_pointer.wrapping_sub(block.start));
+        let ends_soon = (1..MOST_ABOVE).contains(&block.end.wrapping_sub(thread_pointer));
+        block.start >= 64 << 10 && has_room_for_stack && ends_soon
     })
 }
 
-/// The stacks of the threads with these descriptors, of the first thread, and of any whose descriptor ends a mapping.
-/// That finds the threads that have exited too, and needs no pause.
-pub fn stacks(reader: &mut WordReader, mappings: &[MemoryMap], descriptors: &[u64]) -> RangeSet<u64> {
+/// The stacks of the threads with these thread pointers, of the first thread, and of any whose descriptor is near the
+/// end of a mapping. That finds the threads that have exited too, and needs no pause.
+pub fn stacks(reader: &mut WordReader, mappings: &[MemoryMap], thread_pointers: &[u64]) -> RangeSet<u64> {
+    const NEAR_THE_END: u64 = 16 << 10;
     let page_size = procfs::page_size();
-    let mut descriptors = descriptors.to_vec();
+    let mut thread_pointers = thread_pointers.to_vec();
     let mut stacks = RangeSet::new();
     for mapping in mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::WRITE)) {
         let range = target::range_of(mapping);
@@ -29,11 +36,12 @@ pub fn stacks(reader: &mut WordReader, mappings: &[MemoryMap], descriptors: &[u6
             stacks.insert(range);
             continue;
         }
-        // A descriptor begins with its own address.
-        let last_page = (range.end - page_size..range.end).step_by(8);
-        descriptors.extend(last_page.filter(|&place| reader.word(place).is_ok_and(|word| word == place)).take(4));
+        let start = range.start.max(range.end.saturating_sub(NEAR_THE_END));
+        let words = reader.words(start, (range.end - start) as usize / 8).unwrap_or_default();
+        let found = descriptor::found_in(start, &words).filter_map(|it| descriptor::thread_pointer(reader, it));
+        thread_pointers.extend(found.take(4));
     }
-    for block in descriptors.into_iter().filter_map(|descriptor| stack_block(reader, descriptor)) {
+    for block in thread_pointers.into_iter().filter_map(|thread_pointer| stack_block(reader, thread_pointer)) {
         let pages = block.start.next_multiple_of(page_size)..block.end - block.end % page_size;
         if !pages.is_empty() {
             stacks.insert(pages);

@@ -1,6 +1,23 @@
 //! What differs between processors: registers, instructions, and how a frame leads to its caller.
+//!
+//! Each processor's folder gives the same names, and has a twin in `bpf/arch`. The files here are built on either.
 
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
-#[cfg(target_arch = "x86_64")]
-pub use x86_64::*;
+mod boot;
+mod calls;
+mod findings;
+mod flow;
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+mod native;
+mod paper;
+mod patch;
+mod saved;
+
+pub use boot::{BootCall, StubPlace};
+pub use calls::{ERESTARTNOHAND, counts_events, is_broken_by_stops};
+pub use findings::{Exit, Reference, Spot};
+pub use flow::{Body, CodeFile, Destination, Disassembly};
+pub use native::*;
+pub use paper::{Value, run_on_paper};
+pub use patch::{Glue, GlueSpec, Passing, Prologue, Routines, calls_only, loops_to_entry};
+pub use saved::Saved;

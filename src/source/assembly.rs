@@ -5,7 +5,7 @@ use super::python::PythonCode;
 use crate::arch::{AllRegisters, Rule};
 use crate::model::{RawFrame, RawStack, Region, Runtime, Space, SpaceId, StackEnd};
 use crate::objects::Objects;
-use crate::objects::unwind::{Code, StackCopy, replay};
+use crate::objects::unwind::{Code, DisplacedReturn, StackCopy, replay};
 use foldhash::HashMap;
 use rangemap::RangeMap;
 use std::sync::Arc;
@@ -76,6 +76,10 @@ impl Assembler {
 
     pub fn add_bytes(&mut self, tid: u32, address: u64, bytes: &[u8]) {
         self.parts.entry(tid).or_default().copy.add(address, bytes);
+    }
+
+    pub fn add_displaced(&mut self, tid: u32, displaced: DisplacedReturn) {
+        self.parts.entry(tid).or_default().copy.displaced.push(displaced);
     }
 
     pub fn add_registers(&mut self, tid: u32, registers: AllRegisters) {
@@ -180,7 +184,8 @@ mod tests {
         assembler.add_frames(7, 0, frames(&[1]));
         // Two frames that are chained by frame pointer: each has the next one's, then its return address.
         assembler.add_bytes(7, 0x8000, [0x8010u64, 0x1200, 0x8020, 0x2100].map(u64::to_ne_bytes).as_flattened());
-        let from = Ending::Deferred(Cursor { ip: 0x1100, sp: 0x8000, bp: 0x8000, bx: 0 }, RawFrameKind::Call);
+        let from =
+            Ending::Deferred(Cursor { ip: 0x1100, sp: 0x8000, bp: 0x8000, ..Cursor::default() }, RawFrameKind::Call);
         assert_eq!(finish(assembler, 7, 1, from), Some((vec![1, 0x1100, 0x1200], StackEnd::NoTable)));
     }
 }

@@ -177,12 +177,11 @@ impl CodeWatcher {
                 self.look_at_file(process, tid, mapping, is_program, held)?;
             }
         }
-        for neighbours in mappings.windows(3) {
-            if let [before, copy, after] = neighbours
-                && !(copy.range.start < program.end && program.start < copy.range.end)
-                && is_copy_within_file(before, copy, after)
+        for (index, copy) in mappings.iter().enumerate() {
+            if !(copy.range.start < program.end && program.start < copy.range.end)
+                && let Some(rest) = rest_of_copied_file(&mappings[..index], copy, &mappings[index + 1..])
             {
-                self.look_at_moved_library(process, tid, before, &copy.range);
+                self.look_at_moved_library(process, tid, rest, &copy.range);
             }
         }
         match &mut self.coverage {
@@ -249,11 +248,11 @@ impl CodeWatcher {
         }
     }
 
-    /// `range` holds a copy of the part of a library that follows the mapping `before`.
-    fn look_at_moved_library(&mut self, process: &Process, tid: i32, before: &Mapping, range: &Range<u64>) {
+    /// `range` holds a copy of a part of a library, of which `rest` is still mapped.
+    fn look_at_moved_library(&mut self, process: &Process, tid: i32, rest: &Mapping, range: &Range<u64>) {
         let Some(coverage) = &mut self.coverage else { return };
-        let Ok((object, _)) = self.loader.add_mapped(tid, before, process.space.view().root) else { return };
-        let start = before.range.start.wrapping_sub(before.offset);
+        let Ok((object, _)) = self.loader.add_mapped(tid, rest, process.space.view().root) else { return };
+        let start = rest.range.start.wrapping_sub(rest.offset);
         coverage.moved(process.pid, &object, range.start.wrapping_sub(start)..range.end.wrapping_sub(start), start);
     }
 
@@ -310,11 +309,14 @@ impl CodeWatcher {
     }
 }
 
-/// Whether other code has taken the place of the middle of a mapped file.
-fn is_copy_within_file(before: &Mapping, copy: &Mapping, after: &Mapping) -> bool {
-    let is_one_file = before.inode != 0 && before.inode == after.inode && before.device == after.device;
-    let has_no_gaps = before.range.end == copy.range.start && copy.range.end == after.range.start;
-    is_one_file && has_no_gaps && copy.may_be_copied_code() && copy.inode != before.inode
+/// If other code has taken the place of the middle of a mapped file, or of its start: a mapping of that file.
+fn rest_of_copied_file<'a>(below: &'a [Mapping], copy: &Mapping, above: &'a [Mapping]) -> Option<&'a Mapping> {
+    let is_next = |after: &&Mapping| ![0, copy.inode].contains(&after.inode) && after.range.start == copy.range.end;
+    let after = above.first().filter(is_next).filter(|_| copy.may_be_copied_code())?;
+    let is_same_file = |before: &&Mapping| {
+        (before.inode, &before.device, before.range.end) == (after.inode, &after.device, copy.range.start)
+    };
+    below.last().filter(is_same_file).or((after.offset == copy.range.end - copy.range.start).then_some(after))
 }
 
 /// The process's PID in its own namespace, and its start in seconds since 1970.

@@ -6,6 +6,7 @@ use super::links::Closer;
 use super::loader::Loader;
 use super::probes::Probes;
 use super::stub::{self, Allocator, StubOptions, Stubs};
+use crate::arch;
 use crate::log::Log;
 use crate::model::{Losses, Process, ProcessTable};
 use crate::objects::Object;
@@ -14,7 +15,7 @@ use crate::source::Holding;
 use crate::source::bpf::Program;
 use crate::source::holding::Holds;
 use crate::target::hold::{Breakpoint, Missed};
-use crate::target::{self, Mapping, Status};
+use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::{HashMap, HashSet};
@@ -284,7 +285,7 @@ impl Coverage {
         let (Some(holder), Some(image)) = (self.holds.holder(), &object.image) else { return };
         let (bias, inode) = (mapped.mapping.range.start.wrapping_sub(mapped.mapping.offset), mapped.mapping.inode);
         let breakpoint = |probe: &Probe| {
-            let original = *image.bytes(image.address_of(probe.offset)?, 1).first()?;
+            let original = *image.bytes(image.address_of(probe.offset)?, 4).first_chunk()?;
             Some(Breakpoint { address: bias.wrapping_add(probe.offset), original, inode })
         };
         holder.guard(pid, object.plan.probes.iter().filter_map(breakpoint).collect());
@@ -406,10 +407,10 @@ fn check_safety(pid: i32, object: &Object) -> Result<()> {
              followed; `malloc-stacks --source calls` needs neither"
         );
     }
-    let has_shadow_stack = Status::of(pid).is_some_and(|status| status.has_shadow_stack());
     ensure!(
-        !has_shadow_stack,
-        "it runs with a shadow stack, which probes can break; start it with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK"
+        !arch::has_shadow_stack(pid),
+        "it runs with a shadow stack, which probes can break; start it with {}",
+        arch::NO_SHADOW_STACK
     );
     Ok(())
 }

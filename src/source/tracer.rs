@@ -194,6 +194,7 @@ impl Tracer {
             Record::PythonFrame { tid, index, record } => self.assembler.add_python_frame(tid, index, record),
             Record::PythonText(piece) => self.assembler.python_code.add(piece),
             Record::StackBytes { tid, address, bytes } => self.assembler.add_bytes(tid, address, bytes),
+            Record::Displaced { tid, displaced } => self.assembler.add_displaced(tid, displaced),
             Record::Registers { tid, registers } => self.assembler.add_registers(tid, *registers),
             Record::Stack(head) => {
                 let event = self.finish_stack(&head);

@@ -93,10 +93,6 @@ impl Status {
         self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
     }
 
-    pub fn has_shadow_stack(&self) -> bool {
-        self.field("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
-    }
-
     /// A set of signals, in which bit 0 is signal 1.
     pub fn mask(&self, name: &str) -> u64 {
         self.field(name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)

@@ -7,7 +7,7 @@ mod programs;
 mod report;
 
 #[allow(unused_imports)]
-pub use {cgroup::*, code::*, programs::*, report::*};
+pub use {cgroup::*, code::*, procfs::page_size, programs::*, report::*};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -23,6 +23,19 @@ const PATIENCE: Duration = Duration::from_secs(400);
 
 pub fn in_guest() -> bool {
     std::env::var_os("MEMTAP_GUEST").is_some()
+}
+
+fn kernel() -> procfs::KernelVersion {
+    procfs::KernelVersion::current().unwrap()
+}
+
+pub fn linux_is_older_than(major: u8, minor: u8) -> bool {
+    (kernel().major, kernel().minor) < (major, minor)
+}
+
+/// arm64 got it with Linux 6.4.
+pub fn guest_has_fentry() -> bool {
+    in_guest() && !(cfg!(target_arch = "aarch64") && linux_is_older_than(6, 4))
 }
 
 /// In a guest without KVM, where everything is many times slower.
@@ -297,7 +310,7 @@ fn finish_under(tool: &str, target: Gated) -> Outcome {
 pub fn cold_file(dir: &tempfile::TempDir, name: &str, pages: usize) -> String {
     let path = path_in(dir, name);
     let mut file = std::fs::File::create(&path).unwrap();
-    file.write_all(&vec![7; pages * 4096]).unwrap();
+    file.write_all(&vec![7; pages * page_size() as usize]).unwrap();
     file.sync_all().unwrap();
     nix::fcntl::posix_fadvise(&file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
     path

@@ -139,11 +139,11 @@ fn what_a_size_limit_or_sampling_hides_is_blamed_on_it() {
 fn system_calls_count_only_anonymous_memory_that_becomes_writable() {
     let report = attached("malloc-stacks -f json", "@pages-glibc gains").report().lossless();
     let gains = ["by_brk", "by_mmap", "by_shared_mmap", "by_mremap", "by_mprotect", "by_overlay", "for_nothing"];
-    assert_eq!(gains.map(|function| report.under(function).0 / 4096), [5, 10, 3, 7, 6, 11, 0]);
-    assert_eq!(report.totals().0, 42 * 4096);
+    assert_eq!(gains.map(|function| report.under(function).0 / page_size()), [5, 10, 3, 7, 6, 11, 0]);
+    assert_eq!(report.totals().0, 42 * page_size());
     let stack = report.only("by_brk");
     assert_frames(stack, &["by_brk", "gains", "main"]);
-    assert_eq!(frame(stack, "do_syscall_64")["kernel"], true);
+    assert_eq!(frame(stack, if cfg!(target_arch = "aarch64") { "el0_svc" } else { "do_syscall_64" })["kernel"], true);
     assert!(!functions(stack).iter().any(|name| name.contains("bpf") || name.contains("trace")), "{stack}");
 }
 
@@ -156,9 +156,12 @@ fn a_threads_heap_grows_under_its_own_stack() {
 #[test]
 fn own_mappings_are_tracked_through_munmap_and_mremap() {
     let report = attached(&format!("{LEAKS} --mmap"), "@pages-glibc mappings").report().lossless();
-    assert_eq!((report.under("holed").0, report.under("by_mremap").0), (8 * 4096, 17 * 4096));
-    assert_eq!(report.totals().0, 25 * 4096 + (1 << 20));
-    assert_eq!(sh(&format!("{LEAKS} --mmap -- @pages-glibc mappings")).report().totals().0, 25 * 4096 + (1 << 20));
+    assert_eq!((report.under("holed").0, report.under("by_mremap").0), (8 * page_size(), 17 * page_size()));
+    assert_eq!(report.totals().0, 25 * page_size() + (1 << 20));
+    assert_eq!(
+        sh(&format!("{LEAKS} --mmap -- @pages-glibc mappings")).report().totals().0,
+        25 * page_size() + (1 << 20)
+    );
     for allocator in ["jemalloc", "tcmalloc", "mimalloc"] {
         let report = sh(&format!("{LEAKS} --mmap -- @heap-{allocator} family")).report();
         assert!(

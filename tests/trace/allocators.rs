@@ -99,7 +99,8 @@ fn the_hot_functions_are_probed_where_the_kernel_emulates() {
         let target = Gated::start(&format!("@objects-{allocator} objects"));
         let log = sh(&format!("mem-leak -v --check -p {}", target.pid())).ok().stderr;
         let library = if allocator == "glibc" { "libc.so".into() } else { format!("lib{allocator}") };
-        for function in ["malloc", "free"] {
+        // On arm64 a return probe has to come first, before any instruction that is emulated.
+        for function in ["free", "malloc"].into_iter().take(if cfg!(target_arch = "aarch64") { 1 } else { 2 }) {
             let line =
                 log.lines().find(|line| line.contains(&library) && line.contains(&format!(": {function} entry")));
             assert!(line.is_some_and(|line| line.ends_with("emulated")), "{allocator} {function}: {log}");
@@ -118,4 +119,14 @@ fn with_no_allocator_the_error_names_malloc_stacks() {
     sh(&format!("mem-leak -p {}", target.pid())).fails(1, "no allocator was found");
     let report = sh("malloc-stacks --source faults -f json -- @pure").report();
     assert!(report.under("main.hoard").1 >= 8);
+}
+
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn a_block_is_the_same_under_any_tag() {
+    let own = "--allocator 'alloc:tagged_get(size)' --allocator 'free:tagged_put(ptr)'";
+    for method in ["", "--in-process"] {
+        assert_eq!(attached(&format!("{LEAKS} {own} {method}"), "@custom tagged").report().totals(), (22 + 33, 2));
+    }
+    assert_eq!(attached(&format!("{LEAKS} {own} --unreachable"), "@custom tagged").report().totals(), (22, 1));
 }

@@ -57,6 +57,7 @@ fn the_arenas_agree_with_mallinfo() {
 fn each_kind_of_memory_is_a_part_and_none_is_brought_in() {
     for options in ["", "--no-hold"] {
         let target = big("@big-glibc everything");
+        until("it waits", || proc_field(target.pid(), "State").starts_with('S'));
         let sizes = || (kernels_rss(target.pid()), kibibytes(target.pid(), "VmPTE"));
         let (before, process) = (sizes(), explain(target.pid(), options));
         assert_eq!(sizes(), before);

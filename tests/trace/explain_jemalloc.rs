@@ -87,14 +87,15 @@ fn a_forked_child() {
 fn blocks_in_the_caches_of_threads_are_free() {
     let (heap, allocated) = heap_of("extents-jemalloc", "cached", "", "");
     assert!(allocated > 8 * MIB, "the caches hold only {allocated} bytes");
-    assert!(heap.used < MIB && heap.free > 8 * MIB, "{heap:?}");
+    assert!(heap.used < 2 * MIB && heap.free > 8 * MIB, "{heap:?}");
 }
 
 #[test]
 fn dirty_extents_are_free_and_untouched_pages_do_not_count() {
     let (heap, _) = heap_of("extents-jemalloc", "large", "dirty_decay_ms:-1,thp:never", "");
     assert_near(heap.used, 32 * MIB, 1);
-    assert_near(heap.free, 64 * MIB, 2);
+    // Each block has one of jemalloc's pages to spare, and on arm64 those are of 64 KiB.
+    assert_near(heap.free, 64 * MIB, 3);
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn the_least_capabilities_are_enough() {
     assert!(trace(&with(&[SYSLOG]), "kmalloc-top", "@pages-glibc pipes 50").report().under("alloc_pipe_info").1 >= 95);
     assert_eq!(
         trace(&with(&[SYSLOG, SYS_PTRACE]), "malloc-stacks", "@pages-glibc gains").report().under("by_brk").0,
-        5 * 4096
+        5 * page_size()
     );
 
     // Debian's kernels keep perf events for CAP_SYS_ADMIN, and before 6.12 a user probe is one.

@@ -91,7 +91,7 @@ fn frames_in_moved_text_are_whole_and_named() {
     for program in ["@delicate-static moves_its_text", "@delicate-glibc moves_its_text"] {
         let started = sh(&format!("malloc-stacks -f json -- {program}"));
         for outcome in [started, attached_midway("malloc-stacks -f json", program)] {
-            assert_frames(outcome.report().of_size(16 * 4096), &["after_the_move", "moves_its_text", "main"]);
+            assert_frames(outcome.report().of_size(16 * page_size()), &["after_the_move", "moves_its_text", "main"]);
         }
     }
 }

@@ -115,7 +115,7 @@ fn socket_churn_shows_no_growth_that_is_not_marked() {
     let marked = report.stacks().iter().filter(|stack| stack["may_be_overstated"] == true).count();
     assert!(marked == 0 || report.warns(&format!("{marked} stacks are marked")), "{}", report["warnings"]);
     let has_fentry = sh("mem-leak --kernel --check").ok().stdout.contains("fentry/kmem_cache_free_bulk");
-    assert_eq!((report.warns("kmem_cache_free_bulk"), has_fentry || !in_guest()), (!has_fentry, true));
+    assert_eq!((report.warns("kmem_cache_free_bulk"), has_fentry || !guest_has_fentry()), (!has_fentry, true));
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn kinds_of_fault_and_their_mappings() {
     let own: Vec<_> =
         own.map(|row| (address(row) - REGION, &*row["access"], &*row["mapping"], &*row["comm"])).collect();
     let comm = "'=a,\"b\"\\x0a\\xff";
-    assert_eq!(own, [(0, "r", "[anon]", comm), (4096, "w", "[anon]", comm)]);
+    assert_eq!(own, [(0, "r", "[anon]", comm), (page_size(), "w", "[anon]", comm)]);
     for mapping in ["[heap]", "[stack]", &workload("pages-glibc")] {
         assert!(rows.iter().any(|row| row["mapping"] == mapping), "{mapping}");
     }
@@ -57,7 +57,7 @@ fn major_faults_by_file_and_offset() {
     let faults: Vec<Report> = json.lines().map(Report::parse).filter(|fault| fault["mapping"] == file).collect();
     assert_eq!(
         faults.iter().map(|fault| fault["offset"].as_str().unwrap()).collect::<Vec<_>>(),
-        ["0x0", "0x2000", "0x4000"]
+        [0, 2, 4].map(|page| format!("{:#x}", page * page_size()))
     );
     assert!(json.lines().all(|line| line.contains("\"type\":\"major\"")));
 
@@ -81,7 +81,8 @@ fn rows_stream_and_a_closed_pipe_ends_the_trace() {
     let (mut target, log) = (Gated::start("@pages-glibc touches 1 10"), path_in(&dir, "log.csv"));
     let _tool = tracer(&format!("pfaults -o {log} -p {}", target.pid()));
     target.advance();
-    until("the rows are in the file", || std::fs::read_to_string(&log).unwrap().contains(",0x100000009000,w,"));
+    let last_row = format!(",{:#x},w,", REGION + 9 * page_size());
+    until("the rows are in the file", || std::fs::read_to_string(&log).unwrap().contains(&last_row));
 
     let script = format!(
         "(pfaults -c \"while true; do {} touches 1 100; done\"; echo status $? >&2) | head -n 3",
@@ -148,9 +149,10 @@ fn the_wide_columns() {
     std::fs::File::options().write(true).open(&file).unwrap().set_len(0).unwrap();
     let report = tool.interrupt().report();
     let row = report.process(target.pid());
-    assert_eq!((&row["f_fault"], &row["f_cow"]), (&32.into(), &32.into()), "{row}");
+    let cannot_see_copies = cfg!(target_arch = "aarch64") && linux_is_older_than(6, 2);
+    assert_eq!((number(&row["f_fault"]), row["f_cow"].as_u64()), (32, (!cannot_see_copies).then_some(32)), "{row}");
     // Copying 16 of the pages also unmaps them.
-    let has_fentry = in_guest() || sh("mmfilepage --wide --check").stdout.contains("fentry");
+    let has_fentry = guest_has_fentry() || sh("mmfilepage --wide --check").stdout.contains("fentry");
     let expected = if has_fentry { (Some(64 + 16), Some(64)) } else { (None, None) };
     assert_eq!((row["f_uunmap"].as_u64(), row["f_kunmap"].as_u64()), expected);
 }
@@ -164,7 +166,7 @@ fn the_code_that_waits_for_the_disk_is_weighed_by_its_time() {
     };
     let report = trace("--major --weight time");
     let times: Vec<u64> = report.stacks().iter().map(|stack| number(&stack["time_ns"])).collect();
-    assert_eq!((report.under("maps_cold"), &report["weight"]), ((3 * 4096, 3), &"time".into()));
+    assert_eq!((report.under("maps_cold"), &report["weight"]), ((3 * page_size(), 3), &"time".into()));
     assert!(times.is_sorted_by(|a, b| a >= b) && times[0] > 10_000, "{times:?}");
     assert_eq!(times.iter().sum::<u64>(), number(&report["totals"]["time_ns"]));
     assert_eq!(trace("--slower 1h").totals(), (0, 0));

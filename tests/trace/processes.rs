@@ -52,7 +52,7 @@ fn inside_a_pid_namespace_with_a_pid_used_twice() {
 fn a_target_with_its_own_root_and_namespaces() {
     let root = scratch();
     sh(&format!("mkdir -p {0}/lib {0}/opt {0}/usr/lib", root.path().display())).ok();
-    sh(&format!("cp /lib/ld-musl-x86_64.so.1 {}", path_in(&root, "lib"))).ok();
+    sh(&format!("cp /lib/ld-musl-{}.so.1 {}", std::env::consts::ARCH, path_in(&root, "lib"))).ok();
     sh(&format!("cp @heap-musl {}", path_in(&root, "opt/app"))).ok();
     let wrapper = Gated::start(&format!("unshare -p -f -m chroot {} /opt/app chain", root.path().display()));
     let pid = std::fs::read_dir("/proc").unwrap().flatten().find_map(|entry| {

@@ -48,7 +48,9 @@ fn assert_kinds(report: &Report) {
     let called_back = report.of_size(7006);
     assert_begins(called_back, &[keep, ("compare", "compare"), ("kinds", "sorter"), ("<module>", "top")]);
     let names = functions(called_back);
-    let order = ["malloc", "ffi_call", "keep", "compare", "qsort", "kinds", "<module>", "Py_BytesMain"];
+    // Some builds of libffi leave no frame with a name.
+    let foreign = if names.contains(&"ffi_call") { "ffi_call" } else { "malloc" };
+    let order = ["malloc", foreign, "keep", "compare", "qsort", "kinds", "<module>", "Py_BytesMain"];
     let depths = order.map(|name| names.iter().position(|it| it.contains(name)).unwrap_or_else(|| panic!("{names:?}")));
     assert!(depths.is_sorted(), "{names:?}");
     assert_eq!(frame(called_back, "compare")["file"], SCRIPT);

@@ -66,7 +66,7 @@ fn a_commands_stdout_stays_out_of_data() {
 
 #[test]
 fn check_names_the_hooks() {
-    for (tool, hook) in TOOLS.into_iter().zip(["mmap_lock", "uprobe", "kmalloc", "page_fault_user", "mm_page_alloc"]) {
+    for (tool, hook) in TOOLS.into_iter().zip(["mmap_lock", "uprobe", "kmalloc", "page-faults", "mm_page_alloc"]) {
         assert!(sh(&format!("{tool} --check")).ok().stdout.contains(hook), "{tool}");
     }
 }

@@ -115,3 +115,13 @@ fn distinct_stacks_stay_distinct() {
         paths
     );
 }
+
+/// Debian's own builds, which on arm64 sign their return addresses. tests/programs.rs has more, but not in guests.
+#[test]
+fn sqlite_and_python_have_whole_stacks() {
+    for (name, line) in real_programs().into_iter().filter(|(name, _)| ["sqlite3", "python3"].contains(name)) {
+        let report = sh(&format!("malloc-stacks --source calls -f json -- {line}")).report().lossless();
+        println!("{name}: {}% of {} calls", report.percent_complete(), report.totals().1);
+        assert!(report.totals().1 > 1000 && report.percent_complete() >= 99.9, "{name}: {}", report.percent_complete());
+    }
+}

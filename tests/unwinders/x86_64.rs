@@ -6,9 +6,8 @@
 //! - r14 points into a chain: a list of functions, of which each calls the next.
 //! - r13 points to anonymous code that calls the next function. It has a frame pointer, and no rules.
 
-use super::{Function, Random, Unwinding};
+use super::{Function, Random, Unwinding, define};
 
-const TOUCH: &str = "mov %al, (%r15); lea 4096(%r15), %r15";
 const CALL_NEXT: &str = "add $8, %r14; call *-8(%r14)";
 
 /// What a function's rule is based on, at its call.
@@ -31,20 +30,12 @@ enum Call {
     ThroughAnonymousCode,
 }
 
+pub fn touch() -> String {
+    "mov %al, (%r15); lea 4096(%r15), %r15".into()
+}
+
 /// Instructions with their directives. The rules are true between any two steps.
 type Steps = Vec<String>;
-
-fn function(name: String, steps: &[String], unwinding: Unwinding, between: &'static [&'static str]) -> Function {
-    let body: String = steps.iter().map(|step| format!("{step}\n{TOUCH}\n")).collect();
-    let text = define(&name, &format!("{TOUCH}\n{body}ret"));
-    Function { name, text, faults: steps.len() as u64 + 1, unwinding, between }
-}
-
-fn define(name: &str, body: &str) -> String {
-    format!(
-        ".p2align 4\n.type {name}, @function\n{name}:\n.cfi_startproc\n{body}\n.cfi_endproc\n.size {name}, .-{name}\n"
-    )
-}
 
 /// The steps before and after the call. The registers in `saved` are spoilt in between.
 fn prologue_and_epilogue(frame: Frame, saved: &[&str], size: usize) -> (Steps, Steps) {
@@ -153,7 +144,7 @@ fn caller(frame: Frame, call: Call, index: usize, random: &mut Random) -> Functi
         Frame::R12 => Unwinding::OnlyIfInnermost,
         _ => Unwinding::GoesOn,
     };
-    function(format!("link_{frame:?}_{call:?}_{index}"), &steps, unwinding, between)
+    Function::new(format!("link_{frame:?}_{call:?}_{index}"), &steps, unwinding, between)
 }
 
 /// The functions that call the next of their chain.
@@ -179,7 +170,7 @@ pub fn leaves() -> Vec<Function> {
             format!("pop %{register}; .cfi_def_cfa_offset 0; .cfi_register %rip, %{register}; movq $0, -8(%rsp)"),
             format!("push %{register}; .cfi_def_cfa_offset 8; .cfi_restore %rip"),
         ];
-        leaves.push(function(format!("link_{register}"), &steps, Unwinding::GoesOn, &[]));
+        leaves.push(Function::new(format!("link_{register}"), &steps, Unwinding::GoesOn, &[]));
     }
     // The linker's rule for a PLT: the CFA is rsp + 8, and 8 more from the 11th byte of an entry on.
     let plt = ".cfi_escape 0x0f, 11, 0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x3b, 0x2a, 0x33, 0x24, 0x22
@@ -191,17 +182,14 @@ pub fn leaves() -> Vec<Function> {
     leaves
 }
 
-/// The whole library. Its `run_chains(pages, anonymous_code)` runs each chain in turn.
-pub fn library(functions: &[&Function], chains: &[Vec<&Function>]) -> String {
-    let mut text = String::from(".text\ntext_start:\n");
-    text.extend(functions.iter().map(|function| function.text.as_str()));
-
+/// `run_chains(pages, anonymous_code)`, which runs each chain in turn, and its signal handler.
+pub fn runner() -> String {
     // Only the signal frame has the interrupted rbp and rbx. The new r15 goes there, to outlast the handler.
     let handler = format!(
         "push %rdx; .cfi_adjust_cfa_offset 8; mov $1, %rbp; mov $1, %rbx; {CALL_NEXT}
          pop %rdx; .cfi_adjust_cfa_offset -8; mov %r15, 96(%rdx); ret"
     );
-    text += &define("handler", &handler);
+    let mut text = define("handler", &handler);
     text += &define("signal_return", ".cfi_signal_frame; nop; .Lrestorer: mov $15, %eax; syscall");
 
     let mut run = String::new();
@@ -222,15 +210,5 @@ pub fn library(functions: &[&Function], chains: &[Vec<&Function>]) -> String {
     for register in ["r15", "r14", "r13"] {
         run += &format!("pop %{register}; .cfi_adjust_cfa_offset -8\n");
     }
-    text += &format!(".globl run_chains\n{}run_chains_end:\n", define("run_chains", &(run + "ret")));
-
-    // The flags are SA_NODEFER, SA_RESTORER and SA_SIGINFO.
-    text += ".data\naction: .quad handler, 0x44000004, .Lrestorer, 0\nchains:\n";
-    text.extend((0..chains.len()).map(|index| format!(".quad .Lchain{index}\n")));
-    text += ".quad 0\n";
-    for (index, chain) in chains.iter().enumerate() {
-        let names: Vec<_> = chain.iter().map(|function| function.name.as_str()).collect();
-        text += &format!(".Lchain{index}: .quad {}\n", names.join(", "));
-    }
-    text + ".section .note.GNU-stack, \"\", @progbits\n"
+    text + &define("run_chains", &(run + "ret"))
 }

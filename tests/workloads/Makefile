@@ -2,6 +2,34 @@
 # Each NAME.mk adds its own to PROGRAMS.
 .DEFAULT_GOAL := all
 FLAGS := -O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Werror -Wno-alloc-size-larger-than
+CXX := c++
+STRIP := strip
+OBJCOPY := objcopy
+MUSL_CC := musl-gcc
+RUST_COMPILER := $(or $(RUSTC),rustc)
+# scripts/for-arm64 sets ARM64_ROOT, to build for arm64 on another machine.
+ifdef ARM64_ROOT
+export ARCH := aarch64
+export CC := aarch64-linux-gnu-gcc
+export CXX := aarch64-linux-gnu-g++
+export GOARCH := arm64
+STRIP := aarch64-linux-gnu-strip
+OBJCOPY := aarch64-linux-gnu-objcopy
+MUSL_CC := $(CC) -mno-outline-atomics -specs $(OUT)/musl.specs
+RUST_COMPILER += --target $(CARGO_BUILD_TARGET) -Clinker=$(CC) -L $(ARM64_ROOT)/usr/lib/aarch64-linux-gnu -Clink-arg=-Wl,--allow-shlib-undefined
+FLAGS += -idirafter $(ARM64_ROOT)/usr/include -L$(ARM64_ROOT)/usr/lib/aarch64-linux-gnu -Wl,--allow-shlib-undefined
+$(shell sed 's|/usr/|$(ARM64_ROOT)&|g' $(ARM64_ROOT)/usr/lib/aarch64-linux-musl/musl-gcc.specs >$(OUT)/musl.specs)
+endif
+ARCH ?= $(shell uname -m)
+# With landing pads, and without.
+ifeq ($(ARCH),aarch64)
+GUARDED := -mbranch-protection=standard
+UNGUARDED := -mbranch-protection=none
+FLAGS += $(GUARDED)
+else
+GUARDED := -fcf-protection=full
+UNGUARDED := -fcf-protection=none
+endif
 LINK_jemalloc := -Wl,--no-as-needed -ljemalloc
 LINK_tcmalloc := -Wl,--no-as-needed -ltcmalloc_minimal
 LINK_mimalloc := -Wl,--no-as-needed -lmimalloc
@@ -26,50 +54,55 @@ all: $(addprefix $(OUT)/,$(PROGRAMS))
 
 define with_allocator
 $$(OUT)/$(1)-%: $(1).c work.h Makefile
-	cc $$(FLAGS) -o $$@ $$< $$(LINK_$$*)
+	$(CC) $$(FLAGS) -o $$@ $$< $$(LINK_$$*)
 $$(OUT)/$(1)-musl: $(1).c work.h Makefile
-	musl-gcc $$(FLAGS) -o $$@ $$<
+	$(MUSL_CC) $$(FLAGS) -o $$@ $$<
 $$(OUT)/$(1)-musl-static: $(1).c work.h Makefile
-	musl-gcc $$(FLAGS) -static -o $$@ $$<
+	$(MUSL_CC) $$(FLAGS) -static -o $$@ $$<
 endef
 $(foreach name,heap reach frames family pages load busy delicate,$(eval $(call with_allocator,$(name))))
 
 $(OUT)/objects-%: objects.cpp work.h Makefile
-	c++ -std=c++17 $(FLAGS) -o $@ $< $(LINK_$*)
+	$(CXX) -std=c++17 $(FLAGS) -o $@ $< $(LINK_$*)
 $(OUT)/killer: killer.c work.h Makefile
-	cc $(FLAGS) -o $@ $<
+	$(CC) $(FLAGS) -o $@ $<
 $(OUT)/heap-32: Makefile
+ifeq ($(ARCH),aarch64)
+	printf '.globl _start\n_start: mov r7, #29; svc 0\n' | clang --target=armv7-linux-gnueabi -c -x assembler -o $@.o -
+	aarch64-linux-gnu-ld -m armelf_linux_eabi -o $@ $@.o && rm $@.o
+else
 	printf '.globl _start\n_start: mov $$29, %%eax; int $$0x80\n' | cc -m32 -nostdlib -static -x assembler -o $@ -
+endif
 $(OUT)/custom: custom.c work.h Makefile
-	cc $(FLAGS) -fcf-protection=none -o $@ $<
+	$(CC) $(FLAGS) $(UNGUARDED) -o $@ $<
 $(OUT)/custom-endbr: custom.c work.h Makefile
-	cc $(FLAGS) -fcf-protection=full -o $@ $<
+	$(CC) $(FLAGS) $(GUARDED) -o $@ $<
 $(OUT)/extended: extended.c work.h Makefile
-	cc $(FLAGS) -o $@ $< -ljemalloc
+	$(CC) $(FLAGS) -o $@ $< -ljemalloc
 $(OUT)/plugin-%.so: plugin.c work.h Makefile
-	cc $(FLAGS) -shared -fPIC -DNAME=from_$* -DSIZE=$(if $(filter a,$*),111,222) -o $@ $<
+	$(CC) $(FLAGS) -shared -fPIC -DNAME=from_$* -DSIZE=$(if $(filter a,$*),111,222) -o $@ $<
 $(OUT)/leaky $(OUT)/server: $(OUT)/%: ../../examples/%.c
-	cc -g -pthread -Wall -Werror -o $@ $<
+	$(CC) -g -pthread -Wall -Werror -o $@ $<
 
 # The same program, with its rules and names kept in each of the places that they can be.
 $(OUT)/frames-debug-frame: frames.c work.h Makefile
-	cc $(FLAGS) -fno-asynchronous-unwind-tables -gz -o $@ $<
+	$(CC) $(FLAGS) -fno-asynchronous-unwind-tables -gz -o $@ $<
 $(OUT)/frames-no-rules: frames.c work.h Makefile
-	cc $(FLAGS) -fno-asynchronous-unwind-tables -g0 -o $@ $<
+	$(CC) $(FLAGS) -fno-asynchronous-unwind-tables -g0 -o $@ $<
 $(OUT)/frames-stripped: $(OUT)/frames-glibc
-	objcopy --strip-debug --strip-symbol=leaf $< $@
+	$(OBJCOPY) --strip-debug --strip-symbol=leaf $< $@
 $(OUT)/frames-linked: $(OUT)/frames-glibc
-	objcopy --only-keep-debug -R .note.gnu.build-id $< $@.debug
-	objcopy --strip-all -R .note.gnu.build-id --add-gnu-debuglink=$@.debug $< $@
+	$(OBJCOPY) --only-keep-debug -R .note.gnu.build-id $< $@.debug
+	$(OBJCOPY) --strip-all -R .note.gnu.build-id --add-gnu-debuglink=$@.debug $< $@
 $(OUT)/frames-by-id: frames.c work.h Makefile
-	cc $(FLAGS) -Wl,--build-id=0xabcdef0123456789 -o $@ $<
+	$(CC) $(FLAGS) -Wl,--build-id=0xabcdef0123456789 -o $@ $<
 	mkdir -p $(OUT)/debug/.build-id/ab
-	objcopy --only-keep-debug --compress-debug-sections $@ $(OUT)/debug/.build-id/ab/cdef0123456789.debug
-	strip $@
+	$(OBJCOPY) --only-keep-debug --compress-debug-sections $@ $(OUT)/debug/.build-id/ab/cdef0123456789.debug
+	$(STRIP) $@
 $(OUT)/frames-mini: $(OUT)/frames-glibc
-	objcopy --only-keep-debug $< $@.names
-	objcopy --strip-debug $@.names && xz -f $@.names
-	objcopy --strip-all --add-section .gnu_debugdata=$@.names.xz $< $@
+	$(OBJCOPY) --only-keep-debug $< $@.names
+	$(OBJCOPY) --strip-debug $@.names && xz -f $@.names
+	$(OBJCOPY) --strip-all --add-section .gnu_debugdata=$@.names.xz $< $@
 $(OUT)/frames-dwz: $(OUT)/frames-glibc
 	mkdir -p $(OUT)/debug/.dwz
 	cp $< $@ && cp $< $@.twin
@@ -81,12 +114,13 @@ $(OUT)/cgo: cgo.go
 $(OUT)/pure: pure.go
 	GOCACHE=$(OUT).go CGO_ENABLED=0 go build -o $@ $<
 $(OUT)/rust-system: rust/src/main.rs
-	rustc -O -Cdebuginfo=1 --crate-name workload -o $@ $<
+	$(RUST_COMPILER) -O -Cdebuginfo=1 --crate-name workload -o $@ $<
 # The package is put together here, because `cargo install --git` would find any Cargo.toml in the repository.
 $(OUT)/rust-jemalloc: rust/src/main.rs rust/manifest.toml rust/manifest.lock
 	install -Dm644 rust/src/main.rs $(OUT).package/src/main.rs
 	cp rust/manifest.toml $(OUT).package/Cargo.toml
 	cp rust/manifest.lock $(OUT).package/Cargo.lock
-	env -u MAKEFLAGS cargo build -q --release --locked --manifest-path $(OUT).package/Cargo.toml \
+	env -u MAKEFLAGS -u CC -u CXX -u CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS \
+		JEMALLOC_SYS_WITH_LG_PAGE=$(if $(filter aarch64,$(ARCH)),16,12) cargo build -q --release --locked --manifest-path $(OUT).package/Cargo.toml \
 		--features tikv-jemallocator --target-dir $(OUT).rust
-	cp $(OUT).rust/release/workload $@
+	cp $(OUT).rust/$(CARGO_BUILD_TARGET)/release/workload $@

@@ -174,7 +174,7 @@ FRAME void tmpfs(void)
 {
 	int file = memfd_create("written", 0);
 
-	CHECK(write(file, map_pages(2048, PROT_READ), 2048 * PAGE) == 2048 * PAGE && !close(file));
+	CHECK(write(file, map_pages(2048, PROT_READ), 2048 * 4096) == 2048 * 4096 && !close(file));
 }
 
 FRAME void *hoard(void) { return filled(MIB); }

@@ -10,32 +10,32 @@ $(OUT)/fetched/%.so:
 		install -Dm644 $$folder/$(word 2,$(subst -, ,$*)).so $@
 
 $(OUT)/interfaces: interfaces.c work.h catalog.mk
-	cc $(FLAGS) -o $@ $<
+	$(CC) $(FLAGS) -o $@ $<
 $(OUT)/slices: slices.c work.h catalog.mk
-	cc $(FLAGS) -o $@ $< -l:libglib-2.0.so.0
+	$(CC) $(FLAGS) -o $@ $< -l:libglib-2.0.so.0
 $(OUT)/pools: pools.cpp work.h catalog.mk
-	c++ $(FLAGS) -o $@ $<
+	$(CXX) $(FLAGS) -o $@ $<
 
 ARENA_ifunc := -DIFUNC
 ARENA_ifunc-unknown := -DIFUNC -DUNKNOWN
 ARENA_google := -DGOOGLE
 ARENA_pruned := -DPRUNED
 $(OUT)/arena-%.so: arena.c work.h catalog.mk
-	cc $(FLAGS) -shared -fPIC $(ARENA_$*) -o $@ $<
+	$(CC) $(FLAGS) -shared -fPIC $(ARENA_$*) -o $@ $<
 $(OUT)/arena-hidden.so: arena.c work.h catalog.mk
-	cc $(FLAGS) -shared -fPIC -DHIDDEN -o $@ $<
-	objcopy --only-keep-debug $@ $@.debug
-	objcopy --strip-all --add-gnu-debuglink=$@.debug $@
+	$(CC) $(FLAGS) -shared -fPIC -DHIDDEN -o $@ $<
+	$(OBJCOPY) --only-keep-debug $@ $@.debug
+	$(OBJCOPY) --strip-all --add-gnu-debuglink=$@.debug $@
 # Clears e_shoff, and then e_shnum and e_shstrndx.
 $(OUT)/arena-no-sections.so: arena.c work.h catalog.mk
-	cc $(FLAGS) -shared -fPIC -s -o $@ $<
+	$(CC) $(FLAGS) -shared -fPIC -s -o $@ $<
 	dd if=/dev/zero of=$@ bs=1 seek=40 count=8 conv=notrunc status=none
 	dd if=/dev/zero of=$@ bs=1 seek=60 count=4 conv=notrunc status=none
 $(OUT)/heap-debug-apart: heap.c work.h catalog.mk
-	cc $(FLAGS) -static -Wl,--build-id=0xcd0123456789abcd -o $@ $<
+	$(CC) $(FLAGS) -static -Wl,--build-id=0xcd0123456789abcd -o $@ $<
 	mkdir -p $(OUT)/debug/.build-id/cd
-	objcopy --only-keep-debug $@ $(OUT)/debug/.build-id/cd/0123456789abcd.debug
-	strip $@
+	$(OBJCOPY) --only-keep-debug $@ $(OUT)/debug/.build-id/cd/0123456789abcd.debug
+	$(STRIP) $@
 
 GLOBAL_methods := -O --cfg never_inline
 GLOBAL_inlined := -O
@@ -45,4 +45,4 @@ GLOBAL_counting-debug := --cfg counting
 GLOBAL_counting-lto := -O -Clto --cfg counting
 GLOBAL_prefixed := -O --cfg counting --cfg prefixed
 $(OUT)/global-%: global.rs catalog.mk
-	env -u MAKEFLAGS -u MFLAGS rustc --edition 2021 --crate-name workload -Cstrip=debuginfo $(GLOBAL_$*) -o $@ $<
+	env -u MAKEFLAGS -u MFLAGS $(RUST_COMPILER) --edition 2021 --crate-name workload -Cstrip=debuginfo $(GLOBAL_$*) -o $@ $<

@@ -76,7 +76,24 @@ FRAME void interrupted(void)
 
 /* It jumps back into the bytes that a patch would replace. */
 __asm__(".text; .globl loops_at_once; .type loops_at_once, @function; loops_at_once: .cfi_startproc\n"
+#ifdef __aarch64__
+	"bti c; 1: sub x0, x0, 1; cbnz x0, 1b; ret\n"
+#else
 	"xor %eax, %eax; 1: inc %eax; cmp $9, %eax; jne 1b; ret\n"
+#endif
 	".cfi_endproc; .size loops_at_once, . - loops_at_once");
 
-SCENARIOS(S(minimal), S(pooled), S(interrupted))
+/* arm64 ignores a pointer's top byte. The block of 11 bytes is freed under another tag, and only that of 33 is kept. */
+static void *volatile kept_tagged;
+FRAME void *tagged_get(size_t size) { return (void *)((uintptr_t)map_pages(1, PROT_READ) | 0x5aul << 56); }
+FRAME void tagged_put(void *block) { KEEP(block); }
+
+FRAME void tagged(void)
+{
+	tagged_put((char *)tagged_get(11) + (1ul << 56));
+	KEEP(tagged_get(22));
+	kept_tagged = tagged_get(33);
+	CLEAR_REGISTERS();
+}
+
+SCENARIOS(S(minimal), S(tagged), S(pooled), S(interrupted))

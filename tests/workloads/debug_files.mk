@@ -17,11 +17,11 @@ $(OUT)/dwz/five/app: $(OUT)/frames-glibc debug_files.mk
 $(OUT)/dwz/fedora/app: $(OUT)/frames-by-id debug_files.mk
 	install -D $< $@
 	mkdir -p $(@D)/debug/.build-id/ab $(@D)/debug/opt/app/bin
-	objcopy --decompress-debug-sections $(OUT)/debug/.build-id/ab/cdef0123456789.debug $(@D)/debug/opt/app/bin/app.debug
+	$(OBJCOPY) --decompress-debug-sections $(OUT)/debug/.build-id/ab/cdef0123456789.debug $(@D)/debug/opt/app/bin/app.debug
 	ln -sf ../../opt/app/bin/app.debug $(@D)/debug/.build-id/ab/cdef0123456789.debug
 	$(call share_with_twin,$(@D)/debug/opt/app/bin/app.debug,$(@D)/debug/opt/app/shared,--relative)
 $(OUT)/dwz/linked/app: $(OUT)/frames-glibc debug_files.mk
 	mkdir -p $(@D)/.debug
-	objcopy --only-keep-debug $< $(@D)/.debug/app.debug
+	$(OBJCOPY) --only-keep-debug $< $(@D)/.debug/app.debug
 	$(call share_with_twin,$(@D)/.debug/app.debug,$(@D)/.debug/shared,--relative)
-	objcopy --strip-all --add-gnu-debuglink=$(@D)/.debug/app.debug $< $@
+	$(OBJCOPY) --strip-all --add-gnu-debuglink=$(@D)/.debug/app.debug $< $@

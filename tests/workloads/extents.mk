@@ -1,4 +1,4 @@
 PROGRAMS += extents-jemalloc extents-jemalloc-static
 
 $(OUT)/extents-%: extents.c work.h Makefile
-	cc $(FLAGS) -s -o $@ $< $(LINK_$*)
+	$(CC) $(FLAGS) -s -o $@ $< $(LINK_$*)

@@ -53,7 +53,11 @@ FRAME void twins(void) { twin_a(); twin_b(); twin_b(); NO_TAIL(); }
 
 FRAME void saves_bp(void)
 {
+#ifdef __aarch64__
+	__asm__ volatile("mov x29, 0" ::: "x29");
+#else
 	__asm__ volatile("xor %%ebp, %%ebp" ::: "rbp");
+#endif
 	leaf();
 	NO_TAIL();
 }
@@ -88,7 +92,7 @@ FRAME void interrupted(void)
 }
 
 /* The vDSO faults on the page that it is to store the time in. */
-FRAME void in_vdso(void) { KEEP(time((time_t *)map_pages(1, PROT_READ | PROT_WRITE))); }
+FRAME void in_vdso(void) { KEEP(clock_gettime(CLOCK_REALTIME_COARSE, (void *)map_pages(1, PROT_READ | PROT_WRITE))); }
 
 __attribute__((constructor)) FRAME static void before_main(void)
 {
@@ -132,16 +136,33 @@ FRAME void late_allocator(void)
 	KEEP(allocate(4321));
 }
 
-/* push rbp; mov rbp, rsp; call rdi; pop rbp; ret */
+/* Code with a frame pointer and no rules. One calls its argument, and the other the next link of a chain. */
+#ifdef __aarch64__
+/* stp x29, x30, [sp, -16]!; mov x29, sp; blr x0, or ldr x16, [x20], 8 and blr x16; ldp x29, x30, [sp], 16; ret */
+static const uint32_t calls_argument[] = { 0xa9bf7bfd, 0x910003fd, 0xd63f0000, 0xa8c17bfd, 0xd65f03c0 };
+static const uint32_t calls_link[] = { 0xa9bf7bfd, 0x910003fd, 0xf8408690, 0xd63f0200, 0xa8c17bfd, 0xd65f03c0 };
+#else
+/* push rbp; mov rbp, rsp; call rdi, or add r14, 8 and call [r14 - 8]; pop rbp; ret */
+static const char calls_argument[] = "\x55\x48\x89\xe5\xff\xd7\x5d\xc3";
+static const char calls_link[] = "\x55\x48\x89\xe5\x49\x83\xc6\x08\x41\xff\x56\xf8\x5d\xc3";
+#endif
+
+static char *compile(const void *instructions, size_t bytes)
+{
+	char *code = memcpy(map_pages(1, PROT_READ | PROT_WRITE | PROT_EXEC), instructions, bytes);
+
+	__builtin___clear_cache(code, code + bytes);
+	return code;
+}
+
 FRAME void jit(void)
 {
-	char *code = map_pages(1, PROT_READ | PROT_WRITE | PROT_EXEC), text[64];
+	char *code = compile(calls_argument, sizeof(calls_argument)), text[64];
 	int map;
 
-	memcpy(code, "\x55\x48\x89\xe5\xff\xd7\x5d\xc3", 8);
 	sprintf(text, "/tmp/perf-%d.map", getpid());
 	map = open(text, O_WRONLY | O_CREAT | O_TRUNC, 0644);
-	CHECK(write(map, text, sprintf(text, "%lx 8 JS:compiled\n", (long)code)) > 0);
+	CHECK(write(map, text, sprintf(text, "%lx 20 JS:compiled\n", (long)code)) > 0);
 	((void (*)(void (*)(void)))code)(leaf);
 	NO_TAIL();
 }
@@ -149,6 +170,7 @@ FRAME void jit(void)
 /* Enters malloc with a return address that is in no page table, as it is while the kernel moves a page. */
 FRAME void paged_out(void)
 {
+#ifdef __x86_64__
 	char *stack = mmap(NULL, 16 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	register void *(*allocate)(size_t) __asm__("r12") = malloc;
 	long number = SYS_madvise, length = 16 * PAGE, advice = MADV_DONTNEED;
@@ -158,6 +180,7 @@ FRAME void paged_out(void)
 			 : "+a"(number), "+D"(stack), "+S"(length), "+d"(advice)
 			 : "r"(allocate)
 			 : "rbx", "rcx", "r8", "r9", "r10", "r11", "memory");
+#endif
 }
 
 /* Three equal rounds, with a step after each. A round opens each of the files as often as the first word says. */
@@ -178,10 +201,8 @@ FRAME void touch_stack(void) { memset(KEEP(alloca(256 * 1024)), 0, 256 * 1024); 
 FRAME void generated(void)
 {
 	void (*run_chains)(char *pages, void *code) = dlsym(open_plugin(args[0]), "run_chains");
-	char *code = map_pages(1, PROT_READ | PROT_WRITE | PROT_EXEC);
+	char *code = compile(calls_link, sizeof(calls_link));
 
-	/* push rbp; mov rbp, rsp; add r14, 8; call [r14 - 8]; pop rbp; ret */
-	memcpy(code, "\x55\x48\x89\xe5\x49\x83\xc6\x08\x41\xff\x56\xf8\x5d\xc3", 14);
 	touch_stack();
 	step();
 	run_chains(map_pages(NUMBER(1), PROT_READ | PROT_WRITE), code);

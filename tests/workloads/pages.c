@@ -101,6 +101,7 @@ FRAME void fault_kinds(void)
 	CHECK(read(open("/dev/zero", O_RDONLY), REGION(0) + PAGE, 1) == 1);
 	KEEP(mmap(REGION(0) + 8 * PAGE, 4 * PAGE, RW, PRIVATE | MAP_FIXED | MAP_POPULATE, -1, 0));
 	touch(sbrk(3 * PAGE) + 2 * PAGE, 1);
+	touch(__builtin_alloca(4 * PAGE), 1);
 	signal(SIGSEGV, skip);
 	touch(REGION(0) + 20 * PAGE, 1);
 }

@@ -1,4 +1,4 @@
 PROGRAMS += procession
 
 $(OUT)/procession: procession.c work.h procession.mk
-	cc $(FLAGS) -o $@ $<
+	$(CC) $(FLAGS) -o $@ $<

@@ -11,10 +11,7 @@ static volatile int parked;
 FRAME void scrub(void)
 {
 	explicit_bzero(KEEP(__builtin_alloca(32768)), 32768);
-	__asm__ volatile("xor %%eax, %%eax; xor %%ecx, %%ecx; xor %%edx, %%edx; xor %%esi, %%esi; xor %%edi, %%edi;"
-			 "xor %%r8d, %%r8d; xor %%r9d, %%r9d; xor %%r10d, %%r10d; xor %%r11d, %%r11d;"
-			 ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; pxor %%xmm\\n, %%xmm\\n; .endr"
-			 ::: "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "xmm0", "xmm1", "memory");
+	CLEAR_REGISTERS();
 }
 
 static struct node *node(size_t size, struct node *next)
@@ -54,13 +51,22 @@ FRAME uintptr_t hidden(size_t size) { return ~(uintptr_t)malloc(size); }
 FRAME void *hold_in_thread(void *unused)
 {
 	void *volatile on_stack = malloc(206);
+#ifdef __aarch64__
+	register uintptr_t in_register __asm__("x19");
+#else
 	register uintptr_t in_register __asm__("r12");
+#endif
 
 	local = malloc(207);
 	in_register = hidden(208);
 	scrub();
+#ifdef __aarch64__
+	__asm__ volatile("mvn %0, %0; mov w0, 1; str w0, %1; 1: mov x0, 0; mov x1, 0; mov x2, 0; mov x3, 0; mov x8, 73; svc 0; b 1b"
+			 : "+r"(in_register), "=Q"(parked) :: "x0", "x1", "x2", "x3", "x8", "memory");
+#else
 	__asm__ volatile("not %0; movl $1, %1; 1: mov $34, %%eax; syscall; jmp 1b"
 			 : "+r"(in_register), "=m"(parked) :: "rax", "rcx", "r11", "memory");
+#endif
 	return on_stack;
 }
 

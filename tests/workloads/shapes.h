@@ -19,10 +19,7 @@ static unsigned below(unsigned limit)
 FRAME void scrub(void)
 {
 	explicit_bzero(KEEP(__builtin_alloca(16384)), 16384);
-	__asm__ volatile("xor %%eax, %%eax; xor %%ecx, %%ecx; xor %%edx, %%edx; xor %%esi, %%esi; xor %%edi, %%edi;"
-			 "xor %%r8d, %%r8d; xor %%r9d, %%r9d; xor %%r10d, %%r10d; xor %%r11d, %%r11d;"
-			 ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; pxor %%xmm\\n, %%xmm\\n; .endr"
-			 ::: "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "xmm0", "xmm1", "memory");
+	CLEAR_REGISTERS();
 }
 
 /* Leaves the allocator's links all over the heap. Its sizes are odd, and those of the shapes are even. */

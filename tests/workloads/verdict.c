@@ -71,8 +71,13 @@ FRAME void carved(void)
 
 /* Switches stacks as fiber libraries do: the registers are pushed, and only the stack pointer is saved. */
 void switch_to(void **save, void *top, void (*body)(void));
+#ifdef __aarch64__
+__asm__("switch_to: .cfi_startproc; .cfi_undefined x30; stp x19, x30, [sp, -16]!; mov x3, sp; str x3, [x0]; mov sp, x1;"
+	"blr x2; udf 0; .cfi_endproc");
+#else
 __asm__("switch_to: .cfi_startproc; .cfi_undefined rip; push %rbx; mov %rsp, (%rdi); mov %rsi, %rsp; call *%rdx;"
 	"ud2; .cfi_endproc");
+#endif
 
 static void fiber(void) { step(); _exit(0); }
 

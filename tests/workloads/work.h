@@ -16,7 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define PAGE 4096ul
+#define PAGE ((size_t)getpagesize())
 
 /* A function that keeps its own frame and name. */
 #define FRAME __attribute__((noipa))
@@ -26,6 +26,21 @@
 #define NO_TAIL() __asm__ volatile("" ::: "memory")
 
 #define CHECK(condition) do { if (!(condition)) { say("failed: " #condition "\n"); _exit(99); } } while (0)
+
+/* Of those that a call may change. */
+#ifdef __aarch64__
+#define CLEAR_REGISTERS() __asm__ volatile(                                                                          \
+	".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18; mov x\\n, 0; .endr;"                                   \
+	".irp n,0,1,2,3,4,5,6,7,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31; movi v\\n\\().2d, 0; .endr"           \
+	::: "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15", "x16", \
+	    "x17", "x18", "v0", "v1", "memory")
+#else
+#define CLEAR_REGISTERS() __asm__ volatile(                                                \
+	"xor %%eax, %%eax; xor %%ecx, %%ecx; xor %%edx, %%edx; xor %%esi, %%esi; xor %%edi, %%edi;" \
+	"xor %%r8d, %%r8d; xor %%r9d, %%r9d; xor %%r10d, %%r10d; xor %%r11d, %%r11d;"               \
+	".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; pxor %%xmm\\n, %%xmm\\n; .endr"              \
+	::: "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "xmm0", "xmm1", "memory")
+#endif
 
 static inline void say(const char *text)
 {

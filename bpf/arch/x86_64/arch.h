@@ -13,9 +13,6 @@ enum {
 	SYS_pkey_mprotect = 329,
 };
 
-/* Bits of a page fault's error code. */
-enum { FAULT_PRESENT = 1, FAULT_WRITE = 2 };
-
 /* Where a signal frame's ucontext keeps the interrupted registers. */
 enum { SIGNAL_BP = 120, SIGNAL_BX = 128, SIGNAL_SP = 160, SIGNAL_IP = 168 };
 
@@ -40,8 +37,23 @@ static __always_inline u64 return_value(const struct pt_regs *r) { return r->ax;
 static __always_inline long syscall_number(const struct pt_regs *r) { return r->orig_ax; }
 static __always_inline bool is_64_bit(const struct pt_regs *r) { return (u16)r->cs == 0x33; }
 
-/* It is what pthread_self returns, too. */
-static __always_inline u64 thread_pointer(void) { return bpf_get_current_task_btf()->thread.fsbase; }
+/* The bytes of a return address. */
+#define CALL_PUSHES 8
+
+/* For a function that has just been entered. */
+static __always_inline u64 pending_return(const u64 *registers, u64 slot)
+{
+	u64 address = 0;
+
+	bpf_probe_read_user(&address, sizeof(address), (void *)slot);
+	return address;
+}
+
+/* Given what pthread_self returned, which is the thread pointer. */
+static __always_inline bool is_current_thread(u64 self, bool is_first)
+{
+	return self == bpf_get_current_task_btf()->thread.fsbase;
+}
 
 /* The carry, parity, zero, sign and overflow flags, packed into five bits. */
 static __always_inline u32 flag_state(const struct pt_regs *r)
@@ -74,6 +86,8 @@ static __always_inline void current_syscall(struct syscall *call)
 }
 
 #define KERNEL_STACK_BYTES (16 * 1024)
+#define RECOGNISES_KERNEL_STACKS true
+#define HAS_FAULT_TRACEPOINTS 1
 
 /*
  * Code in anonymous memory has no rules, and is taken to keep a frame pointer. The trampolines of Python's -X perf

@@ -13,9 +13,9 @@
 /* A function may keep data, such as saved registers, this far below the stack pointer. */
 #define RED_ZONE_BYTES 128
 
-static __always_inline u64 frame_pointer(const u64 *registers)
+static __always_inline u64 link_register(const u64 *registers)
 {
-	return registers[REG_BP];
+	return 0;
 }
 
 static __always_inline struct cursor first_cursor(u64 ip, u64 sp, const u64 *registers)
@@ -23,10 +23,10 @@ static __always_inline struct cursor first_cursor(u64 ip, u64 sp, const u64 *reg
 	return (struct cursor){ ip, sp, registers[REG_BP], registers[REG_BX] };
 }
 
-/* A call pushes its return address, so that lies just below the caller's stack pointer. */
-static __always_inline u64 return_address_slot(const struct cursor *caller)
+/* Here only a rule says that. */
+static __always_inline bool is_past_outermost(const struct cursor *at)
 {
-	return caller->sp - 8;
+	return false;
 }
 
 /*
@@ -42,38 +42,11 @@ static __always_inline bool uses_only_sp_or_bp(u8 registers)
 	return (registers | 1) == REG_SP;
 }
 
-/*
- * The frame pointer, for a rule that is about to use it. Most code keeps ordinary data in rbp, which
- * differs from one event to the next. So the word that it was restored from joins the shape only here,
- * once it is known to matter.
- */
-__noinline u64 deciding_bp(struct walk *walk)
-{
-	if (!walk)
-		return 0;
-	if (walk->purpose == TO_LEARN && walk->bp_slot)
-		note_word(&walk->memo, walk->bp_slot);
-	else if (walk->purpose == TO_LEARN)
-		walk->memo.draft.shape.bp_mask = -1;
-	return walk->at.bp;
-}
-
-/* Gives one of the cursor's registers the value that it had in the caller. */
-static __always_inline void restore(struct walk *walk, u64 *value, u64 origin, s8 slot)
-{
-	if (slot == SLOT_LOST)
-		*value = 0;
-	else if (slot != SLOT_UNCHANGED)
-		*value = word_at(walk, origin + 8 * slot);
-}
-
 /* Moves the cursor to the caller, given the CFA. The slots `bp` and `bx` count words from `origin`. */
 static __always_inline void step_out(struct walk *walk, u64 cfa, u64 origin, s8 bp, s8 bx)
 {
 	restore(walk, &walk->at.bx, origin, bx);
-	restore(walk, &walk->at.bp, origin, bp);
-	if (bp != SLOT_UNCHANGED && bp != SLOT_LOST)
-		walk->bp_slot = origin + 8 * bp;
+	restore_bp(walk, origin, bp);
 	walk->at.ip = deciding_word(walk, cfa - 8);
 	walk->at.sp = cfa;
 }

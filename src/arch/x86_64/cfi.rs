@@ -1,9 +1,12 @@
 //! Reduces a row of DWARF call frame information to a rule.
 
-use super::{BP, BX, Cfa, ReturnAddress, Rule, Saved};
+use super::{BP, BX, Cfa, ReturnAddress, Rule};
+use crate::arch::Saved;
 use gimli::{CfaRule, EndianSlice, LittleEndian, Operation, Register, RegisterRule, UnwindExpression, UnwindTableRow};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+pub const VENDOR: gimli::Vendor = gimli::Vendor::Default;
 
 const RETURN_ADDRESS: Register = gimli::X86_64::RA;
 

@@ -4,8 +4,9 @@
 //! It follows every path from each function's entry, and tracks how far the stack and frame pointers
 //! are from the canonical frame address (CFA), which is the stack pointer before the call.
 
-use super::flow::{is_table_jump, writes};
-use super::{BP, Rule, SP, Saved};
+use super::instruction::{is_table_jump, writes};
+use super::{BP, Rule, SP};
+use crate::arch::Saved;
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
 };

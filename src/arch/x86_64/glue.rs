@@ -1,26 +1,17 @@
 //! Puts the stub in front of a function: which bytes a jump can replace, and the code that it jumps to.
 
-use super::flow::{Body, Destination, Disassembly};
 use super::{BP, BREAKPOINT, Cfa, Rule, SP};
+use crate::arch::patch::check_jumps;
+use crate::arch::{Body, Disassembly, Glue, GlueSpec, Passing, Prologue, Routines};
 use anyhow::{Context, Result, bail, ensure};
-use foldhash::HashSet;
 use iced_x86::{
     BlockEncoder, BlockEncoderOptions, Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction,
-    InstructionBlock, MemoryOperand, Mnemonic, OpKind, Register,
+    InstructionBlock, MemoryOperand, Mnemonic, Register,
 };
 
 pub const JUMP_BYTES: usize = 5;
 /// How far from a function its stub may be. The rest of a displacement's range is left for the function's own data.
 pub const STUB_REACH: u64 = 3 << 29;
-
-/// The whole instructions at a function's start that the jump replaces, or lies across.
-#[derive(Clone)]
-pub struct Prologue {
-    pub address: u64,
-    pub bytes: Vec<u8>,
-    /// It makes a call, whose return address will be in the stub.
-    pub calls: bool,
-}
 
 /// Fails, with the cause, if a jump there would not be safe. `others` are the file's other allocator functions.
 pub fn prologue(code: &Disassembly<'_>, body: &Body, others: &[Body]) -> Result<Prologue> {
@@ -42,18 +33,8 @@ pub fn prologue(code: &Disassembly<'_>, body: &Body, others: &[Body]) -> Result<
         );
         end = at.next_ip();
     }
-    let jumps = others.iter().chain([body]).flat_map(|body| body.instructions.values());
-    for at in jumps.filter(|at| at.op0_kind() == OpKind::NearBranch64) {
-        // A jump to the very start of the patch would be counted as another call, unless it is one.
-        let target = at.near_branch_target();
-        ensure!(target == body.entry || !(start..end).contains(&target), "a jump leads into its first bytes");
-    }
-    Ok(Prologue { address: start, bytes: code.file.bytes(start, end - start), calls })
-}
-
-/// Whether it can jump back to its own first instruction, and so pass the stub twice in one call.
-pub fn loops_to_entry(body: &Body) -> bool {
-    body.predecessors.get(&body.entry).is_some_and(|from| !from.is_empty())
+    check_jumps(body, others, start..end)?;
+    Ok(Prologue { address: start, bytes: code.file.bytes(start, end - start), calls, signing: None })
 }
 
 /// Whether it reads above its return address. The stub's frame would lie between it and such arguments.
@@ -67,73 +48,6 @@ pub fn takes_stack_arguments(body: &Body, rule_at: impl Fn(u64) -> Rule) -> bool
         let rule = rule_at(at.ip());
         rule.cfa == Cfa::Offset && rule.base == base && at.memory_displacement64() as i64 >= rule.offset.into()
     })
-}
-
-/// Whether all that the function can call is known, and `is_harmless`. Its file's own functions are followed.
-pub fn calls_only(code: &Disassembly<'_>, entry: u64, is_harmless: impl Fn(Destination<'_>) -> bool) -> bool {
-    const MOST_FUNCTIONS: usize = 200;
-    let (mut pending, mut seen) = (vec![entry], HashSet::default());
-    while let Some(function) = pending.pop() {
-        if !seen.insert(function) {
-            continue;
-        }
-        let body = code.body(function);
-        for at in body.instructions.values() {
-            let is_call = at.mnemonic() == Mnemonic::Call;
-            let is_direct_jump = at.op0_kind() == OpKind::NearBranch64;
-            if !is_call && !is_direct_jump && !at.is_jmp_near_indirect() {
-                continue;
-            }
-            match code.destination(at) {
-                Destination::Here(callee) if is_call => pending.push(callee),
-                // The body has the targets of these already.
-                Destination::Here(_) => {}
-                Destination::Unknown if !is_call && !body.escapes.contains(&at.ip()) => {}
-                other if is_harmless(other) && seen.len() <= MOST_FUNCTIONS => {}
-                _ => return false,
-            }
-        }
-    }
-    true
-}
-
-/// The addresses of the stub's routines.
-pub struct Routines {
-    pub count: u64,
-    pub filter: u64,
-    pub intercept: u64,
-}
-
-/// What the glue of one function has to do. Registers have DWARF's numbers.
-pub struct GlueSpec<'a> {
-    pub index: u32,
-    /// With the address that it has in the target.
-    pub prologue: &'a Prologue,
-    /// The block that the function may release.
-    pub pointer: Option<u8>,
-    pub size: Option<u8>,
-    pub count: Option<u8>,
-    pub passing: Passing,
-}
-
-/// How a call that is not sampled goes on to the function.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Passing {
-    Straight,
-    /// Under a frame of ours.
-    Called,
-    /// The stub's C code decides.
-    Intercepted,
-}
-
-pub struct Glue {
-    pub bytes: Vec<u8>,
-    /// Runs the function as it was.
-    pub resume: u64,
-    /// What replaces the prologue's first bytes.
-    pub jump: [u8; JUMP_BYTES],
-    /// For each instruction of the prologue but the first, its address and that of its copy.
-    pub moves: Vec<(u64, u64)>,
 }
 
 struct Assembler {
@@ -201,7 +115,7 @@ impl Assembler {
             self.bytes.resize(self.bytes.len().next_multiple_of(16), 0);
             let mut jump = Self { start: from, bytes: Vec::new() };
             jump.branch(Code::Jmp_rel32_64, self.here())?;
-            if !jump.bytes.contains(&BREAKPOINT) {
+            if !jump.bytes.contains(&BREAKPOINT[0]) {
                 return Ok(jump.bytes[..].try_into()?);
             }
             self.bytes.push(0);
@@ -220,13 +134,8 @@ pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Gl
     code.branch(Code::Jmp_rel32_64, routines.intercept)?;
 
     let jump = code.land_jump(spec.prologue.address)?;
-    if spec.passing != Passing::Intercepted {
-        if let Some(pointer) = spec.pointer {
-            code.check(routines.filter, pointer, None, slow)?;
-        }
-        if let Some(size) = spec.size {
-            code.check(routines.count, size, spec.count, slow)?;
-        }
+    for (routine, first, second) in spec.checks(routines) {
+        code.check(routine, first, second, slow)?;
     }
     match spec.passing {
         Passing::Straight => code.branch(Code::Jmp_rel32_64, resume)?,

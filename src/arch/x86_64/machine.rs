@@ -1,6 +1,7 @@
 //! Registers, the calling convention and system calls.
 
 use super::Cursor;
+use crate::arch::ERESTARTNOHAND;
 use libc::user_regs_struct;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
@@ -9,9 +10,23 @@ use object::elf::{self, RelocationType};
 /// Bytes below the stack pointer that a function may use.
 pub const RED_ZONE: u64 = 128;
 
-/// The byte that a probe puts in the code, and the `si_code` of the SIGTRAP that it causes.
-pub const BREAKPOINT: u8 = 0xcc;
-pub const BREAKPOINT_CODE: i32 = libc::SI_KERNEL;
+/// How far from the saved stack pointer a `ucontext_t` or a `jmp_buf` has the address to go on from.
+pub const SAVED_ADDRESS_AT: [i64; 1] = [8];
+
+/// What a probe puts in the code, and each `si_code` that its SIGTRAP can have.
+pub const BREAKPOINT: [u8; 1] = [0xcc];
+pub const BREAKPOINT_CODES: [i32; 1] = [libc::SI_KERNEL];
+
+/// For seccomp's filters.
+pub const AUDIT_ARCH: u32 = 0xc000_003e;
+/// `epoll_wait` and `io_pgetevents`.
+pub const OTHER_EVENT_WAITS: [i64; 2] = [libc::SYS_epoll_wait, 333];
+pub const SYS_SENDFILE: i64 = libc::SYS_sendfile;
+
+/// Whether tracepoints mark the start of a page fault, and tell whether its page was present.
+pub const HAS_FAULT_TRACEPOINTS: bool = true;
+/// How to start a program without a shadow stack.
+pub const NO_SHADOW_STACK: &str = "GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK";
 
 // DWARF's register numbers.
 pub const RESULT: u8 = 0;
@@ -25,6 +40,58 @@ pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X
 pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
 /// The relocation that fills a slot with an address in the same file.
 pub const RELATIVE_SLOT: RelocationType = elf::R_X86_64_RELATIVE;
+
+/// The bits of a saved return address that are the address.
+pub fn code_address_mask() -> u64 {
+    u64::MAX
+}
+
+/// A pointer of the target's, without the bits that the processor ignores.
+pub fn without_tag(pointer: u64) -> u64 {
+    pointer
+}
+
+pub fn has_shadow_stack(tid: i32) -> bool {
+    crate::target::Status::of(tid)
+        .is_some_and(|it| it.field("x86_Thread_features").is_some_and(|it| it.contains("shstk")))
+}
+
+/// Finds which system call a stopped thread is leaving. Here its registers always tell.
+pub struct CallWatch;
+
+impl CallWatch {
+    pub fn of_seized(_tid: i32) -> Self {
+        Self
+    }
+
+    pub fn of_newborn() -> Self {
+        Self
+    }
+
+    pub fn registers(&mut self, tid: Pid) -> Option<Registers> {
+        Registers::of(tid)
+    }
+
+    /// The kernel restarts the call, unless a handler runs; then it fails as it would have untraced.
+    pub fn restart(&mut self, tid: Pid, registers: Registers) {
+        registers.set_result(tid, -ERESTARTNOHAND);
+    }
+
+    pub fn before_signal(&mut self, _tid: Pid, _registers: Registers, _signal: i32) {}
+
+    pub fn after_detour(&mut self, _tid: Pid) {}
+}
+
+/// The registers that a system call would spoil, beyond the general ones. Here there are none.
+pub struct Vectors;
+
+impl Vectors {
+    pub fn of(_tid: Pid) -> Self {
+        Self
+    }
+
+    pub fn restore(self, _tid: Pid) {}
+}
 
 /// A stopped thread's registers.
 #[derive(Clone)]
@@ -85,9 +152,14 @@ impl Registers {
         self.set_ip(tid, ip);
     }
 
+    /// Whether `memtap_boot` could go back to these registers from this address.
+    pub fn can_boot_at(&self, _tid: Pid, _address: u64) -> bool {
+        true
+    }
+
     /// What `memtap_boot` needs to go back to these registers by itself: the instruction pointer, then those that
     /// it changes. The kernel would have restarted an interrupted system call, so this does too.
-    pub(super) fn way_back(&self) -> [u64; 10] {
+    pub fn way_back(&self, _routine_end: u64) -> [u64; 10] {
         const RESTART: std::ops::RangeInclusive<i64> = -514..=-512;
         const RESTART_WITH_TIME_LEFT: i64 = -516;
         const SYSCALL_BYTES: u64 = 2;
@@ -133,23 +205,6 @@ impl Registers {
         words.extend([r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15]);
         words
     }
-}
-
-/// The waits that return a number of events, and so 0 when their time is up.
-pub fn counts_events(number: i64) -> bool {
-    use libc::*;
-    const SYS_IO_PGETEVENTS: i64 = 333;
-    [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_io_getevents, SYS_IO_PGETEVENTS].contains(&number)
-}
-
-/// The calls that a stop breaks with `EINTR`, where the rest restart by themselves.
-pub fn is_broken_by_stops(number: i64) -> bool {
-    use libc::*;
-    let waits = [SYS_semop, SYS_semtimedop, SYS_rt_sigtimedwait, SYS_io_uring_enter];
-    let sockets = [SYS_accept, SYS_accept4, SYS_connect];
-    let reads = [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_splice];
-    let writes = [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_sendfile];
-    counts_events(number) || [&waits[..], &sockets, &reads, &writes].iter().any(|calls| calls.contains(&number))
 }
 
 /// Has a child of ours make the return probe's system call under a filter that denies it.

@@ -1,8 +1,9 @@
 //! Chooses the instructions to probe. The kernel emulates a few (register push, direct jump,
 //! one-byte nop) and single-steps the rest, which costs 3 to 18 times as much.
 
-use super::flow::{Body, Destination, Disassembly, writes};
+use super::instruction::writes;
 use super::{ARGUMENTS, RESULT};
+use crate::arch::{Body, Destination, Disassembly, Exit, Spot};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 /// In DWARF's order.
@@ -10,8 +11,6 @@ pub(super) const REGISTERS: [Register; 16] = {
     use Register::*;
     [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
 };
-/// An `Exit::when` that holds in every state of the flags.
-const ALWAYS: u32 = u32::MAX;
 /// How many bytes into a function the search for an emulated instruction goes.
 const MOST_ENTRY_BYTES: u64 = 200;
 /// How many instructions the walk back from one return may visit.
@@ -61,18 +60,6 @@ fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i
     }
 }
 
-/// Where a call is seen to begin.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Spot {
-    pub address: u64,
-    /// Whether the kernel emulates the instruction there.
-    pub emulated: bool,
-    /// The register that holds each argument there.
-    pub arguments: [Option<u8>; 6],
-    /// How far the stack pointer has moved down.
-    pub stack_distance: u16,
-}
-
 /// The first emulated instruction that every call passes exactly once, with the `needed`
 /// arguments in registers; or else the entry. A return probe takes the word at the stack
 /// pointer for the return address, so `with_return_probe` forbids any move of that.
@@ -101,7 +88,7 @@ fn first_emulated(code: &Disassembly<'_>, body: &Body) -> Option<Spot> {
     let mut stack_distance = 0i64;
     while address - body.entry < MOST_ENTRY_BYTES {
         let at = body.instructions.get(&address)?;
-        if address != body.entry && has_another_way_in(code, body, address) {
+        if address != body.entry && code.has_another_way_in(body, address) {
             return None;
         }
         if is_emulated(at) {
@@ -123,14 +110,6 @@ fn first_emulated(code: &Disassembly<'_>, body: &Body) -> Option<Spot> {
     None
 }
 
-/// Whether a jump leads to the address, or another function begins there. A probe there would then
-/// be hit by more than the calls of this function.
-fn has_another_way_in(code: &Disassembly<'_>, body: &Body, address: u64) -> bool {
-    let is_in_later_function = code.file.function_at(address).is_some_and(|range| range.start > body.entry);
-    let has_one_predecessor = body.predecessors.get(&address).is_some_and(|all| all.len() == 1);
-    is_in_later_function || !has_one_predecessor || code.file.is_allocator(address)
-}
-
 /// A copy takes an argument along to another register. Any other write to a register loses what it held.
 fn track_arguments(argument_in: &mut [Option<usize>; 16], at: &Instruction, info: &mut InstructionInfoFactory) {
     let before = *argument_in;
@@ -144,25 +123,11 @@ fn track_arguments(argument_in: &mut [Option<usize>; 16], at: &Instruction, info
     }
 }
 
-/// Where a call is seen to end, for functions that cannot have a return probe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Exit {
-    pub address: u64,
-    /// Whether the kernel emulates the instruction there.
-    pub emulated: bool,
-    /// The register that holds the result. None if the function leaves for unknown code.
-    pub result: Option<u8>,
-    /// How far the stack pointer is below the return address.
-    pub stack_distance: u16,
-    /// A bit for each state of the flags in which this is the way out.
-    pub when: u32,
-}
-
 /// The kernel does not emulate `ret`, so each is replaced by the branches that lead to it, where that can be done.
 pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
     let mut exits = Vec::new();
     for &address in &body.returns {
-        let at_return = Exit { address, emulated: false, result: Some(RESULT), stack_distance: 0, when: ALWAYS };
+        let at_return = Exit { address, emulated: false, result: Some(RESULT), stack_distance: 0, when: Exit::ALWAYS };
         let mut steps_left = MOST_STEPS_BACK;
         let branches = if body.incomplete { None } else { branches_before(body, at_return, &mut steps_left) };
         match branches {

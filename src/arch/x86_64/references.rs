@@ -1,16 +1,8 @@
 //! What a stretch of code refers to by address.
 
-use super::flow::{Destination, Disassembly};
+use crate::arch::{Destination, Disassembly, Reference};
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
 use std::ops::Range;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Reference {
-    /// A function of the same file that it calls, jumps to, or takes the address of.
-    Function(u64),
-    /// Data that it writes, or takes the address of. A mere read is no reference.
-    Data(u64),
-}
 
 /// `function` is the whole of one function. Its jumps within itself are left out.
 pub fn references(code: &Disassembly<'_>, function: Range<u64>) -> Vec<Reference> {

@@ -2,6 +2,7 @@
 //! step, in `bpf/arch/x86_64/step.h`.
 
 use super::{BP, BX, SP};
+use crate::arch::Saved;
 use crate::model::{RawFrameKind, StackEnd};
 use serde::{Deserialize, Serialize};
 
@@ -49,26 +50,6 @@ pub enum ReturnAddress {
     Undefined,
 }
 
-/// Where the caller's value of a register is.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Saved {
-    #[default]
-    Unchanged,
-    Lost,
-    /// In words from the CFA.
-    At(i8),
-}
-
-impl Saved {
-    /// BPF's form of the rule keeps the two highest values for `Unchanged` and `Lost`.
-    pub(super) fn at_offset(bytes: i64) -> Self {
-        match i8::try_from(bytes / 8) {
-            Ok(words @ ..126) if bytes % 8 == 0 => Self::At(words),
-            _ => Self::Lost,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Rule {
     pub cfa: Cfa,
@@ -94,6 +75,11 @@ impl Rule {
 }
 
 impl Cursor {
+    /// What tells this frame's pending call from others: here, the place of its return address.
+    pub fn return_slot(self) -> u64 {
+        self.sp.wrapping_sub(8)
+    }
+
     /// The caller's cursor, and the kind of its frame. Only in the innermost frame are `all` the registers known.
     pub fn step(
         self,

@@ -1,6 +1,6 @@
 //! Runs generated functions on a model of the machine, and checks what was proved about them.
 
-use super::*;
+use crate::arch::*;
 use proptest::prelude::*;
 use std::ops::Range;
 

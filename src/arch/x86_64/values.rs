@@ -1,101 +1,70 @@
-//! Runs a function on paper, along every path, to learn what it calls, with which arguments, and what it returns.
-//! It follows the registers, and one word of the stack. Whatever else passes through memory is unknown.
+//! What is known of the registers, and of one word of the stack, while a function is run on paper.
 
-use super::flow::{Destination, Disassembly, is_table_jump, writes};
+use super::ARGUMENTS;
+use super::instruction::writes;
 use super::placement::REGISTERS;
-use super::{ARGUMENTS, RESULT};
-use foldhash::HashSet;
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use crate::arch::{Disassembly, Value};
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-const MOST_STEPS: usize = 20_000;
 /// The DWARF numbers of the registers that a call may change.
 const CALLER_SAVED: [usize; 9] = [0, 1, 2, 4, 5, 8, 9, 10, 11];
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Value<'a> {
-    Unknown,
-    Zero,
-    /// One of the function's own arguments, from 0.
-    Argument(u8),
-    Function(Destination<'a>),
-}
 
 type Registers<'a> = [Value<'a>; 16];
 
 /// The offset from the stack pointer of the word that was last cleared. Unoptimised code returns null by way of one.
 type Cleared = Option<u64>;
 
-/// A call, or a jump that may be to another function.
-pub struct Transfer<'a> {
-    pub to: Destination<'a>,
-    pub is_call: bool,
-    pub arguments: [Value<'a>; 6],
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct State<'a> {
+    registers: Registers<'a>,
+    cleared: Cleared,
 }
 
-#[derive(Default)]
-pub struct Outcome<'a> {
-    /// What the paths that came to their end return.
-    pub results: HashSet<Value<'a>>,
-    /// Which of its arguments any instruction reads.
-    pub reads: [bool; 6],
-}
+impl<'a> State<'a> {
+    pub fn at_entry() -> Self {
+        let mut registers = [Value::Unknown; 16];
+        for (register, index) in ARGUMENTS.into_iter().zip(0..) {
+            registers[usize::from(register)] = Value::Argument(index);
+        }
+        Self { registers, cleared: None }
+    }
 
-/// `goes_on` says whether a path is to be followed past a transfer. None if some path cannot be followed.
-pub fn run_on_paper<'a>(
-    code: &Disassembly<'a>,
-    entry: u64,
-    mut goes_on: impl FnMut(&Transfer<'a>) -> bool,
-) -> Option<Outcome<'a>> {
-    let mut start = [Value::Unknown; 16];
-    for (register, index) in ARGUMENTS.into_iter().zip(0..) {
-        start[usize::from(register)] = Value::Argument(index);
+    pub fn value(&self, register: u8) -> Value<'a> {
+        self.registers[usize::from(register)]
     }
-    let (mut outcome, mut seen, mut info) = (Outcome::default(), HashSet::default(), InstructionInfoFactory::new());
-    let mut pending = vec![(entry, start, None, Instruction::default())];
-    while let Some((address, mut registers, cleared, previous)) = pending.pop() {
-        if !seen.insert((address, registers, cleared)) {
-            continue;
-        }
-        let at = code.decode(address).filter(|_| seen.len() < MOST_STEPS)?;
-        note_reads(&at, &registers, &mut outcome, &mut info);
-        match at.flow_control() {
-            FlowControl::Return => {
-                outcome.results.insert(registers[usize::from(RESULT)]);
-            }
-            FlowControl::Exception | FlowControl::Interrupt => {}
-            FlowControl::Call | FlowControl::IndirectCall => {
-                let is_syscall = at.mnemonic() != Mnemonic::Call;
-                if (is_syscall || goes_on(&transfer(code, &at, &registers))) && !code.ends_function(&at) {
-                    for register in CALLER_SAVED {
-                        registers[register] = Value::Unknown;
-                    }
-                    pending.push((at.next_ip(), registers, None, at));
-                }
-            }
-            FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => {
-                let jump = transfer(code, &at, &registers);
-                match jump.to {
-                    Destination::Unknown if is_table_jump(&previous, &at) => return None,
-                    _ if !goes_on(&jump) => {}
-                    Destination::Here(target) => pending.push((target, registers, cleared, at)),
-                    _ => {
-                        outcome.results.insert(Value::Unknown);
-                    }
-                }
-                if at.flow_control() == FlowControl::ConditionalBranch {
-                    pending.push((at.next_ip(), registers, cleared, at));
-                }
-            }
-            _ => {
-                if is_conditional_move(&at) {
-                    pending.push((at.next_ip(), registers, cleared, at));
-                }
-                let next = after(code, &at, registers, cleared, &mut info);
-                pending.push((at.next_ip(), next, cleared_after(&at, &registers, cleared, &mut info), at));
-            }
-        }
+
+    /// What is in the register that it jumps to or calls.
+    pub fn target(&self, at: &Instruction) -> Option<Value<'a>> {
+        number(at.op0_register()).map(|register| self.registers[register])
     }
-    Some(outcome)
+
+    pub fn read_by(&self, at: &Instruction) -> Vec<Value<'a>> {
+        // A push of an unused register only aligns the stack.
+        if at.mnemonic() == Mnemonic::Push {
+            return Vec::new();
+        }
+        let mut info = InstructionInfoFactory::new();
+        let used = info.info(at).used_registers().iter();
+        let read = used.filter(|it| matches!(it.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite));
+        read.filter_map(|used| number(used.register())).map(|register| self.registers[register]).collect()
+    }
+
+    pub fn after_call(mut self) -> Self {
+        for register in CALLER_SAVED {
+            self.registers[register] = Value::Unknown;
+        }
+        Self { cleared: None, ..self }
+    }
+
+    /// Each state that an ordinary instruction can lead to.
+    pub fn after(self, code: &Disassembly<'a>, at: &Instruction) -> Vec<Self> {
+        let (Self { registers, cleared }, info) = (self, &mut InstructionInfoFactory::new());
+        let next = Self {
+            registers: after(code, at, registers, cleared, info),
+            cleared: cleared_after(at, &registers, cleared, info),
+        };
+        if is_conditional_move(at) { vec![self, next] } else { vec![next] }
+    }
 }
 
 fn number(register: Register) -> Option<usize> {
@@ -104,34 +73,6 @@ fn number(register: Register) -> Option<usize> {
 
 fn is_conditional_move(at: &Instruction) -> bool {
     (Mnemonic::Cmova..=Mnemonic::Cmovs).contains(&at.mnemonic())
-}
-
-fn note_reads(
-    at: &Instruction,
-    registers: &Registers<'_>,
-    outcome: &mut Outcome<'_>,
-    info: &mut InstructionInfoFactory,
-) {
-    // A push of an unused register only aligns the stack.
-    if at.mnemonic() == Mnemonic::Push {
-        return;
-    }
-    for used in info.info(at).used_registers() {
-        if matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite)
-            && let Some(Value::Argument(index)) = number(used.register()).map(|register| registers[register])
-        {
-            outcome.reads[usize::from(index)] = true;
-        }
-    }
-}
-
-fn transfer<'a>(code: &Disassembly<'a>, at: &Instruction, registers: &Registers<'a>) -> Transfer<'a> {
-    let to = match number(at.op0_register()).map(|register| registers[register]) {
-        Some(Value::Function(to)) => to,
-        _ => code.destination(at),
-    };
-    let arguments = ARGUMENTS.map(|register| registers[usize::from(register)]);
-    Transfer { to, is_call: at.mnemonic() == Mnemonic::Call, arguments }
 }
 
 fn stack_word(at: &Instruction) -> Option<u64> {

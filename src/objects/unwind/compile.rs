@@ -22,6 +22,12 @@ pub struct Rules {
     pub damage: Option<String>,
 }
 
+fn eh_frame(data: &[u8]) -> gimli::EhFrame<EndianSlice<'_, LittleEndian>> {
+    let mut frames = gimli::EhFrame::new(data, LittleEndian);
+    frames.set_vendor(arch::VENDOR);
+    frames
+}
+
 impl Rules {
     pub fn of(image: &Image) -> Self {
         let mut rules = Self::default();
@@ -55,18 +61,19 @@ impl Rules {
         image.read_loaded(|loaded| {
             let Some((address, data)) = loaded.eh_frame() else { return Ok(()) };
             let bases = BaseAddresses::default().set_eh_frame(address).set_text(0);
-            self.read_section(image, &gimli::EhFrame::new(data, LittleEndian), &bases, covered)
+            self.read_section(image, &eh_frame(data), &bases, covered)
         })
     }
 
     fn read(&mut self, image: &Image, elf: &Elf<'_>, covered: &mut RangeSet<u64>) -> Result<()> {
         if let Some((address, data)) = section(elf, ".eh_frame")? {
             let bases = BaseAddresses::default().set_eh_frame(address).set_text(0);
-            self.read_section(image, &gimli::EhFrame::new(&data, LittleEndian), &bases, covered)?;
+            self.read_section(image, &eh_frame(&data), &bases, covered)?;
         }
         if let Some((_, data)) = section(elf, ".debug_frame")? {
             let mut frames = gimli::DebugFrame::new(&data, LittleEndian);
             frames.set_address_size(8);
+            frames.set_vendor(arch::VENDOR);
             self.read_section(image, &frames, &BaseAddresses::default(), covered)?;
         }
         Ok(())

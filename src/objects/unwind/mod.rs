@@ -7,5 +7,5 @@ mod table;
 mod tests;
 
 pub use compile::Rules;
-pub use replay::{Code, StackCopy, replay};
+pub use replay::{Code, DisplacedReturn, StackCopy, replay};
 pub use table::{Mark, Table};

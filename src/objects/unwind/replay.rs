@@ -6,10 +6,19 @@ use crate::model::{RawFrame, RawFrameKind, Region, StackEnd};
 /// What was copied of a thread.
 #[derive(Default)]
 pub struct StackCopy {
-    /// Later pieces overrule earlier ones.
     pieces: Vec<(u64, Vec<u8>)>,
     /// Those of the innermost frame, if the walk has yet to leave it.
     pub registers: Option<AllRegisters>,
+    pub displaced: Vec<DisplacedReturn>,
+}
+
+/// A return probe has put the kernel's `trampoline` in the place of a call's return address.
+#[derive(Clone, Copy)]
+pub struct DisplacedReturn {
+    /// As `Cursor::return_slot` gives it.
+    pub slot: u64,
+    pub trampoline: u64,
+    pub original: u64,
 }
 
 impl StackCopy {
@@ -50,6 +59,10 @@ pub fn replay(
         match at.step(code.rule, registers, |address| copy.word(address)) {
             Ok(caller) => (at, kind) = caller,
             Err(end) => return end,
+        }
+        if let Some(displaced) = copy.displaced.iter().find(|it| (it.slot, it.trampoline) == (at.return_slot(), at.ip))
+        {
+            at.ip = displaced.original;
         }
     }
     StackEnd::TooDeep

@@ -2,8 +2,9 @@
 
 use super::types::*;
 use super::{FileKey, PythonRecord, TextPiece, arch, from_bytes, python};
-use crate::arch::{AllRegisters, Cursor};
+use crate::arch::{AllRegisters, Cursor, without_tag};
 use crate::model::*;
+use crate::objects::unwind::DisplacedReturn;
 use crate::text::from_c_string;
 use std::ops::Range;
 
@@ -35,6 +36,10 @@ pub enum Record<'a> {
         tid: u32,
         index: usize,
         record: PythonRecord,
+    },
+    Displaced {
+        tid: u32,
+        displaced: DisplacedReturn,
     },
     StackBytes {
         tid: u32,
@@ -112,7 +117,7 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
         record_kind::RECORD_SAMPLE => {
             let sample_record { space, address, size, stack, interval, level, floor, .. } = from_bytes(bytes);
             let (stack, weight) = (stack_ref(stack as u32)?, Weight::of_stub(size, interval, level));
-            Record::Sample(Sample { space, address, size, stack, weight, interval, floor })
+            Record::Sample(Sample { space, address: without_tag(address), size, stack, weight, interval, floor })
         }
         record_kind::RECORD_FAULT => Record::Fault(fault(from_bytes(bytes))),
         record_kind::RECORD_PROCESS => notice(from_bytes(bytes))?,
@@ -134,6 +139,10 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
         record_kind::RECORD_BYTES => {
             let bytes_record { tid, address, .. } = from_bytes(bytes);
             Record::StackBytes { tid, address, bytes: bytes.get(size_of::<bytes_record>()..)? }
+        }
+        record_kind::RECORD_DISPLACED => {
+            let displaced_record { tid, slot, trampoline, original, .. } = from_bytes(bytes);
+            Record::Displaced { tid, displaced: DisplacedReturn { slot, trampoline, original } }
         }
         record_kind::RECORD_REGISTERS => {
             let registers_record { tid, registers, .. } = from_bytes(bytes);
@@ -158,6 +167,7 @@ fn stack_ref(id: u32) -> Option<StackRef> {
 
 fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
     let block_record { space, address, size, slack, tid, old_address: old, .. } = record;
+    let [address, old] = [address, old].map(|it| if space == KERNEL_SPACE { it } else { without_tag(it) });
     let block = stack_ref(record.stack).map(|stack| Allocation {
         size,
         slack,
@@ -177,7 +187,8 @@ fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
 }
 
 fn range(record: range_record) -> Option<HeapEvent> {
-    let (tid, range) = (record.tid, record.address..record.address.saturating_add(record.size));
+    let (tid, start) = (record.tid, without_tag(record.address));
+    let range = start..start.saturating_add(record.size);
     let mapped = |how: Mapped| {
         let (range, stack, in_allocator) = (range.clone(), stack_ref(record.stack)?, record.in_allocator != 0);
         Some(HeapChange::Mapped { tid, range, how, stack, in_allocator })

@@ -24,6 +24,8 @@ pub enum Hook {
     /// The start of a page fault.
     UserFault,
     KernelFault,
+    /// The same, where no tracepoint marks it.
+    AnyFault,
     /// Its end.
     Fault,
     MinorFault,
@@ -41,6 +43,9 @@ pub enum Hook {
 }
 
 impl Hook {
+    pub const FAULT_STARTS: &[Self] =
+        if crate::arch::HAS_FAULT_TRACEPOINTS { &[Self::UserFault, Self::KernelFault] } else { &[Self::AnyFault] };
+
     /// Its function in `bpf/`.
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -59,6 +64,7 @@ impl Hook {
             Self::Stub => "on_stub",
             Self::UserFault => "on_user_fault",
             Self::KernelFault => "on_kernel_fault",
+            Self::AnyFault => "on_any_fault",
             Self::Fault => "on_fault",
             Self::MinorFault => "on_minor",
             Self::MajorFault => "on_major",

@@ -88,7 +88,7 @@ impl Program {
 
 /// A target's fault whose start was skipped is either not lost by that, or is counted as lost at its end.
 fn sees_only_starts(program: &ProgramMut<'_>) -> bool {
-    [Hook::UserFault, Hook::KernelFault].iter().any(|hook| program.name() == hook.name())
+    Hook::FAULT_STARTS.iter().any(|hook| program.name() == hook.name())
 }
 
 fn recursion_misses(program: &ProgramMut<'_>) -> u64 {

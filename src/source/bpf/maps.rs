@@ -3,9 +3,11 @@
 use super::map::Map;
 use super::types::*;
 use super::{Program, arch};
+use crate::arch::Saved;
 use crate::model::{FileId, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
+use crate::objects::unwind::Mark;
 use crate::target::hold::Deadlines;
 use crate::target::monotonic_time;
 use anyhow::{Context, Result};
@@ -97,6 +99,22 @@ impl Tables {
         while self.chunks.take(&chunk_key { file, index }).is_some() {
             index += 1;
         }
+    }
+}
+
+pub(super) fn encode_mark(mark: Option<Mark>) -> u32 {
+    match mark {
+        None => 0,
+        Some(Mark::Allocator) => rule_kind::MARK_ALLOCATOR.0,
+        Some(Mark::Forwarder) => rule_kind::MARK_FORWARDER.0,
+    }
+}
+
+pub(super) fn encode_slot(saved: Saved) -> i8 {
+    match saved {
+        Saved::Unchanged => saved_slot::SLOT_UNCHANGED.0 as i8,
+        Saved::Lost => saved_slot::SLOT_LOST.0 as i8,
+        Saved::At(words) => words,
     }
 }
 

@@ -61,7 +61,17 @@ mod types {
         )*};
     }
     plain!(settings, gate, counters, process, process_record, file_key, file_entry, file_record, code_record);
-    plain!(chunk_key, chunk, frames_record, bytes_record, registers_record, stack_record, stack_value, site);
+    plain!(
+        chunk_key,
+        chunk,
+        frames_record,
+        bytes_record,
+        displaced_record,
+        registers_record,
+        stack_record,
+        stack_value,
+        site
+    );
     plain!(python_layout, python_frame_record, python_text_record);
     plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record);
     plain!(file_pages, file_and_command);
@@ -82,6 +92,6 @@ fn from_bytes<T: plain::Plain>(bytes: &[u8]) -> T {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-#[path = "x86_64.rs"]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod arch;

@@ -11,7 +11,9 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 pub const MINOR_FAULTS: u32 = bindings::PERF_COUNT_SW_PAGE_FAULTS_MIN;
 pub const MAJOR_FAULTS: u32 = bindings::PERF_COUNT_SW_PAGE_FAULTS_MAJ;
-const KINDS: u64 = 2;
+/// This one fires at the start.
+pub const ALL_FAULTS: u32 = bindings::PERF_COUNT_SW_PAGE_FAULTS;
+const KINDS: u64 = if crate::arch::HAS_FAULT_TRACEPOINTS { 2 } else { 3 };
 
 /// A tool's counters, if it has any: one of each kind on each CPU that was online at the start.
 #[derive(Default)]

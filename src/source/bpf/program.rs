@@ -125,6 +125,9 @@ impl Program {
 
     fn open_fault_counters(&self) -> Result<FaultCounters> {
         let mut counters = FaultCounters::default();
+        if let Ok(program) = self.program(Hook::AnyFault) {
+            counters.add(perf::ALL_FAULTS, program.as_fd().as_raw_fd())?;
+        }
         for (event, hook) in [(perf::MINOR_FAULTS, Hook::MinorFault), (perf::MAJOR_FAULTS, Hook::MajorFault)] {
             if let Ok(program) = self.program(hook).or_else(|_| self.program(Hook::Fault)) {
                 counters.add(event, program.as_fd().as_raw_fd())?;

@@ -97,6 +97,7 @@ impl Setup {
         let mut settings = settings {
             seed: [random(), random()],
             odd: std::array::from_fn(|_| random() | 1),
+            code_address_mask: crate::arch::code_address_mask(),
             page_shift: procfs::page_size().ilog2(),
             tick_ns: Duration::from(ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_nanos() as u64,
             ring_size: limits.buffer,

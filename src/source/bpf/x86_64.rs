@@ -1,7 +1,8 @@
 //! The unwinder's cursor and rule, to and from their forms in `bpf/arch/x86_64/rule.h`.
 
-use super::types::{cursor, rule, rule_kind, saved_slot};
-use crate::arch::{Cfa, Cursor, ReturnAddress, Rule, Saved};
+use super::maps::{encode_mark, encode_slot};
+use super::types::{cursor, rule, rule_kind};
+use crate::arch::{Cfa, Cursor, ReturnAddress, Rule};
 use crate::objects::unwind::Mark;
 
 pub fn decode_cursor(cursor { ip, sp, bp, bx }: cursor) -> Cursor {
@@ -23,21 +24,11 @@ pub fn encode_rule(rule: Rule, mark: Option<Mark>) -> rule {
         ReturnAddress::InRegister(number) => (rule_kind::RETURN_IN_REGISTER.0, number),
         ReturnAddress::Undefined => (rule_kind::RETURN_UNDEFINED.0, 0),
     };
-    let mark = match mark {
-        None => 0,
-        Some(Mark::Allocator) => rule_kind::MARK_ALLOCATOR.0,
-        Some(Mark::Forwarder) => rule_kind::MARK_FORWARDER.0,
-    };
-    let slot = |saved: Saved| match saved {
-        Saved::Unchanged => saved_slot::SLOT_UNCHANGED.0 as i8,
-        Saved::Lost => saved_slot::SLOT_LOST.0 as i8,
-        Saved::At(words) => words,
-    };
     rule {
         offset: rule.offset,
-        kind: (cfa.0 | return_address | mark) as u8,
+        kind: (cfa.0 | return_address | encode_mark(mark)) as u8,
         registers: its_register << 4 | rule.base,
-        bp: slot(rule.bp),
-        bx: slot(rule.bx),
+        bp: encode_slot(rule.bp),
+        bx: encode_slot(rule.bx),
     }
 }

@@ -2,10 +2,10 @@
 
 use super::install::{Allocator, file_of};
 use super::restore::Found;
-use crate::arch::BREAKPOINT;
+use crate::arch::{BREAKPOINT, NO_SHADOW_STACK, has_shadow_stack};
 use crate::objects::allocators::Throws;
 use crate::objects::{Object, Objects};
-use crate::target::{self, Mapping, Memory, Status};
+use crate::target::{self, Mapping, Memory};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};
 use std::fs::File;
@@ -24,10 +24,7 @@ pub fn check_process(tid: i32) -> Result<()> {
         File::open(file_of(std::process::id() as i32, mapping))
             .context("the stub is written through /proc/PID/map_files, which needs CAP_CHECKPOINT_RESTORE")?;
     }
-    ensure!(
-        !Status::of(tid).is_some_and(|status| status.has_shadow_stack()),
-        "it runs with a shadow stack; start it with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK"
-    );
+    ensure!(!has_shadow_stack(tid), "it runs with a shadow stack; start it with {NO_SHADOW_STACK}");
     Ok(())
 }
 
@@ -57,8 +54,9 @@ pub fn check_allocator(
         let original = image.bytes(patch.entry, PROBED_BYTES);
         let mut now = vec![0; original.len()];
         memory.read(patch.entry.wrapping_add(allocator.bias), &mut now)?;
+        let mut pairs = now.chunks(BREAKPOINT.len()).zip(original.chunks(BREAKPOINT.len()));
         ensure!(
-            !now.iter().zip(&original).any(|(&now, &original)| now == BREAKPOINT && original != BREAKPOINT),
+            !pairs.any(|(now, original)| now == BREAKPOINT && original != BREAKPOINT),
             "another tracer or a debugger has a breakpoint in {name}; stop that first"
         );
         let address = patch.prologue.address.wrapping_add(allocator.bias);

@@ -206,12 +206,12 @@ impl Stubs {
         }
         let (address, stub) = filled?;
         let routine = self.template.boot_routine.to_vec();
-        let spare = placement::spare_bytes(mappings, objects, routine.len() as u64)
-            .context("its code has no spare bytes from which to map the stub; leave out --in-process")?;
+        let spares = placement::spare_bytes(mappings, objects, routine.len() as u64);
+        ensure!(!spares.is_empty(), "its code has no spare bytes from which to map the stub; leave out --in-process");
         let paused = self
             .holds
             .start()?
-            .map_stub(pid, Boot { place: StubPlace { address, code_bytes, data_bytes }, routine, spare })?;
+            .map_stub(pid, Boot { place: StubPlace { address, code_bytes, data_bytes }, routine, spares })?;
         self.log.detail(&format!("paused process {pid} for {:.2} ms to map the stub", paused.as_secs_f64() * 1e3));
         *mappings = target::mappings(tid)?;
         let index = mappings.iter().position(|mapping| is_stub(mapping) && mapping.range.start == address);

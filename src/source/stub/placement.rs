@@ -32,12 +32,12 @@ pub fn free_addresses(mappings: &[Mapping], near: u64, bytes: u64) -> Vec<u64> {
     addresses
 }
 
-/// Executable bytes that nothing uses: the end of a page beyond the last of a file's code. The vDSO's are
-/// preferred, as no allocator's code is near them.
-pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Option<u64> {
+/// Executable bytes that nothing uses: the end of a page beyond the last of a file's code. The vDSO's come
+/// first, as no allocator's code is near them.
+pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Vec<u64> {
     let mut code: Vec<&Mapping> = mappings.iter().filter(|it| it.allows(b'x') && it.allows(b'p')).collect();
     code.sort_by_key(|mapping| mapping.path != b"[vdso]");
-    code.into_iter().find_map(|mapping| {
+    let spares = code.into_iter().filter_map(|mapping| {
         let object = match &mapping.path[..] {
             b"[vdso]" => objects.get(&Region::Vdso),
             _ => objects.values().find(|object| object.is_mapped_by(&mapping.path, mapping.inode)),
@@ -46,5 +46,6 @@ pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Optio
         let segments = &object?.image.as_ref()?.segments;
         let is_used = segments.iter().any(|part| part.offset < end && part.offset + part.size + bytes > end);
         (!is_used).then_some(mapping.range.end - bytes)
-    })
+    });
+    spares.collect()
 }

@@ -25,7 +25,7 @@ pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
     let read = |mapping: &Mapping| {
         let header = StubHeader::read(memory, mapping.range.start)?;
         let jumps = header.jumps.iter().copied().filter(|jump| memory.has(jump.address, &jump.bytes)).collect();
-        Some(Found { inode: mapping.inode, is_probed: memory.has(header.trap, &[BREAKPOINT]), jumps, header })
+        Some(Found { inode: mapping.inode, is_probed: memory.has(header.trap, &BREAKPOINT), jumps, header })
     };
     mappings.iter().filter(|mapping| is_stub(mapping)).filter_map(read).collect()
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
  * The part of the stub that runs inside the target when a call may have to be sampled. The check that lets
- * nearly every call go straight on is in src/arch/x86_64/stub.S. docs/in-process.md describes the whole.
+ * nearly every call go straight on is in each processor's stub.S. docs/in-process.md describes the whole.
  *
  * This is freestanding: it calls nothing but the allocator, takes no lock, and uses only the general registers.
  */
@@ -11,9 +11,9 @@
 
 typedef stub_word u64;
 
-/* On the stack of the calling thread, just below its return address. The assembly fills in what it can. */
+/* On the stack of the calling thread. The assembly fills in what it can. */
 struct stub_call {
-	u64 registers[16];		/* at the function's entry, in DWARF's order */
+	u64 registers[STUB_REGISTER_WORDS];	/* at the function's entry, in DWARF's order */
 	u64 target;			/* where the assembly is to go */
 	u64 result, second_result;
 	u64 size, pointer;
@@ -22,7 +22,7 @@ struct stub_call {
 	u64 is_sampled;
 	u64 place;			/* where the function stores the address, if it does not return it */
 	u64 index;			/* of the function */
-	u64 return_address;
+	u64 above[];			/* where the stack pointer was at the entry */
 };
 
 _Static_assert(offsetof(struct stub_header, data) == STUB_HEADER_DATA, "");
@@ -105,7 +105,7 @@ static u64 current_interval(const struct stub_control *control)
 /* Counts the bytes, and returns the interval by which the allocation is taken, or 0. */
 static u64 count_bytes(const struct stub_call *call)
 {
-	unsigned hash = (unsigned)((u64)&call->return_address >> 16) * STUB_STACK_HASH;
+	unsigned hash = (unsigned)((u64)call->above >> 16) * STUB_STACK_HASH;
 	struct stub_counter *counter = &data()->counters[hash >> (32 - STUB_COUNTER_BITS)];
 	u64 bytes = LOAD(counter->bytes), drawn_with = LOAD(counter->interval);
 	u64 interval = current_interval(&data()->control);
@@ -268,7 +268,7 @@ static void tell_sample(const struct stub_call *call, u64 address)
 {
 	memtap_trap(&(struct stub_event){
 		STUB_SAMPLED, address, call->size, call->interval, call->level, LOAD(data()->control.floor),
-		memtap_header.functions[call->index].entry, (u64)&call->return_address, (u64)call->registers,
+		memtap_header.functions[call->index].entry, (u64)call->above, (u64)call->registers,
 	});
 }
 

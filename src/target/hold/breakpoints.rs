@@ -8,7 +8,7 @@ use crate::arch::{self, Registers};
 use crate::target::{Memory, mappings};
 use nix::unistd::Pid;
 
-/// Puts back the original byte wherever one of the breakpoints is no longer in its file's mapping.
+/// Puts back the original code wherever one of the breakpoints is no longer in its file's mapping.
 /// Returns the addresses at which there now is no copied breakpoint.
 pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
     if breakpoints.is_empty() {
@@ -22,9 +22,8 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
         if !mapping.is_some_and(|mapping| mapping.inode != inode && mapping.may_be_copied_code()) {
             continue;
         }
-        let mut byte = [0];
-        let is_repaired = memory.read(address, &mut byte).is_ok()
-            && (byte == [original] || (byte == [arch::BREAKPOINT] && memory.write(address, &[original]).is_ok()));
+        let is_repaired = memory.has(address, &original)
+            || (memory.has(address, &arch::BREAKPOINT) && memory.write(address, &original).is_ok());
         if is_repaired {
             repaired.push(address);
         }
@@ -37,7 +36,7 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
 pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint]) -> bool {
     let thread = Pid::from_raw(tid);
     let is_from_breakpoint =
-        nix::sys::ptrace::getsiginfo(thread).is_ok_and(|info| info.si_code == arch::BREAKPOINT_CODE);
+        nix::sys::ptrace::getsiginfo(thread).is_ok_and(|info| arch::BREAKPOINT_CODES.contains(&info.si_code));
     let Some(registers) = Registers::of(thread) else { return false };
     let address = registers.breakpoint_address();
     if !is_from_breakpoint || !breakpoints.iter().any(|it| it.address == address) {

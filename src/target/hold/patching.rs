@@ -4,7 +4,7 @@
 use super::protocol::{Boot, Edit};
 use super::ptrace::{self, Change, Kind};
 use super::seccomp;
-use crate::arch::{self, Registers};
+use crate::arch::{self, Registers, Vectors};
 use crate::target::{Memory, is_alive, mappings, proc_path};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -15,11 +15,15 @@ use std::ops::Range;
 const STACK_BYTES: u64 = 256 << 10;
 const MOST_STACKS: usize = 4;
 
-/// Whether the thread can be sent through `boot` now.
-pub fn can_boot(tid: i32, boot: &Boot) -> bool {
-    let Some(registers) = Registers::of(Pid::from_raw(tid)) else { return false };
+/// The spare bytes through which the thread can be sent now, if there are any.
+pub fn spare_for(tid: i32, boot: &Boot) -> Option<u64> {
+    let registers = Registers::of(Pid::from_raw(tid))?;
     // After a tool's death, a thread can still be on its way back through the last routine.
-    !(boot.spare..boot.spare + boot.routine.len() as u64).contains(&registers.ip()) && !is_in_rseq(tid, registers.ip())
+    let is_inside = |&spare: &u64| (spare..spare + boot.routine.len() as u64).contains(&registers.ip());
+    if boot.spares.iter().any(is_inside) || is_in_rseq(tid, registers.ip()) {
+        return None;
+    }
+    boot.spares.iter().copied().find(|&spare| registers.can_boot_at(Pid::from_raw(tid), spare))
 }
 
 /// The kernel restarts such a sequence if its thread has been away, which it would miss if we took the thread elsewhere.
@@ -40,23 +44,25 @@ fn is_in_rseq(tid: i32, ip: u64) -> bool {
 
 /// Has the thread map the stub. It must be stopped where it would take a signal. It is left with its
 /// registers and its signal mask as they were, at another kind of stop, unless a change is returned.
-pub fn boot(tid: i32, boot: &Boot) -> (Result<()>, Option<Change>) {
+pub fn boot(tid: i32, boot: &Boot, spare: u64) -> (Result<()>, Option<Change>) {
     let (thread, mut unexpected) = (Pid::from_raw(tid), None);
     let mut attempt = || -> Result<()> {
         seccomp::check(tid, &boot.place.calls())?;
         let (registers, blocked) = Registers::of(thread).zip(ptrace::blocked_signals(tid)).context("it has exited")?;
         let memory = Memory::writable(tid)?;
         let mut spare_bytes = vec![0; boot.routine.len()];
-        memory.read(boot.spare, &mut spare_bytes)?;
-        write_code(&memory, boot.spare, &boot.place.routine(&boot.routine, &registers, blocked))?;
+        memory.read(spare, &mut spare_bytes)?;
+        write_code(&memory, spare, &boot.place.routine(&boot.routine, spare, &registers, blocked))?;
+        let vectors = Vectors::of(thread);
 
         // From here until the registers are put back, the routine would put them back itself, and the mask too.
-        registers.clone().leave_for(thread, boot.spare);
+        registers.clone().leave_for(thread, spare);
         ptrace::set_blocked_signals(tid, u64::MAX);
         let mapped = run_calls(tid, boot, &mut unexpected);
         ptrace::set_blocked_signals(tid, blocked);
         registers.set(thread);
-        let _ = memory.write(boot.spare, &spare_bytes);
+        vectors.restore(thread);
+        let _ = memory.write(spare, &spare_bytes);
         mapped
     };
     (attempt(), unexpected)

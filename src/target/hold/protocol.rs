@@ -1,6 +1,6 @@
 //! What the tool and the holder say to each other, one line of JSON at a time.
 
-use crate::arch::{Cursor, StubPlace};
+use crate::arch::{BREAKPOINT, Cursor, StubPlace};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -56,11 +56,11 @@ pub struct Missed {
     pub since: Duration,
 }
 
-/// Where a probe has replaced a byte of code, and that byte.
+/// Where a probe has replaced some code, and that code.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Breakpoint {
     pub address: u64,
-    pub original: u8,
+    pub original: [u8; BREAKPOINT.len()],
     /// Of the file that is mapped there.
     pub inode: u64,
 }
@@ -85,8 +85,8 @@ pub struct ThreadState {
 pub struct Boot {
     pub place: StubPlace,
     pub routine: Vec<u8>,
-    /// Executable bytes that the routine can borrow.
-    pub spare: u64,
+    /// Places with executable bytes that the routine can borrow, the best first.
+    pub spares: Vec<u64>,
 }
 
 /// A change to a process's code.

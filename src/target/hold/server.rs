@@ -364,9 +364,10 @@ impl Server {
     fn map_stub(&mut self, pid: i32, boot: &Boot) -> Result<()> {
         for _ in 0..20 {
             let threads = self.tracees.threads_of(pid);
-            let is_fit = |&tid: &i32| self.tracees.is_between_instructions(tid) && patching::can_boot(tid, boot);
-            if let Some(tid) = threads.iter().copied().find(is_fit) {
-                let (mapped, change) = patching::boot(tid, boot);
+            let mut stopped = threads.iter().copied().filter(|&tid| self.tracees.is_between_instructions(tid));
+            if let Some((tid, spare)) = stopped.find_map(|tid| Some((tid, patching::spare_for(tid, boot)?))) {
+                let (mapped, change) = patching::boot(tid, boot, spare);
+                self.tracees.after_detour(tid);
                 match change {
                     Some(change) => self.handle(change),
                     None => self.tracees.stop_again(tid),

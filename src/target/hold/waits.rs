@@ -3,13 +3,10 @@
 //!
 //! The call is restarted. That begins its time-out anew, so the holder ends the call itself at the first deadline.
 
-use crate::arch::{self, Registers};
+use crate::arch::{self, CallWatch, ERESTARTNOHAND, Registers};
 use nix::unistd::Pid;
 use std::os::fd::RawFd;
 use std::time::Instant;
-
-/// The kernel restarts the call, unless a handler runs; then it fails as it would have untraced.
-const ERESTARTNOHAND: i64 = 514;
 
 /// Knows when the waits of held threads would have timed out.
 pub trait Deadlines {
@@ -60,12 +57,12 @@ fn timed_out(syscall: i64) -> i64 {
 }
 
 /// For a stopped thread whose wait `is_broken`. Returns the wait if it has to be watched from now on.
-pub fn mend(tid: i32, registers: Registers, deadline: Option<Instant>) -> Option<Wait> {
+pub fn mend(tid: i32, registers: Registers, watch: &mut CallWatch, deadline: Option<Instant>) -> Option<Wait> {
     if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
         let result = timed_out(registers.syscall()?);
         registers.set_result(Pid::from_raw(tid), result);
         return None;
     }
-    registers.set_result(Pid::from_raw(tid), -ERESTARTNOHAND);
+    watch.restart(Pid::from_raw(tid), registers);
     Some(Wait { deadline: deadline?, is_due: false, is_inside: false })
 }

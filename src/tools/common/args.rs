@@ -242,7 +242,14 @@ impl Common {
             return Err(usage("--buffer-size is from 4k to 1G, and --max-memory is at least 1M"));
         }
         let (processes, threads, files) = (self.max_processes, self.max_threads, self.max_files);
-        Ok(Limits { memory, buffer: buffer.next_power_of_two(), processes, threads, files, ..default })
+        Ok(Limits {
+            memory,
+            buffer: buffer.next_power_of_two().max(procfs::page_size()),
+            processes,
+            threads,
+            files,
+            ..default
+        })
     }
 }
 

@@ -66,16 +66,18 @@ impl Blueprint for Options {
     type Tool = CountedStacks;
 
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
-        let (hooks, stacks, holding): (&[Hook], _, _) = match self.source {
-            Counted::Syscalls => (&[Hook::Lock, Hook::Unlock], Stacks::User, Holding::UntilLoaded),
-            Counted::Faults if self.timing.is_some() => (&Timing::HOOKS, Stacks::User, Holding::UntilLoaded),
-            Counted::Faults => (&[Hook::UserFault, Hook::KernelFault, Hook::Fault], Stacks::User, Holding::UntilLoaded),
-            Counted::Calls => {
-                (&[], self.stacks.allocator_stacks(Purpose::Calls, Method::ExitProbes), Holding::Children)
-            }
+        let hooks = match self.source {
+            Counted::Syscalls => vec![Hook::Lock, Hook::Unlock],
+            Counted::Faults if self.timing.is_some() => [Hook::FAULT_STARTS, &Timing::HOOKS].concat(),
+            Counted::Faults => [Hook::FAULT_STARTS, &[Hook::Fault]].concat(),
+            Counted::Calls => Vec::new(),
+        };
+        let (stacks, holding) = match self.source {
+            Counted::Calls => (self.stacks.allocator_stacks(Purpose::Calls, Method::ExitProbes), Holding::Children),
+            _ => (Stacks::User, Holding::UntilLoaded),
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
-        setup.hooks = [&[Hook::CodeChange], hooks].concat();
+        setup.hooks = [vec![Hook::CodeChange], hooks].concat();
         setup.pages = self.timing.map(Timing::page_options).unwrap_or_default();
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = !self.stacks.in_process;

@@ -10,7 +10,7 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub const HOOKS: [Hook; 4] = [Hook::UserFault, Hook::KernelFault, Hook::MinorFault, Hook::MajorFault];
+    pub const HOOKS: [Hook; 2] = [Hook::MinorFault, Hook::MajorFault];
 
     pub fn page_options(self) -> PageOptions {
         PageOptions { times_faults: true, major_only: self.major, slower: self.slower, ..PageOptions::default() }

@@ -9,6 +9,7 @@ mod report;
 
 pub use args::Mmfilepage;
 
+use crate::arch::HAS_FAULT_TRACEPOINTS;
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Summary};
@@ -46,10 +47,10 @@ impl Blueprint for Options {
             let unmaps = [Hook::UnmapPages, Hook::UnmapHuge, Hook::UnmapPage];
             setup.hooks.extend(unmaps.into_iter().filter(|&hook| kernel.allows_fentry(hook)));
             // Before 6.2 the tracepoint has a third argument, and misses most changes.
-            if setup.hooks.is_empty() && kernel.tracepoint("rss_stat") == Some(2) {
+            if (setup.hooks.is_empty() || !HAS_FAULT_TRACEPOINTS) && kernel.tracepoint("rss_stat") == Some(2) {
                 setup.hooks.push(Hook::RssChange);
             }
-            setup.hooks.extend([Hook::UserFault, Hook::KernelFault, Hook::Fault]);
+            setup.hooks.extend(Hook::FAULT_STARTS.iter().chain(&[Hook::Fault]));
         }
         Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })
     }
@@ -59,7 +60,7 @@ impl Blueprint for Options {
         let mut supplied = vec![true; 4];
         if self.wide {
             let sees_unmaps = tracer.program.has(Hook::UnmapPages) || tracer.program.has(Hook::UnmapPage);
-            let sees_copies = sees_unmaps || tracer.program.has(Hook::RssChange);
+            let sees_copies = (sees_unmaps && HAS_FAULT_TRACEPOINTS) || tracer.program.has(Hook::RssChange);
             supplied.extend([true, sees_copies, sees_unmaps, sees_unmaps]);
             if !sees_unmaps {
                 log.say("this kernel allows no fentry, which the unmap columns need");

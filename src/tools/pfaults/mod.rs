@@ -37,7 +37,7 @@ impl Blueprint for Options {
 
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
         let mut setup = Setup::new::<skeleton::PfaultsSkelBuilder>();
-        setup.hooks = vec![Hook::UserFault, Hook::KernelFault, Hook::MinorFault, Hook::MajorFault];
+        setup.hooks = [Hook::FAULT_STARTS, &[Hook::MinorFault, Hook::MajorFault]].concat();
         let regions = self.mapping || self.summary;
         setup.pages = PageOptions { major_only: self.major, slower: self.slower, regions, ..PageOptions::default() };
         Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })

@@ -40,7 +40,7 @@ fn exports(library: &str) -> Vec<Vec<String>> {
 #[test]
 fn each_is_probed_or_known_to_be_harmless() {
     let harmless = RegexSet::new(HARMLESS.iter().map(|pattern| format!("^({pattern})$"))).unwrap();
-    let system = |file| format!("/usr/lib/x86_64-linux-gnu/{file}");
+    let system = |file| format!("/usr/lib/{}-linux-gnu/{file}", std::env::consts::ARCH);
     let mut libraries = vec![
         ("mimalloc", system("libmimalloc.so.2")),
         ("jemalloc", system("libjemalloc.so.2")),

@@ -164,8 +164,11 @@ fn tries_are_few_and_the_token_stays_secret() {
 fn a_server_that_never_answers_keeps_no_report_waiting() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", silent.local_addr().unwrap());
-    let line = format!("mem-leak -i 50ms -f json --push {url} --push-timeout 500ms -- @procession swells 20 60");
-    let reports = run(&mut direct(&line)).ok().reports();
+    let target = Gated::start("@procession swells 20 0");
+    let line = format!("mem-leak -i 50ms -f json --push {url} --push-timeout 2s -p {}", target.pid());
+    let tool = Running::start(&mut direct(&line)).wait_for("is still busy").wait_for("no answer in time");
+    target.finish();
+    let reports = tool.finish().ok().reports();
     let last = reports.last().unwrap();
-    assert!(reports.len() > 4 && last.warns("no answer in time") && last.under("leak_one") == (20 << 20, 20));
+    assert!(reports.len() > 3 && last.warns("no answer in time") && last.under("leak_one") == (20 << 20, 20));
 }

@@ -1,9 +1,8 @@
 //! Finds what glibc keeps of threads that have exited. It saves their stacks for new threads, and each of those
 //! still holds its last frames, its thread-local storage, and its descriptor with the argument and the result.
 
-use super::pointers::WORDS;
 use crate::analysis::threads::stack_block;
-use crate::arch::descriptor::{ALIGNMENT, FLAGS, LIST, SELF, STORAGE_TABLE};
+use crate::arch::descriptor::{self, FLAGS, LIST, STORAGE_TABLE};
 use crate::target::WordReader;
 use std::ops::Range;
 
@@ -12,15 +11,11 @@ const EXITING: u64 = 0x10;
 const TERMINATED: u64 = 0x20;
 
 pub struct ExitedThread {
-    pub dead: Range<u64>,
+    pub thread_pointer: u64,
+    /// Either may be empty.
+    pub dead: [Range<u64>; 2],
     /// glibc's table of the thread's dynamic storage. It keeps both for the next thread, so they are not lost.
     pub storage_table: u64,
-}
-
-/// The addresses in a chunk of memory at which a thread's descriptor seems to start, since it points to itself.
-pub fn descriptors_in(address: u64, words: &[u64]) -> impl Iterator<Item = u64> {
-    let places = (0..WORDS).step_by(ALIGNMENT / 8).map(move |index| (index, address + 8 * index as u64));
-    places.filter(|&(index, place)| SELF.iter().all(|at| words[index + at / 8] == place)).map(|(_, place)| place)
 }
 
 /// None if it is no descriptor, or is not that of a thread that has exited.
@@ -33,8 +28,10 @@ pub fn examine(reader: &mut WordReader, descriptor: u64) -> Option<ExitedThread>
     if flags & EXITING == 0 || flags > 0xff || !is_listed {
         return None;
     }
-    let block = stack_block(reader, descriptor)?;
+    let thread_pointer = descriptor::thread_pointer(reader, descriptor)?;
+    let block = stack_block(reader, thread_pointer)?;
     // Until the thread is joined, the result in its descriptor can still be had.
     let end = if flags & TERMINATED == 0 { descriptor } else { block.end };
-    Some(ExitedThread { dead: block.start..end, storage_table: reader.word(descriptor + STORAGE_TABLE).ok()? })
+    let dead = [block.start..end, descriptor::storage_above(thread_pointer, block.end)];
+    Some(ExitedThread { thread_pointer, dead, storage_table: reader.word(thread_pointer + STORAGE_TABLE).ok()? })
 }

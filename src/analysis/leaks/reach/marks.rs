@@ -6,7 +6,7 @@ use super::pointers::untagged;
 use super::scan::Scan;
 use super::stacks::Revival;
 use super::{Block, index_containing, range_of};
-use crate::arch::RED_ZONE;
+use crate::arch::{RED_ZONE, SAVED_ADDRESS_AT};
 use crate::model::Leak;
 use foldhash::HashMap;
 use std::ops::Range;
@@ -192,11 +192,13 @@ impl<'a> Marks<'a> {
     fn revive(&mut self, place: Option<u64>, pointer: u64) {
         let Some(index) = self.unused_stack_at(pointer) else { return };
         let unused = &self.scan.unused_stacks[index];
-        // A `ucontext_t` and a `jmp_buf` both have the address to go on from just after the stack pointer.
-        let next_word = || self.scan.pointers.at(place? + 8);
+        let has_code_at = |distance: &i64| {
+            let word = place.and_then(|place| self.scan.pointers.at(place.checked_add_signed(*distance)?));
+            word.is_some_and(|word| self.scan.code.contains(&word))
+        };
         let counts = match unused.revival {
             Revival::Never => false,
-            Revival::BySavedContext => next_word().is_some_and(|word| self.scan.code.contains(&word)),
+            Revival::BySavedContext => SAVED_ADDRESS_AT.iter().any(has_code_at),
             // The thread's descriptor points to the very start of its stack.
             Revival::ByAnyPointer => pointer > unused.range.start,
         };

@@ -8,6 +8,7 @@ use super::{FreeSpells, Placed, exited_threads, jemalloc, range_of};
 use crate::analysis::heaps::glibc;
 use crate::analysis::leaks::{Block, Heap};
 use crate::analysis::stacks::StackIndex;
+use crate::analysis::threads::words_around;
 use crate::arch::descriptor;
 use crate::objects::Objects;
 use crate::target::hold::{Thread, ThreadState};
@@ -161,10 +162,9 @@ impl Scan {
             }
             self.unused_stacks.extend(unused.filter(|unused| !unused.range.is_empty()));
 
-            // Thread-local storage lies just below the thread pointer.
-            let words = reader.words(state.thread_pointer.saturating_sub(2 * CHUNK), 2 * WORDS).unwrap_or_default();
+            let words = words_around(reader, state.thread_pointer, descriptor::STORAGE).unwrap_or_default();
             self.dead.extend(jemalloc::thread_cache(&words));
-            if let Ok(guard) = reader.word(state.thread_pointer.wrapping_add(descriptor::POINTER_GUARD)) {
+            if let Some(guard) = descriptor::pointer_guard(reader, tid, state.thread_pointer) {
                 self.pointers.guard = guard;
             }
         }
@@ -178,11 +178,10 @@ impl Scan {
     fn look_at_exited_threads(&mut self, descriptors: Vec<u64>, paused: &Paused<'_>, reader: &mut WordReader) {
         let live = paused.threads.iter().map(|thread| Some(thread.state.as_ref()?.thread_pointer));
         let Some(live) = live.collect::<Option<foldhash::HashSet<u64>>>() else { return };
-        for descriptor in descriptors.into_iter().filter(|descriptor| !live.contains(descriptor)) {
-            if let Some(thread) = exited_threads::examine(reader, descriptor) {
-                self.dead.insert(thread.dead);
-                self.idle_tables.push(thread.storage_table);
-            }
+        let exited = descriptors.into_iter().filter_map(|descriptor| exited_threads::examine(reader, descriptor));
+        for thread in exited.filter(|thread| !live.contains(&thread.thread_pointer)) {
+            self.dead.extend(thread.dead.into_iter().filter(|range| !range.is_empty()));
+            self.idle_tables.push(thread.storage_table);
         }
     }
 
@@ -223,7 +222,7 @@ impl Scan {
     fn add_words(&mut self, start: u64, words: &[u64], noticed: &mut Noticed) {
         for (words, address) in words.chunks_exact(WORDS).zip((start..).step_by(CHUNK as usize)) {
             self.dead.extend(jemalloc::metadata_at(address, words));
-            noticed.descriptors.extend(exited_threads::descriptors_in(address, words));
+            noticed.descriptors.extend(descriptor::found_in(address, words));
             self.pointers.add(address, words);
         }
         let word_at = |place: u64| words.get((place - start) as usize / 8);

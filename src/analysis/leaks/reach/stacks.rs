@@ -77,10 +77,9 @@ impl<'a> ThreadStacks<'a> {
 
     /// None if the thread runs on another stack than its own, and so has left no sign of its depth there.
     pub fn unused(&self, reader: &mut WordReader, thread: &ThreadState, is_exiting: bool) -> Option<Unused> {
-        let (sp, descriptor) = (thread.cursor.sp, thread.thread_pointer);
+        let (sp, top) = (thread.cursor.sp, thread.thread_pointer);
         let is_first = self.first_stack.contains(&sp);
-        let stack =
-            if is_first { self.first_stack.clone() } else { stack_block(reader, descriptor)?.start..descriptor };
+        let stack = if is_first { self.first_stack.clone() } else { stack_block(reader, top)?.start..top };
         if !stack.contains(&sp) {
             return None;
         }
@@ -92,9 +91,10 @@ impl<'a> ThreadStacks<'a> {
         }
         // A coroutine's first frame can be marked as the outermost too. The thread's own is then another such.
         let is_outermost =
-            |address: &&u64| self.code_at(address.wrapping_sub(1)).is_ok_and(|it| it.rule == Rule::OUTERMOST);
-        let highest = words.iter().rfind(is_outermost);
-        let is_own = end == StackEnd::Complete && frames.last().map(|frame| &frame.address) == highest;
+            |address: &u64| self.code_at(address.wrapping_sub(1)).is_ok_and(|it| it.rule == Rule::OUTERMOST);
+        let mask = arch::code_address_mask();
+        let highest = words.iter().map(|word| word & mask).rfind(is_outermost);
+        let is_own = end == StackEnd::Complete && frames.last().map(|frame| frame.address) == highest;
         let revival = if is_own { Revival::BySavedContext } else { Revival::ByAnyPointer };
         Some(Unused { range: stack.start..sp.saturating_sub(arch::RED_ZONE), revival })
     }

@@ -7,7 +7,7 @@ use super::protocol::{Breakpoint, Scope, Then};
 use super::ptrace;
 use super::transfers::Transfer;
 use super::waits::{Deadlines, Wait};
-use crate::arch::{self, Registers};
+use crate::arch::{self, CallWatch, Registers};
 use crate::target::{Status, is_alive, mappings, threads, tracer_of};
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
@@ -34,7 +34,6 @@ struct Loading {
     is_awaited: bool,
 }
 
-#[derive(Default)]
 struct Tracee {
     pid: i32,
     /// None while it runs.
@@ -44,6 +43,14 @@ struct Tracee {
     /// Whether it is stopped where it would take a signal. Only there can it be sent elsewhere and back.
     is_between_instructions: bool,
     loading: Option<Loading>,
+    calls: CallWatch,
+}
+
+impl Tracee {
+    fn new(pid: i32, calls: CallWatch) -> Self {
+        let (parked, loading) = (None, None);
+        Self { pid, parked, awaits_tool: false, has_run: false, is_between_instructions: false, loading, calls }
+    }
 }
 
 struct Process {
@@ -103,7 +110,7 @@ impl Tracees {
                         error.desc()
                     ),
                 }
-                self.threads.insert(tid, Tracee { pid, has_run: true, ..Tracee::default() });
+                self.threads.insert(tid, Tracee { has_run: true, ..Tracee::new(pid, CallWatch::of_seized(tid)) });
                 self.processes.entry(pid).or_insert_with(|| Process::new(scope)).threads.insert(tid);
             }
         }
@@ -131,7 +138,7 @@ impl Tracees {
             };
             self.processes.insert(pid, child);
         }
-        self.threads.insert(tid, Tracee { pid, ..Tracee::default() });
+        self.threads.insert(tid, Tracee::new(pid, CallWatch::of_newborn()));
         if let Some(process) = self.processes.get_mut(&pid) {
             process.threads.insert(tid);
         }
@@ -222,6 +229,13 @@ impl Tracees {
     pub fn is_between_instructions(&self, tid: i32) -> bool {
         self.threads.get(&tid).is_some_and(|it| it.parked == Some(Parked::Run(0)) || it.parked == Some(Parked::Listen))
             && self.threads[&tid].is_between_instructions
+    }
+
+    /// The thread has made system calls of ours.
+    pub fn after_detour(&mut self, tid: i32) {
+        if let Some(tracee) = self.threads.get_mut(&tid) {
+            tracee.calls.after_detour(Pid::from_raw(tid));
+        }
     }
 
     /// Lets a stopped thread finish what the kernel is doing for it, and stop again before it runs its own code.

@@ -58,7 +58,7 @@ impl Tracees {
             ptrace::collect(tid);
             return (Parked::Run(0), None);
         }
-        let Some(registers) = Registers::of(Pid::from_raw(tid)) else { return (Parked::Run(signal), None) };
+        let Some(registers) = self.registers(tid) else { return (Parked::Run(signal), None) };
         let is_ignored = || Status::of(tid).is_some_and(|it| transfers::ignored_signals(&it) & signal_bit(signal) != 0);
         // BPF sends one of these, if it is ignored, when a library is mapped that the tool has to see.
         let is_from_bpf =
@@ -73,7 +73,14 @@ impl Tracees {
         if self.waits.contains_key(&tid) && !is_ignored() {
             self.waits.remove(&tid);
         }
+        if let Some(tracee) = self.threads.get_mut(&tid) {
+            tracee.calls.before_signal(Pid::from_raw(tid), registers, signal);
+        }
         (Parked::Run(signal), None)
+    }
+
+    fn registers(&mut self, tid: i32) -> Option<Registers> {
+        self.threads.get_mut(&tid)?.calls.registers(Pid::from_raw(tid))
     }
 
     /// For a stop that the thread would not have had untraced.
@@ -81,7 +88,8 @@ impl Tracees {
         let deadline = self.deadlines.take(tid);
         if waits::is_broken(&registers) {
             let first_deadline = self.waits.remove(&tid).map(|wait| wait.deadline).or(deadline);
-            self.waits.extend(waits::mend(tid, registers, first_deadline).map(|wait| (tid, wait)));
+            let Some(tracee) = self.threads.get_mut(&tid) else { return };
+            self.waits.extend(waits::mend(tid, registers, &mut tracee.calls, first_deadline).map(|wait| (tid, wait)));
         } else if transfers::may_be_cut(&registers) {
             self.transfers.extend(Transfer::begin(pid, tid, &registers, deadline).map(|transfer| (tid, transfer)));
         } else if let Some(wait) = self.waits.get_mut(&tid) {
@@ -91,7 +99,7 @@ impl Tracees {
     }
 
     fn on_syscall(&mut self, tid: i32) -> Option<Reason> {
-        let registers = Registers::of(Pid::from_raw(tid))?;
+        let registers = self.registers(tid)?;
         if let Some(wait) = self.waits.get_mut(&tid) {
             if registers.is_entering_syscall() {
                 wait.is_due = false;
@@ -114,7 +122,7 @@ impl Tracees {
     }
 
     fn on_event(&mut self, pid: i32, tid: i32, event: i32) -> Option<Reason> {
-        let registers = Registers::of(Pid::from_raw(tid))?;
+        let registers = self.registers(tid)?;
         let message = || nix::sys::ptrace::getevent(Pid::from_raw(tid)).ok().map(|message| message as i32);
         match event {
             libc::PTRACE_EVENT_STOP => self.mend(pid, tid, registers),

@@ -118,8 +118,9 @@ fn read_paused(pid: i32, patience: Duration) -> Result<(Reading, Duration)> {
     let mut read = || {
         let since = Instant::now();
         let threads = holder.pause(pid);
-        let descriptors: Vec<u64> = threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
-        let reading = busy.during(|| Reading::take(pid, &descriptors));
+        let thread_pointers: Vec<u64> =
+            threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
+        let reading = busy.during(|| Reading::take(pid, &thread_pointers));
         holder.unpause(pid);
         paused += since.elapsed();
         reading

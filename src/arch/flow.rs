@@ -1,9 +1,7 @@
 //! Follows a function's control flow, through its tail calls.
 
+use super::native::instruction::{self, Instruction, direct_target, flow};
 use foldhash::HashMap;
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register,
-};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,6 +9,20 @@ use std::ops::Range;
 const MOST_INSTRUCTIONS: usize = 50_000;
 /// Code is read in blocks of this many bytes.
 const BLOCK: u64 = 4096;
+
+/// Where a thread goes after an instruction.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flow {
+    Next,
+    /// Nowhere: it traps.
+    Stop,
+    Return,
+    Call,
+    SystemCall,
+    Jump,
+    /// It jumps or goes on, by some condition.
+    Branch,
+}
 
 /// The file that the code is in.
 pub trait CodeFile {
@@ -71,20 +83,6 @@ impl Body {
     }
 }
 
-pub(super) fn writes(info: &mut InstructionInfoFactory, at: &Instruction, register: Register) -> bool {
-    info.info(at).used_registers().iter().any(|used| {
-        used.register().full_register() == register
-            && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::None | OpAccess::NoMemAccess)
-    })
-}
-
-/// Compilers emit a switch as `add reg, base; jmp reg`, or as `jmp [table + reg * 8]`.
-pub(super) fn is_table_jump(previous: &Instruction, jump: &Instruction) -> bool {
-    let added = previous.mnemonic() == Mnemonic::Add && previous.op0_register() == jump.op0_register();
-    (added && jump.op0_register() != Register::None)
-        || (jump.memory_index_scale() == 8 && jump.memory_base() == Register::None)
-}
-
 impl<'a> Disassembly<'a> {
     pub fn new(file: &'a dyn CodeFile) -> Self {
         Self { file, blocks: RefCell::default() }
@@ -99,12 +97,12 @@ impl<'a> Disassembly<'a> {
             blocks.insert(start, self.file.bytes(start, 16));
         }
         let bytes = blocks.get(&start)?.get((address - start) as usize..)?;
-        Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode()).filter(|at| !at.is_invalid())
+        instruction::decode(bytes, address)
     }
 
-    fn first_real(&self, address: u64) -> Option<Instruction> {
+    pub(super) fn first_real(&self, address: u64) -> Option<Instruction> {
         let first = self.decode(address)?;
-        if first.code() == Code::Endbr64 { self.decode(first.next_ip()) } else { Some(first) }
+        if instruction::is_landing_pad(&first) { self.decode(first.next_ip()) } else { Some(first) }
     }
 
     fn in_this_file(&self, address: u64) -> Destination<'a> {
@@ -112,7 +110,10 @@ impl<'a> Disassembly<'a> {
     }
 
     pub(super) fn through_slot(&self, at: &Instruction) -> Option<Destination<'a>> {
-        let slot = at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address())?;
+        self.in_slot(instruction::slot_of(self, at)?)
+    }
+
+    pub(super) fn in_slot(&self, slot: u64) -> Option<Destination<'a>> {
         let Some(name) = self.file.import(slot) else {
             return self.file.constant(slot).map(|address| self.in_this_file(address));
         };
@@ -123,10 +124,10 @@ impl<'a> Disassembly<'a> {
     }
 
     pub(super) fn destination(&self, at: &Instruction) -> Destination<'a> {
-        if matches!(at.flow_control(), FlowControl::IndirectBranch | FlowControl::IndirectCall) {
-            return self.through_slot(at).unwrap_or(Destination::Unknown);
+        match direct_target(at) {
+            Some(target) => self.destination_at(target),
+            None => self.through_slot(at).unwrap_or(Destination::Unknown),
         }
-        self.destination_at(at.near_branch_target())
     }
 
     /// Looks through an entry of the procedure linkage table.
@@ -134,7 +135,7 @@ impl<'a> Disassembly<'a> {
         if self.file.is_allocator(target) {
             return Destination::Allocator(target);
         }
-        let stub = self.first_real(target).filter(|first| first.flow_control() == FlowControl::IndirectBranch);
+        let stub = instruction::linkage_jump(self, target);
         stub.and_then(|jump| self.through_slot(&jump)).unwrap_or(Destination::Here(target))
     }
 
@@ -151,7 +152,8 @@ impl<'a> Disassembly<'a> {
 
     /// Where the function goes, if all that it does is jump.
     pub fn thunk_to(&self, entry: u64) -> Option<Destination<'a>> {
-        self.first_real(entry).filter(|first| first.mnemonic() == Mnemonic::Jmp).map(|jump| self.destination(&jump))
+        let jump = self.first_real(entry).filter(|first| flow(first) == Flow::Jump);
+        jump.or_else(|| instruction::linkage_jump(self, entry)).map(|jump| self.destination(&jump))
     }
 
     pub fn body(&self, entry: u64) -> Body {
@@ -166,7 +168,7 @@ impl<'a> Disassembly<'a> {
 
     /// Whether the function at `entry` calls or jumps to the allocator function that has this address or these names.
     pub fn body_calls(&self, entry: u64, address: u64, names: &[&str]) -> bool {
-        let branches = self.body(entry).instructions.into_values().filter(|at| at.flow_control() != FlowControl::Next);
+        let branches = self.body(entry).instructions.into_values().filter(|at| flow(at) != Flow::Next);
         branches.map(|at| self.destination(&at)).any(|to| match to {
             Destination::Allocator(target) => target == address,
             Destination::AllocatorNamed(name) => names.contains(&name),
@@ -187,39 +189,47 @@ impl<'a> Disassembly<'a> {
                 continue;
             };
             body.instructions.insert(address, at);
-            let falls_through = match at.flow_control() {
-                FlowControl::Return => {
+            let falls_through = match flow(&at) {
+                Flow::Return => {
                     body.returns.push(address);
                     false
                 }
-                FlowControl::Exception | FlowControl::Interrupt => false,
-                FlowControl::Call | FlowControl::IndirectCall if at.mnemonic() == Mnemonic::Call => {
+                Flow::Stop => false,
+                Flow::Call => {
                     let forwards = stop_at_calls
                         && matches!(self.destination(&at), Destination::Allocator(_) | Destination::AllocatorNamed(_));
                     body.hands_over |= forwards;
                     !forwards && !self.ends_function(&at)
                 }
-                FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => {
+                Flow::Jump | Flow::Branch => {
                     let previous = from.and_then(|from| body.instructions.get(&from)).copied().unwrap_or_default();
                     match self.destination(&at) {
                         Destination::Here(target) => pending.push((target, Some(address))),
                         Destination::Allocator(target) if target == entry => pending.push((target, Some(address))),
                         Destination::Allocator(_) | Destination::AllocatorNamed(_) => body.hands_over = true,
-                        Destination::Unknown if is_table_jump(&previous, &at) => {
+                        Destination::Unknown if instruction::jumps_by_table(self, &previous, &at) => {
                             body.incomplete = true;
                             pending.extend(self.whole_function(address).into_iter().map(|case| (case, None)));
                         }
                         Destination::Foreign(_) | Destination::Unknown => body.escapes.push(address),
                     }
-                    at.flow_control() == FlowControl::ConditionalBranch
+                    flow(&at) == Flow::Branch
                 }
-                _ => at.mnemonic() != Mnemonic::Hlt,
+                Flow::Next | Flow::SystemCall => true,
             };
             if falls_through {
                 pending.push((at.next_ip(), Some(address)));
             }
         }
         body
+    }
+
+    /// Whether a jump leads to the address, or another function begins there. A probe there would then
+    /// be hit by more than the calls of the body's function.
+    pub(super) fn has_another_way_in(&self, body: &Body, address: u64) -> bool {
+        let is_in_later_function = self.file.function_at(address).is_some_and(|range| range.start > body.entry);
+        let has_one_predecessor = body.predecessors.get(&address).is_some_and(|all| all.len() == 1);
+        is_in_later_function || !has_one_predecessor || self.file.is_allocator(address)
     }
 
     /// Any of these could be a jump table's target.

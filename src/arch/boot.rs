@@ -3,9 +3,6 @@
 use super::Registers;
 use serde::{Deserialize, Serialize};
 
-/// For seccomp's filters.
-pub const AUDIT_ARCH: u32 = 0xc000_003e;
-
 /// Where a stub is to be mapped: its code, and its data just behind that.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct StubPlace {
@@ -40,11 +37,12 @@ impl StubPlace {
         ]
     }
 
-    /// The routine, with the words at its end filled in for a thread that has these registers and this signal mask.
-    pub fn routine(self, template: &[u8], registers: &Registers, blocked: u64) -> Vec<u8> {
+    /// The routine for the address `at`, with the words at its end filled in for a thread that has these registers and
+    /// this signal mask.
+    pub fn routine(self, template: &[u8], at: u64, registers: &Registers, blocked: u64) -> Vec<u8> {
         let mut words =
             vec![self.address, self.code_bytes + self.data_bytes, self.code_bytes, self.data_bytes, blocked];
-        words.extend(registers.way_back());
+        words.extend(registers.way_back(at + template.len() as u64));
         let code = &template[..template.len().saturating_sub(8 * words.len())];
         code.iter().copied().chain(words.into_iter().flat_map(u64::to_le_bytes)).collect()
     }

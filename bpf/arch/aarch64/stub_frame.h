@@ -1,0 +1,5 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+#pragma once
+
+/* The words that the stub keeps for a call's registers, with one more to keep the stack aligned. */
+#define STUB_REGISTER_WORDS 33

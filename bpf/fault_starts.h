@@ -1,0 +1,44 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* The hooks at the start of a page fault. */
+#pragma once
+
+#include "arch.h"
+#include "target.h"
+
+/* Bits of a page fault's error code. */
+enum { FAULT_PRESENT = 1, FAULT_WRITE = 2 };
+
+/* The program that includes this defines it. */
+static __always_inline void start_fault(u64 address, u64 error_code);
+
+#if HAS_FAULT_TRACEPOINTS
+
+SEC("?tp_btf/page_fault_user")
+int BPF_PROG(on_user_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
+{
+	start_fault(address, error_code);
+	return 0;
+}
+
+SEC("?tp_btf/page_fault_kernel")
+int BPF_PROG(on_kernel_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
+{
+	/* Such a fault is never serviced, and may interrupt one that is. */
+	if (!bpf_get_current_task_btf()->pagefault_disabled)
+		start_fault(address, error_code);
+	return 0;
+}
+
+#else
+
+/* It cannot tell whether the page was present, and so says that it was. */
+SEC("?perf_event")
+int on_any_fault(struct bpf_perf_event_data *ctx)
+{
+	count(COUNT_PERF_RUNS, 1);
+	if (settings.selection == SELECT_ALL || find_process(bpf_get_current_pid_tgid() >> 32))
+		start_fault(ctx->addr, FAULT_PRESENT | (is_write_fault(ctx) ? FAULT_WRITE : 0));
+	return 0;
+}
+
+#endif

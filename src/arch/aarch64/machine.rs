@@ -1,0 +1,85 @@
+//! The calling convention, and what the kernel does differently here.
+
+use object::elf::{self, RelocationType};
+
+/// Bytes below the stack pointer that a function may use. Go keeps its frame pointer there.
+pub const RED_ZONE: u64 = 16;
+
+/// How far from the saved stack pointer a `ucontext_t`, and a `jmp_buf`, has the address to go on from.
+pub const SAVED_ADDRESS_AT: [i64; 2] = [8, -16];
+
+/// What a probe puts in the code, and each `si_code` that its SIGTRAP can have.
+pub const BREAKPOINT: [u8; 4] = 0xd420_00a0u32.to_le_bytes();
+pub const BREAKPOINT_CODES: [i32; 2] = [libc::SI_KERNEL, libc::TRAP_BRKPT];
+
+/// For seccomp's filters.
+pub const AUDIT_ARCH: u32 = 0xc000_00b7;
+/// `io_pgetevents`.
+pub const OTHER_EVENT_WAITS: [i64; 1] = [292];
+pub const SYS_SENDFILE: i64 = 71;
+
+/// Whether tracepoints mark the start of a page fault, and tell whether its page was present.
+pub const HAS_FAULT_TRACEPOINTS: bool = false;
+/// How to start a program without a shadow stack.
+pub const NO_SHADOW_STACK: &str = "GLIBC_TUNABLES=glibc.cpu.aarch64_gcs=0";
+
+// DWARF's register numbers, which are the processor's own.
+pub const RESULT: u8 = 0;
+pub const FP: u8 = 29;
+/// The link register, in which a call leaves its return address.
+pub const LR: u8 = 30;
+pub const SP: u8 = 31;
+pub const ARGUMENTS: [u8; 6] = [0, 1, 2, 3, 4, 5];
+
+/// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
+pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_AARCH64_JUMP_SLOT, elf::R_AARCH64_GLOB_DAT];
+pub const RESOLVED_SLOT: RelocationType = elf::R_AARCH64_IRELATIVE;
+/// The relocation that fills a slot with an address in the same file.
+pub const RELATIVE_SLOT: RelocationType = elf::R_AARCH64_RELATIVE;
+
+/// The bits of a saved return address that are the address. The rest can be a signature, whose width depends on how
+/// the kernel was built, so the processor is asked to take one off.
+pub fn code_address_mask() -> u64 {
+    // Bit 55 tells the kernel's addresses from a program's.
+    let mut mask: u64 = (1 << 55) - 1;
+    // SAFETY: this is xpaclri, which changes only x30, and does nothing on a processor that cannot sign.
+    unsafe { std::arch::asm!("hint #7", inout("x30") mask, options(pure, nomem, nostack)) };
+    mask
+}
+
+/// A pointer of the target's, without the top byte, which the processor ignores.
+pub fn without_tag(pointer: u64) -> u64 {
+    pointer & (u64::MAX >> 8)
+}
+
+/// A guarded control stack is a mapping with this flag.
+pub fn has_shadow_stack(tid: i32) -> bool {
+    const HWCAP_GCS: u64 = 1 << 32;
+    // SAFETY: no pointers.
+    if unsafe { libc::getauxval(libc::AT_HWCAP) } & HWCAP_GCS == 0 {
+        return false;
+    }
+    let mappings = std::fs::read(crate::target::proc_path(tid, "smaps")).unwrap_or_default();
+    crate::text::from_bytes(&mappings).lines().any(|line| line.starts_with("VmFlags:") && line.contains(" ss "))
+}
+
+/// A return probe makes no system call here.
+pub fn seccomp_ignores_return_probes() -> bool {
+    true
+}
+
+/// Functions to time probes on: the kernel emulates the first instruction of one, and steps the other's.
+#[unsafe(naked)]
+pub extern "C" fn starts_emulated() {
+    std::arch::naked_asm!("adr x0, .", "ret")
+}
+
+#[unsafe(naked)]
+pub extern "C" fn starts_stepped() {
+    std::arch::naked_asm!("cmp x0, x0", "ret")
+}
+
+/// A patch replaces a single instruction, so no thread is ever inside one, and no signal frame has to be found.
+pub fn interrupted_stacks(_words: &[u64]) -> impl Iterator<Item = u64> {
+    std::iter::empty()
+}

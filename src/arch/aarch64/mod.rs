@@ -1,0 +1,26 @@
+//! arm64.
+
+mod call_watch;
+mod cfi;
+mod derive;
+pub mod descriptor;
+mod glue;
+pub(super) mod instruction;
+mod machine;
+mod placement;
+mod references;
+mod registers;
+mod rule;
+#[cfg(test)]
+mod tests;
+pub(super) mod values;
+
+pub use call_watch::CallWatch;
+pub use cfi::{VENDOR, rule_of_row};
+pub use derive::derive_rules;
+pub use glue::*;
+pub use machine::*;
+pub use placement::{entry_spot, exits};
+pub use references::references;
+pub use registers::{Registers, Vectors};
+pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule};

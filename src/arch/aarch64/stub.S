@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * The stub's assembly. A caller in the allocator's own file may rely on any register that the real function
+ * happens to keep, so all of this keeps every register but the flags, x16 and x17.
+ */
+#include "stub_layout.h"
+
+	.macro function name
+	.globl \name
+	.hidden \name
+	.type \name, %function
+	.balign 16
+\name:
+	.cfi_startproc
+	.endm
+
+	.macro finish name
+	.cfi_endproc
+	.size \name, . - \name
+	.endm
+
+	.section .header, "a"
+	.globl memtap_header
+	.hidden memtap_header
+	.balign 8
+memtap_header:
+	.skip 12 * 1024
+
+/* Each function's own few instructions go here; glue.rs writes them. */
+	.section .glue, "ax"
+	.balign 64
+	.globl memtap_glue
+	.type memtap_glue, %function
+memtap_glue:
+	.skip 32 * 1024
+	.size memtap_glue, . - memtap_glue
+
+	.text
+
+/*
+ * These two are called with x0 and x30 saved on the stack, and set the flags to "higher" if the call can go straight on.
+ *
+ * This one subtracts the size in x0, and one byte more, from a counter. The counter is chosen by the stack
+ * pointer, so it needs no thread-local storage, and it seldom has two threads. If they race, a call goes uncounted.
+ */
+function memtap_count
+	add x16, sp, 16
+	lsr x16, x16, 16
+	movz w17, STUB_STACK_HASH & 0xffff
+	movk w17, STUB_STACK_HASH >> 16, lsl 16
+	mul w16, w16, w17
+	lsr w16, w16, 32 - STUB_COUNTER_BITS
+	ldr x17, memtap_header + STUB_HEADER_DATA
+	add x16, x17, x16, lsl STUB_COUNTER_SHIFT
+	ldr x17, [x16]
+	subs x17, x17, x0
+	b.ls 1f
+	sub x17, x17, 1
+	str x17, [x16]
+1:	ret
+finish memtap_count
+
+/* This one finds whether the address in x0 can be in the table of samples. */
+function memtap_filter
+	lsl x0, x0, 16
+	ldr x16, .Laddress_hash
+	mul x0, x0, x16
+	ldr x17, memtap_header + STUB_HEADER_DATA
+	add x17, x17, x0, lsr 64 - STUB_FILTER_BITS
+	add x17, x17, STUB_FILTER_OFFSET
+	ldrb w17, [x17]
+	mov w0, 1
+	cmp w0, w17
+	ret
+finish memtap_filter
+
+/* The kernel emulates this instruction, which is much cheaper than to step over it. */
+function memtap_trap
+	ret
+finish memtap_trap
+
+	.macro caller_saved do
+	\do x0, x1, [sp]
+	\do x2, x3, [sp, 16]
+	\do x4, x5, [sp, 32]
+	\do x6, x7, [sp, 48]
+	\do x8, x9, [sp, 64]
+	\do x10, x11, [sp, 80]
+	\do x12, x13, [sp, 96]
+	\do x14, x15, [sp, 112]
+	.endm
+
+#define FRAME_BYTES (STUB_CALL_BYTES + 8)
+
+/* Entered in the place of the function, with its index in x16. Its frame is a struct stub_call. */
+function memtap_intercept
+	sub sp, sp, FRAME_BYTES
+	.cfi_def_cfa_offset FRAME_BYTES
+	stp x29, x30, [sp, 8 * 29]
+	.cfi_rel_offset x30, 8 * 30
+	caller_saved stp
+	str x16, [sp, STUB_CALL_BYTES]
+	mov x0, sp
+	bl memtap_before
+	tst w0, 1
+	caller_saved ldp
+	b.eq 1f
+	ldr x16, [sp, STUB_CALL_TARGET]
+	blr x16
+	stp x0, x1, [sp, STUB_CALL_RESULT]
+	mov x0, sp
+	bl memtap_after
+	tst w0, 1
+	caller_saved ldp
+	b.ne 1f
+	ldp x0, x1, [sp, STUB_CALL_RESULT]
+	ldr x30, [sp, 8 * 30]
+	.cfi_remember_state
+	add sp, sp, FRAME_BYTES
+	.cfi_def_cfa_offset 0
+	.cfi_restore x30
+	ret
+	.cfi_restore_state
+1:	ldr x16, [sp, STUB_CALL_TARGET]
+	ldr x30, [sp, 8 * 30]
+	add sp, sp, FRAME_BYTES
+	.cfi_def_cfa_offset 0
+	.cfi_restore x30
+	br x16
+finish memtap_intercept
+
+	.section .rodata
+	.balign 8
+.Laddress_hash:
+	.quad STUB_ADDRESS_HASH
+
+/*
+ * Maps the stub. The holder copies this into spare bytes of the target's code, fills in the words at its end, and
+ * has one thread run it with every signal blocked. It takes the thread back after the fifth system call. If the
+ * holder has died by then, the thread goes on here, and finds its own way back. Nothing here uses the stack or
+ * changes the flags. A call that fails leaves the next with a bad descriptor or an address that is not aligned, so
+ * that one fails too.
+ */
+	.macro call number
+	mov x8, \number
+	svc 0
+	.endm
+
+	.globl memtap_boot, memtap_boot_end
+	.type memtap_boot, %function
+	.type memtap_boot_end, %function
+memtap_boot:
+	adr x0, .Lname
+	mov x1, 3			/* MFD_CLOEXEC | MFD_ALLOW_SEALING */
+	call 279			/* memfd_create */
+	mov x4, x0
+	ldr x0, .Laddress
+	ldr x1, .Lall_bytes
+	mov x2, 5			/* PROT_READ | PROT_EXEC */
+	mov x3, 2			/* MAP_PRIVATE */
+	movk x3, 0x10, lsl 16		/* MAP_FIXED_NOREPLACE */
+	mov x5, 0
+	call 222			/* mmap */
+	ldr x1, .Lcode_bytes
+	add x9, x0, x1
+	mov x0, x4
+	call 57				/* close */
+	mov x0, x9
+	ldr x1, .Ldata_bytes
+	mov x2, 3			/* PROT_READ | PROT_WRITE */
+	mov x3, 0x32			/* MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED */
+	mov x4, -1
+	call 222			/* mmap */
+	mov x2, 18			/* MADV_WIPEONFORK */
+	call 233			/* madvise */
+	mov x0, 2			/* SIG_SETMASK */
+	adr x1, .Lblocked
+	mov x2, 0
+	mov x3, 8
+	call 135			/* rt_sigprocmask */
+	adr x9, .Lsaved
+	ldp x0, x1, [x9]
+	ldp x2, x3, [x9, 16]
+	ldp x4, x5, [x9, 32]
+	ldp x8, x9, [x9, 48]
+	b .Lback
+.Lname:
+	.asciz "memtap"
+	.balign 8
+.Laddress:	.quad 0
+.Lall_bytes:	.quad 0
+.Lcode_bytes:	.quad 0
+.Ldata_bytes:	.quad 0
+.Lblocked:	.quad 0
+.Lsaved:	.skip 8 * 8
+.Lback:		.quad 0			/* a branch */
+memtap_boot_end:
+
+	.section .note.GNU-stack, "", %progbits
