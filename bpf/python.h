@@ -365,7 +365,7 @@ static __always_inline void walk_python(struct python_walk *python, u32 space, b
 
 	python->space = space;
 	python->frames = python->records = python->is_cut = 0;
-	layout = bpf_map_lookup_elem(&pythons, &python->space);
+	layout = bpf_map_lookup_elem(&pythons, &space);
 	if (!layout)
 		return;
 	python->layout = *layout;
