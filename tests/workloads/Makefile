@@ -6,7 +6,8 @@ CXX := c++
 STRIP := strip
 OBJCOPY := objcopy
 MUSL_CC := musl-gcc
-RUST_COMPILER := $(or $(RUSTC),rustc)
+# rustc would look for make's job server, which plain recipes do not inherit.
+RUST_COMPILER := env -u MAKEFLAGS -u MFLAGS $(or $(RUSTC),rustc)
 # scripts/for-arm64 sets ARM64_ROOT, to build for arm64 on another machine.
 ifdef ARM64_ROOT
 export ARCH := aarch64

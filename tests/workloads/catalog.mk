@@ -45,4 +45,4 @@ GLOBAL_counting-debug := --cfg counting
 GLOBAL_counting-lto := -O -Clto --cfg counting
 GLOBAL_prefixed := -O --cfg counting --cfg prefixed
 $(OUT)/global-%: global.rs catalog.mk
-	env -u MAKEFLAGS -u MFLAGS $(RUST_COMPILER) --edition 2021 --crate-name workload -Cstrip=debuginfo $(GLOBAL_$*) -o $@ $<
+	$(RUST_COMPILER) --edition 2021 --crate-name workload -Cstrip=debuginfo $(GLOBAL_$*) -o $@ $<
