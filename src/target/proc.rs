@@ -57,6 +57,10 @@ pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
     Ok(std::fs::read(proc_path(tid, "maps"))?.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
 }
 
+pub fn all_pids() -> impl Iterator<Item = i32> {
+    procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid)
+}
+
 /// Oldest first.
 pub fn threads(pid: i32) -> Vec<i32> {
     let entries = std::fs::read_dir(proc_path(pid, "task")).into_iter().flatten().flatten();

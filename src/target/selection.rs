@@ -63,10 +63,7 @@ impl Selection {
     pub fn existing(&self) -> Vec<i32> {
         match self {
             Self::Pids { pids, .. } => pids.clone(),
-            Self::Name(name) => {
-                let all = procfs::process::all_processes().into_iter().flatten().flatten();
-                all.map(|process| process.pid).filter(|&pid| has_name(pid, name)).collect()
-            }
+            Self::Name(name) => super::all_pids().filter(|&pid| has_name(pid, name)).collect(),
             _ => Vec::new(),
         }
     }

@@ -351,9 +351,8 @@ impl Stubs {
         let Some(since) = self.first_used.take() else { return };
         let mut seen = HashSet::default();
         loop {
-            let all = procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid);
             let is_recent = |&pid: &i32| target::stat(pid).is_some_and(|stat| stat.starttime >= since);
-            let candidates: Vec<i32> = all.filter(|&pid| seen.insert(pid)).filter(is_recent).collect();
+            let candidates: Vec<i32> = target::all_pids().filter(|&pid| seen.insert(pid)).filter(is_recent).collect();
             let restored = candidates.into_iter().filter(|&pid| self.restore(pid, &self.used)).count();
             if restored == 0 {
                 break;

@@ -60,8 +60,8 @@ pub fn relatives(pid: i32) -> Vec<i32> {
         return Vec::new();
     }
     let is_left = |stub: &Found| inodes.contains(&stub.inode) && !stub.jumps.is_empty() && !stub.is_probed;
-    let all = procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid);
-    all.filter(|&other| other != pid && stubs_of(other).is_some_and(|stubs| stubs.iter().any(is_left))).collect()
+    let others = target::all_pids().filter(|&other| other != pid);
+    others.filter(|&other| stubs_of(other).is_some_and(|stubs| stubs.iter().any(is_left))).collect()
 }
 
 /// `--restore`. Returns the number of functions that were patched. It needs no BPF.
