@@ -79,10 +79,11 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
     for range in census.split.memory.iter() {
         resident.0.extend(reader.page_map.runs(range.clone(), Page::is_present)?);
     }
-    let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of).collect();
+    let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of);
+    let files = files.collect::<RangeSet<u64>>().into_iter().collect();
     let finder = Finder::new(reader, &arenas, &heaps)?;
     let (main, free, cached) = (main.unwrap_or_default(), Vec::new(), Vec::new());
-    let mut count = Count { census, resident, files, main, finder, free, cached };
+    let mut count = Count { census, resident, files, main, finder, free, cached, row: None };
 
     for chunk in mapped {
         let first_word = reader.word(chunk.start + HEADER)?;
@@ -91,6 +92,7 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
     for span in &spans {
         span.walk(reader, u64::MAX, |chunk| count.add(chunk))?;
     }
+    count.end_row();
     count.cached = count.finder.in_caches(reader);
     Ok(Some(count))
 }
@@ -99,13 +101,23 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
 pub struct Count {
     census: Census,
     resident: Resident,
-    files: RangeSet<u64>,
+    /// In order.
+    files: Vec<Range<u64>>,
     /// The main arena's chunks.
     main: Range<u64>,
     finder: Finder,
     free: Vec<Cached>,
     /// These have been counted as in use.
     cached: Vec<Cached>,
+    row: Option<Row>,
+}
+
+/// The latest chunks, which are alike and follow one another. A GiB holds tens of millions of small ones, and to count
+/// them by the row keeps the pause short.
+struct Row {
+    kind: Kind,
+    chunks: Range<u64>,
+    count: u64,
 }
 
 impl Count {
@@ -123,12 +135,31 @@ impl Count {
     }
 
     fn add_used(&mut self, chunk: Chunk, is_mapped: bool) {
-        let blocks = &mut self.census.blocks;
-        let first_word = Some(chunk.first_word).filter(|word| blocks.len() < MOST_KINDS && self.files.contains(word));
+        let has_room = self.census.blocks.len() < MOST_KINDS;
+        let first_word = Some(chunk.first_word).filter(|&word| has_room && self.points_into_a_file(word));
         // A block can use the first word of the next chunk, if there is one.
-        let size = chunk.size - if is_mapped { HEADER } else { 8 };
-        let resident = self.resident.bytes_in(chunk.address..chunk.address + chunk.size);
-        *blocks.entry(Kind { size, first_word, is_mapped }).or_default() += Totals::new(resident, 1);
+        let kind = Kind { size: chunk.size - if is_mapped { HEADER } else { 8 }, first_word, is_mapped };
+        let end = chunk.address + chunk.size;
+        match &mut self.row {
+            Some(row) if row.kind == kind && row.chunks.end == chunk.address => {
+                row.chunks.end = end;
+                row.count += 1;
+            }
+            _ => {
+                self.end_row();
+                self.row = Some(Row { kind, chunks: chunk.address..end, count: 1 });
+            }
+        }
+    }
+
+    fn points_into_a_file(&self, word: u64) -> bool {
+        self.files.get(self.files.partition_point(|file| file.end <= word)).is_some_and(|file| file.start <= word)
+    }
+
+    fn end_row(&mut self) {
+        if let Some(Row { kind, chunks, count }) = self.row.take() {
+            *self.census.blocks.entry(kind).or_default() += Totals::new(self.resident.bytes_in(chunks), count);
+        }
     }
 
     pub fn finish(self) -> Result<Census> {
