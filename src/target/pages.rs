@@ -2,7 +2,6 @@
 
 use super::{Memory, proc_path};
 use anyhow::{Context, Result, bail};
-use rangemap::RangeSet;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -22,6 +21,11 @@ impl Page {
     /// A guard page that was made with madvise looks swapped, but for a bit of its own.
     pub fn is_swapped(self) -> bool {
         self.0 >> 62 & 1 == 1 && self.0 >> 58 & 1 == 0
+    }
+
+    /// It is present, and mapped nowhere else.
+    pub fn is_exclusive(self) -> bool {
+        self.0 >> 56 & 1 == 1
     }
 
     /// In a private mapping, such a page has never been written.
@@ -59,16 +63,6 @@ impl PageMap {
             }
         }
         Ok(runs)
-    }
-
-    /// The wanted pages' bytes that are both in the set and in the range.
-    pub fn bytes_in(&self, set: &RangeSet<u64>, range: Range<u64>, is_wanted: impl Fn(Page) -> bool) -> Result<u64> {
-        let mut bytes = 0;
-        for part in set.overlapping(&range) {
-            let runs = self.runs(part.start.max(range.start)..part.end.min(range.end), &is_wanted)?;
-            bytes += runs.iter().map(|run| run.end - run.start).sum::<u64>();
-        }
-        Ok(bytes)
     }
 }
 

@@ -66,6 +66,8 @@ fn each_kind_of_memory_is_a_part_and_none_is_brought_in() {
             let found = bytes_of(&process, kind) / MIB;
             assert!((mebibytes..mebibytes * 3 / 2 + 1).contains(&found), "{found} MiB of {kind}: {process}");
         }
+        // The block that has only been read is the larger, but all its pages are the kernel's page of zeros.
+        assert_eq!(process["blocks"][0]["count"], 2, "{process}");
         let names: Vec<_> = list(&process["parts"]).iter().map(|part| part["name"].as_str().unwrap()).collect();
         assert!(
             names.iter().any(|it| it.ends_with("/libc.so.6")) && names.iter().any(|it| it.contains("memfd:frames"))

@@ -2,6 +2,9 @@
 
 pub mod glibc;
 pub mod jemalloc;
+mod resident;
+
+pub use resident::Resident;
 
 use rangemap::RangeSet;
 

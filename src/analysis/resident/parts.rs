@@ -1,8 +1,8 @@
 //! Shares each mapping's resident bytes out among the parts.
 
-use crate::analysis::heaps::Split;
+use crate::analysis::heaps::{Resident, Split};
 use crate::model::{HeapFacts, Part, PartKind};
-use crate::target::{self, Page, PageMap};
+use crate::target::{self, PageMap};
 use anyhow::Result;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rangemap::RangeSet;
@@ -49,9 +49,9 @@ impl Parts {
             if anonymous == 0 {
                 continue;
             }
-            // A page that has only been read is present too, as the kernel's page of zeros, which is nobody's.
+            // In a mapping that is shared since a fork, pages of zeros can seem to be resident.
             let mut take = |ranges: &RangeSet<u64>| -> Result<u64> {
-                let taken = page_map.bytes_in(ranges, target::range_of(mapping), Page::is_present)?.min(anonymous);
+                let taken = Resident::of(page_map, ranges, std::slice::from_ref(mapping))?.bytes().min(anonymous);
                 anonymous -= taken;
                 Ok(taken)
             };

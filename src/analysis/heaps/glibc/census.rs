@@ -2,9 +2,9 @@
 
 use super::cached::{Cached, Finder};
 use super::{Chunk, HEADER, arenas, library_data, mapped};
-use crate::analysis::heaps::Split;
+use crate::analysis::heaps::{Resident, Split};
 use crate::model::Totals;
-use crate::target::{self, Page, WordReader};
+use crate::target::{self, WordReader};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
@@ -32,17 +32,6 @@ pub struct Census {
     pub free_in_other_arenas: u64,
     /// The blocks in use: their number, and their resident bytes.
     pub blocks: HashMap<Kind, Totals>,
-}
-
-/// The resident pages of the heap, in order.
-struct Resident(Vec<Range<u64>>);
-
-impl Resident {
-    fn bytes_in(&self, range: Range<u64>) -> u64 {
-        let runs = self.0[self.0.partition_point(|run| run.end <= range.start)..].iter();
-        let overlap = |run: &Range<u64>| run.end.min(range.end).saturating_sub(run.start.max(range.start));
-        runs.take_while(|run| run.start < range.end).map(overlap).sum()
-    }
 }
 
 fn whole_pages(range: &Range<u64>) -> Range<u64> {
@@ -75,10 +64,7 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
 
     let mut census = Census { arenas: arenas.len(), ..Census::default() };
     census.split.memory = heaps.iter().chain(&mapped).cloned().collect();
-    let mut resident = Resident(Vec::new());
-    for range in census.split.memory.iter() {
-        resident.0.extend(reader.page_map.runs(range.clone(), Page::is_present)?);
-    }
+    let resident = Resident::of(&reader.page_map, &census.split.memory, mappings)?;
     let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of);
     let files = files.collect::<RangeSet<u64>>().into_iter().collect();
     let finder = Finder::new(reader, &arenas, &heaps)?;
@@ -158,7 +144,7 @@ impl Count {
 
     fn end_row(&mut self) {
         if let Some(Row { kind, chunks, count }) = self.row.take() {
-            *self.census.blocks.entry(kind).or_default() += Totals::new(self.resident.bytes_in(chunks), count);
+            *self.census.blocks.entry(kind).or_default() += Totals::new(self.resident.bytes_in(&chunks), count);
         }
     }
 
@@ -169,7 +155,7 @@ impl Count {
         for &(address, size) in &cached {
             let alike = census.blocks.entry(Kind { size: size - 8, first_word: None, is_mapped: false }).or_default();
             alike.count = alike.count.saturating_sub(1);
-            alike.bytes = alike.bytes.saturating_sub(resident.bytes_in(address..address + size));
+            alike.bytes = alike.bytes.saturating_sub(resident.bytes_in(&(address..address + size)));
         }
         census.blocks.retain(|_, alike| alike.count > 0);
 
@@ -180,14 +166,14 @@ impl Count {
         for neighbours in free.chunk_by(|&(address, size), &(next, _)| address + size == next) {
             let start = neighbours[0].0;
             let end = start + neighbours.iter().map(|&(_, size)| size).sum::<u64>();
-            let bytes = resident.bytes_in(start..end);
+            let bytes = resident.bytes_in(&(start..end));
             split.free += bytes;
             split.returnable +=
-                resident.bytes_in((start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size);
+                resident.bytes_in(&((start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size));
             census.free_in_other_arenas += if main.contains(&start) { 0 } else { bytes };
         }
         split.used = census.blocks.values().map(|alike| alike.bytes).sum();
-        split.bookkeeping = resident.bytes_in(0..u64::MAX).saturating_sub(split.used + split.free);
+        split.bookkeeping = resident.bytes().saturating_sub(split.used + split.free);
         Ok(census)
     }
 }

@@ -11,7 +11,7 @@ mod metadata;
 mod statics;
 mod tree;
 
-use super::Split;
+use super::{Resident, Split};
 use crate::target::{self, Page, WordReader};
 use anyhow::{Result, ensure};
 use extents::{Contents, Extent};
@@ -60,7 +60,7 @@ pub fn split(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<S
     }
     // A program's hooks can put an arena in a file or in shared memory, which is counted as that.
     let memory = &memory & &anonymous;
-    let resident = Resident::of(reader, &memory, mappings)?;
+    let resident = Resident::of(&reader.page_map, &memory, mappings)?;
     let bookkeeping = tables.iter().map(|table| resident.bytes_in(table)).sum();
     let mut split = Split { memory, bookkeeping, ..Split::default() };
     for extent in &extents {
@@ -81,28 +81,6 @@ fn count(extent: &Extent, resident: &Resident, split: &mut Split) {
     };
     split.used += used;
     split.free += bytes - used;
-}
-
-/// The stretches of the heap that are in memory, in order.
-struct Resident(Vec<Range<u64>>);
-
-impl Resident {
-    fn of(reader: &WordReader, memory: &RangeSet<u64>, mappings: &[MemoryMap]) -> Result<Self> {
-        let mut runs = Vec::new();
-        for mapping in mappings.iter().filter(|mapping| target::field(mapping, "Rss") > 0).map(target::range_of) {
-            for part in memory.overlapping(&mapping) {
-                let both = part.start.max(mapping.start)..part.end.min(mapping.end);
-                runs.extend(reader.page_map.runs(both, Page::is_present)?);
-            }
-        }
-        Ok(Self(runs))
-    }
-
-    fn bytes_in(&self, range: &Range<u64>) -> u64 {
-        let first = self.0.partition_point(|run| run.end <= range.start);
-        let runs = self.0[first..].iter().take_while(|run| run.start < range.end);
-        runs.map(|run| run.end.min(range.end) - run.start.max(range.start)).sum()
-    }
 }
 
 /// Visits each word that is not zero, with its address. The pages that were never touched cost next to nothing.
