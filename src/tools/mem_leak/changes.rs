@@ -17,6 +17,7 @@ pub struct Changes {
 
 impl Changes {
     /// Each row has its earlier totals, and a stack that has lost all its blocks still has a row.
+    #[allow(clippy::mutable_key_type, reason = "a space is hashed and compared by its id alone")]
     pub fn next(&mut self, spaces: Vec<SpaceSnapshot>, objects: Objects) -> StackSnapshot {
         let mut before = std::mem::take(&mut self.before);
         let mut rows = Vec::new();
