@@ -98,7 +98,7 @@ fn a_jit_is_walked_by_frame_pointer_and_named_by_its_map() {
 #[test]
 fn every_fault_of_a_program_has_a_whole_stack() {
     let report = sh("malloc-stacks --source faults -f json -- @frames-glibc in_vdso").report().lossless();
-    assert!(report.totals().1 > 30);
+    assert!(report.totals().1 * procfs::page_size() > 120 << 10, "{:?}", report.totals());
     for stack in report.stacks() {
         assert_eq!(stack["complete"], true, "{:?}", functions(stack));
     }

@@ -110,6 +110,8 @@ FRAME void everything(void)
 {
 	volatile char *zeros = (char *)calloc(100, MIB);
 
+	/* khugepaged would fill pages in at a time of its own. */
+	CHECK(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
 	for (size_t at = 0; at < 100 * MIB; at += PAGE)
 		zeros[at];
 	kept[0] = filled(20 * MIB);
