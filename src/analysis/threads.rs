@@ -24,8 +24,14 @@ pub fn stack_block(reader: &mut WordReader, thread_pointer: u64) -> Option<Range
 }
 
 /// The stacks of the threads with these thread pointers, of the first thread, and of any whose descriptor is near the
-/// end of a mapping. That finds the threads that have exited too, and needs no pause.
-pub fn stacks(reader: &mut WordReader, mappings: &[MemoryMap], thread_pointers: &[u64]) -> RangeSet<u64> {
+/// end of a mapping. That finds the threads that have exited too, and needs no pause. The kernel can merge a stack
+/// with the mapping above it, so a mapping is also taken to end where one of the `heaps` begins.
+pub fn stacks(
+    reader: &mut WordReader,
+    mappings: &[MemoryMap],
+    heaps: &RangeSet<u64>,
+    thread_pointers: &[u64],
+) -> RangeSet<u64> {
     const NEAR_THE_END: u64 = 16 << 10;
     let page_size = procfs::page_size();
     let mut thread_pointers = thread_pointers.to_vec();
@@ -36,10 +42,12 @@ pub fn stacks(reader: &mut WordReader, mappings: &[MemoryMap], thread_pointers: 
             stacks.insert(range);
             continue;
         }
-        let start = range.start.max(range.end.saturating_sub(NEAR_THE_END));
-        let words = reader.words(start, (range.end - start) as usize / 8).unwrap_or_default();
-        let found = descriptor::found_in(start, &words).filter_map(|it| descriptor::thread_pointer(reader, it));
-        thread_pointers.extend(found.take(4));
+        for piece in heaps.gaps(&range) {
+            let start = piece.start.max(piece.end.saturating_sub(NEAR_THE_END));
+            let words = reader.words(start, (piece.end - start) as usize / 8).unwrap_or_default();
+            let found = descriptor::found_in(start, &words).filter_map(|it| descriptor::thread_pointer(reader, it));
+            thread_pointers.extend(found.take(4));
+        }
     }
     for block in thread_pointers.into_iter().filter_map(|thread_pointer| stack_block(reader, thread_pointer)) {
         let pages = block.start.next_multiple_of(page_size)..block.end - block.end % page_size;

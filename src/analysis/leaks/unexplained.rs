@@ -73,7 +73,7 @@ impl NewPages {
     /// `old` are the pages that it had before.
     pub fn of(tid: i32, heap: &Heap, old: &RangeSet<u64>) -> Result<Self> {
         let (reader, mappings) = (&mut WordReader::of(tid)?, target::plain_mappings(tid)?);
-        let stacks = threads::stacks(reader, &mappings, &[]);
+        let stacks = threads::stacks(reader, &mappings, &RangeSet::new(), &[]);
         let mut new = Self::default();
         for part in stacks.iter().flat_map(|stack| old.gaps(stack)) {
             new.stacks += reader.page_map.runs(part, is_used)?.iter().map(|run| run.end - run.start).sum::<u64>();

@@ -62,7 +62,8 @@ impl Reading {
         if let Ok(Some(split)) = &jemalloc {
             heaps.push(("jemalloc", &split.memory));
         }
-        let stacks = threads::stacks(reader, &mappings, descriptors);
+        let of_any_heap = heaps.iter().flat_map(|(_, memory)| memory.iter().cloned()).collect();
+        let stacks = threads::stacks(reader, &mappings, &of_any_heap, descriptors);
         let parts = Parts::measure(tid, &mappings, &heaps, &stacks, &reader.page_map)?;
         Ok(Self { tid, mappings, usage, glibc, jemalloc, parts })
     }
