@@ -119,7 +119,7 @@ pub struct Running {
     child: Child,
     stdout: Option<JoinHandle<String>>,
     lines: mpsc::Receiver<String>,
-    stderr: String,
+    pub stderr: String,
 }
 
 impl Running {

@@ -148,14 +148,21 @@ fn files_that_nothing_uses_are_let_go() {
     }
 }
 
+fn released_stacks(log: &str) -> u64 {
+    log.lines().filter_map(|line| line.strip_suffix(" idle stacks")?.rsplit(' ').next()?.parse::<u64>().ok()).sum()
+}
+
 #[test]
 fn idle_stacks_make_room_for_new_ones() {
     for tool in ["mem-leak", "malloc-stacks --source calls"] {
         let mut target = Gated::start("@procession wanders");
         let mut tool = tracer(&format!("{tool} -v --delta -i 200ms --max-stacks 1000 -f json -p {}", target.pid()));
-        for _ in 0..3 {
+        for round in 1..=3 {
             target.advance();
-            tool = tool.wait_for("released 51");
+            // On a slow machine a round spans two intervals, and so is released in two parts.
+            while released_stacks(&tool.stderr) < round * 510 {
+                tool = tool.wait_for("idle stacks");
+            }
         }
         let reports = tool.interrupt().ok().reports();
         assert!(reports.iter().all(|report| report["lost"]["stacks"] == 0));
