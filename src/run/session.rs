@@ -225,8 +225,14 @@ impl<T: Tool> Session<T> {
         self.tracer.processes.has_matched() || self.selection == Selection::All
     }
 
+    fn has_no_target_left(&self) -> bool {
+        self.tracer.processes.is_empty() && (self.selection.is_finite() || self.selection == Selection::Command)
+    }
+
     /// For the next report. If that is of an interval, the one after begins now.
     pub fn summary(&mut self, recall: Recall) -> Summary {
+        // A report can fall between the last exit and the end of the trace. If it forgot, the last one would be empty.
+        let recall = if recall == Recall::Living && self.has_no_target_left() { Recall::Everything } else { recall };
         let (now, losses, last) = (self.tracer.elapsed(), self.losses(), self.tracer.has_stopped());
         let summary = Summary {
             target: self.target.clone(),

@@ -1,13 +1,14 @@
 //! No Pyroscope server is packaged, so a mock applies the limits that its source has by default.
 
 use crate::common::*;
+use nix::sys::signal::Signal;
 use prost::Message;
 use serde_json::json;
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 #[derive(Clone, Message)]
 struct Profile {
@@ -171,4 +172,18 @@ fn a_server_that_never_answers_keeps_no_report_waiting() {
     let reports = tool.finish().ok().reports();
     let last = reports.last().unwrap();
     assert!(reports.len() > 3 && last.warns("no answer in time") && last.under("leak_one") == (20 << 20, 20));
+}
+
+#[test]
+fn an_exit_just_as_a_report_is_due_leaves_the_last_one_whole() {
+    let (server, target) = (Mock::start(&[]), Gated::start("@procession swells 20 0"));
+    let line = format!("mem-leak -i 200ms --max-hold 200ms -f json --push {} -p {}", server.url, target.pid());
+    let tool = Running::start(&mut direct(&line)).wait_for("Tracing");
+    until("an interval has passed", || !server.uploads().is_empty());
+    tool.signal(Signal::SIGSTOP);
+    target.finish();
+    std::thread::sleep(Duration::from_millis(200));
+    tool.signal(Signal::SIGCONT);
+    assert_eq!(tool.finish().report().under("leak_one"), (20 << 20, 20));
+    assert_eq!(server.uploads().last().unwrap().bytes(), 70 << 20);
 }
