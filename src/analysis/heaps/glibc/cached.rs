@@ -1,9 +1,9 @@
 //! The free chunks that are marked as in use: those in the fast bins, and those in the threads' caches.
 
+use super::links::LinkList;
 use super::{Arena, Chunk, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
 use crate::target::WordReader;
 use anyhow::{Context, Result, ensure};
-use foldhash::HashMap;
 use rangemap::RangeSet;
 
 const FAST_BINS: u64 = 10;
@@ -38,7 +38,7 @@ pub struct Finder {
     fast_sizes: u32,
     is_scrambled: bool,
     /// The chunks that could be in a fast bin, each with the one that it would lead to.
-    links: Vec<(u64, u64)>,
+    links: LinkList,
     /// The places of the lists in each block that could be a thread's cache.
     caches: Vec<u64>,
 }
@@ -70,7 +70,7 @@ impl Finder {
             let next = if self.is_scrambled { unscrambled(chunk.first_word, chunk.address) } else { chunk.first_word };
             // This only keeps the list short, so it does without the search of the heaps that `is_link` makes.
             if next.is_multiple_of(HEADER) && next >> 48 == 0 {
-                self.links.push((chunk.address, next));
+                self.links.add(chunk.address, next);
             }
         } else if let Some((_, lists)) = CACHES.iter().find(|(size, _)| *size == chunk.size) {
             self.caches.push(chunk.address + HEADER + lists);
@@ -110,12 +110,12 @@ impl Finder {
 
     /// This is slow, and reads nothing, so the process may run.
     pub fn in_fast_bins(self) -> Result<Vec<Cached>> {
-        let mut links: HashMap<u64, u64> = self.links.into_iter().collect();
+        let mut links = self.links.into_table();
         let mut found = Vec::new();
         for (mut chunk, size) in self.fast_bins {
             while chunk != 0 {
                 found.push((chunk, size));
-                chunk = links.remove(&chunk).context("a fast bin leads to no free chunk")?;
+                chunk = links.take(chunk).context("a fast bin leads to no free chunk")?;
             }
         }
         Ok(found)

@@ -19,7 +19,7 @@ const MOST_KINDS: usize = 1 << 18;
 pub struct Kind {
     /// What the program may use of each.
     pub size: u64,
-    /// The first word, if that points into a file, as a pointer to a C++ vtable does.
+    /// The first word, if that is aligned and points into a file, as a pointer to a C++ vtable does.
     pub first_word: Option<u64>,
     pub is_mapped: bool,
 }
@@ -122,7 +122,7 @@ impl Count {
 
     fn add_used(&mut self, chunk: Chunk, is_mapped: bool) {
         let has_room = self.census.blocks.len() < MOST_KINDS;
-        let first_word = Some(chunk.first_word).filter(|&word| has_room && self.points_into_a_file(word));
+        let first_word = Some(chunk.first_word).filter(|&word| has_room && self.may_lead_to_a_vtable(word));
         // A block can use the first word of the next chunk, if there is one.
         let kind = Kind { size: chunk.size - if is_mapped { HEADER } else { 8 }, first_word, is_mapped };
         let end = chunk.address + chunk.size;
@@ -138,8 +138,10 @@ impl Count {
         }
     }
 
-    fn points_into_a_file(&self, word: u64) -> bool {
-        self.files.get(self.files.partition_point(|file| file.end <= word)).is_some_and(|file| file.start <= word)
+    /// The search is the dearest step of the walk, and the alignment spares most blocks that.
+    fn may_lead_to_a_vtable(&self, word: u64) -> bool {
+        let file = || self.files.get(self.files.partition_point(|file| file.end <= word));
+        word.is_multiple_of(8) && file().is_some_and(|file| file.start <= word)
     }
 
     fn end_row(&mut self) {

@@ -5,6 +5,7 @@
 
 mod cached;
 mod census;
+mod links;
 mod mapped;
 
 pub use census::{Census, Count, count};
