@@ -10,6 +10,7 @@ use std::fs::File;
 use std::ops::Range;
 
 pub struct Reader<'file> {
+    file: &'file File,
     cache: ReadCache<&'file File>,
     /// The bytes that may still be read.
     budget: Cell<u64>,
@@ -17,7 +18,7 @@ pub struct Reader<'file> {
 
 impl<'file> Reader<'file> {
     pub fn new(file: &'file File, budget: u64) -> Self {
-        Self { cache: ReadCache::new(file), budget: Cell::new(budget) }
+        Self { file, cache: ReadCache::new(file), budget: Cell::new(budget) }
     }
 
     fn spend(&self, bytes: u64) -> Result<(), ()> {
@@ -51,10 +52,15 @@ pub fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Option<(u64, Cow<'a, [u8
     let Some(section) = elf.section_by_name(name) else { return Ok(None) };
     let too_large = || format!("{name} is too large; raise --max-memory");
     ensure!(section.file_range().map_or(0, |(_, size)| size) <= elf.data().budget.get(), too_large());
-    let data = section.compressed_data().map_err(|error| anyhow!("{name}: {error}"))?;
-    if data.format != object::CompressionFormat::None {
-        ensure!(elf.data().spend(data.uncompressed_size).is_ok(), too_large());
-    }
-    let data = data.decompress().map_err(|error| anyhow!("{name}: {error}"))?;
+    let damaged = |error: object::Error| anyhow!("{name}: {error}");
+    let range = section.compressed_file_range().map_err(damaged)?;
+    let data = if range.format == object::CompressionFormat::None {
+        Cow::Borrowed(section.data().map_err(damaged)?)
+    } else {
+        ensure!(elf.data().spend(range.uncompressed_size).is_ok(), too_large());
+        // The reader's own cache would keep the compressed bytes for as long as the file is read.
+        let cache = ReadCache::new(elf.data().file);
+        Cow::Owned(range.data(&cache).and_then(|data| data.decompress()).map_err(damaged)?.into_owned())
+    };
     Ok(if data.is_empty() { None } else { Some((section.address(), data)) })
 }
