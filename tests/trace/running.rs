@@ -8,7 +8,8 @@ const TOOLS: [&str; 5] = ["malloc-stacks", "mem-leak", "kmalloc-top", "pfaults",
 fn every_way_of_stopping_gives_the_report() {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         let mut target = Gated::start("@heap-glibc stages");
-        let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
+        // The tests themselves may be run under nohup.
+        let tool = tracer(&format!("env --default-signal=HUP mem-leak -f json -p {}", target.pid()));
         target.advance();
         tool.signal(signal);
         assert_eq!(tool.finish().report().totals(), (1000, 1));
@@ -16,6 +17,18 @@ fn every_way_of_stopping_gives_the_report() {
     let target = Gated::start("@heap-glibc stages");
     let report = sh(&format!("mem-leak -f json -d 300ms -p {}", target.pid())).report();
     assert!(report["duration_s"].as_f64().unwrap() >= 0.3 && report.warns("the report is empty"));
+}
+
+#[test]
+fn under_nohup_a_hang_up_does_not_end_the_trace() {
+    let mut target = Gated::start("@heap-glibc stages");
+    let tool = tracer(&format!("env --ignore-signal=HUP mem-leak -f json -p {}", target.pid()));
+    target.advance();
+    tool.signal(Signal::SIGHUP);
+    // A tool that took the signal would have detached by then.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    target.finish();
+    assert_eq!(tool.finish().ok().report().totals(), (2000, 3));
 }
 
 #[test]
