@@ -130,6 +130,8 @@ fn a_heap_that_is_damaged_or_foreign_is_not_split() {
             process["heaps"].to_string().contains(reason) && bytes_of(&process, "anonymous") > 9 * MIB,
             "{process}"
         );
+        let text = sh(&format!("mem-leak --explain -p {}", target.pid())).ok().stdout.replace("\n ", "");
+        assert_eq!(text.contains("another try may work"), line.contains("glibc"), "{text}");
     }
 }
 

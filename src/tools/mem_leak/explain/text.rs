@@ -87,7 +87,11 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "Swap {swap}; huge pages {huge} in RSS and {hugetlb} beside it; page tables {tables}")?;
     for heap in &usage.heaps {
         if let Some(reason) = &heap.not_split {
-            write_wrapped(&format!("The heap of {} is not split, because {reason}.", heap.allocator), out)?;
+            let cure = match heap.allocator {
+                "glibc" | "jemalloc" => " If a busy thread was changing it, another try may work.",
+                _ => "",
+            };
+            write_wrapped(&format!("The heap of {} is not split, because {reason}.{cure}", heap.allocator), out)?;
         }
     }
     write_blocks(usage, out)
