@@ -125,7 +125,7 @@ fn a_process_that_dies_at_its_cgroups_limit_has_the_killer_and_the_stack_named()
 #[test]
 fn all_of_a_cgroups_memory_is_accounted_for() {
     let files = scratch();
-    let fill = format!("cat {} >/dev/null", cold_file(&files, "cached", 5120));
+    let fill = format!("cat {} >/dev/null", cold_file(&files, "cached", (20 << 20) / page_size() as usize));
     let (dir, line) = in_cgroup("explained", &format!("{fill} && exec {} everything", workload("big-glibc")));
     let mut target = Gated::start(&line);
     target.advance();

@@ -62,7 +62,7 @@ fn mappings_of_shared_memory_count() {
 fn faults_on_shared_memory_are_called_so() {
     let report = attached("pfaults --summary -f json", "@big-glibc shared").report();
     let row = list(&report["mappings"]).iter().find(|row| row["mapping"] == "[shmem]").unwrap();
-    assert_eq!(number(&row["minor"]), 24 * 256);
+    assert_eq!(number(&row["minor"]), 24 * MIB / page_size());
 }
 
 #[test]
@@ -73,5 +73,5 @@ fn pages_of_tmpfs_are_no_page_cache_either_way() {
     let report = tool.finish().report();
     let [alloc, added, deleted] =
         ["alloc", "cache_add", "cache_del"].map(|column| number(&report.process(pid)[column]));
-    assert!(alloc >= 2048 && added < 100 && deleted == 0, "{alloc} {added} {deleted}");
+    assert!(alloc * page_size() >= 8 * MIB && added < 100 && deleted == 0, "{alloc} {added} {deleted}");
 }
