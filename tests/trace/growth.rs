@@ -46,7 +46,9 @@ fn stacks_and_shared_memory_are_named() {
     let report = sh("mem-leak -f json -- @big-glibc stacks").report();
     assert!(unexplained(&report, "stack_bytes") >= 24 * MIB && report.warns("is the stacks of threads"));
     let report = sh("mem-leak -f json -- @big-glibc shared").report();
-    assert!(unexplained(&report, "shared_bytes") / MIB == 24 && report.warns("is shared memory; `mem-leak --mmap"));
+    // A guest's programs and libraries are in tmpfs, so they are shared memory too.
+    let (shared, most) = (unexplained(&report, "shared_bytes") / MIB, if in_guest() { 29 } else { 24 });
+    assert!((24..=most).contains(&shared) && report.warns("is shared memory; `mem-leak --mmap"), "{shared}");
 }
 
 #[test]
