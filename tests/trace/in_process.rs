@@ -28,9 +28,10 @@ fn a_quiet_process_is_exact_under_each_allocator() {
 fn new_is_counted_once_and_bad_alloc_is_caught() {
     for allocator in ["glibc", "static", "jemalloc", "tcmalloc", "mimalloc"] {
         let report = attached(LEAKS, &format!("@objects-{allocator} objects")).report().lossless();
-        // The C++ library's new asks malloc for at least a byte, and for a multiple of the alignment.
-        let rounding = if matches!(allocator, "glibc" | "static") { 1 + 58 } else { 0 };
-        assert_eq!(report.totals(), (1186 + rounding, 7), "{allocator}");
+        // The C++ library's new asks malloc for at least a byte, and in older versions for a multiple of the alignment.
+        let allowed: &[u64] = if matches!(allocator, "glibc" | "static") { &[1, 1 + 58] } else { &[0] };
+        let (rounding, blocks) = (report.totals().0 - 1186, report.totals().1);
+        assert!(allowed.contains(&rounding) && blocks == 7, "{allocator}: {:?}", report.totals());
         assert_frames(report.of_size(40), &["shop::Cart::open(int)", "objects", "main"]);
         let calls = attached(CALLS, &format!("@objects-{allocator} objects")).report();
         assert_eq!(calls.totals(), (101_523 + rounding, 12), "{allocator}");

@@ -80,8 +80,10 @@ fn deltas_of_pages_and_faults_add_up() {
         assert!(reports.len() > 3 && reports.iter().all(|it| it["delta"] == true && it["end_time"].is_string()));
         reports.iter().flat_map(|report| list(&report[rows])).map(|row| number(&row[field])).sum()
     };
-    assert!((5000..6000).contains(&total(&format!("mmfilepage {work}"), "processes", "alloc")));
-    assert!((5000..6000).contains(&total(&format!("pfaults --only --summary {work}"), "mappings", "minor")));
+    let touched = (20 << 20) / page_size();
+    let pages = touched..touched + 900;
+    assert!(pages.contains(&total(&format!("mmfilepage {work}"), "processes", "alloc")));
+    assert!(pages.contains(&total(&format!("pfaults --only --summary {work}"), "mappings", "minor")));
 }
 
 #[test]
