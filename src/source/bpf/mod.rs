@@ -19,7 +19,7 @@ pub use decode::{CodeFile, CodeRange, Ending, Record, Sample, StackHead};
 pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use maps::{FileKey, Sites, StackTable, Tables, WaitDeadlines};
-pub use pages::{FileCounts, PageCounts};
+pub use pages::{FileCounts, FileNumbers, PageCounts};
 pub use perf::open_event;
 pub use program::{Activity, Program};
 pub use python::{CodePart, PythonRecord, TextPiece};

@@ -1,4 +1,4 @@
-//! The maps in which mmfilepage counts.
+//! The maps in which mmfilepage counts, and that of the files' numbers.
 
 use super::map::Map;
 use super::types::{file_and_command, file_entry, file_key, file_pages, process};
@@ -25,7 +25,7 @@ impl PageCounts {
 type Key = (FileId, Option<[u8; 16]>);
 
 pub struct FileCounts {
-    numbers: Map<file_key, file_entry>,
+    pub numbers: FileNumbers,
     commands: Map<file_and_command, file_pages>,
     /// What did not fit in `commands`.
     files: Map<FileId, file_pages>,
@@ -36,7 +36,7 @@ pub struct FileCounts {
 impl FileCounts {
     pub fn of(program: &Program) -> Result<Self> {
         let (numbers, commands, files) =
-            (program.map("files")?, program.map("command_pages")?, program.map("file_pages")?);
+            (FileNumbers::of(program)?, program.map("command_pages")?, program.map("file_pages")?);
         Ok(Self { numbers, commands, files, reported: HashMap::default() })
     }
 
@@ -68,10 +68,18 @@ impl FileCounts {
             None => self.files.take(&file),
         }
     }
+}
+
+pub struct FileNumbers(Map<file_key, file_entry>);
+
+impl FileNumbers {
+    pub fn of(program: &Program) -> Result<Self> {
+        program.map("files").map(Self)
+    }
 
     /// Each of these files gets a new number if it is met again. Returns the old ones.
     pub fn withdraw(&self, is_idle: impl Fn(FileId) -> bool) -> Result<Vec<FileId>> {
-        let idle = self.numbers.entries()?.into_iter().filter(|(_, entry)| is_idle(entry.id));
-        Ok(idle.filter_map(|(key, _)| Some(self.numbers.take(&key)?.id)).collect())
+        let idle = self.0.entries()?.into_iter().filter(|(_, entry)| is_idle(entry.id));
+        Ok(idle.filter_map(|(key, _)| Some(self.0.take(&key)?.id)).collect())
     }
 }

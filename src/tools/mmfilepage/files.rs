@@ -43,7 +43,7 @@ impl Files {
             }
             self.withdrawn.retain(|file| is_active.contains(file));
             let is_idle = |file| was_active.contains(&file) && !is_active.contains(&file);
-            self.withdrawn.extend(self.kernel.withdraw(is_idle)?);
+            self.withdrawn.extend(self.kernel.numbers.withdraw(is_idle)?);
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! pfaults: a row for each page fault, or their summary.
 
 mod args;
+mod paths;
 mod rows;
 mod summary;
 
@@ -8,16 +9,16 @@ pub use args::Pfaults;
 
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, Fault, FileId, Region, Summary};
+use crate::model::{Event, Fault, Region, Summary};
 use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::bpf::{Hook, Kernel, PageOptions, Setup, skeleton};
+use crate::source::bpf::{FileNumbers, Hook, Kernel, PageOptions, Setup, skeleton};
 use crate::source::{Holding, Observer, Request, Stacks, Tracer};
 use crate::text::{from_bytes, from_c_string};
 use anyhow::Result;
-use foldhash::HashMap;
+use paths::Paths;
 use rows::FaultRows;
 use std::time::Duration;
 use summary::FaultSummary;
@@ -43,10 +44,10 @@ impl Blueprint for Options {
         Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })
     }
 
-    fn build(&self, _tracer: &Tracer, _limits: &Limits, _log: &Log) -> Result<FaultTool> {
+    fn build(&self, tracer: &Tracer, _limits: &Limits, _log: &Log) -> Result<FaultTool> {
         Ok(FaultTool {
             options: *self,
-            paths: HashMap::default(),
+            paths: Paths::new(FileNumbers::of(&tracer.program)?),
             rows: FaultRows::default(),
             summary: FaultSummary::default(),
             seen_any: false,
@@ -56,7 +57,7 @@ impl Blueprint for Options {
 
 struct FaultTool {
     options: Options,
-    paths: HashMap<FileId, String>,
+    paths: Paths,
     rows: FaultRows,
     summary: FaultSummary,
     seen_any: bool,
@@ -64,20 +65,20 @@ struct FaultTool {
 
 impl FaultTool {
     fn add(&mut self, fault: &Fault) {
-        let mapping = || match fault.region {
+        let mapping = match fault.region {
             Region::Anonymous => "[anon]",
             Region::Heap => "[heap]",
             Region::Stack => "[stack]",
             Region::Shared => "[shmem]",
             Region::Vdso => "[vdso]",
-            Region::File(id) => self.paths.get(&id).map_or("[unknown]", String::as_str),
+            Region::File(id) => self.paths.of(id).unwrap_or("[unknown]"),
             Region::Unknown => "[unknown]",
         };
         self.seen_any = true;
         if self.options.summary {
-            self.summary.add(fault, from_c_string(&fault.comm), mapping());
+            self.summary.add(fault, from_c_string(&fault.comm), mapping);
         } else if self.options.mapping {
-            self.rows.add(self.options.format, fault, Some(mapping()));
+            self.rows.add(self.options.format, fault, Some(mapping));
         } else {
             self.rows.add(self.options.format, fault, None);
         }
@@ -88,9 +89,7 @@ impl Observer for FaultTool {
     fn event(&mut self, event: Event, _at: Duration, _objects: &Objects) {
         match event {
             Event::Fault(fault) => self.add(&fault),
-            Event::File(file) => {
-                self.paths.insert(file.id, from_bytes(&file.path_in_root));
-            }
+            Event::File(file) => self.paths.add(file.id, from_bytes(&file.path_in_root)),
             _ => {}
         }
     }
@@ -117,6 +116,9 @@ impl Tool for FaultTool {
     }
 
     fn snapshot(&mut self, _tracer: &Tracer, summary: &Summary) -> Result<FaultSnapshot> {
+        if summary.is_delta() {
+            self.paths.end_interval()?;
+        }
         let faults = if summary.is_delta() { std::mem::take(&mut self.summary) } else { self.summary.clone() };
         Ok(FaultSnapshot { faults, seen_any: self.seen_any })
     }
