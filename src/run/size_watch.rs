@@ -1,6 +1,6 @@
 //! `--when-rss`: notices when a target passes a size, and each further tenth of that.
 
-use crate::model::ProcessTable;
+use crate::model::{Process, ProcessTable, SpaceId};
 use crate::target;
 use crate::text::human_bytes;
 use foldhash::HashMap;
@@ -12,8 +12,8 @@ const SHARE: u32 = 100;
 
 pub struct SizeWatch {
     size: u64,
-    /// For each process that has passed it, by serial number: the size for its next report.
-    marks: HashMap<u32, u64>,
+    /// For each process's memory: the size for its next report.
+    marks: HashMap<SpaceId, u64>,
     next_look: Instant,
 }
 
@@ -28,20 +28,27 @@ impl SizeWatch {
         if start < self.next_look {
             return None;
         }
-        let (old_marks, tenth) = (std::mem::take(&mut self.marks), self.size.div_ceil(10));
+        let (mut marks, tenth) = (HashMap::default(), self.size.div_ceil(10));
         let mut news = None;
         for process in processes.live() {
-            let mut mark = old_marks.get(&process.serial).copied().unwrap_or(self.size);
+            let known = self.marks.get(&process.space.id).copied();
+            let mut mark = known.or_else(|| self.inherited_mark(process, processes)).unwrap_or(self.size);
             if let Some(resident) = target::resident_bytes(process.pid).filter(|&resident| resident >= mark) {
                 mark += ((resident - mark) / tenth + 1) * tenth;
                 news =
                     Some(format!("{} ({}) had reached {}", process.space.comm(), process.pid, human_bytes(resident)));
             }
-            if mark > self.size {
-                self.marks.insert(process.serial, mark);
-            }
+            marks.insert(process.space.id, mark);
         }
+        self.marks = marks;
         self.next_look = start + PERIOD.max(start.elapsed() * SHARE);
         news
+    }
+
+    /// A forked child is born as large as its parent, and that is no news.
+    fn inherited_mark(&self, process: &Process, processes: &ProcessTable) -> Option<u64> {
+        const PF_FORKNOEXEC: u32 = 0x40;
+        let stat = target::stat(process.pid).filter(|stat| stat.flags & PF_FORKNOEXEC != 0)?;
+        self.marks.get(&processes.get(stat.ppid)?.space.id).copied()
     }
 }
