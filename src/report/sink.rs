@@ -1,7 +1,7 @@
 //! Where reports and rows go. An existing file is never harmed by a run that fails to start.
 
 use crate::log::Log;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use std::fs::{File, OpenOptions, Permissions};
@@ -194,6 +194,8 @@ impl Sink {
     fn make_way(&mut self) -> Result<()> {
         if let (None, Some(destination)) = (&self.replacement, self.replaced.clone()) {
             self.switch_to_temporary(destination)?;
+            // The file that is open may have been removed with its folder, and then nobody would see the report.
+            ensure!(self.replacement.is_some(), "no new file can be made in its folder");
         }
         if self.series == Series::Repeated && self.reports_written == 1 && !self.rewindable && !self.on_terminal {
             let name = &self.name;

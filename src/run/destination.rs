@@ -2,7 +2,8 @@
 
 use super::Run;
 use crate::log::Log;
-use crate::model::Summary;
+use crate::model::{Recall, Summary};
+use crate::report::format::Format;
 use crate::report::{Archive, Render, Series, Sink};
 use anyhow::Result;
 use std::num::NonZeroUsize;
@@ -51,9 +52,21 @@ impl Destination {
     pub fn open(run: &Run) -> Result<Self> {
         let series = match run.format.can_repeat() {
             true => Series::Appended,
-            false if run.recall == crate::model::Recall::Everything => Series::Repeated,
+            false if run.recall == Recall::Everything => Series::Repeated,
             false => Series::Replaced,
         };
+        // Prometheus's counters go on from one interval to the next.
+        let keeps_last_interval = series == Series::Replaced && run.recall == Recall::Interval;
+        if let Output::File(path) = &run.output
+            && (keeps_last_interval && run.format != Format::Prometheus)
+            && (run.interval.is_some() || run.when_rss.is_some())
+        {
+            run.log.print_warning(&format!(
+                "with --delta or --push, each report is of one interval, so {} will have only the last; \
+                 --output-dir keeps them all",
+                path.display()
+            ));
+        }
         let is_stream = run.streams || (run.interval.is_some() && series == Series::Appended);
         let sink = |path| Sink::open(path, is_stream, series, &run.log).map(Self::Sink);
         match &run.output {
