@@ -2,6 +2,7 @@
 
 use super::{Stack, Suppressed, read_text};
 use crate::model::{Frame, HeldPart, Hex, Totals};
+use crate::objects::allocators::is_operator_new;
 use aho_corasick::AhoCorasick;
 use anyhow::{Result, bail};
 use foldhash::HashMap;
@@ -43,7 +44,7 @@ fn matches(pattern: &str, text: &str) -> bool {
 
 /// A probed function's frame is at its very start. A report that was made in some other way may have only its name.
 fn is_allocators(frame: &Frame) -> bool {
-    let is_known = |name: &str| ["malloc", "calloc", "realloc"].contains(&name) || name.starts_with("operator new");
+    let is_known = |name: &str| ["malloc", "calloc", "realloc"].contains(&name) || is_operator_new(name);
     frame.symbol_offset == Some(Hex(0)) || frame.function.as_deref().is_none_or(is_known)
 }
 
@@ -51,7 +52,7 @@ fn is_allocators(frame: &Frame) -> bool {
 pub fn callers(stack: &Stack) -> &[Arc<Frame>] {
     let mut own = usize::from(stack.frames.first().is_some_and(|frame| is_allocators(frame)));
     for (index, frame) in stack.frames.iter().enumerate().skip(1) {
-        if frame.function.as_ref().is_some_and(|name| name.starts_with("operator new")) {
+        if frame.function.as_deref().is_some_and(is_operator_new) {
             own = index + 1;
         } else if !frame.inlined {
             break;

@@ -5,6 +5,7 @@ use super::signature::{Function, Role, Signature};
 use crate::objects::elf::{Symbol, Symbols};
 use crate::objects::symbols::{demangle, demangle_bare};
 use foldhash::{HashMap, HashSet};
+use std::sync::LazyLock;
 
 /// An allocator function that a file defines.
 #[derive(Clone)]
@@ -65,6 +66,12 @@ fn without_token(name: &str) -> &str {
 /// The symbols whose names are text, with those names.
 pub fn named(symbols: &Symbols) -> impl Iterator<Item = (&str, Symbol<'_>)> {
     symbols.iter().filter_map(|symbol| Some((str::from_utf8(symbol.name).ok()?, symbol)))
+}
+
+/// Whether it is an `operator new`, by that name or by one that an allocator has for it.
+pub fn is_operator_new(name: &str) -> bool {
+    static CATALOG: LazyLock<Catalog> = LazyLock::new(|| Catalog::new(Vec::new()));
+    name.starts_with("operator new") || CATALOG.signature(name).is_some_and(|signature| signature.may_throw)
 }
 
 impl Catalog {
