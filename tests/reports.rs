@@ -165,6 +165,21 @@ fn inputs_merge_and_baselines_match_by_names() {
 }
 
 #[test]
+fn a_rule_for_one_inputs_file_leaves_anothers_alone() {
+    let a = report_of("mem-leak", vec![stack(1000, 1, &[("setup", 4), ("main", 9)])]).to_string();
+    let b = a.replace("app", "other").replace("1000", "5000");
+    let files = [a.as_bytes(), b.as_bytes(), b"leak:app.c"];
+    with_files("mem-leak --fail-over 0 --input {} {} --suppress {}", &files).fails(3, "5000 bytes");
+    with_files("mem-leak --fail-over 0 --input {} {} --include other", &files).fails(3, "5000 bytes");
+    let merged = with_files("mem-leak -f json --input {} {}", &files).report();
+    let frame = frame(merged.of_size(6000), "setup");
+    assert!(
+        ["file", "line", "module"].iter().all(|key| frame[key].is_null()) && merged["total_stacks"] == 1,
+        "{frame}"
+    );
+}
+
+#[test]
 fn a_filtered_report_is_not_taken_for_whole() {
     let (part, whole) = (render(&three_stacks("mem-leak"), "-t 1 -f json"), three_stacks("mem-leak").to_string());
     with_files("mem-leak --fail-over 4000 --input {}", &[part.as_bytes()]).fails(1, "cannot vouch");
@@ -322,6 +337,7 @@ fn bad_usage_is_status_2() {
         ("mem-leak -p 1 -o out.csv", "no csv output"),
         ("pfaults --only", "started command"),
         ("mmfilepage -f svg", "possible values: text, csv, json"),
+        ("mmfilepage -f prometheus --events -d 1ms", "leave out --events"),
         ("mmfilepage --user root", "started command"),
     ] {
         sh(line).fails(2, message);

@@ -6,7 +6,7 @@ use crate::model::{Frame, Hex, RawStack, Row, Source, StackEnd, Summary};
 use crate::objects::Objects;
 use crate::objects::symbols::{Namer, Naming};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 
 pub struct StackSnapshot {
     pub rows: Vec<Row>,
@@ -17,6 +17,8 @@ pub struct StackSnapshot {
 pub struct Builder {
     /// What every report of this trace has in common.
     template: Report,
+    trace: Hex,
+    reports_built: u64,
     namer: Namer,
     log: Log,
 }
@@ -62,7 +64,8 @@ impl Builder {
     pub fn new(template: Report, naming: &Naming, log: &Log) -> Self {
         let host = crate::target::host_name();
         let template = Report { schema: SCHEMA, host, weight: Some(template.weight()), ..template };
-        Self { template, namer: Namer::new(naming, log.clone()), log: log.clone() }
+        let trace = Hex(RandomState::new().hash_one(()));
+        Self { template, trace, reports_built: 0, namer: Namer::new(naming, log.clone()), log: log.clone() }
     }
 
     /// For a trace whose rows have times.
@@ -87,6 +90,7 @@ impl Builder {
         let variance = stacks.iter().filter_map(|stack| stack.bytes_variance).reduce(|sum, more| sum + more);
         // Where the stub has taken no sample at all, there still may be something.
         let variance = variance.or(summary.sample.map(|_| 0.0));
+        self.reports_built += 1;
         let mut report = Report {
             duration_s: summary.seconds(),
             totals: GrandTotal::new(stacks.iter().map(Stack::totals).sum(), self.template.has_times(), variance),
@@ -100,6 +104,8 @@ impl Builder {
             target: Some(summary.target.clone()),
             start_time: Some(humantime::format_rfc3339_seconds(summary.start_time).to_string()),
             end_time: summary.stamp(),
+            trace: summary.is_one_of_several.then_some(self.trace),
+            number: summary.is_one_of_several.then_some(self.reports_built),
             occasion: summary.occasion.clone(),
             delta: summary.is_delta(),
             warnings: [self.log.warnings(summary.is_delta()), summary.losses.warnings.clone()].concat(),

@@ -23,6 +23,8 @@ pub struct Filter {
     /// Stacks are cut to this many frames, and those that are then equal are merged.
     pub depth: Option<usize>,
     pub merge_processes: bool,
+    /// Whether the stacks are from several inputs, and those with the same functions are to be merged.
+    pub merge_inputs: bool,
     pub baseline: Option<Report>,
     /// The least weight, or change in weight against a baseline, that a stack must have.
     pub min: u64,
@@ -107,12 +109,16 @@ impl Filter {
     pub fn apply(&self, report: &mut Report) -> Totals {
         let weight = self.weight.unwrap_or(report.weight());
         report.weight = Some(weight);
+        let saved_depth = report.depth;
         // Frames that were cut from a saved report cannot come back, so the smallest depth holds for all.
         let baseline_depth = self.baseline.as_ref().and_then(|baseline| baseline.depth);
         report.depth = [self.depth, report.depth, baseline_depth].into_iter().flatten().min();
 
         let suppressed = self.choose(&mut report.stacks);
         report.suppressed.extend(suppressed);
+        if self.merge_inputs {
+            report.stacks = merge_stacks(std::mem::take(&mut report.stacks), Sameness::Function, false, saved_depth);
+        }
         let merged = self.hide_interpreter(&mut report.stacks);
         report.total_stacks = report.total_stacks.saturating_sub(merged as u64);
 
@@ -132,6 +138,23 @@ impl Filter {
         }
         report.update_intervals();
         passed
+    }
+
+    /// The bytes that `include` leaves out, but which it might have matched in frames that are missing.
+    /// With a baseline, it is how much they grew.
+    pub fn undecided_bytes(&self, report: &Report) -> u64 {
+        let bytes_in = |report: &Report| {
+            let is_short = |it: &Stack| !it.complete || report.depth.is_some_and(|depth| it.frames.len() >= depth);
+            let (mut include, mut exclude) = (Matcher::new(&self.include), Matcher::new(&self.exclude));
+            let mut stacks: Vec<Stack> = report.stacks.iter().filter(|stack| is_short(stack)).cloned().collect();
+            stacks.retain(|stack| !include.matches_any_frame(stack) && !exclude.matches_any_frame(stack));
+            self.suppressions.apply(&mut stacks, &self.suppressions.hiders(&report.stacks));
+            stacks.iter().map(Stack::totals).sum::<Totals>().bytes
+        };
+        if self.include.is_empty() {
+            return 0;
+        }
+        bytes_in(report).saturating_sub(self.baseline.as_ref().map_or(0, bytes_in))
     }
 
     /// Removes what the patterns and the suppressions leave out, and returns what each of the latter hid.

@@ -4,8 +4,17 @@ use super::Report;
 use crate::error::{OVER_LIMIT, with_status};
 use anyhow::{Result, anyhow};
 
-/// `bytes` have passed the filters. `was_filtered` is whether a saved report had lost stacks to filters before.
-pub fn judge(report: &Report, was_filtered: bool, bytes: u64, limit: u64) -> Result<()> {
+/// What the filters have made of a report.
+pub struct Filtered {
+    /// What has passed them.
+    pub bytes: u64,
+    /// What might have, if its stacks were whole.
+    pub undecided_bytes: u64,
+    /// Whether a saved report had lost stacks to filters before.
+    pub was_partial: bool,
+}
+
+pub fn judge(report: &Report, Filtered { bytes, undecided_bytes, was_partial }: Filtered, limit: u64) -> Result<()> {
     if bytes > limit {
         return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
     }
@@ -13,10 +22,14 @@ pub fn judge(report: &Report, was_filtered: bool, bytes: u64, limit: u64) -> Res
         ("the trace was stopped early", "raise --max-overhead, or leave it out")
     } else if report.estimated {
         ("the figures are estimates", "trace without --sample or --in-process")
+    } else if report.delta {
+        ("the input is of intervals, and others may be missing", "save a report without --delta")
     } else if let Some(what) = report.unwatched.first() {
         (what.as_str(), "see the warnings")
-    } else if report.lost.events > 0 || report.joined_late > 0 || was_filtered {
+    } else if report.lost.events > 0 || report.joined_late > 0 || was_partial {
         ("events or stacks are missing", "see the warnings")
+    } else if undecided_bytes > limit - bytes {
+        ("--include has left out stacks that are not whole", "raise --max-stacks or --max-depth, or use --exclude")
     } else {
         return Ok(());
     };

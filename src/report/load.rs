@@ -1,42 +1,43 @@
-//! Reads a file of saved reports, as a stream.
+//! Reads files of saved reports, as streams.
 
+use super::inputs::Inputs;
 use super::saved::ReportOf;
-use super::{Report, deltas, merge_reports, open_text};
+use super::{Report, merge_reports, open_text};
 use crate::model::ToolName;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserializer;
 use serde_json::error::Category;
 use std::io::{BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-/// The last report in the file, or the sum of them if they are of intervals. Every one must be from `tool`.
+/// One report for each thing that was traced. Every one must be from `tool`.
+pub fn load_each(paths: &[PathBuf], tool: ToolName) -> Result<Vec<Report>> {
+    let mut inputs = Inputs::default();
+    for path in paths {
+        parse(open_text(path)?, tool, &mut inputs).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+    }
+    inputs.into_reports().context("cannot merge the inputs")
+}
+
+/// All that one file has, as one report.
 pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
-    parse(open_text(path)?, tool).map_err(|error| anyhow!("{}: {error}", path.display()))
+    merge_reports(load_each(&[path.into()], tool)?)
 }
 
-/// One report from several files, which may be of one trace's intervals or of several hosts.
-pub fn combine(reports: Vec<Report>) -> Result<Report> {
-    let is_of_first_trace = |it: &Report| it.delta && (&it.host, &it.target) == (&reports[0].host, &reports[0].target);
-    if reports.iter().all(is_of_first_trace) { deltas::add_up(reports) } else { merge_reports(reports) }
-}
-
-fn parse(text: impl Read, tool: ToolName) -> Result<Report> {
+/// Takes every delta, but any other report only if it is the last.
+fn parse(text: impl Read, tool: ToolName, inputs: &mut Inputs) -> Result<()> {
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
     ensure!(has_more(&mut json)?, "the file is empty; save a report with -o NAME.json");
-    let mut kept = Vec::<Report>::new();
+    let mut has_earlier_report = false;
     loop {
-        let has_earlier_report = !kept.is_empty();
-        kept.retain(|report| report.delta);
         let report = json.deserialize_map(ReportOf(tool)).map_err(|error| explain(&error, has_earlier_report))?;
-        kept.retain(|_| report.delta);
-        kept.push(report);
         if !has_more(&mut json)? {
-            return deltas::add_up(kept);
+            return inputs.add(report);
         }
-        // A week of intervals would not fit in memory.
-        if kept.len() == 64 {
-            kept = vec![deltas::add_up(kept)?];
+        if report.delta {
+            inputs.add(report)?;
         }
+        has_earlier_report = true;
     }
 }
 
@@ -92,9 +93,11 @@ mod tests {
                     None => found[0].into(),
                 }
             }).into_owned();
-            match super::parse(text.as_bytes(), super::ToolName::MemLeak) {
+            let mut inputs = super::Inputs::default();
+            match super::parse(text.as_bytes(), super::ToolName::MemLeak, &mut inputs) {
                 Err(error) => prop_assert!(error.to_string().starts_with("line 1")),
-                Ok(mut report) => {
+                Ok(()) => {
+                    let mut report = inputs.into_reports().unwrap().remove(0);
                     Filter { baseline: Some(report.clone()), depth: Some(2), ..Filter::default() }.apply(&mut report.clone());
                     Filter::default().apply(&mut report);
                     for format in [Format::Text, Format::Json, Format::Folded, Format::Pprof] {

@@ -2,8 +2,9 @@
 
 use super::{GrandTotal, Report, Stack};
 use crate::model::{Bucket, Frame, Leak, Totals, Trend};
+use crate::text::file_name;
 use anyhow::{Result, ensure};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ops::Add;
@@ -30,6 +31,17 @@ struct Key {
     is_cut: bool,
     /// Numbers from `FrameNumbers`.
     frames: Vec<u32>,
+}
+
+impl Key {
+    fn of(stack: &Stack, numbers: &mut FrameNumbers, by_process: bool, depth: usize) -> Self {
+        Self {
+            pid: if by_process { stack.pid } else { None },
+            leak: stack.leak,
+            is_cut: !stack.complete && stack.frames.len() < depth,
+            frames: stack.frames.iter().take(depth).map(|frame| numbers.number(frame)).collect(),
+        }
+    }
 }
 
 /// Numbers the distinct frames, so that comparing stacks compares no strings.
@@ -80,13 +92,7 @@ pub fn merge_stacks(stacks: Vec<Stack>, sameness: Sameness, by_process: bool, de
     let mut index_in_merged = HashMap::<Key, usize>::default();
     for mut stack in stacks {
         stack.frames.truncate(depth);
-        let key = Key {
-            pid: if by_process { stack.pid } else { None },
-            leak: stack.leak,
-            is_cut: !stack.complete && stack.frames.len() < depth,
-            frames: stack.frames.iter().map(|frame| numbers.number(frame)).collect(),
-        };
-        match index_in_merged.entry(key) {
+        match index_in_merged.entry(Key::of(&stack, &mut numbers, by_process, depth)) {
             Entry::Occupied(index) => add_stack(&mut merged[*index.get()], stack),
             Entry::Vacant(index) => {
                 index.insert(merged.len());
@@ -100,6 +106,11 @@ pub fn merge_stacks(stacks: Vec<Stack>, sameness: Sameness, by_process: bool, de
 /// The value if both have the same one, and otherwise None.
 fn if_equal<T: PartialEq + Clone>(one: &Option<T>, other: &Option<T>) -> Option<T> {
     if one == other { one.clone() } else { None }
+}
+
+/// A file is the same one wherever each host has put it.
+fn if_same_file(one: &Option<Arc<str>>, other: &Option<Arc<str>>) -> Option<Arc<str>> {
+    one.clone().filter(|_| one.as_deref().map(file_name) == other.as_deref().map(file_name))
 }
 
 /// Whichever value there is, or the result of `both` if there are two.
@@ -143,10 +154,13 @@ fn keep_common_details(stack: &mut Stack, other: &Stack) {
         }
         // A frame without a function is named by its offset, so it must keep that.
         let offset = if frame.function.is_none() { frame.offset } else { if_equal(&frame.offset, &other.offset) };
+        let file = if_same_file(&frame.file, &other.file);
         *frame = Arc::new(Frame {
             address: if_equal(&frame.address, &other.address),
             offset,
-            line: if_equal(&frame.line, &other.line),
+            module: if_same_file(&frame.module, &other.module),
+            line: if_equal(&frame.line, &other.line).filter(|_| file == frame.file),
+            file,
             build_id: if_equal(&frame.build_id, &other.build_id),
             symbol_offset: if_equal(&frame.symbol_offset, &other.symbol_offset),
             symbol_size: if_equal(&frame.symbol_size, &other.symbol_size),
@@ -209,7 +223,8 @@ pub(super) fn scope_warning(one: &Report, other: &Report) -> Option<String> {
     Some(format!("the reports do not count the same things: one has {}, the other {}", words(one), words(other)))
 }
 
-/// One report from several, such as those of many hosts.
+/// One report from several, such as those of many hosts. Their stacks stay apart until they have been filtered, since
+/// two with the same functions can be in different files, of which a rule matches only one.
 pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let several = reports.len() > 1;
     let lacks_variance = reports.iter().any(|report| report.estimated && report.totals.bytes_variance.is_none());
@@ -237,7 +252,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.depth = combine(all.depth, report.depth, usize::min);
         all.start_time = combine(all.start_time, report.start_time, String::min);
         all.end_time = all.end_time.max(report.end_time);
-        all.occasion = None;
+        (all.trace, all.number, all.occasion) = (None, None, None);
         all.delta &= report.delta;
         all.host = combine(all.host, report.host, add_name);
         all.target = combine(all.target, report.target, add_name);
@@ -261,8 +276,9 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         }
     }
     if several {
-        all.stacks = merge_stacks(all.stacks, Sameness::Function, false, all.depth);
-        all.total_stacks = all.stacks.len() as u64;
+        let (mut numbers, depth) = (FrameNumbers::new(Sameness::Function), all.depth.unwrap_or(usize::MAX));
+        let keys: HashSet<Key> = all.stacks.iter().map(|stack| Key::of(stack, &mut numbers, false, depth)).collect();
+        all.total_stacks = keys.len() as u64;
     }
     Ok(all)
 }

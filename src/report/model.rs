@@ -137,6 +137,11 @@ pub struct Report {
     /// When it was made, if its trace has other reports too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_time: Option<String>,
+    /// If so: a random number that they share, and its own place among them, from 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace: Option<Hex>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<u64>,
     /// Why it was made, if that was `--when-rss`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub occasion: Option<String>,
@@ -229,6 +234,17 @@ impl Report {
     /// The totals of the stacks that are left after filtering.
     pub fn shown(&self) -> Totals {
         self.stacks.iter().map(Stack::totals).sum()
+    }
+
+    /// Whether it is a delta of blocks. Once that is saved, it lacks the stacks that have not changed.
+    pub fn is_of_changes(&self) -> bool {
+        self.delta && self.baseline.is_some()
+    }
+
+    /// Makes a delta of blocks that has just been traced a report of what is outstanding.
+    pub fn forget_changes(&mut self) {
+        self.baseline = None;
+        self.stacks.retain_mut(|stack| stack.baseline.take().is_none() || stack.count > 0);
     }
 
     /// Whether a filter has removed stacks.

@@ -173,7 +173,11 @@ impl<T: Tool> Runner<'_, T> {
             self.writer.poll()?;
             let now = self.session.tracer.elapsed();
             let timed_out = run.duration.is_some_and(|end| now >= end);
-            if timed_out || self.session.is_over() || self.signals.stop_requested() || self.writer.is_closed() {
+            if timed_out || self.session.is_over() || self.signals.stop_requested() {
+                return Ok(());
+            }
+            if self.writer.is_closed() {
+                self.session.lost_its_reader = true;
                 return Ok(());
             }
             if overhead.update(&self.session.tracer) {

@@ -27,6 +27,8 @@ pub struct Session<T> {
     pub child: Option<Child>,
     /// Set by the brake.
     pub stopped_early: bool,
+    /// Whether the trace has ended only because the output's reader has gone.
+    pub lost_its_reader: bool,
     selection: Selection,
     target: String,
     /// Of the time that the next report covers.
@@ -53,6 +55,7 @@ impl<T: Tool> Session<T> {
             tracer,
             child: target.command.as_ref().map(|command| command.spawn()).transpose()?,
             stopped_early: false,
+            lost_its_reader: false,
             selection: target.selection.clone(),
             target: target.describe(),
             start_time: SystemTime::now(),
@@ -215,6 +218,9 @@ impl<T: Tool> Session<T> {
             losses.warnings.push(format!("{what}, and what it does from then on is not seen; {cure}"));
             losses.unwatched.push(what);
         }
+        if self.lost_its_reader {
+            losses.unwatched.push("the output's reader went before the trace was over".into());
+        }
         if self.tracer.has_stopped() && !self.has_matched() {
             losses.unwatched.push(format!("no process was found for {}", self.target));
         }
@@ -249,6 +255,9 @@ impl<T: Tool> Session<T> {
             matched: self.has_matched(),
             last,
         };
+        if recall >= Recall::Living {
+            self.tracer.note_forgetting();
+        }
         if summary.is_delta() {
             (self.start_time, self.reported) = (summary.end_time, (now, losses));
         }

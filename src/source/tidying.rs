@@ -17,16 +17,22 @@ const PERIODS_AFTER_A_CHANGE: u32 = 30;
 pub struct Tidying {
     next: Instant,
     periods_since_change: u32,
+    has_changed_since_report: bool,
 }
 
 impl Tidying {
     pub fn new() -> Self {
-        Self { next: Instant::now() + PERIOD, periods_since_change: PERIODS_AFTER_A_CHANGE }
+        Self {
+            next: Instant::now() + PERIOD,
+            periods_since_change: PERIODS_AFTER_A_CHANGE,
+            has_changed_since_report: false,
+        }
     }
 
     /// A file may have lost its last user.
     pub fn note_change(&mut self) {
         self.periods_since_change = 0;
+        self.has_changed_since_report = true;
     }
 }
 
@@ -44,6 +50,13 @@ fn mapped_inodes(processes: &ProcessTable) -> Option<HashSet<u32>> {
 }
 
 impl Tracer {
+    /// A report is about to drop the stacks of the dead, which may have kept their files since long ago.
+    pub fn note_forgetting(&mut self) {
+        if std::mem::take(&mut self.tidying.has_changed_since_report) {
+            self.tidying.periods_since_change = 0;
+        }
+    }
+
     /// Call it often. It does its work about once a second.
     pub fn tidy(&mut self, observer: &mut dyn Observer) -> Result<()> {
         let start = Instant::now();

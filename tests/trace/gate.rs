@@ -1,6 +1,7 @@
 //! The verdict of `--fail-over`.
 
 use crate::common::*;
+use nix::sys::signal::Signal;
 
 const GATE: &str = "mem-leak --unreachable --fail-over 0";
 const ALLOCATORS: [&str; 4] = ["glibc", "jemalloc", "tcmalloc", "mimalloc"];
@@ -29,6 +30,32 @@ fn a_descendant_that_outlives_the_command_is_no_pass() {
 #[test]
 fn a_name_that_no_process_had_is_no_pass() {
     sh("mem-leak --fail-over 0 --name nobody-has-it -d 100ms").fails(1, "no process was found");
+}
+
+#[test]
+fn an_earlier_scan_is_no_pass_for_an_exit_that_was_missed() {
+    let target = Gated::start("@arrays-glibc forgetful");
+    let tool = tracer(&format!("{GATE} --max-hold 200ms -p {}", target.pid()));
+    tool.signal(Signal::SIGUSR1);
+    let tool = tool.wait_for("the report is empty");
+    tool.signal(Signal::SIGSTOP);
+    target.finish();
+    tool.signal(Signal::SIGCONT);
+    tool.finish().fails(1, "could not be held and scanned at the end");
+}
+
+#[test]
+fn a_trace_that_its_reader_cuts_short_is_no_pass() {
+    let line = "mem-leak --fail-over 1G -i 50ms -- sleep 300";
+    sh(&format!("sh -c '{{ {line}; echo status $? >&2; }} | head -1'")).fails(0, "reader went").fails(0, "status 1");
+}
+
+#[test]
+fn a_stack_that_might_have_been_included_is_no_pass() {
+    sh("mem-leak --fail-over 0 --include ^main$ --max-depth 2 -- @leaky").fails(1, "stacks that are not whole");
+    sh("mem-leak --fail-over 1M --include ^main$ --max-depth 2 -- @leaky").ok();
+    sh("mem-leak --fail-over 0 --include nowhere -- @leaky").ok();
+    sh("mem-leak --fail-over 0 --include nowhere --max-stacks 10 -- @heap-glibc paths 100").fails(1, "not whole");
 }
 
 #[test]
@@ -87,10 +114,12 @@ fn few_leaks_are_missed_in_an_old_heap_of_half_written_blocks() {
 fn the_allocators_own_frames_match_no_rule() {
     let dir = scratch();
     let rules = path_in(&dir, "rules");
-    std::fs::write(&rules, "leak:libstdc++\nleak:^malloc$\nleak:operator new\nleak:libjemalloc\n").unwrap();
+    std::fs::write(&rules, "leak:libstdc++\nleak:^malloc$\nleak:operator new\nleak:libjemalloc\nleak:libmi\n").unwrap();
     for program in ["arrays-glibc", "arrays-jemalloc"] {
         sh(&format!("{GATE} --suppress {rules} -- @{program} forgetful")).fails(3, "400 bytes");
     }
+    sh(&format!("mem-leak --fail-over 0 --suppress {rules} --include aligned -- @arrays-mimalloc forgetful_aligned"))
+        .fails(3, "640 bytes");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-/* Arrays of no elements, each of which is held by its very end; and 400 bytes that are lost. */
+/* Arrays of no elements, each of which is held by its very end; and 400 or 640 bytes that are lost. */
 #include "work.h"
 
 template <size_t alignment> struct alignas(alignment) Item { ~Item() { NO_TAIL(); } };
@@ -18,4 +18,12 @@ FRAME void forgetful(void)
 	sink = NULL;
 }
 
-SCENARIOS(S(empty), S(forgetful))
+FRAME void forgetful_aligned(void)
+{
+	struct alignas(64) Line { char bytes[64]; };
+
+	sink = new Line[10];
+	sink = NULL;
+}
+
+SCENARIOS(S(empty), S(forgetful), S(forgetful_aligned))

@@ -26,6 +26,10 @@ pub struct LiveSpace {
     pub ending: Option<ProcessEnd>,
     since: Duration,
     lost: Option<LostBlocks>,
+    /// Whether it has run on since `lost` was found, and may have lost more.
+    is_scan_old: bool,
+    /// Whether it has been scanned as it exited, after which it loses nothing.
+    pub has_exit_scan: bool,
     tracked: u64,
     pub peak: u64,
     first_size: Option<Size>,
@@ -46,6 +50,8 @@ impl LiveSpace {
             ending: None,
             since,
             lost: None,
+            is_scan_old: false,
+            has_exit_scan: false,
             tracked: 0,
             peak: 0,
             first_size: if after_exec { Some(Size::default()) } else { size },
@@ -100,10 +106,15 @@ impl LiveSpace {
 
     pub fn set_scan(&mut self, scan: Option<Scan>) {
         self.lost = scan.map(|scan| Arc::new(LazyLock::new(Box::new(|| lost_blocks(scan)) as Box<_>)));
+        self.is_scan_old = false;
+    }
+
+    pub fn runs_on(&mut self) {
+        self.is_scan_old = !self.has_exit_scan;
     }
 
     pub fn lacks_scan(&self) -> bool {
-        self.lost.is_none() && self.heap.blocks().next().is_some()
+        (self.lost.is_none() || self.is_scan_old) && self.heap.blocks().next().is_some()
     }
 
     pub fn summarise(&self, now: Duration, filter: BlockFilter, only_unreachable: bool) -> SpaceTotals {

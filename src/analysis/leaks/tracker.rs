@@ -289,6 +289,7 @@ impl Tracker {
     pub fn scan(&mut self, space: SpaceId, mut paused: Paused<'_>, since: Instant) -> Result<Option<&'static str>> {
         let Some(live) = self.live.get_mut(&space) else { return Ok(None) };
         live.set_scan(None);
+        live.has_exit_scan |= paused.is_exiting;
         paused.has_every_block &= self.usage.turned_away == 0;
         self.origins.keep_only(paused.objects);
         let origin_of = |stack| self.origins.of(stack, &self.stacks, paused.objects);
@@ -298,6 +299,11 @@ impl Tracker {
         let doubt = scan.doubt;
         live.set_scan(Some(scan));
         Ok(doubt)
+    }
+
+    /// Tracing goes on after a report, so its scans cannot stand for the processes' ends.
+    pub fn outdate_scans(&mut self) {
+        self.live.values_mut().for_each(LiveSpace::runs_on);
     }
 
     pub fn snapshot(&self, now: Duration) -> Vec<SpaceSnapshot> {
@@ -337,7 +343,7 @@ impl Tracker {
         losses.add(
             Loss::Events,
             unscanned,
-            "processes could not be held and scanned, so none of their blocks is reported",
+            "processes could not be held and scanned at the end, so only what an earlier report found in them is reported",
         );
     }
 }

@@ -52,6 +52,10 @@ impl StackMetrics {
         let mut page = self.exporter.page(&[("source", &source), ("target", target)], &health, summary);
         page.add("memtap_estimated", "1 if the figures come from sampling.", &[], f64::from(report.estimated));
         let [bytes, count] = match is_level {
+            true if report.peak_s.is_some() => [
+                ("peak_bytes", "Bytes that were outstanding when their total was highest"),
+                ("peak_blocks", "Blocks that were outstanding when their total was highest"),
+            ],
             true => [
                 ("outstanding_bytes", "Bytes that were allocated while tracing and are not freed"),
                 ("outstanding_blocks", "Blocks that were allocated while tracing and are not freed"),

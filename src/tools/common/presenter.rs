@@ -4,7 +4,7 @@ use crate::log::Log;
 use crate::model::Summary;
 use crate::report::format::stack_metrics::StackMetrics;
 use crate::report::format::{self, Format, TextOptions};
-use crate::report::gate::judge;
+use crate::report::gate::{Filtered, judge};
 use crate::report::{Filter, FunctionFilter, Pusher, Render, Report};
 use crate::run::Finished;
 use anyhow::Result;
@@ -26,22 +26,34 @@ impl StackOutput {
     /// A saved report has no `summary`.
     pub fn finish(&mut self, mut report: Report, summary: Option<&Summary>) -> Finished<'_> {
         let (had_stacks, known) = (!report.stacks.is_empty(), report.warnings.len());
-        let is_partial = report.is_partial();
-        if is_partial {
+        let was_partial = report.is_partial();
+        if was_partial {
             report
                 .warnings
                 .push("the input was filtered before it was saved, so some of its stacks are missing".into());
         }
-        let passed = self.filter.apply(&mut report);
+        // A server gets what is outstanding, so the filters must not go by what has changed.
+        if self.metrics.is_some() && report.is_of_changes() {
+            report.forget_changes();
+        }
+        let outstanding = (self.pusher.is_some() && report.is_of_changes()).then(|| self.outstanding(report.clone()));
+        let undecided_bytes = self.fail_over.map_or(0, |_| self.filter.undecided_bytes(&report));
+        let filtered = Filtered { bytes: self.filter.apply(&mut report).bytes, undecided_bytes, was_partial };
         if had_stacks && report.stacks.is_empty() {
             report.warnings.push("the report is empty because the filters removed every stack".into());
         }
         for warning in &report.warnings[known..] {
             self.log.print_warning(warning);
         }
-        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, is_partial, passed.bytes, limit));
-        let pushed = self.push(&report, summary);
+        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, filtered, limit));
+        let pushed = self.push(outstanding.as_ref().unwrap_or(&report), summary);
         Finished { render: Some(self.renderer(report, summary)), verdict: verdict.and(pushed) }
+    }
+
+    fn outstanding(&self, mut delta: Report) -> Report {
+        delta.forget_changes();
+        self.filter.apply(&mut delta);
+        delta
     }
 
     /// Only the loss of a run's one report is a failure.
@@ -59,7 +71,7 @@ impl StackOutput {
             let page = metrics.page(&report, summary);
             return Box::new(move |out| page.write(out));
         }
-        // A server gets all that is outstanding, and a report of an interval only what has changed.
+        // A report of an interval has only what has changed.
         if report.delta {
             report.stacks.retain(|stack| stack.baseline != Some(stack.totals()));
         }

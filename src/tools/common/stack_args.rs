@@ -224,6 +224,7 @@ impl StackArgs {
             hides_interpreter: !self.all_frames && matches!(run.format, Format::Text | Format::Svg),
             depth: self.depth.map(NonZeroUsize::get),
             merge_processes: self.merge,
+            merge_inputs: false,
             baseline: self.baseline.as_ref().map(|path| report::load(path, tool)).transpose()?,
             min: self.min.map_or(0, Least::amount),
             // A terminal's summary and the metrics are of all the stacks, so they apply this for themselves.
@@ -231,6 +232,9 @@ impl StackArgs {
         };
         if self.baseline.is_some() && run.format == Format::Prometheus {
             return Err(usage("Prometheus works out changes for itself; leave out --baseline"));
+        }
+        if let Some(baseline) = &filter.baseline {
+            view_checks::check_whole("the baseline", baseline)?;
         }
         if self.input.is_empty() {
             filter.check_baseline(&Report { source: Some(source), ..Report::default() })?;
@@ -264,14 +268,18 @@ impl StackArgs {
         debug_dirs: Vec<PathBuf>,
     ) -> Result<u8> {
         let destination = Destination::open(run)?;
-        let mut reports: Vec<Report> = self.input.iter().map(|path| report::load(path, tool)).collect::<Result<_>>()?;
+        let mut reports = report::load_each(&self.input, tool)?;
+        if self.baseline.is_some() || self.pushes() || run.format == Format::Prometheus {
+            reports.iter().try_for_each(|report| view_checks::check_whole("an input", report))?;
+        }
         if !debug_dirs.is_empty() || std::env::var_os("DEBUGINFOD_URLS").is_some_and(|urls| !urls.is_empty()) {
             // The baseline is matched by names, so it has to get the same ones.
             reports.extend(output.filter.baseline.take());
             report::name_saved(&mut reports, &Naming { debug_dirs, ..Naming::default() }, &run.log);
             output.filter.baseline = self.baseline.as_ref().and_then(|_| reports.pop());
         }
-        let report = report::combine(reports).context("cannot merge the inputs")?;
+        output.filter.merge_inputs = reports.len() > 1;
+        let report = report::merge_reports(reports).context("cannot merge the inputs")?;
         output.filter.check_baseline(&report)?;
         view_checks::check_input(&output.filter, self.min, &report)?;
         for warning in &report.warnings {

@@ -72,6 +72,16 @@ pub fn check_input(filter: &Filter, least: Option<Least>, input: &Report) -> Res
     filter.baseline.as_ref().map_or(Ok(()), |baseline| check_times("the baseline", baseline, weight))
 }
 
+/// For a use that needs all that is outstanding. `name` is what an error calls the report.
+pub fn check_whole(name: &str, report: &Report) -> Result<()> {
+    ensure!(
+        !report.is_of_changes(),
+        "{name} has only what changed in an interval, and --baseline, --push and -f prometheus need all that is \
+         outstanding; use a report that was saved without --delta"
+    );
+    Ok(())
+}
+
 fn check_least(least: Option<Least>, weight: Measure) -> Result<()> {
     match least {
         Some(Least::Size(_)) if weight == Measure::Time => {

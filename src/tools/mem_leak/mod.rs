@@ -164,6 +164,7 @@ impl Tool for LeakTool {
         if !self.ended {
             self.tracker.measure(now);
             self.tracker.examine();
+            self.tracker.outdate_scans();
         }
         let spaces = self.tracker.snapshot(now);
         if summary.recall >= Recall::Living {

@@ -4,7 +4,7 @@ use super::changes::Changes;
 use super::{Options, growth};
 use crate::analysis::leaks::SpaceSnapshot;
 use crate::log::Log;
-use crate::model::{ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName};
+use crate::model::{ProcessEnd, ProcessGrowth, Recall, Row, Source, Summary, ToolName};
 use crate::objects::Objects;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
@@ -40,6 +40,8 @@ pub struct Reporter {
     options: Options,
     builder: Builder,
     changes: Changes,
+    /// Whether a process is left out because an earlier report had its end.
+    has_forgotten: bool,
 }
 
 impl Reporter {
@@ -62,6 +64,7 @@ impl Reporter {
             builder: options.stacks.builder(ToolName::MemLeak, source, scope, log),
             options: options.clone(),
             changes: Changes::default(),
+            has_forgotten: false,
         }
     }
 
@@ -69,6 +72,8 @@ impl Reporter {
         let LeakSnapshot { spaces, peak, objects, sees_bulk_frees } = snapshot;
         let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
+        let had_forgotten = self.has_forgotten;
+        self.has_forgotten |= summary.recall == Recall::Living && spaces.iter().any(|space| space.has_exited);
         let peak_s = peak.as_ref().map(|(time, _)| time.as_secs_f64());
         let stacks = match peak {
             Some((_, rows)) => StackSnapshot { rows, objects },
@@ -78,6 +83,10 @@ impl Reporter {
         let mut report = self.builder.build(stacks, summary, &self.if_empty());
         if summary.is_delta() {
             report.baseline = Some(report.stacks.iter().filter_map(|stack| stack.baseline).sum());
+        }
+        if had_forgotten {
+            report.scope.push("without the processes that had ended by the report before".into());
+            report.unwatched.push("processes that had ended were left out".into());
         }
 
         let mut warnings = Vec::new();

@@ -2,6 +2,7 @@
 
 use super::metrics::PageMetrics;
 use super::{Options, PagePresenter};
+use crate::error::usage;
 use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::report::format::metrics::Exporter;
@@ -45,6 +46,9 @@ impl Cli for Mmfilepage {
     fn run(self) -> anyhow::Result<u8> {
         let Self { common, events, wide, by_command, by_file } = self;
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
+        if run.format == Prometheus && (events || by_file) {
+            return Err(usage("Prometheus gets pages, by command; leave out --events and --by-file, or use -f json"));
+        }
         run.count_by_intervals_if_forgetting();
         let metrics = (run.format == Prometheus).then(|| PageMetrics::new(Exporter::new(Self::TOOL, &run.labels)));
         let subset = match run.target.selection {

@@ -44,6 +44,14 @@ fn each_tools_series_are_valid_and_counters_go_on_across_intervals() {
 }
 
 #[test]
+fn what_is_outstanding_is_neither_a_change_nor_a_peak() {
+    let steady = metrics("mem-leak -i 50ms --delta -m 2M", "@procession swells 3 200");
+    assert_eq!(value(&steady, &["memtap_outstanding_bytes"]), f64::from(53 << 20));
+    let peak = metrics("mem-leak --peak", "@procession tides");
+    assert!(value(&peak, &["memtap_peak_bytes"]) == 3000.0 && !peak.contains("outstanding_bytes"), "{peak}");
+}
+
+#[test]
 fn the_shipped_rule_fires_on_the_leak_and_not_on_the_cache() {
     let (dir, [exporter_port, port]) = (scratch(), [free_port(), free_port()]);
     let home = dir.path().display();

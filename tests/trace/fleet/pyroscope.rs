@@ -127,6 +127,18 @@ fn calls_are_pushed_by_intervals_and_blocks_as_they_stand() {
 }
 
 #[test]
+fn the_filters_go_by_what_is_outstanding_and_a_report_says_whom_it_has_forgotten() {
+    let server = Mock::start(&[]);
+    run(&mut direct(&format!("mem-leak -i 50ms --delta -t 1 --push {} -- @procession swells 3 200", server.url))).ok();
+    assert_eq!(server.uploads().last().unwrap().bytes(), 50 << 20);
+
+    let script = format!("{}; sleep 2", workload("leaky"));
+    let reports = run(&mut direct(&format!("mem-leak -i 100ms -f json --push {} -c '{script}'", server.url))).reports();
+    let last = reports.last().unwrap();
+    assert!(last.under("load") == (0, 0) && last["scope"].to_string().contains("processes that had ended"));
+}
+
+#[test]
 fn the_smallest_stacks_are_folded_to_fit_and_the_total_is_kept() {
     for (stacks, name_length) in [(20_000, 8), (6000, 1000)] {
         let (dir, server) = (scratch(), Mock::start(&[]));

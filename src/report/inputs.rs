@@ -1,0 +1,78 @@
+//! Gathers saved reports, which may be of one trace's intervals, of several hosts, or both.
+
+use super::{Report, deltas};
+use crate::model::Hex;
+use crate::text::counted;
+use anyhow::Result;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A week of intervals would not fit in memory, so they are added up whenever this many have come.
+const BATCH: usize = 64;
+
+#[derive(Default)]
+pub struct Inputs {
+    /// Each has the deltas of one host and target, or else a single report.
+    groups: Vec<Vec<Report>>,
+    unsummed: usize,
+    /// By trace: the numbers of the reports that have come.
+    numbers: BTreeMap<Hex, BTreeSet<u64>>,
+    /// The traces that report by intervals.
+    of_deltas: BTreeSet<Hex>,
+    repeated: u64,
+}
+
+impl Inputs {
+    pub fn add(&mut self, report: Report) -> Result<()> {
+        if let Some((trace, number)) = report.trace.zip(report.number) {
+            if !self.numbers.entry(trace).or_default().insert(number) {
+                self.repeated += 1;
+                return Ok(());
+            }
+            self.of_deltas.extend(report.delta.then_some(trace));
+        }
+        let belongs_with = |first: &Report| match report.delta {
+            true => first.delta && (&first.host, &first.target) == (&report.host, &report.target),
+            false => report.trace.is_some() && first.trace == report.trace,
+        };
+        match self.groups.iter_mut().find(|group| belongs_with(&group[0])) {
+            None => self.groups.push(vec![report]),
+            Some(group) if report.delta => {
+                group.push(report);
+                self.unsummed += 1;
+            }
+            // A cumulative report has all that the earlier ones of its trace had.
+            Some(group) if report.number > group[0].number => group[0] = report,
+            Some(_) => {}
+        }
+        if self.unsummed == BATCH {
+            self.unsummed = 0;
+            for group in &mut self.groups {
+                *group = vec![deltas::add_up(std::mem::take(group))?];
+            }
+        }
+        Ok(())
+    }
+
+    /// One report for each thing that was traced. The first has the warnings about the inputs as a whole.
+    pub fn into_reports(self) -> Result<Vec<Report>> {
+        let warnings = self.warnings();
+        let mut reports = self.groups.into_iter().map(deltas::add_up).collect::<Result<Vec<_>>>()?;
+        if let Some(first) = reports.first_mut() {
+            first.warnings.extend(warnings);
+        }
+        Ok(reports)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let gaps = |numbers: &BTreeSet<u64>| Some(numbers.last()? - numbers.first()? - (numbers.len() as u64 - 1));
+        let missing = self.of_deltas.iter().filter_map(|trace| gaps(&self.numbers[trace])).fold(0, u64::saturating_add);
+        let mut warnings = Vec::new();
+        if missing > 0 {
+            warnings.push(format!("the sum lacks {} between the first and the last", counted(missing, "interval")));
+        }
+        if self.repeated > 0 {
+            warnings.push(format!("left out {} that had been given before", counted(self.repeated, "report")));
+        }
+        warnings
+    }
+}
