@@ -50,6 +50,41 @@ fn deltas_of_blocks_rise_and_fall_and_add_up() {
     let text = sh(&format!("mem-leak --input {}", files[1])).ok();
     assert!(text.stdout.starts_with("shrank: -1000 bytes") && text.stderr.is_empty(), "{text:?}");
     assert!(text.stdout.contains("# only the interval up to 20"));
+
+    let [first, second, third, ..] = &files[..] else { panic!("{files:?}") };
+    sh(&format!("mem-leak --input {first} {third}")).fails(0, "the sum lacks 1 interval");
+    let twice = sh(&format!("mem-leak -f json --input {first} {second} {first}")).report();
+    assert!(twice.totals() == (2070, 3) && twice.warns("left out 1 report"));
+    sh(&format!("mem-leak --fail-over 1k --input {third}")).fails(1, "the input is of intervals");
+    for options in ["-f prometheus".into(), format!("--baseline {first}")] {
+        sh(&format!("mem-leak --input {third} {options}")).fails(1, "has only what changed");
+    }
+
+    let other_host = path_in(&dir, "other.json");
+    let copy = |file: &String| {
+        let mut report: Value = serde_json::from_str(&sh(&format!("zcat {file}")).stdout).unwrap();
+        (report["host"], report["trace"]) = ("other".into(), "0x1".into());
+        report.to_string()
+    };
+    std::fs::write(&other_host, files.iter().map(copy).collect::<String>()).unwrap();
+    let both = sh(&format!("mem-leak -f json --input {} {other_host}", files.join(" "))).report();
+    assert_eq!((both.totals(), both.under("rises"), &both["duration_s"]), ((4140, 6), (4000, 4), &all["duration_s"]));
+}
+
+#[test]
+fn of_one_traces_cumulative_reports_only_the_latest_counts() {
+    let dir = scratch();
+    for _ in 0..2 {
+        let mut target = Gated::start("@procession tides");
+        let tool = tracer(&format!("mem-leak --output-dir {} -p {}", dir.path().display(), target.pid()));
+        target.advance();
+        ask(&tool, &dir);
+        target.finish();
+        tool.finish().ok();
+    }
+    let mut files = files_in(&dir);
+    files.swap(0, 1);
+    assert_eq!(sh(&format!("mem-leak -f json --input {}", files.join(" "))).report().totals(), (2 * 2070, 6));
 }
 
 #[test]
@@ -132,6 +167,52 @@ fn a_size_that_is_passed_brings_a_report_and_so_does_each_tenth() {
     assert!((2..=5).contains(&early.len()) && last["occasion"].is_null(), "{}", early.len());
     assert!(early[0].under("leak_one").0 >= 36 << 20 && early[early.len() - 1].under("leak_one").0 >= 52 << 20);
     assert!(early.iter().all(|report| report["occasion"].as_str().unwrap().contains("had reached")));
+}
+
+#[test]
+fn a_child_that_is_born_large_brings_no_report() {
+    let mut target = Gated::start("@procession large_parent");
+    target.advance();
+    let tool = tracer(&format!("mem-leak --when-rss 40M -f json --follow -p {}", target.pid()));
+    let tool = tool.wait_for("the report is empty");
+    target.finish();
+    assert_eq!(tool.finish().ok().reports().len(), 2);
+}
+
+#[test]
+fn a_file_whose_folder_has_gone_is_not_written_unseen() {
+    let (dir, target) = (scratch(), Gated::start("@procession tides"));
+    let file = path_in(&dir, "leaks.prom");
+    let tool = tracer(&format!("mem-leak -o {file} -p {}", target.pid()));
+    tool.signal(Signal::SIGUSR1);
+    until("there is a report", || std::fs::exists(&file).unwrap());
+    std::fs::remove_dir_all(&dir).unwrap();
+    tool.signal(Signal::SIGUSR1);
+    let tool = tool.wait_for("a report was lost");
+    std::fs::create_dir(&dir).unwrap();
+    tool.interrupt().ok();
+    assert!(std::fs::read_to_string(&file).unwrap().contains("memtap_outstanding_bytes"));
+}
+
+#[test]
+fn a_file_that_keeps_only_the_last_interval_is_warned_of() {
+    let line = |options| format!("malloc-stacks -i 1s --delta {options} -o /dev/null -- true");
+    sh(&line("-f folded")).fails(0, "will have only the last");
+    assert!(!sh(&line("-f json")).ok().stderr.contains("only the last"));
+}
+
+#[test]
+fn pfaults_makes_room_for_new_files() {
+    let (dir, files) = (scratch(), scratch());
+    let mut target = Gated::start(&format!("@procession maps_files {}", files.path().display()));
+    let options = format!("--summary --delta --max-files 25 --output-dir {}", dir.path().display());
+    let tool = tracer(&format!("pfaults {options} -p {}", target.pid()));
+    for round in 0..5 {
+        target.advance();
+        let mappings = ask(&tool, &dir)["mappings"].to_string();
+        assert!(mappings.contains(&format!("/file-{}\"", 10 * round + 9)), "{mappings}");
+    }
+    tool.interrupt().ok();
 }
 
 #[test]

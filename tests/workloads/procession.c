@@ -65,6 +65,36 @@ FRAME void swells(void)
 	}
 }
 
+/* Is 60 MiB large, and then forks children that are as large, and do nothing. */
+FRAME void large_parent(void)
+{
+	memset(KEEP(malloc(60 << 20)), 1, 60 << 20);
+	step();
+	for (int i = 0; i < 5; i++) {
+		pid_t child = fork();
+
+		if (!child)
+			_exit(usleep(100000));
+		reap(child);
+	}
+}
+
+/* FOLDER: reads 10 new files through mappings, at each of 5 steps. */
+FRAME void maps_files(void)
+{
+	char path[256];
+
+	for (int i = 0; i < 50; i++) {
+		snprintf(path, sizeof(path), "%s/file-%d", args[0], i);
+		int file = open(path, O_RDWR | O_CREAT, 0600);
+
+		CHECK(write(file, "x", 1) == 1);
+		CHECK(*(volatile char *)mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0) == 'x');
+		if (i % 10 == 9)
+			step();
+	}
+}
+
 /* Outstanding at each step: 3,000 bytes from `rises`; then 2,000 of those, and 70 from `comes_late`; then the same. */
 FRAME void *rises(void) { return KEEP(malloc(1000)); }
 FRAME void comes_late(void) { KEEP(malloc(70)); }
@@ -97,4 +127,4 @@ FRAME void wanders(void)
 	}
 }
 
-SCENARIOS(S(member), S(procession), S(swells), S(tides), S(wanders))
+SCENARIOS(S(member), S(procession), S(swells), S(large_parent), S(maps_files), S(tides), S(wanders))
