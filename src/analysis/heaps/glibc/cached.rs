@@ -64,6 +64,7 @@ impl Finder {
         Ok(finder)
     }
 
+    #[inline(always)]
     pub fn note(&mut self, chunk: Chunk) {
         let index = (chunk.size / HEADER).wrapping_sub(2);
         if index < FAST_BINS && self.fast_sizes >> index & 1 == 1 {

@@ -111,6 +111,8 @@ impl Count {
         &self.census.split.memory
     }
 
+    // As calls, the steps that each chunk takes would lengthen the pause by a tenth.
+    #[inline(always)]
     fn add(&mut self, chunk: Chunk) {
         if chunk.is_free {
             self.free.push((chunk.address, chunk.size));
@@ -120,6 +122,7 @@ impl Count {
         }
     }
 
+    #[inline(always)]
     fn add_used(&mut self, chunk: Chunk, is_mapped: bool) {
         let has_room = self.census.blocks.len() < MOST_KINDS;
         let first_word = Some(chunk.first_word).filter(|&word| has_room && self.may_lead_to_a_vtable(word));

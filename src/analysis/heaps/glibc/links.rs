@@ -31,6 +31,7 @@ pub struct LinkList {
 
 impl LinkList {
     /// The chunks of a page have to come together, and in order.
+    #[inline]
     pub fn add(&mut self, chunk: u64, link: u64) {
         let (number, bit) = place_of(chunk);
         match self.stretches.last_mut() {
