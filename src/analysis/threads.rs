@@ -32,28 +32,36 @@ pub fn stacks(
     heaps: &RangeSet<u64>,
     thread_pointers: &[u64],
 ) -> RangeSet<u64> {
-    const NEAR_THE_END: u64 = 16 << 10;
-    let page_size = procfs::page_size();
-    let mut thread_pointers = thread_pointers.to_vec();
-    let mut stacks = RangeSet::new();
+    let mut stacks: RangeSet<u64> = thread_pointers.iter().filter_map(|&it| stack_pages(reader, it)).collect();
     for mapping in mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::WRITE)) {
         let range = target::range_of(mapping);
         if mapping.pathname == MMapPath::Stack {
             stacks.insert(range);
             continue;
         }
-        for piece in heaps.gaps(&range) {
-            let start = piece.start.max(piece.end.saturating_sub(NEAR_THE_END));
-            let words = reader.words(start, (piece.end - start) as usize / 8).unwrap_or_default();
-            let found = descriptor::found_in(start, &words).filter_map(|it| descriptor::thread_pointer(reader, it));
-            thread_pointers.extend(found.take(4));
-        }
-    }
-    for block in thread_pointers.into_iter().filter_map(|thread_pointer| stack_block(reader, thread_pointer)) {
-        let pages = block.start.next_multiple_of(page_size)..block.end - block.end % page_size;
-        if !pages.is_empty() {
-            stacks.insert(pages);
+        for mut piece in heaps.gaps(&range) {
+            // Stacks with no guard pages are merged too, so another may end where one begins.
+            while !piece.is_empty() {
+                let found = stacks_at_end(reader, &piece);
+                let lowest = found.iter().map(|stack| stack.start).min();
+                piece.end = lowest.filter(|&start| start < piece.end).unwrap_or(piece.start);
+                stacks.extend(found);
+            }
         }
     }
     stacks
+}
+
+fn stacks_at_end(reader: &mut WordReader, memory: &Range<u64>) -> Vec<Range<u64>> {
+    const NEAR_THE_END: u64 = 16 << 10;
+    let start = memory.start.max(memory.end.saturating_sub(NEAR_THE_END));
+    let words = reader.words(start, (memory.end - start) as usize / 8).unwrap_or_default();
+    let found = descriptor::found_in(start, &words).filter_map(|it| descriptor::thread_pointer(reader, it));
+    let thread_pointers: Vec<u64> = found.take(4).collect();
+    thread_pointers.into_iter().filter_map(|it| stack_pages(reader, it)).collect()
+}
+
+fn stack_pages(reader: &mut WordReader, thread_pointer: u64) -> Option<Range<u64>> {
+    let (block, page_size) = (stack_block(reader, thread_pointer)?, procfs::page_size());
+    Some(block.start.next_multiple_of(page_size)..block.end - block.end % page_size).filter(|pages| !pages.is_empty())
 }

@@ -121,6 +121,21 @@ fn fast_bins_can_be_trimmed_and_a_block_can_span_mappings() {
 }
 
 #[test]
+fn aligned_blocks_have_their_own_size_and_class() {
+    let target = big("@big-glibc aligned");
+    let process = explain(target.pid(), "");
+    let [tables, grown, ..] = &list(&process["blocks"])[..] else { panic!("{process}") };
+    assert!(tables["count"] == 20 && tables["type"].to_string().contains("Table"), "{process}");
+    assert_eq!(number(&grown["size"]) / MIB, 3, "{process}");
+}
+
+#[test]
+fn a_memfd_is_shared_memory_however_it_is_mapped() {
+    let target = big("@big-glibc privately");
+    assert!(bytes_of(&explain(target.pid(), ""), "shared") >= 16 * MIB);
+}
+
+#[test]
 fn a_heap_that_is_damaged_or_foreign_is_not_split() {
     for (line, reason) in [("@big-glibc damaged", "chunk"), ("@big-tcmalloc objects", "only glibc's")] {
         let target = big(line);

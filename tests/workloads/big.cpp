@@ -78,19 +78,23 @@ static void *dig(void *)
 		pause();
 }
 
-/* 24 MiB. */
-FRAME void stacks(void)
+static void start_diggers(size_t guard)
 {
 	pthread_attr_t attributes;
 	pthread_t thread;
 
 	pthread_attr_init(&attributes);
+	pthread_attr_setguardsize(&attributes, guard);
 	pthread_attr_setstacksize(&attributes, 8 * MIB);
 	pthread_barrier_init(&all_have_freed, NULL, 7);
 	for (int i = 0; i < 6; i++)
 		CHECK(!pthread_create(&thread, &attributes, dig, NULL));
 	pthread_barrier_wait(&all_have_freed);
 }
+
+/* 24 MiB each. */
+FRAME void stacks(void) { start_diggers(PAGE); }
+FRAME void unguarded_stacks(void) { start_diggers(0); }
 
 FRAME char *share(size_t size, int file)
 {
@@ -172,6 +176,37 @@ FRAME void fragments(void)
 		free(kept[i]);
 }
 
+FRAME void fragments_in_child(void)
+{
+	pid_t child = fork();
+
+	if (!child) {
+		fragments();
+		_exit(0);
+	}
+	reap(child);
+}
+
+/* Objects of 1 MiB that are aligned to 64 bytes, and two blocks that are aligned to more. One has grown since. */
+FRAME void aligned(void)
+{
+	struct alignas(64) Table : shop::Item { char rows[MIB - 64] = "x"; };
+
+	for (int i = 0; i < 20; i++)
+		kept[i] = new Table;
+	kept[20] = memset(realloc(aligned_alloc(4096, MIB), 3 * MIB), 1, 3 * MIB);
+	kept[21] = memset(aligned_alloc(8 * MIB, 2 * MIB), 1, 2 * MIB);
+}
+
+/* 16 MiB of a memfd, in a private mapping that is only read. */
+FRAME void privately(void)
+{
+	int file = memfd_create("read", 0);
+
+	CHECK(!munmap(share(16 * MIB, file), 16 * MIB));
+	KEEP(mmap(NULL, 16 * MIB, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0));
+}
+
 FRAME void tmpfs(void)
 {
 	int file = memfd_create("written", 0);
@@ -193,4 +228,5 @@ FRAME void spike(void)
 	_exit(NUMBER(1));
 }
 
-SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(forked), S(awkward), S(damaged), S(fragments), S(tmpfs), S(spike))
+SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(forked), S(awkward), S(damaged), S(fragments), S(tmpfs), S(spike),
+	  S(unguarded_stacks), S(fragments_in_child), S(aligned), S(privately))

@@ -97,14 +97,14 @@ impl Reading {
 }
 
 fn block_groups(census: Census, mut types: TypeNames<'_>) -> Vec<BlockGroup> {
-    let mut alike: HashMap<(u64, bool, Option<String>), Totals> = HashMap::default();
+    let mut alike: HashMap<(u64, u64, Option<String>), Totals> = HashMap::default();
     for (kind, totals) in census.blocks {
         let class = kind.first_word.and_then(|word| types.of_vtable(word));
-        *alike.entry((kind.size, kind.is_mapped, class)).or_default() += totals;
+        *alike.entry((kind.size, kind.smallest_request, class)).or_default() += totals;
     }
     let mut groups = Vec::new();
-    for ((size, is_mapped, class), Totals { bytes: resident, count, .. }) in alike {
-        let (bytes, smallest_request) = (size * count, glibc::smallest_request(size, is_mapped));
+    for ((size, smallest_request, class), Totals { bytes: resident, count, .. }) in alike {
+        let bytes = size * count;
         groups.push(BlockGroup { size, count, bytes, resident_bytes: resident.min(bytes), class, smallest_request });
     }
     groups.sort_by(|a, b| (b.resident_bytes, b.size, &a.class).cmp(&(a.resident_bytes, a.size, &b.class)));

@@ -4,7 +4,7 @@ use crate::analysis::heaps::{Resident, Split};
 use crate::model::{HeapFacts, Part, PartKind};
 use crate::target::{self, PageMap};
 use anyhow::Result;
-use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use procfs::process::{MMapPath, MemoryMap};
 use rangemap::RangeSet;
 use std::collections::BTreeMap;
 
@@ -39,8 +39,7 @@ impl Parts {
         for mapping in mappings {
             let resident = target::field(mapping, "Rss");
             let mut anonymous = target::field(mapping, "Anonymous").min(resident);
-            let is_shared = mapping.perms.contains(MMPermissions::SHARED)
-                && (target::is_named_as_shared_memory(mapping) || in_memory.contains(&mapping.dev));
+            let is_shared = target::is_named_as_shared_memory(mapping) || in_memory.contains(&mapping.dev);
             parts.add(
                 if is_shared { PartKind::Shared } else { PartKind::File },
                 name_of(mapping),

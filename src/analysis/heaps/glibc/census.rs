@@ -1,7 +1,7 @@
 //! Goes through the whole of glibc's heap, and adds up what is in use and what is free.
 
 use super::cached::{Cached, Finder};
-use super::{Chunk, HEADER, arenas, library_data, mapped};
+use super::{Chunk, HEADER, SMALLEST_CHUNK, arenas, library_data, mapped};
 use crate::analysis::heaps::{Resident, Split};
 use crate::model::Totals;
 use crate::target::{self, WordReader};
@@ -21,7 +21,23 @@ pub struct Kind {
     pub size: u64,
     /// The first word, if that is aligned and points into a file, as a pointer to a C++ vtable does.
     pub first_word: Option<u64>,
-    pub is_mapped: bool,
+    /// The least that can have been asked for.
+    pub smallest_request: u64,
+}
+
+impl Kind {
+    fn in_arena(chunk_size: u64, first_word: Option<u64>) -> Self {
+        // A block can use the first word of the next chunk.
+        let size = chunk_size - 8;
+        Self { size, first_word, smallest_request: if size < SMALLEST_CHUNK { 0 } else { size - (HEADER - 1) } }
+    }
+
+    /// It is rounded up to whole pages, and has room to be aligned. Either can be nearly all of it.
+    fn mapped(chunk: Chunk, first_word: Option<u64>) -> Self {
+        let (size, alignment) = (chunk.size.saturating_sub(HEADER), 1 << (chunk.address + HEADER).trailing_zeros());
+        let most_slack = procfs::page_size() + alignment + 2 * HEADER;
+        Self { size, first_word, smallest_request: if most_slack > size / 2 { 0 } else { size / 2 } }
+    }
 }
 
 #[derive(Default)]
@@ -63,7 +79,7 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
     let mapped = mapped::chunks(reader, &data, main.as_ref().map(|main| main.start), &in_use, &room)?;
 
     let mut census = Census { arenas: arenas.len(), ..Census::default() };
-    census.split.memory = heaps.iter().chain(&mapped).cloned().collect();
+    census.split.memory = heaps.iter().chain(mapped.iter().map(|(pages, _)| pages)).cloned().collect();
     let resident = Resident::of(&reader.page_map, &census.split.memory, mappings)?;
     let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of);
     let files = files.collect::<RangeSet<u64>>().into_iter().collect();
@@ -71,9 +87,9 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
     let (main, free, cached) = (main.unwrap_or_default(), Vec::new(), Vec::new());
     let mut count = Count { census, resident, files, main, finder, free, cached, row: None };
 
-    for chunk in mapped {
-        let first_word = reader.word(chunk.start + HEADER)?;
-        count.add_used(Chunk { address: chunk.start, size: chunk.end - chunk.start, is_free: false, first_word }, true);
+    for (pages, address) in mapped {
+        let first_word = reader.word(address + HEADER)?;
+        count.add_used(Chunk { address, size: pages.end - address, is_free: false, first_word }, true);
     }
     for span in &spans {
         span.walk(reader, u64::MAX, |chunk| count.add(chunk))?;
@@ -126,8 +142,7 @@ impl Count {
     fn add_used(&mut self, chunk: Chunk, is_mapped: bool) {
         let has_room = self.census.blocks.len() < MOST_KINDS;
         let first_word = Some(chunk.first_word).filter(|&word| has_room && self.may_lead_to_a_vtable(word));
-        // A block can use the first word of the next chunk, if there is one.
-        let kind = Kind { size: chunk.size - if is_mapped { HEADER } else { 8 }, first_word, is_mapped };
+        let kind = if is_mapped { Kind::mapped(chunk, first_word) } else { Kind::in_arena(chunk.size, first_word) };
         let end = chunk.address + chunk.size;
         match &mut self.row {
             Some(row) if row.kind == kind && row.chunks.end == chunk.address => {
@@ -158,7 +173,7 @@ impl Count {
         cached.extend(finder.in_fast_bins()?);
         cached.sort_unstable();
         for &(address, size) in &cached {
-            let alike = census.blocks.entry(Kind { size: size - 8, first_word: None, is_mapped: false }).or_default();
+            let alike = census.blocks.entry(Kind::in_arena(size, None)).or_default();
             alike.count = alike.count.saturating_sub(1);
             alike.bytes = alike.bytes.saturating_sub(resident.bytes_in(&(address..address + size)));
         }

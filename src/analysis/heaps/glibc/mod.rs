@@ -38,16 +38,6 @@ pub fn chunk_size(requested: u64) -> u64 {
     (requested + 8).next_multiple_of(HEADER).max(SMALLEST_CHUNK)
 }
 
-/// The smallest request that gets a block with `usable` bytes. A mapped one is rounded up to whole pages, and has room
-/// to be aligned.
-pub fn smallest_request(usable: u64, is_mapped: bool) -> u64 {
-    match usable {
-        _ if is_mapped => usable / 2,
-        ..SMALLEST_CHUNK => 0,
-        _ => usable - (HEADER - 1),
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct Arena {
     address: u64,

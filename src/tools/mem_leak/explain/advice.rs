@@ -36,7 +36,11 @@ pub fn for_process(usage: &ProcessUsage) -> Advice {
             format!(
                 "{size} is shared memory. It counts in the RSS of every process that has touched it, but exists once."
             ),
-            format!("If it grows, `mem-leak --mmap -p {pid}` names the code that maps it."),
+            if part.name.contains("SYSV") {
+                "`ipcs -m` lists System V's segments, and `ipcs -mp` the processes that made them.".into()
+            } else {
+                format!("If it grows, `mem-leak --mmap -p {pid}` names the code that maps it.")
+            },
         ),
         (PartKind::File, _) => (
             format!(
