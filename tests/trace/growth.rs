@@ -42,9 +42,29 @@ fn freed_memory_that_stays_is_blamed_on_the_blocks_that_pin_it() {
 }
 
 #[test]
+fn what_a_child_frees_at_once_is_blamed_too() {
+    let report = sh("mem-leak -f json -- @big-glibc fragments_in_child").report();
+    assert!(unexplained(&report, "freed_bytes") > 38_000_000, "{}", report["processes"]);
+}
+
+#[test]
+fn a_mapping_of_another_size_is_no_part_of_the_peak() {
+    for (limit, mebibytes) in [("--min-size", 16), ("--max-size", 8)] {
+        let report = sh(&format!("mem-leak --mmap --peak {limit} 10M -f json -- @big-glibc shared")).report();
+        assert_eq!(report.under("shared()"), (mebibytes * MIB, 1));
+        assert_eq!(number(&report["processes"][0]["peak_bytes"]) / MIB, mebibytes);
+    }
+}
+
+#[test]
 fn stacks_and_shared_memory_are_named() {
-    let report = sh("mem-leak -f json -- @big-glibc stacks").report();
-    assert!(unexplained(&report, "stack_bytes") >= 24 * MIB && report.warns("is the stacks of threads"));
+    for options in ["-- @big-glibc stacks", "--peak -- @big-glibc stacks", "-- @big-glibc unguarded_stacks"] {
+        let report = sh(&format!("mem-leak -f json {options}")).report();
+        assert!(
+            unexplained(&report, "stack_bytes") >= 24 * MIB && report.warns("is the stacks of threads"),
+            "{options}"
+        );
+    }
     let report = sh("mem-leak -f json -- @big-glibc shared").report();
     // A guest's programs and libraries are in tmpfs, so they are shared memory too.
     let (shared, most) = (unexplained(&report, "shared_bytes") / MIB, if in_guest() { 29 } else { 24 });

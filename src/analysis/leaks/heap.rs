@@ -200,15 +200,17 @@ impl Heap {
         let taken: Vec<_> = self.mappings.overlapping(range).map(clip).collect();
         for (whole, mapping) in self.mappings.overlapping(range) {
             let ends = [whole.start..range.start, range.end..whole.end].into_iter().filter(|end| !end.is_empty());
-            let left: Vec<_> = ends.map(|end| piece(&end, mapping)).collect();
-            usage.cut(piece(whole, mapping), &left);
+            usage.cut(piece(whole, mapping), ends.map(|end| piece(&end, mapping)).collect());
         }
         self.mappings.remove(range.clone());
         taken
     }
 
     fn put_mapping(&mut self, range: Range<u64>, mapping: Mapping, usage: &mut Usage) {
-        usage.add(piece(&range, &mapping), Weight::EXACT);
+        let whole = piece(&range, &mapping);
+        if usage.counts(whole) {
+            usage.add(whole, Weight::EXACT);
+        }
         self.mappings.insert(range, mapping);
     }
 
@@ -268,7 +270,8 @@ impl Heap {
         if !discard && usage.peak.is_none() {
             return;
         }
-        for (block, weight) in self.blocks().chain(self.mappings().map(|(_, block)| (block, Weight::EXACT))) {
+        let counted: Vec<_> = self.mappings().filter(|&(_, mapping)| usage.counts(mapping)).collect();
+        for (block, weight) in self.blocks().chain(counted.into_iter().map(|(_, block)| (block, Weight::EXACT))) {
             if discard { usage.subtract(block, weight) } else { usage.leave_peak(block, weight) }
         }
     }

@@ -3,7 +3,7 @@
 use super::Heap;
 use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
-use super::unexplained::{NewPages, Size, used_pages};
+use super::unexplained::{NOTABLE_GROWTH, NewPages, Size, used_pages};
 use crate::analysis::stacks::StackIndex;
 use crate::model::{ProcessEnd, ProcessGrowth, RawStack, Row, Space, Trend, Weight};
 use crate::target;
@@ -68,8 +68,15 @@ impl LiveSpace {
     /// A forked process is left alone at first, since most soon call exec or exit.
     pub fn note_old_pages(&mut self, now: Duration) {
         if self.old_pages.is_none() && (self.since.is_zero() || now > self.since + Duration::from_millis(100)) {
-            self.old_pages = Some(self.live_thread().and_then(|tid| used_pages(tid).ok()).unwrap_or_default());
+            self.read_old_pages();
         }
+    }
+
+    /// If a child has grown since its fork, only the pages that it still shares are known to be old.
+    fn read_old_pages(&mut self) {
+        self.measure();
+        let has_grown = !self.since.is_zero() && self.growth().is_some_and(|it| it.anonymous >= NOTABLE_GROWTH);
+        self.old_pages = Some(self.live_thread().and_then(|tid| used_pages(tid, has_grown).ok()).unwrap_or_default());
     }
 
     /// Growth counts from now.
@@ -94,8 +101,13 @@ impl LiveSpace {
 
     /// If the blocks do not explain its growth, looks at its pages while it still has them.
     pub fn examine(&mut self) {
-        if self.growth().and_then(|growth| growth.beyond(self.tracked)).is_some()
-            && let (Some(tid), Some(old)) = (self.live_thread(), &self.old_pages)
+        if self.growth().and_then(|growth| growth.beyond(self.tracked)).is_none() {
+            return;
+        }
+        if self.old_pages.is_none() {
+            self.read_old_pages();
+        }
+        if let (Some(tid), Some(old)) = (self.live_thread(), &self.old_pages)
             && let Ok(pages) = NewPages::of(tid, &self.heap, old)
             // The page map of a process that is exiting is empty.
             && target::is_alive(tid)

@@ -62,6 +62,7 @@ impl Tracker {
         }
         let mut usage = Usage::new(limits.blocks(), options.growing);
         usage.peak = options.peak.then(Peak::default);
+        usage.mapping_sizes = options.sizes.clone();
         Self {
             stacks: StackStore::new(limits, false),
             usage,

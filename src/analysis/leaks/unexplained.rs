@@ -49,11 +49,12 @@ fn is_used(page: Page) -> bool {
 }
 
 /// The anonymous pages that a process has now. Those may hold blocks that are not tracked.
-pub fn used_pages(tid: i32) -> Result<RangeSet<u64>> {
+pub fn used_pages(tid: i32, only_shared: bool) -> Result<RangeSet<u64>> {
+    let is_wanted = |page: Page| is_used(page) && !(only_shared && page.is_exclusive());
     let (page_map, mut pages) = (PageMap::of(tid)?, RangeSet::new());
     for mapping in target::mappings(tid)? {
         if mapping.inode == 0 && mapping.allows(b'w') && mapping.range.end - mapping.range.start < LARGEST_MAPPING {
-            pages.extend(page_map.runs(mapping.range, is_used)?);
+            pages.extend(page_map.runs(mapping.range, is_wanted)?);
         }
     }
     Ok(pages)

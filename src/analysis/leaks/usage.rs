@@ -4,6 +4,7 @@ use super::growth::Growth;
 use super::peak::Peak;
 use super::{Block, Time};
 use crate::model::Weight;
+use std::ops::RangeInclusive;
 
 pub struct Usage {
     /// How many more blocks can be tracked.
@@ -16,11 +17,18 @@ pub struct Usage {
     pub total: u64,
     /// The time of the event in hand.
     pub now: Time,
+    /// Mappings of other sizes do not count. They are still followed, since a piece of one may come to.
+    pub mapping_sizes: RangeInclusive<u64>,
 }
 
 impl Usage {
     pub fn new(room: usize, with_growth: bool) -> Self {
-        Self { room, turned_away: 0, growth: with_growth.then(Growth::default), peak: None, total: 0, now: 0 }
+        let growth = with_growth.then(Growth::default);
+        Self { room, turned_away: 0, growth, peak: None, total: 0, now: 0, mapping_sizes: 0..=u64::MAX }
+    }
+
+    pub fn counts(&self, mapping: Block) -> bool {
+        self.mapping_sizes.contains(&mapping.size())
     }
 
     /// Returns false if there is no room for the block.
@@ -70,7 +78,11 @@ impl Usage {
     }
 
     /// Some of a mapping is gone, and these pieces of it are left.
-    pub fn cut(&mut self, mapping: Block, left: &[Block]) {
+    pub fn cut(&mut self, mapping: Block, mut left: Vec<Block>) {
+        left.retain(|&piece| self.counts(piece));
+        if !self.counts(mapping) {
+            return left.into_iter().for_each(|piece| self.add(piece, Weight::EXACT));
+        }
         let gone = mapping.size() - left.iter().map(|piece| piece.size()).sum::<u64>();
         self.total = self.total.wrapping_sub(gone);
         if let Some(growth) = &mut self.growth {
@@ -78,7 +90,7 @@ impl Usage {
         }
         if let Some(peak) = &mut self.peak {
             peak.subtract(mapping, Weight::EXACT);
-            for &piece in left {
+            for piece in left {
                 peak.add(piece, Weight::EXACT, self.now);
             }
         }

@@ -12,7 +12,7 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     let growth = process.tracked_bytes + freed_bytes + shared_bytes + stack_bytes + other_bytes;
     // With sampling, the blocks may be as much as the top of the interval.
     let margin = report.totals.bytes_high.map_or(0, |high| high.saturating_sub(report.totals.bytes));
-    if process.tracked_bytes + margin >= growth / 2 {
+    if reported_bytes(process, options) + margin >= growth / 2 {
         return None;
     }
     let pid = process.pid;
@@ -26,7 +26,7 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     };
     let mut parts = [
         (freed_bytes, format!("is freed but still resident{}", pins(pid, report))),
-        (shared_bytes, format!("is shared memory{}", with_mmap("names the code that maps it"))),
+        (shared_bytes, format!("is shared memory{}", with_mmap("names the code that maps it, unless that is shmat"))),
         (stack_bytes, "is the stacks of threads".into()),
         (
             other_bytes,
@@ -47,12 +47,17 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
 }
 
 /// For a Python whose pools may hold what the reader is looking for.
-pub fn pools_warning(process: &ProcessGrowth) -> Option<String> {
+pub fn pools_warning(process: &ProcessGrowth, options: &Options) -> Option<String> {
     /// What Python takes from the kernel at a time.
     const ARENA: i64 = 1 << 20;
-    let untracked = process.rss_growth_bytes? - process.tracked_bytes as i64;
-    let may_matter = untracked >= ARENA || (process.tracked_bytes as i64) < ARENA;
+    let reported = reported_bytes(process, options) as i64;
+    let may_matter = process.rss_growth_bytes? - reported >= ARENA || reported < ARENA;
     (process.has_python_pools && may_matter).then(|| python_pools(&target_of(process)))
+}
+
+/// What is tracked now says nothing against a peak that has passed.
+fn reported_bytes(process: &ProcessGrowth, options: &Options) -> u64 {
+    process.peak_bytes.filter(|_| options.peak).unwrap_or(process.tracked_bytes)
 }
 
 fn target_of(process: &ProcessGrowth) -> String {

@@ -89,13 +89,10 @@ impl Reporter {
             report.unwatched.push("processes that had ended were left out".into());
         }
 
-        let mut warnings = Vec::new();
-        // What is tracked now says nothing against a peak that has passed.
-        if peak_s.is_none() {
-            report.update_intervals();
-            warnings.extend(processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3));
-            warnings.extend(processes.iter().find_map(growth::pools_warning));
-        }
+        report.update_intervals();
+        let mut warnings: Vec<_> =
+            processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3).collect();
+        warnings.extend(processes.iter().find_map(|it| growth::pools_warning(it, &self.options)));
         for process in processes.iter().filter(|process| process.ending == Some(ProcessEnd::OomKilled)).take(3) {
             warnings.push(format!("{} ({}) was ended by the OOM killer", process.comm, process.pid));
         }
