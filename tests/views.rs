@@ -61,6 +61,24 @@ fn functions_are_compared_with_a_baseline() {
 }
 
 #[test]
+fn python_functions_of_one_name_stay_apart_by_package_and_match_across_releases() {
+    let python = |release: u8, bytes: u64, package: &str| {
+        let frame = |function, file| json!({"kind": "python", "function": function, "file": format!("/srv/{release}/{file}"), "line": 1});
+        let frames = [frame("_start", format!("{package}/views.py")), frame("<module>", "app.py".into())];
+        json!({"bytes": bytes, "count": 1, "complete": true, "frames": [{"function": "malloc"}, {"function": "copy"}, frames[0], frames[1]]})
+    };
+    let dir = scratch();
+    let old = saved(&dir, "old.json", vec![python(1, 900, "orders"), python(1, 100, "users")]);
+    let new = saved(&dir, "new.json", vec![python(2, 900, "orders"), python(2, 800, "users")]);
+    let text = sh(&format!("mem-leak --input {new} --baseline {old} -m 1")).ok().stdout;
+    assert!(text.contains("grew: +700") && text.contains("users/") && !text.contains("orders/"), "{text}");
+    let table = sh(&format!("mem-leak --input {new} --by-function")).ok().stdout;
+    assert!(table.contains("_start (users/views.py)") && table.contains("_start (orders/views.py)"), "{table}");
+    let screen = on_terminal(&format!("mem-leak --input {new}"));
+    assert!(screen.contains("_start") && !screen.contains("is under _start"), "{screen}");
+}
+
+#[test]
 fn a_terminal_gets_ten_stacks_and_a_summary_that_fits() {
     let dir = scratch();
     let line = format!("mem-leak --input {}", saved(&dir, "r.json", many()));

@@ -151,6 +151,16 @@ pub struct Frame {
     pub symbol_size: Option<Hex>,
 }
 
+/// A Python file's name, after its folder's if that could be a package: many have a `views.py` or an `__init__.py`.
+/// The rest of the path differs between hosts and releases.
+pub fn in_package(path: &str) -> &str {
+    let mut parts = path.rsplit('/');
+    let (file, folder) = (parts.next().unwrap_or(path), parts.next().unwrap_or_default());
+    let is_package =
+        folder.starts_with(|c: char| !c.is_numeric()) && folder.chars().all(|c| c.is_alphanumeric() || c == '_');
+    if is_package { &path[path.len() - file.len() - folder.len() - 1..] } else { file }
+}
+
 impl Frame {
     pub fn label(text: &str) -> Self {
         Self { function: Some(text.into()), ..Self::default() }
@@ -168,7 +178,7 @@ impl Frame {
     /// The name, with the file for Python, where many functions are called `get` or `<module>`.
     pub fn distinct_name(&self) -> String {
         match &self.file {
-            Some(file) if self.is_python() => format!("{} ({})", self.name(), file_name(file)),
+            Some(file) if self.is_python() => format!("{} ({})", self.name(), in_package(file)),
             _ => self.name(),
         }
     }

@@ -8,21 +8,18 @@ use crate::text::file_name;
 use std::sync::Arc;
 
 /// From each of these outwards, a stack says only how its thread began.
-const STARTERS: [&str; 13] = [
+const STARTERS: [&str; 7] = [
     "_start",
     "__libc_start_main",
     "__libc_start_main_impl",
     "__libc_start_call_main",
     "libc_start_main_stage2",
-    "start_thread",
-    "execute_native_thread_routine",
-    "__rust_begin_short_backtrace",
     "runtime.main",
     "runtime.goexit",
-    "_bootstrap_inner",
-    "_bootstrap",
-    "_run_code",
 ];
+/// The same, in whichever namespace.
+const STARTER_ENDINGS: [&str; 2] = ["execute_native_thread_routine", "__rust_begin_short_backtrace"];
+const PYTHON_STARTERS: [&str; 3] = ["_bootstrap_inner", "_bootstrap", "_run_code"];
 const RUNTIME_FILES: [&str; 8] =
     ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libgcc_s", "libpthread", "libjemalloc"];
 const STANDARD_NAMESPACES: [&str; 5] = ["std", "__gnu_cxx", "core", "alloc", "hashbrown"];
@@ -105,9 +102,12 @@ pub fn owner(frame: &Frame) -> Owner {
 
 fn is_starter(frame: &Frame) -> bool {
     let name = frame.function.as_deref().unwrap_or_default();
-    STARTERS
-        .iter()
-        .any(|starter| name.strip_suffix(starter).is_some_and(|rest| rest.is_empty() || rest.ends_with("::")))
+    if frame.is_python() {
+        return PYTHON_STARTERS.contains(&name) && owner(frame) == Owner::ScriptLibrary;
+    }
+    STARTERS.contains(&name)
+        || STARTER_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || (name == "start_thread" && is_in_runtime(frame))
 }
 
 /// For a frame that is taken without its stack.

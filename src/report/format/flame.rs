@@ -1,9 +1,9 @@
 //! Folded stacks, and the flame graph drawn from them.
 
 use super::{labels, marked_frames, title, unit};
-use crate::model::{Frame, FrameKind, Leak, Totals};
+use crate::model::{Frame, FrameKind, Leak, Totals, in_package};
 use crate::report::{Report, Stack, short};
-use crate::text::{file_name, printable};
+use crate::text::printable;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use inferno::flamegraph::color::{BasicPalette, Color, Palette, PaletteMap};
@@ -29,7 +29,7 @@ fn frame_text(frame: &Frame) -> String {
     let suffix = if frame.kind == FrameKind::Kernel { KERNEL_SUFFIX } else { "" };
     match (&frame.file, frame.line) {
         (Some(file), Some(line)) if frame.is_python() => {
-            escape(&format!("{} ({}:{line})", frame.name(), file_name(file)))
+            escape(&format!("{} ({}:{line})", frame.name(), in_package(file)))
         }
         _ => escape(&(frame.distinct_name() + suffix)),
     }

@@ -136,9 +136,9 @@ impl<'a> Shares<'a> {
             return None;
         }
         // For each function: the weight under it, and the last stack that added to that, for the sake of recursion.
-        let mut under = HashMap::<&str, (f64, usize)>::default();
+        let mut under = HashMap::<_, (f64, usize)>::default();
         for (index, stack) in self.report.stacks.iter().enumerate() {
-            for function in stack.frames.iter().filter_map(|frame| frame.function.as_deref()) {
+            for function in stack.frames.iter().filter_map(|frame| function_of(frame)) {
                 let (weight, last) = under.entry(function).or_insert((0.0, usize::MAX));
                 if std::mem::replace(last, index) != index {
                     *weight += self.weight(stack);
@@ -146,14 +146,19 @@ impl<'a> Shares<'a> {
             }
         }
         for frame in own_code::without_start_up(self.report.stacks.first()?) {
-            let Some(function) = frame.function.as_deref().filter(|name| !["main", "<module>"].contains(name)) else {
+            let Some(function) = function_of(frame).filter(|(name, _)| !["main", "<module>"].contains(name)) else {
                 continue;
             };
-            let (weight, _) = under[function];
+            let (weight, _) = under[&function];
             if weight >= NEARLY_ALL * self.total && self.owner(frame) < Owner::Unnamed {
                 return Some(format!("{} is under {}.", self.percent(weight), short::name(frame)));
             }
         }
         None
     }
+}
+
+/// Its name, and for Python its file, since names recur there.
+fn function_of(frame: &Frame) -> Option<(&str, Option<&str>)> {
+    Some((frame.function.as_deref()?, frame.file.as_deref().filter(|_| frame.is_python())))
 }
