@@ -38,12 +38,12 @@ struct python_walk {
 	u64 c_frame;		/* before 3.12: the next record of a call of the interpreter's loop */
 	u64 file, file_hash;	/* of the frame before */
 	u64 interpreter, candidate;	/* how far the search for the state has come */
-	u32 space, frames, records, is_recording, is_cut;
+	u32 space, frames, records, is_recording, is_cut, has_no_file;
 	u64 last_code, last_identity;	/* of the frame before; python->of_code is still its copy */
 	u64 window_start, window_bytes;
 	u64 window[(FRAME_WINDOW_BYTES + sizeof(struct copied)) / 8];
 	struct copied of_code;
-	u64 tail[8];
+	u64 piece[8];
 };
 
 static __always_inline u64 user_word(u64 address)
@@ -81,25 +81,31 @@ static __always_inline struct text find_text(const struct python_walk *python, u
 	};
 }
 
-/* Paths differ most at their ends. */
-__noinline u64 hash_of_path(struct python_walk *python, u64 string)
+/* Of their number, and of as many of the bytes as fit in python->piece. */
+__noinline u64 hash_of_bytes(struct python_walk *python, u64 start, u64 bytes)
 {
-	struct text text;
-	u64 hash, bytes;
+	u64 hash = bytes;
 
 	if (!python)
 		return 0;
-	text = find_text(python, string);
-	bytes = text.bytes < sizeof(python->tail) ? text.bytes : sizeof(python->tail);
-	__builtin_memset(python->tail, 0, sizeof(python->tail));
+	__builtin_memset(python->piece, 0, sizeof(python->piece));
 	barrier_var(bytes);
-	if (bytes <= sizeof(python->tail))
-		bpf_probe_read_user(python->tail, bytes, (void *)text.start + text.bytes - bytes);
-	hash = text.bytes;
+	if (bytes > sizeof(python->piece))
+		bytes = sizeof(python->piece);
+	bpf_probe_read_user(python->piece, bytes, (void *)start);
 #pragma unroll
 	for (int i = 0; i < 8; i++)
-		hash += python->tail[i] * settings.odd[i];
+		hash += python->piece[i] * settings.odd[i];
 	return hash;
+}
+
+/* Paths differ most at their ends. */
+static __always_inline u64 hash_of_path(struct python_walk *python, u64 string)
+{
+	struct text text = find_text(python, string);
+	u64 skipped = text.bytes > sizeof(python->piece) ? text.bytes - sizeof(python->piece) : 0;
+
+	return hash_of_bytes(python, text.start + skipped, text.bytes);
 }
 
 /* Of the code object in python->of_code, which is at `address`. */
@@ -119,8 +125,16 @@ static __always_inline u64 identify_code(struct python_walk *python, u64 address
 		return key.hash[0] | 1;
 	}
 	/* Before 3.12 code has no serial number, and a new function can have all the addresses of an old one. */
-	if (file != python->file)
+	if (file != python->file) {
 		python->file_hash = hash_of_path(python, file);
+		python->has_no_file = (char)python->piece[0] == '<';
+	}
+	/* Functions that are compiled from strings, one after another, may differ in nothing but their lines. */
+	if (python->has_no_file) {
+		u64 table = field(&python->of_code, layout->code_lines);
+
+		add_to_hash(&key, hash_of_bytes(python, table + BYTES_DATA, user_word(table + OBJECT_LENGTH)), 0);
+	}
 	python->file = file;
 	add_to_hash(&key, python->file_hash, user_word(field(&python->of_code, layout->code_name) + STRING_HASH));
 	add_to_hash(&key, field(&python->of_code, OBJECT_LENGTH), 0);

@@ -223,7 +223,7 @@ impl CodeWatcher {
             Ok((object, file)) => {
                 self.watched.entry(process.pid).or_default().files.insert(identity);
                 self.note_use_of_ptrace(process, &object, is_program);
-                runtimes::note(process, tid, &object, mapping, &self.program, &self.log);
+                runtimes::note(process, tid, &object, mapping, is_program, &self.program, &self.log);
                 if let Some(coverage) = &mut self.coverage {
                     coverage.probe(process.pid, &object, Mapped { file, mapping, is_program }, held)?;
                 }

@@ -14,6 +14,13 @@ struct Code {
     lines: Vec<u8>,
 }
 
+impl Code {
+    /// From 3.13, the interpreter may put a frame of its own between a constructor and its caller.
+    fn is_shim(&self) -> bool {
+        self.name.as_deref() == Some("__init__") && self.file == self.name
+    }
+}
+
 #[derive(Default)]
 pub struct PythonCode {
     by_space: HashMap<SpaceId, HashMap<u64, Code>>,
@@ -45,6 +52,9 @@ impl PythonCode {
             match record {
                 PythonRecord::Frame { code, first_line, instruction } => {
                     let code = self.by_space.get(&space).and_then(|known| known.get(&code));
+                    if code.is_some_and(Code::is_shim) {
+                        continue;
+                    }
                     frames.push(PythonFrame {
                         name: code.and_then(|code| code.name.clone()),
                         file: code.and_then(|code| code.file.clone()),

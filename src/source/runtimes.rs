@@ -7,15 +7,62 @@ use crate::objects::{Engine, Object};
 use crate::target::{Mapping, proc_path};
 use crate::text::from_bytes;
 
-/// `mapping` is one of the object's code.
-pub fn note(process: &Process, tid: i32, object: &Object, mapping: &Mapping, program: &Program, log: &Log) {
+/// How a process was started.
+struct Launch {
+    arguments: Vec<String>,
+    environment: Vec<String>,
+}
+
+impl Launch {
+    fn of(tid: i32) -> Self {
+        let [arguments, environment] = ["cmdline", "environ"].map(|file| {
+            let bytes = std::fs::read(proc_path(tid, file)).unwrap_or_default();
+            bytes.split(|&byte| byte == 0).map(from_bytes).collect()
+        });
+        Self { arguments, environment }
+    }
+
+    fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Whether it is among the arguments, or in one of the variables that the runtime reads options from.
+    fn has_option(&self, option: &str, variables: &[&str]) -> bool {
+        let values = variables.iter().filter_map(|name| self.variable(name));
+        self.arguments.iter().map(String::as_str).chain(values).any(|text| text.replace('_', "-").contains(option))
+    }
+
+    fn uses_python_pools(&self) -> bool {
+        // After one of these letters comes its value.
+        let flags =
+            self.arguments.iter().skip(1).map_while(|it| it.strip_prefix('-')?.split(['c', 'm', 'W', 'X']).next());
+        let ignores_environment = flags.collect::<String>().contains(['E', 'I']);
+        ignores_environment || !self.variable("PYTHONMALLOC").is_some_and(|name| name.starts_with("malloc"))
+    }
+}
+
+/// `mapping` is one of the object's code, and `is_program` whether that is the process's executable.
+pub fn note(
+    process: &Process,
+    tid: i32,
+    object: &Object,
+    mapping: &Mapping,
+    is_program: bool,
+    program: &Program,
+    log: &Log,
+) {
     let Some(engine) = &object.engine else { return };
-    // Each of these runtimes also takes options from its environment.
-    let words = ["cmdline", "environ"].map(|file| std::fs::read(proc_path(tid, file)).unwrap_or_default()).concat();
-    let has = |option: &str| from_bytes(&words).replace('_', "-").contains(option);
+    let (launch, view) = (Launch::of(tid), process.space.view());
     let runtime = match engine {
-        Engine::Node => Runtime::Node { names_interpreted: has("--interpreted-frames-native-stack") },
-        Engine::Java => Runtime::Java { keeps_frame_pointers: has("+PreserveFramePointer") },
+        Engine::Node => Runtime::Node {
+            names_interpreted: launch.has_option("--interpreted-frames-native-stack", &["NODE_OPTIONS"]),
+        },
+        Engine::Java => {
+            let variables = ["JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"];
+            Runtime::Java { keeps_frame_pointers: launch.has_option("+PreserveFramePointer", &variables) }
+        }
+        // An extension can bring in a libpython, but the program's own symbols come first, so that is never used.
+        Engine::Python(_) if matches!(view.runtime, Some(Runtime::Python { is_program: true, .. })) => return,
         Engine::Python(Err(reason)) => {
             let path = from_bytes(&object.path);
             return log.warn(format!("the Python in {path} has only native frames, because {reason}"));
@@ -25,8 +72,12 @@ pub fn note(process: &Process, tid: i32, object: &Object, mapping: &Mapping, pro
             if let Err(error) = program.add_python(process.space.id, layout, bias) {
                 return log.warn(format!("process {} has no Python frames: {error:#}", process.pid));
             }
-            Runtime::Python { minor: layout.minor, uses_pools: !has("PYTHONMALLOC=malloc") }
+            if !is_program && matches!(view.runtime, Some(Runtime::Python { minor, .. }) if minor != layout.minor) {
+                let (pid, path) = (process.pid, from_bytes(&object.path));
+                log.warn(format!("process {pid} has more than one Python, and only that in {path} has Python frames"));
+            }
+            Runtime::Python { minor: layout.minor, uses_pools: launch.uses_python_pools(), is_program }
         }
     };
-    process.space.set_view(View { runtime: Some(runtime), ..process.space.view() });
+    process.space.set_view(View { runtime: Some(runtime), ..view });
 }

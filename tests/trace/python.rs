@@ -83,6 +83,24 @@ fn a_function_at_the_address_of_an_old_one_has_its_own_name() {
 }
 
 #[test]
+fn a_function_at_the_address_of_an_old_one_has_its_own_lines() {
+    let report = attached("mem-leak -f json", &scenario("moved")).report();
+    for number in 1..9 {
+        assert_eq!(places(report.of_size(200_000 + number))[1], ("moves", 1 + number));
+    }
+}
+
+#[test]
+fn a_constructor_is_called_by_the_programs_own_line() {
+    let report = attached("mem-leak -f json", &scenario("constructs")).report();
+    let stacks = report.through("keep").into_iter().filter(|stack| number(&stack["bytes"]).is_multiple_of(7009));
+    assert_eq!(at_line(&report, "constructor").0 / 7009, 100);
+    for stack in stacks {
+        assert_begins(stack, &[("keep", "keep"), ("__init__", "constructor"), ("constructs", "constructs")]);
+    }
+}
+
+#[test]
 fn a_forked_child_has_its_frames() {
     let report = attached("mem-leak --follow -f json", &scenario("forks")).report();
     assert_begins(report.of_size(7002), &[("keep", "keep"), ("other_way", "other_way")]);
@@ -112,6 +130,9 @@ fn the_command_named_for_small_objects_leads_to_their_line() {
     let report =
         attached("mem-leak -f json", &format!("env PYTHONMALLOC=malloc {}", scenario("small_objects"))).report();
     assert!(at_line(&report, "small_objects").1 > 297_000 && !report.warns("pools"));
+    let isolated = format!("env PYTHONMALLOC=malloc {} -I {SCRIPT} small_objects", python());
+    assert!(attached("mem-leak -f json", &isolated).report().warns("pools"));
+    assert!(attached("mem-leak --peak -f json", &scenario("small_objects")).report().warns("pools"));
 }
 
 #[test]
@@ -135,7 +156,7 @@ fn text_and_svg_hide_the_interpreter_unless_asked() {
     {
         assert_eq!(render(options).contains("_PyEval_EvalFrameDefault"), is_shown, "{options}");
     }
-    assert!(render("-f svg").contains(&format!("compare (script.py:{line})")));
+    assert!(render("-f svg").contains(&format!("compare (workloads/script.py:{line})")));
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn node_is_told_its_flags_and_with_them_the_function_is_named() {
 #[test]
 fn a_jvm_is_told_its_flag_and_with_it_the_method_is_named() {
     const FLAG: &str = "-XX:+PreserveFramePointer";
-    let plain = trace(&format!("java {WORKLOADS}/Script.java"), drop);
+    let plain = trace(&format!("env UNREAD_OPTIONS={FLAG} java {WORKLOADS}/Script.java"), drop);
     let buffers = plain.stacks().iter().filter(|stack| functions(stack).iter().any(|it| it.contains("AllocateMemory")));
     assert_eq!(buffers.map(|stack| stack["complete"] == true).max(), Some(false));
     assert_eq!(times_warned(&plain, FLAG), 1);
@@ -56,6 +56,14 @@ fn a_jvm_is_told_its_flag_and_with_it_the_method_is_named() {
     );
     let named = trace(&line, |pid| drop(sh(&format!("jcmd {pid} Compiler.perfmap")).ok()));
     assert!(bytes_under(&named, "Script.remember") >= 15_000 * 1001, "{}", named.stacks()[0]);
+}
+
+#[test]
+fn a_libpython_that_is_loaded_beside_the_programs_own_changes_nothing() {
+    let library = sh("/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_config_var(\"INSTSONAME\"))'").stdout;
+    let line = format!("env LD_PRELOAD={} /usr/bin/python3 {WORKLOADS}/script.py large", library.trim());
+    let is_loaded = |pid| assert!(std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libpython"));
+    assert!(bytes_under(&trace(&line, is_loaded), "keep") >= 24 << 20);
 }
 
 #[test]

@@ -103,6 +103,24 @@ def made_and_dropped() -> None:
         names.clear()
 
 
+def moved() -> None:
+    """Each function is like the one before, but for the line of its call."""
+    for number in range(1, 9):
+        names = {"keep": keep}
+        exec("def moves():" + "\n" * number + f"    keep({200_000 + number})\nmoves()", names)
+        names.clear()
+
+
+class Thing:
+    def __init__(self) -> None:
+        keep(7009)  # LINE constructor
+
+
+def constructs() -> None:
+    for _ in range(100):
+        Thing()  # LINE constructs
+
+
 def large() -> None:
     region = mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE)  # LINE maps
     region.madvise(mmap.MADV_NOHUGEPAGE)
