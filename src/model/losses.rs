@@ -103,6 +103,8 @@ pub enum Recall {
 pub struct Summary {
     pub target: String,
     pub recall: Recall,
+    /// Whether later reports are to leave out the processes that have ended by now.
+    pub forgets_the_dead: bool,
     /// These two and the losses are of the time that the report covers.
     pub start_time: SystemTime,
     pub duration: Duration,

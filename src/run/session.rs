@@ -238,11 +238,12 @@ impl<T: Tool> Session<T> {
     /// For the next report. If that is of an interval, the one after begins now.
     pub fn summary(&mut self, recall: Recall) -> Summary {
         // A report can fall between the last exit and the end of the trace. If it forgot, the last one would be empty.
-        let recall = if recall == Recall::Living && self.has_no_target_left() { Recall::Everything } else { recall };
+        let forgets_the_dead = recall >= Recall::Living && !self.has_no_target_left();
         let (now, losses, last) = (self.tracer.elapsed(), self.losses(), self.tracer.has_stopped());
         let summary = Summary {
             target: self.target.clone(),
             recall,
+            forgets_the_dead,
             start_time: self.start_time,
             duration: now - self.reported.0,
             end_time: SystemTime::now(),

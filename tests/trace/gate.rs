@@ -46,7 +46,7 @@ fn an_earlier_scan_is_no_pass_for_an_exit_that_was_missed() {
 
 #[test]
 fn a_trace_that_its_reader_cuts_short_is_no_pass() {
-    let line = "mem-leak --fail-over 1G -i 50ms -- sleep 300";
+    let line = format!("mem-leak --fail-over 1G -i 50ms -- {} swells 300 1000", workload("procession"));
     sh(&format!("sh -c '{{ {line}; echo status $? >&2; }} | head -1'")).fails(0, "reader went").fails(0, "status 1");
 }
 

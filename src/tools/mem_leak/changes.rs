@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Changes {
-    /// Of the processes that were still alive. One that has exited keeps its figures, so it changes no more.
+    /// Of the processes that will be in the next snapshot. One that has exited keeps its figures, so it changes no more.
     before: HashMap<(Option<Arc<RawStack>>, Option<Leak>), Totals>,
     /// The files that those stacks are in. The source may have released one since, if its process has called exec.
     objects: Objects,
@@ -18,15 +18,15 @@ pub struct Changes {
 impl Changes {
     /// Each row has its earlier totals, and a stack that has lost all its blocks still has a row.
     #[allow(clippy::mutable_key_type, reason = "a space is hashed and compared by its id alone")]
-    pub fn next(&mut self, spaces: Vec<SpaceSnapshot>, objects: Objects) -> StackSnapshot {
+    pub fn next(&mut self, spaces: Vec<SpaceSnapshot>, objects: Objects, forgets_the_dead: bool) -> StackSnapshot {
         let mut before = std::mem::take(&mut self.before);
         let mut rows = Vec::new();
         for space in spaces {
-            let has_exited = space.has_exited;
+            let is_last_seen = space.has_exited && forgets_the_dead;
             for row in space.into_rows() {
                 let key = (row.stack.clone(), row.leak);
                 let earlier = before.remove(&key).unwrap_or_default();
-                if !has_exited {
+                if !is_last_seen {
                     *self.before.entry(key).or_default() += row.totals;
                 }
                 rows.push(Row { before: Some(earlier), ..row });

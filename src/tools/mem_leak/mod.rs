@@ -13,7 +13,7 @@ use super::common::stack_options::StackOptions;
 use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, Losses, Recall, Region, StackId, Summary};
+use crate::model::{Event, Losses, Region, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::{Method, Purpose};
 use crate::run::{Blueprint, Tool};
@@ -167,7 +167,7 @@ impl Tool for LeakTool {
             self.tracker.outdate_scans();
         }
         let spaces = self.tracker.snapshot(now);
-        if summary.recall >= Recall::Living {
+        if summary.forgets_the_dead {
             self.tracker.forget_exited();
         }
         Ok(LeakSnapshot {

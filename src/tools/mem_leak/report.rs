@@ -4,7 +4,7 @@ use super::changes::Changes;
 use super::{Options, growth};
 use crate::analysis::leaks::SpaceSnapshot;
 use crate::log::Log;
-use crate::model::{ProcessEnd, ProcessGrowth, Recall, Row, Source, Summary, ToolName};
+use crate::model::{ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName};
 use crate::objects::Objects;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
@@ -73,11 +73,12 @@ impl Reporter {
         let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
         let had_forgotten = self.has_forgotten;
-        self.has_forgotten |= summary.recall == Recall::Living && spaces.iter().any(|space| space.has_exited);
+        self.has_forgotten |=
+            summary.forgets_the_dead && !summary.is_delta() && spaces.iter().any(|space| space.has_exited);
         let peak_s = peak.as_ref().map(|(time, _)| time.as_secs_f64());
         let stacks = match peak {
             Some((_, rows)) => StackSnapshot { rows, objects },
-            None if summary.is_delta() => self.changes.next(spaces, objects),
+            None if summary.is_delta() => self.changes.next(spaces, objects, summary.forgets_the_dead),
             None => StackSnapshot { rows: spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect(), objects },
         };
         let mut report = self.builder.build(stacks, summary, &self.if_empty());

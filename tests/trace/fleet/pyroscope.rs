@@ -106,13 +106,15 @@ fn direct(line: &str) -> std::process::Command {
 #[test]
 fn calls_are_pushed_by_intervals_and_blocks_as_they_stand() {
     let server = Mock::start(&[]);
+    // An interval that is shorter than a push would lose a report.
+    let (interval, pause) = if emulated() { ("3s", 1000) } else { ("200ms", 80) };
     let line = format!(
-        "malloc-stacks --source calls -i 200ms --push {} --label zone=eu -- @procession swells 9 80",
+        "malloc-stacks --source calls -i {interval} --push {} --label zone=eu -- @procession swells 9 {pause}",
         server.url
     );
-    assert_eq!(run(&mut direct(&line)).ok().stdout, "");
-    let uploads = server.uploads();
-    assert!(uploads.len() > 1 && uploads.iter().map(Upload::bytes).sum::<i64>() == 59 << 20);
+    let (outcome, uploads) = (run(&mut direct(&line)).ok(), server.uploads());
+    assert_eq!(uploads.iter().map(Upload::bytes).sum::<i64>(), 59 << 20, "{outcome:?}");
+    assert!(uploads.len() > 1 && outcome.stdout.is_empty());
     assert!(uploads[0].name.starts_with("procession{zone=eu,tool=malloc-stacks,host="), "{}", uploads[0].name);
     assert_eq!(uploads[0].authorization, "Bearer from-environment");
 
@@ -188,14 +190,19 @@ fn a_server_that_never_answers_keeps_no_report_waiting() {
 
 #[test]
 fn an_exit_just_as_a_report_is_due_leaves_the_last_one_whole() {
-    let (server, target) = (Mock::start(&[]), Gated::start("@procession swells 20 0"));
-    let line = format!("mem-leak -i 200ms --max-hold 200ms -f json --push {} -p {}", server.url, target.pid());
-    let tool = Running::start(&mut direct(&line)).wait_for("Tracing");
-    until("an interval has passed", || !server.uploads().is_empty());
-    tool.signal(Signal::SIGSTOP);
-    target.finish();
-    std::thread::sleep(Duration::from_millis(200));
-    tool.signal(Signal::SIGCONT);
-    assert_eq!(tool.finish().report().under("leak_one"), (20 << 20, 20));
-    assert_eq!(server.uploads().last().unwrap().bytes(), 70 << 20);
+    for option in ["", "--delta"] {
+        let (server, target) = (Mock::start(&[]), Gated::start("@procession swells 20 0"));
+        let line =
+            format!("mem-leak -i 200ms {option} --max-hold 200ms -f json --push {} -p {}", server.url, target.pid());
+        let tool = Running::start(&mut direct(&line)).wait_for("Tracing");
+        until("an interval has passed", || !server.uploads().is_empty());
+        tool.signal(Signal::SIGSTOP);
+        target.finish();
+        std::thread::sleep(Duration::from_millis(200));
+        tool.signal(Signal::SIGCONT);
+        let dir = scratch();
+        std::fs::write(path_in(&dir, "all.json"), tool.finish().ok().stdout).unwrap();
+        let all = sh(&format!("mem-leak -f json --input {}", path_in(&dir, "all.json"))).report();
+        assert_eq!((all.under("leak_one"), server.uploads().last().unwrap().bytes()), ((20 << 20, 20), 70 << 20));
+    }
 }
