@@ -124,7 +124,7 @@ fn fast_bins_can_be_trimmed_and_a_block_can_span_mappings() {
 fn aligned_blocks_have_their_own_size_and_class() {
     let target = big("@big-glibc aligned");
     let process = explain(target.pid(), "");
-    let [tables, grown, ..] = &list(&process["blocks"])[..] else { panic!("{process}") };
+    let [tables, grown, ..] = list(&process["blocks"]) else { panic!("{process}") };
     assert!(tables["count"] == 20 && tables["type"].to_string().contains("Table"), "{process}");
     assert_eq!(number(&grown["size"]) / MIB, 3, "{process}");
 }
