@@ -163,8 +163,8 @@ fn a_size_that_is_passed_brings_a_report_and_so_does_each_tenth() {
     let outcome = sh("mem-leak --when-rss 40M -f json -- @procession swells 58 60").ok();
     let reports = outcome.reports();
     let (last, early) = reports.split_last().unwrap();
-    // The marks are at 40, 44, 48, 52 and 56 MiB. A tool that is kept waiting takes several at once.
-    assert!((2..=5).contains(&early.len()) && last["occasion"].is_null(), "{}", early.len());
+    // The marks are at 40, 44, 48, 52 and 56 MiB, and large pages take it past 60. A slow tool takes several at once.
+    assert!((2..=6).contains(&early.len()) && last["occasion"].is_null(), "{}", early.len());
     assert!(early[0].under("leak_one").0 >= 36 << 20 && early[early.len() - 1].under("leak_one").0 >= 52 << 20);
     assert!(early.iter().all(|report| report["occasion"].as_str().unwrap().contains("had reached")));
 }
