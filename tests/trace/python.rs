@@ -110,7 +110,8 @@ fn a_forked_child_has_its_frames() {
 fn every_source_names_the_line() {
     let trace = |tool: &str| attached(&format!("{tool} -f json"), &scenario("large")).report();
     assert_eq!(at_line(&trace("malloc-stacks"), "maps").0, 32 << 20);
-    assert!((8192..8200).contains(&at_line(&trace("malloc-stacks --source faults"), "touches").1));
+    let pages = (32 << 20) / page_size();
+    assert!((pages..pages + 8).contains(&at_line(&trace("malloc-stacks --source faults"), "touches").1));
     assert_eq!(at_line(&trace("malloc-stacks --source calls --in-process --min-size 1M"), "asks"), (24 << 20, 1));
     assert_eq!(at_line(&trace("mem-leak --mmap --min-size 30M"), "maps"), (32 << 20, 1));
 }

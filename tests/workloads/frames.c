@@ -54,7 +54,8 @@ FRAME void twins(void) { twin_a(); twin_b(); twin_b(); NO_TAIL(); }
 FRAME void saves_bp(void)
 {
 #ifdef __aarch64__
-	__asm__ volatile("mov x29, 0" ::: "x29");
+	/* gcc ignores a clobber of x29, but saves it for a function that has a frame record. */
+	__asm__ volatile("mov x29, 0" :: "r"(__builtin_frame_address(0)));
 #else
 	__asm__ volatile("xor %%ebp, %%ebp" ::: "rbp");
 #endif
