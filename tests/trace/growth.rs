@@ -44,7 +44,8 @@ fn freed_memory_that_stays_is_blamed_on_the_blocks_that_pin_it() {
 #[test]
 fn what_a_child_frees_at_once_is_blamed_too() {
     let report = sh("mem-leak -f json -- @big-glibc fragments_in_child").report();
-    assert!(unexplained(&report, "freed_bytes") > 38_000_000, "{}", report["processes"]);
+    // What it has touched by the tool's first look can count as old, if that is under 4 MiB.
+    assert!(unexplained(&report, "freed_bytes") > 35_000_000, "{}", report["processes"]);
 }
 
 #[test]
