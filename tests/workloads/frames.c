@@ -51,17 +51,22 @@ FRAME void twin_a(void) { recurse(NUMBER(0)); NO_TAIL(); }
 FRAME void twin_b(void) { recurse(NUMBER(0)); NO_TAIL(); }
 FRAME void twins(void) { twin_a(); twin_b(); twin_b(); NO_TAIL(); }
 
+#ifdef __aarch64__
+/* gcc ignores a clobber of x29. */
+void saves_bp(void);
+__asm__(".text; .balign 4; .globl saves_bp; .type saves_bp, %function; saves_bp: .cfi_startproc; hint #34\n"
+	"stp x29, x30, [sp, #-16]!; .cfi_def_cfa_offset 16; .cfi_offset x29, -16; .cfi_offset x30, -8\n"
+	"mov x29, 0; bl leaf\n"
+	"ldp x29, x30, [sp], #16; .cfi_def_cfa_offset 0; .cfi_restore x29; .cfi_restore x30\n"
+	"ret; .cfi_endproc; .size saves_bp, . - saves_bp");
+#else
 FRAME void saves_bp(void)
 {
-#ifdef __aarch64__
-	/* gcc ignores a clobber of x29, but saves it for a function that has a frame record. */
-	__asm__ volatile("mov x29, 0" :: "r"(__builtin_frame_address(0)));
-#else
 	__asm__ volatile("xor %%ebp, %%ebp" ::: "rbp");
-#endif
 	leaf();
 	NO_TAIL();
 }
+#endif
 
 /* At any number of levels, `last` is called from `bottom`. Only the frame pointer shows how many there are. */
 FRAME void stretch(long levels, char *bottom, void (*last)(void))
