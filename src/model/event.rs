@@ -23,7 +23,10 @@ pub enum SpaceEvent {
         after_exec: bool,
     },
     /// The process is held on its way out, and still has its memory.
-    Exiting(SpaceId),
+    Exiting {
+        space: SpaceId,
+        held: i32,
+    },
     /// The process went on before the tool was done with its pause, so what was read of it is worthless.
     RanWhilePaused(SpaceId),
     /// No more blocks come or go. A dying process can still fault, so its stacks stay.

@@ -206,7 +206,7 @@ impl Tracer {
                 if let Some(code) = &mut self.code {
                     code.warn_if_unprobed(&process);
                 }
-                self.tell_owner(&process, SpaceEvent::Exiting(process.space.id), observer);
+                self.tell_owner(&process, SpaceEvent::Exiting { space: process.space.id, held: stop.tid }, observer);
                 if holds.holding == Holding::Always {
                     self.pause(&process, true, false, observer)?;
                 }

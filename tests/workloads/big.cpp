@@ -92,9 +92,12 @@ static void start_diggers(size_t guard)
 	pthread_barrier_wait(&all_have_freed);
 }
 
+/* Before Linux 6.7, the first stack would be merged with whatever is mapped above it. */
+static void set_apart(void) { KEEP(map_pages(4096, PROT_NONE)); }
+
 /* 24 MiB each. */
-FRAME void stacks(void) { start_diggers(PAGE); }
-FRAME void unguarded_stacks(void) { start_diggers(0); }
+FRAME void stacks(void) { set_apart(); start_diggers(PAGE); }
+FRAME void unguarded_stacks(void) { set_apart(); start_diggers(0); }
 
 FRAME char *share(size_t size, int file)
 {
@@ -121,7 +124,7 @@ FRAME void everything(void)
 	kept[0] = filled(20 * MIB);
 	memset(KEEP((char *)mmap(NULL, 12 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), 1, 12 * MIB);
 	kept[1] = filled(20 * MIB);
-	stacks();
+	start_diggers(PAGE);
 	shared();
 }
 

@@ -13,8 +13,6 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-const MOST_LOOKS: usize = 4;
-
 /// The blocks that a scan shows to be lost. Following its pointers is slow, so that is left to
 /// whoever asks first: mostly the thread that writes reports.
 type LostBlocks = Arc<LazyLock<Vec<LostBlock>, Box<dyn FnOnce() -> Vec<LostBlock> + Send>>>;
@@ -102,22 +100,20 @@ impl LiveSpace {
     }
 
     /// If the blocks do not explain its growth, looks at its pages while it still has them.
-    pub fn examine(&mut self) {
+    /// At an exit, only the thread that is `held` is sure to last that long.
+    pub fn examine(&mut self, held: Option<i32>) {
         if self.growth().and_then(|growth| growth.beyond(self.tracked)).is_none() {
             return;
         }
         if self.old_pages.is_none() {
             self.read_old_pages();
         }
-        // The page map of a thread that has gone is empty. At an exit they go one by one, but for the one that is held.
-        for _ in 0..MOST_LOOKS {
-            let (Some(tid), Some(old)) = (self.live_thread(), &self.old_pages) else { return };
-            if let Ok(pages) = NewPages::of(tid, &self.heap, old)
-                && target::is_alive(tid)
-            {
-                self.new_pages = pages;
-                return;
-            }
+        if let (Some(tid), Some(old)) = (held.or_else(|| self.live_thread()), &self.old_pages)
+            && let Ok(pages) = NewPages::of(tid, &self.heap, old)
+            // The page map of a thread that is exiting is empty.
+            && target::is_alive(tid)
+        {
+            self.new_pages = pages;
         }
     }
 

@@ -106,10 +106,10 @@ impl Tracker {
                 live.peak = std::mem::take(&mut self.peak_before_exec);
                 self.live.insert(space.id, live);
             }
-            SpaceEvent::Exiting(space) => {
+            SpaceEvent::Exiting { space, held } => {
                 if let Some(live) = self.live.get_mut(&space) {
                     live.measure();
-                    live.examine();
+                    live.examine(Some(held));
                 }
             }
             SpaceEvent::RanWhilePaused(space) => {
@@ -268,7 +268,7 @@ impl Tracker {
     pub fn examine(&mut self) {
         let start = Instant::now();
         for live in self.live.values_mut() {
-            live.examine();
+            live.examine(None);
         }
         self.next_examination = start + start.elapsed() * EXAMINING_SHARE;
     }
