@@ -21,6 +21,9 @@ use std::time::{Duration, Instant};
 /// Only a hang takes this long, even under emulation.
 const PATIENCE: Duration = Duration::from_secs(400);
 
+/// Where scripts/install-deps unpacks the servers that the machine does not have.
+const UNPACKED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/programs");
+
 pub fn in_guest() -> bool {
     std::env::var_os("MEMTAP_GUEST").is_some()
 }
@@ -76,7 +79,8 @@ pub fn command(line: &str) -> Command {
     let words = shlex::split(line).unwrap();
     let mut words = words.into_iter().map(|word| word.strip_prefix('@').map_or(word.clone(), workload));
     let mut command = Command::new(words.next().unwrap());
-    command.args(words).env("PATH", format!("{}:{}:/usr/sbin:/sbin", tools.display(), std::env::var("PATH").unwrap()));
+    let path = format!("{}:{UNPACKED}/bin:{}:/usr/sbin:/sbin", tools.display(), std::env::var("PATH").unwrap());
+    command.args(words).env("PATH", path);
     command.env_remove("DEBUGINFOD_URLS").env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
     // Tests run side by side, so a tool can be kept waiting for longer than a target would wait for it.
     command.env("MEMTAP_MAX_HOLD", "60s");

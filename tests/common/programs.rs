@@ -97,10 +97,14 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    fn program(line: &str) -> Command {
-        let programs = std::fs::read_dir("/usr/lib/postgresql").unwrap().next().unwrap().unwrap().path().join("bin");
-        let owner = "setpriv --reuid postgres --regid postgres --clear-groups";
+    /// The server refuses to run as root. `dir` has its copy of the programs, if they are not installed.
+    fn program(dir: &tempfile::TempDir, line: &str) -> Command {
+        let mut versions = [dir.path(), Path::new("/")].map(|root| root.join("usr/lib/postgresql")).into_iter();
+        let mut versions = versions.find_map(|folder| std::fs::read_dir(folder).ok()).expect("PostgreSQL is there");
+        let programs = versions.next().unwrap().unwrap().path().join("bin");
+        let owner = "setpriv --reuid 65534 --regid 65534 --clear-groups";
         let mut command = command(&format!("{owner} {}/{line}", programs.display()));
+        command.env("LD_LIBRARY_PATH", dir.path().join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)));
         command.current_dir("/");
         command
     }
@@ -108,13 +112,20 @@ impl Postgres {
     pub fn start() -> Self {
         let dir = scratch();
         let (data, socket) = (path_in(&dir, "data"), dir.path().display());
-        run(&mut Self::program(&format!("initdb --no-sync {data}"))).ok();
-        let server = Running::start(&mut Self::program(&format!("postgres -D {data} -k {socket} -h '' -c fsync=off")));
+        // Other users may not be able to enter the build folder.
+        let unpacked = Path::new(UNPACKED).join("root");
+        if unpacked.join("usr/lib/postgresql").exists() {
+            let copy = format!("cp -a --parents usr/lib/postgresql usr/share/postgresql usr/lib/*-linux-gnu {socket}");
+            run(command("sh -c").arg(copy).current_dir(unpacked)).ok();
+        }
+        run(&mut Self::program(&dir, &format!("initdb --no-sync {data}"))).ok();
+        let line = format!("postgres -D {data} -k {socket} -h '' -c fsync=off");
+        let server = Running::start(&mut Self::program(&dir, &line));
         Self { server: server.wait_for("ready to accept"), dir }
     }
 
     fn psql(&self, statements: &[&str]) -> Command {
-        let mut command = Self::program(&format!("psql -At -h {} postgres", self.dir.path().display()));
+        let mut command = Self::program(&self.dir, &format!("psql -At -h {} postgres", self.dir.path().display()));
         command.args(statements.iter().flat_map(|statement| ["-c", statement]));
         command
     }
