@@ -264,7 +264,7 @@ struct registers_record {
 struct stack_key { u64 hash[2]; };
 
 /* Filed under the first half of the hash, as a short key is quicker to find. */
-struct stack_value { u64 id, count, bytes, second_half; };
+struct stack_value { u64 id, count, bytes, second_half, time_ns; };
 
 /* Followed by the kernel frames. The user frames came before it, under the same tid. */
 struct stack_record {
