@@ -35,8 +35,12 @@ struct Request {
 /// Tracks the blocks that another process allocates and frees, until it is dropped.
 ///
 /// It needs the same privileges as `mem-leak`. It runs on threads of its own, installs no
-/// signal handler, and prints nothing. Where it needs ptrace, it forks one helper, which lasts as long as
-/// the check. [`attach`](Self::attach) needs that only if the allocator is linked into the program itself.
+/// signal handler, and prints nothing.
+///
+/// Where it needs ptrace, it starts one helper process, which lasts as long as the check. The helper is a new run of
+/// your program, which this library takes over before `main` and before the program's own constructors, so the library
+/// has to be linked into the program and not into a shared library. [`attach`](Self::attach) needs the helper only if
+/// the target's allocator is linked into its program, or if the target can move its code to huge pages.
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,

@@ -3,6 +3,9 @@
 use super::Registers;
 use serde::{Deserialize, Serialize};
 
+/// A thread that enters the routine this far in unmaps the stub.
+pub const UNMAP_ENTRY: u64 = 4;
+
 /// Where a stub is to be mapped: its code, and its data just behind that.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct StubPlace {
@@ -18,30 +21,60 @@ pub struct BootCall {
     pub arguments: [Option<u64>; 6],
 }
 
+impl BootCall {
+    /// It is made only if the thread has to find its own way back.
+    pub const ON_THE_WAY_BACK: Self = Self {
+        name: "rt_sigprocmask",
+        number: libc::SYS_rt_sigprocmask,
+        arguments: [Some(2), None, Some(0), Some(8), None, None],
+    };
+
+    fn new(name: &'static str, number: i64, known: &[Option<u64>]) -> Self {
+        Self { name, number, arguments: std::array::from_fn(|index| known.get(index).copied().flatten()) }
+    }
+}
+
 impl StubPlace {
-    /// The last is made only if the holder has died.
-    pub fn calls(self) -> [BootCall; 6] {
-        let (data, all) = (self.address + self.code_bytes, self.code_bytes + self.data_bytes);
-        let call = |name, number, known: &[Option<u64>]| BootCall {
-            name,
-            number,
-            arguments: std::array::from_fn(|index| known.get(index).copied().flatten()),
-        };
-        [
-            call("memfd_create", libc::SYS_memfd_create, &[None, Some(3)]),
-            call("mmap", libc::SYS_mmap, &[Some(self.address), Some(all), Some(5), Some(0x10_0002), None, Some(0)]),
-            call("close", libc::SYS_close, &[]),
-            call("mmap", libc::SYS_mmap, &[data, self.data_bytes, 3, 0x32, u64::MAX, 0].map(Some)),
-            call("madvise", libc::SYS_madvise, &[data, self.data_bytes, 18].map(Some)),
-            call("rt_sigprocmask", libc::SYS_rt_sigprocmask, &[Some(2), None, Some(0), Some(8)]),
-        ]
+    fn all_bytes(self) -> u64 {
+        self.code_bytes + self.data_bytes
+    }
+
+    fn data(self) -> u64 {
+        self.address + self.code_bytes
+    }
+
+    /// In their order.
+    pub fn mapping_calls(self, unlocks: bool) -> Vec<BootCall> {
+        let [unlock_all, unlock_data] = self.unlocking_calls();
+        let code = [Some(self.address), Some(self.all_bytes()), Some(5), Some(0x10_0002), None, Some(0)];
+        let mut calls = vec![
+            BootCall::new("memfd_create", libc::SYS_memfd_create, &[None, Some(3)]),
+            BootCall::new("mmap", libc::SYS_mmap, &code),
+            unlock_all,
+            BootCall::new("close", libc::SYS_close, &[]),
+            BootCall::new("mmap", libc::SYS_mmap, &[self.data(), self.data_bytes, 3, 0x32, u64::MAX, 0].map(Some)),
+            unlock_data,
+            BootCall::new("madvise", libc::SYS_madvise, &[self.data(), self.data_bytes, 18].map(Some)),
+        ];
+        calls.retain(|call| unlocks || call.number != libc::SYS_munlock);
+        calls
+    }
+
+    /// After `mlockall(MCL_FUTURE)` each new mapping is locked, and would use up some of the process's limit for that.
+    pub fn unlocking_calls(self) -> [BootCall; 2] {
+        [[self.address, self.all_bytes()], [self.data(), self.data_bytes]]
+            .map(|range| BootCall::new("munlock", libc::SYS_munlock, &range.map(Some)))
+    }
+
+    pub fn unmapping_call(self) -> BootCall {
+        BootCall::new("munmap", libc::SYS_munmap, &[self.address, self.all_bytes()].map(Some))
     }
 
     /// The routine for the address `at`, with the words at its end filled in for a thread that has these registers and
     /// this signal mask.
-    pub fn routine(self, template: &[u8], at: u64, registers: &Registers, blocked: u64) -> Vec<u8> {
-        let mut words =
-            vec![self.address, self.code_bytes + self.data_bytes, self.code_bytes, self.data_bytes, blocked];
+    pub fn routine(self, template: &[u8], at: u64, registers: &Registers, blocked: u64, unlocks: bool) -> Vec<u8> {
+        let unlock = if unlocks { libc::SYS_munlock as u64 } else { 0 };
+        let mut words = vec![self.address, self.all_bytes(), self.code_bytes, self.data_bytes, unlock, blocked];
         words.extend(registers.way_back(at + template.len() as u64));
         let code = &template[..template.len().saturating_sub(8 * words.len())];
         code.iter().copied().chain(words.into_iter().flat_map(u64::to_le_bytes)).collect()

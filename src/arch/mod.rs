@@ -13,8 +13,8 @@ mod paper;
 mod patch;
 mod saved;
 
-pub use boot::{BootCall, StubPlace};
-pub use calls::{ERESTARTNOHAND, counts_events, is_broken_by_stops};
+pub use boot::{BootCall, StubPlace, UNMAP_ENTRY};
+pub use calls::{ERESTARTNOHAND, TimeOut, counts_events, is_broken_by_stops, time_out_of};
 pub use findings::{Exit, Reference, Spot};
 pub use flow::{Body, CodeFile, Destination, Disassembly};
 pub use native::*;

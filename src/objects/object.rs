@@ -82,7 +82,17 @@ impl Object {
 
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
     pub fn uses_ptrace(&self, is_program: bool) -> bool {
-        self.has_leak_sanitizer || (is_program && self.image.as_ref().is_some_and(|it| it.symbols.imports_ptrace))
+        self.has_leak_sanitizer || (is_program && self.image.as_ref().is_some_and(|it| it.symbols.imports("ptrace")))
+    }
+
+    /// Whether it has what it takes to put a copy of some code in that code's place. One way is to move the copy there.
+    /// The other is to find the code, map huge pages over it, and fill them. What a static program uses cannot be told.
+    pub fn can_move_code(&self, is_program: bool) -> bool {
+        let Some(Image { symbols, .. }) = &self.image else { return false };
+        let imports_all = |names: &[&str]| names.iter().all(|name| symbols.imports(name));
+        imports_all(&["mprotect", "mremap"])
+            || imports_all(&["dl_iterate_phdr", "madvise", "mprotect"])
+            || (is_program && !symbols.has_imports && !self.is_loader())
     }
 
     /// Whether it has the routine by which C++ or Rust code catches an exception, or cleans up after one.
@@ -99,7 +109,8 @@ impl Object {
 
     /// Whether more has to be done for a process that maps it than to load its table.
     pub fn needs_tool(&self) -> bool {
-        !self.plan.probes.is_empty() || !self.plan.gaps.is_empty() || self.has_leak_sanitizer || self.engine.is_some()
+        let has_allocator = !self.plan.probes.is_empty() || !self.plan.gaps.is_empty();
+        has_allocator || self.has_leak_sanitizer || self.engine.is_some() || self.can_move_code(false)
     }
 
     /// What to add to the file's own addresses, if its code is mapped at `start` from this offset on.

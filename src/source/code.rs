@@ -18,6 +18,7 @@ use foldhash::{HashMap, HashSet};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// What is known of the program that a process runs now.
 #[derive(Default)]
@@ -140,6 +141,10 @@ impl CodeWatcher {
 
     /// Looks at every process whose mappings have changed.
     pub fn catch_up(&mut self, processes: &ProcessTable) -> Result<()> {
+        for pid in self.coverage.as_mut().map(|coverage| coverage.retries.take_due()).unwrap_or_default() {
+            self.watched.entry(pid).or_default().files.clear();
+            self.changed.entry(pid).or_insert(false);
+        }
         for (pid, held) in std::mem::take(&mut self.changed) {
             if let Some(process) = processes.get(pid) {
                 self.look_at(process, held)?;
@@ -155,6 +160,9 @@ impl CodeWatcher {
         if self.ended {
             return Ok(());
         }
+        if let Some(coverage) = &mut self.coverage {
+            coverage.begin_look(pid);
+        }
         let mappings = self.read_mappings(pid, tid)?;
         if let Some(root) = self.roots.of(tid) {
             space.set_view(View { root: Some(root), ..space.view() });
@@ -166,6 +174,7 @@ impl CodeWatcher {
         }
         self.watched.entry(pid).or_default().comm = space.comm().to_string();
         let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
+        let mut new_files = Vec::new();
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             let is_program = mapping.range.start < program.end && program.start < mapping.range.end;
             // A program that has been upgraded has no name either.
@@ -174,7 +183,7 @@ impl CodeWatcher {
             if is_program && mapping.may_be_copied_code() && !is_original() {
                 self.look_at_moved(process, tid, &mapping.range, program.start);
             } else if mapping.inode != 0 {
-                self.look_at_file(process, tid, mapping, is_program, held)?;
+                new_files.extend(self.look_at_file(process, tid, mapping, is_program));
             }
         }
         for (index, copy) in mappings.iter().enumerate() {
@@ -184,10 +193,9 @@ impl CodeWatcher {
                 self.look_at_moved_library(process, tid, rest, &copy.range);
             }
         }
-        match &mut self.coverage {
-            Some(coverage) => coverage.patch(process, tid, &mut self.loader, held),
-            None => Ok(()),
-        }
+        let Some(coverage) = &mut self.coverage else { return Ok(()) };
+        coverage.probe_all(pid, new_files, held)?;
+        coverage.patch(process, tid, &mut self.loader, held)
     }
 
     fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
@@ -207,26 +215,24 @@ impl CodeWatcher {
         }
     }
 
-    fn look_at_file(
+    /// Returns the file if it is new in this process.
+    fn look_at_file<'a>(
         &mut self,
         process: &Process,
         tid: i32,
-        mapping: &Mapping,
+        mapping: &'a Mapping,
         is_program: bool,
-        held: bool,
-    ) -> Result<()> {
+    ) -> Option<(Arc<Object>, Mapped<'a>)> {
         let identity = (mapping.device.clone(), mapping.inode, mapping.range.start.wrapping_sub(mapping.offset));
         if self.watched.get(&process.pid).is_some_and(|watched| watched.files.contains(&identity)) {
-            return Ok(());
+            return None;
         }
         match self.loader.add_mapped(tid, mapping, process.space.view().root) {
             Ok((object, file)) => {
                 self.watched.entry(process.pid).or_default().files.insert(identity);
                 self.note_use_of_ptrace(process, &object, is_program);
                 runtimes::note(process, tid, &object, mapping, is_program, &self.program, &self.log);
-                if let Some(coverage) = &mut self.coverage {
-                    coverage.probe(process.pid, &object, Mapped { file, mapping, is_program }, held)?;
-                }
+                return Some((object, Mapped { file, mapping, is_program }));
             }
             // The process may have moved on since its mappings were read.
             Err(_) if !target::mappings(tid).is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
@@ -239,7 +245,7 @@ impl CodeWatcher {
                 self.note_unwatched(format!("{path} cannot be opened"));
             }
         }
-        Ok(())
+        None
     }
 
     fn note_unwatched(&mut self, what: String) {

@@ -1,21 +1,24 @@
 //! Probes or patches the allocators as they are found, and keeps count of what was missed.
 
 use super::bpf::Hook;
+use super::claims::Claim;
 use super::cost::Costs;
+use super::guards::Guard;
 use super::links::Closer;
 use super::loader::Loader;
 use super::probes::Probes;
+use super::retries::Retries;
 use super::stub::{self, Allocator, StubOptions, Stubs};
 use crate::arch;
 use crate::log::Log;
 use crate::model::{Losses, Process, ProcessTable};
 use crate::objects::Object;
-use crate::objects::allocators::{Gap, Policy, Probe};
+use crate::objects::allocators::{Gap, Policy};
 use crate::source::Holding;
 use crate::source::bpf::Program;
 use crate::source::holding::Holds;
-use crate::target::hold::{Breakpoint, Missed};
-use crate::target::{self, Mapping};
+use crate::target::hold::{Failure, Missed};
+use crate::target::{self, Mapping, ProgramId};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::{HashMap, HashSet};
@@ -31,6 +34,12 @@ pub struct Coverage {
     pub stubs: Option<Stubs>,
     /// The allocators that have been found in the process in hand, and are to be patched together.
     to_patch: Vec<Allocator>,
+    /// The program that the process in hand ran when the look at it began.
+    program_in_hand: ProgramId,
+    pub retries: Retries,
+    /// By process. These are dropped after the probes and the stubs.
+    claims: HashMap<i32, Claim>,
+    guards: HashMap<i32, Guard>,
     holds: Rc<Holds>,
     program: Rc<Program>,
     log: Log,
@@ -75,6 +84,10 @@ impl Coverage {
             probes: Probes::new(program.clone(), costs, closer)?,
             stubs: stubs.transpose()?,
             to_patch: Vec::new(),
+            program_in_hand: ProgramId::default(),
+            retries: Retries::default(),
+            claims: HashMap::default(),
+            guards: HashMap::default(),
             holds,
             program,
             log: log.clone(),
@@ -100,6 +113,7 @@ impl Coverage {
 
     pub fn executed(&mut self, pid: i32, is_new: bool, by_other_thread: bool) {
         self.with_allocator.remove(&pid);
+        self.guards.remove(&pid);
         if is_new {
             self.late.remove(&pid);
         }
@@ -204,21 +218,33 @@ impl Coverage {
         if !self.program.is_tracing() || is_first {
             return Err(error);
         }
-        self.log.warn(error.to_string());
+        self.log.warn(format!("{error:#}"));
         self.note_unwatched(what);
         Ok(())
     }
 
-    /// A probe in a patched function would lead into the middle of the jump.
+    /// Call it before the process's mappings are read.
+    pub fn begin_look(&mut self, pid: i32) {
+        self.program_in_hand = ProgramId::of(pid);
+    }
+
+    /// If so, whatever has failed may have failed for that.
+    fn has_executed(&self, pid: i32) -> bool {
+        ProgramId::of(pid) != self.program_in_hand
+    }
+
+    /// False if another tool's stub would lead its calls past our probes, or the other way round.
     pub fn can_trace(&mut self, pid: i32, tid: i32, mappings: &[Mapping]) -> Result<bool> {
-        if self.stubs.is_some() || !stub::is_patched(tid, mappings) {
-            return Ok(true);
-        }
-        let error = anyhow!(
-            "process {pid} has been patched by --in-process; stop that trace, or if its tool was killed, run \
-             `mem-leak --restore -p {pid}`"
-        );
-        self.refuse(error, format!("process {pid} is patched by another trace"), false)?;
+        let claim = self.claims.remove(&pid).map_or_else(|| Claim::take(pid, self.stubs.is_some()), Ok);
+        let error = match claim {
+            Ok(claim) if self.stubs.is_some() || !stub::is_patched(tid, mappings) => {
+                self.claims.insert(pid, claim);
+                return Ok(true);
+            }
+            Ok(_) => patched_by_another(pid),
+            Err(error) => error,
+        };
+        self.refuse(error, format!("process {pid} is in the hands of another trace"), false)?;
         Ok(false)
     }
 
@@ -242,16 +268,47 @@ impl Coverage {
             return Ok(());
         };
         let is_first = held && stubs.is_unused();
-        match stubs.install(process, tid, &allocators, loader) {
+        match stubs.install(process, self.program_in_hand, tid, &allocators, loader) {
             Ok(true) => self.note_probed(pid, held),
             Ok(false) => {}
             Err(_) if target::live_thread(pid, 0).is_none() => self.joined_late(pid),
+            Err(_) if self.has_executed(pid) => return self.try_later(pid, &Failure::Executed),
             Err(error) => {
+                if let Some(failure @ (Failure::Stuck | Failure::Executed)) = error.downcast_ref() {
+                    return self.try_later(pid, failure);
+                }
                 let error = anyhow!("cannot put the stub into process {pid}: {error:#}");
                 self.refuse(error, format!("the stub is not in process {pid}"), is_first)?;
             }
         }
+        self.retries.remove(pid);
         Ok(())
+    }
+
+    /// Before tracing begins nothing is lost yet, and `warn_of_skipped` tells of those that are left then.
+    fn try_later(&mut self, pid: i32, failure: &Failure) -> Result<()> {
+        self.retries.add(pid, failure.to_string());
+        match failure {
+            _ if !self.program.is_tracing() => {}
+            Failure::Executed => self.joined_late(pid),
+            _ => self.note_skipped(pid, &failure.to_string()),
+        }
+        Ok(())
+    }
+
+    pub fn warn_of_skipped(&mut self) {
+        for (pid, cause) in self.retries.causes() {
+            self.note_skipped(pid, &cause);
+        }
+    }
+
+    fn note_skipped(&mut self, pid: i32, cause: &str) {
+        self.log.warn(format!("process {pid} is skipped for now, and gets the stub once it can: {cause}"));
+        self.note_unwatched(format!("process {pid} was without the stub"));
+    }
+
+    pub fn has_allocator(&self, pid: i32) -> bool {
+        self.with_allocator.contains(&pid)
     }
 
     fn note_probed(&mut self, pid: i32, held: bool) {
@@ -267,31 +324,42 @@ impl Coverage {
         if let Some(stubs) = &mut self.stubs {
             stubs.end();
         }
+        self.claims.clear();
     }
 
-    /// Tells the holder where the breakpoints will be, in case the process copies its code with them. Programs do
-    /// that to their own code, and seldom to a library's, so only for that is a process held that would not be.
-    fn guard(&self, pid: i32, object: &Object, mapped: &Mapped<'_>) {
-        if mapped.is_program
-            && !object.uses_ptrace(true)
-            && self.holds.holding != Holding::Never
-            && !self.holds.holds(pid)
-            && let Err(error) = self.holds.seize(pid, false)
-        {
-            self.log.warn(format!(
-                    "cannot hold process {pid}: {error}; if it copies its code to huge pages from now on, our probes will kill it"
-                ));
+    /// For the files that are new in a process. One of them can make it unsafe to probe any.
+    pub fn probe_all(&mut self, pid: i32, files: Vec<(Arc<Object>, Mapped<'_>)>, held: bool) -> Result<()> {
+        if files.is_empty() {
+            return Ok(());
         }
-        let (Some(holder), Some(image)) = (self.holds.holder(), &object.image) else { return };
-        let (bias, inode) = (mapped.mapping.range.start.wrapping_sub(mapped.mapping.offset), mapped.mapping.inode);
-        let breakpoint = |probe: &Probe| {
-            let original = *image.bytes(image.address_of(probe.offset)?, 4).first_chunk()?;
-            Some(Breakpoint { address: bias.wrapping_add(probe.offset), original, inode })
-        };
-        holder.guard(pid, object.plan.probes.iter().filter_map(breakpoint).collect());
+        if self.stubs.is_none() {
+            let guard = self.guards.entry(pid).or_default();
+            for (object, mapped) in &files {
+                guard.note(object, mapped);
+            }
+            if let Err(error) = guard.protect(pid, &self.holds) {
+                return self.give_up_probing(pid, error, held);
+            }
+        }
+        for (object, mapped) in files {
+            self.probe(pid, &object, mapped, held)?;
+        }
+        // A tool that sees another mount of /proc does not see our claim. Each side looks again once its own
+        // work shows in the process, so at least one of them finds the other.
+        if self.stubs.is_none() && stub::is_in_use(pid) {
+            return self.give_up_probing(pid, patched_by_another(pid), held);
+        }
+        Ok(())
     }
 
-    pub fn probe(&mut self, pid: i32, object: &Arc<Object>, mapped: Mapped<'_>, held: bool) -> Result<()> {
+    fn give_up_probing(&mut self, pid: i32, error: anyhow::Error, held: bool) -> Result<()> {
+        self.probes.detach(pid);
+        // It has one, and the warning says why that is not probed.
+        self.with_allocator.insert(pid);
+        self.refuse(error, format!("process {pid} is not probed"), held && !self.has_found_any)
+    }
+
+    fn probe(&mut self, pid: i32, object: &Arc<Object>, mapped: Mapped<'_>, held: bool) -> Result<()> {
         self.note_gaps(pid, object);
         if let Some(ambiguity) = &object.plan.ambiguity {
             let what = format!("{} is not probed", from_bytes(&object.path));
@@ -305,7 +373,6 @@ impl Coverage {
             return Ok(());
         }
         let path = from_bytes(&object.path);
-        self.guard(pid, object, &mapped);
         match check_safety(pid, object).and_then(|()| self.probes.attach(pid, mapped.file, &object.plan)) {
             Ok(is_new) => {
                 self.note_found(pid, object);
@@ -314,6 +381,9 @@ impl Coverage {
                 }
             }
             Err(_) if target::live_thread(pid, 0).is_none() => {}
+            // The notice of the exec brings another look.
+            Err(_) if self.has_executed(pid) && self.program.is_tracing() => self.joined_late(pid),
+            Err(_) if self.has_executed(pid) => {}
             Err(error) => {
                 let denied = error
                     .downcast_ref::<libbpf_rs::Error>()
@@ -356,6 +426,9 @@ impl Coverage {
     pub fn forget(&mut self, pid: i32) {
         self.probes.detach(pid);
         self.last_probed.remove(&pid);
+        self.retries.remove(pid);
+        self.claims.remove(&pid);
+        self.guards.remove(&pid);
         self.with_allocator.remove(&pid);
     }
 
@@ -398,6 +471,13 @@ impl Coverage {
         let what = format!("joined late, so some allocator calls were not seen; {cure}");
         losses.tally(self.late_count, Some("process"), &what);
     }
+}
+
+fn patched_by_another(pid: i32) -> anyhow::Error {
+    anyhow!(
+        "process {pid} has been patched by --in-process; stop that trace, or if its tool was killed, run \
+         `mem-leak --restore -p {pid}`"
+    )
 }
 
 fn check_safety(pid: i32, object: &Object) -> Result<()> {

@@ -4,7 +4,7 @@ use super::bpf::{Program, WaitDeadlines};
 use super::{Observer, Pause, Tracer};
 use crate::log::Log;
 use crate::model::{Event, Process, SpaceEvent, Transition};
-use crate::target::hold::{Busy, Holder, News, Reason, Scope, Stop, Then};
+use crate::target::hold::{Busy, Failure, Holder, News, Reason, Scope, Stop, Then};
 use crate::target::{self, Selection};
 use anyhow::{Context, Result};
 use std::cell::{Cell, OnceCell};
@@ -54,7 +54,7 @@ impl Holds {
 
     pub fn start(&self) -> Result<&Holder> {
         if self.holder.get().is_none() {
-            let deadlines = Box::new(WaitDeadlines::of(&self.program)?);
+            let deadlines: Box<WaitDeadlines> = self.program.deadlines()?.into();
             let holder = self.program.fork_holder(|| Holder::start(self.patience, deadlines, self.busy.clone()))?;
             let _ = self.holder.set(holder);
         }
@@ -202,6 +202,13 @@ impl Tracer {
                     return Ok(());
                 }
             }
+            // BPF notices only the move of a program's own code.
+            Reason::CodeMoved => {
+                if let Some(code) = &mut self.code {
+                    code.code_moved(process.pid);
+                    code.catch_up(&self.processes)?;
+                }
+            }
             Reason::Exit => {
                 if let Some(code) = &mut self.code {
                     code.warn_if_unprobed(&process);
@@ -251,6 +258,12 @@ impl Tracer {
         }
         let since = Instant::now();
         let threads = holder.pause(pid);
+        // Its registers may have the only pointer to a block. At an exit they no longer matter.
+        if !exiting && threads.iter().any(|thread| thread.state.is_none()) {
+            holder.unpause(pid);
+            self.log.warn(format!("process {pid} is not scanned: {}", Failure::Stuck));
+            return Ok(true);
+        }
         let used = holds.busy.during(|| -> Result<bool> {
             self.catch_up(observer)?;
             let losses = self.program.losses();

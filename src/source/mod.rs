@@ -3,14 +3,17 @@
 
 mod assembly;
 pub mod bpf;
+mod claims;
 mod code;
 mod cost;
 mod coverage;
+mod guards;
 mod holding;
 mod links;
 mod loader;
 mod probes;
 mod python;
+mod retries;
 mod roots;
 mod runtimes;
 mod stack_ids;

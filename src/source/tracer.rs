@@ -20,6 +20,9 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+/// How long the start waits for a process that is in an exec, or is slow to stop.
+const LONGEST_SETTLING: Duration = Duration::from_secs(1);
+
 pub struct Tracer {
     pub program: Rc<Program>,
     pub processes: ProcessTable,
@@ -30,7 +33,7 @@ pub struct Tracer {
     pub(super) code: Option<CodeWatcher>,
     pub(super) log: Log,
     ring: Ring,
-    assembler: Assembler,
+    pub(super) assembler: Assembler,
     /// None if no stacks are taken.
     pub(super) stack_ids: Option<StackIds>,
     pub(super) tidying: Tidying,
@@ -95,7 +98,31 @@ impl Tracer {
     pub fn select(&mut self, existing: &[i32], command: Option<i32>, observer: &mut dyn Observer) -> Result<()> {
         self.hold_first(existing, command)?;
         self.program.select(existing, command)?;
-        self.catch_up(observer)
+        self.catch_up(observer)?;
+        let end = Instant::now() + LONGEST_SETTLING;
+        while self.is_unsettled() && Instant::now() < end {
+            std::thread::park_timeout(Duration::from_millis(2));
+            self.serve(observer)?;
+            self.catch_up(observer)?;
+        }
+        // A process may have loaded its allocator and gone to sleep since the last look.
+        self.catch_up(observer)?;
+        if let Some(coverage) = self.code.as_mut().and_then(|code| code.coverage.as_mut()) {
+            coverage.warn_of_skipped();
+        }
+        Ok(())
+    }
+
+    /// Whether to wait a moment for some process. One that has just called exec has yet to load its allocator, and does
+    /// not sleep until it has.
+    fn is_unsettled(&self) -> bool {
+        let Some(coverage) = self.coverage() else { return false };
+        let is_awake = |tid| target::stat(tid).is_some_and(|stat| matches!(stat.state, 'R' | 'D' | 't'));
+        let may_be_loading = |process: &Process| {
+            let pid = process.pid;
+            !coverage.has_allocator(pid) && target::live_thread(pid, 0).is_some_and(is_awake) && !target::is_frozen(pid)
+        };
+        coverage.retries.have_hope() || (self.selection.is_finite() && self.processes.live().any(may_be_loading))
     }
 
     pub fn start(&mut self) -> Result<()> {

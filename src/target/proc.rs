@@ -82,7 +82,28 @@ pub fn live_thread(pid: i32, except: i32) -> Option<i32> {
     if pid != except && is_alive(pid) {
         return Some(pid);
     }
-    threads(pid).into_iter().find(|&tid| tid != except && is_alive(tid))
+    // A thread that calls exec takes over the first one's id, and may have done so just now.
+    threads(pid).into_iter().chain([pid]).find(|&tid| tid != except && is_alive(tid))
+}
+
+/// Tells the program that a process runs now from the next one, even if that is the same file at the same addresses.
+/// It is the random bytes that the kernel gives each program, and in the middle of an exec there are none.
+#[derive(Clone, Copy, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct ProgramId(Option<[u8; 16]>);
+
+impl ProgramId {
+    pub fn of(pid: i32) -> Self {
+        Self(live_thread(pid, 0).and_then(random_bytes))
+    }
+}
+
+fn random_bytes(tid: i32) -> Option<[u8; 16]> {
+    let vector = std::fs::read(proc_path(tid, "auxv")).ok()?;
+    let words: Vec<u64> = vector.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
+    let [_, address] = *words.as_chunks().0.iter().find(|[kind, _]| *kind == libc::AT_RANDOM)?;
+    let mut bytes = [0; 16];
+    super::Memory::of(tid).ok()?.read(address, &mut bytes).ok()?;
+    Some(bytes)
 }
 
 /// `/proc/PID/status`, whose name field may hold any bytes.

@@ -1,5 +1,10 @@
 //! A process that is held with ptrace behaves as one that is not.
 
+mod execs;
+mod rivals;
+mod stuck;
+mod waits;
+
 use crate::common::*;
 use nix::sys::signal::Signal;
 
@@ -84,6 +89,28 @@ fn a_program_that_copies_its_breakpoints_survives_and_fails_the_gate() {
         assert!(outcome.report().warns("--in-process"));
     }
     assert_ne!(attached_midway("mem-leak --fail-over 1000", program).status, 0);
+}
+
+#[test]
+fn a_program_that_copies_a_library_survives() {
+    assert!(attached("mem-leak -f json", "@delicate-glibc moves_its_library").report().warns("--in-process"));
+}
+
+#[test]
+fn a_child_that_is_not_followed_survives_a_copy_of_its_code() {
+    for program in ["@delicate-static", "@delicate-glibc"] {
+        let report = attached("mem-leak -f json", &format!("{program} has_a_child_that_moves_code")).report();
+        assert_eq!(report.totals(), (77, 1), "{program}");
+    }
+}
+
+#[test]
+fn a_program_that_may_copy_code_is_not_probed_without_a_hold() {
+    for program in ["@delicate-static moves_its_text", "@delicate-glibc moves_its_library"] {
+        let target = Gated::start(program);
+        sh(&format!("mem-leak --no-hold -d 1ms -p {}", target.pid())).fails(1, "leave out --no-hold");
+        target.finish();
+    }
 }
 
 #[test]

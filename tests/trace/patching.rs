@@ -1,5 +1,7 @@
 //! `--in-process` does no harm, and leaves the target as it found it.
 
+mod limits;
+
 use crate::common::*;
 use nix::sys::signal::Signal;
 

@@ -1,5 +1,6 @@
 /* Programs that a tracer can easily harm. */
 #include "work.h"
+#include <link.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/time.h>
@@ -13,19 +14,58 @@ FRAME static void after_the_move(void)
 	map_pages(16, PROT_READ | PROT_WRITE)[0] = 1;
 }
 
-/* Replaces its code by an anonymous copy, as programs do to have it on huge pages. */
-static void moves_its_text(void)
+/* Replaces code by an anonymous copy, as programs do to have it on huge pages. */
+static void move_code(char *first, char *end)
 {
-	char *start = (char *)((uintptr_t)_init & -PAGE);
-	size_t pages = (etext - start + PAGE - 1) / PAGE, bytes = pages * PAGE;
+	char *start = (char *)((uintptr_t)first & -PAGE);
+	size_t pages = (end - start + PAGE - 1) / PAGE, bytes = pages * PAGE;
 	char *copy = map_pages(pages, PROT_READ | PROT_WRITE);
 
 	memcpy(copy, start, bytes);
 	CHECK(!mprotect(copy, bytes, PROT_READ | PROT_EXEC));
 	CHECK(mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
+}
+
+FRAME static void moves_its_text(void)
+{
+	move_code(_init, etext);
 	step();
 	after_the_move();
 	NO_TAIL();
+}
+
+static int move_if_libc(struct dl_phdr_info *file, size_t size, void *unused)
+{
+	for (int i = 0; i < file->dlpi_phnum && strstr(file->dlpi_name, "/libc."); i++) {
+		const ElfW(Phdr) *segment = &file->dlpi_phdr[i];
+		char *start = (char *)(file->dlpi_addr + segment->p_vaddr);
+
+		if (segment->p_type == PT_LOAD && segment->p_flags & PF_X) {
+			move_code(start, start + segment->p_memsz);
+			return 1;
+		}
+	}
+	return 0;
+}
+
+static void moves_its_library(void)
+{
+	CHECK(dl_iterate_phdr(move_if_libc, NULL));
+	after_the_move();
+}
+
+static void has_a_child_that_moves_code(void)
+{
+	pid_t child = fork();
+
+	if (!child) {
+		if (!dl_iterate_phdr(move_if_libc, NULL))
+			move_code(_init, etext);
+		after_the_move();
+		_exit(0);
+	}
+	reap(child);
+	KEEP(malloc(77));
 }
 
 /* Starts a child that sends this process a signal that it ignores, over and over. */
@@ -102,4 +142,5 @@ static void makes_every_stop(void)
 
 static void nothing(void) {}
 
-SCENARIOS(S(moves_its_text), S(waits_time_out), S(transfers_are_whole), S(makes_every_stop), S(nothing))
+SCENARIOS(S(moves_its_text), S(moves_its_library), S(has_a_child_that_moves_code),
+	  S(waits_time_out), S(transfers_are_whole), S(makes_every_stop), S(nothing))

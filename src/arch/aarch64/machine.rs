@@ -14,8 +14,8 @@ pub const BREAKPOINT_CODES: [i32; 2] = [libc::SI_KERNEL, libc::TRAP_BRKPT];
 
 /// For seccomp's filters.
 pub const AUDIT_ARCH: u32 = 0xc000_00b7;
-/// `io_pgetevents`.
-pub const OTHER_EVENT_WAITS: [i64; 1] = [292];
+pub const OTHER_EVENT_WAITS: [i64; 1] = [SYS_IO_PGETEVENTS];
+pub const SYS_IO_PGETEVENTS: i64 = 292;
 pub const SYS_SENDFILE: i64 = 71;
 
 /// Whether tracepoints mark the start of a page fault, and tell whether its page was present.
@@ -50,6 +50,16 @@ pub fn code_address_mask() -> u64 {
 /// A pointer of the target's, without the top byte, which the processor ignores.
 pub fn without_tag(pointer: u64) -> u64 {
     pointer & (u64::MAX >> 8)
+}
+
+/// For a signal handler's context. If the thread is about to restart a `PTRACE_SEIZE`, makes that fail, and returns true.
+pub fn cancel_seize(context: &mut libc::ucontext_t) -> bool {
+    let registers = &mut context.uc_mcontext.regs;
+    let is_seize = registers[8] == libc::SYS_ptrace as u64 && registers[0] == u64::from(libc::PTRACE_SEIZE);
+    if is_seize {
+        registers[1] = 0;
+    }
+    is_seize
 }
 
 /// A guarded control stack is a mapping with this flag.

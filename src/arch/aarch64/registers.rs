@@ -202,6 +202,20 @@ impl Registers {
         words.push(self.thread_pointer);
         words
     }
+
+    /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold its arguments.
+    pub fn words_across_call(&self, tid: Pid) -> Option<Vec<u64>> {
+        let is_call =
+            |address: u64| ptrace::read(tid, address as *mut _).is_ok_and(|it| it as u32 == instruction::SYSTEM_CALL);
+        if self.call.is_none() && !is_call(self.ip()) && !is_call(self.ip().wrapping_sub(BYTES)) {
+            return None;
+        }
+        let mut vectors = vec![0; 66];
+        read(tid, FLOATING_POINT, as_bytes(&mut vectors));
+        // A function keeps the low halves of v8 to v15.
+        let kept = vectors[16..32].iter().step_by(2);
+        Some(self.words[..=SP].iter().chain(kept).copied().chain([self.thread_pointer]).collect())
+    }
 }
 
 /// The header and the registers of one of SVE's sets, if the thread has been using it.

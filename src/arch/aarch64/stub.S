@@ -135,21 +135,36 @@ finish memtap_intercept
 	.quad STUB_ADDRESS_HASH
 
 /*
- * Maps the stub. The holder copies this into spare bytes of the target's code, fills in the words at its end, and
- * has one thread run it with every signal blocked. It takes the thread back after the fifth system call. If the
- * holder has died by then, the thread goes on here, and finds its own way back. Nothing here uses the stack or
- * changes the flags. A call that fails leaves the next with a bad descriptor or an address that is not aligned, so
- * that one fails too.
+ * Maps the stub, or unmaps it if it is entered four bytes in. The holder copies this into spare bytes of the target's
+ * code, fills in the words at its end, and has one thread run it with its signals blocked. It takes the thread back
+ * after the madvise or the munmap. If the holder has died by then, the thread goes on here, and finds its own way back.
+ * Nothing here uses the stack or changes the flags. A call that fails leaves the next with a bad descriptor or a bad
+ * address, so that one fails too.
  */
 	.macro call number
 	mov x8, \number
 	svc 0
 	.endm
 
+	/* It leaves the address in x9. */
+	.macro unlock
+	mov x9, x0
+	ldr x8, .Lunlock
+	cbz x8, 1f
+	svc 0
+1:
+	.endm
+
 	.globl memtap_boot, memtap_boot_end
 	.type memtap_boot, %function
 	.type memtap_boot_end, %function
 memtap_boot:
+	b .Lmap
+	ldr x0, .Laddress
+	ldr x1, .Lall_bytes
+	call 215			/* munmap */
+	b .Lreturn
+.Lmap:
 	adr x0, .Lname
 	mov x1, 3			/* MFD_CLOEXEC | MFD_ALLOW_SEALING */
 	call 279			/* memfd_create */
@@ -161,8 +176,9 @@ memtap_boot:
 	movk x3, 0x10, lsl 16		/* MAP_FIXED_NOREPLACE */
 	mov x5, 0
 	call 222			/* mmap */
+	unlock
 	ldr x1, .Lcode_bytes
-	add x9, x0, x1
+	add x9, x9, x1
 	mov x0, x4
 	call 57				/* close */
 	mov x0, x9
@@ -171,8 +187,11 @@ memtap_boot:
 	mov x3, 0x32			/* MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED */
 	mov x4, -1
 	call 222			/* mmap */
+	unlock
+	mov x0, x9
 	mov x2, 18			/* MADV_WIPEONFORK */
 	call 233			/* madvise */
+.Lreturn:
 	mov x0, 2			/* SIG_SETMASK */
 	adr x1, .Lblocked
 	mov x2, 0
@@ -191,6 +210,7 @@ memtap_boot:
 .Lall_bytes:	.quad 0
 .Lcode_bytes:	.quad 0
 .Ldata_bytes:	.quad 0
+.Lunlock:	.quad 0			/* the number of munlock, or 0 to do without */
 .Lblocked:	.quad 0
 .Lsaved:	.skip 8 * 8
 .Lback:		.quad 0			/* a branch */

@@ -19,8 +19,8 @@ pub const BREAKPOINT_CODES: [i32; 1] = [libc::SI_KERNEL];
 
 /// For seccomp's filters.
 pub const AUDIT_ARCH: u32 = 0xc000_003e;
-/// `epoll_wait` and `io_pgetevents`.
-pub const OTHER_EVENT_WAITS: [i64; 2] = [libc::SYS_epoll_wait, 333];
+pub const OTHER_EVENT_WAITS: [i64; 2] = [libc::SYS_epoll_wait, SYS_IO_PGETEVENTS];
+pub const SYS_IO_PGETEVENTS: i64 = 333;
 pub const SYS_SENDFILE: i64 = libc::SYS_sendfile;
 
 /// Whether tracepoints mark the start of a page fault, and tell whether its page was present.
@@ -54,6 +54,17 @@ pub fn without_tag(pointer: u64) -> u64 {
 pub fn has_shadow_stack(tid: i32) -> bool {
     crate::target::Status::of(tid)
         .is_some_and(|it| it.field("x86_Thread_features").is_some_and(|it| it.contains("shstk")))
+}
+
+/// For a signal handler's context. If the thread is about to restart a `PTRACE_SEIZE`, makes that fail, and returns true.
+pub fn cancel_seize(context: &mut libc::ucontext_t) -> bool {
+    let registers = &mut context.uc_mcontext.gregs;
+    let is_seize = registers[libc::REG_RAX as usize] == libc::SYS_ptrace
+        && registers[libc::REG_RDI as usize] == i64::from(libc::PTRACE_SEIZE);
+    if is_seize {
+        registers[libc::REG_RSI as usize] = 0;
+    }
+    is_seize
 }
 
 /// Finds which system call a stopped thread is leaving. Here its registers always tell.
@@ -193,7 +204,6 @@ impl Registers {
     /// Every word that could hold a pointer, vector registers included.
     pub fn words(&self, tid: Pid) -> Vec<u64> {
         const NT_X86_XSTATE: usize = 0x202;
-        let r = &self.0;
         let mut words = vec![0u64; 2048];
         let mut buffer = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: words.len() * 8 };
         // SAFETY: the kernel writes at most `iov_len` bytes.
@@ -201,7 +211,18 @@ impl Registers {
         if read(NT_X86_XSTATE) != 0 {
             read(libc::NT_PRFPREG as usize);
         }
-        words.extend([r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.fs_base, r.gs_base]);
+        words.extend(self.general_words());
+        words
+    }
+
+    /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold its arguments.
+    pub fn words_across_call(&self, _tid: Pid) -> Option<Vec<u64>> {
+        self.syscall().map(|_| self.general_words())
+    }
+
+    fn general_words(&self) -> Vec<u64> {
+        let r = &self.0;
+        let mut words = vec![r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.fs_base, r.gs_base];
         words.extend([r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15]);
         words
     }

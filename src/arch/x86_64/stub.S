@@ -135,16 +135,32 @@ end memtap_intercept
 	.quad STUB_ADDRESS_HASH
 
 /*
- * Maps the stub. The holder copies this into spare bytes of the target's code, fills in the words at its end, and
- * has one thread run it with every signal blocked. It takes the thread back after the fifth system call. If the
- * holder has died by then, the thread goes on here, and finds its own way back. Nothing here uses the stack or
- * changes the flags. A call that fails leaves the next with a bad descriptor or an address that is not aligned, so
- * that one fails too.
+ * Maps the stub, or unmaps it if it is entered four bytes in. The holder copies this into spare bytes of the target's
+ * code, fills in the words at its end, and has one thread run it with its signals blocked. It takes the thread back
+ * after the madvise or the munmap. If the holder has died by then, the thread goes on here, and finds its own way back.
+ * Nothing here uses the stack or changes the flags. A call that fails leaves the next with a bad descriptor or a bad
+ * address, so that one fails too.
  */
+	.macro unlock
+	mov ecx, [rip + .Lunlock]
+	jrcxz 1f
+	mov eax, ecx
+	syscall
+1:
+	.endm
+
 	.globl memtap_boot, memtap_boot_end
 	.type memtap_boot, @function
 	.type memtap_boot_end, @function
 memtap_boot:
+	jmp .Lmap
+	.org memtap_boot + 4
+	mov rdi, [rip + .Laddress]
+	mov esi, [rip + .Lall_bytes]
+	mov eax, 11			/* munmap */
+	syscall
+	jmp .Lreturn
+.Lmap:
 	lea rdi, [rip + .Lname]
 	mov esi, 3			/* MFD_CLOEXEC | MFD_ALLOW_SEALING */
 	mov eax, 319			/* memfd_create */
@@ -157,8 +173,10 @@ memtap_boot:
 	mov r9d, 0
 	mov eax, 9			/* mmap */
 	syscall
+	mov rdi, rax
+	unlock
 	mov esi, [rip + .Lcode_bytes]
-	lea rdx, [rax + rsi]
+	lea rdx, [rdi + rsi]
 	mov rdi, r8
 	mov eax, 3			/* close */
 	syscall
@@ -170,9 +188,11 @@ memtap_boot:
 	mov eax, 9			/* mmap */
 	syscall
 	mov rdi, rax
+	unlock
 	mov edx, 18			/* MADV_WIPEONFORK */
 	mov eax, 28			/* madvise */
 	syscall
+.Lreturn:
 	mov edi, 2			/* SIG_SETMASK */
 	lea rsi, [rip + .Lblocked]
 	mov edx, 0
@@ -190,6 +210,7 @@ memtap_boot:
 .Lall_bytes:	.quad 0
 .Lcode_bytes:	.quad 0
 .Ldata_bytes:	.quad 0
+.Lunlock:	.quad 0			/* the number of munlock, or 0 to do without */
 .Lblocked:	.quad 0
 .Lip:		.quad 0
 	.macro slot register, place

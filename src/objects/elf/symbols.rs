@@ -27,12 +27,18 @@ pub struct Symbol<'a> {
     pub is_resolver: bool,
 }
 
+/// The functions of other files whose use says something about a file.
+const TELLING_IMPORTS: [&str; 5] = ["ptrace", "mprotect", "mremap", "madvise", "dl_iterate_phdr"];
+
 /// Sorted by address.
 #[derive(Default)]
 pub struct Symbols {
     entries: Vec<Entry>,
     strings: Vec<u8>,
-    pub imports_ptrace: bool,
+    /// Those of `TELLING_IMPORTS` that it has.
+    imports: Vec<&'static str>,
+    /// False for a static program.
+    pub has_imports: bool,
     /// The file has no `.symtab`, so these are only the functions that it exports.
     pub is_stripped: bool,
 }
@@ -65,7 +71,10 @@ impl Symbols {
         for symbol in table {
             if symbol.is_undefined(LE) {
                 let name = strings.get(symbol.st_name(LE) as usize..).unwrap_or_default();
-                self.imports_ptrace |= name.starts_with(b"ptrace\0");
+                let is_it =
+                    |import: &&str| name.strip_prefix(import.as_bytes()).is_some_and(|it| it.starts_with(b"\0"));
+                self.imports.extend(TELLING_IMPORTS.into_iter().find(is_it).filter(|it| !self.imports.contains(it)));
+                self.has_imports |= symbol.st_bind() == elf::STB_GLOBAL && symbol.st_type() == elf::STT_FUNC;
             }
             let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
             if is_code && !symbol.is_undefined(LE) && (symbol.st_name(LE) as usize) < strings.len() {
@@ -80,6 +89,11 @@ impl Symbols {
         }
         self.entries.sort_unstable_by_key(|entry| entry.address);
         Ok(())
+    }
+
+    /// The name must be one of `TELLING_IMPORTS`.
+    pub fn imports(&self, name: &str) -> bool {
+        self.imports.contains(&name)
     }
 
     /// Adds those of the file's separate debug file.

@@ -8,13 +8,11 @@ use crate::model::{FileId, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::objects::unwind::Mark;
-use crate::target::hold::Deadlines;
-use crate::target::monotonic_time;
+pub use crate::target::hold::WaitDeadlines;
 use anyhow::{Context, Result};
 use std::fs::File;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
 
 /// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same key.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -180,7 +178,7 @@ impl Program {
 pub struct StackTable(Map<u64, stack_value>);
 
 fn counted(value: stack_value) -> (StackId, Totals) {
-    (value.id as StackId, Totals::new(value.bytes, value.count))
+    (value.id as StackId, Totals { bytes: value.bytes, count: value.count, time_ns: value.time_ns })
 }
 
 impl StackTable {
@@ -201,21 +199,11 @@ impl StackTable {
     }
 }
 
-/// When the broken waits of held threads would have timed out.
-pub struct WaitDeadlines(Map<i32, u64>);
-
-impl WaitDeadlines {
-    pub fn of(program: &Program) -> Result<Self> {
-        program.map("deadlines").map(Self)
-    }
-}
-
-impl Deadlines for WaitDeadlines {
-    fn take(&self, tid: i32) -> Option<Instant> {
-        Instant::now().checked_add(Duration::from_nanos(self.0.take(&tid)?).saturating_sub(monotonic_time()))
-    }
-
-    fn descriptor(&self) -> Option<RawFd> {
-        Some(self.0.descriptor())
+impl Program {
+    /// When the waits that a stop has broken would have timed out.
+    pub fn deadlines(&self) -> Result<WaitDeadlines> {
+        let map = self.map::<i32, u64>("deadlines")?;
+        // SAFETY: the descriptor stays open as long as `map`.
+        Ok(WaitDeadlines(unsafe { BorrowedFd::borrow_raw(map.descriptor()) }.try_clone_to_owned()?))
     }
 }

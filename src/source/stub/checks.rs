@@ -1,13 +1,16 @@
 //! Refuses what cannot be proved safe, before anything is written.
 
 use super::install::{Allocator, file_of};
-use super::restore::Found;
+use super::restore::{Found, find_stubs};
 use crate::arch::{BREAKPOINT, NO_SHADOW_STACK, has_shadow_stack};
 use crate::objects::allocators::Throws;
 use crate::objects::{Object, Objects};
-use crate::target::{self, Mapping, Memory};
+use crate::source::bpf::StubData;
+use crate::target::{self, Mapping, Memory, Status, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};
+use procfs::FromRead;
+use procfs::process::{LimitValue, Limits};
 use std::fs::File;
 
 /// Another tracer's probe on a function is within this many bytes of its start.
@@ -67,4 +70,38 @@ pub fn check_allocator(
         );
     }
     Ok(())
+}
+
+/// A stub stays mapped for good, and counts toward two of the process's limits. If it took the last of either, the
+/// program's own next allocation would fail.
+pub fn check_room(tid: i32, bytes: u64) -> Result<()> {
+    /// The stub takes at most one part in this many of what is left.
+    const PARTS: u64 = 10;
+    let limits = Limits::from_file(proc_path(tid, "limits")).context("cannot read its limits")?;
+    let status = Status::of(tid).context("it has exited")?;
+    for (name, limit, usage) in
+        [("RLIMIT_AS", limits.max_address_space, "VmSize"), ("RLIMIT_DATA", limits.max_data_size, "VmData")]
+    {
+        let LimitValue::Value(limit) = limit.soft_limit else { continue };
+        let left = limit.saturating_sub(1024 * status.number(usage).unwrap_or(0) as u64);
+        ensure!(
+            left >= PARTS * bytes,
+            "it has only {} KiB left under its {name}, and the stub would keep {} KiB of that; raise the limit with \
+             prlimit, or leave out --in-process",
+            left / 1024,
+            bytes / 1024
+        );
+    }
+    Ok(())
+}
+
+/// Whether a tool is sampling the process through a stub, or is just about to.
+pub fn is_in_use(pid: i32) -> bool {
+    let Some(tid) = target::live_thread(pid, 0) else { return false };
+    let Ok(memory) = Memory::of(tid) else { return false };
+    let stubs = find_stubs(&memory, &target::mappings(tid).unwrap_or_default());
+    // A relative's stub is probed here too, but a fork wipes the data.
+    stubs.iter().find(|stub| stub.is_probed).is_some_and(|stub| {
+        StubData { memory, address: stub.header.data }.state().is_ok_and(|state| state.interval != 0)
+    })
 }

@@ -1,6 +1,7 @@
 //! Puts stubs into the traced processes, steers them, and takes them out again.
 
-use super::checks::{check_allocator, check_process};
+use super::attempt::Attempt;
+use super::checks::{check_allocator, check_process, check_room};
 use super::image::{Stub, Template};
 use super::rate::{BURST, Rate};
 use super::restore::{Found, find_stubs, undo};
@@ -10,12 +11,12 @@ use crate::log::Log;
 use crate::model::{Allocation, HeapChange, HeapEvent, Process, SpaceId};
 use crate::objects::allocators::Role;
 use crate::objects::{Object, Objects};
-use crate::source::bpf::{Program, Sample, StubData};
+use crate::source::bpf::{Program, Sample, StubData, StubHeader};
 use crate::source::holding::Holds;
 use crate::source::links::{self, Closer, Handle};
 use crate::source::loader::Loader;
-use crate::target::hold::Boot;
-use crate::target::{self, Mapping, Memory, proc_path};
+use crate::target::hold::{Boot, Errand, Failure};
+use crate::target::{self, Mapping, Memory, ProgramId, proc_path};
 use anyhow::{Context, Result, ensure};
 use foldhash::{HashMap, HashSet};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -100,10 +101,37 @@ impl Stubs {
         self.spaces.get(&event.space).is_some_and(|sampling| sampling.ends.contains(&range.start))
     }
 
-    /// Returns whether any of the process's calls can have gone unseen until now.
+    /// Returns whether any of the process's calls can have gone unseen until now. `program` is the one in which the
+    /// allocators were found. If this fails, the process is as it was.
     pub fn install(
         &mut self,
         process: &Process,
+        program: ProgramId,
+        tid: i32,
+        allocators: &[Allocator],
+        loader: &mut Loader,
+    ) -> Result<bool> {
+        ensure!(!target::is_frozen(tid), Failure::Stuck);
+        let was_sampling = self.spaces.contains_key(&process.space.id);
+        let mut attempt = Attempt::new(process.pid, program);
+        let error = match self.try_install(process, &mut attempt, tid, allocators, loader) {
+            Ok(has_missed_calls) => return Ok(has_missed_calls),
+            Err(error) => error,
+        };
+        if !was_sampling && let Some(sampling) = self.spaces.remove(&process.space.id) {
+            let _ = sampling.data.stop();
+        }
+        self.closer.close(attempt.probed.iter().filter_map(|inode| self.probes.remove(inode)).collect());
+        if let Some(Err(cause)) = self.holds.holder().map(|holder| attempt.take_back(holder)) {
+            self.log.warn(format!("a stub stays mapped in process {}, unused: {cause:#}", process.pid));
+        }
+        Err(error)
+    }
+
+    fn try_install(
+        &mut self,
+        process: &Process,
+        attempt: &mut Attempt,
         tid: i32,
         allocators: &[Allocator],
         loader: &mut Loader,
@@ -132,13 +160,16 @@ impl Stubs {
         let version = self.template.version;
         let mut data = found.iter().find(|stub| stub.header.version == version).map(|stub| stub.header.data);
         let (mut edits, mut inodes) = (Vec::new(), HashSet::default());
-        for allocator in allocators {
+        for allocator in allocators.iter() {
             let (mapping, stub) = match self.reusable(tid, allocator, &mappings, data, &taken) {
                 Some(reusable) => reusable,
-                None => self.map_new(pid, tid, allocator, &mut mappings, data, &loader.objects)?,
+                None => self.map_new(attempt, tid, allocator, &mut mappings, data, &loader.objects)?,
             };
             data.get_or_insert(mappings[mapping].range.end);
-            self.write_and_probe(tid, &mappings[mapping], &stub, loader)?;
+            if !self.probes.contains_key(&mappings[mapping].inode) {
+                attempt.probed.push(mappings[mapping].inode);
+                self.write_and_probe(tid, &mappings[mapping], &stub, loader)?;
+            }
             inodes.insert(mappings[mapping].inode);
             let is_wanted =
                 |role: Role| self.options.tracks_blocks || !(role.releases() || role == Role::ResizeInPlace);
@@ -155,7 +186,12 @@ impl Stubs {
         }
         let has_edits = !edits.is_empty();
         if has_edits {
-            let paused = self.holds.start()?.edit(pid, edits)?;
+            // From now on another tool would find the stub in use, but its probes may have gone in just before.
+            let memory = Memory::of(tid)?;
+            for allocator in allocators.iter() {
+                check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
+            }
+            let paused = self.holds.start()?.edit_program(pid, attempt.program, edits)?;
             self.log.detail(&format!("paused process {pid} for {:.2} ms to patch it", paused.as_secs_f64() * 1e3));
         }
         Ok(has_edits || is_new)
@@ -179,13 +215,15 @@ impl Stubs {
                 self.template.fill(&allocator.object.plan.patches, allocator.bias, start, data.unwrap_or(end)).ok()?;
             let content = std::fs::read(file_of(tid, mapping)).ok()?;
             let fits = has_data && end - start == self.template.code_bytes();
-            (fits && (content.is_empty() || content == stub.file)).then_some((index, stub))
+            // One that is about to be unmapped has lost its header.
+            let has_header = || Memory::of(tid).is_ok_and(|memory| StubHeader::read(&memory, start).is_some());
+            (fits && (content.is_empty() || (content == stub.file && has_header()))).then_some((index, stub))
         })
     }
 
     fn map_new(
         &self,
-        pid: i32,
+        attempt: &mut Attempt,
         tid: i32,
         Allocator { object, bias }: &Allocator,
         mappings: &mut Vec<Mapping>,
@@ -194,6 +232,7 @@ impl Stubs {
     ) -> Result<(usize, Stub)> {
         let (code_bytes, data_bytes) =
             (self.template.code_bytes(), StubData::BYTES.next_multiple_of(procfs::page_size()));
+        check_room(tid, code_bytes + data_bytes)?;
         let near = object.plan.patches[0].entry.wrapping_add(*bias);
         let mut filled =
             Err(anyhow::anyhow!("there is no room for the stub near the allocator; leave out --in-process"));
@@ -208,10 +247,11 @@ impl Stubs {
         let routine = self.template.boot_routine.to_vec();
         let spares = placement::spare_bytes(mappings, objects, routine.len() as u64);
         ensure!(!spares.is_empty(), "its code has no spare bytes from which to map the stub; leave out --in-process");
-        let paused = self
-            .holds
-            .start()?
-            .map_stub(pid, Boot { place: StubPlace { address, code_bytes, data_bytes }, routine, spares })?;
+        let pid = attempt.pid;
+        let place = StubPlace { address, code_bytes, data_bytes };
+        let boot = Boot { errand: Errand::Map, program: attempt.program, place, routine, spares };
+        let paused = self.holds.start()?.run_routine(pid, boot.clone())?;
+        attempt.mapped.push(boot);
         self.log.detail(&format!("paused process {pid} for {:.2} ms to map the stub", paused.as_secs_f64() * 1e3));
         *mappings = target::mappings(tid)?;
         let index = mappings.iter().position(|mapping| is_stub(mapping) && mapping.range.start == address);
@@ -219,9 +259,6 @@ impl Stubs {
     }
 
     fn write_and_probe(&mut self, tid: i32, mapping: &Mapping, stub: &Stub, loader: &mut Loader) -> Result<()> {
-        if self.probes.contains_key(&mapping.inode) {
-            return Ok(());
-        }
         let path = file_of(tid, mapping);
         if path.metadata()?.len() == 0 {
             let mut file = File::options().write(true).open(&path)?;

@@ -1,5 +1,6 @@
 //! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside the target.
 
+mod attempt;
 mod checks;
 mod image;
 mod install;
@@ -7,6 +8,7 @@ mod placement;
 mod rate;
 mod restore;
 
+pub use checks::is_in_use;
 pub use install::{Allocator, Stubs};
 pub use restore::{is_patched, relatives, restore_process};
 

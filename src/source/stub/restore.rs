@@ -6,6 +6,7 @@ use super::image::Template;
 use super::is_stub;
 use crate::arch::BREAKPOINT;
 use crate::source::bpf::{Jump, StubData, StubHeader};
+use crate::source::claims::Claim;
 use crate::target::hold::{Busy, Edit, Holder, NoDeadlines};
 use crate::target::{self, Mapping, Memory};
 use anyhow::{Context, Result, ensure};
@@ -67,6 +68,8 @@ pub fn relatives(pid: i32) -> Vec<i32> {
 /// `--restore`. Returns the number of functions that were patched. It needs no BPF.
 pub fn restore_process(pid: i32) -> Result<usize> {
     let tid = target::live_thread(pid, 0).with_context(|| format!("there is no process {pid}"))?;
+    // No tool may take the stub over meanwhile.
+    let _claim = Claim::take(pid, false)?;
     let cannot_look = || format!("cannot look inside process {pid}: that needs CAP_SYS_PTRACE");
     let memory = Memory::writable(tid).with_context(cannot_look)?;
     let stubs = find_stubs(&memory, &target::mappings(tid).with_context(cannot_look)?);

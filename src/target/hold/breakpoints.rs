@@ -31,6 +31,23 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
     repaired
 }
 
+/// A child that is not followed has its parent's breakpoints, and nobody would repair a copy that it made. They are of
+/// no use there, so they go before it runs. A child that shares its parent's memory keeps them.
+pub fn erase_from_child(parent: i32, child: i32, breakpoints: &[Breakpoint]) {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: no pointers.
+    if breakpoints.is_empty() || unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) } <= 0 {
+        return;
+    }
+    let (Ok(mappings), Ok(memory)) = (mappings(child), Memory::writable(child)) else { return };
+    for &Breakpoint { address, original, inode } in breakpoints {
+        let is_in_its_file = mappings.iter().any(|it| it.inode == inode && it.range.contains(&address));
+        if is_in_its_file && memory.has(address, &arch::BREAKPOINT) {
+            let _ = memory.write(address, &original);
+        }
+    }
+}
+
 /// For a thread that is about to take a SIGTRAP. If a copied breakpoint is the cause, sets the thread
 /// to run the original instruction, and returns true: the signal must not be delivered.
 pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint]) -> bool {

@@ -1,11 +1,12 @@
 //! The tool's side of the holder.
 
 use super::protocol::{Boot, Breakpoint, Edit, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
-use super::{Deadlines, server};
+use super::{Deadlines, launch};
 use crate::sync::{lock, set_thread_priority, spawn};
+use crate::target::ProgramId;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::time::ClockId;
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::Pid;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -31,11 +32,39 @@ impl Busy {
     }
 }
 
+/// The way to give the holder an order, and to get its reply.
+pub(super) struct Line {
+    orders: Arc<Mutex<UnixStream>>,
+    replies: Mutex<Receiver<Reply>>,
+}
+
+impl Line {
+    fn order(&self, order: &Order) {
+        // If the holder has died, the kernel has let everything go.
+        let _ = lock(&self.orders).write_all(&encode(order));
+    }
+
+    fn ask(&self, order: &Order) -> Option<Reply> {
+        let replies = lock(&self.replies);
+        self.order(order);
+        replies.recv().ok()
+    }
+}
+
+impl Thread {
+    /// For pages that only the thread's tracer may read. None unless all the words can be. Call it during the pause.
+    pub fn peek(&self, address: u64, count: usize) -> Option<Vec<u64>> {
+        match self.line.as_ref()?.ask(&Order::Peek { tid: self.tid, address, count })? {
+            Reply::Peeked(words) => words,
+            _ => None,
+        }
+    }
+}
+
 pub struct Holder {
     pub pid: Pid,
-    orders: Arc<Mutex<UnixStream>>,
+    line: Arc<Line>,
     news: Receiver<News>,
-    replies: Receiver<Reply>,
 }
 
 impl Holder {
@@ -43,11 +72,8 @@ impl Holder {
     /// is news, and it is the one whose jobs `busy` marks.
     pub fn start(patience: Duration, deadlines: Box<dyn Deadlines>, busy: Busy) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        // SAFETY: the child shares nothing with the other threads but the allocator, which is safe across fork.
-        let pid = match unsafe { fork() }.context("cannot start the process that holds the targets")? {
-            ForkResult::Parent { child } => child,
-            ForkResult::Child => server::run(theirs, patience, deadlines),
-        };
+        let pid =
+            launch::start(theirs, patience, deadlines).context("cannot start the process that holds the targets")?;
         let ((news_in, news), (replies_in, replies)) = (channel(), channel());
         let orders = Arc::new(Mutex::new(ours.try_clone()?));
         let listener = Listener {
@@ -60,22 +86,12 @@ impl Holder {
         };
         ours.set_read_timeout(Some(HEARTBEAT))?;
         spawn("memtap-news", move || listener.run(ours))?;
-        Ok(Self { pid, orders, news, replies })
-    }
-
-    fn order(&self, order: &Order) {
-        // If the holder has died, the kernel has let everything go.
-        let _ = lock(&self.orders).write_all(&encode(order));
-    }
-
-    fn ask(&self, order: &Order) -> Option<Reply> {
-        self.order(order);
-        self.replies.recv().ok()
+        Ok(Self { pid, line: Arc::new(Line { orders, replies: Mutex::new(replies) }), news })
     }
 
     /// Takes hold of every thread, present and future, without stopping any.
     pub fn seize(&self, pid: i32, scope: Scope) -> Result<()> {
-        match self.ask(&Order::Seize { pid, scope }) {
+        match self.line.ask(&Order::Seize { pid, scope }) {
             Some(Reply::Seized(result)) => result.map_err(|cause| anyhow!(cause)),
             _ => bail!(DEAD),
         }
@@ -91,45 +107,55 @@ impl Holder {
     }
 
     pub fn resume(&self, stop: Stop, then: Then) {
-        self.order(&Order::Resume { serial: stop.serial, then });
+        self.line.order(&Order::Resume { serial: stop.serial, then });
     }
 
-    /// Stops every thread of a process. The list is empty if the process is not held.
+    /// Stops every thread of a process. The list is empty if the process is not held. Without deadlines, a thread that
+    /// sleeps in a wait with a time-out is left asleep, and stopped only if it wakes.
     pub fn pause(&self, pid: i32) -> Vec<Thread> {
-        match self.ask(&Order::Pause { pid }) {
-            Some(Reply::Paused(threads)) => threads,
+        match self.line.ask(&Order::Pause { pid }) {
+            Some(Reply::Paused(threads)) => {
+                let with_line =
+                    |thread: Thread| Thread { line: thread.state.as_ref().map(|_| self.line.clone()), ..thread };
+                threads.into_iter().map(with_line).collect()
+            }
             _ => Vec::new(),
         }
     }
 
-    /// Returns false if the holder had to let the process go on before this.
+    /// Returns false if the process has run meanwhile: the holder had to let it go on, or a thread has woken.
     pub fn unpause(&self, pid: i32) -> bool {
-        matches!(self.ask(&Order::Unpause { pid }), Some(Reply::Unpaused(true)))
+        matches!(self.line.ask(&Order::Unpause { pid }), Some(Reply::Unpaused(true)))
     }
 
     pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) {
-        self.order(&Order::Guard { pid, breakpoints });
+        self.line.order(&Order::Guard { pid, breakpoints });
     }
 
-    /// These two return how long the process was paused.
-    pub fn map_stub(&self, pid: i32, boot: Boot) -> Result<Duration> {
-        self.change(&Order::MapStub { pid, boot })
+    /// These three return how long the process was paused. The error can be a `Failure`.
+    pub fn run_routine(&self, pid: i32, boot: Boot) -> Result<Duration> {
+        self.change(&Order::RunRoutine { pid, boot })
     }
 
     pub fn edit(&self, pid: i32, edits: Vec<Edit>) -> Result<Duration> {
-        self.change(&Order::Edit { pid, edits })
+        self.change(&Order::Edit { pid, program: None, edits })
+    }
+
+    /// For edits that lead into a stub, which is gone if the process has called exec.
+    pub fn edit_program(&self, pid: i32, program: ProgramId, edits: Vec<Edit>) -> Result<Duration> {
+        self.change(&Order::Edit { pid, program: Some(program), edits })
     }
 
     fn change(&self, order: &Order) -> Result<Duration> {
-        match self.ask(order) {
-            Some(Reply::Changed(result)) => result.map_err(|cause| anyhow!(cause)),
+        match self.line.ask(order) {
+            Some(Reply::Changed(result)) => Ok(result?),
             _ => bail!(DEAD),
         }
     }
 
     /// Ends the holder. What it had missed until then can still be read with `next`.
     pub fn let_go(&self) {
-        let lingers = matches!(self.ask(&Order::LetGo), Some(Reply::LetGo { lingers: true }));
+        let lingers = matches!(self.line.ask(&Order::LetGo), Some(Reply::LetGo { lingers: true }));
         let _ = nix::sys::wait::waitpid(self.pid, lingers.then_some(nix::sys::wait::WaitPidFlag::WNOHANG));
     }
 }

@@ -4,17 +4,25 @@
 //! suspended, blocked or slow, and the holder then lets a waiting process go on and says so afterwards.
 //! If the holder dies, the kernel lets every process go.
 
+mod alarm;
+mod boot;
 mod breakpoints;
 mod client;
+mod handover;
+mod launch;
 mod patching;
 mod protocol;
 mod ptrace;
 mod seccomp;
 mod server;
+mod sleepers;
 mod tracees;
 mod transfers;
 mod waits;
 
 pub use client::{Busy, Holder};
-pub use protocol::{Boot, Breakpoint, Edit, Missed, News, Reason, Scope, Stop, Then, Thread, ThreadState};
-pub use waits::{Deadlines, NoDeadlines};
+pub use launch::allow_fork;
+pub use protocol::{
+    Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread, ThreadState,
+};
+pub use waits::{Deadlines, NoDeadlines, WaitDeadlines};

@@ -1,7 +1,10 @@
 //! What the tool and the holder say to each other, one line of JSON at a time.
 
+use super::client::Line;
 use crate::arch::{BREAKPOINT, Cursor, StubPlace};
+use crate::target::ProgramId;
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// What a process is held for. Its children inherit this, if they are held.
@@ -22,6 +25,8 @@ pub enum Reason {
     NewCode,
     /// All the libraries that it starts with are mapped. This comes only after `Then::StopWhenLoaded`.
     Loaded,
+    /// It has run into a copy of a breakpoint, so the probes no longer see that code.
+    CodeMoved,
     /// One thread is exiting, and others go on.
     ThreadExit,
     Exit,
@@ -68,8 +73,11 @@ pub struct Breakpoint {
 #[derive(Serialize, Deserialize)]
 pub struct Thread {
     pub tid: i32,
-    /// None if it would not stop.
+    /// None if it would not stop, or was left asleep.
     pub state: Option<ThreadState>,
+    /// To the holder that has stopped it.
+    #[serde(skip)]
+    pub(super) line: Option<Arc<Line>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,11 +86,22 @@ pub struct ThreadState {
     pub thread_pointer: u64,
     /// Whatever could be a pointer in any of its registers.
     pub words: Vec<u64>,
+    /// If it is in a system call: those of `words` that would still mean something had it been an ordinary call.
+    pub words_across_call: Option<Vec<u64>>,
 }
 
-/// How a stub is to be mapped.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Errand {
+    Map,
+    /// Only for a stub that nothing has ever led into.
+    Unmap,
+}
+
+/// How a stub is to be mapped or unmapped.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Boot {
+    pub errand: Errand,
+    pub program: ProgramId,
     pub place: StubPlace,
     pub routine: Vec<u8>,
     /// Places with executable bytes that the routine can borrow, the best first.
@@ -102,6 +121,28 @@ pub struct Edit {
     pub is_optional: bool,
 }
 
+/// Why a process was not changed.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Failure {
+    /// It may work later.
+    Stuck,
+    /// The process runs another program by now.
+    Executed,
+    Other(String),
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Stuck => "it is frozen, stuck in the kernel, or starved of CPU",
+            Self::Executed => "it has just called exec",
+            Self::Other(cause) => cause,
+        })
+    }
+}
+
+impl std::error::Error for Failure {}
+
 /// From the tool.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -119,18 +160,25 @@ pub enum Order {
     Unpause {
         pid: i32,
     },
+    /// Reads words of a paused process.
+    Peek {
+        tid: i32,
+        address: u64,
+        count: usize,
+    },
     /// These breakpoints are about to be placed. Take them out of any copy that the process makes of its code.
     Guard {
         pid: i32,
         breakpoints: Vec<Breakpoint>,
     },
     /// These two hold a process that is not held for just as long as they take.
-    MapStub {
+    RunRoutine {
         pid: i32,
         boot: Boot,
     },
     Edit {
         pid: i32,
+        program: Option<ProgramId>,
         edits: Vec<Edit>,
     },
     /// The tool is at a long job that processes have to wait for.
@@ -150,10 +198,11 @@ pub enum News {
 pub enum Reply {
     Seized(Result<(), String>),
     Paused(Vec<Thread>),
+    Peeked(Option<Vec<u64>>),
     /// Whether the process had stayed paused until then.
     Unpaused(bool),
     /// How long the process was paused for the change.
-    Changed(Result<Duration, String>),
+    Changed(Result<Duration, Failure>),
     /// The holder exits, unless it `lingers` to finish a read or a write for a thread.
     LetGo {
         lingers: bool,

@@ -1,5 +1,7 @@
 //! The calls by which a tracer waits for its tracees and resumes them. nix's have no real-time signals.
 
+use crate::target::Memory;
+use nix::unistd::Pid;
 use std::time::{Duration, Instant};
 
 /// A change of one thread, as `waitid` gives it.
@@ -54,12 +56,6 @@ pub fn collect(tid: i32) -> Option<Change> {
     wait(Some(tid), libc::WNOHANG)
 }
 
-/// For a thread that is sure to stop soon.
-pub fn await_change(tid: i32) -> Option<Change> {
-    wait(Some(tid), libc::WNOWAIT)?;
-    next_change(Some(tid))
-}
-
 pub fn request(request: libc::c_uint, tid: i32, signal: i32) {
     // SAFETY: these requests take a signal number and no address. They fail only if the thread is gone.
     unsafe { libc::ptrace(request, tid, 0, signal as libc::c_long) };
@@ -80,6 +76,13 @@ pub fn blocked_signals(tid: i32) -> Option<u64> {
 pub fn set_blocked_signals(tid: i32, mask: u64) {
     // SAFETY: the kernel reads as many bytes as it is told to.
     unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, size_of::<u64>(), &raw const mask) };
+}
+
+/// `/proc/PID/mem` can be built to ignore a page's protection only for the tracer, or for nobody. ptrace always does.
+pub fn peek(tid: i32, address: u64, count: usize) -> Option<Vec<u64>> {
+    let word = |index: u64| nix::sys::ptrace::read(Pid::from_raw(tid), address.wrapping_add(8 * index) as _).ok();
+    let one_by_one = || (0..count as u64).map(|index| Some(word(index)? as u64)).collect();
+    Memory::of(tid).and_then(|memory| memory.words(address, count)).ok().or_else(one_by_one)
 }
 
 pub fn signal_bit(signal: i32) -> u64 {

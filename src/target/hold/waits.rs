@@ -4,9 +4,11 @@
 //! The call is restarted. That begins its time-out anew, so the holder ends the call itself at the first deadline.
 
 use crate::arch::{self, CallWatch, ERESTARTNOHAND, Registers};
+use crate::target::monotonic_time;
+use libbpf_rs::libbpf_sys::bpf_map_lookup_and_delete_elem;
 use nix::unistd::Pid;
-use std::os::fd::RawFd;
-use std::time::Instant;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
 
 /// Knows when the waits of held threads would have timed out.
 pub trait Deadlines {
@@ -15,6 +17,25 @@ pub trait Deadlines {
 
     /// The one descriptor that this needs in the holder.
     fn descriptor(&self) -> Option<RawFd>;
+}
+
+/// The map `deadlines` of `bpf/holding.h`. A descriptor is all that a holder can inherit through an exec.
+pub struct WaitDeadlines(pub OwnedFd);
+
+impl Deadlines for WaitDeadlines {
+    fn take(&self, tid: i32) -> Option<Instant> {
+        let mut nanoseconds = 0u64;
+        // SAFETY: the map's keys have 4 bytes, and its values 8.
+        let error = unsafe {
+            bpf_map_lookup_and_delete_elem(self.0.as_raw_fd(), (&raw const tid).cast(), (&raw mut nanoseconds).cast())
+        };
+        let left = Duration::from_nanos(nanoseconds).saturating_sub(monotonic_time());
+        Instant::now().checked_add(left).filter(|_| error == 0)
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.0.as_raw_fd())
+    }
 }
 
 /// Without BPF none is known, and a wait that is restarted has its whole time-out again.

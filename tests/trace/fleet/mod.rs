@@ -19,8 +19,10 @@ fn the_unit_is_valid_and_its_capabilities_are_enough_for_another_users_process()
     let setting = |name: &str| unit.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim_end_matches('"');
     let capabilities = setting("CapabilityBoundingSet=").to_lowercase().replace("cap_", "+").replace(' ', ",");
     let (program, cgroup) = (path_in(&dir, "app"), Cgroup::new("unit"));
-    std::fs::copy(workload("procession"), &program).unwrap();
-    let mut target = Gated::start(&format!("setpriv --reuid 65534 --regid 65534 --clear-groups {program} tides"));
+    std::fs::copy(workload("restricted-glibc"), &program).unwrap();
+    let mut target =
+        Gated::start(&format!("setpriv --reuid 65534 --regid 65534 --clear-groups {program} is_a_service"));
+    target.advance();
     cgroup.add(target.pid());
     let options = setting("Environment=\"MEMTAP_OPTIONS=");
     let reports = path_in(&dir, "reports");
@@ -30,7 +32,7 @@ fn the_unit_is_valid_and_its_capabilities_are_enough_for_another_users_process()
     ));
     target.advance();
     tool.interrupt().ok();
-    assert_eq!(run(command("sh -c").arg(format!("zcat {reports}/*"))).report().under("rises"), (3000, 3));
+    assert_eq!(run(command("sh -c").arg(format!("zcat {reports}/*"))).report().under("leaks"), (3000, 3));
     assert_eq!(patched_bytes(target.pid()), 0);
     target.finish();
 }

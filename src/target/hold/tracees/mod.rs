@@ -2,13 +2,15 @@
 
 mod stops;
 
+use super::alarm::Alarm;
 use super::breakpoints;
+use super::handover::{self, Note};
 use super::protocol::{Breakpoint, Scope, Then};
 use super::ptrace;
 use super::transfers::Transfer;
 use super::waits::{Deadlines, Wait};
 use crate::arch::{self, CallWatch, Registers};
-use crate::target::{Status, is_alive, mappings, threads, tracer_of};
+use crate::target::{Status, is_alive, live_thread, mappings, threads, tracer_of};
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
 use nix::errno::Errno;
@@ -78,6 +80,8 @@ pub struct Tracees {
     pub waits: HashMap<i32, Wait>,
     pub transfers: HashMap<i32, Transfer>,
     deadlines: Box<dyn Deadlines>,
+    /// Of waits that an earlier run has restarted, by thread.
+    notes: HashMap<i32, Note>,
     /// The holder is about to exit, so nothing may be interrupted any more.
     is_ending: bool,
 }
@@ -85,23 +89,33 @@ pub struct Tracees {
 impl Tracees {
     pub fn new(deadlines: Box<dyn Deadlines>) -> Self {
         let (threads, processes, waits, transfers) = Default::default();
-        Self { threads, processes, waits, transfers, deadlines, is_ending: false }
+        Self { threads, processes, waits, transfers, deadlines, notes: handover::read(), is_ending: false }
     }
 
-    /// Takes hold of every thread, present and future, without stopping any.
-    pub fn seize(&mut self, pid: i32, scope: Scope) -> Result<()> {
+    /// Takes hold of every thread, present and future, without stopping any. Returns false if an exec is in the way.
+    pub fn seize(&mut self, pid: i32, scope: Scope) -> Result<bool> {
         let starts = Options::PTRACE_O_TRACECLONE | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK;
         let options =
             starts | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACEEXIT | Options::PTRACE_O_TRACESYSGOOD;
+        // Some of its threads may be left from an earlier hold, if they have not stopped since.
+        if let Some(process) = self.processes.get_mut(&pid).filter(|process| process.released) {
+            *process = Process { threads: std::mem::take(&mut process.threads), ..Process::new(scope) };
+        }
+        let alarm = Alarm::start();
         loop {
-            let new: Vec<i32> =
-                threads(pid).into_iter().filter(|tid| !self.threads.contains_key(tid) && is_alive(*tid)).collect();
+            // After an exec by a thread that we had yet to seize, the first id is that thread's.
+            let is_ours = |tid: &i32| {
+                self.threads.contains_key(tid) && (*tid != pid || tracer_of(pid) == Some(std::process::id() as i32))
+            };
+            let new: Vec<i32> = threads(pid).into_iter().filter(|tid| !is_ours(tid) && is_alive(*tid)).collect();
             if new.is_empty() {
-                return Ok(());
+                // Such an exec can also come between the list and the look at each thread.
+                return Ok(!self.threads_of(pid).is_empty() || live_thread(pid, 0).is_none());
             }
             for tid in new {
                 match nix::sys::ptrace::seize(Pid::from_raw(tid), options).map_err(|error| (error, tracer_of(tid))) {
                     Ok(()) => {}
+                    Err(_) if alarm.has_cancelled() => return Ok(false),
                     Err((_, Some(tracer))) if tracer as u32 == std::process::id() => {}
                     Err((_, Some(tracer))) => bail!("process {tracer}, a debugger or another tracer, already holds it"),
                     Err((error, _)) if error == Errno::ESRCH || !is_alive(tid) => continue,
@@ -136,6 +150,9 @@ impl Tracees {
                     self.processes.values().next().map_or(Scope { children: true, scans: false }, |it| it.scope),
                 ),
             };
+            if child.released {
+                breakpoints::erase_from_child(number("PPid"), pid, &child.breakpoints);
+            }
             self.processes.insert(pid, child);
         }
         self.threads.insert(tid, Tracee::new(pid, CallWatch::of_newborn()));
@@ -248,6 +265,15 @@ impl Tracees {
         }
     }
 
+    /// For a thread that has been resumed behind our back. It stops again as soon as it can.
+    pub fn leave_running(&mut self, tid: i32) {
+        if let Some(tracee) = self.threads.get_mut(&tid) {
+            tracee.parked = None;
+            self.waits.remove(&tid);
+            ptrace::interrupt(tid);
+        }
+    }
+
     pub fn release(&mut self, pid: i32) {
         if let Some(process) = self.processes.get_mut(&pid) {
             process.released = true;
@@ -270,13 +296,10 @@ impl Tracees {
         threads
     }
 
-    /// From now on each thread stays at its next stop, and those that run are made to stop.
+    /// From now on each thread stays at its next stop.
     pub fn pause(&mut self, pid: i32) {
         if let Some(process) = self.processes.get_mut(&pid) {
             process.paused = true;
-        }
-        for tid in self.running(pid) {
-            ptrace::interrupt(tid);
         }
     }
 

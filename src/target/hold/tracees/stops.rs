@@ -5,7 +5,7 @@ use crate::arch::Registers;
 use crate::target::hold::protocol::Reason;
 use crate::target::hold::ptrace::{self, Change, Kind, signal_bit};
 use crate::target::hold::transfers::{self, Transfer};
-use crate::target::hold::{breakpoints, waits};
+use crate::target::hold::{breakpoints, sleepers, waits};
 use crate::target::{Status, proc_path};
 use nix::unistd::Pid;
 
@@ -56,7 +56,7 @@ impl Tracees {
         let breakpoints = self.processes.get(&pid).map_or(&[][..], |process| &process.breakpoints);
         if signal == libc::SIGTRAP && breakpoints::undo_trap(tid, breakpoints) {
             ptrace::collect(tid);
-            return (Parked::Run(0), None);
+            return (Parked::Run(0), Some(Reason::CodeMoved));
         }
         let Some(registers) = self.registers(tid) else { return (Parked::Run(signal), None) };
         let is_ignored = || Status::of(tid).is_some_and(|it| transfers::ignored_signals(&it) & signal_bit(signal) != 0);
@@ -87,7 +87,10 @@ impl Tracees {
     fn mend(&mut self, pid: i32, tid: i32, registers: Registers) {
         let deadline = self.deadlines.take(tid);
         if waits::is_broken(&registers) {
-            let first_deadline = self.waits.remove(&tid).map(|wait| wait.deadline).or(deadline);
+            // This stop has counted as one more sleep.
+            let note = self.notes.remove(&tid).filter(|note| sleepers::sleeps(tid) == Some(note.sleeps + 1));
+            let earlier = self.waits.remove(&tid).map(|wait| wait.deadline).or(note.map(|note| note.deadline()));
+            let first_deadline = earlier.or(deadline);
             let Some(tracee) = self.threads.get_mut(&tid) else { return };
             self.waits.extend(waits::mend(tid, registers, &mut tracee.calls, first_deadline).map(|wait| (tid, wait)));
         } else if transfers::may_be_cut(&registers) {
@@ -172,7 +175,7 @@ impl Tracees {
         }
         process.exiting = true;
         // The other threads are being killed, and would take their registers with them.
-        process.paused |= process.scope.scans;
+        process.paused |= process.scope.scans && !process.released;
         Some(Reason::Exit)
     }
 }

@@ -1,15 +1,18 @@
 //! The holder process: it takes the tool's orders, and sees to it that nobody waits for the tool too long.
 
-use super::protocol::{
-    Boot, Message, Missed, News, Order, Reason, Reply, Scope, Stop, Then, Thread, ThreadState, encode,
-};
+mod changes;
+
+use super::protocol::{Message, Missed, News, Order, Reason, Reply, Stop, Then, Thread, ThreadState, encode};
 use super::ptrace::{self, Change};
+use super::sleepers::{Sleepers, current_sleep};
 use super::tracees::Tracees;
-use super::{Deadlines, patching, transfers};
+use super::waits::Wait;
+use super::{Deadlines, handover, patching, transfers};
 use crate::arch::Registers;
-use crate::target::{is_alive, mappings, monotonic_time};
+use crate::target::{is_alive, is_frozen, mappings, monotonic_time};
 use crate::text::from_bytes;
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
+use changes::{LONGEST_STOPPING, SLOW};
 use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
@@ -21,8 +24,6 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// A thread in an uninterruptible sleep may not stop, but it runs no user code either.
-const LONGEST_STOPPING: Duration = Duration::from_millis(150);
 /// How long the holder stays after the tool, to finish a read or a write.
 const LONGEST_LINGERING: Duration = Duration::from_secs(5);
 /// With this many stops unanswered, a process that forks has to wait too.
@@ -49,6 +50,12 @@ struct Server {
     next_serial: u64,
     /// When each process that the tool has paused was paused.
     paused: HashMap<i32, Instant>,
+    /// By process. With no deadlines, a pause leaves these asleep.
+    sleepers: HashMap<i32, Sleepers>,
+    has_deadlines: bool,
+    /// The thread that is running a routine of ours, and a change of its that was found among the others'.
+    on_detour: Option<i32>,
+    detour_change: Option<Change>,
     /// The last time that the tool said it was at a long job.
     last_heartbeat: Instant,
     /// The tool has been too late once, and has not been heard from since. Nobody waits for it meanwhile.
@@ -61,7 +68,7 @@ struct Server {
     next_sweep: Instant,
 }
 
-/// The whole life of the holder, from just after the fork.
+/// The whole life of the holder, from just after the fork or the exec.
 pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> ! {
     // A panic must not unwind into the tool's code.
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| -> Result<()> {
@@ -97,6 +104,7 @@ impl Server {
     fn new(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> Result<Self> {
         tool.set_nonblocking(true)?;
         Ok(Self {
+            has_deadlines: deadlines.descriptor().is_some(),
             tracees: Tracees::new(deadlines),
             tool: Some(tool),
             incoming: Vec::new(),
@@ -106,6 +114,9 @@ impl Server {
             waiting: BTreeMap::new(),
             next_serial: 0,
             paused: HashMap::default(),
+            sleepers: HashMap::default(),
+            on_detour: None,
+            detour_change: None,
             last_heartbeat: Instant::now(),
             is_tool_away: false,
             missed: HashMap::default(),
@@ -141,6 +152,8 @@ impl Server {
         let mut times: Vec<Instant> =
             self.tracees.waits.values().filter(|it| !it.is_due).map(|it| it.deadline).collect();
         times.extend(self.end_of_patience());
+        let watched = self.paused.keys().filter_map(|pid| self.sleepers.get(pid));
+        times.extend(watched.filter(|sleepers| !sleepers.is_empty()).map(|sleepers| sleepers.next_look));
         if self.needs_sweep {
             times.push(self.next_sweep);
         }
@@ -162,6 +175,11 @@ impl Server {
             }
         }
         // A paused process's memory must not change.
+        for (pid, sleepers) in &mut self.sleepers {
+            if self.paused.contains_key(pid) && now >= sleepers.next_look {
+                sleepers.look();
+            }
+        }
         let paused: Vec<i32> = self.paused.keys().flat_map(|&pid| self.tracees.threads_of(pid)).collect();
         let over = self.tracees.transfers.extract_if(|tid, transfer| !paused.contains(tid) && transfer.go_on());
         for tid in over.map(|(tid, _)| tid).collect::<Vec<_>>() {
@@ -202,6 +220,10 @@ impl Server {
 
     fn handle(&mut self, change: Change) {
         let tid = change.tid;
+        if self.on_detour == Some(tid) {
+            self.detour_change = Some(change);
+            return;
+        }
         if !self.recent.contains(&tid) {
             self.recent.push_front(tid);
             self.recent.truncate(3);
@@ -235,7 +257,7 @@ impl Server {
     }
 
     fn go_on_without_tool(&mut self, Waiting { pid, tid, reason, since }: Waiting) {
-        if matches!(reason, Reason::Born | Reason::NewCode | Reason::Loaded) {
+        if matches!(reason, Reason::Born | Reason::NewCode | Reason::Loaded | Reason::CodeMoved) {
             let since = monotonic_time().saturating_sub(since.elapsed());
             self.missed.entry(pid).or_insert(Missed { pid, at_birth: false, since }).at_birth |= reason == Reason::Born;
         }
@@ -289,30 +311,40 @@ impl Server {
     fn obey(&mut self, order: Order) -> Option<Reply> {
         match order {
             Order::Seize { pid, scope } => {
-                return Some(Reply::Seized(self.tracees.seize(pid, scope).map_err(|error| error.to_string())));
+                let seized = self.seize(pid, scope);
+                if seized.is_err() {
+                    self.tracees.release(pid);
+                } else if !self.has_deadlines {
+                    self.sleepers.insert(pid, Sleepers::of(pid));
+                }
+                return Some(Reply::Seized(seized.map_err(|error| error.to_string())));
             }
             Order::Resume { serial, then } => {
                 let Waiting { pid, tid, reason, .. } = self.waiting.remove(&serial)?;
                 self.resume(pid, tid, reason, then);
             }
             Order::Pause { pid } => {
-                self.stop_all_threads(pid, |_| false);
-                self.paused.insert(pid, Instant::now());
+                self.pause(pid);
                 let threads = self.tracees.threads_of(pid).into_iter().filter(|&tid| is_alive(tid));
                 return Some(Reply::Paused(threads.map(read_thread).collect()));
             }
             Order::Unpause { pid } => {
                 let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
+                let has_woken = self.sleepers.get_mut(&pid).is_some_and(|sleepers| sleepers.end_pause());
                 // A process that is exiting stays as it is until the tool has dealt with that.
                 if !self.waiting.values().any(|stop| stop.pid == pid && stop.reason == Reason::Exit) {
                     self.tracees.unpause(pid);
                 }
-                return Some(Reply::Unpaused(was_paused));
+                return Some(Reply::Unpaused(was_paused && !has_woken));
             }
+            Order::Peek { tid, address, count } => return Some(Reply::Peeked(ptrace::peek(tid, address, count))),
             Order::Guard { pid, breakpoints } => self.tracees.guard(pid, breakpoints),
-            Order::MapStub { pid, boot } => return Some(self.change(pid, |server| server.map_stub(pid, &boot))),
-            Order::Edit { pid, edits } => {
-                return Some(self.change(pid, |server| patching::edit(&server.tracees.threads_of(pid), &edits)));
+            Order::RunRoutine { pid, boot } => {
+                return Some(self.change(pid, Some(boot.program), |server| server.run_routine(pid, &boot)));
+            }
+            Order::Edit { pid, program, edits } => {
+                let edit = |server: &mut Self| patching::edit(&server.tracees.threads_of(pid), &edits);
+                return Some(self.change(pid, program, edit));
             }
             Order::StillBusy => self.last_heartbeat = Instant::now(),
             Order::LetGo => {
@@ -326,75 +358,21 @@ impl Server {
         None
     }
 
-    /// Returns whether they all have stopped, but for those that are `excused` if they are slow to.
-    /// Other processes are served meanwhile.
-    fn stop_all_threads(&mut self, pid: i32, excused: impl Fn(i32) -> bool) -> bool {
-        let start = Instant::now();
-        self.tracees.pause(pid);
-        ptrace::wait_until(LONGEST_STOPPING.max(self.patience / 2), || {
-            for tid in self.tracees.running(pid) {
-                if let Some(change) = ptrace::next_change(Some(tid)) {
-                    self.handle(change);
-                }
-            }
-            self.find_changes();
-            let is_slow = start.elapsed() > Duration::from_millis(3);
-            self.tracees.running(pid).into_iter().all(|tid| is_slow && (!is_alive(tid) || excused(tid)))
-        })
-    }
-
-    /// Does `work` with every thread of the process stopped, or asleep in the kernel and bound to stop when it wakes.
-    fn change(&mut self, pid: i32, work: impl FnOnce(&mut Self) -> Result<()>) -> Reply {
-        let (was_held, was_paused) = (self.tracees.holds(pid), self.tracees.is_paused(pid));
-        let seized = if was_held { Ok(()) } else { self.tracees.seize(pid, Scope { children: false, scans: false }) };
-        if !was_held {
-            self.tracees.release(pid);
-        }
-        let start = Instant::now();
-        let result = seized.and_then(|()| {
-            ensure!(self.stop_all_threads(pid, is_asleep_in_kernel), "one of its threads would not stop; try again");
-            work(self)
-        });
-        if !was_paused {
-            self.tracees.unpause(pid);
-        }
-        Reply::Changed(result.map(|()| start.elapsed()).map_err(|error| format!("{error:#}")))
-    }
-
-    fn map_stub(&mut self, pid: i32, boot: &Boot) -> Result<()> {
-        for _ in 0..20 {
-            let threads = self.tracees.threads_of(pid);
-            let mut stopped = threads.iter().copied().filter(|&tid| self.tracees.is_between_instructions(tid));
-            if let Some((tid, spare)) = stopped.find_map(|tid| Some((tid, patching::spare_for(tid, boot)?))) {
-                let (mapped, change) = patching::boot(tid, boot, spare);
-                self.tracees.after_detour(tid);
-                match change {
-                    Some(change) => self.handle(change),
-                    None => self.tracees.stop_again(tid),
-                }
-                self.stop_all_threads(pid, is_asleep_in_kernel);
-                return mapped;
-            }
-            // A thread that is stopped inside a system call has to come out of it first.
-            for tid in threads {
-                self.tracees.stop_again(tid);
-            }
-            self.stop_all_threads(pid, is_asleep_in_kernel);
-        }
-        bail!("none of its threads is at a place from which it can map the stub; try again")
-    }
-
     fn let_go(&mut self) {
         self.waiting.clear();
         self.paused.clear();
         self.tracees.release_all();
         // Our exit would break a wait that is being restarted. One that is nearly over may as well end on time.
-        let end = Instant::now() + LONGEST_STOPPING / 2;
-        ptrace::wait_until(LONGEST_STOPPING.max(self.patience / 2), || {
-            (self.needs_sweep, self.next_sweep) = (true, Instant::now());
-            self.tend();
-            self.tracees.waits.values().all(|wait| wait.is_inside && wait.deadline > end)
+        let start = Instant::now();
+        let end = start + LONGEST_STOPPING / 2;
+        self.serve_until(self.longest_stopping(), |server| {
+            let cannot_go_on = |tid| start.elapsed() > SLOW && is_frozen(tid);
+            let is_settled = |tid, wait: &Wait| wait.is_inside && wait.deadline > end && current_sleep(tid).is_some();
+            server.tracees.waits.iter().all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
         });
+        for (&tid, wait) in self.tracees.waits.iter().filter(|(_, wait)| wait.is_inside) {
+            handover::leave(tid, wait.deadline);
+        }
     }
 }
 
@@ -404,16 +382,17 @@ fn has_sanitizer(pid: i32) -> bool {
     mappings(pid).unwrap_or_default().iter().any(|mapping| is_sanitizer(&from_bytes(&mapping.path)))
 }
 
-fn is_asleep_in_kernel(tid: i32) -> bool {
-    crate::target::stat(tid).is_some_and(|stat| stat.state == 'D')
-}
-
 fn read_thread(tid: i32) -> Thread {
     let thread = Pid::from_raw(tid);
     let state = Registers::of(thread).map(|registers| {
         let mut words = registers.words(thread);
         words.retain(|&word| word != 0);
-        ThreadState { cursor: registers.cursor(), thread_pointer: registers.thread_pointer(), words }
+        ThreadState {
+            cursor: registers.cursor(),
+            thread_pointer: registers.thread_pointer(),
+            words,
+            words_across_call: registers.words_across_call(thread),
+        }
     });
-    Thread { tid, state }
+    Thread { tid, state, line: None }
 }

@@ -1,0 +1,177 @@
+//! The orders that take a while, because a process has to stop for them. Other processes are served all along, and
+//! none of these waits for long, so that a process that is frozen or stuck keeps nobody else waiting.
+
+use super::Server;
+use crate::target::hold::boot::{self, Detour, Ending};
+use crate::target::hold::protocol::{Boot, Failure, Reply, Scope};
+use crate::target::hold::ptrace::{self, Change};
+use crate::target::{ProgramId, is_alive, is_frozen, stat};
+use anyhow::{Result, bail, ensure};
+use nix::poll::{PollFd, PollFlags, ppoll};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+/// The least that a thread is given to stop.
+pub const LONGEST_STOPPING: Duration = Duration::from_millis(150);
+/// Most threads have stopped by then, so only those that are left are looked into.
+pub const SLOW: Duration = Duration::from_millis(3);
+/// A thread that has been in an uninterruptible sleep for this long is taken to be stuck.
+const STUCK: Duration = Duration::from_millis(100);
+/// An exec has to take down the old address space, which may be large.
+const LONGEST_EXEC: Duration = Duration::from_secs(1);
+
+impl Server {
+    pub(super) fn longest_stopping(&self) -> Duration {
+        LONGEST_STOPPING.max(self.patience / 2)
+    }
+
+    /// Does all that needs no order, until the condition is true. Returns whether it came true in time.
+    pub(super) fn serve_until(&mut self, longest: Duration, mut condition: impl FnMut(&mut Self) -> bool) -> bool {
+        let start = Instant::now();
+        loop {
+            // The time is taken first, so that the last look comes after it even if the holder has been kept waiting.
+            let is_late = start.elapsed() > longest;
+            self.tend();
+            if condition(self) {
+                return true;
+            } else if is_late {
+                return false;
+            }
+            let mut polled = [PollFd::new(self.children.as_fd(), PollFlags::POLLIN)];
+            let _ = ppoll(&mut polled, Some(Duration::from_micros(500).into()), None);
+        }
+    }
+
+    pub(super) fn seize(&mut self, pid: i32, scope: Scope) -> Result<()> {
+        let start = Instant::now();
+        while !self.tracees.seize(pid, scope)? {
+            // The exec waits for the threads that we have got so far.
+            self.tracees.release(pid);
+            self.serve_until(SLOW, |_| false);
+            ensure!(start.elapsed() < LONGEST_EXEC, "it is stuck in an exec; try again");
+        }
+        Ok(())
+    }
+
+    /// Returns whether they all have stopped, but for those that are asleep in the kernel after `sleepers_time`. Such a
+    /// thread runs no code of its own, and stops as soon as it wakes.
+    fn stop_threads(&mut self, pid: i32, sleepers_time: Duration) -> bool {
+        let start = Instant::now();
+        let must_stop = |server: &Self| {
+            let mut running = server.tracees.running(pid);
+            running.retain(|&tid| !server.sleepers.get(&pid).is_some_and(|sleepers| sleepers.contains(tid)));
+            running
+        };
+        self.tracees.pause(pid);
+        must_stop(self).into_iter().for_each(ptrace::interrupt);
+        self.serve_until(self.longest_stopping(), |server| {
+            for tid in must_stop(server) {
+                if let Some(change) = ptrace::next_change(Some(tid)) {
+                    server.handle(change);
+                }
+            }
+            let waited = start.elapsed();
+            let is_excused =
+                |tid| !is_alive(tid) || (is_asleep_in_kernel(tid) && (waited > sleepers_time || is_frozen(tid)));
+            must_stop(server).into_iter().all(|tid| waited > SLOW && is_excused(tid))
+        })
+    }
+
+    /// For the tool to read the process.
+    pub(super) fn pause(&mut self, pid: i32) {
+        self.serve_until(LONGEST_STOPPING, |server| server.sleepers.get(&pid).is_none_or(|it| it.are_known()));
+        if let Some(sleepers) = self.sleepers.get_mut(&pid) {
+            sleepers.begin_pause();
+        }
+        self.stop_threads(pid, STUCK);
+        self.paused.insert(pid, Instant::now());
+    }
+
+    /// Does `work` with every thread of the process stopped, or asleep in the kernel. If the work is meant for one
+    /// `program`, it is not done to the next, in which its addresses mean something else.
+    pub(super) fn change(
+        &mut self,
+        pid: i32,
+        program: Option<ProgramId>,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Reply {
+        let was_held = self.tracees.holds(pid);
+        let was_paused = self.tracees.is_paused(pid);
+        let seized = if was_held { Ok(()) } else { self.seize(pid, Scope { children: false, scans: false }) };
+        let start = Instant::now();
+        if !was_held {
+            self.tracees.release(pid);
+        }
+        self.sleepers.remove(&pid);
+        let result = seized.and_then(|()| {
+            ensure!(self.stop_threads(pid, SLOW), Failure::Stuck);
+            ensure!(program.is_none_or(|program| program == ProgramId::of(pid)), Failure::Executed);
+            work(self)
+        });
+        if !was_paused {
+            self.tracees.unpause(pid);
+        }
+        let failure = |error: anyhow::Error| error.downcast().unwrap_or_else(|it| Failure::Other(format!("{it:#}")));
+        Reply::Changed(result.map(|()| start.elapsed()).map_err(failure))
+    }
+
+    pub(super) fn run_routine(&mut self, pid: i32, boot: &Boot) -> Result<()> {
+        for _ in 0..20 {
+            let has_stopped_thread =
+                |server: &mut Self| server.tracees.running(pid).len() < server.tracees.threads_of(pid).len();
+            ensure!(self.serve_until(STUCK, has_stopped_thread), Failure::Stuck);
+            let threads = self.tracees.threads_of(pid);
+            // It needs the words that are in the routine now.
+            ensure!(!threads.iter().any(|&tid| boot::is_inside(tid, boot)), Failure::Stuck);
+            ensure!(ProgramId::of(pid) == boot.program, Failure::Executed);
+
+            let mut stopped = threads.iter().copied().filter(|&tid| self.tracees.is_between_instructions(tid));
+            if let Some((tid, spare)) = stopped.find_map(|tid| Some((tid, boot::spare_for(tid, boot)?))) {
+                let result = self.send_through(tid, boot, spare);
+                self.stop_threads(pid, SLOW);
+                return result;
+            }
+            ensure!(threads.iter().any(|&tid| !boot::spares_for_calls(tid, boot).is_empty()), boot::DISPATCHES);
+            // A thread that is stopped inside a system call has to come out of it first.
+            for tid in threads {
+                self.tracees.stop_again(tid);
+            }
+            ensure!(self.stop_threads(pid, SLOW), Failure::Stuck);
+        }
+        bail!("none of its threads is at a place from which it can map the stub; try again")
+    }
+
+    fn send_through(&mut self, tid: i32, boot: &Boot, spare: u64) -> Result<()> {
+        self.on_detour = Some(tid);
+        let end = Instant::now() + self.longest_stopping();
+        let mut next_change = || self.await_detour(tid, end);
+        let mut detour = Detour::new(tid, &mut next_change);
+        let result = detour.run(boot, spare);
+        let ending = detour.ending;
+        self.on_detour = None;
+        self.tracees.after_detour(tid);
+        match ending {
+            Ending::Back => self.tracees.stop_again(tid),
+            Ending::Changed(change) => self.handle(change),
+            Ending::OnItsOwn => self.tracees.leave_running(tid),
+        }
+        result
+    }
+
+    fn await_detour(&mut self, tid: i32, end: Instant) -> Option<Change> {
+        let start = Instant::now();
+        let mut change = None;
+        // Each step gets a moment even after the end, since to finish is better than to leave the thread halfway.
+        self.serve_until(end.saturating_duration_since(start).max(LONGEST_STOPPING / 5), |server| {
+            change = server.detour_change.take().or_else(|| ptrace::next_change(Some(tid)));
+            // Nothing in the routine sleeps for long.
+            let is_asleep = || stat(tid).is_some_and(|stat| matches!(stat.state, 'S' | 'D'));
+            change.is_some() || (start.elapsed() > STUCK && is_asleep())
+        });
+        change
+    }
+}
+
+fn is_asleep_in_kernel(tid: i32) -> bool {
+    stat(tid).is_some_and(|stat| stat.state == 'D')
+}

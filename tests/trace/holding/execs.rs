@@ -1,0 +1,32 @@
+//! An exec while the tool attaches harms nobody, and is no reason to fail.
+
+use crate::common::*;
+
+fn keeps_calling_exec(threads: u32, microseconds: u32) -> Gated {
+    let mut target = Gated::start(&format!("@elusive keeps_calling_exec {threads} {microseconds}"));
+    target.release();
+    target
+}
+
+#[test]
+fn an_exec_while_threads_are_seized_is_no_deadlock() {
+    // To seize this many takes long enough for the exec to come in between.
+    let target = keeps_calling_exec(200, 500);
+    for _ in 0..15 {
+        let outcome = sh(&format!("mem-leak --explain -p {}", target.pid()));
+        assert!(matches!(outcome.status, 0 | 1), "{outcome:?}");
+    }
+    target.finish();
+}
+
+#[test]
+fn an_exec_during_the_attach_is_followed() {
+    for threads in [1, 8] {
+        let target = keeps_calling_exec(threads, 3000);
+        for options in ["", "--in-process", "--in-process --follow", "--unreachable"] {
+            let outcome = sh(&format!("mem-leak {options} -d 50ms -p {}", target.pid())).ok();
+            assert!(outcome.stderr.contains("blocks of glibc"), "{}", outcome.stderr);
+        }
+        target.finish();
+    }
+}

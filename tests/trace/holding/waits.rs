@@ -1,0 +1,47 @@
+//! Runs of a tool, one after another, do not keep a wait from timing out.
+
+use crate::common::*;
+use procfs::process::Process;
+use std::time::{Duration, Instant};
+
+/// How often each thread but the first has gone to sleep, if all five are asleep now.
+fn sleeps(pid: u32) -> Option<Vec<u64>> {
+    let tasks = Process::new(pid as i32).unwrap().tasks().unwrap().flatten().skip(1);
+    let asleep = tasks.filter_map(|task| task.status().ok()).filter(|status| status.state.starts_with('S'));
+    Some(asleep.filter_map(|status| status.voluntary_ctxt_switches).collect::<Vec<_>>()).filter(|it| it.len() == 5)
+}
+
+#[test]
+fn an_explanation_wakes_no_thread_that_has_a_time_out() {
+    let mut target = Gated::start("@elusive times_out 1000");
+    target.release();
+    let mut before = None;
+    until("the threads are in their waits", || {
+        std::thread::sleep(Duration::from_millis(100));
+        std::mem::replace(&mut before, sleeps(target.pid())).is_some_and(|earlier| Some(earlier) == before)
+    });
+    for _ in 0..3 {
+        let explanation = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
+        assert!(explanation["processes"][0]["paused_s"].is_f64() && list(&explanation["warnings"]).is_empty());
+        assert_eq!(sleeps(target.pid()), before);
+    }
+}
+
+#[test]
+fn a_wait_ends_under_one_short_trace_after_another() {
+    for options in ["--in-process", "--unreachable"] {
+        let mut target = Gated::start("@elusive times_out 2");
+        target.release();
+        let pid = target.pid();
+        until("the threads have started", || proc_field(pid, "Threads") != "1");
+        let overdue = Instant::now() + Duration::from_secs(3);
+        // The first run cannot know how long the waits had lasted, but the one after their time is up has to end them.
+        let mut runs_since_overdue = 0;
+        while proc_field(pid, "Threads") != "1" {
+            assert!(runs_since_overdue < 10, "{options}");
+            runs_since_overdue += u32::from(Instant::now() > overdue);
+            sh(&format!("mem-leak {options} -d 1ms -p {pid}")).ok();
+        }
+        target.finish();
+    }
+}

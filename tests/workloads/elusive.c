@@ -1,0 +1,138 @@
+/* Programs that are hard to take hold of, or that a pause can disturb. */
+#include "work.h"
+#include <linux/aio_abi.h>
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <time.h>
+
+FRAME static void leaks(void)
+{
+	for (int i = 0; i < 3; i++)
+		KEEP(malloc(1000));
+}
+
+static double now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void waits_then_leaks(void)
+{
+	step();
+	leaks();
+}
+
+/* The parent sleeps where no stop reaches it, for as long as the child waits at its step. */
+static void is_stuck_in_vfork(void)
+{
+	pid_t child = vfork();
+
+	if (!child) {
+		step();
+		_exit(0);
+	}
+	reap(child);
+	step();
+	leaks();
+}
+
+static volatile double last_beat, longest_stall;
+
+static void beat(int signal)
+{
+	double time = now();
+
+	if (time - last_beat > longest_stall)
+		longest_stall = time - last_beat;
+	last_beat = time;
+}
+
+/* Takes a signal every 10 ms, at each of which a held process stops. It fails if it stood still for args[0] seconds. */
+static void has_a_heartbeat(void)
+{
+	last_beat = now();
+	signal(SIGALRM, beat);
+	setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 10000 }, { 0, 10000 } }, NULL);
+	waits_then_leaks();
+	CHECK(longest_stall < NUMBER(0));
+}
+
+enum { EPOLL, SIGNAL, RECEIVE, ACCEPT, DISK, KINDS_OF_WAIT };
+
+/* None of these knows how much of its time-out was left when a stop broke it. */
+static void *time_out(void *kind)
+{
+	long seconds = NUMBER(0);
+	struct timespec limit = { seconds };
+	struct timeval socket_limit = { seconds };
+	int pair[2], listener = socket(AF_UNIX, SOCK_STREAM, 0);
+	aio_context_t disk = 0;
+	char result[64];
+	sigset_t none;
+	double start;
+
+	sigemptyset(&none);
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && !syscall(SYS_io_setup, 1, &disk));
+	CHECK(!bind(listener, &(struct sockaddr){ AF_UNIX }, sizeof(sa_family_t)) && !listen(listener, 1));
+	CHECK(!setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &socket_limit, sizeof(socket_limit)));
+	CHECK(!setsockopt(listener, SOL_SOCKET, SO_RCVTIMEO, &socket_limit, sizeof(socket_limit)));
+	start = now();
+	switch ((long)kind) {
+	case EPOLL:
+		CHECK(epoll_wait(epoll_create1(0), (void *)result, 1, 1000 * seconds) == 0);
+		break;
+	case SIGNAL:
+		CHECK(sigtimedwait(&none, NULL, &limit) == -1 && errno == EAGAIN);
+		break;
+	case RECEIVE:
+		CHECK(recv(pair[0], result, 1, 0) == -1 && errno == EAGAIN);
+		break;
+	case ACCEPT:
+		CHECK(accept(listener, NULL, NULL) == -1 && errno == EAGAIN);
+		break;
+	case DISK:
+		CHECK(syscall(SYS_io_getevents, disk, 1, 1, result, &limit) == 0);
+	}
+	CHECK(now() - start > seconds - 0.02);
+	return NULL;
+}
+
+/* Each of five threads waits for args[0] seconds. */
+static void times_out(void)
+{
+	in_threads(KINDS_OF_WAIT, time_out);
+}
+
+static void *idle(void *unused)
+{
+	for (;;)
+		pause();
+	return NULL;
+}
+
+static void *start_anew(void *unused)
+{
+	usleep(atol(args[1]));
+	execle("/proc/self/exe", "elusive", "keeps_calling_exec", args[0], args[1], NULL, (char *[]){ NULL });
+	_exit(95);
+}
+
+/* The last of args[0] threads calls exec after args[1] microseconds, and so on until the end of stdin. */
+static void keeps_calling_exec(void)
+{
+	pthread_t thread;
+
+	free(KEEP(malloc(1)));
+	if (poll(&(struct pollfd){ 0, POLLIN }, 1, 0))
+		return;
+	for (long i = 1; i < NUMBER(0); i++)
+		CHECK(!pthread_create(&thread, NULL, i + 1 < NUMBER(0) ? idle : start_anew, NULL));
+	(NUMBER(0) > 1 ? idle : start_anew)(NULL);
+}
+
+SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(keeps_calling_exec))
