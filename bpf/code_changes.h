@@ -57,8 +57,8 @@ __noinline int announce_move(void)
 }
 
 /* Starts a new epoch, which empties the rule cache, when code is mapped or unmapped. */
-SEC("?tp_btf/mmap_lock_released")
-int BPF_PROG(on_code_change, struct mm_struct *mm)
+HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
+		on_code_change, struct mm_struct *mm)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct process *process;

@@ -11,6 +11,23 @@ enum { FAULT_PRESENT = 1, FAULT_WRITE = 2 };
 /* The program that includes this defines it. */
 static __always_inline void start_fault(u64 address, u64 error_code);
 
+static __always_inline u64 faults_serviced(void)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+
+	return task->min_flt + task->maj_flt;
+}
+
+/*
+ * A target's fault that has a start and no end was skipped by the kernel, unless it was never serviced, as when it
+ * raised SIGSEGV. Call this at a thread's next start if the last one has had no end.
+ */
+static __always_inline void take_back_if_unserviced(bool was_counted, u64 serviced_before)
+{
+	if (was_counted && serviced_before == faults_serviced())
+		count(COUNT_FAULT_STARTS, -1);
+}
+
 #if HAS_FAULT_TRACEPOINTS
 
 SEC("?tp_btf/page_fault_user")

@@ -11,6 +11,7 @@
 struct fault {
 	u64 start_ns;		/* 0 outside a fault */
 	u64 address;
+	u64 serviced_before;
 	u32 error_code;
 	u16 dropped_file_page;
 	u16 counted;		/* in COUNT_FAULT_STARTS */
@@ -26,7 +27,7 @@ static __always_inline void forget_thread(u32 tid)
 static __always_inline void start_fault(u64 address, u64 error_code)
 {
 	u64 ids = bpf_get_current_pid_tgid();
-	struct fault started = { 0, address, error_code }, *fault;
+	struct fault started = { 0, address, faults_serviced(), error_code }, *fault;
 	u32 tid = ids;
 
 	/* Not gated, so that a fault under way when tracing begins has its start. */
@@ -36,6 +37,8 @@ static __always_inline void start_fault(u64 address, u64 error_code)
 	if (started.counted)
 		count(COUNT_FAULT_STARTS, 1);
 	fault = bpf_map_lookup_elem(&threads, &tid);
+	if (fault && fault->start_ns)
+		take_back_if_unserviced(fault->counted, fault->serviced_before);
 	started.start_ns = bpf_ktime_get_ns();
 	if (fault)
 		*fault = started;

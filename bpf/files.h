@@ -54,16 +54,37 @@ struct sighting {
 	struct file_key key;
 };
 
+static __always_inline void describe_file(struct file_record *record, const struct sighting *seen, u32 id)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct inode *inode = (void *)seen->inode;
+	struct path_walk walk;
+
+	record->kind = RECORD_FILE;
+	record->id = id;
+	record->pid = seen->pid;
+	record->device = BPF_CORE_READ(inode, i_sb, s_dev);
+	record->inode = BPF_CORE_READ(inode, i_ino);
+	record->is_deleted = !BPF_CORE_READ(inode, i_nlink);
+	record->start = seen->start;
+	record->end = seen->end;
+	record->key = seen->key;
+	record->length = record->length_in_root = record->whole = 0;
+	walk = (struct path_walk){
+		record, (void *)seen->dentry, BPF_CORE_READ(task, fs, root.dentry),
+		(void *)seen->mount, BPF_CORE_READ(task, fs, root.mnt),
+	};
+	if (walk.dentry)
+		bpf_loop(256, add_component, &walk, 0);
+}
+
 u32 last_file;
 
 __noinline int introduce_file(struct sighting *seen)
 {
-	struct task_struct *task = bpf_get_current_task_btf();
 	struct file_entry entry = { FILE_FIRST + __sync_fetch_and_add(&last_file, 1) };
 	struct file_record *record;
-	struct path_walk walk;
 	struct file_key key;
-	struct inode *inode;
 
 	if (!seen)
 		return 0;
@@ -76,22 +97,7 @@ __noinline int introduce_file(struct sighting *seen)
 		bpf_ringbuf_discard(record, BPF_RB_NO_WAKEUP);
 		return 0;
 	}
-	inode = (void *)seen->inode;
-	record->kind = RECORD_FILE;
-	record->id = entry.id;
-	record->pid = seen->pid;
-	record->device = BPF_CORE_READ(inode, i_sb, s_dev);
-	record->inode = BPF_CORE_READ(inode, i_ino);
-	record->start = seen->start;
-	record->end = seen->end;
-	record->key = seen->key;
-	record->length = record->length_in_root = record->whole = 0;
-	walk = (struct path_walk){
-		record, (void *)seen->dentry, BPF_CORE_READ(task, fs, root.dentry),
-		(void *)seen->mount, BPF_CORE_READ(task, fs, root.mnt),
-	};
-	if (walk.dentry)
-		bpf_loop(256, add_component, &walk, 0);
+	describe_file(record, seen, entry.id);
 	bpf_ringbuf_submit(record, BPF_RB_FORCE_WAKEUP);
 	return 0;
 }
@@ -134,6 +140,12 @@ static __always_inline void key_by_content(struct sighting *seen)
 	seen->key.size = BPF_CORE_READ(inode, i_size);
 	seen->key.inode = (u32)BPF_CORE_READ(inode, i_ino);
 	read_mtime(inode, &seen->key);
+}
+
+/* The kernel's hash of a name also covers its folder's identity. */
+static __always_inline u64 hash_of_name(u64 dentry)
+{
+	return BPF_CORE_READ((struct dentry *)dentry, d_name.hash_len);
 }
 
 /* Data is known by its inode, however often it is written. */

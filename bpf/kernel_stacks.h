@@ -54,7 +54,7 @@ struct kernel_stack {
 };
 
 /* One slot for each program: the kernel never lets a tracepoint or perf program nest in itself. */
-MAP(kernel_stacks, PERCPU_ARRAY, u32, struct kernel_stack, 2, 0);
+MAP(kernel_stacks, PERCPU_ARRAY, u32, struct kernel_stack, 3, 0);
 
 static __always_inline struct kernel_stack *kernel_scratch(u32 slot)
 {

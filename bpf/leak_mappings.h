@@ -15,8 +15,8 @@ static __always_inline void send_range(enum range_event event, u32 space, u64 ad
 	send(&record, sizeof(record));
 }
 
-SEC("?tp_btf/mmap_lock_acquire_returned")
-int BPF_PROG(on_lock, struct mm_struct *mm)
+HOOK_WITH_SPARE("?tp_btf/mmap_lock_acquire_returned", SKIP_OWN_EVENT,
+		on_lock, struct mm_struct *mm)
 {
 	struct process *process = lock_is_for_writing(ctx) ? current_target() : NULL;
 	struct thread *thread;
@@ -40,8 +40,8 @@ __noinline int is_shared_memory(u64 address)
 	return find_mapping(address, &mapping) && is_nameless_shared(&mapping);
 }
 
-SEC("?tp_btf/sys_exit")
-int BPF_PROG(on_syscall_exit, struct pt_regs *regs, long result)
+HOOK_WITH_SPARE("?tp_btf/sys_exit", SKIP_OWN_EVENT,
+		on_syscall_exit, struct pt_regs *regs, long result)
 {
 	const u64 MREMAP_DONTUNMAP = 4;
 	bool failed = (u64)result >= -4095ull;

@@ -2,24 +2,24 @@
 /* malloc-stacks: weighs stacks by system calls, by allocator calls or by page faults. */
 #include "calls.h"
 #include "code_changes.h"
-#include "fault_starts.h"
 #include "kernel_stacks.h"
+#include "populated.h"
 #include "samples.h"
 
-/* `time_ns` is for a timed fault. */
+/* `weight` is that of the event, before any sampling. */
 static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process *process,
-					    struct thread *thread, u64 bytes, u64 time_ns)
+					    struct thread *thread, struct weight *weight)
 {
 	struct walk *walk = &thread->walk;
 	struct kernel_stack *kernel;
-	struct weight weight;
+	struct weight sampled;
 
 	count(COUNT_EVENTS, 1);
-	if (!weigh(bytes, &weight))
+	if (!weigh(weight->bytes, &sampled))
 		return;
-	/* A fault's bytes follow from the count, so their place is free for the time, and no other run pays for it. */
-	if (settings.times_faults)
-		weight.bytes = weight.count * time_ns;
+	weight->bytes = sampled.bytes;
+	weight->count *= sampled.count;
+	weight->time_ns *= sampled.count;
 	kernel = kernel_scratch(slot);
 	if (!kernel)
 		return;
@@ -27,14 +27,14 @@ static __always_inline void add_whole_stack(void *ctx, u32 slot, struct process 
 	walk_from_kernel(walk, process);
 	add_python_frames(walk, false);
 	hash_kernel_frames(kernel, 0, &walk->key);
-	if (known_stack(&walk->key, &weight))
+	if (known_stack(&walk->key, weight))
 		return;
 	if (!record_stack(process, walk, &kernel->record)) {
-		overflow(&weight);
+		overflow(weight);
 		return;
 	}
 	hash_kernel_frames(kernel, 0, &kernel->record.key);
-	send_with_kernel_frames(kernel, &weight);
+	send_with_kernel_frames(kernel, weight);
 }
 
 /* --source syscalls */
@@ -91,17 +91,28 @@ static __always_inline u64 measure(const struct syscall *call, struct mm_struct 
 	return NOT_COUNTED;
 }
 
-SEC("?tp_btf/mmap_lock_acquire_returned")
-int BPF_PROG(on_lock, struct mm_struct *mm)
+HOOK_WITH_SPARE("?tp_btf/mmap_lock_acquire_returned", SKIP_OWN_EVENT,
+		on_lock, struct mm_struct *mm)
 {
 	struct mapping mapping = {};
+	struct process *process;
 	struct thread *thread;
 	struct syscall call;
 	u64 before;
 
-	if (!lock_is_for_writing(ctx) || mm != bpf_get_current_task_btf()->mm || !current_target())
+	/* Mappings change under the lock for writing, and are populated under that for reading. */
+	if (lock_is_for_writing(ctx) == settings.weighs_faults || mm != bpf_get_current_task_btf()->mm)
 		return 0;
 	current_syscall(&call);
+	process = call.number >= 0 ? current_target() : NULL;
+	if (!process)
+		return 0;
+	if (settings.weighs_faults) {
+		thread = current_thread();
+		if (thread)
+			start_populating(thread, process->space);
+		return 0;
+	}
 	before = measure(&call, mm);
 	if (call.number == SYS_mremap && !(find_mapping(call.arg[0], &mapping) && is_anonymous(&mapping)))
 		before = NOT_COUNTED;
@@ -113,22 +124,32 @@ int BPF_PROG(on_lock, struct mm_struct *mm)
 	return 0;
 }
 
-SEC("?tp_btf/mmap_lock_released")
-int BPF_PROG(on_unlock, struct mm_struct *mm)
+/* False if the call has gained nothing. */
+static __always_inline bool end_measuring(struct thread *thread, struct mm_struct *mm, struct weight *gain)
 {
-	struct process *process = lock_is_for_writing(ctx) ? current_target() : NULL;
-	struct thread *thread = process ? known_thread(bpf_get_current_pid_tgid()) : NULL;
 	struct syscall call;
-	u64 before, after;
+	u64 after;
 
-	if (!thread || !thread->before_lock.is_set || mm != bpf_get_current_task_btf()->mm)
-		return 0;
-	before = thread->before_lock.bytes;
+	if (!thread->before_lock.is_set)
+		return false;
 	thread->before_lock.is_set = false;
 	current_syscall(&call);
 	after = measure(&call, mm);
-	if (after != NOT_COUNTED && after > before)
-		add_whole_stack(ctx, 0, process, thread, after - before, 0);
+	*gain = (struct weight){ 1, after - thread->before_lock.bytes };
+	return after != NOT_COUNTED && after > thread->before_lock.bytes;
+}
+
+HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_EVENT,
+		on_unlock, struct mm_struct *mm)
+{
+	struct process *process = settings.weighs_faults || lock_is_for_writing(ctx) ? current_target() : NULL;
+	struct thread *thread = process ? known_thread(bpf_get_current_pid_tgid()) : NULL;
+	struct weight weight = {};
+
+	if (!thread || mm != bpf_get_current_task_btf()->mm)
+		return 0;
+	if (settings.weighs_faults ? end_populating(thread, &weight) : end_measuring(thread, mm, &weight))
+		add_whole_stack(ctx, is_spare ? 2 : 0, process, thread, &weight);
 	return 0;
 }
 
@@ -136,82 +157,77 @@ int BPF_PROG(on_unlock, struct mm_struct *mm)
 
 static __always_inline void start_fault(u64 address, u64 error_code)
 {
-	struct thread *thread;
-
-	/* Starts are counted so that the targets' share of the faults that the kernel skips can be told. */
-	if (current_target())
-		count(COUNT_FAULT_STARTS, 1);
 	/* Not gated, so that a fault under way when tracing begins has its start. */
-	if (!settings.times_faults || !find_process(bpf_get_current_pid_tgid() >> 32))
+	struct process *process = find_process(bpf_get_current_pid_tgid() >> 32);
+	struct thread *thread = process && process->state != PROCESS_LEFT ? current_thread() : NULL;
+
+	if (!thread)
 		return;
-	thread = current_thread();
-	if (thread) {
-		thread->fault.address = address;
-		thread->fault.start_ns = bpf_ktime_get_ns();
-	}
+	if (thread->fault.start_ns)
+		take_back_if_unserviced(thread->fault.counted, thread->fault.serviced_before);
+	/* Starts are counted so that the targets' share of the faults that the kernel skips can be told. */
+	thread->fault.counted = gate.tracing && process->state == PROCESS_TRACED;
+	if (thread->fault.counted)
+		count(COUNT_FAULT_STARTS, 1);
+	thread->fault.address = address;
+	thread->fault.serviced_before = faults_serviced();
+	thread->fault.may_copy = error_code & FAULT_PRESENT && error_code & FAULT_WRITE;
+	start_counting_pages(&thread->mapped, process->space);
+	/* To read the clock costs a little, and otherwise only whether there is a start matters. */
+	thread->fault.start_ns = settings.times_faults ? bpf_ktime_get_ns() : 1;
+}
+
+static __always_inline void add_fault(struct bpf_perf_event_data *ctx, struct process *process, struct thread *thread,
+				      bool major)
+{
+	bool has_start = thread->fault.start_ns && thread->fault.address == ctx->addr;
+	u64 elapsed_ns = settings.times_faults ? bpf_ktime_get_ns() - thread->fault.start_ns : 0;
+
+	if (has_start)
+		count(COUNT_FAULT_ENDS, thread->fault.counted);
+	if (!has_start && settings.times_faults)
+		count(LOST_FAULT_START, 1);
+	else if (elapsed_ns < settings.slower_ns || (settings.major_only && !major))
+		count(COUNT_EVENTS, 1);
+	else
+		add_whole_stack(ctx, 1, process, thread,
+				&(struct weight){ 1, has_start ? bytes_of_fault(thread) : PAGE_SIZE, elapsed_ns });
+}
+
+static __always_inline int end_fault(struct bpf_perf_event_data *ctx, bool major)
+{
+	struct process *process = current_target();
+	struct thread *thread = process ? current_thread() : known_thread(bpf_get_current_pid_tgid());
+
+	count(COUNT_PERF_RUNS, 1);
+	if (!thread)
+		return 0;
+	if (process)
+		add_fault(ctx, process, thread, major);
+	thread->fault.start_ns = 0;
+	pass_over_faults(thread);
+	forget_if_exiting();
+	return 0;
 }
 
 SEC("?perf_event")
 int on_fault(struct bpf_perf_event_data *ctx)
 {
-	struct process *process = current_target();
-	struct thread *thread = process ? current_thread() : NULL;
-
-	count(COUNT_PERF_RUNS, 1);
-	if (process)
-		count(COUNT_FAULT_ENDS, 1);
-	if (thread) {
-		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE, 0);
-		forget_if_exiting();
-	}
-	return 0;
+	return end_fault(ctx, false);
 }
 
-/* --major, --slower and --weight time: these take the place of on_fault, and pair the two ends as faults.h does. */
-
-static __always_inline void add_timed_fault(struct bpf_perf_event_data *ctx, struct process *process,
-					    struct thread *thread, bool major)
-{
-	u64 elapsed_ns;
-
-	if (!thread || !thread->fault.start_ns || thread->fault.address != ctx->addr) {
-		count(LOST_FAULT_START, 1);
-		return;
-	}
-	elapsed_ns = bpf_ktime_get_ns() - thread->fault.start_ns;
-	if (elapsed_ns < settings.slower_ns || (settings.major_only && !major))
-		count(COUNT_EVENTS, 1);
-	else
-		add_whole_stack(ctx, 1, process, thread, PAGE_SIZE, elapsed_ns);
-}
-
-static __always_inline int end_timed_fault(struct bpf_perf_event_data *ctx, bool major)
-{
-	struct thread *thread = known_thread(bpf_get_current_pid_tgid());
-	struct process *process = current_target();
-
-	count(COUNT_PERF_RUNS, 1);
-	if (process) {
-		count(COUNT_FAULT_ENDS, 1);
-		add_timed_fault(ctx, process, thread, major);
-	}
-	if (thread) {
-		thread->fault.start_ns = 0;
-		forget_if_exiting();
-	}
-	return 0;
-}
+/* With --major, --slower and --weight time, these two take the place of on_fault. */
 
 SEC("?perf_event")
 int on_minor(struct bpf_perf_event_data *ctx)
 {
-	return end_timed_fault(ctx, false);
+	return end_fault(ctx, false);
 }
 
 SEC("?perf_event")
 int on_major(struct bpf_perf_event_data *ctx)
 {
-	return end_timed_fault(ctx, true);
+	return end_fault(ctx, true);
 }
 
 /* --source calls */

@@ -95,13 +95,18 @@ struct outcome {
 	};
 };
 
-#define WAYS 2			/* how many shapes one start can have: they are neighbours in `shapes` */
+/*
+ * How many shapes one start can have: they are neighbours in `shapes`. A user stack's start has its stack pointer, but
+ * a kernel stack's does not, so paths of all depths to one allocation share it.
+ */
+#define MOST_WAYS 4
+#define WAYS(in_kernel) ((in_kernel) ? MOST_WAYS : 2)
 #define SHAPE_BITS 11
 #define OUTCOME_BITS 13
 
 /* A tag is a few bits of the start that a shape was stored for. It saves trying those of other starts. */
-u16 shape_tags[(1 << SHAPE_BITS) + WAYS];
-struct shape shapes[(1 << SHAPE_BITS) + WAYS] __attribute__((aligned(64)));
+u16 shape_tags[(1 << SHAPE_BITS) + MOST_WAYS];
+struct shape shapes[(1 << SHAPE_BITS) + MOST_WAYS] __attribute__((aligned(64)));
 struct remembered {
 	u64 check;
 	struct outcome outcome;
@@ -113,7 +118,7 @@ struct memo {
 	struct window window;
 	u64 base, bp;		/* the stack pointer and the frame pointer */
 	u64 start;		/* a hash of the start */
-	u64 missed[WAYS];	/* the fingerprints for which `recall` found no outcome */
+	u64 missed[MOST_WAYS];	/* the fingerprints for which `recall` found no outcome */
 	struct outcome outcome;
 	u64 random;		/* the state of one_in */
 	/* The shape that is being noted. */
@@ -189,7 +194,7 @@ static __always_inline bool recall(struct memo *memo, bool in_kernel)
 	u64 first = first_way(memo);
 
 #pragma unroll
-	for (int way = 0; way < WAYS; way++) {
+	for (int way = 0; way < WAYS(in_kernel); way++) {
 		volatile struct remembered *entry;
 		u64 fingerprint;
 
@@ -279,7 +284,7 @@ __noinline int note_word(struct memo *memo, u64 address)
 /* Stores the draft as a shape, and memo->outcome under the fingerprint that it gives for the stack. */
 static __always_inline void learn(struct memo *memo, bool in_kernel)
 {
-	u64 runs = memo->draft.runs, way = memo->random >> 32 & (WAYS - 1), fingerprint;
+	u64 runs = memo->draft.runs, way = memo->random >> 32 & (WAYS(in_kernel) - 1), fingerprint;
 	struct remembered *entry;
 
 	if (memo->draft.unusable)
@@ -294,9 +299,14 @@ static __always_inline void learn(struct memo *memo, bool in_kernel)
 	entry->outcome = memo->outcome;
 	entry->check = outcome_check(fingerprint, &memo->outcome);
 	/* If `recall` came to the same fingerprint, the shape is stored already, and only the outcome was new. */
-	for (int i = 0; i < WAYS; i++) {
+	for (int i = 0; i < WAYS(in_kernel); i++) {
 		if (memo->missed[i] == fingerprint)
 			return;
+	}
+	/* No shape is put out while a way is unused. */
+	for (int i = 0; i < WAYS(in_kernel); i++) {
+		if (!shape_tags[first_way(memo) + i])
+			way = i;
 	}
 	shapes[first_way(memo) + way] = memo->draft.shape;
 	shape_tags[first_way(memo) + way] = tag_of(memo);

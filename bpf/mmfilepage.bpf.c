@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* mmfilepage: page and page cache counters, kept in each process's entry. */
 #include "faults.h"
-#include "files.h"
+#include "file_names.h"
 
 struct file_pages { u64 added, deleted; };
 struct file_and_command { u32 file; u8 comm[16]; };
@@ -73,13 +73,11 @@ static __always_inline void add_to_file(struct inode *inode, struct process *pro
 	struct sighting seen = { .inode = (u64)inode, .dentry = (u64)first_name(inode) };
 	struct file_and_command key;
 	struct file_pages *total;
-	struct file_entry *entry;
 
 	key_by_inode(&seen);
-	entry = file_entry_of(&seen);
-	if (!entry)
+	key.file = follow_file(&seen);
+	if (!key.file)
 		return;
-	key.file = entry->id;
 	__builtin_memcpy(key.comm, process->comm, sizeof(key.comm));
 	total = pages_at(&command_pages, &key);
 	if (!total) {
@@ -108,8 +106,8 @@ static __always_inline int count_cache(struct folio *folio, enum column column)
 	return 0;
 }
 
-SEC("tp_btf/mm_filemap_add_to_page_cache")
-int BPF_PROG(on_cache_add, struct folio *folio)
+HOOK_WITH_SPARE("tp_btf/mm_filemap_add_to_page_cache", SKIP_OWN_EVENT,
+		on_cache_add, struct folio *folio)
 {
 	return count_cache(folio, COLUMN_CACHE_ADD);
 }

@@ -19,6 +19,8 @@ static __always_inline void name_mapping(struct fault_record *record)
 	} else if (!is_anonymous(&mapping)) {
 		sight_mapping(&seen, &mapping, record->pid);
 		key_by_inode(&seen);
+		/* A row has the name at the time of its fault, so a file that is renamed gets a new number. */
+		seen.key.size = hash_of_name(seen.dentry);
 		entry = file_entry_of(&seen);
 		record->file = entry ? entry->id : FILE_UNKNOWN;
 		record->offset += mapping.offset;

@@ -14,7 +14,10 @@
 
 MAP(pythons, HASH, u32, struct python_layout, 1, BPF_F_NO_PREALLOC);	/* by space */
 
-/* The identities whose names have been sent. If one takes the place of another, that is only sent again. */
+/*
+ * The identities whose names have been sent, each plus the round in which it was. If one takes the place of another,
+ * that is only sent again. The tool begins a new round when it wants to forget the names that are no longer used.
+ */
 u64 sent_code[1 << 12];
 
 /* What is the same in every version. */
@@ -22,6 +25,7 @@ enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, TYPE_NAME = 24, STRING_HASH = 24, BY
 enum { STRING_COMPACT = 1 << 5, STRING_ASCII = 1 << 6, OWNED_BY_INTERPRETER = 3 };
 
 #define MOST_PYTHON_THREADS 2048
+#define MOST_STATES_OF_A_THREAD 16
 #define MOST_TEXT_PIECES 256
 #define FRAME_WINDOW_BYTES 2048
 
@@ -33,6 +37,7 @@ struct python_walk {
 	struct python_layout layout;
 	struct stack_key key;
 	u64 state;		/* the thread's PyThreadState, as it was last found */
+	u64 sp;			/* the thread's stack pointer */
 	u64 code_type;		/* once it has been checked */
 	u64 frame;		/* the next one */
 	u64 c_frame;		/* before 3.12: the next record of a call of the interpreter's loop */
@@ -108,6 +113,14 @@ static __always_inline u64 hash_of_path(struct python_walk *python, u64 string)
 	return hash_of_bytes(python, text.start + skipped, text.bytes);
 }
 
+/* A string that was made at run time, as for code.replace, has no hash of its own until something needs one. */
+static __always_inline u64 hash_of_string(struct python_walk *python, u64 string)
+{
+	u64 hash = user_word(string + STRING_HASH);
+
+	return hash != -1ull ? hash : hash_of_path(python, string);
+}
+
 /* Of the code object in python->of_code, which is at `address`. */
 static __always_inline u64 identify_code(struct python_walk *python, u64 address)
 {
@@ -136,7 +149,7 @@ static __always_inline u64 identify_code(struct python_walk *python, u64 address
 		add_to_hash(&key, hash_of_bytes(python, table + BYTES_DATA, user_word(table + OBJECT_LENGTH)), 0);
 	}
 	python->file = file;
-	add_to_hash(&key, python->file_hash, user_word(field(&python->of_code, layout->code_name) + STRING_HASH));
+	add_to_hash(&key, python->file_hash, hash_of_string(python, field(&python->of_code, layout->code_name)));
 	add_to_hash(&key, field(&python->of_code, OBJECT_LENGTH), 0);
 	return key.hash[0] | 1;
 }
@@ -247,7 +260,7 @@ __noinline int take_python_frame(struct python_walk *python)
 {
 	const struct python_layout *layout;
 	const struct copied *of_frame;
-	u64 frame, code, identity, instruction;
+	u64 frame, code, identity, instruction, as_sent;
 
 	if (!python || !python->frame)
 		return true;
@@ -280,9 +293,10 @@ __noinline int take_python_frame(struct python_walk *python)
 	if (!python->is_recording)
 		return false;
 
-	if (sent_code[identity >> 52] != identity &&
+	as_sent = identity + gate.python_round;
+	if (sent_code[identity >> 52] != as_sent &&
 	    send_part(python, identity, PART_NAME) & send_part(python, identity, PART_FILE) & send_part(python, identity, PART_LINES))
-		sent_code[identity >> 52] = identity;
+		sent_code[identity >> 52] = as_sent;
 	send_python_frame(python, identity, instruction);
 	/* In 3.10 each frame has a call of the loop to itself, and in 3.11 the first frame of each call is marked. */
 	if (!layout->frame_owner && (!layout->frame_is_entry || (u8)field(of_frame, layout->frame_is_entry))) {
@@ -306,7 +320,7 @@ static __always_inline bool is_own_state(const struct python_walk *python)
 }
 
 /* Adds the frames of python->state to python->key. */
-__noinline int walk_state(struct python_walk *python)
+__noinline int walk_state(struct python_walk *python, u32 is_subinterpreter)
 {
 	const struct python_layout *layout;
 	struct python_walk *context;
@@ -315,11 +329,16 @@ __noinline int walk_state(struct python_walk *python)
 		return 0;
 	context = python;
 	layout = &python->layout;
-	python->frames = python->records = python->is_cut = python->file = 0;
-	python->last_code = python->window_bytes = 0;
+	python->file = python->last_code = python->window_bytes = 0;
 	if (!python->state || !copy_in(&python->of_code, python->state, layout->state_bytes) || !is_own_state(python))
 		return 0;
 	python->c_frame = field(&python->of_code, layout->state_c_frame);
+	/*
+	 * Older versions let any thread run a subinterpreter under the state of the thread that made it. If it is this one
+	 * that does, the interpreter's loop is on this stack, and near its top.
+	 */
+	if (is_subinterpreter && layout->state_c_frame && python->c_frame - python->sp > 512 * 1024)
+		return 0;
 	if (layout->state_frame)
 		python->frame = field(&python->of_code, layout->state_frame);
 	else
@@ -353,9 +372,15 @@ static long search_step(u32 index, struct python_walk **context)
 	return 0;
 }
 
+static __always_inline void begin_search(struct python_walk *python, u64 newest_interpreter)
+{
+	python->interpreter = newest_interpreter;
+	python->candidate = 0;
+}
+
 /*
- * Returns whether it found another state than python->state. The search goes by the thread's own number and not by
- * who holds the GIL, so it works for C code that has released that.
+ * Goes on with the search, and returns whether it found another state than python->state. It goes by the thread's own
+ * number and not by who holds the GIL, so it works for C code that has released that.
  */
 __noinline int find_state(struct python_walk *python)
 {
@@ -366,8 +391,6 @@ __noinline int find_state(struct python_walk *python)
 		return false;
 	context = python;
 	before = python->state;
-	python->interpreter = user_word(python->layout.interpreters);
-	python->candidate = 0;
 	bpf_loop(MOST_PYTHON_THREADS, search_step, &context, 0);
 	return python->state != before;
 }
@@ -376,6 +399,7 @@ __noinline int find_state(struct python_walk *python)
 static __always_inline void walk_python(struct python_walk *python, u32 space, bool is_recording)
 {
 	const struct python_layout *layout;
+	u64 newest;
 
 	python->space = space;
 	python->frames = python->records = python->is_cut = 0;
@@ -384,8 +408,22 @@ static __always_inline void walk_python(struct python_walk *python, u32 space, b
 		return;
 	python->layout = *layout;
 	python->is_recording = is_recording;
-	walk_state(python);
+	newest = user_word(python->layout.interpreters);
+	begin_search(python, newest);
+	/*
+	 * A thread has a state in each interpreter that it is in. They are listed from the newest to the main one, which is
+	 * also the order of their frames unless an interpreter calls an older one.
+	 */
+	if (newest && user_word(newest + python->layout.interpreter_next)) {
+		python->state = 0;
+		for (int i = 0; i < MOST_STATES_OF_A_THREAD && find_state(python); i++)
+			walk_state(python, python->interpreter != 0);
+		return;
+	}
+	walk_state(python, false);
 	/* A thread that C code has started gets a new state each time that it calls Python. */
-	if (!python->frames && find_state(python))
-		walk_state(python);
+	if (!python->frames && find_state(python)) {
+		python->records = 0;
+		walk_state(python, false);
+	}
 }

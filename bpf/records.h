@@ -22,12 +22,14 @@ struct settings {
 	u32 name_length;
 	u32 page_shift;
 	u8 count_in_kernel;	/* add weights to the stack table; no record per event */
-	u8 times_faults;	/* malloc-stacks: a stack's bytes are its nanoseconds in faults */
+	u8 times_faults;	/* malloc-stacks: also add up each stack's time in faults */
 	u8 major_only, mappings, events_as_one, by_file;
 	u8 lock_has_path;	/* see compat.h */
 	u8 has_thread_array;	/* see threads.h */
 	u8 in_process;		/* calls are sampled by a stub, and not seen one by one */
-	u8 reserved[7];
+	u8 has_spares;		/* see skips.h */
+	u8 weighs_faults;	/* malloc-stacks: that is the source */
+	u8 reserved[5];
 	u8 name[256];
 };
 
@@ -36,7 +38,8 @@ struct gate {
 	u32 tracing;
 	u32 stacks_full;
 	u32 has_python;		/* any target has had an interpreter */
-	u32 forking_holder;	/* the tool's next child is the holder */
+	u32 python_round;	/* see sent_code in python.h */
+	u32 forking_holder;	/* the tool's thread whose next child is the holder */
 };
 
 enum counter {
@@ -50,7 +53,9 @@ enum counter {
 	COUNT_OVERFLOW_EVENTS,
 	COUNT_OVERFLOW_COUNT,
 	COUNT_OVERFLOW_BYTES,
+	COUNT_OVERFLOW_NS,
 	COUNT_RELEASE_ALL,
+	COUNT_UNTRACED_CHILDREN,
 	LOST_RING,
 	LOST_THREAD,
 	LOST_PROCESS,
@@ -63,6 +68,17 @@ enum counter {
 	LOST_AUDIT,
 	LOST_SAMPLE,
 	COUNTER_END,
+};
+
+/* What a skip of a hook loses, and whether that can concern a target when another process's thread is running. */
+enum skip_kind { SKIP_ANYONES_EVENT, SKIP_ANYONES_NAME, SKIP_OWN_EVENT, SKIP_OWN_CODE, SKIP_KINDS };
+enum skip_limit { MOST_WATCHED = 16 };
+
+/* Of one CPU. skips.h explains them. */
+struct skips {
+	u64 mark;
+	u64 of_targets[SKIP_KINDS], of_others[SKIP_KINDS], made_good[SKIP_KINDS];
+	u64 charged[MOST_WATCHED];
 };
 
 enum record_kind {
@@ -166,6 +182,14 @@ struct file_entry {
 	u32 code_offset;	/* of its first byte of code */
 };
 
+/* What was last sent of a file of data. */
+struct file_name {
+	struct file_key key;
+	u64 inode;		/* its address, when it was last seen */
+	u64 own_hash, path_hash;
+	u64 is_deleted;
+};
+
 #define PATH_BYTES 1024
 
 struct file_record {
@@ -176,7 +200,7 @@ struct file_record {
 	u32 length;
 	u32 length_in_root;	/* the part that lies below the process's root */
 	u32 whole;
-	u32 reserved;
+	u32 is_deleted;
 	u8 names[PATH_BYTES + 256];	/* NUL-terminated components, the file's own first */
 };
 
@@ -396,6 +420,8 @@ struct fault_record {
 #define EXPORT(tag, name) const tag name *const export_##name = 0
 EXPORT(enum, selection);
 EXPORT(enum, counter);
+EXPORT(enum, skip_kind);
+EXPORT(enum, skip_limit);
 EXPORT(enum, record_kind);
 EXPORT(enum, process_state);
 EXPORT(enum, column);

@@ -25,7 +25,7 @@ static __always_inline void add_to_hash(struct stack_key *key, u64 address, u64 
 	key->hash[1] = b ^ b >> 29 ^ place;
 }
 
-struct weight { u64 count, bytes; };
+struct weight { u64 count, bytes, time_ns; };
 
 /* Applies the size limits and sampling. False if the event is to be left out. */
 static __always_inline bool weigh(u64 size, struct weight *weight)
@@ -55,6 +55,8 @@ static __always_inline u32 known_stack(struct stack_key *key, const struct weigh
 		__sync_fetch_and_add(&value->count, weight->count);
 		__sync_fetch_and_add(&value->bytes, weight->bytes);
 	}
+	if (settings.times_faults)
+		__sync_fetch_and_add(&value->time_ns, weight->time_ns);
 	return value->id;
 }
 
@@ -65,6 +67,8 @@ static __always_inline u32 overflow(const struct weight *weight)
 		count(COUNT_OVERFLOW_COUNT, weight->count);
 		count(COUNT_OVERFLOW_BYTES, weight->bytes);
 	}
+	if (settings.times_faults)
+		count(COUNT_OVERFLOW_NS, weight->time_ns);
 	return STACK_OVERFLOW;
 }
 
@@ -76,19 +80,20 @@ u32 last_stack;
  */
 static __always_inline u32 send_stack(struct stack_record *record, u64 size, const struct weight *weight)
 {
-	struct stack_value value = { STACK_FIRST + __sync_fetch_and_add(&last_stack, 1) };
+	u32 id = STACK_FIRST + __sync_fetch_and_add(&last_stack, 1);
 
 	record->kind = RECORD_STACK;
-	record->first = (struct stack_value){ value.id, weight->count, weight->bytes };
+	record->first = (struct stack_value){ id, weight->count, weight->bytes, .time_ns = weight->time_ns };
 	if (record->end == END_DEFERRED) {
 		if (bpf_ringbuf_output(&ring, record, size, BPF_RB_FORCE_WAKEUP))
 			return overflow(weight);
-		return value.id;
+		return id;
 	}
 	record->flags |= STACK_IN_TABLE;
 	if (!try_send(record, size))
 		return overflow(weight);
-	value.second_half = record->key.hash[1];
-	bpf_map_update_elem(&stacks, &record->key.hash[0], &value, BPF_NOEXIST);
-	return value.id;
+	/* The entry is made in the record, as the stack has little room. */
+	record->first = (struct stack_value){ id, .second_half = record->key.hash[1] };
+	bpf_map_update_elem(&stacks, &record->key.hash[0], &record->first, BPF_NOEXIST);
+	return id;
 }

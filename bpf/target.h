@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch.h"
+#include "skips.h"
 
 /* Each tool defines this, to drop what it keeps for the thread. */
 static __always_inline void forget_thread(u32 tid);
@@ -22,6 +23,7 @@ static __always_inline void forget_if_exiting(void)
 
 MAP(processes, HASH, u32, struct process, 16384, 0);		/* by global tgid */
 MAP(wanted, HASH, u32, u32, 1, 0);				/* PID to process_state, for seed */
+MAP(untraced, HASH, u32, u32, 8, 0);				/* the first children that were not followed: PID to parent's */
 
 /* The tool itself, as seed finds it. */
 u32 own_tgid, own_level;
@@ -51,6 +53,12 @@ static __always_inline u32 pid_in_own_namespace(struct task_struct *task)
 static __always_inline struct process *find_process(u32 tgid)
 {
 	return bpf_map_lookup_elem(&processes, &tgid);
+}
+
+/* Whether it is, has been or is about to be traced. */
+static __always_inline bool is_selected(u32 tgid)
+{
+	return settings.selection == SELECT_ALL ? tgid != own_tgid : !!find_process(tgid);
 }
 
 static __always_inline struct process *traced_process(u32 tgid)
@@ -230,8 +238,8 @@ static __always_inline void reap(u32 tgid, struct process *process)
 	bpf_map_delete_elem(&processes, &tgid);
 }
 
-SEC("tp_btf/sched_process_fork")
-int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
+HOOK_WITH_SPARE("tp_btf/sched_process_fork", SKIP_ANYONES_EVENT,
+		on_fork, struct task_struct *parent, struct task_struct *child)
 {
 	struct process *from = find_process(parent->tgid), *process;
 	bool inherits = from && from->state == PROCESS_TRACED;
@@ -239,7 +247,7 @@ int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
 
 	if (tgid == parent->tgid)
 		return 0;
-	if (parent->tgid == own_tgid && gate.forking_holder)
+	if (parent->tgid == own_tgid && gate.forking_holder && gate.forking_holder == pid_in_own_namespace(parent))
 		holder_tgid = tgid;
 	/* A PID can be reused before its last owner's task is freed. */
 	process = find_process(tgid);
@@ -248,6 +256,12 @@ int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
 
 	if (settings.selection == SELECT_CGROUP)
 		inherits = in_cgroup(child);
+	if (inherits && settings.selection == SELECT_PIDS && gate.tracing) {
+		u32 pid = pid_in_own_namespace(child), parent_pid = from->pid;
+
+		bpf_map_update_elem(&untraced, &pid, &parent_pid, BPF_ANY);
+		count(COUNT_UNTRACED_CHILDREN, 1);
+	}
 	if (!inherits || settings.selection == SELECT_PIDS)
 		return 0;
 	/* After vfork, the child allocates from its parent's heap. */
@@ -257,8 +271,8 @@ int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
 	return 0;
 }
 
-SEC("tp_btf/sched_process_exec")
-int BPF_PROG(on_exec, struct task_struct *task, int old_tid, struct linux_binprm *binary)
+HOOK_WITH_SPARE("tp_btf/sched_process_exec", SKIP_ANYONES_EVENT,
+		on_exec, struct task_struct *task, int old_tid, struct linux_binprm *binary)
 {
 	struct process *process = find_process(task->tgid);
 	bool named = settings.selection == SELECT_NAME && runs_the_name(task, binary);
@@ -284,8 +298,8 @@ int BPF_PROG(on_exec, struct task_struct *task, int old_tid, struct linux_binprm
 	return 0;
 }
 
-SEC("tp_btf/task_rename")
-int BPF_PROG(on_rename, struct task_struct *task, const char *name)
+HOOK_WITH_SPARE("tp_btf/task_rename", SKIP_ANYONES_NAME,
+		on_rename, struct task_struct *task, const char *name)
 {
 	struct process *process;
 
@@ -301,8 +315,8 @@ int BPF_PROG(on_rename, struct task_struct *task, const char *name)
 	return 0;
 }
 
-SEC("?tp_btf/cgroup_attach_task")
-int BPF_PROG(on_cgroup_move, struct cgroup *to, const char *path, struct task_struct *task)
+HOOK_WITH_SPARE("?tp_btf/cgroup_attach_task", SKIP_ANYONES_EVENT,
+		on_cgroup_move, struct cgroup *to, const char *path, struct task_struct *task)
 {
 	if (in_cgroup(task))
 		join(task, PROCESS_TRACED);
@@ -311,8 +325,8 @@ int BPF_PROG(on_cgroup_move, struct cgroup *to, const char *path, struct task_st
 	return 0;
 }
 
-SEC("tp_btf/sched_process_exit")
-int BPF_PROG(on_exit, struct task_struct *task)
+HOOK_WITH_SPARE("tp_btf/sched_process_exit", SKIP_ANYONES_EVENT,
+		on_exit, struct task_struct *task)
 {
 	const u32 SIGNAL_GROUP_EXIT = 4;
 	struct process *process = find_process(task->tgid);

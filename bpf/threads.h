@@ -17,6 +17,15 @@ struct call {
 
 #define CALLS 4			/* signal handlers can nest them */
 
+#define RSS_COUNTS 4
+
+/* What a thread has added to its process's resident pages. fault_sizes.h keeps it. */
+struct mapped_pages {
+	u64 pages;
+	u32 has_changed;	/* the count has, even if it is not known to have risen */
+	s32 events_in_thread, in_thread[RSS_COUNTS];
+};
+
 struct thread {
 	struct walk walk;
 	struct call calls[CALLS];
@@ -32,7 +41,16 @@ struct thread {
 	struct {
 		u64 start_ns;	/* 0 outside a fault */
 		u64 address;
-	} fault;		/* malloc-stacks: the one under way, if faults are timed */
+		u64 serviced_before;
+		u32 may_copy;	/* it is a write to a page that is present */
+		u32 counted;	/* in COUNT_FAULT_STARTS */
+	} fault;		/* malloc-stacks: the one under way */
+	struct {
+		u64 locked_ns;	/* 0 without the lock */
+		u64 serviced_before, major_before;
+		u64 released_ns, call_hash;
+	} populating;		/* malloc-stacks: see populated.h */
+	struct mapped_pages mapped;
 	u64 old_break;		/* mem-leak: the end of the heap, when brk began */
 };
 

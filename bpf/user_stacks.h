@@ -63,6 +63,7 @@ __noinline int add_python_frames(struct walk *walk, u32 is_recording)
 	if (!walk || !gate.has_python || walk->from.end != END_WALKING)
 		return 0;
 	walk->python.key = walk->key;
+	walk->python.sp = walk->from.sp;
 	walk_python(&walk->python, walk->lookup.space, is_recording);
 	walk->key = walk->python.key;
 	return 0;

@@ -82,10 +82,8 @@ fn a_reader_of_pfaults_that_stalls() {
     let outcome = tool.interrupt().ok();
     let lost = warned_losses(&outcome.stderr);
     assert!(lost > 0 && outcome.stderr.contains("--buffer-size"));
-    // A fault that the kernel skipped may have been any process's.
-    let skips = outcome.stderr.lines().filter(|line| line.contains("skipped")).map(warned_losses).sum::<u64>();
     let accounted = outcome.stdout.lines().count() as u64 - 1 + lost;
-    assert!((truth..=truth + skips).contains(&accounted), "{accounted} of {truth}: {}", outcome.stderr);
+    assert_eq!(accounted, truth, "{}", outcome.stderr);
 }
 
 #[test]
@@ -166,7 +164,7 @@ fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
         };
         let (early, late) = (mean(1), mean(3));
         println!("{tool}: KiB, KiB of maps, mappings, descriptors and CPU ticks: {early:.1?}, then {late:.1?}");
-        assert!(emulated() || (0..4).all(|column| late[column] <= 1.1 * early[column]));
+        assert!((0..4).all(|column| late[column] <= 1.1 * early[column]));
         let lines = std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(saved).unwrap()));
         // There are gigabytes of them, so only those that matter are parsed.
         let names = [0, pairs - 1].map(|pair| format!("\"member-{pair}\""));

@@ -19,7 +19,7 @@ typedef _Bool bool;
 enum { false, true };
 
 enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PROG_ARRAY };
-enum { BPF_MAP_TYPE_PERCPU_ARRAY = 6, BPF_MAP_TYPE_RINGBUF = 27 };
+enum { BPF_MAP_TYPE_PERCPU_ARRAY = 6, BPF_MAP_TYPE_LRU_HASH = 9, BPF_MAP_TYPE_RINGBUF = 27 };
 enum { BPF_ANY, BPF_NOEXIST };
 enum { BPF_F_NO_PREALLOC = 1 };
 enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP };
@@ -77,12 +77,15 @@ struct task_struct {
 	struct sighand_struct *sighand;
 	sigset_t blocked;
 	struct sigpending pending;
-	unsigned long jobctl;
+	unsigned long jobctl, min_flt, maj_flt;
 	unsigned long sas_ss_sp, sas_ss_size;
 	struct css_set *cgroups;
 	struct uprobe_task *utask;
 	struct thread_struct thread;
 };
+
+struct task_rss_stat { int events; int count[4]; };
+struct task_struct___6_1 { struct task_rss_stat rss_stat; };
 
 struct bpf_iter__task { void *meta; struct task_struct *task; };
 
@@ -97,6 +100,7 @@ struct maple_tree { void *ma_root; };
 struct xol_area { unsigned long vaddr; };
 struct uprobes_state { struct xol_area *xol_area; };
 typedef struct { void *vdso; } mm_context_t;
+struct percpu_counter { s64 count; s32 *counters; };
 
 struct mm_struct {
 	struct maple_tree mm_mt;
@@ -106,7 +110,10 @@ struct mm_struct {
 	struct task_struct *owner;
 	struct file *exe_file;
 	struct uprobes_state uprobes_state;
+	struct percpu_counter rss_stat[4];
 };
+struct mm_rss_stat { long _unused; };
+struct mm_struct___6_1 { struct mm_rss_stat rss_stat; };
 
 struct vm_area_struct {
 	unsigned long vm_start, vm_end, vm_flags, vm_pgoff;
@@ -119,14 +126,14 @@ struct vm_area_struct {
 struct hlist_node { struct hlist_node *next; };
 struct hlist_head { struct hlist_node *first; };
 struct timespec64 { s64 tv_sec; long tv_nsec; };
-struct qstr { const unsigned char *name; };
-struct dentry { struct dentry *d_parent; struct qstr d_name; struct hlist_node d_alias; };
+struct qstr { u64 hash_len; const unsigned char *name; };
+struct dentry { struct dentry *d_parent; struct qstr d_name; struct inode *d_inode; struct hlist_node d_alias; };
 struct dentry___d_u { union { struct hlist_node d_alias; } d_u; };
 struct vfsmount { struct dentry *mnt_root; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
 struct fs_struct { struct path root; };
-struct file { struct path f_path; struct inode *f_inode; };
+struct file { struct path f_path; struct inode *f_inode; void *private_data; };
 struct fdtable { unsigned int max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 struct super_block { u32 s_dev; unsigned long s_magic; };
@@ -136,6 +143,7 @@ struct inode {
 	unsigned long i_ino;
 	s64 i_size, i_mtime_sec;
 	u32 i_mtime_nsec, i_generation, i_nlink;
+	u8 i_blkbits;
 	struct super_block *i_sb;
 	struct hlist_head i_dentry;
 };
@@ -149,6 +157,12 @@ struct folio { struct address_space *mapping; unsigned long _flags_1; };
 struct folio___6_1 { unsigned char _folio_order; };
 struct page___6_1 { unsigned long compound_head; };
 struct kmem_cache { unsigned int object_size; };
+
+/* BPF's own */
+typedef struct { u64 _unused; } u64_stats_t;
+struct bpf_prog_stats { u64_stats_t misses; };
+struct bpf_prog { struct bpf_prog_stats *stats; };
+struct bpf_array { void *pptrs[1]; };
 
 #pragma clang attribute pop
 

@@ -87,7 +87,8 @@ impl StackStore {
     }
 
     pub fn is_half_full(&self) -> bool {
-        self.indexes.len() > self.most_stacks / 2 || self.bytes > self.most_bytes / 2
+        // Many ids can stand for one stack, as when a program compiles the same text again and again.
+        self.indexes.len().max(self.ids.len()) > self.most_stacks / 2 || self.bytes > self.most_bytes / 2
     }
 
     pub fn uses_file(&self, file: Region) -> bool {

@@ -9,7 +9,7 @@ pub enum Event {
     Stack(StackEvent),
     Heap(HeapEvent),
     Fault(Fault),
-    /// A file was met for the first time.
+    /// A file was met for the first time, or is one of data that has been renamed or deleted since.
     File(SeenFile),
     /// A process has been reaped, and these are its last counts.
     Pages(ProcessPages),
@@ -190,6 +190,7 @@ pub struct SeenFile {
     /// Major and minor.
     pub device: (u32, u32),
     pub inode: u64,
+    pub is_deleted: bool,
 }
 
 /// mmfilepage's counts for one process.

@@ -31,7 +31,18 @@ pub struct View {
     pub root: Option<Arc<Root>>,
     /// Its PID in its own namespace, and its start in seconds since 1970.
     pub identity: Option<(i64, u64)>,
+    /// Python is apart, since a process can have it beside another runtime, as with PyTorch in a JVM or JPype.
+    pub python: Option<Python>,
     pub runtime: Option<Runtime>,
+}
+
+/// The interpreter whose frames BPF reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Python {
+    pub minor: u8,
+    pub uses_pools: bool,
+    /// Whether it is in the process's executable.
+    pub is_program: bool,
 }
 
 /// A language's runtime, and what its options mean for a report.
@@ -44,7 +55,7 @@ pub enum Runtime {
 
 impl Space {
     pub fn has_python_pools(&self) -> bool {
-        matches!(self.view().runtime, Some(Runtime::Python { uses_pools: true, .. }))
+        self.view().python.is_some_and(|python| python.uses_pools)
     }
 
     pub fn comm(&self) -> String {

@@ -3,7 +3,7 @@
 use super::bpf::{CodeRange, Ending, PythonRecord, StackHead};
 use super::python::PythonCode;
 use crate::arch::{AllRegisters, Rule};
-use crate::model::{RawFrame, RawStack, Region, Runtime, Space, SpaceId, StackEnd};
+use crate::model::{Python, RawFrame, RawStack, Region, Space, SpaceId, StackEnd};
 use crate::objects::Objects;
 use crate::objects::unwind::{Code, DisplacedReturn, StackCopy, replay};
 use foldhash::HashMap;
@@ -109,8 +109,8 @@ impl Assembler {
         }
         let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
         python.truncate(head.python_records);
-        let python = match space.as_ref().filter(|_| !python.is_empty()).and_then(|space| space.view().runtime) {
-            Some(Runtime::Python { minor, .. }) => self.python_code.place(head.space, minor, &python, &depths),
+        let python = match space.as_ref().filter(|_| !python.is_empty()).and_then(|space| space.view().python) {
+            Some(Python { minor, .. }) => self.python_code.place(head.space, minor, &python, &depths),
             _ => Vec::new(),
         };
         let (kernel, at_entry) = (head.kernel[..].into(), head.at_entry);

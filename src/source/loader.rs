@@ -66,6 +66,10 @@ fn path_in_root(tid: i32, path: &[u8]) -> Vec<u8> {
     path.strip_prefix(top.as_os_str().as_bytes()).filter(|rest| rest.starts_with(b"/")).unwrap_or(path).to_vec()
 }
 
+fn is_deleted(object: &Object) -> bool {
+    object.image.as_ref().is_some_and(|image| image.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0))
+}
+
 fn own_vdso() -> Result<Vec<u8>> {
     let own = target::mappings(std::process::id() as i32)?;
     let range = own.into_iter().find(|mapping| mapping.path == b"[vdso]").context("it is not mapped")?.range;
@@ -224,6 +228,10 @@ impl Loader {
                 self.tables.unload(id);
                 released.extend(self.objects.remove(&Region::File(id)));
                 return false;
+            } else if self.objects.get(&Region::File(id)).is_some_and(|object| is_deleted(object)) {
+                // No program will be run from it again, and to keep it open keeps its space on the disk.
+                used.is_withdrawn = true;
+                self.tables.withdraw(used.key);
             } else {
                 idle.push((used.last, id));
             }

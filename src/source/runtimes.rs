@@ -1,8 +1,8 @@
-//! Notes which language runtime a process has and how it was started, and tells BPF where a Python keeps its frames.
+//! Notes which language runtimes a process has and how it was started, and tells BPF where a Python keeps its frames.
 
 use super::bpf::Program;
 use crate::log::Log;
-use crate::model::{Process, Runtime, View};
+use crate::model::{Process, Python, Runtime};
 use crate::objects::{Engine, Object};
 use crate::target::{Mapping, proc_path};
 use crate::text::from_bytes;
@@ -52,17 +52,20 @@ pub fn note(
     log: &Log,
 ) {
     let Some(engine) = &object.engine else { return };
-    let (launch, view) = (Launch::of(tid), process.space.view());
-    let runtime = match engine {
-        Engine::Node => Runtime::Node {
-            names_interpreted: launch.has_option("--interpreted-frames-native-stack", &["NODE_OPTIONS"]),
-        },
+    let launch = Launch::of(tid);
+    let mut view = process.space.view();
+    match engine {
+        Engine::Node => {
+            let names_interpreted = launch.has_option("--interpreted-frames-native-stack", &["NODE_OPTIONS"]);
+            view.runtime = Some(Runtime::Node { names_interpreted });
+        }
         Engine::Java => {
             let variables = ["JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"];
-            Runtime::Java { keeps_frame_pointers: launch.has_option("+PreserveFramePointer", &variables) }
+            let keeps_frame_pointers = launch.has_option("+PreserveFramePointer", &variables);
+            view.runtime = Some(Runtime::Java { keeps_frame_pointers });
         }
         // An extension can bring in a libpython, but the program's own symbols come first, so that is never used.
-        Engine::Python(_) if matches!(view.runtime, Some(Runtime::Python { is_program: true, .. })) => return,
+        Engine::Python(_) if view.python.is_some_and(|python| python.is_program) => return,
         Engine::Python(Err(reason)) => {
             let path = from_bytes(&object.path);
             return log.warn(format!("the Python in {path} has only native frames, because {reason}"));
@@ -72,12 +75,12 @@ pub fn note(
             if let Err(error) = program.add_python(process.space.id, layout, bias) {
                 return log.warn(format!("process {} has no Python frames: {error:#}", process.pid));
             }
-            if !is_program && matches!(view.runtime, Some(Runtime::Python { minor, .. }) if minor != layout.minor) {
+            if !is_program && view.python.is_some_and(|python| python.minor != layout.minor) {
                 let (pid, path) = (process.pid, from_bytes(&object.path));
                 log.warn(format!("process {pid} has more than one Python, and only that in {path} has Python frames"));
             }
-            Runtime::Python { minor: layout.minor, uses_pools: launch.uses_python_pools(), is_program }
+            view.python = Some(Python { minor: layout.minor, uses_pools: launch.uses_python_pools(), is_program });
         }
-    };
-    process.space.set_view(View { runtime: Some(runtime), ..view });
+    }
+    process.space.set_view(view);
 }

@@ -1,4 +1,4 @@
-//! Releases the files and the stacks that nothing uses, so that a trace can run for ever.
+//! Releases the files, the stacks and the names that nothing uses, so that a trace can run for ever.
 
 use super::{Observer, Tracer};
 use crate::model::{Event, ProcessTable, Region};
@@ -63,7 +63,15 @@ impl Tracer {
         if start < self.tidying.next {
             return Ok(());
         }
+        self.program.renew_fault_counters();
+        // What was given up last time may be used by events that have to be told first.
+        self.catch_up(observer)?;
+        if self.program.has_unread_records() {
+            self.tidying.next = Instant::now() + PERIOD;
+            return Ok(());
+        }
         self.retire_idle_stacks(observer)?;
+        self.release_python_names()?;
         if self.tidying.periods_since_change < PERIODS_AFTER_A_CHANGE {
             self.tidying.periods_since_change += 1;
             self.release_files(observer)?;
@@ -73,8 +81,6 @@ impl Tracer {
     }
 
     fn retire_idle_stacks(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        // The events that use the ids which were taken out last time have to be told first.
-        self.catch_up(observer)?;
         let Some(ids) = &mut self.stack_ids else { return Ok(()) };
         let retired = ids.retire_idle(&observer.idle_stacks());
         if retired.is_empty() {
@@ -89,6 +95,15 @@ impl Tracer {
         self.program.set_stacks_full(!observer.has_room_for_stacks())?;
         self.log.detail(&format!("released {count} idle stacks"));
         Ok(())
+    }
+
+    fn release_python_names(&mut self) -> Result<()> {
+        let names = &mut self.assembler.python_code;
+        let released = names.release_earlier_rounds();
+        if released > 0 {
+            self.log.detail(&format!("released the names of {released} Python functions"));
+        }
+        names.begin_round_if_due().map_or(Ok(()), |round| self.program.set_python_round(round))
     }
 
     fn release_files(&mut self, observer: &mut dyn Observer) -> Result<()> {

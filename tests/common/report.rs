@@ -63,11 +63,7 @@ impl Report {
 
     #[track_caller]
     pub fn lossless(self) -> Self {
-        // The kernel now and then skips a hook, mostly for another process's event, and that is counted.
-        let warnings = list(&self["warnings"]).iter().map(|warning| warning.as_str().unwrap());
-        let skips = warnings.filter(|warning| warning.contains("skipped by the kernel"));
-        let skipped: u64 = skips.map(|warning| warning.split(' ').next().unwrap().parse::<u64>().unwrap()).sum();
-        assert_eq!(number(&self["lost"]["events"]) + number(&self["lost"]["stacks"]), skipped, "{}", self["warnings"]);
+        assert_eq!(self["lost"], serde_json::json!({"events": 0, "stacks": 0}), "{}", self["warnings"]);
         self
     }
 

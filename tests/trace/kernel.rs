@@ -1,3 +1,5 @@
+mod skips;
+
 use crate::common::*;
 use nix::sys::signal::Signal;
 use std::time::{Duration, Instant};

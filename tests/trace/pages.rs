@@ -1,3 +1,6 @@
+mod renames;
+mod sizes;
+
 use crate::common::*;
 use std::collections::HashMap;
 

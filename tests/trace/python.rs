@@ -91,6 +91,32 @@ fn a_function_at_the_address_of_an_old_one_has_its_own_lines() {
 }
 
 #[test]
+fn the_names_of_functions_that_are_gone_are_released() {
+    let mut target = Gated::start(&scenario("compiles"));
+    let options = "-v --min-size 7010 --max-size 7019 --buffer-size 128M -f json";
+    let mut tool = tracer(&format!("mem-leak {options} -p {}", target.pid()));
+    let mut sizes = Vec::new();
+    for _ in 0..4 {
+        target.advance();
+        tool = tool.wait_for("released the names of");
+        sizes.push(kibibytes(tool.pid(), "RssAnon") >> 10);
+    }
+    target.finish();
+    // The names of each step take over 20 MiB.
+    assert!(sizes[3] < sizes[0] + 40, "{sizes:?} MiB");
+    assert_begins(tool.finish().report().of_size(7012), &[("keep", "keep"), ("compiles", "after_compiling")]);
+}
+
+#[test]
+fn a_subinterpreters_frames_come_inside_those_of_its_caller() {
+    let report = attached("mem-leak --min-size 700000 --max-size 700100 -f json", &scenario("in_subinterpreters"));
+    let report = report.report();
+    let callers = [("in_subinterpreters", line_of("enters")), ("<module>", line_of("top"))];
+    assert_eq!(places(report.only("inner")), [[("inner", 2), ("<module>", 4)], callers].concat());
+    assert_begins(report.of_size(700_100), &[("keep", "keep"), ("in_subinterpreters", "outside")]);
+}
+
+#[test]
 fn a_constructor_is_called_by_the_programs_own_line() {
     let report = attached("mem-leak -f json", &scenario("constructs")).report();
     let stacks = report.through("keep").into_iter().filter(|stack| number(&stack["bytes"]).is_multiple_of(7009));

@@ -114,8 +114,7 @@ fn kernel_paths_that_share_a_system_call_and_a_caller() {
     let run = |repeats| attached("kmalloc-top -v -f json", &format!("env REPEAT={repeats} @pages-glibc opens {FILES}"));
     let (once, often) = (run(1), run(OPENS));
     let work = Work::of(&often);
-    // With no recognition every event is walked. On Linux 6.1, about half of these still are.
-    assert!(cfg!(target_arch = "aarch64") || work.kernel_walks < work.events * 2 / 3, "{work:?}");
+    assert!(cfg!(target_arch = "aarch64") || work.kernel_walks < work.events / 2, "{work:?}");
     let (once, often) = (once.report(), often.report().lossless());
     let (expected, found) = (profile(&once, "do_dentry_open", OPENS), profile(&often, "do_dentry_open", 1));
     let lost = number(&often["lost"]["events"]);

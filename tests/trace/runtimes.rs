@@ -70,6 +70,16 @@ fn a_libpython_that_is_loaded_beside_the_programs_own_changes_nothing() {
 }
 
 #[test]
+fn pythons_frames_survive_a_jvm_in_the_same_process() {
+    let java = sh("sh -c 'realpath $(command -v java)'").ok().stdout;
+    let library = java.trim().replace("/bin/java", "/lib/server/libjvm.so");
+    let line = format!("env LD_PRELOAD={library} /usr/bin/python3 {WORKLOADS}/script.py large");
+    let is_loaded = |pid| assert!(std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libjvm"));
+    let report = trace(&line, is_loaded);
+    assert!(report.under("keep").0 >= 24 << 20 && report.warns("pools of its own"), "{}", report["warnings"]);
+}
+
+#[test]
 fn a_terminal_ends_on_the_leaking_line_of_a_python_program() {
     let line = format!("mem-leak -q -- /usr/bin/python3 {WORKLOADS}/script.py large");
     let screen = last_screen(&on_terminal(&line));

@@ -2,11 +2,13 @@
 
 import asyncio
 import ctypes
+import importlib
 import mmap
 import os
 import sys
 import threading
 import time
+import types
 from collections.abc import Iterator
 
 libc = ctypes.CDLL(None)
@@ -109,6 +111,29 @@ def moved() -> None:
         names = {"keep": keep}
         exec("def moves():" + "\n" * number + f"    keep({200_000 + number})\nmoves()", names)
         names.clear()
+
+
+def compiles() -> None:
+    """At each of 4 steps, runs and drops 2,000 functions with 12 kB of lines each. Then it leaks from an old one."""
+    keep(7010)
+    body = "def made():\n    free(malloc(7011))\n    if not free:\n" + "        made(1, 2, 3)\n" * 1000
+    template = compile(body, "<generated>", "exec").co_consts[0]
+    libc.free.argtypes = [ctypes.c_void_p]
+    names = {"malloc": libc.malloc, "free": libc.free}
+    for round_number in range(4):
+        for number in range(2000):
+            code = template.replace(co_name=f"made_{round_number}_{number}")
+            types.FunctionType(code, names)()
+        step()
+    keep(7012)  # LINE after_compiling
+
+
+def in_subinterpreters() -> None:
+    """Runs code in one of two, and then leaks outside them while both are idle."""
+    module = importlib.import_module("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")
+    kept.extend([module.create(), module.create()])
+    module.run_string(kept[-2], "def inner():\n    return b'x' * size\nsize = 700_000\nkept = inner()")  # LINE enters
+    keep(700_100)  # LINE outside
 
 
 class Thing:

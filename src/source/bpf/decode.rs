@@ -274,7 +274,14 @@ fn file(record: &file_record) -> Record<'static> {
     let path_in_root = if record.length_in_root == 0 { path.clone() } else { joined(record.length_in_root) };
     let device = (record.device >> 20, record.device & 0xf_ffff);
     Record::File(
-        Box::new(SeenFile { id: record.id, path, path_in_root, device, inode: record.inode }),
+        Box::new(SeenFile {
+            id: record.id,
+            path,
+            path_in_root,
+            device,
+            inode: record.inode,
+            is_deleted: record.is_deleted != 0,
+        }),
         CodeFile { key: FileKey::decode(&record.key), pid: record.pid as i32, range: record.start..record.end },
     )
 }
@@ -314,7 +321,7 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         is_python_cut: has(stack_flag::STACK_PYTHON_CUT),
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),
-        first: Totals::new(record.first.bytes, record.first.count),
+        first: Totals { bytes: record.first.bytes, count: record.first.count, time_ns: record.first.time_ns },
         key: has(stack_flag::STACK_IN_TABLE).then_some(record.key.hash[0]),
     }
 }

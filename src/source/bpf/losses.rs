@@ -1,10 +1,9 @@
 //! Everything that was dropped, each with the way to prevent it.
 
+use super::Program;
+use super::skips::Skipped;
 use super::types::counter;
-use super::{Hook, Program};
 use crate::model::{Loss, Losses};
-use libbpf_rs::ProgramMut;
-use std::os::fd::{AsFd, AsRawFd};
 
 impl Program {
     pub fn losses(&self) -> Losses {
@@ -44,56 +43,23 @@ impl Program {
         ] {
             losses.add(kind, self.count(which), what);
         }
-        let what =
-            "CPUs came online or went offline, and any number of page faults on them may be missing; trace again";
+        let what = "CPUs came online, and the page faults of their first second or so may be missing; trace again";
         losses.add(Events, self.fault_counters.blind_cpus(), what);
+        // Nothing tells how many records are stuck.
+        let what = "or more events could not be read from the buffer, as a thread that was writing one got no time \
+                    to finish; trace again when the machine is less busy";
+        losses.add(Events, self.has_unread_records().into(), what);
         self.add_skips(&mut losses);
         losses
     }
 
-    /// Page faults whose end the kernel kept from us, as it does while any process is using a BPF map on that CPU.
-    fn skipped_faults(&self) -> u64 {
-        // The counters are read first, so a fault in between can only lower the difference.
-        let skipped = self.fault_counters.events().saturating_sub(self.count(counter::COUNT_PERF_RUNS));
-        // The counters see every process, but a fault of a target's leaves a start with no end.
-        let ends = self.count(counter::COUNT_FAULT_ENDS);
-        skipped.min(self.count(counter::COUNT_FAULT_STARTS).saturating_sub(ends))
-    }
-
-    /// Events for which the kernel did not run a program, because one was already running.
     fn add_skips(&self, losses: &mut Losses) {
-        let (mut events, mut names) = (0, 0);
-        for program in self.programs().filter(|program| !Hook::is_for_holder(program.name())) {
-            if [Hook::CodeChange, Hook::Rename].iter().any(|hook| program.name() == hook.name()) {
-                names += recursion_misses(&program);
-            } else if !sees_only_starts(&program) {
-                events += recursion_misses(&program);
-            }
-        }
-        let why = "were skipped by the kernel, which does not run a program twice at once on a CPU";
-        // The kernel counts a program's skips, and not whose events they were.
-        let whose =
-            if self.traces_all { "" } else { "; it does not tell whose, so any or all may be other processes'" };
-        let faults = self.skipped_faults();
-        losses.add(Loss::Events, faults, &format!("page faults {why}; no option prevents this"));
-        losses.add(Loss::Events, events, &format!("events {why}{whose}; no option prevents this"));
-        losses.add(
-            Loss::Stacks,
-            names,
-            &format!("possible changes of a name or of mapped code {why}{whose}; no option prevents this"),
-        );
+        let Skipped { events, names, faults } = self.skipped();
+        let why = "were skipped by the kernel, which does not run a program twice at once on a CPU; \
+                   no option prevents this";
+        losses.add(Loss::Events, faults, &format!("page faults {why}"));
+        losses.add(Loss::Events, events, &format!("events {why}"));
+        losses.add(Loss::Stacks, names, &format!("possible changes of a name or of mapped code {why}"));
         losses.skipped = faults + events;
     }
-}
-
-/// A target's fault whose start was skipped is either not lost by that, or is counted as lost at its end.
-fn sees_only_starts(program: &ProgramMut<'_>) -> bool {
-    Hook::FAULT_STARTS.iter().any(|hook| program.name() == hook.name())
-}
-
-fn recursion_misses(program: &ProgramMut<'_>) -> u64 {
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
-    let field =
-        |info: String| info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse().ok());
-    info.ok().and_then(field).unwrap_or(0)
 }

@@ -13,13 +13,14 @@ mod program;
 mod python;
 mod ring;
 mod setup;
+mod skips;
 mod stub;
 
 pub use decode::{CodeFile, CodeRange, Ending, Record, Sample, StackHead};
 pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use maps::{FileKey, Sites, StackTable, Tables, WaitDeadlines};
-pub use pages::{FileCounts, FileNumbers, PageCounts};
+pub use pages::{FileCounts, FileNames, FileNumbers, PageCounts};
 pub use perf::open_event;
 pub use program::{Activity, Program};
 pub use python::{CodePart, PythonRecord, TextPiece};
@@ -52,7 +53,7 @@ skeletons!(
 /// The types of `bpf/records.h`. Every skeleton has the records; this one has every map's too.
 mod types {
     pub use super::mem_leak::types::*;
-    pub use super::mmfilepage::types::{file_and_command, file_pages};
+    pub use super::mmfilepage::types::{file_and_command, file_name, file_pages};
 
     macro_rules! plain {
         ($($name:ty),*) => {$(
@@ -74,7 +75,7 @@ mod types {
     );
     plain!(python_layout, python_frame_record, python_text_record);
     plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record);
-    plain!(file_pages, file_and_command);
+    plain!(file_pages, file_and_command, file_name, skips);
 }
 
 fn bytes_of<T: plain::Plain>(value: &T) -> &[u8] {

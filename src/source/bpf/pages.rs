@@ -1,12 +1,14 @@
 //! The maps in which mmfilepage counts, and that of the files' numbers.
 
 use super::map::Map;
-use super::types::{file_and_command, file_entry, file_key, file_pages, process};
+use super::types::{file_and_command, file_entry, file_key, file_name, file_pages, process};
 use super::{Program, decode};
 use crate::model::{FileId, FilePages, ProcessPages};
 use crate::text::from_c_string;
 use anyhow::Result;
 use foldhash::HashMap;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 /// The counts of the processes that have not been reaped.
 pub struct PageCounts(Map<u32, process>);
@@ -67,6 +69,40 @@ impl FileCounts {
             Some(comm) => self.commands.take(&file_and_command { file, comm }),
             None => self.files.take(&file),
         }
+    }
+}
+
+/// What `bpf/file_names.h` knows of each file's name.
+pub struct FileNames {
+    program: Rc<Program>,
+    names: Map<FileId, file_name>,
+}
+
+impl FileNames {
+    pub fn of(program: &Rc<Program>) -> Result<Self> {
+        Ok(Self { program: program.clone(), names: program.map("file_names")? })
+    }
+
+    /// Has BPF send the record of each of these again, if its path has changed. Returns how many found no room in the
+    /// ring. Those are tried again the next time.
+    pub fn check(&self, files: impl IntoIterator<Item = FileId>) -> Result<u64> {
+        let deadline = Instant::now() + Duration::from_secs(3);
+        let is_unsent = |file: FileId| self.program.run("check_path", &[file.into()], None).map(|result| result != 0);
+        let mut unsent = 0;
+        for file in files {
+            while is_unsent(file)? {
+                if Instant::now() > deadline {
+                    unsent += 1;
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(unsent)
+    }
+
+    pub fn forget(&self, file: FileId) {
+        self.names.take(&file);
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -13,33 +13,84 @@ pub const MINOR_FAULTS: u32 = bindings::PERF_COUNT_SW_PAGE_FAULTS_MIN;
 pub const MAJOR_FAULTS: u32 = bindings::PERF_COUNT_SW_PAGE_FAULTS_MAJ;
 /// This one fires at the start.
 pub const ALL_FAULTS: u32 = bindings::PERF_COUNT_SW_PAGE_FAULTS;
-const KINDS: u64 = if crate::arch::HAS_FAULT_TRACEPOINTS { 2 } else { 3 };
 
-/// A tool's counters, if it has any: one of each kind on each CPU that was online at the start.
+/// A tool's counters, if it has any: one of each kind on each CPU that is online.
 #[derive(Default)]
 pub struct FaultCounters {
-    counters: Vec<Counter>,
-    /// Set when they are stopped, after which all look dead.
-    blind_at_end: Cell<Option<u64>>,
+    /// Each event, and the descriptor of the program that runs on it.
+    kinds: Vec<(u32, i32)>,
+    cpus: RefCell<Vec<Cpu>>,
+    is_stopped: Cell<bool>,
 }
 
-impl FaultCounters {
-    /// Runs `program` on every event of this kind.
-    pub fn add(&mut self, event: u32, program: i32) -> Result<()> {
-        for cpu in 0..libbpf_rs::num_possible_cpus()? {
-            match Counter::open(event, cpu, program) {
-                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
-                counter => self.counters.push(counter.context(
-                    "cannot open the page fault counters; if kernel.perf_event_paranoid is above 2, that needs CAP_SYS_ADMIN",
-                )?),
-            }
+#[derive(Default)]
+struct Cpu {
+    counters: Vec<Counter>,
+    /// What its earlier counters had counted when they died.
+    earlier_events: u64,
+    /// Whether it has been online with no counters that work.
+    was_blind: bool,
+}
+
+impl Cpu {
+    fn events(&self) -> u64 {
+        self.earlier_events + self.counters.iter().map(|counter| counter.read().events).sum::<u64>()
+    }
+
+    /// One that goes offline, as most do in a suspend, loses its counters for good.
+    fn is_counting(&self) -> bool {
+        let Some(counter) = self.counters.first() else { return false };
+        // The time for which a dead one has been enabled stands still. So can a coarse clock, for a moment.
+        let before = counter.read().enabled_ns;
+        if counter.read().enabled_ns == before {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        counter.read().enabled_ns != before
+    }
+
+    /// Leaves it with none if it is offline.
+    fn open(&mut self, number: usize, kinds: &[(u32, i32)]) -> Result<()> {
+        self.earlier_events = self.events();
+        self.counters.clear();
+        match kinds.iter().map(|&(event, program)| Counter::open(event, number, program)).collect() {
+            Ok(counters) => self.counters = counters,
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+            Err(error) => return Err(error).context(
+                "cannot open the page fault counters; if kernel.perf_event_paranoid is above 2, that needs CAP_SYS_ADMIN",
+            ),
         }
         Ok(())
     }
+}
+
+impl FaultCounters {
+    /// Runs each program on every event of its kind. The programs must outlive this.
+    pub fn open(kinds: Vec<(u32, i32)>) -> Result<Self> {
+        let mut cpus = Vec::new();
+        if !kinds.is_empty() {
+            cpus.resize_with(libbpf_rs::num_possible_cpus()?, Cpu::default);
+        }
+        for (number, cpu) in cpus.iter_mut().enumerate() {
+            cpu.open(number, &kinds)?;
+        }
+        Ok(Self { kinds, cpus: cpus.into(), is_stopped: false.into() })
+    }
+
+    /// Gives counters to the CPUs that have come online. The kernel opens none for a CPU before that.
+    pub fn renew(&self) {
+        if self.is_stopped.get() {
+            return;
+        }
+        for (number, cpu) in self.cpus.borrow_mut().iter_mut().enumerate().filter(|(_, cpu)| !cpu.is_counting()) {
+            let has_failed = cpu.open(number, &self.kinds).is_err();
+            cpu.was_blind |= has_failed || !cpu.counters.is_empty();
+        }
+    }
 
     pub fn stop(&self) {
-        self.blind_at_end.set(Some(self.blind_cpus()));
-        for counter in &self.counters {
+        self.renew();
+        self.is_stopped.set(true);
+        for counter in self.cpus.borrow().iter().flat_map(|cpu| &cpu.counters) {
             // SAFETY: this request takes an integer.
             unsafe { ioctls::DISABLE(counter.0.as_raw_fd(), 0) };
         }
@@ -47,27 +98,15 @@ impl FaultCounters {
 
     /// Counts even the events for which the kernel skipped the program, but none whose program may be about to run.
     pub fn events(&self) -> u64 {
-        let under_way = if self.blind_at_end.get().is_none() { self.counters.len() as u64 } else { 0 };
-        self.counters.iter().map(|counter| counter.read().events).sum::<u64>().saturating_sub(under_way)
+        let cpus = self.cpus.borrow();
+        let under_way = if self.is_stopped.get() { 0 } else { cpus.iter().map(|cpu| cpu.counters.len() as u64).sum() };
+        cpus.iter().map(Cpu::events).sum::<u64>().saturating_sub(under_way)
     }
 
-    /// CPUs with no counter that works. One that goes offline, as most do in a suspend, loses its counters for good.
+    /// The CPUs that have had no counters for some of their time online.
     pub fn blind_cpus(&self) -> u64 {
-        let count = || {
-            // The time for which a dead one has been enabled stands still. So can a coarse clock, for a moment.
-            let readings = self.counters.iter().map(|counter| (counter, counter.read().enabled_ns));
-            let is_still = |(counter, before): &(&Counter, u64)| counter.read().enabled_ns == *before;
-            let mut still: Vec<_> = readings.filter(is_still).collect();
-            if !still.is_empty() {
-                std::thread::sleep(std::time::Duration::from_millis(5));
-                still.retain(is_still);
-            }
-            let dead = still.len() as u64 / KINDS;
-            // SAFETY: no pointers.
-            let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(0) as u64;
-            dead + online.saturating_sub(self.counters.len() as u64 / KINDS)
-        };
-        if self.counters.is_empty() { 0 } else { self.blind_at_end.get().unwrap_or_else(count) }
+        self.renew();
+        self.cpus.borrow().iter().filter(|cpu| cpu.was_blind).count() as u64
     }
 }
 

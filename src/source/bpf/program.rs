@@ -4,6 +4,7 @@ use super::kernel::explain_missing_field;
 use super::map::Map;
 use super::perf::{self, FaultCounters};
 use super::setup::Loaded;
+use super::skips::{self, SkipCounts};
 use super::types::{counter, counters, gate, process_state};
 use super::{Hook, Kernel, Setup, Uprobes};
 use crate::limits::Limits;
@@ -11,12 +12,13 @@ use crate::model::Totals;
 use crate::sync::lock;
 use crate::target::Selection;
 use anyhow::{Context, Result, anyhow};
-use libbpf_rs::{ErrorKind, Link, MapCore, MapHandle, PrintLevel, ProgramMut};
+use libbpf_rs::{ErrorKind, Link, MapCore, MapHandle, PrintLevel, ProgramInput, ProgramMut, libbpf_sys};
 use plain::Plain;
 use std::cell::Cell;
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 /// How much the program has done so far, roughly.
 #[derive(Clone, Copy, Default)]
@@ -37,7 +39,10 @@ pub struct Program {
     gate_map: Map<u32, gate>,
     counters: Map<u32, counters>,
     pub uprobes: Uprobes,
-    pub(super) traces_all: bool,
+    /// From before the spares were attached.
+    pub(super) skips_at_start: SkipCounts,
+    /// The bytes of records that the ring last had to leave unread.
+    pub(super) unread: Arc<AtomicU64>,
     skeleton: Loaded,
 }
 
@@ -91,22 +96,35 @@ impl Program {
             gate_map: Map::new(find_handle(&skeleton, ".data.gate")?),
             counters: Map::new(find_handle(&skeleton, "counters")?),
             uprobes: kernel.uprobes(),
-            traces_all: *selection == Selection::All,
+            skips_at_start: SkipCounts::default(),
+            unread: Arc::default(),
             skeleton,
         };
         // The first run finds nobody wanted, and only learns who the tool is.
         loaded.seed()?;
+        loaded.watch_skips()?;
         loaded.links.set(loaded.attach_hooks(false)?);
+        loaded.skips_at_start = loaded.open_skips();
         loaded.fault_counters = loaded.open_fault_counters()?;
         Ok(loaded)
     }
 
+    pub(super) fn is_kernel_hook(section: &str) -> bool {
+        ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind))
+    }
+
     fn attach_hooks(&self, for_holder: bool) -> Result<Vec<Link>> {
+        let mut hooks: Vec<_> = self.programs().collect();
+        hooks.retain(|hook| Self::is_kernel_hook(&hook.section().to_string_lossy()) && !skips::is_spare(hook.name()));
+        hooks.retain(|hook| Hook::is_for_holder(hook.name()) == for_holder);
+        // A spare counts on the hook on switches, and on being the next to run after its own program.
+        hooks.sort_by_key(|hook| hook.name() != skips::SWITCH);
         let mut links = Vec::new();
-        for program in self.programs().filter(|program| Hook::is_for_holder(program.name()) == for_holder) {
-            let section = program.section().to_string_lossy();
-            if ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind)) {
-                links.push(program.attach().map_err(|error| explain(error, &format!("attach to {section}")))?);
+        for hook in hooks {
+            let spare = self.named(&skips::spare_of(hook.name()));
+            for program in std::iter::once(hook).chain(spare) {
+                let action = format!("attach to {}", program.section().display());
+                links.push(program.attach().map_err(|error| explain(error, &action))?);
             }
         }
         Ok(links)
@@ -117,23 +135,28 @@ impl Program {
         let mut links = self.attach_hooks(true)?;
         links.extend(self.links.take());
         self.links.set(links);
-        self.set_gate(gate { forking_holder: 1, ..self.gate.get() })?;
+        self.set_gate(gate { forking_holder: nix::unistd::gettid().as_raw() as u32, ..self.gate.get() })?;
         let holder = fork();
         self.set_gate(gate { forking_holder: 0, ..self.gate.get() })?;
         holder
     }
 
     fn open_fault_counters(&self) -> Result<FaultCounters> {
-        let mut counters = FaultCounters::default();
+        let mut kinds = Vec::new();
         if let Ok(program) = self.program(Hook::AnyFault) {
-            counters.add(perf::ALL_FAULTS, program.as_fd().as_raw_fd())?;
+            kinds.push((perf::ALL_FAULTS, program.as_fd().as_raw_fd()));
         }
         for (event, hook) in [(perf::MINOR_FAULTS, Hook::MinorFault), (perf::MAJOR_FAULTS, Hook::MajorFault)] {
             if let Ok(program) = self.program(hook).or_else(|_| self.program(Hook::Fault)) {
-                counters.add(event, program.as_fd().as_raw_fd())?;
+                kinds.push((event, program.as_fd().as_raw_fd()));
             }
         }
-        Ok(counters)
+        FaultCounters::open(kinds)
+    }
+
+    /// Call it now and then, so that faults are seen on a CPU that has come online.
+    pub fn renew_fault_counters(&self) {
+        self.fault_counters.renew();
     }
 
     pub(super) fn programs(&self) -> impl Iterator<Item = ProgramMut<'_>> {
@@ -141,8 +164,24 @@ impl Program {
     }
 
     pub fn program(&self, hook: Hook) -> Result<ProgramMut<'_>> {
-        let name = hook.name();
-        self.programs().find(|program| program.name() == name).with_context(|| format!("no BPF program {name}"))
+        self.named(hook.name()).with_context(|| format!("no BPF program {}", hook.name()))
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<ProgramMut<'_>> {
+        self.programs().find(|program| program.name() == name)
+    }
+
+    /// Runs a program that is attached to nothing, in this thread or else in an interrupt on `cpu`.
+    pub(super) fn run(&self, name: &str, arguments: &[u64], cpu: Option<u32>) -> Result<u32> {
+        let mut context: Vec<u8> = arguments.iter().flat_map(|argument| argument.to_ne_bytes()).collect();
+        let input = ProgramInput {
+            context_in: (!arguments.is_empty()).then_some(&mut context),
+            cpu: cpu.unwrap_or(0),
+            flags: if cpu.is_some() { libbpf_sys::BPF_F_TEST_RUN_ON_CPU } else { 0 },
+            ..ProgramInput::default()
+        };
+        let program = self.named(name).with_context(|| format!("no BPF program {name}"))?;
+        Ok(program.test_run(input).with_context(|| format!("cannot run the BPF program {name}"))?.return_value)
     }
 
     pub fn has(&self, hook: Hook) -> bool {
@@ -185,6 +224,7 @@ impl Program {
     pub fn hooks(&self) -> Vec<String> {
         let mut hooks: Vec<String> = self
             .programs()
+            .filter(|program| program.section() != "raw_tp")
             .map(|program| match (&*program.section().to_string_lossy(), self.uprobes) {
                 ("perf_event", _) => "perf_event/page-faults".into(),
                 ("uprobe" | "uretprobe", Uprobes::Multi | Uprobes::Sessions) => "uprobe.multi".into(),
@@ -210,6 +250,11 @@ impl Program {
         self.links.take();
     }
 
+    /// Whether the ring has had to leave records unread, which may still come.
+    pub fn has_unread_records(&self) -> bool {
+        self.unread.load(Ordering::Relaxed) > 0
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.gate.get().tracing != 0
     }
@@ -224,6 +269,11 @@ impl Program {
     /// Until then, no event pays for a look at whether its process has an interpreter.
     pub(super) fn expect_python(&self) -> Result<()> {
         self.set_gate(gate { has_python: 1, ..self.gate.get() })
+    }
+
+    /// Has BPF send the names of Python's functions again when it next uses them.
+    pub fn set_python_round(&self, round: u32) -> Result<()> {
+        self.set_gate(gate { python_round: round, ..self.gate.get() })
     }
 
     fn set_gate(&self, gate: gate) -> Result<()> {
@@ -244,8 +294,18 @@ impl Program {
         }
     }
 
+    /// How many children the targets have forked that were not followed, and the first few, each with its parent's PID.
+    pub fn untraced_children(&self) -> (u64, Vec<(i32, i32)>) {
+        let first = self.map("untraced").and_then(|map| map.entries());
+        (self.count(counter::COUNT_UNTRACED_CHILDREN), first.unwrap_or_default())
+    }
+
     /// What has been counted for the stacks that did not fit.
     pub fn overflow(&self) -> Totals {
-        Totals::new(self.count(counter::COUNT_OVERFLOW_BYTES), self.count(counter::COUNT_OVERFLOW_COUNT))
+        Totals {
+            bytes: self.count(counter::COUNT_OVERFLOW_BYTES),
+            count: self.count(counter::COUNT_OVERFLOW_COUNT),
+            time_ns: self.count(counter::COUNT_OVERFLOW_NS),
+        }
     }
 }

@@ -9,13 +9,15 @@ use libbpf_rs::{AsRawLibbpf, MapHandle, RingBuffer, RingBufferBuilder, libbpf_sy
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 const RECORDS_PER_BATCH: usize = 4096;
 /// The programs seldom wake the reader, so this is how late a record can be.
 const POLL_MS: u8 = 20;
+/// How long a record that is half written may hold up those behind it.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Records, each after its length.
 pub struct Batch {
@@ -65,6 +67,7 @@ impl Shared {
     /// Moves one batch to the queue, and returns how many records it holds.
     fn read(&self) -> usize {
         let reader = lock(&self.reader);
+        // Only the callback can make this fail, and ours does not.
         let records = reader.consume_raw_n(RECORDS_PER_BATCH).max(0) as usize;
         if records > 0 {
             let mut filling = lock(&self.filling);
@@ -79,6 +82,8 @@ impl Shared {
 
 pub struct Ring {
     shared: Arc<Shared>,
+    /// The program counts these bytes among its losses.
+    unread: Arc<AtomicU64>,
     /// The reader has the descriptor's number, but does not keep it open.
     _map: MapHandle,
 }
@@ -125,18 +130,29 @@ impl Ring {
             }
         };
         spawn("memtap-ring", pump)?;
-        Ok(Self { shared, _map: map })
+        Ok(Self { shared, unread: program.unread.clone(), _map: map })
     }
 
     /// Queues all that has been sent so far, and returns the length of the queue. A program that
-    /// was preempted in the middle of a record holds up those behind it, so this may wait.
+    /// was preempted in the middle of a record holds up those behind it, so this may wait. If it has
+    /// to give up, what is left counts as lost until a later call has read it.
     pub fn catch_up(&self) -> usize {
-        let (sent, deadline) = (self.shared.positions().1, Instant::now() + Duration::from_secs(2));
-        while self.shared.positions().0 < sent && Instant::now() < deadline {
-            if self.shared.read() == 0 {
+        let (mut read, sent) = self.shared.positions();
+        let mut last_progress = Instant::now();
+        while read < sent {
+            // The time is taken first, so that the tool's own wait for a CPU is never taken for the writer's.
+            let is_last_try = last_progress.elapsed() > PATIENCE;
+            self.shared.read();
+            let before = std::mem::replace(&mut read, self.shared.positions().0);
+            if read > before {
+                last_progress = Instant::now();
+            } else if is_last_try {
+                break;
+            } else {
                 std::thread::sleep(Duration::from_micros(50));
             }
         }
+        self.unread.store(sent.saturating_sub(read), Ordering::Relaxed);
         self.queued()
     }
 

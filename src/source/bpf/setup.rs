@@ -2,7 +2,7 @@
 
 use super::program::explain;
 use super::types::{selection, settings};
-use super::{Hook, Kernel, Uprobes, bytes_of};
+use super::{Hook, Kernel, Uprobes, bytes_of, skips};
 use crate::limits::Limits;
 use crate::target::{Selection, cgroup_id};
 use anyhow::{Context, Result, ensure};
@@ -30,7 +30,9 @@ pub struct SizeFilter {
 pub struct PageOptions {
     pub major_only: bool,
     pub slower: Duration,
-    /// Count each stack's time in faults, in place of its bytes.
+    /// Count each stack's faults, and the bytes that they map.
+    pub weighs_faults: bool,
+    /// Count each stack's time in faults too.
     pub times_faults: bool,
     /// Say what is mapped where a fault is.
     pub regions: bool,
@@ -88,7 +90,9 @@ impl Setup {
         }
         (self.load)(&|object| {
             self.configure_maps(object, &settings, limits, existing)?;
-            choose_programs(object, &hooks, kernel)
+            choose_programs(object, &hooks, kernel)?;
+            skips::choose_programs(object, kernel.preempts_tracepoints(), *chosen == Selection::All);
+            Ok(())
         })
     }
 
@@ -107,11 +111,13 @@ impl Setup {
             has_thread_array: (limits.threads >= 1024).into(),
             max_depth: limits.depth,
             lock_has_path: (kernel.tracepoint("mmap_lock_released") == Some(3)).into(),
+            has_spares: kernel.preempts_tracepoints().into(),
             count_in_kernel: self.counts_in_kernel.into(),
             in_process: self.hooks.contains(&Hook::Stub).into(),
             min_size: self.sizes.min,
             max_size: self.sizes.max.unwrap_or(u64::MAX),
             sample: self.sizes.sample.unwrap_or(0),
+            weighs_faults: self.pages.weighs_faults.into(),
             times_faults: self.pages.times_faults.into(),
             major_only: self.pages.major_only.into(),
             slower_ns: self.pages.slower.as_nanos().try_into().unwrap_or(u64::MAX),
@@ -154,6 +160,9 @@ impl Setup {
                 "files" | "file_pages" => map.set_max_entries(limits.files)?,
                 // There is room for each file to be added by one command and deleted by another.
                 "command_pages" => map.set_max_entries(if self.pages.by_file { 2 * limits.files } else { 1 })?,
+                "file_names" => map.set_max_entries(if self.pages.by_file { limits.files } else { 1 })?,
+                // The least used make room, at the price of a fault or two that weigh one page.
+                "rss_counts" if self.pages.weighs_faults => map.set_max_entries(1 << 14)?,
                 "wanted" => map.set_max_entries(existing as u32 + 1)?,
                 "stacks" => {
                     map.set_max_entries(limits.stacks)?;

@@ -25,7 +25,7 @@ enum Counted {
     Syscalls,
     /// Calls of malloc, calloc, realloc, operator new and their kin
     Calls,
-    /// Page faults, by the code that touched the page; cheap, and for any runtime
+    /// Page faults, by the code that touched the page first; cheap, and for any runtime
     Faults,
 }
 
@@ -68,8 +68,10 @@ impl Blueprint for Options {
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
         let hooks = match self.source {
             Counted::Syscalls => vec![Hook::Lock, Hook::Unlock],
-            Counted::Faults if self.timing.is_some() => [Hook::FAULT_STARTS, &Timing::HOOKS].concat(),
-            Counted::Faults => [Hook::FAULT_STARTS, &[Hook::Fault]].concat(),
+            Counted::Faults => {
+                let ends: &[Hook] = if self.timing.is_some() { &Timing::HOOKS } else { &[Hook::Fault] };
+                [Hook::FAULT_STARTS, ends, &[Hook::RssChange, Hook::Lock, Hook::Unlock]].concat()
+            }
             Counted::Calls => Vec::new(),
         };
         let (stacks, holding) = match self.source {
@@ -79,18 +81,16 @@ impl Blueprint for Options {
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
         setup.hooks = [vec![Hook::CodeChange], hooks].concat();
         setup.pages = self.timing.map(Timing::page_options).unwrap_or_default();
+        setup.pages.weighs_faults = self.source == Counted::Faults;
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = !self.stacks.in_process;
         Ok(Request { setup, stacks, holding: self.stacks.holding(holding) })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
-        if let Some(timing) = self.timing {
-            return Ok(CountedStacks::of_timed_faults(timing.subject(), limits));
-        }
         let subject = match self.source {
             Counted::Syscalls => Some("memory gained by brk, mmap, mremap and mprotect"),
-            Counted::Faults => Some("page faults"),
+            Counted::Faults => Some(self.timing.map_or("page faults", Timing::subject)),
             Counted::Calls => None,
         };
         Ok(CountedStacks::new(subject, !self.stacks.in_process, limits))

@@ -37,9 +37,7 @@ impl Timing {
     pub fn if_empty(self) -> Option<&'static str> {
         match (self.major, self.slower.is_zero()) {
             (false, true) => None,
-            (true, true) => Some(
-                "no page fault waited for I/O; a wait in read(2) or for MAP_POPULATE is no fault, so try without --major",
-            ),
+            (true, true) => Some("no page fault waited for I/O; a wait in read(2) is no fault, so try without --major"),
             (false, false) => Some("no page fault took as long as --slower; lower that"),
             (true, false) => Some("no major page fault took as long as --slower; lower that, or leave out --major"),
         }

@@ -2,44 +2,77 @@
 
 use super::mounts::Mounts;
 use super::report::{CommandPart, FileRow};
-use crate::model::{FileId, FilePages, SeenFile};
-use crate::source::bpf::FileCounts;
+use crate::model::{FileId, FilePages, Loss, Losses, SeenFile};
+use crate::source::bpf::{FileCounts, FileNames, Program};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 const UNKNOWN: &str = "[unknown]";
 
+/// What a row is known by.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Name {
+    path: String,
+    is_deleted: bool,
+}
+
 pub struct Files {
     kernel: FileCounts,
+    kernel_names: FileNames,
     is_delta: bool,
     /// For the next report.
     counts: Vec<FilePages>,
-    paths: HashMap<FileId, String>,
+    /// The latest of each.
+    names: HashMap<FileId, Name>,
+    /// How many of those are known to be out of date.
+    stale_names: u64,
     mounts: Mounts,
     /// The files whose numbers were given up at the last report. An event under way may have used one after all.
     withdrawn: Vec<FileId>,
 }
 
 impl Files {
-    pub fn new(kernel: FileCounts, is_delta: bool) -> Self {
-        let (counts, paths, mounts, withdrawn) = Default::default();
-        Self { kernel, is_delta, counts, paths, mounts, withdrawn }
+    pub fn new(program: &Rc<Program>, is_delta: bool) -> Result<Self> {
+        Ok(Self {
+            kernel: FileCounts::of(program)?,
+            kernel_names: FileNames::of(program)?,
+            is_delta,
+            counts: Vec::new(),
+            names: HashMap::default(),
+            stale_names: 0,
+            mounts: Mounts::default(),
+            withdrawn: Vec::new(),
+        })
     }
 
     pub fn add(&mut self, file: &SeenFile) {
-        self.paths.insert(file.id, self.mounts.path_of(file));
+        // A deleted file has lost its name by the time that its pages go, and keeps the last one here.
+        let last = self.names.remove(&file.id).filter(|_| file.path.is_empty());
+        let path = last.map_or_else(|| self.mounts.path_of(file), |name| name.path);
+        self.names.insert(file.id, Name { path, is_deleted: file.is_deleted });
+    }
+
+    pub fn add_losses(&self, losses: &mut Losses) {
+        losses.add(
+            Loss::Stacks,
+            self.stale_names,
+            "files are under a name that they no longer have; raise --buffer-size",
+        );
     }
 
     /// With intervals, a file that has had a whole one with no event is forgotten.
     pub fn read_counts(&mut self) -> Result<()> {
         let was_active: HashSet<FileId> = self.counts.iter().map(|pages| pages.file).collect();
         self.counts = self.kernel.read(self.is_delta)?;
+        let is_active: HashSet<FileId> = self.counts.iter().map(|pages| pages.file).collect();
+        self.stale_names = self.kernel_names.check(is_active.iter().copied())?;
         if self.is_delta {
-            let is_active: HashSet<FileId> = self.counts.iter().map(|pages| pages.file).collect();
             for file in self.withdrawn.iter().filter(|file| !is_active.contains(file)) {
-                self.paths.remove(file);
+                self.names.remove(file);
+                self.kernel_names.forget(*file);
             }
             self.withdrawn.retain(|file| is_active.contains(file));
             let is_idle = |file| was_active.contains(&file) && !is_active.contains(&file);
@@ -48,21 +81,23 @@ impl Files {
         Ok(())
     }
 
-    /// Largest first. Files that had one path, such as a file and the one that replaced it, share a row.
+    /// Largest first. The deleted files that had one path share a row.
     pub fn rows(&self) -> Vec<FileRow> {
-        let mut by_path = HashMap::<&str, Vec<&FilePages>>::default();
+        let unknown = Name { path: UNKNOWN.into(), is_deleted: false };
+        let mut by_name = HashMap::<&Name, Vec<&FilePages>>::default();
         for pages in &self.counts {
-            by_path.entry(self.paths.get(&pages.file).map_or(UNKNOWN, String::as_str)).or_default().push(pages);
+            by_name.entry(self.names.get(&pages.file).unwrap_or(&unknown)).or_default().push(pages);
         }
-        let mut rows: Vec<FileRow> = by_path.into_iter().map(|(path, counts)| row(path, &counts)).collect();
+        let mut rows: Vec<FileRow> = by_name.into_iter().map(|(name, counts)| row(name, &counts)).collect();
         rows.sort_by(|a, b| {
-            (b.cache_add, b.cache_del).cmp(&(a.cache_add, a.cache_del)).then_with(|| a.path.cmp(&b.path))
+            let by_size = (b.cache_add, b.cache_del).cmp(&(a.cache_add, a.cache_del));
+            by_size.then_with(|| (&a.path, a.deleted).cmp(&(&b.path, b.deleted)))
         });
         rows
     }
 }
 
-fn row(path: &str, counts: &[&FilePages]) -> FileRow {
+fn row(name: &Name, counts: &[&FilePages]) -> FileRow {
     let mut by_comm = BTreeMap::<&str, CommandPart>::new();
     for pages in counts {
         let comm = pages.comm.as_deref().unwrap_or(UNKNOWN);
@@ -74,7 +109,8 @@ fn row(path: &str, counts: &[&FilePages]) -> FileRow {
     let mut commands: Vec<CommandPart> = by_comm.into_values().collect();
     commands.sort_by_key(|part| Reverse((part.cache_add, part.cache_del)));
     FileRow {
-        path: path.into(),
+        path: name.path.clone(),
+        deleted: name.is_deleted,
         cache_add: commands.iter().map(|part| part.cache_add).sum(),
         cache_del: commands.iter().map(|part| part.cache_del).sum(),
         commands,

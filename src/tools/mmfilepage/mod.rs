@@ -12,12 +12,12 @@ pub use args::Mmfilepage;
 use crate::arch::HAS_FAULT_TRACEPOINTS;
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, Summary};
+use crate::model::{Event, Losses, Summary};
 use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::bpf::{FileCounts, Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
+use crate::source::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
 use crate::source::{Holding, Observer, Request, Stacks, Tracer};
 use anyhow::Result;
 use files::Files;
@@ -69,10 +69,7 @@ impl Blueprint for Options {
         Ok(PageTool {
             counts: PageCounts::of(&tracer.program)?,
             processes: Processes::new(self.by_command, limits.stack_bytes() / 256),
-            files: self
-                .by_file
-                .then(|| FileCounts::of(&tracer.program).map(|it| Files::new(it, self.is_delta)))
-                .transpose()?,
+            files: self.by_file.then(|| Files::new(&tracer.program, self.is_delta)).transpose()?,
             supplied,
         })
     }
@@ -111,6 +108,12 @@ impl Tool for PageTool {
     fn read_counts(&mut self) -> Result<()> {
         self.processes.set_live(self.counts.processes()?);
         self.files.as_mut().map_or(Ok(()), Files::read_counts)
+    }
+
+    fn add_losses(&self, losses: &mut Losses) {
+        if let Some(files) = &self.files {
+            files.add_losses(losses);
+        }
     }
 
     fn snapshot(&mut self, _tracer: &Tracer, summary: &Summary) -> Result<PageReport> {

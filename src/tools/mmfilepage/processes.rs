@@ -2,10 +2,14 @@
 
 use super::report::{Owner, ProcessRow};
 use crate::model::ProcessPages;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use std::collections::VecDeque;
 
 /// The name of the row for the processes that did not fit.
 const OTHER: &str = "[other]";
+
+/// How many of the last processes to be reaped are remembered, whatever has become of their counts.
+const LATELY: usize = 4096;
 
 /// The counts of several processes, in the order of `ProcessPages::counts`.
 #[derive(Clone, Copy, Default)]
@@ -35,6 +39,8 @@ pub struct Processes {
     summed: HashMap<String, Sum>,
     /// What reports of intervals have had of each live process, by serial number. It is not in the counts above.
     reported: HashMap<u32, [u64; 8]>,
+    /// The kernel sends a process's final counts a moment before it deletes them, so these may be read once more.
+    lately_reaped: VecDeque<u32>,
 }
 
 fn has_counts(process: &ProcessPages) -> bool {
@@ -43,8 +49,8 @@ fn has_counts(process: &ProcessPages) -> bool {
 
 impl Processes {
     pub fn new(by_command: bool, room: usize) -> Self {
-        let (live, reaped, summed, reported) = Default::default();
-        Self { by_command, room, live, reaped, summed, reported }
+        let (live, reaped, summed, reported, lately_reaped) = Default::default();
+        Self { by_command, room, live, reaped, summed, reported, lately_reaped }
     }
 
     fn unreported(&self, mut process: ProcessPages) -> ProcessPages {
@@ -56,8 +62,8 @@ impl Processes {
     }
 
     pub fn set_live(&mut self, processes: Vec<ProcessPages>) {
-        // The kernel sends a process's final counts a moment before it deletes them.
-        let is_live = |process: &ProcessPages| has_counts(process) && !self.reaped.contains_key(&process.serial);
+        let gone: HashSet<u32> = self.lately_reaped.iter().copied().collect();
+        let is_live = |process: &ProcessPages| has_counts(process) && !gone.contains(&process.serial);
         let live = processes.into_iter().map(|process| self.unreported(process)).filter(is_live);
         self.live = live.map(|process| (process.serial, process)).collect();
     }
@@ -72,6 +78,8 @@ impl Processes {
     }
 
     pub fn add_reaped(&mut self, process: ProcessPages) {
+        self.lately_reaped.truncate(LATELY - 1);
+        self.lately_reaped.push_front(process.serial);
         // If it has gone since the counts were read, its final counts take the place of those.
         self.live.remove(&process.serial);
         let process = self.unreported(process);
@@ -133,6 +141,20 @@ mod tests {
         processes.add_reaped(process(1, "a", 11));
         processes.add_reaped(process(2, "b", 22));
         assert_eq!(rows(&processes), ["[other] 0 22", "a 1 11", "c 3 5"]);
+    }
+
+    #[test]
+    fn a_process_that_is_read_after_it_has_gone_counts_once_with_room_or_without() {
+        let mut processes = Processes::new(false, 1);
+        let all = vec![process(1, "a", 11), process(2, "b", 22)];
+        for process in all.clone() {
+            processes.add_reaped(process);
+        }
+        processes.set_live(all.clone());
+        assert_eq!(rows(&processes), ["[other] 0 22", "a 1 11"]);
+        processes.end_interval();
+        processes.set_live(all);
+        assert_eq!(rows(&processes), [""; 0]);
     }
 
     #[test]

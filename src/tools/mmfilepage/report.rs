@@ -80,10 +80,18 @@ impl ProcessRow {
 #[derive(serde::Serialize)]
 pub struct FileRow {
     pub path: String,
+    pub deleted: bool,
     pub cache_add: u64,
     pub cache_del: u64,
     /// Largest first. They add up to the file's own counts.
     pub commands: Vec<CommandPart>,
+}
+
+impl FileRow {
+    /// For text and CSV, which mark a deleted file as `/proc` does.
+    fn marked_path(&self) -> String {
+        format!("{}{}", self.path, if self.deleted { " (deleted)" } else { "" })
+    }
 }
 
 #[derive(serde::Serialize)]
@@ -166,7 +174,7 @@ impl PageReport {
         if let Some(files) = &self.files {
             writeln!(out, "\nCacheAdd CacheDel File\n-------- -------- ----")?;
             for file in files {
-                writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.path))?;
+                writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.marked_path()))?;
                 write_adders(file, out)?;
             }
         }
@@ -197,7 +205,8 @@ fn write_adders(file: &FileRow, out: &mut dyn Write) -> Result<()> {
 fn files_csv(files: &[FileRow], by_command: bool, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "path,cache_add,cache_del{}", if by_command { ",comm" } else { "" })?;
     for file in files {
-        let path = csv::field(&file.path);
+        let path = file.marked_path();
+        let path = csv::field(&path);
         if by_command {
             for part in &file.commands {
                 writeln!(out, "{path},{},{},{}", part.cache_add, part.cache_del, csv::field(&part.comm))?;

@@ -51,6 +51,12 @@ impl Kernel {
         Some(FuncProto::try_from(function).ok()?.len() - 1)
     }
 
+    /// Whether a thread can be preempted inside a tracepoint's program. BTF does not show that, so this goes by the
+    /// version. If an older kernel does it too, the skips that follow are counted.
+    pub(super) fn preempts_tracepoints(&self) -> bool {
+        procfs::KernelVersion::current().is_ok_and(|version| version.major >= 7)
+    }
+
     /// Loads and attaches an empty program: a kernel can have fentry and still refuse it.
     pub fn allows_fentry(&self, hook: Hook) -> bool {
         let Some(target) = hook.kernel_function().and_then(|name| self.btf.type_by_name::<Func>(name)) else {
