@@ -148,7 +148,8 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_EVENT,
 
 	if (!thread || mm != bpf_get_current_task_btf()->mm)
 		return 0;
-	if (settings.weighs_faults ? end_populating(thread, &weight) : end_measuring(thread, mm, &weight))
+	if (settings.weighs_faults ? end_populating(thread, lock_is_for_writing(ctx), &weight) :
+				     end_measuring(thread, mm, &weight))
 		add_whole_stack(ctx, is_spare ? 2 : 0, process, thread, &weight);
 	return 0;
 }

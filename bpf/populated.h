@@ -25,7 +25,7 @@ static __always_inline void start_populating(struct thread *thread, u32 space)
 }
 
 /* Call it whenever the thread releases the lock. False if there is nothing to report. */
-__noinline int end_populating(struct thread *thread, struct weight *total)
+__noinline int end_populating(struct thread *thread, u32 was_for_writing, struct weight *total)
 {
 	u64 faults, major, start_ns, now_ns, call_hash;
 	struct syscall call;
@@ -37,7 +37,17 @@ __noinline int end_populating(struct thread *thread, struct weight *total)
 	faults = thread->populating.locked_ns ? faults_serviced() - thread->populating.serviced_before : 0;
 	major = bpf_get_current_task_btf()->maj_flt - thread->populating.major_before;
 	now_ns = settings.times_faults ? bpf_ktime_get_ns() : 1;
-	/* A major fault lets go of the lock while it waits, and is counted once it has the lock again. */
+	/*
+	 * A major fault lets go of the lock while it waits, and is counted once it has the lock again. mmap and mlock then
+	 * start the fault afresh, so the kernel takes it for a minor one. But they change the mapping, and then let go of
+	 * the lock only for such a wait and at the end. So each release after their second follows a wait.
+	 */
+	if (was_for_writing)
+		thread->populating.releases = 1;
+	else if (call_hash != thread->populating.call_hash)
+		thread->populating.releases = 0;
+	else if (thread->populating.releases && ++thread->populating.releases > 2 && !major)
+		major = 1;
 	start_ns = major && call_hash == thread->populating.call_hash ? thread->populating.released_ns :
 									thread->populating.locked_ns;
 	thread->populating.locked_ns = 0;

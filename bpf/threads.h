@@ -49,6 +49,7 @@ struct thread {
 		u64 locked_ns;	/* 0 without the lock */
 		u64 serviced_before, major_before;
 		u64 released_ns, call_hash;
+		u64 releases;	/* by that call, from the one for writing on */
 	} populating;		/* malloc-stacks: see populated.h */
 	struct mapped_pages mapped;
 	u64 old_break;		/* mem-leak: the end of the heap, when brk began */
