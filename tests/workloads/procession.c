@@ -1,5 +1,6 @@
 /* Short processes without end, which run programs and libraries that are always new. */
 #include "work.h"
+#include <sys/prctl.h>
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -58,6 +59,8 @@ FRAME void fill_cache(void) { KEEP(malloc(50 << 20)); }
 
 FRAME void swells(void)
 {
+	/* A huge page would add up to 2 MiB to each block that is only begun. */
+	CHECK(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
 	fill_cache();
 	for (long i = 0; i < NUMBER(0); i++) {
 		leak_one();
