@@ -1,6 +1,9 @@
 //! Tests that change the whole system, or need a kernel that preempts. Only `scripts/test-guests` runs them.
 
 mod common;
+#[path = "system/faults.rs"]
+mod faults;
+
 use common::*;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};
 
@@ -94,8 +97,7 @@ fn a_skipped_fault_is_a_loss_only_to_the_process_that_took_it() {
     let [busy, idle] = tools.map(|tool| tool.interrupt().ok());
     let (rows, lost) = (busy.stdout.lines().count() as u64, warned_losses(&busy.stderr));
     assert!(rows < FAULTS - 1000 && rows + lost >= FAULTS, "{rows} rows: {}", busy.stderr);
-    // From 7.0 the hook on a fault's start can be skipped too, and nothing tells whose that was.
-    assert!(warned_losses(&idle.stderr) < lost / 10, "{}{}", busy.stderr, idle.stderr);
+    assert_eq!(warned_losses(&idle.stderr), 0, "{}", idle.stderr);
 }
 
 /// A new cgroup that counts memory, and a command line that runs `program` in it.
