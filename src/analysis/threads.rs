@@ -1,10 +1,16 @@
 //! Where a process's threads have their stacks.
 
-use crate::arch::descriptor::{self, FIELDS, MOST_ABOVE};
+use crate::arch::descriptor::{self, FIELDS, FLAGS, LIST, MOST_ABOVE};
 use crate::target::{self, WordReader};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rangemap::RangeSet;
+use std::collections::BTreeSet;
 use std::ops::Range;
+
+/// How far a descriptor can be from the end of its thread's memory.
+const NEAR_THE_END: u64 = 16 << 10;
+/// Among a descriptor's flags.
+pub const EXITING: u64 = 0x10;
 
 /// The words at these distances from the thread pointer.
 pub fn words_around(reader: &mut WordReader, thread_pointer: u64, distances: Range<i64>) -> Option<Vec<u64>> {
@@ -23,42 +29,164 @@ pub fn stack_block(reader: &mut WordReader, thread_pointer: u64) -> Option<Range
     })
 }
 
-/// The stacks of the threads with these thread pointers, of the first thread, and of any whose descriptor is near the
-/// end of a mapping. That finds the threads that have exited too, and needs no pause. The kernel can merge a stack
-/// with the mapping above it, so a mapping is also taken to end where one of the `heaps` begins.
+#[derive(Default)]
+pub struct Stacks {
+    pub live: RangeSet<u64>,
+    /// Of threads that have ended: those that have not been joined, and those that glibc saves for new threads.
+    pub ended: RangeSet<u64>,
+    pub ended_count: usize,
+}
+
+/// The stacks of the threads with these thread pointers, which are alive, and of all others that can be found with no
+/// pause. The kernel can merge a stack with the mapping above it, so a mapping is also taken to end where one of the
+/// `heaps` begins.
 pub fn stacks(
+    tid: i32,
     reader: &mut WordReader,
     mappings: &[MemoryMap],
     heaps: &RangeSet<u64>,
     thread_pointers: &[u64],
-) -> RangeSet<u64> {
-    let mut stacks: RangeSet<u64> = thread_pointers.iter().filter_map(|&it| stack_pages(reader, it)).collect();
+) -> Stacks {
+    let live = thread_pointers.iter().filter_map(|&it| stack_pages(reader, it)).collect();
+    let mut search =
+        Search { reader, stacks: Stacks { live, ..Stacks::default() }, seen: BTreeSet::new(), live_count: 0 };
+    let threads = target::threads(tid);
+    for list in threads.iter().copied().filter_map(robust_list) {
+        for descriptor in search.descriptors_near(list) {
+            search.add_with_list(descriptor);
+        }
+    }
     for mapping in mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::WRITE)) {
         let range = target::range_of(mapping);
         if mapping.pathname == MMapPath::Stack {
-            stacks.insert(range);
+            search.stacks.live.insert(range);
             continue;
         }
-        for mut piece in heaps.gaps(&range) {
-            // Stacks with no guard pages are merged too, so another may end where one begins.
-            while !piece.is_empty() {
-                let found = stacks_at_end(reader, &piece);
-                let lowest = found.iter().map(|stack| stack.start).min();
-                piece.end = lowest.filter(|&start| start < piece.end).unwrap_or(piece.start);
-                stacks.extend(found);
-            }
+        for piece in heaps.gaps(&range) {
+            search.add_from_end(piece);
         }
+    }
+    // The first thread's stack has no descriptor.
+    let is_any_missing = search.live_count + 1 < threads.len();
+    for stack_pointer in threads.into_iter().filter(|_| is_any_missing).filter_map(waiting_stack_pointer) {
+        if !search.stacks.live.contains(&stack_pointer) && !heaps.contains(&stack_pointer) {
+            search.stacks.live.extend(stack_around(search.reader, stack_pointer));
+        }
+    }
+    let mut stacks = search.stacks;
+    // A program can give a thread the memory that an earlier one had for its stack.
+    for range in stacks.live.iter() {
+        stacks.ended.remove(range.clone());
     }
     stacks
 }
 
-fn stacks_at_end(reader: &mut WordReader, memory: &Range<u64>) -> Vec<Range<u64>> {
-    const NEAR_THE_END: u64 = 16 << 10;
-    let start = memory.start.max(memory.end.saturating_sub(NEAR_THE_END));
-    let words = reader.words(start, (memory.end - start) as usize / 8).unwrap_or_default();
-    let found = descriptor::found_in(start, &words).filter_map(|it| descriptor::thread_pointer(reader, it));
-    let thread_pointers: Vec<u64> = found.take(4).collect();
-    thread_pointers.into_iter().filter_map(|it| stack_pages(reader, it)).collect()
+/// glibc tells the kernel of each thread's list of robust mutexes, whose head is in the thread's descriptor.
+fn robust_list(tid: i32) -> Option<u64> {
+    let mut head = 0_u64;
+    let mut length = 0_usize;
+    // SAFETY: the kernel writes one word to each.
+    let result = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
+    (result == 0 && head != 0).then_some(head)
+}
+
+/// None if the thread is running.
+fn waiting_stack_pointer(tid: i32) -> Option<u64> {
+    let line = std::fs::read_to_string(target::proc_path(tid, "syscall")).ok()?;
+    u64::from_str_radix(line.split_whitespace().nth_back(1)?.strip_prefix("0x")?, 16).ok()
+}
+
+/// For a descriptor of any shape, such as musl's. It is above the frames, and has the start and the size of the pages
+/// that it lies at the end of.
+fn stack_around(reader: &mut WordReader, stack_pointer: u64) -> Option<Range<u64>> {
+    const DEEPEST: u64 = 256 << 10;
+    const LARGEST: u64 = 1 << 30;
+    let page_size = procfs::page_size();
+    let mut start = 0_u64;
+    for place in (stack_pointer / 8 * 8..stack_pointer.saturating_add(DEEPEST)).step_by(8) {
+        let size = reader.word(place).ok()?;
+        let pages = start..start.wrapping_add(size);
+        let is_whole = (start | size).is_multiple_of(page_size) && start > 0 && size <= LARGEST;
+        if is_whole && pages.contains(&stack_pointer) && (1..=NEAR_THE_END).contains(&pages.end.wrapping_sub(place)) {
+            return Some(pages);
+        }
+        start = size;
+    }
+    None
+}
+
+struct Search<'a> {
+    reader: &'a mut WordReader,
+    stacks: Stacks,
+    /// The descriptors.
+    seen: BTreeSet<u64>,
+    live_count: usize,
+}
+
+impl Search<'_> {
+    /// Stacks with no guard pages are merged too, so another may end where one begins.
+    fn add_from_end(&mut self, mut memory: Range<u64>) {
+        while !memory.is_empty() {
+            let found = self.descriptors_in(memory.start.max(memory.end.saturating_sub(NEAR_THE_END))..memory.end);
+            let lowest = found.into_iter().filter_map(|descriptor| self.add_with_list(descriptor)).min();
+            memory.end = lowest.filter(|&start| start < memory.end).unwrap_or(memory.start);
+        }
+    }
+
+    /// Those that may have a field at the address.
+    fn descriptors_near(&mut self, address: u64) -> Vec<u64> {
+        const REACH: u64 = 1024;
+        let middle = address - address % REACH;
+        self.descriptors_in(middle.saturating_sub(REACH)..middle.saturating_add(2 * REACH))
+    }
+
+    /// A page that cannot be read, such as a guard, is passed over.
+    fn descriptors_in(&mut self, memory: Range<u64>) -> Vec<u64> {
+        const STEP: usize = 1024;
+        let mut found = Vec::new();
+        for start in memory.step_by(STEP) {
+            found.extend(descriptor::found_in(start, &self.reader.words(start, STEP / 8).unwrap_or_default()));
+        }
+        found.truncate(4);
+        found
+    }
+
+    /// Adds a stack, and returns its start. Adds the others of its list too, which reaches those that nothing else does.
+    fn add_with_list(&mut self, first: u64) -> Option<u64> {
+        let start = self.add(first);
+        for link in [LIST, LIST + 8] {
+            let mut descriptor = first;
+            // The list's head is in the library's data, and ends the walk in each direction.
+            while let Some(next) = self.reader.word(descriptor + link).ok().and_then(|to| to.checked_sub(LIST))
+                && !self.seen.contains(&next)
+                && self.descriptors_near(next + LIST).contains(&next)
+            {
+                self.add(next);
+                descriptor = next;
+            }
+        }
+        start
+    }
+
+    fn add(&mut self, descriptor: u64) -> Option<u64> {
+        let is_new = self.seen.insert(descriptor);
+        let thread_pointer = descriptor::thread_pointer(self.reader, descriptor)?;
+        let pages = stack_pages(self.reader, thread_pointer)?;
+        if is_new && !self.stacks.live.contains(&pages.start) && self.has_ended(descriptor) {
+            self.stacks.ended.insert(pages.clone());
+            self.stacks.ended_count += 1;
+        } else if is_new {
+            self.stacks.live.insert(pages.clone());
+            self.live_count += 1;
+        }
+        Some(pages.start)
+    }
+
+    /// A thread that a fork has left behind never exits, but its id, which follows the links, is cleared.
+    fn has_ended(&mut self, descriptor: u64) -> bool {
+        self.reader.word(descriptor + FLAGS).is_ok_and(|flags| flags & EXITING != 0)
+            || self.reader.word(descriptor + LIST + 16).is_ok_and(|id| id as i32 <= 0)
+    }
 }
 
 fn stack_pages(reader: &mut WordReader, thread_pointer: u64) -> Option<Range<u64>> {

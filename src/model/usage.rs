@@ -9,9 +9,16 @@ pub enum PartKind {
     HeapFree,
     Stacks,
     Anonymous,
+    /// Given back with `MADV_FREE`, and resident only until the kernel wants it.
+    LazyFree,
     Shared,
+    /// The kernel's own pages, which a socket or a driver has lent to the process.
+    Device,
     File,
 }
+
+/// The name of the part of kind `Stacks` that no living thread uses.
+pub const ENDED_THREADS: &str = "ended threads";
 
 #[derive(Serialize)]
 pub struct Part {
@@ -19,6 +26,10 @@ pub struct Part {
     /// The allocator, the file, or what else is known of it.
     pub name: String,
     pub bytes: u64,
+    /// What no other process has mapped.
+    pub private_bytes: u64,
+    /// With each shared page divided among the processes that have it mapped.
+    pub pss_bytes: u64,
 }
 
 /// Blocks in use of one size and type.
@@ -54,7 +65,14 @@ pub struct ProcessUsage {
     pub pid: i32,
     pub comm: String,
     pub threads: usize,
+    /// Those that have ended, and whose stacks are still mapped.
+    pub ended_threads: usize,
+    /// It was forked, and has not called exec since.
+    #[serde(skip)]
+    pub is_forked: bool,
     pub rss_bytes: u64,
+    pub private_bytes: u64,
+    pub pss_bytes: u64,
     /// Largest first. They add up to `rss_bytes`.
     pub parts: Vec<Part>,
     pub swap_bytes: u64,
@@ -62,6 +80,9 @@ pub struct ProcessUsage {
     pub huge_page_bytes: u64,
     pub hugetlb_bytes: u64,
     pub page_table_bytes: u64,
+    /// Of the pages of files: those that it has locked in memory.
+    #[serde(skip)]
+    pub locked_file_bytes: u64,
     pub heaps: Vec<HeapFacts>,
     /// Those with the most resident bytes first.
     pub blocks: Vec<BlockGroup>,

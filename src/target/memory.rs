@@ -4,7 +4,7 @@ use super::proc_path;
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 use std::fs::File;
-use std::io::{IoSlice, Result};
+use std::io::{ErrorKind, IoSlice, Result};
 use std::os::unix::fs::FileExt;
 
 pub struct Memory {
@@ -22,7 +22,8 @@ impl Memory {
         Ok(Self { thread: Pid::from_raw(tid), file })
     }
 
-    /// This and `write` go to the address space that was opened, even after an exec, and whatever its protection.
+    /// This and `write` go to the address space that was opened, even after an exec. They ignore a page's
+    /// protection, but on some kernels only for the process that is the thread's tracer.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.file.read_exact_at(bytes, address)
     }
@@ -51,17 +52,20 @@ impl Memory {
         )
     }
 
-    /// For large reads. What cannot be read is zero.
+    /// For large reads. Returns how many bytes were read, which is fewer if it came to a page that cannot be read.
     ///
     /// process_vm_readv would be faster, but it pins the pages, and so gives the process its own copy of each that it
     /// still shares with its parent. That would multiply the memory of a server with many workers.
-    pub fn read_or_zero(&self, address: u64, bytes: &mut [u8]) {
-        let done = self.file.read_at(bytes, address).unwrap_or(0);
-        let page_size = procfs::page_size() as usize;
-        for (page, at) in bytes[done..].chunks_mut(page_size).zip((address + done as u64..).step_by(page_size)) {
-            if self.file.read_exact_at(page, at).is_err() {
-                page.fill(0);
+    #[must_use]
+    pub fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
+        let mut done = 0;
+        while done < bytes.len() {
+            match self.file.read_at(&mut bytes[done..], address + done as u64) {
+                Ok(count @ 1..) => done += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Ok(0) | Err(_) => break,
             }
         }
+        done
     }
 }

@@ -1,5 +1,10 @@
 //! `mem-leak --explain`.
 
+mod advice;
+mod kinds;
+mod releases;
+mod unreadable;
+
 use crate::common::*;
 use serde_json::Value;
 
@@ -18,16 +23,42 @@ fn explain(pid: u32, options: &str) -> Value {
     let parts: u64 = list(&process["parts"]).iter().map(|part| number(&part["bytes"])).sum();
     assert_eq!(parts, number(&process["rss_bytes"]));
     assert_near(parts, kernels_rss(pid), 1);
+    for part in list(&process["parts"]) {
+        let [private, pss, all] = ["private_bytes", "pss_bytes", "bytes"].map(|name| number(&part[name]));
+        assert!(private <= pss && pss <= all, "{part}");
+    }
     process
 }
 
 fn kernels_rss(pid: u32) -> u64 {
+    kernels_sum(pid, "Rss")
+}
+
+fn kernels_sum(pid: u32, field: &str) -> u64 {
     let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-    1024 * rollup.split("\nRss:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    1024 * rollup
+        .split(&format!("\n{field}:"))
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<u64>()
+        .unwrap()
 }
 
 fn bytes_of(process: &Value, kind: &str) -> u64 {
     list(&process["parts"]).iter().filter(|part| part["kind"] == kind).map(|part| number(&part["bytes"])).sum()
+}
+
+fn named<'a>(process: &'a Value, kind: &str, name: &str) -> &'a Value {
+    let part = list(&process["parts"]).iter().find(|part| part["kind"] == kind && part["name"] == name);
+    part.unwrap_or_else(|| panic!("no {kind} of {name}: {process}"))
+}
+
+#[track_caller]
+fn assert_cause(process: &Value, words: &str) {
+    assert!(process["cause"].as_str().unwrap().contains(words), "{process}");
 }
 
 #[track_caller]
@@ -97,15 +128,12 @@ fn blocks_are_told_by_size_and_class_and_none_of_their_data_is_shown() {
 #[test]
 fn pages_that_a_fork_has_left_shared_stay_so() {
     let mut target = big("@big-glibc forked");
-    let own = |pid: u32| {
-        let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-        rollup.split("Private_Dirty:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
-    };
     assert!(bytes_of(&explain(target.pid(), ""), "heap_used") > 60 * MIB);
     let tool = tracer(&format!("mem-leak --unreachable -p {}", target.pid()));
     target.advance();
     tool.interrupt().ok();
-    assert!(own(target.pid()) < 8 << 10, "{} KiB", own(target.pid()));
+    let own = kernels_sum(target.pid(), "Private_Dirty");
+    assert!(own < 8 * MIB, "{own}");
 }
 
 #[test]
@@ -176,4 +204,25 @@ fn what_cannot_be_explained_is_refused() {
     sh("mem-leak --explain -p 1 -f svg").fails(2, "text or json");
     sh("mem-leak --explain --name nobody-has-it").fails(1, "nothing to explain");
     sh("mem-leak --explain -p 1 --unreachable").fails(2, "cannot be used with");
+}
+
+/// Every field that the first release wrote is still there, and has the same type.
+#[test]
+fn the_fields_of_schema_1_are_kept() {
+    fn check(old: &Value, new: &Value, path: &str) {
+        match old {
+            Value::Object(fields) => {
+                for (name, field) in fields {
+                    check(field, new.get(name).unwrap_or_else(|| panic!("{path}.{name} has gone")), name);
+                }
+            }
+            Value::Array(items) => items.iter().take(1).for_each(|item| check(item, &new[0], path)),
+            _ => assert_eq!(std::mem::discriminant(old), std::mem::discriminant(new), "{path}"),
+        }
+    }
+    let old: Value = serde_json::from_str(include_str!("../fixtures/explained/schema-1.json")).unwrap();
+    let target = big("@big-glibc objects");
+    let new = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
+    check(&old, &new.0, "");
+    assert_eq!([&old["schema"], &old["tool"]], [&new["schema"], &new["tool"]]);
 }

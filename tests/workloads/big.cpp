@@ -1,7 +1,9 @@
 /* Processes that are big, or that grow, each for another reason. */
 #include "work.h"
+#include <linux/if_packet.h>
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 
 static const size_t MIB = 1 << 20;
 static void *volatile kept[200000];
@@ -210,6 +212,81 @@ FRAME void privately(void)
 	KEEP(mmap(NULL, 16 * MIB, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0));
 }
 
+/* Gives 48 MiB back lazily, and keeps a block of 8. */
+FRAME void lazy(void)
+{
+	char *pages = (char *)mmap(NULL, 48 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(!madvise(memset(pages, 1, 48 * MIB), 48 * MIB, MADV_FREE));
+	kept[0] = filled(8 * MIB);
+}
+
+/* A ring of 16 MiB, on a socket with no protocol, which receives nothing. */
+FRAME void ring(void)
+{
+	struct tpacket_req layout = { 1 << 16, 256, 2048, 32 * 256 };
+	int packets = socket(AF_PACKET, SOCK_RAW, 0);
+
+	CHECK(!setsockopt(packets, SOL_PACKET, PACKET_RX_RING, &layout, sizeof(layout)));
+	CHECK(mmap(NULL, 16 * MIB, PROT_READ | PROT_WRITE, MAP_SHARED, packets, 0) != MAP_FAILED);
+}
+
+/* Reads one byte under each of enough page tables to fill 16 MiB. */
+FRAME void sparse(void)
+{
+	size_t tables = 16 * MIB / PAGE;
+	size_t reach = PAGE * (PAGE / 8);
+	volatile char *pages = map_pages(tables * reach / PAGE, PROT_READ);
+
+	for (size_t i = 0; i < tables; i++)
+		pages[i * reach];
+}
+
+/* The child shares 32 MiB of blocks, and one of 64 MiB that has only been read. After a step it writes to the former. */
+FRAME void worker(void)
+{
+	volatile char *zeros = (char *)calloc(64, MIB);
+	pid_t child;
+
+	CHECK(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
+	for (size_t at = 0; at < 64 * MIB; at += PAGE)
+		zeros[at];
+	/* In the same mapping. */
+	kept[40000] = memset(KEEP((char *)mmap(NULL, 64 << 10, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), 1, 64 << 10);
+	for (int i = 0; i < 32768; i++)
+		kept[i] = filled(1016);
+	child = fork();
+	if (child) {
+		reap(child);
+		_exit(0);
+	}
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	step();
+	for (int i = 0; i < 32768; i++)
+		++*(volatile char *)kept[i];
+}
+
+/* Holds 16 MiB, and then goes on growing until it is killed. */
+FRAME void growing(void)
+{
+	for (int i = 0; i < 16384; i++)
+		filled(1016);
+	step();
+	for (;; usleep(2000))
+		filled(4000);
+}
+
+/* glibc gives back a large aligned block, and the program then maps and touches the same addresses. */
+FRAME void remapped(void)
+{
+	char *block = (char *)memset(aligned_alloc(PAGE, 16 * MIB), 1, 16 * MIB);
+	char *place = KEEP(block);
+
+	free(block);
+	CHECK(mmap(place, 16 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == place);
+	memset(place, 1, 16 * MIB);
+}
+
 FRAME void tmpfs(void)
 {
 	int file = memfd_create("written", 0);
@@ -232,4 +309,4 @@ FRAME void spike(void)
 }
 
 SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(forked), S(awkward), S(damaged), S(fragments), S(tmpfs), S(spike),
-	  S(unguarded_stacks), S(fragments_in_child), S(aligned), S(privately))
+	  S(unguarded_stacks), S(fragments_in_child), S(aligned), S(privately), S(lazy), S(ring), S(sparse), S(worker), S(growing), S(remapped))

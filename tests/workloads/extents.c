@@ -128,7 +128,7 @@ static void forked(void)
 }
 
 /* 32 MiB are in use, 64 MiB are free, and 256 MiB are allocated but never touched. */
-static void large(void)
+static void free_large(void)
 {
 	void *blocks[96];
 
@@ -138,7 +138,23 @@ static void large(void)
 	for (int i = 0; i < 96; i++)
 		if (i % 3)
 			free(blocks[i]);
+}
+
+static void large(void)
+{
+	free_large();
 	report();
 }
 
-SCENARIOS(S(fragmented), S(cached), S(forked), S(large))
+/* The same, once 50 ms of decay have passed. */
+static void decayed(void)
+{
+	free_large();
+	for (int i = 0; i < 5; i++) {
+		usleep(10000);
+		CHECK(!mallctl("arena.0.decay", NULL, NULL, NULL, 0));
+	}
+	report();
+}
+
+SCENARIOS(S(fragmented), S(cached), S(forked), S(large), S(decayed))

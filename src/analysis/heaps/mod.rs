@@ -4,20 +4,20 @@ pub mod glibc;
 pub mod jemalloc;
 mod resident;
 
-pub use resident::Resident;
+pub use resident::{Amount, Resident};
 
 use rangemap::RangeSet;
 
-/// How the resident bytes of a heap are used. The three figures add up to all that is resident in `memory`.
+/// How the resident bytes of a heap are used. All that is not free or bookkeeping is in blocks that the program has.
 #[derive(Default)]
 pub struct Split {
     /// The addresses that are the allocator's, in whole pages.
     pub memory: RangeSet<u64>,
-    /// In blocks that the program has, at the sizes that the allocator rounds them to.
-    pub used: u64,
-    pub free: u64,
+    pub free: Amount,
     /// The allocator's tables, where it keeps those apart from the blocks.
-    pub bookkeeping: u64,
+    pub bookkeeping: Amount,
     /// The part of `free` that is whole pages, which the allocator could give back to the kernel.
     pub returnable: u64,
+    /// Whether the allocator may give those back with `MADV_FREE`, which leaves them resident.
+    pub frees_lazily: bool,
 }

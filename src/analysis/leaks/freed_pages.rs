@@ -10,9 +10,18 @@ const GROUP: u64 = 64 * UNIT;
 const LARGEST: u64 = 1 << 30;
 const SMALLEST_MAPPED: u64 = 128 << 10;
 
-/// A bit for each unit, in groups by their address.
+/// The room to align a block counts towards its size.
+pub fn may_be_mapped(address: u64, size: u64) -> bool {
+    size.saturating_add(1 << address.trailing_zeros().min(30)) >= SMALLEST_MAPPED - UNIT
+}
+
 #[derive(Default)]
-pub struct FreedPages(HashMap<u64, u64>);
+pub struct FreedPages {
+    /// Of blocks that any allocator keeps in its heap.
+    pub small: PageSet,
+    /// Of blocks that it may have mapped by themselves, and unmapped when they were freed.
+    pub large: PageSet,
+}
 
 impl FreedPages {
     pub fn add(&mut self, address: u64, size: u64) {
@@ -21,6 +30,16 @@ impl FreedPages {
         if size > LARGEST || is_mapped {
             return;
         }
+        if may_be_mapped(address, size) { &mut self.large } else { &mut self.small }.add(address, size);
+    }
+}
+
+/// A bit for each unit, in groups by their address.
+#[derive(Default)]
+pub struct PageSet(HashMap<u64, u64>);
+
+impl PageSet {
+    fn add(&mut self, address: u64, size: u64) {
         let (mut unit, last) = (address / UNIT, address.saturating_add(size.max(1) - 1) / UNIT);
         while unit <= last {
             let count = (last - unit + 1).min(64 - unit % 64);
@@ -51,7 +70,7 @@ impl FreedPages {
 mod tests {
     #[test]
     fn a_block_marks_every_page_that_it_touches() {
-        let mut pages = super::FreedPages::default();
+        let mut pages = super::PageSet::default();
         pages.add(0x3_0008, 0x10_0000);
         pages.add(0x50_0000, 0);
         assert_eq!(pages.runs(), [0x3_0000..0x13_1000, 0x50_0000..0x50_1000]);

@@ -1,12 +1,19 @@
 //! How much a process has grown, and what that is where its tracked blocks do not explain it.
 
+mod inherited;
+
+pub use inherited::Inherited;
+
 use super::Heap;
+use super::freed_pages::may_be_mapped;
+use crate::analysis::heaps::glibc;
 use crate::analysis::stacks::StackIndex;
 use crate::analysis::threads;
 use crate::model::Unexplained;
 use crate::target::{self, Page, PageMap, Status, WordReader};
 use anyhow::Result;
 use foldhash::HashMap;
+use procfs::process::MemoryMap;
 use rangemap::RangeSet;
 use std::ops::Range;
 
@@ -20,6 +27,8 @@ const LARGEST_MAPPING: u64 = 1 << 40;
 pub struct Size {
     /// Resident or swapped.
     pub anonymous: i64,
+    /// Of a gain: the part of `anonymous` that is copies of pages that it had shared since a fork.
+    pub copied: u64,
     pub shared: i64,
 }
 
@@ -28,13 +37,17 @@ impl Size {
         let read = |tid: i32| {
             let status = Status::of(tid)?;
             let anonymous = status.number("RssAnon")? + status.number("VmSwap").unwrap_or(0);
-            Some(Self { anonymous: anonymous * 1024, shared: status.number("RssShmem")? * 1024 })
+            Some(Self { anonymous: anonymous * 1024, copied: 0, shared: status.number("RssShmem")? * 1024 })
         };
         read(pid).or_else(|| read(target::live_thread(pid, 0)?))
     }
 
     pub fn since(self, before: Self) -> Self {
-        Self { anonymous: self.anonymous - before.anonymous, shared: self.shared - before.shared }
+        Self { anonymous: self.anonymous - before.anonymous, copied: 0, shared: self.shared - before.shared }
+    }
+
+    pub fn with_copies(self, copied: u64) -> Self {
+        Self { anonymous: self.anonymous + copied as i64, copied, ..self }
     }
 
     /// What this growth has beyond the tracked bytes, if those explain less than half of it.
@@ -60,6 +73,28 @@ pub fn used_pages(tid: i32, only_shared: bool) -> Result<RangeSet<u64>> {
     Ok(pages)
 }
 
+/// The pages on which blocks were freed. glibc has unmapped those that are outside its arenas, and whatever has
+/// taken their place since is not its free memory.
+fn freed_in_heap(reader: &mut WordReader, mappings: &[MemoryMap], heap: &Heap) -> RangeSet<u64> {
+    let Some(freed) = &heap.freed_pages else { return RangeSet::new() };
+    let small: RangeSet<u64> = freed.small.runs().into_iter().collect();
+    let mut large: RangeSet<u64> = freed.large.runs().into_iter().collect();
+    if let Some(arenas) = (!large.is_empty()).then(|| glibc::arena_memory(reader, mappings)).flatten() {
+        // A small block that is anywhere else is another allocator's, which may keep large ones too.
+        let is_mapped_now = |run: &Range<u64>| {
+            let index = mappings.partition_point(|mapping| mapping.address.1 <= run.start);
+            mappings.get(index).is_some_and(|it| it.address.0 <= run.start && it.inode == 0)
+        };
+        let mut live = heap.settled().filter(|&(address, block)| !may_be_mapped(address, block.size()));
+        let has_other_allocator = live.any(|(address, _)| !arenas.contains(&address))
+            || small.iter().any(|run| !arenas.contains(&run.start) && is_mapped_now(run));
+        if !has_other_allocator {
+            large = &large & &arenas;
+        }
+    }
+    &small | &large
+}
+
 /// What a look at a live process has shown of the pages that it has gained.
 #[derive(Default)]
 pub struct NewPages {
@@ -74,7 +109,8 @@ impl NewPages {
     /// `old` are the pages that it had before.
     pub fn of(tid: i32, heap: &Heap, old: &RangeSet<u64>) -> Result<Self> {
         let (reader, mappings) = (&mut WordReader::of(tid)?, target::plain_mappings(tid)?);
-        let stacks = threads::stacks(reader, &mappings, &RangeSet::new(), &[]);
+        let stacks = threads::stacks(tid, reader, &mappings, &RangeSet::new(), &[]);
+        let stacks = &stacks.live | &stacks.ended;
         let mut new = Self::default();
         for part in stacks.iter().flat_map(|stack| old.gaps(stack)) {
             new.stacks += reader.page_map.runs(part, is_used)?.iter().map(|run| run.end - run.start).sum::<u64>();
@@ -83,7 +119,7 @@ impl NewPages {
         let mut not_heap = stacks;
         not_heap.extend(mappings.iter().filter(|it| it.inode != 0).map(target::range_of));
         let mut freed = Vec::new();
-        for run in heap.freed_pages.iter().flat_map(|pages| pages.runs()) {
+        for run in freed_in_heap(reader, &mappings, heap) {
             for part in old.gaps(&run) {
                 for part in not_heap.gaps(&part) {
                     freed.extend(reader.page_map.runs(part, is_used)?);

@@ -1,8 +1,11 @@
 //! Why a process is big: what its resident memory is, from `/proc` and from its allocator's own structures.
 //! Nothing is written to the process, and none of its pages is brought in.
 
+mod allocators;
+mod backing;
 mod cgroup;
 mod parts;
+mod pool;
 mod types;
 
 pub use cgroup::cgroup_usage;
@@ -10,18 +13,19 @@ pub use cgroup::cgroup_usage;
 use super::heaps::glibc::{self, Census, Count};
 use super::heaps::{Split, jemalloc};
 use super::threads;
+use crate::files::{Root, open_regular};
 use crate::model::{BlockGroup, HeapFacts, ProcessUsage, Totals};
-use crate::target::{self, Status, WordReader};
+use crate::objects::elf::Image;
+use crate::target::{self, Status, WordReader, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use parts::Parts;
 use procfs::process::{MMapPath, MemoryMap};
+use std::fs::File;
 use types::TypeNames;
 
-/// The allocators whose heaps cannot be split, by how the names of their libraries begin.
-const OTHER_ALLOCATORS: [(&str, &str); 4] =
-    [("libtcmalloc", "tcmalloc"), ("libmimalloc", "mimalloc"), ("libsnmalloc", "snmalloc"), ("ld-musl", "musl")];
+const PF_FORKNOEXEC: u32 = 0x40;
 
 /// All that has to be read while the process stands still.
 pub struct Reading {
@@ -42,10 +46,11 @@ impl Reading {
         let total =
             |names: &[&str]| mappings.iter().flat_map(|it| names.iter().map(|name| target::field(it, name))).sum();
         let status = Status::of(tid).context("it has exited")?;
-        let usage = ProcessUsage {
+        let mut usage = ProcessUsage {
             pid,
             comm: from_bytes(&target::comm(pid).unwrap_or_default()),
             threads: status.number("Threads").unwrap_or(1) as usize,
+            is_forked: target::stat(pid).is_some_and(|stat| stat.flags & PF_FORKNOEXEC != 0),
             rss_bytes: total(&["Rss"]),
             swap_bytes: total(&["Swap"]),
             huge_page_bytes: total(&["AnonHugePages", "ShmemPmdMapped", "FilePmdMapped"]),
@@ -63,7 +68,8 @@ impl Reading {
             heaps.push(("jemalloc", &split.memory));
         }
         let of_any_heap = heaps.iter().flat_map(|(_, memory)| memory.iter().cloned()).collect();
-        let stacks = threads::stacks(reader, &mappings, &of_any_heap, descriptors);
+        let stacks = threads::stacks(tid, reader, &mappings, &of_any_heap, descriptors);
+        usage.ended_threads = stacks.ended_count;
         let parts = Parts::measure(tid, &mappings, &heaps, &stacks, &reader.page_map)?;
         Ok(Self { tid, mappings, usage, glibc, jemalloc, parts })
     }
@@ -89,10 +95,19 @@ impl Reading {
             Ok(split) => usage.heaps.extend(split.map(|split| parts.split("jemalloc", &split))),
             Err(error) => usage.heaps.push(not_split("jemalloc", format!("{error:#}"))),
         }
-        for (_, allocator) in OTHER_ALLOCATORS.iter().filter(|(start, _)| has_library(&mappings, start)) {
-            usage.heaps.push(not_split(allocator, "only glibc's and jemalloc's can be read".into()));
+        for allocator in allocators::present(tid, &mappings) {
+            let reason = match allocator {
+                _ if usage.heaps.iter().any(|heap| heap.allocator == allocator) => continue,
+                "jemalloc" => "it is not of a version or build that is known, or has not been used",
+                _ => "only glibc's and jemalloc's can be read",
+            };
+            usage.heaps.push(not_split(allocator, reason.into()));
         }
-        ProcessUsage { parts: parts.into_list(), ..usage }
+        usage.locked_file_bytes = parts.locked_file_bytes;
+        usage.parts = parts.into_list();
+        usage.private_bytes = usage.parts.iter().map(|part| part.private_bytes).sum();
+        usage.pss_bytes = usage.parts.iter().map(|part| part.pss_bytes).sum();
+        usage
     }
 }
 
@@ -115,8 +130,12 @@ fn not_split(allocator: &'static str, reason: String) -> HeapFacts {
     HeapFacts { allocator, not_split: Some(reason), ..HeapFacts::default() }
 }
 
-fn has_library(mappings: &[MemoryMap], start: &str) -> bool {
-    let is_named =
-        |path: &std::path::Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start));
-    mappings.iter().any(|mapping| matches!(&mapping.pathname, MMapPath::Path(path) if is_named(path)))
+/// None unless it is a mapping of a 64-bit ELF file.
+fn open_mapped(tid: i32, mapping: &MemoryMap) -> Option<File> {
+    let MMapPath::Path(path) = &mapping.pathname else { return None };
+    let (start, end) = mapping.address;
+    // Only root may open the very file, which a process's own user has to find by its path.
+    let in_root = || Root::at(proc_path(tid, "root"))?.open(path);
+    let file = open_regular(proc_path(tid, &format!("map_files/{start:x}-{end:x}"))).or_else(|_| in_root());
+    file.ok().filter(Image::is_elf64)
 }

@@ -1,25 +1,36 @@
 //! Shares each mapping's resident bytes out among the parts.
 
-use crate::analysis::heaps::{Resident, Split};
-use crate::model::{HeapFacts, Part, PartKind};
+use super::backing::Backings;
+use super::pool::Pool;
+use crate::analysis::heaps::{Amount, Resident, Split};
+use crate::analysis::threads::Stacks;
+use crate::model::{ENDED_THREADS, HeapFacts, Part, PartKind};
 use crate::target::{self, PageMap};
 use anyhow::Result;
-use procfs::process::{MMapPath, MemoryMap};
+use procfs::process::{MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;
 use std::collections::BTreeMap;
 
 /// They add up to the sum of the mappings' `Rss`.
 #[derive(Default)]
 pub struct Parts {
-    bytes: BTreeMap<(PartKind, String), u64>,
+    pools: BTreeMap<(PartKind, String), Pool>,
     /// By allocator: the heaps that have yet to be split.
-    heaps: BTreeMap<&'static str, u64>,
+    heaps: BTreeMap<&'static str, Heap>,
+    pub locked_file_bytes: u64,
+}
+
+#[derive(Default)]
+struct Heap {
+    pool: Pool,
+    /// How much of that has been given back with `MADV_FREE`.
+    lazy: u64,
 }
 
 impl Parts {
-    fn add(&mut self, kind: PartKind, name: impl Into<String>, bytes: u64) {
-        if bytes > 0 {
-            *self.bytes.entry((kind, name.into())).or_default() += bytes;
+    fn add(&mut self, kind: PartKind, name: impl Into<String>, pool: Pool) {
+        if pool.bytes() > 0 {
+            *self.pools.entry((kind, name.into())).or_default() += pool;
         }
     }
 
@@ -27,71 +38,92 @@ impl Parts {
         tid: i32,
         mappings: &[MemoryMap],
         heaps: &[(&'static str, &RangeSet<u64>)],
-        stacks: &RangeSet<u64>,
+        stacks: &Stacks,
         page_map: &PageMap,
     ) -> Result<Self> {
         // A program can give a thread a block of the heap for its stack, and that must count only once.
-        let mut stacks = stacks.clone();
+        let mut stacks = [("threads", stacks.live.clone()), (ENDED_THREADS, stacks.ended.clone())];
         for range in heaps.iter().flat_map(|(_, memory)| memory.iter()) {
-            stacks.remove(range.clone());
+            stacks.iter_mut().for_each(|(_, memory)| memory.remove(range.clone()));
         }
-        let (mut parts, in_memory) = (Self::default(), memory_file_systems(tid));
+        let mut parts = Self::default();
+        let backings = Backings::of(tid);
         for mapping in mappings {
-            let resident = target::field(mapping, "Rss");
-            let mut anonymous = target::field(mapping, "Anonymous").min(resident);
-            let is_shared = target::is_named_as_shared_memory(mapping) || in_memory.contains(&mapping.dev);
-            parts.add(
-                if is_shared { PartKind::Shared } else { PartKind::File },
-                name_of(mapping),
-                resident - anonymous,
-            );
-            if anonymous == 0 {
+            let amount_in = |memory: &RangeSet<u64>| -> Result<Amount> {
+                Ok(Resident::of(page_map, memory, std::slice::from_ref(mapping))?.amount())
+            };
+            let mut pool = Pool::of(mapping);
+            let bytes = target::field(mapping, "Anonymous");
+            let is_mixed = bytes > 0 && bytes < pool.bytes() && pool.private > 0 && pool.shared > 0;
+            let private = if is_mixed { amount_in(&[target::range_of(mapping)].into())?.private } else { bytes };
+            let mut anonymous = pool.take(Amount { bytes, private });
+            parts.add_backed(mapping, &backings, pool);
+            if anonymous.bytes() == 0 {
                 continue;
             }
-            // In a mapping that is shared since a fork, pages of zeros can seem to be resident.
-            let mut take = |ranges: &RangeSet<u64>| -> Result<u64> {
-                let taken = Resident::of(page_map, ranges, std::slice::from_ref(mapping))?.bytes().min(anonymous);
-                anonymous -= taken;
-                Ok(taken)
-            };
-            parts.add(PartKind::Stacks, "threads", take(&stacks)?);
-            for &(allocator, memory) in heaps {
-                *parts.heaps.entry(allocator).or_default() += take(memory)?;
+            for (name, memory) in &stacks {
+                parts.add(PartKind::Stacks, *name, anonymous.take(amount_in(memory)?));
             }
+            let mut in_heaps = Vec::new();
+            for &(allocator, memory) in heaps {
+                in_heaps.push((allocator, anonymous.take(amount_in(memory)?)));
+            }
+            // The kernel says how much of a mapping is lazily freed, but not which pages. glibc never does that, and
+            // jemalloc's mappings are not merged with others, so a heap gets only what the rest has no room for.
+            let mut lazy = target::field(mapping, "LazyFree");
+            let given_back = anonymous.take_bytes(lazy);
+            lazy -= given_back.bytes();
+            parts.add(PartKind::LazyFree, name_of_anonymous(mapping), given_back);
             parts.add(PartKind::Anonymous, name_of_anonymous(mapping), anonymous);
+            for (allocator, pool) in in_heaps {
+                let heap = parts.heaps.entry(allocator).or_default();
+                heap.pool += pool;
+                heap.lazy += lazy.min(pool.bytes());
+                lazy = lazy.saturating_sub(pool.bytes());
+            }
         }
         Ok(parts)
     }
 
+    fn add_backed(&mut self, mapping: &MemoryMap, backings: &Backings, pool: Pool) {
+        if pool.bytes() == 0 {
+            return;
+        }
+        let kind = backings.kind_of(mapping);
+        if kind == PartKind::File && mapping.extension.vm_flags.contains(VmFlags::LO) {
+            self.locked_file_bytes += pool.bytes();
+        }
+        self.add(kind, name_of(mapping), pool);
+    }
+
     pub fn split(&mut self, allocator: &'static str, split: &Split) -> HeapFacts {
-        let bytes = self.heaps.remove(allocator).unwrap_or(0);
+        let Heap { mut pool, lazy } = self.heaps.remove(allocator).unwrap_or_default();
         // Pages of zeros come from calloc, so it is what is in use that gives way.
-        let free = split.free.min(bytes);
-        let bookkeeping = split.bookkeeping.min(bytes - free);
+        let mut free = pool.take(split.free);
+        let bookkeeping = pool.take(split.bookkeeping);
+        // The rest are in blocks, on which the program itself has called madvise.
+        let by_allocator = if split.frees_lazily { lazy.min(split.returnable) } else { 0 };
+        self.add(PartKind::LazyFree, allocator, free.take_bytes(by_allocator));
+        self.add(PartKind::LazyFree, allocator, pool.take_bytes(lazy - by_allocator));
         self.add(PartKind::HeapFree, allocator, free);
         self.add(PartKind::Anonymous, format!("{allocator}'s bookkeeping"), bookkeeping);
-        self.add(PartKind::HeapUsed, allocator, bytes - free - bookkeeping);
-        HeapFacts { allocator, returnable_bytes: split.returnable, ..HeapFacts::default() }
+        self.add(PartKind::HeapUsed, allocator, pool);
+        HeapFacts { allocator, returnable_bytes: split.returnable - by_allocator, ..HeapFacts::default() }
     }
 
     /// Largest first.
     pub fn into_list(mut self) -> Vec<Part> {
-        for (allocator, bytes) in std::mem::take(&mut self.heaps) {
-            self.add(PartKind::Anonymous, format!("{allocator}'s heap, not split"), bytes);
+        for (allocator, Heap { mut pool, lazy }) in std::mem::take(&mut self.heaps) {
+            self.add(PartKind::LazyFree, allocator, pool.take_bytes(lazy));
+            self.add(PartKind::Anonymous, format!("{allocator}'s heap, not split"), pool);
         }
-        let mut parts: Vec<_> =
-            self.bytes.into_iter().map(|((kind, name), bytes)| Part { kind, name, bytes }).collect();
+        let mut parts = Vec::new();
+        for ((kind, name), pool) in self.pools {
+            parts.push(Part { kind, name, bytes: pool.bytes(), private_bytes: pool.private, pss_bytes: pool.pss() });
+        }
         parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
         parts
     }
-}
-
-/// The devices of the tmpfs mounts that the process can see.
-fn memory_file_systems(tid: i32) -> Vec<(i32, i32)> {
-    let mounts = procfs::process::Process::new(tid).and_then(|process| process.mountinfo());
-    let device =
-        |text: &str| text.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
-    mounts.into_iter().flatten().filter(|mount| mount.fs_type == "tmpfs").filter_map(|it| device(&it.majmin)).collect()
 }
 
 fn name_of(mapping: &MemoryMap) -> String {

@@ -2,14 +2,14 @@
 //!
 //! Only what the compiler wrote into a file is ever shown, so none of the target's own data can get into a report.
 
-use crate::files::open_regular;
+use super::open_mapped;
 use crate::objects::elf::Image;
 use crate::objects::symbols::demangle;
-use crate::target::{self, WordReader, proc_path};
+use crate::target::{self, WordReader};
 use crate::text::until_nul;
 use foldhash::HashMap;
 use object::{Object, ObjectSegment, ObjectSymbol};
-use procfs::process::{MMapPath, MemoryMap};
+use procfs::process::MemoryMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -82,11 +82,7 @@ impl<'a> TypeNames<'a> {
 
     fn file_at(&self, address: u64) -> Option<(File, u64)> {
         let mapping = self.mapping_at(address)?;
-        let ((start, end), MMapPath::Path(path)) = (mapping.address, &mapping.pathname) else { return None };
-        // Only root may open the very file, which a process's own user has to find by its path.
-        let in_root = || crate::files::Root::at(proc_path(self.tid, "root"))?.open(path);
-        let file = open_regular(proc_path(self.tid, &format!("map_files/{start:x}-{end:x}"))).or_else(|_| in_root());
-        Some((file.ok().filter(Image::is_elf64)?, address - start + mapping.offset))
+        Some((open_mapped(self.tid, mapping)?, address - mapping.address.0 + mapping.offset))
     }
 
     /// A page that the loader has not written to may not be resident, and is then the same as in the file.

@@ -1,16 +1,54 @@
 //! The free chunks that are marked as in use: those in the fast bins, and those in the threads' caches.
 
 use super::links::LinkList;
-use super::{Arena, Chunk, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
+use super::{Arena, Chunk, FAST_BINS, FLAGS, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
 use crate::target::WordReader;
 use anyhow::{Context, Result, ensure};
 use rangemap::RangeSet;
 
-const FAST_BINS: u64 = 10;
-const CACHE_BINS: u64 = 64;
-/// For each version of a thread's cache: the size of its chunk, and where its lists begin in the block.
-const CACHES: [(u64, u64); 3] = [(0x250, 64), (0x290, 128), (0x300, 152)];
+/// A thread's cache has a list for each of this many small sizes.
+const SMALL_LISTS: u64 = 64;
+/// From 2.42 it also has lists of large chunks, one for each power of two.
+const LARGE_LISTS: u64 = 12;
 const LONGEST_CACHED_LIST: usize = 1 << 16;
+
+/// A thread's cache is a counter for each list, and then the first block of each.
+#[derive(Clone, Copy, PartialEq)]
+enum Cache {
+    /// Its counters are bytes, and in 2.28 its blocks may have no key.
+    Before2_30,
+    Before2_42,
+    From2_42,
+}
+
+impl Cache {
+    /// Any chunk can be 16 bytes larger than it need be, and 2.43 may ask for 16 more than it needs.
+    fn in_chunk_of(size: u64) -> Option<Self> {
+        match size {
+            0x250 | 0x260 => Some(Self::Before2_30),
+            0x290 | 0x2a0 => Some(Self::Before2_42),
+            0x300 | 0x310 | 0x320 => Some(Self::From2_42),
+            _ => None,
+        }
+    }
+
+    fn lists(self) -> u64 {
+        if self == Self::From2_42 { SMALL_LISTS + LARGE_LISTS } else { SMALL_LISTS }
+    }
+
+    fn counter_bytes(self) -> u64 {
+        if self == Self::Before2_30 { self.lists() } else { 2 * self.lists() }
+    }
+}
+
+/// The list of a thread's cache that takes chunks of this size.
+fn list_for(size: u64) -> Option<u64> {
+    let largest_small = size_of_bin(SMALL_LISTS - 1);
+    if size <= largest_small {
+        return Some(size.checked_sub(SMALLEST_CHUNK)? / HEADER);
+    }
+    Some(SMALL_LISTS + u64::from(size.ilog2() - largest_small.ilog2()))
+}
 
 /// A cached chunk's address and size.
 pub type Cached = (u64, u64);
@@ -39,8 +77,8 @@ pub struct Finder {
     is_scrambled: bool,
     /// The chunks that could be in a fast bin, each with the one that it would lead to.
     links: LinkList,
-    /// The places of the lists in each block that could be a thread's cache.
-    caches: Vec<u64>,
+    /// The blocks that could be a thread's cache.
+    caches: Vec<(u64, Cache)>,
 }
 
 impl Finder {
@@ -48,10 +86,9 @@ impl Finder {
         let (links, caches) = Default::default();
         let mut finder =
             Self { heaps: heaps.clone(), fast_bins: Vec::new(), fast_sizes: 0, is_scrambled: false, links, caches };
-        for arena in arenas {
-            // The newest versions have no fast bins.
+        for arena in arenas.iter().filter(|arena| arena.has_fast_bins()) {
             let bins = arena.bins - TOP_BEFORE_BINS - 8 * FAST_BINS;
-            for index in (0..FAST_BINS).filter(|_| bins > arena.address) {
+            for index in 0..FAST_BINS {
                 let first = reader.word(bins + 8 * index)?;
                 if first != 0 {
                     ensure!(is_link(first, heaps), "a fast bin leads out of the heap");
@@ -73,8 +110,8 @@ impl Finder {
             if next.is_multiple_of(HEADER) && next >> 48 == 0 {
                 self.links.add(chunk.address, next);
             }
-        } else if let Some((_, lists)) = CACHES.iter().find(|(size, _)| *size == chunk.size) {
-            self.caches.push(chunk.address + HEADER + lists);
+        } else if let Some(cache) = Cache::in_chunk_of(chunk.size) {
+            self.caches.push((chunk.address + HEADER, cache));
         }
     }
 
@@ -82,28 +119,38 @@ impl Finder {
     /// This reads the process, so call it during the pause.
     pub fn in_caches(&self, reader: &mut WordReader) -> Vec<Cached> {
         let mut found: Vec<_> =
-            self.caches.iter().filter_map(|&lists| self.cache_at(reader, lists)).flatten().collect();
+            self.caches.iter().filter_map(|&(block, cache)| self.cache_at(reader, block, cache)).flatten().collect();
         found.sort_unstable();
         found.dedup();
         found
     }
 
-    fn cache_at(&self, reader: &mut WordReader, lists: u64) -> Option<Vec<Cached>> {
-        let firsts = reader.words(lists, CACHE_BINS as usize).ok()?;
+    fn cache_at(&self, reader: &mut WordReader, address: u64, cache: Cache) -> Option<Vec<Cached>> {
+        let firsts = reader.words(address + cache.counter_bytes(), cache.lists() as usize).ok()?;
         if !firsts.iter().all(|&first| is_link(first, &self.heaps)) {
             return None;
         }
-        let (mut found, mut cache_key) = (Vec::new(), None);
-        for (mut block, size) in firsts.into_iter().zip((0..).map(size_of_bin)) {
+        let mut found = Vec::new();
+        let mut cache_key = None;
+        for (list, mut block) in (0..).zip(firsts) {
+            let before = found.len();
             while block != 0 {
                 // A cached block has its link, and then a key that is the same in all of them.
                 let [stated_size, link, key] = reader.words(block - 8, 3).ok()?[..] else { return None };
-                let is_whole = stated_size & !7 == size && key != 0 && *cache_key.get_or_insert(key) == key;
-                if !is_whole || found.len() == LONGEST_CACHED_LIST {
+                let size = stated_size & !FLAGS;
+                let has_key = cache == Cache::Before2_30 || (key != 0 && *cache_key.get_or_insert(key) == key);
+                if list_for(size) != Some(list) || !has_key || found.len() - before == LONGEST_CACHED_LIST {
                     return None;
                 }
                 found.push((block - HEADER, size));
                 block = [unscrambled(link, block - HEADER), link].into_iter().find(|&it| is_link(it, &self.heaps))?;
+            }
+            // With no key to go by, the counter has to agree.
+            if cache == Cache::Before2_30 {
+                let counters = reader.word(address + list / 8 * 8).ok()?.to_ne_bytes();
+                if counters[list as usize % 8] != (found.len() - before) as u8 {
+                    return None;
+                }
             }
         }
         Some(found)

@@ -1,7 +1,8 @@
 //! Goes through the whole of glibc's heap, and adds up what is in use and what is free.
 
 use super::cached::{Cached, Finder};
-use super::{Chunk, HEADER, SMALLEST_CHUNK, arenas, library_data, mapped};
+use super::mapped::Mapped;
+use super::{Chunk, HEADER, SMALLEST_CHUNK, UNKNOWN_WORD, arenas, library_data, mapped, parameters};
 use crate::analysis::heaps::{Resident, Split};
 use crate::model::Totals;
 use crate::target::{self, WordReader};
@@ -59,8 +60,8 @@ fn whole_pages(range: &Range<u64>) -> Range<u64> {
 pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Count>> {
     let data = library_data(mappings);
     let arenas = arenas(reader, &data)?;
-    let Some(main) = arenas.first() else { return Ok(None) };
-    let mut spans = main.spans(reader)?;
+    let Some(main_arena) = arenas.first() else { return Ok(None) };
+    let mut spans = main_arena.spans(reader)?;
     let main = spans.first().map(|span| span.chunks.clone());
     for arena in &arenas[1..] {
         spans.extend(arena.spans(reader)?);
@@ -76,20 +77,32 @@ pub fn count(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<C
     }
     let in_use = anonymous().filter(|it| target::field(it, "Rss") > 0);
     let in_use: Vec<_> = in_use.flat_map(|it| heaps.gaps(&target::range_of(it)).collect::<Vec<_>>()).collect();
-    let mapped = mapped::chunks(reader, &data, main.as_ref().map(|main| main.start), &in_use, &room)?;
+    let stated = parameters::mapped(reader, &data, main.as_ref().map(|main| main.start))?;
+    let mapped = mapped::chunks(reader, main_arena, &stated, &in_use, &room)?;
 
     let mut census = Census { arenas: arenas.len(), ..Census::default() };
-    census.split.memory = heaps.iter().chain(mapped.iter().map(|(pages, _)| pages)).cloned().collect();
+    census.split.memory = heaps.iter().chain(mapped.iter().map(|chunk| &chunk.pages)).cloned().collect();
     let resident = Resident::of(&reader.page_map, &census.split.memory, mappings)?;
     let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(target::range_of);
     let files = files.collect::<RangeSet<u64>>().into_iter().collect();
-    let finder = Finder::new(reader, &arenas, &heaps)?;
-    let (main, free, cached) = (main.unwrap_or_default(), Vec::new(), Vec::new());
-    let mut count = Count { census, resident, files, main, finder, free, cached, row: None };
+    let finder = Finder::new(reader, &arenas, &census.split.memory)?;
+    let mut count = Count {
+        census,
+        resident,
+        files,
+        main: main.unwrap_or_default(),
+        finder,
+        free: Vec::new(),
+        cached: Vec::new(),
+        mapped: HashMap::default(),
+        row: None,
+    };
 
-    for (pages, address) in mapped {
-        let first_word = reader.word(address + HEADER)?;
-        count.add_used(Chunk { address, size: pages.end - address, is_free: false, first_word }, true);
+    for Mapped { pages, header: address } in mapped {
+        let first_word = reader.word(address + HEADER).unwrap_or(UNKNOWN_WORD);
+        let chunk = Chunk { address, size: pages.end - address, is_free: false, first_word };
+        count.add_used(chunk, true);
+        count.mapped.insert(address, chunk);
     }
     for span in &spans {
         span.walk(reader, u64::MAX, |chunk| count.add(chunk))?;
@@ -111,6 +124,8 @@ pub struct Count {
     free: Vec<Cached>,
     /// These have been counted as in use.
     cached: Vec<Cached>,
+    /// By the address of the header.
+    mapped: HashMap<u64, Chunk>,
     row: Option<Row>,
 }
 
@@ -169,13 +184,17 @@ impl Count {
     }
 
     pub fn finish(self) -> Result<Census> {
-        let Self { mut census, resident, main, finder, mut free, mut cached, .. } = self;
+        let Self { mut census, resident, main, finder, mut free, mut cached, mapped, .. } = self;
         cached.extend(finder.in_fast_bins()?);
         cached.sort_unstable();
-        for &(address, size) in &cached {
-            let alike = census.blocks.entry(Kind::in_arena(size, None)).or_default();
+        for (address, size) in &mut cached {
+            // From 2.43, a thread's cache can keep a mapped chunk too.
+            let mapped = mapped.get(address);
+            *size = mapped.map_or(*size, |chunk| chunk.size);
+            let kind = mapped.map_or_else(|| Kind::in_arena(*size, None), |&chunk| Kind::mapped(chunk, None));
+            let alike = census.blocks.entry(kind).or_default();
             alike.count = alike.count.saturating_sub(1);
-            alike.bytes = alike.bytes.saturating_sub(resident.bytes_in(&(address..address + size)));
+            alike.bytes = alike.bytes.saturating_sub(resident.bytes_in(&(*address..*address + *size)));
         }
         census.blocks.retain(|_, alike| alike.count > 0);
 
@@ -186,14 +205,16 @@ impl Count {
         for neighbours in free.chunk_by(|&(address, size), &(next, _)| address + size == next) {
             let start = neighbours[0].0;
             let end = start + neighbours.iter().map(|&(_, size)| size).sum::<u64>();
-            let bytes = resident.bytes_in(&(start..end));
-            split.free += bytes;
+            let free = resident.amount_in(&(start..end));
+            split.free += free;
             split.returnable +=
                 resident.bytes_in(&((start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size));
-            census.free_in_other_arenas += if main.contains(&start) { 0 } else { bytes };
+            census.free_in_other_arenas += if main.contains(&start) { 0 } else { free.bytes };
         }
-        split.used = census.blocks.values().map(|alike| alike.bytes).sum();
-        split.bookkeeping = resident.bytes().saturating_sub(split.used + split.free);
+        // What is left is the arenas' own structures and some padding, which is too little to matter who shares it.
+        let used: u64 = census.blocks.values().map(|alike| alike.bytes).sum();
+        let all = resident.amount();
+        split.bookkeeping = all.share(all.bytes.saturating_sub(used + split.free.bytes));
         Ok(census)
     }
 }

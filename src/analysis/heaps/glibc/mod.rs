@@ -7,12 +7,15 @@ mod cached;
 mod census;
 mod links;
 mod mapped;
+mod parameters;
+mod subset;
 
 pub use census::{Census, Count, count};
 
 use crate::target::{self, WordReader};
 use anyhow::{Result, ensure};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use rangemap::RangeSet;
 use std::ops::Range;
 
 /// From a chunk's start to its block. It is the alignment of both, too.
@@ -20,6 +23,8 @@ pub const HEADER: u64 = 16;
 pub const SMALLEST_CHUNK: u64 = 32;
 const PREVIOUS_IN_USE: u64 = 1;
 const FLAGS: u64 = 7;
+/// Stands for a word that cannot be read. It is not aligned, so it is taken for no link and no pointer.
+const UNKNOWN_WORD: u64 = 1;
 
 /// Every arena but the first lives in heaps of this size and alignment.
 const HEAP_BYTES: u64 = 64 << 20;
@@ -32,6 +37,7 @@ const NEXT_ARENA: u64 = 2048;
 const SYSTEM_BYTES: u64 = 2072;
 const ARENA_END: u64 = 2088;
 const MOST_BEFORE_BINS: u64 = 112;
+const FAST_BINS: u64 = 10;
 
 /// The size of the chunk that a request gets, at the least.
 pub fn chunk_size(requested: u64) -> u64 {
@@ -93,6 +99,21 @@ pub fn arenas(reader: &mut WordReader, library_data: &[Range<u64>]) -> Result<Ve
     Ok(Vec::new())
 }
 
+/// The addresses that the arenas have, or have set aside. None if glibc's malloc has never been called, or if they
+/// cannot be read.
+pub fn arena_memory(reader: &mut WordReader, mappings: &[MemoryMap]) -> Option<RangeSet<u64>> {
+    let arenas = arenas(reader, &library_data(mappings)).ok().filter(|arenas| !arenas.is_empty())?;
+    let page_size = procfs::page_size();
+    let mut memory = RangeSet::new();
+    for arena in arenas {
+        for Span { chunks, .. } in arena.spans(reader).ok()?.into_iter().filter(|span| !span.chunks.is_empty()) {
+            let unit = if arena.is_main { page_size } else { HEAP_BYTES };
+            memory.insert(chunks.start - chunks.start % unit..chunks.end.checked_next_multiple_of(unit)?);
+        }
+    }
+    Some(memory)
+}
+
 /// The arenas, if those that follow one with these bins lead back to it.
 fn ring_from(reader: &mut WordReader, bins: u64) -> Result<Option<Vec<Arena>>> {
     // How far the bins are into an arena is known only once the ring has closed.
@@ -120,6 +141,11 @@ impl Arena {
     /// The arena's own structure.
     pub fn range(&self) -> Range<u64> {
         self.address..self.bins + ARENA_END
+    }
+
+    /// glibc 2.43 has done away with them.
+    fn has_fast_bins(&self) -> bool {
+        self.bins - self.address > TOP_BEFORE_BINS + 8 * FAST_BINS
     }
 
     /// Fails unless they add up to what the arena says that it has taken from the kernel.
@@ -159,7 +185,9 @@ impl Span {
         while address < last.min(until) {
             let fits = size >= HEADER && size.is_multiple_of(HEADER) && size <= last - address;
             ensure!(fits, "its chunks do not fit together");
-            let (first_word, next) = (reader.word(address + HEADER)?, address + size);
+            // The program may have protected the block, and not the header before it.
+            let first_word = reader.word(address + HEADER).unwrap_or(UNKNOWN_WORD);
+            let next = address + size;
             let next_size = reader.word(next + 8)?;
             let is_free = next_size & PREVIOUS_IN_USE == 0;
             ensure!(!is_free || reader.word(next)? == size, "a free chunk has two sizes");

@@ -90,6 +90,11 @@ fn ring_from(reader: &mut WordReader, first: u64, words: &[u64]) -> Vec<u64> {
     Vec::new()
 }
 
+/// Where each bin's stack ends, if the words have the bins of a thread's cache.
+pub fn stack_ends_before_5_3(words: &[u64]) -> Vec<u64> {
+    stacks_in(words, Version::Before5_3).into_iter().map(|stack| stack.end).collect()
+}
+
 /// The filled part of each bin's stack, by size class.
 fn stacks_in(words: &[u64], version: Version) -> Vec<Range<u64>> {
     for start in 0..words.len() {

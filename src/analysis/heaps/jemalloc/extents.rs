@@ -82,7 +82,7 @@ impl Flags {
 
 /// In one slab: a page of the smallest size.
 fn most_blocks(tree: &Tree) -> u64 {
-    tree.page_size / 8
+    tree.page_size() / 8
 }
 
 /// In the order of their pages.
@@ -110,7 +110,7 @@ fn contents_of(reader: &mut WordReader, tree: &Tree, sizes: &[u64], listing: &Li
     let flags = Flags::of(reader.word(listing.record)?, tree);
     let (start, size_word) = (reader.word(listing.record + 8)?, reader.word(listing.record + 16)?);
     // A large block starts at a random place in its first page, and the low bits of the size are a serial number.
-    let (first_page, bytes) = (start - start % tree.page_size, size_word - size_word % tree.page_size);
+    let (first_page, bytes) = (start - start % tree.page_size(), size_word - size_word % tree.page_size());
     if first_page != listing.pages.start || bytes != listing.pages.end - listing.pages.start {
         return Ok(None);
     }
@@ -119,14 +119,20 @@ fn contents_of(reader: &mut WordReader, tree: &Tree, sizes: &[u64], listing: &Li
         return Ok(Some(Contents::Unused));
     }
     let Some(&size) = sizes.get(flags.class as usize) else { return Ok(None) };
-    if flags.class != listing.class || flags.is_slab != listing.is_slab || size > listing.pages.end - start {
+    if flags.class != listing.class || flags.is_slab != listing.is_slab {
         return Ok(None);
     }
     if !flags.is_slab {
-        return Ok(Some(Contents::Blocks(Blocks { class: flags.class, start, size, count: 1, free: vec![0] })));
+        // An extent mostly has a page to spare, for the random start. From 5.3.1 a large block is rounded up only to
+        // whole pages, and so its class is just the next size up.
+        let is_exact = start == first_page && size == bytes;
+        let size = if is_exact { size } else { size.min(bytes - tree.page_size()) };
+        let is_of_class = flags.class > 0 && size >= sizes[flags.class as usize - 1];
+        let block = Blocks { class: flags.class, start, size, count: 1, free: vec![0] };
+        return Ok(is_of_class.then_some(Contents::Blocks(block)));
     }
     let count = bytes / size;
-    if start != first_page || count > most_blocks(tree) {
+    if start != first_page || count == 0 || count > most_blocks(tree) {
         return Ok(None);
     }
     let free = reader.words(listing.record + BITMAP_OFFSET, count.div_ceil(64) as usize)?;

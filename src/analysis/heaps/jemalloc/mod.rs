@@ -11,7 +11,9 @@ mod metadata;
 mod statics;
 mod tree;
 
-use super::{Resident, Split};
+pub use caches::stack_ends_before_5_3;
+
+use super::{Amount, Resident, Split};
 use crate::target::{self, Page, WordReader};
 use anyhow::{Result, ensure};
 use extents::{Contents, Extent};
@@ -21,7 +23,7 @@ use rangemap::RangeSet;
 use std::ops::Range;
 use tree::Tree;
 
-/// jemalloc keeps other things in the bits of an address from here up.
+/// The kernel gives out no higher address unless it is asked to, even to a jemalloc that is built for 57 bits.
 const ADDRESS_LIMIT: u64 = 1 << 48;
 
 /// The mappings are those of `smaps`, with their sizes. An error is the reason why the heap is not split.
@@ -61,8 +63,10 @@ pub fn split(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<S
     // A program's hooks can put an arena in a file or in shared memory, which is counted as that.
     let memory = &memory & &anonymous;
     let resident = Resident::of(&reader.page_map, &memory, mappings)?;
-    let bookkeeping = tables.iter().map(|table| resident.bytes_in(table)).sum();
-    let mut split = Split { memory, bookkeeping, ..Split::default() };
+    let mut split = Split { memory, frees_lazily: true, ..Split::default() };
+    for table in tables.iter() {
+        split.bookkeeping += resident.amount_in(table);
+    }
     for extent in &extents {
         count(extent, &resident, &mut split);
     }
@@ -70,17 +74,15 @@ pub fn split(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<S
 }
 
 fn count(extent: &Extent, resident: &Resident, split: &mut Split) {
-    let bytes = resident.bytes_in(&extent.pages);
-    let used = match &extent.contents {
-        Contents::Unused => {
-            split.returnable += bytes;
-            0
-        }
-        Contents::Blocks(blocks) if bytes == extent.pages.end - extent.pages.start => blocks.used_bytes(),
-        Contents::Blocks(blocks) => blocks.in_use().map(|block| resident.bytes_in(&block)).sum(),
-    };
-    split.used += used;
-    split.free += bytes - used;
+    let all = resident.amount_in(&extent.pages);
+    let is_uniform = all.bytes == extent.pages.end - extent.pages.start && [0, all.bytes].contains(&all.private);
+    let mut used = Amount::default();
+    match &extent.contents {
+        Contents::Unused => split.returnable += all.bytes,
+        Contents::Blocks(blocks) if is_uniform => used = all.share(blocks.used_bytes()),
+        Contents::Blocks(blocks) => blocks.in_use().for_each(|block| used += resident.amount_in(&block)),
+    }
+    split.free += Amount { bytes: all.bytes - used.bytes, private: all.private.saturating_sub(used.private) };
 }
 
 /// Visits each word that is not zero, with its address. The pages that were never touched cost next to nothing.

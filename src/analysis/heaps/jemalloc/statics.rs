@@ -7,7 +7,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use std::ops::Range;
 
 /// The root of the radix tree is static, and is at least this large. Few other libraries have as much.
-const SMALLEST_DATA: u64 = 512 << 10;
+const SMALLEST_DATA: u64 = 256 << 10;
 /// The kernel joins the zeroed part of the data to any like mapping that follows, which may be vast.
 const LARGEST_DATA: u64 = 1 << 30;
 /// Far more than jemalloc has of any kind. It limits the work that a table of other pointers can cause.

@@ -1,12 +1,11 @@
 //! Finds what glibc keeps of threads that have exited. It saves their stacks for new threads, and each of those
 //! still holds its last frames, its thread-local storage, and its descriptor with the argument and the result.
 
-use crate::analysis::threads::stack_block;
+use crate::analysis::threads::{EXITING, stack_block};
 use crate::arch::descriptor::{self, FLAGS, LIST, STORAGE_TABLE};
 use crate::target::WordReader;
 use std::ops::Range;
 
-const EXITING: u64 = 0x10;
 /// Set once the thread has been joined, or has exited while detached.
 const TERMINATED: u64 = 0x20;
 

@@ -1,6 +1,7 @@
 //! Recognises jemalloc's own metadata by its shape. It keeps stale pointers to live blocks,
 //! which would hide leaks wherever that memory was mapped before tracing began.
 
+use crate::analysis::heaps::jemalloc::stack_ends_before_5_3;
 use std::ops::Range;
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -36,7 +37,21 @@ fn stack_of(bin: &[u64]) -> Option<Range<u64>> {
 
 /// The stacks of a thread's cache, given its thread-local storage. The bins may start at any word.
 pub fn thread_cache(words: &[u64]) -> Option<Range<u64>> {
-    (0..words.len()).find_map(|start| stacks_of_bins(&words[start..]))
+    (0..words.len()).find_map(|start| stacks_of_bins(&words[start..])).or_else(|| stacks_before_5_3(words))
+}
+
+/// There a bin has only the end of its stack, which is little to go by. But the stacks have fixed lengths: the longest
+/// for the smallest blocks, and the shortest for large ones.
+fn stacks_before_5_3(words: &[u64]) -> Option<Range<u64>> {
+    const LONGEST: u64 = 200 * 8;
+    const SHORTEST: u64 = 20 * 8;
+    let ends = stack_ends_before_5_3(words);
+    let lengths: Vec<u64> = ends.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let is_cache = lengths.len() >= FEWEST_BINS
+        && lengths.first() == Some(&LONGEST)
+        && lengths.last() == Some(&SHORTEST)
+        && lengths.iter().all(|length| (SHORTEST..=LONGEST).contains(length));
+    is_cache.then(|| ends[0] - LONGEST..ends[ends.len() - 1])
 }
 
 /// The memory of all the stacks, if the words start with enough bins whose stacks lie end to end.

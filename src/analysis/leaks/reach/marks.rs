@@ -197,10 +197,11 @@ impl<'a> Marks<'a> {
             word.is_some_and(|word| self.scan.code.contains(&word))
         };
         let counts = match unused.revival {
+            // The thread's descriptor points to the very start of its stack, and so may its first frame.
+            _ if pointer == unused.range.start => false,
             Revival::Never => false,
             Revival::BySavedContext => SAVED_ADDRESS_AT.iter().any(has_code_at),
-            // The thread's descriptor points to the very start of its stack.
-            Revival::ByAnyPointer => pointer > unused.range.start,
+            Revival::ByAnyPointer => true,
         };
         let lowest = pointer.saturating_sub(RED_ZONE).max(unused.range.start);
         if counts && lowest < self.dead_until[index] {

@@ -16,6 +16,7 @@ mod shared;
 mod signs;
 mod spells;
 mod stacks;
+mod written;
 
 pub use holders::Holders;
 pub use marks::{LostBlock, lost_blocks};

@@ -4,6 +4,7 @@ use super::origins::{Links, Origin};
 use super::pointers::{CHUNK, Pointers, WORDS};
 use super::shared::SharedFile;
 use super::stacks::{Revival, ThreadStacks, Unused};
+use super::written::Written;
 use super::{FreeSpells, Placed, exited_threads, jemalloc, range_of};
 use crate::analysis::heaps::glibc;
 use crate::analysis::leaks::{Block, Heap};
@@ -101,8 +102,10 @@ impl Scan {
         scan.outside_memory.extend(epoll_data(tid));
 
         let (page_map, mut noticed) = (PageMap::of(tid)?, Noticed::default());
+        let thread = paused.threads.iter().find(|thread| thread.state.is_some());
+        let written = Written { memory: &memory, page_map: &page_map, thread };
         for mapping in mappings.iter().filter(|mapping| may_be_written(mapping)) {
-            scan.read_mapping(tid, mapping, (&page_map, &memory), &mut noticed, most_bytes)?;
+            scan.read_mapping(tid, mapping, &written, &mut noticed, most_bytes)?;
         }
         scan.empty_arrays.retain(|place| noticed.filled.binary_search(place).is_err());
         scan.look_at_exited_threads(noticed.descriptors, paused, reader);
@@ -158,7 +161,7 @@ impl Scan {
             let unused =
                 stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == paused.threads.len());
             if unused.as_ref().is_none_or(|unused| unused.revival != Revival::Never) {
-                self.outside_memory.extend(&state.words);
+                self.outside_memory.extend(stacks.live_registers(state));
             }
             self.unused_stacks.extend(unused.filter(|unused| !unused.range.is_empty()));
 
@@ -189,7 +192,7 @@ impl Scan {
         &mut self,
         tid: i32,
         mapping: &MemoryMap,
-        (page_map, memory): (&PageMap, &Memory),
+        written: &Written<'_>,
         noticed: &mut Noticed,
         most_bytes: u64,
     ) -> Result<()> {
@@ -201,15 +204,15 @@ impl Scan {
         let is_written = |page: Page| (page.is_present() || page.is_swapped()) && (is_shared || !page.is_of_file());
         let runs: Vec<Range<u64>> = match &file {
             Some(file) => file.runs(),
-            None => page_map.runs(target::range_of(mapping), is_written)?,
+            None => written.page_map.runs(target::range_of(mapping), is_written)?,
         };
         let mut buffer = vec![0u64; (BYTES_PER_READ.min(mapping.address.1 - mapping.address.0) / 8) as usize];
         for run in runs {
             for start in run.clone().step_by(BYTES_PER_READ as usize) {
                 let words = &mut buffer[..((run.end - start).min(BYTES_PER_READ) / 8) as usize];
                 match &file {
-                    Some(file) => file.read(start, as_bytes(words)),
-                    None => memory.read_or_zero(start, as_bytes(words)),
+                    Some(file) => file.read(start, as_bytes(words)).context("cannot read its shared memory")?,
+                    None => written.read(mapping, start, words)?,
                 }
                 self.add_words(start, words, noticed);
                 ensure!(self.pointers.bytes() <= most_bytes, "it holds too many pointers; raise --max-memory");

@@ -53,8 +53,17 @@ impl SharedFile {
     }
 
     /// What lies beyond the end of the file is zero.
-    pub fn read(&self, address: u64, bytes: &mut [u8]) {
-        let read = self.file.read_at(bytes, address - self.addresses.start + self.offset).unwrap_or(0);
-        bytes[read..].fill(0);
+    pub fn read(&self, address: u64, mut bytes: &mut [u8]) -> std::io::Result<()> {
+        let mut offset = address - self.addresses.start + self.offset;
+        while !bytes.is_empty() {
+            let read = self.file.read_at(bytes, offset)?;
+            if read == 0 {
+                break;
+            }
+            bytes = &mut bytes[read..];
+            offset += read as u64;
+        }
+        bytes.fill(0);
+        Ok(())
     }
 }

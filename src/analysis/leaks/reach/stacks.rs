@@ -75,7 +75,20 @@ impl<'a> ThreadStacks<'a> {
         })
     }
 
-    /// None if the thread runs on another stack than its own, and so has left no sign of its depth there.
+    /// A thread that waits in the C library has come there by a call, across which most vector registers mean nothing.
+    /// They keep whatever was last copied through them, such as an allocator's list of blocks, for as long as it waits.
+    /// Other code can have a system call inline, and a live pointer in any register.
+    pub fn live_registers<'t>(&self, thread: &'t ThreadState) -> &'t [u64] {
+        let is_in_libc = |(mapping, _): &(Mapping, _)| {
+            let name = mapping.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+            let names: [&[u8]; 4] = [b"libc.so", b"libc-2.", b"libpthread", b"ld-musl"];
+            mapping.range.contains(&thread.cursor.ip) && names.iter().any(|start| name.starts_with(start))
+        };
+        thread.words_across_call.as_deref().filter(|_| self.code.iter().any(is_in_libc)).unwrap_or(&thread.words)
+    }
+
+    /// None if the thread runs on another stack than its own, and so has left no sign of its depth there, or if
+    /// its stack cannot be read.
     pub fn unused(&self, reader: &mut WordReader, thread: &ThreadState, is_exiting: bool) -> Option<Unused> {
         let (sp, top) = (thread.cursor.sp, thread.thread_pointer);
         let is_first = self.first_stack.contains(&sp);
@@ -84,7 +97,7 @@ impl<'a> ThreadStacks<'a> {
             return None;
         }
         let mut words = vec![0; ((stack.end - sp).min(MOST_BYTES) / 8) as usize];
-        self.memory.read_or_zero(sp, target::as_bytes(&mut words));
+        self.memory.read(sp, target::as_bytes(&mut words)).ok()?;
         let (frames, end) = self.unwind(thread.cursor, &mut words);
         if is_exiting && is_first && self.main_has_returned(&frames) {
             return Some(Unused { range: stack, revival: Revival::Never });

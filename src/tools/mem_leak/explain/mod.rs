@@ -2,6 +2,7 @@
 
 mod advice;
 mod text;
+mod watch;
 
 use crate::analysis::resident::{Reading, cgroup_usage};
 use crate::error::usage;
@@ -13,7 +14,9 @@ use crate::target::hold::{Busy, Holder, NoDeadlines, Scope};
 use crate::target::{self, Selection};
 use advice::Advice;
 use anyhow::{Context, Result, ensure};
+use std::path::Path;
 use std::time::{Duration, Instant};
+use watch::Watch;
 
 /// A heap that changes while it is read does not add up, and is read again.
 const TRIES: usize = 3;
@@ -34,6 +37,8 @@ struct Explanation {
     target: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     cgroup: Option<CgroupUsage>,
+    #[serde(skip)]
+    cgroup_advice: Option<Advice>,
     /// Largest first.
     processes: Vec<Explained>,
     warnings: Vec<String>,
@@ -57,10 +62,11 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
         _ => (selection.existing(), None),
     };
 
+    let watch = Watch::of(&pids, cgroup.as_ref().map(|cgroup| Path::new(&cgroup.path)));
     let mut processes = Vec::new();
-    for pid in pids.into_iter().filter(|&pid| pid as u32 != std::process::id()) {
+    for (pid, rising) in pids.into_iter().zip(watch.processes).filter(|&(pid, _)| pid as u32 != std::process::id()) {
         match look_at(pid, may_hold, run).with_context(|| format!("cannot explain process {pid}")) {
-            Ok(usage) => processes.push(Explained { advice: advice::for_process(&usage), usage }),
+            Ok(usage) => processes.push(Explained { advice: advice::for_process(&usage, rising), usage }),
             Err(error) if selection.is_finite() => return Err(error),
             Err(_) if target::live_thread(pid, 0).is_none() => {}
             Err(error) => run.log.warn(format!("{error:#}")),
@@ -74,7 +80,8 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     processes.sort_by_key(|process| std::cmp::Reverse(process.usage.rss_bytes));
 
     let (tool, warnings) = ("mem-leak --explain", run.log.warnings(false));
-    let explanation = Explanation { schema: SCHEMA, tool, target, cgroup, processes, warnings };
+    let cgroup_advice = cgroup.as_ref().and_then(|cgroup| advice::for_cgroup(cgroup, &watch.cgroup));
+    let explanation = Explanation { schema: SCHEMA, tool, target, cgroup, cgroup_advice, processes, warnings };
     let render: Render<'_> = Box::new(|out| {
         match run.format {
             Format::Json => json_line(&explanation, out)?,
@@ -92,7 +99,7 @@ fn look_at(pid: i32, may_hold: bool, run: &Run) -> Result<ProcessUsage> {
     ensure!(!mappings.is_empty(), "it is a kernel thread, and has no memory of its own; try `mem-leak --kernel`");
     // A 32-bit program has all its memory down there, and no heap that could be read.
     if may_hold && mappings.iter().any(|mapping| mapping.range.end > 1 << 32) {
-        match read_paused(pid, run.limits.hold) {
+        match read_paused(pid, run) {
             Ok((reading, pause)) => {
                 let paused_s = Some(pause.as_micros() as f64 / 1e6);
                 return Ok(ProcessUsage { paused_s, ..reading.finish() });
@@ -111,9 +118,9 @@ fn look_at(pid: i32, may_hold: bool, run: &Run) -> Result<ProcessUsage> {
 }
 
 /// Also returns how long the process stood still in all.
-fn read_paused(pid: i32, patience: Duration) -> Result<(Reading, Duration)> {
+fn read_paused(pid: i32, run: &Run) -> Result<(Reading, Duration)> {
     let busy = Busy::default();
-    let holder = Holder::start(patience, Box::new(NoDeadlines), busy.clone())?;
+    let holder = Holder::start(run.limits.hold, Box::new(NoDeadlines), busy.clone())?;
     let mut paused = Duration::ZERO;
     let mut read = || {
         let since = Instant::now();
@@ -121,19 +128,24 @@ fn read_paused(pid: i32, patience: Duration) -> Result<(Reading, Duration)> {
         let thread_pointers: Vec<u64> =
             threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
         let reading = busy.during(|| Reading::take(pid, &thread_pointers));
-        holder.unpause(pid);
+        let stood_still = holder.unpause(pid);
         paused += since.elapsed();
-        reading
+        reading.map(|reading| (reading, stood_still))
     };
-    let reading = holder.seize(pid, Scope { children: false, scans: false }).and_then(|()| {
-        let first = read()?;
+    let result = holder.seize(pid, Scope { children: false, scans: false }).and_then(|()| {
+        let (first, stood_still) = read()?;
         // A thread that is stopped inside the allocator can leave the heap half changed.
-        if first.is_torn() {
+        if first.is_torn() || !stood_still {
             std::thread::sleep(Duration::from_millis(5));
             return read();
         }
-        Ok(first)
+        Ok((first, stood_still))
     });
     holder.let_go();
-    Ok((reading?, paused))
+    let (reading, stood_still) = result?;
+    if !stood_still {
+        run.log
+            .warn(format!("process {pid} ran for a part of the time that it was read, so its figures may not add up"));
+    }
+    Ok((reading, paused))
 }

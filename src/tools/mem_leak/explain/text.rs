@@ -1,8 +1,8 @@
 //! `--explain`'s answer as text.
 
-use super::advice::{self, Advice};
+use super::advice::Advice;
 use super::{Explained, Explanation};
-use crate::model::{CgroupUsage, Part, PartKind, ProcessUsage};
+use crate::model::{CgroupUsage, ENDED_THREADS, Part, PartKind, ProcessUsage};
 use crate::text::{counted, human_bytes, printable};
 use std::io::{Result, Write};
 
@@ -32,8 +32,8 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
         write_process(&process.usage, out)?;
         write_advice(&process.advice, out)?;
     }
-    if let Some(advice) = explanation.cgroup.as_ref().and_then(advice::for_cgroup) {
-        write_advice(&advice, out)?;
+    if let Some(advice) = &explanation.cgroup_advice {
+        write_advice(advice, out)?;
     }
     Ok(())
 }
@@ -59,15 +59,20 @@ fn write_cgroup(cgroup: &CgroupUsage, out: &mut dyn Write) -> Result<()> {
     writeln!(out)
 }
 
-fn describe(Part { kind, name, .. }: &Part) -> String {
-    match kind {
+fn describe(&Part { kind, ref name, bytes, private_bytes, .. }: &Part) -> String {
+    let what = match kind {
         PartKind::HeapUsed => format!("heap in use ({name})"),
         PartKind::HeapFree => format!("heap that is free but resident ({name})"),
+        PartKind::Stacks if name == ENDED_THREADS => "stacks of ended threads".into(),
         PartKind::Stacks => "thread stacks".into(),
         PartKind::Anonymous => format!("other anonymous memory: {name}"),
-        PartKind::Shared => format!("shared memory: {name}"),
-        PartKind::File => format!("file {name}"),
-    }
+        PartKind::LazyFree => format!("already given back (MADV_FREE): {name}"),
+        // Nobody expects these to be private.
+        PartKind::Shared => return format!("shared memory: {name}"),
+        PartKind::Device => return format!("device or socket: {name}"),
+        PartKind::File => return format!("file {name}"),
+    };
+    if private_bytes < bytes - bytes / 20 { format!("{what}; {} private", human_bytes(private_bytes)) } else { what }
 }
 
 fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
@@ -82,12 +87,15 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     if !small.is_empty() {
         write_share(small.iter().map(|part| part.bytes).sum(), rss, &counted(small.len() as u64, "smaller part"), out)?;
     }
+    let [private, pss] = [usage.private_bytes, usage.pss_bytes].map(human_bytes);
+    writeln!(out, "Private {private}; with its share of the rest (PSS) {pss}")?;
     let [swap, huge, hugetlb, tables] =
         [usage.swap_bytes, usage.huge_page_bytes, usage.hugetlb_bytes, usage.page_table_bytes].map(human_bytes);
     writeln!(out, "Swap {swap}; huge pages {huge} in RSS and {hugetlb} beside it; page tables {tables}")?;
     for heap in &usage.heaps {
         if let Some(reason) = &heap.not_split {
             let cure = match heap.allocator {
+                _ if reason.contains("swap") || reason.contains("known") => "",
                 "glibc" | "jemalloc" => " If a busy thread was changing it, another try may work.",
                 _ => "",
             };
