@@ -1,6 +1,6 @@
 //! The system calls that a stop can disturb.
 
-use super::{OTHER_EVENT_WAITS, SYS_IO_PGETEVENTS, SYS_SENDFILE};
+use super::{OTHER_EVENT_WAITS, SELECTS, SYS_IO_PGETEVENTS, SYS_SENDFILE};
 
 /// The result of a call that is to be restarted, unless a handler runs.
 pub const ERESTARTNOHAND: i64 = 514;
@@ -21,7 +21,7 @@ pub fn is_broken_by_stops(number: i64) -> bool {
     counts_events(number) || [&waits[..], &sockets, &reads, &writes].iter().any(|calls| calls.contains(&number))
 }
 
-/// Whether a call has a time-out that would begin anew if the call were restarted.
+/// Whether a call has a time-out that would begin anew if the call were restarted, or would stand still during a stop.
 pub enum TimeOut {
     Never,
     Given,
@@ -32,12 +32,13 @@ pub enum TimeOut {
 pub fn time_out_of(number: i64, arguments: &[u64; 6]) -> TimeOut {
     let given_if = |is_given| if is_given { TimeOut::Given } else { TimeOut::Never };
     match number {
-        libc::SYS_rt_sigtimedwait => given_if(arguments[2] != 0),
+        libc::SYS_rt_sigtimedwait | libc::SYS_ppoll => given_if(arguments[2] != 0),
         libc::SYS_semtimedop | libc::SYS_epoll_pwait2 => given_if(arguments[3] != 0),
         libc::SYS_io_getevents | SYS_IO_PGETEVENTS => given_if(arguments[4] != 0),
         libc::SYS_io_uring_enter => TimeOut::Given,
         libc::SYS_semop => TimeOut::Never,
         libc::SYS_splice => TimeOut::OfFiles(vec![arguments[0], arguments[2]]),
+        _ if SELECTS.contains(&number) => given_if(arguments[4] != 0),
         // What is left of these is epoll with milliseconds.
         _ if counts_events(number) => given_if(arguments[3] as i32 >= 0),
         _ if is_broken_by_stops(number) => TimeOut::OfFiles(vec![arguments[0]]),

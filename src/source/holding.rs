@@ -150,7 +150,14 @@ impl Tracer {
     pub fn serve(&mut self, observer: &mut dyn Observer) -> Result<()> {
         let deadline = Instant::now() + LONGEST_TURN;
         while let Some(news) = self.holds.holder.get().and_then(Holder::next) {
-            self.catch_up(observer)?;
+            // The scan at an exit has no second chance, and to work through the events before it is a part of it.
+            let is_last_scan = self.holds.holding == Holding::Always
+                && matches!(news, News::Stopped(Stop { reason: Reason::Exit, .. }));
+            if is_last_scan {
+                self.holds.busy.clone().during(|| self.catch_up(observer))?;
+            } else {
+                self.catch_up(observer)?;
+            }
             match news {
                 News::Stopped(_) if self.holds.holder().is_none() => {}
                 News::Stopped(stop) => self.serve_stop(stop, observer)?,

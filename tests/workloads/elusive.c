@@ -3,6 +3,7 @@
 #include <linux/aio_abi.h>
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <time.h>
@@ -115,6 +116,39 @@ static void *idle(void *unused)
 	return NULL;
 }
 
+static int is_held(void)
+{
+	char text[4096] = "";
+	int file = open("/proc/self/status", O_RDONLY);
+
+	CHECK(read(file, text, sizeof(text) - 1) > 0 && !close(file));
+	return !strstr(text, "TracerPid:\t0");
+}
+
+/* The first thread is seized first, and this one last. */
+static void *exec_once_held(void *unused)
+{
+	/* It has to get a processor while the holder is at work. */
+	setpriority(PRIO_PROCESS, 0, -20);
+	step();
+	while (!is_held())
+		usleep(50);
+	execl("/proc/self/exe", "elusive", "waits_then_leaks", NULL);
+	_exit(95);
+}
+
+/* It has so many threads that the exec comes while they are being seized. */
+static void calls_exec_once_held(void)
+{
+	pthread_attr_t small;
+	pthread_t thread;
+
+	CHECK(!pthread_attr_init(&small) && !pthread_attr_setstacksize(&small, 256 << 10));
+	for (int left = 1000; left--;)
+		CHECK(!pthread_create(&thread, &small, left ? idle : exec_once_held, NULL));
+	idle(NULL);
+}
+
 static void *start_anew(void *unused)
 {
 	usleep(atol(args[1]));
@@ -135,4 +169,5 @@ static void keeps_calling_exec(void)
 	(NUMBER(0) > 1 ? idle : start_anew)(NULL);
 }
 
-SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(keeps_calling_exec))
+SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(keeps_calling_exec),
+	  S(calls_exec_once_held))

@@ -94,6 +94,14 @@ static void is_a_service(void)
 	leaks();
 }
 
+/* Not a target: it runs the command in args, which then cannot seal a file. */
+static void runs_without_seals(void)
+{
+	ADD_FILTER(LOAD(NUMBER_OF_CALL), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_fcntl, 0, 3),
+		   LOAD(ARGUMENT(1)), BPF_JUMP(BPF_JMP | BPF_JEQ, F_ADD_SEALS, 0, 1), RETURN(ERRNO | EPERM), RETURN(ALLOW));
+	CHECK(!execvp(args[0], args));
+}
+
 /* With an allocator linked in, a stub can be mapped near that one, but not near the C library's. */
 static void maps_nothing_near_its_libraries(void)
 {
@@ -167,4 +175,4 @@ static void catches_every_call(void)
 
 SCENARIOS(S(has_little_address_space), S(has_little_data), S(locks_its_memory), S(locks_its_memory_for_good),
 	  S(has_no_descriptor_left), S(is_a_service), S(maps_nothing_near_its_libraries), S(catches_foreign_calls),
-	  S(catches_every_call))
+	  S(catches_every_call), S(runs_without_seals))

@@ -15,6 +15,7 @@ pub const BREAKPOINT_CODES: [i32; 2] = [libc::SI_KERNEL, libc::TRAP_BRKPT];
 /// For seccomp's filters.
 pub const AUDIT_ARCH: u32 = 0xc000_00b7;
 pub const OTHER_EVENT_WAITS: [i64; 1] = [SYS_IO_PGETEVENTS];
+pub const SELECTS: [i64; 1] = [libc::SYS_pselect6];
 pub const SYS_IO_PGETEVENTS: i64 = 292;
 pub const SYS_SENDFILE: i64 = 71;
 

@@ -20,6 +20,7 @@ pub const BREAKPOINT_CODES: [i32; 1] = [libc::SI_KERNEL];
 /// For seccomp's filters.
 pub const AUDIT_ARCH: u32 = 0xc000_003e;
 pub const OTHER_EVENT_WAITS: [i64; 2] = [libc::SYS_epoll_wait, SYS_IO_PGETEVENTS];
+pub const SELECTS: [i64; 2] = [libc::SYS_select, libc::SYS_pselect6];
 pub const SYS_IO_PGETEVENTS: i64 = 333;
 pub const SYS_SENDFILE: i64 = libc::SYS_sendfile;
 

@@ -81,6 +81,7 @@ impl Holder {
             news: news_in,
             replies: replies_in,
             caller: std::thread::current(),
+            callers_id: nix::unistd::gettid(),
             callers_cpu_time: own_cpu_clock()?,
             busy,
         };
@@ -173,6 +174,7 @@ struct Listener {
     news: Sender<News>,
     replies: Sender<Reply>,
     caller: std::thread::Thread,
+    callers_id: Pid,
     callers_cpu_time: ClockId,
     busy: Busy,
 }
@@ -189,9 +191,10 @@ impl Listener {
                 Ok(0) | Err(_) => return,
             }
             if self.busy.0.load(Relaxed) > 0 && last_beat.elapsed() >= HEARTBEAT / 2 {
-                // A job that uses no CPU is stuck, perhaps on a file system, and nobody should wait for it.
+                // A job that wants no CPU is stuck, perhaps on a file system, and nobody should wait for it.
                 let cpu_time = self.callers_cpu_time.now().ok();
-                if cpu_time != last_cpu_time {
+                let is_runnable = || crate::target::stat(self.callers_id.as_raw()).is_some_and(|it| it.state == 'R');
+                if cpu_time != last_cpu_time || is_runnable() {
                     let _ = lock(&self.orders).write_all(&encode(&Order::StillBusy));
                 }
                 (last_beat, last_cpu_time) = (Instant::now(), cpu_time);

@@ -10,13 +10,15 @@ fn keeps_calling_exec(threads: u32, microseconds: u32) -> Gated {
 
 #[test]
 fn an_exec_while_threads_are_seized_is_no_deadlock() {
-    // To seize this many takes long enough for the exec to come in between.
-    let target = keeps_calling_exec(200, 500);
-    for _ in 0..15 {
-        let outcome = sh(&format!("mem-leak --explain -p {}", target.pid()));
-        assert!(matches!(outcome.status, 0 | 1), "{outcome:?}");
+    for options in ["--explain", "--in-process -d 1ms", "--follow -d 1ms", "--unreachable -d 1ms"] {
+        let mut target = Gated::start("@elusive calls_exec_once_held");
+        target.advance();
+        target.release();
+        let outcome = sh(&format!("mem-leak {options} -p {}", target.pid())).ok();
+        assert!(!outcome.stderr.contains("cannot"), "{}", outcome.stderr);
+        until("it runs the next program", || proc_field(target.pid(), "Threads") == "1");
+        target.finish();
     }
-    target.finish();
 }
 
 #[test]

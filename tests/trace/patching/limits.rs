@@ -46,11 +46,11 @@ fn a_failure_with_the_second_allocator_unmaps_the_first_stub() {
 }
 
 #[test]
-fn a_failure_to_write_the_stub_unmaps_it() {
+fn a_failure_to_seal_the_stub_unmaps_it() {
     let target = at_work("@elusive waits_then_leaks");
     let before = mappings(target.pid());
-    sh(&format!("env --ignore-signal=XFSZ prlimit --fsize=1000 {TOOL} -d 1ms -p {}", target.pid()))
-        .fails(1, "too large");
+    let outcome = sh(&format!("@restricted-glibc runs_without_seals {TOOL} -v -d 1ms -p {}", target.pid()));
+    assert!(outcome.fails(1, "not permitted").stderr.contains("to map the stub"));
     assert_eq!(mappings(target.pid()), before);
     assert_traced(target);
 }
