@@ -1,6 +1,6 @@
 //! What the analysis finds. A report holds much of it as it is, so these names are JSON's too.
 
-use super::{Hex, RawStack, Totals};
+use super::{Hex, Rate, RawStack, Totals};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -106,7 +106,8 @@ pub fn bucket_of(value: u64) -> u64 {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Trend {
-    pub bytes_per_s: f64,
+    #[serde(flatten)]
+    pub rate: Rate,
     /// Seconds, and the bytes outstanding then.
     pub series: Vec<(f64, u64)>,
 }

@@ -3,15 +3,19 @@
 mod event;
 mod findings;
 mod frame;
+mod interval;
 mod losses;
 mod process;
+mod rate;
 mod usage;
 mod weight;
 
 pub use event::*;
 pub use findings::*;
 pub use frame::*;
+pub use interval::*;
 pub use losses::*;
 pub use process::*;
+pub use rate::*;
 pub use usage::*;
 pub use weight::*;

@@ -2,6 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Samples are dealt at random into this many folds, so that some can choose a peak and others measure it.
+pub const FOLDS: usize = 4;
+/// A sample that stands for less than this was all but sure to be taken.
+const NEARLY_ONE: f64 = 1.02;
+
 /// The number of allocations that one sample stands for: the inverse of its chance of being taken.
 /// Each sample carries its own, so sums stay unbiased however the rate varies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -9,6 +14,7 @@ pub struct Weight {
     scale: f64,
     /// Only the stub's samples can be thinned.
     thinning: Option<Thinning>,
+    fold: u8,
 }
 
 /// The stub drew `level` so that it is L or more with a chance of `bytes` / 2^L.
@@ -19,30 +25,44 @@ struct Thinning {
 }
 
 impl Weight {
-    pub const EXACT: Self = Self { scale: 1.0, thinning: None };
+    pub const EXACT: Self = Self { scale: 1.0, thinning: None, fold: 0 };
 
     /// For an allocation that was taken with a chance of its size over `interval`.
     pub fn in_proportion(size: u64, interval: u64) -> Self {
-        if size >= interval {
-            Self::EXACT
-        } else {
-            Self { scale: interval as f64 / size.max(1) as f64, thinning: None }
-        }
+        if size >= interval { Self::EXACT } else { Self { scale: interval as f64 / size.max(1) as f64, ..Self::EXACT } }
     }
 
     /// For one that the stub took, with gaps of `interval` bytes on average. An interval of 1 takes them all.
     pub fn of_stub(size: u64, interval: u64, level: u8) -> Self {
         let counted = size as f64 + 1.0;
         let chance = if interval <= 1 { 1.0 } else { -(-counted / interval as f64).exp_m1() };
-        Self { scale: 1.0 / chance, thinning: Some(Thinning { level, bytes: counted.max(interval as f64) }) }
+        Self { scale: 1.0 / chance, thinning: Some(Thinning { level, bytes: counted.max(interval as f64) }), fold: 0 }
     }
 
     /// None if the sample is dropped when only the levels from `floor` up are kept.
     pub fn thinned(self, floor: u8) -> Option<Self> {
         let Some(Thinning { level, bytes }) = self.thinning else { return Some(self) };
         let least = f64::from(floor).exp2().max(bytes);
-        (level >= floor)
-            .then_some(Self { scale: self.scale * least / bytes, thinning: Some(Thinning { level, bytes: least }) })
+        (level >= floor).then_some(Self {
+            scale: self.scale * least / bytes,
+            thinning: Some(Thinning { level, bytes: least }),
+            ..self
+        })
+    }
+
+    /// `draw` is asked for a random number, unless the weight is exact and can never change.
+    pub fn dealt(self, draw: impl FnOnce() -> u64) -> Self {
+        if self == Self::EXACT { self } else { Self { fold: (draw() % FOLDS as u64) as u8, ..self } }
+    }
+
+    /// None if it was all but sure to be taken, and so brings no luck with it.
+    pub fn fold(self) -> Option<usize> {
+        (self.scale >= NEARLY_ONE).then_some(self.fold.into())
+    }
+
+    /// About how many bytes there were for each sample when this one was taken. Zero if it was sure to be.
+    pub fn interval(self, size: u64) -> f64 {
+        if self.scale <= 1.0 { 0.0 } else { (size as f64 + 1.0) / -(-1.0 / self.scale).ln_1p() }
     }
 
     pub fn count(self) -> f64 {

@@ -84,9 +84,9 @@ fn baseline_warnings(baseline: &Report, report: &Report) -> Vec<String> {
 /// The fastest growing stack comes first, then the largest change in either direction.
 /// The pid and the frames break ties, so that the order is the same in every run.
 fn rank(a: &Stack, b: &Stack, weight: Measure) -> Ordering {
-    let rate = |stack: &Stack| stack.growth.as_ref().map_or(0.0, |growth| growth.bytes_per_s);
+    let rate = |stack: &Stack| stack.growth.as_ref().map(|growth| growth.rate).unwrap_or_default();
     let size = |stack: &Stack| (stack.change(weight).unsigned_abs(), stack.change(weight), stack.bytes, stack.count);
-    rate(b).total_cmp(&rate(a)).then(size(b).cmp(&size(a))).then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
+    rate(b).rank(rate(a)).then(size(b).cmp(&size(a))).then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
 }
 
 /// The sum of the increases. A stack that shrank does not offset one that grew.

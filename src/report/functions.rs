@@ -1,9 +1,8 @@
 //! Adds a report's stacks up by function, for `--by-function`.
 
-use super::interval::interval;
 use super::merge::{FrameNumbers, Sameness};
 use super::{Filter, Report, Stack};
-use crate::model::{Frame, Measure, Totals};
+use crate::model::{Frame, Measure, Rate, Totals, interval};
 use std::cmp::{Ordering, Reverse};
 use std::sync::Arc;
 
@@ -37,7 +36,7 @@ pub struct FunctionRow {
     /// Of the stacks whose innermost frame it is.
     pub alone: Weights,
     /// With `--growing`: the sum of its stacks' rates.
-    pub bytes_per_s: Option<f64>,
+    pub rate: Option<Rate>,
     /// Samples are independent, so this is the sum of its stacks' variances.
     bytes_variance: Option<f64>,
     /// The fewest frames between it and the innermost one, in any stack.
@@ -54,7 +53,7 @@ impl FunctionRow {
             module: frame.module.clone(),
             with_callees: Weights::default(),
             alone: Weights::default(),
-            bytes_per_s: None,
+            rate: None,
             bytes_variance: None,
             least_depth: usize::MAX,
             last_stack: None,
@@ -68,7 +67,7 @@ impl FunctionRow {
             self.alone.add(stack);
         }
         if let Some(growth) = &stack.growth {
-            *self.bytes_per_s.get_or_insert(0.0) += growth.bytes_per_s;
+            self.rate = Some(self.rate.map_or(growth.rate, |rate| rate + growth.rate));
         }
         if let Some(variance) = stack.bytes_variance {
             *self.bytes_variance.get_or_insert(0.0) += variance;
@@ -152,13 +151,13 @@ fn add_up(stacks: &[Stack]) -> Vec<FunctionRow> {
 /// The order of stacks: the fastest growing, then the largest change in either direction. A function weighs the same as
 /// the callers that only pass through it, and says more than they do, so among equals the innermost comes first.
 fn rank(a: &FunctionRow, b: &FunctionRow, weight: Measure) -> Ordering {
-    let rate = |row: &FunctionRow| row.bytes_per_s.unwrap_or(0.0);
+    let rate = |row: &FunctionRow| row.rate.unwrap_or_default();
     let size = |row: &FunctionRow| {
         let change = row.with_callees.change(weight);
         (change.unsigned_abs(), change, Reverse(row.least_depth))
     };
     rate(b)
-        .total_cmp(&rate(a))
+        .rank(rate(a))
         .then(size(b).cmp(&size(a)))
         .then_with(|| (&a.name, a.frame.kind).cmp(&(&b.name, b.frame.kind)))
 }

@@ -180,7 +180,7 @@ fn add_histograms(one: &[Bucket], other: &[Bucket]) -> Vec<Bucket> {
 
 /// The sum has the times of the longer series. At each, the shorter one adds its latest sample up to that time.
 fn add_growth(one: Trend, other: Trend) -> Trend {
-    let bytes_per_s = one.bytes_per_s + other.bytes_per_s;
+    let rate = one.rate + other.rate;
     let (mut series, shorter) =
         if one.series.len() >= other.series.len() { (one.series, other.series) } else { (other.series, one.series) };
     for (time, bytes) in &mut series {
@@ -189,7 +189,7 @@ fn add_growth(one: Trend, other: Trend) -> Trend {
             *bytes = bytes.saturating_add(*latest_bytes);
         }
     }
-    Trend { bytes_per_s, series }
+    Trend { rate, series }
 }
 
 /// Adds a name to a list that commas separate, unless it is already there.
@@ -235,6 +235,10 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         check_comparable(&all, &report)?;
         if let Some(warning) = scope_warning(&all, &report) {
             add_new_lines(&mut all.warnings, vec![warning]);
+        }
+        if all.peak_bytes_high.or(report.peak_bytes_high).is_some() {
+            let most = |report: &Report| report.peak_bytes_high.unwrap_or(report.totals.bytes);
+            all.peak_bytes_high = Some(most(&all).saturating_add(most(&report)));
         }
         let variance = combine(all.totals.bytes_variance, report.totals.bytes_variance, f64::add);
         all.totals = GrandTotal::new(all.totals.plain() + report.totals.plain(), has_times, variance);

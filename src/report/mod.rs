@@ -9,7 +9,6 @@ mod functions;
 pub mod gate;
 mod heading;
 mod inputs;
-mod interval;
 mod load;
 mod merge;
 mod model;

@@ -1,9 +1,9 @@
 //! The report, as JSON holds it. docs/formats.md describes each field.
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
-use super::interval::interval;
 use crate::model::{
     Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend, dateline,
+    interval,
 };
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
@@ -160,6 +160,9 @@ pub struct Report {
     /// With `--peak`: when the total was highest. The stacks and the totals are as they were then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peak_s: Option<f64>,
+    /// With a sampled `--peak`: the most that the total may have been at any moment. `totals.bytes_high` is no less.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_bytes_high: Option<u64>,
     /// What may have allocated unseen, besides the processes that joined late.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unwatched: Vec<String>,
@@ -198,6 +201,7 @@ impl Report {
         let sample = self.sample.unwrap_or(0);
         let limits = |bytes: u64, variance: Option<f64>| variance.map(|it| interval(bytes, it, sample)).unzip();
         (self.totals.bytes_low, self.totals.bytes_high) = limits(self.totals.bytes, self.totals.bytes_variance);
+        self.totals.bytes_high = self.totals.bytes_high.map(|high| high.max(self.peak_bytes_high.unwrap_or(0)));
         for stack in &mut self.stacks {
             (stack.bytes_low, stack.bytes_high) = limits(stack.bytes, stack.bytes_variance);
         }

@@ -1,5 +1,7 @@
 //! What `--in-process` reports.
 
+mod trends;
+
 use crate::common::*;
 use serde_json::Value;
 

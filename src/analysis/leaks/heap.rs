@@ -148,7 +148,7 @@ impl Heap {
     pub fn end_resize(&mut self, tid: u32, address: u64, kept: bool, usage: &mut Usage) {
         let Some((block, weight)) = self.resizing.remove(&(tid, address)) else { return };
         if !kept {
-            usage.release(block, weight);
+            usage.release_resized(block, weight);
             self.note_freed(address, block);
         } else if let Some((stale, weight)) = self.put(address, block, weight) {
             usage.release(stale, weight);
@@ -280,6 +280,7 @@ impl Heap {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::analysis::leaks::growth::Growth;
     use proptest::prelude::*;
     use std::collections::BTreeMap;
 
@@ -289,7 +290,7 @@ mod tests {
 
     #[test]
     fn an_address_can_change_hands_before_realloc_returns() {
-        let (mut heap, usage) = (Heap::default(), &mut Usage::new(10, false));
+        let (mut heap, usage) = (Heap::default(), &mut Usage::new(10, None));
         heap.allocate(0x100, block(10), usage);
         heap.begin_resize(1, 0x100, usage);
         assert_eq!(heap.allocate(0x100, block(7), usage), None);
@@ -304,7 +305,7 @@ mod tests {
         /// Against a model in which each call is atomic, while here the threads' reallocs overlap.
         #[test]
         fn the_blocks_match_a_plain_model(steps in prop::collection::vec((0..4u8, 0..3u32, 1..12u64, 0..500u64), 0..200)) {
-            let (mut heap, usage) = (Heap::default(), &mut Usage::new(100, true));
+            let (mut heap, usage) = (Heap::default(), &mut Usage::new(100, Some(Growth::new(None))));
             let (mut model, mut moving) = (BTreeMap::new(), BTreeMap::new());
             for (step, tid, address, size) in steps {
                 match (step, moving.remove(&tid)) {
@@ -336,7 +337,7 @@ mod tests {
 
         #[test]
         fn mappings_match_a_model_of_pages(steps in prop::collection::vec((0..3u8, 0..30u64, 0..9u64), 0..60)) {
-            let (mut heap, usage) = (Heap::default(), &mut Usage::new(100, true));
+            let (mut heap, usage) = (Heap::default(), &mut Usage::new(100, Some(Growth::new(None))));
             let mut pages = [false; 40];
             for (step, start, length) in steps {
                 let range = start..start + length;

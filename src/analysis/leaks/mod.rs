@@ -5,7 +5,10 @@ mod growth;
 mod heap;
 mod peak;
 mod reach;
+#[cfg(test)]
+mod simulation;
 mod space;
+mod summit;
 mod totals;
 mod tracker;
 mod unexplained;
@@ -13,7 +16,7 @@ mod usage;
 
 pub use reach::Paused;
 pub use space::SpaceSnapshot;
-pub use tracker::{LeakOptions, Tracker};
+pub use tracker::{LeakOptions, PeakSnapshot, Tracker};
 
 use heap::{Block, Heap, Owner};
 use usage::Usage;

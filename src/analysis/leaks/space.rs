@@ -4,8 +4,9 @@ use super::Heap;
 use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
 use super::unexplained::{NOTABLE_GROWTH, NewPages, Size, used_pages};
+use super::usage::SpaceUsage;
 use crate::analysis::stacks::StackIndex;
-use crate::model::{ProcessEnd, ProcessGrowth, RawStack, Row, Space, Trend, Weight};
+use crate::model::{ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight};
 use crate::target;
 use foldhash::HashMap;
 use rangemap::RangeSet;
@@ -30,8 +31,9 @@ pub struct LiveSpace {
     is_scan_old: bool,
     /// Whether it has been scanned as it exited, after which it loses nothing.
     pub has_exit_scan: bool,
-    tracked: u64,
-    pub peak: u64,
+    pub usage: Box<SpaceUsage>,
+    /// Of the programs that its process ran before.
+    pub earlier_peak: u64,
     first_size: Option<Size>,
     last_size: Option<Size>,
     /// The pages that it had before its blocks were tracked. None until those have been read.
@@ -52,8 +54,8 @@ impl LiveSpace {
             lost: None,
             is_scan_old: false,
             has_exit_scan: false,
-            tracked: 0,
-            peak: 0,
+            usage: SpaceUsage { since, ..SpaceUsage::default() }.into(),
+            earlier_peak: 0,
             first_size: if after_exec { Some(Size::default()) } else { size },
             last_size: size,
             old_pages: after_exec.then(RangeSet::new),
@@ -89,10 +91,12 @@ impl LiveSpace {
         self.last_size = self.space.as_ref().and_then(|space| Size::of(space.pid)).or(self.last_size);
     }
 
-    /// The tracked total has changed by this much, which wraps around if it has fallen.
-    pub fn add_tracked(&mut self, change: u64) {
-        self.tracked = self.tracked.wrapping_add(change);
-        self.peak = self.peak.max(self.tracked);
+    fn tracked(&self) -> u64 {
+        self.usage.total.present()
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.usage.total.highest().max(self.earlier_peak)
     }
 
     fn growth(&self) -> Option<Size> {
@@ -102,7 +106,7 @@ impl LiveSpace {
     /// If the blocks do not explain its growth, looks at its pages while it still has them.
     /// At an exit, only the thread that is `held` is sure to last that long.
     pub fn examine(&mut self, held: Option<i32>) {
-        if self.growth().and_then(|growth| growth.beyond(self.tracked)).is_none() {
+        if self.growth().and_then(|growth| growth.beyond(self.tracked())).is_none() {
             return;
         }
         if self.old_pages.is_none() {
@@ -136,12 +140,12 @@ impl LiveSpace {
             totals.add(block, weight, &filter);
         }
         let growth = self.growth();
-        let unexplained = growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked)?, it)));
+        let unexplained = growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked())?, it)));
         let process = self.space.as_ref().map(|space| ProcessGrowth {
             pid: space.pid,
             comm: space.comm(),
-            tracked_bytes: self.tracked,
-            peak_bytes: Some(self.peak),
+            tracked_bytes: self.tracked(),
+            peak_bytes: Some(self.peak()),
             rss_growth_bytes: growth.map(|growth| growth.anonymous),
             unexplained,
             ending: self.ending,
@@ -218,5 +222,5 @@ impl SpaceSnapshot {
 fn share_of_lost(trend: Trend, lost: u64) -> Trend {
     let share = (lost as f64 / trend.series.last().map_or(1, |sample| sample.1.max(1)) as f64).min(1.0);
     let series = trend.series.into_iter().map(|(time, bytes)| (time, (bytes as f64 * share) as u64)).collect();
-    Trend { bytes_per_s: trend.bytes_per_s * share, series }
+    Trend { rate: Rate::exact(trend.rate.known() * share), series }
 }

@@ -50,7 +50,7 @@ impl StackTotal {
         self.count(bucket_of(size), -weight.count());
     }
 
-    fn absorb(&mut self, other: Self) {
+    pub fn absorb(&mut self, other: Self) {
         self.blocks += other.blocks;
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.variance += other.variance;

@@ -1,5 +1,6 @@
 //! Follows the blocks and mappings of every traced address space, or of the kernel.
 
+use super::growth::Growth;
 use super::peak::Peak;
 use super::reach::{Origins, Paused, Scan};
 use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
@@ -12,7 +13,8 @@ use crate::model::*;
 use crate::objects::Objects;
 use crate::objects::unwind::Mark;
 use anyhow::Result;
-use foldhash::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet, quality::FixedState};
+use std::hash::BuildHasher;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
@@ -33,6 +35,16 @@ pub struct LeakOptions {
     pub kernel: bool,
     /// Neither sampling nor a size limit leaves any out.
     pub has_every_block: bool,
+    /// If blocks may be sampled: the fewest bytes for each sample.
+    pub least_interval: Option<u64>,
+}
+
+/// The stacks as they were when the total was highest.
+pub struct PeakSnapshot {
+    pub time: Duration,
+    pub rows: Vec<Row>,
+    /// With samples: the most that the total may have been at any moment.
+    pub upper_bound: Option<u64>,
 }
 
 pub struct Tracker {
@@ -52,6 +64,8 @@ pub struct Tracker {
     has_begun: bool,
     peak_before_exec: u64,
     next_examination: Instant,
+    /// The samples so far. A hash of this and its address deals each into a fold.
+    samples: u64,
 }
 
 impl Tracker {
@@ -60,7 +74,7 @@ impl Tracker {
         if options.kernel {
             live.insert(KERNEL_SPACE, LiveSpace::new(None, Heap::default(), false, Duration::ZERO));
         }
-        let mut usage = Usage::new(limits.blocks(), options.growing);
+        let mut usage = Usage::new(limits.blocks(), options.growing.then(|| Growth::new(options.least_interval)));
         usage.peak = options.peak.then(Peak::default);
         usage.mapping_sizes = options.sizes.clone();
         Self {
@@ -75,6 +89,7 @@ impl Tracker {
             has_begun: false,
             peak_before_exec: 0,
             next_examination: Instant::now(),
+            samples: 0,
             origins: Origins::default(),
             most_scan_bytes: limits.memory / 2,
         }
@@ -103,7 +118,7 @@ impl Tracker {
                 let heap = Heap::new(self.options.has_every_block, self.options.unreachable);
                 let since = if self.has_begun { at } else { Duration::ZERO };
                 let mut live = LiveSpace::new(Some(space.clone()), heap, after_exec, since);
-                live.peak = std::mem::take(&mut self.peak_before_exec);
+                live.earlier_peak = std::mem::take(&mut self.peak_before_exec);
                 self.live.insert(space.id, live);
             }
             SpaceEvent::Exiting { space, held } => {
@@ -121,14 +136,15 @@ impl Tracker {
                 let Some(mut live) = self.live.remove(&space) else { return };
                 live.ending = ending;
                 // The next event opens the space of its new program.
-                self.peak_before_exec = if by_exec { live.peak } else { 0 };
+                self.peak_before_exec = if by_exec { live.peak() } else { 0 };
                 if !by_exec {
                     self.remember(&live, at);
                 }
+                self.usage.space = live.usage;
                 live.heap.close(by_exec, &mut self.usage);
             }
             SpaceEvent::Retired(space) => {
-                let is_at_peak = |stack| self.usage.peak.as_ref().is_some_and(|peak| peak.of(stack).is_some());
+                let is_at_peak = |stack| self.usage.peak.as_ref().is_some_and(|peak| peak.needs(stack));
                 let dropped = self.stacks.retire(space, |stack| self.needed.remove(&stack) || is_at_peak(stack));
                 self.forget_stacks(&dropped);
             }
@@ -160,7 +176,7 @@ impl Tracker {
         }
         let mut needed = self.needed.clone();
         needed.extend(self.live.values().flat_map(|live| live.heap.stacks()));
-        needed.extend(self.usage.peak.iter().flat_map(Peak::stacks).map(|(stack, _)| stack));
+        needed.extend(self.usage.peak.iter().flat_map(Peak::needed));
         let (dropped, idle) = self.stacks.drop_idle(|stack| needed.contains(&stack));
         self.forget_stacks(&dropped);
         idle
@@ -200,7 +216,7 @@ impl Tracker {
         let Some(live) = self.live.get_mut(&space) else { return };
         let LiveSpace { heap, space, .. } = live;
         let (usage, now) = (&mut self.usage, time_of(at));
-        let total_before = usage.total;
+        std::mem::swap(&mut usage.space, &mut live.usage);
         usage.now = now;
         if let HeapChange::Resized { tid, old, kept, .. } = change {
             heap.end_resize(tid, old, kept, usage);
@@ -209,6 +225,10 @@ impl Tracker {
             HeapChange::Freed { address } => heap.free(address, usage),
             HeapChange::Allocated { address, block } | HeapChange::Resized { address, block, .. } => {
                 let block = block.map(|Allocation { size, slack, stack, weight }| {
+                    let weight = weight.dealt(|| {
+                        self.samples += 1;
+                        FixedState::default().hash_one((self.samples, address))
+                    });
                     (Block::new(size, slack.into(), self.stacks.index_of(stack), now), weight)
                 });
                 if address != 0
@@ -242,7 +262,7 @@ impl Tracker {
                 heap.map(range, owner, now, usage);
             }
         }
-        live.add_tracked(usage.total.wrapping_sub(total_before));
+        std::mem::swap(&mut usage.space, &mut live.usage);
     }
 
     /// The probes are live, and growth counts from now.
@@ -325,11 +345,15 @@ impl Tracker {
         live.map(with_stacks).chain(exited).collect()
     }
 
-    /// With the option for it: when the total was highest, and what the stacks held then.
-    pub fn peak(&self) -> Option<(Duration, Vec<Row>)> {
+    /// None without the option for it.
+    pub fn peak(&self) -> Option<PeakSnapshot> {
         let peak = self.usage.peak.as_ref()?;
-        let rows = peak.stacks().map(|(index, total)| Row { stack: self.stacks.get(index).cloned(), ..total.row() });
-        Some((Duration::from_millis(10 * u64::from(peak.time)), rows.collect()))
+        let with_stack = |(index, row)| Row { stack: self.stacks.get(index).cloned(), ..row };
+        Some(PeakSnapshot {
+            time: Duration::from_millis(10 * u64::from(peak.time())),
+            rows: peak.rows().into_iter().map(with_stack).collect(),
+            upper_bound: peak.upper_bound(),
+        })
     }
 
     /// Once tracing has `ended`, a live process that was never scanned is a loss too.
@@ -391,6 +415,7 @@ mod tests {
                 mmap: false,
                 kernel: false,
                 has_every_block: true,
+                least_interval: None,
             };
             Self(ProcessTable::default(), Tracker::new(options, &Limits::default()))
         }

@@ -1,10 +1,12 @@
 //! What all the address spaces share: the cap on blocks, and each stack's running total.
 
-use super::growth::Growth;
+use super::growth::{Growth, Release};
 use super::peak::Peak;
+use super::summit::Summit;
 use super::{Block, Time};
 use crate::model::Weight;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 pub struct Usage {
     /// How many more blocks can be tracked.
@@ -13,18 +15,25 @@ pub struct Usage {
     pub turned_away: u64,
     pub growth: Option<Growth>,
     pub peak: Option<Peak>,
-    /// Of all blocks and mappings. It wraps around, since only its changes are used.
-    pub total: u64,
+    /// Of the address space whose event is in hand, which lends it for that long.
+    pub space: Box<SpaceUsage>,
     /// The time of the event in hand.
     pub now: Time,
     /// Mappings of other sizes do not count. They are still followed, since a piece of one may come to.
     pub mapping_sizes: RangeInclusive<u64>,
 }
 
+/// One address space's running total.
+#[derive(Default)]
+pub struct SpaceUsage {
+    /// From when it has been traced.
+    pub since: Duration,
+    pub total: Summit,
+}
+
 impl Usage {
-    pub fn new(room: usize, with_growth: bool) -> Self {
-        let growth = with_growth.then(Growth::default);
-        Self { room, turned_away: 0, growth, peak: None, total: 0, now: 0, mapping_sizes: 0..=u64::MAX }
+    pub fn new(room: usize, growth: Option<Growth>) -> Self {
+        Self { room, turned_away: 0, growth, peak: None, space: Box::default(), now: 0, mapping_sizes: 0..=u64::MAX }
     }
 
     pub fn counts(&self, mapping: Block) -> bool {
@@ -47,79 +56,85 @@ impl Usage {
         self.subtract(block, weight);
     }
 
+    /// For a block that realloc has replaced.
+    pub fn release_resized(&mut self, block: Block, weight: Weight) {
+        self.make_room(1);
+        self.leave_growth(block, weight, Release::Resized);
+        self.leave_peak(block, weight);
+    }
+
     pub fn make_room(&mut self, blocks: usize) {
         self.room += blocks;
     }
 
-    /// These two change only the running total. Mappings take no room.
+    /// These two change only the running totals. Mappings take no room.
     pub fn add(&mut self, block: Block, weight: Weight) {
-        self.total = self.total.wrapping_add(weight.bytes(block.size()));
+        self.join_growth(block, weight);
+        self.join_peak(block, weight);
+    }
+
+    pub fn subtract(&mut self, block: Block, weight: Weight) {
+        self.leave_growth(block, weight, Release::Freed);
+        self.leave_peak(block, weight);
+    }
+
+    fn join_growth(&mut self, block: Block, weight: Weight) {
         if let Some(growth) = &mut self.growth {
-            growth.add(block.stack, weight.bytes(block.size()));
+            growth.add(block, weight);
         }
+    }
+
+    fn leave_growth(&mut self, block: Block, weight: Weight, release: Release) {
+        if let Some(growth) = &mut self.growth {
+            growth.subtract(block, weight, release, self.space.since);
+        }
+    }
+
+    fn join_peak(&mut self, block: Block, weight: Weight) {
+        self.space.total.add(block.size(), weight);
         if let Some(peak) = &mut self.peak {
             peak.add(block, weight, self.now);
         }
     }
 
-    pub fn subtract(&mut self, block: Block, weight: Weight) {
-        self.total = self.total.wrapping_sub(weight.bytes(block.size()));
-        if let Some(growth) = &mut self.growth {
-            growth.subtract(block.stack, weight.bytes(block.size()));
-        }
-        self.leave_peak(block, weight);
-    }
-
     /// A block of a process that has exited is no part of any later peak, though it stays in the report.
     pub fn leave_peak(&mut self, block: Block, weight: Weight) {
+        self.space.total.subtract(block.size(), weight);
         if let Some(peak) = &mut self.peak {
             peak.subtract(block, weight);
         }
     }
 
     /// Some of a mapping is gone, and these pieces of it are left.
-    pub fn cut(&mut self, mapping: Block, mut left: Vec<Block>) {
-        left.retain(|&piece| self.counts(piece));
-        if !self.counts(mapping) {
-            return left.into_iter().for_each(|piece| self.add(piece, Weight::EXACT));
-        }
-        let gone = mapping.size() - left.iter().map(|piece| piece.size()).sum::<u64>();
-        self.total = self.total.wrapping_sub(gone);
-        if let Some(growth) = &mut self.growth {
-            growth.subtract(mapping.stack, gone);
-        }
-        if let Some(peak) = &mut self.peak {
-            peak.subtract(mapping, Weight::EXACT);
-            for piece in left {
-                peak.add(piece, Weight::EXACT, self.now);
-            }
-        }
+    pub fn cut(&mut self, mapping: Block, left: Vec<Block>) {
+        let counted = |blocks: Vec<Block>| -> Vec<_> {
+            blocks.into_iter().filter(|&block| self.counts(block)).map(|block| (block, Weight::EXACT)).collect()
+        };
+        let old = counted(vec![mapping]);
+        let new = counted(left);
+        self.replace(&old, &new, if new.is_empty() { Release::Freed } else { Release::Recounted });
     }
 
-    /// Each block had the first weight, and now has the second or is dropped. On the way, no stack's total may dip,
-    /// which would look like the end of its growth, and the whole may not rise, which would look like a peak.
+    /// Each block had the first weight, and now has the second or is dropped.
     pub fn reweigh(&mut self, changes: &[(Block, Weight, Option<Weight>)]) {
-        let kept = || changes.iter().filter_map(|&(block, _, new)| Some((block, new?)));
-        self.make_room(changes.len() - kept().count());
-        for &(block, old, new) in changes {
-            let now = new.map_or(0, |new| new.bytes(block.size()));
-            self.total = self.total.wrapping_add(now).wrapping_sub(old.bytes(block.size()));
+        let old: Vec<_> = changes.iter().map(|&(block, old, _)| (block, old)).collect();
+        let new: Vec<_> = changes.iter().filter_map(|&(block, _, new)| Some((block, new?))).collect();
+        self.make_room(old.len() - new.len());
+        self.replace(&old, &new, Release::Recounted);
+    }
+
+    /// On the way, no stack's total may dip, which would look like the end of its growth, and the whole may not rise,
+    /// which would look like a peak.
+    fn replace(&mut self, old: &[(Block, Weight)], new: &[(Block, Weight)], release: Release) {
+        for &(block, weight) in new {
+            self.join_growth(block, weight);
         }
-        if let Some(growth) = &mut self.growth {
-            for (block, new) in kept() {
-                growth.add(block.stack, new.bytes(block.size()));
-            }
-            for &(block, old, _) in changes {
-                growth.subtract(block.stack, old.bytes(block.size()));
-            }
+        for &(block, weight) in old {
+            self.leave_growth(block, weight, release);
+            self.leave_peak(block, weight);
         }
-        if let Some(peak) = &mut self.peak {
-            for &(block, old, _) in changes {
-                peak.subtract(block, old);
-            }
-            for (block, new) in kept() {
-                peak.add(block, new, self.now);
-            }
+        for &(block, weight) in new {
+            self.join_peak(block, weight);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The sentences that text has beside its figures, both piped and on a terminal.
 
 use super::noun;
-use crate::model::{Leak, ProcessEnd, ProcessGrowth};
+use crate::model::{Leak, ProcessEnd, ProcessGrowth, Rate};
 use crate::report::{Report, Stack};
 use crate::text::{counted, human_bytes};
 use nix::sys::signal::Signal;
@@ -28,11 +28,7 @@ pub fn findings(stack: &Stack) -> Vec<String> {
         Some(Leak::Indirect) => facts.push("indirectly lost".into()),
         None => {}
     }
-    match stack.growth.as_ref().map(|growth| growth.bytes_per_s) {
-        Some(0.0) => facts.push("no steady growth".into()),
-        Some(rate) => facts.push(format!("growing by {rate:.0} bytes a second")),
-        None => {}
-    }
+    facts.extend(stack.growth.as_ref().map(|growth| describe_rate(growth.rate)));
     if let Some(bytes) = stack.pinned_bytes {
         facts.push(format!("pins {} of freed memory", human_bytes(bytes)));
     }
@@ -40,6 +36,18 @@ pub fn findings(stack: &Stack) -> Vec<String> {
         facts.push("may be overstated: some of its frees cannot be seen".into());
     }
     facts
+}
+
+fn describe_rate(rate: Rate) -> String {
+    match (rate.bytes_per_s, rate.bytes_per_s_low.zip(rate.bytes_per_s_high)) {
+        (Some(0.0), None) => "no steady growth".into(),
+        (Some(rate), None) => format!("growing by {rate:.0} bytes a second"),
+        (Some(rate), Some((low, high))) => {
+            format!("growing by {rate:.0} bytes a second (95% interval {low:.0} to {high:.0})")
+        }
+        (None, Some((_, high))) => format!("growth unknown: at most {high:.0} bytes a second"),
+        (None, None) => "growth unknown".into(),
+    }
 }
 
 pub fn suppressed(report: &Report) -> Vec<String> {

@@ -74,7 +74,9 @@ impl Blueprint for Options {
         let Self { older, growing, peak, unreachable, mmap, kernel, .. } = *self;
         let sizes = self.stacks.sizes.min..=self.stacks.sizes.max.unwrap_or(u64::MAX);
         let has_every_block = self.stacks.narrowing().is_none() && !self.stacks.in_process;
-        let options = LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel, has_every_block };
+        let least_interval = self.stacks.sizes.sample.or(self.stacks.in_process.then_some(1));
+        let options =
+            LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel, has_every_block, least_interval };
         let tracker = Tracker::new(options, limits);
         Ok(LeakTool { tracker, of_kernel: kernel, log: log.clone(), ticks: 0, ended: false })
     }

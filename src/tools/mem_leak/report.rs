@@ -2,15 +2,14 @@
 
 use super::changes::Changes;
 use super::{Options, growth};
-use crate::analysis::leaks::SpaceSnapshot;
+use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
 use crate::log::Log;
-use crate::model::{ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName};
+use crate::model::{ProcessEnd, ProcessGrowth, Source, Summary, ToolName, interval};
 use crate::objects::Objects;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
 use crate::text::human_bytes;
 use crate::tools::common::presenter::StackOutput;
-use std::time::Duration;
 
 /// Kernel objects that are known to be freed in bulk, by a function in their stack.
 const FREED_IN_BULK: [&str; 4] = ["skb", "mas_", "mt_", "io_alloc_req"];
@@ -19,8 +18,8 @@ const SAMPLES_FOR_A_TREND: u64 = 16;
 
 pub struct LeakSnapshot {
     pub spaces: Vec<SpaceSnapshot>,
-    /// With `--peak`: when that was, and the rows to report in place of the spaces' own.
-    pub peak: Option<(Duration, Vec<Row>)>,
+    /// With `--peak`, its rows are reported in place of the spaces' own.
+    pub peak: Option<PeakSnapshot>,
     pub objects: Objects,
     pub sees_bulk_frees: bool,
 }
@@ -75,13 +74,14 @@ impl Reporter {
         let had_forgotten = self.has_forgotten;
         self.has_forgotten |=
             summary.forgets_the_dead && !summary.is_delta() && spaces.iter().any(|space| space.has_exited);
-        let peak_s = peak.as_ref().map(|(time, _)| time.as_secs_f64());
+        let peak_s = peak.as_ref().map(|peak| peak.time.as_secs_f64());
+        let peak_bound = peak.as_ref().and_then(|peak| peak.upper_bound);
         let stacks = match peak {
-            Some((_, rows)) => StackSnapshot { rows, objects },
+            Some(PeakSnapshot { rows, .. }) => StackSnapshot { rows, objects },
             None if summary.is_delta() => self.changes.next(spaces, objects, summary.forgets_the_dead),
             None => StackSnapshot { rows: spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect(), objects },
         };
-        let mut report = self.builder.build(stacks, summary, &self.if_empty());
+        let mut report = self.builder.build(stacks, summary, &self.if_empty(summary));
         if summary.is_delta() {
             report.baseline = Some(report.stacks.iter().filter_map(|stack| stack.baseline).sum());
         }
@@ -90,6 +90,7 @@ impl Reporter {
             report.unwatched.push("processes that had ended were left out".into());
         }
 
+        report.peak_bytes_high = peak_bound;
         report.update_intervals();
         let mut warnings: Vec<_> =
             processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3).collect();
@@ -101,13 +102,25 @@ impl Reporter {
             warnings.extend(unseen_frees(&mut report, sees_bulk_frees));
         }
         warnings.extend(self.unseen_growth(report.sample));
+        warnings.extend(unseen_peak(&report));
         for warning in warnings {
             self.builder.warn(&mut report, warning);
         }
         Report { processes, peak_s, ..report }
     }
 
-    fn if_empty(&self) -> String {
+    fn if_empty(&self, summary: &Summary) -> String {
+        if let Some(sample) = self.options.stacks.sizes.sample.max(summary.sample).filter(|&sample| sample > 1) {
+            let (_, most) = interval(0, 0.0, sample);
+            return format!(
+                "no block that was sampled is left, but up to {} may be outstanding in those that were not; \
+                 trace for longer, or with a smaller --sample",
+                human_bytes(most)
+            );
+        }
+        if summary.losses.lost.events > 0 || summary.losses.late > 0 {
+            return "nothing that was seen is left, but some allocations may have been missed".into();
+        }
         self.options.stacks.if_empty(if self.options.unreachable {
             "something points to every block that was allocated while tracing"
         } else if !self.options.older.is_zero() {
@@ -128,6 +141,15 @@ impl Reporter {
             )
         })
     }
+}
+
+/// The peak is taken from a moment that was sampled well enough to measure, and a higher one may not have been.
+fn unseen_peak(report: &Report) -> Option<String> {
+    let most = report.peak_bytes_high.filter(|&most| most / 3 > report.totals.bytes)?;
+    Some(format!(
+        "at times the samples were too sparse to rule out a higher peak, of up to {}; give a smaller --sample",
+        human_bytes(most)
+    ))
 }
 
 /// Marks the kernel's stacks whose objects may have been freed unseen, and returns the warning for them.

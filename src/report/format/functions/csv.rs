@@ -1,6 +1,6 @@
 //! The functions in CSV. The first six columns are always there, and the report decides which follow.
 
-use crate::model::Measure;
+use crate::model::{Measure, Rate};
 use crate::report::format::csv::field;
 use crate::report::{FunctionRow, FunctionTable, Report};
 use std::io::{Result, Write};
@@ -36,8 +36,16 @@ const BASELINE_TIMES: &[Column] = &[
     Column { name: "baseline_self_time_ns", cell: |_, row| row.alone.before.time_ns.to_string() },
 ];
 
-const GROWTH: &[Column] =
-    &[Column { name: "bytes_per_s", cell: |_, row| format!("{:.0}", row.bytes_per_s.unwrap_or(0.0)) }];
+const GROWTH: &[Column] = &[Column { name: "bytes_per_s", cell: |_, row| rate_cell(row, |rate| rate.bytes_per_s) }];
+
+const ESTIMATED_GROWTH: &[Column] = &[
+    Column { name: "bytes_per_s_low", cell: |_, row| rate_cell(row, |rate| rate.bytes_per_s_low) },
+    Column { name: "bytes_per_s_high", cell: |_, row| rate_cell(row, |rate| rate.bytes_per_s_high) },
+];
+
+fn rate_cell(row: &FunctionRow, figure: fn(Rate) -> Option<f64>) -> String {
+    row.rate.and_then(figure).map(|rate| format!("{rate:.0}")).unwrap_or_default()
+}
 
 /// Not every way of sampling gives an interval, so the mark has a column of its own.
 const ESTIMATES: &[Column] = &[
@@ -51,13 +59,15 @@ fn if_known(number: Option<u64>) -> String {
 }
 
 fn columns_of(report: &Report) -> Vec<&'static Column> {
+    let has_growth = report.stacks.iter().any(|stack| stack.growth.is_some());
     let groups = [
         (ALWAYS, true),
         (TIMES, report.has_times()),
         (BASELINE, report.baseline.is_some()),
         (BASELINE_TIMES, report.baseline.is_some() && report.weight() == Measure::Time),
-        (GROWTH, report.stacks.iter().any(|stack| stack.growth.is_some())),
+        (GROWTH, has_growth),
         (ESTIMATES, report.estimated),
+        (ESTIMATED_GROWTH, has_growth && report.estimated),
     ];
     groups.into_iter().filter(|(_, is_shown)| *is_shown).flat_map(|(columns, _)| columns).collect()
 }

@@ -1,6 +1,6 @@
 //! The functions in JSON. They come with the whole report, so that `--input` can open it.
 
-use crate::model::{FrameKind, Totals};
+use crate::model::{FrameKind, Rate, Totals};
 use crate::report::format::json_line;
 use crate::report::{FunctionRow, FunctionTable, Report};
 use serde::Serialize;
@@ -28,8 +28,8 @@ struct Function<'a> {
     bytes_low: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     bytes_high: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    bytes_per_s: Option<f64>,
+    #[serde(flatten)]
+    rate: Option<Rate>,
     #[serde(skip_serializing_if = "Option::is_none")]
     baseline: Option<Figures>,
 }
@@ -69,7 +69,7 @@ fn function<'a>(report: &Report, row: &'a FunctionRow) -> Function<'a> {
         figures: Figures::new(row.with_callees.now, row.alone.now, report.has_times()),
         bytes_low,
         bytes_high,
-        bytes_per_s: row.bytes_per_s,
+        rate: row.rate,
         baseline: report.baseline.map(|old| Figures::new(row.with_callees.before, row.alone.before, old.time_ns > 0)),
     }
 }

@@ -1,6 +1,6 @@
 //! The functions as a table of text. The name comes last, since it can be long and have spaces.
 
-use crate::model::Measure;
+use crate::model::{Measure, Rate};
 use crate::report::format::screen::{Screen, Style};
 use crate::report::format::{TextOptions, noun, text, title, unit};
 use crate::report::{FunctionRow, FunctionTable, Report, own_code, short};
@@ -66,9 +66,8 @@ impl Layout<'_> {
             self.column("SELF", |row| self.amount(weight, row.alone.now.of(weight))),
             self.column(&self.heading(other), |row| self.amount(other, row.with_callees.now.of(other))),
         ];
-        if self.rows.iter().any(|row| row.bytes_per_s.is_some()) {
-            let rate = |row: &FunctionRow| row.bytes_per_s.unwrap_or(0.0).round() as i64;
-            columns.push(self.column("GROWTH/S", |row| self.amount(Measure::Bytes, rate(row))));
+        if self.rows.iter().any(|row| row.rate.is_some()) {
+            columns.push(self.column("GROWTH/S", |row| self.rate(row.rate.unwrap_or(Rate::exact(0.0)))));
         }
         if weight == Measure::Bytes && self.rows.iter().any(|row| row.bytes_interval(report).is_some()) {
             let limit = |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| self.amount(weight, bytes));
@@ -76,6 +75,12 @@ impl Layout<'_> {
             columns.push(self.column("95%_HIGH", |row| limit(row.bytes_interval(report).map(|(_, high)| high))));
         }
         columns
+    }
+
+    /// One that is unknown is shown by its upper bound.
+    fn rate(&self, rate: Rate) -> String {
+        let amount = |rate: f64| self.amount(Measure::Bytes, rate.round() as i64);
+        rate.bytes_per_s.map_or_else(|| format!("<{}", amount(rate.bytes_per_s_high.unwrap_or(0.0))), amount)
     }
 
     fn changes(&self) -> Vec<Column> {

@@ -92,14 +92,14 @@ struct Shares<'a> {
 
 impl<'a> Shares<'a> {
     fn of(report: &'a Report) -> Self {
-        let is_by_rate = report.stacks.iter().any(|it| it.growth.as_ref().is_some_and(|it| it.bytes_per_s > 0.0));
+        let is_by_rate = report.stacks.iter().any(|it| it.growth.as_ref().is_some_and(|it| it.rate.known() > 0.0));
         let mut shares = Self { report, is_by_rate, total: 0.0, owners: HashMap::default() };
         shares.total = report.stacks.iter().map(|stack| shares.weight(stack)).sum();
         shares
     }
 
     fn weight(&self, stack: &Stack) -> f64 {
-        let rate = stack.growth.as_ref().map_or(0.0, |growth| growth.bytes_per_s);
+        let rate = stack.growth.as_ref().map_or(0.0, |growth| growth.rate.known());
         if self.is_by_rate { rate } else { stack.change(self.report.weight()) as f64 }.max(0.0)
     }
 

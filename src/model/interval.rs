@@ -1,7 +1,7 @@
 //! The 95% interval of a sampled total.
 
 /// The normal distribution's 97.5th percentile.
-const Z: f64 = 1.96;
+pub const Z_95: f64 = 1.96;
 
 /// A quantile of the gamma distribution with this mean and variance, by Wilson and Hilferty's cube root.
 fn gamma_quantile(mean: f64, variance: f64, z: f64) -> f64 {
@@ -13,11 +13,16 @@ fn gamma_quantile(mean: f64, variance: f64, z: f64) -> f64 {
 }
 
 /// Fay and Feuer's interval for a weighted sum of counts, which holds for few samples too. Its upper end allows
-/// for one sample more than was seen, of `largest_weight` bytes.
+/// for one sample more than was seen, of `largest_weight`.
+pub fn interval_of_sum(sum: f64, variance: f64, largest_weight: f64) -> (f64, f64) {
+    let low = gamma_quantile(sum, variance, -Z_95);
+    let high = gamma_quantile(sum + largest_weight, variance + largest_weight.powi(2), Z_95);
+    (low.min(sum), high.max(sum))
+}
+
+/// The same in whole bytes.
 pub fn interval(bytes: u64, variance: f64, largest_weight: u64) -> (u64, u64) {
-    let (mean, extra) = (bytes as f64, largest_weight as f64);
-    let low = gamma_quantile(mean, variance, -Z);
-    let high = gamma_quantile(mean + extra, variance + extra * extra, Z);
+    let (low, high) = interval_of_sum(bytes as f64, variance, largest_weight as f64);
     ((low as u64).min(bytes), (high.ceil() as u64).max(bytes))
 }
 
