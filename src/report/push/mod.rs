@@ -34,13 +34,13 @@ impl Pusher {
     }
 
     /// A failure is a warning, which the next report has too.
-    pub fn push_later(&mut self, report: &Report) {
-        if let Err(error) = self.enqueue(report) {
+    pub fn push_later(&mut self, report: &Report, is_last: bool) {
+        if let Err(error) = self.enqueue(report, is_last) {
             self.log.warn(format!("a report was not pushed: {error:#}"));
         }
     }
 
-    fn enqueue(&mut self, report: &Report) -> Result<()> {
+    fn enqueue(&mut self, report: &Report, is_last: bool) -> Result<()> {
         let queue = match &self.queue {
             Some(queue) => queue,
             // The thread starts only now, since the tool forks before it traces.
@@ -55,8 +55,10 @@ impl Pusher {
                 self.queue.insert(queue)
             }
         };
-        let queued = queue.try_send(Profile::of(report)?);
-        queued.map_err(|_| anyhow::anyhow!("{} is still busy with earlier ones; check it, or raise -i", self.server))
+        let profile = Profile::of(report)?;
+        // The last report comes whenever the trace ends, maybe just after another, and it has nothing to keep waiting.
+        let queued = if is_last { queue.send(profile).map_err(drop) } else { queue.try_send(profile).map_err(drop) };
+        queued.map_err(|()| anyhow::anyhow!("{} is still busy with earlier ones; check it, or raise -i", self.server))
     }
 }
 

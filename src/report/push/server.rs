@@ -14,6 +14,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 /// Before the second try and the third.
 const WAITS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 
+/// The server takes 30 in a series, and that includes its own and those of the samples.
+const MOST_LABELS: usize = 20;
+const LONGEST_KEY: usize = 1024;
+const LONGEST_VALUE: usize = 2048;
+
 pub struct Server {
     /// Without its user and password.
     url: Url,
@@ -58,6 +63,24 @@ impl std::fmt::Display for Server {
     }
 }
 
+fn check_labels(labels: &[(String, String)]) -> Result<()> {
+    if labels.len() > MOST_LABELS {
+        return Err(usage(format!("Pyroscope has room for {MOST_LABELS} labels, with tool and host; give fewer")));
+    }
+    for (key, value) in labels {
+        // The server's grammar has no way to quote.
+        if value.contains([',', '}']) {
+            return Err(usage(format!("Pyroscope takes no comma or }} in a label; change the value of {key}")));
+        }
+        if key.len() > LONGEST_KEY || value.len() > LONGEST_VALUE {
+            return Err(usage(format!(
+                "Pyroscope takes {LONGEST_KEY} bytes in a label's key and {LONGEST_VALUE} in its value; shorten {key:.40}"
+            )));
+        }
+    }
+    Ok(())
+}
+
 impl Server {
     /// `service` is used unless a label is called `service_name`.
     pub fn new(url: &str, service: &str, labels: &[(String, String)], token: Token, timeout: Duration) -> Result<Self> {
@@ -71,10 +94,7 @@ impl Server {
         let base = url.path().trim_end_matches('/').trim_end_matches("/ingest").to_string();
         url.set_path(&format!("{base}/ingest"));
 
-        // The server's grammar has no way to quote.
-        if let Some((key, _)) = labels.iter().find(|(_, value)| value.contains([',', '}'])) {
-            return Err(usage(format!("Pyroscope takes no comma or }} in a label; change the value of {key}")));
-        }
+        check_labels(labels)?;
         let (named, labels): (Vec<_>, Vec<_>) = labels.iter().partition(|(key, _)| key == "service_name");
         let service = named.first().map_or(service, |(_, value)| value);
         let service = service.replace(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c), "_");

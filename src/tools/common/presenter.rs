@@ -58,10 +58,10 @@ impl StackOutput {
 
     /// Only the loss of a run's one report is a failure.
     fn push(&mut self, report: &Report, summary: Option<&Summary>) -> Result<()> {
-        match &mut self.pusher {
-            Some(pusher) if summary.is_some_and(|summary| summary.is_one_of_several) => pusher.push_later(report),
-            Some(pusher) => pusher.push_now(report)?,
-            None => {}
+        let Some(pusher) = &mut self.pusher else { return Ok(()) };
+        match summary.filter(|summary| summary.is_one_of_several) {
+            Some(summary) => pusher.push_later(report, summary.last),
+            None => pusher.push_now(report)?,
         }
         Ok(())
     }

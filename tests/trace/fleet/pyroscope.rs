@@ -3,7 +3,7 @@
 use crate::common::*;
 use nix::sys::signal::Signal;
 use prost::Message;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -22,6 +22,8 @@ struct Profile {
 
 #[derive(Clone, Message)]
 struct Sample {
+    #[prost(uint64, repeated, tag = "1")]
+    locations: Vec<u64>,
     #[prost(int64, repeated, tag = "2")]
     values: Vec<i64>,
 }
@@ -55,7 +57,8 @@ fn receive(client: &TcpStream) -> Result<Upload, &'static str> {
     let grammar = regex::Regex::new(r"^[\w.-]+\{(\w+=[^,}]*,?)*\}$").unwrap();
     let rules = [
         (url.path() == "/ingest" && query["format"] == "pprof" && grammar.is_match(&name), "bad request"),
-        (body.len() <= 4 << 20, "exceeds the size limit"),
+        (body.len() + name.len() <= 2 << 20, "exceeds the burst size"),
+        (profile.samples.iter().all(|sample| (1..=1000).contains(&sample.locations.len())), "a stack would be cut"),
         (profile.samples.len() <= 16_000, "exceeds the samples count limit"),
         (profile.samples.iter().flat_map(|sample| &sample.values).all(|&value| value >= 0), "negative values"),
         (age_s < 3600, "outside of the ingestion window"),
@@ -140,20 +143,53 @@ fn the_filters_go_by_what_is_outstanding_and_a_report_says_whom_it_has_forgotten
     assert!(last.under("load") == (0, 0) && last["scope"].to_string().contains("processes that had ended"));
 }
 
+/// Pushes stacks of 1, 2, 3 and so on bytes, checks that all those arrive, and returns the profile's strings.
+fn push_stacks(stacks: i64, frames_of: impl Fn(i64) -> Vec<String>, warnings: &[String]) -> Vec<String> {
+    let dir = scratch();
+    let server = Mock::start(&[]);
+    let stack = |n: i64| {
+        let frames: Vec<Value> = frames_of(n).iter().map(|name| json!({"function": name})).collect();
+        json!({"bytes": n, "count": 1, "complete": true, "frames": frames})
+    };
+    let saved = path_in(&dir, "saved.json");
+    let total = stacks * (stacks + 1) / 2;
+    let report = json!({"schema": 1, "tool": "mem-leak", "totals": {"bytes": total, "count": stacks},
+                        "warnings": warnings, "stacks": (1..=stacks).map(stack).collect::<Vec<_>>()});
+    std::fs::write(&saved, report.to_string()).unwrap();
+    run(&mut direct(&format!("mem-leak --input {saved} --push {}", server.url))).ok();
+    let upload = server.uploads().remove(0);
+    let count: i64 = upload.profile.samples.iter().map(|sample| sample.values[0]).sum();
+    assert_eq!((upload.bytes(), count), (total, stacks));
+    upload.profile.strings
+}
+
 #[test]
 fn the_smallest_stacks_are_folded_to_fit_and_the_total_is_kept() {
-    for (stacks, name_length) in [(20_000, 8), (6000, 1000)] {
-        let (dir, server) = (scratch(), Mock::start(&[]));
-        let stack = |n: i64| json!({"bytes": n, "count": 1, "complete": true, "frames": [{"function": format!("f{n:0name_length$}")}]});
-        let (saved, total) = (path_in(&dir, "saved.json"), stacks * (stacks + 1) / 2);
-        let report = json!({"schema": 1, "tool": "mem-leak", "totals": {"bytes": total, "count": stacks},
-                            "stacks": (1..=stacks).map(stack).collect::<Vec<_>>()});
-        std::fs::write(&saved, report.to_string()).unwrap();
-        run(&mut direct(&format!("mem-leak --input {saved} --push {}", server.url))).ok();
-        let upload = &server.uploads()[0];
-        let has = |name: &str| upload.profile.strings.iter().any(|it| it == name);
-        assert!(upload.bytes() == total && has("[smaller stacks]") && has(&format!("f{stacks:0name_length$}")));
+    // Too many samples; over the burst size, though within the limit for one profile; and over both.
+    for (stacks, name_length) in [(20_000, 8), (15_000, 120), (6000, 1000)] {
+        let name = |n: i64| format!("f{n:0name_length$}");
+        let strings = push_stacks(stacks, |n| vec![name(n)], &[]);
+        assert!(strings.contains(&"[smaller stacks]".into()) && strings.contains(&name(stacks)));
     }
+}
+
+#[test]
+fn no_one_stack_or_warning_can_take_a_profile_over_the_limits() {
+    let deep = push_stacks(1, |_| (0..3000).map(|depth| format!("f{depth}")).collect(), &[]);
+    assert!(deep.contains(&"f0".into()) && deep.contains(&"[truncated]".into()));
+    push_stacks(1, |_| vec!["f".repeat(3 << 20)], &[]);
+    push_stacks(1, |_| Vec::new(), &[]);
+    assert!(push_stacks(1, |_| vec!["f".into()], &["w".repeat(3 << 20)]).contains(&"f".into()));
+}
+
+#[test]
+fn labels_that_the_server_would_refuse_are_refused_first() {
+    let server = Mock::start(&[]);
+    let many: String = (0..30).map(|n| format!("--label k{n}=v ")).collect();
+    for (labels, cure) in [(many, "give fewer"), (format!("--label zone={}", "v".repeat(2049)), "shorten zone")] {
+        run(&mut direct(&format!("mem-leak --push {} {labels} -- true", server.url))).fails(2, cure);
+    }
+    assert!(server.uploads().is_empty());
 }
 
 #[test]
