@@ -2,11 +2,13 @@
 
 use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks, runtimes};
 use crate::log::Log;
-use crate::model::{Frame, Hex, RawStack, Row, Source, StackEnd, Summary};
+use crate::model::{Frame, Hex, RawStack, Row, Source, StackEnd, Summary, ToolName};
 use crate::objects::Objects;
 use crate::objects::symbols::{Namer, Naming};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::time::UNIX_EPOCH;
 
 pub struct StackSnapshot {
     pub rows: Vec<Row>,
@@ -60,10 +62,24 @@ fn settle_ids(stacks: &mut [Stack]) {
     }
 }
 
+/// Tells the tool's PID namespace from every other, on any machine. Its number alone is the same at each boot.
+fn pid_namespace() -> Option<Hex> {
+    let boot = procfs::sys::kernel::random::boot_id().ok()?;
+    let start_of_boot = u64::from_str_radix(boot.get(..8)?, 16).ok()?;
+    Some(Hex(start_of_boot << 32 | std::fs::metadata("/proc/self/ns/pid").ok()?.ino()))
+}
+
 impl Builder {
     pub fn new(template: Report, naming: &Naming, log: &Log) -> Self {
         let host = crate::target::host_name();
-        let template = Report { schema: SCHEMA, host, weight: Some(template.weight()), ..template };
+        let template = Report {
+            schema: SCHEMA,
+            host,
+            pid_namespace: pid_namespace(),
+            weight: Some(template.weight()),
+            note: template.note_on_source(),
+            ..template
+        };
         let trace = Hex(RandomState::new().hash_one(()));
         Self { template, trace, reports_built: 0, namer: Namer::new(naming, log.clone()), log: log.clone() }
     }
@@ -88,8 +104,9 @@ impl Builder {
             }
         }
         let variance = stacks.iter().filter_map(|stack| stack.bytes_variance).reduce(|sum, more| sum + more);
-        // Where the stub has taken no sample at all, there still may be something.
-        let variance = variance.or(summary.sample.map(|_| 0.0));
+        // Where no sample is left at all, there still may be something. Counts that BPF adds up have no variance.
+        let has_variance = summary.sample.is_some() || (sample.is_some() && self.template.tool == ToolName::MemLeak);
+        let variance = variance.or(has_variance.then_some(0.0));
         self.reports_built += 1;
         let mut report = Report {
             duration_s: summary.seconds(),
@@ -103,6 +120,7 @@ impl Builder {
             stopped_early: summary.stopped_early,
             target: Some(summary.target.clone()),
             start_time: Some(humantime::format_rfc3339_seconds(summary.start_time).to_string()),
+            start_ms: summary.start_time.duration_since(UNIX_EPOCH).ok().map(|time| time.subsec_millis() as u16),
             end_time: summary.stamp(),
             trace: summary.is_one_of_several.then_some(self.trace),
             number: summary.is_one_of_several.then_some(self.reports_built),

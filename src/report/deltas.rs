@@ -1,5 +1,6 @@
 //! Adds up the reports of `--delta`.
 
+use super::span::Span;
 use super::{GrandTotal, Report, Sameness, Stack, merge_reports, merge_stacks};
 use crate::model::Totals;
 use anyhow::Result;
@@ -11,9 +12,10 @@ pub fn add_up(mut deltas: Vec<Report>) -> Result<Report> {
     }
     deltas.sort_by(|one, other| one.end_time.cmp(&other.end_time));
     let duration_s = deltas.iter().map(|report| report.duration_s).sum();
+    let merged_from = Span::of_merged(&deltas);
     // These are one trace's, so unlike the reports of several hosts they keep their processes and their lines.
     let stacks = deltas.iter_mut().flat_map(|report| std::mem::take(&mut report.stacks)).collect();
-    let mut all = Report { duration_s, ..merge_reports(deltas)? };
+    let mut all = Report { duration_s, merged_from, ..merge_reports(deltas)? };
     all.stacks = merge_stacks(stacks, Sameness::Address, true, all.depth);
 
     // Each process is as the last report that has it says.

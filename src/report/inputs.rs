@@ -1,10 +1,12 @@
 //! Gathers saved reports, which may be of one trace's intervals, of several hosts, or both.
 
+use super::span::Span;
 use super::{Report, deltas};
-use crate::model::Hex;
+use crate::model::{Hex, Source};
 use crate::text::counted;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 /// A week of intervals would not fit in memory, so they are added up whenever this many have come.
 const BATCH: usize = 64;
@@ -19,17 +21,31 @@ pub struct Inputs {
     /// The traces that report by intervals.
     of_deltas: BTreeSet<Hex>,
     repeated: u64,
+    /// By host, and then by trace. The reports of one trace are known not to count anything twice.
+    counted: BTreeMap<Option<String>, BTreeMap<Option<Hex>, Vec<Counted>>>,
+}
+
+/// What one of the inputs has counted.
+struct Counted {
+    file: PathBuf,
+    source: Source,
+    span: Span,
 }
 
 impl Inputs {
-    pub fn add(&mut self, report: Report) -> Result<()> {
+    /// A report that has come before is left out. One that may count some of the same blocks as another is refused.
+    pub fn add(&mut self, report: Report, file: &Path) -> Result<()> {
         if let Some((trace, number)) = report.trace.zip(report.number) {
             if !self.numbers.entry(trace).or_default().insert(number) {
                 self.repeated += 1;
                 return Ok(());
             }
             self.of_deltas.extend(report.delta.then_some(trace));
+        } else if self.groups.iter().flatten().any(|known| *known == report) {
+            self.repeated += 1;
+            return Ok(());
         }
+        self.check_overlap(&report, file)?;
         let belongs_with = |first: &Report| match report.delta {
             true => first.delta && (&first.host, &first.target) == (&report.host, &report.target),
             false => report.trace.is_some() && first.trace == report.trace,
@@ -49,6 +65,29 @@ impl Inputs {
             for group in &mut self.groups {
                 *group = vec![deltas::add_up(std::mem::take(group))?];
             }
+        }
+        Ok(())
+    }
+
+    fn check_overlap(&mut self, report: &Report, file: &Path) -> Result<()> {
+        let spans = Span::all_of(report);
+        for span in &spans {
+            let traces = self.counted.get(&span.host).into_iter().flatten();
+            let others =
+                traces.filter(|(trace, _)| trace.is_none() || **trace != report.trace).flat_map(|(_, all)| all);
+            for other in others.filter(|other| other.source == report.source()) {
+                if let Some(what) = span.overlap(&other.span) {
+                    bail!(
+                        "this report and one in {} both cover {what} at the same time, so their sum would count its \
+                         allocations twice; leave one out, or compare them with --baseline",
+                        other.file.display()
+                    );
+                }
+            }
+        }
+        for span in spans {
+            let of_trace = self.counted.entry(span.host.clone()).or_default().entry(report.trace).or_default();
+            of_trace.push(Counted { file: file.into(), source: report.source(), span });
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 pub fn load_each(paths: &[PathBuf], tool: ToolName) -> Result<Vec<Report>> {
     let mut inputs = Inputs::default();
     for path in paths {
-        parse(open_text(path)?, tool, &mut inputs).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        parse(open_text(path)?, path, tool, &mut inputs).map_err(|error| anyhow!("{}: {error}", path.display()))?;
     }
     inputs.into_reports().context("cannot merge the inputs")
 }
@@ -24,21 +24,28 @@ pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
     merge_reports(load_each(&[path.into()], tool)?)
 }
 
-/// Takes every delta, but any other report only if it is the last.
-fn parse(text: impl Read, tool: ToolName, inputs: &mut Inputs) -> Result<()> {
+/// A file can have the reports of one trace, or those of several, one after another.
+fn parse(text: impl Read, file: &Path, tool: ToolName, inputs: &mut Inputs) -> Result<()> {
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
     ensure!(has_more(&mut json)?, "the file is empty; save a report with -o NAME.json");
-    let mut has_earlier_report = false;
+    let mut previous: Option<Report> = None;
     loop {
-        let report = json.deserialize_map(ReportOf(tool)).map_err(|error| explain(&error, has_earlier_report))?;
+        let report = json.deserialize_map(ReportOf(tool)).map_err(|error| explain(&error, previous.is_some()))?;
+        if let Some(previous) = previous.take().filter(|previous| !supersedes(&report, previous)) {
+            inputs.add(previous, file)?;
+        }
         if !has_more(&mut json)? {
-            return inputs.add(report);
+            return inputs.add(report, file);
         }
-        if report.delta {
-            inputs.add(report)?;
-        }
-        has_earlier_report = true;
+        previous = Some(report);
     }
+}
+
+/// Whether both are cumulative reports of one trace. Early releases gave a trace no id, so its start has to tell.
+fn supersedes(later: &Report, earlier: &Report) -> bool {
+    let is_same_start = later.start_time == earlier.start_time && later.start_ms == earlier.start_ms;
+    let is_same_target = later.host == earlier.host && later.target == earlier.target;
+    !earlier.delta && earlier.trace.is_none() && later.trace.is_none() && is_same_start && is_same_target
 }
 
 /// Whether anything but white space is left.
@@ -94,7 +101,7 @@ mod tests {
                 }
             }).into_owned();
             let mut inputs = super::Inputs::default();
-            match super::parse(text.as_bytes(), super::ToolName::MemLeak, &mut inputs) {
+            match super::parse(text.as_bytes(), "saved.json".as_ref(), super::ToolName::MemLeak, &mut inputs) {
                 Err(error) => prop_assert!(error.to_string().starts_with("line 1")),
                 Ok(()) => {
                     let mut report = inputs.into_reports().unwrap().remove(0);

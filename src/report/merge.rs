@@ -1,5 +1,6 @@
 //! Makes one stack of several, and one report of several.
 
+use super::span::Span;
 use super::{GrandTotal, Report, Stack};
 use crate::model::{Bucket, Frame, Leak, Totals, Trend};
 use crate::text::file_name;
@@ -229,6 +230,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let several = reports.len() > 1;
     let lacks_variance = reports.iter().any(|report| report.estimated && report.totals.bytes_variance.is_none());
     let has_times = reports.iter().all(Report::has_times);
+    let spans = Span::of_merged(&reports);
     let mut reports = reports.into_iter();
     let mut all = reports.next().unwrap_or_default();
     for report in reports {
@@ -255,6 +257,8 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.stopped_early |= report.stopped_early;
         all.depth = combine(all.depth, report.depth, usize::min);
         all.start_time = combine(all.start_time, report.start_time, String::min);
+        all.start_ms = None;
+        all.pid_namespace = None;
         all.end_time = all.end_time.max(report.end_time);
         (all.trace, all.number, all.occasion) = (None, None, None);
         all.delta &= report.delta;
@@ -280,6 +284,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         }
     }
     if several {
+        all.merged_from = spans;
         let (mut numbers, depth) = (FrameNumbers::new(Sameness::Function), all.depth.unwrap_or(usize::MAX));
         let keys: HashSet<Key> = all.stacks.iter().map(|stack| Key::of(stack, &mut numbers, false, depth)).collect();
         all.total_stacks = keys.len() as u64;

@@ -20,6 +20,7 @@ mod saved;
 mod sharing;
 mod short;
 mod sink;
+mod span;
 mod suppress;
 
 pub use archive::Archive;

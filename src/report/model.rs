@@ -1,6 +1,7 @@
 //! The report, as JSON holds it. docs/formats.md describes each field.
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
+use super::span::Span;
 use crate::model::{
     Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend, dateline,
     interval,
@@ -134,6 +135,15 @@ pub struct Report {
     pub host: Option<String>,
     #[serde(default)]
     pub start_time: Option<String>,
+    /// The milliseconds that `start_time` leaves out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_ms: Option<u16>,
+    /// Reports that agree in this mean the same process by a PID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid_namespace: Option<Hex>,
+    /// If it is the sum of several reports: what each has counted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub merged_from: Vec<Span>,
     /// When it was made, if its trace has other reports too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_time: Option<String>,
@@ -182,6 +192,9 @@ pub struct Report {
     pub processes: Vec<ProcessGrowth>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub suppressed: Vec<Suppressed>,
+    /// What its source of events cannot show.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
     #[serde(default)]
     pub warnings: Vec<String>,
     pub stacks: Vec<Stack>,
@@ -219,9 +232,15 @@ impl Report {
         self.totals.time_ns.is_some()
     }
 
+    pub(super) fn note_on_source(&self) -> Option<String> {
+        let note = "these stacks touched each page first, and need not be the code that keeps it";
+        (self.source() == Source::Faults).then(|| note.into())
+    }
+
     /// What a reader must know before trusting the totals.
     pub fn provisos(&self) -> Vec<String> {
         let mut provisos = self.scope.clone();
+        provisos.extend(self.note_on_source());
         provisos.extend(self.end_time.as_ref().map(|time| dateline(time, self.delta, self.occasion.as_deref())));
         if let Some(size) = self.sample {
             provisos.push(format!("figures are estimates, from one sample in {}", human_bytes(size)));

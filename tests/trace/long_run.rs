@@ -88,6 +88,28 @@ fn of_one_traces_cumulative_reports_only_the_latest_counts() {
 }
 
 #[test]
+fn traces_of_one_process_add_up_only_if_one_follows_the_other() {
+    let dir = scratch();
+    let mut target = Gated::start("@procession tides");
+    let pid = target.pid();
+    let start = |name: &str| tracer(&format!("mem-leak -o {} -p {pid}", path_in(&dir, name)));
+    let tools = ["one.json", "same.json"].map(start);
+    target.advance();
+    for tool in tools {
+        tool.interrupt().ok();
+    }
+    let tool = start("next.json");
+    target.finish();
+    tool.finish().ok();
+
+    let add =
+        |name: &str| sh(&format!("mem-leak -f json --input {} {}", path_in(&dir, "one.json"), path_in(&dir, name)));
+    assert_eq!(add("one.json").report().totals(), (3000, 3));
+    assert_eq!(add("next.json").report().totals(), (3070, 4));
+    add("same.json").fails(1, "same.json: this report").fails(1, &format!("one.json both cover process {pid}"));
+}
+
+#[test]
 fn deltas_add_up_to_the_cumulative_report_across_processes_that_come_and_go() {
     let dir = scratch();
     for tool in ["mem-leak", "malloc-stacks --source calls"] {
@@ -160,11 +182,17 @@ fn a_full_disk_costs_a_report_and_not_the_trace() {
 
 #[test]
 fn a_size_that_is_passed_brings_a_report_and_so_does_each_tenth() {
-    let outcome = sh("mem-leak --when-rss 40M -f json -- @procession swells 58 60").ok();
+    let outcome = sh("mem-leak --when-rss 40M -f json -- @procession swells 56 60").ok();
     let reports = outcome.reports();
     let (last, early) = reports.split_last().unwrap();
-    // The marks are at 40, 44, 48, 52 and 56 MiB, and large pages take it past 60. A slow tool takes several at once.
-    assert!((2..=6).contains(&early.len()) && last["occasion"].is_null(), "{}", early.len());
+    // The marks are at 40, 44, 48, 52 and 56 MiB. A tool that is kept waiting takes several at once.
+    assert!((2..=5).contains(&early.len()) && last["occasion"].is_null(), "{}", early.len());
+    let mark_of = |report: &Report| {
+        let mebibytes: f64 = report["occasion"].as_str().unwrap().rsplit(' ').nth(1).unwrap().parse().unwrap();
+        (mebibytes / 4.0) as u64
+    };
+    let marks: Vec<u64> = early.iter().map(mark_of).collect();
+    assert!(marks[0] >= 10 && marks.is_sorted_by(|before, after| before < after), "{marks:?}");
     assert!(early[0].under("leak_one").0 >= 36 << 20 && early[early.len() - 1].under("leak_one").0 >= 52 << 20);
     assert!(early.iter().all(|report| report["occasion"].as_str().unwrap().contains("had reached")));
 }
