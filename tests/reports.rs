@@ -1,6 +1,11 @@
 //! Formats, filters and saved reports. These need no privileges.
 
 mod common;
+#[path = "reports/inputs.rs"]
+mod inputs;
+#[path = "reports/usage.rs"]
+mod usage;
+
 use common::*;
 use serde_json::{Value, json};
 

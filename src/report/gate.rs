@@ -4,6 +4,10 @@ use super::Report;
 use crate::error::{OVER_LIMIT, with_status};
 use anyhow::{Result, anyhow};
 
+/// Two kinds of a report's `unwatched` begin with these words, by which the verdict knows their cure.
+pub const CUT_SHORT: &str = "the work was cut short";
+pub const NOT_FOLLOWED: &str = "the target has children that were not traced";
+
 /// What the filters have made of a report.
 pub struct Filtered {
     /// What has passed them.
@@ -25,7 +29,7 @@ pub fn judge(report: &Report, Filtered { bytes, undecided_bytes, was_partial }: 
     } else if report.delta {
         ("the input is of intervals, and others may be missing", "save a report without --delta")
     } else if let Some(what) = report.unwatched.first() {
-        (what.as_str(), "see the warnings")
+        (what.as_str(), cure_for(what))
     } else if report.lost.events > 0 || report.joined_late > 0 || was_partial {
         ("events or stacks are missing", "see the warnings")
     } else if undecided_bytes > limit - bytes {
@@ -34,4 +38,14 @@ pub fn judge(report: &Report, Filtered { bytes, undecided_bytes, was_partial }: 
         return Ok(());
     };
     Err(anyhow!("{cause}, so --fail-over cannot vouch for the {bytes} bytes reported; {cure}"))
+}
+
+fn cure_for(unwatched: &str) -> &'static str {
+    if unwatched.starts_with(CUT_SHORT) {
+        "let it run to its end, or attach with -p and -d to judge a stretch of time"
+    } else if unwatched.starts_with(NOT_FOLLOWED) {
+        "add --follow, and give -p the children that are running already"
+    } else {
+        "see the warnings"
+    }
 }

@@ -1,5 +1,6 @@
 //! The one run loop of all five tools: start, ready, intervals, signals, stop, report.
 
+mod blind_spots;
 mod destination;
 mod overhead;
 mod session;
@@ -13,12 +14,14 @@ pub use session::{Blueprint, Session, TICK};
 pub use signals::hurry_flag;
 pub use tool::{Finished, Presenter, Tool};
 
+use crate::error::{FAILED, status_of};
 use crate::limits::Limits;
 use crate::log::{Level, Log};
 use crate::model::{Recall, Summary};
 use crate::report::format::Format;
 use crate::target::{Selection, Target};
 use anyhow::Result;
+use blind_spots::{BlindSpots, signal_of};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use overhead::Overhead;
 use signals::Signals;
@@ -51,6 +54,8 @@ pub struct Run {
     pub max_overhead: Option<f64>,
     /// What to suggest, once, if tracing turns out to be dear.
     pub cheaper_way: Option<&'static str>,
+    /// Whether its reports can be judged by a gate, now or later, and so must say what they have not watched.
+    pub can_be_judged: bool,
     pub log: Log,
 }
 
@@ -69,6 +74,8 @@ struct Runner<'a, T: Tool> {
     writer: Writer<T::Snapshot>,
     signals: Signals,
     size_watch: Option<SizeWatch>,
+    /// None unless the reports can be judged.
+    blind_spots: Option<BlindSpots>,
     has_reported: bool,
     /// The share of the targets' time that tracing took when it was last measured.
     overhead: f64,
@@ -101,7 +108,8 @@ pub fn trace<T: Tool>(
     });
     let (writer, size_watch) =
         (Writer::start(presenter, destination, run.log.clone())?, run.when_rss.map(SizeWatch::new));
-    let mut runner = Runner { run, session, writer, signals, size_watch, has_reported: false, overhead: 0.0 };
+    let mut runner =
+        Runner { run, session, writer, signals, size_watch, blind_spots: None, has_reported: false, overhead: 0.0 };
     let status = if run.check { runner.check() } else { runner.work(header) };
     runner.end_command();
     status
@@ -123,6 +131,12 @@ impl<T: Tool> Runner<'_, T> {
 
     fn work(&mut self, header: String) -> Result<u8> {
         let what = self.session.begin(|| self.signals.stop_requested())?;
+        if self.run.can_be_judged {
+            let mut blind_spots = BlindSpots::new(&self.run.target.selection);
+            self.session.tracer.catch_up(&mut self.session.tool)?;
+            blind_spots.forget_followed(&self.session.tracer);
+            self.blind_spots = Some(blind_spots);
+        }
         self.write_now(Job::GoLive)?;
         let hint = if self.session.child.is_some() || self.run.duration.is_some() { "" } else { ". Ctrl-C ends." };
         self.run.log.print(Level::Normal, &format!("Tracing {what}{hint}"));
@@ -139,6 +153,7 @@ impl<T: Tool> Runner<'_, T> {
         let time_left = self.run.duration.map(|duration| duration.saturating_sub(self.session.tracer.elapsed()));
         let end = time_left.map(|left| Instant::now() + left);
         let stopped = self.session.stop();
+        self.note_interruption(time_left);
         if !self.session.stopped_early {
             self.terminate_command();
         }
@@ -152,8 +167,24 @@ impl<T: Tool> Runner<'_, T> {
             });
             status = self.command_status();
         }
-        watched.and(stopped).and(reported)?;
-        Ok(status.unwrap_or(0))
+        watched.and(stopped)?;
+        match (reported, status) {
+            // That the command has crashed says more than that the gate cannot vouch for it.
+            (Err(error), Some(status)) if status_of(&error) == FAILED && signal_of(status).is_some() => {
+                self.run.log.error(&format!("{error:#}"));
+                Ok(status)
+            }
+            (reported, _) => reported.map(|()| status.unwrap_or(0)),
+        }
+    }
+
+    /// Without a command or `-d`, a signal is the usual way to end a trace. With either, it has come too soon. That
+    /// holds even if the command has exited by now, since Ctrl-C reaches it too, and it may take that for a success.
+    fn note_interruption(&mut self, time_left: Option<Duration>) {
+        let had_an_end = self.session.child.is_some() || time_left.is_some_and(|left| !left.is_zero());
+        if let Some(blind_spots) = &mut self.blind_spots {
+            blind_spots.is_interrupted = had_an_end && self.signals.stop_requested();
+        }
     }
 
     /// If the tool stops first, the command's end is not its failure.
@@ -257,6 +288,10 @@ impl<T: Tool> Runner<'_, T> {
         let rows_written = self.write_rows();
         let mut summary = Summary { occasion, overhead: self.overhead, ..self.session.summary(self.run.recall) };
         summary.is_one_of_several |= std::mem::replace(&mut self.has_reported, true) || self.run.interval.is_some();
+        if let Some(blind_spots) = &self.blind_spots {
+            let command = self.session.child.as_ref().filter(|_| self.run.target.selection == Selection::Command);
+            blind_spots.add_to(&mut summary.losses, command, &self.session.tracer);
+        }
         let snapshot = self.session.tool.snapshot(&self.session.tracer, &summary)?;
         rows_written.and(self.writer.send(Job::Report(snapshot, summary.into())))
     }

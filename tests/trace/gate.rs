@@ -1,5 +1,7 @@
 //! The verdict of `--fail-over`.
 
+mod blind_spots;
+
 use crate::common::*;
 use nix::sys::signal::Signal;
 

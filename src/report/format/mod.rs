@@ -41,7 +41,11 @@ impl Format {
         let name = name.strip_suffix(".json.gz").map_or(name.clone(), |stem| format!("{stem}.json"));
         let formats = [Self::Json, Self::Csv, Self::Folded, Self::Svg, Self::Pprof, Self::Prometheus];
         let found = formats.into_iter().find(|format| name.ends_with(format.extension()));
-        found.or(name.ends_with(".pprof").then_some(Self::Pprof))
+        found.or(match name.rsplit_once('.')?.1 {
+            "pprof" => Some(Self::Pprof),
+            "jsonl" | "ndjson" => Some(Self::Json),
+            _ => None,
+        })
     }
 
     pub fn extension(self) -> &'static str {

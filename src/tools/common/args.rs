@@ -23,6 +23,22 @@ pub const TARGETS: &str = "What to trace";
 pub const OUTPUT: &str = "Output";
 pub const LIMITS: &str = "Limits";
 
+/// Extensions that name a format which no tool writes. Any other, such as a date, is taken for no more than a name.
+#[rustfmt::skip]
+const FOREIGN_FORMATS: &[&str] = &[
+    // Pages and documents
+    "html", "htm", "xhtml", "pdf", "ps", "eps", "md", "markdown", "rst", "tex", "rtf", "doc", "docx", "odt",
+    // Pictures and graphs
+    "png", "jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "dot", "gv",
+    // Data
+    "xml", "yaml", "yml", "toml", "tsv", "xls", "xlsx", "ods", "sql", "sqlite", "sqlite3", "db", "parquet", "arrow",
+    "avro", "cbor", "msgpack", "json5", "sarif", "junit", "tap",
+    // Other profilers'
+    "pb", "proto", "prof", "heap", "hprof", "jfr", "perf", "data", "pftrace", "perfetto", "otlp", "speedscope",
+    "cpuprofile", "heapprofile", "heapsnapshot", "callgrind", "massif", "heaptrack", "collapsed",
+];
+const COMPRESSED: &[&str] = &["gz", "tgz", "svgz", "bz2", "xz", "lz4", "lzma", "zst", "zstd", "br", "zip", "7z", "tar"];
+
 #[derive(Args)]
 pub struct Common {
     /// A running process, with all its threads; repeat it, or give a comma list
@@ -111,6 +127,26 @@ pub fn only(formats: &'static [Format]) -> impl Fn(Arg) -> Arg {
     }
 }
 
+/// Refuses a file name that promises something else than will be in the file. `-f` overrules any format that the name
+/// has, but it cannot make us compress.
+fn check_extension(path: &Path, chosen: Option<Format>, format: Format) -> Result<()> {
+    let Some(extension) = path.extension().map(|it| it.to_string_lossy().to_lowercase()) else { return Ok(()) };
+    let is_kept = Format::of_file(path) == Some(Format::Json) || (extension == "gz" && format == Format::Pprof);
+    if COMPRESSED.contains(&&*extension) && !is_kept {
+        return Err(usage(format!(
+            "{} would not be compressed; only .json.gz and .pb.gz are, so use one of those or a pipe",
+            path.display()
+        )));
+    }
+    if chosen.is_none() && FOREIGN_FORMATS.contains(&&*extension) {
+        return Err(usage(format!(
+            "there is no {extension} output; choose a format with -f, or by a name such as NAME.txt or NAME.json \
+             (a browser opens the stack tools' NAME.svg)"
+        )));
+    }
+    Ok(())
+}
+
 /// What a started command means to a tool.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CommandRole {
@@ -138,6 +174,9 @@ impl Common {
                 "there is no {} output here; use -f, or a file name, for one of: {known}",
                 format_name(&format)
             )));
+        }
+        if let Output::File(path) = &output {
+            check_extension(path, self.format, format)?;
         }
         if format == Format::Pprof && matches!(output, Output::Stdout) && std::io::stdout().is_terminal() {
             return Err(usage("pprof is binary; write it to a file with -o NAME.pb.gz"));
@@ -182,6 +221,7 @@ impl Common {
             check,
             max_overhead: None,
             cheaper_way: None,
+            can_be_judged: false,
             log,
         })
     }

@@ -2,6 +2,7 @@
 
 pub mod args;
 pub mod counted_stacks;
+pub mod modes;
 pub mod presenter;
 pub mod service_args;
 pub mod stack_args;

@@ -25,7 +25,7 @@ pub struct ServiceArgs {
     #[arg(long, value_name = "DIR", conflicts_with = "output", help_heading = SERVICE)]
     pub output_dir: Option<PathBuf>,
     /// Remove the oldest files that this run has written, so that N are left
-    #[arg(long, value_name = "N", requires = "output_dir", help_heading = SERVICE)]
+    #[arg(long, value_name = "N", requires = "output_dir", conflicts_with = "output", help_heading = SERVICE)]
     pub keep: Option<NonZeroUsize>,
     /// Also report when a target's RSS passes this size, and at each further tenth of it
     #[arg(long, value_name = "SIZE", value_parser = nonzero_size, help_heading = SERVICE)]
@@ -70,10 +70,10 @@ pub struct PushArgs {
     #[arg(long, value_name = "URL", conflicts_with = "baseline", help_heading = SERVICE)]
     pub push: Option<String>,
     /// A file with the server's token; without it, MEMTAP_PUSH_TOKEN is used
-    #[arg(long, value_name = "FILE", requires = "push", help_heading = SERVICE)]
+    #[arg(long, value_name = "FILE", requires = "push", conflicts_with = "baseline", help_heading = SERVICE)]
     push_token_file: Option<PathBuf>,
     /// How long one try may take
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::period, requires = "push", help_heading = SERVICE)]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::period, requires = "push", conflicts_with = "baseline", help_heading = SERVICE)]
     push_timeout: Duration,
 }
 

@@ -29,29 +29,7 @@ use std::time::Duration;
 pub const FILTERS: &str = "Filters";
 pub const SAVED: &str = "Saved reports";
 
-/// The options that mean nothing without a trace.
-const TRACE_ONLY: [&str; 20] = [
-    "delta",
-    "when_rss",
-    "pid",
-    "command",
-    "words",
-    "name",
-    "cgroup",
-    "duration",
-    "interval",
-    "check",
-    "min_size",
-    "max_size",
-    "sample",
-    "max_overhead",
-    "max_stacks",
-    "max_memory",
-    "buffer_size",
-    "max_processes",
-    "max_threads",
-    "max_files",
-];
+const MAX_HOLD_VARIABLE: &str = "MEMTAP_MAX_HOLD";
 
 #[derive(Args)]
 pub struct StackArgs {
@@ -84,7 +62,7 @@ pub struct StackArgs {
     by_function: bool,
 
     /// Render a saved JSON report, without privileges; several merge into one
-    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = TRACE_ONLY, help_heading = SAVED)]
+    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = SAVED)]
     pub input: Vec<PathBuf>,
     /// Show the change against this saved report
     #[arg(long, value_name = "FILE", conflicts_with = "delta", help_heading = SAVED)]
@@ -113,22 +91,22 @@ pub struct StackArgs {
 #[derive(Args)]
 pub struct UserArgs {
     /// A function of the target's own allocator, such as 'alloc:pool_get(_,size)' or 'free:pool_put(_,ptr)'
-    #[arg(long, value_name = "KIND:NAME(ARGS)", conflicts_with = "input", help_heading = TARGETS)]
+    #[arg(long, value_name = "KIND:NAME(ARGS)", help_heading = TARGETS)]
     pub allocator: Vec<Function>,
     /// Also look here for separate debug files; with --input, name the report's frames from them
     #[arg(long, value_name = "DIR", help_heading = OUTPUT)]
     debug_dir: Vec<PathBuf>,
     /// The frames of a user stack that are kept
-    #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), conflicts_with = "input", help_heading = LIMITS)]
+    #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), help_heading = LIMITS)]
     max_depth: u32,
     /// Sample calls with a stub inside the target, for a few percent of its CPU; this changes its code until the tool stops
-    #[arg(long, conflicts_with_all = ["input", "no_hold"], help_heading = TARGETS)]
+    #[arg(long, conflicts_with = "no_hold", help_heading = TARGETS)]
     pub in_process: bool,
     /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its probes are in
-    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    #[arg(long, help_heading = TARGETS)]
     no_hold: bool,
-    /// The longest that a held process waits for the tool [default: 200ms]
-    #[arg(long, value_name = "TIME", value_parser = units::period, env = "MEMTAP_MAX_HOLD", hide_env_values = true, help_heading = LIMITS)]
+    /// The longest that a held process waits for the tool [default: MEMTAP_MAX_HOLD, or 200ms]
+    #[arg(long, value_name = "TIME", value_parser = units::period, conflicts_with = "no_hold", help_heading = LIMITS)]
     max_hold: Option<Duration>,
 }
 
@@ -152,14 +130,19 @@ impl UserArgs {
             );
         }
         run.limits.depth = self.max_depth;
-        self.apply_holding(run);
+        self.apply_holding(run)?;
         Ok(())
     }
 
     /// Returns whether a target may be held.
-    pub fn apply_holding(&self, run: &mut Run) -> bool {
-        run.limits.hold = self.max_hold.unwrap_or(run.limits.hold);
-        !self.no_hold
+    pub fn apply_holding(&self, run: &mut Run) -> Result<bool> {
+        // clap would take the variable for the option itself, and refuse it wherever the option has no use.
+        let from_environment = || {
+            let text = std::env::var(MAX_HOLD_VARIABLE).ok().filter(|text| !text.is_empty())?;
+            Some(units::period(&text).map_err(|error| usage(format!("{MAX_HOLD_VARIABLE}: {error}"))))
+        };
+        run.limits.hold = self.max_hold.map(Ok).or_else(from_environment).unwrap_or(Ok(run.limits.hold))?;
+        Ok(!self.no_hold)
     }
 }
 
@@ -216,8 +199,12 @@ impl StackArgs {
         let terminal =
             run.format == Format::Text && matches!(run.output, Output::Stdout) && std::io::stdout().is_terminal();
         view_checks::check_format(run.format, self.by_function)?;
+        self.check_effects(source, run)?;
+        // A few faults on huge pages can outweigh all the others. What scripts read keeps its count.
+        let is_picture = terminal || run.format == Format::Svg;
+        let for_people = (source == Source::Faults && is_picture && self.min.is_none()).then_some(Measure::Bytes);
         let mut filter = Filter {
-            weight: self.weight,
+            weight: self.weight.or(for_people),
             include: compile("--include", &include)?,
             exclude: compile("--exclude", &exclude)?,
             suppressions: Suppressions::default(),
@@ -248,6 +235,38 @@ impl StackArgs {
             (run.format == Format::Prometheus).then(|| StackMetrics::new(Exporter::new(tool, &run.labels), self.top));
         let (pusher, log) = (self.push.pusher(run)?, run.log.clone());
         Ok(StackOutput { filter, functions, format: run.format, text, metrics, pusher, fail_over: None, log })
+    }
+
+    /// Refuses the options that this output, or these stacks, would make nothing of.
+    fn check_effects(&self, source: Source, run: &Run) -> Result<()> {
+        let is_of_kernel = matches!(source, Source::Kernel | Source::Kmalloc);
+        let shows_stacks = run.format == Format::Json || !(self.by_function || run.format == Format::Prometheus);
+        let is_only_pushed = matches!(run.output, Output::Nowhere);
+        let useless = if self.all_frames && is_of_kernel {
+            "--all-frames is for Python's stacks, and these are the kernel's"
+        } else if self.all_frames && !matches!(run.format, Format::Text | Format::Svg) {
+            "--all-frames is for text and SVG, since the other formats always have every frame"
+        } else if self.merge && is_of_kernel {
+            "--merge has nothing to do, since the kernel's stacks are always merged across processes"
+        } else if self.merge && self.baseline.is_some() {
+            "--merge has nothing to do, since --baseline always merges stacks across processes"
+        } else if self.merge && !shows_stacks && self.min.is_none() {
+            "--merge has nothing to do, since functions are always added up across processes"
+        } else if self.by_function && is_only_pushed {
+            "--by-function makes a table, and --push sends stacks"
+        } else if run.check && self.weight.is_some_and(|weight| weight != Measure::Time) {
+            "--check prints no report for --weight to sort"
+        } else {
+            return Ok(());
+        };
+        Err(usage(format!("{useless}; leave it out")))
+    }
+
+    /// Whether the order of the stacks shows in the output, or decides which are in it.
+    pub fn shows_ranking(&self, run: &Run) -> bool {
+        let has_rates = matches!(run.format, Format::Text | Format::Json | Format::Csv);
+        (has_rates && !matches!(run.output, Output::Nowhere))
+            || (self.top.is_some() && run.format != Format::Prometheus)
     }
 
     pub fn require_target(&self, run: &Run, alternative: &str) -> Result<()> {

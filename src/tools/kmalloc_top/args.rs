@@ -1,13 +1,15 @@
 //! kmalloc-top's command line.
 
 use super::Options;
+use crate::error::usage;
+use crate::limits::Limits;
 use crate::model::{Source, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::trace;
-use crate::tools::common::Cli;
 use crate::tools::common::args::{Common, Only, only};
 use crate::tools::common::counted_stacks::CountedPresenter;
 use crate::tools::common::stack_args::StackArgs;
+use crate::tools::common::{Cli, modes};
 
 const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
 
@@ -22,6 +24,7 @@ Examples:
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_arg("output", |arg| arg.allow_hyphen_values(true)))]
+#[command(mut_args(modes::of_check()), mut_args(modes::of_input()))]
 pub struct KmallocTop {
     #[command(flatten)]
     common: Common,
@@ -47,6 +50,9 @@ impl Cli for KmallocTop {
         let role = only.role(&common)?;
         common.pushes = stacks.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, role)?;
+        if run.limits.files != Limits::default().files {
+            return Err(usage("--max-files is for the tools that look at files, and this one does not; leave it out"));
+        }
         run.count_by_intervals_if_forgetting();
         if !ignored.is_empty() {
             run.log.print_warning(&format!(

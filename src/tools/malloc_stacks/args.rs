@@ -8,7 +8,7 @@ use crate::run::trace;
 use crate::tools::common::args::{CommandRole, Common, TARGETS, only};
 use crate::tools::common::counted_stacks::CountedPresenter;
 use crate::tools::common::stack_args::{StackArgs, UserArgs};
-use crate::tools::common::{Cli, units};
+use crate::tools::common::{Cli, modes, units};
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -26,18 +26,19 @@ Examples:
 /// Shows who asks for memory, by stack
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+#[command(mut_args(modes::of_check()), mut_args(modes::of_input()))]
 pub struct MallocStacks {
     /// The same as --name
-    #[arg(value_name = "NAME", conflicts_with_all = ["name", "input"])]
+    #[arg(value_name = "NAME", conflicts_with = "name")]
     process: Option<OsString>,
     /// What to count
-    #[arg(long, value_enum, default_value_t, conflicts_with = "input", help_heading = TARGETS)]
+    #[arg(long, value_enum, default_value_t, help_heading = TARGETS)]
     source: Counted,
     /// With --source faults: only those that had to wait for I/O
-    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    #[arg(long, help_heading = TARGETS)]
     major: bool,
     /// With --source faults: only those that took at least this long, such as 1ms or 50us
-    #[arg(long, value_name = "TIME", value_parser = units::duration, conflicts_with = "input", help_heading = TARGETS)]
+    #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = TARGETS)]
     slower: Option<Duration>,
     #[command(flatten)]
     common: Common,

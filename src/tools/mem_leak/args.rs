@@ -3,6 +3,7 @@
 use super::explain::explain;
 use super::report::LeakPresenter;
 use super::{Options, Reporter};
+use crate::error::usage;
 use crate::model::{Recall, Source, ToolName};
 use crate::report::Suppressions;
 use crate::report::format::Format::{self, *};
@@ -11,6 +12,7 @@ use crate::source::{relatives, restore_process};
 use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, TARGETS, only};
+use crate::tools::common::modes::{self, only_with};
 use crate::tools::common::stack_args::{FILTERS, StackArgs, UserArgs};
 use crate::tools::common::{Cli, units};
 use std::path::PathBuf;
@@ -19,43 +21,21 @@ use std::time::Duration;
 const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
 const LEAK_OR_CACHE: &str = "Telling a leak from a cache";
 
-/// Whatever needs a trace, or works on stacks.
-const NOT_WITH_EXPLAIN: [&str; 35] = [
-    "delta",
-    "when_rss",
-    "push",
-    "command",
-    "words",
-    "follow",
-    "duration",
-    "interval",
-    "check",
+const WITH_EXPLAIN: &[&str] = &["pid", "name", "cgroup", "format", "output", "output_dir", "no_hold", "max_hold"];
+const WITH_RESTORE: &[&str] = &["pid"];
+
+/// The options that are about the inside of a process.
+const NOT_WITH_KERNEL: [&str; 10] = [
     "mmap",
-    "kernel",
-    "no_return_probes",
-    "older",
-    "growing",
     "unreachable",
-    "peak",
-    "restore",
-    "suppress",
-    "fail_over",
-    "top",
-    "min",
-    "exclude",
-    "include",
-    "depth",
-    "merge",
-    "weight",
-    "by_function",
-    "input",
-    "baseline",
-    "min_size",
-    "max_size",
-    "sample",
-    "max_overhead",
     "allocator",
     "in_process",
+    "no_return_probes",
+    "no_hold",
+    "max_hold",
+    "max_depth",
+    "max_files",
+    "debug_dir",
 ];
 
 const EXAMPLES: &str = "\
@@ -74,35 +54,37 @@ Examples:
 /// Shows what was allocated while tracing and never freed, and why a process is big
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+#[command(mut_args(modes::of_check()), mut_args(modes::of_input()))]
+#[command(mut_args(only_with("explain", WITH_EXPLAIN)), mut_args(only_with("restore", WITH_RESTORE)))]
 pub struct MemLeak {
     #[command(flatten)]
     common: Common,
     /// Say at once what the target's memory is and why, from before the tool came too; traces nothing
-    #[arg(long, conflicts_with_all = NOT_WITH_EXPLAIN, help_heading = TARGETS)]
+    #[arg(long, help_heading = TARGETS)]
     explain: bool,
     /// Also the program's own anonymous and shared mappings
-    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    #[arg(long, help_heading = TARGETS)]
     mmap: bool,
     /// The kernel's kmalloc and slab objects: all, or those that the target allocates
-    #[arg(long, conflicts_with_all = ["input", "mmap", "unreachable", "allocator", "in_process", "no_return_probes"], help_heading = TARGETS)]
+    #[arg(long, conflicts_with_all = NOT_WITH_KERNEL, help_heading = TARGETS)]
     kernel: bool,
     /// Probe every allocator function's exits, and never its return; slower
     #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
     no_return_probes: bool,
     /// Only blocks that have been outstanding this long
-    #[arg(long, value_name = "TIME", value_parser = units::duration, conflicts_with = "input", help_heading = LEAK_OR_CACHE)]
+    #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = LEAK_OR_CACHE)]
     older: Option<Duration>,
     /// Rank stacks by steady growth over the trace
-    #[arg(long, conflicts_with_all = ["input", "baseline", "delta"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["baseline", "delta"], help_heading = LEAK_OR_CACHE)]
     growing: bool,
     /// Only blocks that nothing points to; pauses the target for each report
-    #[arg(long, conflicts_with_all = ["input", "sample", "no_hold", "in_process"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["sample", "no_hold", "in_process"], help_heading = LEAK_OR_CACHE)]
     unreachable: bool,
     /// The stacks that held memory when the tracked total was highest
-    #[arg(long, conflicts_with_all = ["input", "older", "growing", "unreachable", "delta"], help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["older", "growing", "unreachable", "delta"], help_heading = LEAK_OR_CACHE)]
     peak: bool,
     /// Take out what --in-process left in a process when its tool was killed, and trace nothing
-    #[arg(long, requires = "pid", conflicts_with_all = ["in_process", "kernel", "follow", "check"], help_heading = TARGETS)]
+    #[arg(long, requires = "pid", help_heading = TARGETS)]
     restore: bool,
     /// Hide stacks that match a leak:PATTERN rule in this file
     #[arg(long, value_name = "FILE", help_heading = FILTERS)]
@@ -131,13 +113,16 @@ impl Cli for MemLeak {
             return restore(&run);
         }
         if self.explain {
-            let may_hold = user.apply_holding(&mut run);
+            let may_hold = user.apply_holding(&mut run)?;
             return explain(&run, may_hold);
         }
         if !kernel {
             stacks.require_target(&run, ", --kernel")?;
         }
         let mut output = stacks.output(Self::TOOL, if kernel { Source::Kernel } else { Source::Heap }, &run)?;
+        if growing && !stacks.shows_ranking(&run) {
+            return Err(usage("--growing ranks stacks, and this output has no order; use text or JSON, or add -t"));
+        }
         output.filter.suppressions = Suppressions::load(&self.suppress)?;
         output.fail_over = self.fail_over;
         if !stacks.input.is_empty() {
@@ -150,7 +135,9 @@ impl Cli for MemLeak {
         }
         let (older, no_return_probes) = (self.older.unwrap_or_default(), self.no_return_probes);
         let options = Options { stacks, older, growing, peak, unreachable, mmap, kernel, no_return_probes };
-        trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output })
+        run.can_be_judged = true;
+        let pids = if run.target.selection.is_finite() { run.target.selection.existing() } else { Vec::new() };
+        trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output, pids })
     }
 }
 

@@ -6,6 +6,7 @@ use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
 use crate::log::Log;
 use crate::model::{ProcessEnd, ProcessGrowth, Source, Summary, ToolName, interval};
 use crate::objects::Objects;
+use crate::report::gate::CUT_SHORT;
 use crate::report::{Builder, Report, StackSnapshot};
 use crate::run::{Finished, Presenter};
 use crate::text::human_bytes;
@@ -27,11 +28,20 @@ pub struct LeakSnapshot {
 pub struct LeakPresenter {
     pub reporter: Reporter,
     pub output: StackOutput,
+    /// The targets that were given by number.
+    pub pids: Vec<i32>,
 }
 
 impl Presenter<LeakSnapshot> for LeakPresenter {
     fn present(&mut self, snapshot: LeakSnapshot, summary: Summary) -> Finished<'_> {
-        self.output.finish(self.reporter.report(snapshot, &summary), Some(&summary))
+        let mut report = self.reporter.report(snapshot, &summary);
+        // Only these were to run to their end. A program may well end its own children with a signal.
+        for process in report.processes.iter().filter(|process| self.pids.contains(&process.pid)) {
+            if matches!(process.ending, Some(ProcessEnd::Killed { .. } | ProcessEnd::OomKilled)) {
+                report.unwatched.push(format!("{CUT_SHORT}: a signal ended {} ({})", process.comm, process.pid));
+            }
+        }
+        self.output.finish(report, Some(&summary))
     }
 }
 
@@ -110,25 +120,25 @@ impl Reporter {
     }
 
     fn if_empty(&self, summary: &Summary) -> String {
-        if let Some(sample) = self.options.stacks.sizes.sample.max(summary.sample).filter(|&sample| sample > 1) {
+        let sample = self.options.stacks.sizes.sample.max(summary.sample).filter(|&sample| sample > 1);
+        let reason = if let Some(sample) = sample {
             let (_, most) = interval(0, 0.0, sample);
-            return format!(
-                "no block that was sampled is left, but up to {} may be outstanding in those that were not; \
+            &format!(
+                "no sampled block is left, but up to {} may be outstanding in blocks that were not sampled; \
                  trace for longer, or with a smaller --sample",
                 human_bytes(most)
-            );
-        }
-        if summary.losses.lost.events > 0 || summary.losses.late > 0 {
-            return "nothing that was seen is left, but some allocations may have been missed".into();
-        }
-        self.options.stacks.if_empty(if self.options.unreachable {
+            )
+        } else if summary.losses.lost.events > 0 || summary.losses.late > 0 {
+            "no block that was seen is left, but some may have been missed"
+        } else if self.options.unreachable {
             "something points to every block that was allocated while tracing"
         } else if !self.options.older.is_zero() {
             "nothing that was allocated while tracing is as old as --older"
         } else {
             "all that was allocated while tracing was freed, or nothing was allocated; what came before is not seen, \
              but `mem-leak --explain` shows it"
-        })
+        };
+        self.options.stacks.if_empty(reason)
     }
 
     fn unseen_growth(&self, sample: Option<u64>) -> Option<String> {

@@ -3,13 +3,14 @@
 use super::metrics::PageMetrics;
 use super::{Options, PagePresenter};
 use crate::error::usage;
+use crate::limits::Limits;
 use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::report::format::metrics::Exporter;
 use crate::run::trace;
 use crate::target::Selection;
-use crate::tools::common::Cli;
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, only};
+use crate::tools::common::{Cli, modes};
 
 const FORMATS: &[Format] = &[Text, Csv, Json, Prometheus];
 
@@ -23,6 +24,7 @@ Examples:
 /// Counts pages and page cache, by process
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+#[command(mut_args(modes::of_check()))]
 pub struct Mmfilepage {
     #[command(flatten)]
     common: Common,
@@ -46,8 +48,18 @@ impl Cli for Mmfilepage {
     fn run(self) -> anyhow::Result<u8> {
         let Self { common, events, wide, by_command, by_file } = self;
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
-        if run.format == Prometheus && (events || by_file) {
-            return Err(usage("Prometheus gets pages, by command; leave out --events and --by-file, or use -f json"));
+        if run.format == Prometheus && (events || by_file || by_command) {
+            return Err(usage(
+                "Prometheus gets pages, by command; leave out --events, --by-file and --by-command, or use -f json",
+            ));
+        }
+        if run.format == Csv && by_file && wide {
+            return Err(usage(
+                "with --by-file, CSV has only the files' cache columns; leave out --wide, or use -f json",
+            ));
+        }
+        if !by_file && run.limits.files != Limits::default().files {
+            return Err(usage("--max-files limits the rows of --by-file; add that, or leave it out"));
         }
         run.count_by_intervals_if_forgetting();
         let metrics = (run.format == Prometheus).then(|| PageMetrics::new(Exporter::new(Self::TOOL, &run.labels)));

@@ -2,11 +2,12 @@
 
 use super::{FaultPresenter, Options};
 use crate::error::usage;
+use crate::limits::Limits;
 use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::{Output, trace};
 use crate::tools::common::args::{Common, OUTPUT, Only, TARGETS, only};
-use crate::tools::common::{Cli, units};
+use crate::tools::common::{Cli, modes, units};
 use std::time::Duration;
 
 const FORMATS: &[Format] = &[Csv, Json, Stap, Text];
@@ -21,6 +22,7 @@ Examples:
 /// Logs page faults, one row each
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
+#[command(mut_args(modes::of_check()))]
 pub struct Pfaults {
     #[command(flatten)]
     common: Common,
@@ -33,7 +35,7 @@ pub struct Pfaults {
     #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = TARGETS)]
     slower: Option<Duration>,
     /// Add the file or region, and the offset in it
-    #[arg(long, help_heading = OUTPUT)]
+    #[arg(long, conflicts_with = "summary", help_heading = OUTPUT)]
     mapping: bool,
     /// Print totals and latency histograms by process and mapping, in place of rows
     #[arg(long, help_heading = OUTPUT)]
@@ -49,12 +51,14 @@ impl Cli for Pfaults {
         let formats = if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] };
         let mut run = common.into_run(Self::NAME, formats, role)?;
         run.streams = !summary;
-        if run.streams
-            && (run.recall == Recall::Interval || run.when_rss.is_some() || matches!(run.output, Output::Dir { .. }))
-        {
+        let says_when = run.interval.is_some() || run.recall == Recall::Interval || run.when_rss.is_some();
+        if run.streams && (says_when || matches!(run.output, Output::Dir { .. })) {
             return Err(usage(
-                "--delta, --when-rss and --output-dir are for reports, and these are rows; add --summary",
+                "-i, --delta, --when-rss and --output-dir are for reports, and these are rows; add --summary",
             ));
+        }
+        if !mapping && !summary && run.limits.files != Limits::default().files {
+            return Err(usage("--max-files limits the files that faults are named by; add --mapping or --summary"));
         }
         let options = Options { format: run.format, major, slower: slower.unwrap_or_default(), mapping, summary };
         trace(&run, &options, FaultPresenter { options, log: run.log.clone() })
