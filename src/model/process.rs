@@ -48,7 +48,6 @@ pub struct Python {
 /// A language's runtime, and what its options mean for a report.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Runtime {
-    Python { minor: u8, uses_pools: bool, is_program: bool },
     Node { names_interpreted: bool },
     Java { keeps_frame_pointers: bool },
 }

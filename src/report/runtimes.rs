@@ -12,7 +12,6 @@ const JAVA: &str = "the JVM has Java frames that have no names or were skipped; 
 pub fn shortfall(runtime: Runtime, frames: &[Arc<Frame>]) -> Option<&'static str> {
     let is_unnamed = frames.iter().any(|frame| frame.module.is_none() && frame.function.is_none());
     match runtime {
-        Runtime::Python { .. } => None,
         Runtime::Node { names_interpreted } => {
             // Every function that has not been compiled shares this one native frame.
             let is_shared = |frame: &Arc<Frame>| frame.name().ends_with("InterpreterEntryTrampoline");

@@ -3,7 +3,7 @@
 use super::presenter::StackOutput;
 use crate::analysis::stacks::StackStore;
 use crate::limits::Limits;
-use crate::model::{Event, HeapChange, HeapEvent, Losses, Region, SpaceEvent, StackId, Summary, Totals};
+use crate::model::{Event, HeapChange, HeapEvent, Losses, Region, SpaceEvent, StackId, Summary};
 use crate::objects::Objects;
 use crate::report::{Builder, StackSnapshot};
 use crate::run::{Finished, Presenter, Tool};
@@ -16,17 +16,11 @@ pub struct CountedStacks {
     stacks: StackStore,
     /// What is counted, for the `Tracing` line. None if it is the calls of an allocator, which is then named.
     subject: Option<&'static str>,
-    /// Whether the events are page faults, and the source counts their nanoseconds in place of their bytes.
-    times_faults: bool,
 }
 
 impl CountedStacks {
     pub fn new(subject: Option<&'static str>, counts_in_kernel: bool, limits: &Limits) -> Self {
-        Self { stacks: StackStore::new(limits, counts_in_kernel), subject, times_faults: false }
-    }
-
-    pub fn of_timed_faults(subject: &'static str, limits: &Limits) -> Self {
-        Self { times_faults: true, ..Self::new(Some(subject), true, limits) }
+        Self { stacks: StackStore::new(limits, counts_in_kernel), subject }
     }
 }
 
@@ -76,16 +70,9 @@ impl Tool for CountedStacks {
     }
 
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<StackSnapshot> {
-        let mut rows = self.stacks.rows(&tracer.stack_counts()?, summary.is_delta());
+        let rows = self.stacks.rows(&tracer.stack_counts()?, summary.is_delta());
         if summary.is_delta() {
             self.stacks.forget_the_dead();
-        }
-        if self.times_faults {
-            let page_size = procfs::page_size();
-            for row in &mut rows {
-                let Totals { bytes: time_ns, count, .. } = row.totals;
-                row.totals = Totals { bytes: count.saturating_mul(page_size), count, time_ns };
-            }
         }
         Ok(StackSnapshot { rows, objects: tracer.objects().clone() })
     }
