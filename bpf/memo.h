@@ -194,10 +194,13 @@ static __always_inline bool recall(struct memo *memo, bool in_kernel)
 	u64 first = first_way(memo);
 
 #pragma unroll
-	for (int way = 0; way < WAYS(in_kernel); way++) {
+	for (int way = 0; way < MOST_WAYS; way++) {
 		volatile struct remembered *entry;
 		u64 fingerprint;
 
+		/* The loop's own bound is a constant so that it is unrolled. Otherwise 6.1's verifier can refuse it. */
+		if (way >= WAYS(in_kernel))
+			continue;
 		memo->missed[way] = 0;
 		if (shape_tags[first + way] != tag_of(memo))
 			continue;
