@@ -125,6 +125,8 @@ pub enum ProcessEnd {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Unexplained {
+    /// Its own copies of pages that it had shared since a fork.
+    pub copied_bytes: u64,
     /// Freed, but still resident.
     pub freed_bytes: u64,
     pub shared_bytes: u64,

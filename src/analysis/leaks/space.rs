@@ -3,7 +3,7 @@
 use super::Heap;
 use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
-use super::unexplained::{NOTABLE_GROWTH, NewPages, Size, used_pages};
+use super::unexplained::{Inherited, NOTABLE_GROWTH, NewPages, Size, used_pages};
 use super::usage::SpaceUsage;
 use crate::analysis::stacks::StackIndex;
 use crate::model::{ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight};
@@ -39,6 +39,7 @@ pub struct LiveSpace {
     /// The pages that it had before its blocks were tracked. None until those have been read.
     old_pages: Option<RangeSet<u64>>,
     new_pages: NewPages,
+    inherited: Inherited,
 }
 
 impl LiveSpace {
@@ -60,6 +61,7 @@ impl LiveSpace {
             last_size: size,
             old_pages: after_exec.then(RangeSet::new),
             new_pages: NewPages::default(),
+            inherited: Inherited::default(),
         }
     }
 
@@ -78,7 +80,10 @@ impl LiveSpace {
     fn read_old_pages(&mut self) {
         self.measure();
         let has_grown = !self.since.is_zero() && self.growth().is_some_and(|it| it.anonymous >= NOTABLE_GROWTH);
-        self.old_pages = Some(self.live_thread().and_then(|tid| used_pages(tid, has_grown).ok()).unwrap_or_default());
+        let tid = self.live_thread();
+        let pages = tid.and_then(|tid| used_pages(tid, has_grown).ok()).unwrap_or_default();
+        self.inherited = tid.and_then(|tid| Inherited::of(tid, &pages).ok()).unwrap_or_default();
+        self.old_pages = Some(pages);
     }
 
     /// Growth counts from now.
@@ -100,12 +105,17 @@ impl LiveSpace {
     }
 
     fn growth(&self) -> Option<Size> {
-        Some(self.last_size?.since(self.first_size?))
+        Some(self.last_size?.since(self.first_size?).with_copies(self.inherited.copied_bytes))
     }
 
     /// If the blocks do not explain its growth, looks at its pages while it still has them.
     /// At an exit, only the thread that is `held` is sure to last that long.
     pub fn examine(&mut self, held: Option<i32>) {
+        if !self.inherited.is_empty()
+            && let Some(tid) = held.or_else(|| self.live_thread())
+        {
+            self.inherited.recount(tid);
+        }
         if self.growth().and_then(|growth| growth.beyond(self.tracked())).is_none() {
             return;
         }

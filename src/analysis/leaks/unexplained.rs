@@ -167,8 +167,10 @@ impl NewPages {
             left -= taken;
             taken
         };
-        let (freed_bytes, stack_bytes) = (take(self.freed), take(self.stacks));
+        let copied_bytes = take(growth.copied);
+        let freed_bytes = take(self.freed);
+        let stack_bytes = take(self.stacks);
         let shared_bytes = take(growth.shared.max(0) as u64);
-        Unexplained { freed_bytes, shared_bytes, stack_bytes, other_bytes: left }
+        Unexplained { copied_bytes, freed_bytes, shared_bytes, stack_bytes, other_bytes: left }
     }
 }

@@ -66,7 +66,7 @@ pub fn processes(report: &Report) -> Vec<String> {
         let pause = process.paused_s.map(|pause| format!("; paused for {:.0} ms", pause * 1e3)).unwrap_or_default();
         let tracked = human_bytes(process.tracked_bytes);
         facts.push(format!(
-            "pid {} ({}): {tracked} tracked; anonymous RSS plus swap {growth}{pause}",
+            "pid {} ({}): {tracked} tracked; its anonymous memory {growth}{pause}",
             process.pid, process.comm
         ));
         facts.extend(peak_and_end(report, process));

@@ -8,8 +8,8 @@ use crate::text::{file_name, human_bytes};
 
 /// The report's stacks are not filtered yet, and its intervals are up to date.
 pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> Option<String> {
-    let Unexplained { freed_bytes, shared_bytes, stack_bytes, other_bytes } = process.unexplained?;
-    let growth = process.tracked_bytes + freed_bytes + shared_bytes + stack_bytes + other_bytes;
+    let Unexplained { copied_bytes, freed_bytes, shared_bytes, stack_bytes, other_bytes } = process.unexplained?;
+    let growth = process.tracked_bytes + copied_bytes + freed_bytes + shared_bytes + stack_bytes + other_bytes;
     // With sampling, the blocks may be as much as the top of the interval.
     let margin = report.totals.bytes_high.map_or(0, |high| high.saturating_sub(report.totals.bytes));
     if reported_bytes(process, options) + margin >= growth / 2 {
@@ -25,6 +25,13 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
         None => "is in other mappings, or is the allocator's overhead".into(),
     };
     let mut parts = [
+        (
+            copied_bytes,
+            format!(
+                "is copies of pages that it had shared since a fork, which RSS does not show; \
+                 `malloc-stacks --source faults {target}` shows who writes to them"
+            ),
+        ),
         (freed_bytes, format!("is freed but still resident{}", pins(pid, report))),
         (shared_bytes, format!("is shared memory{}", with_mmap("names the code that maps it, unless that is shmat"))),
         (stack_bytes, "is the stacks of threads".into()),
