@@ -57,9 +57,7 @@ static __always_inline bool lock_is_for_writing(u64 *ctx)
 	return write;
 }
 
-/* Programs that share such a map must have one attach type. */
 MAP(no_programs, PROG_ARRAY, u32, u32, 1, 0);
-MAP(no_sessions, PROG_ARRAY, u32, u32, 1, 0);
 u32 never;
 
 /*
@@ -67,8 +65,8 @@ u32 never;
  * uprobe program is preempted. A program that contains a tail call keeps the thread's
  * own stack, so every uprobe program begins with one that is never taken.
  */
-static __always_inline void keep_thread_stack(void *ctx, void *empty_map)
+static __always_inline void keep_thread_stack(void *ctx)
 {
 	if (never)
-		bpf_tail_call(ctx, empty_map, 0);
+		bpf_tail_call(ctx, &no_programs, 0);
 }

@@ -254,7 +254,7 @@ int on_call(struct pt_regs *ctx)
 	bool jumped_here, taken;
 	u64 size;
 
-	keep_thread_stack(ctx, &no_programs);
+	keep_thread_stack(ctx);
 	if (!identify(ctx, &hit) || !(thread = current_thread()))
 		return 0;
 	walk = &thread->walk;

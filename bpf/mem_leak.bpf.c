@@ -129,10 +129,27 @@ static __always_inline bool inside_last_call(struct pt_regs *ctx, struct hit *hi
 	return walk->flags & STACK_NESTED;
 }
 
-/* The second test finds a tail call from a function whose return is already awaited. */
-static __always_inline bool is_part_of_another(const struct walk *walk, const struct call *call, u64 slot)
+/*
+ * Whether the function that has just been entered works for another allocator function, which has called it or
+ * has jumped to it. A jump leaves no frame, so it is known by the return address that the two have in common.
+ */
+static __always_inline bool is_part_of_another(const struct walk *walk, struct call *call, const struct hit *hit)
 {
-	return walk->flags & STACK_NESTED || (walk->flags & STACK_HIJACKED && call->slot == slot);
+	if (walk->flags & STACK_NESTED)
+		return true;
+	if (call->slot != walk->from.sp || !call->tail_calls || call->site == hit->site_index ||
+	    call->return_address != walk->first_return)
+		return false;
+	count(COUNT_ESCAPES_FOLLOWED, call->has_escaped);
+	call->has_escaped = false;
+	return true;
+}
+
+static __always_inline void note_entry(struct call *call, const struct walk *walk, const struct hit *hit)
+{
+	call->return_address = walk->first_return;
+	call->site = hit->site_index;
+	call->tail_calls = hit->site->tail_calls;
 }
 
 /* This is apart, to keep its record off BPF's small stack while the target's is walked. */
@@ -148,8 +165,8 @@ __noinline int note_pointer(struct call *call)
 	return 0;
 }
 
-/* The size of a string is not known yet, so every such call gets its stack. Returns whether its result is wanted. */
-static __always_inline bool begin_string(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
+/* The size of a string is not known yet, so every such call gets its stack. */
+static __always_inline void begin_string(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
 {
 	struct walk *walk = &thread->walk;
 	u64 slot = return_slot(ctx, hit->site);
@@ -158,10 +175,10 @@ static __always_inline bool begin_string(struct pt_regs *ctx, struct hit *hit, s
 	u32 stack;
 
 	if (!makes_string(walk->registers, hit->site))
-		return false;
+		return;
 	walk_from_entry(walk, ctx, hit);
-	if (is_part_of_another(walk, call, slot))
-		return false;
+	if (is_part_of_another(walk, call, hit))
+		return;
 	thread->last.forwards = false;
 	remember_call(thread, slot, 0, true);
 	count(COUNT_EVENTS, 1);
@@ -169,11 +186,10 @@ static __always_inline bool begin_string(struct pt_regs *ctx, struct hit *hit, s
 	*call = (struct call){
 		.slot = slot, .space = hit->process->space, .stack = stack, .role = ROLE_ALLOCATE, .is_string = true,
 	};
-	return true;
+	note_entry(call, walk, hit);
 }
 
-/* Returns whether the call's result is wanted. */
-static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
+static __always_inline void begin_call(struct pt_regs *ctx, struct hit *hit, struct thread *thread)
 {
 	struct walk *walk = &thread->walk;
 	u64 slot = return_slot(ctx, hit->site);
@@ -187,10 +203,10 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	u32 stack = STACK_UNTRACKED;
 
 	if (role == ROLE_FORWARD && inside_last_call(ctx, hit, thread))
-		return false;
+		return;
 	if (role == ROLE_MEASURE) {
 		*call = (struct call){ .slot = slot, .pointer = pointer, .space = hit->process->space, .role = role };
-		return true;
+		return;
 	}
 	/* Behind operator new, the size to weigh is not known before the walk. */
 	if (!forwarded)
@@ -199,11 +215,11 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 		thread->last.forwards = role == ROLE_FORWARD;
 		remember_call(thread, slot, size, false);
 		count(COUNT_EVENTS, role != ROLE_FORWARD);
-		return false;
+		return;
 	}
 	walk_from_entry(walk, ctx, hit);
-	if (is_part_of_another(walk, call, slot))
-		return false;
+	if (is_part_of_another(walk, call, hit))
+		return;
 	if (forwarded) {
 		if (walk->flags & STACK_FORWARDED && size - thread->last.size <= 0xffff)
 			asked = thread->last.size;
@@ -215,8 +231,8 @@ static __always_inline bool begin_call(struct pt_regs *ctx, struct hit *hit, str
 	if (taken)
 		stack = user_stack_id(hit->process, walk, &weight);
 	*call = (struct call){ slot, asked, pointer, hit->process->space, stack, size - asked, role };
+	note_entry(call, walk, hit);
 	note_pointer(call);
-	return true;
 }
 
 /* For a function whose entry tells all that can be known. */
@@ -234,89 +250,51 @@ static __always_inline void note_whole_call(const struct hit *hit, const u64 *re
 		count(LOST_RESULT, 1);
 }
 
-static __always_inline bool enter(struct pt_regs *ctx)
+/*
+ * A result is read at the function's exits. A return probe would be cheaper, but it changes the return address,
+ * and that kills a target that throws, switches stacks, or filters or dispatches its system calls.
+ */
+static __always_inline void leave(struct pt_regs *ctx, const struct hit *hit, struct thread *thread)
 {
-	struct thread *thread;
-	struct call *call;
-	struct hit hit;
+	bool is_way_out = hit->site->when >> flag_state(ctx) & 1;
+	struct call *call = is_way_out ? call_at(thread, return_slot(ctx, hit->site)) : NULL;
 
-	if (!identify(ctx, &hit))
-		return false;
-	/* The usual release needs nothing of its thread. */
-	if (hit.site->role == ROLE_RELEASE && hit.site->pointer == REG_FIRST_ARGUMENT) {
-		send_free(hit.process->space, first_argument(ctx));
-		return false;
+	if (!call || call->has_escaped)
+		return;
+	if (hit->site->role == ROLE_EXIT) {
+		finish_call(call, argument(thread->walk.registers, hit->site->pointer, 0));
+	} else if (call->role != ROLE_MEASURE) {
+		/* The result is lost, unless the jump turns out to lead to another function that is probed. */
+		call->has_escaped = true;
+		count(COUNT_ESCAPES, 1);
 	}
-	thread = current_thread();
-	if (!thread)
-		return false;
-	copy_registers(thread->walk.registers, ctx);
-	if (hit.site->sizing == SIZING_STRING)
-		return begin_string(ctx, &hit, thread);
-	if (hit.site->role > ROLE_ESCAPE)
-		return begin_call(ctx, &hit, thread);
-	if (hit.site->role < ROLE_EXIT) {
-		note_whole_call(&hit, thread->walk.registers);
-		return false;
-	}
-
-	call = hit.site->when >> flag_state(ctx) & 1 ? call_at(thread, return_slot(ctx, hit.site)) : NULL;
-	if (call && hit.site->role == ROLE_EXIT) {
-		finish_call(call, argument(thread->walk.registers, hit.site->pointer, 0));
-	} else if (call) {
-		count(LOST_RESULT, 1);
-	}
-	return false;
-}
-
-static __always_inline void on_the_way_out(struct pt_regs *ctx)
-{
-	struct thread *thread = gate.tracing ? known_thread(bpf_get_current_pid_tgid()) : NULL;
-	struct call *call = thread ? call_at(thread, stack_pointer(ctx) - CALL_PUSHES) : NULL;
-
-	if (call)
-		finish_call(call, return_value(ctx));
 }
 
 SEC("?uprobe")
 int on_call(struct pt_regs *ctx)
 {
-	keep_thread_stack(ctx, &no_programs);
-	enter(ctx);
-	return 0;
-}
+	struct thread *thread;
+	struct hit hit;
 
-SEC("?uretprobe")
-int on_return(struct pt_regs *ctx)
-{
-	keep_thread_stack(ctx, &no_programs);
-	on_the_way_out(ctx);
-	return 0;
-}
-
-/*
- * The kernel takes a pending return that lies below a new one for abandoned, and kills the
- * thread when it does come. That happens if a signal stack lies above the thread's own.
- */
-static __always_inline bool return_probe_would_kill(struct pt_regs *ctx)
-{
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct return_instance *pending = task->utask->return_instances;
-
-	return pending && pending->stack < task->sas_ss_sp && stack_pointer(ctx) - task->sas_ss_sp < task->sas_ss_size;
-}
-
-/* Both in one, from 6.13. Returning 1 saves the return probe on a call that is left out. */
-SEC("?uprobe.session")
-int on_session(struct pt_regs *ctx)
-{
-	keep_thread_stack(ctx, &no_sessions);
-	if (instruction_pointer(ctx) != bpf_get_func_ip(ctx)) {
-		on_the_way_out(ctx);
+	keep_thread_stack(ctx);
+	if (!identify(ctx, &hit))
+		return 0;
+	/* The usual release needs nothing of its thread. */
+	if (hit.site->role == ROLE_RELEASE && hit.site->pointer == REG_FIRST_ARGUMENT) {
+		send_free(hit.process->space, first_argument(ctx));
 		return 0;
 	}
-	if (!return_probe_would_kill(ctx))
-		return !enter(ctx);
-	count(LOST_RESULT, 1);
-	return 1;
+	thread = current_thread();
+	if (!thread)
+		return 0;
+	copy_registers(thread->walk.registers, ctx);
+	if (hit.site->sizing == SIZING_STRING)
+		begin_string(ctx, &hit, thread);
+	else if (hit.site->role > ROLE_ESCAPE)
+		begin_call(ctx, &hit, thread);
+	else if (hit.site->role < ROLE_EXIT)
+		note_whole_call(&hit, thread->walk.registers);
+	else
+		leave(ctx, &hit, thread);
+	return 0;
 }

@@ -54,6 +54,8 @@ enum counter {
 	COUNT_OVERFLOW_COUNT,
 	COUNT_OVERFLOW_BYTES,
 	COUNT_OVERFLOW_NS,
+	COUNT_ESCAPES,		/* jumps out of an allocator function, to code that cannot be known beforehand */
+	COUNT_ESCAPES_FOLLOWED,	/* those of them that led to another allocator function */
 	COUNT_RELEASE_ALL,
 	COUNT_UNTRACED_CHILDREN,
 	LOST_RING,
@@ -240,7 +242,6 @@ enum stack_end {
 enum stack_flag {
 	STACK_NESTED = 1,	/* inside the thread's last allocator call */
 	STACK_FORWARDED = 2,	/* called by the operator new that was that call */
-	STACK_HIJACKED = 4,	/* a return probe is pending on the innermost frame */
 	STACK_EXACT = 8,	/* the next address is an instruction's, not a return address */
 	STACK_ENTRY = 16,	/* the innermost frame is at a function's first instruction */
 	STACK_IN_TABLE = 32,
@@ -356,7 +357,7 @@ struct site {
 	u8 tail_calls;			/* may jump to another allocator function */
 	u8 entry_distance;
 	u16 stack_distance;		/* from the stack pointer up to the return address */
-	u32 cost_ns;			/* to the target, return probe included */
+	u32 cost_ns;			/* to the target */
 	u32 when;			/* exits: the flag states in which this path is taken */
 	u32 sizing;
 };

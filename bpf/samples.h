@@ -78,7 +78,7 @@ int on_stub(struct pt_regs *ctx)
 	struct process *process;
 	struct stub_event event;
 
-	keep_thread_stack(ctx, &no_programs);
+	keep_thread_stack(ctx);
 	process = current_target();
 	if (!process)
 		return 0;

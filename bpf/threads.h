@@ -13,6 +13,10 @@ struct call {
 	u8 role;
 	u8 is_string;		/* its size is to be read from the result */
 	u64 place;		/* where the function stores the address, if it does not return it */
+	u64 return_address;
+	u32 site;
+	u8 tail_calls;		/* it may jump to another allocator function */
+	u8 has_escaped;		/* it has jumped to code that is not known to be probed */
 };
 
 #define CALLS 4			/* signal handlers can nest them */

@@ -154,7 +154,7 @@ static __always_inline u64 return_address_slot(const struct cursor *caller)
  */
 #include "step.h"
 
-/* The address that a pending return probe took from `slot`, or 0. */
+/* The address that another tracer's pending return probe took from `slot`, or 0. */
 __noinline u64 displaced_return(u64 slot, u64 found)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -185,10 +185,8 @@ __noinline int resolve(struct walk *walk)
 	if (original) {
 		walk->at.ip = original;
 		walk->memo.draft.unusable = true;
-		if (walk->depth == 1) {
-			walk->flags |= STACK_HIJACKED;
+		if (walk->depth == 1)
 			walk->first_return = original;
-		}
 	}
 	address = walk->at.ip - !(walk->flags & STACK_EXACT);
 	end = look_up_code(&walk->lookup, address);

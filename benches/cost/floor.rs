@@ -26,7 +26,8 @@ pub const ONE_READ: &[u64] = &[
     0x95,
 ];
 
-fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64], attach_type: u32, flags: u32) -> [OwnedFd; 2] {
+fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64]) -> [OwnedFd; 2] {
+    let attach_type = BPF_TRACE_UPROBE_MULTI;
     let (path, length) = (CString::new(path).unwrap(), code.len() as _);
     let mut load = bpf_prog_load_opts {
         sz: size_of::<bpf_prog_load_opts>() as _,
@@ -37,7 +38,8 @@ fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64], attach_type: u32, 
     // SAFETY: every pointer outlives the calls.
     unsafe {
         let points = &mut link.__bindgen_anon_1.uprobe_multi;
-        (points.path, points.pid, points.flags) = (path.as_ptr(), pid, flags);
+        points.path = path.as_ptr();
+        points.pid = pid;
         (points.offsets, points.cnt) = (offsets.as_ptr(), offsets.len() as u32);
         let (name, licence) = (c"floor".as_ptr(), c"Dual MIT/GPL".as_ptr());
         let program = bpf_prog_load(BPF_PROG_TYPE_KPROBE, name, licence, code.as_ptr().cast(), length, &mut load);
@@ -46,21 +48,13 @@ fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64], attach_type: u32, 
 }
 
 /// Puts `code` where the tool would put its probes, until the result is dropped.
-pub fn attach(code: &[u64], tool: &str, pid: u32, use_session: bool) -> Vec<OwnedFd> {
+pub fn attach(code: &[u64], tool: &str, pid: u32) -> Vec<OwnedFd> {
     let check = sh(&format!("{tool} -v --check -p {pid}")).ok();
-    let pattern = regex::Regex::new(r"(?m): (/\S+): .* entry( and return)? at 0x(\w+)").unwrap();
-    let with_session = use_session && check.stdout.contains("uprobe.session");
-    let mut links: BTreeMap<_, Vec<u64>> = BTreeMap::new();
+    let pattern = regex::Regex::new(r"(?m): (/\S+): .* (?:entry|exit) at 0x(\w+)").unwrap();
+    let mut links: BTreeMap<String, Vec<u64>> = BTreeMap::new();
     for found in pattern.captures_iter(&check.stderr) {
-        let kinds: &[_] = match found.get(2) {
-            None => &[(BPF_TRACE_UPROBE_MULTI, 0)],
-            Some(_) if with_session => &[(BPF_TRACE_UPROBE_SESSION, 0)],
-            Some(_) => &[(BPF_TRACE_UPROBE_MULTI, 0), (BPF_TRACE_UPROBE_MULTI, BPF_F_UPROBE_MULTI_RETURN)],
-        };
-        for &kind in kinds {
-            links.entry((found[1].to_string(), kind)).or_default().push(u64::from_str_radix(&found[3], 16).unwrap());
-        }
+        links.entry(found[1].into()).or_default().push(u64::from_str_radix(&found[2], 16).unwrap());
     }
     assert!(!links.is_empty(), "{check:?}");
-    links.iter().flat_map(|((path, (kind, flags)), offsets)| probe(code, pid, path, offsets, *kind, *flags)).collect()
+    links.iter().flat_map(|(path, offsets)| probe(code, pid, path, offsets)).collect()
 }

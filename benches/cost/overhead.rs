@@ -96,18 +96,13 @@ pub fn leak() {
     for threads in [1, 16] {
         let work = |pairs: u64| format!("@load-glibc loop {threads} {}", (pairs / threads).next_multiple_of(1000));
         let pairs = (PAIRS / threads).next_multiple_of(1000);
-        let [_, sessions, separate, ours, _, _, peer, _] = race(
+        let [_, floor, ours, _, _, peer, _] = race(
             &format!("malloc and free, 20 frames deep, on {threads} of the process's threads"),
             "ns a pair",
             ROUNDS,
             [
                 ("untraced", &|| untraced(&work(PAIRS))),
-                ("floor, with a session", &|| {
-                    timed(&work(PAIRS), |pid| floor::attach(NOTHING, "mem-leak", pid, true), drop)
-                }),
-                ("floor, with entry and return probes", &|| {
-                    timed(&work(PAIRS), |pid| floor::attach(NOTHING, "mem-leak", pid, false), drop)
-                }),
+                ("floor", &|| timed(&work(PAIRS), |pid| floor::attach(NOTHING, "mem-leak", pid), drop)),
                 ("mem-leak", &|| leak_run("", "glibc", threads, pairs)),
                 ("mem-leak --sample 512k", &|| leak_run("--sample 512k", "glibc", threads, pairs)),
                 ("mem-leak --min-size 1k", &|| leak_run("--min-size 1k", "glibc", threads, pairs)),
@@ -115,8 +110,7 @@ pub fn leak() {
                 ("heaptrack", &|| heaptrack(threads)),
             ],
         );
-        let floor = if sessions.median() < separate.median() { sessions } else { separate };
-        at_most("mem-leak against the lower floor", ours.over(&floor), 1.35);
+        at_most("mem-leak against the floor", ours.over(&floor), 1.35);
         at_least("bpftrace against mem-leak", peer.over(&ours), 5.0);
         println!("  bpftrace against the floor is {:.2}", peer.over(&floor).median());
     }
@@ -148,9 +142,9 @@ pub fn calls() {
         2 * ROUNDS - 1,
         [
             ("untraced", &|| untraced(&work)),
-            ("floor", &|| timed(&work, |pid| floor::attach(NOTHING, tool, pid, false), drop)),
+            ("floor", &|| timed(&work, |pid| floor::attach(NOTHING, tool, pid), drop)),
             ("floor, and one read of the stack", &|| {
-                timed(&work, |pid| floor::attach(ONE_READ, tool, pid, false), drop)
+                timed(&work, |pid| floor::attach(ONE_READ, tool, pid), drop)
             }),
             (tool, &|| {
                 memtap(tool, &work, |report| {

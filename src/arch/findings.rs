@@ -12,7 +12,7 @@ pub struct Spot {
     pub stack_distance: u16,
 }
 
-/// Where a call is seen to end, for functions that cannot have a return probe.
+/// Where a call is seen to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Exit {
     pub address: u64,

@@ -54,9 +54,7 @@ impl Costs {
     /// With the same probe in this many other processes.
     pub fn of(&self, probe: &Probe, others: u32) -> u32 {
         let asking = others.saturating_mul(self.other_process_ns);
-        let entry = PROGRAM_NS + asking + if probe.emulated { self.emulated_ns } else { self.stepped_ns };
-        // Each process has a second link for the return, which the kernel passes over at the entry, and the other way about.
-        if probe.with_return { entry + self.emulated_ns + 2 * asking } else { entry }
+        PROGRAM_NS + asking + if probe.emulated { self.emulated_ns } else { self.stepped_ns }
     }
 
     /// Of a trap in the stub.

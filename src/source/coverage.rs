@@ -483,8 +483,8 @@ fn patched_by_another(pid: i32) -> anyhow::Error {
 fn check_safety(pid: i32, object: &Object) -> Result<()> {
     if let Some(function) = object.plan.unsafe_functions.first() {
         bail!(
-            "{function} may throw, so a return probe could kill the target, and it leaves by a jump that cannot be \
-             followed; `malloc-stacks --source calls` needs neither"
+            "{function} leaves by a jump that cannot be followed, so its result cannot be read; name the function \
+             that it jumps to, or use --in-process"
         );
     }
     ensure!(

@@ -22,15 +22,14 @@ fn path_of(file: &File) -> String {
 /// Has `hook` run at these points in one process, or in every process if the PID is -1.
 pub fn link(program: &Program, hook: Hook, pid: i32, file: &File, points: &[Point]) -> Result<Vec<Handle>> {
     let mut links: Vec<Link> = Vec::new();
-    let (retprobe, session) = (hook == Hook::Return, hook == Hook::Session);
     if program.uprobes == Uprobes::PerfEvents {
         for &(offset, cookie) in points {
-            let options = UprobeOpts { cookie, retprobe, ..Default::default() };
+            let options = UprobeOpts { cookie, ..Default::default() };
             links.push(program.program(hook)?.attach_uprobe_with_opts(pid, path_of(file), offset, options)?);
         }
     } else if !points.is_empty() {
         let (offsets, cookies) = points.iter().copied().unzip();
-        let options = UprobeMultiOpts { offsets, cookies, retprobe, session, ..Default::default() };
+        let options = UprobeMultiOpts { offsets, cookies, ..Default::default() };
         links.push(program.program(hook)?.attach_uprobe_multi_with_opts(pid, path_of(file), "", options)?);
     }
     Ok(links.into_iter().map(|link| Box::new(link) as Handle).collect())

@@ -46,10 +46,6 @@ pub struct Probes {
     closer: Closer,
 }
 
-/// A session is the cheapest way to probe a return. But at each trap the kernel saves state for every other
-/// process's session too, which costs more than passing over a pair of plain links.
-const MOST_SESSIONS: u32 = 4;
-
 impl Probes {
     pub fn new(program: Rc<Program>, costs: Costs, closer: Closer) -> Result<Self> {
         let sites = Sites::of(&program)?;
@@ -76,26 +72,10 @@ impl Probes {
 
     fn link(&mut self, pid: i32, thread: i32, attached: &Attached) -> Result<Vec<Handle>> {
         let index = self.load(&attached.plan)?;
-        let Loaded { first_site, processes, .. } = self.plans[index];
-        let (mut plain, mut paired): (Vec<Point>, Vec<Point>) = Default::default();
-        for (probe, index) in attached.plan.probes.iter().zip(first_site..) {
-            let point = (probe.offset as usize, (pid as u64) << 32 | u64::from(index));
-            if probe.with_return { paired.push(point) } else { plain.push(point) }
-        }
-        // A session goes only on entries that may have a return probe: in a child that inherited the breakpoints,
-        // the kernel would add one without asking the program. Return probes go in first, so that no entry
-        // waits for a return that is not watched.
-        let all = [&plain[..], &paired].concat();
-        let steps = if self.program.uprobes == Uprobes::Sessions && processes < MOST_SESSIONS {
-            [(Hook::Call, &plain), (Hook::Session, &paired)]
-        } else {
-            [(Hook::Return, &paired), (Hook::Call, &all)]
-        };
-        let mut handles = Vec::new();
-        for (hook, points) in steps {
-            handles.extend(links::link(&self.program, hook, thread, &attached.file, points)?);
-        }
-        Ok(handles)
+        let sites = attached.plan.probes.iter().zip(self.plans[index].first_site..);
+        let points: Vec<Point> =
+            sites.map(|(probe, site)| (probe.offset as usize, (pid as u64) << 32 | u64::from(site))).collect();
+        links::link(&self.program, Hook::Call, thread, &attached.file, &points)
     }
 
     fn anchor(&mut self, pid: i32, thread: i32, attached: &Attached) -> Result<Vec<Handle>> {

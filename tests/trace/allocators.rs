@@ -86,26 +86,16 @@ fn a_pool_of_the_users_own() {
 }
 
 #[test]
-fn exits_can_stand_in_for_return_probes() {
-    for program in ["heap-glibc", "heap-musl", "heap-jemalloc", "heap-mimalloc"] {
-        let report = attached(&format!("{LEAKS} --no-return-probes"), &format!("@{program} family")).report();
-        assert_eq!(report.lossless().totals(), (5624, 7), "{program}");
-    }
-}
-
-#[test]
 fn the_hot_functions_are_probed_where_the_kernel_emulates() {
     for allocator in ["glibc", "jemalloc", "tcmalloc", "mimalloc"] {
         let target = Gated::start(&format!("@objects-{allocator} objects"));
         let log = sh(&format!("mem-leak -v --check -p {}", target.pid())).ok().stderr;
         let library = if allocator == "glibc" { "libc.so".into() } else { format!("lib{allocator}") };
-        // On arm64 a return probe has to come first, before any instruction that is emulated.
-        for function in ["free", "malloc"].into_iter().take(if cfg!(target_arch = "aarch64") { 1 } else { 2 }) {
+        for function in ["free", "malloc"] {
             let line =
                 log.lines().find(|line| line.contains(&library) && line.contains(&format!(": {function} entry")));
             assert!(line.is_some_and(|line| line.ends_with("emulated")), "{allocator} {function}: {log}");
         }
-        assert!(!log.lines().any(|line| line.contains("_Zn") && line.contains("return")), "{log}");
     }
 }
 

@@ -8,7 +8,7 @@ const LEAKS: &str = "mem-leak -f json";
 const CALLS: &str = "malloc-stacks --source calls -f json";
 /// It passes unless something was not watched.
 const GATE: &str = "mem-leak --fail-over 1g";
-const METHODS: [&str; 3] = ["", "--no-return-probes", "--in-process"];
+const METHODS: [&str; 2] = ["", "--in-process"];
 
 fn fetched(name: &str) -> String {
     workload(&format!("fetched/{name}.so"))
@@ -57,7 +57,7 @@ fn a_string_is_measured_in_its_copy() {
     assert_eq!(report.totals(), (8, 1));
     assert!(functions(report.only("untouched_string"))[0].ends_with("strdup"));
     assert_eq!(attached(&format!("{LEAKS} --min-size 9"), &program).report().totals(), (0, 0));
-    // Without a return probe there is only the original to go by.
+    // Where only entries are probed, there is only the original to go by.
     let calls = attached(CALLS, &program).report();
     assert!(calls.warns("1 allocations may be missing"), "{}", calls.0);
 }

@@ -31,14 +31,8 @@ fn a_seccomp_allow_list() {
 
 #[test]
 fn a_handler_that_allocates_on_a_high_signal_stack() {
-    let run = |options| attached(&format!("mem-leak -f json {options}"), "@custom interrupted").report();
-    let report = run("--no-return-probes");
+    let report = attached("mem-leak -f json", "@custom interrupted").report().lossless();
     assert_eq!((report.under("in_handler"), figures(report.of_size(48))), ((5, 1), (48, 1)));
-    // Only a session can decline a return probe.
-    if sh("mem-leak --check -- @custom minimal").ok().stdout.contains("uprobe.session") {
-        let report = run("");
-        assert!(report.of_size(48)["count"] == 1 && report.warns("1 allocations may be missing"));
-    }
 }
 
 #[test]

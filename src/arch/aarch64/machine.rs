@@ -74,11 +74,6 @@ pub fn has_shadow_stack(tid: i32) -> bool {
     crate::text::from_bytes(&mappings).lines().any(|line| line.starts_with("VmFlags:") && line.contains(" ss "))
 }
 
-/// A return probe makes no system call here.
-pub fn seccomp_ignores_return_probes() -> bool {
-    true
-}
-
 /// Functions to time probes on: the kernel emulates the first instruction of one, and steps the other's.
 #[unsafe(naked)]
 pub extern "C" fn starts_emulated() {

@@ -23,9 +23,8 @@ fn can_be_probed(at: &Instruction) -> bool {
 }
 
 /// The first emulated instruction that every call passes exactly once, with the `needed` arguments in registers; or
-/// else the first that can be probed. A return probe replaces the link register, and is known by the stack pointer,
-/// so `with_return_probe` has to come before the one is signed or the other moved.
-pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8], with_return_probe: bool) -> Spot {
+/// else the first that can be probed.
+pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8]) -> Spot {
     let entry = Spot { address: body.entry, emulated: false, arguments: ARGUMENTS.map(Some), stack_distance: 0 };
     let (mut spot, mut stepped) = (entry, None);
     while let Some(at) = body.instructions.get(&spot.address) {
@@ -35,9 +34,8 @@ pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8], with_retur
         stepped = stepped.or(can_be_probed(at).then_some(spot));
         let Some(next) = spot_after(at, spot) else { break };
         let has_arguments = needed.iter().all(|&index| next.arguments[usize::from(index)].is_some());
-        let spoils_return = with_return_probe && (next.stack_distance != 0 || at.signs_return_address());
         let is_only_way = !body.incomplete && !code.has_another_way_in(body, next.address);
-        if !has_arguments || spoils_return || !is_only_way || next.address - body.entry >= MOST_ENTRY_BYTES {
+        if !has_arguments || !is_only_way || next.address - body.entry >= MOST_ENTRY_BYTES {
             break;
         }
         spot = next;

@@ -82,15 +82,14 @@ fn a_handlers_return_address_is_known_by_its_instructions() {
 }
 
 #[test]
-fn a_return_probe_goes_before_the_signing_and_another_on_an_emulated_instruction() {
+fn the_entry_probe_goes_on_an_emulated_instruction() {
     let file = words(&[BTI_C, PACIASP, PUSH, MOV_X3_X0, ADRP_X0, POP, AUTIASP, RET]);
     let code = Disassembly::new(&file);
-    let [plain, with_return] = [false, true].map(|it| entry_spot(&code, &code.body(START), &[0], it));
+    let plain = entry_spot(&code, &code.body(START), &[0]);
     assert_eq!(
         (plain.address, plain.emulated, plain.arguments[0], plain.stack_distance),
         (START + 16, true, Some(3), 32)
     );
-    assert_eq!((with_return.address, with_return.emulated), (START, false));
 }
 
 #[test]
@@ -138,7 +137,7 @@ proptest! {
         let (range, code) = (START..START + file.0.len() as u64, Disassembly::new(&file));
         prop_assert!(derive_rules(START, &file.0, &[START], START + 4).0.is_sorted_by_key(|row| row.0));
         let body = code.body(START);
-        prop_assert!(range.contains(&entry_spot(&code, &body, &[0, 1], false).address));
+        prop_assert!(range.contains(&entry_spot(&code, &body, &[0, 1]).address));
         prop_assert!(exits(&code, &body).iter().all(|exit| range.contains(&exit.address)));
         references(&code, range);
         run_on_paper(&code, START, |_| true);

@@ -3,8 +3,7 @@
 use super::Cursor;
 use crate::arch::ERESTARTNOHAND;
 use libc::user_regs_struct;
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::Pid;
 use object::elf::{self, RelocationType};
 
 /// Bytes below the stack pointer that a function may use.
@@ -226,39 +225,6 @@ impl Registers {
         let mut words = vec![r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.fs_base, r.gs_base];
         words.extend([r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15]);
         words
-    }
-}
-
-/// Has a child of ours make the return probe's system call under a filter that denies it.
-pub fn seccomp_ignores_return_probes() -> bool {
-    const SYS_URETPROBE: u32 = 335;
-    const DENIED: i32 = libc::EDOM;
-    extern "C" fn reached_the_kernel(_: i32) {
-        // SAFETY: async-signal-safe.
-        unsafe { libc::_exit(0) }
-    }
-    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, SYS_URETPROBE, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | DENIED as u32, 0),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    // SAFETY: the child makes only system calls, and ends in _exit.
-    unsafe {
-        match fork() {
-            Ok(ForkResult::Child) => {
-                // Outside a trampoline, the call itself answers with SIGILL.
-                libc::signal(libc::SIGILL, reached_the_kernel as *const () as usize);
-                libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-                libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program);
-                libc::syscall(SYS_URETPROBE.into());
-                libc::_exit((nix::errno::Errno::last_raw() == DENIED).into())
-            }
-            Ok(ForkResult::Parent { child }) => matches!(waitpid(child, None), Ok(WaitStatus::Exited(_, 0))),
-            Err(_) => false,
-        }
     }
 }
 

@@ -61,15 +61,11 @@ fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i
 }
 
 /// The first emulated instruction that every call passes exactly once, with the `needed`
-/// arguments in registers; or else the entry. A return probe takes the word at the stack
-/// pointer for the return address, so `with_return_probe` forbids any move of that.
-pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8], with_return_probe: bool) -> Spot {
+/// arguments in registers; or else the entry.
+pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8]) -> Spot {
     let emulated = body.instructions.get(&body.entry).is_some_and(is_emulated);
     let entry = Spot { address: body.entry, emulated, arguments: ARGUMENTS.map(Some), stack_distance: 0 };
-    let fits = |spot: &Spot| {
-        needed.iter().all(|&index| spot.arguments[usize::from(index)].is_some())
-            && (spot.stack_distance == 0 || !with_return_probe)
-    };
+    let fits = |spot: &Spot| needed.iter().all(|&index| spot.arguments[usize::from(index)].is_some());
     first_emulated(code, body).filter(fits).unwrap_or(entry)
 }
 

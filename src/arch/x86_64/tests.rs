@@ -105,15 +105,14 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn the_entry_probe_is_passed_once_with_its_arguments(steps in steps(), zero: bool, with_return: bool) {
+    fn the_entry_probe_is_passed_once_with_its_arguments(steps in steps(), zero: bool) {
         let (code, trace) = assemble_and_run(&steps, zero);
         let file = Alone(code);
         let code = Disassembly::new(&file);
-        let spot = entry_spot(&code, &code.body(START), &[0, 1], with_return);
+        let spot = entry_spot(&code, &code.body(START), &[0, 1]);
         let [(_, registers)] = trace.iter().filter(|(address, _)| *address == spot.address).collect::<Vec<_>>()[..] else { panic!() };
         prop_assert_eq!([0, 1].map(|index| registers[usize::from(spot.arguments[index].unwrap())]), [105, 104]);
         prop_assert_eq!(registers[7] + u64::from(spot.stack_distance), TOP);
-        prop_assert!(!with_return || spot.stack_distance == 0);
     }
 
     #[test]
@@ -145,7 +144,7 @@ proptest! {
         let file = Alone(code);
         let code = Disassembly::new(&file);
         let body = code.body(START);
-        let addresses = exits(&code, &body).into_iter().map(|exit| exit.address).chain([entry_spot(&code, &body, &[0], false).address]);
+        let addresses = exits(&code, &body).into_iter().map(|exit| exit.address).chain([entry_spot(&code, &body, &[0]).address]);
         prop_assert!(addresses.into_iter().all(|address| !file.bytes(address, 1).is_empty()));
     }
 }
@@ -156,5 +155,5 @@ fn a_loop_at_the_start_keeps_the_probe_at_the_entry() {
     // xor eax, eax; again: dec rsi; jnz again; ret
     let file = Alone(vec![0x31, 0xc0, 0x48, 0xff, 0xce, 0x75, 0xfb, 0xc3]);
     let code = Disassembly::new(&file);
-    assert_eq!(entry_spot(&code, &code.body(START), &[0], true).address, START);
+    assert_eq!(entry_spot(&code, &code.body(START), &[0]).address, START);
 }

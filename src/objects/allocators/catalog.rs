@@ -2,7 +2,7 @@
 //!
 //! Each row is a signature, in the notation of `signature.rs`, and the names that have it. A signature is a kind, then
 //! a word for each argument: `size`, `count` (multiplies the size), `ptr`, or `_`. A kind ending in `!` may throw or
-//! longjmp, and so never gets a return probe.
+//! longjmp.
 
 pub type Rows = &'static [(&'static str, &'static str)];
 

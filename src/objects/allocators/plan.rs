@@ -27,10 +27,8 @@ pub enum Purpose {
 /// How calls are to be seen.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
-    /// Probes on entries, and on the returns of the functions that cannot throw.
-    ReturnProbes,
-    /// Probes on entries and exits.
-    ExitProbes,
+    /// At the entries and exits of the functions.
+    Probes,
     Stub,
 }
 
@@ -104,14 +102,12 @@ pub struct Probe {
     pub offset: u64,
     pub site: Site,
     pub emulated: bool,
-    pub with_return: bool,
 }
 
 impl std::fmt::Display for Probe {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let kind = match self.site.role {
             SiteRole::Exit | SiteRole::Escape => "exit",
-            _ if self.with_return => "entry and return",
             _ => "entry",
         };
         write!(
@@ -137,7 +133,7 @@ pub struct Plan {
     pub allocator: Option<(usize, &'static str)>,
     /// The user's own functions that the file defines.
     pub own: Vec<String>,
-    /// Functions whose result cannot be seen safely.
+    /// Functions whose result cannot be read.
     pub unsafe_functions: Vec<String>,
     /// The functions that need no probe, because they call one that has.
     pub passed_on: Vec<String>,
@@ -192,7 +188,7 @@ impl Plan {
                 stack_distance: exit.stack_distance,
                 when: exit.when,
             };
-            let probe = |offset| Probe { function, offset, site, emulated: exit.emulated, with_return: false };
+            let probe = |offset| Probe { function, offset, site, emulated: exit.emulated };
             plan.probes.extend(image.offset_of(exit.address).map(probe));
         }
         plan.probes.sort_by_key(|probe| probe.site.role.order_of_attaching());
@@ -242,10 +238,11 @@ impl Plan {
 
         let needs_result =
             policy.purpose != Purpose::Calls && (allocates || signature.role == Role::Measure) && !forwards;
-        let with_return = needs_result && policy.method == Method::ReturnProbes && !signature.may_throw;
-        if needs_result && !with_return {
+        if needs_result && policy.method == Method::Probes {
             let own = arch::exits(code, &body);
-            if allocates && !body.hands_over && own.iter().all(|exit| exit.result.is_none()) && !own.is_empty() {
+            // A standard function that always jumps through a pointer is a wrapper around another that is probed.
+            let always_escapes = !body.hands_over && !own.is_empty() && own.iter().all(|exit| exit.result.is_none());
+            if allocates && function.named_by_user && always_escapes {
                 self.unsafe_functions.push(function.name.clone());
             }
             exits.extend(own.into_iter().map(|exit| (exit, function.name.clone())));
@@ -254,7 +251,7 @@ impl Plan {
         let needs_pointer = policy.purpose != Purpose::Calls || signature.sizing == Sizing::String;
         let pointer = signature.pointer.filter(|_| needs_pointer);
         let needed: Vec<u8> = [signature.size, signature.count, pointer].into_iter().flatten().collect();
-        let spot = arch::entry_spot(code, &body, &needed, with_return);
+        let spot = arch::entry_spot(code, &body, &needed);
         let register = |index: Option<u8>| spot.arguments[usize::from(index?)];
         let site = Site {
             role: if forwards { SiteRole::Forward } else { SiteRole::Entry(signature.role) },
@@ -268,7 +265,7 @@ impl Plan {
             when: 0,
         };
         let probe =
-            |offset| Probe { function: function.name.clone(), offset, site, emulated: spot.emulated, with_return };
+            |offset| Probe { function: function.name.clone(), offset, site, emulated: spot.emulated };
         self.probes.extend(image.offset_of(spot.address).map(probe));
         self.entries.push(function.address);
     }

@@ -15,10 +15,8 @@ pub enum Hook {
     Lock,
     Unlock,
     SyscallExit,
-    /// The user probes: at an instruction, at a return, and both in one.
+    /// The probes at the entries and exits of allocator functions.
     Call,
-    Return,
-    Session,
     /// The probe in the stub.
     Stub,
     /// The start of a page fault.
@@ -59,8 +57,6 @@ impl Hook {
             Self::Unlock => "on_unlock",
             Self::SyscallExit => "on_syscall_exit",
             Self::Call => "on_call",
-            Self::Return => "on_return",
-            Self::Session => "on_session",
             Self::Stub => "on_stub",
             Self::UserFault => "on_user_fault",
             Self::KernelFault => "on_kernel_fault",

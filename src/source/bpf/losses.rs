@@ -14,7 +14,7 @@ impl Program {
             (Events, counter::LOST_NOTICE, "notices of fork, exec or exit were lost; raise --buffer-size"),
             (Events, counter::LOST_PROCESS, "processes, or their events, did not fit; raise --max-processes"),
             (Events, counter::LOST_THREAD, "events were lost for want of room for their thread; raise --max-threads"),
-            (Events, counter::LOST_RESULT, "allocations may be missing, as their result could not be seen safely"),
+            (Events, counter::LOST_RESULT, "allocations may be missing, as their arguments or their result could not be read"),
             (Events, counter::LOST_FAULT_START, "page faults were lost because their start was not seen"),
             (
                 Events,
@@ -43,6 +43,12 @@ impl Program {
         ] {
             losses.add(kind, self.count(which), what);
         }
+        // In this order, a jump that is under way is not taken for a loss.
+        let escapes = self.count(counter::COUNT_ESCAPES);
+        let unfollowed = escapes.saturating_sub(self.count(counter::COUNT_ESCAPES_FOLLOWED));
+        let what = "allocations may be missing, as the allocator handed them on through a pointer to a function that \
+                    is not probed; name that function with --allocator, or use --in-process";
+        losses.add(Events, unfollowed, what);
         let what = "CPUs came online, and the page faults of their first second or so may be missing; trace again";
         losses.add(Events, self.fault_counters.blind_cpus(), what);
         // Nothing tells how many records are stuck.

@@ -227,7 +227,7 @@ impl Program {
             .filter(|program| program.section() != "raw_tp")
             .map(|program| match (&*program.section().to_string_lossy(), self.uprobes) {
                 ("perf_event", _) => "perf_event/page-faults".into(),
-                ("uprobe" | "uretprobe", Uprobes::Multi | Uprobes::Sessions) => "uprobe.multi".into(),
+                ("uprobe", Uprobes::Multi) => "uprobe.multi".into(),
                 (section, _) => section.into(),
             })
             .collect();

@@ -184,7 +184,7 @@ fn choose_programs(object: &mut OpenObject, hooks: &[Hook], kernel: &Kernel) -> 
     }
     for mut program in object.progs_mut() {
         let section = program.section().to_string_lossy();
-        if matches!(&*section, "uprobe" | "uretprobe") && kernel.uprobes() != Uprobes::PerfEvents {
+        if section == "uprobe" && kernel.uprobes() != Uprobes::PerfEvents {
             program.set_attach_type(ProgramAttachType::TraceUprobeMulti);
         }
         if let Some(tracepoint) = section.strip_prefix("tp_btf/").or(section.strip_prefix("raw_tp/")) {

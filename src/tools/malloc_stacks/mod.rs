@@ -10,7 +10,7 @@ use super::common::stack_options::StackOptions;
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::Source;
-use crate::objects::allocators::{Method, Purpose};
+use crate::objects::allocators::Purpose;
 use crate::run::Blueprint;
 use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::source::{Holding, Request, Stacks, Tracer};
@@ -75,7 +75,7 @@ impl Blueprint for Options {
             Counted::Calls => Vec::new(),
         };
         let (stacks, holding) = match self.source {
-            Counted::Calls => (self.stacks.allocator_stacks(Purpose::Calls, Method::ExitProbes), Holding::Children),
+            Counted::Calls => (self.stacks.allocator_stacks(Purpose::Calls), Holding::Children),
             _ => (Stacks::User, Holding::UntilLoaded),
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();

@@ -68,8 +68,8 @@ pub struct MemLeak {
     /// The kernel's kmalloc and slab objects: all, or those that the target allocates
     #[arg(long, conflicts_with_all = NOT_WITH_KERNEL, help_heading = TARGETS)]
     kernel: bool,
-    /// Probe every allocator function's exits, and never its return; slower
-    #[arg(long, conflicts_with = "input", help_heading = TARGETS)]
+    /// Use no return probes. None is ever used.
+    #[arg(long, conflicts_with = "input", hide = true)]
     no_return_probes: bool,
     /// Only blocks that have been outstanding this long
     #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = LEAK_OR_CACHE)]
@@ -133,8 +133,8 @@ impl Cli for MemLeak {
         if !stacks.in_process && !kernel && !unreachable && run.target.selection.is_finite() {
             run.cheaper_way = Some("--in-process samples inside the target, for a few percent");
         }
-        let (older, no_return_probes) = (self.older.unwrap_or_default(), self.no_return_probes);
-        let options = Options { stacks, older, growing, peak, unreachable, mmap, kernel, no_return_probes };
+        let older = self.older.unwrap_or_default();
+        let options = Options { stacks, older, growing, peak, unreachable, mmap, kernel };
         run.can_be_judged = true;
         let pids = if run.target.selection.is_finite() { run.target.selection.existing() } else { Vec::new() };
         trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output, pids })

@@ -15,9 +15,9 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Losses, Region, StackId, Summary};
 use crate::objects::Objects;
-use crate::objects::allocators::{Method, Purpose};
+use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
-use crate::source::bpf::{Hook, Kernel, Setup, Uprobes, skeleton};
+use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::source::{Holding, Observer, Pause, Request, Stacks, Tracer};
 use anyhow::Result;
 use foldhash::HashSet;
@@ -32,7 +32,6 @@ pub struct Options {
     pub unreachable: bool,
     pub mmap: bool,
     pub kernel: bool,
-    pub no_return_probes: bool,
 }
 
 impl Blueprint for Options {
@@ -52,20 +51,14 @@ impl Blueprint for Options {
             return Ok(Request { setup, stacks: Stacks::Kernel, holding: Holding::Never });
         }
         setup.hooks = vec![Hook::CodeChange];
-        if !self.stacks.in_process {
-            setup.hooks.push(Hook::Return);
-            setup.hooks.extend((kernel.uprobes() == Uprobes::Sessions).then_some(Hook::Session));
-        }
         if self.mmap || self.unreachable {
             setup.hooks.extend([Hook::Lock, Hook::SyscallExit]);
         }
-        let return_probes = !self.no_return_probes && !self.stacks.in_process && kernel.return_probes_are_safe();
-        let probing = if return_probes { Method::ReturnProbes } else { Method::ExitProbes };
         let (purpose, holding) =
             if self.unreachable { (Purpose::Pointers, Holding::Always) } else { (Purpose::Blocks, Holding::Children) };
         Ok(Request {
             setup,
-            stacks: self.stacks.allocator_stacks(purpose, probing),
+            stacks: self.stacks.allocator_stacks(purpose),
             holding: self.stacks.holding(holding),
         })
     }

@@ -14,12 +14,11 @@ use std::path::Path;
 
 const BTF_FILE: &str = "/sys/kernel/btf/vmlinux";
 
-/// How user probes are attached, from slowest to fastest.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+/// How user probes are attached.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Uprobes {
     PerfEvents,
     Multi,
-    Sessions,
 }
 
 pub struct Kernel {
@@ -91,21 +90,8 @@ impl Kernel {
 
     pub fn uprobes(&self) -> Uprobes {
         // uprobe_multi dates from 6.6, but its PID filter is right for threads only from 6.12,
-        // which brought this function. Sessions came with their own record of a pending return.
-        if !self.has_function("uprobe_unregister_nosync") {
-            Uprobes::PerfEvents
-        } else if self.btf.type_by_name::<types::Struct>("return_consumer").is_none() {
-            Uprobes::Multi
-        } else {
-            Uprobes::Sessions
-        }
-    }
-
-    /// From 6.11 a return probe makes a system call in the target's name. Until a fix in 6.14
-    /// and the stable series, a seccomp filter saw that call and could kill the target for it.
-    pub fn return_probes_are_safe(&self) -> bool {
-        let makes_call = ["__x64_sys_uretprobe", "__do_sys_uretprobe"].iter().any(|name| self.has_function(name));
-        !makes_call || crate::arch::seccomp_ignores_return_probes()
+        // which brought this function.
+        if self.has_function("uprobe_unregister_nosync") { Uprobes::Multi } else { Uprobes::PerfEvents }
     }
 }
 
