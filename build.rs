@@ -52,7 +52,7 @@ fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
         .arg("-o")
         .arg(out.join("stub"))
         .status()?;
-    for source in sources.into_iter().chain([script]) {
+    for source in sources.into_iter().chain([script, "src/source/stub/frame.h"]) {
         println!("cargo:rerun-if-changed={source}");
     }
     if status.success() { Ok(()) } else { Err("cannot compile the stub".into()) }

@@ -254,7 +254,7 @@ static __always_inline void note_whole_call(const struct hit *hit, const u64 *re
  * A result is read at the function's exits. A return probe would be cheaper, but it changes the return address,
  * and that kills a target that throws, switches stacks, or filters or dispatches its system calls.
  */
-static __always_inline void leave(struct pt_regs *ctx, const struct hit *hit, struct thread *thread)
+static __always_inline void end_call(struct pt_regs *ctx, const struct hit *hit, struct thread *thread)
 {
 	bool is_way_out = hit->site->when >> flag_state(ctx) & 1;
 	struct call *call = is_way_out ? call_at(thread, return_slot(ctx, hit->site)) : NULL;
@@ -295,6 +295,6 @@ int on_call(struct pt_regs *ctx)
 	else if (hit.site->role < ROLE_EXIT)
 		note_whole_call(&hit, thread->walk.registers);
 	else
-		leave(ctx, &hit, thread);
+		end_call(ctx, &hit, thread);
 	return 0;
 }

@@ -13,10 +13,9 @@
 
 /* Offsets in struct stub_header and struct stub_call, for the assembly. stub.c checks them. */
 #define STUB_HEADER_DATA 16
-#define STUB_CALL_TARGET (8 * STUB_REGISTER_WORDS)
-#define STUB_CALL_RESULT (STUB_CALL_TARGET + 8)
-#define STUB_CALL_SECOND_RESULT (STUB_CALL_TARGET + 16)
-#define STUB_CALL_BYTES (STUB_CALL_TARGET + 80)
+#define STUB_HEADER_FRAME_BYTES (40 + 56 * 256)
+#define STUB_FRAME_WORDS 32		/* room for the largest frame that can be borrowed, and two words more */
+#define STUB_CALL_BYTES (8 * (STUB_REGISTER_WORDS + STUB_FRAME_WORDS))
 
 #ifndef __ASSEMBLER__
 
@@ -39,7 +38,9 @@ enum stub_role {
 enum sizing { SIZING_BYTES, SIZING_WORDS, SIZING_STRING };
 
 enum stub_limit {
-	STUB_FUNCTIONS = 160,
+	STUB_FUNCTIONS = 256,
+	STUB_SAVED_REGISTERS = 12,
+	STUB_STATE_WORDS = 5,
 	STUB_NO_REGISTER = 255,
 	STUB_LEVELS = 64,
 	STUB_HIGHEST_FLOOR = 32,
@@ -47,20 +48,37 @@ enum stub_limit {
 };
 
 /*
- * One function that the stub stands in front of. Any later release must be able to undo the patch, so the
- * size of this and the places of `patch`, `jump` and `original` never change.
+ * One jump to the stub, and the function that it is in. Any later release must be able to undo the patch, so the
+ * size of this and the places of `patch`, `jump`, `original` and `jump_bytes` never change.
  */
 struct stub_function {
-	stub_word patch;		/* the address of the jump to the stub */
+	stub_word patch;		/* the address of the jump */
 	unsigned char jump[8], original[8];
 	stub_word entry;
 	stub_word resume;		/* code that runs the function as it was */
-	stub_word twin;			/* a function that does the same and never throws; 0 if this one never does */
+	stub_word reserved;
 	unsigned char role;
 	unsigned char size, count, pointer;	/* DWARF register numbers */
 	unsigned char tail_calls;		/* it may jump to another of these functions */
 	unsigned char sizing;
-	unsigned char reserved[2];
+	unsigned char jump_bytes;		/* 0 stands for the processor's usual jump */
+	unsigned char padding;
+};
+
+/*
+ * The frame under which the stub calls a function. src/objects/unwind/borrowed.rs says why it is borrowed.
+ * A `slot` counts words down from the canonical frame address (CFA).
+ */
+struct stub_frame {
+	stub_word bytes;		/* from the stack pointer up to the CFA */
+	stub_word return_address;	/* of an instruction that calls what `link` points to */
+	unsigned char link;
+	unsigned char base, base_slot;	/* the register by which an unwinder finds the CFA, and where it points */
+	unsigned char is_signed;	/* on arm64: the caller's return address is kept with a signature */
+	/* A slot of 0 ends these. */
+	struct stub_place { unsigned char slot, number; } saved[STUB_SAVED_REGISTERS + 1];
+	/* Where the stub keeps its state during the call: in a free slot, or if that is 0, in a saved register. */
+	struct stub_place homes[STUB_STATE_WORDS];
 };
 
 /* In the stub's code, at a fixed offset, and never changed once it is written. */
@@ -71,6 +89,7 @@ struct stub_header {
 	stub_word trap;			/* the address of the instruction that is probed */
 	stub_word function_count;
 	struct stub_function functions[STUB_FUNCTIONS];
+	struct stub_frame frame;
 };
 
 enum stub_mode {

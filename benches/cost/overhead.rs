@@ -143,9 +143,7 @@ pub fn calls() {
         [
             ("untraced", &|| untraced(&work)),
             ("floor", &|| timed(&work, |pid| floor::attach(NOTHING, tool, pid), drop)),
-            ("floor, and one read of the stack", &|| {
-                timed(&work, |pid| floor::attach(ONE_READ, tool, pid), drop)
-            }),
+            ("floor, and one read of the stack", &|| timed(&work, |pid| floor::attach(ONE_READ, tool, pid), drop)),
             (tool, &|| {
                 memtap(tool, &work, |report| {
                     let found = (report.under("pairs").1, functions(&report.stacks()[0]).len());

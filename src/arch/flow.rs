@@ -156,6 +156,17 @@ impl<'a> Disassembly<'a> {
         jump.or_else(|| instruction::linkage_jump(self, entry)).map(|jump| self.destination(&jump))
     }
 
+    /// Whether the function can jump to another allocator function. The C library's `calloc` ends in a jump to `memset`.
+    pub fn may_hand_over(&self, body: &Body) -> bool {
+        let mut escapes = body.escapes.iter().filter_map(|address| body.instructions.get(address));
+        body.hands_over || escapes.any(|at| !self.returns_first_argument(at))
+    }
+
+    /// Whether the jump is to a function that fills or copies memory, and returns its first argument.
+    pub(super) fn returns_first_argument(&self, jump: &Instruction) -> bool {
+        matches!(self.destination(jump), Destination::Foreign("memset" | "memcpy" | "memmove"))
+    }
+
     pub fn body(&self, entry: u64) -> Body {
         self.explore(entry, false)
     }
@@ -164,16 +175,6 @@ impl<'a> Disassembly<'a> {
     pub fn only_forwards(&self, entry: u64) -> bool {
         let body = self.explore(entry, true);
         body.hands_over && body.returns.is_empty() && body.escapes.is_empty() && !body.incomplete
-    }
-
-    /// Whether the function at `entry` calls or jumps to the allocator function that has this address or these names.
-    pub fn body_calls(&self, entry: u64, address: u64, names: &[&str]) -> bool {
-        let branches = self.body(entry).instructions.into_values().filter(|at| flow(at) != Flow::Next);
-        branches.map(|at| self.destination(&at)).any(|to| match to {
-            Destination::Allocator(target) => target == address,
-            Destination::AllocatorNamed(name) => names.contains(&name),
-            _ => false,
-        })
     }
 
     fn explore(&self, entry: u64, stop_at_calls: bool) -> Body {
@@ -233,7 +234,7 @@ impl<'a> Disassembly<'a> {
     }
 
     /// Any of these could be a jump table's target.
-    fn whole_function(&self, address: u64) -> Vec<u64> {
+    pub(super) fn whole_function(&self, address: u64) -> Vec<u64> {
         let Some(range) = self.file.function_at(address) else { return Vec::new() };
         let all = std::iter::successors(self.decode(range.start), |at| self.decode(at.next_ip()));
         all.map(|at| at.ip()).take_while(|address| *address < range.end).take(4096).collect()

@@ -19,5 +19,7 @@ pub use findings::{Exit, Reference, Spot};
 pub use flow::{Body, CodeFile, Destination, Disassembly};
 pub use native::*;
 pub use paper::{Value, run_on_paper};
-pub use patch::{Glue, GlueSpec, Passing, Prologue, Routines, calls_only, loops_to_entry};
+pub use patch::{
+    Code, Glue, GlueSpec, Jump, Needs, Neighbours, Routines, calls_by_register, jump_target, loops_to_entry,
+};
 pub use saved::Saved;

@@ -1,64 +1,72 @@
 //! What has to be known of a function to put the stub in front of it, on any processor.
 
-use super::JUMP_BYTES;
-use super::flow::{Body, Destination, Disassembly, Flow};
-use super::native::instruction::{direct_target, flow};
-use anyhow::{Result, ensure};
-use foldhash::HashSet;
-use std::ops::Range;
+use super::flow::{Body, Flow};
+use super::native::Prologue;
+use super::native::instruction::{self, flow};
+use rangemap::RangeSet;
 
-/// The whole instructions at a function's start that the jump replaces, or lies across.
-#[derive(Clone)]
-pub struct Prologue {
-    pub address: u64,
-    pub bytes: Vec<u8>,
-    /// It makes a call, whose return address will be in the stub.
-    pub calls: bool,
-    /// On arm64: the instruction before them, if that signs the return address.
-    #[cfg_attr(not(target_arch = "aarch64"), expect(dead_code))]
-    pub signing: Option<u32>,
+/// What the stub needs of a function.
+#[derive(Default)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub struct Needs {
+    /// The registers that it reads, by DWARF's numbers.
+    pub arguments: Vec<u8>,
+    /// It has no other arguments.
+    pub has_no_others: bool,
+    /// A call that changes nothing in memory may go unseen, since it has not allocated.
+    pub only_effects: bool,
+    /// The function hands its calls on to another, so its patch is not worth anything that would stay after the trace.
+    pub can_do_without: bool,
 }
 
-/// Fails if any function can jump into the `replaced` bytes of this one.
-pub(super) fn check_jumps(body: &Body, others: &[Body], replaced: Range<u64>) -> Result<()> {
-    let instructions = others.iter().chain([body]).flat_map(|body| body.instructions.values());
-    for target in instructions.filter_map(direct_target) {
-        // A jump to the very start of the patch would be counted as another call, unless it is one.
-        ensure!(target == body.entry || !replaced.contains(&target), "a jump leads into its first bytes");
+/// What the patches of one file have to know of each other.
+#[derive(Default)]
+pub struct Neighbours {
+    /// Of every allocator function in the file.
+    pub bodies: Vec<Body>,
+    /// The padding that has been given a jump.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub(super) used_padding: RangeSet<u64>,
+}
+
+impl Neighbours {
+    pub fn new(bodies: Vec<Body>) -> Self {
+        Self { bodies, ..Self::default() }
     }
-    Ok(())
+}
+
+/// Some of a file's code, by the file's own address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Code {
+    pub address: u64,
+    pub bytes: Vec<u8>,
+}
+
+/// A jump that leads to the stub, and what it replaces. Its address is the target's.
+#[derive(Clone, Debug)]
+pub struct Jump {
+    pub address: u64,
+    pub bytes: Vec<u8>,
+    pub original: Vec<u8>,
+}
+
+/// Where the bytes at this address lead, if they are a jump: to its target, or to the pointer to that.
+pub fn jump_target(bytes: &[u8], address: u64) -> Option<u64> {
+    instruction::decode(bytes, address).filter(|at| flow(at) == Flow::Jump).as_ref().and_then(instruction::reference)
+}
+
+/// The address of each call through a register in a function, and that register. One that comes straight after another
+/// call is left out, because its address is a return address already.
+pub fn calls_by_register(bytes: &[u8], start: u64) -> Vec<(u64, u8)> {
+    let decode = |address: u64| instruction::decode(bytes.get(address.wrapping_sub(start) as usize..)?, address);
+    let all: Vec<_> = std::iter::successors(decode(start), |at| decode(at.next_ip())).collect();
+    let pairs = all.windows(2).filter(|pair| flow(&pair[0]) != Flow::Call);
+    pairs.filter_map(|pair| Some((pair[1].ip(), instruction::called_register(&pair[1])?))).collect()
 }
 
 /// Whether it can jump back to its own first instruction, and so pass the stub twice in one call.
 pub fn loops_to_entry(body: &Body) -> bool {
     body.predecessors.get(&body.entry).is_some_and(|from| !from.is_empty())
-}
-
-/// Whether all that the function can call is known, and `is_harmless`. Its file's own functions are followed.
-pub fn calls_only(code: &Disassembly<'_>, entry: u64, is_harmless: impl Fn(Destination<'_>) -> bool) -> bool {
-    const MOST_FUNCTIONS: usize = 200;
-    let (mut pending, mut seen) = (vec![entry], HashSet::default());
-    while let Some(function) = pending.pop() {
-        if !seen.insert(function) {
-            continue;
-        }
-        let body = code.body(function);
-        for at in body.instructions.values() {
-            let is_call = flow(at) == Flow::Call;
-            if !matches!(flow(at), Flow::Call | Flow::Jump | Flow::Branch) {
-                continue;
-            }
-            match code.destination(at) {
-                Destination::Here(callee) if is_call => pending.push(callee),
-                // The body has the targets of these already.
-                Destination::Here(_) => {}
-                Destination::Unknown if !is_call && !body.escapes.contains(&at.ip()) => {}
-                other if is_harmless(other) && seen.len() <= MOST_FUNCTIONS => {}
-                _ => return false,
-            }
-        }
-    }
-    true
 }
 
 /// The addresses of the stub's routines.
@@ -71,39 +79,31 @@ pub struct Routines {
 /// What the glue of one function has to do. Registers have DWARF's numbers.
 pub struct GlueSpec<'a> {
     pub index: u32,
-    /// With the address that it has in the target.
     pub prologue: &'a Prologue,
+    /// What to add to the prologue's addresses, to have the target's.
+    pub bias: u64,
     /// The block that the function may release.
     pub pointer: Option<u8>,
     pub size: Option<u8>,
     pub count: Option<u8>,
-    pub passing: Passing,
-}
-
-/// How a call that is not sampled goes on to the function.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Passing {
-    Straight,
-    /// Under a frame of ours.
-    Called,
-    /// The stub's C code decides.
-    Intercepted,
+    /// Every call goes to the stub's C code.
+    pub is_intercepted: bool,
 }
 
 pub struct Glue {
     pub bytes: Vec<u8>,
     /// Runs the function as it was.
     pub resume: u64,
-    /// What replaces the prologue's first bytes.
-    pub jump: [u8; JUMP_BYTES],
-    /// For each instruction of the prologue but the first, its address and that of its copy.
-    pub moves: Vec<(u64, u64)>,
+    /// Each replaces one instruction.
+    pub jumps: Vec<Jump>,
+    /// The jumps in padding, to which short ones among `jumps` lead.
+    pub relays: Vec<Jump>,
 }
 
 impl GlueSpec<'_> {
     /// What is tested before a call may pass: each is a routine, and one or two registers whose product it is given.
     pub(super) fn checks(&self, routines: &Routines) -> Vec<(u64, u8, Option<u8>)> {
-        if self.passing == Passing::Intercepted {
+        if self.is_intercepted {
             return Vec::new();
         }
         let filter = self.pointer.map(|pointer| (routines.filter, pointer, None));

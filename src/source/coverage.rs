@@ -9,7 +9,7 @@ use super::loader::Loader;
 use super::probes::Probes;
 use super::retries::Retries;
 use super::stub::{self, Allocator, StubOptions, Stubs};
-use crate::arch;
+use crate::arch::{self, Code};
 use crate::log::Log;
 use crate::model::{Losses, Process, ProcessTable};
 use crate::objects::Object;
@@ -156,7 +156,12 @@ impl Coverage {
                 self.log.detail(&format!("{path}: {name} passes its calls on"));
             }
             for patch in &object.plan.patches {
-                self.log.detail(&format!("{path}: {} is patched at {:#x}", patch.name, patch.prologue.address));
+                for Code { address, .. } in patch.prologue.replaced() {
+                    self.log.detail(&format!("{path}: {} is patched at {address:#x}", patch.name));
+                }
+                for Code { address, .. } in patch.prologue.padding() {
+                    self.log.detail(&format!("{path}: {} has a relay at {address:#x}", patch.name));
+                }
             }
             self.found.push(object.clone());
             self.has_found_any = true;
@@ -255,7 +260,7 @@ impl Coverage {
         let bias = start.wrapping_add(probe.offset).wrapping_sub(address);
         let has_work = !object.plan.patches.is_empty() || !object.plan.unpatchable.is_empty();
         if has_work && !self.to_patch.iter().any(|known| Arc::ptr_eq(&known.object, object)) {
-            self.to_patch.push(Allocator { object: object.clone(), bias });
+            self.to_patch.push(Allocator::new(object.clone(), bias));
         }
         self.note_found(pid, object);
     }
@@ -268,7 +273,7 @@ impl Coverage {
             return Ok(());
         };
         let is_first = held && stubs.is_unused();
-        match stubs.install(process, self.program_in_hand, tid, &allocators, loader) {
+        match stubs.install(process, self.program_in_hand, tid, allocators, loader) {
             Ok(true) => self.note_probed(pid, held),
             Ok(false) => {}
             Err(_) if target::live_thread(pid, 0).is_none() => self.joined_late(pid),

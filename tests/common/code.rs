@@ -16,7 +16,15 @@ fn is_stub(mapping: &MemoryMap) -> bool {
     matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
 }
 
-/// How many bytes of the process's code differ from the files that it came from.
+/// A jump in padding, which stays after a trace.
+fn is_relay(now: &[u8], original: &[u8]) -> bool {
+    const BYTES_OF_NOPS: [u8; 11] = [0x00, 0x0f, 0x1f, 0x2e, 0x40, 0x44, 0x66, 0x80, 0x84, 0x90, 0xcc];
+    let is_padding = original.get(..5).is_some_and(|bytes| bytes.iter().all(|byte| BYTES_OF_NOPS.contains(byte)));
+    cfg!(target_arch = "x86_64") && now[0] == 0xe9 && is_padding
+}
+
+/// How many bytes of the process's code differ from the files that it came from. glibc needs no relay, and in any
+/// other file relays are left out.
 pub fn patched_bytes(pid: u32) -> usize {
     let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
     let mut count = 0;
@@ -30,6 +38,13 @@ pub fn patched_bytes(pid: u32) -> usize {
         let (mut now, mut original) = (vec![0; (end - start) as usize], vec![0; (end - start) as usize]);
         memory.read_exact_at(&mut now, start).unwrap();
         let length = File::open(path).unwrap().read_at(&mut original, mapping.offset).unwrap();
+        if !path.ends_with("libc.so.6") {
+            for index in 0..length {
+                if now[index] != original[index] && is_relay(&now[index..], &original[index..]) {
+                    now[index..index + 5].copy_from_slice(&original[index..index + 5]);
+                }
+            }
+        }
         count += now.iter().zip(&original[..length]).filter(|(a, b)| a != b).count();
     }
     count

@@ -28,4 +28,5 @@ mod python;
 mod repeats;
 mod running;
 mod runtimes;
+mod stub;
 mod unwinding;

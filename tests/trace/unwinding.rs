@@ -49,7 +49,7 @@ fn a_signal_handler_goes_on_to_main() {
 }
 
 #[test]
-fn a_pending_return_probe_hides_nothing() {
+fn a_handler_that_interrupts_an_allocator_goes_on_through_it() {
     let report = leaks("@frames-glibc interrupted");
     assert_frames(report.of_size(77), &["posix_memalign", "interrupted", "main"]);
     assert_eq!(report.totals(), (1077, 2));

@@ -86,7 +86,7 @@ FRAME void stretched(void)
 		stretch(i % 3, (char *)(((uintptr_t)KEEP(&here) - 2048) & -16), i < 3 ? leaf : saves_bp);
 }
 
-/* The handler runs inside posix_memalign, whose return probe is pending, when that stores its result. */
+/* The handler runs inside posix_memalign, when that stores its result. */
 static char *guarded;
 FRAME void unguard(int number) { mprotect(guarded, PAGE, PROT_READ | PROT_WRITE); leaf(); NO_TAIL(); }
 

@@ -3,8 +3,7 @@
 use super::instruction::{self, BYTES, Instruction, direct_target, flow, is_landing_pad};
 use super::{Cfa, FP, Rule, SP};
 use crate::arch::flow::Flow;
-use crate::arch::patch::check_jumps;
-use crate::arch::{Body, Disassembly, Glue, GlueSpec, Passing, Prologue, Routines};
+use crate::arch::{Body, Code, Disassembly, Glue, GlueSpec, Jump, Needs, Neighbours, Routines};
 use anyhow::{Context, Result, ensure};
 use yaxpeax_arm::armv8::a64::Opcode;
 
@@ -15,17 +14,36 @@ pub const STUB_REACH: u64 = instruction::BRANCH_REACH - (8 << 20);
 /// `stp x0, x30, [sp, #-16]!`, and `ldp x0, x30, [sp], #16`
 const PUSH_X0_AND_LINK: u32 = 0xa9bf_7be0;
 const POP_X0_AND_LINK: u32 = 0xa8c1_7be0;
-/// The same with x29.
-const PUSH_FRAME: u32 = 0xa9bf_7bfd;
-const POP_FRAME: u32 = 0xa8c1_7bfd;
-const RETURN: u32 = 0xd65f_03c0;
 /// Turns a `b` into a `bl`.
 const WITH_LINK: u32 = 1 << 31;
 /// Turns `paciasp` into `autiasp`, and `pacibsp` into `autibsp`.
 const UNSIGNING: u32 = 0x80;
 
-/// Fails, with the cause, if a branch there would not be safe. `others` are the file's other allocator functions.
-pub fn prologue(code: &Disassembly<'_>, body: &Body, others: &[Body]) -> Result<Prologue> {
+/// Where a function gets its branch to the stub.
+pub struct Prologue {
+    replaced: Code,
+    /// The instruction before that, if it signs the return address.
+    signing: Option<u32>,
+}
+
+impl Prologue {
+    pub fn replaced(&self) -> Vec<&Code> {
+        vec![&self.replaced]
+    }
+
+    /// No more than a landing pad comes before it, and no tool changes that.
+    pub fn passed(&self) -> Vec<&Code> {
+        Vec::new()
+    }
+
+    /// A branch always reaches the stub by itself.
+    pub fn padding(&self) -> Vec<&Code> {
+        Vec::new()
+    }
+}
+
+/// Fails, with the cause, if a branch there would not be safe. The arguments are all still in their registers there.
+pub fn prologue(code: &Disassembly<'_>, body: &Body, _needs: &Needs, neighbours: &mut Neighbours) -> Result<Prologue> {
     let first = code.decode(body.entry).context("its first instruction cannot be decoded")?;
     // An indirect call may have to land on either of these, so they stay.
     let signing = first.signs_return_address().then_some(first.word);
@@ -35,8 +53,10 @@ pub fn prologue(code: &Disassembly<'_>, body: &Body, others: &[Body]) -> Result<
     let loads_literal = flow(&at) == Flow::Next && at.relative_address().is_some() && at.loaded_address().is_none();
     let can_move = !loads_literal && !at.is_exclusive() && !matches!(flow(&at), Flow::Call | Flow::SystemCall);
     ensure!(can_move, "its first instruction would not work elsewhere");
-    check_jumps(body, others, start..at.next_ip())?;
-    Ok(Prologue { address: start, bytes: at.word.to_le_bytes().into(), calls: false, signing })
+    let instructions = neighbours.bodies.iter().chain([body]).flat_map(|body| body.instructions.values());
+    let mut targets = instructions.filter_map(direct_target);
+    ensure!(start == body.entry || !targets.any(|target| target == start), "a jump leads into its first instructions");
+    Ok(Prologue { replaced: Code { address: start, bytes: at.word.to_le_bytes().into() }, signing })
 }
 
 /// Whether it reads above its own frame. The stub's frame would lie between it and such arguments.
@@ -106,30 +126,24 @@ impl Assembler {
 
 /// The code to put at `address`. It uses x16 and x17, which any call may lose on its way.
 pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Glue> {
-    let Prologue { address: patched, bytes, signing, .. } = spec.prologue;
+    let Prologue { replaced: Code { address: patched, bytes }, signing } = spec.prologue;
+    let patched = patched.wrapping_add(spec.bias);
     let mut code = Assembler { start: address, words: Vec::new() };
     let resume = code.here();
     code.words.extend(signing);
-    code.relocate(&instruction::decode(bytes, *patched).context("its first instruction cannot be decoded")?)?;
+    code.relocate(&instruction::decode(bytes, patched).context("its first instruction cannot be decoded")?)?;
 
     let slow = code.here();
     code.set(16, spec.index.into());
     code.branch(0, routines.intercept)?;
 
-    let jump = instruction::branch(*patched, code.here()).context("the stub is out of reach")?.to_le_bytes();
+    let jump = instruction::branch(patched, code.here()).context("the stub is out of reach")?.to_le_bytes();
     // A signature holds for one stack pointer only, so it is taken off here, and `resume` makes a new one.
     code.words.extend(signing.map(|signing| signing | UNSIGNING));
     for (routine, first, second) in spec.checks(routines) {
         code.check(routine, first, second, slow)?;
     }
-    match spec.passing {
-        Passing::Straight => code.branch(0, resume)?,
-        Passing::Intercepted => code.branch(0, slow)?,
-        Passing::Called => {
-            code.words.push(PUSH_FRAME);
-            code.branch(WITH_LINK, resume)?;
-            code.words.extend([POP_FRAME, RETURN]);
-        }
-    }
-    Ok(Glue { bytes: code.words.into_iter().flat_map(u32::to_le_bytes).collect(), resume, jump, moves: Vec::new() })
+    code.branch(0, if spec.is_intercepted { slow } else { resume })?;
+    let jumps = vec![Jump { address: patched, bytes: jump.into(), original: bytes.clone() }];
+    Ok(Glue { bytes: code.words.into_iter().flat_map(u32::to_le_bytes).collect(), resume, jumps, relays: Vec::new() })
 }

@@ -236,6 +236,15 @@ pub fn direct_target(at: &Instruction) -> Option<u64> {
     at.relative_address().filter(|_| matches!(flow(at), Flow::Call | Flow::Jump | Flow::Branch))
 }
 
+pub fn reference(at: &Instruction) -> Option<u64> {
+    at.relative_address()
+}
+
+/// The register, if this is a call of what one points to.
+pub fn called_register(at: &Instruction) -> Option<u8> {
+    at.register(0).filter(|_| at.opcode == Opcode::BLR)
+}
+
 /// Whether it is a `bti`, on which an indirect call may have to land.
 pub fn is_landing_pad(at: &Instruction) -> bool {
     at.word & !0xc0 == 0xd503_241f

@@ -31,6 +31,12 @@ pub const FP: u8 = 29;
 pub const LR: u8 = 30;
 pub const SP: u8 = 31;
 pub const ARGUMENTS: [u8; 6] = [0, 1, 2, 3, 4, 5];
+pub const CALLEE_SAVED: [u8; 11] = [19, 20, 21, 22, 23, 24, 25, 26, 27, 28, FP];
+pub const FRAME_POINTER: u8 = FP;
+/// The number under which unwind rules say where the return address is.
+pub const RETURN_ADDRESS_COLUMN: u8 = LR;
+/// The bytes that a call puts on the stack.
+pub const CALL_PUSHES: u64 = 0;
 
 /// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
 pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_AARCH64_JUMP_SLOT, elf::R_AARCH64_GLOB_DAT];
@@ -83,9 +89,4 @@ pub extern "C" fn starts_emulated() {
 #[unsafe(naked)]
 pub extern "C" fn starts_stepped() {
     std::arch::naked_asm!("cmp x0, x0", "ret")
-}
-
-/// A patch replaces a single instruction, so no thread is ever inside one, and no signal frame has to be found.
-pub fn interrupted_stacks(_words: &[u64]) -> impl Iterator<Item = u64> {
-    std::iter::empty()
 }

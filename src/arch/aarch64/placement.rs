@@ -4,7 +4,7 @@
 use super::instruction::{Instruction, direct_target, flow};
 use super::{ARGUMENTS, FP, LR, RESULT};
 use crate::arch::flow::Flow;
-use crate::arch::{Body, Destination, Disassembly, Exit, Spot};
+use crate::arch::{Body, Disassembly, Exit, Spot};
 use yaxpeax_arm::armv8::a64::Opcode;
 
 /// How many bytes into a function the search for an emulated instruction goes.
@@ -83,9 +83,7 @@ pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
     }
     for at in body.escapes.iter().filter_map(|address| body.instructions.get(address)) {
         let is_sure = flow(at) == Flow::Jump && direct_target(at).is_some();
-        let returns_first_argument =
-            matches!(code.destination(at), Destination::Foreign("memset" | "memcpy" | "memmove"));
-        exits.push(exit_at(at, (is_sure && returns_first_argument).then_some(ARGUMENTS[0]), 0));
+        exits.push(exit_at(at, (is_sure && code.returns_first_argument(at)).then_some(ARGUMENTS[0]), 0));
     }
     exits
 }

@@ -24,7 +24,7 @@
 	.hidden memtap_header
 	.balign 8
 memtap_header:
-	.skip 12 * 1024
+	.skip 15 * 1024
 
 /* Each function's own few instructions go here; glue.rs writes them. */
 	.section .glue, "ax"
@@ -79,55 +79,67 @@ function memtap_trap
 	ret
 finish memtap_trap
 
-	.macro caller_saved do
+	.macro every_register do
 	\do x0, x1, [sp]
-	\do x2, x3, [sp, 16]
-	\do x4, x5, [sp, 32]
-	\do x6, x7, [sp, 48]
-	\do x8, x9, [sp, 64]
-	\do x10, x11, [sp, 80]
-	\do x12, x13, [sp, 96]
-	\do x14, x15, [sp, 112]
+	\do x2, x3, [sp, 8 * 2]
+	\do x4, x5, [sp, 8 * 4]
+	\do x6, x7, [sp, 8 * 6]
+	\do x8, x9, [sp, 8 * 8]
+	\do x10, x11, [sp, 8 * 10]
+	\do x12, x13, [sp, 8 * 12]
+	\do x14, x15, [sp, 8 * 14]
+	\do x19, x20, [sp, 8 * 19]
+	\do x21, x22, [sp, 8 * 21]
+	\do x23, x24, [sp, 8 * 23]
+	\do x25, x26, [sp, 8 * 25]
+	\do x27, x28, [sp, 8 * 27]
+	\do x29, x30, [sp, 8 * 29]
 	.endm
-
-#define FRAME_BYTES (STUB_CALL_BYTES + 8)
 
 /* Entered in the place of the function, with its index in x16. Its frame is a struct stub_call. */
 function memtap_intercept
-	sub sp, sp, FRAME_BYTES
-	.cfi_def_cfa_offset FRAME_BYTES
-	stp x29, x30, [sp, 8 * 29]
+	sub sp, sp, STUB_CALL_BYTES
+	.cfi_def_cfa_offset STUB_CALL_BYTES
+	every_register stp
 	.cfi_rel_offset x30, 8 * 30
-	caller_saved stp
-	str x16, [sp, STUB_CALL_BYTES]
 	mov x0, sp
+	mov x1, x16
 	bl memtap_before
-	tst w0, 1
-	caller_saved ldp
-	b.eq 1f
-	ldr x16, [sp, STUB_CALL_TARGET]
-	blr x16
-	stp x0, x1, [sp, STUB_CALL_RESULT]
-	mov x0, sp
-	bl memtap_after
-	tst w0, 1
-	caller_saved ldp
-	b.ne 1f
-	ldp x0, x1, [sp, STUB_CALL_RESULT]
-	ldr x30, [sp, 8 * 30]
-	.cfi_remember_state
-	add sp, sp, FRAME_BYTES
-	.cfi_def_cfa_offset 0
-	.cfi_restore x30
-	ret
-	.cfi_restore_state
-1:	ldr x16, [sp, STUB_CALL_TARGET]
-	ldr x30, [sp, 8 * 30]
-	add sp, sp, FRAME_BYTES
+	every_register ldp
+	ldr x17, [sp, 8 * STUB_SP]
+	ldr x16, [x17, -8]
+	mov sp, x17
 	.cfi_def_cfa_offset 0
 	.cfi_restore x30
 	br x16
 finish memtap_intercept
+
+/* Called from the borrowed frame, and returns to that frame's caller. The stack pointer only ever moves below the frame. */
+function memtap_returned
+	ldr x16, memtap_header + STUB_HEADER_FRAME_BYTES
+	sub x16, x16, STUB_CALL_BYTES
+	add sp, sp, x16
+	.cfi_def_cfa_offset STUB_CALL_BYTES
+	every_register stp
+	.cfi_rel_offset x30, 8 * 30
+	mov x0, sp
+	bl memtap_after
+	every_register ldp
+	add sp, sp, STUB_CALL_BYTES
+	.cfi_def_cfa_offset 0
+	.cfi_restore x30
+	ret
+finish memtap_returned
+
+/* Lends its frame in a process that has no other to lend, and so no exceptions. Only its call is ever run. */
+function memtap_own_frame
+	.cfi_def_cfa_offset 64
+	.cfi_offset x19, -8
+	.cfi_offset x30, -16
+	nop
+	blr x19
+	udf 0
+finish memtap_own_frame
 
 	.section .rodata
 	.balign 8

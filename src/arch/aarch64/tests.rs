@@ -111,17 +111,24 @@ fn a_return_that_cannot_be_probed_is_seen_just_before() {
 fn a_patch_leaves_the_landing_pad_and_its_copy_signs_again() {
     let file = words(&[PACIASP, PUSH, POP, AUTIASP, RET]);
     let code = Disassembly::new(&file);
-    let prologue = prologue(&code, &code.body(START), &[]).unwrap();
-    let spec =
-        GlueSpec { index: 0, prologue: &prologue, pointer: None, size: None, count: None, passing: Passing::Straight };
+    let prologue = prologue(&code, &code.body(START), &Needs::default(), &mut Neighbours::default()).unwrap();
+    let spec = GlueSpec {
+        index: 0,
+        prologue: &prologue,
+        bias: 0,
+        pointer: None,
+        size: None,
+        count: None,
+        is_intercepted: false,
+    };
     let routines = Routines { count: 0x9000, filter: 0x9000, intercept: 0x9000 };
     let made = glue(&spec, &routines, 0x8000).unwrap();
     let at = |address: u64| -> Instruction {
         instruction::decode(&made.bytes[address as usize - 0x8000..], address).unwrap()
     };
-    let landing = instruction::decode(&made.jump, START + 4).unwrap().relative_address().unwrap();
+    let landing = instruction::decode(&made.jumps[0].bytes, START + 4).unwrap().relative_address().unwrap();
     assert_eq!(
-        (prologue.address, at(landing).word, at(landing + 4).relative_address()),
+        (made.jumps[0].address, at(landing).word, at(landing + 4).relative_address()),
         (START + 4, AUTIASP, Some(0x8000))
     );
     assert_eq!((at(0x8000).word, at(0x8004).word, at(0x8008).relative_address()), (PACIASP, PUSH, Some(START + 8)));

@@ -1,41 +1,19 @@
-//! Puts the stub in front of a function: which bytes a jump can replace, and the code that it jumps to.
+//! The code that leads from a function to the stub, and back.
 
+use super::instruction::{self, flow, goes_on};
+use super::prologue::{INDIRECT_JUMP, Prologue, SHORT_JUMP_BYTES, Site};
+use super::rewind::{Rewind, Source};
 use super::{BP, BREAKPOINT, Cfa, Rule, SP};
-use crate::arch::patch::check_jumps;
-use crate::arch::{Body, Disassembly, Glue, GlueSpec, Passing, Prologue, Routines};
-use anyhow::{Context, Result, bail, ensure};
+use crate::arch::flow::Flow;
+use crate::arch::{Body, Glue, GlueSpec, Jump, Routines};
+use anyhow::{Context, Result, bail};
 use iced_x86::{
-    BlockEncoder, BlockEncoderOptions, Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction,
-    InstructionBlock, MemoryOperand, Mnemonic, Register,
+    BlockEncoder, BlockEncoderOptions, Code, Encoder, Instruction, InstructionBlock, MemoryOperand, Register,
 };
 
 pub const JUMP_BYTES: usize = 5;
 /// How far from a function its stub may be. The rest of a displacement's range is left for the function's own data.
 pub const STUB_REACH: u64 = 3 << 29;
-
-/// Fails, with the cause, if a jump there would not be safe. `others` are the file's other allocator functions.
-pub fn prologue(code: &Disassembly<'_>, body: &Body, others: &[Body]) -> Result<Prologue> {
-    let first = code.decode(body.entry).context("its first instruction cannot be decoded")?;
-    // An indirect call may have to land on this.
-    let start = if first.code() == Code::Endbr64 { first.next_ip() } else { body.entry };
-    let (mut end, mut calls, mut has_ended) = (start, false, false);
-    while end < start + JUMP_BYTES as u64 {
-        let at = code.decode(end).context("its first instructions cannot be decoded")?;
-        let is_padding = matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-        ensure!(!has_ended || is_padding, "it is shorter than a jump");
-        let is_another = code.file.function_at(end).is_some_and(|range| range.start > body.entry);
-        ensure!(!is_another && (end == body.entry || !code.file.is_allocator(end)), "it is shorter than a jump");
-        ensure!(!calls && at.mnemonic() != Mnemonic::Syscall, "a call returns into its first bytes");
-        calls = matches!(at.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
-        has_ended |= matches!(
-            at.flow_control(),
-            FlowControl::Return | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
-        );
-        end = at.next_ip();
-    }
-    check_jumps(body, others, start..end)?;
-    Ok(Prologue { address: start, bytes: code.file.bytes(start, end - start), calls, signing: None })
-}
 
 /// Whether it reads above its return address. The stub's frame would lie between it and such arguments.
 pub fn takes_stack_arguments(body: &Body, rule_at: impl Fn(u64) -> Rule) -> bool {
@@ -86,67 +64,122 @@ impl Assembler {
         self.branch(Code::Jae_rel32_64, slow)
     }
 
-    fn move_stack(&mut self, bytes: i64) -> Result<()> {
-        self.emit(Instruction::with2(
-            Code::Lea_r64_m,
-            Register::RSP,
-            MemoryOperand::with_base_displ(Register::RSP, bytes),
-        )?)
+    fn rewind(&mut self, rewind: &Rewind) -> Result<()> {
+        for &(register, source) in &rewind.loads {
+            self.emit(match source {
+                Source::Register(other) => Instruction::with2(Code::Mov_r64_rm64, register, other)?,
+                Source::Stack(offset) => Instruction::with2(Code::Mov_r64_rm64, register, on_stack(offset))?,
+            })?;
+        }
+        if rewind.depth != 0 {
+            self.emit(Instruction::with2(Code::Lea_r64_m, Register::RSP, on_stack(rewind.depth))?)?;
+        }
+        Ok(())
     }
 
-    /// The prologue's instructions, as they work from here, and a jump to the rest of the function.
-    fn relocate(&mut self, prologue: &Prologue) -> Result<Vec<(u64, u64)>> {
-        let mut moved: Vec<Instruction> =
-            Decoder::with_ip(64, &prologue.bytes, prologue.address, DecoderOptions::NONE).into_iter().collect();
-        let places: Vec<u64> = moved.iter().map(Instruction::ip).collect();
-        moved.push(Instruction::with_branch(Code::Jmp_rel32_64, prologue.address + prologue.bytes.len() as u64)?);
-        let (start, options) = (self.here(), BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS);
-        let block = BlockEncoder::encode(64, InstructionBlock::new(&moved, start), options)?;
-        ensure!(!block.new_instruction_offsets.contains(&u32::MAX), "a branch in it is out of reach");
+    /// The prologue's instructions, as they work from here, with jumps to the rest of the function.
+    fn relocate(&mut self, prologue: &Prologue, bias: u64) -> Result<()> {
+        let mut moved = Vec::new();
+        for (index, code) in prologue.copied.iter().enumerate() {
+            let at = instruction::decode(&code.bytes, code.address.wrapping_add(bias)).context("it has changed")?;
+            if flow(&at) == Flow::Call {
+                moved.extend(call_that_returns_to_the_function(&at)?);
+                continue;
+            }
+            let mut copy = if prologue.left_out.contains(&code.address) { Instruction::with(Code::Nopd) } else { at };
+            copy.set_ip(at.ip());
+            moved.push(copy);
+            let next = prologue.copied.get(index + 1).map(|next| next.address.wrapping_add(bias));
+            if goes_on(&at) && next != Some(at.next_ip()) {
+                moved.push(Instruction::with_branch(Code::Jmp_rel32_64, at.next_ip())?);
+            }
+        }
+        let block = BlockEncoder::encode(64, InstructionBlock::new(&moved, self.here()), BlockEncoderOptions::NONE)?;
         self.bytes.extend(block.code_buffer);
-        let copies = block.new_instruction_offsets.iter().map(|&offset| start + u64::from(offset));
-        Ok(places.into_iter().zip(copies).skip(1).collect())
+        Ok(())
     }
 
-    /// When a probe is removed, the kernel looks at its place in every process that has any probe, and takes a
-    /// byte like a breakpoint's for its own. So this pads until the jump from `from` to here has no such byte.
-    fn land_jump(&mut self, from: u64) -> Result<[u8; JUMP_BYTES]> {
+    /// Returns a jump from `from` to here. A byte like a breakpoint's in the function would be taken for another tracer's,
+    /// so this pads until the jump has none.
+    fn land_jump(&mut self, from: u64) -> Result<Vec<u8>> {
         for _ in 0..20 {
             self.bytes.resize(self.bytes.len().next_multiple_of(16), 0);
-            let mut jump = Self { start: from, bytes: Vec::new() };
-            jump.branch(Code::Jmp_rel32_64, self.here())?;
-            if !jump.bytes.contains(&BREAKPOINT[0]) {
-                return Ok(jump.bytes[..].try_into()?);
+            let jump = encode_jump(Code::Jmp_rel32_64, from, self.here())?;
+            if !jump.contains(&BREAKPOINT[0]) {
+                return Ok(jump);
             }
             self.bytes.push(0);
         }
         bail!("the jump to the stub would look like a breakpoint")
     }
+
+    /// Returns the jump from the site to here, and its relay.
+    fn land_site(&mut self, site: &Site, bias: u64) -> Result<(Jump, Option<Jump>)> {
+        let address = site.replaced.address.wrapping_add(bias);
+        let original = site.replaced.bytes.clone();
+        if site.is_indirect {
+            // The pointer goes just before the code that it points to.
+            let near = self.land_jump(address + 1)?;
+            self.bytes.extend((self.here() + 8).to_le_bytes());
+            return Ok((Jump { address, bytes: [&INDIRECT_JUMP, &near[1..]].concat(), original }, None));
+        }
+        let prefix = &original[..usize::from(site.keeps_prefix)];
+        let after_prefix = address + prefix.len() as u64;
+        let Some(padding) = &site.relay else {
+            let bytes = [prefix, &self.land_jump(after_prefix)?].concat();
+            return Ok((Jump { address, bytes, original }, None));
+        };
+        let place = padding.address.wrapping_add(bias);
+        let relay = Jump { address: place, bytes: self.land_jump(place)?, original: padding.bytes.clone() };
+        let bytes = [prefix, &encode_jump(Code::Jmp_rel8_64, after_prefix, place)?[..SHORT_JUMP_BYTES]].concat();
+        Ok((Jump { address, bytes, original }, Some(relay)))
+    }
+}
+
+fn on_stack(offset: i64) -> MemoryOperand {
+    MemoryOperand::with_base_displ(Register::RSP, offset)
+}
+
+fn encode_jump(code: Code, from: u64, to: u64) -> Result<Vec<u8>> {
+    let mut jump = Assembler { start: from, bytes: Vec::new() };
+    jump.branch(code, to)?;
+    Ok(jump.bytes)
+}
+
+/// A return address in the stub would stop an exception, so the function's own is pushed by hand.
+fn call_that_returns_to_the_function(call: &Instruction) -> Result<[Instruction; 3]> {
+    let mut push_low_half = Instruction::with1(Code::Pushq_imm32, call.next_ip() as i32)?;
+    // A branch in the prologue that leads to the call has to lead here.
+    push_low_half.set_ip(call.ip());
+    let set_high_half = Instruction::with2(Code::Mov_rm32_imm32, on_stack(4), (call.next_ip() >> 32) as u32)?;
+    let mut jump = *call;
+    jump.set_code(if call.is_call_near() { Code::Jmp_rel32_64 } else { Code::Jmp_rm64 });
+    jump.set_ip(0);
+    Ok([push_low_half, set_high_half, jump])
 }
 
 /// The code to put at `address`, which is a multiple of 16.
 pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Glue> {
     let mut code = Assembler { start: address, bytes: Vec::new() };
-    let (resume, moves) = (code.here(), code.relocate(spec.prologue)?);
+    let resume = code.here();
+    code.relocate(spec.prologue, spec.bias)?;
 
     let slow = code.here();
     code.emit(Instruction::with1(Code::Pushq_imm32, spec.index as i32)?)?;
     code.branch(Code::Jmp_rel32_64, routines.intercept)?;
 
-    let jump = code.land_jump(spec.prologue.address)?;
-    for (routine, first, second) in spec.checks(routines) {
-        code.check(routine, first, second, slow)?;
-    }
-    match spec.passing {
-        Passing::Straight => code.branch(Code::Jmp_rel32_64, resume)?,
-        Passing::Intercepted => code.branch(Code::Jmp_rel32_64, slow)?,
-        Passing::Called => {
-            code.move_stack(-8)?;
-            code.branch(Code::Call_rel32_64, resume)?;
-            code.move_stack(8)?;
-            code.emit(Instruction::with(Code::Retnq))?;
+    let mut jumps = Vec::new();
+    let mut relays = Vec::new();
+    for site in &spec.prologue.sites {
+        let (jump, relay) = code.land_site(site, spec.bias)?;
+        jumps.push(jump);
+        relays.extend(relay);
+        code.rewind(&site.rewind)?;
+        for (routine, first, second) in spec.checks(routines) {
+            code.check(routine, first, second, slow)?;
         }
+        code.branch(Code::Jmp_rel32_64, if spec.is_intercepted { slow } else { resume })?;
     }
     code.bytes.resize(code.bytes.len().next_multiple_of(16), 0);
-    Ok(Glue { bytes: code.bytes, resume, jump, moves })
+    Ok(Glue { bytes: code.bytes, resume, jumps, relays })
 }

@@ -23,8 +23,24 @@ pub fn flow(at: &Instruction) -> Flow {
     }
 }
 
+/// Whether the next instruction in memory can be the next to run.
+pub fn goes_on(at: &Instruction) -> bool {
+    !matches!(flow(at), Flow::Return | Flow::Jump | Flow::Stop)
+}
+
 pub fn direct_target(at: &Instruction) -> Option<u64> {
     (at.op0_kind() == OpKind::NearBranch64).then(|| at.near_branch_target())
+}
+
+/// The address that it gives relative to its own.
+pub fn reference(at: &Instruction) -> Option<u64> {
+    direct_target(at).or(at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address()))
+}
+
+/// DWARF's number for the register, if this is a call of what one points to.
+pub fn called_register(at: &Instruction) -> Option<u8> {
+    let number = super::placement::number(at.op0_register()).filter(|_| at.code() == Code::Call_rm64)?;
+    Some(number as u8)
 }
 
 /// Whether an indirect call may have to land on it.

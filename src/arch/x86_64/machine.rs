@@ -34,6 +34,12 @@ pub const BX: u8 = 3;
 pub const BP: u8 = 6;
 pub const SP: u8 = 7;
 pub const ARGUMENTS: [u8; 6] = [5, 4, 1, 2, 8, 9];
+pub const CALLEE_SAVED: [u8; 6] = [BX, BP, 12, 13, 14, 15];
+pub const FRAME_POINTER: u8 = BP;
+/// The number under which unwind rules say where the return address is.
+pub const RETURN_ADDRESS_COLUMN: u8 = 16;
+/// The bytes that a call puts on the stack.
+pub const CALL_PUSHES: u64 = 8;
 
 /// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
 pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT];
@@ -115,10 +121,6 @@ impl Registers {
 
     pub fn ip(&self) -> u64 {
         self.0.rip
-    }
-
-    pub fn sp(&self) -> u64 {
-        self.0.rsp
     }
 
     pub fn cursor(&self) -> Cursor {
@@ -237,11 +239,4 @@ pub extern "C" fn starts_emulated() {
 #[unsafe(naked)]
 pub extern "C" fn starts_stepped() {
     std::arch::naked_asm!("test rdi, rdi", "ret")
-}
-
-/// The stack pointers that are saved in the signal frames among these words of a stack. A frame is known by its
-/// segment selectors, which follow the stack pointer, the instruction pointer and the flags.
-pub fn interrupted_stacks(words: &[u64]) -> impl Iterator<Item = u64> {
-    const SELECTORS: u64 = 0x002b_0000_0000_0033;
-    words.windows(4).filter(|saved| saved[3] == SELECTORS).map(|saved| saved[0])
 }

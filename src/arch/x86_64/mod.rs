@@ -6,9 +6,14 @@ pub mod descriptor;
 mod glue;
 pub(super) mod instruction;
 mod machine;
+#[cfg(test)]
+mod patch_tests;
 mod placement;
+mod prologue;
 mod references;
+mod rewind;
 mod rule;
+mod surroundings;
 #[cfg(test)]
 mod tests;
 pub(super) mod values;
@@ -18,5 +23,6 @@ pub use derive::derive_rules;
 pub use glue::*;
 pub use machine::*;
 pub use placement::{entry_spot, exits};
+pub use prologue::{Prologue, prologue};
 pub use references::references;
 pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule};

@@ -3,7 +3,7 @@
 
 use super::instruction::writes;
 use super::{ARGUMENTS, RESULT};
-use crate::arch::{Body, Destination, Disassembly, Exit, Spot};
+use crate::arch::{Body, Disassembly, Exit, Spot};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 /// In DWARF's order.
@@ -17,7 +17,7 @@ const MOST_ENTRY_BYTES: u64 = 200;
 const MOST_STEPS_BACK: u32 = 200;
 
 /// The DWARF number of a 64-bit general register.
-fn number(register: Register) -> Option<usize> {
+pub(super) fn number(register: Register) -> Option<usize> {
     REGISTERS.iter().position(|&known| known == register)
 }
 
@@ -47,7 +47,7 @@ fn register_copy(at: &Instruction) -> Option<RegisterCopy> {
 }
 
 /// What the instruction adds to the stack pointer, if that is known.
-fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i64> {
+pub(super) fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i64> {
     let immediate = || at.try_immediate(1).ok().map(|value| value as i64);
     match at.mnemonic() {
         Mnemonic::Push | Mnemonic::Pop if at.op0_register() != Register::RSP => {
@@ -132,9 +132,7 @@ pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
         }
     }
     for at in body.escapes.iter().filter_map(|address| body.instructions.get(address)) {
-        let returns_first_argument =
-            matches!(code.destination(at), Destination::Foreign("memset" | "memcpy" | "memmove"));
-        let result = if returns_first_argument { Some(ARGUMENTS[0]) } else { None };
+        let result = code.returns_first_argument(at).then_some(ARGUMENTS[0]);
         exits.push(Exit {
             address: at.ip(),
             emulated: is_emulated(at),

@@ -25,7 +25,7 @@
 	.globl memtap_header
 	.hidden memtap_header
 memtap_header:
-	.skip 12 * 1024
+	.skip 15 * 1024
 
 /* Each function's own few instructions go here; glue.rs writes them. */
 	.section .glue, "ax"
@@ -95,39 +95,54 @@ end memtap_trap
 	mov \register, [rsp + 8 * \place]
 	.endm
 
+	.macro every_register do
+	caller_saved \do
+	\do rbx, 3
+	\do rbp, 6
+	\do r12, 12
+	\do r13, 13
+	\do r14, 14
+	\do r15, 15
+	.endm
+
 /* Entered in the place of the function, with its index pushed. That makes the end of a struct stub_call. */
 function memtap_intercept
 	.cfi_adjust_cfa_offset 8
-	sub rsp, STUB_CALL_BYTES
-	.cfi_adjust_cfa_offset STUB_CALL_BYTES
-	caller_saved save
-	save rbx, 3
-	save rbp, 6
+	sub rsp, STUB_CALL_BYTES - 8
+	.cfi_def_cfa_offset STUB_CALL_BYTES + 8
+	every_register save
 	mov rdi, rsp
+	mov esi, [rsp + STUB_CALL_BYTES - 8]
 	call memtap_before
-	test al, al
-	caller_saved restore
-	jz 1f
-	call [rsp + STUB_CALL_TARGET]
-	mov [rsp + STUB_CALL_RESULT], rax
-	mov [rsp + STUB_CALL_SECOND_RESULT], rdx
+	every_register restore
+	mov rsp, [rsp + 8 * STUB_SP]
+	.cfi_def_cfa_offset 8
+	/* The target stays within the red zone, where no signal handler writes. */
+	jmp [rsp - 8]
+end memtap_intercept
+
+/* Called from the borrowed frame, and returns to that frame's caller. The stack pointer only ever moves below the frame. */
+function memtap_returned
+	sub rsp, STUB_CALL_BYTES
+	add rsp, [rip + memtap_header + STUB_HEADER_FRAME_BYTES]
+	.cfi_def_cfa_offset STUB_CALL_BYTES + 8
+	every_register save
 	mov rdi, rsp
 	call memtap_after
-	test al, al
-	caller_saved restore
-	jnz 1f
-	mov rax, [rsp + STUB_CALL_RESULT]
-	mov rdx, [rsp + STUB_CALL_SECOND_RESULT]
-	.cfi_remember_state
-	add rsp, STUB_CALL_BYTES + 8
+	every_register restore
+	add rsp, STUB_CALL_BYTES
 	.cfi_def_cfa_offset 8
 	ret
-	.cfi_restore_state
-	/* The target stays within the red zone, where no signal handler writes. */
-1:	add rsp, STUB_CALL_BYTES + 8
-	.cfi_def_cfa_offset 8
-	jmp [rsp + STUB_CALL_TARGET - (STUB_CALL_BYTES + 8)]
-end memtap_intercept
+end memtap_returned
+
+/* Lends its frame in a process that has no other to lend, and so no exceptions. Only its call is ever run. */
+function memtap_own_frame
+	.cfi_def_cfa_offset 64
+	.cfi_offset rbx, -16
+	nop
+	call rbx
+	ud2
+end memtap_own_frame
 
 	.section .rodata
 	.balign 8

@@ -4,7 +4,7 @@ use crate::arch::*;
 use proptest::prelude::*;
 use std::ops::Range;
 
-const START: u64 = 0x1000;
+pub const START: u64 = 0x1000;
 const TOP: u64 = 0x8000;
 
 /// Registers have their numbers in the instruction encoding.
@@ -74,7 +74,7 @@ fn assemble_and_run(steps: &[Step], zero: bool) -> (Vec<u8>, Vec<(u64, [u64; 8])
 }
 
 /// A file that has only this code, at `START`.
-struct Alone(Vec<u8>);
+pub struct Alone(pub Vec<u8>);
 
 impl CodeFile for Alone {
     fn bytes(&self, address: u64, length: u64) -> Vec<u8> {

@@ -12,6 +12,6 @@ mod signature;
 
 pub use discover::Gap;
 pub use names::{Catalog, is_operator_new};
-pub use patches::{Patch, Throws};
+pub use patches::Patch;
 pub use plan::{Method, Plan, Policy, Probe, Purpose, Site, SiteRole};
 pub use signature::{Function, Role, Sizing};

@@ -1,14 +1,15 @@
 //! Turns a file's allocator functions into probes. Needs no privileges and no process.
 
+use super::calls::Calls;
 use super::discover::{Discovery, Gap};
 use super::file::File;
 use super::names::{Catalog, Found, family};
-use super::patches::{Patch, Patcher};
+use super::patches::Patch;
 use super::rust::is_rust;
 use super::signature::{Role, Signature, Sizing};
-use crate::arch::{self, Body, Destination, Disassembly};
+use crate::arch::{self, Body, Destination, Disassembly, Neighbours};
 use crate::objects::elf::{Image, Slots, Symbols};
-use crate::objects::unwind::{Mark, Rules};
+use crate::objects::unwind::{BorrowedFrame, Mark, Rules};
 use anyhow::Result;
 use rangemap::RangeMap;
 use std::collections::BTreeMap;
@@ -127,6 +128,8 @@ pub struct Plan {
     /// For `Method::Stub`: the functions to patch, and why any that has to be cannot.
     pub patches: Vec<Patch>,
     pub unpatchable: Vec<String>,
+    /// The frame that the file can lend to a stub.
+    pub frame: Option<BorrowedFrame>,
     pub marks: RangeMap<u64, Mark>,
     pub entries: Vec<u64>,
     /// Its rank and name, if the file has an allocator and does not just pass requests on.
@@ -193,24 +196,33 @@ impl Plan {
         }
         plan.probes.sort_by_key(|probe| probe.site.role.order_of_attaching());
         if policy.method == Method::Stub {
-            let bodies = found.iter().map(|function| code.body(function.address)).collect();
-            plan.add_patches(&Patcher { code: &code, image, rules, found: &found, bodies });
+            plan.add_patches(&Calls { file: &file, code }, &found);
+            plan.add_frame(image);
         }
         Ok(plan)
     }
 
     /// The stub goes where a probe would, but for an operator new that only hands the request on.
-    fn add_patches(&mut self, patcher: &Patcher<'_>) {
-        for function in patcher.found {
+    fn add_patches(&mut self, calls: &Calls<'_>, found: &[Found]) {
+        let mut neighbours = Neighbours::new(found.iter().map(|function| calls.code.body(function.address)).collect());
+        for function in found {
             let is_entry =
                 |probe: &Probe| probe.function == function.name && matches!(probe.site.role, SiteRole::Entry(_));
             if !self.entries.contains(&function.address) || !self.probes.iter().any(is_entry) {
                 continue;
             }
-            match patcher.patch(function) {
-                Ok(patch) => self.patches.push(patch),
+            match Patch::new(function, calls, &mut neighbours) {
+                Ok(patch) => self.patches.extend(patch),
                 Err(cause) => self.unpatchable.push(format!("{} cannot be patched, because {cause}", function.name)),
             }
+        }
+    }
+
+    fn add_frame(&mut self, image: &Image) {
+        self.frame = BorrowedFrame::find(image, |function| !self.marks.overlaps(function));
+        // Only the stub ever makes that a return address, so what is called under it is called for the allocator.
+        if let Some(BorrowedFrame { return_address, .. }) = self.frame {
+            self.marks.insert(return_address - 1..return_address, Mark::Allocator);
         }
     }
 
@@ -264,8 +276,7 @@ impl Plan {
             stack_distance: spot.stack_distance,
             when: 0,
         };
-        let probe =
-            |offset| Probe { function: function.name.clone(), offset, site, emulated: spot.emulated };
+        let probe = |offset| Probe { function: function.name.clone(), offset, site, emulated: spot.emulated };
         self.probes.extend(image.offset_of(spot.address).map(probe));
         self.entries.push(function.address);
     }

@@ -22,10 +22,23 @@ pub struct Rules {
     pub damage: Option<String>,
 }
 
-fn eh_frame(data: &[u8]) -> gimli::EhFrame<EndianSlice<'_, LittleEndian>> {
-    let mut frames = gimli::EhFrame::new(data, LittleEndian);
-    frames.set_vendor(arch::VENDOR);
-    frames
+pub(super) type EhFrame<'a> = gimli::EhFrame<EndianSlice<'a, LittleEndian>>;
+
+/// Gives `work` the rules that the target's own unwinder goes by. None if the file has none.
+pub(super) fn with_eh_frame<T>(
+    image: &Image,
+    work: impl FnOnce(&EhFrame<'_>, &BaseAddresses) -> Result<T>,
+) -> Result<Option<T>> {
+    let parse = |address: u64, data: &[u8]| {
+        let mut frames = EhFrame::new(data, LittleEndian);
+        frames.set_vendor(arch::VENDOR);
+        work(&frames, &BaseAddresses::default().set_eh_frame(address).set_text(0))
+    };
+    if image.has_sections {
+        image.read(|elf| section(elf, ".eh_frame")?.map(|(address, data)| parse(address, &data)).transpose())
+    } else {
+        image.read_loaded(|loaded| loaded.eh_frame().map(|(address, data)| parse(address, data)).transpose())
+    }
 }
 
 impl Rules {
@@ -33,8 +46,8 @@ impl Rules {
         let mut rules = Self::default();
         // The addresses that have rules already. A later source of rules only fills the gaps.
         let mut covered = RangeSet::new();
-        let by_segments = if image.has_sections { Ok(()) } else { rules.read_without_sections(image, &mut covered) };
-        if let Err(error) = by_segments.and(image.read(|elf| rules.read(image, elf, &mut covered))) {
+        let first = with_eh_frame(image, |frames, bases| rules.read_section(image, frames, bases, &mut covered));
+        if let Err(error) = first.and(image.read(|elf| rules.read_debug_frame(image, elf, &mut covered))) {
             rules.damage = Some(format!("{error:#}"));
         }
         rules.derive(image, &covered);
@@ -57,19 +70,7 @@ impl Rules {
         &self.functions
     }
 
-    fn read_without_sections(&mut self, image: &Image, covered: &mut RangeSet<u64>) -> Result<()> {
-        image.read_loaded(|loaded| {
-            let Some((address, data)) = loaded.eh_frame() else { return Ok(()) };
-            let bases = BaseAddresses::default().set_eh_frame(address).set_text(0);
-            self.read_section(image, &eh_frame(data), &bases, covered)
-        })
-    }
-
-    fn read(&mut self, image: &Image, elf: &Elf<'_>, covered: &mut RangeSet<u64>) -> Result<()> {
-        if let Some((address, data)) = section(elf, ".eh_frame")? {
-            let bases = BaseAddresses::default().set_eh_frame(address).set_text(0);
-            self.read_section(image, &eh_frame(&data), &bases, covered)?;
-        }
+    fn read_debug_frame(&mut self, image: &Image, elf: &Elf<'_>, covered: &mut RangeSet<u64>) -> Result<()> {
         if let Some((_, data)) = section(elf, ".debug_frame")? {
             let mut frames = gimli::DebugFrame::new(&data, LittleEndian);
             frames.set_address_size(8);

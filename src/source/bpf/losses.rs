@@ -14,7 +14,11 @@ impl Program {
             (Events, counter::LOST_NOTICE, "notices of fork, exec or exit were lost; raise --buffer-size"),
             (Events, counter::LOST_PROCESS, "processes, or their events, did not fit; raise --max-processes"),
             (Events, counter::LOST_THREAD, "events were lost for want of room for their thread; raise --max-threads"),
-            (Events, counter::LOST_RESULT, "allocations may be missing, as their arguments or their result could not be read"),
+            (
+                Events,
+                counter::LOST_RESULT,
+                "allocations may be missing, as their arguments or their result could not be read",
+            ),
             (Events, counter::LOST_FAULT_START, "page faults were lost because their start was not seen"),
             (
                 Events,

@@ -26,7 +26,7 @@ pub use program::{Activity, Program};
 pub use python::{CodePart, PythonRecord, TextPiece};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
-pub use stub::{Jump, StubData, StubFunction, StubHeader, StubState};
+pub use stub::{StubData, StubFunction, StubHeader, StubState};
 
 /// One module for each file `bpf/NAME.bpf.c`, and the builder that opens it.
 macro_rules! skeletons {

@@ -1,10 +1,13 @@
 //! The stub's header and controls, to and from their forms in `bpf/stub_layout.h`.
 
 use super::maps::encode_sizing;
-use super::types::{stub_control, stub_data, stub_function, stub_header, stub_limit, stub_mode, stub_role};
+use super::types::{
+    stub_control, stub_data, stub_frame, stub_function, stub_header, stub_limit, stub_mode, stub_place, stub_role,
+};
 use super::{SizeFilter, bytes_of, from_bytes};
-use crate::arch::JUMP_BYTES;
+use crate::arch::{JUMP_BYTES, Jump};
 use crate::objects::allocators::{Role, Sizing};
+use crate::objects::unwind::{BorrowedFrame, Home};
 use crate::target::Memory;
 use anyhow::{Result, ensure};
 use std::mem::offset_of;
@@ -16,21 +19,12 @@ pub struct StubFunction {
     pub jump: Jump,
     pub entry: u64,
     pub resume: u64,
-    pub twin: Option<u64>,
     pub role: Role,
     pub sizing: Sizing,
     pub size: Option<u8>,
     pub count: Option<u8>,
     pub pointer: Option<u8>,
     pub tail_calls: bool,
-}
-
-/// A jump to the stub, and what it replaces.
-#[derive(Clone, Copy)]
-pub struct Jump {
-    pub address: u64,
-    pub bytes: [u8; JUMP_BYTES],
-    pub original: [u8; JUMP_BYTES],
 }
 
 /// What a stub says of itself, to whichever tool finds it.
@@ -45,10 +39,17 @@ impl StubHeader {
     /// In the stub's code. `stub.ld` has the same number.
     pub const OFFSET: u64 = 0x100;
 
-    pub fn encode(version: u64, data: u64, trap: u64, functions: &[StubFunction]) -> Result<Vec<u8>> {
+    pub fn encode(
+        version: u64,
+        data: u64,
+        trap: u64,
+        functions: &[StubFunction],
+        frame: &BorrowedFrame,
+    ) -> Result<Vec<u8>> {
         ensure!(functions.len() <= stub_limit::STUB_FUNCTIONS.0 as usize, "it has too many allocator functions");
         let function_count = functions.len() as u64;
-        let mut header = stub_header { magic: MAGIC, version, data, trap, function_count, ..Default::default() };
+        let frame = encode_frame(frame);
+        let mut header = stub_header { magic: MAGIC, version, data, trap, function_count, frame, ..Default::default() };
         for (slot, function) in header.functions.iter_mut().zip(functions) {
             *slot = function.encode();
         }
@@ -59,11 +60,14 @@ impl StubHeader {
     pub fn read(memory: &Memory, stub: u64) -> Option<Self> {
         let mut bytes = vec![0; size_of::<stub_header>()];
         memory.read(stub + Self::OFFSET, &mut bytes).ok()?;
-        let stub_header { magic, version, data, trap, function_count, functions } = from_bytes(&bytes);
-        let jump = |function: &stub_function| Jump {
-            address: function.patch,
-            bytes: std::array::from_fn(|index| function.jump[index]),
-            original: std::array::from_fn(|index| function.original[index]),
+        let stub_header { magic, version, data, trap, function_count, functions, .. } = from_bytes(&bytes);
+        let jump = |function: &stub_function| {
+            let length = if function.jump_bytes == 0 { JUMP_BYTES } else { function.jump_bytes.into() };
+            Jump {
+                address: function.patch,
+                bytes: function.jump.into_iter().take(length).collect(),
+                original: function.original.into_iter().take(length).collect(),
+            }
         };
         let jumps = functions.iter().take(function_count as usize).map(jump).collect();
         (magic == MAGIC).then_some(Self { version, data, trap, jumps })
@@ -85,23 +89,45 @@ impl StubFunction {
             Role::ResizeInPlace => stub_role::STUB_RESIZE_IN_PLACE,
         };
         let register = |number: Option<u8>| number.unwrap_or(stub_limit::STUB_NO_REGISTER.0 as u8);
-        let padded = |bytes: [u8; JUMP_BYTES]| std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
+        let padded = |bytes: &[u8]| std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
         stub_function {
             patch: self.jump.address,
-            jump: padded(self.jump.bytes),
-            original: padded(self.jump.original),
+            jump: padded(&self.jump.bytes),
+            original: padded(&self.jump.original),
             entry: self.entry,
             resume: self.resume,
-            twin: self.twin.unwrap_or(0),
             role: meaning.0 as u8,
             size: register(self.size),
             count: register(self.count),
             pointer: register(self.pointer),
             tail_calls: self.tail_calls.into(),
             sizing: encode_sizing(self.sizing),
-            reserved: [0; 2],
+            jump_bytes: self.jump.bytes.len() as u8,
+            ..Default::default()
         }
     }
+}
+
+fn encode_frame(frame: &BorrowedFrame) -> stub_frame {
+    let mut encoded = stub_frame {
+        bytes: 8 * u64::from(frame.words),
+        return_address: frame.return_address,
+        link: frame.link,
+        base: frame.base,
+        base_slot: frame.base_slot,
+        is_signed: frame.is_signed.into(),
+        ..Default::default()
+    };
+    for (place, &(number, slot)) in encoded.saved.iter_mut().zip(&frame.saved) {
+        *place = stub_place { slot, number };
+    }
+    for (place, home) in encoded.homes.iter_mut().zip(&frame.homes) {
+        *place = match *home {
+            Home::Slot(slot) => stub_place { slot, number: 0 },
+            Home::Register(number) => stub_place { slot: 0, number },
+        };
+    }
+    encoded
 }
 
 /// The data of the stubs in one address space.

@@ -1,9 +1,9 @@
 //! Refuses what cannot be proved safe, before anything is written.
 
-use super::install::{Allocator, file_of};
+use super::Allocator;
+use super::install::file_of;
 use super::restore::{Found, find_stubs};
-use crate::arch::{BREAKPOINT, NO_SHADOW_STACK, has_shadow_stack};
-use crate::objects::allocators::Throws;
+use crate::arch::{BREAKPOINT, Code, NO_SHADOW_STACK, has_shadow_stack, jump_target};
 use crate::objects::{Object, Objects};
 use crate::source::bpf::StubData;
 use crate::target::{self, Mapping, Memory, Status, proc_path};
@@ -47,11 +47,12 @@ pub fn check_allocator(
     let image = allocator.object.image.as_ref().context("its file cannot be read")?;
     for patch in &plan.patches {
         let name = &patch.name;
-        if patch.throws == Throws::Maybe {
+        if patch.signature.may_throw && patch.signature.role.allocates() && allocator.frame.is_none() {
             let is_mapped = |object: &Object| mappings.iter().any(|it| object.is_mapped_by(&it.path, it.inode));
+            let has_exceptions = objects.values().any(|object| object.catches_exceptions() && is_mapped(object));
             ensure!(
-                !objects.values().any(|object| object.catches_exceptions() && is_mapped(object)),
-                "{name} in {path} may throw, and an exception cannot pass the stub; give it a nothrow form, or {CURE}"
+                patch.named_by_user && !has_exceptions,
+                "{name} in {path} may throw, and the process has no frame by which an exception could pass the stub; {CURE}"
             );
         }
         let original = image.bytes(patch.entry, PROBED_BYTES);
@@ -62,12 +63,24 @@ pub fn check_allocator(
             !pairs.any(|(now, original)| now == BREAKPOINT && original != BREAKPOINT),
             "another tracer or a debugger has a breakpoint in {name}; stop that first"
         );
-        let address = patch.prologue.address.wrapping_add(allocator.bias);
-        let has_jump = stubs.iter().flat_map(|stub| &stub.jumps).any(|jump| jump.address == address);
-        ensure!(
-            has_jump || memory.has(address, &patch.prologue.bytes),
-            "something else has changed the first instructions of {name} in {path}; {CURE}"
-        );
+        let changed = format!("something else has changed the first instructions of {name} in {path}; {CURE}");
+        let sites: Vec<u64> =
+            patch.prologue.replaced().iter().map(|it| it.address.wrapping_add(allocator.bias)).collect();
+        for (Code { bytes, .. }, &address) in patch.prologue.replaced().into_iter().zip(&sites) {
+            let has_jump = stubs.iter().flat_map(|stub| &stub.jumps).any(|jump| jump.address == address);
+            ensure!(has_jump || memory.has(address, bytes), "{changed}");
+        }
+        // Such as the jump of a hooking library, which would take every call before the stub could.
+        for Code { address, bytes } in patch.prologue.passed() {
+            ensure!(memory.has(address.wrapping_add(allocator.bias), bytes), "{changed}");
+        }
+        // A thread may still be on its way through an earlier trace's relay, so that can serve only the same site again.
+        for Code { address, bytes } in patch.prologue.padding() {
+            let address = address.wrapping_add(allocator.bias);
+            let mut earlier = stubs.iter().flat_map(|stub| &stub.header.jumps).filter(|it| sites.contains(&it.address));
+            let was_ours = earlier.any(|jump| jump_target(&jump.bytes, jump.address) == Some(address));
+            ensure!(was_ours || memory.has(address, bytes), "{changed}");
+        }
     }
     Ok(())
 }

@@ -1,9 +1,11 @@
 //! The stub's file: what was built with the project, plus the header and the glue for one allocator in one process.
 
-use crate::arch::{self, GlueSpec, JUMP_BYTES, Passing, Prologue, Routines};
-use crate::objects::allocators::{Patch, Role, Sizing, Throws};
+use super::Allocator;
+use crate::arch::{self, GlueSpec, Routines};
+use crate::objects::allocators::{Patch, Role, Sizing};
 use crate::objects::elf::Image;
-use crate::source::bpf::{Jump, StubFunction, StubHeader};
+use crate::objects::unwind::BorrowedFrame;
+use crate::source::bpf::{StubFunction, StubHeader};
 use crate::target::hold::Edit;
 use anyhow::{Context, Result, ensure};
 use std::ops::Range;
@@ -18,6 +20,8 @@ pub struct Template {
     pub boot_routine: &'static [u8],
     routines: Routines,
     glue: Range<u64>,
+    /// For a process that has no frame to lend.
+    own_frame: BorrowedFrame,
 }
 
 /// A stub that is ready to be written.
@@ -46,6 +50,7 @@ impl Template {
                 intercept: symbol("memtap_intercept")?.start,
             },
             glue: symbol("memtap_glue")?,
+            own_frame: BorrowedFrame::find(&image, |_| true).context("the stub has no frame of its own")?,
         })
     }
 
@@ -53,57 +58,62 @@ impl Template {
         (BUILT.len() as u64).next_multiple_of(procfs::page_size())
     }
 
-    /// For a stub at `address` whose data is at `data`. `bias` turns the patches' addresses into the target's.
-    pub fn fill(&self, patches: &[Patch], bias: u64, address: u64, data: u64) -> Result<Stub> {
+    /// For a stub at `address` whose data is at `data`.
+    pub fn fill(&self, allocator: &Allocator, address: u64, data: u64) -> Result<Stub> {
         let Routines { count, filter, intercept } = self.routines;
         let routines = Routines { count: address + count, filter: address + filter, intercept: address + intercept };
-        let (mut all_glue, mut functions, mut edits) = (Vec::new(), Vec::new(), Vec::new());
-        for (patch, index) in patches.iter().zip(0..) {
-            let prologue = Prologue { address: patch.prologue.address.wrapping_add(bias), ..patch.prologue.clone() };
+        let mut all_glue = Vec::new();
+        let mut functions = Vec::new();
+        let mut edits = Vec::new();
+        for patch in &allocator.object.plan.patches {
+            let Patch { signature, tail_calls, prologue, .. } = patch;
             let register = |argument: Option<u8>| argument.map(|argument| arch::ARGUMENTS[usize::from(argument)]);
-            let (role, pointer) = (patch.signature.role, register(patch.signature.pointer));
-            let (size, count) = (register(patch.signature.size), register(patch.signature.count));
-            let twin = if let Throws::HasTwin(twin) = patch.throws { Some(twin.wrapping_add(bias)) } else { None };
-            let sizing = patch.signature.sizing;
+            let [size, count, pointer] = [signature.size, signature.count, signature.pointer].map(register);
+            let role = signature.role;
+            let sizing = signature.sizing;
             // The glue reads only a plain size and a plain pointer.
             let needs_c = sizing != Sizing::Bytes
                 || matches!(role, Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInto | Role::Unreadable);
-            let passing = match (patch.tail_calls, twin) {
-                _ if needs_c => Passing::Intercepted,
-                (false, _) => Passing::Straight,
-                (true, None) => Passing::Called,
-                (true, Some(_)) => Passing::Intercepted,
+            let spec = GlueSpec {
+                index: functions.len() as u32,
+                prologue,
+                bias: allocator.bias,
+                pointer: pointer.filter(|_| role != Role::AllocateInto),
+                size,
+                count,
+                is_intercepted: needs_c || *tail_calls,
             };
-            let released = if role == Role::AllocateInto { None } else { pointer };
-            let spec = GlueSpec { index, prologue: &prologue, pointer: released, size, count, passing };
             let glue = arch::glue(&spec, &routines, address + self.glue.start + all_glue.len() as u64)
                 .with_context(|| format!("{} cannot be patched", patch.name))?;
             all_glue.extend(glue.bytes);
 
-            let jump = Jump {
-                address: prologue.address,
-                bytes: glue.jump,
-                original: prologue.bytes[..JUMP_BYTES].try_into()?,
-            };
-            let (entry, resume, tail_calls) = (patch.entry.wrapping_add(bias), glue.resume, patch.tail_calls);
-            functions.push(StubFunction { jump, entry, resume, twin, role, sizing, size, count, pointer, tail_calls });
-            let edit = Edit {
-                address: jump.address,
-                old: prologue.bytes,
-                new: jump.bytes.into(),
-                moves: glue.moves,
-                is_optional: false,
-            };
-            edits.push((role, edit));
-        }
-        // A twin's own calls are no business of the stub's when the stub is the caller.
-        let resumes: Vec<(u64, u64)> = functions.iter().map(|function| (function.entry, function.resume)).collect();
-        for twin in functions.iter_mut().filter_map(|function| function.twin.as_mut()) {
-            *twin = resumes.iter().find(|(entry, _)| entry == twin).map_or(*twin, |&(_, resume)| resume);
+            // A relay is written before the jump that leads to it, and may replace that of an earlier trace.
+            for relay in glue.relays {
+                edits.push((
+                    role,
+                    Edit { address: relay.address, old: Vec::new(), new: relay.bytes, is_optional: false },
+                ));
+            }
+            for jump in glue.jumps {
+                let old = jump.original.clone();
+                edits.push((role, Edit { address: jump.address, old, new: jump.bytes.clone(), is_optional: false }));
+                functions.push(StubFunction {
+                    jump,
+                    entry: patch.entry.wrapping_add(allocator.bias),
+                    resume: glue.resume,
+                    role,
+                    sizing,
+                    size,
+                    count,
+                    pointer,
+                    tail_calls: *tail_calls,
+                });
+            }
         }
 
         ensure!(all_glue.len() as u64 <= self.glue.end - self.glue.start, "it has too many allocator functions");
-        let header = StubHeader::encode(self.version, data, address + self.trap, &functions)?;
+        let frame = allocator.frame.clone().unwrap_or_else(|| self.own_frame.at(address));
+        let header = StubHeader::encode(self.version, data, address + self.trap, &functions, &frame)?;
         let mut file = BUILT.to_vec();
         file[StubHeader::OFFSET as usize..][..header.len()].copy_from_slice(&header);
         file[self.glue.start as usize..][..all_glue.len()].copy_from_slice(&all_glue);

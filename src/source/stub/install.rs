@@ -1,16 +1,17 @@
 //! Puts stubs into the traced processes, steers them, and takes them out again.
 
+use super::allocator::Waiting;
 use super::attempt::Attempt;
 use super::checks::{check_allocator, check_process, check_room};
 use super::image::{Stub, Template};
 use super::rate::{BURST, Rate};
 use super::restore::{Found, find_stubs, undo};
-use super::{StubOptions, is_stub, placement};
+use super::{Allocator, StubOptions, is_stub, placement};
 use crate::arch::StubPlace;
 use crate::log::Log;
 use crate::model::{Allocation, HeapChange, HeapEvent, Process, SpaceId};
+use crate::objects::Objects;
 use crate::objects::allocators::Role;
-use crate::objects::{Object, Objects};
 use crate::source::bpf::{Program, Sample, StubData, StubHeader};
 use crate::source::holding::Holds;
 use crate::source::links::{self, Closer, Handle};
@@ -24,15 +25,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-/// A file with allocator functions, as one process has it loaded.
-pub struct Allocator {
-    pub object: Arc<Object>,
-    /// What to add to the file's own addresses.
-    pub bias: u64,
-}
 
 /// An address space whose stubs are sampling.
 struct Sampling {
@@ -50,6 +43,7 @@ pub struct Stubs {
     options: StubOptions,
     template: Template,
     spaces: HashMap<SpaceId, Sampling>,
+    waiting: Waiting,
     /// The probe on each stub that is in use, by inode. A child shares its parent's stub, and so its probe.
     probes: HashMap<u64, Handle>,
     /// Every stub that this trace has used. Untraced children may have any of them.
@@ -78,6 +72,7 @@ impl Stubs {
             options,
             template: Template::new()?,
             spaces: HashMap::default(),
+            waiting: Waiting::default(),
             probes: HashMap::default(),
             used: HashSet::default(),
             first_used: None,
@@ -108,13 +103,14 @@ impl Stubs {
         process: &Process,
         program: ProgramId,
         tid: i32,
-        allocators: &[Allocator],
+        allocators: Vec<Allocator>,
         loader: &mut Loader,
     ) -> Result<bool> {
         ensure!(!target::is_frozen(tid), Failure::Stuck);
+        let allocators = self.waiting.ready(process.space.id, allocators, &target::mappings(tid)?, &loader.objects);
         let was_sampling = self.spaces.contains_key(&process.space.id);
         let mut attempt = Attempt::new(process.pid, program);
-        let error = match self.try_install(process, &mut attempt, tid, allocators, loader) {
+        let error = match self.try_install(process, &mut attempt, tid, &allocators, loader) {
             Ok(has_missed_calls) => return Ok(has_missed_calls),
             Err(error) => error,
         };
@@ -160,7 +156,7 @@ impl Stubs {
         let version = self.template.version;
         let mut data = found.iter().find(|stub| stub.header.version == version).map(|stub| stub.header.data);
         let (mut edits, mut inodes) = (Vec::new(), HashSet::default());
-        for allocator in allocators.iter() {
+        for allocator in allocators {
             let (mapping, stub) = match self.reusable(tid, allocator, &mappings, data, &taken) {
                 Some(reusable) => reusable,
                 None => self.map_new(attempt, tid, allocator, &mut mappings, data, &loader.objects)?,
@@ -188,7 +184,7 @@ impl Stubs {
         if has_edits {
             // From now on another tool would find the stub in use, but its probes may have gone in just before.
             let memory = Memory::of(tid)?;
-            for allocator in allocators.iter() {
+            for allocator in allocators {
                 check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
             }
             let paused = self.holds.start()?.edit_program(pid, attempt.program, edits)?;
@@ -211,8 +207,7 @@ impl Stubs {
         mappings.iter().enumerate().filter(|(_, mapping)| is_free(mapping)).find_map(|(index, mapping)| {
             let (start, end) = (mapping.range.start, mapping.range.end);
             let has_data = mappings.get(index + 1).is_some_and(|next| next.range.start == end && next.allows(b'w'));
-            let stub =
-                self.template.fill(&allocator.object.plan.patches, allocator.bias, start, data.unwrap_or(end)).ok()?;
+            let stub = self.template.fill(allocator, start, data.unwrap_or(end)).ok()?;
             let content = std::fs::read(file_of(tid, mapping)).ok()?;
             let fits = has_data && end - start == self.template.code_bytes();
             // One that is about to be unmapped has lost its header.
@@ -225,7 +220,7 @@ impl Stubs {
         &self,
         attempt: &mut Attempt,
         tid: i32,
-        Allocator { object, bias }: &Allocator,
+        allocator: &Allocator,
         mappings: &mut Vec<Mapping>,
         data: Option<u64>,
         objects: &Objects,
@@ -233,11 +228,11 @@ impl Stubs {
         let (code_bytes, data_bytes) =
             (self.template.code_bytes(), StubData::BYTES.next_multiple_of(procfs::page_size()));
         check_room(tid, code_bytes + data_bytes)?;
-        let near = object.plan.patches[0].entry.wrapping_add(*bias);
+        let near = allocator.object.plan.patches[0].entry.wrapping_add(allocator.bias);
         let mut filled =
             Err(anyhow::anyhow!("there is no room for the stub near the allocator; leave out --in-process"));
         for address in placement::free_addresses(mappings, near, code_bytes + data_bytes).into_iter().take(16) {
-            let stub = self.template.fill(&object.plan.patches, *bias, address, data.unwrap_or(address + code_bytes));
+            let stub = self.template.fill(allocator, address, data.unwrap_or(address + code_bytes));
             filled = stub.map(|stub| (address, stub));
             if filled.is_ok() {
                 break;
@@ -341,6 +336,7 @@ impl Stubs {
 
     /// The space has gone, or its process has left the selection.
     pub fn close(&mut self, space: SpaceId) {
+        self.waiting.forget(space);
         let Some(sampling) = self.spaces.remove(&space) else { return };
         if sampling.data.stop().is_ok() {
             self.restore(sampling.pid, &sampling.stubs);

@@ -1,5 +1,6 @@
 //! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside the target.
 
+mod allocator;
 mod attempt;
 mod checks;
 mod image;
@@ -8,8 +9,9 @@ mod placement;
 mod rate;
 mod restore;
 
+pub use allocator::Allocator;
 pub use checks::is_in_use;
-pub use install::{Allocator, Stubs};
+pub use install::Stubs;
 pub use restore::{is_patched, relatives, restore_process};
 
 use crate::target::Mapping;

@@ -1,11 +1,12 @@
 //! Finds the stubs in a process, and takes their jumps out of its code.
 //!
-//! A stub stays mapped, because a thread, a signal frame or a suspended fiber may still be inside it.
+//! A stub stays mapped, because a thread, a signal frame or a suspended fiber may still be inside it. For the same
+//! reason a relay stays in its padding.
 
 use super::image::Template;
 use super::is_stub;
-use crate::arch::BREAKPOINT;
-use crate::source::bpf::{Jump, StubData, StubHeader};
+use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
+use crate::source::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
 use crate::target::hold::{Busy, Edit, Holder, NoDeadlines};
 use crate::target::{self, Mapping, Memory};
@@ -25,10 +26,20 @@ pub struct Found {
 pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
     let read = |mapping: &Mapping| {
         let header = StubHeader::read(memory, mapping.range.start)?;
-        let jumps = header.jumps.iter().copied().filter(|jump| memory.has(jump.address, &jump.bytes)).collect();
+        let jumps = header.jumps.iter().filter(|jump| is_in_place(jump, memory, mapping)).cloned().collect();
         Some(Found { inode: mapping.inode, is_probed: memory.has(header.trap, &BREAKPOINT), jumps, header })
     };
     mappings.iter().filter(|mapping| is_stub(mapping)).filter_map(read).collect()
+}
+
+/// A short jump is the same for every stub, so it is known by where its relay leads.
+fn is_in_place(jump: &Jump, memory: &Memory, stub: &Mapping) -> bool {
+    let leads_to_stub = |address: u64| {
+        let mut relay = [0; JUMP_BYTES];
+        let relayed = || memory.read(address, &mut relay).ok().and_then(|()| jump_target(&relay, address));
+        Some(address).filter(|it| stub.range.contains(it)).or_else(relayed).is_some_and(|it| stub.range.contains(&it))
+    };
+    memory.has(jump.address, &jump.bytes) && jump_target(&jump.bytes, jump.address).is_some_and(leads_to_stub)
 }
 
 pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
@@ -40,9 +51,8 @@ pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
 pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<Option<Duration>> {
     let edit = |jump: &Jump| Edit {
         address: jump.address,
-        old: jump.bytes.into(),
-        new: jump.original.into(),
-        moves: Vec::new(),
+        old: jump.bytes.clone(),
+        new: jump.original.clone(),
         // Its library may be unloaded by now.
         is_optional: true,
     };

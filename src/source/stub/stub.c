@@ -5,38 +5,11 @@
  *
  * This is freestanding: it calls nothing but the allocator, takes no lock, and uses only the general registers.
  */
-#include "stub_layout.h"
-#include <stdbool.h>
-#include <stddef.h>
-
-typedef stub_word u64;
-
-/* On the stack of the calling thread. The assembly fills in what it can. */
-struct stub_call {
-	u64 registers[STUB_REGISTER_WORDS];	/* at the function's entry, in DWARF's order */
-	u64 target;			/* where the assembly is to go */
-	u64 result, second_result;
-	u64 size, pointer;
-	u64 interval, level;		/* of the sample */
-	u64 old_entry;			/* the table's entry for the block that is being resized, or 0 */
-	u64 is_sampled;
-	u64 place;			/* where the function stores the address, if it does not return it */
-	u64 index;			/* of the function */
-	u64 above[];			/* where the stack pointer was at the entry */
-};
+#include "frame.h"
 
 _Static_assert(offsetof(struct stub_header, data) == STUB_HEADER_DATA, "");
 _Static_assert(offsetof(struct stub_data, filter) == STUB_FILTER_OFFSET, "");
 _Static_assert(sizeof(struct stub_counter) == 1 << STUB_COUNTER_SHIFT, "");
-_Static_assert(offsetof(struct stub_call, target) == STUB_CALL_TARGET, "");
-_Static_assert(offsetof(struct stub_call, result) == STUB_CALL_RESULT, "");
-_Static_assert(offsetof(struct stub_call, second_result) == STUB_CALL_SECOND_RESULT, "");
-_Static_assert(offsetof(struct stub_call, index) == STUB_CALL_BYTES, "");
-
-#pragma GCC visibility push(hidden)
-
-/* The tool fills this in before the stub is used. */
-extern const struct stub_header memtap_header;
 
 /* Does nothing, at an instruction that carries a probe. */
 void memtap_trap(const struct stub_event *event);
@@ -103,7 +76,7 @@ static u64 current_interval(const struct stub_control *control)
 }
 
 /* Counts the bytes, and returns the interval by which the allocation is taken, or 0. */
-static u64 count_bytes(const struct stub_call *call)
+static u64 count_bytes(const struct stub_call *call, u64 size)
 {
 	unsigned hash = (unsigned)((u64)call->above >> 16) * STUB_STACK_HASH;
 	struct stub_counter *counter = &data()->counters[hash >> (32 - STUB_COUNTER_BITS)];
@@ -125,9 +98,9 @@ static u64 count_bytes(const struct stub_call *call)
 		bytes = random_gap(interval);
 		drawn_with = interval;
 	}
-	if (bytes > call->size) {
+	if (bytes > size) {
 		STORE(counter->interval, drawn_with);
-		STORE(counter->bytes, bytes - call->size - 1);
+		STORE(counter->bytes, bytes - size - 1);
 		return 0;
 	}
 	STORE(counter->interval, interval);
@@ -149,20 +122,21 @@ static void spend_allowance(struct stub_control *control)
  * its interval, the level is L or more with a chance of bytes / 2^L. The table is thinned by dropping the low
  * levels, and so the tool knows each sample's chance of having survived.
  */
-static bool sample(struct stub_call *call)
+static bool sample(const struct stub_call *call, union stub_state *state)
 {
 	struct stub_control *control = &data()->control;
-	u64 bytes;
+	u64 size = state->size, interval = count_bytes(call, size), bytes, level;
 
-	call->interval = count_bytes(call);
-	if (!call->interval || call->size < LOAD(control->min_size) || call->size > LOAD(control->max_size))
+	if (!interval || size < LOAD(control->min_size) || size > LOAD(control->max_size))
 		return false;
-	bytes = call->size >= call->interval ? call->size + (call->size != -1ull) : call->interval;
-	call->level = (logarithm(bytes) + random_halvings()) >> FRACTION_BITS;
-	if (call->level >= STUB_LEVELS)
-		call->level = STUB_LEVELS - 1;
-	if (call->level < LOAD(control->floor))
+	bytes = size >= interval ? size + (size != -1ull) : interval;
+	level = (logarithm(bytes) + random_halvings()) >> FRACTION_BITS;
+	if (level >= STUB_LEVELS)
+		level = STUB_LEVELS - 1;
+	if (level < LOAD(control->floor))
 		return false;
+	state->interval = interval;
+	state->level = level;
 	spend_allowance(control);
 	return true;
 }
@@ -264,11 +238,11 @@ static void tell(enum stub_event_kind kind, u64 address)
 	memtap_trap(&event);
 }
 
-static void tell_sample(const struct stub_call *call, u64 address)
+static void tell_sample(const struct stub_call *call, const union stub_state *state, u64 address)
 {
 	memtap_trap(&(struct stub_event){
-		STUB_SAMPLED, address, call->size, call->interval, call->level, LOAD(data()->control.floor),
-		memtap_header.functions[call->index].entry, (u64)call->above, (u64)call->registers,
+		STUB_SAMPLED, address, state->size, state->interval, state->level, LOAD(data()->control.floor),
+		memtap_header.functions[state->index].entry, (u64)call->above, (u64)call->registers,
 	});
 }
 
@@ -306,96 +280,109 @@ static void release(u64 block)
 }
 
 /* For a function whose entry tells all that can be known. */
-static void note_whole_call(const struct stub_call *call, const struct stub_function *function)
+static void note_whole_call(const struct stub_call *call, const struct stub_function *function, u64 pointer)
 {
 	if (LOAD(data()->control.mode) == STUB_OFF && function->role != STUB_RELEASE)
 		return;
 	if (function->role == STUB_RELEASE) {
-		release(call->pointer);
+		release(pointer);
 	} else if (function->role == STUB_RELEASE_CHAIN) {
-		for (u64 block = call->pointer; block; block = *(u64 *)(block + argument(call, function->count, 0)))
+		for (u64 block = pointer; block; block = *(u64 *)(block + argument(call, function->count, 0)))
 			release(block);
 	} else {
 		tell(function->role == STUB_RELEASE_ALL ? STUB_FREED_ALL : STUB_UNREAD, 0);
 	}
 }
 
-/* Returns whether call->target is to be called, and then memtap_after. If not, it is jumped to. */
-bool memtap_before(struct stub_call *call)
+/* Returns whether the stub has to see the call return. */
+static bool begin_call(const struct stub_call *call, const struct stub_function *function, union stub_state *state)
 {
-	const struct stub_function *function = &memtap_header.functions[call->index];
-	bool counts_calls = LOAD(data()->control.mode) == STUB_CALLS;
-
-	call->target = function->resume;
-	call->place = call->pointer = argument(call, function->pointer, 0);
+	state->place = state->pointer = argument(call, function->pointer, 0);
 	if (function->role < STUB_ALLOCATE) {
-		note_whole_call(call, function);
+		note_whole_call(call, function, state->pointer);
 		return false;
 	}
 	/* With no string to copy, or with a buffer of the caller's, there will be no block. */
-	if (function->sizing == SIZING_STRING && (call->pointer || !argument(call, function->size, 0)))
+	if (function->sizing == SIZING_STRING && (state->pointer || !argument(call, function->size, 0)))
 		return false;
 	if (function->role == STUB_RESIZE_INTO) {
-		if (!call->place)
+		if (!state->place)
 			return false;
-		call->pointer = *(u64 *)call->place;
+		state->pointer = *(u64 *)state->place;
 	}
-	call->old_entry = function->role >= STUB_RESIZE ? take_entry(call->pointer) : 0;
-	if (call->old_entry)
-		tell(STUB_RESIZING, call->pointer);
-	call->size = requested_size(call, function);
-	call->is_sampled = sample(call);
-	if (call->is_sampled && counts_calls) {
-		tell_sample(call, 0);
-		call->is_sampled = false;
+	state->old_entry = function->role >= STUB_RESIZE ? take_entry(state->pointer) : 0;
+	if (state->old_entry)
+		tell(STUB_RESIZING, state->pointer);
+	state->size = requested_size(call, function);
+	state->is_sampled = sample(call, state);
+	if (state->is_sampled && LOAD(data()->control.mode) == STUB_CALLS) {
+		tell_sample(call, state, 0);
+		state->is_sampled = false;
 	}
 	/* A function that jumps to another needs our frame above it, by which BPF knows the second call for its own. */
-	if (!call->is_sampled && !call->old_entry && !function->tail_calls)
-		return false;
-	if (function->twin)
-		call->target = function->twin;
-	return true;
+	return state->is_sampled || state->old_entry || function->tail_calls;
 }
 
-/* Returns whether call->target is to be jumped to. If not, the function returns. */
-bool memtap_after(struct stub_call *call)
+/* The program has called the function with this index. */
+void memtap_before(struct stub_call *call, unsigned index)
 {
-	const struct stub_function *function = &memtap_header.functions[call->index];
-	u64 block = call->result;
+	const struct stub_function *function = &memtap_header.functions[index];
+	union stub_state state;
 
+	state.index = index;
+	if (begin_call(call, function, &state))
+		enter_frame(call, &state, function->resume);
+	else
+		go_on(call, function->resume, call->above);
+}
+
+static void end_resizing(const union stub_state *state, bool is_gone)
+{
+	if (is_gone) {
+		tell(STUB_RESIZED, state->pointer);
+	} else if (put_entry(state->old_entry)) {
+		tell(STUB_KEPT, state->pointer);
+	} else {
+		tell(STUB_RESIZED, state->pointer);
+		tell(STUB_TABLE_FULL, 0);
+	}
+}
+
+static void record_sample(const struct stub_call *call, const union stub_state *state, u64 block)
+{
+	u64 entry = key_of(block) | (u64)state->level << KEY_BITS | LOAD(data()->control.generation) << GENERATION_SHIFT;
+	bool fits = put_entry(entry);
+
+	if (!fits) {
+		raise_floor(block);
+		fits = put_entry(entry);
+	}
+	/* The tool learns of a new floor from the sample. */
+	if (fits)
+		tell_sample(call, state, block);
+	else
+		tell(STUB_TABLE_FULL, 0);
+}
+
+/* The function has returned to the borrowed frame. */
+void memtap_after(struct stub_call *call)
+{
+	const struct stub_function *function;
+	u64 result = call->registers[STUB_RESULT], block = result;
+	union stub_state state;
+
+	leave_frame(call, &state);
+	function = &memtap_header.functions[state.index];
 	/* What realpath returns is not as long as what it was given. */
 	if (function->sizing == SIZING_STRING && block)
-		call->size = string_size(block, -1);
+		state.size = string_size(block, -1);
 	if (function->role == STUB_ALLOCATE_INTO || function->role == STUB_RESIZE_INTO)
-		block = (int)call->result ? 0 : *(u64 *)call->place;
+		block = (int)result ? 0 : *(u64 *)state.place;
 	else if (function->role == STUB_RESIZE_IN_PLACE)
-		block = call->result >= call->size ? call->pointer : 0;
+		block = result >= state.size ? state.pointer : 0;
 
-	if (call->old_entry) {
-		if (block || !call->size || function->role == STUB_RESIZE_OR_FREE) {
-			tell(STUB_RESIZED, call->pointer);
-		} else if (put_entry(call->old_entry)) {
-			tell(STUB_KEPT, call->pointer);
-		} else {
-			tell(STUB_RESIZED, call->pointer);
-			tell(STUB_TABLE_FULL, 0);
-		}
-	}
-	if (call->is_sampled && block) {
-		u64 entry = key_of(block) | call->level << KEY_BITS | LOAD(data()->control.generation) << GENERATION_SHIFT;
-		bool fits = put_entry(entry);
-
-		if (!fits) {
-			raise_floor(block);
-			fits = put_entry(entry);
-		}
-		/* The tool learns of a new floor from the sample. */
-		if (fits)
-			tell_sample(call, block);
-		else
-			tell(STUB_TABLE_FULL, 0);
-	}
-	/* An exception cannot pass our frame. So the twin has been tried, and now the function itself may throw. */
-	call->target = function->resume;
-	return function->twin && !call->result;
+	if (state.old_entry)
+		end_resizing(&state, block || !state.size || function->role == STUB_RESIZE_OR_FREE);
+	if (state.is_sampled && block)
+		record_sample(call, &state, block);
 }

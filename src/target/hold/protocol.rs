@@ -112,11 +112,9 @@ pub struct Boot {
 #[derive(Serialize, Deserialize)]
 pub struct Edit {
     pub address: u64,
-    /// What has to be there, and what then replaces the start of it.
+    /// What has to be there, if that matters, and what is then written.
     pub old: Vec<u8>,
     pub new: Vec<u8>,
-    /// Addresses in `old` at which a thread may be, each with that of a copy of the code there.
-    pub moves: Vec<(u64, u64)>,
     /// If something else is there, this edit is left out. Otherwise none is made.
     pub is_optional: bool,
 }

@@ -27,7 +27,10 @@ impl StackOptions {
     pub fn allocator_stacks(&self, purpose: Purpose) -> Stacks {
         let (catalog, debug_dirs) = (Catalog::new(self.allocator.clone()), self.naming.debug_dirs.clone());
         if !self.in_process {
-            return Stacks::OfAllocators(Box::new(Policy { catalog, purpose, method: Method::Probes, debug_dirs }), None);
+            return Stacks::OfAllocators(
+                Box::new(Policy { catalog, purpose, method: Method::Probes, debug_dirs }),
+                None,
+            );
         }
         // Both tools plan the same stub, so that either can use what the other has left.
         let stub = StubOptions { tracks_blocks: purpose != Purpose::Calls, sizes: self.sizes };

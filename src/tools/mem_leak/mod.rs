@@ -56,11 +56,7 @@ impl Blueprint for Options {
         }
         let (purpose, holding) =
             if self.unreachable { (Purpose::Pointers, Holding::Always) } else { (Purpose::Blocks, Holding::Children) };
-        Ok(Request {
-            setup,
-            stacks: self.stacks.allocator_stacks(purpose),
-            holding: self.stacks.holding(holding),
-        })
+        Ok(Request { setup, stacks: self.stacks.allocator_stacks(purpose), holding: self.stacks.holding(holding) })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {

@@ -1,0 +1,61 @@
+//! A file with allocator functions, as one process has it loaded.
+
+use crate::model::SpaceId;
+use crate::objects::unwind::BorrowedFrame;
+use crate::objects::{Object, Objects};
+use crate::target::Mapping;
+use foldhash::HashMap;
+use std::sync::Arc;
+
+pub struct Allocator {
+    pub object: Arc<Object>,
+    /// What to add to the file's own addresses.
+    pub bias: u64,
+    /// The frame that its stub borrows, at the target's address. None if no file can lend one.
+    pub frame: Option<BorrowedFrame>,
+}
+
+impl Allocator {
+    pub fn new(object: Arc<Object>, bias: u64) -> Self {
+        Self { frame: object.plan.frame.as_ref().map(|frame| frame.at(bias)), object, bias }
+    }
+}
+
+/// The allocators whose own file has no frame to lend, in processes that have yet to load glibc. It has one, and is
+/// never unloaded. No allocator is called before it is there.
+#[derive(Default)]
+pub struct Waiting(HashMap<SpaceId, Vec<Allocator>>);
+
+impl Waiting {
+    /// Of those that have just been found and those that have waited, returns the ones that can be patched now.
+    pub fn ready(
+        &mut self,
+        space: SpaceId,
+        mut found: Vec<Allocator>,
+        mappings: &[Mapping],
+        objects: &Objects,
+    ) -> Vec<Allocator> {
+        for earlier in self.0.remove(&space).into_iter().flatten() {
+            if !found.iter().any(|it| Arc::ptr_eq(&it.object, &earlier.object)) {
+                found.push(earlier);
+            }
+        }
+        let bias_of = |object: &Object| {
+            let code = mappings.iter().find(|it| it.allows(b'x') && object.is_mapped_by(&it.path, it.inode))?;
+            object.bias_of(code.range.start, code.offset)
+        };
+        let mut glibcs = objects.values().filter(|object| matches!(object.plan.allocator, Some((_, "glibc"))));
+        if let Some((glibc, bias)) = glibcs.find_map(|object| Some((object, bias_of(object)?))) {
+            for allocator in found.iter_mut().filter(|allocator| allocator.frame.is_none()) {
+                allocator.frame = glibc.plan.frame.as_ref().map(|frame| frame.at(bias));
+            }
+        } else if objects.values().any(|object| object.is_loader() && bias_of(object).is_some()) {
+            self.0.insert(space, found.extract_if(.., |allocator| allocator.frame.is_none()).collect());
+        }
+        found
+    }
+
+    pub fn forget(&mut self, space: SpaceId) {
+        self.0.remove(&space);
+    }
+}
