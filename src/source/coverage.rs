@@ -11,7 +11,7 @@ use super::retries::Retries;
 use super::stub::{self, Allocator, StubOptions, Stubs};
 use crate::arch::{self, Code};
 use crate::log::Log;
-use crate::model::{Losses, Process, ProcessTable};
+use crate::model::{Loss, Losses, Process, ProcessTable};
 use crate::objects::Object;
 use crate::objects::allocators::{Gap, Policy};
 use crate::source::Holding;
@@ -464,6 +464,9 @@ impl Coverage {
     pub fn add_losses(&self, losses: &mut Losses) {
         losses.late = self.late_count;
         losses.unwatched.clone_from(&self.unwatched);
+        let what = "or more calls went unseen, since the stub lost a jump to another tracer or a debugger; trace again \
+                    without that";
+        losses.add(Loss::Events, self.stubs.as_ref().is_some_and(|stubs| stubs.has_lost_jump).into(), what);
         let what = "freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the report";
         losses.tally(self.program.wholesale_releases(), Some("call"), what);
         let cure = if self.has_missed {

@@ -6,6 +6,7 @@ use super::checks::{check_allocator, check_process, check_room};
 use super::image::{Stub, Template};
 use super::rate::{BURST, Rate};
 use super::restore::{Found, find_stubs, undo};
+use super::watch::JumpWatch;
 use super::{Allocator, StubOptions, is_stub, placement};
 use crate::arch::StubPlace;
 use crate::log::Log;
@@ -37,6 +38,7 @@ struct Sampling {
     stubs: HashSet<u64>,
     /// Where each of them ends, and has room for data.
     ends: Vec<u64>,
+    watch: JumpWatch,
 }
 
 pub struct Stubs {
@@ -52,6 +54,8 @@ pub struct Stubs {
     first_used: Option<u64>,
     /// The longest interval, or the highest floor, that has been seen.
     pub sparsest: u64,
+    /// Whether something else has taken a jump away.
+    pub has_lost_jump: bool,
     trap_cost: Duration,
     last_tick: Instant,
     closer: Closer,
@@ -77,6 +81,7 @@ impl Stubs {
             used: HashSet::default(),
             first_used: None,
             sparsest: options.sizes.sample.unwrap_or(1),
+            has_lost_jump: false,
             trap_cost,
             last_tick: Instant::now(),
             closer: Closer::new(),
@@ -172,6 +177,7 @@ impl Stubs {
             edits.extend(stub.edits.into_iter().filter(|(role, _)| is_wanted(*role)).map(|(_, edit)| edit));
         }
         let Some(address) = data else { return Ok(false) };
+        let jumps = JumpWatch::jumps_among(&edits);
         // A child has its parent's jumps already.
         edits.retain(|edit| !memory.has(edit.address, &edit.new));
         // This comes before the jumps, since a thread that is counting can write over a counter that we set.
@@ -189,6 +195,9 @@ impl Stubs {
             }
             let paused = self.holds.start()?.edit_program(pid, attempt.program, edits)?;
             self.log.detail(&format!("paused process {pid} for {:.2} ms to patch it", paused.as_secs_f64() * 1e3));
+        }
+        if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
+            sampling.watch.add(jumps);
         }
         Ok(has_edits || is_new)
     }
@@ -283,7 +292,15 @@ impl Stubs {
         let cpu_time = target::cpu_time(pid).unwrap_or_default();
         self.spaces.insert(
             process.space.id,
-            Sampling { pid, data, rate: Rate::new(adapts), cpu_time, stubs, ends: Vec::new() },
+            Sampling {
+                pid,
+                data,
+                rate: Rate::new(adapts),
+                cpu_time,
+                stubs,
+                ends: Vec::new(),
+                watch: JumpWatch::default(),
+            },
         );
         Ok(true)
     }
@@ -317,6 +334,7 @@ impl Stubs {
         for (&space, sampling) in &mut self.spaces {
             // These fail only if the process has just exited, or called exec.
             let (Ok(state), Some(cpu_time)) = (sampling.data.state(), target::cpu_time(sampling.pid)) else { continue };
+            self.has_lost_jump |= sampling.watch.is_due() && sampling.watch.has_lost_one(&sampling.data.memory);
             let busy = cpu_time.saturating_sub(std::mem::replace(&mut sampling.cpu_time, cpu_time));
             let adjustment = sampling.rate.adjust(&state, elapsed, busy.max(least_time), sample_cost);
             self.sparsest = self.sparsest.max(state.interval).max(1 << sampling.rate.floor);
@@ -373,11 +391,9 @@ impl Stubs {
     /// Puts back the code of every process that has one of this trace's stubs.
     pub fn end(&mut self) {
         self.tick();
-        for sampling in std::mem::take(&mut self.spaces).into_values() {
-            let pid = sampling.pid;
-            if !self.restore(pid, &self.used) && sampling.data.state().is_ok() && target::is_alive(pid) {
-                self.log.warn(format!("process {pid} may have lost the stub's jumps early, and its figures be wrong"));
-            }
+        for mut sampling in std::mem::take(&mut self.spaces).into_values() {
+            self.has_lost_jump |= sampling.watch.has_lost_one(&sampling.data.memory);
+            self.restore(sampling.pid, &self.used);
             let _ = sampling.data.stop();
         }
         // A child has its parent's jumps, traced or not, and may have children of its own until it is restored.

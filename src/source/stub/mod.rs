@@ -8,6 +8,7 @@ mod install;
 mod placement;
 mod rate;
 mod restore;
+mod watch;
 
 pub use allocator::Allocator;
 pub use checks::is_in_use;

@@ -1,0 +1,47 @@
+//! Notices when something else has taken a jump to the stub away.
+//!
+//! Where a jump has to be a function's first instruction, as on arm64, another tracer's probe replaces it, and later
+//! puts the file's own instruction back. That does the target no harm, but the function's calls go unseen.
+
+use crate::arch::BREAKPOINT;
+use crate::target::Memory;
+use crate::target::hold::Edit;
+use foldhash::HashMap;
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct JumpWatch {
+    /// What each jump has replaced, by its address.
+    originals: HashMap<u64, Vec<u8>>,
+    last_look: Option<Instant>,
+}
+
+impl JumpWatch {
+    pub fn add(&mut self, jumps: impl IntoIterator<Item = (u64, Vec<u8>)>) {
+        self.originals.extend(jumps);
+    }
+
+    /// The address of each jump among the edits, and what it replaces. Nothing else ever wants a relay's place.
+    pub fn jumps_among(edits: &[Edit]) -> Vec<(u64, Vec<u8>)> {
+        edits.iter().filter(|edit| !edit.old.is_empty()).map(|edit| (edit.address, edit.old.clone())).collect()
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.last_look.is_none_or(|time| time.elapsed() >= PERIOD)
+    }
+
+    pub fn has_lost_one(&mut self, memory: &Memory) -> bool {
+        self.last_look = Some(Instant::now());
+        let mut has_lost = false;
+        self.originals.retain(|&address, original| {
+            let mut now = vec![0; original.len()];
+            // A library that has been unloaded has taken its jumps along.
+            let is_mapped = memory.read(address, &mut now).is_ok();
+            has_lost |= is_mapped && (now == *original || now.starts_with(&BREAKPOINT));
+            is_mapped
+        });
+        has_lost
+    }
+}
