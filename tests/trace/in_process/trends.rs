@@ -16,15 +16,18 @@ fn figure(stack: &Value, name: &str) -> f64 {
 }
 
 fn check_buffer(scenario: &str, function: &str) {
-    let start = |mode| {
-        Running::start(&mut command(&format!("mem-leak {mode} --growing -f json -- @trends {scenario} {}", seconds())))
-    };
-    for tool in ["", "--in-process"].map(start) {
-        let report = tool.finish().report();
+    let check = |mode: &str| {
+        let program = format!("@trends {scenario} {}", seconds());
+        let report = attached(&format!("mem-leak {mode} --growing -f json"), &program).report();
         let first = &report.stacks()[0];
         assert_eq!(functions(first)[1], function, "{}", first["growth"]);
         assert!((0.7 * RATE..1.3 * RATE).contains(&figure(first, "bytes_per_s")), "{}", first["growth"]);
-    }
+    };
+    // They mostly sleep, so they can run side by side.
+    std::thread::scope(|scope| {
+        scope.spawn(|| check("--in-process"));
+        check("");
+    });
 }
 
 #[test]
