@@ -30,8 +30,16 @@ impl Span {
         if report.stacks.is_empty() {
             return None;
         }
-        let start = humantime::parse_rfc3339(report.start_time.as_ref()?).ok()?.duration_since(UNIX_EPOCH).ok()?;
-        let from_ms = start.as_millis() as u64 + u64::from(report.start_ms.unwrap_or(0));
+        let start = humantime::parse_rfc3339(report.start_time.as_ref()?).ok();
+        let times_ms = match start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()) {
+            Some(start) => {
+                let from_ms = start.as_millis() as u64 + u64::from(report.start_ms.unwrap_or(0));
+                // Even the shortest trace overlaps a copy of itself.
+                from_ms..from_ms.saturating_add(((report.duration_s * 1e3) as u64).max(1))
+            }
+            // Another program has rewritten the time, so it could be any.
+            None => 0..u64::MAX,
+        };
         let mut pids: BTreeSet<i32> = report.stacks.iter().filter_map(|stack| stack.pid).collect();
         pids.extend(report.processes.iter().map(|process| process.pid));
         if pids.is_empty() {
@@ -42,9 +50,8 @@ impl Span {
             pid_namespace: report.pid_namespace,
             trace: report.trace,
             target: report.target.clone(),
-            from_ms,
-            // Even the shortest trace overlaps a copy of itself.
-            until_ms: from_ms.saturating_add(((report.duration_s * 1e3) as u64).max(1)),
+            from_ms: times_ms.start,
+            until_ms: times_ms.end,
             pids: (!pids.is_empty()).then_some(pids),
         })
     }

@@ -47,6 +47,7 @@ fn traces_of_one_process_at_one_time_are_refused() {
     assert_refused(&first, &trace(2, json!({})));
     assert_refused(&first, &trace(1, json!({"target": "processes named app"})));
     assert_refused(&first, &saved_with("-t 1", &first));
+    assert_refused(&first, &trace(0, json!({"start_time": "2026-01-01 05:30:00+05:30"})));
     let delta = |id: &str| trace(0, json!({"delta": true, "trace": id, "number": 1}));
     assert_refused(&delta("0x1"), &delta("0x2"));
 }
