@@ -266,7 +266,8 @@ fn sampled_buffers_that_grow_by_realloc_have_their_rate() {
 
 #[test]
 fn what_does_not_grow_seldom_seems_to() {
-    let programs: [(&str, fn(&mut Run)); 5] = [
+    type Program = fn(&mut Run);
+    let programs: [(&str, Program); 5] = [
         ("a sawtooth", |run| run.stream(stream(LEAK, 200, 4.0 * MB), 60.0, every(2.1))),
         ("a slow sawtooth", |run| run.stream(stream(LEAK, 200, MB), 60.0, every(23.0))),
         ("a cache that fills", |run| run.stream(stream(LEAK, 200, MB), 35.0, never)),
