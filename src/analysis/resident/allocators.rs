@@ -1,6 +1,7 @@
 //! Which allocators a process has, whether or not their heaps can be read.
 
 use super::open_mapped;
+use crate::objects::allocators::family;
 use crate::objects::elf::{Image, section};
 use foldhash::HashSet;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
@@ -37,8 +38,9 @@ pub fn present(tid: i32, mappings: &[MemoryMap]) -> BTreeSet<&'static str> {
     for mapping in code.filter(|mapping| seen.insert((mapping.dev, mapping.inode))) {
         let name = file_name(mapping);
         let image = open_mapped(tid, mapping).and_then(|file| Image::open(file, MOST_BYTES).ok());
+        let by_symbols = image.as_ref().and_then(|image| family(&image.symbols)).map(|(_, family)| family);
         let by_name = LIBRARIES.iter().find(|(start, _)| name.starts_with(start)).map(|&(_, family)| family);
-        found.extend(by_name.filter(|family| !NOT_LISTED.contains(family)));
+        found.extend(by_symbols.or(by_name).filter(|family| !NOT_LISTED.contains(family)));
         if let Some(image) = image.filter(|_| program.as_ref() == Some(&mapping.pathname)) {
             // Other programs have musl's string too, but musl is linked only into static ones.
             found.extend(by_strings(&image).into_iter().filter(|&family| family != "musl" || !is_dynamic));

@@ -11,7 +11,7 @@ mod rust;
 mod signature;
 
 pub use discover::Gap;
-pub use names::{Catalog, is_operator_new};
+pub use names::{Catalog, family, is_operator_new};
 pub use patches::Patch;
 pub use plan::{Method, Plan, Policy, Probe, Purpose, Site, SiteRole};
 pub use signature::{Function, Role, Sizing};

@@ -86,10 +86,12 @@ fn every_jemalloc_is_split() {
 
 #[test]
 fn an_allocator_that_is_not_split_is_named() {
+    let snmalloc = format!("env LD_PRELOAD={} @known idle_threads", workload("fetched/crates-snmalloc.so"));
     let programs = [
         (under("trixie", "mimalloc", "idle_threads"), "mimalloc"),
         (under("sid", "mimalloc", "idle_threads"), "mimalloc"),
         (under("sid", "tcmalloc", "idle_threads"), "tcmalloc"),
+        (snmalloc, "snmalloc"),
         // It is static and stripped.
         ("@known-musl idle_threads".into(), "musl"),
     ];
