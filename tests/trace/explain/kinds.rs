@@ -90,3 +90,16 @@ fn a_mapping_in_the_place_of_a_freed_block_is_not_free_memory() {
     let parts = &report["processes"][0]["unexplained"];
     assert!(number(&parts["freed_bytes"]) < MIB && number(&parts["other_bytes"]) >= 16 * MIB, "{parts}");
 }
+
+#[test]
+fn what_a_worker_copies_is_growth_and_what_its_parent_is_left_with_is_not() {
+    let (mut parent, worker) = forked_worker();
+    let tool = tracer(&format!("mem-leak -f json -p {worker},{}", parent.pid()));
+    parent.advance();
+    let report = tool.interrupt().report();
+    let process = report.process(worker);
+    assert_near(number(&process["rss_growth_bytes"]), 32 * MIB, 2);
+    assert_near(number(&process["unexplained"]["copied_bytes"]), 32 * MIB, 2);
+    assert!(report.warns("is copies of pages that it had shared since a fork"), "{}", report["warnings"]);
+    assert!(report.process(parent.pid())["rss_growth_bytes"].as_i64().unwrap() < MIB as i64, "{report:?}");
+}
