@@ -266,8 +266,12 @@ impl Tracer {
         let since = Instant::now();
         let threads = holder.pause(pid);
         // Its registers may have the only pointer to a block. At an exit they no longer matter.
-        if !exiting && threads.iter().any(|thread| thread.state.is_none()) {
+        if !exiting && let Some(thread) = threads.iter().find(|thread| thread.state.is_none()) {
             holder.unpause(pid);
+            let is_only_slow = target::stat(thread.tid).is_none_or(|stat| stat.state != 'D');
+            if is_only_slow && may_retry {
+                return Ok(false);
+            }
             self.log.warn(format!("process {pid} is not scanned: {}", Failure::Stuck));
             return Ok(true);
         }

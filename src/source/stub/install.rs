@@ -102,7 +102,7 @@ impl Stubs {
     }
 
     /// Returns whether any of the process's calls can have gone unseen until now. `program` is the one in which the
-    /// allocators were found. If this fails, the process is as it was.
+    /// allocators were found. If this fails for good, the process is as it was.
     pub fn install(
         &mut self,
         process: &Process,
@@ -123,7 +123,9 @@ impl Stubs {
             let _ = sampling.data.stop();
         }
         self.closer.close(attempt.probed.iter().filter_map(|inode| self.probes.remove(inode)).collect());
-        if let Some(Err(cause)) = self.holds.holder().map(|holder| attempt.take_back(holder)) {
+        // A process that is stuck could not unmap anything either, and the next try will use what is there.
+        let is_stuck = matches!(error.downcast_ref(), Some(Failure::Stuck));
+        if !is_stuck && let Some(Err(cause)) = self.holds.holder().map(|holder| attempt.take_back(holder)) {
             self.log.warn(format!("a stub stays mapped in process {}, unused: {cause:#}", process.pid));
         }
         Err(error)

@@ -201,7 +201,7 @@ pub enum Reply {
     Unpaused(bool),
     /// How long the process was paused for the change.
     Changed(Result<Duration, Failure>),
-    /// The holder exits, unless it `lingers` to finish a read or a write for a thread.
+    /// The holder exits, unless it `lingers` to finish a system call for a thread.
     LetGo {
         lingers: bool,
     },

@@ -53,9 +53,9 @@ impl Server {
         Ok(())
     }
 
-    /// Returns whether they all have stopped, but for those that are asleep in the kernel after `sleepers_time`. Such a
-    /// thread runs no code of its own, and stops as soon as it wakes.
-    fn stop_threads(&mut self, pid: i32, sleepers_time: Duration) -> bool {
+    /// Waits for them all to stop, but only for `sleepers_time` if one is asleep in the kernel, and not for long if one
+    /// gets no processor. Once it is interrupted, such a thread runs no code of its own before it stops.
+    fn stop_threads(&mut self, pid: i32, sleepers_time: Duration) {
         let start = Instant::now();
         let must_stop = |server: &Self| {
             let mut running = server.tracees.running(pid);
@@ -64,7 +64,7 @@ impl Server {
         };
         self.tracees.pause(pid);
         must_stop(self).into_iter().for_each(ptrace::interrupt);
-        self.serve_until(self.longest_stopping(), |server| {
+        let have_stopped = self.serve_until(self.longest_stopping(), |server| {
             for tid in must_stop(server) {
                 if let Some(change) = ptrace::next_change(Some(tid)) {
                     server.handle(change);
@@ -74,7 +74,10 @@ impl Server {
             let is_excused =
                 |tid| !is_alive(tid) || (is_asleep_in_kernel(tid) && (waited > sleepers_time || is_frozen(tid)));
             must_stop(server).into_iter().all(|tid| waited > SLOW && is_excused(tid))
-        })
+        });
+        if !have_stopped {
+            self.starved.extend(must_stop(self).into_iter().filter(|&tid| !is_asleep_in_kernel(tid)));
+        }
     }
 
     /// For the tool to read the process.
@@ -87,7 +90,7 @@ impl Server {
         self.paused.insert(pid, Instant::now());
     }
 
-    /// Does `work` with every thread of the process stopped, or asleep in the kernel. If the work is meant for one
+    /// Does `work` with every thread of the process stopped, or bound to stop. If the work is meant for one
     /// `program`, it is not done to the next, in which its addresses mean something else.
     pub(super) fn change(
         &mut self,
@@ -104,7 +107,7 @@ impl Server {
         }
         self.sleepers.remove(&pid);
         let result = seized.and_then(|()| {
-            ensure!(self.stop_threads(pid, SLOW), Failure::Stuck);
+            self.stop_threads(pid, SLOW);
             ensure!(program.is_none_or(|program| program == ProgramId::of(pid)), Failure::Executed);
             work(self)
         });
@@ -136,7 +139,7 @@ impl Server {
             for tid in threads {
                 self.tracees.stop_again(tid);
             }
-            ensure!(self.stop_threads(pid, SLOW), Failure::Stuck);
+            self.stop_threads(pid, SLOW);
         }
         bail!("none of its threads is at a place from which it can map the stub; try again")
     }

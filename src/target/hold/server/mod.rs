@@ -13,7 +13,7 @@ use crate::target::{is_alive, is_frozen, mappings, monotonic_time};
 use crate::text::from_bytes;
 use anyhow::Result;
 use changes::{LONGEST_STOPPING, SLOW};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -24,7 +24,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// How long the holder stays after the tool, to finish a read or a write.
+/// How long the holder stays after the tool, to finish a read or a write, or to see a slow thread stop.
 const LONGEST_LINGERING: Duration = Duration::from_secs(5);
 /// With this many stops unanswered, a process that forks has to wait too.
 const MOST_WAITING: usize = 4;
@@ -53,6 +53,8 @@ struct Server {
     /// By process. With no deadlines, a pause leaves these asleep.
     sleepers: HashMap<i32, Sleepers>,
     has_deadlines: bool,
+    /// Threads that have had no processor since we interrupted them. That may have broken a wait, which only we can mend.
+    starved: HashSet<i32>,
     /// The thread that is running a routine of ours, and a change of its that was found among the others'.
     on_detour: Option<i32>,
     detour_change: Option<Change>,
@@ -115,6 +117,7 @@ impl Server {
             next_serial: 0,
             paused: HashMap::default(),
             sleepers: HashMap::default(),
+            starved: HashSet::default(),
             on_detour: None,
             detour_change: None,
             last_heartbeat: Instant::now(),
@@ -134,10 +137,14 @@ impl Server {
         }
         self.let_go();
         let end = Instant::now() + LONGEST_LINGERING;
-        while !self.tracees.transfers.is_empty() && Instant::now() < end {
+        while self.has_work_left() && Instant::now() < end {
             self.sleep();
             self.tend();
         }
+    }
+
+    fn has_work_left(&self) -> bool {
+        !self.tracees.transfers.is_empty() || !self.starved.is_empty()
     }
 
     /// Until there may be something to do.
@@ -157,7 +164,7 @@ impl Server {
         if self.needs_sweep {
             times.push(self.next_sweep);
         }
-        if !self.tracees.transfers.is_empty() {
+        if self.has_work_left() {
             times.push(Instant::now() + transfers::SIGNAL_CHECK);
         }
         let timeout = times.into_iter().min().map(|time| time.saturating_duration_since(Instant::now()).into());
@@ -228,7 +235,11 @@ impl Server {
             self.recent.push_front(tid);
             self.recent.truncate(3);
         }
-        let Some((pid, reason)) = self.tracees.handle(change) else { return };
+        let stop = self.tracees.handle(change);
+        if self.tracees.waits.get(&tid).is_none_or(|wait| wait.is_inside) {
+            self.starved.remove(&tid);
+        }
+        let Some((pid, reason)) = stop else { return };
         let stop = Waiting { pid, tid, reason, since: Instant::now() };
         if self.is_tool_away || (reason == Reason::Forking && self.waiting.len() < MOST_WAITING) {
             return self.go_on_without_tool(stop);
@@ -349,7 +360,7 @@ impl Server {
             Order::StillBusy => self.last_heartbeat = Instant::now(),
             Order::LetGo => {
                 self.let_go();
-                self.send(&Message::Reply(Reply::LetGo { lingers: !self.tracees.transfers.is_empty() }));
+                self.send(&Message::Reply(Reply::LetGo { lingers: self.has_work_left() }));
                 if let Some(mut tool) = self.tool.take() {
                     let _ = tool.set_nonblocking(false).and_then(|()| tool.write_all(&self.outgoing));
                 }
