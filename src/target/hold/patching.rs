@@ -11,7 +11,7 @@ pub fn write_code(memory: &Memory, address: u64, bytes: &[u8]) -> Result<()> {
         .context("its code cannot be written; the kernel's proc_mem.force_override, or a security module, forbids that")
 }
 
-/// Makes the edits that have not been made yet. Every thread of the process must be stopped.
+/// Makes the edits that have not been made yet. Every thread of the process must be stopped, or bound to stop.
 pub fn edit(threads: &[i32], edits: &[Edit]) -> Result<()> {
     let memory = Memory::writable(*threads.first().context("it has exited")?)?;
     let mut needed = Vec::new();

@@ -102,6 +102,7 @@ impl Tracees {
             *process = Process { threads: std::mem::take(&mut process.threads), ..Process::new(scope) };
         }
         let alarm = Alarm::start();
+        let mut was_refused = false;
         loop {
             // After an exec by a thread that we had yet to seize, the first id is that thread's.
             let is_ours = |tid: &i32| {
@@ -119,6 +120,8 @@ impl Tracees {
                     Err((_, Some(tracer))) if tracer as u32 == std::process::id() => {}
                     Err((_, Some(tracer))) => bail!("process {tracer}, a debugger or another tracer, already holds it"),
                     Err((error, _)) if error == Errno::ESRCH || !is_alive(tid) => continue,
+                    // A first thread that has died is refused too, and one that called exec may have its id by now.
+                    Err(_) if tid == pid && !std::mem::replace(&mut was_refused, true) => continue,
                     Err((error, _)) => bail!(
                         "ptrace was refused ({}); it needs CAP_SYS_PTRACE, and kernel.yama.ptrace_scope below 3",
                         error.desc()
