@@ -23,7 +23,7 @@ pub fn edit(threads: &[i32], edits: &[Edit]) -> Result<()> {
         } else {
             ensure!(
                 edit.is_optional || found.starts_with(&edit.new),
-                "its code at {:#x} has just changed",
+                "its code at {:#x} has just changed, as if another tracer had probed it; stop that first",
                 edit.address
             );
         }
