@@ -82,8 +82,10 @@ pub fn command(line: &str) -> Command {
     let path = format!("{}:{UNPACKED}/bin:{}:/usr/sbin:/sbin", tools.display(), std::env::var("PATH").unwrap());
     command.args(words).env("PATH", path);
     command.env_remove("DEBUGINFOD_URLS").env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
-    // Tests run side by side, so a tool can be kept waiting for longer than a target would wait for it.
-    command.env("MEMTAP_MAX_HOLD", "60s");
+    // The tests run with the default that users get. An emulator does in that time what a processor does in 5 ms.
+    if emulated() && std::env::var_os("MEMTAP_MAX_HOLD").is_none() {
+        command.env("MEMTAP_MAX_HOLD", "60s");
+    }
     command
 }
 
