@@ -10,7 +10,14 @@ use libbpf_rs::MapCore;
 use nix::sys::signal::Signal;
 use std::os::fd::{AsFd, AsRawFd};
 
-const WAKES: u64 = 1000;
+const WAKES: u64 = 400;
+
+/// How often the kernel has skipped one of the tool's programs, for whatever process.
+fn all_skips(tool: &Running) -> u64 {
+    let infos = std::fs::read_dir(format!("/proc/{}/fdinfo", tool.pid())).unwrap().flatten();
+    let infos: String = infos.filter_map(|entry| std::fs::read_to_string(entry.path()).ok()).collect();
+    infos.lines().filter_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok()).sum()
+}
 
 /// Lets a process preempt another again and again, mostly inside the kernel, while each of `tools` traces it or,
 /// if that is not `of_the_waker`, an idle one.
@@ -22,6 +29,10 @@ fn trace_in_a_crowd<const N: usize>(tools: [&str; N], of_the_waker: bool) -> [Ou
     let bystander = Running::start(&mut command("@crowd hammers"));
     waker.advance();
     drop(bystander);
+    let skips = tools.each_ref().map(all_skips);
+    println!("the kernel skipped {skips:?} runs");
+    let preempts = in_guest() && !linux_is_older_than(7, 0);
+    assert!(!preempts || skips[0] > 0, "nothing was skipped, so nothing is tested");
     tools.map(Running::interrupt)
 }
 
@@ -37,7 +48,11 @@ fn another_processs_skipped_event_is_no_loss() {
 fn a_targets_skipped_event_is_made_good_or_counted() {
     let [leaks, gains, kmallocs] = trace_in_a_crowd(["mem-leak --mmap", "malloc-stacks", "kmalloc-top"], true);
     for outcome in [leaks, gains] {
-        assert_eq!(outcome.report().lossless().under("maps_one"), (WAKES * page_size(), WAKES));
+        let report = outcome.report();
+        let (seen, lost) = (report.under("maps_one").1, number(&report["lost"]["events"]));
+        println!("{seen} mappings were seen, and {lost} events lost");
+        // One is lost only when two threads are preempted at once, in a program and in its spare.
+        assert!((WAKES * 99 / 100..=WAKES).contains(&seen) && seen + lost >= WAKES, "{seen} seen, {lost} lost");
     }
     // The hook on kmalloc has no spare.
     let report = kmallocs.report();

@@ -21,6 +21,14 @@ fn a_huge_page_weighs_its_size_and_the_page_of_zeros_nothing() {
 }
 
 #[test]
+fn the_report_says_that_it_shows_who_touched_first() {
+    for format in ["text", "json"] {
+        let outcome = attached(&format!("malloc-stacks --source faults -f {format}"), "@faulting sizes").ok();
+        assert!(outcome.stdout.contains("touched each page first"), "{}", outcome.stdout);
+    }
+}
+
+#[test]
 fn a_copy_on_write_of_a_huge_page_is_of_small_ones() {
     let report = trace("--follow", "copy_on_write");
     let in_place = report.through("copies").into_iter().filter(|stack| stack["count"] == 10);
