@@ -118,6 +118,18 @@ static __always_inline bool is_moving_old_changes(void)
 	return bpf_core_field_exists(struct task_struct___6_1, rss_stat) && BPF_CORE_READ(changes, events) > 65;
 }
 
+static __always_inline u64 rise_in_thread(const struct mapped_pages *mapped, u32 member)
+{
+	struct task_rss_stat *changes = changes_in_thread();
+	s32 now = 0;
+
+	if (!bpf_core_field_exists(struct task_struct___6_1, rss_stat))
+		return 0;
+	bpf_probe_read_kernel(&now, sizeof(now),
+			      (s32 *)((void *)changes + bpf_core_field_offset(struct task_rss_stat, count)) + member);
+	return now > mapped->in_thread[member] ? now - mapped->in_thread[member] : 0;
+}
+
 SEC("?raw_tp/rss_stat")
 int on_rss_change(u64 *ctx)
 {
@@ -143,7 +155,12 @@ int on_rss_change(u64 *ctx)
 		change += now - __sync_lock_test_and_set(&shared->pages[member], now);
 	}
 	thread = part.mm == (u64)BPF_CORE_READ(task, mm) ? known_thread(task->pid) : NULL;
-	if (thread && !is_moving_old_changes()) {
+	if (!thread)
+		return 0;
+	if (is_moving_old_changes()) {
+		thread->mapped.pages += rise_in_thread(&thread->mapped, member);
+		thread->mapped.in_thread[member] = 0;
+	} else {
 		thread->mapped.pages += plausible(change, member);
 		thread->mapped.has_changed = true;
 	}
@@ -158,31 +175,15 @@ static __always_inline void start_counting_pages(struct mapped_pages *mapped, u3
 	remember_part(bpf_get_smp_processor_id(), space);
 	mapped->pages = 0;
 	mapped->has_changed = false;
-	if (bpf_core_field_exists(struct task_struct___6_1, rss_stat)) {
-		mapped->events_in_thread = BPF_CORE_READ(changes, events);
+	if (bpf_core_field_exists(struct task_struct___6_1, rss_stat))
 		bpf_core_read(mapped->in_thread, sizeof(mapped->in_thread), &changes->count);
-	}
 }
 
 /* Since start_counting_pages. */
 static __always_inline u64 pages_mapped(const struct mapped_pages *mapped)
 {
-	struct task_rss_stat *changes = changes_in_thread();
-	s32 now[RSS_COUNTS] = {};
-	u64 pages = mapped->pages;
-	bool were_moved;
-
-	if (!bpf_core_field_exists(struct task_struct___6_1, rss_stat))
-		return pages;
-	were_moved = BPF_CORE_READ(changes, events) <= mapped->events_in_thread;
-	bpf_core_read(now, sizeof(now), &changes->count);
-	for (u32 member = 0; member < RSS_COUNTS; member++) {
-		s32 change = now[member] - (were_moved ? 0 : mapped->in_thread[member]);
-
-		if (member != MM_SWAPENTS && change > 0)
-			pages += change;
-	}
-	return pages;
+	return mapped->pages + rise_in_thread(mapped, MM_FILEPAGES) + rise_in_thread(mapped, MM_ANONPAGES) +
+	       rise_in_thread(mapped, MM_SHMEMPAGES);
 }
 
 /* For a fault that has just been serviced. */

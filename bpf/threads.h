@@ -27,7 +27,7 @@ struct call {
 struct mapped_pages {
 	u64 pages;
 	u32 has_changed;	/* the count has, even if it is not known to have risen */
-	s32 events_in_thread, in_thread[RSS_COUNTS];
+	s32 in_thread[RSS_COUNTS];
 };
 
 struct thread {
