@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * Reads the current thread's Python frames. src/objects/python has the layouts, and src/source/python.rs puts the
+ * Reads the current thread's Python frames. src/runtimes/python has the layouts, and puts the
  * frames among the native ones.
  *
  * The frames go into the stack's hash, so two Python stacks over one native stack stay apart. What is hashed of a
@@ -12,7 +12,7 @@
 #include "arch.h"
 #include "stacks.h"
 
-MAP(pythons, HASH, u32, struct python_layout, 1, BPF_F_NO_PREALLOC);	/* by space */
+MAP(interpreters, HASH, u32, struct python_layout, 1, BPF_F_NO_PREALLOC);	/* by space */
 
 /*
  * The identities whose names have been sent, each plus the round in which it was. If one takes the place of another,
@@ -403,7 +403,7 @@ static __always_inline void walk_python(struct python_walk *python, u32 space, b
 
 	python->space = space;
 	python->frames = python->records = python->is_cut = 0;
-	layout = bpf_map_lookup_elem(&pythons, &space);
+	layout = bpf_map_lookup_elem(&interpreters, &space);
 	if (!layout)
 		return;
 	python->layout = *layout;

@@ -246,7 +246,7 @@ enum stack_flag {
 	STACK_ENTRY = 16,	/* the innermost frame is at a function's first instruction */
 	STACK_IN_TABLE = 32,
 	STACK_PAST_SIGNAL = 64,
-	STACK_PYTHON_CUT = 128,	/* its Python frames do not reach the outermost */
+	STACK_INTERPRETED_CUT = 128,	/* its interpreted frames do not reach the outermost */
 };
 
 enum stack_id { STACK_OVERFLOW, STACK_UNTRACKED, STACK_FIRST };
@@ -294,7 +294,7 @@ struct stack_value { u64 id, count, bytes, second_half, time_ns; };
 /* Followed by the kernel frames. The user frames came before it, under the same tid. */
 struct stack_record {
 	u32 kind, tid, space, depth, end, flags;
-	u64 python_records;
+	u64 interpreted_records;
 	struct stack_key key;
 	struct stack_value first;	/* the id, and the weight of the event that sent this */
 	struct cursor cursor;
@@ -302,7 +302,7 @@ struct stack_record {
 
 /* Python */
 
-/* src/objects/python says what these are. Each "bytes" is how much of a structure to copy. */
+/* src/runtimes/python/layout.rs says what these are. Each "bytes" is how much of a structure to copy. */
 struct python_layout {
 	u64 interpreters;
 	u32 interpreter_next, interpreter_threads;

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * Makes good the events that the kernel skips, and tells whose the rest were. Its twin is src/source/bpf/skips.rs.
+ * Makes good the events that the kernel skips, and tells whose the rest were. Its twin is src/bpf/skips.rs.
  *
  * The kernel never runs a program twice at once on one CPU. It skips the second run, and counts only that it did.
  * That happens when an interrupt reaches the tracepoint whose program it has interrupted. From Linux 7.0 it also

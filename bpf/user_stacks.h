@@ -182,8 +182,8 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 	record->space = walk->lookup.space;
 	record->depth = walk->depth;
 	record->end = walk->end;
-	record->flags = walk->flags | (walk->python.is_cut ? STACK_PYTHON_CUT : 0);
-	record->python_records = walk->python.records;
+	record->flags = walk->flags | (walk->python.is_cut ? STACK_INTERPRETED_CUT : 0);
+	record->interpreted_records = walk->python.records;
 	record->key = walk->key;
 	record->cursor = walk->at;
 	return !walk->failed;

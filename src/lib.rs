@@ -19,6 +19,7 @@
 
 mod analysis;
 mod arch;
+mod bpf;
 mod embed;
 mod error;
 mod files;
@@ -29,6 +30,7 @@ mod model;
 mod objects;
 mod report;
 mod run;
+mod runtimes;
 mod source;
 mod sync;
 mod target;

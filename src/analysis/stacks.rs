@@ -61,7 +61,7 @@ pub struct StackStore {
 }
 
 fn bytes_of(stack: &RawStack) -> usize {
-    256 + size_of_val(&*stack.kernel) + size_of_val(&*stack.user) + size_of_val(&*stack.python)
+    256 + size_of_val(&*stack.kernel) + size_of_val(&*stack.user) + size_of_val(&*stack.interpreted)
 }
 
 impl StackStore {
@@ -267,7 +267,7 @@ pub(super) mod tests {
             space,
             kernel: [frame].into(),
             user: [].into(),
-            python: [].into(),
+            interpreted: [].into(),
             end: StackEnd::Complete,
             at_entry: false,
         };

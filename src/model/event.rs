@@ -1,6 +1,6 @@
 //! What a source tells the analysis, in the order in which it happened.
 
-use super::{FileId, ProcessEnd, RawStack, Space, SpaceId, Totals, Weight};
+use super::{Description, FileId, ProcessEnd, RawStack, Space, SpaceId, Totals, Weight};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,6 +21,11 @@ pub enum SpaceEvent {
     Opened {
         space: Arc<Space>,
         after_exec: bool,
+    },
+    /// More is known of it.
+    Described {
+        space: SpaceId,
+        description: Arc<Description>,
     },
     /// The process is held on its way out, and still has its memory.
     Exiting {

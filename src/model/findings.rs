@@ -152,7 +152,7 @@ pub struct ProcessGrowth {
     pub ending: Option<ProcessEnd>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_s: Option<f64>,
-    /// Whether it is a Python that keeps small objects in pools of its own.
+    /// The name of its runtime, if that keeps small objects in pools of its own.
     #[serde(skip)]
-    pub has_python_pools: bool,
+    pub runtime_with_pools: Option<&'static str>,
 }

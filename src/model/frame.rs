@@ -51,7 +51,9 @@ pub enum StackEnd {
 
 /// It has its names already, since those are in the process's memory and not in a file.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct PythonFrame {
+pub struct InterpretedFrame {
+    /// The name of its runtime.
+    pub runtime: &'static str,
     pub name: Option<Arc<str>>,
     pub file: Option<Arc<str>>,
     pub line: Option<u32>,
@@ -66,7 +68,7 @@ pub struct RawStack {
     /// Return addresses. Both lists are innermost first.
     pub kernel: Box<[u64]>,
     pub user: Box<[RawFrame]>,
-    pub python: Box<[PythonFrame]>,
+    pub interpreted: Box<[InterpretedFrame]>,
     pub end: StackEnd,
     /// The innermost frame is a probed function, at its first instruction.
     pub at_entry: bool,
@@ -122,14 +124,8 @@ impl From<FrameKind> for bool {
 
 pub const JIT_MODULE: &str = "[jit]";
 
-/// What a frame has to do with an interpreter. JSON has it as `kind`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Script {
-    Python,
-    /// A native frame of the interpreter itself.
-    Interpreter,
-}
+/// In the place of a runtime's name: a native frame of an interpreter itself.
+pub const INTERPRETER: &str = "interpreter";
 
 /// A frame with its names, as a report holds it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -144,14 +140,15 @@ pub struct Frame {
     pub inlined: bool,
     #[serde(rename = "kernel")]
     pub kind: FrameKind,
+    /// The name of the runtime that interprets it, or `INTERPRETER`.
     #[serde(rename = "kind", skip_serializing_if = "Option::is_none")]
-    pub script: Option<Script>,
+    pub runtime: Option<Arc<str>>,
     pub build_id: Option<Arc<str>>,
     pub symbol_offset: Option<Hex>,
     pub symbol_size: Option<Hex>,
 }
 
-/// A Python file's name, after its folder's if that could be a package: many have a `views.py` or an `__init__.py`.
+/// A source file's name, after its folder's if that could be a package, since many packages have files of one name.
 /// The rest of the path differs between hosts and releases.
 pub fn in_package(path: &str) -> &str {
     let mut parts = path.rsplit('/');
@@ -166,8 +163,12 @@ impl Frame {
         Self { function: Some(text.into()), ..Self::default() }
     }
 
-    pub fn is_python(&self) -> bool {
-        self.script == Some(Script::Python)
+    pub fn is_interpreted(&self) -> bool {
+        self.runtime.is_some() && !self.is_interpreter()
+    }
+
+    pub fn is_interpreter(&self) -> bool {
+        self.runtime.as_deref() == Some(INTERPRETER)
     }
 
     /// Whether a perf map has named it.
@@ -175,10 +176,10 @@ impl Frame {
         self.module.as_deref() == Some(JIT_MODULE)
     }
 
-    /// The name, with the file for Python, where many functions are called `get` or `<module>`.
+    /// The name, with the file for interpreted code, where many functions share a name.
     pub fn distinct_name(&self) -> String {
         match &self.file {
-            Some(file) if self.is_python() => format!("{} ({})", self.name(), in_package(file)),
+            Some(file) if self.is_interpreted() => format!("{} ({})", self.name(), in_package(file)),
             _ => self.name(),
         }
     }

@@ -2,11 +2,8 @@
 
 use super::{ProcessEnd, SpaceEvent};
 use crate::files::Root;
-use crate::sync::lock;
 use foldhash::HashMap;
-use std::hash::{Hash, Hasher};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 pub type SpaceId = u32;
 
@@ -14,82 +11,44 @@ pub type SpaceId = u32;
 pub const KERNEL_SPACE: SpaceId = 0;
 
 /// An address space: one program run by one process. Its stacks keep it alive after both.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Space {
     pub id: SpaceId,
     /// Of the process that owns it. A vfork child only borrows its parent's.
     pub pid: i32,
     serial: u32,
-    comm: Mutex<String>,
-    view: Mutex<View>,
-    traced_from_start: AtomicBool,
 }
 
-/// How the world looks from inside a process, for finding its files.
+/// What is known of a space at some moment. When more is learnt, the process table gets a new one.
 #[derive(Clone, Debug, Default)]
-pub struct View {
+pub struct Description {
+    pub comm: String,
+    /// For finding its files.
     pub root: Option<Arc<Root>>,
     /// Its PID in its own namespace, and its start in seconds since 1970.
     pub identity: Option<(i64, u64)>,
-    /// Python is apart, since a process can have it beside another runtime, as with PyTorch in a JVM or JPype.
-    pub python: Option<Python>,
-    pub runtime: Option<Runtime>,
-}
-
-/// The interpreter whose frames BPF reads.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Python {
-    pub minor: u8,
-    pub uses_pools: bool,
-    /// Whether it is in the process's executable.
-    pub is_program: bool,
-}
-
-/// A language's runtime, and what its options mean for a report.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Runtime {
-    Node { names_interpreted: bool },
-    Java { keeps_frame_pointers: bool },
-}
-
-impl Space {
-    pub fn has_python_pools(&self) -> bool {
-        self.view().python.is_some_and(|python| python.uses_pools)
-    }
-
-    pub fn comm(&self) -> String {
-        lock(&self.comm).clone()
-    }
-
-    pub fn view(&self) -> View {
-        lock(&self.view).clone()
-    }
-
-    pub fn set_view(&self, view: View) {
-        *lock(&self.view) = view;
-    }
-
+    /// A process can have several, as when a JVM embeds an interpreter.
+    pub runtimes: Vec<RuntimeInUse>,
     /// Whether every allocator call since its exec has been seen.
-    pub fn is_traced_from_start(&self) -> bool {
-        self.traced_from_start.load(Ordering::Relaxed)
-    }
-
-    pub fn set_traced_from_start(&self, traced: bool) {
-        self.traced_from_start.store(traced, Ordering::Relaxed);
-    }
+    pub is_traced_from_start: bool,
 }
 
-impl PartialEq for Space {
-    fn eq(&self, other: &Self) -> bool {
-        self.id == other.id
-    }
+pub type Descriptions = HashMap<SpaceId, Arc<Description>>;
+
+/// A language's runtime, and what the way that it was started means for a report.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RuntimeInUse {
+    pub name: &'static str,
+    /// Whether it has the option without which some of its frames are hidden.
+    pub shows_every_frame: bool,
+    /// Whether it keeps small objects in pools of its own, so that no allocator is asked for them.
+    pub has_pools: bool,
 }
 
-impl Eq for Space {}
-
-impl Hash for Space {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.id.hash(state);
+impl Description {
+    /// The name of the runtime that has pools of its own.
+    pub fn runtime_with_pools(&self) -> Option<&'static str> {
+        self.runtimes.iter().find(|runtime| runtime.has_pools).map(|runtime| runtime.name)
     }
 }
 
@@ -176,6 +135,12 @@ pub struct ProcessTable {
     live: HashMap<i32, Process>,
     /// Until each is retired.
     spaces: HashMap<SpaceId, Entry>,
+    /// Of those, and of the retired spaces.
+    descriptions: Descriptions,
+    /// The spaces with a description that has yet to be told.
+    described: Vec<SpaceId>,
+    /// Each stays until no stack has it.
+    retired: Vec<Arc<Space>>,
     /// Whether any process has ever been in it.
     matched: bool,
 }
@@ -189,20 +154,20 @@ impl ProcessTable {
                 transitions.push(Transition::Joined { pid });
             }
             Change::Fork { parent } => {
-                self.enter(notice, self.space(parent).cloned(), &mut transitions);
+                self.enter(notice, self.description(parent).root.clone(), &mut transitions);
                 transitions.push(Transition::Forked { pid, held: notice.held });
             }
             Change::Exec { old, by_other_thread } => {
                 let is_new = !self.is_live(notice);
-                let previous = self.space(old).cloned();
+                let root = self.description(old).root.clone();
                 self.close(old, notice, &mut transitions);
                 self.retire(old, notice, &mut transitions);
-                self.enter(notice, previous, &mut transitions);
+                self.enter(notice, root, &mut transitions);
                 transitions.push(Transition::Executed { pid, held: notice.held, is_new, by_other_thread });
             }
             Change::Rename => {
-                if let Some(entry) = self.owned(notice.space, notice) {
-                    lock(&entry.space.comm).clone_from(&notice.comm);
+                if self.owned(notice.space, notice).is_some() {
+                    self.describe(notice.space, |description| description.comm.clone_from(&notice.comm));
                 }
             }
             Change::ThreadExit { tid } => transitions.push(Transition::ThreadExited { pid, tid }),
@@ -230,20 +195,15 @@ impl ProcessTable {
     }
 
     /// A new space has the root of the one it came from, in case its process is gone before anyone looks.
-    fn enter(&mut self, notice: &Notice, from: Option<Arc<Space>>, transitions: &mut Vec<Transition>) {
+    fn enter(&mut self, notice: &Notice, root: Option<Arc<Root>>, transitions: &mut Vec<Transition>) {
         let entry = self.spaces.entry(notice.space).or_insert_with(|| {
-            let space = Space {
-                id: notice.space,
-                pid: notice.pid,
-                serial: notice.serial,
-                comm: notice.comm.clone().into(),
-                view: View { root: from.and_then(|space| space.view().root), ..View::default() }.into(),
-                traced_from_start: false.into(),
-            };
-            Entry { space: Arc::new(space), is_open: false }
+            let description = Description { comm: notice.comm.clone(), root, ..Description::default() };
+            self.descriptions.insert(notice.space, description.into());
+            Entry { space: Space { id: notice.space, pid: notice.pid, serial: notice.serial }.into(), is_open: false }
         });
         if !entry.is_open {
             entry.is_open = true;
+            self.described.push(notice.space);
             let after_exec = matches!(notice.change, Change::Exec { .. });
             transitions.push(Transition::Space(SpaceEvent::Opened { space: entry.space.clone(), after_exec }));
         }
@@ -264,8 +224,41 @@ impl ProcessTable {
 
     fn retire(&mut self, id: SpaceId, notice: &Notice, transitions: &mut Vec<Transition>) {
         if self.owned(id, notice).is_some() {
-            self.spaces.remove(&id);
+            self.retired.extend(self.spaces.remove(&id).map(|entry| entry.space));
             transitions.push(Transition::Space(SpaceEvent::Retired(id)));
+        }
+    }
+
+    pub fn description(&self, id: SpaceId) -> Arc<Description> {
+        self.descriptions.get(&id).cloned().unwrap_or_default()
+    }
+
+    /// Of every space that any stack can have.
+    pub fn descriptions(&self) -> &Descriptions {
+        &self.descriptions
+    }
+
+    /// Whoever has the old description keeps it as it was.
+    pub fn describe(&mut self, id: SpaceId, change: impl FnOnce(&mut Description)) {
+        if let Some(description) = self.descriptions.get_mut(&id) {
+            change(Arc::make_mut(description));
+            self.described.push(id);
+        }
+    }
+
+    /// An event for each description that is new since the last call.
+    pub fn take_described(&mut self) -> Vec<SpaceEvent> {
+        let mut ids = std::mem::take(&mut self.described);
+        ids.dedup();
+        ids.into_iter().map(|space| SpaceEvent::Described { space, description: self.description(space) }).collect()
+    }
+
+    /// Drops the descriptions of the retired spaces that nothing else has.
+    pub fn forget_unused(&mut self) {
+        for space in self.retired.extract_if(.., |space| Arc::strong_count(space) == 1) {
+            if !self.spaces.contains_key(&space.id) {
+                self.descriptions.remove(&space.id);
+            }
         }
     }
 

@@ -4,8 +4,7 @@
 pub mod allocators;
 pub mod elf;
 mod object;
-pub mod python;
 pub mod symbols;
 pub mod unwind;
 
-pub use object::{Engine, Object, Objects};
+pub use object::{Object, Objects, RuntimeBuild};

@@ -2,12 +2,12 @@
 
 use super::allocators::{Plan, Policy};
 use super::elf::Image;
-use super::python;
 use super::symbols::DebugFiles;
 use super::unwind::{Rules, Table};
 use crate::files::Root;
 use crate::model::Region;
 use foldhash::HashMap;
+use std::any::Any;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -26,26 +26,14 @@ pub struct Object {
     pub plan: Arc<Plan>,
     /// It has LeakSanitizer, which stops the process's threads with ptrace.
     pub has_leak_sanitizer: bool,
-    pub engine: Option<Engine>,
+    pub runtime: Option<RuntimeBuild>,
 }
 
-/// The runtime of a language.
-pub enum Engine {
-    /// Its layout, or why that is not known.
-    Python(Result<python::Layout, String>),
-    Node,
-    Java,
-}
-
-impl Engine {
-    fn in_image(image: &Image) -> Option<Self> {
-        image.symbols.iter().find_map(|symbol| match symbol.name {
-            b"PyEval_EvalFrameEx" => Some(Self::Python(python::layout_of(image).map_err(|error| format!("{error:#}")))),
-            b"_ZN4node5StartEiPPc" => Some(Self::Node),
-            b"JVM_GC" => Some(Self::Java),
-            _ => None,
-        })
-    }
+/// One build of a language's runtime.
+pub struct RuntimeBuild {
+    pub name: &'static str,
+    /// What that runtime's own code has read from the file, such as the layout of its structures.
+    pub details: Box<dyn Any + Send + Sync>,
 }
 
 impl Object {
@@ -69,15 +57,7 @@ impl Object {
         };
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);
         let has_leak_sanitizer = policy.is_some() && image.symbols.iter().any(|it| it.name == b"__lsan_do_leak_check");
-        Self {
-            engine: Engine::in_image(&image),
-            image: Some(image),
-            has_leak_sanitizer,
-            damage,
-            table,
-            plan: Arc::new(plan),
-            ..self
-        }
+        Self { image: Some(image), has_leak_sanitizer, damage, table, plan: Arc::new(plan), ..self }
     }
 
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
@@ -110,7 +90,7 @@ impl Object {
     /// Whether more has to be done for a process that maps it than to load its table.
     pub fn needs_tool(&self) -> bool {
         let has_allocator = !self.plan.probes.is_empty() || !self.plan.gaps.is_empty();
-        has_allocator || self.has_leak_sanitizer || self.engine.is_some() || self.can_move_code(false)
+        has_allocator || self.has_leak_sanitizer || self.runtime.is_some() || self.can_move_code(false)
     }
 
     /// What to add to the file's own addresses, if its code is mapped at `start` from this offset on.

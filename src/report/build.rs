@@ -1,10 +1,11 @@
 //! Makes a stack tool's report from a snapshot, by naming its frames.
 
-use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks, runtimes};
+use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks};
 use crate::log::Log;
-use crate::model::{Frame, Hex, RawStack, Row, Source, StackEnd, Summary, ToolName};
+use crate::model::{Descriptions, Frame, Hex, RawStack, Row, Source, StackEnd, Summary, ToolName};
 use crate::objects::Objects;
 use crate::objects::symbols::{Namer, Naming};
+use crate::runtimes;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::os::unix::fs::MetadataExt;
@@ -14,6 +15,7 @@ pub struct StackSnapshot {
     pub rows: Vec<Row>,
     /// The files that the rows' frames are in.
     pub objects: Objects,
+    pub descriptions: Descriptions,
 }
 
 pub struct Builder {
@@ -81,7 +83,13 @@ impl Builder {
             ..template
         };
         let trace = Hex(RandomState::new().hash_one(()));
-        Self { template, trace, reports_built: 0, namer: Namer::new(naming, log.clone()), log: log.clone() }
+        Self {
+            template,
+            trace,
+            reports_built: 0,
+            namer: Namer::new(naming, runtimes::is_interpreter, log.clone()),
+            log: log.clone(),
+        }
     }
 
     /// For a trace whose rows have times.
@@ -93,8 +101,11 @@ impl Builder {
     /// `if_empty` says why there may be no rows.
     pub fn build(&mut self, snapshot: StackSnapshot, summary: &Summary, if_empty: &str) -> Report {
         let mut spaces = snapshot.rows.iter().filter_map(|row| row.stack.as_ref()?.space.as_ref());
-        if self.template.source() == Source::Calls && spaces.any(|space| space.has_python_pools()) {
-            self.log.warn(runtimes::python_pools("-p PID"));
+        if self.template.source() == Source::Calls
+            && let Some(runtime) = spaces.find_map(|space| snapshot.descriptions.get(&space.id)?.runtime_with_pools())
+            && let Some(warning) = runtimes::pools_warning(runtime, "-p PID")
+        {
+            self.log.warn(warning);
         }
         let mut stacks = self.name_stacks(snapshot);
         let sample = self.template.sample.max(summary.sample);
@@ -137,11 +148,11 @@ impl Builder {
         report
     }
 
-    fn name_stacks(&mut self, StackSnapshot { rows, objects }: StackSnapshot) -> Vec<Stack> {
+    fn name_stacks(&mut self, StackSnapshot { rows, objects, descriptions }: StackSnapshot) -> Vec<Stack> {
         let raw_stacks: Vec<&RawStack> = rows.iter().filter_map(|row| row.stack.as_deref()).collect();
         let is_of_kernel = raw_stacks.iter().all(|stack| stack.space.is_none());
         // This has one list of frames for each row that has a stack, in the order of the rows.
-        let mut named_frames = self.namer.name(&raw_stacks, &objects).into_iter();
+        let mut named_frames = self.namer.name(&raw_stacks, &objects, &descriptions).into_iter();
         self.log_stack_ends(&rows);
 
         let mut stacks = Vec::with_capacity(rows.len());
@@ -165,10 +176,11 @@ impl Builder {
             };
             if let Some(raw) = row.stack {
                 stack.pid = raw.space.as_ref().map(|space| space.pid);
-                stack.comm = raw.space.as_ref().map(|space| space.comm());
+                let process = raw.space.as_ref().and_then(|space| descriptions.get(&space.id));
+                stack.comm = process.map(|process| process.comm.clone());
                 stack.frames = named_frames.next().unwrap_or_default();
-                let runtime = raw.space.as_ref().and_then(|space| space.view().runtime);
-                let shortfall = runtime.and_then(|runtime| runtimes::shortfall(runtime, &stack.frames));
+                let mut in_use = process.iter().flat_map(|process| &process.runtimes);
+                let shortfall = in_use.find_map(|runtime| runtimes::shortfall(runtime, &stack.frames));
                 stack.complete = raw.end == StackEnd::Complete && shortfall.is_none();
                 shortfalls.extend(shortfall);
                 stacks.push(stack);

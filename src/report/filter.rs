@@ -2,7 +2,7 @@
 
 use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
 use super::{Report, Stack, Suppressed, Suppressions};
-use crate::model::{Frame, Measure, Script, Totals};
+use crate::model::{Frame, Measure, Totals};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use regex::RegexSet;
@@ -18,7 +18,7 @@ pub struct Filter {
     /// A stack is dropped if one of its frames matches.
     pub exclude: RegexSet,
     pub suppressions: Suppressions,
-    /// Whether to leave the interpreter's own frames out of stacks that have Python's.
+    /// Whether to leave the interpreter's own frames out of stacks that have interpreted ones.
     pub hides_interpreter: bool,
     /// Stacks are cut to this many frames, and those that are then equal are merged.
     pub depth: Option<usize>,
@@ -170,12 +170,13 @@ impl Filter {
         if !self.hides_interpreter {
             return 0;
         }
-        let mut in_python: Vec<Stack> = stacks.extract_if(.., |it| it.frames.iter().any(|it| it.is_python())).collect();
-        for stack in &mut in_python {
-            stack.frames.retain(|frame| frame.script != Some(Script::Interpreter));
+        let mut interpreted: Vec<Stack> =
+            stacks.extract_if(.., |it| it.frames.iter().any(|it| it.is_interpreted())).collect();
+        for stack in &mut interpreted {
+            stack.frames.retain(|frame| !frame.is_interpreter());
         }
-        let before = stacks.len() + in_python.len();
-        stacks.extend(merge_stacks(in_python, Sameness::Address, true, None));
+        let before = stacks.len() + interpreted.len();
+        stacks.extend(merge_stacks(interpreted, Sameness::Address, true, None));
         before - stacks.len()
     }
 

@@ -15,7 +15,6 @@ mod model;
 pub mod own_code;
 mod push;
 mod rename;
-mod runtimes;
 mod saved;
 mod sharing;
 mod short;
@@ -33,7 +32,6 @@ pub use merge::{Sameness, merge_reports, merge_stacks};
 pub use model::*;
 pub use push::{Pusher, Server, Token};
 pub use rename::name_saved;
-pub use runtimes::python_pools;
 pub use sink::{Render, Series, Sink};
 pub use suppress::Suppressions;
 

@@ -4,6 +4,7 @@
 use super::suppress::callers;
 use super::{Stack, short};
 use crate::model::{Frame, FrameKind};
+use crate::runtimes::{self, Author};
 use crate::text::file_name;
 use std::sync::Arc;
 
@@ -19,7 +20,6 @@ const STARTERS: [&str; 7] = [
 ];
 /// The same, in whichever namespace.
 const STARTER_ENDINGS: [&str; 2] = ["execute_native_thread_routine", "__rust_begin_short_backtrace"];
-const PYTHON_STARTERS: [&str; 3] = ["_bootstrap_inner", "_bootstrap", "_run_code"];
 const RUNTIME_FILES: [&str; 8] =
     ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libgcc_s", "libpthread", "libjemalloc"];
 const STANDARD_NAMESPACES: [&str; 5] = ["std", "__gnu_cxx", "core", "alloc", "hashbrown"];
@@ -29,9 +29,9 @@ const LIBRARY_DIRECTORIES: [&str; 4] = ["/lib", "/lib64", "/usr/lib", "/usr/lib6
 /// The likeliest to be the reader's own comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
-    /// The program, in Python, JavaScript or Java.
-    Script,
-    ScriptLibrary,
+    /// The program, in a language that has a runtime.
+    Application,
+    ApplicationLibrary,
     Program,
     Library,
     Kernel,
@@ -58,7 +58,8 @@ fn is_plumbing(frame: &Frame, name: &str) -> bool {
     let is_wrapper = ["alloc", "allocate", "strdup", "strndup", "memdup"].iter().any(|end| stem.ends_with(end))
         || ["malloc", "calloc", "realloc", "alloc_", "contextalloc", "setalloc"].iter().any(|it| stem.contains(it));
     is_wrapper
-        || frame.script.is_some()
+        || frame.runtime.is_some()
+        || frame.is_jit()
         || is_in_runtime(frame)
         || name.starts_with("operator new")
         || name.starts_with("runtime.")
@@ -66,31 +67,13 @@ fn is_plumbing(frame: &Frame, name: &str) -> bool {
         || frame.file.as_ref().is_some_and(|file| STANDARD_SOURCES.iter().any(|part| file.contains(part)))
 }
 
-/// A JIT names its stubs as well as the program's functions. Those have a path in node, and parameters in Java.
-fn owner_in_jit(name: &str) -> Owner {
-    let is_javascript = name.contains(" /") || name.contains(" file:") || name.contains(" node:");
-    let is_java = name.contains('.') && name.ends_with(')');
-    let libraries = [" node:", "/node_modules/", " java.", " javax.", " jdk.", " sun."];
-    // A Java method's name follows its return type.
-    let signature = name.split('(').next().unwrap_or(name);
-    if !is_javascript && !is_java {
-        Owner::Plumbing
-    } else if libraries.iter().any(|part| signature.contains(part)) {
-        Owner::ScriptLibrary
-    } else {
-        Owner::Script
-    }
-}
-
 pub fn owner(frame: &Frame) -> Owner {
-    if frame.is_python() {
-        let file = frame.file.as_deref().unwrap_or_default();
-        let is_library =
-            ["-packages/", "/lib/python3", "/lib64/python3", "<frozen "].iter().any(|it| file.contains(it));
-        return if is_library { Owner::ScriptLibrary } else { Owner::Script };
+    match runtimes::author(frame) {
+        Some(Author::Application) => return Owner::Application,
+        Some(Author::Library) => return Owner::ApplicationLibrary,
+        None => {}
     }
     match frame.function.as_deref() {
-        Some(name) if frame.is_jit() && frame.script.is_none() => owner_in_jit(name),
         Some(name) if is_plumbing(frame, name) => Owner::Plumbing,
         None if is_in_runtime(frame) => Owner::Plumbing,
         None => Owner::Unnamed,
@@ -102,8 +85,8 @@ pub fn owner(frame: &Frame) -> Owner {
 
 fn is_starter(frame: &Frame) -> bool {
     let name = frame.function.as_deref().unwrap_or_default();
-    if frame.is_python() {
-        return PYTHON_STARTERS.contains(&name) && owner(frame) == Owner::ScriptLibrary;
+    if frame.is_interpreted() {
+        return runtimes::begins_thread(frame);
     }
     STARTERS.contains(&name)
         || STARTER_ENDINGS.iter().any(|ending| name.ends_with(ending))

@@ -82,7 +82,7 @@ fn implementor(implementation: &str) -> Vec<&str> {
 
 pub fn name(frame: &Frame) -> String {
     let whole = frame.name();
-    if frame.is_python() {
+    if frame.is_interpreted() {
         return whole;
     }
     let is_mangled = whole.contains("::") || whole.contains('(') && !whole.contains(['.', '/']);
@@ -98,9 +98,9 @@ pub fn name(frame: &Frame) -> String {
     }
 }
 
-/// With the file for Python, where many functions share a name.
+/// With the file for interpreted code, where many functions share a name.
 pub fn distinct_name(frame: &Frame) -> String {
-    if frame.is_python() { frame.distinct_name() } else { name(frame) }
+    if frame.is_interpreted() { frame.distinct_name() } else { name(frame) }
 }
 
 /// The file and the line, or else the module.

@@ -51,7 +51,7 @@ impl BlindSpots {
 
     /// Leaves out the children that turn out to be traced, having been forked just before the look.
     pub fn forget_followed(&mut self, tracer: &Tracer) {
-        self.old_children.retain(|&pid, _| tracer.processes.get(pid).is_none());
+        self.old_children.retain(|&pid, _| tracer.processes().get(pid).is_none());
     }
 
     /// `command` is the one that is traced, if any.

@@ -251,7 +251,7 @@ impl<T: Tool> Runner<'_, T> {
     /// Returns when the next report is due.
     fn report_if_due(&mut self, due: Option<Duration>) -> Result<Option<Duration>> {
         let is_due = due.is_some_and(|due| self.session.tracer.elapsed() >= due);
-        let growth = self.size_watch.as_mut().and_then(|watch| watch.look(&self.session.tracer.processes));
+        let growth = self.size_watch.as_mut().and_then(|watch| watch.look(self.session.tracer.processes()));
         if self.signals.take_report_request() || is_due || growth.is_some() {
             self.session.prepare_report()?;
             self.report(growth)?;

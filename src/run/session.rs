@@ -1,10 +1,10 @@
 //! One trace, from loading to detaching. It feeds a tool from a source, and prints no report.
 
 use super::Tool;
+use crate::bpf::Kernel;
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Losses, Recall, Summary};
-use crate::source::bpf::Kernel;
 use crate::source::{Request, Stacks, Tracer};
 use crate::target::{self, Child, Selection, Target};
 use anyhow::{Result, ensure};
@@ -78,12 +78,12 @@ impl<T: Tool> Session<T> {
         }
         self.tracer.drop_processes(|pid| target::live_thread(pid, 0).is_none(), &mut self.tool)?;
         ensure!(
-            !self.tracer.processes.is_empty(),
+            !self.tracer.processes().is_empty(),
             "{} exited while the tool was attaching; start it with -c to trace it whole",
             self.target
         );
         for &pid in existing {
-            if self.tracer.processes.get(pid).is_none() {
+            if self.tracer.processes().get(pid).is_none() {
                 log.warn(format!("process {pid} exited while the tool was attaching"));
             }
         }
@@ -119,7 +119,7 @@ impl<T: Tool> Session<T> {
     pub fn describe(&self) -> Result<String> {
         let command_is_loaded = self.selection == Selection::Command
             && self.child.as_ref().is_some_and(|child| child.status.is_none() && !child.command.uses_shell)
-            && !self.tracer.processes.is_empty()
+            && !self.tracer.processes().is_empty()
             && !self.tracer.is_loading();
         let certain = self.selection.is_finite() || command_is_loaded;
         Ok(format!("{}: {}", self.target, self.tool.describe(&self.tracer, certain)?))
@@ -138,7 +138,7 @@ impl<T: Tool> Session<T> {
             self.tool.tick(self.tracer.elapsed());
             // Should the notice of an exit be lost, the trace still ends.
             let is_gone = |pid| target::stat(pid).is_none();
-            if self.ends_with_last_process() && self.tracer.processes.live().all(|process| is_gone(process.pid)) {
+            if self.ends_with_last_process() && self.tracer.processes().live().all(|process| is_gone(process.pid)) {
                 self.tracer.drop_processes(is_gone, &mut self.tool)?;
             }
         }
@@ -150,7 +150,7 @@ impl<T: Tool> Session<T> {
 
     pub fn is_over(&self) -> bool {
         if self.ends_with_last_process() {
-            self.tracer.processes.is_empty() || self.timer_has_exited()
+            self.tracer.processes().is_empty() || self.timer_has_exited()
         } else {
             self.command_has_exited()
         }
@@ -202,9 +202,12 @@ impl<T: Tool> Session<T> {
         self.tracer.catch_up(&mut self.tool)?;
         // One that has gone since may have started another, whose notice is still on its way. So the table decides.
         let command = self.child.as_ref().map(|child| child.pid.as_raw());
-        let mut live: Vec<_> = self.tracer.processes.live().filter(|process| Some(process.pid) != command).collect();
+        let mut live: Vec<_> = self.tracer.processes().live().filter(|process| Some(process.pid) != command).collect();
         live.sort_by_key(|process| process.pid);
-        self.left_running = live.iter().map(|process| format!("{} ({})", process.space.comm(), process.pid)).collect();
+        self.left_running = live
+            .iter()
+            .map(|process| format!("{} ({})", self.tracer.processes().description(process.space.id).comm, process.pid))
+            .collect();
         Ok(())
     }
 
@@ -228,11 +231,11 @@ impl<T: Tool> Session<T> {
     }
 
     fn has_matched(&self) -> bool {
-        self.tracer.processes.has_matched() || self.selection == Selection::All
+        self.tracer.processes().has_matched() || self.selection == Selection::All
     }
 
     fn has_no_target_left(&self) -> bool {
-        self.tracer.processes.is_empty() && (self.selection.is_finite() || self.selection == Selection::Command)
+        self.tracer.processes().is_empty() && (self.selection.is_finite() || self.selection == Selection::Command)
     }
 
     /// For the next report. If that is of an interval, the one after begins now.

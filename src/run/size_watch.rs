@@ -35,8 +35,12 @@ impl SizeWatch {
             let mut mark = known.or_else(|| self.inherited_mark(process, processes)).unwrap_or(self.size);
             if let Some(resident) = target::resident_bytes(process.pid).filter(|&resident| resident >= mark) {
                 mark += ((resident - mark) / tenth + 1) * tenth;
-                news =
-                    Some(format!("{} ({}) had reached {}", process.space.comm(), process.pid, human_bytes(resident)));
+                news = Some(format!(
+                    "{} ({}) had reached {}",
+                    processes.description(process.space.id).comm,
+                    process.pid,
+                    human_bytes(resident)
+                ));
             }
             marks.insert(process.space.id, mark);
         }

@@ -1,9 +1,8 @@
 //! Puts a stack together from its records, and finishes the walk if BPF deferred it.
 
-use super::bpf::{CodeRange, Ending, PythonRecord, StackHead};
-use super::python::PythonCode;
 use crate::arch::{AllRegisters, Rule};
-use crate::model::{Python, RawFrame, RawStack, Region, Space, SpaceId, StackEnd};
+use crate::bpf::{CodeRange, Ending, StackHead};
+use crate::model::{InterpretedFrame, RawFrame, RawStack, Region, Space, SpaceId, StackEnd};
 use crate::objects::Objects;
 use crate::objects::unwind::{Code, DisplacedReturn, StackCopy, replay};
 use foldhash::HashMap;
@@ -15,7 +14,6 @@ use std::sync::Arc;
 struct Parts {
     /// Each with its stack pointer.
     frames: Vec<(RawFrame, u64)>,
-    python: Vec<PythonRecord>,
     copy: StackCopy,
 }
 
@@ -26,7 +24,6 @@ pub struct Assembler {
     /// By thread.
     parts: HashMap<u32, Parts>,
     code: HashMap<SpaceId, CodeMap>,
-    pub python_code: PythonCode,
     max_depth: usize,
     /// The frames at which the kernel cuts its own stacks.
     kernel_depth: usize,
@@ -34,13 +31,7 @@ pub struct Assembler {
 
 impl Assembler {
     pub fn new(max_depth: usize, kernel_depth: usize) -> Self {
-        Self {
-            parts: HashMap::default(),
-            code: HashMap::default(),
-            python_code: PythonCode::default(),
-            max_depth,
-            kernel_depth,
-        }
+        Self { parts: HashMap::default(), code: HashMap::default(), max_depth, kernel_depth }
     }
 
     pub fn add_code(&mut self, CodeRange { space, range, region, mut offset, is_moved }: CodeRange, objects: &Objects) {
@@ -55,7 +46,6 @@ impl Assembler {
 
     pub fn forget(&mut self, space: SpaceId) {
         self.code.remove(&space);
-        self.python_code.forget(space);
     }
 
     /// `first` is the depth of the first of them. Whatever lies beyond it is left from a stack that was lost.
@@ -63,15 +53,6 @@ impl Assembler {
         let parts = self.parts.entry(tid).or_default();
         parts.frames.truncate(first);
         parts.frames.extend(frames);
-    }
-
-    pub fn add_python_frame(&mut self, tid: u32, index: usize, record: PythonRecord) {
-        let records = &mut self.parts.entry(tid).or_default().python;
-        records.truncate(index);
-        // After one that was lost, the rest cannot be placed.
-        if records.len() == index {
-            records.push(record);
-        }
     }
 
     pub fn add_bytes(&mut self, tid: u32, address: u64, bytes: &[u8]) {
@@ -86,9 +67,16 @@ impl Assembler {
         self.parts.entry(tid).or_default().copy.registers = Some(registers);
     }
 
-    /// None if some of its frames were lost on the way.
-    pub fn finish(&mut self, head: &StackHead, space: Option<Arc<Space>>, objects: &Objects) -> Option<RawStack> {
-        let Parts { mut frames, mut python, copy } = self.parts.remove(&head.tid).unwrap_or_default();
+    /// None if some of its frames were lost on the way. `interpreted` gives the frames of any interpreter, given the
+    /// stack pointer of each native one.
+    pub fn finish(
+        &mut self,
+        head: &StackHead,
+        space: Option<Arc<Space>>,
+        objects: &Objects,
+        interpreted: impl FnOnce(&[u64]) -> Vec<InterpretedFrame>,
+    ) -> Option<RawStack> {
+        let Parts { mut frames, copy } = self.parts.remove(&head.tid).unwrap_or_default();
         if frames.len() < head.depth {
             return None;
         }
@@ -103,18 +91,20 @@ impl Assembler {
         if head.kernel.len() >= self.kernel_depth.max(1) {
             end = StackEnd::TooDeep;
         }
-        if head.is_python_cut && end == StackEnd::Complete {
-            let is_too_deep = head.python_records >= self.max_depth;
+        if head.is_interpreted_cut && end == StackEnd::Complete {
+            let is_too_deep = head.interpreted_records >= self.max_depth;
             end = if is_too_deep { StackEnd::TooDeep } else { StackEnd::Unreadable };
         }
         let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
-        python.truncate(head.python_records);
-        let python = match space.as_ref().filter(|_| !python.is_empty()).and_then(|space| space.view().python) {
-            Some(Python { minor, .. }) => self.python_code.place(head.space, minor, &python, &depths),
-            _ => Vec::new(),
-        };
-        let (kernel, at_entry) = (head.kernel[..].into(), head.at_entry);
-        Some(RawStack { space, kernel, user: user.into(), python: python.into(), end, at_entry })
+        let interpreted = interpreted(&depths).into();
+        Some(RawStack {
+            space,
+            kernel: head.kernel[..].into(),
+            user: user.into(),
+            interpreted,
+            end,
+            at_entry: head.at_entry,
+        })
     }
 }
 
@@ -147,14 +137,14 @@ mod tests {
             space: 1,
             depth,
             ending,
-            python_records: 0,
-            is_python_cut: false,
+            interpreted_records: 0,
+            is_interpreted_cut: false,
             kernel,
             at_entry: false,
             first,
             key: None,
         };
-        let stack = assembler.finish(&head, None, &Objects::default())?;
+        let stack = assembler.finish(&head, None, &Objects::default(), |_| Vec::new())?;
         Some((stack.user.iter().map(|frame| frame.address).collect(), stack.end))
     }
 

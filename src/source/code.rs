@@ -1,24 +1,23 @@
 //! Watches what code the targets have mapped, so that its tables are loaded and its allocators probed.
 
 use super::Holding;
-use super::bpf::{CodeFile, Program};
-use super::coverage::{Coverage, Mapped};
+use super::capture::{Allocators, Look, Mapped, Moved, NewCode};
 use super::holding::Holds;
 use super::loader::Loader;
 use super::roots::Roots;
-use super::runtimes;
+use crate::bpf::{CodeFile, Program};
 use crate::log::Log;
-use crate::model::{Process, ProcessTable, Region, SeenFile, SpaceEvent, Transition, View};
+use crate::model::{Description, Process, ProcessTable, Region, SeenFile, SpaceEvent, Transition};
 use crate::objects::Object;
+use crate::runtimes::{Loaded, Watchers};
 use crate::target::hold::Missed;
-use crate::target::{self, Mapping, Status};
+use crate::target::{self, Mapping, ProgramId, Status};
 use crate::text::from_bytes;
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
-use std::sync::Arc;
 
 /// What is known of the program that a process runs now.
 #[derive(Default)]
@@ -33,7 +32,8 @@ struct Watched {
 pub struct CodeWatcher {
     pub loader: Loader,
     /// None if no allocator is probed.
-    pub coverage: Option<Coverage>,
+    pub allocators: Option<Allocators>,
+    pub runtimes: Watchers,
     /// Processes whose mappings have to be read, and whether each waits for us.
     changed: HashMap<i32, bool>,
     watched: HashMap<i32, Watched>,
@@ -45,42 +45,56 @@ pub struct CodeWatcher {
 }
 
 impl CodeWatcher {
-    pub fn new(program: Rc<Program>, holds: Rc<Holds>, loader: Loader, coverage: Option<Coverage>, log: &Log) -> Self {
-        let (changed, watched, roots) = Default::default();
-        Self { loader, coverage, changed, watched, roots, holds, program, log: log.clone(), ended: false }
+    pub fn new(
+        program: Rc<Program>,
+        holds: Rc<Holds>,
+        loader: Loader,
+        allocators: Option<Allocators>,
+        log: &Log,
+    ) -> Self {
+        Self {
+            loader,
+            allocators,
+            runtimes: Watchers::new(&program, log),
+            changed: HashMap::default(),
+            watched: HashMap::default(),
+            roots: Roots::default(),
+            holds,
+            program,
+            log: log.clone(),
+            ended: false,
+        }
     }
 
-    pub fn follow(&mut self, transition: &Transition, processes: &ProcessTable) {
-        let (pid, held) = match *transition {
-            Transition::Joined { pid } => (pid, false),
-            Transition::Forked { pid, held } | Transition::Executed { pid, held, .. } => (pid, held),
-            Transition::ThreadExited { pid, tid } => {
-                if !self.ended
-                    && let Some(coverage) = &mut self.coverage
-                {
-                    coverage.thread_gone(pid, tid);
-                }
-                return;
+    pub fn follow(&mut self, transition: &Transition, processes: &mut ProcessTable) {
+        match (transition, &mut self.allocators) {
+            (&Transition::Joined { pid }, _) => self.begin_program(pid, false, transition, processes),
+            (&(Transition::Forked { pid, held } | Transition::Executed { pid, held, .. }), _) => {
+                self.begin_program(pid, held, transition, processes);
             }
-            Transition::Gone { pid } => return self.forget(pid),
-            Transition::Space(SpaceEvent::Closed { space, .. }) => {
-                if let Some(stubs) = self.coverage.as_mut().and_then(|coverage| coverage.stubs.as_mut()) {
-                    stubs.close(space);
-                }
-                return;
+            (&Transition::ThreadExited { pid, tid }, Some(Allocators { capture, coverage })) if !self.ended => {
+                capture.thread_gone(pid, tid, coverage);
             }
-            Transition::Space(SpaceEvent::Retired(space)) => return self.program.remove_python(space),
-            Transition::Space(_) => return,
-        };
-        let Some(Process { space, .. }) = processes.get(pid) else { return };
-        if space.pid == pid {
-            space.set_view(View { identity: identity(pid), ..space.view() });
+            (&Transition::Gone { pid }, _) => self.forget(pid),
+            (&Transition::Space(SpaceEvent::Closed { space, .. }), Some(allocators)) => allocators.capture.close(space),
+            (&Transition::Space(SpaceEvent::Retired(space)), _) => {
+                self.runtimes.each().for_each(|watcher| watcher.forget(space));
+            }
+            _ => {}
         }
-        if let Some(coverage) = &mut self.coverage {
+    }
+
+    fn begin_program(&mut self, pid: i32, held: bool, transition: &Transition, processes: &mut ProcessTable) {
+        let Some(Process { space, .. }) = processes.get(pid).cloned() else { return };
+        if space.pid == pid {
+            processes.describe(space.id, |description| description.identity = identity(pid));
+        }
+        if let Some(Allocators { capture, coverage }) = &mut self.allocators {
             match *transition {
                 Transition::Executed { is_new, by_other_thread, .. } => {
-                    space.set_traced_from_start(held);
-                    coverage.executed(pid, is_new, by_other_thread);
+                    processes.describe(space.id, |description| description.is_traced_from_start = held);
+                    coverage.executed(pid, is_new);
+                    capture.executed(pid, by_other_thread);
                 }
                 _ => coverage.started(pid, held),
             }
@@ -92,20 +106,20 @@ impl CodeWatcher {
     fn forget(&mut self, pid: i32) {
         let was_looked_at = self.changed.remove(&pid).is_none_or(|held| held);
         let watched = self.watched.remove(&pid).filter(|watched| !watched.files.is_empty());
-        if let Some(coverage) = &mut self.coverage {
-            // It had new code, and was gone before anyone could see whether that needed probes.
-            if !was_looked_at && !self.ended && !coverage.probes.has(pid) {
-                coverage.joined_late(pid);
-            }
-            // One that was late may have had an allocator by the time that it went.
-            if let Some(watched) = watched
-                && !self.ended
-                && !coverage.is_late(pid)
-            {
-                coverage.expect_allocator(pid, &watched.comm);
-            }
-            coverage.forget(pid);
+        let Some(Allocators { capture, coverage }) = &mut self.allocators else { return };
+        // It had new code, and was gone before anyone could see whether that needed probes.
+        if !was_looked_at && !self.ended && !capture.outlasts_exec(pid) {
+            coverage.joined_late(pid);
         }
+        // One that was late may have had an allocator by the time that it went.
+        if let Some(watched) = watched
+            && !self.ended
+            && !coverage.is_late(pid)
+        {
+            coverage.expect_allocator(pid, &watched.comm);
+        }
+        capture.forget(pid);
+        coverage.forget(pid);
     }
 
     /// A process has mapped this file's code. Its table is loaded by now, so most files need no more.
@@ -122,80 +136,83 @@ impl CodeWatcher {
     }
 
     pub fn file_seen(&mut self, seen: &SeenFile, code: &CodeFile, processes: &ProcessTable) {
-        let root = processes.get(code.pid).and_then(|process| process.space.view().root);
+        let root = processes.get(code.pid).and_then(|process| processes.description(process.space.id).root.clone());
         self.loader.add_reported(seen, code, root);
     }
 
     /// The holder let the process go on, where the tool took it to be waiting.
-    pub fn missed(&mut self, missed: &Missed, processes: &ProcessTable) -> Result<()> {
-        let process = processes.get(missed.pid);
-        if let Some(process) = process {
-            process.space.set_traced_from_start(false);
-            self.look_at(process, false)?;
+    pub fn missed(&mut self, missed: &Missed, processes: &mut ProcessTable) -> Result<()> {
+        let space = processes.get(missed.pid).map(|process| process.space.id);
+        if let Some(space) = space {
+            processes.describe(space, |description| description.is_traced_from_start = false);
+            self.look_at(missed.pid, false, processes)?;
         }
-        if let Some(coverage) = &mut self.coverage {
-            coverage.missed(missed, process.is_some());
+        if let Some(allocators) = &mut self.allocators {
+            allocators.coverage.missed(missed, space.is_some());
         }
         Ok(())
     }
 
     /// Looks at every process whose mappings have changed.
-    pub fn catch_up(&mut self, processes: &ProcessTable) -> Result<()> {
-        for pid in self.coverage.as_mut().map(|coverage| coverage.retries.take_due()).unwrap_or_default() {
+    pub fn catch_up(&mut self, processes: &mut ProcessTable) -> Result<()> {
+        for pid in self.allocators.as_mut().map(|allocators| allocators.capture.take_retries()).unwrap_or_default() {
             self.watched.entry(pid).or_default().files.clear();
             self.changed.entry(pid).or_insert(false);
         }
         for (pid, held) in std::mem::take(&mut self.changed) {
-            if let Some(process) = processes.get(pid) {
-                self.look_at(process, held)?;
-            }
+            self.look_at(pid, held, processes)?;
         }
         Ok(())
     }
 
-    /// Loads the tables of the process's code, and probes any allocator in it.
-    fn look_at(&mut self, process: &Process, held: bool) -> Result<()> {
-        let (pid, space) = (process.pid, &process.space);
+    /// Loads the tables of the process's code, and captures the calls of any allocator in it.
+    fn look_at(&mut self, pid: i32, held: bool, processes: &mut ProcessTable) -> Result<()> {
+        let Some(process) = processes.get(pid).cloned().filter(|_| !self.ended) else { return Ok(()) };
         let Some(tid) = target::live_thread(pid, 0) else { return Ok(()) };
-        if self.ended {
-            return Ok(());
-        }
-        if let Some(coverage) = &mut self.coverage {
-            coverage.begin_look(pid);
-        }
+        let program = if self.allocators.is_some() { ProgramId::of(pid) } else { ProgramId::default() };
+        let look = Look { process: &process, tid, held, program };
         let mappings = self.read_mappings(pid, tid)?;
         if let Some(root) = self.roots.of(tid) {
-            space.set_view(View { root: Some(root), ..space.view() });
+            processes.describe(process.space.id, |description| description.root = Some(root));
         }
-        if let Some(coverage) = &mut self.coverage
-            && !coverage.can_trace(pid, tid, &mappings)?
+        if let Some(Allocators { capture, coverage }) = &mut self.allocators
+            && let Err(error) = capture.claim(&look, &mappings)
         {
-            return Ok(());
+            return coverage.refuse(error, format!("process {pid} is in the hands of another trace"), false);
         }
-        self.watched.entry(pid).or_default().comm = space.comm().to_string();
+        let mut code = NewCode::default();
+        processes.describe(process.space.id, |description| code = self.find_new_code(&look, &mappings, description));
+        let Some(Allocators { capture, coverage }) = &mut self.allocators else { return Ok(()) };
+        capture.add(&look, code, coverage, &mut self.loader)
+    }
+
+    fn find_new_code<'a>(
+        &mut self,
+        look: &Look<'_>,
+        mappings: &'a [Mapping],
+        description: &mut Description,
+    ) -> NewCode<'a> {
+        let tid = look.tid;
+        self.watched.entry(look.process.pid).or_default().comm.clone_from(&description.comm);
         let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
-        let mut new_files = Vec::new();
+        let is_program = |mapping: &Mapping| mapping.range.start < program.end && program.start < mapping.range.end;
+        let mut code = NewCode::default();
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
-            let is_program = mapping.range.start < program.end && program.start < mapping.range.end;
             // A program that has been upgraded has no name either.
             let is_original =
                 || target::proc_path(tid, "exe").metadata().is_ok_and(|exe| exe.ino() as u32 == mapping.inode as u32);
-            if is_program && mapping.may_be_copied_code() && !is_original() {
-                self.look_at_moved(process, tid, &mapping.range, program.start);
+            if is_program(mapping) && mapping.may_be_copied_code() && !is_original() {
+                code.moved.extend(self.look_at_moved_program(look, &mapping.range, program.start, description));
             } else if mapping.inode != 0 {
-                new_files.extend(self.look_at_file(process, tid, mapping, is_program));
+                code.mapped.extend(self.look_at_file(look, mapping, is_program(mapping), description));
             }
         }
-        for (index, copy) in mappings.iter().enumerate() {
-            if !(copy.range.start < program.end && program.start < copy.range.end)
-                && let Some(rest) = rest_of_copied_file(&mappings[..index], copy, &mappings[index + 1..])
-            {
-                self.look_at_moved_library(process, tid, rest, &copy.range);
+        for (index, copy) in mappings.iter().enumerate().filter(|(_, copy)| !is_program(copy)) {
+            if let Some(rest) = rest_of_copied_file(&mappings[..index], copy, &mappings[index + 1..]) {
+                code.moved.extend(self.look_at_moved_library(tid, rest, &copy.range, description));
             }
         }
-        let Some(coverage) = &mut self.coverage else { return Ok(()) };
-        coverage.probe_all(pid, new_files, held)?;
-        coverage.patch(process, tid, &mut self.loader, held)
+        code
     }
 
     fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
@@ -218,21 +235,28 @@ impl CodeWatcher {
     /// Returns the file if it is new in this process.
     fn look_at_file<'a>(
         &mut self,
-        process: &Process,
-        tid: i32,
+        look: &Look<'_>,
         mapping: &'a Mapping,
         is_program: bool,
-    ) -> Option<(Arc<Object>, Mapped<'a>)> {
+        description: &mut Description,
+    ) -> Option<Mapped<'a>> {
+        let &Look { process, tid, .. } = look;
         let identity = (mapping.device.clone(), mapping.inode, mapping.range.start.wrapping_sub(mapping.offset));
         if self.watched.get(&process.pid).is_some_and(|watched| watched.files.contains(&identity)) {
             return None;
         }
-        match self.loader.add_mapped(tid, mapping, process.space.view().root) {
+        match self.loader.add_mapped(tid, mapping, description.root.clone()) {
             Ok((object, file)) => {
                 self.watched.entry(process.pid).or_default().files.insert(identity);
-                self.note_use_of_ptrace(process, &object, is_program);
-                runtimes::note(process, tid, &object, mapping, is_program, &self.program, &self.log);
-                return Some((object, Mapped { file, mapping, is_program }));
+                self.note_use_of_ptrace(process.pid, &object, is_program, &description.comm);
+                if let Some(bias) = object.bias_of(mapping.range.start, mapping.offset)
+                    && let Some(runtime) =
+                        self.runtimes.attach(&Loaded { process, tid, object: &object, bias, is_program })
+                {
+                    description.runtimes.retain(|known| known.name != runtime.name);
+                    description.runtimes.push(runtime);
+                }
+                return Some(Mapped { object, file, mapping, is_program });
             }
             // The process may have moved on since its mappings were read.
             Err(_) if !target::mappings(tid).is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
@@ -249,49 +273,52 @@ impl CodeWatcher {
     }
 
     fn note_unwatched(&mut self, what: String) {
-        if let Some(coverage) = &mut self.coverage {
-            coverage.note_unwatched(what);
+        if let Some(allocators) = &mut self.allocators {
+            allocators.coverage.note_unwatched(what);
         }
     }
 
     /// `range` holds a copy of a part of a library, of which `rest` is still mapped.
-    fn look_at_moved_library(&mut self, process: &Process, tid: i32, rest: &Mapping, range: &Range<u64>) {
-        let Some(coverage) = &mut self.coverage else { return };
-        let Ok((object, _)) = self.loader.add_mapped(tid, rest, process.space.view().root) else { return };
+    fn look_at_moved_library(
+        &mut self,
+        tid: i32,
+        rest: &Mapping,
+        range: &Range<u64>,
+        description: &Description,
+    ) -> Option<Moved> {
+        self.allocators.as_ref()?;
+        let (object, _) = self.loader.add_mapped(tid, rest, description.root.clone()).ok()?;
         let start = rest.range.start.wrapping_sub(rest.offset);
-        coverage.moved(process.pid, &object, range.start.wrapping_sub(start)..range.end.wrapping_sub(start), start);
+        Some(Moved { object, offsets: range.start.wrapping_sub(start)..range.end.wrapping_sub(start), start })
     }
 
     /// `range` holds a copy of the program's code, whose first byte of all is at `start`.
-    fn look_at_moved(&mut self, process: &Process, tid: i32, range: &Range<u64>, start: u64) {
-        let Ok(object) = self.loader.add_program(tid, process.space.view().root) else { return };
-        self.note_use_of_ptrace(process, &object, true);
-        if let Some(coverage) = &mut self.coverage {
-            let offset_of = |address: u64| address.saturating_sub(start) + object.code_offset();
-            coverage.moved(
-                process.pid,
-                &object,
-                offset_of(range.start)..offset_of(range.end),
-                start.wrapping_sub(object.code_offset()),
-            );
-        }
+    fn look_at_moved_program(
+        &mut self,
+        look: &Look<'_>,
+        range: &Range<u64>,
+        start: u64,
+        description: &Description,
+    ) -> Option<Moved> {
+        let object = self.loader.add_program(look.tid, description.root.clone()).ok()?;
+        self.note_use_of_ptrace(look.process.pid, &object, true, &description.comm);
+        let offset_of = |address: u64| address.saturating_sub(start) + object.code_offset();
+        let offsets = offset_of(range.start)..offset_of(range.end);
+        Some(Moved { offsets, start: start.wrapping_sub(object.code_offset()), object })
     }
 
-    fn note_use_of_ptrace(&mut self, process: &Process, object: &Object, is_program: bool) {
+    fn note_use_of_ptrace(&mut self, pid: i32, object: &Object, is_program: bool, comm: &str) {
         let holding = self.holds.holding;
-        if holding < Holding::Children || !object.uses_ptrace(is_program) || !self.holds.holds(process.pid) {
+        if holding < Holding::Children || !object.uses_ptrace(is_program) || !self.holds.holds(pid) {
             return;
         }
-        self.watched.entry(process.pid).or_default().needs_ptrace = true;
+        self.watched.entry(pid).or_default().needs_ptrace = true;
         let consequence = if holding == Holding::Always {
             "which fails while --unreachable holds it; leave that out, and add --no-hold"
         } else {
             "so it is held only until its probes are in, and its children join late; --no-hold holds nothing"
         };
-        self.log.warn(format!(
-            "{} uses ptrace itself, as debuggers and leak sanitizers do, {consequence}",
-            process.space.comm()
-        ));
+        self.log.warn(format!("{comm} uses ptrace itself, as debuggers and leak sanitizers do, {consequence}"));
     }
 
     pub fn needs_ptrace(&self, pid: i32) -> bool {
@@ -300,17 +327,17 @@ impl CodeWatcher {
 
     pub fn warn_if_unprobed(&mut self, process: &Process) {
         if let Some(watched) = self.watched.get(&process.pid).filter(|watched| !watched.files.is_empty())
-            && let Some(coverage) = &mut self.coverage
+            && let Some(allocators) = &mut self.allocators
         {
-            coverage.expect_allocator(process.pid, &watched.comm);
+            allocators.coverage.expect_allocator(process.pid, &watched.comm);
         }
     }
 
     /// Removes the probes, and takes the stubs out of use.
     pub fn end(&mut self) {
         self.ended = true;
-        if let Some(coverage) = &mut self.coverage {
-            coverage.end();
+        if let Some(allocators) = &mut self.allocators {
+            allocators.capture.end();
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What a probe costs the target on this machine. It varies tenfold between machines.
 
-use super::bpf::{Hook, Program, Uprobes};
 use super::links::{self, Closer};
 use crate::arch;
+use crate::bpf::{Hook, Program, Uprobes};
 use crate::objects::allocators::Probe;
 use anyhow::{Context, Result};
 use std::time::{Duration, Instant};

@@ -1,6 +1,6 @@
 //! Makes and closes the kernel's links for user probes.
 
-use crate::source::bpf::{Hook, Program, Uprobes, open_event};
+use crate::bpf::{Hook, Program, Uprobes, open_event};
 use anyhow::Result;
 use libbpf_rs::{Link, UprobeMultiOpts, UprobeOpts};
 use perf_event_open_sys::bindings::perf_event_attr;

@@ -1,7 +1,7 @@
 //! Opens the files that hold the targets' code, each once and while it still can be, and loads
 //! their unwind tables into the kernel. Lets go of both once nothing uses them.
 
-use super::bpf::{CodeFile, FileKey, Program, Tables};
+use crate::bpf::{CodeFile, FileKey, Program, Tables};
 use crate::files::{Root, open_regular};
 use crate::log::Log;
 use crate::model::{FileId, Region, SeenFile};
@@ -10,6 +10,7 @@ use crate::objects::elf::Image;
 use crate::objects::symbols::DebugFiles;
 use crate::objects::unwind::Table;
 use crate::objects::{Object, Objects};
+use crate::runtimes;
 use crate::target::hold::Busy;
 use crate::target::{self, Mapping, proc_path};
 use crate::text::from_bytes;
@@ -179,7 +180,7 @@ impl Loader {
         let blank = Object { path, root, ..Object::default() };
         let policy = self.policy.as_ref().map(|(policy, debug_files)| (policy, debug_files));
         let parsed = match file.and_then(|file| self.open(file)) {
-            Ok(Some(image)) => blank.parse(image, policy),
+            Ok(Some(image)) => Object { runtime: runtimes::recognise(&image), ..blank }.parse(image, policy),
             Ok(None) => blank,
             Err(error) => {
                 self.log.warn(format!("cannot read {name}: {error:#}; its frames have no names, and end their stacks"));

@@ -2,21 +2,19 @@
 //! What has to flow back to the kernel, such as tables to load and probes to place, stays in here.
 
 mod assembly;
-pub mod bpf;
+mod capture;
 mod claims;
 mod code;
 mod cost;
 mod coverage;
-mod guards;
 mod holding;
 mod links;
 mod loader;
 mod probes;
-mod python;
-mod retries;
+mod reader;
 mod roots;
-mod runtimes;
 mod stack_ids;
+mod stops;
 mod stub;
 mod tidying;
 mod tracer;
@@ -25,6 +23,7 @@ pub use holding::Holding;
 pub use stub::{StubOptions, relatives, restore_process};
 pub use tracer::Tracer;
 
+use crate::bpf;
 use crate::model::{Event, Region, SpaceId, StackId};
 use crate::objects::Objects;
 use crate::objects::allocators::Policy;

@@ -1,6 +1,6 @@
 //! Keeps track of the entries in the kernel's stack table, to free them when their process is gone or they are idle.
 
-use super::bpf::{Program, StackHead, StackTable};
+use crate::bpf::{Program, StackHead, StackTable};
 use crate::model::{SpaceId, StackEvent, StackId, Totals};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};

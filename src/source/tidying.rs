@@ -1,6 +1,8 @@
 //! Releases the files, the stacks and the names that nothing uses, so that a trace can run for ever.
 
-use super::{Observer, Tracer};
+use super::Observer;
+use super::reader::Reader;
+use crate::log::Log;
 use crate::model::{Event, ProcessTable, Region};
 use crate::target;
 use anyhow::Result;
@@ -18,22 +20,7 @@ pub struct Tidying {
     next: Instant,
     periods_since_change: u32,
     has_changed_since_report: bool,
-}
-
-impl Tidying {
-    pub fn new() -> Self {
-        Self {
-            next: Instant::now() + PERIOD,
-            periods_since_change: PERIODS_AFTER_A_CHANGE,
-            has_changed_since_report: false,
-        }
-    }
-
-    /// A file may have lost its last user.
-    pub fn note_change(&mut self) {
-        self.periods_since_change = 0;
-        self.has_changed_since_report = true;
-    }
+    log: Log,
 }
 
 /// The low half of the inode of each file that a target has mapped. None if that cannot be known.
@@ -49,72 +36,80 @@ fn mapped_inodes(processes: &ProcessTable) -> Option<HashSet<u32>> {
     Some(inodes)
 }
 
-impl Tracer {
-    /// A report is about to drop the stacks of the dead, which may have kept their files since long ago.
-    pub fn note_forgetting(&mut self) {
-        if std::mem::take(&mut self.tidying.has_changed_since_report) {
-            self.tidying.periods_since_change = 0;
+impl Tidying {
+    pub fn new(log: &Log) -> Self {
+        Self {
+            next: Instant::now() + PERIOD,
+            periods_since_change: PERIODS_AFTER_A_CHANGE,
+            has_changed_since_report: false,
+            log: log.clone(),
         }
     }
 
-    /// Call it often. It does its work about once a second.
-    pub fn tidy(&mut self, observer: &mut dyn Observer) -> Result<()> {
+    fn note_changes(&mut self, reader: &mut Reader) {
+        if std::mem::take(&mut reader.may_have_unused_files) {
+            self.periods_since_change = 0;
+            self.has_changed_since_report = true;
+        }
+    }
+
+    pub fn note_forgetting(&mut self, reader: &mut Reader) {
+        self.note_changes(reader);
+        if std::mem::take(&mut self.has_changed_since_report) {
+            self.periods_since_change = 0;
+        }
+    }
+
+    pub fn run_if_due(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
         let start = Instant::now();
-        if start < self.tidying.next {
+        if start < self.next {
             return Ok(());
         }
-        self.program.renew_fault_counters();
+        reader.program.renew_fault_counters();
         // What was given up last time may be used by events that have to be told first.
-        self.catch_up(observer)?;
-        if self.program.has_unread_records() {
-            self.tidying.next = Instant::now() + PERIOD;
+        reader.catch_up(observer)?;
+        if reader.program.has_unread_records() {
+            self.next = Instant::now() + PERIOD;
             return Ok(());
         }
-        self.retire_idle_stacks(observer)?;
-        self.release_python_names()?;
-        if self.tidying.periods_since_change < PERIODS_AFTER_A_CHANGE {
-            self.tidying.periods_since_change += 1;
-            self.release_files(observer)?;
+        self.retire_idle_stacks(reader, observer)?;
+        reader.runtimes().try_for_each(|watcher| watcher.tidy())?;
+        reader.processes.forget_unused();
+        self.note_changes(reader);
+        if self.periods_since_change < PERIODS_AFTER_A_CHANGE {
+            self.periods_since_change += 1;
+            self.release_files(reader, observer)?;
         }
-        self.tidying.next = start + PERIOD.max(start.elapsed() * SHARE);
+        self.next = start + PERIOD.max(start.elapsed() * SHARE);
         Ok(())
     }
 
-    fn retire_idle_stacks(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        let Some(ids) = &mut self.stack_ids else { return Ok(()) };
+    fn retire_idle_stacks(&self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+        let Some(ids) = &mut reader.stack_ids else { return Ok(()) };
         let retired = ids.retire_idle(&observer.idle_stacks());
         if retired.is_empty() {
             return Ok(());
         }
         let count = retired.len();
         for event in retired {
-            observer.event(Event::Stack(event), self.elapsed(), self.objects());
+            reader.tell(Event::Stack(event), observer);
         }
         // This drops the stacks that only those ids had kept.
         observer.idle_stacks();
-        self.program.set_stacks_full(!observer.has_room_for_stacks())?;
+        reader.program.set_stacks_full(!observer.has_room_for_stacks())?;
         self.log.detail(&format!("released {count} idle stacks"));
         Ok(())
     }
 
-    fn release_python_names(&mut self) -> Result<()> {
-        let names = &mut self.assembler.python_code;
-        let released = names.release_earlier_rounds();
-        if released > 0 {
-            self.log.detail(&format!("released the names of {released} Python functions"));
-        }
-        names.begin_round_if_due().map_or(Ok(()), |round| self.program.set_python_round(round))
-    }
-
-    fn release_files(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        let Some(mapped) = self.code.as_ref().and_then(|_| mapped_inodes(&self.processes)) else { return Ok(()) };
+    fn release_files(&self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+        let Some(mapped) = reader.code.as_ref().and_then(|_| mapped_inodes(&reader.processes)) else { return Ok(()) };
         // A process that was gone by then may have left stacks in the buffer.
-        self.catch_up(observer)?;
-        let Some(code) = &mut self.code else { return Ok(()) };
+        reader.catch_up(observer)?;
+        let Some(code) = &mut reader.code else { return Ok(()) };
         let is_used = |id, inode| mapped.contains(&inode) || observer.uses_file(Region::File(id));
         let released = code.loader.release_unused(is_used);
-        if let Some(coverage) = &mut code.coverage {
-            coverage.release(&released, &self.processes);
+        if let Some(allocators) = &mut code.allocators {
+            allocators.coverage.release(&released, &reader.processes);
         }
         if !released.is_empty() {
             self.log.detail(&format!("released {} files, and kept {}", released.len(), code.loader.objects.len()));

@@ -6,7 +6,7 @@ use super::totals::{BlockFilter, StackTotals};
 use super::unexplained::{Inherited, NOTABLE_GROWTH, NewPages, Size, used_pages};
 use super::usage::SpaceUsage;
 use crate::analysis::stacks::StackIndex;
-use crate::model::{ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight};
+use crate::model::{Description, ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight};
 use crate::target;
 use foldhash::HashMap;
 use rangemap::RangeSet;
@@ -21,6 +21,7 @@ type LostBlocks = Arc<LazyLock<Vec<LostBlock>, Box<dyn FnOnce() -> Vec<LostBlock
 pub struct LiveSpace {
     /// None for the kernel's.
     pub space: Option<Arc<Space>>,
+    pub description: Arc<Description>,
     pub heap: Heap,
     /// How long its last scan took.
     pub paused: Option<Duration>,
@@ -48,6 +49,7 @@ impl LiveSpace {
         let size = space.as_ref().and_then(|space| Size::of(space.pid));
         Self {
             space,
+            description: Arc::default(),
             heap,
             paused: None,
             ending: None,
@@ -153,14 +155,14 @@ impl LiveSpace {
         let unexplained = growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked())?, it)));
         let process = self.space.as_ref().map(|space| ProcessGrowth {
             pid: space.pid,
-            comm: space.comm(),
+            comm: self.description.comm.clone(),
             tracked_bytes: self.tracked(),
             peak_bytes: Some(self.peak()),
             rss_growth_bytes: growth.map(|growth| growth.anonymous),
             unexplained,
             ending: self.ending,
             paused_s: self.paused.map(|pause| pause.as_micros() as f64 / 1e6),
-            has_python_pools: space.has_python_pools(),
+            runtime_with_pools: self.description.runtime_with_pools(),
         });
         let pinned = if unexplained.is_some() { self.new_pages.pinned.clone() } else { HashMap::default() };
         let pending = only_unreachable.then(|| (self.lost.clone(), filter));

@@ -121,6 +121,11 @@ impl Tracker {
                 live.earlier_peak = std::mem::take(&mut self.peak_before_exec);
                 self.live.insert(space.id, live);
             }
+            SpaceEvent::Described { space, description } => {
+                if let Some(live) = self.live.get_mut(&space) {
+                    live.description = description;
+                }
+            }
             SpaceEvent::Exiting { space, held } => {
                 if let Some(live) = self.live.get_mut(&space) {
                     live.measure();
@@ -214,7 +219,7 @@ impl Tracker {
 
     fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
         let Some(live) = self.live.get_mut(&space) else { return };
-        let LiveSpace { heap, space, .. } = live;
+        let LiveSpace { heap, description, .. } = live;
         let (usage, now) = (&mut self.usage, time_of(at));
         std::mem::swap(&mut usage.space, &mut live.usage);
         usage.now = now;
@@ -250,7 +255,7 @@ impl Tracker {
                 let stack = self.stacks.index_of(stack);
                 // What mremap moves is reported only if it was before, since it may be a file.
                 let is_reportable = how == Mapped::Anonymous || heap.end_unmap(tid, how == Mapped::Copied, usage);
-                let from_start = space.as_ref().is_some_and(|space| space.is_traced_from_start());
+                let from_start = description.is_traced_from_start;
                 let frames = self.stacks.get(stack).map_or(&[][..], |stack| &stack.user);
                 let owner = match maker(frames, objects) {
                     _ if in_allocator => Owner::Allocator,

@@ -6,9 +6,11 @@ use super::dwarf::{self, Call};
 use super::kernel::{KernelSymbols, count_tracing_frames};
 use super::perf_map::{self, JitFunction};
 use crate::log::Log;
-use crate::model::{Frame, Hex, JIT_MODULE, PythonFrame, RawFrame, RawStack, Region, Script, Space, SpaceId};
+use crate::model::{
+    Descriptions, Frame, Hex, INTERPRETER, InterpretedFrame, JIT_MODULE, RawFrame, RawStack, Region, SpaceId,
+};
 use crate::objects::elf::Image;
-use crate::objects::{Engine, Object, Objects};
+use crate::objects::{Object, Objects};
 use crate::text::{file_name, from_bytes, hex};
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
@@ -51,10 +53,10 @@ struct WantedInFile<'a> {
 }
 
 /// The addresses outside files that one process's stacks pass through, each with its JIT function if it has one.
-struct JitNames<'a> {
-    space: &'a Space,
-    functions: BTreeMap<u64, Option<JitFunction>>,
-}
+type JitNames = BTreeMap<u64, Option<JitFunction>>;
+
+/// Whether a frame is an interpreter's own, given the name of the runtime that its file has, if it has one.
+pub type IsInterpreter = fn(&Frame, Option<&str>) -> bool;
 
 pub struct Namer {
     debug_files: DebugFiles,
@@ -62,41 +64,49 @@ pub struct Namer {
     /// None until a stack has kernel frames.
     kernel: Option<KernelSymbols>,
     kernel_frames: HashMap<u64, Arc<Frame>>,
+    is_interpreter: IsInterpreter,
     hurry: Arc<AtomicBool>,
     log: Log,
 }
 
 impl Namer {
-    pub fn new(naming: &Naming, log: Log) -> Self {
+    pub fn new(naming: &Naming, is_interpreter: IsInterpreter, log: Log) -> Self {
         Self {
             debug_files: DebugFiles::new(&naming.debug_dirs, log.clone()).hurried_by(naming.hurry.clone()),
             files: HashMap::default(),
             kernel: None,
             kernel_frames: HashMap::default(),
+            is_interpreter,
             hurry: naming.hurry.clone(),
             log,
         }
     }
 
     /// Each stack's frames: innermost first, the kernel's before the process's.
-    pub fn name(&mut self, stacks: &[&RawStack], objects: &Objects) -> Vec<Vec<Arc<Frame>>> {
+    pub fn name(
+        &mut self,
+        stacks: &[&RawStack],
+        objects: &Objects,
+        descriptions: &Descriptions,
+    ) -> Vec<Vec<Arc<Frame>>> {
         self.files.retain(|region, _| objects.contains_key(region));
         self.look_up_in_files(stacks, objects);
-        let jits = look_up_in_jits(stacks, objects);
+        let jits = look_up_in_jits(stacks, objects, descriptions);
 
         // Stacks share their frames. One in a file is the same for every process, but any other has
         // its process in the key, because each JIT has its own code at an address.
         let mut shared: HashMap<(RawFrame, Option<SpaceId>), Vec<Arc<Frame>>> = HashMap::default();
-        let mut python_frames: HashMap<&PythonFrame, Arc<Frame>> = HashMap::default();
+        let mut interpreted_frames: HashMap<&InterpretedFrame, Arc<Frame>> = HashMap::default();
         let mut named_stacks = Vec::with_capacity(stacks.len());
         for stack in stacks {
             let mut frames = self.kernel_stack(&stack.kernel);
             let space = stack.space.as_ref().map(|space| space.id);
-            let mut python = stack.python.iter().peekable();
-            let mut name_python = |frame| python_frames.entry(frame).or_insert_with(|| of_python(frame)).clone();
+            let mut interpreted = stack.interpreted.iter().peekable();
+            let mut name_interpreted =
+                |frame| interpreted_frames.entry(frame).or_insert_with(|| of_interpreted(frame)).clone();
             for (depth, frame) in stack.user.iter().enumerate() {
-                while let Some(frame) = python.next_if(|frame| frame.before <= depth) {
-                    frames.push(name_python(frame));
+                while let Some(frame) = interpreted.next_if(|frame| frame.before <= depth) {
+                    frames.push(name_interpreted(frame));
                 }
                 let in_file = self.files.get(&frame.region).and_then(|file| file.frames.get(&frame.offset));
                 let key = (*frame, if in_file.is_some() { None } else { space });
@@ -104,8 +114,10 @@ impl Namer {
                     let calls = match in_file {
                         Some(calls) => calls.clone(),
                         None => {
-                            let jit = space.and_then(|id| jits.get(&id)?.functions.get(&call_address(frame))?.as_ref());
-                            vec![outside_files(frame, object_of(frame, objects), jit)]
+                            let jit = space.and_then(|id| jits.get(&id)?.get(&call_address(frame))?.as_ref());
+                            let mut calls = vec![outside_files(frame, object_of(frame, objects), jit)];
+                            mark_interpreter(&mut calls, None, self.is_interpreter);
+                            calls
                         }
                     };
                     calls.into_iter().map(|call| Arc::new(at_return(call, frame))).collect()
@@ -114,7 +126,7 @@ impl Namer {
                 let skipped = if depth == 0 && stack.at_entry { calls.len() - 1 } else { 0 };
                 frames.extend_from_slice(&calls[skipped..]);
             }
-            frames.extend(python.map(name_python));
+            frames.extend(interpreted.map(name_interpreted));
             named_stacks.push(frames);
         }
         named_stacks
@@ -194,9 +206,7 @@ impl Namer {
         let in_module = Frame { module: Some(module), build_id, ..Frame::default() };
         for ((offset, address), calls) in offsets.into_iter().zip(addresses).zip(calls_by_address) {
             let mut frames = frames_at(address, calls, image, debug.file.as_ref(), &in_module);
-            if let Some(Engine::Python(_)) = object.engine {
-                mark_interpreter(&mut frames);
-            }
+            mark_interpreter(&mut frames, object.runtime.as_ref().map(|build| build.name), self.is_interpreter);
             file.frames.insert(offset, frames);
         }
     }
@@ -235,37 +245,36 @@ pub(super) fn frames_at(
     frames.collect()
 }
 
-fn of_python(frame: &PythonFrame) -> Arc<Frame> {
-    let PythonFrame { name, file, line, .. } = frame;
+fn of_interpreted(frame: &InterpretedFrame) -> Arc<Frame> {
+    let InterpretedFrame { runtime, name, file, line, .. } = frame;
     let function = name.clone().or_else(|| Some("[unknown]".into()));
-    Arc::new(Frame { function, file: file.clone(), line: *line, script: Some(Script::Python), ..Frame::default() })
+    Arc::new(Frame { function, file: file.clone(), line: *line, runtime: Some((*runtime).into()), ..Frame::default() })
 }
 
-/// Python can be linked into a larger program, whose own frames must stay in view.
-fn mark_interpreter(frames: &mut [Frame]) {
-    let is_its_own = frames.last().is_some_and(|frame| {
-        let is_python_itself = frame.module.as_ref().is_some_and(|module| file_name(module).contains("python"));
-        is_python_itself || frame.function.as_ref().is_some_and(|name| name.trim_start_matches('_').starts_with("Py"))
-    });
-    for frame in frames.iter_mut().filter(|_| is_its_own) {
-        frame.script = Some(Script::Interpreter);
+/// The calls that are inlined at an address go by the function that they are in, which is the last.
+fn mark_interpreter(calls: &mut [Frame], runtime: Option<&str>, is_interpreter: IsInterpreter) {
+    if calls.last().is_some_and(|frame| is_interpreter(frame, runtime)) {
+        for frame in calls {
+            frame.runtime = Some(INTERPRETER.into());
+        }
     }
 }
 
 /// Looks up the frames that are in no readable file. Each process's perf map is read only once.
-fn look_up_in_jits<'a>(stacks: &[&'a RawStack], objects: &Objects) -> HashMap<SpaceId, JitNames<'a>> {
-    let mut jits = HashMap::default();
+fn look_up_in_jits(stacks: &[&RawStack], objects: &Objects, descriptions: &Descriptions) -> HashMap<SpaceId, JitNames> {
+    let mut jits: HashMap<SpaceId, JitNames> = HashMap::default();
     for stack in stacks {
         let Some(space) = &stack.space else { continue };
         for frame in &stack.user {
             if readable_object_of(frame, objects).is_none() {
-                let jit = jits.entry(space.id).or_insert(JitNames { space, functions: BTreeMap::new() });
-                jit.functions.insert(call_address(frame), None);
+                jits.entry(space.id).or_default().insert(call_address(frame), None);
             }
         }
     }
-    for jit in jits.values_mut() {
-        perf_map::look_up(jit.space, &mut jit.functions);
+    for (space, functions) in &mut jits {
+        if let Some(description) = descriptions.get(space) {
+            perf_map::look_up(description, functions);
+        }
     }
     jits
 }
@@ -289,8 +298,6 @@ fn outside_files(frame: &RawFrame, object: Option<&Object>, jit: Option<&JitFunc
     if let Some(function) = jit {
         named.function = Some(function.name.clone());
         named.module = Some(JIT_MODULE.into());
-        // Python's -X perf has one of these for each function that it calls.
-        named.script = function.name.starts_with("py::").then_some(Script::Interpreter);
         named.symbol_offset = Some(Hex(call_address(frame) - function.start));
         named.symbol_size = Some(Hex(function.size));
     }

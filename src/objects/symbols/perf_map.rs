@@ -1,6 +1,6 @@
 //! The names that a JIT writes to `/tmp/perf-PID.map`.
 
-use crate::model::Space;
+use crate::model::Description;
 use crate::text::from_bytes;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,16 +21,15 @@ pub struct JitFunction {
 }
 
 /// Fills in the functions at the addresses that are the map's keys.
-pub fn look_up(space: &Space, wanted: &mut BTreeMap<u64, Option<JitFunction>>) {
-    if let Some(file) = open_map(space) {
+pub fn look_up(process: &Description, wanted: &mut BTreeMap<u64, Option<JitFunction>>) {
+    if let Some(file) = open_map(process) {
         parse(BufReader::new(file.take(LARGEST_FILE)), wanted);
     }
 }
 
-fn open_map(space: &Space) -> Option<File> {
-    let view = space.view();
-    let (pid, started) = view.identity?;
-    let file = view.root?.open(format!("/tmp/perf-{pid}.map")).ok()?;
+fn open_map(process: &Description) -> Option<File> {
+    let (pid, started) = process.identity?;
+    let file = process.root.as_ref()?.open(format!("/tmp/perf-{pid}.map")).ok()?;
     // An older file is that of an earlier process with this PID. Start times are good to a second or two.
     let is_stale = file.metadata().ok()?.mtime() + 2 < started as i64;
     if is_stale { None } else { Some(file) }

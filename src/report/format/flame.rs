@@ -28,7 +28,7 @@ fn escape(name: &str) -> String {
 fn frame_text(frame: &Frame) -> String {
     let suffix = if frame.kind == FrameKind::Kernel { KERNEL_SUFFIX } else { "" };
     match (&frame.file, frame.line) {
-        (Some(file), Some(line)) if frame.is_python() => {
+        (Some(file), Some(line)) if frame.is_interpreted() => {
             escape(&format!("{} ({}:{line})", frame.name(), in_package(file)))
         }
         _ => escape(&(frame.distinct_name() + suffix)),

@@ -3,7 +3,7 @@
 use super::install::file_of;
 use super::is_stub;
 use super::restore::{find_stubs, undo};
-use crate::source::bpf::StubHeader;
+use crate::bpf::StubHeader;
 use crate::target::hold::{Boot, Errand, Holder};
 use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Result, ensure};

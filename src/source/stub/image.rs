@@ -2,10 +2,10 @@
 
 use super::Allocator;
 use crate::arch::{self, GlueSpec, Routines};
+use crate::bpf::{StubFunction, StubHeader};
 use crate::objects::allocators::{Patch, Role, Sizing};
 use crate::objects::elf::Image;
 use crate::objects::unwind::BorrowedFrame;
-use crate::source::bpf::{StubFunction, StubHeader};
 use crate::target::hold::Edit;
 use anyhow::{Context, Result, ensure};
 use std::ops::Range;

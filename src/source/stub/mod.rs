@@ -2,17 +2,19 @@
 
 mod allocator;
 mod attempt;
+mod capture;
 mod checks;
 mod image;
 mod install;
 mod placement;
 mod rate;
 mod restore;
+mod retries;
 mod watch;
 
-pub use allocator::Allocator;
+use allocator::Allocator;
+pub use capture::StubCapture;
 pub use checks::is_in_use;
-pub use install::Stubs;
 pub use restore::{is_patched, relatives, restore_process};
 
 use crate::target::Mapping;
@@ -23,7 +25,7 @@ pub struct StubOptions {
     /// If not, only calls are counted, and releases are left alone.
     pub tracks_blocks: bool,
     /// With no `sample`, the rate adapts.
-    pub sizes: super::bpf::SizeFilter,
+    pub sizes: crate::bpf::SizeFilter,
 }
 
 /// `stub.S` gives the file this name.

@@ -1,6 +1,6 @@
 //! Steers one stub: how often it samples, and how many samples it keeps.
 
-use crate::source::bpf::StubState;
+use crate::bpf::StubState;
 use std::time::Duration;
 
 /// The share of the target's time that samples may take.

@@ -6,7 +6,7 @@
 use super::image::Template;
 use super::is_stub;
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
-use crate::source::bpf::{StubData, StubHeader};
+use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
 use crate::target::hold::{Busy, Edit, Holder, NoDeadlines};
 use crate::target::{self, Mapping, Memory};

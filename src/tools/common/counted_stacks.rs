@@ -74,7 +74,11 @@ impl Tool for CountedStacks {
         if summary.is_delta() {
             self.stacks.forget_the_dead();
         }
-        Ok(StackSnapshot { rows, objects: tracer.objects().clone() })
+        Ok(StackSnapshot {
+            rows,
+            objects: tracer.objects().clone(),
+            descriptions: tracer.processes().descriptions().clone(),
+        })
     }
 }
 

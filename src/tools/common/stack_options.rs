@@ -1,11 +1,11 @@
 //! The options that the three stack tools share while tracing.
 
+use crate::bpf::SizeFilter;
 use crate::log::Log;
 use crate::model::{Source, ToolName};
 use crate::objects::allocators::{Catalog, Function, Method, Policy, Purpose};
 use crate::objects::symbols::Naming;
 use crate::report::{Builder, Report};
-use crate::source::bpf::SizeFilter;
 use crate::source::{Holding, Stacks, StubOptions};
 
 #[derive(Clone, Default)]

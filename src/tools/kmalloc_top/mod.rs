@@ -5,10 +5,10 @@ mod args;
 pub use args::KmallocTop;
 
 use super::common::counted_stacks::CountedStacks;
+use crate::bpf::{Kernel, Setup, SizeFilter, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::run::Blueprint;
-use crate::source::bpf::{Kernel, Setup, SizeFilter, skeleton};
 use crate::source::{Holding, Request, Stacks, Tracer};
 use anyhow::Result;
 

@@ -7,12 +7,12 @@ pub use args::MallocStacks;
 
 use super::common::counted_stacks::CountedStacks;
 use super::common::stack_options::StackOptions;
+use crate::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::Source;
 use crate::objects::allocators::Purpose;
 use crate::run::Blueprint;
-use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::source::{Holding, Request, Stacks, Tracer};
 use anyhow::Result;
 use timing::Timing;

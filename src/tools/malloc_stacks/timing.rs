@@ -1,6 +1,6 @@
 //! What `--major`, `--slower` and `--weight time` ask of a trace. With any of them, faults are timed.
 
-use crate::source::bpf::{Hook, PageOptions};
+use crate::bpf::{Hook, PageOptions};
 use std::time::Duration;
 
 #[derive(Clone, Copy)]

@@ -3,7 +3,6 @@
 use crate::analysis::leaks::SpaceSnapshot;
 use crate::model::{Leak, RawStack, Row, Totals};
 use crate::objects::Objects;
-use crate::report::StackSnapshot;
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -16,9 +15,14 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// Each row has its earlier totals, and a stack that has lost all its blocks still has a row.
-    #[allow(clippy::mutable_key_type, reason = "a space is hashed and compared by its id alone")]
-    pub fn next(&mut self, spaces: Vec<SpaceSnapshot>, objects: Objects, forgets_the_dead: bool) -> StackSnapshot {
+    /// Each row has its earlier totals, and a stack that has lost all its blocks still has a row. The files that
+    /// it returns include those of such stacks.
+    pub fn next(
+        &mut self,
+        spaces: Vec<SpaceSnapshot>,
+        objects: Objects,
+        forgets_the_dead: bool,
+    ) -> (Vec<Row>, Objects) {
         let mut before = std::mem::take(&mut self.before);
         let mut rows = Vec::new();
         for space in spaces {
@@ -42,6 +46,6 @@ impl Changes {
                 self.objects.entry(file).or_insert_with(|| object.clone());
             }
         }
-        StackSnapshot { rows, objects: all_objects }
+        (rows, all_objects)
     }
 }

@@ -3,7 +3,8 @@
 use super::Options;
 use crate::model::{ProcessGrowth, Unexplained};
 use crate::report::own_code::{own_frame, owner};
-use crate::report::{Report, Stack, python_pools};
+use crate::report::{Report, Stack};
+use crate::runtimes;
 use crate::text::{file_name, human_bytes};
 
 /// The report's stacks are not filtered yet, and its intervals are up to date.
@@ -53,13 +54,13 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     ))
 }
 
-/// For a Python whose pools may hold what the reader is looking for.
+/// For a runtime whose pools may hold what the reader is looking for.
 pub fn pools_warning(process: &ProcessGrowth, options: &Options) -> Option<String> {
-    /// What Python takes from the kernel at a time.
+    /// What a runtime takes from the kernel at a time.
     const ARENA: i64 = 1 << 20;
     let reported = reported_bytes(process, options) as i64;
     let may_matter = process.rss_growth_bytes? - reported >= ARENA || reported < ARENA;
-    (process.has_python_pools && may_matter).then(|| python_pools(&target_of(process)))
+    runtimes::pools_warning(process.runtime_with_pools.filter(|_| may_matter)?, &target_of(process))
 }
 
 /// What is tracked now says nothing against a peak that has passed.

@@ -11,13 +11,13 @@ pub use report::{LeakSnapshot, Reporter};
 
 use super::common::stack_options::StackOptions;
 use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
+use crate::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Losses, Region, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
-use crate::source::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::source::{Holding, Observer, Pause, Request, Stacks, Tracer};
 use anyhow::Result;
 use foldhash::HashSet;
@@ -165,6 +165,7 @@ impl Tool for LeakTool {
             spaces,
             peak: self.tracker.peak(),
             objects: tracer.objects().clone(),
+            descriptions: tracer.processes().descriptions().clone(),
             sees_bulk_frees: tracer.program.has(Hook::BulkFree),
         })
     }

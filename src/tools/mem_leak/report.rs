@@ -4,7 +4,7 @@ use super::changes::Changes;
 use super::{Options, growth};
 use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
 use crate::log::Log;
-use crate::model::{ProcessEnd, ProcessGrowth, Source, Summary, ToolName, interval};
+use crate::model::{Descriptions, ProcessEnd, ProcessGrowth, Source, Summary, ToolName, interval};
 use crate::objects::Objects;
 use crate::report::gate::CUT_SHORT;
 use crate::report::{Builder, Report, StackSnapshot};
@@ -22,6 +22,7 @@ pub struct LeakSnapshot {
     /// With `--peak`, its rows are reported in place of the spaces' own.
     pub peak: Option<PeakSnapshot>,
     pub objects: Objects,
+    pub descriptions: Descriptions,
     pub sees_bulk_frees: bool,
 }
 
@@ -78,7 +79,7 @@ impl Reporter {
     }
 
     pub fn report(&mut self, snapshot: LeakSnapshot, summary: &Summary) -> Report {
-        let LeakSnapshot { spaces, peak, objects, sees_bulk_frees } = snapshot;
+        let LeakSnapshot { spaces, peak, objects, descriptions, sees_bulk_frees } = snapshot;
         let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
         let had_forgotten = self.has_forgotten;
@@ -86,11 +87,12 @@ impl Reporter {
             summary.forgets_the_dead && !summary.is_delta() && spaces.iter().any(|space| space.has_exited);
         let peak_s = peak.as_ref().map(|peak| peak.time.as_secs_f64());
         let peak_bound = peak.as_ref().and_then(|peak| peak.upper_bound);
-        let stacks = match peak {
-            Some(PeakSnapshot { rows, .. }) => StackSnapshot { rows, objects },
+        let (rows, objects) = match peak {
+            Some(PeakSnapshot { rows, .. }) => (rows, objects),
             None if summary.is_delta() => self.changes.next(spaces, objects, summary.forgets_the_dead),
-            None => StackSnapshot { rows: spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect(), objects },
+            None => (spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect(), objects),
         };
+        let stacks = StackSnapshot { rows, objects, descriptions };
         let mut report = self.builder.build(stacks, summary, &self.if_empty(summary));
         if summary.is_delta() {
             report.baseline = Some(report.stacks.iter().filter_map(|stack| stack.baseline).sum());

@@ -2,8 +2,8 @@
 
 use super::mounts::Mounts;
 use super::report::{CommandPart, FileRow};
+use crate::bpf::{FileCounts, FileNames, Program};
 use crate::model::{FileId, FilePages, Loss, Losses, SeenFile};
-use crate::source::bpf::{FileCounts, FileNames, Program};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use std::cmp::Reverse;

@@ -10,6 +10,7 @@ mod report;
 pub use args::Mmfilepage;
 
 use crate::arch::HAS_FAULT_TRACEPOINTS;
+use crate::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Losses, Summary};
@@ -17,7 +18,6 @@ use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
 use crate::source::{Holding, Observer, Request, Stacks, Tracer};
 use anyhow::Result;
 use files::Files;

@@ -7,6 +7,7 @@ mod summary;
 
 pub use args::Pfaults;
 
+use crate::bpf::{FileNumbers, Hook, Kernel, PageOptions, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Fault, Region, Summary};
@@ -14,7 +15,6 @@ use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::bpf::{FileNumbers, Hook, Kernel, PageOptions, Setup, skeleton};
 use crate::source::{Holding, Observer, Request, Stacks, Tracer};
 use crate::text::{from_bytes, from_c_string};
 use anyhow::Result;

@@ -1,7 +1,7 @@
 //! The paths of the files that faults were in.
 
+use crate::bpf::FileNumbers;
 use crate::model::FileId;
-use crate::source::bpf::FileNumbers;
 use anyhow::Result;
 use foldhash::HashMap;
 

@@ -17,7 +17,7 @@ struct WithFunctions<'a> {
 #[derive(Serialize)]
 struct Function<'a> {
     function: String,
-    /// Of a Python function, whose name alone is often shared.
+    /// Of an interpreted function, whose name alone is often shared.
     #[serde(skip_serializing_if = "Option::is_none")]
     file: Option<&'a str>,
     module: Option<&'a str>,
@@ -63,7 +63,7 @@ fn function<'a>(report: &Report, row: &'a FunctionRow) -> Function<'a> {
     let (bytes_low, bytes_high) = row.bytes_interval(report).unzip();
     Function {
         function: row.frame.name(),
-        file: row.frame.file.as_deref().filter(|_| row.frame.is_python()),
+        file: row.frame.file.as_deref().filter(|_| row.frame.is_interpreted()),
         module: row.module.as_deref(),
         kernel: row.frame.kind == FrameKind::Kernel,
         figures: Figures::new(row.with_callees.now, row.alone.now, report.has_times()),

@@ -158,7 +158,7 @@ impl<'a> Shares<'a> {
     }
 }
 
-/// Its name, and for Python its file, since names recur there.
+/// Its name, and for interpreted code its file, since names recur there.
 fn function_of(frame: &Frame) -> Option<(&str, Option<&str>)> {
-    Some((frame.function.as_deref()?, frame.file.as_deref().filter(|_| frame.is_python())))
+    Some((frame.function.as_deref()?, frame.file.as_deref().filter(|_| frame.is_interpreted())))
 }

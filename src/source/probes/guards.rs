@@ -2,11 +2,10 @@
 //!
 //! The holder repairs such a copy, so a process that may make one is held. If it cannot be, it is not probed.
 
-use super::Holding;
-use super::coverage::Mapped;
-use super::holding::Holds;
-use crate::objects::Object;
 use crate::objects::allocators::Probe;
+use crate::source::Holding;
+use crate::source::capture::Mapped;
+use crate::source::holding::Holds;
 use crate::target::hold::Breakpoint;
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};
@@ -26,7 +25,8 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn note(&mut self, object: &Object, mapped: &Mapped<'_>) {
+    pub fn note(&mut self, mapped: &Mapped<'_>) {
+        let object = &mapped.object;
         self.uses_ptrace |= object.uses_ptrace(mapped.is_program);
         self.has_sanitizer |= object.has_leak_sanitizer;
         self.is_program_probed |= mapped.is_program && !object.plan.probes.is_empty();

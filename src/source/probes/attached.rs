@@ -1,9 +1,9 @@
 //! Keeps each traced process's probes in place, through exec and the exit of its threads.
 
-use super::cost::Costs;
-use super::links::{self, Closer, Handle, Point};
+use crate::bpf::{Hook, Program, Sites, Uprobes};
 use crate::objects::allocators::Plan;
-use crate::source::bpf::{Hook, Program, Sites, Uprobes};
+use crate::source::cost::Costs;
+use crate::source::links::{self, Closer, Handle, Point};
 use crate::target::live_thread;
 use anyhow::{Context, Result};
 use foldhash::HashMap;

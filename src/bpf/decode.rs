@@ -1,7 +1,7 @@
 //! Turns the bytes of a record from the ring buffer into typed data.
 
 use super::types::*;
-use super::{FileKey, PythonRecord, TextPiece, arch, from_bytes, python};
+use super::{FileKey, arch, from_bytes};
 use crate::arch::{AllRegisters, Cursor, without_tag};
 use crate::model::*;
 use crate::objects::unwind::DisplacedReturn;
@@ -32,11 +32,6 @@ pub enum Record<'a> {
         /// Each with its stack pointer.
         frames: Vec<(RawFrame, u64)>,
     },
-    PythonFrame {
-        tid: u32,
-        index: usize,
-        record: PythonRecord,
-    },
     Displaced {
         tid: u32,
         displaced: DisplacedReturn,
@@ -51,7 +46,8 @@ pub enum Record<'a> {
         registers: Box<AllRegisters>,
     },
     Stack(Box<StackHead>),
-    PythonText(TextPiece<'a>),
+    /// Any other, which is for a language's runtime to read.
+    OfRuntime(&'a [u8]),
 }
 
 /// An allocation that the stub has taken.
@@ -98,9 +94,9 @@ pub struct StackHead {
     /// The number of user frames that were sent.
     pub depth: usize,
     pub ending: Ending,
-    /// The number of records of Python frames that were sent, and whether those stop short.
-    pub python_records: usize,
-    pub is_python_cut: bool,
+    /// The number of records of interpreted frames that were sent, and whether those stop short.
+    pub interpreted_records: usize,
+    pub is_interpreted_cut: bool,
     pub kernel: Vec<u64>,
     pub at_entry: bool,
     /// The weight of the event that sent it.
@@ -131,11 +127,6 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
             let frames = frames.iter().take(count as usize).map(|frame| (raw_frame(frame), frame.sp)).collect();
             Record::Frames { tid, first: first as usize, frames }
         }
-        record_kind::RECORD_PYTHON_FRAME => {
-            let (tid, index, record) = python::decode_frame(bytes);
-            Record::PythonFrame { tid, index, record }
-        }
-        record_kind::RECORD_PYTHON_TEXT => Record::PythonText(python::decode_text(bytes)?),
         record_kind::RECORD_BYTES => {
             let bytes_record { tid, address, .. } = from_bytes(bytes);
             Record::StackBytes { tid, address, bytes: bytes.get(size_of::<bytes_record>()..)? }
@@ -152,7 +143,7 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
             let kernel = bytes.get(size_of::<stack_record>()..)?.chunks_exact(8).map(from_bytes).collect();
             Record::Stack(Box::new(stack_head(from_bytes(bytes), kernel)))
         }
-        _ => return None,
+        _ => Record::OfRuntime(bytes),
     })
 }
 
@@ -317,8 +308,8 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         space: record.space,
         depth: record.depth as usize,
         ending,
-        python_records: record.python_records as usize,
-        is_python_cut: has(stack_flag::STACK_PYTHON_CUT),
+        interpreted_records: record.interpreted_records as usize,
+        is_interpreted_cut: has(stack_flag::STACK_INTERPRETED_CUT),
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),
         first: Totals { bytes: record.first.bytes, count: record.first.count, time_ns: record.first.time_ns },

@@ -1,5 +1,5 @@
-//! The edge between Rust and the BPF programs. Their types go no further: records are decoded
-//! here, and maps are read and written through typed views.
+//! The edge between Rust and the BPF programs. Records are decoded here, and maps are read and written through typed
+//! views. Only a runtime that has BPF code of its own uses the programs' types elsewhere.
 
 mod decode;
 mod hook;
@@ -10,7 +10,6 @@ mod maps;
 mod pages;
 mod perf;
 mod program;
-mod python;
 mod ring;
 mod setup;
 mod skips;
@@ -23,7 +22,6 @@ pub use maps::{FileKey, Sites, StackTable, Tables, WaitDeadlines};
 pub use pages::{FileCounts, FileNames, FileNumbers, PageCounts};
 pub use perf::open_event;
 pub use program::{Activity, Program};
-pub use python::{CodePart, PythonRecord, TextPiece};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
 pub use stub::{StubData, StubFunction, StubHeader, StubState};
@@ -51,7 +49,7 @@ skeletons!(
 );
 
 /// The types of `bpf/records.h`. Every skeleton has the records; this one has every map's too.
-mod types {
+pub mod types {
     pub use super::mem_leak::types::*;
     pub use super::mmfilepage::types::{file_and_command, file_name, file_pages};
 
@@ -73,7 +71,6 @@ mod types {
         stack_value,
         site
     );
-    plain!(python_layout, python_frame_record, python_text_record);
     plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record);
     plain!(file_pages, file_and_command, file_name, skips);
 }
@@ -84,7 +81,7 @@ fn bytes_of<T: plain::Plain>(value: &T) -> &[u8] {
 }
 
 /// A value from bytes at any alignment. What they do not cover is zero.
-fn from_bytes<T: plain::Plain>(bytes: &[u8]) -> T {
+pub fn from_bytes<T: plain::Plain>(bytes: &[u8]) -> T {
     let mut value = std::mem::MaybeUninit::<T>::zeroed();
     // SAFETY: the copy stays within both, and a Plain type is valid for any bits.
     unsafe {

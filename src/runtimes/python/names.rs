@@ -1,8 +1,9 @@
 //! Names the Python frames that BPF sends, and finds their places among the native ones.
 
-use super::bpf::{CodePart, PythonRecord, TextPiece};
-use crate::model::{PythonFrame, SpaceId};
-use crate::objects::python::line_at;
+use super::NAME;
+use super::lines::line_at;
+use super::records::{CodePart, PythonRecord, TextPiece};
+use crate::model::{InterpretedFrame, SpaceId};
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -85,8 +86,10 @@ impl PythonCode {
     ///
     /// One call of the interpreter's loop runs several Python frames. It keeps a record on the C stack, whose address
     /// tells which native frame it is, with no need for the loop's symbol.
-    pub fn place(&self, space: SpaceId, minor: u8, records: &[PythonRecord], depths: &[u64]) -> Vec<PythonFrame> {
-        let (mut frames, mut placed, mut native) = (Vec::<PythonFrame>::new(), 0, 0);
+    pub fn place(&self, space: SpaceId, minor: u8, records: &[PythonRecord], depths: &[u64]) -> Vec<InterpretedFrame> {
+        let mut frames = Vec::<InterpretedFrame>::new();
+        let mut placed = 0;
+        let mut native = 0;
         for &record in records {
             match record {
                 PythonRecord::Frame { code, first_line, instruction } => {
@@ -94,7 +97,8 @@ impl PythonCode {
                     if code.is_some_and(Code::is_shim) {
                         continue;
                     }
-                    frames.push(PythonFrame {
+                    frames.push(InterpretedFrame {
+                        runtime: NAME,
                         name: code.and_then(|code| code.name.clone()),
                         file: code.and_then(|code| code.file.clone()),
                         line: code.and_then(|code| line_at(minor, &code.lines, first_line, instruction)),

@@ -155,7 +155,7 @@ impl Setup {
             match map.name().to_str().unwrap_or_default() {
                 ".rodata.settings" => map.set_initial_value(bytes_of(settings))?,
                 "ring" => map.set_max_entries(limits.buffer as u32)?,
-                "processes" | "pythons" => map.set_max_entries(limits.processes)?,
+                "processes" | "interpreters" => map.set_max_entries(limits.processes)?,
                 "threads" => map.set_max_entries(limits.threads)?,
                 "files" | "file_pages" => map.set_max_entries(limits.files)?,
                 // There is room for each file to be added by one command and deleted by another.

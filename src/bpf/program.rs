@@ -188,7 +188,7 @@ impl Program {
         self.program(hook).is_ok()
     }
 
-    pub(super) fn map<K: Plain, V: Plain>(&self, name: &str) -> Result<Map<K, V>> {
+    pub fn map<K: Plain, V: Plain>(&self, name: &str) -> Result<Map<K, V>> {
         find_handle(&self.skeleton, name).map(Map::new)
     }
 
@@ -266,14 +266,9 @@ impl Program {
         self.set_gate(gate { stacks_full: full.into(), ..self.gate.get() })
     }
 
-    /// Until then, no event pays for a look at whether its process has an interpreter.
-    pub(super) fn expect_python(&self) -> Result<()> {
-        self.set_gate(gate { has_python: 1, ..self.gate.get() })
-    }
-
-    /// Has BPF send the names of Python's functions again when it next uses them.
-    pub fn set_python_round(&self, round: u32) -> Result<()> {
-        self.set_gate(gate { python_round: round, ..self.gate.get() })
+    /// For the settings that a language's runtime has in the gate.
+    pub fn change_gate(&self, change: impl FnOnce(gate) -> gate) -> Result<()> {
+        self.set_gate(change(self.gate.get()))
     }
 
     fn set_gate(&self, gate: gate) -> Result<()> {

@@ -1,10 +1,6 @@
-//! CPython: which version a file is, and where that keeps what `bpf/python.h` reads.
+//! Which version a file is, and where that keeps what `bpf/python.h` reads.
 
-mod lines;
-
-pub use lines::line_at;
-
-use super::elf::Image;
+use crate::objects::elf::Image;
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSegment, ObjectSymbol};
 

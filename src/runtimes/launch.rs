@@ -1,0 +1,29 @@
+//! How a process was started.
+
+use crate::target::proc_path;
+use crate::text::from_bytes;
+
+pub struct Launch {
+    pub arguments: Vec<String>,
+    environment: Vec<String>,
+}
+
+impl Launch {
+    pub fn of(tid: i32) -> Self {
+        let strings = |file: &str| {
+            let bytes = std::fs::read(proc_path(tid, file)).unwrap_or_default();
+            bytes.split(|&byte| byte == 0).map(from_bytes).collect()
+        };
+        Self { arguments: strings("cmdline"), environment: strings("environ") }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Whether it is among the arguments, or in one of the variables that the runtime reads options from.
+    pub fn has_option(&self, option: &str, variables: &[&str]) -> bool {
+        let values = variables.iter().filter_map(|name| self.variable(name));
+        self.arguments.iter().map(String::as_str).chain(values).any(|text| text.replace('_', "-").contains(option))
+    }
+}

@@ -1,0 +1,172 @@
+//! The runtimes of languages. A folder has all that is known of one, and nothing outside this module names any.
+
+mod java;
+mod launch;
+mod node;
+mod python;
+
+use crate::bpf::{Program, StackHead};
+use crate::log::Log;
+use crate::model::{Frame, InterpretedFrame, Process, RuntimeInUse, SpaceId};
+use crate::objects::elf::Image;
+use crate::objects::{Object, RuntimeBuild};
+use anyhow::Result;
+use launch::Launch;
+use std::any::Any;
+use std::rc::Rc;
+use std::sync::Arc;
+
+const RUNTIMES: [&dyn Runtime; 3] = [&python::Python, &node::Node, &java::Java];
+
+/// What holds for a runtime, whichever build and whichever process.
+pub trait Runtime {
+    /// In JSON, this is the `kind` of the frames that it interprets.
+    fn name(&self) -> &'static str;
+
+    /// A function that only this runtime defines.
+    fn symbol(&self) -> &'static [u8];
+
+    /// What its watcher will have to know of a file that defines that function.
+    fn read_build(&self, _image: &Image) -> Box<dyn Any + Send + Sync> {
+        Box::new(())
+    }
+
+    /// Makes what follows the runtime through one trace.
+    fn watcher(&self, program: &Rc<Program>, log: &Log) -> Box<dyn Watcher>;
+
+    /// None unless the frame is of code in this runtime's language.
+    fn author(&self, frame: &Frame) -> Option<Author>;
+
+    /// Whether a native frame is the interpreter's own. `is_in_its_file` if the frame's file has this runtime.
+    fn is_interpreter(&self, _frame: &Frame, _is_in_its_file: bool) -> bool {
+        false
+    }
+
+    /// Whether a stack, from this frame outwards, says only how its thread began.
+    fn begins_thread(&self, _frame: &Frame) -> bool {
+        false
+    }
+
+    /// A warning with the cure, if the stack is not all that it seems.
+    fn shortfall(&self, _started: &RuntimeInUse, _frames: &[Arc<Frame>]) -> Option<&'static str> {
+        None
+    }
+
+    /// What to tell a user whose report lacks the objects in its pools. `target` is the options that choose the process.
+    fn pools_warning(&self, _target: &str) -> Option<String> {
+        None
+    }
+}
+
+/// Who is likely to have written a function.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Author {
+    Application,
+    Library,
+}
+
+/// A process's mapping of a file that has a runtime.
+pub struct Loaded<'a> {
+    pub process: &'a Process,
+    /// One of its live threads.
+    pub tid: i32,
+    pub object: &'a Object,
+    /// What to add to the file's own addresses.
+    pub bias: u64,
+    /// As against a library.
+    pub is_program: bool,
+}
+
+/// One runtime's state in a trace. Only one whose frames BPF reads needs more than `attach`.
+pub trait Watcher {
+    /// None if the process is to be described as it was.
+    fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse>;
+
+    /// A record that may be from this runtime's BPF code.
+    fn take(&mut self, _record: &[u8]) {}
+
+    /// The frames that have come for this stack. `depths` has the stack pointer of each native one, innermost first.
+    fn finish(&mut self, _head: &StackHead, _depths: &[u64]) -> Vec<InterpretedFrame> {
+        Vec::new()
+    }
+
+    /// No event will name the space again.
+    fn forget(&mut self, _space: SpaceId) {}
+
+    /// Called about once a second, when every record until then has been taken.
+    fn tidy(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The watcher of a runtime of which only one option matters.
+struct OptionWatcher {
+    name: &'static str,
+    /// The option that makes it show every frame, and the variables that it also reads options from.
+    option: &'static str,
+    variables: &'static [&'static str],
+}
+
+impl Watcher for OptionWatcher {
+    fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
+        let shows_every_frame = Launch::of(loaded.tid).has_option(self.option, self.variables);
+        Some(RuntimeInUse { name: self.name, shows_every_frame, has_pools: false })
+    }
+}
+
+/// Every runtime's watcher, by the runtime's name.
+pub struct Watchers(Vec<(&'static str, Box<dyn Watcher>)>);
+
+impl Watchers {
+    pub fn new(program: &Rc<Program>, log: &Log) -> Self {
+        Self(RUNTIMES.iter().map(|runtime| (runtime.name(), runtime.watcher(program, log))).collect())
+    }
+
+    pub fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
+        let build = loaded.object.runtime.as_ref()?;
+        self.0.iter_mut().find(|(name, _)| *name == build.name)?.1.attach(loaded)
+    }
+
+    pub fn each(&mut self) -> impl Iterator<Item = &mut Box<dyn Watcher>> {
+        self.0.iter_mut().map(|(_, watcher)| watcher)
+    }
+}
+
+pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
+    let runtime = image.symbols.iter().find_map(|symbol| RUNTIMES.into_iter().find(|it| it.symbol() == symbol.name))?;
+    Some(RuntimeBuild { name: runtime.name(), details: runtime.read_build(image) })
+}
+
+fn named(name: &str) -> Option<&'static dyn Runtime> {
+    RUNTIMES.into_iter().find(|runtime| runtime.name() == name)
+}
+
+pub fn author(frame: &Frame) -> Option<Author> {
+    RUNTIMES.iter().find_map(|runtime| runtime.author(frame))
+}
+
+/// `of_file` is the name of the runtime that the frame's file has.
+pub fn is_interpreter(frame: &Frame, of_file: Option<&str>) -> bool {
+    RUNTIMES.iter().any(|runtime| runtime.is_interpreter(frame, of_file == Some(runtime.name())))
+}
+
+pub fn begins_thread(frame: &Frame) -> bool {
+    RUNTIMES.iter().any(|runtime| runtime.begins_thread(frame))
+}
+
+pub fn shortfall(started: &RuntimeInUse, frames: &[Arc<Frame>]) -> Option<&'static str> {
+    named(started.name)?.shortfall(started, frames)
+}
+
+pub fn pools_warning(runtime: &str, target: &str) -> Option<String> {
+    named(runtime)?.pools_warning(target)
+}
+
+/// The name that a perf map has given the frame. A JIT names its stubs there as well as the program's functions.
+fn compiled_name(frame: &Frame) -> Option<&str> {
+    frame.function.as_deref().filter(|_| frame.is_jit() && frame.runtime.is_none())
+}
+
+fn has_unnamed(frames: &[Arc<Frame>]) -> bool {
+    frames.iter().any(|frame| frame.module.is_none() && frame.function.is_none())
+}

@@ -1,0 +1,76 @@
+//! CPython, whose frames `bpf/python.h` reads from the interpreter's own structures.
+
+mod layout;
+mod lines;
+mod names;
+mod records;
+mod watcher;
+
+use super::{Author, Runtime, Watcher};
+use crate::bpf::Program;
+use crate::log::Log;
+use crate::model::Frame;
+use crate::objects::elf::Image;
+use crate::text::file_name;
+use std::any::Any;
+use std::rc::Rc;
+
+const NAME: &str = "python";
+const THREAD_STARTERS: [&str; 3] = ["_bootstrap_inner", "_bootstrap", "_run_code"];
+const LIBRARY_PATHS: [&str; 4] = ["-packages/", "/lib/python3", "/lib64/python3", "<frozen "];
+
+/// A file's layout, or why that is not known.
+type Build = Result<layout::Layout, String>;
+
+pub struct Python;
+
+impl Runtime for Python {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn symbol(&self) -> &'static [u8] {
+        b"PyEval_EvalFrameEx"
+    }
+
+    fn read_build(&self, image: &Image) -> Box<dyn Any + Send + Sync> {
+        let build: Build = layout::layout_of(image).map_err(|error| format!("{error:#}"));
+        Box::new(build)
+    }
+
+    fn watcher(&self, program: &Rc<Program>, log: &Log) -> Box<dyn Watcher> {
+        Box::new(watcher::PythonWatcher::new(program.clone(), log.clone()))
+    }
+
+    fn author(&self, frame: &Frame) -> Option<Author> {
+        if frame.runtime.as_deref() != Some(NAME) {
+            return None;
+        }
+        let file = frame.file.as_deref().unwrap_or_default();
+        Some(if LIBRARY_PATHS.iter().any(|part| file.contains(part)) { Author::Library } else { Author::Application })
+    }
+
+    fn is_interpreter(&self, frame: &Frame, is_in_its_file: bool) -> bool {
+        let name = frame.function.as_deref().unwrap_or_default();
+        if !is_in_its_file {
+            // -X perf has one of these for each function that it calls.
+            return frame.is_jit() && name.starts_with("py::");
+        }
+        // Python can be linked into a larger program, whose own frames must stay in view.
+        let is_python_itself = frame.module.as_ref().is_some_and(|module| file_name(module).contains("python"));
+        is_python_itself || name.trim_start_matches('_').starts_with("Py")
+    }
+
+    fn begins_thread(&self, frame: &Frame) -> bool {
+        let name = frame.function.as_deref().unwrap_or_default();
+        THREAD_STARTERS.contains(&name) && self.author(frame) == Some(Author::Library)
+    }
+
+    fn pools_warning(&self, target: &str) -> Option<String> {
+        Some(format!(
+            "Python keeps objects of up to 512 bytes in pools of its own, which are not in this report; \
+             `malloc-stacks --source faults {target}` shows the lines that fill those, and a restart with \
+             PYTHONMALLOC=malloc shows each object"
+        ))
+    }
+}

@@ -1,0 +1,129 @@
+//! The ways to see an allocator's calls: probes, and the stub.
+
+use super::coverage::Coverage;
+use super::loader::Loader;
+use crate::bpf::Sample;
+use crate::model::{HeapEvent, Losses, Process, SpaceId};
+use crate::objects::Object;
+use crate::target::{Mapping, ProgramId};
+use anyhow::Result;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// One look at a process's code.
+pub struct Look<'a> {
+    pub process: &'a Process,
+    /// One of its live threads.
+    pub tid: i32,
+    /// Whether it waits for the tool, so that no call is missed meanwhile.
+    pub held: bool,
+    /// What it ran before its mappings were read.
+    pub program: ProgramId,
+}
+
+impl Look<'_> {
+    /// If so, whatever has failed may have failed for that.
+    pub fn has_executed(&self) -> bool {
+        ProgramId::of(self.process.pid) != self.program
+    }
+}
+
+/// A process's mapping of a file's code.
+pub struct Mapped<'a> {
+    pub object: Arc<Object>,
+    pub file: File,
+    pub mapping: &'a Mapping,
+    /// As against a library.
+    pub is_program: bool,
+}
+
+/// Code that a process has copied to other memory, as for huge pages.
+pub struct Moved {
+    pub object: Arc<Object>,
+    /// Of the code that was copied, in its file.
+    pub offsets: Range<u64>,
+    /// The address at which the file would begin.
+    pub start: u64,
+}
+
+/// What a look has found that is new.
+#[derive(Default)]
+pub struct NewCode<'a> {
+    pub mapped: Vec<Mapped<'a>>,
+    pub moved: Vec<Moved>,
+}
+
+/// A way to capture calls. Each tells the `Coverage` what it has found, and what it has missed.
+pub trait Capture {
+    /// Fails if another tool's work in the process would spoil ours, or ours would spoil that.
+    fn claim(&mut self, look: &Look<'_>, mappings: &[Mapping]) -> Result<()>;
+
+    /// Begins to capture the calls of every allocator in the code.
+    fn add(&mut self, look: &Look<'_>, code: NewCode<'_>, coverage: &mut Coverage, loader: &mut Loader) -> Result<()>;
+
+    /// The process has exited, or has left the selection.
+    fn forget(&mut self, pid: i32);
+
+    /// Takes all that it has put into any process out again.
+    fn end(&mut self);
+
+    /// Whether the process goes on being captured after an exec, before anyone has looked at it.
+    fn outlasts_exec(&self, _pid: i32) -> bool {
+        false
+    }
+
+    fn executed(&mut self, _pid: i32, _by_other_thread: bool) {}
+
+    /// No more blocks come or go in the space.
+    fn close(&mut self, _space: SpaceId) {}
+
+    /// Whether calls would be missed after this thread's exit, unless `replace_thread` comes first.
+    fn depends_on(&self, _pid: i32, _tid: i32) -> bool {
+        false
+    }
+
+    fn replace_thread(&mut self, _pid: i32, _coverage: &mut Coverage) {}
+
+    /// For a thread that was not held on its way out.
+    fn thread_gone(&mut self, _pid: i32, _tid: i32, _coverage: &mut Coverage) {}
+
+    /// The processes at which an earlier `add` has failed for the moment, and which are due for another look.
+    fn take_retries(&mut self) -> Vec<i32> {
+        Vec::new()
+    }
+
+    /// Whether such a look may soon succeed.
+    fn may_soon_succeed(&self) -> bool {
+        false
+    }
+
+    /// Tracing begins without those that are left.
+    fn warn_of_skipped(&self, _coverage: &mut Coverage) {}
+
+    /// Whether the event is the capture's own doing, and not the program's.
+    fn has_caused(&self, _event: &HeapEvent) -> bool {
+        false
+    }
+
+    /// Tells the events that a sample stands for.
+    fn weigh(&mut self, _sample: Sample, _tell: &mut dyn FnMut(HeapEvent)) {}
+
+    /// Called often, when no events are waiting. Returns those that it has caused by changing its rate.
+    fn tick(&mut self) -> Vec<HeapEvent> {
+        Vec::new()
+    }
+
+    /// If it has left any call out: the most bytes for each sample.
+    fn sparsest_sampling(&self) -> Option<u64> {
+        None
+    }
+
+    fn add_losses(&self, _losses: &mut Losses) {}
+}
+
+/// A capture, and the account of what it has and has not seen.
+pub struct Allocators {
+    pub capture: Box<dyn Capture>,
+    pub coverage: Coverage,
+}

@@ -1,0 +1,221 @@
+//! Captures every call by probes, at the entries and exits of the allocator's functions.
+
+mod attached;
+mod guards;
+
+use super::capture::{Capture, Look, Mapped, Moved, NewCode};
+use super::claims::Claim;
+use super::cost::Costs;
+use super::coverage::Coverage;
+use super::holding::Holds;
+use super::links::Closer;
+use super::loader::Loader;
+use super::stub;
+use crate::arch;
+use crate::bpf::{Hook, Program};
+use crate::log::Log;
+use crate::objects::Object;
+use crate::target::{self, Mapping};
+use crate::text::from_bytes;
+use anyhow::{Result, anyhow, bail, ensure};
+use attached::Probes;
+use foldhash::HashMap;
+use guards::Guard;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub struct ProbeCapture {
+    probes: Probes,
+    /// By process. These are dropped after the probes.
+    claims: HashMap<i32, Claim>,
+    guards: HashMap<i32, Guard>,
+    holds: Rc<Holds>,
+    program: Rc<Program>,
+    log: Log,
+}
+
+impl ProbeCapture {
+    pub fn new(program: Rc<Program>, holds: Rc<Holds>, log: &Log) -> Result<Self> {
+        let mut closer = Closer::new();
+        // If probes do not work at all, the first real one says why.
+        let costs = Costs::measure(&program, Hook::Call, &mut closer).unwrap_or_default();
+        let probes = Probes::new(program.clone(), costs, closer)?;
+        Ok(Self { probes, claims: HashMap::default(), guards: HashMap::default(), holds, program, log: log.clone() })
+    }
+
+    fn note_found(&self, pid: i32, object: &Arc<Object>, coverage: &mut Coverage) {
+        if coverage.note_found(pid, object) {
+            for probe in &object.plan.probes {
+                self.log.detail(&format!("{}: {probe}", from_bytes(&object.path)));
+            }
+        }
+    }
+
+    /// A probe works only in the file's own code.
+    fn warn_of_moved(&self, pid: i32, Moved { object, offsets, .. }: &Moved, coverage: &mut Coverage) {
+        coverage.note_gaps(pid, object);
+        if !object.plan.probes.iter().any(|probe| offsets.contains(&probe.offset)) {
+            return;
+        }
+        self.note_found(pid, object, coverage);
+        let what = format!("the allocator in {} cannot be probed", from_bytes(&object.path));
+        self.log.warn(format!(
+            "{what}, because the program has moved its code to other memory, as for huge pages; its calls are not \
+             counted from then on; use --in-process, or turn that off in the program"
+        ));
+        coverage.note_unwatched(what);
+    }
+
+    fn give_up(&mut self, look: &Look<'_>, error: anyhow::Error, coverage: &mut Coverage) -> Result<()> {
+        let pid = look.process.pid;
+        self.probes.detach(pid);
+        // The warning says why that is not probed.
+        coverage.note_has_allocator(pid);
+        coverage.refuse(error, format!("process {pid} is not probed"), coverage.is_first(look))
+    }
+
+    fn probe(
+        &mut self,
+        look: &Look<'_>,
+        Mapped { object, file, .. }: Mapped<'_>,
+        coverage: &mut Coverage,
+    ) -> Result<()> {
+        let pid = look.process.pid;
+        if !coverage.is_worth_capturing(look, &object)? {
+            return Ok(());
+        }
+        let path = from_bytes(&object.path);
+        match check_safety(pid, &object).and_then(|()| self.probes.attach(pid, file, &object.plan)) {
+            Ok(is_new) => {
+                self.note_found(pid, &object, coverage);
+                if is_new {
+                    coverage.note_captured(look);
+                }
+            }
+            Err(_) if target::live_thread(pid, 0).is_none() => {}
+            // The notice of the exec brings another look.
+            Err(_) if look.has_executed() && self.program.is_tracing() => coverage.joined_late(pid),
+            Err(_) if look.has_executed() => {}
+            Err(error) => {
+                let denied = error
+                    .downcast_ref::<libbpf_rs::Error>()
+                    .is_some_and(|it| it.kind() == libbpf_rs::ErrorKind::PermissionDenied);
+                let cure = if denied { "; on this kernel, user probes need CAP_SYS_ADMIN" } else { "" };
+                let error = anyhow!("cannot probe {path} in process {pid}: {error:#}{cure}");
+                coverage.refuse(error, format!("{path} is not probed"), coverage.is_first(look))?;
+                coverage.joined_late(pid);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Capture for ProbeCapture {
+    fn claim(&mut self, look: &Look<'_>, mappings: &[Mapping]) -> Result<()> {
+        let pid = look.process.pid;
+        let claim = self.claims.remove(&pid).map_or_else(|| Claim::take(pid, false), Ok)?;
+        ensure!(!stub::is_patched(look.tid, mappings), patched_by_another(pid));
+        self.claims.insert(pid, claim);
+        Ok(())
+    }
+
+    fn add(&mut self, look: &Look<'_>, code: NewCode<'_>, coverage: &mut Coverage, _loader: &mut Loader) -> Result<()> {
+        let pid = look.process.pid;
+        for moved in &code.moved {
+            self.warn_of_moved(pid, moved, coverage);
+        }
+        if code.mapped.is_empty() {
+            return Ok(());
+        }
+        // One file can make it unsafe to probe any.
+        let guard = self.guards.entry(pid).or_default();
+        for mapped in &code.mapped {
+            guard.note(mapped);
+        }
+        if let Err(error) = guard.protect(pid, &self.holds) {
+            return self.give_up(look, error, coverage);
+        }
+        for mapped in code.mapped {
+            self.probe(look, mapped, coverage)?;
+        }
+        // A tool that sees another mount of /proc does not see our claim. Each side looks again once its own
+        // work shows in the process, so at least one of them finds the other.
+        if stub::is_in_use(pid) {
+            return self.give_up(look, patched_by_another(pid), coverage);
+        }
+        Ok(())
+    }
+
+    fn forget(&mut self, pid: i32) {
+        self.probes.detach(pid);
+        self.claims.remove(&pid);
+        self.guards.remove(&pid);
+    }
+
+    fn end(&mut self) {
+        self.probes.detach_all();
+        self.claims.clear();
+    }
+
+    fn outlasts_exec(&self, pid: i32) -> bool {
+        self.probes.has(pid)
+    }
+
+    fn executed(&mut self, pid: i32, by_other_thread: bool) {
+        self.guards.remove(&pid);
+        if by_other_thread {
+            self.probes.detach_now(pid);
+        }
+    }
+
+    fn depends_on(&self, pid: i32, tid: i32) -> bool {
+        self.probes.is_anchor(pid, tid)
+    }
+
+    fn replace_thread(&mut self, pid: i32, coverage: &mut Coverage) {
+        if let Err(error) = self.probes.move_anchor(pid)
+            && target::live_thread(pid, 0).is_some()
+        {
+            coverage.note_interruption();
+            self.log.warn(format!(
+                "the probes of process {pid} went with its main thread, and cannot be put back: {error:#}"
+            ));
+        }
+    }
+
+    fn thread_gone(&mut self, pid: i32, tid: i32, coverage: &mut Coverage) {
+        if !self.depends_on(pid, tid) {
+            return;
+        }
+        self.replace_thread(pid, coverage);
+        if self.probes.die_with_anchor() {
+            coverage.note_interruption();
+            self.log.warn(format!(
+                "on this kernel the probes of process {pid} went with its thread {tid}, and calls were missed until they \
+                 were back; --follow holds the process meanwhile"
+            ));
+        }
+    }
+}
+
+fn patched_by_another(pid: i32) -> anyhow::Error {
+    anyhow!(
+        "process {pid} has been patched by --in-process; stop that trace, or if its tool was killed, run \
+         `mem-leak --restore -p {pid}`"
+    )
+}
+
+fn check_safety(pid: i32, object: &Object) -> Result<()> {
+    if let Some(function) = object.plan.unsafe_functions.first() {
+        bail!(
+            "{function} leaves by a jump that cannot be followed, so its result cannot be read; name the function \
+             that it jumps to, or use --in-process"
+        );
+    }
+    ensure!(
+        !arch::has_shadow_stack(pid),
+        "it runs with a shadow stack, which probes can break; start it with {}",
+        arch::NO_SHADOW_STACK
+    );
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! Reads a BPF program's records, and turns them into events.
+
+use super::Observer;
+use super::assembly::Assembler;
+use super::capture::Allocators;
+use super::code::CodeWatcher;
+use super::holding::Holds;
+use super::stack_ids::StackIds;
+use crate::bpf::{Program, Record, Ring, StackHead};
+use crate::model::*;
+use crate::objects::Objects;
+use crate::runtimes::Watcher;
+use anyhow::Result;
+use std::rc::Rc;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+pub struct Reader {
+    pub program: Rc<Program>,
+    pub processes: ProcessTable,
+    pub holds: Rc<Holds>,
+    /// None unless user stacks are taken.
+    pub code: Option<CodeWatcher>,
+    pub ring: Ring,
+    pub assembler: Assembler,
+    /// None if no stacks are taken.
+    pub stack_ids: Option<StackIds>,
+    /// Set when a file may have lost its last user, and cleared by whoever sees to that.
+    pub may_have_unused_files: bool,
+    pub started: Instant,
+    pub stopped: Option<Instant>,
+}
+
+impl Reader {
+    pub fn elapsed(&self) -> Duration {
+        self.stopped.unwrap_or_else(Instant::now) - self.started
+    }
+
+    /// Tells some of the events that are waiting, and returns whether there are more.
+    pub fn read_some(&mut self, observer: &mut dyn Observer) -> Result<bool> {
+        self.read(self.ring.queued().min(16), observer)?;
+        Ok(self.ring.queued() > 0)
+    }
+
+    /// Tells every event that has happened so far.
+    pub fn catch_up(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        self.read(self.ring.catch_up(), observer)
+    }
+
+    fn read(&mut self, batches: usize, observer: &mut dyn Observer) -> Result<()> {
+        for _ in 0..batches {
+            let Some(batch) = self.ring.next() else { break };
+            let at = batch.read_at.saturating_duration_since(self.started);
+            for record in batch.records() {
+                self.take(record, at, observer)?;
+            }
+        }
+        self.look_at_changed_code(observer)?;
+        self.program.set_stacks_full(!observer.has_room_for_stacks())
+    }
+
+    pub fn look_at_changed_code(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        if let Some(code) = &mut self.code {
+            code.catch_up(&mut self.processes)?;
+        }
+        self.tell_descriptions(observer);
+        Ok(())
+    }
+
+    pub fn tell_descriptions(&mut self, observer: &mut dyn Observer) {
+        for event in self.processes.take_described() {
+            self.tell(Event::Space(event), observer);
+        }
+    }
+
+    /// For an event that happens now.
+    pub fn tell(&self, event: Event, observer: &mut dyn Observer) {
+        observer.event(event, self.elapsed(), self.objects());
+    }
+
+    fn take(&mut self, record: Record<'_>, at: Duration, observer: &mut dyn Observer) -> Result<()> {
+        match record {
+            Record::Heap(event)
+                if self.allocators().is_some_and(|allocators| allocators.capture.has_caused(&event)) => {}
+            Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
+            Record::Sample(sample) => {
+                if let Some(CodeWatcher { allocators: Some(allocators), loader, .. }) = &mut self.code {
+                    allocators
+                        .capture
+                        .weigh(sample, &mut |event| observer.event(Event::Heap(event), at, &loader.objects));
+                }
+            }
+            Record::Fault(fault) => observer.event(Event::Fault(fault), at, self.objects()),
+            Record::Process(notice, pages) => {
+                self.apply(&notice, at, observer)?;
+                if notice.change == Change::Reaped {
+                    observer.event(Event::Pages(*pages), at, self.objects());
+                }
+            }
+            Record::CodeMoved { pid } => {
+                if let Some(code) = &mut self.code {
+                    code.code_moved(pid);
+                }
+            }
+            Record::CodeMapped { pid, file, held } => {
+                if let Some(code) = &mut self.code {
+                    code.code_mapped(pid, file, held);
+                }
+            }
+            Record::File(seen, file) => {
+                if let Some(code) = &mut self.code {
+                    code.file_seen(&seen, &file, &self.processes);
+                    // It may take the place of one that has been closed.
+                    self.may_have_unused_files = true;
+                }
+                observer.event(Event::File(*seen), at, self.objects());
+            }
+            Record::Code(range) => self.assembler.add_code(range, objects_of(&self.code)),
+            Record::Frames { tid, first, frames } => self.assembler.add_frames(tid, first, frames),
+            Record::OfRuntime(bytes) => self.runtimes().for_each(|watcher| watcher.take(bytes)),
+            Record::StackBytes { tid, address, bytes } => self.assembler.add_bytes(tid, address, bytes),
+            Record::Displaced { tid, displaced } => self.assembler.add_displaced(tid, displaced),
+            Record::Registers { tid, registers } => self.assembler.add_registers(tid, *registers),
+            Record::Stack(head) => {
+                let event = self.finish_stack(&head);
+                observer.event(Event::Stack(event), at, self.objects());
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_stack(&mut self, head: &StackHead) -> StackEvent {
+        let space = self.processes.space(head.space).cloned();
+        let stack = match &mut self.code {
+            Some(CodeWatcher { loader, runtimes, .. }) => {
+                let interpreted = |depths: &[u64]| runtimes.each().flat_map(|it| it.finish(head, depths)).collect();
+                let stack = self.assembler.finish(head, space, &loader.objects, interpreted);
+                stack.iter().flat_map(RawStack::files).for_each(|file| loader.note_use(file));
+                stack
+            }
+            None => self.assembler.finish(head, space, objects_of(&None), |_| Vec::new()),
+        };
+        let lasting = self.stack_ids.as_mut().is_some_and(|ids| ids.add(head));
+        StackEvent::New { id: head.id, stack, first: head.first, lasting }
+    }
+
+    fn apply(&mut self, notice: &Notice, at: Duration, observer: &mut dyn Observer) -> Result<()> {
+        for transition in self.processes.apply(notice) {
+            if let Some(code) = &mut self.code {
+                code.follow(&transition, &mut self.processes);
+            }
+            if self.stopped.is_none() {
+                self.holds.hold_if_new(&transition)?;
+            }
+            let Transition::Space(event) = transition else { continue };
+            if let (SpaceEvent::Retired(space), Some(ids)) = (&event, &mut self.stack_ids) {
+                self.assembler.forget(*space);
+                self.may_have_unused_files = true;
+                for retired in ids.retire(*space) {
+                    observer.event(Event::Stack(retired), at, objects_of(&self.code));
+                }
+            }
+            observer.event(Event::Space(event), at, self.objects());
+        }
+        self.tell_descriptions(observer);
+        Ok(())
+    }
+
+    /// Takes the processes that `is_gone` picks for exited, in case the notices of that were lost.
+    pub fn drop_processes(&mut self, is_gone: impl Fn(i32) -> bool, observer: &mut dyn Observer) -> Result<()> {
+        let gone: Vec<Notice> = self.processes.live().filter(|it| is_gone(it.pid)).map(Process::exit_notice).collect();
+        if !gone.is_empty() {
+            self.catch_up(observer)?;
+        }
+        for notice in gone {
+            self.apply(&notice, self.elapsed(), observer)?;
+        }
+        Ok(())
+    }
+
+    pub fn objects(&self) -> &Objects {
+        objects_of(&self.code)
+    }
+
+    pub fn allocators(&self) -> Option<&Allocators> {
+        self.code.as_ref()?.allocators.as_ref()
+    }
+
+    pub fn allocators_mut(&mut self) -> Option<&mut Allocators> {
+        self.code.as_mut()?.allocators.as_mut()
+    }
+
+    pub fn runtimes(&mut self) -> impl Iterator<Item = &mut Box<dyn Watcher>> {
+        self.code.iter_mut().flat_map(|code| code.runtimes.each())
+    }
+}
+
+fn objects_of(code: &Option<CodeWatcher>) -> &Objects {
+    static NONE: LazyLock<Objects> = LazyLock::new(Objects::default);
+    code.as_ref().map_or_else(|| &*NONE, |code| &code.loader.objects)
+}

@@ -1,0 +1,229 @@
+//! What is done while a held process is stopped.
+
+use super::capture::Allocators;
+use super::holding::Holds;
+use super::reader::Reader;
+use super::{Holding, Observer, Pause};
+use crate::log::Log;
+use crate::model::{Event, Process, SpaceEvent};
+use crate::target;
+use crate::target::hold::{Failure, News, Reason, Stop, Then};
+use anyhow::Result;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// A build can keep `serve` busy for ever, and its caller has a clock and signals to mind.
+const LONGEST_TURN: Duration = Duration::from_millis(50);
+
+/// How far a started command that is held has come.
+enum Start {
+    Loading(i32),
+    /// It stays stopped until the tool has said what it traces, or has refused.
+    Loaded(Stop),
+    Running,
+}
+
+pub struct Stops {
+    holds: Rc<Holds>,
+    start: Start,
+    log: Log,
+}
+
+impl Stops {
+    pub fn new(holds: Rc<Holds>, log: &Log) -> Self {
+        Self { holds, start: Start::Running, log: log.clone() }
+    }
+
+    pub fn hold_first(&mut self, existing: &[i32], command: Option<i32>) -> Result<()> {
+        let holding = self.holds.holding;
+        if let Some(pid) = command
+            && holding != Holding::Never
+            && self.holds.try_seize(pid, holding >= Holding::Children)?
+        {
+            self.start = Start::Loading(pid);
+        }
+        if holding >= Holding::Children && self.holds.follows {
+            for &pid in existing {
+                self.holds.try_seize(pid, true)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a started command is held, and has libraries yet to map.
+    pub fn is_loading(&self) -> bool {
+        matches!(self.start, Start::Loading(_))
+    }
+
+    /// Lets a command that is loaded run.
+    pub fn release_command(&mut self, reader: &Reader) {
+        let Start::Loaded(stop) = std::mem::replace(&mut self.start, Start::Running) else { return };
+        if self.holds.holding == Holding::UntilLoaded {
+            return self.holds.let_go();
+        }
+        self.resume(stop, reader);
+    }
+
+    /// Deals with the threads that have stopped for us.
+    pub fn serve(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+        let deadline = Instant::now() + LONGEST_TURN;
+        while let Some(news) = self.holds.next_news() {
+            // The scan at an exit has no second chance, and to work through the events before it is a part of it.
+            let is_last_scan = self.holds.holding == Holding::Always
+                && matches!(news, News::Stopped(Stop { reason: Reason::Exit, .. }));
+            if is_last_scan {
+                self.holds.busy.clone().during(|| reader.catch_up(observer))?;
+            } else {
+                reader.catch_up(observer)?;
+            }
+            match news {
+                News::Stopped(_) if self.holds.holder().is_none() => {}
+                News::Stopped(stop) => self.serve_stop(stop, reader, observer)?,
+                News::Missed(missed) => {
+                    if matches!(self.start, Start::Loading(pid) if pid == missed.pid) {
+                        self.start = Start::Running;
+                    }
+                    if let Some(code) = &mut reader.code {
+                        code.missed(&missed, &mut reader.processes)?;
+                    }
+                    reader.tell_descriptions(observer);
+                }
+            }
+            if Instant::now() > deadline && self.holds.holder().is_some() {
+                std::thread::current().unpark();
+                break;
+            }
+        }
+        if self.holds.holding == Holding::UntilLoaded && matches!(self.start, Start::Running) {
+            self.holds.let_go();
+        }
+        Ok(())
+    }
+
+    /// The events until the stop have been read by now, so the process's new code has been dealt with.
+    fn serve_stop(&mut self, stop: Stop, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+        let holds = self.holds.clone();
+        let (Some(holder), Some(process)) = (holds.holder(), reader.processes.get(stop.pid).cloned()) else {
+            self.resume(stop, reader);
+            return Ok(());
+        };
+        let is_command = matches!(self.start, Start::Loading(pid) if pid == stop.pid);
+        match stop.reason {
+            Reason::Loaded if is_command => {
+                self.start = Start::Loaded(stop);
+                return Ok(());
+            }
+            Reason::NewCode if is_command => {
+                holder.resume(stop, Then::StopWhenLoaded);
+                return Ok(());
+            }
+            Reason::ThreadExit => {
+                if let Some(Allocators { capture, coverage }) = reader.allocators_mut()
+                    && capture.depends_on(stop.pid, stop.tid)
+                {
+                    holder.pause(process.pid);
+                    holds.busy.during(|| capture.replace_thread(process.pid, coverage));
+                    holder.resume(stop, Then::FinishExit);
+                    holder.unpause(process.pid);
+                    return Ok(());
+                }
+            }
+            // BPF notices only the move of a program's own code.
+            Reason::CodeMoved => {
+                if let Some(code) = &mut reader.code {
+                    code.code_moved(process.pid);
+                }
+                reader.look_at_changed_code(observer)?;
+            }
+            Reason::Exit => {
+                if let Some(code) = &mut reader.code {
+                    code.warn_if_unprobed(&process);
+                }
+                // A vfork child's exit is nothing to the space that it has borrowed.
+                if process.space.pid == process.pid {
+                    reader
+                        .tell(Event::Space(SpaceEvent::Exiting { space: process.space.id, held: stop.tid }), observer);
+                }
+                if holds.holding == Holding::Always {
+                    self.pause(&process, true, false, reader, observer)?;
+                }
+            }
+            Reason::Born | Reason::Forking | Reason::NewCode | Reason::Loaded => {}
+        }
+        self.resume(stop, reader);
+        Ok(())
+    }
+
+    /// A process that needs ptrace for itself is let go, once its probes are in.
+    fn resume(&self, stop: Stop, reader: &Reader) {
+        let Some(holder) = self.holds.holder() else { return };
+        let needs_ptrace = reader.code.as_ref().is_some_and(|code| code.needs_ptrace(stop.pid));
+        let then = match stop.reason {
+            _ if !needs_ptrace || self.holds.holding == Holding::Always => Then::Run,
+            Reason::NewCode => Then::StopWhenLoaded,
+            _ => Then::Release,
+        };
+        holder.resume(stop, then);
+    }
+
+    /// Returns false if another pause is needed.
+    fn pause(
+        &mut self,
+        process: &Process,
+        exiting: bool,
+        may_retry: bool,
+        reader: &mut Reader,
+        observer: &mut dyn Observer,
+    ) -> Result<bool> {
+        let holds = self.holds.clone();
+        let pid = process.pid;
+        let space = process.space.id;
+        let Some(holder) = holds.holder() else { return Ok(true) };
+        if process.space.pid != pid {
+            return Ok(true);
+        }
+        let since = Instant::now();
+        let threads = holder.pause(pid);
+        // Its registers may have the only pointer to a block. At an exit they no longer matter.
+        if !exiting && let Some(thread) = threads.iter().find(|thread| thread.state.is_none()) {
+            holder.unpause(pid);
+            let is_only_slow = target::stat(thread.tid).is_none_or(|stat| stat.state != 'D');
+            if is_only_slow && may_retry {
+                return Ok(false);
+            }
+            self.log.warn(format!("process {pid} is not scanned: {}", Failure::Stuck));
+            return Ok(true);
+        }
+        let used = holds.busy.during(|| -> Result<bool> {
+            reader.catch_up(observer)?;
+            let losses = reader.program.losses();
+            let lossless = losses.lost.events == losses.skipped;
+            let is_empty = threads.is_empty();
+            let pause = Pause { pid, space, threads, exiting, may_retry, lossless, since };
+            Ok(is_empty || observer.paused(&pause, reader.objects()))
+        });
+        if !holder.unpause(pid) {
+            reader.tell(Event::Space(SpaceEvent::RanWhilePaused(space)), observer);
+            return used.map(|_| false);
+        }
+        used
+    }
+
+    /// With `Holding::Always`, pauses each process in turn.
+    pub fn pause_all(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+        if self.holds.holding != Holding::Always {
+            return Ok(());
+        }
+        for process in reader.processes.live().cloned().collect::<Vec<_>>() {
+            for tries_left in (0..10).rev() {
+                self.serve(reader, observer)?;
+                let is_there = target::live_thread(process.pid, 0).is_some() && self.holds.holds(process.pid);
+                if !is_there || self.pause(&process, false, tries_left > 0, reader, observer)? {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(())
+    }
+}
