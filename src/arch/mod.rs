@@ -4,21 +4,21 @@
 
 mod boot;
 mod calls;
+mod dataflow;
 mod findings;
 mod flow;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
 mod native;
-mod paper;
 mod patch;
 mod saved;
 
 pub use boot::{BootCall, StubPlace, UNMAP_ENTRY};
 pub use calls::{ERESTARTNOHAND, TimeOut, counts_events, is_broken_by_stops, time_out_of};
+pub use dataflow::{Value, follow_paths};
 pub use findings::{Exit, Reference, Spot};
 pub use flow::{Body, CodeFile, Destination, Disassembly};
 pub use native::*;
-pub use paper::{Value, run_on_paper};
 pub use patch::{
     Code, Glue, GlueSpec, Jump, Needs, Neighbours, Routines, calls_by_register, jump_target, loops_to_entry,
 };

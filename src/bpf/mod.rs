@@ -2,6 +2,7 @@
 //! views. Only a runtime that has BPF code of its own uses the programs' types elsewhere.
 
 mod decode;
+mod failures;
 mod hook;
 mod kernel;
 mod losses;

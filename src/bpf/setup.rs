@@ -1,6 +1,6 @@
 //! What is decided before loading, and the loading itself.
 
-use super::program::explain;
+use super::failures::explain;
 use super::types::{selection, settings};
 use super::{Hook, Kernel, Uprobes, bytes_of, skips};
 use crate::limits::Limits;

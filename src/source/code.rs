@@ -1,9 +1,10 @@
 //! Watches what code the targets have mapped, so that its tables are loaded and its allocators probed.
 
 use super::Holding;
-use super::capture::{Allocators, Look, Mapped, Moved, NewCode};
+use super::capture::Allocators;
 use super::holding::Holds;
 use super::loader::Loader;
+use super::look::{Look, Mapped, Moved, NewCode};
 use super::roots::Roots;
 use crate::bpf::{CodeFile, Program};
 use crate::log::Log;

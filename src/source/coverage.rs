@@ -1,6 +1,6 @@
 //! The account of which allocators have been found, and of what was missed.
 
-use super::capture::Look;
+use super::look::Look;
 use crate::bpf::Program;
 use crate::log::Log;
 use crate::model::{Losses, ProcessTable};

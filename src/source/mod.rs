@@ -10,6 +10,7 @@ mod coverage;
 mod holding;
 mod links;
 mod loader;
+mod look;
 mod probes;
 mod reader;
 mod roots;

@@ -147,6 +147,6 @@ proptest! {
         prop_assert!(range.contains(&entry_spot(&code, &body, &[0, 1]).address));
         prop_assert!(exits(&code, &body).iter().all(|exit| range.contains(&exit.address)));
         references(&code, range);
-        run_on_paper(&code, START, |_| true);
+        follow_paths(&code, START, |_| true);
     }
 }

@@ -1,4 +1,4 @@
-//! What is known of the registers, and of one word of the stack, while a function is run on paper.
+//! What is known of the registers, and of one word of the stack, at some point of a path through a function.
 
 use super::instruction::{Access, Instruction, ZERO, flow};
 use super::{ARGUMENTS, FP, SP};

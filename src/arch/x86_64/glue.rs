@@ -51,7 +51,7 @@ impl Assembler {
 
     /// Goes to `slow` unless `routine` lets the call go on, given the product of the registers.
     fn check(&mut self, routine: u64, first: u8, second: Option<u8>, slow: u64) -> Result<()> {
-        let register = |number: u8| super::placement::REGISTERS[usize::from(number)];
+        let register = |number: u8| super::instruction::REGISTERS[usize::from(number)];
         self.emit(Instruction::with1(Code::Push_r64, Register::R10)?)?;
         self.emit(Instruction::with1(Code::Push_r64, Register::R11)?)?;
         self.emit(Instruction::with2(Code::Mov_r64_rm64, Register::R10, register(first))?)?;

@@ -6,6 +6,31 @@ use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
+/// In DWARF's order.
+pub(super) const REGISTERS: [Register; 16] = {
+    use Register::*;
+    [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
+};
+
+/// The DWARF number of a 64-bit general register.
+pub(super) fn number(register: Register) -> Option<usize> {
+    REGISTERS.iter().position(|&known| known == register)
+}
+
+/// What the instruction adds to the stack pointer, if that is known.
+pub(super) fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i64> {
+    let immediate = || at.try_immediate(1).ok().map(|value| value as i64);
+    match at.mnemonic() {
+        Mnemonic::Push | Mnemonic::Pop if at.op0_register() != Register::RSP => {
+            Some(at.stack_pointer_increment().into())
+        }
+        Mnemonic::Add if at.op0_register() == Register::RSP => immediate(),
+        Mnemonic::Sub if at.op0_register() == Register::RSP => immediate().map(i64::wrapping_neg),
+        _ if writes(info, at, Register::RSP) => None,
+        _ => Some(0),
+    }
+}
+
 pub fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
     Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode()).filter(|at| !at.is_invalid())
 }
@@ -39,7 +64,7 @@ pub fn reference(at: &Instruction) -> Option<u64> {
 
 /// DWARF's number for the register, if this is a call of what one points to.
 pub fn called_register(at: &Instruction) -> Option<u8> {
-    let number = super::placement::number(at.op0_register()).filter(|_| at.code() == Code::Call_rm64)?;
+    let number = number(at.op0_register()).filter(|_| at.code() == Code::Call_rm64)?;
     Some(number as u8)
 }
 

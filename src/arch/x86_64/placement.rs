@@ -1,25 +1,15 @@
 //! Chooses the instructions to probe. The kernel emulates a few (register push, direct jump,
 //! one-byte nop) and single-steps the rest, which costs 3 to 18 times as much.
 
-use super::instruction::writes;
+use super::instruction::{REGISTERS, number, stack_change, writes};
 use super::{ARGUMENTS, RESULT};
 use crate::arch::{Body, Disassembly, Exit, Spot};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
-/// In DWARF's order.
-pub(super) const REGISTERS: [Register; 16] = {
-    use Register::*;
-    [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
-};
 /// How many bytes into a function the search for an emulated instruction goes.
 const MOST_ENTRY_BYTES: u64 = 200;
 /// How many instructions the walk back from one return may visit.
 const MOST_STEPS_BACK: u32 = 200;
-
-/// The DWARF number of a 64-bit general register.
-pub(super) fn number(register: Register) -> Option<usize> {
-    REGISTERS.iter().position(|&known| known == register)
-}
 
 /// Prefixed forms are left out, since the kernel refuses some of them, and so is `call`, whose
 /// emulation would break a shadow stack.
@@ -44,20 +34,6 @@ fn register_copy(at: &Instruction) -> Option<RegisterCopy> {
         return None;
     }
     Some(RegisterCopy { to: number(at.op0_register())?, from: number(at.op1_register())? })
-}
-
-/// What the instruction adds to the stack pointer, if that is known.
-pub(super) fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) -> Option<i64> {
-    let immediate = || at.try_immediate(1).ok().map(|value| value as i64);
-    match at.mnemonic() {
-        Mnemonic::Push | Mnemonic::Pop if at.op0_register() != Register::RSP => {
-            Some(at.stack_pointer_increment().into())
-        }
-        Mnemonic::Add if at.op0_register() == Register::RSP => immediate(),
-        Mnemonic::Sub if at.op0_register() == Register::RSP => immediate().map(i64::wrapping_neg),
-        _ if writes(info, at, Register::RSP) => None,
-        _ => Some(0),
-    }
 }
 
 /// The first emulated instruction that every call passes exactly once, with the `needed`

@@ -4,7 +4,7 @@
 //! So it *rewinds*: it puts the registers and the stack pointer back, and later runs its own copy of those instructions.
 //! That is sound as long as they have changed nothing but registers and the function's own frame.
 
-use super::placement::{REGISTERS, number, stack_change};
+use super::instruction::{REGISTERS, number, stack_change};
 use super::{BP, CALLEE_SAVED, RESULT, SP};
 use crate::arch::Needs;
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory};

@@ -1,8 +1,8 @@
-//! What is known of the registers, and of one word of the stack, while a function is run on paper.
+//! What is known of the registers, and of one word of the stack, at some point of a path through a function.
 
 use super::ARGUMENTS;
+use super::instruction::REGISTERS;
 use super::instruction::writes;
-use super::placement::REGISTERS;
 use crate::arch::{Disassembly, Value};
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 

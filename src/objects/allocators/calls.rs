@@ -1,7 +1,7 @@
 //! Tells a function that hands requests on to a known allocator from one that serves them itself.
 
 use super::file::File;
-use crate::arch::{Destination, Disassembly, Value, run_on_paper};
+use crate::arch::{Destination, Disassembly, Value, follow_paths};
 use foldhash::{HashMap, HashSet};
 
 /// How many calls deep a request is followed.
@@ -37,7 +37,7 @@ impl<'a> Calls<'a> {
             return Some(false);
         }
         known.insert(entry, Some(false));
-        let outcome = run_on_paper(&self.code, entry, |transfer| match transfer.to {
+        let outcome = follow_paths(&self.code, entry, |transfer| match transfer.to {
             // A callee that either allocates or returns null stands for the allocation.
             Destination::Here(callee) if transfer.is_call => match self.serves(callee, depth - 1, known) {
                 Some(true) => !self.reaches_allocator(callee),
@@ -64,7 +64,7 @@ impl<'a> Calls<'a> {
             if !seen.insert(function) || self.never_returns(function) {
                 continue;
             }
-            run_on_paper(&self.code, function, |transfer| {
+            follow_paths(&self.code, function, |transfer| {
                 reaches |= self.file.allocates(transfer.to);
                 if let (Destination::Here(callee), true) = (transfer.to, transfer.is_call) {
                     pending.push(callee);

@@ -1,53 +1,36 @@
 //! From the functions that a file has by name to those that are to be probed.
 
 use super::calls::Calls;
+use super::discovery::{Discovery, Gap};
 use super::file::File;
 use super::names::Found;
 use super::rust;
 use super::signature::Role;
-use crate::arch::{Destination, Disassembly, Value, run_on_paper};
+use crate::arch::{Destination, Disassembly, Value, follow_paths};
 
 const MOST_FUNCTIONS: usize = 512;
 
-/// Some allocation that goes unseen.
-#[derive(Clone)]
-pub struct Gap {
-    /// What is not watched. The file's name is put after it.
-    pub what: String,
-    /// Why, and what to do.
-    pub advice: String,
-}
-
-#[derive(Default)]
-pub struct Discovery {
-    /// One for each address, under its plainest name.
-    pub found: Vec<Found>,
-    /// The names of those that need no probe, because they call one that has.
-    pub passed_on: Vec<String>,
-    pub gaps: Vec<Gap>,
+pub fn discover(file: &File<'_>, named: Vec<Found>) -> Discovery {
+    let mut discovery = Discovery::default();
+    let (resolvers, direct): (Vec<Found>, Vec<Found>) = named.into_iter().partition(|it| it.is_resolver);
+    discovery.found = direct;
+    for resolver in resolvers.iter().take(MOST_FUNCTIONS) {
+        discovery.follow_resolver(file, resolver);
+    }
+    discovery.drop_aliases();
+    discovery.drop_wrappers(file);
+    // The user who names the functions of a Rust program's allocator knows best.
+    if !discovery.found.iter().any(|it| it.named_by_user) {
+        rust::add_global_allocator(file, &mut discovery);
+        discovery.drop_aliases();
+    }
+    discovery
 }
 
 impl Discovery {
-    pub fn new(file: &File<'_>, named: Vec<Found>) -> Self {
-        let mut discovery = Self::default();
-        let (resolvers, direct): (Vec<Found>, Vec<Found>) = named.into_iter().partition(|it| it.is_resolver);
-        discovery.found = direct;
-        for resolver in resolvers.iter().take(MOST_FUNCTIONS) {
-            discovery.follow_resolver(file, resolver);
-        }
-        discovery.drop_aliases();
-        discovery.drop_wrappers(file);
-        // The user who names the functions of a Rust program's allocator knows best.
-        if !discovery.found.iter().any(|it| it.named_by_user) {
-            rust::add_global_allocator(file, &mut discovery);
-            discovery.drop_aliases();
-        }
-        discovery
-    }
-
     /// Adds each function that an IFUNC may choose. Those that it does not choose are never called, and cost nothing.
     fn follow_resolver(&mut self, file: &File<'_>, resolver: &Found) {
-        let results = run_on_paper(&Disassembly::new(file), resolver.address, |_| true).map(|outcome| outcome.results);
+        let results = follow_paths(&Disassembly::new(file), resolver.address, |_| true).map(|outcome| outcome.results);
         let mut is_whole = results.as_ref().is_some_and(|results| !results.is_empty());
         for result in results.into_iter().flatten() {
             match result {

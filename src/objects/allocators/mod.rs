@@ -3,6 +3,7 @@
 mod calls;
 mod catalog;
 mod discover;
+mod discovery;
 mod file;
 mod names;
 mod patches;
@@ -10,7 +11,7 @@ mod plan;
 mod rust;
 mod signature;
 
-pub use discover::Gap;
+pub use discovery::Gap;
 pub use names::{Catalog, family, is_operator_new};
 pub use patches::Patch;
 pub use plan::{Method, Plan, Policy, Probe, Purpose, Site, SiteRole};

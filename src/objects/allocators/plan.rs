@@ -1,7 +1,8 @@
 //! Turns a file's allocator functions into probes. Needs no privileges and no process.
 
 use super::calls::Calls;
-use super::discover::{Discovery, Gap};
+use super::discover::discover;
+use super::discovery::{Discovery, Gap};
 use super::file::File;
 use super::names::{Catalog, Found, family};
 use super::patches::Patch;
@@ -166,7 +167,7 @@ impl Plan {
         plan.ambiguity = policy.catalog.ambiguity(&image.symbols);
         let slots = Slots::of(image)?;
         let file = File::new(image, rules, &slots, &policy.catalog);
-        let Discovery { found, passed_on, gaps } = Discovery::new(&file, named);
+        let Discovery { found, passed_on, gaps } = discover(&file, named);
         (plan.passed_on, plan.gaps) = (passed_on, gaps);
         let file = file.with(&found);
         let code = Disassembly::new(&file);

@@ -6,11 +6,11 @@
 //! shims into their callers, or both.
 
 use super::calls::Calls;
-use super::discover::{Discovery, Gap};
+use super::discovery::{Discovery, Gap};
 use super::file::File;
 use super::names::{Found, named};
 use super::signature::{Role, Signature};
-use crate::arch::{Destination, Reference, Value, references, run_on_paper};
+use crate::arch::{Destination, Reference, Value, follow_paths, references};
 use crate::objects::elf::Symbols;
 use crate::objects::symbols::demangle;
 use foldhash::HashSet;
@@ -120,7 +120,7 @@ fn name_at(calls: &Calls<'_>, address: u64) -> Option<Arc<str>> {
 /// optimiser drops and reorders a method's arguments, so their places are read from the shim's call.
 fn method_of(calls: &Calls<'_>, shim: &Shim) -> Option<Found> {
     let (mut methods, ending) = (Vec::new(), format!("GlobalAlloc>::{}", shim.method));
-    let outcome = run_on_paper(&calls.code, shim.function.address, |transfer| {
+    let outcome = follow_paths(&calls.code, shim.function.address, |transfer| {
         let Destination::Here(address) = transfer.to else { return true };
         let Some(name) = name_at(calls, address).filter(|name| name.ends_with(&ending)) else { return true };
         methods.push((name, address, transfer.arguments));
@@ -140,7 +140,7 @@ fn method_of(calls: &Calls<'_>, shim: &Shim) -> Option<Found> {
 /// Link-time optimisation drops an argument that is unused, and `realloc`'s new size then comes in another register.
 fn keeps_its_arguments(calls: &Calls<'_>, shim: &Found) -> bool {
     let (Role::Resize, Some(size)) = (shim.signature.role, shim.signature.size) else { return true };
-    run_on_paper(&calls.code, shim.address, |_| true).is_none_or(|outcome| outcome.reads[usize::from(size)])
+    follow_paths(&calls.code, shim.address, |_| true).is_none_or(|outcome| outcome.reads[usize::from(size)])
 }
 
 fn references_of(calls: &Calls<'_>, entry: u64) -> Vec<Reference> {

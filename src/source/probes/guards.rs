@@ -4,8 +4,8 @@
 
 use crate::objects::allocators::Probe;
 use crate::source::Holding;
-use crate::source::capture::Mapped;
 use crate::source::holding::Holds;
+use crate::source::look::Mapped;
 use crate::target::hold::Breakpoint;
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};

@@ -3,13 +3,14 @@
 mod attached;
 mod guards;
 
-use super::capture::{Capture, Look, Mapped, Moved, NewCode};
+use super::capture::Capture;
 use super::claims::Claim;
 use super::cost::Costs;
 use super::coverage::Coverage;
 use super::holding::Holds;
 use super::links::Closer;
 use super::loader::Loader;
+use super::look::{Look, Mapped, Moved, NewCode};
 use super::stub;
 use crate::arch;
 use crate::bpf::{Hook, Program};

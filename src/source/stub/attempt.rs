@@ -1,6 +1,6 @@
 //! What one attempt to put stubs into a process has done so far, so that it can be taken back if a later step fails.
 
-use super::install::file_of;
+use super::file_of;
 use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::bpf::StubHeader;

@@ -1,7 +1,7 @@
 //! Refuses what cannot be proved safe, before anything is written.
 
 use super::Allocator;
-use super::install::file_of;
+use super::file_of;
 use super::restore::{Found, find_stubs};
 use crate::arch::{BREAKPOINT, Code, NO_SHADOW_STACK, has_shadow_stack, jump_target};
 use crate::bpf::StubData;

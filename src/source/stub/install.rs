@@ -7,7 +7,7 @@ use super::image::{Stub, Template};
 use super::rate::{BURST, Rate};
 use super::restore::{Found, find_stubs, undo};
 use super::watch::JumpWatch;
-use super::{Allocator, StubOptions, is_stub, placement};
+use super::{Allocator, StubOptions, file_of, is_stub, placement};
 use crate::arch::StubPlace;
 use crate::bpf::{Program, Sample, StubData, StubHeader};
 use crate::log::Log;
@@ -417,8 +417,4 @@ impl Drop for Stubs {
     fn drop(&mut self) {
         self.end();
     }
-}
-
-pub fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
-    proc_path(tid, &format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
 }

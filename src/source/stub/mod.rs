@@ -17,7 +17,7 @@ pub use capture::StubCapture;
 pub use checks::is_in_use;
 pub use restore::{is_patched, relatives, restore_process};
 
-use crate::target::Mapping;
+use crate::target::{Mapping, proc_path};
 
 /// What a tool asks of the stub.
 #[derive(Clone, Copy)]
@@ -31,4 +31,9 @@ pub struct StubOptions {
 /// `stub.S` gives the file this name.
 pub fn is_stub(mapping: &Mapping) -> bool {
     mapping.path == b"/memfd:memtap" && mapping.allows(b'x') && mapping.offset == 0
+}
+
+/// The way to open the file of a mapping, even one that has no name.
+fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
+    proc_path(tid, &format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
 }

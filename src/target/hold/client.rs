@@ -1,6 +1,6 @@
 //! The tool's side of the holder.
 
-use super::protocol::{Boot, Breakpoint, Edit, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
+use super::protocol::{Boot, Breakpoint, Edit, Line, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
 use super::{Deadlines, launch};
 use crate::sync::{lock, set_thread_priority, spawn};
 use crate::target::ProgramId;
@@ -29,25 +29,6 @@ impl Busy {
         let result = job();
         self.0.fetch_sub(1, Relaxed);
         result
-    }
-}
-
-/// The way to give the holder an order, and to get its reply.
-pub(super) struct Line {
-    orders: Arc<Mutex<UnixStream>>,
-    replies: Mutex<Receiver<Reply>>,
-}
-
-impl Line {
-    fn order(&self, order: &Order) {
-        // If the holder has died, the kernel has let everything go.
-        let _ = lock(&self.orders).write_all(&encode(order));
-    }
-
-    fn ask(&self, order: &Order) -> Option<Reply> {
-        let replies = lock(&self.replies);
-        self.order(order);
-        replies.recv().ok()
     }
 }
 

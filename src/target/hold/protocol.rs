@@ -1,10 +1,13 @@
 //! What the tool and the holder say to each other, one line of JSON at a time.
 
-use super::client::Line;
 use crate::arch::{BREAKPOINT, Cursor, StubPlace};
+use crate::sync::lock;
 use crate::target::ProgramId;
 use serde::{Deserialize, Serialize};
-use std::sync::Arc;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// What a process is held for. Its children inherit this, if they are held.
@@ -218,4 +221,23 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).unwrap_or_default();
     line.push(b'\n');
     line
+}
+
+/// The way to give the holder an order, and to get its reply.
+pub(super) struct Line {
+    pub orders: Arc<Mutex<UnixStream>>,
+    pub replies: Mutex<Receiver<Reply>>,
+}
+
+impl Line {
+    pub fn order(&self, order: &Order) {
+        // If the holder has died, the kernel has let everything go.
+        let _ = lock(&self.orders).write_all(&encode(order));
+    }
+
+    pub fn ask(&self, order: &Order) -> Option<Reply> {
+        let replies = lock(&self.replies);
+        self.order(order);
+        replies.recv().ok()
+    }
 }

@@ -78,7 +78,7 @@ fn timed_out(syscall: i64) -> i64 {
 }
 
 /// For a stopped thread whose wait `is_broken`. Returns the wait if it has to be watched from now on.
-pub fn mend(tid: i32, registers: Registers, watch: &mut CallWatch, deadline: Option<Instant>) -> Option<Wait> {
+pub fn restart(tid: i32, registers: Registers, watch: &mut CallWatch, deadline: Option<Instant>) -> Option<Wait> {
     if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
         let result = timed_out(registers.syscall()?);
         registers.set_result(Pid::from_raw(tid), result);

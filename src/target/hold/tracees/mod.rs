@@ -76,7 +76,7 @@ impl Process {
 pub struct Tracees {
     threads: HashMap<i32, Tracee>,
     processes: HashMap<i32, Process>,
-    /// The system calls that are being mended, by thread.
+    /// The system calls that are being restarted, by thread.
     pub waits: HashMap<i32, Wait>,
     pub transfers: HashMap<i32, Transfer>,
     deadlines: Box<dyn Deadlines>,

@@ -66,7 +66,7 @@ impl Tracees {
         let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
         if is_from_bpf || (may_be_broken && is_ignored()) {
             ptrace::collect(tid);
-            self.mend(pid, tid, registers);
+            self.restart_broken_call(pid, tid, registers);
             return (Parked::Run(0), is_from_bpf.then_some(Reason::NewCode));
         }
         self.deadlines.take(tid);
@@ -84,7 +84,7 @@ impl Tracees {
     }
 
     /// For a stop that the thread would not have had untraced.
-    fn mend(&mut self, pid: i32, tid: i32, registers: Registers) {
+    fn restart_broken_call(&mut self, pid: i32, tid: i32, registers: Registers) {
         let deadline = self.deadlines.take(tid);
         if waits::is_broken(&registers) {
             // This stop has counted as one more sleep.
@@ -92,7 +92,8 @@ impl Tracees {
             let earlier = self.waits.remove(&tid).map(|wait| wait.deadline).or(note.map(|note| note.deadline()));
             let first_deadline = earlier.or(deadline);
             let Some(tracee) = self.threads.get_mut(&tid) else { return };
-            self.waits.extend(waits::mend(tid, registers, &mut tracee.calls, first_deadline).map(|wait| (tid, wait)));
+            self.waits
+                .extend(waits::restart(tid, registers, &mut tracee.calls, first_deadline).map(|wait| (tid, wait)));
         } else if transfers::may_be_cut(&registers) {
             self.transfers.extend(Transfer::begin(pid, tid, &registers, deadline).map(|transfer| (tid, transfer)));
         } else if let Some(wait) = self.waits.get_mut(&tid) {
@@ -109,7 +110,7 @@ impl Tracees {
                 wait.is_inside = true;
             } else if waits::is_broken(&registers) {
                 wait.is_inside = false;
-                // Another thread may take the signal, and then this one would not stop again to be mended.
+                // Another thread may take the signal, and then this one would not stop again to have its call restarted.
                 ptrace::interrupt(tid);
             } else {
                 self.waits.remove(&tid);
@@ -128,7 +129,7 @@ impl Tracees {
         let registers = self.registers(tid)?;
         let message = || nix::sys::ptrace::getevent(Pid::from_raw(tid)).ok().map(|message| message as i32);
         match event {
-            libc::PTRACE_EVENT_STOP => self.mend(pid, tid, registers),
+            libc::PTRACE_EVENT_STOP => self.restart_broken_call(pid, tid, registers),
             libc::PTRACE_EVENT_CLONE => self.adopt(message()?),
             libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
                 self.adopt(message()?);

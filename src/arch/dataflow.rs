@@ -1,4 +1,4 @@
-//! Runs a function on paper, along every path, to learn what it calls, with which arguments, and what it returns.
+//! Follows values along every path through a function, to learn what it calls, with which arguments, and what it returns.
 //! It follows the registers, and one word of the stack. Whatever else passes through memory is unknown.
 
 use super::flow::{Destination, Disassembly, Flow};
@@ -34,7 +34,7 @@ pub struct Outcome<'a> {
 }
 
 /// `goes_on` says whether a path is to be followed past a transfer. None if some path cannot be followed.
-pub fn run_on_paper<'a>(
+pub fn follow_paths<'a>(
     code: &Disassembly<'a>,
     entry: u64,
     mut goes_on: impl FnMut(&Transfer<'a>) -> bool,
