@@ -9,16 +9,15 @@ use super::types::{counter, counters, gate, process_state};
 use super::{Hook, Kernel, Setup, Uprobes};
 use crate::limits::Limits;
 use crate::model::Totals;
-use crate::sync::lock;
 use crate::target::Selection;
-use anyhow::{Context, Result, anyhow};
-use libbpf_rs::{ErrorKind, Link, MapCore, MapHandle, PrintLevel, ProgramInput, ProgramMut, libbpf_sys};
+use anyhow::{Context, Result};
+use libbpf_rs::{Link, MapCore, MapHandle, PrintLevel, ProgramInput, ProgramMut, libbpf_sys};
 use plain::Plain;
 use std::cell::Cell;
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 /// How much the program has done so far, roughly.
 #[derive(Clone, Copy, Default)]

@@ -18,7 +18,7 @@ use crate::source::holding::Holds;
 use crate::source::links::{self, Closer, Handle};
 use crate::source::loader::Loader;
 use crate::target::hold::{Boot, Errand, Failure};
-use crate::target::{self, Mapping, Memory, ProgramId, proc_path};
+use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Context, Result, ensure};
 use foldhash::{HashMap, HashSet};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
