@@ -75,7 +75,7 @@ fn records_that_look_like_free_chunks_are_not_taken_for_them() {
 #[test]
 fn shared_memory_is_read_without_bringing_it_in() {
     let mut target = Gated::start("@verdict-glibc in_unmapped_pages");
-    let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));
+    let tool = tracer(&format!("{GATE} -f json -p {}", target.pid()));
     target.advance();
     assert_eq!(tool.interrupt().report().lossless().totals(), (0, 0));
     let smaps = std::fs::read_to_string(format!("/proc/{}/smaps", target.pid())).unwrap();
