@@ -16,8 +16,8 @@ use plain::Plain;
 use std::cell::Cell;
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// How much the program has done so far, roughly.
 #[derive(Clone, Copy, Default)]

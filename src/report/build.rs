@@ -1,6 +1,7 @@
 //! Makes a stack tool's report from a snapshot, by naming its frames.
 
-use super::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Sameness, Stack, merge_stacks};
+use super::data::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Stack};
+use super::transform::{Sameness, merge_stacks};
 use crate::log::Log;
 use crate::model::{Descriptions, Frame, Hex, RawStack, Row, Source, StackEnd, Summary, ToolName};
 use crate::objects::Objects;

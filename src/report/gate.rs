@@ -1,6 +1,6 @@
 //! The verdict of `--fail-over`. It passes only what was watched, and this is the one place that says what that means.
 
-use super::Report;
+use super::data::Report;
 use crate::error::{OVER_LIMIT, with_status};
 use anyhow::{Result, anyhow};
 

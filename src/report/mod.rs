@@ -1,68 +1,28 @@
-//! Reports: building, filtering and loading those of the stack tools, the formats, and where any report is written.
+//! Reports, by the stages that one goes through. Each stage uses only those before it in this list.
+//!
+//! - `data` is the report itself, and `frames` is what the names in its stacks tell.
+//! - `transform` hides, merges and ranks stacks.
+//! - `build` makes a report from a trace, and `load` from saved files. Both merge stacks as they go.
+//! - `gate` judges it.
+//! - `format` turns it into bytes, and `sink` delivers those.
 
-mod archive;
 mod build;
-mod deltas;
-mod filter;
+mod data;
 pub mod format;
-mod functions;
+mod frames;
 pub mod gate;
-mod heading;
-mod inputs;
 mod load;
-mod merge;
-mod model;
-pub mod own_code;
-mod push;
-mod rename;
-mod saved;
-mod sharing;
-mod short;
 mod sink;
-mod span;
-mod suppress;
+mod text_file;
+mod transform;
 
-pub use archive::Archive;
 pub use build::{Builder, StackSnapshot};
-pub use filter::Filter;
-pub use functions::{FunctionFilter, FunctionRow, FunctionTable};
-pub use heading::Heading;
-pub use load::{load, load_each};
-pub use merge::{Sameness, merge_reports, merge_stacks};
-pub use model::*;
-pub use push::{Pusher, Server, Token};
-pub use rename::name_saved;
-pub use sink::{Render, Series, Sink};
-pub use suppress::Suppressions;
+pub use data::*;
+pub use frames::own_code;
+pub use load::{load, load_each, name_saved};
+pub use sink::{Archive, Pusher, Render, Series, Server, Sink, Token};
+pub use transform::{
+    Filter, FunctionFilter, FunctionRow, FunctionTable, Sameness, Suppressions, merge_reports, merge_stacks,
+};
 
-use crate::text::human_bytes;
-use anyhow::{Context, Result, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
-use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
-
-/// A text file as editors and shells save it, in UTF-8 or UTF-16, with or without a byte order mark. It reads as UTF-8.
-/// It may be compressed with gzip. The path `-` means standard input.
-fn open_text(path: &Path) -> Result<impl Read + use<>> {
-    let source = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    /// No text starts with it.
-    const FIRST_BYTE_OF_GZIP: u8 = 0x1f;
-    let cannot_read = || format!("cannot read {}", path.display());
-    let mut file = BufReader::new(std::fs::File::open(source).with_context(cannot_read)?);
-    let is_gzip = file.fill_buf().with_context(cannot_read)?.first() == Some(&FIRST_BYTE_OF_GZIP);
-    let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    Ok(DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes))
-}
-
-/// The whole of such a file.
-fn read_text(path: &Path, limit: u64) -> Result<String> {
-    // One byte past the limit is read, to see whether there is more.
-    let mut bytes = Vec::new();
-    open_text(path)?
-        .take(limit + 1)
-        .read_to_end(&mut bytes)
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= limit, "{} is larger than the limit of {}", path.display(), human_bytes(limit));
-    Ok(String::from_utf8(bytes)?)
-}
+use frames::short;

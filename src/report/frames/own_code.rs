@@ -1,9 +1,9 @@
 //! Tells the frames that a reader is looking for from those of allocators, libraries and start-up code.
 //! These are guesses from names and paths, so they choose only what a terminal shows, and change no figure.
 
-use super::suppress::callers;
-use super::{Stack, short};
+use super::{callers, short};
 use crate::model::{Frame, FrameKind};
+use crate::report::data::Stack;
 use crate::runtimes::{self, Author};
 use crate::text::file_name;
 use std::sync::Arc;

@@ -5,8 +5,8 @@ mod server;
 
 pub use server::{Server, Token};
 
-use super::Report;
 use crate::log::Log;
+use crate::report::data::Report;
 use crate::sync::spawn;
 use anyhow::Result;
 use profile::Profile;

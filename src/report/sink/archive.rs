@@ -1,7 +1,6 @@
 //! `--output-dir`: a file for each report.
 
-use super::Render;
-use super::sink::{is_compressed, rescue, write_through};
+use super::file::{Render, is_compressed, rescue, write_through};
 use anyhow::{Context, Result, anyhow};
 use std::collections::VecDeque;
 use std::fs::Permissions;

@@ -1,9 +1,9 @@
 //! Names the frames of a saved report that its own host had no debug files for.
 
-use super::Report;
 use crate::log::Log;
 use crate::model::{Frame, FrameKind, Hex, Source};
 use crate::objects::symbols::{NamerById, Naming};
+use crate::report::data::Report;
 use crate::text::file_name;
 use foldhash::HashMap;
 use std::collections::{BTreeMap, BTreeSet};

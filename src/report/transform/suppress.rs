@@ -1,8 +1,9 @@
 //! LeakSanitizer's suppression files.
 
-use super::{Stack, Suppressed, read_text};
-use crate::model::{Frame, HeldPart, Hex, Totals};
-use crate::objects::allocators::is_operator_new;
+use crate::model::{HeldPart, Hex, Totals};
+use crate::report::data::{Stack, Suppressed};
+use crate::report::frames::callers;
+use crate::report::text_file::read_text;
 use aho_corasick::AhoCorasick;
 use anyhow::{Result, bail};
 use foldhash::HashMap;
@@ -40,25 +41,6 @@ fn matches(pattern: &str, text: &str) -> bool {
         }
     }
     true
-}
-
-/// A probed function's frame is at its very start. A report that was made in some other way may have only its name.
-fn is_allocators(frame: &Frame) -> bool {
-    let is_known = |name: &str| ["malloc", "calloc", "realloc"].contains(&name) || is_operator_new(name);
-    frame.symbol_offset == Some(Hex(0)) || frame.function.as_deref().is_none_or(is_known)
-}
-
-/// The frames of the program. They follow the allocator's function, and any `operator new` that called that.
-pub fn callers(stack: &Stack) -> &[Arc<Frame>] {
-    let mut own = usize::from(stack.frames.first().is_some_and(|frame| is_allocators(frame)));
-    for (index, frame) in stack.frames.iter().enumerate().skip(1) {
-        if frame.function.as_deref().is_some_and(is_operator_new) {
-            own = index + 1;
-        } else if !frame.inlined {
-            break;
-        }
-    }
-    stack.frames.get(own..).unwrap_or_default()
 }
 
 /// Takes some blocks out of a stack's figures.

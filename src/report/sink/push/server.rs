@@ -2,7 +2,7 @@
 
 use super::profile::Profile;
 use crate::error::usage;
-use crate::report::read_text;
+use crate::report::text_file::read_text;
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::blocking::Client;
 use reqwest::{StatusCode, Url, redirect};

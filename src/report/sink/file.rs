@@ -1,4 +1,4 @@
-//! Where reports and rows go. An existing file is never harmed by a run that fails to start.
+//! A file or a pipe for reports and rows. An existing file is never harmed by a run that fails to start.
 
 use crate::log::Log;
 use anyhow::{Context, Result, anyhow, ensure};

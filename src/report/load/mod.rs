@@ -1,10 +1,20 @@
 //! Reads files of saved reports, as streams.
 
-use super::inputs::Inputs;
-use super::saved::ReportOf;
-use super::{Report, merge_reports, open_text};
+mod deltas;
+mod inputs;
+mod rename;
+mod saved;
+mod sharing;
+
+pub use rename::name_saved;
+
 use crate::model::ToolName;
+use crate::report::data::Report;
+use crate::report::text_file::open_text;
+use crate::report::transform::merge_reports;
 use anyhow::{Context, Result, anyhow, ensure};
+use inputs::Inputs;
+use saved::ReportOf;
 use serde::Deserializer;
 use serde_json::error::Category;
 use std::io::{BufReader, Read};
@@ -83,7 +93,7 @@ mod tests {
     use crate::report::format::{Format, TextOptions, render};
     use proptest::prelude::*;
 
-    const SAVED: &str = include_str!("../../tests/fixtures/schema-1/mem-leak-unreachable-growing.json");
+    const SAVED: &str = include_str!("../../../tests/fixtures/schema-1/mem-leak-unreachable-growing.json");
 
     proptest! {
         #![proptest_config(crate::seeded())]

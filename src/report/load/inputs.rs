@@ -1,8 +1,8 @@
 //! Gathers saved reports, which may be of one trace's intervals, of several hosts, or both.
 
-use super::span::Span;
-use super::{Report, deltas};
+use super::deltas;
 use crate::model::{Hex, Source};
+use crate::report::data::{Report, Span};
 use crate::text::counted;
 use anyhow::{Result, bail};
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,8 +1,9 @@
 //! Chooses, merges and ranks a report's stacks.
 
 use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
-use super::{Report, Stack, Suppressed, Suppressions};
+use super::suppress::Suppressions;
 use crate::model::{Frame, Measure, Totals};
+use crate::report::data::{Report, Stack, Suppressed};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use regex::RegexSet;

@@ -1,7 +1,12 @@
 //! The report, as JSON holds it. docs/formats.md describes each field.
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
-use super::span::Span;
+mod heading;
+mod span;
+
+pub use heading::Heading;
+pub(super) use span::Span;
+
 use crate::model::{
     Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend, dateline,
     interval,

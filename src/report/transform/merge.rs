@@ -1,8 +1,7 @@
 //! Makes one stack of several, and one report of several.
 
-use super::span::Span;
-use super::{GrandTotal, Report, Stack};
 use crate::model::{Bucket, Frame, Leak, Totals, Trend};
+use crate::report::data::{GrandTotal, Report, Span, Stack};
 use crate::text::file_name;
 use anyhow::{Result, ensure};
 use foldhash::{HashMap, HashSet};

@@ -1,8 +1,9 @@
 //! Adds a report's stacks up by function, for `--by-function`.
 
+use super::filter::Filter;
 use super::merge::{FrameNumbers, Sameness};
-use super::{Filter, Report, Stack};
 use crate::model::{Frame, Measure, Rate, Totals, interval};
+use crate::report::data::{Report, Stack};
 use std::cmp::{Ordering, Reverse};
 use std::sync::Arc;
 

@@ -4,8 +4,8 @@
 //! schema or tool as soon as that shows, and to read the stacks with their frames shared.
 
 use super::sharing::SharedStacks;
-use super::{Report, SCHEMA, Stack};
 use crate::model::ToolName;
+use crate::report::data::{Report, SCHEMA, Stack};
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqDeserializer};
 use serde::de::{DeserializeSeed, Error, IntoDeserializer, MapAccess, Visitor};

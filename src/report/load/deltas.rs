@@ -1,8 +1,8 @@
 //! Adds up the reports of `--delta`.
 
-use super::span::Span;
-use super::{GrandTotal, Report, Sameness, Stack, merge_reports, merge_stacks};
 use crate::model::Totals;
+use crate::report::data::{GrandTotal, Report, Span, Stack};
+use crate::report::transform::{Sameness, merge_reports, merge_stacks};
 use anyhow::Result;
 
 /// The report of all their intervals together.

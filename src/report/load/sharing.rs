@@ -1,8 +1,8 @@
 //! Reads a list of stacks so that equal frames and names are kept once, as they are in a traced report.
 //! JSON spells out each frame in each stack, which is nearly all of a large file.
 
-use super::Stack;
 use crate::model::Frame;
+use crate::report::data::Stack;
 use foldhash::HashSet;
 use serde::de::{Deserialize, Deserializer, SeqAccess, Visitor};
 use std::sync::Arc;
