@@ -1,4 +1,7 @@
 //! The client for debuginfod and for Pyroscope.
+//!
+//! It is reqwest's, although that brings an async runtime, because it reads the proxy variables as curl does. ureq
+//! takes one proxy for every scheme, and its `no_proxy` lets no bare domain stand for the hosts under it.
 
 use anyhow::Result;
 use reqwest::blocking::{Client, ClientBuilder};

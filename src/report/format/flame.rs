@@ -177,5 +177,5 @@ pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
     }
     let mut image = Vec::new();
     from_lines(&mut options, lines.iter().map(String::as_str), &mut image)?;
-    Ok(out.write_all(labels::shorten(&String::from_utf8(image)?, &short_labels(report)).as_bytes())?)
+    labels::shorten(&String::from_utf8(image)?, &short_labels(report), out)
 }

@@ -3,7 +3,7 @@
 use super::{TIME_MARK, marked_frames, title};
 use crate::model::{Frame, Hex, Leak, Measure, ToolName};
 use crate::report::{Report, Stack};
-use foldhash::HashMap;
+use indexmap::IndexSet;
 use prost::Message;
 use std::hash::Hash;
 use std::io::{Result, Write};
@@ -72,43 +72,26 @@ messages! {
     }
 }
 
-/// Gives equal values one number, from 1.
-struct Numbered<T> {
-    numbers: HashMap<T, u64>,
-}
+/// Holds each value once, in the order of first use. pprof refers to an entry by its place, counting from 1.
+type Table<T> = IndexSet<T, foldhash::fast::RandomState>;
 
-impl<T> Default for Numbered<T> {
-    fn default() -> Self {
-        Self { numbers: HashMap::default() }
-    }
-}
-
-impl<T: Eq + Hash> Numbered<T> {
-    fn number(&mut self, value: T) -> u64 {
-        let next = self.numbers.len() as u64 + 1;
-        *self.numbers.entry(value).or_insert(next)
-    }
-
-    fn in_order(self) -> impl Iterator<Item = (T, u64)> {
-        let mut all: Vec<_> = self.numbers.into_iter().collect();
-        all.sort_by_key(|(_, number)| *number);
-        all.into_iter()
-    }
+fn number<T: Eq + Hash>(table: &mut Table<T>, value: T) -> u64 {
+    table.insert_full(value).0 as u64 + 1
 }
 
 /// What samples refer to by number. The `id` of each entry stays 0 until the end, so that equal entries compare equal.
 #[derive(Default)]
 struct Tables {
-    strings: Numbered<String>,
-    mappings: Numbered<Mapping>,
-    functions: Numbered<Function>,
-    locations: Numbered<Location>,
+    strings: Table<String>,
+    mappings: Table<Mapping>,
+    functions: Table<Function>,
+    locations: Table<Location>,
 }
 
 impl Tables {
     /// pprof reserves the number 0 for the empty string.
     fn string(&mut self, text: &str) -> u64 {
-        if text.is_empty() { 0 } else { self.strings.number(crate::text::printable(text).into()) }
+        if text.is_empty() { 0 } else { number(&mut self.strings, crate::text::printable(text).into()) }
     }
 
     fn optional_string(&mut self, text: &Option<Arc<str>>) -> u64 {
@@ -121,13 +104,15 @@ impl Tables {
         for frame in calls {
             let function =
                 Function { id: 0, name: self.string(&frame.name()), file: self.optional_string(&frame.file) };
-            location.lines.push(Line { function: self.functions.number(function), line: frame.line.unwrap_or(0) });
+            location
+                .lines
+                .push(Line { function: number(&mut self.functions, function), line: frame.line.unwrap_or(0) });
             location.address = frame.offset.or(frame.address).map_or(0, |Hex(address)| address);
             if frame.module.is_some() {
                 location.mapping = self.mapping(frame);
             }
         }
-        self.locations.number(location)
+        number(&mut self.locations, location)
     }
 
     /// The `has_` flags tell a viewer that the frames are named already, so that it does not look for the file.
@@ -142,7 +127,7 @@ impl Tables {
             has_lines: true,
             has_inlined: true,
         };
-        self.mappings.number(mapping)
+        number(&mut self.mappings, mapping)
     }
 
     fn sample(&mut self, report: &Report, stack: &Stack) -> Sample {
@@ -167,11 +152,13 @@ impl Tables {
     }
 
     fn move_into(self, profile: &mut Profile) {
-        profile.mappings = self.mappings.in_order().map(|(mapping, id)| Mapping { id, ..mapping }).collect();
-        profile.functions = self.functions.in_order().map(|(function, id)| Function { id, ..function }).collect();
-        profile.locations = self.locations.in_order().map(|(location, id)| Location { id, ..location }).collect();
+        profile.mappings = self.mappings.into_iter().zip(1..).map(|(mapping, id)| Mapping { id, ..mapping }).collect();
+        profile.functions =
+            self.functions.into_iter().zip(1..).map(|(function, id)| Function { id, ..function }).collect();
+        profile.locations =
+            self.locations.into_iter().zip(1..).map(|(location, id)| Location { id, ..location }).collect();
         profile.strings = vec![String::new()];
-        profile.strings.extend(self.strings.in_order().map(|(text, _)| text));
+        profile.strings.extend(self.strings);
     }
 }
 
