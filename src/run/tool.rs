@@ -35,7 +35,9 @@ pub trait Tool: Observer {
 
     fn add_losses(&self, _losses: &mut Losses) {}
 
-    /// Events wait while this runs, so it does no more than copy.
+    /// Gathers what a report needs. That may mean reading the kernel's maps and the targets' memory, adding up live
+    /// blocks, and forgetting what has been reported. Events wait meanwhile, so naming frames, filtering and
+    /// formatting are left to the `Presenter`.
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<Self::Snapshot>;
 }
 
