@@ -23,3 +23,55 @@ pub fn main<T: Cli>() -> ExitCode {
         crate::error::status_of(&error)
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The long options that no conflict keeps from going with `flag`, in alphabetical order.
+    fn allowed_with<T: Cli>(flag: &str) -> String {
+        let mut command = T::command();
+        command.build();
+        let mode = command.get_arguments().find(|arg| arg.get_long() == Some(flag)).unwrap();
+        let refuses = |one, other: &clap::Arg| command.get_arg_conflicts_with(one).contains(&other);
+        let allowed = command.get_arguments().filter(|arg| !refuses(arg, mode) && !refuses(mode, arg));
+        let mut names: Vec<&str> = allowed.filter_map(|arg| arg.get_long()).collect();
+        names.retain(|name| ![flag, "help", "version"].contains(name));
+        names.sort_unstable();
+        names.join(" ")
+    }
+
+    #[test]
+    fn each_mode_of_mem_leak_takes_what_it_uses() {
+        assert_eq!(allowed_with::<MemLeak>("restore"), "pid quiet verbose");
+        assert_eq!(
+            allowed_with::<MemLeak>("explain"),
+            "cgroup format max-hold name no-hold output output-dir pid quiet verbose"
+        );
+        assert_eq!(
+            allowed_with::<MemLeak>("input"),
+            "all-frames baseline by-function debug-dir depth exclude fail-over format include label merge min output \
+             output-dir push push-timeout push-token-file quiet suppress top verbose weight"
+        );
+        assert_eq!(
+            allowed_with::<MemLeak>("check"),
+            "allocator buffer-size cgroup command debug-dir follow in-process kernel max-depth max-files max-hold \
+             max-memory max-processes max-size max-stacks max-threads min-size mmap name no-hold no-return-probes pid \
+             quiet sample unreachable user verbose"
+        );
+    }
+
+    #[test]
+    fn check_takes_the_options_that_choose_a_tools_hooks() {
+        for (allowed, own) in [
+            (allowed_with::<MallocStacks>("check"), "source major slower weight allocator"),
+            (allowed_with::<KmallocTop>("check"), "only sample"),
+            (allowed_with::<Pfaults>("check"), "only major slower mapping summary"),
+            (allowed_with::<Mmfilepage>("check"), "events wide by-file"),
+        ] {
+            let allowed: Vec<&str> = allowed.split(' ').collect();
+            assert!(own.split(' ').all(|name| allowed.contains(&name)), "{allowed:?}");
+            assert!(!allowed.contains(&"wait-all") && !allowed.contains(&"by-command"), "{allowed:?}");
+        }
+    }
+}

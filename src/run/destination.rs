@@ -1,26 +1,12 @@
 //! Where a trace's reports are written, and what a failure to write one means.
 
-use super::Run;
+use super::settings::{Output, Run};
 use crate::log::Log;
 use crate::model::{Recall, Summary};
 use crate::report::format::Format;
 use crate::report::{Archive, Render, Series, Sink};
 use anyhow::Result;
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::time::SystemTime;
-
-pub enum Output {
-    Stdout,
-    File(PathBuf),
-    Dir {
-        path: PathBuf,
-        extension: &'static str,
-        keep: Option<NonZeroUsize>,
-    },
-    /// Reports are only pushed.
-    Nowhere,
-}
 
 pub enum Destination {
     Sink(Sink),

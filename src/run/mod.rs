@@ -4,22 +4,22 @@ mod blind_spots;
 mod destination;
 mod overhead;
 mod session;
+mod settings;
 mod signals;
 mod size_watch;
 mod tool;
 mod writer;
 
-pub use destination::{Destination, Output};
+pub use destination::Destination;
 pub use session::{Blueprint, Session, TICK};
+pub use settings::{Output, Run};
 pub use signals::hurry_flag;
 pub use tool::{Finished, Presenter, Tool};
 
 use crate::error::{FAILED, status_of};
-use crate::limits::Limits;
-use crate::log::{Level, Log};
-use crate::model::{Recall, Summary};
-use crate::report::format::Format;
-use crate::target::{Selection, Target};
+use crate::log::Level;
+use crate::model::Summary;
+use crate::target::Selection;
 use anyhow::Result;
 use blind_spots::{BlindSpots, signal_of};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -33,40 +33,6 @@ const STATUS_PERIOD: Duration = Duration::from_millis(500);
 
 /// The share of the target's time beyond which a cheaper way is worth a line.
 const DEAR: f64 = 0.2;
-
-/// What every tool is told.
-pub struct Run {
-    pub tool: &'static str,
-    pub target: Target,
-    pub limits: Limits,
-    pub duration: Option<Duration>,
-    pub interval: Option<Duration>,
-    pub format: Format,
-    pub output: Output,
-    pub recall: Recall,
-    pub when_rss: Option<u64>,
-    /// For Prometheus and Pyroscope.
-    pub labels: Vec<(String, String)>,
-    /// Rows are written as they come.
-    pub streams: bool,
-    pub check: bool,
-    /// The share of the target's time that probes may take.
-    pub max_overhead: Option<f64>,
-    /// What to suggest, once, if tracing turns out to be dear.
-    pub cheaper_way: Option<&'static str>,
-    /// Whether its reports can be judged by a gate, now or later, and so must say what they have not watched.
-    pub can_be_judged: bool,
-    pub log: Log,
-}
-
-impl Run {
-    /// For a tool whose figures only add up. To count by intervals is the only way for it to forget a process.
-    pub fn count_by_intervals_if_forgetting(&mut self) {
-        if self.recall == Recall::Living {
-            self.recall = Recall::Interval;
-        }
-    }
-}
 
 struct Runner<'a, T: Tool> {
     run: &'a Run,
@@ -86,6 +52,19 @@ struct Runner<'a, T: Tool> {
 struct Shown {
     at: Duration,
     events: u64,
+}
+
+/// `--check`, for a tool that has made no presenter: attaches as a trace would, and says which hooks are in use.
+pub fn check(run: Run, blueprint: &impl Blueprint) -> Result<u8> {
+    struct NoReports;
+
+    impl<Snapshot> Presenter<Snapshot> for NoReports {
+        fn present(&mut self, _snapshot: Snapshot, _summary: Summary) -> Finished<'_> {
+            Finished { render: None, verdict: Ok(()) }
+        }
+    }
+
+    trace(&Run { check: true, ..run }, blueprint, NoReports)
 }
 
 /// Returns the exit status.

@@ -2,13 +2,9 @@
 
 pub mod args;
 pub mod counted_stacks;
-pub mod modes;
 pub mod presenter;
-pub mod service_args;
-pub mod stack_args;
 pub mod stack_options;
 pub mod units;
-mod view_checks;
 
 use crate::model::ToolName;
 

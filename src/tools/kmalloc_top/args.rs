@@ -6,10 +6,10 @@ use crate::limits::Limits;
 use crate::model::{Source, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::trace;
-use crate::tools::common::args::{Common, Only, only};
+use crate::tools::common::Cli;
+use crate::tools::common::args::modes::{of_check, of_input, options_of};
+use crate::tools::common::args::{Common, Only, StackArgs, only};
 use crate::tools::common::counted_stacks::CountedPresenter;
-use crate::tools::common::stack_args::StackArgs;
-use crate::tools::common::{Cli, modes};
 
 const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
 
@@ -24,7 +24,7 @@ Examples:
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_arg("output", |arg| arg.allow_hyphen_values(true)))]
-#[command(mut_args(modes::of_check()), mut_args(modes::of_input()))]
+#[command(mut_args(of_check(&[options_of::<Only>()])), mut_args(of_input(&[])))]
 pub struct KmallocTop {
     #[command(flatten)]
     common: Common,
@@ -40,15 +40,16 @@ impl Cli for KmallocTop {
     fn run(self) -> anyhow::Result<u8> {
         let Self { mut common, only, stacks } = self;
         // The classic script passed -o on to SystemTap, where -p4 means "compile only".
-        let for_stap = common
-            .output
-            .take_if(|value| value.to_str().is_some_and(|text| text.trim().len() > 1 && text.trim().starts_with('-')));
+        let for_stap =
+            common.trace.output.output.take_if(|value| {
+                value.to_str().is_some_and(|text| text.trim().len() > 1 && text.trim().starts_with('-'))
+            });
         let for_stap = for_stap.map(|value| value.to_string_lossy().replace("-p 4", "-p4")).unwrap_or_default();
         let (checks, ignored): (Vec<&str>, Vec<&str>) = for_stap.split_whitespace().partition(|word| *word == "-p4");
         common.check |= !checks.is_empty();
 
-        let role = only.role(&common)?;
-        common.pushes = stacks.pushes();
+        let role = only.role(&common.trace.target)?;
+        common.trace.pushes = stacks.view.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, role)?;
         if run.limits.files != Limits::default().files {
             return Err(usage("--max-files is for the tools that look at files, and this one does not; leave it out"));
@@ -62,7 +63,7 @@ impl Cli for KmallocTop {
         }
         let output = stacks.output(Self::TOOL, Source::Kmalloc, &run)?;
         if !stacks.input.is_empty() {
-            return stacks.render_saved(Self::TOOL, &run, output, Vec::new());
+            return stacks.view.render_saved(&stacks.input, Self::TOOL, &run, output, Vec::new());
         }
         let options = stacks.options(&mut run)?;
         let builder = options.builder(Self::TOOL, Source::Kmalloc, Vec::new(), &run.log);

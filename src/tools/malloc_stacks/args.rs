@@ -5,10 +5,10 @@ use crate::error::usage;
 use crate::model::{Measure, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::trace;
-use crate::tools::common::args::{CommandRole, Common, TARGETS, only};
+use crate::tools::common::args::modes::{of_check, of_input, options_of};
+use crate::tools::common::args::{CommandRole, Common, StackArgs, TARGETS, UserArgs, WeightArgs, only, require_target};
 use crate::tools::common::counted_stacks::CountedPresenter;
-use crate::tools::common::stack_args::{StackArgs, UserArgs};
-use crate::tools::common::{Cli, modes, units};
+use crate::tools::common::{Cli, units};
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -26,8 +26,22 @@ Examples:
 /// Shows who asks for memory, by stack
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
-#[command(mut_args(modes::of_check()), mut_args(modes::of_input()))]
+#[command(mut_args(of_check(&[options_of::<SubjectArgs>(), options_of::<UserArgs>(), options_of::<WeightArgs>()])))]
+#[command(mut_args(of_input(&[])))]
 pub struct MallocStacks {
+    #[command(flatten)]
+    subject: SubjectArgs,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    stacks: StackArgs,
+    #[command(flatten)]
+    user: UserArgs,
+}
+
+/// Whose events are recorded, and which.
+#[derive(clap::Args)]
+struct SubjectArgs {
     /// The same as --name
     #[arg(value_name = "NAME", conflicts_with = "name")]
     process: Option<OsString>,
@@ -40,19 +54,14 @@ pub struct MallocStacks {
     /// With --source faults: only those that took at least this long, such as 1ms or 50us
     #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = TARGETS)]
     slower: Option<Duration>,
-    #[command(flatten)]
-    common: Common,
-    #[command(flatten)]
-    stacks: StackArgs,
-    #[command(flatten)]
-    user: UserArgs,
 }
 
 impl Cli for MallocStacks {
     const TOOL: ToolName = ToolName::MallocStacks;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { process, source, major, slower, mut common, stacks, user } = self;
+        let Self { subject, mut common, stacks, user } = self;
+        let SubjectArgs { process, source, major, slower } = subject;
         if !user.allocator.is_empty() && source != Counted::Calls {
             return Err(usage("--allocator names functions to probe; add --source calls"));
         }
@@ -62,14 +71,18 @@ impl Cli for MallocStacks {
         if (major || slower.is_some()) && source != Counted::Faults {
             return Err(usage("--major and --slower choose among page faults; add --source faults"));
         }
-        common.name = common.name.or(process);
-        common.pushes = stacks.pushes();
+        if process.is_some() {
+            common.trace.target.names.name = process;
+        }
+        common.trace.pushes = stacks.view.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
         run.count_by_intervals_if_forgetting();
-        stacks.require_target(&run, "")?;
+        if stacks.input.is_empty() {
+            require_target(&run, "")?;
+        }
         let output = stacks.output(Self::TOOL, source.into(), &run)?;
         if !stacks.input.is_empty() {
-            return stacks.render_saved(Self::TOOL, &run, output, user.debug_dirs()?);
+            return stacks.view.render_saved(&stacks.input, Self::TOOL, &run, output, user.debug_dirs.checked()?);
         }
         let mut options = stacks.options(&mut run)?;
         user.apply(&mut options, &mut run)?;

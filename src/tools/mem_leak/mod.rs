@@ -3,7 +3,9 @@
 mod args;
 mod changes;
 mod explain;
+mod groups;
 mod growth;
+mod mode;
 mod report;
 
 pub use args::MemLeak;

@@ -9,8 +9,9 @@ use crate::report::format::Format::{self, *};
 use crate::report::format::metrics::Exporter;
 use crate::run::trace;
 use crate::target::Selection;
+use crate::tools::common::Cli;
+use crate::tools::common::args::modes::{of_check, options_of};
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, only};
-use crate::tools::common::{Cli, modes};
 
 const FORMATS: &[Format] = &[Text, Csv, Json, Prometheus];
 
@@ -24,21 +25,29 @@ Examples:
 /// Counts pages and page cache, by process
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
-#[command(mut_args(modes::of_check()))]
+#[command(mut_args(of_check(&[options_of::<HookArgs>()])))]
 pub struct Mmfilepage {
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    hooks: HookArgs,
+    /// Merge the processes of one name; with --by-file, CSV has a row for each file and command
+    #[arg(long, help_heading = OUTPUT)]
+    by_command: bool,
+}
+
+/// What the BPF program records.
+#[derive(clap::Args)]
+struct HookArgs {
     /// Count each kernel event as 1, whatever its number of pages
     #[arg(long, help_heading = OUTPUT)]
     events: bool,
     /// Add faults on, copies of and unmaps of file pages
     #[arg(long, help_heading = OUTPUT)]
     wide: bool,
-    /// Merge the processes of one name; with --by-file, CSV has a row for each file and command
-    #[arg(long, help_heading = OUTPUT)]
-    by_command: bool,
+    // The help has it after --by-command.
     /// List the cache columns by file, with the commands that added each file's pages
-    #[arg(long, help_heading = OUTPUT)]
+    #[arg(long, display_order = 100, help_heading = OUTPUT)]
     by_file: bool,
 }
 
@@ -46,7 +55,8 @@ impl Cli for Mmfilepage {
     const TOOL: ToolName = ToolName::Mmfilepage;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, events, wide, by_command, by_file } = self;
+        let Self { common, hooks, by_command } = self;
+        let HookArgs { events, wide, by_file } = hooks;
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
         if run.format == Prometheus && (events || by_file || by_command) {
             return Err(usage(

@@ -6,8 +6,9 @@ use crate::limits::Limits;
 use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::{Output, trace};
+use crate::tools::common::args::modes::{of_check, options_of};
 use crate::tools::common::args::{Common, OUTPUT, Only, TARGETS, only};
-use crate::tools::common::{Cli, modes, units};
+use crate::tools::common::{Cli, units};
 use std::time::Duration;
 
 const FORMATS: &[Format] = &[Csv, Json, Stap, Text];
@@ -22,12 +23,19 @@ Examples:
 /// Logs page faults, one row each
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
-#[command(mut_args(modes::of_check()))]
+#[command(mut_args(of_check(&[options_of::<Only>(), options_of::<HookArgs>()])))]
 pub struct Pfaults {
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
     only: Only,
+    #[command(flatten)]
+    hooks: HookArgs,
+}
+
+/// What the BPF program records.
+#[derive(clap::Args)]
+struct HookArgs {
     /// Only faults that had to wait for I/O
     #[arg(long, help_heading = TARGETS)]
     major: bool,
@@ -46,8 +54,9 @@ impl Cli for Pfaults {
     const TOOL: ToolName = ToolName::Pfaults;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, only, major, slower, mapping, summary } = self;
-        let role = only.role(&common)?;
+        let Self { common, only, hooks } = self;
+        let HookArgs { major, slower, mapping, summary } = hooks;
+        let role = only.role(&common.trace.target)?;
         let formats = if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] };
         let mut run = common.into_run(Self::NAME, formats, role)?;
         run.streams = !summary;

@@ -1,42 +1,26 @@
-//! The options for a tool that is left running.
+//! The options for Prometheus and Pyroscope.
 
-use super::units;
+use super::SERVICE;
 use crate::error::usage;
 use crate::http::TOKEN_VARIABLE;
+use crate::model::Recall;
+use crate::report::format::Format;
 use crate::report::format::metrics::OWN_LABELS;
 use crate::report::{Pusher, Server, Token};
 use crate::run::Run;
 use crate::target::{self, Selection};
 use crate::text::{file_name, from_bytes};
+use crate::tools::common::units;
 use anyhow::Result;
 use clap::Args;
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub const SERVICE: &str = "Leaving it running";
-
 #[derive(Args)]
-pub struct ServiceArgs {
-    /// Report only what has happened since the report before
-    #[arg(long, help_heading = SERVICE)]
-    pub delta: bool,
-    /// Write each report to a file of its own, named by tool, host and time; .json.gz unless -f says otherwise
-    #[arg(long, value_name = "DIR", conflicts_with = "output", help_heading = SERVICE)]
-    pub output_dir: Option<PathBuf>,
-    /// Remove the oldest files that this run has written, so that N are left
-    #[arg(long, value_name = "N", requires = "output_dir", conflicts_with = "output", help_heading = SERVICE)]
-    pub keep: Option<NonZeroUsize>,
-    /// Also report when a target's RSS passes this size, and at each further tenth of it
-    #[arg(long, value_name = "SIZE", value_parser = nonzero_size, help_heading = SERVICE)]
-    pub when_rss: Option<u64>,
+pub struct LabelArgs {
     /// A label for Prometheus and Pyroscope; repeat it for more
     #[arg(long, value_name = "KEY=VALUE", value_parser = label, help_heading = SERVICE)]
     label: Vec<(String, String)>,
-}
-
-fn nonzero_size(text: &str) -> Result<u64, String> {
-    Some(units::size(text)?).filter(|&size| size > 0).ok_or("the size must be more than zero".into())
 }
 
 fn label(text: &str) -> Result<(String, String), String> {
@@ -52,14 +36,21 @@ fn label(text: &str) -> Result<(String, String), String> {
     Ok((key.into(), value.into()))
 }
 
-impl ServiceArgs {
-    pub fn labels(&self) -> Result<Vec<(String, String)>> {
+impl LabelArgs {
+    /// The run has its format by now. `pushes` is whether its reports go to Pyroscope.
+    pub fn apply(&self, run: &mut Run, pushes: bool) -> Result<()> {
         let mut labels = self.label.clone();
         labels.sort();
-        match labels.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            Some(pair) => Err(usage(format!("--label {} is given twice; leave one out", pair[0].0))),
-            None => Ok(labels),
+        if let Some(pair) = labels.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(usage(format!("--label {} is given twice; leave one out", pair[0].0)));
         }
+        if pushes || run.format == Format::Prometheus {
+            run.recall = Recall::Living;
+        } else if !labels.is_empty() {
+            return Err(usage("--label is for a server; add -f prometheus or --push, or leave it out"));
+        }
+        run.labels = labels;
+        Ok(())
     }
 }
 

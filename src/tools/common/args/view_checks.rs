@@ -1,10 +1,10 @@
 //! Checks that the view that is asked for can be had: that the format, `--weight` and `-m` fit each other and the data.
 
-use super::units;
 use crate::error::usage;
 use crate::model::{Measure, Source, ToolName};
 use crate::report::format::{Format, functions};
 use crate::report::{Filter, Report};
+use crate::tools::common::units;
 use anyhow::{Result, ensure};
 
 /// The value of `-m`.

@@ -1,0 +1,78 @@
+//! What the command line tells the run loop.
+
+use crate::limits::Limits;
+use crate::log::Log;
+use crate::model::Recall;
+use crate::report::format::Format;
+use crate::target::Target;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub enum Output {
+    Stdout,
+    File(PathBuf),
+    Dir {
+        path: PathBuf,
+        extension: &'static str,
+        keep: Option<NonZeroUsize>,
+    },
+    /// Reports are only pushed.
+    Nowhere,
+}
+
+/// What every tool is told.
+pub struct Run {
+    pub tool: &'static str,
+    pub target: Target,
+    pub limits: Limits,
+    pub duration: Option<Duration>,
+    pub interval: Option<Duration>,
+    pub format: Format,
+    pub output: Output,
+    pub recall: Recall,
+    pub when_rss: Option<u64>,
+    /// For Prometheus and Pyroscope.
+    pub labels: Vec<(String, String)>,
+    /// Rows are written as they come.
+    pub streams: bool,
+    pub check: bool,
+    /// The share of the target's time that probes may take.
+    pub max_overhead: Option<f64>,
+    /// What to suggest, once, if tracing turns out to be dear.
+    pub cheaper_way: Option<&'static str>,
+    /// Whether its reports can be judged by a gate, now or later, and so must say what they have not watched.
+    pub can_be_judged: bool,
+    pub log: Log,
+}
+
+impl Run {
+    /// As it is with no options: one report of every process, as text on stdout.
+    pub fn new(tool: &'static str, log: Log) -> Self {
+        Self {
+            tool,
+            target: Target::default(),
+            limits: Limits::default(),
+            duration: None,
+            interval: None,
+            format: Format::Text,
+            output: Output::Stdout,
+            recall: Recall::Everything,
+            when_rss: None,
+            labels: Vec::new(),
+            streams: false,
+            check: false,
+            max_overhead: None,
+            cheaper_way: None,
+            can_be_judged: false,
+            log,
+        }
+    }
+
+    /// For a tool whose figures only add up. To count by intervals is the only way for it to forget a process.
+    pub fn count_by_intervals_if_forgetting(&mut self) {
+        if self.recall == Recall::Living {
+            self.recall = Recall::Interval;
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! The five things that mem-leak can be asked to do. Each has the options that it uses, and no others.
+
+use super::explain::explain;
+use super::groups::{GateArgs, HeapArgs, RankingArgs};
+use super::report::LeakPresenter;
+use super::{Options, Reporter};
+use crate::error::usage;
+use crate::model::{Recall, Source, ToolName};
+use crate::report::format::Format::{self, *};
+use crate::run::{self, Run};
+use crate::source::{relatives, restore_process};
+use crate::target::Selection;
+use crate::text::counted;
+use crate::tools::common::args::modes::{Check, Input};
+use crate::tools::common::args::{
+    CaptureArgs, CommandRole, HoldArgs, LogArgs, NameArgs, OutputArgs, PidArgs, TraceArgs, UserArgs, ViewArgs,
+    require_target, select,
+};
+use anyhow::Result;
+use clap::Args;
+use std::path::PathBuf;
+
+pub const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
+
+const TOOL: ToolName = ToolName::MemLeak;
+const NAME: &str = TOOL.as_str();
+
+pub enum Mode {
+    Trace(Box<Trace>, Memory),
+    Check(Check, Memory),
+    Input { files: Vec<PathBuf>, args: Input, gate: GateArgs },
+    Explain(Explain),
+    Restore(Restore),
+}
+
+impl Mode {
+    /// Returns the exit status.
+    pub fn run(self) -> Result<u8> {
+        match self {
+            Self::Trace(trace, memory) => trace.run(&memory),
+            Self::Check(args, memory) => check(&args, &memory),
+            Self::Input { files, args, gate } => render_saved(&files, &args, &gate),
+            Self::Explain(explain) => explain.run(),
+            Self::Restore(restore) => restore.run(),
+        }
+    }
+}
+
+/// Whose allocations are traced.
+pub enum Memory {
+    Kernel,
+    Processes(Inside),
+}
+
+/// The options that are about the inside of a process.
+#[derive(Args)]
+pub struct Inside {
+    #[command(flatten)]
+    pub heap: HeapArgs,
+    #[command(flatten)]
+    pub user: UserArgs,
+}
+
+impl Memory {
+    fn source(&self) -> Source {
+        match self {
+            Self::Kernel => Source::Kernel,
+            Self::Processes(_) => Source::Heap,
+        }
+    }
+
+    /// All that decides what is loaded and attached.
+    fn options(&self, capture: &CaptureArgs, run: &mut Run) -> Result<Options> {
+        let mut stacks = capture.options(run)?;
+        match self {
+            Self::Kernel => {
+                // The environment can set the limit without any option.
+                HoldArgs::default().apply(run)?;
+                Ok(Options { stacks, kernel: true, ..Options::default() })
+            }
+            Self::Processes(Inside { heap, user }) => {
+                user.apply(&mut stacks, run)?;
+                Ok(Options { stacks, mmap: heap.mmap, unreachable: heap.unreachable, ..Options::default() })
+            }
+        }
+    }
+}
+
+pub struct Trace {
+    pub common: TraceArgs,
+    pub capture: CaptureArgs,
+    pub max_overhead: Option<f64>,
+    pub ranking: RankingArgs,
+    pub view: ViewArgs,
+    pub gate: GateArgs,
+}
+
+impl Trace {
+    fn run(self, memory: &Memory) -> Result<u8> {
+        let Self { mut common, capture, max_overhead, ranking, view, gate } = self;
+        let RankingArgs { older, growing, peak } = ranking;
+        common.pushes = view.pushes();
+        let mut run = common.into_run(NAME, FORMATS, CommandRole::Target)?;
+        run.max_overhead = max_overhead;
+        run.can_be_judged = true;
+        // The peak may have been in a process that has exited since.
+        if peak {
+            run.recall = Recall::Everything;
+        }
+        if let Memory::Processes(_) = memory {
+            require_target(&run, ", --kernel")?;
+        }
+
+        let mut output = view.output_of_trace(TOOL, memory.source(), &run)?;
+        if growing && !view.shows_ranking(&run) {
+            return Err(usage("--growing ranks stacks, and this output has no order; use text or JSON, or add -t"));
+        }
+        gate.apply(&mut run, &mut output)?;
+
+        let older = older.unwrap_or_default();
+        let options = Options { older, growing, peak, ..memory.options(&capture, &mut run)? };
+        let is_finite = run.target.selection.is_finite();
+        if is_finite && !options.stacks.in_process && !options.kernel && !options.unreachable {
+            run.cheaper_way = Some("--in-process samples inside the target, for a few percent");
+        }
+        let pids = if is_finite { run.target.selection.existing() } else { Vec::new() };
+        run::trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output, pids })
+    }
+}
+
+fn check(args: &Check, memory: &Memory) -> Result<u8> {
+    let mut run = Run::new(NAME, args.log.log(NAME));
+    run.target = args.target.target(CommandRole::Target)?;
+    run.limits = args.limits.limits()?;
+    let options = memory.options(&args.capture, &mut run)?;
+    run::check(run, &options)
+}
+
+fn render_saved(files: &[PathBuf], args: &Input, gate: &GateArgs) -> Result<u8> {
+    let mut run = Run::new(NAME, args.log.log(NAME));
+    args.output.apply(&mut run, FORMATS, args.view.pushes())?;
+    args.labels.apply(&mut run, args.view.pushes())?;
+    let mut output = args.view.output_of_saved(TOOL, Source::Heap, &run)?;
+    gate.apply(&mut run, &mut output)?;
+    args.view.render_saved(files, TOOL, &run, output, args.debug_dirs.checked()?)
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub pids: PidArgs,
+    #[command(flatten)]
+    pub names: NameArgs,
+    #[command(flatten)]
+    pub hold: HoldArgs,
+    #[command(flatten)]
+    pub output: OutputArgs,
+    #[command(flatten)]
+    pub log: LogArgs,
+}
+
+impl Explain {
+    fn run(self) -> Result<u8> {
+        let mut run = Run::new(NAME, self.log.log(NAME));
+        self.output.apply(&mut run, FORMATS, false)?;
+        run.target.selection = select(self.pids.selection(false), &self.names)?;
+        let may_hold = self.hold.apply(&mut run)?;
+        explain(&run, may_hold)
+    }
+}
+
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    pub pids: PidArgs,
+    #[command(flatten)]
+    pub log: LogArgs,
+}
+
+impl Restore {
+    fn run(self) -> Result<u8> {
+        let log = self.log.log(NAME);
+        let pids = self.pids.sorted();
+        Selection::Pids { pids: pids.clone(), follow: false }.check(true)?;
+        // Relatives are listed only once the process is restored, since it may fork until then.
+        let with_relatives = |&pid: &i32| std::iter::once(pid).chain(std::iter::once(pid).flat_map(relatives));
+        for pid in pids.iter().flat_map(with_relatives) {
+            match restore_process(pid)? {
+                0 => log.say(&format!("process {pid} is not patched")),
+                count => log.say(&format!("restored {} of process {pid}", counted(count as u64, "function"))),
+            }
+        }
+        Ok(0)
+    }
+}
