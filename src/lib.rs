@@ -17,6 +17,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod allocators;
 mod analysis;
 mod arch;
 mod bpf;
@@ -24,6 +25,7 @@ mod embed;
 mod error;
 mod files;
 mod http;
+mod image;
 mod limits;
 mod log;
 mod model;
@@ -34,6 +36,7 @@ mod runtimes;
 mod source;
 mod sync;
 mod target;
+mod task;
 mod text;
 mod tools;
 

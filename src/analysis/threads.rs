@@ -1,7 +1,7 @@
 //! Where a process's threads have their stacks.
 
 use crate::arch::descriptor::{self, FIELDS, FLAGS, LIST, MOST_ABOVE};
-use crate::target::{self, WordReader};
+use crate::image::{self, ProcessImage, WordReader};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rangemap::RangeSet;
 use std::collections::BTreeSet;
@@ -41,7 +41,7 @@ pub struct Stacks {
 /// pause. The kernel can merge a stack with the mapping above it, so a mapping is also taken to end where one of the
 /// `heaps` begins.
 pub fn stacks(
-    tid: i32,
+    process: &dyn ProcessImage,
     reader: &mut WordReader,
     mappings: &[MemoryMap],
     heaps: &RangeSet<u64>,
@@ -50,14 +50,14 @@ pub fn stacks(
     let live = thread_pointers.iter().filter_map(|&it| stack_pages(reader, it)).collect();
     let mut search =
         Search { reader, stacks: Stacks { live, ..Stacks::default() }, seen: BTreeSet::new(), live_count: 0 };
-    let threads = target::threads(tid);
-    for list in threads.iter().copied().filter_map(robust_list) {
+    let threads = process.thread_ids();
+    for list in threads.iter().filter_map(|&tid| process.robust_list(tid)) {
         for descriptor in search.descriptors_near(list) {
             search.add_with_list(descriptor);
         }
     }
     for mapping in mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::WRITE)) {
-        let range = target::range_of(mapping);
+        let range = image::range_of(mapping);
         if mapping.pathname == MMapPath::Stack {
             search.stacks.live.insert(range);
             continue;
@@ -68,7 +68,9 @@ pub fn stacks(
     }
     // The first thread's stack has no descriptor.
     let is_any_missing = search.live_count + 1 < threads.len();
-    for stack_pointer in threads.into_iter().filter(|_| is_any_missing).filter_map(waiting_stack_pointer) {
+    for stack_pointer in
+        threads.into_iter().filter(|_| is_any_missing).filter_map(|tid| process.waiting_stack_pointer(tid))
+    {
         if !search.stacks.live.contains(&stack_pointer) && !heaps.contains(&stack_pointer) {
             search.stacks.live.extend(stack_around(search.reader, stack_pointer));
         }
@@ -79,21 +81,6 @@ pub fn stacks(
         stacks.ended.remove(range.clone());
     }
     stacks
-}
-
-/// glibc tells the kernel of each thread's list of robust mutexes, whose head is in the thread's descriptor.
-fn robust_list(tid: i32) -> Option<u64> {
-    let mut head = 0_u64;
-    let mut length = 0_usize;
-    // SAFETY: the kernel writes one word to each.
-    let result = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
-    (result == 0 && head != 0).then_some(head)
-}
-
-/// None if the thread is running.
-fn waiting_stack_pointer(tid: i32) -> Option<u64> {
-    let line = std::fs::read_to_string(target::proc_path(tid, "syscall")).ok()?;
-    u64::from_str_radix(line.split_whitespace().nth_back(1)?.strip_prefix("0x")?, 16).ok()
 }
 
 /// For a descriptor of any shape, such as musl's. It is above the frames, and has the start and the size of the pages

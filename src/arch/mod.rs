@@ -12,6 +12,7 @@ mod flow;
 mod native;
 mod patch;
 mod saved;
+mod words;
 
 pub use boot::{BootCall, StubPlace, UNMAP_ENTRY};
 pub use calls::{ERESTARTNOHAND, TimeOut, counts_events, is_broken_by_stops, time_out_of};
@@ -23,3 +24,4 @@ pub use patch::{
     Code, Glue, GlueSpec, Jump, Needs, Neighbours, Routines, calls_by_register, jump_target, loops_to_entry,
 };
 pub use saved::Saved;
+pub use words::{Words, as_bytes};

@@ -1,6 +1,7 @@
 //! What a process's memory is, at one moment. These names are JSON's too.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -17,14 +18,42 @@ pub enum PartKind {
     File,
 }
 
-/// The name of the part of kind `Stacks` that no living thread uses.
-pub const ENDED_THREADS: &str = "ended threads";
+/// Which of its kind a part is. Text and JSON both have it in words.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PartName {
+    LiveThreads,
+    EndedThreads,
+    /// These three have the allocator's name.
+    Heap(&'static str),
+    Bookkeeping(&'static str),
+    UnsplitHeap(&'static str),
+    /// A file's path, or what else is known of some mappings.
+    Mappings(String),
+}
+
+impl fmt::Display for PartName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LiveThreads => out.write_str("threads"),
+            Self::EndedThreads => out.write_str("ended threads"),
+            Self::Heap(allocator) => out.write_str(allocator),
+            Self::Bookkeeping(allocator) => write!(out, "{allocator}'s bookkeeping"),
+            Self::UnsplitHeap(allocator) => write!(out, "{allocator}'s heap, not split"),
+            Self::Mappings(name) => out.write_str(name),
+        }
+    }
+}
+
+impl Serialize for PartName {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
 
 #[derive(Serialize)]
 pub struct Part {
     pub kind: PartKind,
-    /// The allocator, the file, or what else is known of it.
-    pub name: String,
+    pub name: PartName,
     pub bytes: u64,
     /// What no other process has mapped.
     pub private_bytes: u64,
@@ -35,6 +64,8 @@ pub struct Part {
 /// Blocks in use of one size and type.
 #[derive(Serialize)]
 pub struct BlockGroup {
+    #[serde(skip)]
+    pub allocator: &'static str,
     /// What the program may use of each, which is a little more than it may have asked for.
     pub size: u64,
     pub count: u64,
@@ -52,6 +83,9 @@ pub struct HeapFacts {
     pub allocator: &'static str,
     /// Why it is not split, if it is not.
     pub not_split: Option<String>,
+    /// It may be that it is not split only because it changed while it was read.
+    #[serde(skip)]
+    pub may_have_changed: bool,
     /// Of what is free: the whole pages.
     pub returnable_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -89,9 +123,24 @@ pub struct ProcessUsage {
     pub paused_s: Option<f64>,
 }
 
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CgroupPartKind {
+    /// Their anonymous memory.
+    Processes,
+    PageCache,
+    Tmpfs,
+    Slab,
+    Sockets,
+    /// The kernel's memory apart from the slab.
+    Kernel,
+    Hugetlb,
+    Other,
+}
+
 #[derive(Serialize)]
 pub struct CgroupPart {
-    pub kind: &'static str,
+    pub kind: CgroupPartKind,
     pub bytes: u64,
 }
 

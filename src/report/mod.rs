@@ -8,6 +8,7 @@
 
 mod build;
 mod data;
+pub mod explanation;
 pub mod format;
 mod frames;
 pub mod gate;

@@ -51,13 +51,12 @@ impl Memory {
             &[RemoteIoVec { base: address as usize, len: bytes.len() }],
         )
     }
+}
 
-    /// For large reads. Returns how many bytes were read, which is fewer if it came to a page that cannot be read.
-    ///
+impl crate::image::Memory for Memory {
     /// process_vm_readv would be faster, but it pins the pages, and so gives the process its own copy of each that it
     /// still shares with its parent. That would multiply the memory of a server with many workers.
-    #[must_use]
-    pub fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
+    fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
         let mut done = 0;
         while done < bytes.len() {
             match self.file.read_at(&mut bytes[done..], address + done as u64) {

@@ -1,16 +1,20 @@
 //! Which processes are traced, and how they are started and held.
 
+mod cgroup_usage;
 mod command;
 mod freezer;
 pub mod hold;
+mod live;
 mod memory;
-mod pages;
 mod proc;
 mod selection;
 
+pub use crate::image::Mapping;
+pub use crate::task::{Status, proc_path, stat};
+pub use cgroup_usage::cgroup_usage;
 pub use command::{Child, Command, is_ignored};
 pub use freezer::is_frozen;
+pub use live::{Live, LiveProcesses};
 pub use memory::Memory;
-pub use pages::{BYTES_PER_READ, Page, PageMap, WordReader, as_bytes};
 pub use proc::*;
 pub use selection::{Selection, Target, cgroup_dir, cgroup_id, cgroup_members};

@@ -1,57 +1,9 @@
 //! Facts from `/proc`. Much of it is empty once the main thread has exited, so a live one is asked.
 
-use crate::text::from_bytes;
-use procfs::FromBufRead;
-use procfs::process::{MMapPath, MemoryMap, MemoryMaps, StatM};
-use std::ops::Range;
-use std::path::PathBuf;
+use crate::image::Mapping;
+use crate::task::{Status, proc_path, stat};
+use procfs::process::StatM;
 use std::time::Duration;
-
-/// A line of `/proc/PID/maps`. The path is bytes, which procfs cannot parse unless they are UTF-8.
-pub struct Mapping {
-    pub range: Range<u64>,
-    pub permissions: [u8; 4],
-    pub offset: u64,
-    pub inode: u64,
-    pub device: Vec<u8>,
-    pub path: Vec<u8>,
-    pub is_deleted: bool,
-}
-
-impl Mapping {
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut fields = line.splitn(6, |&byte| byte == b' ');
-        let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
-        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        let permissions = fields.next()?.try_into().ok()?;
-        let offset = u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok()?;
-        let device = fields.next()?.to_vec();
-        let inode = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
-        let path = fields.next().unwrap_or_default().trim_ascii_start();
-        Some(Self {
-            range,
-            permissions,
-            offset,
-            inode,
-            device,
-            is_deleted: path.ends_with(b" (deleted)"),
-            path: path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec(),
-        })
-    }
-
-    /// Whether it is of the kind that programs copy their code to: anonymous, or of a file with no name.
-    pub fn may_be_copied_code(&self) -> bool {
-        self.allows(b'x') && (self.inode == 0 || self.is_deleted)
-    }
-
-    pub fn allows(&self, permission: u8) -> bool {
-        self.permissions.contains(&permission)
-    }
-}
-
-pub fn proc_path(pid: i32, name: &str) -> PathBuf {
-    format!("/proc/{pid}/{name}").into()
-}
 
 pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
     Ok(std::fs::read(proc_path(tid, "maps"))?.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
@@ -65,10 +17,6 @@ pub fn all_pids() -> impl Iterator<Item = i32> {
 pub fn threads(pid: i32) -> Vec<i32> {
     let entries = std::fs::read_dir(proc_path(pid, "task")).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
-}
-
-pub fn stat(tid: i32) -> Option<procfs::process::Stat> {
-    procfs::FromRead::from_file(format!("/proc/{tid}/task/{tid}/stat")).ok()
 }
 
 /// Whether the thread can still run user code. io_uring's workers never do, and cannot be held.
@@ -106,29 +54,6 @@ fn random_bytes(tid: i32) -> Option<[u8; 16]> {
     Some(bytes)
 }
 
-/// `/proc/PID/status`, whose name field may hold any bytes.
-pub struct Status(String);
-
-impl Status {
-    pub fn of(tid: i32) -> Option<Self> {
-        std::fs::read(proc_path(tid, "status")).ok().map(|bytes| Self(from_bytes(&bytes)))
-    }
-
-    pub fn field(&self, name: &str) -> Option<&str> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
-    }
-
-    /// A set of signals, in which bit 0 is signal 1.
-    pub fn mask(&self, name: &str) -> u64 {
-        self.field(name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
-    }
-
-    /// The field's last number: for `NSpid`, the innermost PID.
-    pub fn number(&self, name: &str) -> Option<i64> {
-        self.field(name)?.split_whitespace().rev().find_map(|word| word.parse().ok())
-    }
-}
-
 pub fn comm(pid: i32) -> Option<Vec<u8>> {
     std::fs::read(proc_path(pid, "comm")).ok().map(|name| name.strip_suffix(b"\n").unwrap_or(&name).to_vec())
 }
@@ -136,41 +61,6 @@ pub fn comm(pid: i32) -> Option<Vec<u8>> {
 /// Of all its threads, past and present.
 pub fn cpu_time(pid: i32) -> Option<Duration> {
     Some(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).ok()?.now().ok()?.into())
-}
-
-/// The mappings with their sizes and flags, for which the kernel goes through all the process's page tables.
-pub fn detailed_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
-    parse_mappings(tid, "smaps")
-}
-
-/// The same without those.
-pub fn plain_mappings(tid: i32) -> anyhow::Result<Vec<MemoryMap>> {
-    parse_mappings(tid, "maps")
-}
-
-/// procfs takes only UTF-8, and takes any path that starts with `/SYSV` for a segment's key, so such paths are altered.
-fn parse_mappings(tid: i32, file: &str) -> anyhow::Result<Vec<MemoryMap>> {
-    let text = from_bytes(&std::fs::read(proc_path(tid, file))?).replace(" /SYSV", " SYSV");
-    Ok(MemoryMaps::from_buf_read(text.as_bytes())?.0)
-}
-
-pub fn range_of(mapping: &MemoryMap) -> Range<u64> {
-    mapping.address.0..mapping.address.1
-}
-
-/// One of the sizes that `/proc/PID/smaps` gives, in bytes.
-pub fn field(mapping: &MemoryMap, name: &str) -> u64 {
-    mapping.extension.map.get(name).copied().unwrap_or(0)
-}
-
-/// Whether its name is one that the kernel or the C library gives to shared memory.
-pub fn is_named_as_shared_memory(mapping: &MemoryMap) -> bool {
-    let starts = ["/dev/zero", "/dev/shm/", "/memfd:", "SYSV", "anon_shmem:", "/anon_hugepage"];
-    match &mapping.pathname {
-        MMapPath::Path(path) => starts.iter().any(|start| path.to_string_lossy().starts_with(start)),
-        MMapPath::Other(name) => starts.iter().any(|start| name.starts_with(start)),
-        _ => false,
-    }
 }
 
 /// The process that has the thread under ptrace.

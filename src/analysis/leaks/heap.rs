@@ -1,8 +1,8 @@
 //! The outstanding blocks and mappings of one address space.
 
 use super::freed_pages::FreedPages;
-use super::reach::FreeSpells;
 use super::{Time, Usage};
+use crate::allocators::glibc::FreePeriods;
 use crate::analysis::stacks::StackIndex;
 use crate::model::Weight;
 use foldhash::HashMap;
@@ -70,7 +70,7 @@ pub struct Heap {
 pub(super) struct History {
     /// Its contents mean nothing.
     pub dead: RangeSet<u64>,
-    pub spells: FreeSpells,
+    pub free_periods: FreePeriods,
 }
 
 fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
@@ -107,7 +107,7 @@ impl Heap {
     /// A block that is still at that address was freed unseen, and is returned.
     pub fn allocate(&mut self, address: u64, block: Option<(Block, Weight)>, usage: &mut Usage) -> Option<Block> {
         if let (Some(history), Some((block, _))) = (&mut self.history, block) {
-            history.spells.allocated(address, block.size());
+            history.free_periods.allocated(address, block.size());
         }
         let (stale, weight) = match block {
             Some((block, weight)) if usage.admit(block, weight) => self.put(address, block, weight)?,
@@ -128,8 +128,8 @@ impl Heap {
         if let Some(pages) = &mut self.freed_pages {
             pages.add(address, block.size());
         }
-        let Some(History { dead, spells }) = &mut self.history else { return };
-        spells.freed(address, block.size());
+        let Some(History { dead, free_periods }) = &mut self.history else { return };
+        free_periods.freed(address, block.size());
         let range = address..address.saturating_add(block.extent());
         if !range.is_empty() && dead.get(&address).is_none_or(|known| known.end < range.end) {
             dead.insert(range);

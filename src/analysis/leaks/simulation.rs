@@ -3,6 +3,7 @@
 
 use super::{LeakOptions, SpaceSnapshot, Tracker};
 use crate::analysis::stacks::tests::new_stack;
+use crate::image::NoProcesses;
 use crate::limits::Limits;
 use crate::model::*;
 use crate::objects::Objects;
@@ -97,7 +98,7 @@ impl Run {
             has_every_block: false,
             least_interval: Some(1),
         };
-        let mut tracker = Tracker::new(options, &Limits::default());
+        let mut tracker = Tracker::new(options, &Limits::default(), &NoProcesses);
         let objects = Objects::default();
         let space = Arc::new(Space::default());
         let opened = SpaceEvent::Opened { space: space.clone(), after_exec: false };

@@ -6,8 +6,8 @@ use super::totals::{BlockFilter, StackTotals};
 use super::unexplained::{Inherited, NOTABLE_GROWTH, NewPages, Size, used_pages};
 use super::usage::SpaceUsage;
 use crate::analysis::stacks::StackIndex;
+use crate::image::{ProcessImage, Processes};
 use crate::model::{Description, ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight};
-use crate::target;
 use foldhash::HashMap;
 use rangemap::RangeSet;
 use std::ops::Range;
@@ -41,12 +41,19 @@ pub struct LiveSpace {
     old_pages: Option<RangeSet<u64>>,
     new_pages: NewPages,
     inherited: Inherited,
+    processes: &'static dyn Processes,
 }
 
 impl LiveSpace {
     /// After exec, everything that the space holds is growth.
-    pub fn new(space: Option<Arc<Space>>, heap: Heap, after_exec: bool, since: Duration) -> Self {
-        let size = space.as_ref().and_then(|space| Size::of(space.pid));
+    pub fn new(
+        space: Option<Arc<Space>>,
+        heap: Heap,
+        after_exec: bool,
+        since: Duration,
+        processes: &'static dyn Processes,
+    ) -> Self {
+        let size = space.as_ref().and_then(|space| Size::of(space.pid, processes));
         Self {
             space,
             description: Arc::default(),
@@ -64,11 +71,16 @@ impl LiveSpace {
             old_pages: after_exec.then(RangeSet::new),
             new_pages: NewPages::default(),
             inherited: Inherited::default(),
+            processes,
         }
     }
 
-    fn live_thread(&self) -> Option<i32> {
-        target::live_thread(self.space.as_ref()?.pid, 0)
+    /// None if it has exited.
+    fn image(&self, held: Option<i32>) -> Option<Box<dyn ProcessImage>> {
+        match held {
+            Some(tid) => Some(self.processes.of_thread(tid)),
+            None => self.processes.of_process(self.space.as_ref()?.pid),
+        }
     }
 
     /// A forked process is left alone at first, since most soon call exec or exit.
@@ -82,9 +94,9 @@ impl LiveSpace {
     fn read_old_pages(&mut self) {
         self.measure();
         let has_grown = !self.since.is_zero() && self.growth().is_some_and(|it| it.anonymous >= NOTABLE_GROWTH);
-        let tid = self.live_thread();
-        let pages = tid.and_then(|tid| used_pages(tid, has_grown).ok()).unwrap_or_default();
-        self.inherited = tid.and_then(|tid| Inherited::of(tid, &pages).ok()).unwrap_or_default();
+        let process = self.image(None);
+        let pages = process.as_deref().and_then(|process| used_pages(process, has_grown).ok()).unwrap_or_default();
+        self.inherited = process.as_deref().and_then(|process| Inherited::of(process, &pages).ok()).unwrap_or_default();
         self.old_pages = Some(pages);
     }
 
@@ -95,7 +107,7 @@ impl LiveSpace {
     }
 
     pub fn measure(&mut self) {
-        self.last_size = self.space.as_ref().and_then(|space| Size::of(space.pid)).or(self.last_size);
+        self.last_size = self.space.as_ref().and_then(|space| Size::of(space.pid, self.processes)).or(self.last_size);
     }
 
     fn tracked(&self) -> u64 {
@@ -114,9 +126,9 @@ impl LiveSpace {
     /// At an exit, only the thread that is `held` is sure to last that long.
     pub fn examine(&mut self, held: Option<i32>) {
         if !self.inherited.is_empty()
-            && let Some(tid) = held.or_else(|| self.live_thread())
+            && let Some(process) = self.image(held)
         {
-            self.inherited.recount(tid);
+            self.inherited.recount(&*process);
         }
         if self.growth().and_then(|growth| growth.beyond(self.tracked())).is_none() {
             return;
@@ -124,10 +136,9 @@ impl LiveSpace {
         if self.old_pages.is_none() {
             self.read_old_pages();
         }
-        if let (Some(tid), Some(old)) = (held.or_else(|| self.live_thread()), &self.old_pages)
-            && let Ok(pages) = NewPages::of(tid, &self.heap, old)
-            // The page map of a thread that is exiting is empty.
-            && target::is_alive(tid)
+        if let (Some(process), Some(old)) = (self.image(held), &self.old_pages)
+            && let Ok(pages) = NewPages::of(&*process, &self.heap, old)
+            && process.is_intact()
         {
             self.new_pages = pages;
         }

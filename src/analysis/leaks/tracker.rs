@@ -1,28 +1,28 @@
 //! Follows the blocks and mappings of every traced address space, or of the kernel.
 
+mod heap_changes;
+#[cfg(test)]
+mod tests;
+
 use super::growth::Growth;
 use super::peak::Peak;
 use super::reach::{Origins, Paused, Scan};
 use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
 use super::totals::BlockFilter;
 use super::unexplained::NOTABLE_GROWTH;
-use super::{Block, Heap, Owner, Usage, time_of};
+use super::{Heap, Usage, time_of};
 use crate::analysis::stacks::{OVERFLOW, StackIndex, StackStore};
+use crate::image::Processes;
 use crate::limits::Limits;
 use crate::model::*;
 use crate::objects::Objects;
-use crate::objects::unwind::Mark;
 use anyhow::Result;
-use foldhash::{HashMap, HashSet, quality::FixedState};
-use std::hash::BuildHasher;
+use foldhash::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 /// A look at the pages of the processes may take one part in this many of the time.
 const EXAMINING_SHARE: u32 = 50;
-
-/// How far below `mmap` an allocator library's own frames may begin.
-const WRAPPERS: usize = 3;
 
 #[derive(Clone)]
 pub struct LeakOptions {
@@ -50,6 +50,7 @@ pub struct PeakSnapshot {
 pub struct Tracker {
     pub stacks: StackStore,
     options: LeakOptions,
+    processes: &'static dyn Processes,
     usage: Usage,
     live: HashMap<SpaceId, LiveSpace>,
     exited: Vec<SpaceTotals>,
@@ -69,10 +70,10 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(options: LeakOptions, limits: &Limits) -> Self {
+    pub fn new(options: LeakOptions, limits: &Limits, processes: &'static dyn Processes) -> Self {
         let mut live = HashMap::default();
         if options.kernel {
-            live.insert(KERNEL_SPACE, LiveSpace::new(None, Heap::default(), false, Duration::ZERO));
+            live.insert(KERNEL_SPACE, LiveSpace::new(None, Heap::default(), false, Duration::ZERO, processes));
         }
         let mut usage = Usage::new(limits.blocks(), options.growing.then(|| Growth::new(options.least_interval)));
         usage.peak = options.peak.then(Peak::default);
@@ -81,6 +82,7 @@ impl Tracker {
             stacks: StackStore::new(limits, false),
             usage,
             options,
+            processes,
             live,
             exited: Vec::new(),
             needed: HashSet::default(),
@@ -117,7 +119,7 @@ impl Tracker {
             SpaceEvent::Opened { space, after_exec } => {
                 let heap = Heap::new(self.options.has_every_block, self.options.unreachable);
                 let since = if self.has_begun { at } else { Duration::ZERO };
-                let mut live = LiveSpace::new(Some(space.clone()), heap, after_exec, since);
+                let mut live = LiveSpace::new(Some(space.clone()), heap, after_exec, since, self.processes);
                 live.earlier_peak = std::mem::take(&mut self.peak_before_exec);
                 self.live.insert(space.id, live);
             }
@@ -215,59 +217,6 @@ impl Tracker {
         let filter =
             BlockFilter { older: time_of(self.options.older), sizes: self.options.sizes.clone(), now: time_of(now) };
         live.summarise(now, filter, self.options.unreachable)
-    }
-
-    fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
-        let Some(live) = self.live.get_mut(&space) else { return };
-        let LiveSpace { heap, description, .. } = live;
-        let (usage, now) = (&mut self.usage, time_of(at));
-        std::mem::swap(&mut usage.space, &mut live.usage);
-        usage.now = now;
-        if let HeapChange::Resized { tid, old, kept, .. } = change {
-            heap.end_resize(tid, old, kept, usage);
-        }
-        match change {
-            HeapChange::Freed { address } => heap.free(address, usage),
-            HeapChange::Allocated { address, block } | HeapChange::Resized { address, block, .. } => {
-                let block = block.map(|Allocation { size, slack, stack, weight }| {
-                    let weight = weight.dealt(|| {
-                        self.samples += 1;
-                        FixedState::default().hash_one((self.samples, address))
-                    });
-                    (Block::new(size, slack.into(), self.stacks.index_of(stack), now), weight)
-                });
-                if address != 0
-                    && let Some(stale) = heap.allocate(address, block, usage)
-                    && self.options.kernel
-                {
-                    self.freed_unseen.insert(stale.stack);
-                }
-            }
-            HeapChange::Resizing { tid, address } => heap.begin_resize(tid, address, usage),
-            HeapChange::Thinned { floor } => heap.thin(floor, usage),
-            HeapChange::Measured { address, usable } => heap.set_usable_size(address, usable),
-            HeapChange::Unmapping { tid, range } => heap.begin_unmap(tid, range, usage),
-            HeapChange::Unmapped { tid, kept } => {
-                heap.end_unmap(tid, kept, usage);
-            }
-            HeapChange::Replaced { range } => heap.map(range, Owner::Other, now, usage),
-            HeapChange::Mapped { tid, range, how, stack, in_allocator } => {
-                let stack = self.stacks.index_of(stack);
-                // What mremap moves is reported only if it was before, since it may be a file.
-                let is_reportable = how == Mapped::Anonymous || heap.end_unmap(tid, how == Mapped::Copied, usage);
-                let from_start = description.is_traced_from_start;
-                let frames = self.stacks.get(stack).map_or(&[][..], |stack| &stack.user);
-                let owner = match maker(frames, objects) {
-                    _ if in_allocator => Owner::Allocator,
-                    // Memory that the allocator mapped unseen may hold blocks that are not tracked.
-                    Maker::Allocator if from_start => Owner::Allocator,
-                    Maker::Program if is_reportable && self.options.mmap => Owner::Program(stack),
-                    _ => Owner::Other,
-                };
-                heap.map(range, owner, now, usage);
-            }
-        }
-        std::mem::swap(&mut usage.space, &mut live.usage);
     }
 
     /// The probes are live, and growth counts from now.
@@ -375,121 +324,5 @@ impl Tracker {
             unscanned,
             "processes could not be held and scanned at the end, so only what an earlier report found in them is reported",
         );
-    }
-}
-
-/// Whose code has made a mapping.
-enum Maker {
-    Allocator,
-    Loader,
-    Program,
-}
-
-fn maker(frames: &[RawFrame], objects: &Objects) -> Maker {
-    for (depth, frame) in frames.iter().enumerate() {
-        let Some(object) = objects.get(&frame.region) else { continue };
-        // tcmalloc has an mmap of its own, which the program's calls pass through too.
-        let is_its_library = object.is_allocator_library() && depth == WRAPPERS - 1;
-        if is_its_library || object.table.row_at(frame.offset).mark == Some(Mark::Allocator) {
-            return Maker::Allocator;
-        }
-    }
-    match frames.first().and_then(|frame| objects.get(&frame.region)) {
-        Some(object) if object.is_loader() => Maker::Loader,
-        _ => Maker::Program,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::analysis::stacks::tests::new_stack;
-
-    /// The process table and the tracker, wired as a source would.
-    struct Trace(ProcessTable, Tracker);
-
-    impl Trace {
-        fn new() -> Self {
-            let (older, sizes) = (Duration::ZERO, 0..=u64::MAX);
-            let options = LeakOptions {
-                older,
-                sizes,
-                growing: false,
-                peak: false,
-                unreachable: false,
-                mmap: false,
-                kernel: false,
-                has_every_block: true,
-                least_interval: None,
-            };
-            Self(ProcessTable::default(), Tracker::new(options, &Limits::default()))
-        }
-
-        fn tell(&mut self, event: Event) {
-            self.1.apply(event, Duration::ZERO, &Objects::default());
-        }
-
-        /// Each space gets one stack, whose id is the space's.
-        fn change(&mut self, pid: i32, space: SpaceId, change: Change) {
-            for transition in
-                self.0.apply(&Notice { pid, serial: pid as u32, space, comm: "app".into(), held: false, change })
-            {
-                let Transition::Space(event) = transition else { continue };
-                if let SpaceEvent::Opened { space, .. } = &event {
-                    self.tell(Event::Stack(new_stack(space.id, 0xa, Some(space.clone()))));
-                }
-                self.tell(Event::Space(event));
-            }
-        }
-
-        fn allocate(&mut self, space: SpaceId, address: u64, size: u64, weight: Weight) {
-            let block = Some(Allocation { size, slack: 0, stack: StackRef::Id(space), weight });
-            self.tell(Event::Heap(HeapEvent { space, change: HeapChange::Allocated { address, block } }));
-        }
-
-        fn free(&mut self, space: SpaceId, address: u64) {
-            self.tell(Event::Heap(HeapEvent { space, change: HeapChange::Freed { address } }));
-        }
-
-        fn snapshot(&self) -> Vec<SpaceSnapshot> {
-            self.1.snapshot(Duration::ZERO)
-        }
-    }
-
-    /// Each row's PID, bytes and count.
-    fn rows(snapshot: Vec<SpaceSnapshot>) -> Vec<(i32, u64, u64)> {
-        let describe = |row: Row| (row.stack.unwrap().space.as_ref().unwrap().pid, row.totals.bytes, row.totals.count);
-        let mut rows: Vec<_> = snapshot.into_iter().flat_map(SpaceSnapshot::into_rows).map(describe).collect();
-        rows.sort();
-        rows
-    }
-
-    #[test]
-    fn an_exit_keeps_the_blocks_an_exec_discards_them_and_a_child_has_its_own() {
-        let mut trace = Trace::new();
-        trace.change(10, 1, Change::Join);
-        trace.allocate(1, 0x100, 1000, Weight::EXACT);
-        trace.change(11, 2, Change::Fork { parent: 1 });
-        trace.free(2, 0x100);
-        trace.allocate(2, 0x200, 50, Weight::EXACT);
-        let before_exec = trace.snapshot();
-        trace.change(11, 3, Change::Exec { old: 2, by_other_thread: false });
-        trace.allocate(3, 0x200, 7, Weight::EXACT);
-        trace.change(11, 3, Change::Exit(None));
-        trace.change(11, 3, Change::Reaped);
-        assert_eq!(rows(before_exec), [(10, 1000, 1), (11, 50, 1)]);
-        assert_eq!(rows(trace.snapshot()), [(10, 1000, 1), (11, 7, 1)]);
-    }
-
-    #[test]
-    fn each_sample_keeps_the_weight_that_it_came_with() {
-        let mut trace = Trace::new();
-        trace.change(10, 1, Change::Join);
-        for (address, interval) in [(0x100, 1000), (0x200, 4000), (0x300, 0), (0x400, 9000)] {
-            trace.allocate(1, address, 100, Weight::in_proportion(100, interval));
-        }
-        trace.free(1, 0x400);
-        trace.allocate(1, 0x400, 100, Weight::EXACT);
-        assert_eq!(rows(trace.snapshot()), [(10, 5200, 52)]);
     }
 }

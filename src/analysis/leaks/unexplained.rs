@@ -6,11 +6,11 @@ pub use inherited::Inherited;
 
 use super::Heap;
 use super::freed_pages::may_be_mapped;
-use crate::analysis::heaps::glibc;
+use crate::allocators::glibc;
 use crate::analysis::stacks::StackIndex;
 use crate::analysis::threads;
+use crate::image::{self, Page, PageMap, ProcessImage, Processes, WordReader};
 use crate::model::Unexplained;
-use crate::target::{self, Page, PageMap, Status, WordReader};
 use anyhow::Result;
 use foldhash::HashMap;
 use procfs::process::MemoryMap;
@@ -33,13 +33,10 @@ pub struct Size {
 }
 
 impl Size {
-    pub fn of(pid: i32) -> Option<Self> {
-        let read = |tid: i32| {
-            let status = Status::of(tid)?;
-            let anonymous = status.number("RssAnon")? + status.number("VmSwap").unwrap_or(0);
-            Some(Self { anonymous: anonymous * 1024, copied: 0, shared: status.number("RssShmem")? * 1024 })
-        };
-        read(pid).or_else(|| read(target::live_thread(pid, 0)?))
+    pub fn of(pid: i32, processes: &dyn Processes) -> Option<Self> {
+        // The main thread mostly lives, and to ask it first saves the search for one that does.
+        let own = processes.of_thread(pid).own_memory().or_else(|| processes.of_process(pid)?.own_memory())?;
+        Some(Self { anonymous: own.anonymous, copied: 0, shared: own.shared })
     }
 
     pub fn since(self, before: Self) -> Self {
@@ -62,10 +59,10 @@ fn is_used(page: Page) -> bool {
 }
 
 /// The anonymous pages that a process has now. Those may hold blocks that are not tracked.
-pub fn used_pages(tid: i32, only_shared: bool) -> Result<RangeSet<u64>> {
+pub fn used_pages(process: &dyn ProcessImage, only_shared: bool) -> Result<RangeSet<u64>> {
     let is_wanted = |page: Page| is_used(page) && !(only_shared && page.is_exclusive());
-    let (page_map, mut pages) = (PageMap::of(tid)?, RangeSet::new());
-    for mapping in target::mappings(tid)? {
+    let (page_map, mut pages) = (PageMap::of(process)?, RangeSet::new());
+    for mapping in process.exact_mappings()? {
         if mapping.inode == 0 && mapping.allows(b'w') && mapping.range.end - mapping.range.start < LARGEST_MAPPING {
             pages.extend(page_map.runs(mapping.range, is_wanted)?);
         }
@@ -107,9 +104,9 @@ pub struct NewPages {
 
 impl NewPages {
     /// `old` are the pages that it had before.
-    pub fn of(tid: i32, heap: &Heap, old: &RangeSet<u64>) -> Result<Self> {
-        let (reader, mappings) = (&mut WordReader::of(tid)?, target::plain_mappings(tid)?);
-        let stacks = threads::stacks(tid, reader, &mappings, &RangeSet::new(), &[]);
+    pub fn of(process: &dyn ProcessImage, heap: &Heap, old: &RangeSet<u64>) -> Result<Self> {
+        let (reader, mappings) = (&mut WordReader::of(process)?, process.plain_mappings()?);
+        let stacks = threads::stacks(process, reader, &mappings, &RangeSet::new(), &[]);
         let stacks = &stacks.live | &stacks.ended;
         let mut new = Self::default();
         for part in stacks.iter().flat_map(|stack| old.gaps(stack)) {
@@ -117,7 +114,7 @@ impl NewPages {
         }
         // What has been unmapped since may be a file or a stack now.
         let mut not_heap = stacks;
-        not_heap.extend(mappings.iter().filter(|it| it.inode != 0).map(target::range_of));
+        not_heap.extend(mappings.iter().filter(|it| it.inode != 0).map(image::range_of));
         let mut freed = Vec::new();
         for run in freed_in_heap(reader, &mappings, heap) {
             for part in old.gaps(&run) {

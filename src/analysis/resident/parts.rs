@@ -2,10 +2,10 @@
 
 use super::backing::Backings;
 use super::pool::Pool;
-use crate::analysis::heaps::{Amount, Resident, Split};
+use crate::allocators::heap::{Amount, Resident, Split};
 use crate::analysis::threads::Stacks;
-use crate::model::{ENDED_THREADS, HeapFacts, Part, PartKind};
-use crate::target::{self, PageMap};
+use crate::image::{self, PageMap, ProcessImage};
+use crate::model::{HeapFacts, Part, PartKind, PartName};
 use anyhow::Result;
 use procfs::process::{MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;
@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 /// They add up to the sum of the mappings' `Rss`.
 #[derive(Default)]
 pub struct Parts {
-    pools: BTreeMap<(PartKind, String), Pool>,
+    pools: BTreeMap<(PartKind, PartName), Pool>,
     /// By allocator: the heaps that have yet to be split.
     heaps: BTreeMap<&'static str, Heap>,
     pub locked_file_bytes: u64,
@@ -28,41 +28,41 @@ struct Heap {
 }
 
 impl Parts {
-    fn add(&mut self, kind: PartKind, name: impl Into<String>, pool: Pool) {
+    fn add(&mut self, kind: PartKind, name: PartName, pool: Pool) {
         if pool.bytes() > 0 {
-            *self.pools.entry((kind, name.into())).or_default() += pool;
+            *self.pools.entry((kind, name)).or_default() += pool;
         }
     }
 
     pub fn measure(
-        tid: i32,
+        process: &dyn ProcessImage,
         mappings: &[MemoryMap],
         heaps: &[(&'static str, &RangeSet<u64>)],
         stacks: &Stacks,
         page_map: &PageMap,
     ) -> Result<Self> {
         // A program can give a thread a block of the heap for its stack, and that must count only once.
-        let mut stacks = [("threads", stacks.live.clone()), (ENDED_THREADS, stacks.ended.clone())];
+        let mut stacks = [(PartName::LiveThreads, stacks.live.clone()), (PartName::EndedThreads, stacks.ended.clone())];
         for range in heaps.iter().flat_map(|(_, memory)| memory.iter()) {
             stacks.iter_mut().for_each(|(_, memory)| memory.remove(range.clone()));
         }
         let mut parts = Self::default();
-        let backings = Backings::of(tid);
+        let backings = Backings::of(process);
         for mapping in mappings {
             let amount_in = |memory: &RangeSet<u64>| -> Result<Amount> {
                 Ok(Resident::of(page_map, memory, std::slice::from_ref(mapping))?.amount())
             };
             let mut pool = Pool::of(mapping);
-            let bytes = target::field(mapping, "Anonymous");
+            let bytes = image::field(mapping, "Anonymous");
             let is_mixed = bytes > 0 && bytes < pool.bytes() && pool.private > 0 && pool.shared > 0;
-            let private = if is_mixed { amount_in(&[target::range_of(mapping)].into())?.private } else { bytes };
+            let private = if is_mixed { amount_in(&[image::range_of(mapping)].into())?.private } else { bytes };
             let mut anonymous = pool.take(Amount { bytes, private });
             parts.add_backed(mapping, &backings, pool);
             if anonymous.bytes() == 0 {
                 continue;
             }
             for (name, memory) in &stacks {
-                parts.add(PartKind::Stacks, *name, anonymous.take(amount_in(memory)?));
+                parts.add(PartKind::Stacks, name.clone(), anonymous.take(amount_in(memory)?));
             }
             let mut in_heaps = Vec::new();
             for &(allocator, memory) in heaps {
@@ -70,11 +70,11 @@ impl Parts {
             }
             // The kernel says how much of a mapping is lazily freed, but not which pages. glibc never does that, and
             // jemalloc's mappings are not merged with others, so a heap gets only what the rest has no room for.
-            let mut lazy = target::field(mapping, "LazyFree");
+            let mut lazy = image::field(mapping, "LazyFree");
             let given_back = anonymous.take_bytes(lazy);
             lazy -= given_back.bytes();
-            parts.add(PartKind::LazyFree, name_of_anonymous(mapping), given_back);
-            parts.add(PartKind::Anonymous, name_of_anonymous(mapping), anonymous);
+            parts.add(PartKind::LazyFree, PartName::Mappings(name_of_anonymous(mapping)), given_back);
+            parts.add(PartKind::Anonymous, PartName::Mappings(name_of_anonymous(mapping)), anonymous);
             for (allocator, pool) in in_heaps {
                 let heap = parts.heaps.entry(allocator).or_default();
                 heap.pool += pool;
@@ -85,7 +85,7 @@ impl Parts {
         Ok(parts)
     }
 
-    fn add_backed(&mut self, mapping: &MemoryMap, backings: &Backings, pool: Pool) {
+    fn add_backed(&mut self, mapping: &MemoryMap, backings: &Backings<'_>, pool: Pool) {
         if pool.bytes() == 0 {
             return;
         }
@@ -93,7 +93,7 @@ impl Parts {
         if kind == PartKind::File && mapping.extension.vm_flags.contains(VmFlags::LO) {
             self.locked_file_bytes += pool.bytes();
         }
-        self.add(kind, name_of(mapping), pool);
+        self.add(kind, PartName::Mappings(name_of(mapping)), pool);
     }
 
     pub fn split(&mut self, allocator: &'static str, split: &Split) -> HeapFacts {
@@ -103,25 +103,25 @@ impl Parts {
         let bookkeeping = pool.take(split.bookkeeping);
         // The rest are in blocks, on which the program itself has called madvise.
         let by_allocator = if split.frees_lazily { lazy.min(split.returnable) } else { 0 };
-        self.add(PartKind::LazyFree, allocator, free.take_bytes(by_allocator));
-        self.add(PartKind::LazyFree, allocator, pool.take_bytes(lazy - by_allocator));
-        self.add(PartKind::HeapFree, allocator, free);
-        self.add(PartKind::Anonymous, format!("{allocator}'s bookkeeping"), bookkeeping);
-        self.add(PartKind::HeapUsed, allocator, pool);
+        self.add(PartKind::LazyFree, PartName::Heap(allocator), free.take_bytes(by_allocator));
+        self.add(PartKind::LazyFree, PartName::Heap(allocator), pool.take_bytes(lazy - by_allocator));
+        self.add(PartKind::HeapFree, PartName::Heap(allocator), free);
+        self.add(PartKind::Anonymous, PartName::Bookkeeping(allocator), bookkeeping);
+        self.add(PartKind::HeapUsed, PartName::Heap(allocator), pool);
         HeapFacts { allocator, returnable_bytes: split.returnable - by_allocator, ..HeapFacts::default() }
     }
 
     /// Largest first.
     pub fn into_list(mut self) -> Vec<Part> {
         for (allocator, Heap { mut pool, lazy }) in std::mem::take(&mut self.heaps) {
-            self.add(PartKind::LazyFree, allocator, pool.take_bytes(lazy));
-            self.add(PartKind::Anonymous, format!("{allocator}'s heap, not split"), pool);
+            self.add(PartKind::LazyFree, PartName::Heap(allocator), pool.take_bytes(lazy));
+            self.add(PartKind::Anonymous, PartName::UnsplitHeap(allocator), pool);
         }
         let mut parts = Vec::new();
         for ((kind, name), pool) in self.pools {
             parts.push(Part { kind, name, bytes: pool.bytes(), private_bytes: pool.private, pss_bytes: pool.pss() });
         }
-        parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
+        parts.sort_by_cached_key(|part| (std::cmp::Reverse(part.bytes), part.kind, part.name.to_string()));
         parts
     }
 }

@@ -1,7 +1,7 @@
 //! Resident bytes that are shared out among parts, so that the parts add up whatever each asks for.
 
-use crate::analysis::heaps::Amount;
-use crate::target;
+use crate::allocators::heap::Amount;
+use crate::image;
 use procfs::process::MemoryMap;
 use std::ops::AddAssign;
 
@@ -15,7 +15,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn of(mapping: &MemoryMap) -> Self {
-        let field = |name| target::field(mapping, name);
+        let field = |name| image::field(mapping, name);
         let private = (field("Private_Clean") + field("Private_Dirty")).min(field("Rss"));
         let shared = field("Rss") - private;
         Self { private, shared, shared_pss: field("Pss").saturating_sub(private).min(shared) }

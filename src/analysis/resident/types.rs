@@ -2,10 +2,10 @@
 //!
 //! Only what the compiler wrote into a file is ever shown, so none of the target's own data can get into a report.
 
-use super::open_mapped;
+use super::mapped_elf;
+use crate::image::{self, Page, ProcessImage, WordReader};
 use crate::objects::elf::Image;
 use crate::objects::symbols::demangle;
-use crate::target::{self, WordReader};
 use crate::text::until_nul;
 use foldhash::HashMap;
 use object::{Object, ObjectSegment, ObjectSymbol};
@@ -19,7 +19,7 @@ const MOST_SYMBOL_BYTES: u64 = 512 << 20;
 const BEFORE_FUNCTIONS: u64 = 16;
 
 pub struct TypeNames<'a> {
-    tid: i32,
+    process: &'a dyn ProcessImage,
     mappings: &'a [MemoryMap],
     reader: Option<WordReader>,
     known: HashMap<u64, Option<String>>,
@@ -28,8 +28,14 @@ pub struct TypeNames<'a> {
 }
 
 impl<'a> TypeNames<'a> {
-    pub fn new(tid: i32, mappings: &'a [MemoryMap]) -> Self {
-        Self { tid, mappings, reader: WordReader::of(tid).ok(), known: HashMap::default(), vtables: HashMap::default() }
+    pub fn new(process: &'a dyn ProcessImage, mappings: &'a [MemoryMap]) -> Self {
+        Self {
+            process,
+            mappings,
+            reader: WordReader::of(process).ok(),
+            known: HashMap::default(),
+            vtables: HashMap::default(),
+        }
     }
 
     /// None if the address is not a vtable's.
@@ -76,13 +82,13 @@ impl<'a> TypeNames<'a> {
 
     fn mapping_at(&self, address: u64) -> Option<&'a MemoryMap> {
         let mapping = self.mappings.get(self.mappings.partition_point(|it| it.address.1 <= address))?;
-        let is_of_file = mapping.inode != 0 && !target::is_named_as_shared_memory(mapping);
+        let is_of_file = mapping.inode != 0 && !image::is_named_as_shared_memory(mapping);
         (is_of_file && mapping.address.0 <= address).then_some(mapping)
     }
 
     fn file_at(&self, address: u64) -> Option<(File, u64)> {
         let mapping = self.mapping_at(address)?;
-        Some((open_mapped(self.tid, mapping)?, address - mapping.address.0 + mapping.offset))
+        Some((mapped_elf(self.process, mapping)?, address - mapping.address.0 + mapping.offset))
     }
 
     /// A page that the loader has not written to may not be resident, and is then the same as in the file.
@@ -90,7 +96,7 @@ impl<'a> TypeNames<'a> {
         self.mapping_at(address)?;
         let reader = self.reader.as_mut()?;
         let page = address - address % procfs::page_size();
-        if !reader.page_map.runs(page..page + procfs::page_size(), target::Page::is_present).ok()?.is_empty() {
+        if !reader.page_map.runs(page..page + procfs::page_size(), Page::is_present).ok()?.is_empty() {
             return reader.word(address).ok();
         }
         let ((file, offset), mut bytes) = (self.file_at(address)?, [0; 8]);

@@ -11,7 +11,7 @@
 use super::instruction::{BYTES, SYSTEM_CALL};
 use super::registers::{Call, Registers, kept_argument};
 use crate::arch::is_broken_by_stops;
-use crate::target::{self, Status};
+use crate::task::{self, Status};
 use nix::unistd::Pid;
 
 /// Handlers nest no deeper than this in practice.
@@ -47,7 +47,7 @@ impl CallWatch {
     /// One that is running may be in a handler that began before we came.
     pub fn of_seized(tid: i32) -> Self {
         let count = switches(Pid::from_raw(tid));
-        let is_asleep = target::stat(tid).is_some_and(|stat| stat.state == 'S');
+        let is_asleep = task::stat(tid).is_some_and(|stat| stat.state == 'S');
         Self { switches_if_awake: count.filter(|_| !is_asleep), ..Self::default() }
     }
 

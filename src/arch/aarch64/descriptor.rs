@@ -1,7 +1,7 @@
 //! glibc's descriptor of a thread. It lies just below the thread pointer, and thread-local storage above. Its size
 //! depends on the version, but these offsets do not.
 
-use crate::target::WordReader;
+use crate::arch::Words;
 use std::ops::Range;
 
 const ALIGNMENT: usize = 16;
@@ -31,12 +31,12 @@ pub fn found_in(address: u64, words: &[u64]) -> impl Iterator<Item = u64> {
 }
 
 /// The word at the thread pointer leads to a table, which has its length before it, and leads back to the storage.
-pub fn thread_pointer(reader: &mut WordReader, descriptor: u64) -> Option<u64> {
-    let words = reader.words(descriptor + SIZES.start, SIZES.step_by(8).count()).ok()?;
+pub fn thread_pointer(reader: &mut impl Words, descriptor: u64) -> Option<u64> {
+    let words = reader.words_at(descriptor + SIZES.start, SIZES.step_by(8).count())?;
     let places = (descriptor + SIZES.start..).step_by(ALIGNMENT).zip(words.into_iter().step_by(ALIGNMENT / 8));
     let mut tables = places.filter(|&(_, word)| word >= 1 << 16 && word.is_multiple_of(16));
     let is_table = |&(place, table): &(u64, u64)| {
-        let Ok(words) = reader.words(table - 16, 32) else { return false };
+        let Some(words) = reader.words_at(table - 16, 32) else { return false };
         let is_storage = |entry: &u64| (16..MOST_ABOVE).contains(&entry.wrapping_sub(place));
         (1..1 << 16).contains(&words[0]) && words[4..].iter().step_by(2).any(is_storage)
     };
@@ -48,11 +48,16 @@ pub fn storage_above(thread_pointer: u64, end: u64) -> Range<u64> {
     (thread_pointer + 16).min(end)..end
 }
 
-/// glibc takes it from the second half of the random bytes that the kernel gives a new program.
-pub fn pointer_guard(reader: &mut WordReader, tid: i32, _thread_pointer: u64) -> Option<u64> {
-    let address = procfs::process::Process::new(tid).ok()?.auxv().ok()?.get(&libc::AT_RANDOM)?.checked_add(8)?;
+/// glibc takes it from the second half of the random bytes that the kernel gives a new program. `random_bytes`
+/// finds their address.
+pub fn pointer_guard(
+    reader: &mut impl Words,
+    random_bytes: impl FnOnce() -> Option<u64>,
+    _thread_pointer: u64,
+) -> Option<u64> {
+    let address = random_bytes()?.checked_add(8)?;
     // They need not be aligned.
-    let words = reader.words(address - address % 8, 2).ok()?;
+    let words = reader.words_at(address - address % 8, 2)?;
     Some(((u128::from(words[1]) << 64 | u128::from(words[0])) >> (address % 8 * 8)) as u64)
 }
 

@@ -76,7 +76,7 @@ pub fn has_shadow_stack(tid: i32) -> bool {
     if unsafe { libc::getauxval(libc::AT_HWCAP) } & HWCAP_GCS == 0 {
         return false;
     }
-    let mappings = std::fs::read(crate::target::proc_path(tid, "smaps")).unwrap_or_default();
+    let mappings = std::fs::read(crate::task::proc_path(tid, "smaps")).unwrap_or_default();
     crate::text::from_bytes(&mappings).lines().any(|line| line.starts_with("VmFlags:") && line.contains(" ss "))
 }
 

@@ -2,8 +2,7 @@
 
 use super::instruction::{self, BYTES};
 use super::{Cursor, FP, LR};
-use crate::arch::ERESTARTNOHAND;
-use crate::target::as_bytes;
+use crate::arch::{ERESTARTNOHAND, as_bytes};
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 

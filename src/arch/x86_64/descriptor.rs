@@ -1,6 +1,6 @@
 //! glibc's descriptor of a thread, to which the thread pointer points. These offsets are the same in every version.
 
-use crate::target::WordReader;
+use crate::arch::Words;
 use std::ops::Range;
 
 const ALIGNMENT: usize = 64;
@@ -25,7 +25,7 @@ pub fn found_in(address: u64, words: &[u64]) -> impl Iterator<Item = u64> {
     places.filter(|&(place, words)| words[0] == place && words[2] == place).map(|(place, _)| place)
 }
 
-pub fn thread_pointer(_reader: &mut WordReader, descriptor: u64) -> Option<u64> {
+pub fn thread_pointer(_reader: &mut impl Words, descriptor: u64) -> Option<u64> {
     Some(descriptor)
 }
 
@@ -34,8 +34,12 @@ pub fn storage_above(_thread_pointer: u64, end: u64) -> Range<u64> {
     end..end
 }
 
-pub fn pointer_guard(reader: &mut WordReader, _tid: i32, thread_pointer: u64) -> Option<u64> {
-    reader.word(thread_pointer.wrapping_add(POINTER_GUARD)).ok()
+pub fn pointer_guard(
+    reader: &mut impl Words,
+    _random_bytes: impl FnOnce() -> Option<u64>,
+    thread_pointer: u64,
+) -> Option<u64> {
+    reader.words_at(thread_pointer.wrapping_add(POINTER_GUARD), 1)?.pop()
 }
 
 /// Undoes what `setjmp` does to a pointer.

@@ -58,7 +58,7 @@ pub fn without_tag(pointer: u64) -> u64 {
 }
 
 pub fn has_shadow_stack(tid: i32) -> bool {
-    crate::target::Status::of(tid)
+    crate::task::Status::of(tid)
         .is_some_and(|it| it.field("x86_Thread_features").is_some_and(|it| it.contains("shstk")))
 }
 

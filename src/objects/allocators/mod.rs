@@ -11,8 +11,9 @@ mod plan;
 mod rust;
 mod signature;
 
+pub use catalog::{Family, Rows};
 pub use discovery::Gap;
-pub use names::{Catalog, family, is_operator_new};
+pub use names::Catalog;
 pub use patches::Patch;
 pub use plan::{Method, Plan, Policy, Probe, Purpose, Site, SiteRole};
 pub use signature::{Function, Role, Sizing};

@@ -1,11 +1,10 @@
 //! Looks a file's symbols up in the catalog, and among the user's own functions.
 
-use super::catalog::{self, Rows};
+use super::catalog::{self, Family, Rows};
 use super::signature::{Function, Role, Signature};
 use crate::objects::elf::{Symbol, Symbols};
 use crate::objects::symbols::{demangle, demangle_bare};
 use foldhash::{HashMap, HashSet};
-use std::sync::LazyLock;
 
 /// An allocator function that a file defines.
 #[derive(Clone)]
@@ -31,17 +30,22 @@ impl Found {
 type Table = HashMap<String, Signature>;
 
 pub struct Catalog {
+    families: Vec<Family>,
     plain: Table,
     exact: Table,
     wrappers: Table,
     overrides: Table,
-    slices: Table,
+    until_symbol: Vec<(&'static str, Table)>,
     pub own: Vec<Function>,
 }
 
 fn table(prefix: &str, rows: Rows) -> Table {
     let row = |&(row, names): &(&'static str, &'static str)| {
-        names.split(' ').filter_map(move |name| Some((format!("{prefix}{name}"), Signature::of_row(row)?)))
+        let signature = Signature::of_row(row);
+        // A unit test builds the whole catalog, and so finds a row that is mistyped.
+        #[cfg(test)]
+        assert!(signature.is_some(), "{row}");
+        names.split(' ').filter_map(move |name| Some((format!("{prefix}{name}"), signature?)))
     };
     rows.iter().flat_map(row).collect()
 }
@@ -68,24 +72,46 @@ pub fn named(symbols: &Symbols) -> impl Iterator<Item = (&str, Symbol<'_>)> {
     symbols.iter().filter_map(|symbol| Some((str::from_utf8(symbol.name).ok()?, symbol)))
 }
 
-/// Whether it is an `operator new`, by that name or by one that an allocator has for it.
-pub fn is_operator_new(name: &str) -> bool {
-    static CATALOG: LazyLock<Catalog> = LazyLock::new(|| Catalog::new(Vec::new()));
-    name.starts_with("operator new") || CATALOG.signature(name).is_some_and(|signature| signature.may_throw)
-}
-
 impl Catalog {
-    pub fn new(own: Vec<Function>) -> Self {
+    /// The families are in the order in which they overrule one another.
+    pub fn new(families: Vec<Family>, own: Vec<Function>) -> Self {
+        let mut plain = table("", catalog::FUNCTIONS);
         let mut exact = table("", catalog::EXACT);
-        for prefix in catalog::HEAP_PREFIXES {
-            exact.extend(table(prefix, catalog::OF_HEAPS));
-        }
+        let mut wrappers = table("", catalog::WRAPPERS);
+        let mut until_symbol = Vec::new();
         for (row, lists) in catalog::FORMS {
             exact.extend(combinations(lists).into_iter().filter_map(|name| Some((name, Signature::of_row(row)?))));
         }
-        let [plain, wrappers, overrides, slices] =
-            [catalog::FUNCTIONS, catalog::WRAPPERS, catalog::OVERRIDES, catalog::SLICES].map(|rows| table("", rows));
-        Self { plain, exact, wrappers, overrides, slices, own }
+        for family in &families {
+            plain.extend(table("", family.functions));
+            wrappers.extend(table("", family.wrappers));
+            exact.extend(table("", family.exact));
+            let (starts, rows) = family.exact_after;
+            exact.extend(starts.iter().flat_map(|start| table(start, rows)));
+            until_symbol.extend(family.until_symbol.map(|(symbol, rows)| (symbol, table("", rows))));
+        }
+        let overrides = table("", catalog::OVERRIDES);
+        Self { families, plain, exact, wrappers, overrides, until_symbol, own }
+    }
+
+    fn prefixes(&self) -> impl Iterator<Item = &'static str> {
+        self.families.iter().flat_map(|family| family.prefixes).copied()
+    }
+
+    /// The allocator's rank among those that a process may have at once, and its usual name.
+    pub fn family(&self, symbols: &Symbols) -> Option<(usize, &'static str)> {
+        let fits = |name: &str, pattern: &str| match (pattern.strip_prefix('*'), pattern.strip_suffix('*')) {
+            (Some(end), _) => name.ends_with(end),
+            (_, Some(start)) => name.starts_with(start),
+            _ => name == pattern,
+        };
+        let rank_of = |name| self.families.iter().position(|family| family.symbols.iter().any(|it| fits(name, it)));
+        let rank = named(symbols).filter_map(|(name, _)| rank_of(name)).min()?;
+        Some((rank, self.families[rank].name))
+    }
+
+    pub fn is_c_library(&self, symbols: &Symbols) -> bool {
+        self.family(symbols).is_some_and(|(rank, _)| self.families[rank].is_c_library)
     }
 
     /// For a name that is imported, so that nothing else is known of its file.
@@ -96,7 +122,7 @@ impl Catalog {
 
     /// Whether an imported function hands out blocks that are probed in the file that defines it.
     pub fn allocates_elsewhere(&self, name: &str) -> bool {
-        let prefixed = catalog::PREFIXES.iter().find_map(|prefix| self.plain.get(name.strip_prefix(prefix)?));
+        let prefixed = self.prefixes().find_map(|prefix| self.plain.get(name.strip_prefix(prefix)?));
         let is_of_rust = catalog::RUST_IMPORTS.iter().any(|end| name.ends_with(end));
         is_of_rust || prefixed.is_some_and(|signature| signature.role.allocates())
     }
@@ -104,14 +130,14 @@ impl Catalog {
     /// Every name of every function, so an address can come more than once.
     pub fn find(&self, symbols: &Symbols) -> Vec<Found> {
         let (mut found, prefixes) = self.find_standard(symbols);
-        if found.iter().any(|it| it.signature.role.allocates())
-            && !matches!(family(symbols), Some((_, "glibc" | "musl")))
-        {
+        if found.iter().any(|it| it.signature.role.allocates()) && !self.is_c_library(symbols) {
             found.extend(find_in(&self.overrides, symbols));
         }
-        let slices = find_in(&self.slices, symbols);
-        if !slices.is_empty() && !named(symbols).any(|(name, _)| name == catalog::NEW_IN_GLIB_2_76) {
-            found.extend(slices);
+        for (symbol, table) in &self.until_symbol {
+            let functions = find_in(table, symbols);
+            if !functions.is_empty() && !named(symbols).any(|(name, _)| name == *symbol) {
+                found.extend(functions);
+            }
         }
         // A file with only an operator new has no allocator for a wrapper to be part of.
         if found.iter().any(|it| it.signature.role.allocates() && !it.signature.may_throw) {
@@ -129,9 +155,12 @@ impl Catalog {
 
     /// Also returns the prefixes that count.
     fn find_standard<'a>(&self, symbols: &'a Symbols) -> (Vec<Found>, HashSet<&'a str>) {
-        let of_jemalloc =
-            named(symbols).filter_map(|(name, _)| name.strip_suffix("sdallocx").or(name.strip_suffix("mallocx")));
-        let mut prefixes: HashSet<&str> = of_jemalloc.take(16).chain(catalog::PREFIXES.iter().copied()).collect();
+        let endings: Vec<&str> = self.families.iter().flat_map(|it| it.names_after_any_prefix).copied().collect();
+        let built_with = named(symbols).filter_map(|(name, _)| endings.iter().find_map(|end| name.strip_suffix(end)));
+        let mut prefixes: HashSet<&str> = built_with.take(16).collect();
+        for prefix in self.prefixes() {
+            prefixes.insert(prefix);
+        }
         prefixes.insert("");
 
         let mut found: Vec<(&str, Found)> = Vec::new();
@@ -182,30 +211,4 @@ fn symbols_called<'a>(wanted: &str, symbols: &'a Symbols) -> Vec<Symbol<'a>> {
                 && (is_wanted(&demangle(name.as_bytes())) || demangle_bare(name).is_some_and(|it| is_wanted(&it))))
     };
     named(symbols).filter(|(name, _)| fits(name)).map(|(_, symbol)| symbol).collect()
-}
-
-/// The allocator's usual name, and its rank among those that a process may have at once.
-pub fn family(symbols: &Symbols) -> Option<(usize, &'static str)> {
-    let is_sign = |name: &str, sign: &str| match (sign.strip_prefix('*'), sign.strip_suffix('*')) {
-        (Some(end), _) => name.ends_with(end),
-        (_, Some(start)) => name.starts_with(start),
-        _ => name == sign,
-    };
-    let rank_of = |name| catalog::FAMILIES.iter().position(|(_, signs)| signs.iter().any(|sign| is_sign(name, sign)));
-    let rank = named(symbols).filter_map(|(name, _)| rank_of(name)).min()?;
-    Some((rank, catalog::FAMILIES[rank].0))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::catalog::*;
-    use super::*;
-
-    #[test]
-    fn every_row_parses() {
-        for (row, _) in [FUNCTIONS, WRAPPERS, OVERRIDES, SLICES, EXACT, OF_HEAPS].concat() {
-            assert!(Signature::of_row(row).is_some(), "{row}");
-        }
-        assert!(Catalog::new(vec![]).signature("_ZnamSt11align_val_t").unwrap().may_throw);
-    }
 }

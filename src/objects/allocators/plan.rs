@@ -4,7 +4,7 @@ use super::calls::Calls;
 use super::discover::discover;
 use super::discovery::{Discovery, Gap};
 use super::file::File;
-use super::names::{Catalog, Found, family};
+use super::names::{Catalog, Found};
 use super::patches::Patch;
 use super::rust::is_rust;
 use super::signature::{Role, Signature, Sizing};
@@ -50,7 +50,7 @@ impl Policy {
 
     /// Whether its debug file can show an allocator that its own symbols do not. The C library's cannot.
     pub fn needs_debug_file(&self, symbols: &Symbols) -> bool {
-        symbols.is_stripped && (!self.catalog.own.is_empty() || !matches!(family(symbols), Some((_, "glibc" | "musl"))))
+        symbols.is_stripped && (!self.catalog.own.is_empty() || !self.catalog.is_c_library(symbols))
     }
 }
 
@@ -246,7 +246,7 @@ impl Plan {
             self.mark(&body, if forwards { Mark::Forwarder } else { Mark::Allocator });
         }
         if allocates && !forwards && self.allocator.is_none() {
-            self.allocator = Some(family(&image.symbols).unwrap_or((0, "an allocator")));
+            self.allocator = Some(policy.catalog.family(&image.symbols).unwrap_or((0, "an allocator")));
         }
 
         let needs_result =

@@ -59,7 +59,7 @@ proptest! {
         }
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
         let Ok(image) = Image::from_bytes(&bytes, BUDGET) else { return Ok(()) };
-        let policy = Policy { catalog: Catalog::new(vec![]), purpose: Purpose::Pointers, method: Method::Stub, debug_dirs: vec![] };
+        let policy = Policy { catalog: Catalog::new(vec![], vec![]), purpose: Purpose::Pointers, method: Method::Stub, debug_dirs: vec![] };
         let rules = Rules::of(&image);
         let plan = Plan::new(&image, &rules, &policy).unwrap_or_default();
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);

@@ -4,7 +4,7 @@ pub mod own_code;
 pub mod short;
 
 use crate::model::{Frame, Hex};
-use crate::objects::allocators::is_operator_new;
+use crate::allocators::is_operator_new;
 use crate::report::data::Stack;
 use std::sync::Arc;
 

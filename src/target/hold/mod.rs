@@ -22,7 +22,5 @@ mod waits;
 
 pub use client::{Busy, Holder};
 pub use launch::allow_fork;
-pub use protocol::{
-    Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread, ThreadState,
-};
+pub use protocol::{Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread};
 pub use waits::{Deadlines, NoDeadlines, WaitDeadlines};

@@ -1,6 +1,7 @@
 //! What the tool and the holder say to each other, one line of JSON at a time.
 
-use crate::arch::{BREAKPOINT, Cursor, StubPlace};
+use crate::arch::{BREAKPOINT, StubPlace};
+use crate::image::ThreadState;
 use crate::sync::lock;
 use crate::target::ProgramId;
 use serde::{Deserialize, Serialize};
@@ -81,16 +82,6 @@ pub struct Thread {
     /// To the holder that has stopped it.
     #[serde(skip)]
     pub(super) line: Option<Arc<Line>>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct ThreadState {
-    pub cursor: Cursor,
-    pub thread_pointer: u64,
-    /// Whatever could be a pointer in any of its registers.
-    pub words: Vec<u64>,
-    /// If it is in a system call: those of `words` that would still mean something had it been an ordinary call.
-    pub words_across_call: Option<Vec<u64>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use crate::bpf::SizeFilter;
 use crate::log::Log;
 use crate::model::{Source, ToolName};
-use crate::objects::allocators::{Catalog, Function, Method, Policy, Purpose};
+use crate::objects::allocators::{Function, Method, Policy, Purpose};
 use crate::objects::symbols::Naming;
 use crate::report::{Builder, Report};
 use crate::source::{Holding, Stacks, StubOptions};
@@ -25,7 +25,8 @@ impl StackOptions {
 
     /// `probing` is the method without `--in-process`.
     pub fn allocator_stacks(&self, purpose: Purpose) -> Stacks {
-        let (catalog, debug_dirs) = (Catalog::new(self.allocator.clone()), self.naming.debug_dirs.clone());
+        let (catalog, debug_dirs) =
+            (crate::allocators::catalog(self.allocator.clone()), self.naming.debug_dirs.clone());
         if !self.in_process {
             return Stacks::OfAllocators(
                 Box::new(Policy { catalog, purpose, method: Method::Probes, debug_dirs }),

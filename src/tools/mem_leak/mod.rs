@@ -21,6 +21,7 @@ use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
 use crate::source::{Holding, Observer, Pause, Request, Stacks, Tracer};
+use crate::target::{Live, LiveProcesses};
 use anyhow::Result;
 use foldhash::HashSet;
 use std::time::Duration;
@@ -68,7 +69,7 @@ impl Blueprint for Options {
         let least_interval = self.stacks.sizes.sample.or(self.stacks.in_process.then_some(1));
         let options =
             LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel, has_every_block, least_interval };
-        let tracker = Tracker::new(options, limits);
+        let tracker = Tracker::new(options, limits, &LiveProcesses);
         Ok(LeakTool { tracker, of_kernel: kernel, log: log.clone(), ticks: 0, ended: false })
     }
 }
@@ -103,7 +104,8 @@ impl Observer for LeakTool {
             return false;
         }
         let Pause { pid, space, ref threads, exiting: is_exiting, lossless: has_every_block, since, .. } = *pause;
-        match self.tracker.scan(space, Paused { threads, is_exiting, has_every_block, objects }, since) {
+        let process = &Live::paused(pid, threads);
+        match self.tracker.scan(space, Paused { process, is_exiting, has_every_block, objects }, since) {
             Ok(None) => {}
             Ok(Some(doubt)) => self.log.warn(format!("blocks that process {pid} still uses may be blamed: {doubt}")),
             Err(error) => self.log.warn(format!("cannot scan process {pid}: {error:#}")),

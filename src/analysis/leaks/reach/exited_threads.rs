@@ -3,7 +3,7 @@
 
 use crate::analysis::threads::{EXITING, stack_block};
 use crate::arch::descriptor::{self, FLAGS, LIST, STORAGE_TABLE};
-use crate::target::WordReader;
+use crate::image::WordReader;
 use std::ops::Range;
 
 /// Set once the thread has been joined, or has exited while detached.

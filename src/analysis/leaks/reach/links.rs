@@ -5,16 +5,16 @@
 //! is not the program's, so only a pointer into the *middle* of a block is ever doubted here.
 //!
 //! Programs have such pointers too, and one word alone cannot show which it is. So a word is a *link* only if two
-//! independent signs say so. Even then it is ignored only if that fits the other pointers to blocks of its stack.
+//! independent pieces of evidence say so. Even then it is ignored only if that fits the other pointers to blocks of its stack.
 
-use super::origins::Links;
+use super::evidence::Evidence;
 use super::scan::Scan;
-use super::signs::Signs;
-use super::{Placed, index_containing, range_of, signs};
+use super::{Placed, evidence, index_containing, range_of};
+use crate::allocators::Links;
 use crate::analysis::stacks::StackIndex;
 use foldhash::HashMap;
 
-/// A stack is *littered* once this many links, and a third of all, have been counted for it.
+/// A stack has many links once this many, and a third of all, have been counted for it.
 const MANY_LINKS: u64 = 16;
 
 /// Of pointers into the middles of blocks.
@@ -27,13 +27,13 @@ struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, signs: Signs) {
+    fn add(&mut self, evidence: Evidence) {
         self.all += 1;
-        self.links += u64::from(signs.count >= 2);
-        self.backed += u64::from(signs.count >= 2 && signs.is_backed);
+        self.links += u64::from(evidence.count >= 2);
+        self.backed += u64::from(evidence.count >= 2 && evidence.is_backed);
     }
 
-    fn is_littered(&self) -> bool {
+    fn has_many_links(&self) -> bool {
         self.links >= MANY_LINKS && 3 * self.links > self.all
     }
 }
@@ -44,14 +44,14 @@ pub struct Inward {
     offset: u64,
     /// The stack of the block that it is stored in, if that is tracked.
     holder: Option<StackIndex>,
-    signs: Signs,
+    evidence: Evidence,
 }
 
 impl Inward {
     /// Whether the pointer is one at all.
     pub fn is(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> bool {
         let is_in_heap = || match scan.origin(target.1).links {
-            Links::Paired => scan.glibc_heaps.contains(&place),
+            Links::Paired => scan.arenas.heaps.contains(&place),
             Links::Single => true,
             Links::None => false,
         };
@@ -60,12 +60,12 @@ impl Inward {
 
     pub fn new(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> Self {
         let holder = index_containing(&scan.blocks, place).map(|index| &scan.blocks[index]);
-        let word = signs::Word { place, pointer, target, holder };
-        let signs = match scan.origin(target.1).links {
-            Links::Paired => signs::of_paired_link(scan, &word),
-            _ => Signs { is_backed: false, count: signs::of_single_link(scan, &word) },
+        let word = evidence::Word { place, pointer, target, holder };
+        let evidence = match scan.origin(target.1).links {
+            Links::Paired => evidence::of_paired_link(scan, &word),
+            _ => Evidence { is_backed: false, count: evidence::of_single_link(scan, &word) },
         };
-        Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), signs }
+        Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), evidence }
     }
 }
 
@@ -83,7 +83,7 @@ pub struct Census {
 }
 
 impl Census {
-    /// Takes the place and the value of each. A value counts once, by its copy with the most signs.
+    /// Takes the place and the value of each. A value counts once, by its copy with the most evidence.
     pub fn of(scan: &Scan, pointers: &mut Vec<(u64, u64)>, surely_lost: &HashMap<StackIndex, u64>) -> Self {
         pointers.sort_unstable_by_key(|&(place, pointer)| (pointer, place));
         pointers.dedup();
@@ -91,7 +91,7 @@ impl Census {
         for copies in pointers.chunk_by(|one, other| one.1 == other.1) {
             let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
             let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
-            if let Some(best) = judged.max_by_key(|inward| inward.signs) {
+            if let Some(best) = judged.max_by_key(|inward| inward.evidence) {
                 census.add(&best);
             }
         }
@@ -100,10 +100,10 @@ impl Census {
     }
 
     fn add(&mut self, pointer: &Inward) {
-        self.by_target.entry(pointer.target).or_default().add(pointer.signs);
-        self.by_holder.entry(pointer.holder).or_default().add(pointer.signs);
-        self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.signs);
-        self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.signs);
+        self.by_target.entry(pointer.target).or_default().add(pointer.evidence);
+        self.by_holder.entry(pointer.holder).or_default().add(pointer.evidence);
+        self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.evidence);
+        self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.evidence);
     }
 
     /// Looks at what else the blocks hold in which those pointers are. Some stacks' blocks hold little but links.
@@ -119,9 +119,9 @@ impl Census {
                 if let Some(target) = target.filter(|target| target.0 != holder.0) {
                     let is_inward = Inward::is(scan, place, pointer, target);
                     tally.add(if is_inward {
-                        Inward::new(scan, place, pointer, target).signs
+                        Inward::new(scan, place, pointer, target).evidence
                     } else {
-                        Signs::default()
+                        Evidence::default()
                     });
                 }
             }
@@ -137,7 +137,7 @@ impl Census {
     }
 
     pub fn is_stale(&self, pointer: &Inward) -> bool {
-        let Signs { is_backed, count } = pointer.signs;
+        let Evidence { is_backed, count } = pointer.evidence;
         // Real pointers are backed only by chance, so of those from one stack to another only a few are.
         let between = self.by_both.get(&(pointer.holder, pointer.target)).copied().unwrap_or_default();
         let contents = pointer.holder.and_then(|holder| self.contents.get(&holder));
@@ -145,14 +145,14 @@ impl Census {
         if (count >= 2 && is_backed && 2 * between.backed > between.all) || (count > 0 && is_among_links) {
             return true;
         }
-        // A link whose neighbours have been overwritten shows fewer signs. It is taken for one only where links abound,
+        // A link whose neighbours have been overwritten shows less evidence. It is taken for one only where links abound,
         // and not if it leads to a member that the program seems to use. The stack must be sure to leak anyway, so that
         // this can never turn a pass into a failure.
         let at_offset = self.by_offset.get(&(pointer.target, pointer.offset)).copied().unwrap_or_default();
-        self.by_target.get(&pointer.target).is_some_and(Tally::is_littered)
+        self.by_target.get(&pointer.target).is_some_and(Tally::has_many_links)
             && self.surely_lost.get(&pointer.target).is_some_and(|&lost| lost >= MANY_LINKS)
             && at_offset.all <= 2 + 3 * at_offset.links
-            && (count > 0 || self.by_holder.get(&pointer.holder).is_some_and(Tally::is_littered))
+            && (count > 0 || self.by_holder.get(&pointer.holder).is_some_and(Tally::has_many_links))
     }
 }
 
@@ -164,6 +164,6 @@ pub fn is_in_old_batch(scan: &Scan, place: u64, pointer: u64, target: &Placed) -
     let is_large_block = pointer == target.0 && target.1.size() >= SMALLEST;
     is_large_block
         && scan.origin(target.1).links == Links::Single
-        && scan.tcmalloc_data.contains(&place)
+        && scan.batch_tables.contains(&place)
         && is_beside_another()
 }

@@ -4,17 +4,14 @@
 //! waits until the process runs again. Every doubt is settled in favour of the block: to miss a leak is better than
 //! to blame a block that is in use.
 
+mod evidence;
 mod exited_threads;
 mod holders;
-mod jemalloc;
 mod links;
 mod marks;
 mod origins;
 mod pointers;
 mod scan;
-mod shared;
-mod signs;
-mod spells;
 mod stacks;
 mod written;
 
@@ -22,7 +19,6 @@ pub use holders::Holders;
 pub use marks::{LostBlock, lost_blocks};
 pub use origins::Origins;
 pub use scan::{Paused, Scan};
-pub use spells::FreeSpells;
 
 use super::Block;
 use std::ops::Range;

@@ -1,24 +1,15 @@
 //! What the innermost frames of a block's stack say about the block.
 
+use crate::allocators::{self, ALLOCATORS, Links};
 use crate::analysis::stacks::{StackIndex, StackStore};
 use crate::model::{RawFrame, Region};
 use crate::objects::{Object, Objects};
 use foldhash::HashMap;
 use std::ops::Range;
 
-/// How an allocator chains its free memory.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Links {
-    /// It does not, as jemalloc, or that is not known.
-    #[default]
-    None,
-    /// As glibc does.
-    Paired,
-    Single,
-}
-
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
+    pub allocator: Option<&'static str>,
     pub links: Links,
     /// It is from C++'s `new[]`, or from a `new` that cannot be told from that.
     pub may_be_array: bool,
@@ -37,15 +28,13 @@ impl Origins {
 
     pub fn of(&mut self, stack: StackIndex, stacks: &StackStore, objects: &Objects) -> Origin {
         let frames = stacks.get(stack).map_or(&[][..], |stack| &stack.user);
-        let allocator = frames.first().and_then(|frame| objects.get(&frame.region)?.plan.allocator);
+        let allocator =
+            frames.first().and_then(|frame| objects.get(&frame.region)?.plan.allocator).map(|(_, name)| name);
         // The C++ library's `new` calls malloc, and an allocator's own is the first frame.
         let may_be_array = frames.iter().take(2).any(|frame| self.serves_arrays(frame, objects));
         Origin {
-            links: match allocator {
-                Some((_, "glibc")) => Links::Paired,
-                Some((_, "tcmalloc" | "mimalloc")) => Links::Single,
-                _ => Links::None,
-            },
+            allocator,
+            links: allocator.and_then(allocators::named).map_or(Links::None, |allocator| allocator.links()),
             may_be_array,
             is_allocators: is_allocators(frames, objects),
         }
@@ -62,17 +51,18 @@ impl Origins {
 fn array_functions(object: &Object) -> Vec<Range<u64>> {
     const LONGEST_JUMP: u64 = 16;
     let Some(image) = &object.image else { return Vec::new() };
-    // Most forms of `new[]` only jump to the plain `new`, or to mimalloc's.
+    // Most forms of `new[]` only jump to the plain `new`, or to an allocator's own.
     let jumps = image.symbols.iter().any(|symbol| symbol.name == b"_Znam" && symbol.size <= LONGEST_JUMP);
     let is_wanted = |name: &[u8]| {
-        name.starts_with(b"_Zna") || (jumps && (name.starts_with(b"_Znw") || name.starts_with(b"mi_new")))
+        name.starts_with(b"_Zna")
+            || (jumps && (name.starts_with(b"_Znw") || ALLOCATORS.iter().any(|it| it.is_behind_new(name))))
     };
     let symbols = image.symbols.iter().filter(|symbol| is_wanted(symbol.name));
     symbols.filter_map(|it| image.offset_of(it.address).map(|offset| offset..offset + it.size.max(1))).collect()
 }
 
 /// An allocator's library calls itself for the program too, as in its own `strdup`. So this is true only if the
-/// loader is what called the library, or for a function of tcmalloc's that runs as it starts.
+/// loader is what called the library, or for a function that the allocator names.
 fn is_allocators(frames: &[RawFrame], objects: &Objects) -> bool {
     let object = |frame: &RawFrame| objects.get(&frame.region);
     let own = frames.iter().take_while(|frame| object(frame).is_some_and(|it| it.is_allocator_library())).count();
@@ -81,5 +71,5 @@ fn is_allocators(frames: &[RawFrame], objects: &Objects) -> bool {
         let image = object(frame)?.image.as_ref()?;
         Some(image.symbols.find(image.address_of(frame.offset.into())?)?.name)
     });
-    is_starting || caller.is_some_and(|name| name.starts_with(b"_ZN15MallocExtension8Register"))
+    is_starting || caller.is_some_and(|name| ALLOCATORS.iter().any(|it| it.allocates_for_itself_in(name)))
 }

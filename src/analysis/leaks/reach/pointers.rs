@@ -1,5 +1,6 @@
 //! Keeps the words of a process that might be pointers, with their places, in little memory.
 
+use crate::allocators::glibc::could_be_free_size;
 use crate::arch::descriptor::unscramble;
 use std::ops::Range;
 
@@ -79,11 +80,6 @@ impl Chunk {
     fn word_from(&self, address: u64) -> usize {
         address.saturating_sub(self.address).min(CHUNK).div_ceil(8) as usize
     }
-}
-
-/// A free chunk's size is a multiple of 16, plus 1 since the chunk before it is in use, and perhaps 4 for its arena.
-fn could_be_free_size(word: u64) -> bool {
-    word & 0b1011 == 1 && (32..1 << 32).contains(&word)
 }
 
 /// A place is not kept with each value, which would double the memory. The values are in one list, in the order of

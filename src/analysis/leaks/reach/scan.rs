@@ -1,28 +1,28 @@
 //! Everything that might be a pointer in a paused process, and what is known of the memory that holds it.
 
-use super::origins::{Links, Origin};
+use super::origins::Origin;
 use super::pointers::{CHUNK, Pointers, WORDS};
-use super::shared::SharedFile;
 use super::stacks::{Revival, ThreadStacks, Unused};
 use super::written::Written;
-use super::{FreeSpells, Placed, exited_threads, jemalloc, range_of};
-use crate::analysis::heaps::glibc;
+use super::{Placed, exited_threads, range_of};
+use crate::allocators::glibc::FreePeriods;
+use crate::allocators::{ALLOCATORS, Arenas, FindTables};
 use crate::analysis::leaks::{Block, Heap};
 use crate::analysis::stacks::StackIndex;
 use crate::analysis::threads::words_around;
+use crate::arch::as_bytes;
 use crate::arch::descriptor;
+use crate::image::{self, BYTES_PER_READ, Memory, Page, PageMap, ProcessImage, ThreadState, WordReader};
 use crate::objects::Objects;
-use crate::target::hold::{Thread, ThreadState};
-use crate::target::{self, BYTES_PER_READ, Memory, Page, PageMap, WordReader, as_bytes, proc_path};
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
+use procfs::process::{MMPermissions, MemoryMap, VmFlags};
 use rangemap::RangeSet;
 use std::ops::Range;
 
 /// A process whose threads are all stopped.
 pub struct Paused<'a> {
-    pub threads: &'a [Thread],
+    pub process: &'a dyn ProcessImage,
     pub is_exiting: bool,
     /// Unless every live block of the trace is known, no heap memory is taken for dead.
     pub has_every_block: bool,
@@ -46,10 +46,10 @@ pub struct Scan {
     pub(super) idle_tables: Vec<u64>,
     /// Blocks that could be an array of no elements, by the address of their last word, which is zero. Sorted.
     pub(super) empty_arrays: Vec<u64>,
-    pub(super) glibc_arenas: RangeSet<u64>,
-    pub(super) glibc_heaps: RangeSet<u64>,
-    pub(super) spells: FreeSpells,
-    pub(super) tcmalloc_data: RangeSet<u64>,
+    pub(super) arenas: Arenas,
+    pub(super) free_periods: FreePeriods,
+    pub(super) batch_tables: RangeSet<u64>,
+    tables_finders: Vec<FindTables>,
     /// Why a block that is in use may be blamed.
     pub doubt: Option<&'static str>,
 }
@@ -69,7 +69,8 @@ impl Scan {
         mut origin_of: impl FnMut(StackIndex) -> Origin,
         most_bytes: u64,
     ) -> Result<Self> {
-        let tid = paused.threads.first().context("it has no threads left")?.tid;
+        let process = paused.process;
+        ensure!(!process.thread_states().is_empty(), "it has no threads left");
         let mut scan =
             Self { blocks: heap.settled().collect(), mappings: heap.mappings().collect(), ..Self::default() };
         if scan.blocks.is_empty() && scan.mappings.is_empty() {
@@ -86,26 +87,22 @@ impl Scan {
         }
         scan.empty_arrays.sort_unstable();
 
-        let (memory, mappings) =
-            (Memory::of(tid)?, target::detailed_mappings(tid).context("cannot read its mappings")?);
+        let memory = process.memory()?;
+        let mappings = process.detailed_mappings().context("cannot read its mappings")?;
         let is_trusted = paused.has_every_block && !heap.is_resizing();
         if let Some(history) = &heap.history {
-            scan.spells = history.spells.clone();
+            scan.free_periods = history.free_periods.clone();
             scan.dead = if is_trusted { history.dead.clone() } else { RangeSet::new() };
         }
-        let reader = &mut WordReader::of(tid)?;
-        if scan.origins.values().any(|origin| origin.links == Links::Paired) {
-            scan.look_at_glibc(reader, &mappings, !heap.is_resizing());
-        }
-        scan.tcmalloc_data = tcmalloc_data(&mappings);
-        scan.look_at_threads(tid, paused, &memory, reader)?;
-        scan.outside_memory.extend(epoll_data(tid));
+        let reader = &mut WordReader::of(process)?;
+        scan.look_at_allocators(reader, &mappings, !heap.is_resizing());
+        scan.look_at_threads(paused, &*memory, reader)?;
+        scan.outside_memory.extend(process.words_left_with_kernel());
 
-        let (page_map, mut noticed) = (PageMap::of(tid)?, Noticed::default());
-        let thread = paused.threads.iter().find(|thread| thread.state.is_some());
-        let written = Written { memory: &memory, page_map: &page_map, thread };
+        let (page_map, mut noticed) = (PageMap::of(process)?, Noticed::default());
+        let written = Written { memory: &*memory, page_map: &page_map, process };
         for mapping in mappings.iter().filter(|mapping| may_be_written(mapping)) {
-            scan.read_mapping(tid, mapping, &written, &mut noticed, most_bytes)?;
+            scan.read_mapping(mapping, &written, &mut noticed, most_bytes)?;
         }
         scan.empty_arrays.retain(|place| noticed.filled.binary_search(place).is_err());
         scan.look_at_exited_threads(noticed.descriptors, paused, reader);
@@ -116,58 +113,41 @@ impl Scan {
         self.origins.get(&block.stack).copied().unwrap_or_default()
     }
 
-    /// Whatever cannot be read or does not add up stays a root.
-    fn look_at_glibc(&mut self, reader: &mut WordReader, mappings: &[MemoryMap], can_trust_free_chunks: bool) {
-        for arena in glibc::arenas(reader, &glibc::library_data(mappings)).unwrap_or_default() {
-            self.glibc_arenas.insert(arena.range());
-            self.dead.insert(arena.range());
-            self.pointers.sieve.add(arena.range());
-            for span in arena.spans(reader).unwrap_or_default() {
-                if span.chunks.is_empty() {
-                    continue;
-                }
-                self.glibc_heaps.insert(span.chunks.clone());
-                self.pointers.sieve.add(span.chunks.clone());
-                // What the heap has gained while tracing is known to be dead already, but for the blocks.
-                let until = self.dead.get(&(span.chunks.end - 1)).map_or(u64::MAX, |known| known.start);
-                let mut free = Vec::new();
-                let walked = span.walk(reader, until, |chunk| {
-                    if chunk.is_free && chunk.size > glibc::HEADER {
-                        free.push(chunk.address + glibc::HEADER..chunk.address + chunk.size);
-                    }
-                });
-                if walked.is_ok() && can_trust_free_chunks {
-                    self.dead.extend(free);
-                }
+    fn look_at_allocators(&mut self, reader: &mut WordReader, mappings: &[MemoryMap], trusts_free_chunks: bool) {
+        for allocator in ALLOCATORS {
+            let name = allocator.name();
+            if self.origins.values().any(|origin| origin.allocator == Some(name)) {
+                allocator.add_arenas(reader, mappings, &mut self.arenas, &mut self.dead, trusts_free_chunks);
             }
+            self.batch_tables.extend(allocator.batch_tables(mappings));
+            self.tables_finders.extend(allocator.tables_finder());
+        }
+        for range in self.arenas.structures.iter().chain(self.arenas.heaps.iter()) {
+            self.pointers.sieve.add(range.clone());
         }
     }
 
-    fn look_at_threads(
-        &mut self,
-        tid: i32,
-        paused: &Paused<'_>,
-        memory: &Memory,
-        reader: &mut WordReader,
-    ) -> Result<()> {
-        let stacks = ThreadStacks::new(tid, memory, paused.objects)?;
+    fn look_at_threads(&mut self, paused: &Paused<'_>, memory: &dyn Memory, reader: &mut WordReader) -> Result<()> {
+        let stacks = ThreadStacks::new(paused.process, memory, paused.objects)?;
         for code in stacks.code() {
             self.pointers.sieve.add(code.clone());
             self.code.insert(code);
         }
-        let states: Vec<&ThreadState> = paused.threads.iter().filter_map(|thread| thread.state.as_ref()).collect();
+        let threads = paused.process.thread_states();
+        let states: Vec<&ThreadState> = threads.iter().copied().flatten().collect();
         for state in &states {
             // A thread that would not stop could be running on any stack.
-            let unused =
-                stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == paused.threads.len());
+            let unused = stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == threads.len());
             if unused.as_ref().is_none_or(|unused| unused.revival != Revival::Never) {
                 self.outside_memory.extend(stacks.live_registers(state));
             }
             self.unused_stacks.extend(unused.filter(|unused| !unused.range.is_empty()));
 
             let words = words_around(reader, state.thread_pointer, descriptor::STORAGE).unwrap_or_default();
-            self.dead.extend(jemalloc::thread_cache(&words));
-            if let Some(guard) = descriptor::pointer_guard(reader, tid, state.thread_pointer) {
+            self.dead.extend(ALLOCATORS.iter().filter_map(|allocator| allocator.thread_cache(&words)));
+            if let Some(guard) =
+                descriptor::pointer_guard(reader, || paused.process.random_bytes(), state.thread_pointer)
+            {
                 self.pointers.guard = guard;
             }
         }
@@ -179,7 +159,7 @@ impl Scan {
     }
 
     fn look_at_exited_threads(&mut self, descriptors: Vec<u64>, paused: &Paused<'_>, reader: &mut WordReader) {
-        let live = paused.threads.iter().map(|thread| Some(thread.state.as_ref()?.thread_pointer));
+        let live = paused.process.thread_states().into_iter().map(|state| Some(state?.thread_pointer));
         let Some(live) = live.collect::<Option<foldhash::HashSet<u64>>>() else { return };
         let exited = descriptors.into_iter().filter_map(|descriptor| exited_threads::examine(reader, descriptor));
         for thread in exited.filter(|thread| !live.contains(&thread.thread_pointer)) {
@@ -190,21 +170,20 @@ impl Scan {
 
     fn read_mapping(
         &mut self,
-        tid: i32,
         mapping: &MemoryMap,
         written: &Written<'_>,
         noticed: &mut Noticed,
         most_bytes: u64,
     ) -> Result<()> {
         let is_shared = mapping.perms.contains(MMPermissions::SHARED);
-        let file = if is_shared { SharedFile::of(tid, mapping) } else { Ok(None) }.unwrap_or_else(|doubt| {
+        let file = if is_shared { written.process.shared_memory(mapping) } else { Ok(None) }.unwrap_or_else(|doubt| {
             self.doubt = Some(doubt);
             None
         });
         let is_written = |page: Page| (page.is_present() || page.is_swapped()) && (is_shared || !page.is_of_file());
         let runs: Vec<Range<u64>> = match &file {
             Some(file) => file.runs(),
-            None => written.page_map.runs(target::range_of(mapping), is_written)?,
+            None => written.page_map.runs(image::range_of(mapping), is_written)?,
         };
         let mut buffer = vec![0u64; (BYTES_PER_READ.min(mapping.address.1 - mapping.address.0) / 8) as usize];
         for run in runs {
@@ -224,7 +203,7 @@ impl Scan {
     /// Must be called in the order of the addresses.
     fn add_words(&mut self, start: u64, words: &[u64], noticed: &mut Noticed) {
         for (words, address) in words.chunks_exact(WORDS).zip((start..).step_by(CHUNK as usize)) {
-            self.dead.extend(jemalloc::metadata_at(address, words));
+            self.dead.extend(self.tables_finders.iter().filter_map(|find| find(address, words)));
             noticed.descriptors.extend(descriptor::found_in(address, words));
             self.pointers.add(address, words);
         }
@@ -248,7 +227,7 @@ impl Scan {
 
 /// Devices are never read, and terabytes of mere reservation are passed over without a look at their page map.
 fn may_be_written(mapping: &MemoryMap) -> bool {
-    let has = |field: &str| target::field(mapping, field) > 0;
+    let has = |field: &str| image::field(mapping, field) > 0;
     let flags = mapping.extension.vm_flags;
     // Whatever its protection is now, this flag says that the file was opened for writing.
     let is_shared_data = flags.contains(VmFlags::SH);
@@ -260,22 +239,5 @@ fn may_be_written(mapping: &MemoryMap) -> bool {
 
 /// Shared memory can be mapped through a descriptor that is only for reading, after it was filled through another.
 fn is_read_only_view(mapping: &MemoryMap) -> bool {
-    mapping.perms.contains(MMPermissions::SHARED) && target::is_named_as_shared_memory(mapping)
-}
-
-/// The library's variables that start as zeros, which are in the anonymous mapping after its file's.
-fn tcmalloc_data(mappings: &[MemoryMap]) -> RangeSet<u64> {
-    let is_its = |mapping: &MemoryMap| matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("/libtcmalloc"));
-    let pairs = mappings.windows(2).filter(|pair| is_its(&pair[0]) && pair[0].address.1 == pair[1].address.0);
-    pairs.filter(|pair| pair[1].pathname == MMapPath::Anonymous).map(|pair| target::range_of(&pair[1])).collect()
-}
-
-/// An event loop often leaves its only pointer to a connection with epoll.
-fn epoll_data(tid: i32) -> Vec<u64> {
-    let descriptors = std::fs::read_dir(proc_path(tid, "fd")).into_iter().flatten().flatten();
-    let epolls = descriptors
-        .filter(|fd| std::fs::read_link(fd.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:[eventpoll]"));
-    let infos = epolls.filter_map(|fd| std::fs::read_to_string(proc_path(tid, "fdinfo").join(fd.file_name())).ok());
-    let data = |line: &str| u64::from_str_radix(line.split_once("data:")?.1.split_whitespace().next()?, 16).ok();
-    infos.flat_map(|info| info.lines().filter_map(data).collect::<Vec<_>>()).collect()
+    mapping.perms.contains(MMPermissions::SHARED) && image::is_named_as_shared_memory(mapping)
 }

@@ -5,11 +5,10 @@
 
 use crate::analysis::threads::stack_block;
 use crate::arch::{self, Cursor, Rule};
+use crate::image::{Mapping, Memory, ProcessImage, ThreadState, WordReader};
 use crate::model::{RawFrame, RawFrameKind, Region, StackEnd};
 use crate::objects::unwind::{Code, StackCopy, replay};
 use crate::objects::{Object, Objects};
-use crate::target::hold::ThreadState;
-use crate::target::{self, Mapping, Memory, WordReader};
 use std::ops::Range;
 
 /// No more of a stack than this is unwound.
@@ -35,17 +34,17 @@ pub enum Revival {
 
 /// A process's code, and the files that it comes from.
 pub struct ThreadStacks<'a> {
-    memory: &'a Memory,
+    memory: &'a dyn Memory,
     code: Vec<(Mapping, Option<(Region, &'a Object)>)>,
     /// The first thread's stack, up to its first frame.
     first_stack: Range<u64>,
 }
 
 impl<'a> ThreadStacks<'a> {
-    pub fn new(tid: i32, memory: &'a Memory, objects: &'a Objects) -> std::io::Result<Self> {
-        let mappings = target::mappings(tid)?;
-        let first_stack = match (mappings.iter().find(|it| it.path == b"[stack]"), target::stat(tid)) {
-            (Some(stack), Some(stat)) => stack.range.start..stat.startstack,
+    pub fn new(process: &dyn ProcessImage, memory: &'a dyn Memory, objects: &'a Objects) -> anyhow::Result<Self> {
+        let mappings = process.exact_mappings()?;
+        let first_stack = match (mappings.iter().find(|it| it.path == b"[stack]"), process.stack_start()) {
+            (Some(stack), Some(start)) => stack.range.start..start,
             _ => 0..0,
         };
         let with_object = |mapping: Mapping| {
@@ -97,7 +96,9 @@ impl<'a> ThreadStacks<'a> {
             return None;
         }
         let mut words = vec![0; ((stack.end - sp).min(MOST_BYTES) / 8) as usize];
-        self.memory.read(sp, target::as_bytes(&mut words)).ok()?;
+        if self.memory.read_some(sp, arch::as_bytes(&mut words)) < size_of_val(&words[..]) {
+            return None;
+        }
         let (frames, end) = self.unwind(thread.cursor, &mut words);
         if is_exiting && is_first && self.main_has_returned(&frames) {
             return Some(Unused { range: stack, revival: Revival::Never });
@@ -114,7 +115,7 @@ impl<'a> ThreadStacks<'a> {
 
     fn unwind(&self, at: Cursor, words: &mut [u64]) -> (Vec<RawFrame>, StackEnd) {
         let (mut copy, mut frames) = (StackCopy::default(), Vec::new());
-        copy.add(at.sp, target::as_bytes(words));
+        copy.add(at.sp, arch::as_bytes(words));
         let end = replay(&copy, (at, RawFrameKind::Instruction), &mut frames, MOST_FRAMES, |at| self.code_at(at));
         (frames.into_iter().map(|(frame, _)| frame).collect(), end)
     }

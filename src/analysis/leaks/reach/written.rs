@@ -1,16 +1,15 @@
 //! Reads the pages that a paused process has written. To take one that cannot be read for zeros would lose its
 //! pointers, and so blame blocks that are in use.
 
-use crate::target::hold::Thread;
-use crate::target::{self, Memory, Page, PageMap, as_bytes};
+use crate::arch::as_bytes;
+use crate::image::{self, Memory, Page, PageMap, ProcessImage};
 use anyhow::{Result, ensure};
 use procfs::process::MemoryMap;
 
 pub struct Written<'a> {
-    pub memory: &'a Memory,
+    pub memory: &'a dyn Memory,
     pub page_map: &'a PageMap,
-    /// One that is stopped.
-    pub thread: Option<&'a Thread>,
+    pub process: &'a dyn ProcessImage,
 }
 
 impl Written<'_> {
@@ -31,15 +30,14 @@ impl Written<'_> {
     fn read_refused(&self, mapping: &MemoryMap, address: u64, words: &mut [u64]) -> Result<usize> {
         let page = address..address + procfs::page_size();
         let page_words = procfs::page_size() as usize / 8;
-        // With `proc_mem.force_override=ptrace`, only a thread's tracer may read what the program has protected.
         for count in [words.len(), page_words] {
-            if let Some(read) = self.thread.and_then(|thread| thread.peek(address, count)) {
+            if let Some(read) = self.process.protected_words(address, count) {
                 words[..count].copy_from_slice(&read);
                 return Ok(count);
             }
         }
         // The kernel's markers have no contents, but look swapped: those of userfaultfd, and guard pages before 6.15.
-        let is_marker = target::field(mapping, "Swap") == 0 && self.page_map.runs(page, Page::is_swapped)?.len() == 1;
+        let is_marker = image::field(mapping, "Swap") == 0 && self.page_map.runs(page, Page::is_swapped)?.len() == 1;
         ensure!(is_marker, "the kernel lets nobody read its page at {address:#x}, which may hold pointers");
         words[..page_words].fill(0);
         Ok(page_words)

@@ -2,8 +2,8 @@
 //! own, so the machine has one less free, and yet the process's RSS stays as it was.
 
 use super::NOTABLE_GROWTH;
-use crate::target::{self, Page, PageMap};
-use anyhow::Result;
+use crate::image::{Page, PageMap, ProcessImage};
+use anyhow::{Context, Result};
 use rangemap::RangeSet;
 use std::ops::Range;
 
@@ -16,19 +16,15 @@ pub struct Inherited {
     pub copied_bytes: u64,
 }
 
-fn faults(tid: i32) -> Result<u64> {
-    Ok(procfs::process::Process::new(tid)?.stat()?.minflt)
-}
-
 fn length(runs: &[Range<u64>]) -> u64 {
     runs.iter().map(|run| run.end - run.start).sum()
 }
 
 impl Inherited {
     /// `pages` are those that it has.
-    pub fn of(tid: i32, pages: &RangeSet<u64>) -> Result<Self> {
-        let first_faults = faults(tid)?;
-        let page_map = PageMap::of(tid)?;
+    pub fn of(process: &dyn ProcessImage, pages: &RangeSet<u64>) -> Result<Self> {
+        let first_faults = process.minor_faults().context("it has exited")?;
+        let page_map = PageMap::of(process)?;
         let mut shared = Vec::new();
         for run in pages.iter() {
             shared.extend(page_map.anonymous_runs(run.clone(), |page| !page.is_exclusive())?);
@@ -44,11 +40,10 @@ impl Inherited {
     }
 
     /// Brings `copied_bytes` up to date. It stays as it was if the process has gone.
-    pub fn recount(&mut self, tid: i32) {
-        if let Some(faults) = faults(tid).ok().filter(|&faults| faults > self.last_faults)
-            && let Ok(private) = self.private_bytes(tid)
-            // The page map of a thread that is exiting is empty.
-            && target::is_alive(tid)
+    pub fn recount(&mut self, process: &dyn ProcessImage) {
+        if let Some(faults) = process.minor_faults().filter(|&faults| faults > self.last_faults)
+            && let Ok(private) = self.private_bytes(process)
+            && process.is_intact()
         {
             self.last_faults = faults;
             // A page is private too once the others have copied it, or have exited. Only a fault makes a copy here.
@@ -56,8 +51,8 @@ impl Inherited {
         }
     }
 
-    fn private_bytes(&self, tid: i32) -> Result<u64> {
-        let page_map = PageMap::of(tid)?;
+    fn private_bytes(&self, process: &dyn ProcessImage) -> Result<u64> {
+        let page_map = PageMap::of(process)?;
         self.shared.iter().map(|run| Ok(length(&page_map.runs(run.clone(), Page::is_exclusive)?))).sum()
     }
 }

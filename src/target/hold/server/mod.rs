@@ -2,13 +2,14 @@
 
 mod changes;
 
-use super::protocol::{Message, Missed, News, Order, Reason, Reply, Stop, Then, Thread, ThreadState, encode};
+use super::protocol::{Message, Missed, News, Order, Reason, Reply, Stop, Then, Thread, encode};
 use super::ptrace::{self, Change};
 use super::sleepers::{Sleepers, current_sleep};
 use super::tracees::Tracees;
 use super::waits::Wait;
 use super::{Deadlines, handover, patching, transfers};
 use crate::arch::Registers;
+use crate::image::ThreadState;
 use crate::target::{is_alive, is_frozen, mappings, monotonic_time};
 use crate::text::from_bytes;
 use anyhow::Result;

@@ -1,15 +1,12 @@
 //! The likely cause of a process's size, from the largest of all that it has, and what to do next.
 
 use super::watch::Rising;
-use crate::model::{CgroupUsage, ENDED_THREADS, HeapFacts, Part, PartKind, ProcessUsage, Totals};
+use crate::allocators;
+use crate::allocators::heap::FreeMemory;
+use crate::model::{CgroupPartKind, CgroupUsage, HeapFacts, Part, PartKind, PartName, ProcessUsage, Totals};
+use crate::report::explanation::Advice;
 use crate::text::{counted, human_bytes};
 use std::collections::BTreeMap;
-
-#[derive(serde::Serialize)]
-pub struct Advice {
-    pub cause: String,
-    pub next: String,
-}
 
 /// What a process's memory can be. Only the parts are in its RSS.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,7 +89,7 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
     let pid = usage.pid;
     let next_trace =
         NextTrace { pid, is_growing: if kind == PartKind::Shared { rising.shared } else { rising.anonymous } };
-    let heap = usage.heaps.iter().find(|heap| heap.allocator == largest.name);
+    let heap = usage.heaps.iter().find(|heap| largest.name == PartName::Heap(heap.allocator));
     let (mut cause, next) = match (kind, heap) {
         (PartKind::HeapFree, Some(heap)) => for_free_heap(largest, heap, next_trace),
         (PartKind::HeapUsed | PartKind::HeapFree, _) => for_used_heap(usage, largest, next_trace),
@@ -108,7 +105,7 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
             format!(
                 "{size} is shared memory. It counts in the RSS of every process that has touched it, but exists once."
             ),
-            if largest.name.contains("SYSV") {
+            if largest.name.to_string().contains("SYSV") {
                 "`ipcs -m` lists System V's segments, and `ipcs -mp` the processes that made them.".into()
             } else {
                 next_trace.faults("touches it")
@@ -117,7 +114,7 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
         (PartKind::Device, _) => (
             format!(
                 "{size} is {} that the process has mapped ({}). The kernel cannot reclaim that while it is open.",
-                if largest.name.starts_with("socket:") {
+                if largest.name.to_string().starts_with("socket:") {
                     "a socket's ring"
                 } else {
                     "a buffer of the kernel or a driver"
@@ -167,7 +164,7 @@ fn for_files(usage: &ProcessUsage, bytes: u64) -> (String, String) {
 
 fn for_stacks(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (String, String) {
     let size = human_bytes(part.bytes);
-    if part.name == ENDED_THREADS {
+    if part.name == PartName::EndedThreads {
         let threads = counted(usage.ended_threads as u64, "thread");
         return (
             format!("The stacks of {threads} that have ended hold {size}. A stack stays until its thread is joined."),
@@ -184,7 +181,7 @@ fn for_stacks(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (Stri
 fn for_used_heap(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (String, String) {
     let holds = format!("The program itself holds {}", human_bytes(part.bytes));
     let mut by_size = BTreeMap::<u64, Totals>::new();
-    for group in usage.blocks.iter().filter(|_| part.name == "glibc") {
+    for group in usage.blocks.iter().filter(|group| part.name == PartName::Heap(group.allocator)) {
         *by_size.entry(group.size).or_default() += Totals::new(group.resident_bytes, group.count);
     }
     let commonest = by_size.into_iter().max_by_key(|(_, totals)| totals.bytes);
@@ -211,24 +208,9 @@ fn for_free_heap(part: &Part, heap: &HeapFacts, next_trace: NextTrace) -> (Strin
     } else {
         format!("{freed}. {returnable} of it is whole pages, which could be given back.")
     };
-    let Some(arenas) = heap.arenas else {
-        let decay = "MALLOC_CONF=background_thread:true,dirty_decay_ms:1000";
-        let next = if is_fragmented {
-            format!(
-                "A shorter decay ({decay}) gives back only {returnable}. The rest needs the program to move its blocks, as redis does with activedefrag. {pins}"
-            )
-        } else {
-            format!("jemalloc's decay runs only as the program allocates. Start it with {decay}.")
-        };
-        return (cause, next);
-    };
-    let mut next = format!("A call of malloc_trim(0) in the program would give back up to {returnable}. ");
-    if heap.free_in_other_arenas > part.bytes / 2 {
-        next += &format!(
-            "The threads have {arenas} arenas, and none uses what is free in another; start it with MALLOC_ARENA_MAX=2. "
-        );
-    }
-    (cause, next + &pins)
+    let free = FreeMemory { heap, bytes: part.bytes, is_fragmented, next_trace: &pins };
+    let reader = allocators::named(heap.allocator).and_then(|allocator| allocator.heap_reader());
+    (cause, reader.map_or_else(|| pins.clone(), |reader| reader.advice(&free)))
 }
 
 fn for_anonymous(usage: &ProcessUsage, size: &str) -> String {
@@ -244,7 +226,7 @@ fn for_anonymous(usage: &ProcessUsage, size: &str) -> String {
 }
 
 /// None if the processes' own memory is the largest part, since each has its advice. `rising` are the kinds that grow.
-pub fn for_cgroup(cgroup: &CgroupUsage, rising: &[&str]) -> Option<Advice> {
+pub fn for_cgroup(cgroup: &CgroupUsage, rising: &[CgroupPartKind]) -> Option<Advice> {
     let part = cgroup.parts.first()?;
     let path = &cgroup.path;
     let trace = |command: &str, names: &str| {
@@ -256,22 +238,24 @@ pub fn for_cgroup(cgroup: &CgroupUsage, rising: &[&str]) -> Option<Advice> {
         )
     };
     let (what, next) = match part.kind {
-        "page_cache" => (
+        CgroupPartKind::PageCache => (
             "page cache, which the kernel takes back before it kills anything",
             trace("mmfilepage --by-file", "the files"),
         ),
-        "tmpfs" => (
+        CgroupPartKind::Tmpfs => (
             "tmpfs and shared memory, which stays until it is deleted",
             "Look at `df -t tmpfs` and `ipcs -m`, and at the processes' shared parts.".into(),
         ),
-        "slab" => ("the kernel's own objects", trace("mem-leak --kernel", "the paths that take them")),
-        "kernel" => (
+        CgroupPartKind::Slab => ("the kernel's own objects", trace("mem-leak --kernel", "the paths that take them")),
+        CgroupPartKind::Kernel => (
             "the kernel's own pages, such as page tables, kernel stacks and the buffers of pipes",
             format!("`cat {path}/memory.stat` divides it further."),
         ),
-        "sockets" => ("the buffers of sockets", "`ss -m` shows which are full.".into()),
-        "hugetlb" => ("huge pages of hugetlbfs", "Look at what each process has of them, beside its RSS.".into()),
-        _ => return None,
+        CgroupPartKind::Sockets => ("the buffers of sockets", "`ss -m` shows which are full.".into()),
+        CgroupPartKind::Hugetlb => {
+            ("huge pages of hugetlbfs", "Look at what each process has of them, beside its RSS.".into())
+        }
+        CgroupPartKind::Processes | CgroupPartKind::Other => return None,
     };
     Some(Advice { cause: format!("{} of the cgroup is {what}.", human_bytes(part.bytes)), next })
 }
@@ -283,7 +267,7 @@ mod tests {
     fn usage_with(file_bytes: u64) -> ProcessUsage {
         let parts = vec![Part {
             kind: PartKind::File,
-            name: "libc.so.6".into(),
+            name: PartName::Mappings("libc.so.6".into()),
             bytes: file_bytes,
             private_bytes: 0,
             pss_bytes: 0,

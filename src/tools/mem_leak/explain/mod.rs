@@ -1,18 +1,16 @@
 //! `mem-leak --explain`: why a process is big, at once and with no trace.
 
 mod advice;
-mod text;
 mod watch;
 
-use crate::analysis::resident::{Reading, cgroup_usage};
+use crate::analysis::resident::Reading;
 use crate::error::usage;
-use crate::model::{CgroupUsage, ProcessUsage};
-use crate::report::format::{Format, json_line};
-use crate::report::{Render, SCHEMA};
+use crate::model::ProcessUsage;
+use crate::report::Render;
+use crate::report::explanation::{Explained, Explanation};
 use crate::run::{Destination, Run};
 use crate::target::hold::{Busy, Holder, NoDeadlines, Scope};
-use crate::target::{self, Selection};
-use advice::Advice;
+use crate::target::{self, Live, Selection, cgroup_usage};
 use anyhow::{Context, Result, ensure};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -21,32 +19,9 @@ use watch::Watch;
 /// A heap that changes while it is read does not add up, and is read again.
 const TRIES: usize = 3;
 
-#[derive(serde::Serialize)]
-struct Explained {
-    #[serde(flatten)]
-    usage: ProcessUsage,
-    #[serde(flatten)]
-    advice: Advice,
-}
-
-#[derive(serde::Serialize)]
-struct Explanation {
-    schema: u32,
-    /// It is not `mem-leak`, since `--input` must not take this for a report of stacks.
-    tool: &'static str,
-    target: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cgroup: Option<CgroupUsage>,
-    #[serde(skip)]
-    cgroup_advice: Option<Advice>,
-    /// Largest first.
-    processes: Vec<Explained>,
-    warnings: Vec<String>,
-}
-
 pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     let selection = &run.target.selection;
-    if !matches!(run.format, Format::Text | Format::Json) {
+    if !Explanation::has_format(run.format) {
         return Err(usage("--explain writes text or json"));
     }
     selection.check(false)?;
@@ -79,16 +54,10 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     );
     processes.sort_by_key(|process| std::cmp::Reverse(process.usage.rss_bytes));
 
-    let (tool, warnings) = ("mem-leak --explain", run.log.warnings(false));
+    let warnings = run.log.warnings(false);
     let cgroup_advice = cgroup.as_ref().and_then(|cgroup| advice::for_cgroup(cgroup, &watch.cgroup));
-    let explanation = Explanation { schema: SCHEMA, tool, target, cgroup, cgroup_advice, processes, warnings };
-    let render: Render<'_> = Box::new(|out| {
-        match run.format {
-            Format::Json => json_line(&explanation, out)?,
-            _ => text::write(&explanation, out)?,
-        }
-        Ok(())
-    });
+    let explanation = Explanation { target, cgroup, cgroup_advice, processes, warnings };
+    let render: Render<'_> = Box::new(|out| Ok(explanation.write(run.format, out)?));
     destination.write_only(&render, &run.log)?;
     Ok(0)
 }
@@ -108,13 +77,17 @@ fn look_at(pid: i32, may_hold: bool, run: &Run) -> Result<ProcessUsage> {
             Err(error) => run.log.warn(format!("cannot pause process {pid}: {error:#}; it is read while it runs")),
         }
     }
-    let mut reading = Reading::take(pid, &[])?;
+    let mut reading = take_reading(pid, &[])?;
     for _ in 1..TRIES {
         if reading.is_torn() {
-            reading = Reading::take(pid, &[])?;
+            reading = take_reading(pid, &[])?;
         }
     }
     Ok(reading.finish())
+}
+
+fn take_reading(pid: i32, thread_pointers: &[u64]) -> Result<Reading> {
+    Reading::take(Box::new(Live::of_process(pid).context("it has exited")?), thread_pointers)
 }
 
 /// Also returns how long the process stood still in all.
@@ -127,7 +100,7 @@ fn read_paused(pid: i32, run: &Run) -> Result<(Reading, Duration)> {
         let threads = holder.pause(pid);
         let thread_pointers: Vec<u64> =
             threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
-        let reading = busy.during(|| Reading::take(pid, &thread_pointers));
+        let reading = busy.during(|| take_reading(pid, &thread_pointers));
         let stood_still = holder.unpause(pid);
         paused += since.elapsed();
         reading.map(|reading| (reading, stood_still))

@@ -1,8 +1,7 @@
 //! Whether something is growing now. A trace that begins now has something to report only if it is.
 
-use crate::analysis::resident::cgroup_usage;
-use crate::model::CgroupUsage;
-use crate::target::{self, Status};
+use crate::model::{CgroupPartKind, CgroupUsage};
+use crate::target::{self, Status, cgroup_usage};
 use std::path::Path;
 use std::time::Duration;
 
@@ -22,7 +21,7 @@ pub struct Watch {
     /// In the order of the PIDs.
     pub processes: Vec<Rising>,
     /// The kinds of the cgroup's parts that rose.
-    pub cgroup: Vec<&'static str>,
+    pub cgroup: Vec<CgroupPartKind>,
 }
 
 struct Look {
@@ -53,7 +52,7 @@ impl Watch {
                 page_tables: sum_rises(&["VmPTE"]),
             }
         };
-        let part_rises = |kind: &&str| {
+        let part_rises = |kind: &CgroupPartKind| {
             rises(&|look| Some(look.cgroup.as_ref()?.parts.iter().find(|part| part.kind == *kind)?.bytes))
         };
         let kinds = looks[0].cgroup.iter().flat_map(|cgroup| &cgroup.parts).map(|part| part.kind);

@@ -1,0 +1,52 @@
+//! What all heap readers share. A reader only lists its blocks and its free memory, and the census adds them up.
+
+mod census;
+mod resident;
+
+pub use census::{Block, Census, Slab, Split};
+pub use resident::{Amount, Resident};
+
+use crate::image::WordReader;
+use crate::model::HeapFacts;
+use anyhow::Result;
+use procfs::process::MemoryMap;
+use rangemap::RangeSet;
+
+/// Reads an allocator's own structures out of an image. No symbols are needed: each is found by its shape.
+pub trait HeapReader {
+    /// The process may be paused for this. The mappings have their sizes. None if it has no such heap. An error is the
+    /// reason why the heap is not split.
+    fn list(&self, reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Box<dyn Listing>>>;
+
+    /// What to do if most of a process is this heap's free memory.
+    fn advice(&self, free: &FreeMemory<'_>) -> String;
+}
+
+/// All that had to be read of a heap.
+pub trait Listing {
+    /// The addresses that are the allocator's, in whole pages.
+    fn memory(&self) -> &RangeSet<u64>;
+
+    /// Does whatever can wait until the process runs again.
+    fn finish(self: Box<Self>) -> Result<Census>;
+}
+
+/// For a reader that leaves nothing for later.
+impl Listing for Census {
+    fn memory(&self) -> &RangeSet<u64> {
+        &self.split.memory
+    }
+
+    fn finish(self: Box<Self>) -> Result<Census> {
+        Ok(*self)
+    }
+}
+
+pub struct FreeMemory<'a> {
+    pub heap: &'a HeapFacts,
+    pub bytes: u64,
+    /// Most of it shares its pages with blocks that are in use.
+    pub is_fragmented: bool,
+    /// The sentences that say how to find those blocks.
+    pub next_trace: &'a str,
+}

@@ -1,0 +1,91 @@
+//! Applies each allocation, release and mapping to the heap of its address space.
+
+use super::Tracker;
+use crate::analysis::leaks::space::LiveSpace;
+use crate::analysis::leaks::{Block, Owner, time_of};
+use crate::model::{Allocation, HeapChange, HeapEvent, Mapped, RawFrame};
+use crate::objects::Objects;
+use crate::objects::unwind::Mark;
+use foldhash::quality::FixedState;
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+/// How far below `mmap` an allocator library's own frames may begin.
+const WRAPPERS: usize = 3;
+
+impl Tracker {
+    pub(super) fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
+        let Some(live) = self.live.get_mut(&space) else { return };
+        let LiveSpace { heap, description, .. } = live;
+        let (usage, now) = (&mut self.usage, time_of(at));
+        std::mem::swap(&mut usage.space, &mut live.usage);
+        usage.now = now;
+        if let HeapChange::Resized { tid, old, kept, .. } = change {
+            heap.end_resize(tid, old, kept, usage);
+        }
+        match change {
+            HeapChange::Freed { address } => heap.free(address, usage),
+            HeapChange::Allocated { address, block } | HeapChange::Resized { address, block, .. } => {
+                let block = block.map(|Allocation { size, slack, stack, weight }| {
+                    let weight = weight.dealt(|| {
+                        self.samples += 1;
+                        FixedState::default().hash_one((self.samples, address))
+                    });
+                    (Block::new(size, slack.into(), self.stacks.index_of(stack), now), weight)
+                });
+                if address != 0
+                    && let Some(stale) = heap.allocate(address, block, usage)
+                    && self.options.kernel
+                {
+                    self.freed_unseen.insert(stale.stack);
+                }
+            }
+            HeapChange::Resizing { tid, address } => heap.begin_resize(tid, address, usage),
+            HeapChange::Thinned { floor } => heap.thin(floor, usage),
+            HeapChange::Measured { address, usable } => heap.set_usable_size(address, usable),
+            HeapChange::Unmapping { tid, range } => heap.begin_unmap(tid, range, usage),
+            HeapChange::Unmapped { tid, kept } => {
+                heap.end_unmap(tid, kept, usage);
+            }
+            HeapChange::Replaced { range } => heap.map(range, Owner::Other, now, usage),
+            HeapChange::Mapped { tid, range, how, stack, in_allocator } => {
+                let stack = self.stacks.index_of(stack);
+                // What mremap moves is reported only if it was before, since it may be a file.
+                let is_reportable = how == Mapped::Anonymous || heap.end_unmap(tid, how == Mapped::Copied, usage);
+                let from_start = description.is_traced_from_start;
+                let frames = self.stacks.get(stack).map_or(&[][..], |stack| &stack.user);
+                let owner = match maker(frames, objects) {
+                    _ if in_allocator => Owner::Allocator,
+                    // Memory that the allocator mapped unseen may hold blocks that are not tracked.
+                    Maker::Allocator if from_start => Owner::Allocator,
+                    Maker::Program if is_reportable && self.options.mmap => Owner::Program(stack),
+                    _ => Owner::Other,
+                };
+                heap.map(range, owner, now, usage);
+            }
+        }
+        std::mem::swap(&mut usage.space, &mut live.usage);
+    }
+}
+
+/// Whose code has made a mapping.
+enum Maker {
+    Allocator,
+    Loader,
+    Program,
+}
+
+fn maker(frames: &[RawFrame], objects: &Objects) -> Maker {
+    for (depth, frame) in frames.iter().enumerate() {
+        let Some(object) = objects.get(&frame.region) else { continue };
+        // tcmalloc has an mmap of its own, which the program's calls pass through too.
+        let is_its_library = object.is_allocator_library() && depth == WRAPPERS - 1;
+        if is_its_library || object.table.row_at(frame.offset).mark == Some(Mark::Allocator) {
+            return Maker::Allocator;
+        }
+    }
+    match frames.first().and_then(|frame| objects.get(&frame.region)) {
+        Some(object) if object.is_loader() => Maker::Loader,
+        _ => Maker::Program,
+    }
+}

@@ -1,0 +1,65 @@
+//! A process's mappings. procfs's `MemoryMap` has their sizes and flags, and `Mapping` has their exact paths.
+
+use procfs::process::{MMapPath, MemoryMap};
+use std::ops::Range;
+
+/// A line of `/proc/PID/maps`. The path is bytes, which procfs cannot parse unless they are UTF-8.
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub permissions: [u8; 4],
+    pub offset: u64,
+    pub inode: u64,
+    pub device: Vec<u8>,
+    pub path: Vec<u8>,
+    pub is_deleted: bool,
+}
+
+impl Mapping {
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        let permissions = fields.next()?.try_into().ok()?;
+        let offset = u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok()?;
+        let device = fields.next()?.to_vec();
+        let inode = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+        let path = fields.next().unwrap_or_default().trim_ascii_start();
+        Some(Self {
+            range,
+            permissions,
+            offset,
+            inode,
+            device,
+            is_deleted: path.ends_with(b" (deleted)"),
+            path: path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec(),
+        })
+    }
+
+    /// Whether it is of the kind that programs copy their code to: anonymous, or of a file with no name.
+    pub fn may_be_copied_code(&self) -> bool {
+        self.allows(b'x') && (self.inode == 0 || self.is_deleted)
+    }
+
+    pub fn allows(&self, permission: u8) -> bool {
+        self.permissions.contains(&permission)
+    }
+}
+
+pub fn range_of(mapping: &MemoryMap) -> Range<u64> {
+    mapping.address.0..mapping.address.1
+}
+
+/// One of the sizes that `/proc/PID/smaps` gives, in bytes.
+pub fn field(mapping: &MemoryMap, name: &str) -> u64 {
+    mapping.extension.map.get(name).copied().unwrap_or(0)
+}
+
+/// Whether its name is one that the kernel or the C library gives to shared memory.
+pub fn is_named_as_shared_memory(mapping: &MemoryMap) -> bool {
+    let starts = ["/dev/zero", "/dev/shm/", "/memfd:", "SYSV", "anon_shmem:", "/anon_hugepage"];
+    match &mapping.pathname {
+        MMapPath::Path(path) => starts.iter().any(|start| path.to_string_lossy().starts_with(start)),
+        MMapPath::Other(name) => starts.iter().any(|start| name.starts_with(start)),
+        _ => false,
+    }
+}
