@@ -37,7 +37,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 /// A small ELF file that works at any address and needs nothing from the process that it is mapped in.
 fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
-    let (sources, script) = (["src/source/stub/stub.c", &format!("src/arch/{arch}/stub.S")], "src/source/stub/stub.ld");
+    let sources = ["src/source/stub/stub.c", &format!("src/arch/{arch}/stub.S")];
+    let script = "src/source/stub/stub.ld";
     let for_arch: &[&str] = match arch {
         "x86_64" => &["-fcf-protection=none"],
         _ => &["-mbranch-protection=none", "-mno-outline-atomics", "-ffixed-x18", "-mcmodel=tiny"],

@@ -2,7 +2,7 @@
 /* Notices when a target maps, unmaps or moves code. */
 #pragma once
 
-#include "holding.h"
+#include "deadlines.h"
 #include "threads.h"
 
 /* Fills lookup->mapping with as much as the mmap call tells. Only a fixed mapping's address is among that. */

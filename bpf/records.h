@@ -39,7 +39,7 @@ struct gate {
 	u32 stacks_full;
 	u32 has_python;		/* any target has had an interpreter */
 	u32 python_round;	/* see sent_code in python.h */
-	u32 forking_holder;	/* the tool's thread whose next child is the holder */
+	u32 forking_ptracer;	/* the tool's thread whose next child is the ptracer */
 };
 
 enum counter {

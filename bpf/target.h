@@ -28,11 +28,11 @@ MAP(untraced, HASH, u32, u32, 8, 0);				/* the first children that were not foll
 /* The tool itself, as seed finds it. */
 u32 own_tgid, own_level;
 u64 own_namespace;
-u32 holder_tgid;
+u32 ptracer_tgid;
 
 static __always_inline bool is_held(struct task_struct *task)
 {
-	return task->ptrace && task->parent->tgid == holder_tgid;
+	return task->ptrace && task->parent->tgid == ptracer_tgid;
 }
 
 static __always_inline u32 pid_in_own_namespace(struct task_struct *task)
@@ -109,7 +109,7 @@ static __always_inline struct process *add_process(struct task_struct *task, u32
 	};
 	long error;
 
-	if (tgid == own_tgid || tgid == holder_tgid)
+	if (tgid == own_tgid || tgid == ptracer_tgid)
 		return NULL;
 	bpf_core_read(process.comm, sizeof(process.comm), &leader->comm);
 	error = bpf_map_update_elem(&processes, &tgid, &process, BPF_NOEXIST);
@@ -247,8 +247,8 @@ HOOK_WITH_SPARE("tp_btf/sched_process_fork", SKIP_ANYONES_EVENT,
 
 	if (tgid == parent->tgid)
 		return 0;
-	if (parent->tgid == own_tgid && gate.forking_holder && gate.forking_holder == pid_in_own_namespace(parent))
-		holder_tgid = tgid;
+	if (parent->tgid == own_tgid && gate.forking_ptracer && gate.forking_ptracer == pid_in_own_namespace(parent))
+		ptracer_tgid = tgid;
 	/* A PID can be reused before its last owner's task is freed. */
 	process = find_process(tgid);
 	if (process)

@@ -17,7 +17,7 @@ pub fn main<T: Cli>() -> ExitCode {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10);
     }
-    crate::target::hold::allow_fork();
+    crate::target::ptracer::allow_fork();
     ExitCode::from(T::parse().run().unwrap_or_else(|error| {
         Log::new(T::NAME, Level::Quiet).error(format!("{error:#}").trim_end());
         crate::error::status_of(&error)

@@ -64,7 +64,8 @@ impl LeakCheck {
     }
 
     fn with_options(pid: u32, options: Options) -> Result<Self, Error> {
-        let ((requests, inbox), (ready, readiness)) = (channel(), channel());
+        let (requests, inbox) = channel();
+        let (ready, readiness) = channel();
         let log = Log::default();
         let reporter = Mutex::new(Reporter::new(&options, &log));
         let work = move || match start(pid, &options, &log) {

@@ -58,7 +58,8 @@ impl Log {
 
     /// Says it once, and keeps it for the reports.
     pub fn warn(&self, message: impl Into<String>) {
-        let (text, mut warnings) = (message.into(), lock(&self.0.warnings));
+        let text = message.into();
+        let mut warnings = lock(&self.0.warnings);
         if let Some(known) = warnings.kept.iter_mut().find(|known| known.text == text) {
             known.is_current = true;
             return;

@@ -33,7 +33,7 @@ unsafe impl GlobalAlloc for UnsafeAcrossFork {
 static ALLOCATOR: UnsafeAcrossFork = UnsafeAcrossFork;
 
 #[test]
-fn the_holder_runs_nothing_in_a_copy_of_the_host() {
+fn the_ptracer_runs_nothing_in_a_copy_of_the_host() {
     let mut target = Gated::start("@elusive waits_then_leaks");
     target.advance();
     let check = memtap::LeakCheck::attach_in_process(target.pid()).unwrap();
@@ -44,7 +44,7 @@ fn the_holder_runs_nothing_in_a_copy_of_the_host() {
 }
 
 #[test]
-fn the_holder_still_learns_when_a_wait_would_have_ended() {
+fn the_ptracer_still_learns_when_a_wait_would_have_ended() {
     let mut target = Gated::start("@elusive times_out 2");
     target.release();
     let pid = target.pid();
@@ -60,7 +60,7 @@ fn the_holder_still_learns_when_a_wait_would_have_ended() {
 }
 
 #[test]
-fn the_variable_alone_makes_no_holder() {
-    let outcome = run(command("mem-leak --version").env("MEMTAP_HOLDER", "1000 false")).ok();
+fn the_variable_alone_makes_no_ptracer() {
+    let outcome = run(command("mem-leak --version").env("MEMTAP_PTRACER", "1000 false")).ok();
     assert!(outcome.stdout.contains(env!("CARGO_PKG_VERSION")));
 }

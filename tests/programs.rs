@@ -18,7 +18,8 @@ fn valgrind(line: &str, label: &str) -> (u64, u64) {
 #[test]
 fn totals_equal_valgrinds() {
     let dir = scratch();
-    let (data, sorted) = (path_in(&dir, "data"), path_in(&dir, "sorted"));
+    let data = path_in(&dir, "data");
+    let sorted = path_in(&dir, "sorted");
     std::fs::write(&data, (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007)).collect::<String>()).unwrap();
     let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o {sorted} {data}");
     // Perl copies its environment, to which valgrind adds, so both runs get the same.
@@ -33,7 +34,8 @@ fn totals_equal_valgrinds() {
 #[test]
 fn peaks_equal_massifs() {
     let dir = scratch();
-    let (data, profile) = (path_in(&dir, "data"), path_in(&dir, "profile"));
+    let data = path_in(&dir, "data");
+    let profile = path_in(&dir, "profile");
     std::fs::write(&data, (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007)).collect::<String>()).unwrap();
     let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o /dev/null {data}");
     for line in [real_programs()[0].1.clone(), real_programs()[1].1.clone(), threaded] {
@@ -41,7 +43,8 @@ fn peaks_equal_massifs() {
         let snapshots = std::fs::read_to_string(&profile).unwrap();
         let theirs = snapshots.lines().filter_map(|line| line.strip_prefix("mem_heap_B=")?.parse::<u64>().ok()).max();
         let report = sh(&format!("mem-leak --peak -f json -- env -i PERL_HASH_SEED=0 {line}")).report().lossless();
-        let (ours, theirs) = (report.totals().0, theirs.unwrap());
+        let ours = report.totals().0;
+        let theirs = theirs.unwrap();
         println!("{ours} against {theirs}");
         assert!(ours.abs_diff(theirs) < theirs / 100, "{line}: {ours} against {theirs}");
         assert_eq!(report["processes"][0]["peak_bytes"], ours);
@@ -159,9 +162,11 @@ fn nginx_is_followed_through_a_reload_with_no_failed_request() {
 
 fn follow_nginx(options: &str) {
     let Nginx { server: nginx, port, _dir } = Nginx::start("worker_processes 2;");
-    let (done, replies) = (AtomicBool::new(false), AtomicU32::new(0));
+    let done = AtomicBool::new(false);
+    let replies = AtomicU32::new(0);
     let request = || {
-        let (mut stream, mut reply) = (std::net::TcpStream::connect(("127.0.0.1", port))?, String::new());
+        let mut stream = std::net::TcpStream::connect(("127.0.0.1", port))?;
+        let mut reply = String::new();
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut reply).map(|_| reply.ends_with("fine"))
     };

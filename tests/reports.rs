@@ -43,7 +43,8 @@ fn three_stacks(tool: &str) -> Value {
 
 /// Each `{}` in the line is a file that holds the next text.
 fn with_files(line: &str, texts: &[&[u8]]) -> Outcome {
-    let (dir, mut line) = (scratch(), line.to_string());
+    let dir = scratch();
+    let mut line = line.to_string();
     for (index, text) in texts.iter().enumerate() {
         let path = path_in(&dir, &format!("input{index}"));
         std::fs::write(&path, text).unwrap();
@@ -128,7 +129,8 @@ fn filters() {
 #[test]
 fn cut_stacks_and_estimates_are_marked_in_every_format() {
     let mut report = three_stacks("malloc-stacks");
-    (report["stacks"][0]["complete"], report["estimated"]) = (false.into(), true.into());
+    report["stacks"][0]["complete"] = false.into();
+    report["estimated"] = true.into();
     for format in ["text", "folded", "svg", "stap", "bpftrace"] {
         let text = render(&report, &format!("-f {format}"));
         assert!(text.contains("[truncated]") && text.contains("estimated"), "{format}: {text}");
@@ -137,14 +139,12 @@ fn cut_stacks_and_estimates_are_marked_in_every_format() {
 
 #[test]
 fn inputs_merge_and_baselines_match_by_names() {
-    let (old, new) = (
-        three_stacks("mem-leak").to_string(),
-        report_of(
+    let old = three_stacks("mem-leak").to_string();
+    let new = report_of(
             "mem-leak",
             vec![stack(9000, 9, &[("load", 112), ("main", 130)]), stack(1500, 1, &[("load", 112), ("retry", 120)])],
         )
-        .to_string(),
-    );
+        .to_string();
     let files = [new.as_bytes(), old.as_bytes()];
     let merged = with_files("mem-leak -f json --input {} --input {}", &files).report();
     assert_eq!((merged.totals(), figures(&merged.stacks()[0]), merged.stacks().len()), ((17_000, 64), (12_000, 12), 3));
@@ -186,7 +186,8 @@ fn a_rule_for_one_inputs_file_leaves_anothers_alone() {
 
 #[test]
 fn a_filtered_report_is_not_taken_for_whole() {
-    let (part, whole) = (render(&three_stacks("mem-leak"), "-t 1 -f json"), three_stacks("mem-leak").to_string());
+    let part = render(&three_stacks("mem-leak"), "-t 1 -f json");
+    let whole = three_stacks("mem-leak").to_string();
     with_files("mem-leak --fail-over 4000 --input {}", &[part.as_bytes()]).fails(1, "cannot vouch");
     with_files("mem-leak --input {} --baseline {}", &[whole.as_bytes(), part.as_bytes()])
         .fails(0, "baseline was filtered");
@@ -209,8 +210,9 @@ fn neither_an_estimate_nor_a_trace_that_was_stopped_early_passes_the_gate() {
 fn a_report_reads_the_same_however_it_was_saved() {
     let mut report = three_stacks("mem-leak");
     let expected = render(&report, "");
-    (report["later"], report["stacks"][0]["later"], report["stacks"][0]["frames"][0]["later"]) =
-        (json!({}), json!([1]), json!(""));
+    report["later"] = json!({});
+    report["stacks"][0]["later"] = json!([1]);
+    report["stacks"][0]["frames"][0]["later"] = json!("");
     let pretty = serde_json::to_string_pretty(&report).unwrap().replace('\n', "\r\n");
     let earlier = report_of("mem-leak", vec![]);
     let utf16: Vec<u8> = format!("\u{feff}{pretty}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -226,7 +228,8 @@ fn a_report_opens_in_less_memory_than_its_text_takes() {
     // Each stack has one frame of its own, and the rest from 500 that all share.
     let shared: Vec<String> = (0..500).map(|line| call(&format!("function_{line}"), line).to_string()).collect();
     let stack = |index: usize| {
-        let (own, rest) = (call("own", index as u32), shared[index % 470..][..30].join(","));
+        let own = call("own", index as u32);
+        let rest = shared[index % 470..][..30].join(",");
         format!(r#"{{"bytes":2,"count":1,"complete":true,"frames":[{own},{rest}]}}"#)
     };
     let stacks = (0..24_000).map(stack).collect::<Vec<_>>().join(",");
@@ -262,7 +265,8 @@ fn a_bad_report_is_named_with_its_place_and_cause() {
 fn hostile_names_stay_text() {
     let name = "=a;b,\"c\"\n<script>x</script>\u{1b}[2J\u{9b} 7";
     let mut report = report_of("malloc-stacks", vec![stack(10, 1, &[(name, 1)])]);
-    (report["stacks"][0]["comm"], report["target"]) = (name.into(), name.into());
+    report["stacks"][0]["comm"] = name.into();
+    report["target"] = name.into();
     for format in ["text", "json", "folded", "svg", "stap", "bpftrace"] {
         let text = render(&report, &format!("-f {format}"));
         assert!(!text.contains(['\u{1b}', '\u{9b}']) && !text.contains("\n<script>"), "{format}: {text}");
@@ -275,7 +279,8 @@ fn hostile_names_stay_text() {
 
 #[test]
 fn go_reads_the_same_totals_from_pprof() {
-    let (dir, mut report) = (scratch(), three_stacks("mem-leak"));
+    let dir = scratch();
+    let mut report = three_stacks("mem-leak");
     report["stacks"][0]["frames"][0]["inlined"] = true.into();
     let profile = path_in(&dir, "heap.pb.gz");
     render(&report, &format!("-o {profile}"));

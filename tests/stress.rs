@@ -115,7 +115,8 @@ fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
         println!("under {allocator}");
         let mut target = Gated::start(&format!("@busy-{allocator} checks 16 restless"));
         target.advance();
-        let (pid, open) = (target.pid(), descriptors(target.pid()));
+        let pid = target.pid();
+        let open = descriptors(target.pid());
         let line = format!("mem-leak --in-process -f folded --depth 1 -o /dev/null -d 20ms -p {pid}");
         let mut stubs_at_first = None;
         for round in 0..scaled(100, 3) {
@@ -140,12 +141,15 @@ fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
 fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
     let pairs = scaled(2500, 150);
     for (index, tool) in ["malloc-stacks --source faults", "mem-leak"].into_iter().enumerate() {
-        let (dir, cgroup) = (scratch(), Cgroup::new(&format!("procession-{index}")));
-        let (home, saved) = (dir.path().display(), path_in(&dir, "reports.json"));
+        let dir = scratch();
+        let cgroup = Cgroup::new(&format!("procession-{index}"));
+        let home = dir.path().display();
+        let saved = path_in(&dir, "reports.json");
         let mut target = Gated::start(&format!("@procession procession {home} @plugin-a.so {pairs} {}", scaled(40, 4)));
         cgroup.add(target.pid());
         let running = tracer(&format!("{tool} -i 1s --delta -o {saved} --cgroup {}", cgroup.0));
-        let (pid, mut samples) = (running.pid(), Vec::new());
+        let pid = running.pid();
+        let mut samples = Vec::new();
         let ticks = || procfs::process::Process::new(pid as i32).unwrap().stat().map(|it| it.utime + it.stime).unwrap();
         target.release();
         while !proc_field(target.pid(), "State").starts_with('Z') {
@@ -162,7 +166,8 @@ fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
             let part = &samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4];
             [0, 1, 2, 3, 4].map(|column| part.iter().map(|it| it[column]).sum::<u64>() as f64 / part.len() as f64)
         };
-        let (early, late) = (mean(1), mean(3));
+        let early = mean(1);
+        let late = mean(3);
         println!("{tool}: KiB, KiB of maps, mappings, descriptors and CPU ticks: {early:.1?}, then {late:.1?}");
         assert!((0..4).all(|column| late[column] <= 1.1 * early[column]));
         let lines = std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(saved).unwrap()));

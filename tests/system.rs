@@ -95,7 +95,8 @@ fn a_skipped_fault_is_a_loss_only_to_the_process_that_took_it() {
     let tools = [&busy, &idle].map(|target| tracer(&format!("taskset 2 pfaults -p {}", target.pid())));
     while_reading_a_map(|| busy.advance());
     let [busy, idle] = tools.map(|tool| tool.interrupt().ok());
-    let (rows, lost) = (busy.stdout.lines().count() as u64, warned_losses(&busy.stderr));
+    let rows = busy.stdout.lines().count() as u64;
+    let lost = warned_losses(&busy.stderr);
     assert!(rows < FAULTS - 1000 && rows + lost >= FAULTS, "{rows} rows: {}", busy.stderr);
     assert_eq!(warned_losses(&idle.stderr), 0, "{}", idle.stderr);
 }

@@ -94,7 +94,8 @@ fn expected_faults(chains: &[Vec<&Function>]) -> Faults {
     let mut faults = Faults::new();
     for chain in chains {
         // What a walk finds beyond the link at hand.
-        let (mut outer, mut complete) = (["run_chains", "generated", "main"].map(String::from).to_vec(), true);
+        let mut outer = ["run_chains", "generated", "main"].map(String::from).to_vec();
+        let mut complete = true;
         for link in chain {
             let alone = vec![link.name.clone()];
             let whole = [alone.clone(), outer].concat();
@@ -151,7 +152,8 @@ fn trace(library: &str, pages: u64, unwinder: Unwinder) -> Report {
     let mut target = Gated::start(&format!("@frames-glibc generated {library} {pages}"));
     let mut tool = tracer(&format!("malloc-stacks -v --source faults --buffer-size 128M -f json -p {}", target.pid()));
     let tables = tool_maps::map_of(tool.pid(), "tables");
-    let (chunks_at_start, table_is_loaded) = (tables.keys().count(), format!("{library}: "));
+    let chunks_at_start = tables.keys().count();
+    let table_is_loaded = format!("{library}: ");
     // The target's first advance loads the library, and its second runs the chains.
     match unwinder {
         Unwinder::Bpf => {
@@ -177,7 +179,8 @@ fn trace(library: &str, pages: u64, unwinder: Unwinder) -> Report {
 
 fn check(seed: u64) {
     let random = &mut Random(seed);
-    let (callers, leaves) = (arch::callers(random), arch::leaves());
+    let callers = arch::callers(random);
+    let leaves = arch::leaves();
     // Every function is in some chain, whatever the seed.
     let mut chains = Vec::new();
     for (index, caller) in callers.iter().enumerate() {
@@ -188,7 +191,8 @@ fn check(seed: u64) {
     }
 
     let dir = scratch();
-    let (source, library) = (path_in(&dir, "chains.s"), path_in(&dir, "chains.so"));
+    let source = path_in(&dir, "chains.s");
+    let library = path_in(&dir, "chains.so");
     std::fs::write(&source, library_text(&callers.iter().chain(&leaves).collect::<Vec<_>>(), &chains)).unwrap();
     sh(&format!("as -o {source}.o {source}")).ok();
     sh(&format!("ld -shared -o {library} {source}.o")).ok();

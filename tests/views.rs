@@ -14,7 +14,8 @@ fn stack(bytes: u64, path: &[&str]) -> Value {
 }
 
 fn saved(dir: &tempfile::TempDir, name: &str, stacks: Vec<Value>) -> String {
-    let ((bytes, count), path) = (sum(&stacks), path_in(dir, name));
+    let (bytes, count) = sum(&stacks);
+    let path = path_in(dir, name);
     let report = json!({"schema": 1, "tool": "mem-leak", "totals": {"bytes": bytes, "count": count},
                         "warnings": ["something was lost"], "stacks": stacks});
     std::fs::write(&path, report.to_string()).unwrap();
@@ -54,7 +55,8 @@ fn functions_weigh_with_and_without_their_callees_and_recursion_counts_once() {
 #[test]
 fn functions_are_compared_with_a_baseline() {
     let dir = scratch();
-    let (new, old) = (saved(&dir, "new.json", recursive()), saved(&dir, "old.json", vec![stack(5000, &["walk"])]));
+    let new = saved(&dir, "new.json", recursive());
+    let old = saved(&dir, "old.json", vec![stack(5000, &["walk"])]);
     let text = sh(&format!("mem-leak --input {new} --baseline {old} --by-function -t 1")).ok().stdout;
     let words: Vec<&str> = text.lines().nth(1).unwrap().split_whitespace().collect();
     assert_eq!(words, ["-4100", "-4800", "5000", "900", "walk", "[app]"]);

@@ -28,7 +28,8 @@ pub const ONE_READ: &[u64] = &[
 
 fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64]) -> [OwnedFd; 2] {
     let attach_type = BPF_TRACE_UPROBE_MULTI;
-    let (path, length) = (CString::new(path).unwrap(), code.len() as _);
+    let path = CString::new(path).unwrap();
+    let length = code.len() as _;
     let mut load = bpf_prog_load_opts {
         sz: size_of::<bpf_prog_load_opts>() as _,
         expected_attach_type: attach_type,
@@ -40,8 +41,10 @@ fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64]) -> [OwnedFd; 2] {
         let points = &mut link.__bindgen_anon_1.uprobe_multi;
         points.path = path.as_ptr();
         points.pid = pid;
-        (points.offsets, points.cnt) = (offsets.as_ptr(), offsets.len() as u32);
-        let (name, licence) = (c"floor".as_ptr(), c"Dual MIT/GPL".as_ptr());
+        points.offsets = offsets.as_ptr();
+        points.cnt = offsets.len() as u32;
+        let name = c"floor".as_ptr();
+        let licence = c"Dual MIT/GPL".as_ptr();
         let program = bpf_prog_load(BPF_PROG_TYPE_KPROBE, name, licence, code.as_ptr().cast(), length, &mut load);
         [own(program), own(bpf_link_create(program, 0, attach_type, &link))]
     }

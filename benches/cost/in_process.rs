@@ -55,7 +55,8 @@ fn cpu_under(tool: &str, pid: u32, work: impl FnOnce()) -> f64 {
 /// For a program that reads its job from stdin, and then prints "done".
 fn interpreter(tool: &str, program: &str, greeting: &str, job: &str) -> f64 {
     let mut child = command(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut input, mut lines) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
+    let mut input = child.stdin.take().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let mut ask = |text: &str| {
         input.write_all(text.as_bytes()).unwrap();
         assert!(lines.any(|line| line.unwrap() == "done"));
@@ -144,7 +145,8 @@ pub fn pauses() {
 pub fn estimates() {
     for options in ["--sample 512k", ""] {
         println!("\na leak of 48 MB among 10 GB of churn, in 100 runs of {TOOL} {options}");
-        let (mut found, mut total) = (0.0, 0);
+        let mut found = 0.0;
+        let mut total = 0;
         for _ in 0..100 {
             let report =
                 attached(&format!("{TOOL} {options} -f json"), "@busy-glibc leak_in_churn 100000 208").report();

@@ -80,7 +80,8 @@ fn leak_run(options: &str, allocator: &str, threads: u64, pairs: u64) -> f64 {
 
 pub fn heaptrack(threads: u64) -> f64 {
     // Long enough that the start of its own helpers is lost in it.
-    let (dir, pairs) = (scratch(), 20 * PAIRS);
+    let dir = scratch();
+    let pairs = 20 * PAIRS;
     let outcome = sh(&format!("heaptrack -o {} @load-glibc loop {threads} {}", path_in(&dir, "out"), pairs / threads));
     assert!(number_after("allocations:", &(outcome.stderr.clone() + &outcome.stdout)) >= pairs as f64);
     nanoseconds(&outcome.ok())
@@ -135,7 +136,8 @@ pub fn allocators() {
 }
 
 pub fn calls() {
-    let (tool, work) = ("malloc-stacks --source calls", format!("@load-glibc loop 1 {}", 2 * PAIRS));
+    let tool = "malloc-stacks --source calls";
+    let work = format!("@load-glibc loop 1 {}", 2 * PAIRS);
     let [_, floor, reading, ours] = race(
         "counting calls, 20 frames deep",
         "ns a pair",
@@ -259,8 +261,8 @@ fn real_program(title: &str, unit: &str, run: &dyn Fn(&str) -> f64) {
 pub fn sqlite() {
     real_program("a sqlite3 job", "ms", &|tool| {
         let mut sqlite = command("sqlite3").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (mut input, mut lines) =
-            (sqlite.stdin.take().unwrap(), BufReader::new(sqlite.stdout.take().unwrap()).lines());
+        let mut input = sqlite.stdin.take().unwrap();
+        let mut lines = BufReader::new(sqlite.stdout.take().unwrap()).lines();
         let mut ask = |sql: &str| {
             let start = Instant::now();
             input.write_all(sql.as_bytes()).unwrap();
@@ -285,8 +287,8 @@ pub fn redis() {
 pub fn python() {
     let dir = scratch();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/script.py");
-    let (known, unknown) =
-        (format!("/usr/bin/python3 {script} timed 20"), format!("{} {script} timed 20", unknown_python(&dir)));
+    let known = format!("/usr/bin/python3 {script} timed 20");
+    let unknown = format!("{} {script} timed 20", unknown_python(&dir));
     let [_, native, with_frames] = race(
         "malloc and free, under 20 Python frames",
         "ns a pair",

@@ -60,7 +60,8 @@ pub fn race<const N: usize>(title: &str, unit: &str, rounds: usize, contenders: 
         if index == 0 {
             return times[0].clone();
         }
-        let (added, factor) = (times[index].with(&times[0], |a, b| a - b), times[index].over(&times[0]).median());
+        let added = times[index].with(&times[0], |a, b| a - b);
+        let factor = times[index].over(&times[0]).median();
         println!("  {:<42}{:<32}{factor:>8.2}x", contenders[index].0, format!("adds {}", added.describe(decimals)));
         added
     })

@@ -22,10 +22,8 @@ pub fn memory() {
     println!("\nmemory of a tool and its maps, on a small program (MiB)");
     for tool in ["malloc-stacks", "malloc-stacks --source calls", "mem-leak", "kmalloc-top", "pfaults", "mmfilepage"] {
         let dir = scratch();
-        let (mut target, log) = (
-            Gated::start(if tool == "kmalloc-top" { "@pages-glibc pipes 9" } else { "@heap-glibc chain" }),
-            path_in(&dir, "log"),
-        );
+        let mut target = Gated::start(if tool == "kmalloc-top" { "@pages-glibc pipes 9" } else { "@heap-glibc chain" });
+        let log = path_in(&dir, "log");
         let running = tracer(&format!("{tool} -o {log} -p {}", target.pid()));
         target.advance();
         at_most(tool, peak_bytes(&running, &log) / f64::from(1 << 20), 64.0);
@@ -34,8 +32,8 @@ pub fn memory() {
     println!("\nmem-leak on large heaps");
     let [small, large] = [1_000_000, 10_000_000].map(|blocks| {
         let dir = scratch();
-        let (mut target, log) =
-            (Gated::start(&format!("@load-glibc loop_on_heap 1 1000000 {blocks}")), path_in(&dir, "log.json"));
+        let mut target = Gated::start(&format!("@load-glibc loop_on_heap 1 1000000 {blocks}"));
+        let log = path_in(&dir, "log.json");
         let tool = tracer(&format!("mem-leak -o {log} -p {}", target.pid()));
         target.advance();
         target.advance();

@@ -25,7 +25,8 @@ pub fn completeness() {
             continue;
         }
         let report = outcome.report().lossless();
-        let (what, share) = (format!("{name}, of {} calls,", report.totals().1), report.percent_complete());
+        let what = format!("{name}, of {} calls,", report.totals().1);
+        let share = report.percent_complete();
         if ["node", "java"].contains(&name) {
             println!("  {what} has {share:.2}")
         } else {
@@ -55,14 +56,16 @@ pub fn start_and_naming() {
         });
         std::thread::sleep(std::time::Duration::from_millis(300));
         let times = (0..5).map(|_| {
-            let (start, _tool) = (Instant::now(), tracer(&format!("mem-leak -p {}", target.pid())));
+            let start = Instant::now();
+            let _tool = tracer(&format!("mem-leak -p {}", target.pid()));
             start.elapsed().as_secs_f64()
         });
         at_most(&format!("the time to the Tracing line for {name}"), median(times.collect()), limit);
     }
     let dir = scratch();
     let naming = seconds(|| {
-        let (mut target, out) = (Gated::start("@heap-glibc paths 20000"), path_in(&dir, "out"));
+        let mut target = Gated::start("@heap-glibc paths 20000");
+        let out = path_in(&dir, "out");
         let tool = tracer(&format!("mem-leak -o {out} -p {}", target.pid()));
         target.advance();
         let start = Instant::now();

@@ -24,7 +24,8 @@ pub fn missed_leaks() {
                 assert_eq!(report.under("forget"), report.totals());
                 (2000 - report.totals().1) as f64 / 20.0
             });
-            let (what, missed) = (format!("{allocator}, with {written} written"), median(missed.collect()));
+            let what = format!("{allocator}, with {written} written");
+            let missed = median(missed.collect());
             if percent == 0 { println!("  {what}: {missed:.1}") } else { at_most(&what, missed, 5.0) }
         }
     }
@@ -33,7 +34,8 @@ pub fn missed_leaks() {
 pub fn suppressions() {
     println!("\nrules against a saved report of perl (s)");
     let dir = scratch();
-    let (rules, saved) = (path_in(&dir, "rules"), path_in(&dir, "saved.json"));
+    let rules = path_in(&dir, "rules");
+    let saved = path_in(&dir, "saved.json");
     sh(&format!("mem-leak -o {saved} -- {}", real_programs()[1].1)).ok();
     let [few, many] = [10_000, 100_000].map(|count| {
         let shapes = |n: u32| format!("leak:Perl_function_{n}\nleak:^lib*{n}.so$\n");

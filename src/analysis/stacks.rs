@@ -156,7 +156,8 @@ impl StackStore {
     pub fn add_sample(&mut self, Allocation { size, stack, weight, .. }: Allocation) {
         /// No process has room for more, so such a call is a failure.
         const LARGEST_REQUEST: u64 = 1 << 47;
-        let (index, size) = (self.index_of(stack), if size > LARGEST_REQUEST { 0 } else { size });
+        let index = self.index_of(stack);
+        let size = if size > LARGEST_REQUEST { 0 } else { size };
         let sampled = self.entries[index as usize].sampled.get_or_insert_default();
         sampled.bytes = sampled.bytes.saturating_add(weight.bytes(size));
         sampled.count += weight.count();
@@ -243,7 +244,9 @@ impl StackStore {
                 rows.push(Row { stack: entry.stack.clone(), totals, variance, ..Row::default() });
             }
             if as_interval {
-                (entry.reported, entry.sampled, entry.is_idle) = (all, None, totals.count == 0);
+                entry.reported = all;
+                entry.sampled = None;
+                entry.is_idle = totals.count == 0;
             }
         }
         rows

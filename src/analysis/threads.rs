@@ -177,6 +177,7 @@ impl Search<'_> {
 }
 
 fn stack_pages(reader: &mut WordReader, thread_pointer: u64) -> Option<Range<u64>> {
-    let (block, page_size) = (stack_block(reader, thread_pointer)?, procfs::page_size());
+    let block = stack_block(reader, thread_pointer)?;
+    let page_size = procfs::page_size();
     Some(block.start.next_multiple_of(page_size)..block.end - block.end % page_size).filter(|pages| !pages.is_empty())
 }

@@ -1,4 +1,4 @@
-//! What the holder has to know of `memtap_boot`, the routine in `stub.S` by which a thread maps the stub.
+//! What the ptracer has to know of `memtap_boot`, the routine in `stub.S` by which a thread maps the stub.
 
 use super::Registers;
 use serde::{Deserialize, Serialize};

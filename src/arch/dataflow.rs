@@ -39,7 +39,8 @@ pub fn follow_paths<'a>(
     entry: u64,
     mut goes_on: impl FnMut(&Transfer<'a>) -> bool,
 ) -> Option<Outcome<'a>> {
-    let (mut outcome, mut seen) = (Outcome::default(), HashSet::default());
+    let mut outcome = Outcome::default();
+    let mut seen = HashSet::default();
     let mut pending = vec![(entry, State::at_entry(), Instruction::default())];
     while let Some((address, state, previous)) = pending.pop() {
         if !seen.insert((address, state)) {

@@ -112,7 +112,8 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
         record_kind::RECORD_RANGE => Record::Heap(range(from_bytes(bytes))?),
         record_kind::RECORD_SAMPLE => {
             let sample_record { space, address, size, stack, interval, level, floor, .. } = from_bytes(bytes);
-            let (stack, weight) = (stack_ref(stack as u32)?, Weight::of_stub(size, interval, level));
+            let stack = stack_ref(stack as u32)?;
+            let weight = Weight::of_stub(size, interval, level);
             Record::Sample(Sample { space, address: without_tag(address), size, stack, weight, interval, floor })
         }
         record_kind::RECORD_FAULT => Record::Fault(fault(from_bytes(bytes))),
@@ -178,10 +179,13 @@ fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
 }
 
 fn range(record: range_record) -> Option<HeapEvent> {
-    let (tid, start) = (record.tid, without_tag(record.address));
+    let tid = record.tid;
+    let start = without_tag(record.address);
     let range = start..start.saturating_add(record.size);
     let mapped = |how: Mapped| {
-        let (range, stack, in_allocator) = (range.clone(), stack_ref(record.stack)?, record.in_allocator != 0);
+        let range = range.clone();
+        let stack = stack_ref(record.stack)?;
+        let in_allocator = record.in_allocator != 0;
         Some(HeapChange::Mapped { tid, range, how, stack, in_allocator })
     };
     let what = match range_event(record.event.into()) {
@@ -212,7 +216,9 @@ fn region(file: u32) -> Region {
 
 fn fault(record: fault_record) -> Fault {
     let fault_record { pid, tid, comm, address, time_ns, elapsed_ns, offset, .. } = record;
-    let (write, major, region) = (record.write != 0, record.major != 0, region(record.file));
+    let write = record.write != 0;
+    let major = record.major != 0;
+    let region = region(record.file);
     Fault { pid, tid, comm, address, write, major, time_ns, elapsed_ns, region, offset }
 }
 
@@ -231,7 +237,8 @@ fn ending(record: &process_record) -> ProcessEnd {
 }
 
 fn notice(record: process_record) -> Option<Record<'static>> {
-    let (process, pid) = (&record.process, record.process.pid as i32);
+    let process = &record.process;
+    let pid = record.process.pid as i32;
     let held = record.held != 0;
     let what = match change(record.change) {
         change::CHANGE_JOIN => Change::Join,

@@ -77,8 +77,8 @@ impl Hook {
         }
     }
 
-    /// Whether it is attached only once there is a holder.
-    pub(super) fn is_for_holder(name: &OsStr) -> bool {
+    /// Whether it is attached only once there is a ptracer.
+    pub(super) fn is_for_ptracer(name: &OsStr) -> bool {
         [Self::PreciseTimer, Self::CoarseTimer].iter().any(|hook| name == hook.name())
     }
 

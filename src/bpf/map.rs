@@ -59,8 +59,11 @@ impl<K: Plain, V: Plain> Map<K, V> {
     /// Every entry of a hash map. libbpf-rs's own iterator stops at the first short batch.
     pub fn entries(&self) -> Result<Vec<(K, V)>> {
         const BATCH: usize = 1024;
-        let (mut keys, mut values) = (vec![0u8; BATCH * size_of::<K>()], vec![0u8; BATCH * size_of::<V>()]);
-        let (mut entries, mut position, mut first) = (Vec::new(), 0u64, true);
+        let mut keys = vec![0u8; BATCH * size_of::<K>()];
+        let mut values = vec![0u8; BATCH * size_of::<V>()];
+        let mut entries = Vec::new();
+        let mut position = 0u64;
+        let mut first = true;
         loop {
             let mut count = BATCH as u32;
             let token = (&raw mut position).cast();

@@ -8,7 +8,7 @@ use crate::model::{FileId, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::objects::unwind::Mark;
-pub use crate::target::hold::WaitDeadlines;
+pub use crate::target::ptracer::WaitDeadlines;
 use anyhow::{Context, Result};
 use std::fs::File;
 use std::os::fd::BorrowedFd;
@@ -83,7 +83,8 @@ impl Tables {
             self.chunks.set(&chunk_key { file: id, index }, &chunk)?;
         }
         let rows = table.rows().len().try_into().context("too many rules")?;
-        let (needs_tool, code_offset) = (object.needs_tool().into(), object.code_offset() as u32);
+        let needs_tool = object.needs_tool().into();
+        let code_offset = object.code_offset() as u32;
         self.files.set(&key.encode(), &file_entry { id, rows, ready: 1, needs_tool, code_offset })
     }
 

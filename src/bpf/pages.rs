@@ -37,8 +37,9 @@ pub struct FileCounts {
 
 impl FileCounts {
     pub fn of(program: &Program) -> Result<Self> {
-        let (numbers, commands, files) =
-            (FileNumbers::of(program)?, program.map("command_pages")?, program.map("file_pages")?);
+        let numbers = FileNumbers::of(program)?;
+        let commands = program.map("command_pages")?;
+        let files = program.map("file_pages")?;
         Ok(Self { numbers, commands, files, reported: HashMap::default() })
     }
 
@@ -47,7 +48,8 @@ impl FileCounts {
     pub fn read(&mut self, as_interval: bool) -> Result<Vec<FilePages>> {
         let commands = self.commands.entries()?.into_iter().map(|(key, pages)| ((key.file, Some(key.comm)), pages));
         let files = self.files.entries()?.into_iter().map(|(file, pages)| ((file, None), pages));
-        let (reported, mut all) = (std::mem::take(&mut self.reported), Vec::new());
+        let reported = std::mem::take(&mut self.reported);
+        let mut all = Vec::new();
         for (key, mut pages) in commands.chain(files) {
             let before = reported.get(&key).copied().unwrap_or_default();
             // Only an idle entry is taken out, since to take a busy one could lose an event that is just being added.
@@ -56,7 +58,8 @@ impl FileCounts {
             } else if as_interval {
                 self.reported.insert(key, (pages.added, pages.deleted));
             }
-            let (added, deleted) = (pages.added - before.0, pages.deleted - before.1);
+            let added = pages.added - before.0;
+            let deleted = pages.deleted - before.1;
             if added + deleted > 0 {
                 all.push(FilePages { file: key.0, comm: key.1.map(|comm| from_c_string(&comm)), added, deleted });
             }

@@ -85,10 +85,10 @@ impl Program {
         ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind))
     }
 
-    fn attach_hooks(&self, for_holder: bool) -> Result<Vec<Link>> {
+    fn attach_hooks(&self, for_ptracer: bool) -> Result<Vec<Link>> {
         let mut hooks: Vec<_> = self.programs().collect();
         hooks.retain(|hook| Self::is_kernel_hook(&hook.section().to_string_lossy()) && !skips::is_spare(hook.name()));
-        hooks.retain(|hook| Hook::is_for_holder(hook.name()) == for_holder);
+        hooks.retain(|hook| Hook::is_for_ptracer(hook.name()) == for_ptracer);
         // A spare counts on the hook on switches, and on being the next to run after its own program.
         hooks.sort_by_key(|hook| hook.name() != skips::SWITCH);
         let mut links = Vec::new();
@@ -102,15 +102,15 @@ impl Program {
         Ok(links)
     }
 
-    /// `fork` starts the holder, which BPF has to know from any other child of the tool.
-    pub fn fork_holder<T>(&self, fork: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// `fork` starts the ptracer, which BPF has to know from any other child of the tool.
+    pub fn fork_ptracer<T>(&self, fork: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut links = self.attach_hooks(true)?;
         links.extend(self.links.take());
         self.links.set(links);
-        self.set_gate(gate { forking_holder: nix::unistd::gettid().as_raw() as u32, ..self.gate.get() })?;
-        let holder = fork();
-        self.set_gate(gate { forking_holder: 0, ..self.gate.get() })?;
-        holder
+        self.set_gate(gate { forking_ptracer: nix::unistd::gettid().as_raw() as u32, ..self.gate.get() })?;
+        let ptracer = fork();
+        self.set_gate(gate { forking_ptracer: 0, ..self.gate.get() })?;
+        ptracer
     }
 
     fn open_fault_counters(&self) -> Result<FaultCounters> {

@@ -93,7 +93,8 @@ impl Ring {
     pub fn start(program: &Program, sample: Option<u64>, queue_limit: usize) -> Result<Self> {
         let map = program.ring()?;
         let filling = Arc::new(Mutex::new(Vec::new()));
-        let (mut builder, sink) = (RingBufferBuilder::new(), filling.clone());
+        let mut builder = RingBufferBuilder::new();
+        let sink = filling.clone();
         builder.add(&map, move |record| {
             let mut sink = lock(&sink);
             sink.extend_from_slice(&(record.len() as u16).to_ne_bytes());
@@ -112,7 +113,8 @@ impl Ring {
         // Edge-triggered: the ring is readable whenever it holds a record, which would make this spin.
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(map.as_fd(), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
-        let (ring, consumer) = (shared.clone(), std::thread::current());
+        let ring = shared.clone();
+        let consumer = std::thread::current();
         let pump = move || {
             crate::sync::set_thread_priority(-20);
             let mut patience = POLL_MS;

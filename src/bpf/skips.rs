@@ -38,7 +38,7 @@ fn kind_of(name: &OsStr, section: &OsStr) -> Option<skip_kind> {
     let section = section.to_string_lossy();
     let (_, event) = section.split_once('/').filter(|_| Program::is_kernel_hook(&section))?;
     // A target's fault whose start was skipped is counted as lost at its end.
-    if name == SWITCH || is_spare(name) || Hook::is_for_holder(name) || is_among(Hook::FAULT_STARTS) {
+    if name == SWITCH || is_spare(name) || Hook::is_for_ptracer(name) || is_among(Hook::FAULT_STARTS) {
         return None;
     }
     // Any process can free what a target has allocated, or take its pages away, or become a target.

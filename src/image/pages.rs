@@ -71,7 +71,8 @@ impl PageMap {
     /// The stretches of wanted pages, in order. The range begins and ends with a page.
     pub fn runs(&self, range: Range<u64>, is_wanted: impl Fn(Page) -> bool) -> Result<Vec<Range<u64>>> {
         const PAGES_PER_READ: u64 = 4096;
-        let (page_size, mut runs) = (procfs::page_size(), Vec::<Range<u64>>::new());
+        let page_size = procfs::page_size();
+        let mut runs = Vec::<Range<u64>>::new();
         for start in range.clone().step_by((PAGES_PER_READ * page_size) as usize) {
             let pages = self.pages(start, ((range.end - start) / page_size).min(PAGES_PER_READ))?;
             for (page, address) in pages.into_iter().zip((start..).step_by(page_size as usize)) {

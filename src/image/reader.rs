@@ -46,7 +46,8 @@ impl WordReader {
     }
 
     fn load(&mut self, address: u64) -> Result<u64> {
-        let (page_size, held) = (procfs::page_size(), size_of_val(&self.words[..]) as u64);
+        let page_size = procfs::page_size();
+        let held = size_of_val(&self.words[..]) as u64;
         let start = address - address % page_size;
         let bytes = if start == self.start + held { (2 * held).clamp(page_size, BYTES_PER_READ) } else { page_size };
         let pages = self.pages_from(start, bytes / page_size)?;

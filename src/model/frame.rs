@@ -152,7 +152,8 @@ pub struct Frame {
 /// The rest of the path differs between hosts and releases.
 pub fn in_package(path: &str) -> &str {
     let mut parts = path.rsplit('/');
-    let (file, folder) = (parts.next().unwrap_or(path), parts.next().unwrap_or_default());
+    let file = parts.next().unwrap_or(path);
+    let folder = parts.next().unwrap_or_default();
     let is_package =
         folder.starts_with(|c: char| !c.is_numeric()) && folder.chars().all(|c| c.is_alphanumeric() || c == '_');
     if is_package { &path[path.len() - file.len() - folder.len() - 1..] } else { file }

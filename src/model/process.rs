@@ -147,7 +147,8 @@ pub struct ProcessTable {
 
 impl ProcessTable {
     pub fn apply(&mut self, notice: &Notice) -> Vec<Transition> {
-        let (pid, mut transitions) = (notice.pid, Vec::new());
+        let pid = notice.pid;
+        let mut transitions = Vec::new();
         match notice.change {
             Change::Join => {
                 self.enter(notice, None, &mut transitions);

@@ -157,7 +157,8 @@ impl Builder {
         self.log_stack_ends(&rows);
 
         let mut stacks = Vec::with_capacity(rows.len());
-        let (mut overflow, mut shortfalls) = (Vec::new(), BTreeSet::new());
+        let mut overflow = Vec::new();
+        let mut shortfalls = BTreeSet::new();
         for row in rows {
             let mut stack = Stack {
                 bytes: row.totals.bytes,

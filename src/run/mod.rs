@@ -85,8 +85,8 @@ pub fn trace<T: Tool>(
         (Selection::Pids { pids, .. }, _) => pids.clone(),
         _ => Vec::new(),
     });
-    let (writer, size_watch) =
-        (Writer::start(presenter, destination, run.log.clone())?, run.when_rss.map(SizeWatch::new));
+    let writer = Writer::start(presenter, destination, run.log.clone())?;
+    let size_watch = run.when_rss.map(SizeWatch::new);
     let mut runner =
         Runner { run, session, writer, signals, size_watch, blind_spots: None, has_reported: false, overhead: 0.0 };
     let status = if run.check { runner.check() } else { runner.work(header) };
@@ -175,7 +175,8 @@ impl<T: Tool> Runner<'_, T> {
     }
 
     fn watch(&mut self) -> Result<()> {
-        let (run, mut next_report) = (self.run, self.run.interval);
+        let run = self.run;
+        let mut next_report = self.run.interval;
         let mut shown = run.log.shows_status().then(Shown::default);
         let mut overhead = Overhead::new(&self.session.tracer);
         let mut cheaper_way = run.cheaper_way;
@@ -246,7 +247,8 @@ impl<T: Tool> Runner<'_, T> {
         if now < shown.at + STATUS_PERIOD {
             return Ok(());
         }
-        let (events, lost) = (self.session.tracer.program.activity().events, self.session.losses().lost);
+        let events = self.session.tracer.program.activity().events;
+        let lost = self.session.losses().lost;
         let rate = events.saturating_sub(shown.events) as f64 / (now - shown.at).as_secs_f64();
         *shown = Shown { at: now, events };
         let line = format!(

@@ -242,7 +242,9 @@ impl<T: Tool> Session<T> {
     pub fn summary(&mut self, recall: Recall) -> Summary {
         // A report can fall between the last exit and the end of the trace. If it forgot, the last one would be empty.
         let forgets_the_dead = recall >= Recall::Living && !self.has_no_target_left();
-        let (now, losses, last) = (self.tracer.elapsed(), self.losses(), self.tracer.has_stopped());
+        let now = self.tracer.elapsed();
+        let losses = self.losses();
+        let last = self.tracer.has_stopped();
         let summary = Summary {
             target: self.target.clone(),
             recall,
@@ -263,7 +265,8 @@ impl<T: Tool> Session<T> {
             self.tracer.note_forgetting();
         }
         if summary.is_delta() {
-            (self.start_time, self.reported) = (summary.end_time, (now, losses));
+            self.start_time = summary.end_time;
+            self.reported = (now, losses);
         }
         summary
     }

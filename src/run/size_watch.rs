@@ -28,7 +28,8 @@ impl SizeWatch {
         if start < self.next_look {
             return None;
         }
-        let (mut marks, tenth) = (HashMap::default(), self.size.div_ceil(10));
+        let mut marks = HashMap::default();
+        let tenth = self.size.div_ceil(10);
         let mut news = None;
         for process in processes.live() {
             let known = self.marks.get(&process.space.id).copied();

@@ -41,7 +41,8 @@ fn run_job<S>(job: Job<S>, presenter: &mut impl Presenter<S>, destination: &mut 
             for warning in &summary.losses.warnings {
                 log.print_warning(warning);
             }
-            let (last, occasion) = (summary.last, Occasion::of(&summary));
+            let last = summary.last;
+            let occasion = Occasion::of(&summary);
             let Finished { render, verdict } = presenter.present(snapshot, *summary);
             if let Some(render) = render {
                 destination.write(&render, occasion, log)?;
@@ -66,7 +67,8 @@ fn give_back_free_memory() {
 impl<S: Send + 'static> Writer<S> {
     /// Unparks the calling thread after each report.
     pub fn start(mut presenter: impl Presenter<S>, mut destination: Destination, log: Log) -> Result<Self> {
-        let ((jobs, inbox), (outbox, results)) = (channel::<Job<S>>(), channel());
+        let (jobs, inbox) = channel::<Job<S>>();
+        let (outbox, results) = channel();
         let caller = std::thread::current();
         let work = move || {
             set_thread_priority(-5);

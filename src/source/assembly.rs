@@ -130,7 +130,8 @@ mod tests {
     }
 
     fn finish(assembler: &mut Assembler, tid: u32, depth: usize, ending: Ending) -> Option<(Vec<u64>, StackEnd)> {
-        let (kernel, first) = (Vec::new(), Totals::default());
+        let kernel = Vec::new();
+        let first = Totals::default();
         let head = StackHead {
             id: 2,
             tid,

@@ -1,8 +1,8 @@
 //! Watches what code the targets have mapped, so that its tables are loaded and its allocators probed.
 
-use super::Holding;
+use super::PtracePolicy;
 use super::capture::Allocators;
-use super::holding::Holds;
+use super::ptracing::Ptracing;
 use super::loader::Loader;
 use super::look::{Look, Mapped, Moved, NewCode};
 use super::roots::Roots;
@@ -11,7 +11,7 @@ use crate::log::Log;
 use crate::model::{Description, Process, ProcessTable, Region, SeenFile, SpaceEvent, Transition};
 use crate::objects::Object;
 use crate::runtimes::{Loaded, Watchers};
-use crate::target::hold::Missed;
+use crate::target::ptracer::Missed;
 use crate::target::{self, Mapping, ProgramId, Status};
 use crate::text::from_bytes;
 use anyhow::{Result, bail};
@@ -39,7 +39,7 @@ pub struct CodeWatcher {
     changed: HashMap<i32, bool>,
     watched: HashMap<i32, Watched>,
     roots: Roots,
-    holds: Rc<Holds>,
+    ptracing: Rc<Ptracing>,
     program: Rc<Program>,
     log: Log,
     ended: bool,
@@ -48,7 +48,7 @@ pub struct CodeWatcher {
 impl CodeWatcher {
     pub fn new(
         program: Rc<Program>,
-        holds: Rc<Holds>,
+        ptracing: Rc<Ptracing>,
         loader: Loader,
         allocators: Option<Allocators>,
         log: &Log,
@@ -60,7 +60,7 @@ impl CodeWatcher {
             changed: HashMap::default(),
             watched: HashMap::default(),
             roots: Roots::default(),
-            holds,
+            ptracing,
             program,
             log: log.clone(),
             ended: false,
@@ -141,7 +141,7 @@ impl CodeWatcher {
         self.loader.add_reported(seen, code, root);
     }
 
-    /// The holder let the process go on, where the tool took it to be waiting.
+    /// The ptracer let the process go on, where the tool took it to be waiting.
     pub fn missed(&mut self, missed: &Missed, processes: &mut ProcessTable) -> Result<()> {
         let space = processes.get(missed.pid).map(|process| process.space.id);
         if let Some(space) = space {
@@ -309,12 +309,12 @@ impl CodeWatcher {
     }
 
     fn note_use_of_ptrace(&mut self, pid: i32, object: &Object, is_program: bool, comm: &str) {
-        let holding = self.holds.holding;
-        if holding < Holding::Children || !object.uses_ptrace(is_program) || !self.holds.holds(pid) {
+        let policy = self.ptracing.policy;
+        if policy < PtracePolicy::Children || !object.uses_ptrace(is_program) || !self.ptracing.holds(pid) {
             return;
         }
         self.watched.entry(pid).or_default().needs_ptrace = true;
-        let consequence = if holding == Holding::Always {
+        let consequence = if policy == PtracePolicy::Always {
             "which fails while --unreachable holds it; leave that out, and add --no-hold"
         } else {
             "so it is held only until its probes are in, and its children join late; --no-hold holds nothing"

@@ -6,7 +6,7 @@ use crate::log::Log;
 use crate::model::{Losses, ProcessTable};
 use crate::objects::Object;
 use crate::objects::allocators::{Gap, Policy};
-use crate::target::{self, hold::Missed};
+use crate::target::{self, ptracer::Missed};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::{HashMap, HashSet};
@@ -31,7 +31,7 @@ pub struct Coverage {
     /// The processes that ran for a while with no probes. A PID stays for some time after its process.
     late: HashSet<i32>,
     late_count: u64,
-    /// Whether any was late because the holder could not wait for the tool.
+    /// Whether any was late because the ptracer could not wait for the tool.
     has_missed: bool,
     unwatched: Vec<String>,
 }

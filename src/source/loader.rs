@@ -11,7 +11,7 @@ use crate::objects::symbols::DebugFiles;
 use crate::objects::unwind::Table;
 use crate::objects::{Object, Objects};
 use crate::runtimes;
-use crate::target::hold::Busy;
+use crate::target::ptracer::Busy;
 use crate::target::{self, Mapping, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
@@ -221,7 +221,8 @@ impl Loader {
     /// That takes two calls. A process may map a file just after the caller has looked, and learn its number. So the
     /// first call only stops BPF from giving the number out, and the second sees whether anything has it after all.
     pub fn release_unused(&mut self, is_used: impl Fn(FileId, u32) -> bool) -> Vec<Arc<Object>> {
-        let (mut idle, mut released) = (Vec::new(), Vec::new());
+        let mut idle = Vec::new();
+        let mut released = Vec::new();
         self.uses.retain(|&id, used| {
             if is_used(id, used.key.inode()) {
                 used.last = Instant::now();

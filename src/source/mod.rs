@@ -7,7 +7,7 @@ mod claims;
 mod code;
 mod cost;
 mod coverage;
-mod holding;
+mod ptracing;
 mod links;
 mod loader;
 mod look;
@@ -20,7 +20,7 @@ mod stub;
 mod tidying;
 mod tracer;
 
-pub use holding::Holding;
+pub use ptracing::PtracePolicy;
 pub use stub::{StubOptions, relatives, restore_process};
 pub use tracer::Tracer;
 
@@ -28,7 +28,7 @@ use crate::bpf;
 use crate::model::{Event, Region, SpaceId, StackId};
 use crate::objects::Objects;
 use crate::objects::allocators::Policy;
-use crate::target::hold::Thread;
+use crate::target::ptracer::Thread;
 use foldhash::HashSet;
 use std::time::{Duration, Instant};
 
@@ -36,7 +36,7 @@ use std::time::{Duration, Instant};
 pub struct Request {
     pub setup: bpf::Setup,
     pub stacks: Stacks,
-    pub holding: Holding,
+    pub ptrace_policy: PtracePolicy,
 }
 
 pub enum Stacks {
@@ -67,7 +67,7 @@ pub trait Observer {
         HashSet::default()
     }
 
-    /// With `Holding::Always`: every thread of a process is stopped, and every event until then has been told.
+    /// With `PtracePolicy::Always`: every thread of a process is stopped, and every event until then has been told.
     /// Returns false to ask for another pause, which it may do only if `pause.may_retry`.
     fn paused(&mut self, _pause: &Pause, _objects: &Objects) -> bool {
         true

@@ -4,7 +4,7 @@ use super::Observer;
 use super::assembly::Assembler;
 use super::capture::Allocators;
 use super::code::CodeWatcher;
-use super::holding::Holds;
+use super::ptracing::Ptracing;
 use super::stack_ids::StackIds;
 use crate::bpf::{Program, Record, Ring, StackHead};
 use crate::model::*;
@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 pub struct Reader {
     pub program: Rc<Program>,
     pub processes: ProcessTable,
-    pub holds: Rc<Holds>,
+    pub ptracing: Rc<Ptracing>,
     /// None unless user stacks are taken.
     pub code: Option<CodeWatcher>,
     pub ring: Ring,
@@ -150,7 +150,7 @@ impl Reader {
                 code.follow(&transition, &mut self.processes);
             }
             if self.stopped.is_none() {
-                self.holds.hold_if_new(&transition)?;
+                self.ptracing.hold_if_new(&transition)?;
             }
             let Transition::Space(event) = transition else { continue };
             if let (SpaceEvent::Retired(space), Some(ids)) = (&event, &mut self.stack_ids) {

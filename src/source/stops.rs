@@ -1,13 +1,13 @@
 //! What is done while a held process is stopped.
 
 use super::capture::Allocators;
-use super::holding::Holds;
+use super::ptracing::Ptracing;
 use super::reader::Reader;
-use super::{Holding, Observer, Pause};
+use super::{PtracePolicy, Observer, Pause};
 use crate::log::Log;
 use crate::model::{Event, Process, SpaceEvent};
 use crate::target;
-use crate::target::hold::{Failure, News, Reason, Stop, Then};
+use crate::target::ptracer::{Failure, News, Reason, Stop, Then};
 use anyhow::Result;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -24,27 +24,27 @@ enum Start {
 }
 
 pub struct Stops {
-    holds: Rc<Holds>,
+    ptracing: Rc<Ptracing>,
     start: Start,
     log: Log,
 }
 
 impl Stops {
-    pub fn new(holds: Rc<Holds>, log: &Log) -> Self {
-        Self { holds, start: Start::Running, log: log.clone() }
+    pub fn new(ptracing: Rc<Ptracing>, log: &Log) -> Self {
+        Self { ptracing, start: Start::Running, log: log.clone() }
     }
 
     pub fn hold_first(&mut self, existing: &[i32], command: Option<i32>) -> Result<()> {
-        let holding = self.holds.holding;
+        let policy = self.ptracing.policy;
         if let Some(pid) = command
-            && holding != Holding::Never
-            && self.holds.try_seize(pid, holding >= Holding::Children)?
+            && policy != PtracePolicy::Never
+            && self.ptracing.try_seize(pid, policy >= PtracePolicy::Children)?
         {
             self.start = Start::Loading(pid);
         }
-        if holding >= Holding::Children && self.holds.follows {
+        if policy >= PtracePolicy::Children && self.ptracing.follows {
             for &pid in existing {
-                self.holds.try_seize(pid, true)?;
+                self.ptracing.try_seize(pid, true)?;
             }
         }
         Ok(())
@@ -58,8 +58,8 @@ impl Stops {
     /// Lets a command that is loaded run.
     pub fn release_command(&mut self, reader: &Reader) {
         let Start::Loaded(stop) = std::mem::replace(&mut self.start, Start::Running) else { return };
-        if self.holds.holding == Holding::UntilLoaded {
-            return self.holds.let_go();
+        if self.ptracing.policy == PtracePolicy::UntilLoaded {
+            return self.ptracing.let_go();
         }
         self.resume(stop, reader);
     }
@@ -67,17 +67,17 @@ impl Stops {
     /// Deals with the threads that have stopped for us.
     pub fn serve(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
         let deadline = Instant::now() + LONGEST_TURN;
-        while let Some(news) = self.holds.next_news() {
+        while let Some(news) = self.ptracing.next_news() {
             // The scan at an exit has no second chance, and to work through the events before it is a part of it.
-            let is_last_scan = self.holds.holding == Holding::Always
+            let is_last_scan = self.ptracing.policy == PtracePolicy::Always
                 && matches!(news, News::Stopped(Stop { reason: Reason::Exit, .. }));
             if is_last_scan {
-                self.holds.busy.clone().during(|| reader.catch_up(observer))?;
+                self.ptracing.busy.clone().during(|| reader.catch_up(observer))?;
             } else {
                 reader.catch_up(observer)?;
             }
             match news {
-                News::Stopped(_) if self.holds.holder().is_none() => {}
+                News::Stopped(_) if self.ptracing.ptracer().is_none() => {}
                 News::Stopped(stop) => self.serve_stop(stop, reader, observer)?,
                 News::Missed(missed) => {
                     if matches!(self.start, Start::Loading(pid) if pid == missed.pid) {
@@ -89,21 +89,21 @@ impl Stops {
                     reader.tell_descriptions(observer);
                 }
             }
-            if Instant::now() > deadline && self.holds.holder().is_some() {
+            if Instant::now() > deadline && self.ptracing.ptracer().is_some() {
                 std::thread::current().unpark();
                 break;
             }
         }
-        if self.holds.holding == Holding::UntilLoaded && matches!(self.start, Start::Running) {
-            self.holds.let_go();
+        if self.ptracing.policy == PtracePolicy::UntilLoaded && matches!(self.start, Start::Running) {
+            self.ptracing.let_go();
         }
         Ok(())
     }
 
     /// The events until the stop have been read by now, so the process's new code has been dealt with.
     fn serve_stop(&mut self, stop: Stop, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
-        let holds = self.holds.clone();
-        let (Some(holder), Some(process)) = (holds.holder(), reader.processes.get(stop.pid).cloned()) else {
+        let ptracing = self.ptracing.clone();
+        let (Some(ptracer), Some(process)) = (ptracing.ptracer(), reader.processes.get(stop.pid).cloned()) else {
             self.resume(stop, reader);
             return Ok(());
         };
@@ -114,17 +114,17 @@ impl Stops {
                 return Ok(());
             }
             Reason::NewCode if is_command => {
-                holder.resume(stop, Then::StopWhenLoaded);
+                ptracer.resume(stop, Then::StopWhenLoaded);
                 return Ok(());
             }
             Reason::ThreadExit => {
                 if let Some(Allocators { capture, coverage }) = reader.allocators_mut()
                     && capture.depends_on(stop.pid, stop.tid)
                 {
-                    holder.pause(process.pid);
-                    holds.busy.during(|| capture.replace_thread(process.pid, coverage));
-                    holder.resume(stop, Then::FinishExit);
-                    holder.unpause(process.pid);
+                    ptracer.pause(process.pid);
+                    ptracing.busy.during(|| capture.replace_thread(process.pid, coverage));
+                    ptracer.resume(stop, Then::FinishExit);
+                    ptracer.unpause(process.pid);
                     return Ok(());
                 }
             }
@@ -144,7 +144,7 @@ impl Stops {
                     reader
                         .tell(Event::Space(SpaceEvent::Exiting { space: process.space.id, held: stop.tid }), observer);
                 }
-                if holds.holding == Holding::Always {
+                if ptracing.policy == PtracePolicy::Always {
                     self.pause(&process, true, false, reader, observer)?;
                 }
             }
@@ -156,14 +156,14 @@ impl Stops {
 
     /// A process that needs ptrace for itself is let go, once its probes are in.
     fn resume(&self, stop: Stop, reader: &Reader) {
-        let Some(holder) = self.holds.holder() else { return };
+        let Some(ptracer) = self.ptracing.ptracer() else { return };
         let needs_ptrace = reader.code.as_ref().is_some_and(|code| code.needs_ptrace(stop.pid));
         let then = match stop.reason {
-            _ if !needs_ptrace || self.holds.holding == Holding::Always => Then::Run,
+            _ if !needs_ptrace || self.ptracing.policy == PtracePolicy::Always => Then::Run,
             Reason::NewCode => Then::StopWhenLoaded,
             _ => Then::Release,
         };
-        holder.resume(stop, then);
+        ptracer.resume(stop, then);
     }
 
     /// Returns false if another pause is needed.
@@ -175,18 +175,18 @@ impl Stops {
         reader: &mut Reader,
         observer: &mut dyn Observer,
     ) -> Result<bool> {
-        let holds = self.holds.clone();
+        let ptracing = self.ptracing.clone();
         let pid = process.pid;
         let space = process.space.id;
-        let Some(holder) = holds.holder() else { return Ok(true) };
+        let Some(ptracer) = ptracing.ptracer() else { return Ok(true) };
         if process.space.pid != pid {
             return Ok(true);
         }
         let since = Instant::now();
-        let threads = holder.pause(pid);
+        let threads = ptracer.pause(pid);
         // Its registers may have the only pointer to a block. At an exit they no longer matter.
         if !exiting && let Some(thread) = threads.iter().find(|thread| thread.state.is_none()) {
-            holder.unpause(pid);
+            ptracer.unpause(pid);
             let is_only_slow = target::stat(thread.tid).is_none_or(|stat| stat.state != 'D');
             if is_only_slow && may_retry {
                 return Ok(false);
@@ -194,7 +194,7 @@ impl Stops {
             self.log.warn(format!("process {pid} is not scanned: {}", Failure::Stuck));
             return Ok(true);
         }
-        let used = holds.busy.during(|| -> Result<bool> {
+        let used = ptracing.busy.during(|| -> Result<bool> {
             reader.catch_up(observer)?;
             let losses = reader.program.losses();
             let lossless = losses.lost.events == losses.skipped;
@@ -202,22 +202,22 @@ impl Stops {
             let pause = Pause { pid, space, threads, exiting, may_retry, lossless, since };
             Ok(is_empty || observer.paused(&pause, reader.objects()))
         });
-        if !holder.unpause(pid) {
+        if !ptracer.unpause(pid) {
             reader.tell(Event::Space(SpaceEvent::RanWhilePaused(space)), observer);
             return used.map(|_| false);
         }
         used
     }
 
-    /// With `Holding::Always`, pauses each process in turn.
+    /// With `PtracePolicy::Always`, pauses each process in turn.
     pub fn pause_all(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
-        if self.holds.holding != Holding::Always {
+        if self.ptracing.policy != PtracePolicy::Always {
             return Ok(());
         }
         for process in reader.processes.live().cloned().collect::<Vec<_>>() {
             for tries_left in (0..10).rev() {
                 self.serve(reader, observer)?;
-                let is_there = target::live_thread(process.pid, 0).is_some() && self.holds.holds(process.pid);
+                let is_there = target::live_thread(process.pid, 0).is_some() && self.ptracing.holds(process.pid);
                 if !is_there || self.pause(&process, false, tries_left > 0, reader, observer)? {
                     break;
                 }

@@ -4,7 +4,7 @@ use super::assembly::Assembler;
 use super::capture::{Allocators, Capture};
 use super::code::CodeWatcher;
 use super::coverage::Coverage;
-use super::holding::Holds;
+use super::ptracing::Ptracing;
 use super::loader::Loader;
 use super::probes::ProbeCapture;
 use super::reader::Reader;
@@ -12,7 +12,7 @@ use super::stack_ids::StackIds;
 use super::stops::Stops;
 use super::stub::StubCapture;
 use super::tidying::Tidying;
-use super::{Holding, Observer, Request, Stacks};
+use super::{PtracePolicy, Observer, Request, Stacks};
 use crate::bpf::{Activity, Hook, Kernel, Program, Ring, kernel_depth};
 use crate::limits::Limits;
 use crate::log::Log;
@@ -46,40 +46,40 @@ impl Tracer {
         limits: &Limits,
         log: &Log,
     ) -> Result<Self> {
-        let Request { mut setup, stacks, holding } = request;
-        if holding >= Holding::Children {
+        let Request { mut setup, stacks, ptrace_policy } = request;
+        if ptrace_policy >= PtracePolicy::Children {
             setup.hooks.extend([Hook::PreciseTimer, Hook::CoarseTimer]);
         }
         if let Stacks::OfAllocators(_, stub) = &stacks {
             setup.hooks.push(if stub.is_some() { Hook::Stub } else { Hook::Call });
         }
         let program = Rc::new(Program::load(&setup, kernel, limits, selection, existing)?);
-        let holds = Rc::new(Holds::new(holding, selection, limits.hold, program.clone(), log));
+        let ptracing = Rc::new(Ptracing::new(ptrace_policy, selection, limits.hold, program.clone(), log));
         let ring = Ring::start(&program, setup.sizes.sample, limits.queue_bytes())?;
         let stack_ids = match stacks {
             Stacks::None => None,
             _ => Some(StackIds::new(&program, limits.stacks as usize)?),
         };
         let watch = |policy, allocators| -> Result<_> {
-            let loader = Loader::new(&program, policy, limits.file_bytes(), holds.busy.clone(), log)?;
-            Ok(Some(CodeWatcher::new(program.clone(), holds.clone(), loader, allocators, log)))
+            let loader = Loader::new(&program, policy, limits.file_bytes(), ptracing.busy.clone(), log)?;
+            Ok(Some(CodeWatcher::new(program.clone(), ptracing.clone(), loader, allocators, log)))
         };
         let code = match stacks {
             Stacks::None | Stacks::Kernel => None,
             Stacks::User => watch(None, None)?,
             Stacks::OfAllocators(policy, stub) => {
                 let capture: Box<dyn Capture> = match stub {
-                    Some(options) => Box::new(StubCapture::new(options, program.clone(), holds.clone(), log)?),
-                    None => Box::new(ProbeCapture::new(program.clone(), holds.clone(), log)?),
+                    Some(options) => Box::new(StubCapture::new(options, program.clone(), ptracing.clone(), log)?),
+                    None => Box::new(ProbeCapture::new(program.clone(), ptracing.clone(), log)?),
                 };
-                let coverage = Coverage::new(program.clone(), &policy, holding != Holding::Never, log);
+                let coverage = Coverage::new(program.clone(), &policy, ptrace_policy != PtracePolicy::Never, log);
                 watch(Some(*policy), Some(Allocators { capture, coverage }))?
             }
         };
         let reader = Reader {
             program: program.clone(),
             processes: ProcessTable::default(),
-            holds: holds.clone(),
+            ptracing: ptracing.clone(),
             code,
             ring,
             assembler: Assembler::new(limits.depth as usize, kernel_depth()),
@@ -88,7 +88,7 @@ impl Tracer {
             started: Instant::now(),
             stopped: None,
         };
-        let stops = Stops::new(holds, log);
+        let stops = Stops::new(ptracing, log);
         Ok(Self {
             program,
             reader,
@@ -200,17 +200,17 @@ impl Tracer {
         self.stops.serve(&mut self.reader, observer)
     }
 
-    /// With `Holding::Always`, pauses each process in turn.
+    /// With `PtracePolicy::Always`, pauses each process in turn.
     pub fn pause_all(&mut self, observer: &mut dyn Observer) -> Result<()> {
         self.stops.pause_all(&mut self.reader, observer)
     }
 
-    /// Lets every process go for good, and counts what the holder had missed.
+    /// Lets every process go for good, and counts what the ptracer had missed.
     pub fn let_go(&mut self, observer: &mut dyn Observer) -> Result<()> {
         if let Some(code) = &mut self.reader.code {
             code.end();
         }
-        self.reader.holds.let_go();
+        self.reader.ptracing.let_go();
         self.serve(observer)
     }
 

@@ -10,7 +10,8 @@ pub fn cgroup_usage(dir: &Path) -> Result<CgroupUsage> {
             format!("{} has no {name}; add +memory to its parent's cgroup.subtree_control", dir.display())
         })
     };
-    let (current_bytes, statistics) = (read("memory.current")?.trim().parse::<u64>()?, read("memory.stat")?);
+    let current_bytes = read("memory.current")?.trim().parse::<u64>()?;
+    let statistics = read("memory.stat")?;
     let stat = |name: &str| {
         statistics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok()).unwrap_or(0)
     };

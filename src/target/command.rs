@@ -86,7 +86,8 @@ impl Inherited {
 
 /// Whether the line means more to a shell than a list of words.
 fn has_shell_syntax(line: &str) -> bool {
-    let (mut quote, mut chars) = (None, line.chars());
+    let mut quote = None;
+    let mut chars = line.chars();
     while let Some(c) = chars.next() {
         match (quote, c) {
             (Some(open), _) if c == open => quote = None,
@@ -156,10 +157,12 @@ impl Command {
         let words = self.words.iter().map(|word| c_string(word.clone().into_vec())).collect::<Result<Vec<_>>>()?;
         let pointers =
             |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
-        let (argv, envp) = (pointers(&words), pointers(&environment));
+        let argv = pointers(&words);
+        let envp = pointers(&environment);
 
         let pipe = || unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC).map(|(from, to)| (File::from(from), File::from(to)));
-        let ((mut gate, opener), (failure, mut failure_sink)) = (pipe()?, pipe()?);
+        let (mut gate, opener) = pipe()?;
+        let (failure, mut failure_sink) = pipe()?;
         // SAFETY: the child allocates nothing and takes no lock before exec or _exit.
         match unsafe { unistd::fork() }.context("cannot start the command")? {
             ForkResult::Parent { child } => Ok(Child {
@@ -188,7 +191,8 @@ impl Command {
 
     /// So that a mistyped name fails before an output is emptied.
     fn check_exists(&self) -> Result<()> {
-        let (program, dirs) = (Path::new(&self.words[0]), std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()));
+        let program = Path::new(&self.words[0]);
+        let dirs = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
         let found = if self.words[0].as_bytes().contains(&b'/') {
             program.try_exists().unwrap_or(true)
         } else {
@@ -251,7 +255,8 @@ impl Child {
         if self.failure.read_exact(&mut failure).is_err() {
             return Ok(());
         }
-        let (program, error) = (self.command.words[0].to_string_lossy(), Errno::from_raw(failure[1].into()));
+        let program = self.command.words[0].to_string_lossy();
+        let error = Errno::from_raw(failure[1].into());
         Err(match (failure[0], error) {
             (0, _) => {
                 anyhow::anyhow!("cannot become that user: {}; --user needs CAP_SETUID and CAP_SETGID", error.desc())

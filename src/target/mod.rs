@@ -3,7 +3,7 @@
 mod cgroup_usage;
 mod command;
 mod freezer;
-pub mod hold;
+pub mod ptracer;
 mod live;
 mod memory;
 mod proc;

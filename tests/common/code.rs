@@ -34,8 +34,10 @@ pub fn patched_bytes(pid: u32) -> usize {
             continue;
         }
         // On arm64, a tool that is killed can leave the routine that maps the stub in the spare bytes of a file's code.
-        let (start, end) = (mapping.address.0, mapping.address.1 - if cfg!(target_arch = "aarch64") { 384 } else { 0 });
-        let (mut now, mut original) = (vec![0; (end - start) as usize], vec![0; (end - start) as usize]);
+        let start = mapping.address.0;
+        let end = mapping.address.1 - if cfg!(target_arch = "aarch64") { 384 } else { 0 };
+        let mut now = vec![0; (end - start) as usize];
+        let mut original = vec![0; (end - start) as usize];
         memory.read_exact_at(&mut now, start).unwrap();
         let length = File::open(path).unwrap().read_at(&mut original, mapping.offset).unwrap();
         if !path.ends_with("libc.so.6") {

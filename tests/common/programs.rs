@@ -24,7 +24,8 @@ pub fn unknown_python(dir: &tempfile::TempDir) -> String {
     let section = elf.section_by_index(version.section_index().unwrap()).unwrap();
     let offset = version.address() - section.address() + section.file_range().unwrap().0;
     bytes[offset as usize + 2] = 99;
-    let (plain, program) = (path_in(dir, "plain"), path_in(dir, "python3.99"));
+    let plain = path_in(dir, "plain");
+    let program = path_in(dir, "python3.99");
     std::fs::write(&plain, bytes).unwrap();
     sh(&format!("install {plain} {program}")).ok();
     program
@@ -47,7 +48,8 @@ pub struct Nginx {
 
 impl Nginx {
     pub fn start(processes: &str) -> Self {
-        let (dir, port) = (scratch(), free_port());
+        let dir = scratch();
+        let port = free_port();
         let paths: String =
             ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path tmp;")).concat();
         let config = format!(
@@ -111,7 +113,8 @@ impl Postgres {
 
     pub fn start() -> Self {
         let dir = scratch();
-        let (data, socket) = (path_in(&dir, "data"), dir.path().display());
+        let data = path_in(&dir, "data");
+        let socket = dir.path().display();
         // Other users may not be able to enter the build folder.
         let unpacked = Path::new(UNPACKED).join("root");
         if unpacked.join("usr/lib/postgresql").exists() {

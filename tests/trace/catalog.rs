@@ -96,7 +96,8 @@ fn glibs_slices_and_their_chains() {
 #[track_caller]
 fn check_plugin(name: &str, options: &str) -> (String, Report) {
     let outcome = attached_midway(&format!("{LEAKS} --fail-over 1g {options}"), &format!("@interfaces loads @{name}"));
-    let (said, report) = (outcome.stderr.clone(), outcome.report().lossless());
+    let said = outcome.stderr.clone();
+    let report = outcome.report().lossless();
     assert_eq!(report.under("plugin"), (300, 2), "{name} {options}");
     assert_frames(report.of_size(200), &["plugin", "loads", "main"]);
     (said, report)

@@ -29,7 +29,8 @@ fn a_stripped_program_does_not_need_the_supplement_that_it_still_names() {
 #[test]
 fn a_dwz_supplement_that_was_moved_is_asked_for_and_found_under_debug_dir() {
     for place in ["shared", "lib/shared", ".dwz/shared"] {
-        let (dir, debug) = (scratch(), scratch());
+        let dir = scratch();
+        let debug = scratch();
         let program = path_in(&dir, "bin/app");
         sh(&format!("install -D @dwz/relative/bin/app {program}")).ok();
         // This one is where the link leads, but belongs to another build.

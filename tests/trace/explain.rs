@@ -90,7 +90,8 @@ fn each_kind_of_memory_is_a_part_and_none_is_brought_in() {
         let target = big("@big-glibc everything");
         until("it waits", || proc_field(target.pid(), "State").starts_with('S'));
         let sizes = || (kernels_rss(target.pid()), kibibytes(target.pid(), "VmPTE"));
-        let (before, process) = (sizes(), explain(target.pid(), options));
+        let before = sizes();
+        let process = explain(target.pid(), options);
         assert_eq!(sizes(), before);
         for (kind, mebibytes) in [("heap_used", 40), ("stacks", 24), ("shared", 24), ("anonymous", 12)] {
             // Transparent huge pages can round each of them up.
@@ -182,7 +183,8 @@ fn a_heap_that_is_damaged_or_foreign_is_not_split() {
 fn it_needs_no_privileges_beyond_the_targets_own() {
     let dir = scratch();
     let copy = |from: &str, name: &str| std::fs::copy(from, path_in(&dir, name)).map(|_| path_in(&dir, name)).unwrap();
-    let (tool, program) = (copy(env!("CARGO_BIN_EXE_mem-leak"), "tool"), copy(&workload("big-glibc"), "explained-big"));
+    let tool = copy(env!("CARGO_BIN_EXE_mem-leak"), "tool");
+    let program = copy(&workload("big-glibc"), "explained-big");
     let as_nobody = |line: &str| {
         let mut command = command(line);
         std::os::unix::process::CommandExt::uid(&mut command, 65534);

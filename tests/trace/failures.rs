@@ -10,7 +10,8 @@ const SYSLOG: u32 = 34;
 
 /// Runs as root, but with only these capabilities.
 fn with_only(capabilities: &[u32], line: &str) -> Command {
-    let (mut command, kept) = (command(line), capabilities.to_vec());
+    let mut command = command(line);
+    let kept = capabilities.to_vec();
     // SAFETY: the hook makes only system calls.
     unsafe {
         command.pre_exec(move || {
@@ -122,7 +123,8 @@ fn the_least_capabilities_are_enough() {
 #[test]
 fn an_output_that_cannot_be_written() {
     let dir = scratch();
-    let (old, ran) = (path_in(&dir, "old.json"), path_in(&dir, "ran"));
+    let old = path_in(&dir, "old.json");
+    let ran = path_in(&dir, "ran");
     let outcome =
         sh(&format!("mem-leak -o /nowhere/out.json -- touch {ran}")).fails(1, "cannot write /nowhere/out.json");
     assert!(!outcome.stderr.contains("Tracing") && !std::path::Path::new(&ran).exists());
@@ -152,7 +154,8 @@ fn a_second_ctrl_c_hurries_the_report() {
     // A server that never answers keeps the tool busy with the names.
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let mut target = Gated::start("@frames-by-id inlining");
-    let (cache, mut tool) = (scratch(), command(&format!("mem-leak -f json -p {}", target.pid())));
+    let cache = scratch();
+    let mut tool = command(&format!("mem-leak -f json -p {}", target.pid()));
     tool.env("DEBUGINFOD_URLS", format!("http://{}", server.local_addr().unwrap()))
         .env("DEBUGINFOD_CACHE_PATH", cache.path())
         .env("NO_PROXY", "127.0.0.1")

@@ -127,7 +127,8 @@ fn the_allocators_own_frames_match_no_rule() {
 #[test]
 fn a_hidden_block_hides_what_it_leads_to_also_in_a_saved_report() {
     let dir = scratch();
-    let (rules, saved) = (path_in(&dir, "rules"), path_in(&dir, "saved.json"));
+    let rules = path_in(&dir, "rules");
+    let saved = path_in(&dir, "saved.json");
     std::fs::write(&rules, "leak:known_owner\n").unwrap();
     sh(&format!("mem-leak --unreachable -o {saved} -- @verdict-glibc owners")).ok();
     for source in ["--unreachable -- @verdict-glibc owners", &format!("--input {saved}")] {

@@ -28,11 +28,14 @@ fn generate(seed: u64) -> (String, Counts) {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (state >> 33) % limit as u64
     };
-    let (mut makers, mut calls, mut lost) = (String::new(), String::new(), Counts::new());
+    let mut makers = String::new();
+    let mut calls = String::new();
+    let mut lost = Counts::new();
     for piece in 0..=24 {
         let size = 40 + 8 * piece + 200 * [0, 0, 1, 6, 20][below(5) as usize];
         let written = [size, size / 2, 32][below(3) as usize].max(32);
-        let (shape, count) = (SHAPES[below(SHAPES.len()) as usize], [1, 2, 7, 60][below(4) as usize]);
+        let shape = SHAPES[below(SHAPES.len()) as usize];
+        let count = [1, 2, 7, 60][below(4) as usize];
         writeln!(makers, "FRAME void *make_{piece}(void) {{ return KEEP({shape}({size}, {written}, {count})); }}")
             .unwrap();
         if piece == 24 {
@@ -75,8 +78,12 @@ fn our_counts(program: &str, allocator: &str) -> Counts {
 #[test]
 fn nothing_that_is_kept_is_blamed_and_what_the_sanitizer_finds_is_found() {
     let dir = scratch();
-    let (source, program, sanitized) = (path_in(&dir, "p.c"), path_in(&dir, "p"), path_in(&dir, "sanitized"));
-    let (mut blamed, mut compared, mut missed) = (Vec::new(), 0, Vec::new());
+    let source = path_in(&dir, "p.c");
+    let program = path_in(&dir, "p");
+    let sanitized = path_in(&dir, "sanitized");
+    let mut blamed = Vec::new();
+    let mut compared = 0;
+    let mut missed = Vec::new();
     for seed in 1..=std::env::var("MEMTAP_SEEDS").map_or(6, |seeds| seeds.parse().unwrap()) {
         let (text, lost) = generate(seed);
         std::fs::write(&source, text).unwrap();

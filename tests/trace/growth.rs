@@ -14,7 +14,8 @@ fn every_report_has_each_processs_peak_and_its_end() {
     let endings = [(7, 7, json!({"how": "exited", "status": 7})), (-9, 137, json!({"how": "killed", "signal": 9}))];
     for (end, status, ending) in endings {
         let outcome = sh(&format!("mem-leak -f json -- @big-glibc spike 30 {end}"));
-        let (report, process) = (&outcome.reports()[0], &outcome.reports()[0]["processes"][0]);
+        let report = &outcome.reports()[0];
+        let process = &outcome.reports()[0]["processes"][0];
         assert_eq!((outcome.status, &process["ending"], report.under("hoard()")), (status, &ending, (MIB, 1)));
         assert_eq!(number(&process["peak_bytes"]) - number(&process["tracked_bytes"]), 29 * MIB);
     }
@@ -68,7 +69,8 @@ fn stacks_and_shared_memory_are_named() {
     }
     let report = sh("mem-leak -f json -- @big-glibc shared").report();
     // A guest's programs and libraries are in tmpfs, so they are shared memory too.
-    let (shared, most) = (unexplained(&report, "shared_bytes") / MIB, if in_guest() { 29 } else { 24 });
+    let shared = unexplained(&report, "shared_bytes") / MIB;
+    let most = if in_guest() { 29 } else { 24 };
     assert!((24..=most).contains(&shared) && report.warns("is shared memory; `mem-leak --mmap"), "{shared}");
 }
 
@@ -91,7 +93,8 @@ fn faults_on_shared_memory_are_called_so() {
 #[test]
 fn pages_of_tmpfs_are_no_page_cache_either_way() {
     let target = Gated::start("@big-glibc tmpfs");
-    let (pid, tool) = (target.pid(), tracer(&format!("mmfilepage -f json -p {}", target.pid())));
+    let pid = target.pid();
+    let tool = tracer(&format!("mmfilepage -f json -p {}", target.pid()));
     target.finish();
     let report = tool.finish().report();
     let [alloc, added, deleted] =

@@ -93,7 +93,8 @@ fn pauses_cause_no_eintr_and_lose_no_signal() {
 #[test]
 fn a_wait_still_times_out_under_a_stream_of_ignored_signals() {
     let mut target = Gated::start("@family-glibc times_out");
-    let (pid, _tool) = (target.pid(), tracer(&format!("mem-leak --follow -p {}", target.pid())));
+    let pid = target.pid();
+    let _tool = tracer(&format!("mem-leak --follow -p {}", target.pid()));
     target.release();
     target.release();
     until("the wait has ended", || {

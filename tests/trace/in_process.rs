@@ -32,7 +32,8 @@ fn new_is_counted_once_and_bad_alloc_is_caught() {
         let report = attached(LEAKS, &format!("@objects-{allocator} objects")).report().lossless();
         // The C++ library's new asks malloc for at least a byte, and in older versions for a multiple of the alignment.
         let allowed: &[u64] = if matches!(allocator, "glibc" | "static") { &[1, 1 + 58] } else { &[0] };
-        let (rounding, blocks) = (report.totals().0 - 1186, report.totals().1);
+        let rounding = report.totals().0 - 1186;
+        let blocks = report.totals().1;
         assert!(allowed.contains(&rounding) && blocks == 7, "{allocator}: {:?}", report.totals());
         assert_frames(report.of_size(40), &["shop::Cart::open(int)", "objects", "main"]);
         let calls = attached(CALLS, &format!("@objects-{allocator} objects")).report();

@@ -69,15 +69,17 @@ fn the_classic_options() {
 #[test]
 fn pipes_are_held_and_then_gone() {
     let dir = scratch();
-    let (mut target, log) = (Gated::start("@pages-glibc pipes 2000"), path_in(&dir, "log.json"));
+    let mut target = Gated::start("@pages-glibc pipes 2000");
+    let log = path_in(&dir, "log.json");
     let tool = tracer(&format!("mem-leak --kernel --buffer-size 64M -i 1h -o {log} -p {}", target.pid()));
     target.advance();
     next_report(&tool, &log);
     target.advance();
     tool.interrupt().ok();
     let reports: Vec<Report> = std::fs::read_to_string(&log).unwrap().lines().map(Report::parse).collect();
-    let (held, left, lost) =
-        (sum(of_pipes(&reports[0])).1, sum(of_pipes(&reports[1])).1, number(&reports[1]["lost"]["events"]));
+    let held = sum(of_pipes(&reports[0])).1;
+    let left = sum(of_pipes(&reports[1])).1;
+    let lost = number(&reports[1]["lost"]["events"]);
     assert!(
         held <= 4000 && held + lost >= 4000 && left <= lost && left < held / 4,
         "{held} held, {left} left, {lost} lost"
@@ -88,7 +90,8 @@ fn pipes_are_held_and_then_gone() {
 fn socket_churn_shows_no_growth_that_is_not_marked() {
     const KEPT: u64 = 50;
     let dir = scratch();
-    let (mut target, log) = (Gated::start(&format!("@pages-glibc sockets 1000 {KEPT}")), path_in(&dir, "log.json"));
+    let mut target = Gated::start(&format!("@pages-glibc sockets 1000 {KEPT}"));
+    let log = path_in(&dir, "log.json");
     let tool = tracer(&format!("mem-leak --kernel --buffer-size 64M -i 1h -o {log} -p {}", target.pid()));
     target.advance();
 

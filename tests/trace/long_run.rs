@@ -29,7 +29,8 @@ fn change(value: &Value, before: &Value) -> i64 {
 
 #[test]
 fn deltas_of_blocks_rise_and_fall_and_add_up() {
-    let (dir, mut target) = (scratch(), Gated::start("@procession tides"));
+    let dir = scratch();
+    let mut target = Gated::start("@procession tides");
     let tool = tracer(&format!("mem-leak --delta --output-dir {} -p {}", dir.path().display(), target.pid()));
     let reports = [0, 1, 2].map(|_| {
         target.advance();
@@ -63,7 +64,8 @@ fn deltas_of_blocks_rise_and_fall_and_add_up() {
     let other_host = path_in(&dir, "other.json");
     let copy = |file: &String| {
         let mut report: Value = serde_json::from_str(&sh(&format!("zcat {file}")).stdout).unwrap();
-        (report["host"], report["trace"]) = ("other".into(), "0x1".into());
+        report["host"] = "other".into();
+        report["trace"] = "0x1".into();
         report.to_string()
     };
     std::fs::write(&other_host, files.iter().map(copy).collect::<String>()).unwrap();
@@ -145,7 +147,8 @@ fn deltas_of_pages_and_faults_add_up() {
 
 #[test]
 fn keep_removes_only_the_oldest_of_this_runs_files() {
-    let (dir, target) = (scratch(), Gated::start("@procession tides"));
+    let dir = scratch();
+    let target = Gated::start("@procession tides");
     let line = format!("mem-leak --output-dir {} -p {}", dir.path().display(), target.pid());
     tracer(&line).interrupt().ok();
     let earlier = files_in(&dir);
@@ -161,8 +164,10 @@ fn keep_removes_only_the_oldest_of_this_runs_files() {
 
 #[test]
 fn a_full_disk_costs_a_report_and_not_the_trace() {
-    let (dir, mut target) = (scratch(), Gated::start("@procession tides"));
-    let (disk, pid) = (dir.path().display(), target.pid());
+    let dir = scratch();
+    let mut target = Gated::start("@procession tides");
+    let disk = dir.path().display();
+    let pid = target.pid();
     let script = format!(
         "mount -t tmpfs -o size=64k none {disk} && head -c 64k /dev/zero >{disk}/filler && \
          exec mem-leak -i 50ms -f json --output-dir {disk} --keep 1 -p {pid}"
@@ -209,7 +214,8 @@ fn a_child_that_is_born_large_brings_no_report() {
 
 #[test]
 fn a_file_whose_folder_has_gone_is_not_written_unseen() {
-    let (dir, target) = (scratch(), Gated::start("@procession tides"));
+    let dir = scratch();
+    let target = Gated::start("@procession tides");
     let file = path_in(&dir, "leaks.prom");
     let tool = tracer(&format!("mem-leak -o {file} -p {}", target.pid()));
     tool.signal(Signal::SIGUSR1);
@@ -231,7 +237,8 @@ fn a_file_that_keeps_only_the_last_interval_is_warned_of() {
 
 #[test]
 fn pfaults_makes_room_for_new_files() {
-    let (dir, files) = (scratch(), scratch());
+    let dir = scratch();
+    let files = scratch();
     let mut target = Gated::start(&format!("@procession maps_files {}", files.path().display()));
     let options = format!("--summary --delta --max-files 25 --output-dir {}", dir.path().display());
     let tool = tracer(&format!("pfaults {options} -p {}", target.pid()));
@@ -245,7 +252,8 @@ fn pfaults_makes_room_for_new_files() {
 
 #[test]
 fn files_that_nothing_uses_are_let_go() {
-    let (dir, cgroup) = (scratch(), Cgroup::new("files"));
+    let dir = scratch();
+    let cgroup = Cgroup::new("files");
     let mut target = Gated::start(&format!("@procession procession {} @plugin-a.so 150 2", dir.path().display()));
     cgroup.add(target.pid());
     let tools = ["malloc-stacks --source faults", "mem-leak"]

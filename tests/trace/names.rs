@@ -39,7 +39,8 @@ fn a_stripped_function_never_takes_its_neighbours_name() {
 #[test]
 fn a_program_that_was_deleted_or_upgraded() {
     let dir = scratch();
-    let (program, next) = (path_in(&dir, "app"), path_in(&dir, "next"));
+    let program = path_in(&dir, "app");
+    let next = path_in(&dir, "next");
     sh(&format!("cp @frames-glibc {program}")).ok();
     let target = Gated::start(&format!("{program} inlining"));
     sh(&format!("cp @heap-glibc {next}")).ok();

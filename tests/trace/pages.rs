@@ -18,8 +18,10 @@ fn address(row: &Row) -> u64 {
 #[test]
 fn every_fault_is_a_row_or_a_counted_loss() {
     let outcome = sh("pfaults --only -- @pages-glibc touches 4 25000").ok();
-    let (rows, lost) = (rows(&outcome.stdout), warned_losses(&outcome.stderr));
-    let (mut seen, mut expected) = (0, 0);
+    let rows = rows(&outcome.stdout);
+    let lost = warned_losses(&outcome.stderr);
+    let mut seen = 0;
+    let mut expected = 0;
     for line in outcome.stderr.lines().filter_map(|line| line.strip_prefix("thread ")) {
         let [index, tid, faults] = line.split(' ').map(|word| word.parse::<u64>().unwrap()).collect::<Vec<_>>()[..]
         else {
@@ -28,7 +30,8 @@ fn every_fault_is_a_row_or_a_counted_loss() {
         let own: Vec<&Row> = rows.iter().filter(|row| address(row) >> 30 == (REGION >> 30) + index).collect();
         assert!(own.iter().all(|row| row["tid"] == tid.to_string() && row["access"] == "w" && row["type"] == "minor"));
         assert!(own.iter().all(|row| row["elapsed_us"].parse::<f64>().unwrap() > 0.0));
-        (seen, expected) = (seen + own.len() as u64, expected + faults);
+        seen = seen + own.len() as u64;
+        expected = expected + faults;
     }
     assert!(
         expected == 100_000 && seen <= expected && seen + lost >= expected && lost < 1000,
@@ -81,7 +84,8 @@ fn major_faults_by_file_and_offset() {
 #[test]
 fn rows_stream_and_a_closed_pipe_ends_the_trace() {
     let dir = scratch();
-    let (mut target, log) = (Gated::start("@pages-glibc touches 1 10"), path_in(&dir, "log.csv"));
+    let mut target = Gated::start("@pages-glibc touches 1 10");
+    let log = path_in(&dir, "log.csv");
     let _tool = tracer(&format!("pfaults -o {log} -p {}", target.pid()));
     target.advance();
     let last_row = format!(",{:#x},w,", REGION + 9 * page_size());
@@ -102,8 +106,10 @@ fn a_cold_file_is_added_and_deleted_in_base_pages() {
     let [mut target, idle] = [0, 1].map(|_| Gated::start(&format!("@pages-glibc reads_then_evicts '{file}'")));
     let tools = ["--by-file", "--events"]
         .map(|option| tracer(&format!("mmfilepage {option} -f json -p {},{}", target.pid(), idle.pid())));
-    let (everyone, text) = (tracer("mmfilepage -f json"), tracer(&format!("mmfilepage -p {}", target.pid())));
-    let (pid, own) = (target.pid(), everyone.pid());
+    let everyone = tracer("mmfilepage -f json");
+    let text = tracer(&format!("mmfilepage -p {}", target.pid()));
+    let pid = target.pid();
+    let own = everyone.pid();
     target.advance();
     let [pages, events] = tools.map(|tool| tool.interrupt().report());
 

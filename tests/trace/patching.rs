@@ -28,7 +28,8 @@ fn kill_while_attached(pid: u32) {
 #[test]
 fn attaching_again_leaves_no_more_behind() {
     let target = Gated::start("@heap-glibc family");
-    let (pid, open) = (target.pid(), descriptors(target.pid()));
+    let pid = target.pid();
+    let open = descriptors(target.pid());
     let mut left = Vec::new();
     for tool in [TOOL, "malloc-stacks --source calls --in-process", TOOL] {
         let tool = tracer(&format!("{tool} -p {pid}"));
@@ -119,7 +120,8 @@ fn the_tool_can_be_killed_after_each_step() {
     let mut steps = 0;
     loop {
         let target = at_work("@busy-musl-static checks 1");
-        let (pid, open) = (target.pid(), descriptors(target.pid()));
+        let pid = target.pid();
+        let open = descriptors(target.pid());
         let blocked = proc_field(pid, "SigBlk");
         steps += 1;
         let killer = sh(&format!("@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"));
@@ -165,7 +167,8 @@ fn a_stopped_process_is_patched_and_stays_stopped() {
 
 #[track_caller]
 fn assert_refused(target: Gated, options: &str, cause: &str) {
-    let (pid, before) = (target.pid(), (patched_bytes(target.pid()), mappings(target.pid())));
+    let pid = target.pid();
+    let before = (patched_bytes(target.pid()), mappings(target.pid()));
     sh(&format!("{TOOL} {options} -d 1ms -p {pid}")).fails(1, cause);
     assert!(before == (patched_bytes(pid), mappings(pid)));
     target.finish();

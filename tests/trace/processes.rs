@@ -73,7 +73,8 @@ fn a_target_with_its_own_root_and_namespaces() {
 #[test]
 fn several_pids_until_the_last_exits() {
     let [one, two, bystander] = [0, 1, 2].map(|_| Gated::start("@family-glibc reborn"));
-    let (pids, tool) = ([one.pid(), two.pid()], tracer(&format!("{LEAKS} -p {},{}", one.pid(), two.pid())));
+    let pids = [one.pid(), two.pid()];
+    let tool = tracer(&format!("{LEAKS} -p {},{}", one.pid(), two.pid()));
     for target in [bystander, one, two] {
         target.finish();
     }
@@ -170,7 +171,8 @@ fn by_cgroup_subtree() {
     for target in [before, after, outside] {
         target.finish();
     }
-    let (leaks, faults) = (leaks.interrupt(), faults.interrupt());
+    let leaks = leaks.interrupt();
+    let faults = faults.interrupt();
     remove_cgroup(&group);
     assert_eq!(leaks.report().totals(), (84, 2));
     assert_eq!(pids.map(|pid| faults.stdout.contains(&pid)), [true, true, false]);

@@ -18,7 +18,8 @@ type Profile = BTreeMap<String, (u64, u64)>;
 fn profile(report: &Report, function: &str, factor: u64) -> Profile {
     let mut profile = Profile::new();
     for stack in report.through(function).into_iter().filter(|stack| stack["complete"] == true) {
-        let ((bytes, count), total) = (figures(stack), profile.entry(functions(stack).join(";")).or_default());
+        let (bytes, count) = figures(stack);
+        let total = profile.entry(functions(stack).join(";")).or_default();
         *total = (total.0 + bytes * factor, total.1 + count * factor);
     }
     profile
@@ -58,7 +59,8 @@ fn check(workload: &str, stacks: usize, expect: Expect) {
     let scenario = workload.split(' ').nth(1).unwrap();
     for tool in ["mem-leak -v -f json", "malloc-stacks -v --source calls -f json"] {
         let run = |repeats| attached(tool, &format!("env REPEAT={repeats} {workload}"));
-        let (once, often) = (run(1), run(REPEATS));
+        let once = run(1);
+        let often = run(REPEATS);
         let work = Work::of(&often);
         let expected = profile(&once.report().lossless(), scenario, REPEATS);
         assert!(expected.len() >= stacks, "{expected:#?}");
@@ -112,11 +114,14 @@ fn a_library_that_takes_anothers_place() {
 fn kernel_paths_that_share_a_system_call_and_a_caller() {
     const OPENS: u64 = 3000;
     let run = |repeats| attached("kmalloc-top -v -f json", &format!("env REPEAT={repeats} @pages-glibc opens {FILES}"));
-    let (once, often) = (run(1), run(OPENS));
+    let once = run(1);
+    let often = run(OPENS);
     let work = Work::of(&often);
     assert!(cfg!(target_arch = "aarch64") || work.kernel_walks < work.events / 2, "{work:?}");
-    let (once, often) = (once.report(), often.report().lossless());
-    let (expected, found) = (profile(&once, "do_dentry_open", OPENS), profile(&often, "do_dentry_open", 1));
+    let once = once.report();
+    let often = often.report().lossless();
+    let expected = profile(&once, "do_dentry_open", OPENS);
+    let found = profile(&often, "do_dentry_open", 1);
     let lost = number(&often["lost"]["events"]);
     // The slab's own upkeep has paths too, which come and go.
     let steady: Vec<_> = found.iter().filter(|(_, (_, count))| *count > OPENS / 2).collect();

@@ -35,7 +35,8 @@ fn under_nohup_a_hang_up_does_not_end_the_trace() {
 fn interim_reports_are_cumulative() {
     let dir = scratch();
     for (option, signal) in [("-i 100ms", None), ("", Some(Signal::SIGUSR1))] {
-        let (mut target, log) = (Gated::start("@heap-glibc stages"), path_in(&dir, &format!("{}.json", option.len())));
+        let mut target = Gated::start("@heap-glibc stages");
+        let log = path_in(&dir, &format!("{}.json", option.len()));
         let tool = tracer(&format!("malloc-stacks --source calls {option} -o {log} -p {}", target.pid()));
         target.advance();
         if let Some(signal) = signal {

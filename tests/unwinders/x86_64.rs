@@ -39,7 +39,8 @@ type Steps = Vec<String>;
 
 /// The steps before and after the call. The registers in `saved` are spoilt in between.
 fn prologue_and_epilogue(frame: Frame, saved: &[&str], size: usize) -> (Steps, Steps) {
-    let (mut before, mut after) = (Steps::new(), Steps::new());
+    let mut before = Steps::new();
+    let mut after = Steps::new();
     // Each pair is a step and its undoing, so the epilogue is built backwards.
     let mut nest = |step: String, undo: String| {
         before.push(step);

@@ -128,7 +128,7 @@ static int is_held(void)
 /* The first thread is seized first, and this one last. */
 static void *exec_once_held(void *unused)
 {
-	/* It has to get a processor while the holder is at work. */
+	/* It has to get a processor while the ptracer is at work. */
 	setpriority(PRIO_PROCESS, 0, -20);
 	step();
 	while (!is_held())

@@ -141,7 +141,8 @@ impl Arena {
 
     /// Fails unless they add up to what the arena says that it has taken from the kernel.
     pub fn spans(&self, reader: &mut WordReader) -> Result<Vec<Span>> {
-        let (top, taken) = (reader.word(self.bins - TOP_BEFORE_BINS)?, reader.word(self.bins + SYSTEM_BYTES)?);
+        let top = reader.word(self.bins - TOP_BEFORE_BINS)?;
+        let taken = reader.word(self.bins + SYSTEM_BYTES)?;
         if taken == 0 {
             return Ok(Vec::new());
         }
@@ -152,14 +153,17 @@ impl Arena {
             return Ok(vec![Span { chunks: start..end, top: Some(top) }]);
         }
         let first_heap = self.address - self.address % HEAP_BYTES;
-        let (mut spans, mut heap, mut total) = (Vec::new(), top - top % HEAP_BYTES, 0);
+        let mut spans = Vec::new();
+        let mut heap = top - top % HEAP_BYTES;
+        let mut total = 0;
         while heap != 0 && total < taken {
             let [arena, previous, size] = reader.words(heap, 3)?[..] else { break };
             ensure!(arena == self.address && (1..=HEAP_BYTES).contains(&size), "an arena's heaps are not in a chain");
             let header = if heap == first_heap { self.range().end } else { self.address } - first_heap;
             let chunks = heap + header.next_multiple_of(HEADER)..heap + size;
             spans.push(Span { top: chunks.contains(&top).then_some(top), chunks });
-            (heap, total) = (previous, total + size);
+            heap = previous;
+            total = total + size;
         }
         ensure!(heap == 0 && total == taken, "an arena's heaps do not add up to its size");
         Ok(spans)
@@ -183,7 +187,8 @@ impl Span {
             let is_free = next_size & PREVIOUS_IN_USE == 0;
             ensure!(!is_free || reader.word(next)? == size, "a free chunk has two sizes");
             visit(Chunk { address, size, is_free, first_word });
-            (address, size) = (next, next_size & !FLAGS);
+            address = next;
+            size = next_size & !FLAGS;
         }
         if Some(address) == self.top {
             ensure!(address.checked_add(size) == Some(self.chunks.end), "an arena's top is not at its end");

@@ -54,7 +54,8 @@ impl FreePeriods {
 
     pub fn allocated(&mut self, address: u64, size: u64) {
         self.now += 1;
-        let (end, mut free_until) = (address.saturating_add(chunk_size(size)), 0);
+        let end = address.saturating_add(chunk_size(size));
+        let mut free_until = 0;
         while let Some((&start, &period)) = self.open.range(address..end).next() {
             self.open.remove(&start);
             self.closed.insert(start, FreePeriod { until: self.now, ..period });

@@ -47,7 +47,8 @@ pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Ch
 
     // A program can protect a part of a block, so any protection will do.
     let anonymous = || mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::PRIVATE));
-    let (mut room, mut heaps) = (anonymous().map(image::range_of).collect::<RangeSet<u64>>(), RangeSet::new());
+    let mut room = anonymous().map(image::range_of).collect::<RangeSet<u64>>();
+    let mut heaps = RangeSet::new();
     for pages in spans.iter().map(|span| whole_pages(&span.chunks)) {
         ensure!(!pages.is_empty() && room.gaps(&pages).next().is_none(), "an arena is not all in one piece");
         room.remove(pages.clone());

@@ -36,7 +36,8 @@ pub fn mapped(reader: &mut WordReader, library_data: &[Range<u64>], heap_start: 
 /// They end where the words do, but from 2.35 they are moved by half a word, and padding follows.
 fn count_and_limit(words: [u64; 3]) -> (u32, u32) {
     let [_, second, third] = words;
-    let (low, high) = (second as u32, (second >> 32) as u32);
+    let low = second as u32;
+    let high = (second >> 32) as u32;
     let is_moved = third <= 1 && low >= high;
     if is_moved { ((words[0] >> 32) as u32, low) } else { (low, high) }
 }

@@ -75,7 +75,8 @@ fn ring_from(reader: &mut WordReader, first: u64, words: &[u64]) -> Vec<u64> {
     let may_be_links = |&index: &usize| is_address(words[index]) && is_address(words[index + 1]);
     for offset in (0..words.len() - 1).filter(may_be_links).map(|index| 8 * index as u64) {
         // The link to the next state comes first, and then the link back.
-        let (mut ring, mut state) = (vec![first], first);
+        let mut ring = vec![first];
+        let mut state = first;
         while ring.len() < MOST_THREADS
             && let Ok(next) = reader.word(state + offset)
             && is_address(next)
@@ -100,7 +101,9 @@ pub fn stack_ends_before_5_3(words: &[u64]) -> Vec<u64> {
 fn stacks_in(words: &[u64], version: Version) -> Vec<Range<u64>> {
     for start in 0..words.len() {
         let Some(first) = stack_of(&words[start..], version) else { continue };
-        let (mut stacks, mut index, mut gap) = (vec![first], start + BIN_WORDS, 0);
+        let mut stacks = vec![first];
+        let mut index = start + BIN_WORDS;
+        let mut gap = 0;
         while index < words.len() && gap <= LONGEST_GAP_WORDS {
             let end = stacks[stacks.len() - 1].end;
             let follows = |stack: &Range<u64>| end <= stack.start && (1..LARGEST_STACK).contains(&(stack.end - end));
@@ -108,7 +111,8 @@ fn stacks_in(words: &[u64], version: Version) -> Vec<Range<u64>> {
                 stacks.push(stack);
                 index += BIN_WORDS;
             } else if version == Version::Before5_3 && stacks.len() >= FEWEST_BINS {
-                (index, gap) = (index + 1, gap + 1);
+                index = index + 1;
+                gap = gap + 1;
             } else {
                 break;
             }

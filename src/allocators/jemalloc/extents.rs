@@ -90,7 +90,8 @@ fn most_blocks(tree: &Tree) -> u64 {
 
 /// In the order of their pages.
 pub fn read(reader: &mut WordReader, tree: &Tree, metadata: &Metadata) -> Result<Vec<Extent>> {
-    let (mut listings, sizes) = (tree.listings(reader)?, tree.build.sizes());
+    let mut listings = tree.listings(reader)?;
+    let sizes = tree.build.sizes();
     // In this order each page of records is read only once.
     listings.sort_unstable_by_key(|listing| listing.record);
     let mut extents = Vec::with_capacity(listings.len());
@@ -99,7 +100,8 @@ pub fn read(reader: &mut WordReader, tree: &Tree, metadata: &Metadata) -> Result
             extents.push(Extent { pages: listing.pages.clone(), contents });
         }
     }
-    let (listed, doubts) = (listings.len(), listings.len() - extents.len());
+    let listed = listings.len();
+    let doubts = listings.len() - extents.len();
     ensure!(
         !extents.is_empty() && doubts <= DOUBTS_ALWAYS_ALLOWED + listed / EXTENTS_PER_DOUBT,
         "{doubts} of jemalloc's {listed} extents do not add up, or changed while they were read"
@@ -111,9 +113,11 @@ pub fn read(reader: &mut WordReader, tree: &Tree, metadata: &Metadata) -> Result
 /// None if the record fails a check.
 fn contents_of(reader: &mut WordReader, tree: &Tree, sizes: &[u64], listing: &Listing) -> Result<Option<Contents>> {
     let flags = Flags::of(reader.word(listing.record)?, tree);
-    let (start, size_word) = (reader.word(listing.record + 8)?, reader.word(listing.record + 16)?);
+    let start = reader.word(listing.record + 8)?;
+    let size_word = reader.word(listing.record + 16)?;
     // A large block starts at a random place in its first page, and the low bits of the size are a serial number.
-    let (first_page, bytes) = (start - start % tree.page_size(), size_word - size_word % tree.page_size());
+    let first_page = start - start % tree.page_size();
+    let bytes = size_word - size_word % tree.page_size();
     if first_page != listing.pages.start || bytes != listing.pages.end - listing.pages.start {
         return Ok(None);
     }

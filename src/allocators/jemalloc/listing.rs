@@ -18,7 +18,9 @@ use rangemap::RangeSet;
 /// The mappings are those of `smaps`, with their sizes. An error is the reason why the heap is not split.
 pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Census>> {
     let anonymous: RangeSet<u64> = mappings.iter().filter(|m| statics::is_anonymous(m)).map(image::range_of).collect();
-    let (mut extents, mut tables, mut tables_with_no_tree) = (Vec::new(), RangeSet::new(), Vec::new());
+    let mut extents = Vec::new();
+    let mut tables = RangeSet::new();
+    let mut tables_with_no_tree = Vec::new();
     // A program may have one copy of jemalloc linked in, and another in a library.
     for data in statics::large_enough(mappings) {
         let metadata = Metadata::find(reader, &data, &anonymous)?;

@@ -125,7 +125,8 @@ impl Metadata {
 
 /// The areas from the newest back, if they end with the first.
 fn chain(reader: &mut WordReader, newest: u64, first: u64) -> Option<Vec<Area>> {
-    let (mut areas, mut start) = (Vec::new(), newest);
+    let mut areas = Vec::new();
+    let mut start = newest;
     while areas.len() < LONGEST_CHAIN {
         let area = Area::at(reader, start)?;
         let previous = area.previous;

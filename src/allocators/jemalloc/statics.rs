@@ -27,7 +27,8 @@ pub fn large_enough(mappings: &[MemoryMap]) -> Vec<Range<u64>> {
     let is_writable = |mapping: &MemoryMap| mapping.perms.contains(MMPermissions::WRITE | MMPermissions::PRIVATE);
     let mut found = Vec::new();
     for pair in mappings.windows(2) {
-        let (file, zeroed) = (&pair[0], &pair[1]);
+        let file = &pair[0];
+        let zeroed = &pair[1];
         let is_data = matches!(file.pathname, MMapPath::Path(_)) && is_writable(file);
         let is_continued = file.address.1 == zeroed.address.0 && is_anonymous(zeroed) && is_writable(zeroed);
         if is_data && is_continued && zeroed.address.1 - file.address.0 >= SMALLEST_DATA {

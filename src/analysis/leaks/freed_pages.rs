@@ -40,7 +40,8 @@ pub struct PageSet(HashMap<u64, u64>);
 
 impl PageSet {
     fn add(&mut self, address: u64, size: u64) {
-        let (mut unit, last) = (address / UNIT, address.saturating_add(size.max(1) - 1) / UNIT);
+        let mut unit = address / UNIT;
+        let last = address.saturating_add(size.max(1) - 1) / UNIT;
         while unit <= last {
             let count = (last - unit + 1).min(64 - unit % 64);
             *self.0.entry(unit / 64).or_default() |= u64::MAX >> (64 - count) << (unit % 64);
@@ -52,7 +53,8 @@ impl PageSet {
     pub fn runs(&self) -> Vec<Range<u64>> {
         let mut groups: Vec<(u64, u64)> = self.0.iter().map(|(&group, &bits)| (group * GROUP, bits)).collect();
         groups.sort_unstable();
-        let (page_size, mut runs) = (procfs::page_size(), Vec::<Range<u64>>::new());
+        let page_size = procfs::page_size();
+        let mut runs = Vec::<Range<u64>>::new();
         for (start, bits) in groups {
             for address in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| start + bit * UNIT) {
                 let page = address - address % page_size;

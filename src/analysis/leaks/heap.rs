@@ -79,8 +79,8 @@ fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
 
 impl Heap {
     pub fn new(has_every_block: bool, for_reachability: bool) -> Self {
-        let (freed_pages, history) =
-            (has_every_block.then(FreedPages::default), for_reachability.then(History::default));
+        let freed_pages = has_every_block.then(FreedPages::default);
+        let history = for_reachability.then(History::default);
         Self { freed_pages, history, ..Self::default() }
     }
 
@@ -290,7 +290,8 @@ mod tests {
 
     #[test]
     fn an_address_can_change_hands_before_realloc_returns() {
-        let (mut heap, usage) = (Heap::default(), &mut Usage::new(10, None));
+        let mut heap = Heap::default();
+        let usage = &mut Usage::new(10, None);
         heap.allocate(0x100, block(10), usage);
         heap.begin_resize(1, 0x100, usage);
         assert_eq!(heap.allocate(0x100, block(7), usage), None);
@@ -305,8 +306,10 @@ mod tests {
         /// Against a model in which each call is atomic, while here the threads' reallocs overlap.
         #[test]
         fn the_blocks_match_a_plain_model(steps in prop::collection::vec((0..4u8, 0..3u32, 1..12u64, 0..500u64), 0..200)) {
-            let (mut heap, usage) = (Heap::default(), &mut Usage::new(100, Some(Growth::new(None))));
-            let (mut model, mut moving) = (BTreeMap::new(), BTreeMap::new());
+            let mut heap = Heap::default();
+            let usage = &mut Usage::new(100, Some(Growth::new(None)));
+            let mut model = BTreeMap::new();
+            let mut moving = BTreeMap::new();
             for (step, tid, address, size) in steps {
                 match (step, moving.remove(&tid)) {
                     (_, Some((old, old_size))) => {
@@ -337,7 +340,8 @@ mod tests {
 
         #[test]
         fn mappings_match_a_model_of_pages(steps in prop::collection::vec((0..3u8, 0..30u64, 0..9u64), 0..60)) {
-            let (mut heap, usage) = (Heap::default(), &mut Usage::new(100, Some(Growth::new(None))));
+            let mut heap = Heap::default();
+            let usage = &mut Usage::new(100, Some(Growth::new(None)));
             let mut pages = [false; 40];
             for (step, start, length) in steps {
                 let range = start..start + length;

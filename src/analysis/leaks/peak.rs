@@ -142,7 +142,9 @@ mod tests {
 
         #[test]
         fn it_matches_a_copy_taken_at_every_high(steps in prop::collection::vec((0..4u32, 1..500u64, any::<bool>()), 0..100)) {
-            let (mut peak, mut live, mut best) = (Peak::default(), Vec::<Block>::new(), [0; 4]);
+            let mut peak = Peak::default();
+            let mut live = Vec::<Block>::new();
+            let mut best = [0; 4];
             for (stack, size, frees) in steps {
                 if frees && !live.is_empty() {
                     peak.subtract(live.swap_remove(size as usize % live.len()), Weight::EXACT);

@@ -61,7 +61,8 @@ fn is_used(page: Page) -> bool {
 /// The anonymous pages that a process has now. Those may hold blocks that are not tracked.
 pub fn used_pages(process: &dyn ProcessImage, only_shared: bool) -> Result<RangeSet<u64>> {
     let is_wanted = |page: Page| is_used(page) && !(only_shared && page.is_exclusive());
-    let (page_map, mut pages) = (PageMap::of(process)?, RangeSet::new());
+    let page_map = PageMap::of(process)?;
+    let mut pages = RangeSet::new();
     for mapping in process.exact_mappings()? {
         if mapping.inode == 0 && mapping.allows(b'w') && mapping.range.end - mapping.range.start < LARGEST_MAPPING {
             pages.extend(page_map.runs(mapping.range, is_wanted)?);
@@ -105,7 +106,8 @@ pub struct NewPages {
 impl NewPages {
     /// `old` are the pages that it had before.
     pub fn of(process: &dyn ProcessImage, heap: &Heap, old: &RangeSet<u64>) -> Result<Self> {
-        let (reader, mappings) = (&mut WordReader::of(process)?, process.plain_mappings()?);
+        let reader = &mut WordReader::of(process)?;
+        let mappings = process.plain_mappings()?;
         let stacks = threads::stacks(process, reader, &mappings, &RangeSet::new(), &[]);
         let stacks = &stacks.live | &stacks.ended;
         let mut new = Self::default();
@@ -140,9 +142,11 @@ impl NewPages {
         blocks.sort_unstable_by_key(|(range, _)| range.start);
 
         for run in pages {
-            let (mut index, mut start) = (blocks.partition_point(|(range, _)| range.end <= run.start), run.start);
+            let mut index = blocks.partition_point(|(range, _)| range.end <= run.start);
+            let mut start = run.start;
             while start < run.end {
-                let (before, after) = (index.checked_sub(1).and_then(|index| blocks.get(index)), blocks.get(index));
+                let before = index.checked_sub(1).and_then(|index| blocks.get(index));
+                let after = blocks.get(index);
                 let end = after.map_or(run.end, |(range, _)| range.start.clamp(start, run.end));
                 // A heap shrinks from its top, so the block above a gap is the first to blame.
                 let above = after.filter(|(range, _)| range.start < end + reach);

@@ -68,7 +68,8 @@ impl<'a> TypeNames<'a> {
     }
 
     fn name_in(&mut self, description: u64) -> Option<Vec<u8>> {
-        let (address, mut name) = (self.word(description.checked_add(8)?)?, [0; LONGEST_NAME]);
+        let address = self.word(description.checked_add(8)?)?;
+        let mut name = [0; LONGEST_NAME];
         let (file, offset) = self.file_at(address)?;
         file.read_at(&mut name, offset).ok()?;
         // A star marks a class that is local to its file.
@@ -76,7 +77,8 @@ impl<'a> TypeNames<'a> {
     }
 
     fn by_symbol(&mut self, vtable: u64) -> Option<Vec<u8>> {
-        let (inode, (file, offset)) = (self.mapping_at(vtable)?.inode, self.file_at(vtable)?);
+        let inode = self.mapping_at(vtable)?.inode;
+        let (file, offset) = self.file_at(vtable)?;
         self.vtables.entry(inode).or_insert_with(|| vtables_in(file).unwrap_or_default()).get(&offset).cloned()
     }
 
@@ -99,7 +101,8 @@ impl<'a> TypeNames<'a> {
         if !reader.page_map.runs(page..page + procfs::page_size(), Page::is_present).ok()?.is_empty() {
             return reader.word(address).ok();
         }
-        let ((file, offset), mut bytes) = (self.file_at(address)?, [0; 8]);
+        let (file, offset) = self.file_at(address)?;
+        let mut bytes = [0; 8];
         file.read_exact_at(&mut bytes, offset).ok()?;
         Some(u64::from_ne_bytes(bytes))
     }

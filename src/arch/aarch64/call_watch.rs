@@ -66,7 +66,9 @@ impl CallWatch {
     }
 
     fn find_call(&mut self, tid: Pid, registers: &Registers) -> Option<Call> {
-        let (ip, sp, x0) = (registers.ip(), registers.sp(), registers.result() as u64);
+        let ip = registers.ip();
+        let sp = registers.sp();
+        let x0 = registers.result() as u64;
         let number = registers.number_in_register().filter(|&it| it == libc::SYS_mmap || is_broken_by_stops(it))?;
         if self.rewound == Some(Site { place: (ip.wrapping_add(BYTES), sp), first_argument: x0 }) {
             return Some(Call { number, first_argument: x0, is_rewound: true });

@@ -106,7 +106,8 @@ impl Instruction {
 
     /// It sets a whole register to another plus a number: the two and the number. A `mov` adds zero.
     pub fn sum(&self) -> Option<(u8, u8, i64)> {
-        let (to, from) = (self.whole_register(0)?, self.whole_register(1)?);
+        let to = self.whole_register(0)?;
+        let from = self.whole_register(1)?;
         match self.opcode {
             Opcode::ORR if from == ZERO => Some((to, self.whole_register(2)?, 0)),
             Opcode::ADD => Some((to, from, self.immediate(2)?)),

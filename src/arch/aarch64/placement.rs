@@ -26,7 +26,8 @@ fn can_be_probed(at: &Instruction) -> bool {
 /// else the first that can be probed.
 pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8]) -> Spot {
     let entry = Spot { address: body.entry, emulated: false, arguments: ARGUMENTS.map(Some), stack_distance: 0 };
-    let (mut spot, mut stepped) = (entry, None);
+    let mut spot = entry;
+    let mut stepped = None;
     while let Some(at) = body.instructions.get(&spot.address) {
         if is_emulated(at) {
             return Spot { emulated: true, ..spot };

@@ -78,7 +78,9 @@ pub struct Registers {
 impl Registers {
     /// Where a thread would take a signal, this shows no system call. `CallWatch` finds it.
     pub fn of(tid: Pid) -> Option<Self> {
-        let (mut words, mut thread_pointer, mut number) = ([0; 34], [0; 8], (-1i32).to_ne_bytes());
+        let mut words = [0; 34];
+        let mut thread_pointer = [0; 8];
+        let mut number = (-1i32).to_ne_bytes();
         let is_64_bit = read(tid, GENERAL, as_bytes(&mut words))? == size_of_val(&words);
         if is_64_bit {
             read(tid, THREAD_POINTER, &mut thread_pointer)?;

@@ -68,7 +68,8 @@ fn rules(code: &[u32]) -> Vec<Rule> {
 #[test]
 fn rules_follow_a_frame_that_grows_by_an_unknown_size() {
     let saved = Rule { offset: 32, return_address: ReturnAddress::At(-3), bp: Saved::At(-4), ..Rule::AT_ENTRY };
-    let (entry, by_fp) = (Rule::AT_ENTRY, Rule { base: FP, ..saved });
+    let entry = Rule::AT_ENTRY;
+    let by_fp = Rule { base: FP, ..saved };
     assert_eq!(
         rules(&[PACIASP, PUSH, MOV_FP_SP, SUB_SP_X0, BLR_X1, MOV_SP_FP, POP, AUTIASP, RET]),
         [entry, entry, saved, saved, by_fp, by_fp, saved, entry, entry]
@@ -141,7 +142,8 @@ proptest! {
     #[test]
     fn any_words_give_sorted_rules_and_probes_inside_the_code(code in prop::collection::vec(any::<u32>(), 1..200)) {
         let file = words(&code);
-        let (range, code) = (START..START + file.0.len() as u64, Disassembly::new(&file));
+        let range = START..START + file.0.len() as u64;
+        let code = Disassembly::new(&file);
         prop_assert!(derive_rules(START, &file.0, &[START], START + 4).0.is_sorted_by_key(|row| row.0));
         let body = code.body(START);
         prop_assert!(range.contains(&entry_spot(&code, &body, &[0, 1]).address));

@@ -69,7 +69,8 @@ impl Rule {
     pub const UNSUPPORTED: Self = Self::of(Cfa::Unsupported);
 
     const fn of(cfa: Cfa) -> Self {
-        let (return_address, saved) = (ReturnAddress::BelowCfa, Saved::Unchanged);
+        let return_address = ReturnAddress::BelowCfa;
+        let saved = Saved::Unchanged;
         Self { cfa, base: 0, offset: 0, return_address, bp: saved, bx: saved }
     }
 }

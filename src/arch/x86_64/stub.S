@@ -150,9 +150,9 @@ end memtap_own_frame
 	.quad STUB_ADDRESS_HASH
 
 /*
- * Maps the stub, or unmaps it if it is entered four bytes in. The holder copies this into spare bytes of the target's
+ * Maps the stub, or unmaps it if it is entered four bytes in. The ptracer copies this into spare bytes of the target's
  * code, fills in the words at its end, and has one thread run it with its signals blocked. It takes the thread back
- * after the madvise or the munmap. If the holder has died by then, the thread goes on here, and finds its own way back.
+ * after the madvise or the munmap. If the ptracer has died by then, the thread goes on here, and finds its own way back.
  * Nothing here uses the stack or changes the flags. A call that fails leaves the next with a bad descriptor or a bad
  * address, so that one fails too.
  */

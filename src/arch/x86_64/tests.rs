@@ -39,7 +39,8 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 
 /// The function's bytes, and the address and registers (in DWARF's order) before each instruction run.
 fn assemble_and_run(steps: &[Step], zero: bool) -> (Vec<u8>, Vec<(u64, [u64; 8])>) {
-    let (mut code, mut trace) = (Vec::<u8>::new(), Vec::new());
+    let mut code = Vec::<u8>::new();
+    let mut trace = Vec::new();
     let mut registers: [u64; 8] = std::array::from_fn(|number| if number == 7 { TOP } else { 100 + number as u64 });
     let mut emit = |bytes: &[u8], runs: bool, effect: &dyn Fn(&mut [u64; 8])| {
         if runs {

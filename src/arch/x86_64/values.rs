@@ -58,7 +58,8 @@ impl<'a> State<'a> {
 
     /// Each state that an ordinary instruction can lead to.
     pub fn after(self, code: &Disassembly<'a>, at: &Instruction) -> Vec<Self> {
-        let (Self { registers, cleared }, info) = (self, &mut InstructionInfoFactory::new());
+        let Self { registers, cleared } = self;
+        let info = &mut InstructionInfoFactory::new();
         let next = Self {
             registers: after(code, at, registers, cleared, info),
             cleared: cleared_after(at, &registers, cleared, info),

@@ -56,7 +56,9 @@ impl<'a> Calls<'a> {
 
     /// Whether any path calls a known allocator function. Those that end in a panic do not count.
     pub fn reaches_allocator(&self, entry: u64) -> bool {
-        let (mut pending, mut seen, mut reaches) = (vec![entry], HashSet::default(), false);
+        let mut pending = vec![entry];
+        let mut seen = HashSet::default();
+        let mut reaches = false;
         while let Some(function) = pending.pop()
             && !reaches
             && seen.len() < MOST_FUNCTIONS

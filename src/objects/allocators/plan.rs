@@ -154,7 +154,8 @@ impl Plan {
     }
 
     pub fn new(image: &Image, rules: &Rules, policy: &Policy) -> Result<Self> {
-        let (mut plan, mut named) = (Self::default(), policy.catalog.find(&image.symbols));
+        let mut plan = Self::default();
+        let mut named = policy.catalog.find(&image.symbols);
         named.retain(|function| image.offset_of(function.address).is_some());
         // Whatever is called under the stub's frame is called for the allocator.
         if image.symbols.iter().any(|symbol| symbol.name == b"memtap_intercept") {
@@ -168,7 +169,8 @@ impl Plan {
         let slots = Slots::of(image)?;
         let file = File::new(image, rules, &slots, &policy.catalog);
         let Discovery { found, passed_on, gaps } = discover(&file, named);
-        (plan.passed_on, plan.gaps) = (passed_on, gaps);
+        plan.passed_on = passed_on;
+        plan.gaps = gaps;
         let file = file.with(&found);
         let code = Disassembly::new(&file);
 
@@ -235,7 +237,8 @@ impl Plan {
         policy: &Policy,
         exits: &mut BTreeMap<arch::Exit, String>,
     ) {
-        let (signature, body) = (function.signature, code.body(function.address));
+        let signature = function.signature;
+        let body = code.body(function.address);
         let allocates = signature.role.allocates();
         let forwards = signature.may_throw
             && signature.role == Role::Allocate

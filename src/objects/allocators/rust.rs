@@ -56,7 +56,8 @@ pub fn is_rust(symbols: &Symbols) -> bool {
 }
 
 pub fn add_global_allocator(file: &File<'_>, discovery: &mut Discovery) {
-    let (shims, known) = (shims(&file.image.symbols), file.with(&discovery.found));
+    let shims = shims(&file.image.symbols);
+    let known = file.with(&discovery.found);
     let calls = Calls::new(&known);
     let has = |method| shims.iter().find(|shim| shim.method == method);
     let is_inlined = match has("alloc") {
@@ -89,7 +90,8 @@ fn add_functions(calls: &Calls<'_>, shims: &[Shim], discovery: &mut Discovery) -
     }
     let with_methods = calls.file.with(&discovery.found);
     let calls = Calls::new(&with_methods);
-    let (mut all_traces, mut is_inlined) = (HashSet::default(), false);
+    let mut all_traces = HashSet::default();
+    let mut is_inlined = false;
     for shim in without_method {
         let role = shim.signature.role;
         // The default `realloc` and `alloc_zeroed` only call the other methods.
@@ -119,7 +121,8 @@ fn name_at(calls: &Calls<'_>, address: u64) -> Option<Arc<str>> {
 /// The method that the shim calls. Callers that have the shim inlined call it too, so it is the one to probe. The
 /// optimiser drops and reorders a method's arguments, so their places are read from the shim's call.
 fn method_of(calls: &Calls<'_>, shim: &Shim) -> Option<Found> {
-    let (mut methods, ending) = (Vec::new(), format!("GlobalAlloc>::{}", shim.method));
+    let mut methods = Vec::new();
+    let ending = format!("GlobalAlloc>::{}", shim.method);
     let outcome = follow_paths(&calls.code, shim.function.address, |transfer| {
         let Destination::Here(address) = transfer.to else { return true };
         let Some(name) = name_at(calls, address).filter(|name| name.ends_with(&ending)) else { return true };

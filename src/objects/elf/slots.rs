@@ -52,7 +52,8 @@ impl Slots {
         for header in loaded.headers {
             let range = header.p_vaddr(LE)..header.p_vaddr(LE).saturating_add(header.p_memsz(LE));
             if header.p_type(LE) == elf::PT_GNU_RELRO {
-                (slots.constant, slots.constant_offset) = (range, header.p_offset(LE));
+                slots.constant = range;
+                slots.constant_offset = header.p_offset(LE);
             } else if header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_W) {
                 slots.writable.push(range);
             }
@@ -75,7 +76,8 @@ impl Slots {
 
     fn add(&mut self, image: &Image, relocations: &[elf::Rela64<LE>], symbols: &[elf::Sym64<LE>], strings: &[u8]) {
         for relocation in relocations {
-            let (slot, addend) = (relocation.r_offset.get(LE), relocation.r_addend.get(LE) as u64);
+            let slot = relocation.r_offset.get(LE);
+            let addend = relocation.r_addend.get(LE) as u64;
             let name = match relocation.r_type(LE, false) {
                 kind if arch::SYMBOL_SLOTS.contains(&kind) => {
                     let symbol = symbols.get(relocation.r_sym(LE, false) as usize);

@@ -59,7 +59,8 @@ impl Symbols {
 
     /// For a file with no section headers.
     pub fn read_dynamic(loaded: &Loaded<'_>) -> Result<Self> {
-        let (mut symbols, (table, strings)) = (Self { is_stripped: true, ..Self::default() }, loaded.symbols()?);
+        let mut symbols = Self { is_stripped: true, ..Self::default() };
+        let (table, strings) = loaded.symbols()?;
         symbols.add(table, strings)?;
         Ok(symbols)
     }

@@ -21,7 +21,8 @@ impl NamerById {
     /// For each address, which are sorted: its inlined calls and then its function. None if there is no debug file.
     /// `in_module` has the module and the build id.
     pub fn name(&mut self, in_module: &Frame, addresses: &[u64]) -> Option<Vec<Vec<Frame>>> {
-        let (module, id) = (in_module.module.as_deref()?, in_module.build_id.as_deref()?);
+        let module = in_module.module.as_deref()?;
+        let id = in_module.build_id.as_deref()?;
         let byte = |index| u8::from_str_radix(id.get(index..index + 2)?, 16).ok();
         let id: Vec<u8> = (0..id.len()).step_by(2).map(byte).collect::<Option<_>>()?;
         let object = Object { path: module.into(), ..Object::default() };

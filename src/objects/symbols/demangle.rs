@@ -45,7 +45,8 @@ pub fn demangle_bare(name: &str) -> Option<String> {
     if !name.starts_with("_Z") || name.contains('.') {
         return None;
     }
-    let (mut out, options) = (Bounded::default(), cpp_demangle::DemangleOptions::new().no_params().no_return_type());
+    let mut out = Bounded::default();
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
     cpp_demangle::Symbol::new(name.as_bytes()).ok()?.structured_demangle(&mut out, &options).ok()?;
     Some(out.text)
 }

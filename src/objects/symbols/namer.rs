@@ -141,7 +141,8 @@ impl Namer {
                 file.offsets.insert(frame.offset);
             }
         }
-        let (files, start) = (wanted.len(), Instant::now());
+        let files = wanted.len();
+        let start = Instant::now();
         for (done, (region, WantedInFile { object, offsets })) in wanted.into_iter().enumerate() {
             if self.log.shows_status() && (start.elapsed() > QUICK || object.bytes() > LARGE_TABLES) {
                 let name = from_bytes(&object.path);

@@ -78,7 +78,8 @@ fn describe(&Part { kind, ref name, bytes, private_bytes, .. }: &Part) -> String
 }
 
 fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
-    let (rss, threads) = (usage.rss_bytes, counted(usage.threads as u64, "thread"));
+    let rss = usage.rss_bytes;
+    let threads = counted(usage.threads as u64, "thread");
     let pause = usage.paused_s.map(|pause| format!("; paused for {:.0} ms", pause * 1e3)).unwrap_or_default();
     writeln!(out, "pid {} ({}): {} resident, {threads}{pause}", usage.pid, printable(&usage.comm), human_bytes(rss))?;
     let shown = usage.parts.iter().take(MOST_PARTS).take_while(|part| part.bytes >= rss / 200).count();
@@ -126,7 +127,8 @@ fn write_advice(advice: &Advice, out: &mut dyn Write) -> Result<()> {
 
 /// A command stays on one line, so that it can be copied.
 fn write_wrapped(text: &str, out: &mut dyn Write) -> Result<()> {
-    let (mut line, mut in_command) = (String::new(), false);
+    let mut line = String::new();
+    let mut in_command = false;
     let text = printable(text);
     let words = text.split(|c| {
         in_command ^= c == '`';

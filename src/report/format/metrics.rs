@@ -35,7 +35,8 @@ impl Page {
             pair
         };
         let mut metric = Metric::from_label(common.chain(labels.iter().copied()).map(pair).collect());
-        let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
+        let mut counter = Counter::default();
+        let mut gauge = Gauge::default();
         counter.set_value(value);
         gauge.set_value(value);
         metric.set_counter(counter);
@@ -99,8 +100,10 @@ impl Exporter {
         add("memtap_late_processes_total", "Processes that ran for a while without probes.", self.late as f64);
         add("memtap_warnings", "Warnings in the last report.", health.warnings as f64);
         if let Some(summary) = summary {
-            let (own, time) = (std::process::id() as i32, summary.end_time.duration_since(UNIX_EPOCH));
-            let (cpu, resident) = (target::cpu_time(own), target::resident_bytes(own));
+            let own = std::process::id() as i32;
+            let time = summary.end_time.duration_since(UNIX_EPOCH);
+            let cpu = target::cpu_time(own);
+            let resident = target::resident_bytes(own);
             add(
                 "memtap_report_timestamp_seconds",
                 "When the last report was made.",

@@ -42,7 +42,8 @@ impl StackMetrics {
         }
         self.add(report);
 
-        let (source, target) = (report.source().to_string(), report.target.as_deref().unwrap_or_default());
+        let source = report.source().to_string();
+        let target = report.target.as_deref().unwrap_or_default();
         let health = Health {
             lost: report.lost,
             late: report.joined_late,

@@ -14,7 +14,9 @@ static DIRECTORIES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[^\s(]*/").e
 /// Splits at each separator that is outside all brackets.
 fn split_outside<'a>(name: &'a str, separator: &str) -> Vec<&'a str> {
     let mut operators = OPERATOR.find_iter(name).peekable();
-    let (mut parts, mut start, mut depth) = (Vec::new(), 0, 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut depth = 0;
     for (index, c) in name.char_indices() {
         operators.next_if(|operator| operator.end() <= index);
         if index < start || operators.peek().is_some_and(|operator| operator.start() <= index) {

@@ -37,13 +37,16 @@ fn keep_only_changes(report: &mut Report) {
     for stack in &mut report.stacks {
         let (now, before) = net(stack.totals(), stack.baseline.unwrap_or_default());
         let Stack { pid, complete, leak, .. } = *stack;
-        let (comm, frames) = (stack.comm.take(), std::mem::take(&mut stack.frames));
-        let (bytes, count) = (now.bytes, now.count);
+        let comm = stack.comm.take();
+        let frames = std::mem::take(&mut stack.frames);
+        let bytes = now.bytes;
+        let count = now.count;
         *stack = Stack { pid, comm, bytes, count, complete, frames, leak, baseline: Some(before), ..Stack::default() };
     }
     report.stacks.retain(|stack| Some(stack.totals()) != stack.baseline);
     let (now, before) = net(report.totals.plain(), report.baseline.unwrap_or_default());
-    (report.totals, report.baseline) = (GrandTotal::new(now, false, None), Some(before));
+    report.totals = GrandTotal::new(now, false, None);
+    report.baseline = Some(before);
     // If nothing has shrunk, as from the start of a trace nothing can, it reads as any other report.
     if before == Totals::default() && report.stacks.iter().all(|stack| stack.baseline == Some(before)) {
         report.baseline = None;

@@ -52,7 +52,8 @@ pub fn name_saved(reports: &mut [Report], naming: &Naming, log: &Log) {
             wanted.entry(module).or_default().insert(address);
         }
     }
-    let (mut namer, mut names) = (NamerById::new(naming, log), HashMap::default());
+    let mut namer = NamerById::new(naming, log);
+    let mut names = HashMap::default();
     for (module, addresses) in wanted {
         let in_module = Frame { module: Some(module.0.clone()), build_id: Some(module.1.clone()), ..Frame::default() };
         let addresses = Vec::from_iter(addresses);

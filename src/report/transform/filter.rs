@@ -146,7 +146,8 @@ impl Filter {
     pub fn undecided_bytes(&self, report: &Report) -> u64 {
         let bytes_in = |report: &Report| {
             let is_short = |it: &Stack| !it.complete || report.depth.is_some_and(|depth| it.frames.len() >= depth);
-            let (mut include, mut exclude) = (Matcher::new(&self.include), Matcher::new(&self.exclude));
+            let mut include = Matcher::new(&self.include);
+            let mut exclude = Matcher::new(&self.exclude);
             let mut stacks: Vec<Stack> = report.stacks.iter().filter(|stack| is_short(stack)).cloned().collect();
             stacks.retain(|stack| !include.matches_any_frame(stack) && !exclude.matches_any_frame(stack));
             self.suppressions.apply(&mut stacks, &self.suppressions.hiders(&report.stacks));

@@ -166,7 +166,8 @@ fn rank(a: &FunctionRow, b: &FunctionRow, weight: Measure) -> Ordering {
 /// Says so if stacks were cut, since the functions beyond the cut then weigh less than they should.
 fn cut_stacks_warning(report: &Report) -> Option<String> {
     let cut: Totals = report.stacks.iter().filter(|stack| report.is_cut(stack)).map(Stack::totals).sum();
-    let (cut, all) = (cut.of(report.weight()), report.shown().of(report.weight()));
+    let cut = cut.of(report.weight());
+    let all = report.shown().of(report.weight());
     if cut == 0 {
         return None;
     }

@@ -259,7 +259,9 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.start_ms = None;
         all.pid_namespace = None;
         all.end_time = all.end_time.max(report.end_time);
-        (all.trace, all.number, all.occasion) = (None, None, None);
+        all.trace = None;
+        all.number = None;
+        all.occasion = None;
         all.delta &= report.delta;
         all.host = combine(all.host, report.host, add_name);
         all.target = combine(all.target, report.target, add_name);
@@ -284,7 +286,8 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     }
     if several {
         all.merged_from = spans;
-        let (mut numbers, depth) = (FrameNumbers::new(Sameness::Function), all.depth.unwrap_or(usize::MAX));
+        let mut numbers = FrameNumbers::new(Sameness::Function);
+        let depth = all.depth.unwrap_or(usize::MAX);
         let keys: HashSet<Key> = all.stacks.iter().map(|stack| Key::of(stack, &mut numbers, false, depth)).collect();
         all.total_stacks = keys.len() as u64;
     }

@@ -31,9 +31,11 @@ fn without_anchors(pattern: &str) -> (bool, &str, bool) {
 /// A pattern matches anywhere unless anchored with `^` or `$`, and `*` stands for any text.
 fn matches(pattern: &str, text: &str) -> bool {
     let (at_start, inner, at_end) = without_anchors(pattern);
-    let (mut rest, last) = (text, inner.matches('*').count());
+    let mut rest = text;
+    let last = inner.matches('*').count();
     for (index, piece) in inner.split('*').enumerate() {
-        let (is_at_start, is_at_end) = (at_start && index == 0, at_end && index == last);
+        let is_at_start = at_start && index == 0;
+        let is_at_end = at_end && index == last;
         let place = if is_at_end { rest.strip_suffix(piece).map(str::len) } else { rest.find(piece) };
         match place {
             Some(place) if place == 0 || !is_at_start => rest = &rest[place + piece.len()..],

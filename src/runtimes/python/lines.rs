@@ -13,7 +13,8 @@ pub fn line_at(minor: u8, table: &[u8], first_line: u32, instruction: i64) -> Op
 /// In 3.10, each pair has a number of bytes of code, and how far their line is from the one before.
 fn in_pairs(table: &[u8], instruction: i64) -> Option<i64> {
     const NO_LINE: i8 = -128;
-    let (mut end, mut line) = (0, 0);
+    let mut end = 0;
+    let mut line = 0;
     for &[bytes, change] in table.as_chunks().0 {
         end += i64::from(bytes);
         if change as i8 != NO_LINE {
@@ -29,7 +30,8 @@ fn in_pairs(table: &[u8], instruction: i64) -> Option<i64> {
 /// From 3.11, only an entry's first byte has the top bit. Its next four are the form, and its last three the length.
 fn in_locations(table: &[u8], instruction: i64) -> Option<i64> {
     const NO_LINE: u8 = 15;
-    let (mut end, mut line) = (0, 0);
+    let mut end = 0;
+    let mut line = 0;
     for entry in table.chunk_by(|_, next| next & 0x80 == 0) {
         let form = entry[0] >> 3 & 15;
         line += match form {

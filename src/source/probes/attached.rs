@@ -96,11 +96,13 @@ impl Probes {
         }
         // A plan that is held only here is that of a file that has been released. The others are in order of their sites.
         self.plans.retain(|loaded| Arc::strong_count(&loaded.plan) > 1);
-        let (mut index, mut first_site) = (0, 0);
+        let mut index = 0;
+        let mut first_site = 0;
         while let Some(next) = self.plans.get(index)
             && next.first_site < first_site + plan.probes.len() as u32
         {
-            (index, first_site) = (index + 1, next.first_site + next.plan.probes.len() as u32);
+            index = index + 1;
+            first_site = next.first_site + next.plan.probes.len() as u32;
         }
         let loaded = Loaded { plan: plan.clone(), first_site, processes: 0, costed_for: 0 };
         self.write_sites(&loaded)?;

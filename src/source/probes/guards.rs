@@ -1,12 +1,12 @@
 //! Keeps a process from dying of our breakpoints in a copy of its code.
 //!
-//! The holder repairs such a copy, so a process that may make one is held. If it cannot be, it is not probed.
+//! The ptracer repairs such a copy, so a process that may make one is held. If it cannot be, it is not probed.
 
 use crate::objects::allocators::Probe;
-use crate::source::Holding;
-use crate::source::holding::Holds;
+use crate::source::PtracePolicy;
+use crate::source::ptracing::Ptracing;
 use crate::source::look::Mapped;
-use crate::target::hold::Breakpoint;
+use crate::target::ptracer::Breakpoint;
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};
 
@@ -46,13 +46,13 @@ impl Guard {
     }
 
     /// Call it before the breakpoints are placed. If it fails, they must not be.
-    pub fn protect(&self, pid: i32, holds: &Holds) -> Result<()> {
+    pub fn protect(&self, pid: i32, ptracing: &Ptracing) -> Result<()> {
         if self.breakpoints.is_empty() {
             return Ok(());
         }
         let mover = self.mover.as_ref().filter(|_| !self.has_sanitizer);
         if mover.is_some() || self.is_program_probed {
-            let held = self.hold(pid, holds);
+            let held = self.hold(pid, ptracing);
             if let Some(mover) = mover {
                 held.with_context(|| {
                     format!(
@@ -62,17 +62,17 @@ impl Guard {
                 })?;
             }
         }
-        if let Some(holder) = holds.holder() {
-            holder.guard(pid, self.breakpoints.clone());
+        if let Some(ptracer) = ptracing.ptracer() {
+            ptracer.guard(pid, self.breakpoints.clone());
         }
         Ok(())
     }
 
-    fn hold(&self, pid: i32, holds: &Holds) -> Result<()> {
-        ensure!(holds.holding != Holding::Never, "leave out --no-hold");
-        if self.uses_ptrace && holds.holding != Holding::Always {
+    fn hold(&self, pid: i32, ptracing: &Ptracing) -> Result<()> {
+        ensure!(ptracing.policy != PtracePolicy::Never, "leave out --no-hold");
+        if self.uses_ptrace && ptracing.policy != PtracePolicy::Always {
             bail!("it uses ptrace itself, so use --in-process");
         }
-        if holds.holds(pid) { Ok(()) } else { holds.seize(pid, false) }
+        if ptracing.holds(pid) { Ok(()) } else { ptracing.seize(pid, false) }
     }
 }

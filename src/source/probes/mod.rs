@@ -7,7 +7,7 @@ use super::capture::Capture;
 use super::claims::Claim;
 use super::cost::Costs;
 use super::coverage::Coverage;
-use super::holding::Holds;
+use super::ptracing::Ptracing;
 use super::links::Closer;
 use super::loader::Loader;
 use super::look::{Look, Mapped, Moved, NewCode};
@@ -30,18 +30,18 @@ pub struct ProbeCapture {
     /// By process. These are dropped after the probes.
     claims: HashMap<i32, Claim>,
     guards: HashMap<i32, Guard>,
-    holds: Rc<Holds>,
+    ptracing: Rc<Ptracing>,
     program: Rc<Program>,
     log: Log,
 }
 
 impl ProbeCapture {
-    pub fn new(program: Rc<Program>, holds: Rc<Holds>, log: &Log) -> Result<Self> {
+    pub fn new(program: Rc<Program>, ptracing: Rc<Ptracing>, log: &Log) -> Result<Self> {
         let mut closer = Closer::new();
         // If probes do not work at all, the first real one says why.
         let costs = Costs::measure(&program, Hook::Call, &mut closer).unwrap_or_default();
         let probes = Probes::new(program.clone(), costs, closer)?;
-        Ok(Self { probes, claims: HashMap::default(), guards: HashMap::default(), holds, program, log: log.clone() })
+        Ok(Self { probes, claims: HashMap::default(), guards: HashMap::default(), ptracing, program, log: log.clone() })
     }
 
     fn note_found(&self, pid: i32, object: &Arc<Object>, coverage: &mut Coverage) {
@@ -133,7 +133,7 @@ impl Capture for ProbeCapture {
         for mapped in &code.mapped {
             guard.note(mapped);
         }
-        if let Err(error) = guard.protect(pid, &self.holds) {
+        if let Err(error) = guard.protect(pid, &self.ptracing) {
             return self.give_up(look, error, coverage);
         }
         for mapped in code.mapped {

@@ -4,7 +4,7 @@ use super::file_of;
 use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::bpf::StubHeader;
-use crate::target::hold::{Boot, Errand, Holder};
+use crate::target::ptracer::{Boot, Errand, Ptracer};
 use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Result, ensure};
 use std::fs::File;
@@ -24,33 +24,33 @@ impl Attempt {
     }
 
     /// Unmaps the new stubs. An exec or an exit has done that already.
-    pub fn take_back(&self, holder: &Holder) -> Result<()> {
+    pub fn take_back(&self, ptracer: &Ptracer) -> Result<()> {
         let Some(tid) = target::live_thread(self.pid, 0).filter(|_| !self.mapped.is_empty()) else { return Ok(()) };
-        let unmapped = self.unmap(tid, holder);
+        let unmapped = self.unmap(tid, ptracer);
         if ProgramId::of(self.pid) == self.program { unmapped } else { Ok(()) }
     }
 
-    fn unmap(&self, tid: i32, holder: &Holder) -> Result<()> {
+    fn unmap(&self, tid: i32, ptracer: &Ptracer) -> Result<()> {
         let memory = Memory::writable(tid)?;
         let mut mappings = target::mappings(tid)?;
         ensure!(ProgramId::of(self.pid) == self.program, "it has called exec");
         let boot_of = |mapping: &Mapping| self.mapped.iter().find(|boot| boot.place.address == mapping.range.start);
         mappings.retain(|mapping| is_stub(mapping) && boot_of(mapping).is_some());
         let stubs = find_stubs(&memory, &mappings);
-        let had_jumps = undo(holder, self.pid, &stubs.iter().collect::<Vec<_>>())?.is_some();
+        let had_jumps = undo(ptracer, self.pid, &stubs.iter().collect::<Vec<_>>())?.is_some();
         ensure!(!had_jumps, "a thread may be inside it");
 
         for mapping in &mappings {
             spoil(tid, &memory, mapping)?;
         }
         for boot in mappings.iter().filter_map(boot_of) {
-            holder.run_routine(self.pid, Boot { errand: Errand::Unmap, ..boot.clone() })?;
+            ptracer.run_routine(self.pid, Boot { errand: Errand::Unmap, ..boot.clone() })?;
         }
         Ok(())
     }
 }
 
-/// Keeps any tool from using the stub. If the holder is killed, the thread unmaps it by itself, at whatever time it runs.
+/// Keeps any tool from using the stub. If the ptracer is killed, the thread unmaps it by itself, at whatever time it runs.
 fn spoil(tid: i32, memory: &Memory, mapping: &Mapping) -> Result<()> {
     let path = file_of(tid, mapping);
     if path.metadata()?.len() == 0 {

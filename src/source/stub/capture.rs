@@ -12,11 +12,11 @@ use crate::source::capture::Capture;
 use crate::source::claims::Claim;
 use crate::source::cost::Costs;
 use crate::source::coverage::Coverage;
-use crate::source::holding::Holds;
+use crate::source::ptracing::Ptracing;
 use crate::source::links::Closer;
 use crate::source::loader::Loader;
 use crate::source::look::{Look, Mapped, Moved, NewCode};
-use crate::target::hold::Failure;
+use crate::target::ptracer::Failure;
 use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow};
@@ -36,12 +36,12 @@ pub struct StubCapture {
 }
 
 impl StubCapture {
-    pub fn new(options: StubOptions, program: Rc<Program>, holds: Rc<Holds>, log: &Log) -> Result<Self> {
+    pub fn new(options: StubOptions, program: Rc<Program>, ptracing: Rc<Ptracing>, log: &Log) -> Result<Self> {
         let mut closer = Closer::new();
         // If probes do not work at all, the first real one says why.
         let costs = Costs::measure(&program, Hook::Stub, &mut closer).unwrap_or_default();
         Ok(Self {
-            stubs: Stubs::new(options, costs.of_stub(), program.clone(), holds, log)?,
+            stubs: Stubs::new(options, costs.of_stub(), program.clone(), ptracing, log)?,
             retries: Retries::default(),
             claims: HashMap::default(),
             _closer: closer,

@@ -40,7 +40,8 @@ pub fn check_allocator(
     objects: &Objects,
 ) -> Result<()> {
     const CURE: &str = "leave out --in-process";
-    let (plan, path) = (&allocator.object.plan, from_bytes(&allocator.object.path));
+    let plan = &allocator.object.plan;
+    let path = from_bytes(&allocator.object.path);
     if let Some(cause) = plan.unpatchable.first() {
         bail!("in {path}, {cause}; {CURE}");
     }

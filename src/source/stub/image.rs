@@ -6,7 +6,7 @@ use crate::bpf::{StubFunction, StubHeader};
 use crate::objects::allocators::{Patch, Role, Sizing};
 use crate::objects::elf::Image;
 use crate::objects::unwind::BorrowedFrame;
-use crate::target::hold::Edit;
+use crate::target::ptracer::Edit;
 use anyhow::{Context, Result, ensure};
 use std::ops::Range;
 

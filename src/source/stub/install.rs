@@ -14,10 +14,10 @@ use crate::log::Log;
 use crate::model::{Allocation, HeapChange, HeapEvent, Process, SpaceId};
 use crate::objects::Objects;
 use crate::objects::allocators::Role;
-use crate::source::holding::Holds;
+use crate::source::ptracing::Ptracing;
 use crate::source::links::{self, Closer, Handle};
 use crate::source::loader::Loader;
-use crate::target::hold::{Boot, Errand, Failure};
+use crate::target::ptracer::{Boot, Errand, Failure};
 use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Context, Result, ensure};
 use foldhash::{HashMap, HashSet};
@@ -59,7 +59,7 @@ pub struct Stubs {
     trap_cost: Duration,
     last_tick: Instant,
     closer: Closer,
-    holds: Rc<Holds>,
+    ptracing: Rc<Ptracing>,
     program: Rc<Program>,
     log: Log,
 }
@@ -69,7 +69,7 @@ impl Stubs {
         options: StubOptions,
         trap_cost: Duration,
         program: Rc<Program>,
-        holds: Rc<Holds>,
+        ptracing: Rc<Ptracing>,
         log: &Log,
     ) -> Result<Self> {
         Ok(Self {
@@ -85,7 +85,7 @@ impl Stubs {
             trap_cost,
             last_tick: Instant::now(),
             closer: Closer::new(),
-            holds,
+            ptracing,
             program,
             log: log.clone(),
         })
@@ -125,7 +125,7 @@ impl Stubs {
         self.closer.close(attempt.probed.iter().filter_map(|inode| self.probes.remove(inode)).collect());
         // A process that is stuck could not unmap anything either, and the next try will use what is there.
         let is_stuck = matches!(error.downcast_ref(), Some(Failure::Stuck));
-        if !is_stuck && let Some(Err(cause)) = self.holds.holder().map(|holder| attempt.take_back(holder)) {
+        if !is_stuck && let Some(Err(cause)) = self.ptracing.ptracer().map(|ptracer| attempt.take_back(ptracer)) {
             self.log.warn(format!("a stub stays mapped in process {}, unused: {cause:#}", process.pid));
         }
         Err(error)
@@ -139,7 +139,8 @@ impl Stubs {
         allocators: &[Allocator],
         loader: &mut Loader,
     ) -> Result<bool> {
-        let (pid, memory) = (process.pid, Memory::writable(tid)?);
+        let pid = process.pid;
+        let memory = Memory::writable(tid)?;
         let mut mappings = target::mappings(tid)?;
         let found = find_stubs(&memory, &mappings);
         let foreign: Vec<&Found> = found.iter().filter(|stub| !self.probes.contains_key(&stub.inode)).collect();
@@ -152,7 +153,7 @@ impl Stubs {
             check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
         }
         // What a tool left when it was killed. Its stub is used again below, if it fits.
-        if undo(self.holds.start()?, pid, &foreign)?.is_some() {
+        if undo(self.ptracing.start()?, pid, &foreign)?.is_some() {
             // Children may have inherited it since any time.
             self.first_used = Some(0);
             self.used.extend(foreign.iter().filter(|stub| !stub.jumps.is_empty()).map(|stub| stub.inode));
@@ -162,7 +163,8 @@ impl Stubs {
 
         let version = self.template.version;
         let mut data = found.iter().find(|stub| stub.header.version == version).map(|stub| stub.header.data);
-        let (mut edits, mut inodes) = (Vec::new(), HashSet::default());
+        let mut edits = Vec::new();
+        let mut inodes = HashSet::default();
         for allocator in allocators {
             let (mapping, stub) = match self.reusable(tid, allocator, &mappings, data, &taken) {
                 Some(reusable) => reusable,
@@ -195,7 +197,7 @@ impl Stubs {
             for allocator in allocators {
                 check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
             }
-            let paused = self.holds.start()?.edit_program(pid, attempt.program, edits)?;
+            let paused = self.ptracing.start()?.edit_program(pid, attempt.program, edits)?;
             self.log.detail(&format!("paused process {pid} for {:.2} ms to patch it", paused.as_secs_f64() * 1e3));
         }
         if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
@@ -216,7 +218,8 @@ impl Stubs {
     ) -> Option<(usize, Stub)> {
         let is_free = |mapping: &Mapping| is_stub(mapping) && !taken.contains(&mapping.inode);
         mappings.iter().enumerate().filter(|(_, mapping)| is_free(mapping)).find_map(|(index, mapping)| {
-            let (start, end) = (mapping.range.start, mapping.range.end);
+            let start = mapping.range.start;
+            let end = mapping.range.end;
             let has_data = mappings.get(index + 1).is_some_and(|next| next.range.start == end && next.allows(b'w'));
             let stub = self.template.fill(allocator, start, data.unwrap_or(end)).ok()?;
             let content = std::fs::read(file_of(tid, mapping)).ok()?;
@@ -236,8 +239,8 @@ impl Stubs {
         data: Option<u64>,
         objects: &Objects,
     ) -> Result<(usize, Stub)> {
-        let (code_bytes, data_bytes) =
-            (self.template.code_bytes(), StubData::BYTES.next_multiple_of(procfs::page_size()));
+        let code_bytes = self.template.code_bytes();
+        let data_bytes = StubData::BYTES.next_multiple_of(procfs::page_size());
         check_room(tid, code_bytes + data_bytes)?;
         let near = allocator.object.plan.patches[0].entry.wrapping_add(allocator.bias);
         let mut filled =
@@ -256,7 +259,7 @@ impl Stubs {
         let pid = attempt.pid;
         let place = StubPlace { address, code_bytes, data_bytes };
         let boot = Boot { errand: Errand::Map, program: attempt.program, place, routine, spares };
-        let paused = self.holds.start()?.run_routine(pid, boot.clone())?;
+        let paused = self.ptracing.start()?.run_routine(pid, boot.clone())?;
         attempt.mapped.push(boot);
         self.log.detail(&format!("paused process {pid} for {:.2} ms to map the stub", paused.as_secs_f64() * 1e3));
         *mappings = target::mappings(tid)?;
@@ -288,7 +291,8 @@ impl Stubs {
             sampling.stubs.extend(stubs);
             return Ok(false);
         }
-        let (pid, adapts) = (process.pid, self.options.sizes.sample.is_none());
+        let pid = process.pid;
+        let adapts = self.options.sizes.sample.is_none();
         let allowed = if adapts { BURST } else { u64::MAX };
         data.start(self.options.tracks_blocks, self.options.sizes, allowed, RandomState::new().hash_one(pid))?;
         let cpu_time = target::cpu_time(pid).unwrap_or_default();
@@ -373,7 +377,7 @@ impl Stubs {
         mappings.retain(|mapping| is_stub(mapping) && inodes.contains(&mapping.inode));
         let (false, Ok(memory)) = (mappings.is_empty(), Memory::of(tid)) else { return false };
         let stubs = find_stubs(&memory, &mappings);
-        match self.holds.start().and_then(|holder| undo(holder, pid, &stubs.iter().collect::<Vec<_>>())) {
+        match self.ptracing.start().and_then(|ptracer| undo(ptracer, pid, &stubs.iter().collect::<Vec<_>>())) {
             Ok(None) => false,
             Ok(Some(paused)) => {
                 self.log

@@ -46,7 +46,8 @@ impl Rate {
     ) -> Adjustment {
         let floor = self.new_floor(&state.live);
         let Some(allowed) = &mut self.allowed else { return Adjustment { floor, ..Adjustment::default() } };
-        let (taken, grant) = (state.taken as f64, BUDGET * time.div_duration_f64(sample_cost));
+        let taken = state.taken as f64;
+        let grant = BUDGET * time.div_duration_f64(sample_cost);
         let was_short = *allowed - taken < BURST as f64 / 4.0;
         *allowed = (allowed.max(taken) + grant).min(taken + (BURST as f64).max(4.0 * grant));
         self.calm += elapsed;
@@ -60,7 +61,9 @@ impl Rate {
             shorter_interval = Some(if interval < 32 { 1 } else { interval });
         }
         if was_short || self.calm >= CALM {
-            (self.calm, self.granted, self.taken_before) = (Duration::ZERO, 0.0, state.taken);
+            self.calm = Duration::ZERO;
+            self.granted = 0.0;
+            self.taken_before = state.taken;
         }
         Adjustment { allowed: Some(*allowed as u64), shorter_interval, floor }
     }
@@ -85,7 +88,9 @@ mod tests {
 
     /// Runs a model of the stub for ten seconds, and returns the samples of the last five and the last interval.
     fn run(rate: &mut Rate, state: &mut StubState, blocks_a_second: f64) -> (u64, u64) {
-        let (tick, mut allowed, mut halfway) = (Duration::from_millis(50), state.taken + BURST, 0);
+        let tick = Duration::from_millis(50);
+        let mut allowed = state.taken + BURST;
+        let mut halfway = 0;
         for round in 0..200 {
             let mut blocks = blocks_a_second / 20.0;
             while blocks >= (state.interval as f64 / 100.0).max(1.0) {
@@ -107,7 +112,8 @@ mod tests {
 
     #[test]
     fn a_busy_process_gets_its_budget_and_a_quiet_one_is_exact_again() {
-        let (rate, state) = (&mut Rate::new(true), &mut StubState { taken: 0, interval: 1, live: Vec::new() });
+        let rate = &mut Rate::new(true);
+        let state = &mut StubState { taken: 0, interval: 1, live: Vec::new() };
         assert_eq!(run(rate, state, 1000.0), (5000, 1));
         let (samples, _) = run(rate, state, 1e7);
         assert!((4000..=11_000).contains(&samples), "{samples}, where 1% is 10,000");

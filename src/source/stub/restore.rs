@@ -8,7 +8,7 @@ use super::is_stub;
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
 use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
-use crate::target::hold::{Busy, Edit, Holder, NoDeadlines};
+use crate::target::ptracer::{Busy, Edit, Ptracer, NoDeadlines};
 use crate::target::{self, Mapping, Memory};
 use anyhow::{Context, Result, ensure};
 use std::time::Duration;
@@ -48,7 +48,7 @@ pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
 }
 
 /// Puts the original code back where any of these stubs has a jump. Returns the length of the pause, if one was needed.
-pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<Option<Duration>> {
+pub fn undo(ptracer: &Ptracer, pid: i32, stubs: &[&Found]) -> Result<Option<Duration>> {
     let edit = |jump: &Jump| Edit {
         address: jump.address,
         old: jump.bytes.clone(),
@@ -57,7 +57,7 @@ pub fn undo(holder: &Holder, pid: i32, stubs: &[&Found]) -> Result<Option<Durati
         is_optional: true,
     };
     let edits: Vec<Edit> = stubs.iter().flat_map(|stub| &stub.jumps).map(edit).collect();
-    if edits.is_empty() { Ok(None) } else { holder.edit(pid, edits).map(Some) }
+    if edits.is_empty() { Ok(None) } else { ptracer.edit(pid, edits).map(Some) }
 }
 
 /// The other processes that have jumps to one of this one's stubs, which no tool is listening to. They got them by a fork.
@@ -92,9 +92,9 @@ pub fn restore_process(pid: i32) -> Result<usize> {
     if stub.header.version == Template::new()?.version {
         StubData { memory, address: stub.header.data }.stop()?;
     }
-    let holder = Holder::start(Duration::from_millis(200), Box::new(NoDeadlines), Busy::default())?;
-    let undone = undo(&holder, pid, &patched);
-    holder.let_go();
+    let ptracer = Ptracer::start(Duration::from_millis(200), Box::new(NoDeadlines), Busy::default())?;
+    let undone = undo(&ptracer, pid, &patched);
+    ptracer.let_go();
     undone.with_context(|| format!("cannot restore process {pid}"))?;
     Ok(patched.iter().map(|stub| stub.jumps.len()).sum())
 }

@@ -5,7 +5,7 @@
 
 use crate::arch::BREAKPOINT;
 use crate::target::Memory;
-use crate::target::hold::Edit;
+use crate::target::ptracer::Edit;
 use foldhash::HashMap;
 use std::time::{Duration, Instant};
 

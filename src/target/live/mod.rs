@@ -3,7 +3,7 @@
 mod page_map;
 mod shared;
 
-use super::hold::Thread;
+use super::ptracer::Thread;
 use super::{Memory, proc};
 use crate::files::{Root, open_regular};
 use crate::image::{self, Mapping, OwnMemory, PageStates, ProcessImage, Processes, SharedMemory, Summary, ThreadState};

@@ -44,8 +44,10 @@ impl SharedFile {
 impl SharedMemory for SharedFile {
     fn runs(&self) -> Vec<Range<u64>> {
         let seek = |from: u64, whence| lseek(&self.file, from as i64, whence).ok().map(|offset| offset as u64);
-        let (page_size, end) = (procfs::page_size(), self.offset + (self.addresses.end - self.addresses.start));
-        let (mut runs, mut done) = (Vec::new(), self.offset);
+        let page_size = procfs::page_size();
+        let end = self.offset + (self.addresses.end - self.addresses.start);
+        let mut runs = Vec::new();
+        let mut done = self.offset;
         while let Some(data) = seek(done, Whence::SeekData).filter(|&data| data < end) {
             done = seek(data, Whence::SeekHole).unwrap_or(end).max(data + 1).next_multiple_of(page_size).min(end);
             let address = |offset: u64| self.addresses.start + (offset - self.offset);

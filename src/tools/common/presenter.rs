@@ -25,7 +25,8 @@ pub struct StackOutput {
 impl StackOutput {
     /// A saved report has no `summary`.
     pub fn finish(&mut self, mut report: Report, summary: Option<&Summary>) -> Finished<'_> {
-        let (had_stacks, known) = (!report.stacks.is_empty(), report.warnings.len());
+        let had_stacks = !report.stacks.is_empty();
+        let known = report.warnings.len();
         let was_partial = report.is_partial();
         if was_partial {
             report

@@ -6,7 +6,7 @@ use crate::model::{Source, ToolName};
 use crate::objects::allocators::{Function, Method, Policy, Purpose};
 use crate::objects::symbols::Naming;
 use crate::report::{Builder, Report};
-use crate::source::{Holding, Stacks, StubOptions};
+use crate::source::{PtracePolicy, Stacks, StubOptions};
 
 #[derive(Clone, Default)]
 pub struct StackOptions {
@@ -19,14 +19,14 @@ pub struct StackOptions {
 }
 
 impl StackOptions {
-    pub fn holding(&self, wanted: Holding) -> Holding {
-        if self.no_hold { Holding::Never } else { wanted }
+    pub fn ptrace_policy(&self, wanted: PtracePolicy) -> PtracePolicy {
+        if self.no_hold { PtracePolicy::Never } else { wanted }
     }
 
     /// `probing` is the method without `--in-process`.
     pub fn allocator_stacks(&self, purpose: Purpose) -> Stacks {
-        let (catalog, debug_dirs) =
-            (crate::allocators::catalog(self.allocator.clone()), self.naming.debug_dirs.clone());
+        let catalog = crate::allocators::catalog(self.allocator.clone());
+        let debug_dirs = self.naming.debug_dirs.clone();
         if !self.in_process {
             return Stacks::OfAllocators(
                 Box::new(Policy { catalog, purpose, method: Method::Probes, debug_dirs }),
@@ -50,7 +50,8 @@ impl StackOptions {
             scope.push(format!("only sizes of {size} bytes or less"));
         }
         scope.extend(more_scope);
-        let (source, sample) = (Some(source), self.sizes.sample);
+        let source = Some(source);
+        let sample = self.sizes.sample;
         let template = Report { tool, source, sample, scope, ..Report::default() };
         Builder::new(template, &self.naming, log)
     }

@@ -9,7 +9,7 @@ use crate::bpf::{Kernel, Setup, SizeFilter, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::run::Blueprint;
-use crate::source::{Holding, Request, Stacks, Tracer};
+use crate::source::{PtracePolicy, Request, Stacks, Tracer};
 use anyhow::Result;
 
 struct Options {
@@ -25,7 +25,7 @@ impl Blueprint for Options {
         setup.sizes = self.sizes;
         setup.counts_in_kernel = true;
         setup.preallocate_stacks = true;
-        Ok(Request { setup, stacks: Stacks::Kernel, holding: Holding::Never })
+        Ok(Request { setup, stacks: Stacks::Kernel, ptrace_policy: PtracePolicy::Never })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {

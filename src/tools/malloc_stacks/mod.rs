@@ -13,7 +13,7 @@ use crate::log::Log;
 use crate::model::Source;
 use crate::objects::allocators::Purpose;
 use crate::run::Blueprint;
-use crate::source::{Holding, Request, Stacks, Tracer};
+use crate::source::{PtracePolicy, Request, Stacks, Tracer};
 use anyhow::Result;
 use timing::Timing;
 
@@ -74,9 +74,9 @@ impl Blueprint for Options {
             }
             Counted::Calls => Vec::new(),
         };
-        let (stacks, holding) = match self.source {
-            Counted::Calls => (self.stacks.allocator_stacks(Purpose::Calls), Holding::Children),
-            _ => (Stacks::User, Holding::UntilLoaded),
+        let (stacks, ptrace_policy) = match self.source {
+            Counted::Calls => (self.stacks.allocator_stacks(Purpose::Calls), PtracePolicy::Children),
+            _ => (Stacks::User, PtracePolicy::UntilLoaded),
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
         setup.hooks = [vec![Hook::CodeChange], hooks].concat();
@@ -84,7 +84,7 @@ impl Blueprint for Options {
         setup.pages.weighs_faults = self.source == Counted::Faults;
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = !self.stacks.in_process;
-        Ok(Request { setup, stacks, holding: self.stacks.holding(holding) })
+        Ok(Request { setup, stacks, ptrace_policy: self.stacks.ptrace_policy(ptrace_policy) })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {

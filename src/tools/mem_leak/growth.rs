@@ -47,7 +47,8 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     parts.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
     let notable = parts.iter().filter(|(bytes, _)| *bytes >= growth / 10);
     let sentences: String = notable.map(|(bytes, what)| format!(". {} {what}", human_bytes(*bytes))).collect();
-    let (growth, tracked) = (human_bytes(growth), human_bytes(process.tracked_bytes));
+    let growth = human_bytes(growth);
+    let tracked = human_bytes(process.tracked_bytes);
     Some(format!(
         "{} ({pid}) grew by {growth}, of which tracked blocks explain only {tracked}{sentences}",
         process.comm

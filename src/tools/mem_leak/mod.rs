@@ -20,7 +20,7 @@ use crate::model::{Event, Losses, Region, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
-use crate::source::{Holding, Observer, Pause, Request, Stacks, Tracer};
+use crate::source::{PtracePolicy, Observer, Pause, Request, Stacks, Tracer};
 use crate::target::{Live, LiveProcesses};
 use anyhow::Result;
 use foldhash::HashSet;
@@ -51,15 +51,15 @@ impl Blueprint for Options {
             setup.preallocate_stacks = true;
             setup.hooks = vec![Hook::Kmalloc, Hook::SlabAlloc, Hook::Kfree, Hook::SlabFree];
             setup.hooks.extend([Hook::BulkFree, Hook::RcuFree].into_iter().filter(|&hook| kernel.allows_fentry(hook)));
-            return Ok(Request { setup, stacks: Stacks::Kernel, holding: Holding::Never });
+            return Ok(Request { setup, stacks: Stacks::Kernel, ptrace_policy: PtracePolicy::Never });
         }
         setup.hooks = vec![Hook::CodeChange];
         if self.mmap || self.unreachable {
             setup.hooks.extend([Hook::Lock, Hook::SyscallExit]);
         }
-        let (purpose, holding) =
-            if self.unreachable { (Purpose::Pointers, Holding::Always) } else { (Purpose::Blocks, Holding::Children) };
-        Ok(Request { setup, stacks: self.stacks.allocator_stacks(purpose), holding: self.stacks.holding(holding) })
+        let (purpose, ptrace_policy) =
+            if self.unreachable { (Purpose::Pointers, PtracePolicy::Always) } else { (Purpose::Blocks, PtracePolicy::Children) };
+        Ok(Request { setup, stacks: self.stacks.allocator_stacks(purpose), ptrace_policy: self.stacks.ptrace_policy(ptrace_policy) })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {

@@ -40,7 +40,8 @@ impl PageMetrics {
             let Some(total) = self.total[index] else { continue };
             page.add("memtap_pages_total", "Pages, by mmfilepage's column.", &[("column", column.name)], total as f64);
             for (comm, counts) in &top {
-                let (help, labels) = ("Pages, for the top commands.", [("column", column.name), ("comm", comm)]);
+                let help = "Pages, for the top commands.";
+                let labels = [("column", column.name), ("comm", comm)];
                 page.add("memtap_command_pages_total", help, &labels, counts[index] as f64);
             }
         }

@@ -18,7 +18,7 @@ use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::{Holding, Observer, Request, Stacks, Tracer};
+use crate::source::{PtracePolicy, Observer, Request, Stacks, Tracer};
 use anyhow::Result;
 use files::Files;
 use metrics::PageMetrics;
@@ -52,7 +52,7 @@ impl Blueprint for Options {
             }
             setup.hooks.extend(Hook::FAULT_STARTS.iter().chain(&[Hook::Fault]));
         }
-        Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })
+        Ok(Request { setup, stacks: Stacks::None, ptrace_policy: PtracePolicy::Never })
     }
 
     fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<PageTool> {

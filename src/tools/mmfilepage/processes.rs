@@ -49,8 +49,7 @@ fn has_counts(process: &ProcessPages) -> bool {
 
 impl Processes {
     pub fn new(by_command: bool, room: usize) -> Self {
-        let (live, reaped, summed, reported, lately_reaped) = Default::default();
-        Self { by_command, room, live, reaped, summed, reported, lately_reaped }
+        Self { by_command, room, live: Default::default(), reaped: Default::default(), summed: Default::default(), reported: Default::default(), lately_reaped: Default::default() }
     }
 
     fn unreported(&self, mut process: ProcessPages) -> ProcessPages {

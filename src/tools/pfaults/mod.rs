@@ -15,7 +15,7 @@ use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::{Holding, Observer, Request, Stacks, Tracer};
+use crate::source::{PtracePolicy, Observer, Request, Stacks, Tracer};
 use crate::text::{from_bytes, from_c_string};
 use anyhow::Result;
 use paths::Paths;
@@ -41,7 +41,7 @@ impl Blueprint for Options {
         setup.hooks = [Hook::FAULT_STARTS, &[Hook::MinorFault, Hook::MajorFault]].concat();
         let regions = self.mapping || self.summary;
         setup.pages = PageOptions { major_only: self.major, slower: self.slower, regions, ..PageOptions::default() };
-        Ok(Request { setup, stacks: Stacks::None, holding: Holding::Never })
+        Ok(Request { setup, stacks: Stacks::None, ptrace_policy: PtracePolicy::Never })
     }
 
     fn build(&self, tracer: &Tracer, _limits: &Limits, _log: &Log) -> Result<FaultTool> {

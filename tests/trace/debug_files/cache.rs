@@ -12,7 +12,8 @@ fn gdb_has_lines(user: &User, server: &Mock) -> bool {
 
 #[test]
 fn files_are_shared_with_elfutils_both_ways() {
-    let (working, empty) = (Mock::start(FOUND), Mock::start(MISSING));
+    let working = Mock::start(FOUND);
+    let empty = Mock::start(MISSING);
     let user = User::new();
     assert_lines(&user.trace(&working.url, &[]));
     assert!(gdb_has_lines(&user, &empty));
@@ -25,7 +26,8 @@ fn files_are_shared_with_elfutils_both_ways() {
 
 #[test]
 fn misses_are_shared_with_elfutils_both_ways_until_they_expire() {
-    let (working, empty) = (Mock::start(FOUND), Mock::start(MISSING));
+    let working = Mock::start(FOUND);
+    let empty = Mock::start(MISSING);
     let user = User::new();
     assert_unnamed(&user.trace(&empty.url, &[]));
     assert!(!gdb_has_lines(&user, &working));
@@ -41,7 +43,8 @@ fn misses_are_shared_with_elfutils_both_ways_until_they_expire() {
 
 #[test]
 fn the_cache_is_where_elfutils_has_it() {
-    let (user, server) = (User::new(), Mock::start(FOUND));
+    let user = User::new();
+    let server = Mock::start(FOUND);
     let [xdg, old, chosen] = ["xdg", ".debuginfod_client_cache", "chosen"].map(|name| path_in(&user.home, name));
     let assert_cached_in = |dir: &str, variables: &[(&str, &str)]| {
         user.trace(&server.url, variables);
@@ -83,7 +86,8 @@ fn root_leaves_the_cache_of_another_user_alone() {
         assert_eq!(std::fs::read_dir(&user.home).unwrap().count(), 0);
     }
 
-    let (user, elsewhere) = (User::new(), User::new());
+    let user = User::new();
+    let elsewhere = User::new();
     std::os::unix::fs::symlink(elsewhere.home.path(), path_in(&user.home, ".cache")).unwrap();
     sh(&format!("chown -h 65534 {}", path_in(&user.home, ".cache"))).ok();
     assert_warns(&user.trace(&server.url, &[]), "belongs to another user");

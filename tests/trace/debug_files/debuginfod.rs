@@ -82,7 +82,8 @@ fn a_wrong_answer_is_named_and_not_kept() {
 
 #[test]
 fn headers_are_sent_and_secrets_stay_out_of_the_report() {
-    let (user, server) = (User::new(), Mock::start(|out| reply(out, "403 Forbidden", b"")));
+    let user = User::new();
+    let server = Mock::start(|out| reply(out, "403 Forbidden", b""));
     let file = path_in(&user.home, "headers");
     std::fs::write(&file, "X-Team: one\r\n  \nhunter2\nX-Token:  a:b").unwrap();
     let report = user.trace(&server.url.replace("//", "//me:hunter2@"), &[("DEBUGINFOD_HEADERS_FILE", &file)]);
@@ -95,7 +96,8 @@ fn headers_are_sent_and_secrets_stay_out_of_the_report() {
 
 #[test]
 fn a_directory_can_be_a_server() {
-    let (user, dir) = (User::new(), scratch());
+    let user = User::new();
+    let dir = scratch();
     let file = path_in(&dir, &format!("my store/buildid/{BUILD_ID}/debuginfo"));
     sh(&format!("install -D @debug/.build-id/ab/cdef0123456789.debug '{file}'")).ok();
     let report = user.trace(&format!("file://{0}/empty file://{0}/my%20store", dir.path().display()), &[]);
@@ -105,7 +107,8 @@ fn a_directory_can_be_a_server() {
 
 #[test]
 fn a_file_whose_signature_was_wanted_stays_out_of_the_cache() {
-    let (user, server) = (User::new(), Mock::start(FOUND));
+    let user = User::new();
+    let server = Mock::start(FOUND);
     let report = user.trace(&format!("ima:enforcing {} ima:ignore", server.url), &[]);
     assert_lines(&report);
     assert_warns(&report, "cannot check IMA signatures");
@@ -152,7 +155,8 @@ fn a_proxy_serves_only_its_own_scheme() {
 
 #[test]
 fn a_saved_report_is_named_by_the_server() {
-    let (user, server) = (User::new(), Mock::start(FOUND));
+    let user = User::new();
+    let server = Mock::start(FOUND);
     let saved = path_in(&user.home, "saved.json");
     sh(&format!("mem-leak -o {saved} -- @frames-by-id inlining")).ok();
     assert_lines(&run(&mut user.command(&format!("mem-leak -f json --input {saved}"), &server.url, &[])).report());

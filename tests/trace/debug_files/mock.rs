@@ -56,7 +56,8 @@ impl Mock {
         let requests = mock.requests.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (tls, requests) = (tls.clone(), requests.clone());
+                let tls = tls.clone();
+                let requests = requests.clone();
                 // A client that hangs up is no fault of the server's.
                 std::thread::spawn(move || match tls {
                     Some(tls) => {

@@ -18,7 +18,8 @@ fn the_unit_is_valid_and_its_capabilities_are_enough_for_another_users_process()
 
     let setting = |name: &str| unit.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim_end_matches('"');
     let capabilities = setting("CapabilityBoundingSet=").to_lowercase().replace("cap_", "+").replace(' ', ",");
-    let (program, cgroup) = (path_in(&dir, "app"), Cgroup::new("unit"));
+    let program = path_in(&dir, "app");
+    let cgroup = Cgroup::new("unit");
     std::fs::copy(workload("restricted-glibc"), &program).unwrap();
     let mut target =
         Gated::start(&format!("setpriv --reuid 65534 --regid 65534 --clear-groups {program} is_a_service"));

@@ -20,7 +20,8 @@ fn metrics(tool: &str, command: &str) -> String {
 }
 
 fn get(port: u16, path: &str) -> String {
-    let (mut server, mut answer) = (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
+    let mut server = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let mut answer = String::new();
     write!(server, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
     server.read_to_string(&mut answer).unwrap();
     answer
@@ -53,7 +54,8 @@ fn what_is_outstanding_is_neither_a_change_nor_a_peak() {
 
 #[test]
 fn the_shipped_rule_fires_on_the_leak_and_not_on_the_cache() {
-    let (dir, [exporter_port, port]) = (scratch(), [free_port(), free_port()]);
+    let dir = scratch();
+    let [exporter_port, port] = [free_port(), free_port()];
     let home = dir.path().display();
     sh(&format!("promtool check rules {EXAMPLES}/alerts.yml")).ok();
     // An hour passes in two seconds.

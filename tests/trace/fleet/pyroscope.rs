@@ -51,7 +51,8 @@ fn receive(client: &TcpStream) -> Result<Upload, &'static str> {
 
     let url = reqwest::Url::parse(&format!("http://mock{}", header("POST ").trim_end_matches(" HTTP/1.1"))).unwrap();
     let query: HashMap<_, _> = url.query_pairs().collect();
-    let (name, profile) = (query["name"].to_string(), Profile::decode(&*body).unwrap());
+    let name = query["name"].to_string();
+    let profile = Profile::decode(&*body).unwrap();
     let age_s =
         SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs().abs_diff(profile.time_ns / 1_000_000_000);
     let grammar = regex::Regex::new(r"^[\w.-]+\{(\w+=[^,}]*,?)*\}$").unwrap();
@@ -80,7 +81,8 @@ impl Mock {
     fn start(statuses: &'static [u16]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), uploads: Arc::default() };
-        let (uploads, mut statuses) = (mock.uploads.clone(), statuses.iter());
+        let uploads = mock.uploads.clone();
+        let mut statuses = statuses.iter();
         std::thread::spawn(move || {
             for mut client in listener.incoming().flatten() {
                 let (status, reason) = match receive(&client).map(|upload| uploads.lock().unwrap().push(upload)) {
@@ -115,13 +117,15 @@ fn calls_are_pushed_by_intervals_and_blocks_as_they_stand() {
         "malloc-stacks --source calls -i {interval} --push {} --label zone=eu -- @procession swells 9 {pause}",
         server.url
     );
-    let (outcome, uploads) = (run(&mut direct(&line)).ok(), server.uploads());
+    let outcome = run(&mut direct(&line)).ok();
+    let uploads = server.uploads();
     assert_eq!(uploads.iter().map(Upload::bytes).sum::<i64>(), 59 << 20, "{outcome:?}");
     assert!(uploads.len() > 1 && outcome.stdout.is_empty());
     assert!(uploads[0].name.starts_with("procession{zone=eu,tool=malloc-stacks,host="), "{}", uploads[0].name);
     assert_eq!(uploads[0].authorization, "Bearer from-environment");
 
-    let (server, mut target) = (Mock::start(&[]), Gated::start("@procession tides"));
+    let server = Mock::start(&[]);
+    let mut target = Gated::start("@procession tides");
     let line = format!("mem-leak -i 100ms --delta --push {}/ -p {}", server.url, target.pid());
     let tool = Running::start(&mut direct(&line)).wait_for("Tracing");
     for outstanding in [3000, 2070] {
@@ -227,7 +231,8 @@ fn a_server_that_never_answers_keeps_no_report_waiting() {
 #[test]
 fn an_exit_just_as_a_report_is_due_leaves_the_last_one_whole() {
     for option in ["", "--delta"] {
-        let (server, target) = (Mock::start(&[]), Gated::start("@procession swells 20 0"));
+        let server = Mock::start(&[]);
+        let target = Gated::start("@procession swells 20 0");
         let line =
             format!("mem-leak -i 200ms {option} --max-hold 200ms -f json --push {} -p {}", server.url, target.pid());
         let tool = Running::start(&mut direct(&line)).wait_for("Tracing");

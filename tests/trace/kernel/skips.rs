@@ -49,14 +49,16 @@ fn a_targets_skipped_event_is_made_good_or_counted() {
     let [leaks, gains, kmallocs] = trace_in_a_crowd(["mem-leak --mmap", "malloc-stacks", "kmalloc-top"], true);
     for outcome in [leaks, gains] {
         let report = outcome.report();
-        let (seen, lost) = (report.under("maps_one").1, number(&report["lost"]["events"]));
+        let seen = report.under("maps_one").1;
+        let lost = number(&report["lost"]["events"]);
         println!("{seen} mappings were seen, and {lost} events lost");
         // One is lost only when two threads are preempted at once, in a program and in its spare.
         assert!((WAKES * 99 / 100..=WAKES).contains(&seen) && seen + lost >= WAKES, "{seen} seen, {lost} lost");
     }
     // The hook on kmalloc has no spare.
     let report = kmallocs.report();
-    let (seen, lost) = (report.under("single_open").1, number(&report["lost"]["events"]));
+    let seen = report.under("single_open").1;
+    let lost = number(&report["lost"]["events"]);
     println!("{seen} kmallocs were seen, and {lost} lost");
     assert!(seen > WAKES / 2 && seen + lost >= WAKES, "{seen} seen, {lost} lost");
 }
@@ -66,7 +68,8 @@ fn a_targets_skipped_event_is_made_good_or_counted() {
 fn jam_ring(tool: u32) {
     const BUSY: u32 = 1 << 31;
     let ring = tool_maps::map_of(tool, "ring");
-    let (page, size) = (page_size() as usize, ring.max_entries() as usize);
+    let page = page_size() as usize;
+    let size = ring.max_entries() as usize;
     let map = |bytes, protection, offset: usize| {
         // SAFETY: a new mapping, wherever the kernel puts it.
         let start = unsafe {

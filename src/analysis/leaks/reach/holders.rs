@@ -33,7 +33,8 @@ impl Sets {
             Some(&number) => number,
             None if members.len() > LARGEST_SET || self.all.len() == MOST_SETS => own,
             None => {
-                let (set, number) = (Holders::from(members), self.all.len() as u32);
+                let set = Holders::from(members);
+                let number = self.all.len() as u32;
                 self.all.push(set.clone());
                 self.numbers.insert(set, number);
                 number

@@ -25,7 +25,9 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     scan.blocks.sort_unstable_by_key(|&(address, _)| address);
     // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are ignored, blocks are
     // reached in other ways, which can bring more to light.
-    let (mut census, mut doubtful, mut passes) = (Census::default(), Vec::new(), 1);
+    let mut census = Census::default();
+    let mut doubtful = Vec::new();
+    let mut passes = 1;
     let mut surely_lost = HashMap::default();
     loop {
         let marks = Marks::of(&scan, &census);
@@ -37,7 +39,8 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
         if better.links() == census.links() || passes == MOST_PASSES {
             return marks.lost();
         }
-        (census, passes) = (better, passes + 1);
+        census = better;
+        passes = passes + 1;
     }
 }
 
@@ -136,7 +139,8 @@ impl<'a> Marks<'a> {
 
     /// The blocks that a pointer keeps. The end of an empty array may also be the start of the next block.
     fn targets(&self, pointer: u64) -> impl Iterator<Item = usize> + use<> {
-        let (blocks, plain) = (&self.scan.blocks, untagged(pointer));
+        let blocks = &self.scan.blocks;
+        let plain = untagged(pointer);
         let inside = index_containing(blocks, plain)
             .or_else(|| if plain == pointer { None } else { index_containing(blocks, pointer) });
         let count = self.scan.empty_arrays.binary_search(&plain.wrapping_sub(8)).ok();
@@ -144,7 +148,8 @@ impl<'a> Marks<'a> {
     }
 
     fn hold_by(&self, place: Option<u64>, pointer: u64, target: usize) -> Held {
-        let (scan, target) = (self.scan, &self.scan.blocks[target]);
+        let scan = self.scan;
+        let target = &self.scan.blocks[target];
         if place.is_some_and(|place| is_in_old_batch(scan, place, pointer, target)) {
             return Held::No;
         }

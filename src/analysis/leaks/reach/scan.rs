@@ -99,7 +99,8 @@ impl Scan {
         scan.look_at_threads(paused, &*memory, reader)?;
         scan.outside_memory.extend(process.words_left_with_kernel());
 
-        let (page_map, mut noticed) = (PageMap::of(process)?, Noticed::default());
+        let page_map = PageMap::of(process)?;
+        let mut noticed = Noticed::default();
         let written = Written { memory: &*memory, page_map: &page_map, process };
         for mapping in mappings.iter().filter(|mapping| may_be_written(mapping)) {
             scan.read_mapping(mapping, &written, &mut noticed, most_bytes)?;

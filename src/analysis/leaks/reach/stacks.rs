@@ -89,7 +89,8 @@ impl<'a> ThreadStacks<'a> {
     /// None if the thread runs on another stack than its own, and so has left no sign of its depth there, or if
     /// its stack cannot be read.
     pub fn unused(&self, reader: &mut WordReader, thread: &ThreadState, is_exiting: bool) -> Option<Unused> {
-        let (sp, top) = (thread.cursor.sp, thread.thread_pointer);
+        let sp = thread.cursor.sp;
+        let top = thread.thread_pointer;
         let is_first = self.first_stack.contains(&sp);
         let stack = if is_first { self.first_stack.clone() } else { stack_block(reader, top)?.start..top };
         if !stack.contains(&sp) {
@@ -114,7 +115,8 @@ impl<'a> ThreadStacks<'a> {
     }
 
     fn unwind(&self, at: Cursor, words: &mut [u64]) -> (Vec<RawFrame>, StackEnd) {
-        let (mut copy, mut frames) = (StackCopy::default(), Vec::new());
+        let mut copy = StackCopy::default();
+        let mut frames = Vec::new();
         copy.add(at.sp, arch::as_bytes(words));
         let end = replay(&copy, (at, RawFrameKind::Instruction), &mut frames, MOST_FRAMES, |at| self.code_at(at));
         (frames.into_iter().map(|(frame, _)| frame).collect(), end)

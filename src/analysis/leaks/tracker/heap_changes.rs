@@ -17,7 +17,8 @@ impl Tracker {
     pub(super) fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
         let Some(live) = self.live.get_mut(&space) else { return };
         let LiveSpace { heap, description, .. } = live;
-        let (usage, now) = (&mut self.usage, time_of(at));
+        let usage = &mut self.usage;
+        let now = time_of(at);
         std::mem::swap(&mut usage.space, &mut live.usage);
         usage.now = now;
         if let HeapChange::Resized { tid, old, kept, .. } = change {

@@ -7,7 +7,8 @@ struct Trace(ProcessTable, Tracker);
 
 impl Trace {
     fn new() -> Self {
-        let (older, sizes) = (Duration::ZERO, 0..=u64::MAX);
+        let older = Duration::ZERO;
+        let sizes = 0..=u64::MAX;
         let options = LeakOptions {
             older,
             sizes,

@@ -124,8 +124,10 @@ impl Debuginfod {
     fn ask_all(&self, build_id: &str) -> Receiver<(Server, Result<Answer>)> {
         let (sender, answers) = mpsc::channel();
         for server in self.settings.servers.iter().filter(|server| !self.unreachable.contains(&server.url)) {
-            let (client, server, build_id, sender) =
-                (self.client.clone(), server.clone(), build_id.to_owned(), sender.clone());
+            let client = self.client.clone();
+            let server = server.clone();
+            let build_id = build_id.to_owned();
+            let sender = sender.clone();
             let asking = std::thread::Builder::new().spawn(move || {
                 let answer = request::ask(&client, &server.url, &build_id);
                 let _ = sender.send((server, answer));

@@ -45,7 +45,9 @@ impl Pusher {
             Some(queue) => queue,
             // The thread starts only now, since the tool forks before it traces.
             None => {
-                let ((queue, profiles), server, log) = (sync_channel(1), self.server.clone(), self.log.clone());
+                let (queue, profiles) = sync_channel(1);
+                let server = self.server.clone();
+                let log = self.log.clone();
                 let work = move || {
                     for error in profiles.iter().filter_map(|profile| server.send(&profile).err()) {
                         log.warn(format!("a report was not pushed: {error:#}"));

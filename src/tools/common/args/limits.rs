@@ -34,11 +34,14 @@ pub fn capacity() -> impl TypedValueParser<Value = u32> {
 impl LimitArgs {
     pub fn limits(&self) -> Result<Limits> {
         let default = Limits::default();
-        let (memory, buffer) = (self.max_memory.unwrap_or(default.memory), self.buffer_size.unwrap_or(default.buffer));
+        let memory = self.max_memory.unwrap_or(default.memory);
+        let buffer = self.buffer_size.unwrap_or(default.buffer);
         if !(4096..=1 << 30).contains(&buffer) || memory < 1 << 20 {
             return Err(usage("--buffer-size is from 4k to 1G, and --max-memory is at least 1M"));
         }
-        let (processes, threads, files) = (self.max_processes, self.max_threads, self.max_files);
+        let processes = self.max_processes;
+        let threads = self.max_threads;
+        let files = self.max_files;
         Ok(Limits {
             memory,
             buffer: buffer.next_power_of_two().max(procfs::page_size()),

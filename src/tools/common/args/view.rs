@@ -66,7 +66,8 @@ pub struct WeightArgs {
 fn split_patterns(lists: &[String]) -> Vec<String> {
     let mut patterns = Vec::new();
     for list in lists {
-        let (mut depth, mut escaped) = (0i32, false);
+        let mut depth = 0i32;
+        let mut escaped = false;
         let is_separator = |c: char| {
             let literal = std::mem::replace(&mut escaped, false);
             match c {
@@ -151,7 +152,8 @@ impl ViewArgs {
         let text = TextOptions { terminal, colour: terminal && !plain, exclude, top: self.top, min: filter.min };
         let metrics =
             (run.format == Format::Prometheus).then(|| StackMetrics::new(Exporter::new(tool, &run.labels), self.top));
-        let (pusher, log) = (self.push.pusher(run)?, run.log.clone());
+        let pusher = self.push.pusher(run)?;
+        let log = run.log.clone();
         Ok(StackOutput { filter, functions, format: run.format, text, metrics, pusher, fail_over: None, log })
     }
 

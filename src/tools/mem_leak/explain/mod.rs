@@ -9,7 +9,7 @@ use crate::model::ProcessUsage;
 use crate::report::Render;
 use crate::report::explanation::{Explained, Explanation};
 use crate::run::{Destination, Run};
-use crate::target::hold::{Busy, Holder, NoDeadlines, Scope};
+use crate::target::ptracer::{Busy, Ptracer, NoDeadlines, Scope};
 use crate::target::{self, Live, Selection, cgroup_usage};
 use anyhow::{Context, Result, ensure};
 use std::path::Path;
@@ -93,19 +93,19 @@ fn take_reading(pid: i32, thread_pointers: &[u64]) -> Result<Reading> {
 /// Also returns how long the process stood still in all.
 fn read_paused(pid: i32, run: &Run) -> Result<(Reading, Duration)> {
     let busy = Busy::default();
-    let holder = Holder::start(run.limits.hold, Box::new(NoDeadlines), busy.clone())?;
+    let ptracer = Ptracer::start(run.limits.hold, Box::new(NoDeadlines), busy.clone())?;
     let mut paused = Duration::ZERO;
     let mut read = || {
         let since = Instant::now();
-        let threads = holder.pause(pid);
+        let threads = ptracer.pause(pid);
         let thread_pointers: Vec<u64> =
             threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
         let reading = busy.during(|| take_reading(pid, &thread_pointers));
-        let stood_still = holder.unpause(pid);
+        let stood_still = ptracer.unpause(pid);
         paused += since.elapsed();
         reading.map(|reading| (reading, stood_still))
     };
-    let result = holder.seize(pid, Scope { children: false, scans: false }).and_then(|()| {
+    let result = ptracer.seize(pid, Scope { children: false, scans: false }).and_then(|()| {
         let (first, stood_still) = read()?;
         // A thread that is stopped inside the allocator can leave the heap half changed.
         if first.is_torn() || !stood_still {
@@ -114,7 +114,7 @@ fn read_paused(pid: i32, run: &Run) -> Result<(Reading, Duration)> {
         }
         Ok((first, stood_still))
     });
-    holder.let_go();
+    ptracer.let_go();
     let (reading, stood_still) = result?;
     if !stood_still {
         run.log

@@ -1,7 +1,7 @@
 //! Passes the deadlines of restarted waits from one run of a tool to the next.
 //!
-//! A wait that outlasts the holder has its whole time-out again. If a tool is run more often than that, the wait would
-//! never end. So the holder leaves a note of the first deadline, and the next one that breaks the same wait keeps to it.
+//! A wait that outlasts the ptracer has its whole time-out again. If a tool is run more often than that, the wait would
+//! never end. So the ptracer leaves a note of the first deadline, and the next one that breaks the same wait keeps to it.
 
 use super::sleepers::current_sleep;
 use crate::target::{monotonic_time, stat};

@@ -1,8 +1,8 @@
 //! Finishes a blocking write, or a read with `MSG_WAITALL`, that a stop has cut short.
 //!
 //! Such a call has moved some bytes, so it cannot be restarted. To make the thread ask for the rest would mean
-//! changing its arguments and adding up the results, and the stream would be corrupt if the holder died in between.
-//! So the thread stays stopped, and the holder moves the rest through a copy of its descriptor. After each piece
+//! changing its arguments and adding up the results, and the stream would be corrupt if the ptracer died in between.
+//! So the thread stays stopped, and the ptracer moves the rest through a copy of its descriptor. After each piece
 //! it updates the call's result, which is therefore right, if short, whenever the thread goes on.
 
 use super::ptrace::signal_bit;
@@ -20,7 +20,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::time::{Duration, Instant};
 
-/// A signal for the thread does not wake the holder, so it looks this often.
+/// A signal for the thread does not wake the ptracer, so it looks this often.
 pub const SIGNAL_CHECK: Duration = Duration::from_millis(10);
 const PIECE_BYTES: u64 = 64 << 10;
 /// The most that the kernel moves in one call.
@@ -71,7 +71,8 @@ pub fn may_be_cut(registers: &Registers) -> bool {
 impl Transfer {
     /// None if the call is whole, or is one that may return short anyway. `deadline` is that of its time-out.
     pub fn begin(pid: i32, tid: i32, registers: &Registers, deadline: Option<Instant>) -> Option<Self> {
-        let (number, [descriptor, buffer, third, fourth, ..]) = (registers.syscall()?, registers.syscall_arguments());
+        let number = registers.syscall()?;
+        let [descriptor, buffer, third, fourth, ..] = registers.syscall_arguments();
         let memory = Memory::of(tid).ok()?;
         let one_buffer = || Some(std::iter::once(buffer..buffer.checked_add(third)?).collect());
         let (mut rest, flags) = match number {
@@ -83,7 +84,8 @@ impl Transfer {
                 (vectors(&memory, header[2], header[3])?, third)
             }
         };
-        let (flags, done) = (MsgFlags::from_bits(flags as i32)?, registers.result() as u64);
+        let flags = MsgFlags::from_bits(flags as i32)?;
+        let done = registers.result() as u64;
         let receives = matches!(number, libc::SYS_recvfrom | libc::SYS_recvmsg);
         advance(&mut rest, done);
         let has_plain_flags = (MsgFlags::MSG_WAITALL | MsgFlags::MSG_NOSIGNAL).contains(flags);
@@ -142,7 +144,8 @@ impl Transfer {
     fn move_piece(&mut self) -> nix::Result<usize> {
         let Some(next) = self.rest.front() else { return Ok(0) };
         let mut piece = vec![0; (next.end - next.start).min(PIECE_BYTES) as usize];
-        let (socket, flags) = (self.file.as_raw_fd(), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+        let socket = self.file.as_raw_fd();
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         if self.direction == Direction::Receive {
             // Only what has reached the thread's buffer is taken from the socket.
             let length = socket::recv(socket, &mut piece, flags | MsgFlags::MSG_PEEK)?;
@@ -171,7 +174,7 @@ fn can_go_on_with_socket(socket: &File, syscall: i64, receives: bool, deadline: 
     if socket::getsockopt(socket, sockopt::SockType) != Ok(SockType::Stream) {
         return false;
     }
-    // Descriptors may be on their way, and would arrive in the holder.
+    // Descriptors may be on their way, and would arrive in the ptracer.
     let address = socket::getsockname::<SockaddrStorage>(socket.as_raw_fd());
     if syscall == libc::SYS_recvmsg && address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix)) {
         return false;

@@ -55,7 +55,8 @@ fn word_of(call: &BootCall, offset: u32) -> Option<u32> {
 /// The filter's result. None if that depends on what is not known, or on an instruction that filters seldom use.
 fn run(filter: &[sock_filter], call: &BootCall) -> Option<u32> {
     use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET};
-    let (mut next, mut value) = (0, None);
+    let mut next = 0;
+    let mut value = None;
     loop {
         let &sock_filter { code, jt, jf, k } = filter.get(next)?;
         let branch = |taken: bool| usize::from(if taken { jt } else { jf });

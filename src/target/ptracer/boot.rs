@@ -1,5 +1,5 @@
 //! Has a thread of a paused process map the stub, or unmap it. The process is sound after every single step, since the
-//! holder can be killed at any of them.
+//! ptracer can be killed at any of them.
 
 use super::patching::write_code;
 use super::protocol::{Boot, Errand, Failure};
@@ -15,7 +15,7 @@ use std::ops::Range;
 pub const DISPATCHES: &str = "it catches its own system calls with syscall user dispatch, as Wine does, and would \
                               catch those that map the stub; leave out --in-process";
 
-/// Whether the thread is on its way through a routine that an earlier holder has left it in.
+/// Whether the thread is on its way through a routine that an earlier ptracer has left it in.
 pub fn is_inside(tid: i32, boot: &Boot) -> bool {
     let Some(registers) = Registers::of(Pid::from_raw(tid)) else { return false };
     boot.spares.iter().any(|&spare| (spare..spare + boot.routine.len() as u64).contains(&registers.ip()))

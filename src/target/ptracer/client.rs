@@ -1,4 +1,4 @@
-//! The tool's side of the holder.
+//! The tool's side of the ptracer.
 
 use super::protocol::{Boot, Breakpoint, Edit, Line, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
 use super::{Deadlines, launch};
@@ -14,7 +14,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// How often the holder is told that a long job is still going.
+/// How often the ptracer is told that a long job is still going.
 const HEARTBEAT: Duration = Duration::from_millis(25);
 
 const DEAD: &str = "the process that holds the targets has died";
@@ -42,20 +42,21 @@ impl Thread {
     }
 }
 
-pub struct Holder {
+pub struct Ptracer {
     pub pid: Pid,
     line: Arc<Line>,
     news: Receiver<News>,
 }
 
-impl Holder {
+impl Ptracer {
     /// No process waits for the tool longer than `patience`. The calling thread is unparked whenever there
     /// is news, and it is the one whose jobs `busy` marks.
     pub fn start(patience: Duration, deadlines: Box<dyn Deadlines>, busy: Busy) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let pid =
             launch::start(theirs, patience, deadlines).context("cannot start the process that holds the targets")?;
-        let ((news_in, news), (replies_in, replies)) = (channel(), channel());
+        let (news_in, news) = channel();
+        let (replies_in, replies) = channel();
         let orders = Arc::new(Mutex::new(ours.try_clone()?));
         let listener = Listener {
             orders: orders.clone(),
@@ -105,7 +106,7 @@ impl Holder {
         }
     }
 
-    /// Returns false if the process has run meanwhile: the holder had to let it go on, or a thread has woken.
+    /// Returns false if the process has run meanwhile: the ptracer had to let it go on, or a thread has woken.
     pub fn unpause(&self, pid: i32) -> bool {
         matches!(self.line.ask(&Order::Unpause { pid }), Some(Reply::Unpaused(true)))
     }
@@ -135,7 +136,7 @@ impl Holder {
         }
     }
 
-    /// Ends the holder. What it had missed until then can still be read with `next`.
+    /// Ends the ptracer. What it had missed until then can still be read with `next`.
     pub fn let_go(&self) {
         let lingers = matches!(self.line.ask(&Order::LetGo), Some(Reply::LetGo { lingers: true }));
         let _ = nix::sys::wait::waitpid(self.pid, lingers.then_some(nix::sys::wait::WaitPidFlag::WNOHANG));
@@ -149,7 +150,7 @@ fn own_cpu_clock() -> Result<ClockId> {
     if error == 0 { Ok(ClockId::from_raw(clock)) } else { Err(std::io::Error::from_raw_os_error(error).into()) }
 }
 
-/// The thread that reads what the holder says, and sends the heartbeat.
+/// The thread that reads what the ptracer says, and sends the heartbeat.
 struct Listener {
     orders: Arc<Mutex<UnixStream>>,
     news: Sender<News>,
@@ -163,8 +164,10 @@ struct Listener {
 impl Listener {
     fn run(self, stream: UnixStream) {
         set_thread_priority(-20);
-        let (mut reader, mut line) = (BufReader::new(stream), Vec::new());
-        let (mut last_beat, mut last_cpu_time) = (Instant::now(), None);
+        let mut reader = BufReader::new(stream);
+        let mut line = Vec::new();
+        let mut last_beat = Instant::now();
+        let mut last_cpu_time = None;
         loop {
             match reader.read_until(b'\n', &mut line) {
                 Ok(1..) => self.deliver(&std::mem::take(&mut line)),
@@ -178,7 +181,8 @@ impl Listener {
                 if cpu_time != last_cpu_time || is_runnable() {
                     let _ = lock(&self.orders).write_all(&encode(&Order::StillBusy));
                 }
-                (last_beat, last_cpu_time) = (Instant::now(), cpu_time);
+                last_beat = Instant::now();
+                last_cpu_time = cpu_time;
             }
         }
     }

@@ -2,10 +2,10 @@
 
 use super::{Loading, Parked, Tracees, loader_at};
 use crate::arch::Registers;
-use crate::target::hold::protocol::Reason;
-use crate::target::hold::ptrace::{self, Change, Kind, signal_bit};
-use crate::target::hold::transfers::{self, Transfer};
-use crate::target::hold::{breakpoints, sleepers, waits};
+use crate::target::ptracer::protocol::Reason;
+use crate::target::ptracer::ptrace::{self, Change, Kind, signal_bit};
+use crate::target::ptracer::transfers::{self, Transfer};
+use crate::target::ptracer::{breakpoints, sleepers, waits};
 use crate::target::{Status, proc_path};
 use nix::unistd::Pid;
 
@@ -24,7 +24,8 @@ impl Tracees {
             ptrace::request(libc::PTRACE_DETACH, tid, if let Kind::Signal(signal) = kind { signal } else { 0 });
             return None;
         };
-        let (pid, is_first_stop) = (tracee.pid, !std::mem::replace(&mut tracee.has_run, true));
+        let pid = tracee.pid;
+        let is_first_stop = !std::mem::replace(&mut tracee.has_run, true);
         tracee.is_between_instructions =
             matches!(kind, Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP));
         if kind == Kind::Event(libc::PTRACE_EVENT_EXIT) {

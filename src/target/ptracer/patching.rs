@@ -1,4 +1,4 @@
-//! Changes the code of a paused process. The process is sound after every single step, since the holder can be
+//! Changes the code of a paused process. The process is sound after every single step, since the ptracer can be
 //! killed at any of them.
 
 use super::protocol::Edit;

@@ -1,8 +1,8 @@
-//! Starts the holder process.
+//! Starts the ptracer process.
 //!
 //! The five tools fork it: they know their own threads, and their allocator is safe across a fork. A program that has
 //! this library in it gives no such promise, since one of its threads may hold a lock that the child would need. So there
-//! the holder is a new run of the same program, which a constructor takes over before any of the program's code runs.
+//! the ptracer is a new run of the same program, which a constructor takes over before any of the program's code runs.
 
 use super::server;
 use super::waits::{Deadlines, NoDeadlines, WaitDeadlines};
@@ -17,9 +17,9 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-/// Tells a new run that it is the holder. Its value is the patience in nanoseconds, a space, and whether there is a map
+/// Tells a new run that it is the ptracer. Its value is the patience in nanoseconds, a space, and whether there is a map
 /// of deadlines. The socket to the tool is standard input, and the map is standard output.
-const VARIABLE: &str = "MEMTAP_HOLDER";
+const VARIABLE: &str = "MEMTAP_PTRACER";
 
 static MAY_FORK: AtomicBool = AtomicBool::new(false);
 
@@ -55,7 +55,7 @@ fn run_anew(tool: UnixStream, patience: Duration, deadlines: &dyn Deadlines) -> 
     command.arg0("memtap-holder").env(VARIABLE, format!("{} {}", patience.as_nanos(), map.is_some()));
     command.stdin(OwnedFd::from(tool)).stdout(map.map_or_else(Stdio::null, Stdio::from)).stderr(Stdio::null());
     let prepare = || {
-        // A thread that some library starts as it is loaded must not take the holder's signals.
+        // A thread that some library starts as it is loaded must not take the ptracer's signals.
         SigSet::all().thread_set_mask()?;
         Ok(prctl::set_no_new_privs()?)
     };
@@ -71,7 +71,7 @@ static TAKE_OVER: extern "C" fn() = take_over;
 
 extern "C" fn take_over() {
     let Ok(settings) = std::env::var(VARIABLE) else { return };
-    // Anyone can set a variable for a program that is setuid or has file capabilities, and must not get a holder with
+    // Anyone can set a variable for a program that is setuid or has file capabilities, and must not get a ptracer with
     // those privileges. With no_new_privs, the program has none that its caller lacked.
     if prctl::get_no_new_privs() != Ok(true) {
         return;

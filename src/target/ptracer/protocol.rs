@@ -1,4 +1,4 @@
-//! What the tool and the holder say to each other, one line of JSON at a time.
+//! What the tool and the ptracer say to each other, one line of JSON at a time.
 
 use crate::arch::{BREAKPOINT, StubPlace};
 use crate::image::ThreadState;
@@ -79,7 +79,7 @@ pub struct Thread {
     pub tid: i32,
     /// None if it would not stop, or was left asleep.
     pub state: Option<ThreadState>,
-    /// To the holder that has stopped it.
+    /// To the ptracer that has stopped it.
     #[serde(skip)]
     pub(super) line: Option<Arc<Line>>,
 }
@@ -178,14 +178,14 @@ pub enum Order {
     LetGo,
 }
 
-/// From the holder, unasked.
+/// From the ptracer, unasked.
 #[derive(Serialize, Deserialize)]
 pub enum News {
     Stopped(Stop),
     Missed(Missed),
 }
 
-/// From the holder, in answer to an order.
+/// From the ptracer, in answer to an order.
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     Seized(Result<(), String>),
@@ -195,7 +195,7 @@ pub enum Reply {
     Unpaused(bool),
     /// How long the process was paused for the change.
     Changed(Result<Duration, Failure>),
-    /// The holder exits, unless it `lingers` to finish a system call for a thread.
+    /// The ptracer exits, unless it `lingers` to finish a system call for a thread.
     LetGo {
         lingers: bool,
     },
@@ -214,7 +214,7 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     line
 }
 
-/// The way to give the holder an order, and to get its reply.
+/// The way to give the ptracer an order, and to get its reply.
 pub(super) struct Line {
     pub orders: Arc<Mutex<UnixStream>>,
     pub replies: Mutex<Receiver<Reply>>,
@@ -222,7 +222,7 @@ pub(super) struct Line {
 
 impl Line {
     pub fn order(&self, order: &Order) {
-        // If the holder has died, the kernel has let everything go.
+        // If the ptracer has died, the kernel has let everything go.
         let _ = lock(&self.orders).write_all(&encode(order));
     }
 

@@ -1,4 +1,4 @@
-//! The holder process: it takes the tool's orders, and sees to it that nobody waits for the tool too long.
+//! The ptracer process: it takes the tool's orders, and sees to it that nobody waits for the tool too long.
 
 mod changes;
 
@@ -25,7 +25,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// How long the holder stays after the tool, to finish a read or a write, or to see a slow thread stop.
+/// How long the ptracer stays after the tool, to finish a read or a write, or to see a slow thread stop.
 const LONGEST_LINGERING: Duration = Duration::from_secs(5);
 /// With this many stops unanswered, a process that forks has to wait too.
 const MOST_WAITING: usize = 4;
@@ -71,7 +71,7 @@ struct Server {
     next_sweep: Instant,
 }
 
-/// The whole life of the holder, from just after the fork or the exec.
+/// The whole life of the ptracer, from just after the fork or the exec.
 pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> ! {
     // A panic must not unwind into the tool's code.
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| -> Result<()> {
@@ -83,7 +83,7 @@ pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) 
     unsafe { libc::_exit(0) }
 }
 
-/// No signal from a terminal or to the tool's group reaches the holder, and it keeps no probe and no pipe open.
+/// No signal from a terminal or to the tool's group reaches the ptracer, and it keeps no probe and no pipe open.
 fn leave_the_tool(mut kept: Vec<i32>) -> nix::Result<()> {
     nix::unistd::setsid()?;
     SigSet::all().thread_set_mask()?;

@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* What BPF does for the holder, the process that has targets under ptrace (src/target/hold). */
+/* What BPF does for the ptracer, the process that has targets under ptrace (src/target/ptracer). */
 #pragma once
 
 #include "target.h"
 
 /*
  * Under our ptrace, any signal stops the thread. This sends one that the target ignores,
- * so nothing comes of it if the holder dies first.
+ * so nothing comes of it if the ptracer dies first.
  */
 static __always_inline bool stop_current(void)
 {
@@ -27,7 +27,7 @@ static __always_inline bool stop_current(void)
 }
 
 /*
- * When a held thread's wait would have timed out, on the monotonic clock. The holder restarts a wait that
+ * When a held thread's wait would have timed out, on the monotonic clock. The ptracer restarts a wait that
  * a stop has broken, and nothing in /proc tells it how much time was left. But a thread that wakes early
  * cancels the timer on its own stack, and that has the deadline.
  */
@@ -41,7 +41,7 @@ static __always_inline bool is_broken_wait(u64 timer)
 
 	if (!is_held(task) || timer - (u64)BPF_CORE_READ(task, stack) >= KERNEL_STACK_BYTES)
 		return false;
-	/* Otherwise no stop follows, at which the holder would take the deadline. */
+	/* Otherwise no stop follows, at which the ptracer would take the deadline. */
 	pending = task->pending.signal.sig[0] | task->signal->shared_pending.signal.sig[0];
 	return pending & ~task->blocked.sig[0] || task->jobctl & JOBCTL_TRAP_STOP;
 }

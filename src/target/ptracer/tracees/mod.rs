@@ -50,7 +50,8 @@ struct Tracee {
 
 impl Tracee {
     fn new(pid: i32, calls: CallWatch) -> Self {
-        let (parked, loading) = (None, None);
+        let parked = None;
+        let loading = None;
         Self { pid, parked, awaits_tool: false, has_run: false, is_between_instructions: false, loading, calls }
     }
 }
@@ -82,14 +83,13 @@ pub struct Tracees {
     deadlines: Box<dyn Deadlines>,
     /// Of waits that an earlier run has restarted, by thread.
     notes: HashMap<i32, Note>,
-    /// The holder is about to exit, so nothing may be interrupted any more.
+    /// The ptracer is about to exit, so nothing may be interrupted any more.
     is_ending: bool,
 }
 
 impl Tracees {
     pub fn new(deadlines: Box<dyn Deadlines>) -> Self {
-        let (threads, processes, waits, transfers) = Default::default();
-        Self { threads, processes, waits, transfers, deadlines, notes: handover::read(), is_ending: false }
+        Self { threads: Default::default(), processes: Default::default(), waits: Default::default(), transfers: Default::default(), deadlines, notes: handover::read(), is_ending: false }
     }
 
     /// Takes hold of every thread, present and future, without stopping any. Returns false if an exec is in the way.
@@ -326,7 +326,7 @@ impl Tracees {
         process.breakpoints.extend(breakpoints);
     }
 
-    /// Prepares for the holder's exit, at which the kernel detaches the threads that run without waking them.
+    /// Prepares for the ptracer's exit, at which the kernel detaches the threads that run without waking them.
     pub fn release_all(&mut self) {
         self.is_ending = true;
         for process in self.processes.values_mut() {

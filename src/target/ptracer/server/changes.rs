@@ -2,9 +2,9 @@
 //! none of these waits for long, so that a process that is frozen or stuck keeps nobody else waiting.
 
 use super::Server;
-use crate::target::hold::boot::{self, Detour, Ending};
-use crate::target::hold::protocol::{Boot, Failure, Reply, Scope};
-use crate::target::hold::ptrace::{self, Change};
+use crate::target::ptracer::boot::{self, Detour, Ending};
+use crate::target::ptracer::protocol::{Boot, Failure, Reply, Scope};
+use crate::target::ptracer::ptrace::{self, Change};
 use crate::target::{ProgramId, is_alive, is_frozen, stat};
 use anyhow::{Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -29,7 +29,7 @@ impl Server {
     pub(super) fn serve_until(&mut self, longest: Duration, mut condition: impl FnMut(&mut Self) -> bool) -> bool {
         let start = Instant::now();
         loop {
-            // The time is taken first, so that the last look comes after it even if the holder has been kept waiting.
+            // The time is taken first, so that the last look comes after it even if the ptracer has been kept waiting.
             let is_late = start.elapsed() > longest;
             self.tend();
             if condition(self) {

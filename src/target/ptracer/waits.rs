@@ -1,7 +1,7 @@
 //! Hides our stops from the waits that they break with `EINTR`. The kernel also wakes a traced thread for
 //! the signals that it ignores, and that breaks the same waits.
 //!
-//! The call is restarted. That begins its time-out anew, so the holder ends the call itself at the first deadline.
+//! The call is restarted. That begins its time-out anew, so the ptracer ends the call itself at the first deadline.
 
 use crate::arch::{self, CallWatch, ERESTARTNOHAND, Registers};
 use crate::target::monotonic_time;
@@ -15,11 +15,11 @@ pub trait Deadlines {
     /// Of the wait that a signal or a stop has just broken, if it had a time-out.
     fn take(&self, tid: i32) -> Option<Instant>;
 
-    /// The one descriptor that this needs in the holder.
+    /// The one descriptor that this needs in the ptracer.
     fn descriptor(&self) -> Option<RawFd>;
 }
 
-/// The map `deadlines` of `bpf/holding.h`. A descriptor is all that a holder can inherit through an exec.
+/// The map `deadlines` of `bpf/deadlines.h`. A descriptor is all that a ptracer can inherit through an exec.
 pub struct WaitDeadlines(pub OwnedFd);
 
 impl Deadlines for WaitDeadlines {

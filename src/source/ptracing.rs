@@ -4,7 +4,7 @@ use crate::bpf::{Program, WaitDeadlines};
 use crate::log::Log;
 use crate::model::Transition;
 use crate::target::Selection;
-use crate::target::hold::{Busy, Holder, News, Scope};
+use crate::target::ptracer::{Busy, Ptracer, News, Scope};
 use anyhow::{Context, Result};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 /// When a tool needs its targets under ptrace.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Holding {
+pub enum PtracePolicy {
     Never,
     /// A started command until its libraries are mapped, so that their unwind tables are loaded before its code runs.
     UntilLoaded,
@@ -22,28 +22,28 @@ pub enum Holding {
     Always,
 }
 
-/// The holder, which is started when a process first has to be held.
-pub struct Holds {
-    pub holding: Holding,
+/// The ptracer, which is started when a process first has to be held.
+pub struct Ptracing {
+    pub policy: PtracePolicy,
     pub busy: Busy,
     /// Whether the children of running targets are traced too.
     pub follows: bool,
     is_of_command: bool,
-    holder: OnceCell<Holder>,
+    ptracer: OnceCell<Ptracer>,
     patience: Duration,
     has_let_go: Cell<bool>,
     program: Rc<Program>,
     log: Log,
 }
 
-impl Holds {
-    pub fn new(holding: Holding, selection: &Selection, patience: Duration, program: Rc<Program>, log: &Log) -> Self {
+impl Ptracing {
+    pub fn new(policy: PtracePolicy, selection: &Selection, patience: Duration, program: Rc<Program>, log: &Log) -> Self {
         Self {
-            holding,
+            policy,
             busy: Busy::default(),
             follows: matches!(selection, Selection::Pids { follow: true, .. }),
             is_of_command: *selection == Selection::Command,
-            holder: OnceCell::new(),
+            ptracer: OnceCell::new(),
             patience,
             has_let_go: Cell::new(false),
             program,
@@ -51,37 +51,37 @@ impl Holds {
         }
     }
 
-    /// There can be some even after the holder has let go.
+    /// There can be some even after the ptracer has let go.
     pub fn next_news(&self) -> Option<News> {
-        self.holder.get()?.next()
+        self.ptracer.get()?.next()
     }
 
     /// None before it is started, and after it has let go.
-    pub fn holder(&self) -> Option<&Holder> {
-        if self.has_let_go.get() { None } else { self.holder.get() }
+    pub fn ptracer(&self) -> Option<&Ptracer> {
+        if self.has_let_go.get() { None } else { self.ptracer.get() }
     }
 
     pub fn holds(&self, pid: i32) -> bool {
-        self.holder().is_some_and(|holder| holder.holds(pid))
+        self.ptracer().is_some_and(|ptracer| ptracer.holds(pid))
     }
 
-    pub fn start(&self) -> Result<&Holder> {
-        if self.holder.get().is_none() {
+    pub fn start(&self) -> Result<&Ptracer> {
+        if self.ptracer.get().is_none() {
             let deadlines: Box<WaitDeadlines> = self.program.deadlines()?.into();
-            let holder = self.program.fork_holder(|| Holder::start(self.patience, deadlines, self.busy.clone()))?;
-            let _ = self.holder.set(holder);
+            let ptracer = self.program.fork_ptracer(|| Ptracer::start(self.patience, deadlines, self.busy.clone()))?;
+            let _ = self.ptracer.set(ptracer);
         }
-        self.holder().context("tracing is over")
+        self.ptracer().context("tracing is over")
     }
 
     pub fn seize(&self, pid: i32, children: bool) -> Result<()> {
-        self.start()?.seize(pid, Scope { children, scans: self.holding == Holding::Always })
+        self.start()?.seize(pid, Scope { children, scans: self.policy == PtracePolicy::Always })
     }
 
     /// Returns whether the process is held. Not to hold it costs something, but tracing goes on if it can.
     pub fn try_seize(&self, pid: i32, children: bool) -> Result<bool> {
         let Err(error) = self.seize(pid, children) else { return Ok(true) };
-        if self.holding == Holding::Always && !self.program.is_tracing() {
+        if self.policy == PtracePolicy::Always && !self.program.is_tracing() {
             return Err(error.context(format!("--unreachable has to hold process {pid}, and cannot")));
         }
         self.log.warn(format!("cannot hold process {pid}: {error}"));
@@ -95,7 +95,7 @@ impl Holds {
         else {
             return Ok(());
         };
-        let must_hold = self.holding == Holding::Always && !self.is_of_command;
+        let must_hold = self.policy == PtracePolicy::Always && !self.is_of_command;
         if must_hold && !self.holds(pid) {
             self.try_seize(pid, self.follows)?;
         }
@@ -103,14 +103,14 @@ impl Holds {
     }
 
     pub fn let_go(&self) {
-        if let Some(holder) = self.holder() {
-            holder.let_go();
+        if let Some(ptracer) = self.ptracer() {
+            ptracer.let_go();
             self.has_let_go.set(true);
         }
     }
 }
 
-impl Drop for Holds {
+impl Drop for Ptracing {
     fn drop(&mut self) {
         self.let_go();
     }
