@@ -141,10 +141,10 @@ fn cut_stacks_and_estimates_are_marked_in_every_format() {
 fn inputs_merge_and_baselines_match_by_names() {
     let old = three_stacks("mem-leak").to_string();
     let new = report_of(
-            "mem-leak",
-            vec![stack(9000, 9, &[("load", 112), ("main", 130)]), stack(1500, 1, &[("load", 112), ("retry", 120)])],
-        )
-        .to_string();
+        "mem-leak",
+        vec![stack(9000, 9, &[("load", 112), ("main", 130)]), stack(1500, 1, &[("load", 112), ("retry", 120)])],
+    )
+    .to_string();
     let files = [new.as_bytes(), old.as_bytes()];
     let merged = with_files("mem-leak -f json --input {} --input {}", &files).report();
     assert_eq!((merged.totals(), figures(&merged.stacks()[0]), merged.stacks().len()), ((17_000, 64), (12_000, 12), 3));

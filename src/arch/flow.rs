@@ -37,6 +37,10 @@ pub trait CodeFile {
     fn is_allocator(&self, address: u64) -> bool;
     /// The function, or separately placed part of one, around an address.
     fn function_at(&self, address: u64) -> Option<Range<u64>>;
+    /// Whether the unwind rules show that the function has something on the stack there.
+    fn has_frame_at(&self, _address: u64) -> bool {
+        false
+    }
 }
 
 /// Where a call or a jump leads.
@@ -168,18 +172,31 @@ impl<'a> Disassembly<'a> {
     }
 
     pub fn body(&self, entry: u64) -> Body {
-        self.explore(entry, false)
+        self.explore(Body { entry, ..Body::default() }, entry, false)
+    }
+
+    /// The same, with the code that only an exception leads to.
+    pub fn body_with_handlers(&self, entry: u64) -> Body {
+        let mut body = self.body(entry);
+        for address in self.whole_function(entry).into_iter().filter(|&address| address > entry) {
+            let is_code = || self.decode(address).is_some_and(|at| !instruction::is_padding(&at));
+            if !body.instructions.contains_key(&address) && !self.file.is_allocator(address) && is_code() {
+                body = self.explore(body, address, false);
+            }
+        }
+        body
     }
 
     /// Whether the function can return only after it has called another allocator function.
     pub fn only_forwards(&self, entry: u64) -> bool {
-        let body = self.explore(entry, true);
+        let body = self.explore(Body { entry, ..Body::default() }, entry, true);
         body.hands_over && body.returns.is_empty() && body.escapes.is_empty() && !body.incomplete
     }
 
-    fn explore(&self, entry: u64, stop_at_calls: bool) -> Body {
-        let mut body = Body { entry, ..Body::default() };
-        let mut pending = vec![(entry, None)];
+    /// Adds all that can be reached from `start`.
+    fn explore(&self, mut body: Body, start: u64, stop_at_calls: bool) -> Body {
+        let entry = body.entry;
+        let mut pending = vec![(start, None)];
         while let Some((address, from)) = pending.pop() {
             body.predecessors.entry(address).or_default().extend(from);
             if body.instructions.contains_key(&address) {
@@ -208,7 +225,10 @@ impl<'a> Disassembly<'a> {
                         Destination::Here(target) => pending.push((target, Some(address))),
                         Destination::Allocator(target) if target == entry => pending.push((target, Some(address))),
                         Destination::Allocator(_) | Destination::AllocatorNamed(_) => body.hands_over = true,
-                        Destination::Unknown if instruction::jumps_by_table(self, &previous, &at) => {
+                        // A tail call comes only after the frame has been taken down.
+                        Destination::Unknown
+                            if instruction::jumps_by_table(self, &previous, &at) || self.file.has_frame_at(address) =>
+                        {
                             body.incomplete = true;
                             pending.extend(self.whole_function(address).into_iter().map(|case| (case, None)));
                         }

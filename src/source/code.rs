@@ -2,9 +2,9 @@
 
 use super::PtracePolicy;
 use super::capture::Allocators;
-use super::ptracing::Ptracing;
 use super::loader::Loader;
 use super::look::{Look, Mapped, Moved, NewCode};
+use super::ptracing::Ptracing;
 use super::roots::Roots;
 use crate::bpf::{CodeFile, Program};
 use crate::log::Log;

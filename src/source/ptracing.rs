@@ -4,7 +4,7 @@ use crate::bpf::{Program, WaitDeadlines};
 use crate::log::Log;
 use crate::model::Transition;
 use crate::target::Selection;
-use crate::target::ptracer::{Busy, Ptracer, News, Scope};
+use crate::target::ptracer::{Busy, News, Ptracer, Scope};
 use anyhow::{Context, Result};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
@@ -37,7 +37,13 @@ pub struct Ptracing {
 }
 
 impl Ptracing {
-    pub fn new(policy: PtracePolicy, selection: &Selection, patience: Duration, program: Rc<Program>, log: &Log) -> Self {
+    pub fn new(
+        policy: PtracePolicy,
+        selection: &Selection,
+        patience: Duration,
+        program: Rc<Program>,
+        log: &Log,
+    ) -> Self {
         Self {
             policy,
             busy: Busy::default(),

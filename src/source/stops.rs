@@ -3,7 +3,7 @@
 use super::capture::Allocators;
 use super::ptracing::Ptracing;
 use super::reader::Reader;
-use super::{PtracePolicy, Observer, Pause};
+use super::{Observer, Pause, PtracePolicy};
 use crate::log::Log;
 use crate::model::{Event, Process, SpaceEvent};
 use crate::target;

@@ -3,10 +3,10 @@
 mod cgroup_usage;
 mod command;
 mod freezer;
-pub mod ptracer;
 mod live;
 mod memory;
 mod proc;
+pub mod ptracer;
 mod selection;
 
 pub use crate::image::Mapping;

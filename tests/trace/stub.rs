@@ -126,3 +126,11 @@ fn a_wrapper_that_jumps_through_a_pointer_is_followed() {
         assert_eq!(attached(tool, &line).report().lossless().totals(), (5624, 7), "{tool}");
     }
 }
+
+#[test]
+fn a_result_is_read_after_a_handler_a_table_and_a_last_store() {
+    let own = ["alloc:get_or_catch(size)", "alloc:get_by_table(size)", "alloc-into:get_into(ptr,size)"];
+    let options = own.map(|function| format!("--allocator '{function}'")).join(" ");
+    let report = attached(&format!("mem-leak -f json {options}"), "@exits leaves_oddly").report().lossless();
+    assert_eq!(report.under("leaves_oddly"), (1251, 6));
+}

@@ -1,6 +1,6 @@
 # For tests/trace/stub.rs.
 PROGRAMS += $(addprefix throwing-,glibc jemalloc tcmalloc static budget budget-unoptimised budget-frame-pointers) \
-	$(addprefix resuming-,glibc jemalloc tcmalloc mimalloc) wrapper.so
+	$(addprefix resuming-,glibc jemalloc tcmalloc mimalloc) wrapper.so exits
 
 THROWING_budget := -DBUDGET
 THROWING_budget-unoptimised := -DBUDGET -O0
@@ -11,3 +11,5 @@ $(OUT)/resuming-%: resuming.c work.h stub.mk
 	$(CC) $(FLAGS) -o $@ $< $(LINK_$*)
 $(OUT)/wrapper.so: wrapper.c stub.mk
 	$(CC) $(FLAGS) -shared -fPIC -o $@ $<
+$(OUT)/exits: exits.cpp work.h stub.mk
+	$(CXX) $(FLAGS) -o $@ $<

@@ -83,8 +83,14 @@ pub struct Finder {
 
 impl Finder {
     pub fn new(reader: &mut WordReader, arenas: &[Arena], heaps: &RangeSet<u64>) -> Result<Self> {
-        let mut finder =
-            Self { heaps: heaps.clone(), fast_bins: Vec::new(), fast_sizes: 0, is_scrambled: false, links: Default::default(), caches: Default::default() };
+        let mut finder = Self {
+            heaps: heaps.clone(),
+            fast_bins: Vec::new(),
+            fast_sizes: 0,
+            is_scrambled: false,
+            links: Default::default(),
+            caches: Default::default(),
+        };
         for arena in arenas.iter().filter(|arena| arena.has_fast_bins()) {
             let bins = arena.bins - TOP_BEFORE_BINS - 8 * FAST_BINS;
             for index in 0..FAST_BINS {

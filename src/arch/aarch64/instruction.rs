@@ -246,6 +246,10 @@ pub fn called_register(at: &Instruction) -> Option<u8> {
     at.register(0).filter(|_| at.opcode == Opcode::BLR)
 }
 
+pub fn is_padding(at: &Instruction) -> bool {
+    at.word == NOP
+}
+
 /// Whether it is a `bti`, on which an indirect call may have to land.
 pub fn is_landing_pad(at: &Instruction) -> bool {
     at.word & !0xc0 == 0xd503_241f

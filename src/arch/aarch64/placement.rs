@@ -59,7 +59,8 @@ fn spot_after(at: &Instruction, spot: Spot) -> Option<Spot> {
 }
 
 /// The kernel emulates `ret`, so that is probed itself. It refuses `retaa`, so there it is each instruction before.
-pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
+/// With `reads_memory`, an exit has to come after the function's last store.
+pub fn exits(code: &Disassembly<'_>, body: &Body, reads_memory: bool) -> Vec<Exit> {
     let exit_at = |at: &Instruction, result: Option<u8>, stack_distance: i64| Exit {
         address: at.ip(),
         emulated: is_emulated(at),
@@ -84,7 +85,11 @@ pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
     }
     for at in body.escapes.iter().filter_map(|address| body.instructions.get(address)) {
         let is_sure = flow(at) == Flow::Jump && direct_target(at).is_some();
-        exits.push(exit_at(at, (is_sure && code.returns_first_argument(at)).then_some(ARGUMENTS[0]), 0));
+        exits.push(exit_at(
+            at,
+            (is_sure && !reads_memory && code.returns_first_argument(at)).then_some(ARGUMENTS[0]),
+            0,
+        ));
     }
     exits
 }

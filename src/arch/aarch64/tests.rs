@@ -98,7 +98,7 @@ fn a_return_that_cannot_be_probed_is_seen_just_before() {
     let exits_of = |code: &[u32]| {
         let file = words(code);
         let code = Disassembly::new(&file);
-        exits(&code, &code.body(START))
+        exits(&code, &code.body(START), false)
             .iter()
             .map(|it| (it.address - START, it.result, it.stack_distance))
             .collect::<Vec<_>>()
@@ -147,7 +147,7 @@ proptest! {
         prop_assert!(derive_rules(START, &file.0, &[START], START + 4).0.is_sorted_by_key(|row| row.0));
         let body = code.body(START);
         prop_assert!(range.contains(&entry_spot(&code, &body, &[0, 1]).address));
-        prop_assert!(exits(&code, &body).iter().all(|exit| range.contains(&exit.address)));
+        prop_assert!(exits(&code, &body, false).iter().all(|exit| range.contains(&exit.address)));
         references(&code, range);
         follow_paths(&code, START, |_| true);
     }

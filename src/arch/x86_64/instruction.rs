@@ -87,6 +87,15 @@ pub fn jumps_by_table(_code: &Disassembly<'_>, previous: &Instruction, jump: &In
     is_table_jump(previous, jump)
 }
 
+pub fn stores(at: &Instruction) -> Vec<iced_x86::UsedMemory> {
+    let is_store = |memory: &&iced_x86::UsedMemory| !matches!(memory.access(), OpAccess::Read | OpAccess::NoMemAccess);
+    InstructionInfoFactory::new().info(at).used_memory().iter().filter(is_store).copied().collect()
+}
+
+pub fn is_padding(at: &Instruction) -> bool {
+    matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
+}
+
 pub fn writes(info: &mut InstructionInfoFactory, at: &Instruction, register: Register) -> bool {
     info.info(at).used_registers().iter().any(|used| {
         used.register().full_register() == register

@@ -166,3 +166,22 @@ fn an_instruction_that_a_loop_comes_back_to_is_never_replaced() {
     // push rbx; again: mov eax, 1; dec rdi; jnz again; pop rbx; ret
     assert!(plan(&[0x53, 0xb8, 1, 0, 0, 0, 0x48, 0xff, 0xcf, 0x75, 0xf6, 0x5b, 0xc3]).is_err());
 }
+
+#[test]
+fn a_value_that_an_optional_call_may_change_is_not_loaded_again() {
+    let with_test = |test: &[u8]| {
+        // push rbx; mov rbx, rdi; the test; jz later; back: mov eax, 1; pop rbx; ret; later: call; jmp back
+        let rest = [0x74, 7, 0xb8, 1, 0, 0, 0, 0x5b, 0xc3, 0xe8, 0, 1, 0, 0, 0xeb, 0xf2];
+        plan(&[&[0x53, 0x48, 0x89, 0xfb], test, &rest].concat())
+    };
+    // cmp dword [rdi], 0
+    assert!(with_test(&[0x83, 0x3f, 0]).is_ok());
+    // mov ecx, [rdi]; test ecx, ecx
+    assert!(with_test(&[0x8b, 0x0f, 0x85, 0xc9]).is_err());
+}
+
+#[test]
+fn a_function_that_takes_its_own_address_does_not_do_so_in_the_copy() {
+    // push rbx; lea rax, [the entry]; pop rbx; ret
+    assert!(plan(&[0x53, 0x48, 0x8d, 0x05, 0xf8, 0xff, 0xff, 0xff, 0x5b, 0xc3]).is_err());
+}

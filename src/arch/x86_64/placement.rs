@@ -1,7 +1,7 @@
 //! Chooses the instructions to probe. The kernel emulates a few (register push, direct jump,
 //! one-byte nop) and single-steps the rest, which costs 3 to 18 times as much.
 
-use super::instruction::{REGISTERS, number, stack_change, writes};
+use super::instruction::{REGISTERS, number, stack_change, stores, writes};
 use super::{ARGUMENTS, RESULT};
 use crate::arch::{Body, Disassembly, Exit, Spot};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
@@ -96,19 +96,21 @@ fn track_arguments(argument_in: &mut [Option<usize>; 16], at: &Instruction, info
 }
 
 /// The kernel does not emulate `ret`, so each is replaced by the branches that lead to it, where that can be done.
-pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
+/// With `reads_memory`, an exit has to come after the function's last store.
+pub fn exits(code: &Disassembly<'_>, body: &Body, reads_memory: bool) -> Vec<Exit> {
     let mut exits = Vec::new();
     for &address in &body.returns {
         let at_return = Exit { address, emulated: false, result: Some(RESULT), stack_distance: 0, when: Exit::ALWAYS };
         let mut steps_left = MOST_STEPS_BACK;
-        let branches = if body.incomplete { None } else { branches_before(body, at_return, &mut steps_left) };
+        let branches =
+            if body.incomplete { None } else { branches_before(body, at_return, reads_memory, &mut steps_left) };
         match branches {
             Some(branches) => exits.extend(branches),
             None => exits.push(at_return),
         }
     }
     for at in body.escapes.iter().filter_map(|address| body.instructions.get(address)) {
-        let result = code.returns_first_argument(at).then_some(ARGUMENTS[0]);
+        let result = (code.returns_first_argument(at) && !reads_memory).then_some(ARGUMENTS[0]);
         exits.push(Exit {
             address: at.ip(),
             emulated: is_emulated(at),
@@ -122,18 +124,21 @@ pub fn exits(code: &Disassembly<'_>, body: &Body) -> Vec<Exit> {
 
 /// Walks back along every path to the last branch, by which time the result must be in a register.
 /// None if any path has no such branch, because a call that took that path would never be seen to end.
-fn branches_before(body: &Body, exit: Exit, steps_left: &mut u32) -> Option<Vec<Exit>> {
+fn branches_before(body: &Body, exit: Exit, reads_memory: bool, steps_left: &mut u32) -> Option<Vec<Exit>> {
     if *steps_left == 0 || exit.address == body.entry {
         return None;
     }
     *steps_left -= 1;
     let mut branches = Vec::new();
-    for address in body.predecessors.get(&exit.address)? {
+    // Nothing leads to the start of an exception's handler.
+    for address in body.predecessors.get(&exit.address).filter(|all| !all.is_empty())? {
         let at = body.instructions.get(address)?;
         if at.op0_kind() == OpKind::NearBranch64 && is_emulated(at) {
             branches.push(exit_at_branch(at, exit)?);
+        } else if reads_memory && !stores(at).is_empty() {
+            return None;
         } else {
-            branches.extend(branches_before(body, step_back(at, exit)?, steps_left)?);
+            branches.extend(branches_before(body, step_back(at, exit)?, reads_memory, steps_left)?);
         }
     }
     Some(branches)

@@ -9,14 +9,14 @@
 //!   rewinds those before it. If the function branches before a long enough one, each way gets a jump.
 //! - For the same reason the jump keeps the first byte where it can. The processor ignores a REX prefix before a jump.
 
-use super::instruction::{direct_target, flow, goes_on};
+use super::instruction::{direct_target, flow, goes_on, stores};
 use super::rewind::{Progress, Rewind};
 use super::surroundings::Surroundings;
 use super::{BREAKPOINT, JUMP_BYTES};
 use crate::arch::flow::Flow;
 use crate::arch::{Body, Code, Disassembly, Needs, Neighbours};
 use anyhow::{Context, Result};
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
+use iced_x86::{Instruction, Mnemonic, Register};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -122,11 +122,6 @@ fn is_in_one_page(address: u64, bytes: usize) -> bool {
     address % PAGE + bytes as u64 <= PAGE
 }
 
-fn stores(at: &Instruction) -> Vec<iced_x86::UsedMemory> {
-    let is_store = |memory: &&iced_x86::UsedMemory| !matches!(memory.access(), OpAccess::Read | OpAccess::NoMemAccess);
-    InstructionInfoFactory::new().info(at).used_memory().iter().filter(is_store).copied().collect()
-}
-
 impl Search<'_> {
     fn code_at(&self, address: u64, bytes: usize) -> Code {
         Code { address, bytes: self.code.file.bytes(address, bytes as u64) }
@@ -148,6 +143,10 @@ impl Search<'_> {
             return None;
         }
         let at = self.code.decode(address)?;
+        // In the copy, the encoder would make such an address that of the copy.
+        if at.is_ip_rel_memory_operand() && self.surroundings.function.contains(&at.ip_rel_memory_address()) {
+            return None;
+        }
         prologue.copied.push(self.code_at(address, at.len()));
         let replace = |with_relay: bool| {
             let may_replace = (!is_first || self.may_be_first) && self.can_be_moved(&at, &way.progress);

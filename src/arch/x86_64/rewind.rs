@@ -45,6 +45,8 @@ pub struct Progress {
     /// Those whose first value may be wanted on another way through the function.
     may_be_wanted: [bool; 16],
     has_other_arguments: bool,
+    /// Whether a register has been given something that depends on memory outside the frame.
+    has_loaded: bool,
     /// Those that a call may have changed.
     is_doubtful: [bool; 16],
 }
@@ -65,6 +67,7 @@ impl Progress {
             depth: 0,
             frame_pointer: None,
             holds: std::array::from_fn(Some),
+            has_loaded: false,
             has_other_arguments: !needs.has_no_others,
             slots: Vec::new(),
             is_wanted: std::array::from_fn(is_listed),
@@ -82,11 +85,12 @@ impl Progress {
         next
     }
 
-    /// For a call that some ways make and others do not. None if its result could be what the function goes on with.
+    /// For a call that some ways make and others do not. None if its result could be what the function goes on with,
+    /// or if it could change what the copy is going to load again.
     pub fn after_optional_call(&self) -> Option<Self> {
         let is_doubtful = std::array::from_fn(|register| !CALLEE_SAVED.contains(&(register as u8)));
         let result = usize::from(RESULT);
-        (self.holds[result] == Some(result)).then(|| Self { is_doubtful, ..self.after_branch() })
+        (self.holds[result] == Some(result) && !self.has_loaded).then(|| Self { is_doubtful, ..self.after_branch() })
     }
 
     /// What is true where two ways meet.
@@ -98,6 +102,7 @@ impl Progress {
             is_wanted: either(self.is_wanted, other.is_wanted),
             may_be_wanted: either(self.may_be_wanted, other.may_be_wanted),
             is_doubtful: either(self.is_doubtful, other.is_doubtful),
+            has_loaded: self.has_loaded || other.has_loaded,
             ..*self
         })
     }
@@ -112,6 +117,8 @@ impl Progress {
         let mut next = self.clone();
         next.depth = self.depth.checked_add(growth).filter(|&depth| depth < 1 << 20)?;
         let info = factory.info(at);
+        let is_load = |memory: &UsedMemory| is_read(memory.access()) && self.depth_in_frame(memory).is_none();
+        let depends_on_memory = at.rflags_read() != 0 || info.used_memory().iter().any(is_load);
         for used in info.used_registers().iter().filter(|used| !used.register().is_segment_register()) {
             let register = number(used.register().full_register())?;
             // A write of one or two bytes keeps the rest.
@@ -123,6 +130,7 @@ impl Progress {
             if is_written(used.access()) && register != usize::from(SP) {
                 next.holds[register] = None;
                 next.is_doubtful[register] = false;
+                next.has_loaded |= depends_on_memory;
                 next.frame_pointer.take_if(|_| register == usize::from(BP));
             }
         }

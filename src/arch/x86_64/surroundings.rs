@@ -1,10 +1,10 @@
 //! What leads to each instruction of a function, and which bytes around it nothing leads to.
 
-use super::instruction::{direct_target, flow, goes_on};
+use super::instruction::{direct_target, flow, goes_on, is_padding};
 use crate::arch::flow::Flow;
 use crate::arch::{Body, Destination, Disassembly};
 use foldhash::HashMap;
-use iced_x86::{Instruction, Mnemonic};
+use iced_x86::Instruction;
 use std::ops::Range;
 
 /// A little more than a short jump's reach.
@@ -19,21 +19,12 @@ pub struct Surroundings<'a> {
     pub has_table: bool,
 }
 
-fn is_padding(at: &Instruction) -> bool {
-    matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
-}
-
 impl<'a> Surroundings<'a> {
     /// `others` are the file's allocator functions, which may share code.
     pub fn new(code: &'a Disassembly<'a>, body: &Body, others: &[Body]) -> Self {
         let function = code.file.function_at(body.entry).unwrap_or(body.entry..body.entry + 256);
-        let mut known = body.instructions.clone();
-        // Only an exception leads to a handler, and from there a loop can lead back to the function's start.
-        for address in code.whole_function(body.entry) {
-            if !known.contains_key(&address) && code.decode(address).is_some_and(|at| !is_padding(&at)) {
-                known.extend(code.body(address).instructions);
-            }
-        }
+        // From a handler, a loop can lead back to the function's start.
+        let mut known = code.body_with_handlers(body.entry).instructions;
         let is_blind = |at: &Instruction| flow(at) == Flow::Jump && code.destination(at) == Destination::Unknown;
         let has_table = body.incomplete && known.range(function.clone()).any(|(_, at)| is_blind(at));
         let leads_here = |at: &Instruction| {

@@ -121,7 +121,7 @@ proptest! {
         let (code, trace) = assemble_and_run(&steps, zero);
         let file = Alone(code);
         let code = Disassembly::new(&file);
-        let exits = exits(&code, &code.body(START));
+        let exits = exits(&code, &code.body(START), false);
         let fired = trace.iter().flat_map(|(address, registers)| {
             let here = exits.iter().filter(move |exit| exit.address == *address && exit.when >> (u32::from(zero) << 2) & 1 == 1);
             here.map(|exit| (registers[usize::from(exit.result.unwrap())], registers[7] + u64::from(exit.stack_distance)))
@@ -145,7 +145,7 @@ proptest! {
         let file = Alone(code);
         let code = Disassembly::new(&file);
         let body = code.body(START);
-        let addresses = exits(&code, &body).into_iter().map(|exit| exit.address).chain([entry_spot(&code, &body, &[0]).address]);
+        let addresses = exits(&code, &body, false).into_iter().map(|exit| exit.address).chain([entry_spot(&code, &body, &[0]).address]);
         prop_assert!(addresses.into_iter().all(|address| !file.bytes(address, 1).is_empty()));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::names::{Catalog, Found};
 use super::signature::{Role, Signature};
-use crate::arch::{CodeFile, Destination};
+use crate::arch::{CALL_PUSHES, Cfa, CodeFile, Destination, SP};
 use crate::objects::elf::{Image, Slots};
 use crate::objects::unwind::Rules;
 use foldhash::HashMap;
@@ -74,6 +74,11 @@ impl CodeFile for File<'_> {
 
     fn is_allocator(&self, address: u64) -> bool {
         self.functions.get(&address).copied().is_some_and(takes_over)
+    }
+
+    fn has_frame_at(&self, address: u64) -> bool {
+        let rule = self.rules.rule_at(address);
+        rule.cfa == Cfa::Offset && (rule.base != SP || i64::from(rule.offset) > CALL_PUSHES as i64)
     }
 
     fn function_at(&self, address: u64) -> Option<Range<u64>> {

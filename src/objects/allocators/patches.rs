@@ -24,9 +24,9 @@ impl Patch {
         let &Found { address: entry, signature, named_by_user, .. } = function;
         let body = code.body(entry);
         let allocates = signature.role.allocates();
-        if named_by_user && allocates {
-            let rule_at = |address| file.rules.rule_at(address);
-            ensure!(!arch::takes_stack_arguments(&body, rule_at), "it takes arguments on the stack");
+        if allocates && arch::takes_stack_arguments(&body, |address| file.rules.rule_at(address)) {
+            ensure!(!named_by_user && !calls.serves_itself(entry), "it takes arguments on the stack");
+            return Ok(None);
         }
         let arguments = [signature.size, signature.count, signature.pointer].into_iter().flatten();
         let needs = Needs {

@@ -255,7 +255,9 @@ impl Plan {
         let needs_result =
             policy.purpose != Purpose::Calls && (allocates || signature.role == Role::Measure) && !forwards;
         if needs_result && policy.method == Method::Probes {
-            let own = arch::exits(code, &body);
+            let stores_result = matches!(signature.role, Role::AllocateInto | Role::ResizeInto);
+            let reads_memory = stores_result || signature.sizing == Sizing::String;
+            let own = arch::exits(code, &code.body_with_handlers(function.address), reads_memory);
             // A standard function that always jumps through a pointer is a wrapper around another that is probed.
             let always_escapes = !body.hands_over && !own.is_empty() && own.iter().all(|exit| exit.result.is_none());
             if allocates && function.named_by_user && always_escapes {

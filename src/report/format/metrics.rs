@@ -86,7 +86,8 @@ impl Exporter {
     /// A page with the losses and the tool's own cost. A saved report has no `summary`, and so no cost.
     pub fn page(&mut self, labels: &[(&str, &str)], health: &Health, summary: Option<&Summary>) -> Page {
         if !health.is_delta {
-            (self.lost, self.late) = Default::default();
+            self.lost = Default::default();
+            self.late = 0;
         }
         self.lost.events += health.lost.events;
         self.lost.stacks += health.lost.stacks;

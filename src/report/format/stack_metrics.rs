@@ -38,7 +38,8 @@ impl StackMetrics {
     pub fn page(&mut self, report: &Report, summary: Option<&Summary>) -> Page {
         let is_level = matches!(report.source(), Source::Heap | Source::Kernel);
         if is_level || !report.delta {
-            (self.total, self.by_function) = Default::default();
+            self.total = Default::default();
+            self.by_function = Default::default();
         }
         self.add(report);
 

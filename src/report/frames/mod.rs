@@ -3,8 +3,8 @@
 pub mod own_code;
 pub mod short;
 
-use crate::model::{Frame, Hex};
 use crate::allocators::is_operator_new;
+use crate::model::{Frame, Hex};
 use crate::report::data::Stack;
 use std::sync::Arc;
 

@@ -4,8 +4,8 @@
 
 use crate::objects::allocators::Probe;
 use crate::source::PtracePolicy;
-use crate::source::ptracing::Ptracing;
 use crate::source::look::Mapped;
+use crate::source::ptracing::Ptracing;
 use crate::target::ptracer::Breakpoint;
 use crate::text::from_bytes;
 use anyhow::{Context, Result, bail, ensure};

@@ -6,6 +6,7 @@ mod capture;
 mod checks;
 mod image;
 mod install;
+mod mapper;
 mod placement;
 mod rate;
 mod restore;

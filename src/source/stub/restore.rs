@@ -8,7 +8,7 @@ use super::is_stub;
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
 use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
-use crate::target::ptracer::{Busy, Edit, Ptracer, NoDeadlines};
+use crate::target::ptracer::{Busy, Edit, NoDeadlines, Ptracer};
 use crate::target::{self, Mapping, Memory};
 use anyhow::{Context, Result, ensure};
 use std::time::Duration;

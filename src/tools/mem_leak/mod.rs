@@ -20,7 +20,7 @@ use crate::model::{Event, Losses, Region, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
-use crate::source::{PtracePolicy, Observer, Pause, Request, Stacks, Tracer};
+use crate::source::{Observer, Pause, PtracePolicy, Request, Stacks, Tracer};
 use crate::target::{Live, LiveProcesses};
 use anyhow::Result;
 use foldhash::HashSet;
@@ -57,9 +57,16 @@ impl Blueprint for Options {
         if self.mmap || self.unreachable {
             setup.hooks.extend([Hook::Lock, Hook::SyscallExit]);
         }
-        let (purpose, ptrace_policy) =
-            if self.unreachable { (Purpose::Pointers, PtracePolicy::Always) } else { (Purpose::Blocks, PtracePolicy::Children) };
-        Ok(Request { setup, stacks: self.stacks.allocator_stacks(purpose), ptrace_policy: self.stacks.ptrace_policy(ptrace_policy) })
+        let (purpose, ptrace_policy) = if self.unreachable {
+            (Purpose::Pointers, PtracePolicy::Always)
+        } else {
+            (Purpose::Blocks, PtracePolicy::Children)
+        };
+        Ok(Request {
+            setup,
+            stacks: self.stacks.allocator_stacks(purpose),
+            ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
+        })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {

@@ -18,7 +18,7 @@ use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::{PtracePolicy, Observer, Request, Stacks, Tracer};
+use crate::source::{Observer, PtracePolicy, Request, Stacks, Tracer};
 use anyhow::Result;
 use files::Files;
 use metrics::PageMetrics;

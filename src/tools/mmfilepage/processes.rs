@@ -49,7 +49,15 @@ fn has_counts(process: &ProcessPages) -> bool {
 
 impl Processes {
     pub fn new(by_command: bool, room: usize) -> Self {
-        Self { by_command, room, live: Default::default(), reaped: Default::default(), summed: Default::default(), reported: Default::default(), lately_reaped: Default::default() }
+        Self {
+            by_command,
+            room,
+            live: Default::default(),
+            reaped: Default::default(),
+            summed: Default::default(),
+            reported: Default::default(),
+            lately_reaped: Default::default(),
+        }
     }
 
     fn unreported(&self, mut process: ProcessPages) -> ProcessPages {
@@ -73,7 +81,8 @@ impl Processes {
             let reported = self.reported.entry(serial).or_default();
             reported.iter_mut().zip(process.counts).for_each(|(reported, more)| *reported += more);
         }
-        (self.reaped, self.summed) = Default::default();
+        self.reaped = Default::default();
+        self.summed = Default::default();
     }
 
     pub fn add_reaped(&mut self, process: ProcessPages) {

@@ -15,7 +15,7 @@ use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
 use crate::run::{Blueprint, Finished, Presenter, Tool};
-use crate::source::{PtracePolicy, Observer, Request, Stacks, Tracer};
+use crate::source::{Observer, PtracePolicy, Request, Stacks, Tracer};
 use crate::text::{from_bytes, from_c_string};
 use anyhow::Result;
 use paths::Paths;

@@ -89,7 +89,15 @@ pub struct Tracees {
 
 impl Tracees {
     pub fn new(deadlines: Box<dyn Deadlines>) -> Self {
-        Self { threads: Default::default(), processes: Default::default(), waits: Default::default(), transfers: Default::default(), deadlines, notes: handover::read(), is_ending: false }
+        Self {
+            threads: Default::default(),
+            processes: Default::default(),
+            waits: Default::default(),
+            transfers: Default::default(),
+            deadlines,
+            notes: handover::read(),
+            is_ending: false,
+        }
     }
 
     /// Takes hold of every thread, present and future, without stopping any. Returns false if an exec is in the way.

@@ -9,7 +9,7 @@ use crate::model::ProcessUsage;
 use crate::report::Render;
 use crate::report::explanation::{Explained, Explanation};
 use crate::run::{Destination, Run};
-use crate::target::ptracer::{Busy, Ptracer, NoDeadlines, Scope};
+use crate::target::ptracer::{Busy, NoDeadlines, Ptracer, Scope};
 use crate::target::{self, Live, Selection, cgroup_usage};
 use anyhow::{Context, Result, ensure};
 use std::path::Path;
