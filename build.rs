@@ -1,9 +1,16 @@
-//! Compiles each tool's BPF program into a skeleton, and the stub that --in-process puts into a target.
+//! Compiles each tool's BPF program into a skeleton, and the stub that --in-process puts into a
+//! target.
 
 use libbpf_cargo::SkeletonBuilder;
 use std::{env, error::Error, path::Path, path::PathBuf, process::Command};
 
-const PROGRAMS: [&str; 5] = ["malloc_stacks", "mem_leak", "kmalloc_top", "pfaults", "mmfilepage"];
+const PROGRAMS: [&str; 5] = [
+    "malloc_stacks",
+    "mem_leak",
+    "kmalloc_top",
+    "pfaults",
+    "mmfilepage",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
@@ -35,26 +42,60 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// A small ELF file that works at any address and needs nothing from the process that it is mapped in.
+/// A small ELF file that works at any address and needs nothing from the process that it is mapped
+/// in.
 fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
     let sources = ["src/source/stub/stub.c", &format!("src/arch/{arch}/stub.S")];
     let script = "src/source/stub/stub.ld";
     let for_arch: &[&str] = match arch {
         "x86_64" => &["-fcf-protection=none"],
-        _ => &["-mbranch-protection=none", "-mno-outline-atomics", "-ffixed-x18", "-mcmodel=tiny"],
+        _ => &[
+            "-mbranch-protection=none",
+            "-mno-outline-atomics",
+            "-ffixed-x18",
+            "-mcmodel=tiny",
+        ],
     };
     let status = Command::new("clang")
-        .args([format!("--target={arch}-linux-gnu"), format!("-Ibpf/arch/{arch}")])
+        .args([
+            format!("--target={arch}-linux-gnu"),
+            format!("-Ibpf/arch/{arch}"),
+        ])
         .args(for_arch)
-        .args(["-O2", "-Wall", "-Werror", "-Ibpf", "-ffreestanding", "-fPIE", "-mgeneral-regs-only"])
-        .args(["-fno-stack-protector", "-fno-jump-tables", "-fasynchronous-unwind-tables"])
-        .args(["-nostdlib", "-static", "-Wl,--build-id=none,--entry=0,--no-eh-frame-hdr", "-T", script])
+        .args([
+            "-O2",
+            "-Wall",
+            "-Werror",
+            "-Ibpf",
+            "-ffreestanding",
+            "-fPIE",
+            "-mgeneral-regs-only",
+        ])
+        .args([
+            "-fno-stack-protector",
+            "-fno-jump-tables",
+            "-fasynchronous-unwind-tables",
+        ])
+        .args([
+            "-nostdlib",
+            "-static",
+            "-Wl,--build-id=none,--entry=0,--no-eh-frame-hdr",
+            "-T",
+            script,
+        ])
         .args(sources)
         .arg("-o")
         .arg(out.join("stub"))
         .status()?;
-    for source in sources.into_iter().chain([script, "src/source/stub/frame.h"]) {
+    for source in sources
+        .into_iter()
+        .chain([script, "src/source/stub/frame.h"])
+    {
         println!("cargo:rerun-if-changed={source}");
     }
-    if status.success() { Ok(()) } else { Err("cannot compile the stub".into()) }
+    if status.success() {
+        Ok(())
+    } else {
+        Err("cannot compile the stub".into())
+    }
 }

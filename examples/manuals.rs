@@ -17,11 +17,16 @@ fn write<T: Cli>(prefix: &Path) -> Result<()> {
         File::create(path)
     };
     let name = T::NAME;
-    clap_mangen::Man::new(T::command()).section("8").render(&mut create(format!("man/man8/{name}.8"))?)?;
+    clap_mangen::Man::new(T::command())
+        .section("8")
+        .render(&mut create(format!("man/man8/{name}.8"))?)?;
     for (shell, path) in [
         (Shell::Bash, format!("bash-completion/completions/{name}")),
         (Shell::Zsh, format!("zsh/vendor-completions/_{name}")),
-        (Shell::Fish, format!("fish/vendor_completions.d/{name}.fish")),
+        (
+            Shell::Fish,
+            format!("fish/vendor_completions.d/{name}.fish"),
+        ),
     ] {
         clap_complete::generate(shell, &mut T::command(), name, &mut create(path)?);
     }
@@ -29,7 +34,11 @@ fn write<T: Cli>(prefix: &Path) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let prefix = PathBuf::from(std::env::args_os().nth(1).ok_or(std::io::Error::other("usage: manuals PREFIX"))?);
+    let prefix = PathBuf::from(
+        std::env::args_os()
+            .nth(1)
+            .ok_or(std::io::Error::other("usage: manuals PREFIX"))?,
+    );
     write::<MallocStacks>(&prefix)?;
     write::<MemLeak>(&prefix)?;
     write::<KmallocTop>(&prefix)?;

@@ -11,7 +11,8 @@ use crate::log::{Level, Log};
 use std::process::ExitCode;
 
 pub fn main<T: Cli>() -> ExitCode {
-    // Left alone, glibc raises this threshold, and then keeps the large buffers of each file that was read.
+    // Left alone, glibc raises this threshold, and then keeps the large buffers of each file that
+    // was read.
     #[cfg(target_env = "gnu")]
     // SAFETY: no pointers, and no other thread yet.
     unsafe {
@@ -32,9 +33,14 @@ mod tests {
     fn allowed_with<T: Cli>(flag: &str) -> String {
         let mut command = T::command();
         command.build();
-        let mode = command.get_arguments().find(|arg| arg.get_long() == Some(flag)).unwrap();
+        let mode = command
+            .get_arguments()
+            .find(|arg| arg.get_long() == Some(flag))
+            .unwrap();
         let refuses = |one, other: &clap::Arg| command.get_arg_conflicts_with(one).contains(&other);
-        let allowed = command.get_arguments().filter(|arg| !refuses(arg, mode) && !refuses(mode, arg));
+        let allowed = command
+            .get_arguments()
+            .filter(|arg| !refuses(arg, mode) && !refuses(mode, arg));
         let mut names: Vec<&str> = allowed.filter_map(|arg| arg.get_long()).collect();
         names.retain(|name| ![flag, "help", "version"].contains(name));
         names.sort_unstable();
@@ -50,28 +56,41 @@ mod tests {
         );
         assert_eq!(
             allowed_with::<MemLeak>("input"),
-            "all-frames baseline by-function debug-dir depth exclude fail-over format include label merge min output \
-             output-dir push push-timeout push-token-file quiet suppress top verbose weight"
+            "all-frames baseline by-function debug-dir depth exclude fail-over format include \
+             label merge min output output-dir push push-timeout push-token-file quiet suppress \
+             top verbose weight"
         );
         assert_eq!(
             allowed_with::<MemLeak>("check"),
-            "allocator buffer-size cgroup command debug-dir follow in-process kernel max-depth max-files max-hold \
-             max-memory max-processes max-size max-stacks max-threads min-size mmap name no-hold no-return-probes pid \
-             quiet sample unreachable user verbose"
+            "allocator buffer-size cgroup command debug-dir follow in-process kernel max-depth \
+             max-files max-hold max-memory max-processes max-size max-stacks max-threads min-size \
+             mmap name no-hold no-return-probes pid quiet sample unreachable user verbose"
         );
     }
 
     #[test]
     fn check_takes_the_options_that_choose_a_tools_hooks() {
         for (allowed, own) in [
-            (allowed_with::<MallocStacks>("check"), "source major slower weight allocator"),
+            (
+                allowed_with::<MallocStacks>("check"),
+                "source major slower weight allocator",
+            ),
             (allowed_with::<KmallocTop>("check"), "only sample"),
-            (allowed_with::<Pfaults>("check"), "only major slower mapping summary"),
+            (
+                allowed_with::<Pfaults>("check"),
+                "only major slower mapping summary",
+            ),
             (allowed_with::<Mmfilepage>("check"), "events wide by-file"),
         ] {
             let allowed: Vec<&str> = allowed.split(' ').collect();
-            assert!(own.split(' ').all(|name| allowed.contains(&name)), "{allowed:?}");
-            assert!(!allowed.contains(&"wait-all") && !allowed.contains(&"by-command"), "{allowed:?}");
+            assert!(
+                own.split(' ').all(|name| allowed.contains(&name)),
+                "{allowed:?}"
+            );
+            assert!(
+                !allowed.contains(&"wait-all") && !allowed.contains(&"by-command"),
+                "{allowed:?}"
+            );
         }
     }
 }

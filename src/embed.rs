@@ -37,10 +37,11 @@ struct Request {
 /// It needs the same privileges as `mem-leak`. It runs on threads of its own, installs no
 /// signal handler, and prints nothing.
 ///
-/// Where it needs ptrace, it starts one helper process, which lasts as long as the check. The helper is a new run of
-/// your program, which this library takes over before `main` and before the program's own constructors, so the library
-/// has to be linked into the program and not into a shared library. [`attach`](Self::attach) needs the helper only if
-/// the target's allocator is linked into its program, or if the target can move its code to huge pages.
+/// Where it needs ptrace, it starts one helper process, which lasts as long as the check. The
+/// helper is a new run of your program, which this library takes over before `main` and before the
+/// program's own constructors, so the library has to be linked into the program and not into a
+/// shared library. [`attach`](Self::attach) needs the helper only if the target's allocator is
+/// linked into its program, or if the target can move its code to huge pages.
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,
@@ -54,9 +55,9 @@ impl LeakCheck {
         Self::with_options(pid, Options::default())
     }
 
-    /// The same for a busy process, as `mem-leak --in-process` does it. It costs the process a few percent of
-    /// its CPU, and the totals are estimates if it allocates much. The process is paused for a moment and
-    /// its code is changed, and again at the end to change it back.
+    /// The same for a busy process, as `mem-leak --in-process` does it. It costs the process a few
+    /// percent of its CPU, and the totals are estimates if it allocates much. The process is paused
+    /// for a moment and its code is changed, and again at the end to change it back.
     pub fn attach_in_process(pid: u32) -> Result<Self, Error> {
         let mut options = Options::default();
         options.stacks.in_process = true;
@@ -77,7 +78,11 @@ impl LeakCheck {
                 let _ = ready.send(Err(error));
             }
         };
-        let check = Self { requests: Some(requests), thread: Some(spawn("memtap", work).map_err(Error)?), reporter };
+        let check = Self {
+            requests: Some(requests),
+            thread: Some(spawn("memtap", work).map_err(Error)?),
+            reporter,
+        };
         receive(&readiness)?;
         Ok(check)
     }
@@ -115,11 +120,19 @@ impl Drop for LeakCheck {
 }
 
 fn receive<T>(from: &Receiver<anyhow::Result<T>>) -> Result<T, Error> {
-    from.recv().unwrap_or_else(|_| Err(anyhow::anyhow!("the leak check has stopped"))).map_err(Error)
+    from.recv()
+        .unwrap_or_else(|_| Err(anyhow::anyhow!("the leak check has stopped")))
+        .map_err(Error)
 }
 
 fn start(pid: u32, options: &Options, log: &Log) -> anyhow::Result<Session<LeakTool>> {
-    let target = Target { selection: Selection::Pids { pids: vec![pid.try_into()?], follow: false }, command: None };
+    let target = Target {
+        selection: Selection::Pids {
+            pids: vec![pid.try_into()?],
+            follow: false,
+        },
+        command: None,
+    };
     let mut session = Session::attach(options, &target, &Limits::default(), log)?;
     session.begin(|| false)?;
     Ok(session)
@@ -137,7 +150,10 @@ fn serve(mut session: Session<LeakTool>, inbox: &Receiver<Request>) {
                     None => session.prepare_report(),
                 };
                 let _ = reply.send(ready.and_then(|()| {
-                    let summary = Summary { is_one_of_several: false, ..session.summary(Recall::Everything) };
+                    let summary = Summary {
+                        is_one_of_several: false,
+                        ..session.summary(Recall::Everything)
+                    };
                     Ok((session.tool.snapshot(&session.tracer, &summary)?, summary))
                 }));
             }
@@ -170,9 +186,13 @@ impl LeakReport {
         self.0.totals.count
     }
 
-    /// False if any event was missed or calls were sampled, in which case the figures may be off either way.
+    /// False if any event was missed or calls were sampled, in which case the figures may be off
+    /// either way.
     pub fn is_exact(&self) -> bool {
-        self.0.lost.events == 0 && self.0.joined_late == 0 && self.0.unwatched.is_empty() && !self.0.estimated
+        self.0.lost.events == 0
+            && self.0.joined_late == 0
+            && self.0.unwatched.is_empty()
+            && !self.0.estimated
     }
 
     /// What was lost or could not be read, and how to prevent it.

@@ -26,5 +26,7 @@ pub fn usage(message: impl Into<String>) -> anyhow::Error {
 }
 
 pub fn status_of(error: &anyhow::Error) -> u8 {
-    error.downcast_ref::<WithStatus>().map_or(FAILED, |error| error.0)
+    error
+        .downcast_ref::<WithStatus>()
+        .map_or(FAILED, |error| error.0)
 }

@@ -13,7 +13,10 @@ use std::path::Path;
 pub struct Root(File);
 
 fn locate(path: &Path) -> Result<File> {
-    OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
+    OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_PATH)
+        .open(path)
 }
 
 impl Root {
@@ -22,7 +25,9 @@ impl Root {
     }
 
     pub fn identity(&self) -> Result<(u64, u64)> {
-        self.0.metadata().map(|metadata| (metadata.dev(), metadata.ino()))
+        self.0
+            .metadata()
+            .map(|metadata| (metadata.dev(), metadata.ino()))
     }
 
     pub fn open(&self, path: impl AsRef<Path>) -> Result<File> {
@@ -43,12 +48,20 @@ pub fn open_regular(path: impl AsRef<Path>) -> Result<File> {
 
 /// Opening a FIFO blocks, opening a device acts on it, and a pseudo-file may do either.
 fn reopen(located: &File) -> Result<File> {
-    let pseudo = [statfs::PROC_SUPER_MAGIC, statfs::SYSFS_MAGIC, statfs::DEBUGFS_MAGIC, statfs::TRACEFS_MAGIC];
+    let pseudo = [
+        statfs::PROC_SUPER_MAGIC,
+        statfs::SYSFS_MAGIC,
+        statfs::DEBUGFS_MAGIC,
+        statfs::TRACEFS_MAGIC,
+    ];
     if !located.metadata()?.is_file() || pseudo.contains(&fstatfs(located)?.filesystem_type()) {
         return Err(Error::other("not a regular file"));
     }
     // O_NONBLOCK: do not wait for the holder of a lease.
-    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/self/fd/{}", located.as_raw_fd()))
+    OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(format!("/proc/self/fd/{}", located.as_raw_fd()))
 }
 
 #[cfg(test)]
@@ -71,7 +84,10 @@ mod tests {
         let root = Root::at(&inside).unwrap();
         assert_eq!(read_to_string(root.open("/up").unwrap()).unwrap(), "inside");
         assert!(root.open("/absolute").is_err());
-        assert_eq!(root.open("/fifo").unwrap_err().to_string(), "not a regular file");
+        assert_eq!(
+            root.open("/fifo").unwrap_err().to_string(),
+            "not a regular file"
+        );
         assert!(Root::at("/").unwrap().open("/proc/version").is_err());
     }
 }

@@ -1,7 +1,8 @@
 //! The client for debuginfod and for Pyroscope.
 //!
-//! It is reqwest's, although that brings an async runtime, because it reads the proxy variables as curl does. ureq
-//! takes one proxy for every scheme, and its `no_proxy` lets no bare domain stand for the hosts under it.
+//! It is reqwest's, although that brings an async runtime, because it reads the proxy variables as
+//! curl does. ureq takes one proxy for every scheme, and its `no_proxy` lets no bare domain stand
+//! for the hosts under it.
 
 use anyhow::Result;
 use reqwest::blocking::{Client, ClientBuilder};
@@ -19,5 +20,7 @@ pub fn client() -> Result<ClientBuilder> {
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    Ok(Client::builder().tls_backend_preconfigured(tls).user_agent(concat!("memtap/", env!("CARGO_PKG_VERSION"))))
+    Ok(Client::builder()
+        .tls_backend_preconfigured(tls)
+        .user_agent(concat!("memtap/", env!("CARGO_PKG_VERSION"))))
 }

@@ -40,7 +40,8 @@ impl Limits {
         (self.memory / 16) as usize
     }
 
-    /// A block takes 25 bytes in a table that is at least 7/16 full, and half as much again while it grows.
+    /// A block takes 25 bytes in a table that is at least 7/16 full, and half as much again while
+    /// it grows.
     pub fn blocks(&self) -> usize {
         (self.memory / 2 / 86) as usize
     }

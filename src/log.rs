@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 /// A target with thousands of broken files must not flood the terminal or the report.
 const MOST_WARNINGS: usize = 200;
-/// Beyond that, a new one takes the place of the oldest but for these, which say how the trace began.
+/// Beyond that, a new one takes the place of the oldest but for these, which say how the trace
+/// began.
 const FIRST_WARNINGS: usize = 50;
 /// It is printed only if none has been for this long.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -36,7 +37,8 @@ struct Warnings {
     kept: Vec<Warning>,
     dropped: u64,
     last_printed: Option<Instant>,
-    /// How many there were at the end of the first interval. Those are mostly true of the whole trace.
+    /// How many there were at the end of the first interval. Those are mostly true of the whole
+    /// trace.
     standing: Option<usize>,
 }
 
@@ -53,7 +55,11 @@ pub struct Log(Arc<Shared>);
 
 impl Log {
     pub fn new(tool: &'static str, level: Level) -> Self {
-        Self(Arc::new(Shared { tool, level, ..Shared::default() }))
+        Self(Arc::new(Shared {
+            tool,
+            level,
+            ..Shared::default()
+        }))
     }
 
     /// Says it once, and keeps it for the reports.
@@ -68,8 +74,15 @@ impl Log {
         if is_full {
             warnings.dropped += u64::from(warnings.kept.remove(FIRST_WARNINGS).is_current);
         }
-        warnings.kept.push(Warning { text: text.clone(), is_current: true });
-        if !is_full || warnings.last_printed.is_none_or(|time| time.elapsed() >= PAUSE) {
+        warnings.kept.push(Warning {
+            text: text.clone(),
+            is_current: true,
+        });
+        if !is_full
+            || warnings
+                .last_printed
+                .is_none_or(|time| time.elapsed() >= PAUSE)
+        {
             warnings.last_printed = Some(Instant::now());
             drop(warnings);
             self.print_warning(&text);
@@ -78,19 +91,34 @@ impl Log {
 
     /// For a warning that belongs to one report, such as a count that is still rising.
     pub fn print_warning(&self, message: &str) {
-        self.print(Level::Quiet, &format!("{}: warning: {message}", self.0.tool));
+        self.print(
+            Level::Quiet,
+            &format!("{}: warning: {message}", self.0.tool),
+        );
     }
 
-    /// For a report. With `as_interval`, most of them are left out of later ones, unless they are given again.
+    /// For a report. With `as_interval`, most of them are left out of later ones, unless they are
+    /// given again.
     pub fn warnings(&self, as_interval: bool) -> Vec<String> {
-        let Warnings { kept, dropped, standing, .. } = &mut *lock(&self.0.warnings);
-        let mut texts: Vec<String> = kept.iter().filter(|it| it.is_current).map(|it| it.text.clone()).collect();
+        let Warnings {
+            kept,
+            dropped,
+            standing,
+            ..
+        } = &mut *lock(&self.0.warnings);
+        let mut texts: Vec<String> = kept
+            .iter()
+            .filter(|it| it.is_current)
+            .map(|it| it.text.clone())
+            .collect();
         if *dropped > 0 {
             texts.push(format!("{} left out", counted(*dropped, "earlier warning")));
         }
         if as_interval {
             let standing = *standing.get_or_insert(kept.len().min(FIRST_WARNINGS));
-            kept[standing..].iter_mut().for_each(|warning| warning.is_current = false);
+            kept[standing..]
+                .iter_mut()
+                .for_each(|warning| warning.is_current = false);
             *dropped = 0;
         }
         texts

@@ -16,20 +16,30 @@ pub struct Status(String);
 
 impl Status {
     pub fn of(tid: i32) -> Option<Self> {
-        std::fs::read(proc_path(tid, "status")).ok().map(|bytes| Self(from_bytes(&bytes)))
+        std::fs::read(proc_path(tid, "status"))
+            .ok()
+            .map(|bytes| Self(from_bytes(&bytes)))
     }
 
     pub fn field(&self, name: &str) -> Option<&str> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+        self.0
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+            .map(str::trim)
     }
 
     /// A set of signals, in which bit 0 is signal 1.
     pub fn mask(&self, name: &str) -> u64 {
-        self.field(name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
+        self.field(name)
+            .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+            .unwrap_or(0)
     }
 
     /// The field's last number: for `NSpid`, the innermost PID.
     pub fn number(&self, name: &str) -> Option<i64> {
-        self.field(name)?.split_whitespace().rev().find_map(|word| word.parse().ok())
+        self.field(name)?
+            .split_whitespace()
+            .rev()
+            .find_map(|word| word.parse().ok())
     }
 }

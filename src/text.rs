@@ -25,7 +25,8 @@ pub fn from_c_string(bytes: &[u8]) -> String {
 
 /// Whether it could end a line, steer a terminal or be illegal in XML.
 pub fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    c.is_control()
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
 
 /// Spells out each unprintable character as an escape.
@@ -98,6 +99,9 @@ mod tests {
 
     #[test]
     fn sizes_are_in_powers_of_1024() {
-        assert_eq!([1023, 1536, -3 << 20].map(human_bytes), ["1023 B", "1.5 KiB", "-3.0 MiB"]);
+        assert_eq!(
+            [1023, 1536, -3 << 20].map(human_bytes),
+            ["1023 B", "1.5 KiB", "-3.0 MiB"]
+        );
     }
 }

@@ -6,17 +6,22 @@ use common::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// The process that has made the first allocation. A child inherits this by a fork, and loses it by an exec.
+/// The process that has made the first allocation. A child inherits this by a fork, and loses it by
+/// an exec.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
-/// Stands for an allocator whose lock another thread held at the fork. That would hang the child, and this ends it.
+/// Stands for an allocator whose lock another thread held at the fork. That would hang the child,
+/// and this ends it.
 struct UnsafeAcrossFork;
 
 // SAFETY: the work is left to the system's allocator.
 unsafe impl GlobalAlloc for UnsafeAcrossFork {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let own = std::process::id();
-        if OWNER.compare_exchange(0, own, Relaxed, Relaxed).is_err_and(|owner| owner != own) {
+        if OWNER
+            .compare_exchange(0, own, Relaxed, Relaxed)
+            .is_err_and(|owner| owner != own)
+        {
             std::process::abort();
         }
         // SAFETY: the caller's promises are the same.
@@ -39,7 +44,11 @@ fn the_ptracer_runs_nothing_in_a_copy_of_the_host() {
     let check = memtap::LeakCheck::attach_in_process(target.pid()).unwrap();
     target.advance();
     let report = check.finish().unwrap();
-    assert_eq!((report.bytes(), report.count(), patched_bytes(target.pid())), (3000, 3, 0), "{report}");
+    assert_eq!(
+        (report.bytes(), report.count(), patched_bytes(target.pid())),
+        (3000, 3, 0),
+        "{report}"
+    );
     target.finish();
 }
 
@@ -48,12 +57,17 @@ fn the_ptracer_still_learns_when_a_wait_would_have_ended() {
     let mut target = Gated::start("@elusive times_out 2");
     target.release();
     let pid = target.pid();
-    until("the threads have started", || proc_field(pid, "Threads") != "1");
+    until("the threads have started", || {
+        proc_field(pid, "Threads") != "1"
+    });
     let mut checks = 0;
     while proc_field(pid, "Threads") != "1" {
         checks += 1;
         assert!(checks < 40);
-        memtap::LeakCheck::attach_in_process(pid).unwrap().finish().unwrap();
+        memtap::LeakCheck::attach_in_process(pid)
+            .unwrap()
+            .finish()
+            .unwrap();
         std::thread::sleep(std::time::Duration::from_millis(200));
     }
     target.finish();

@@ -1,4 +1,5 @@
-//! The tools on the distribution's programs, and against valgrind, gdb and LeakSanitizer. These need root.
+//! The tools on the distribution's programs, and against valgrind, gdb and LeakSanitizer. These
+//! need root.
 
 mod common;
 use common::*;
@@ -9,10 +10,17 @@ const VALGRIND: &str = "env -i PERL_HASH_SEED=0 PATH=/usr/bin valgrind";
 
 /// Bytes and blocks, from one of valgrind's summary lines.
 fn valgrind(line: &str, label: &str) -> (u64, u64) {
-    let log = sh(&format!("{VALGRIND} --run-libc-freeres=no --run-cxx-freeres=no --leak-check=summary {line}")).stderr;
-    let pattern = regex::Regex::new(&format!(r"{label}: ([\d,]+) bytes in ([\d,]+) blocks")).unwrap();
+    let log = sh(&format!(
+        "{VALGRIND} --run-libc-freeres=no --run-cxx-freeres=no --leak-check=summary {line}"
+    ))
+    .stderr;
+    let pattern =
+        regex::Regex::new(&format!(r"{label}: ([\d,]+) bytes in ([\d,]+) blocks")).unwrap();
     let found = pattern.captures(&log).unwrap_or_else(|| panic!("{log}"));
-    (found[1].replace(',', "").parse().unwrap(), found[2].replace(',', "").parse().unwrap())
+    (
+        found[1].replace(',', "").parse().unwrap(),
+        found[2].replace(',', "").parse().unwrap(),
+    )
 }
 
 #[test]
@@ -20,13 +28,25 @@ fn totals_equal_valgrinds() {
     let dir = scratch();
     let data = path_in(&dir, "data");
     let sorted = path_in(&dir, "sorted");
-    std::fs::write(&data, (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007)).collect::<String>()).unwrap();
+    std::fs::write(
+        &data,
+        (0..300_000)
+            .map(|n| format!("{}\n", n * 7919u64 % 300_007))
+            .collect::<String>(),
+    )
+    .unwrap();
     let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o {sorted} {data}");
     // Perl copies its environment, to which valgrind adds, so both runs get the same.
     let environment = sh(&format!("{VALGRIND} -q /usr/bin/env")).ok().stdout;
     let environment = shlex::try_join(environment.lines()).unwrap();
-    for line in [real_programs()[0].1.clone(), "/usr/bin/perl -e 'print 1'".into(), threaded] {
-        let report = sh(&format!("mem-leak -f json -- env -i {environment} {line}")).report().lossless();
+    for line in [
+        real_programs()[0].1.clone(),
+        "/usr/bin/perl -e 'print 1'".into(),
+        threaded,
+    ] {
+        let report = sh(&format!("mem-leak -f json -- env -i {environment} {line}"))
+            .report()
+            .lossless();
         assert_eq!(report.totals(), valgrind(&line, "in use at exit"), "{line}");
     }
 }
@@ -36,17 +56,40 @@ fn peaks_equal_massifs() {
     let dir = scratch();
     let data = path_in(&dir, "data");
     let profile = path_in(&dir, "profile");
-    std::fs::write(&data, (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007)).collect::<String>()).unwrap();
+    std::fs::write(
+        &data,
+        (0..300_000)
+            .map(|n| format!("{}\n", n * 7919u64 % 300_007))
+            .collect::<String>(),
+    )
+    .unwrap();
     let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o /dev/null {data}");
-    for line in [real_programs()[0].1.clone(), real_programs()[1].1.clone(), threaded] {
-        sh(&format!("{VALGRIND} --tool=massif --peak-inaccuracy=0 --massif-out-file={profile} {line}")).ok();
+    for line in [
+        real_programs()[0].1.clone(),
+        real_programs()[1].1.clone(),
+        threaded,
+    ] {
+        sh(&format!(
+            "{VALGRIND} --tool=massif --peak-inaccuracy=0 --massif-out-file={profile} {line}"
+        ))
+        .ok();
         let snapshots = std::fs::read_to_string(&profile).unwrap();
-        let theirs = snapshots.lines().filter_map(|line| line.strip_prefix("mem_heap_B=")?.parse::<u64>().ok()).max();
-        let report = sh(&format!("mem-leak --peak -f json -- env -i PERL_HASH_SEED=0 {line}")).report().lossless();
+        let theirs = snapshots
+            .lines()
+            .filter_map(|line| line.strip_prefix("mem_heap_B=")?.parse::<u64>().ok())
+            .max();
+        let report = sh(&format!(
+            "mem-leak --peak -f json -- env -i PERL_HASH_SEED=0 {line}"
+        ))
+        .report()
+        .lossless();
         let ours = report.totals().0;
         let theirs = theirs.unwrap();
         println!("{ours} against {theirs}");
-        assert!(ours.abs_diff(theirs) < theirs / 100, "{line}: {ours} against {theirs}");
+        assert!(
+            ours.abs_diff(theirs) < theirs / 100,
+            "{line}: {ours} against {theirs}"
+        );
         assert_eq!(report["processes"][0]["peak_bytes"], ours);
     }
 }
@@ -54,13 +97,23 @@ fn peaks_equal_massifs() {
 #[test]
 fn postgresqls_buffers_are_shown_as_shared() {
     let postgres = Postgres::start();
-    let work = "create table t as select i, repeat('x', 1000) from generate_series(1, 60000) i; update t set i = 0";
+    let work = "create table t as select i, repeat('x', 1000) from generate_series(1, 60000) i; update t \
+         set i = 0";
     let _client = postgres.session(&[work, "say"]).wait_for("said");
-    let outcome = sh(&format!("mem-leak --explain -f json -p {}", postgres.backend()));
+    let outcome = sh(&format!(
+        "mem-leak --explain -f json -p {}",
+        postgres.backend()
+    ));
     postgres.server.interrupt().ok();
     let process = &outcome.report()["processes"][0];
-    assert!(process["parts"][0]["kind"] == "shared" && number(&process["parts"][0]["bytes"]) > 60 << 20, "{process}");
-    assert!(process["heaps"][0]["not_split"].is_null() && process["cause"].as_str().unwrap().contains("shared memory"));
+    assert!(
+        process["parts"][0]["kind"] == "shared" && number(&process["parts"][0]["bytes"]) > 60 << 20,
+        "{process}"
+    );
+    assert!(
+        process["heaps"][0]["not_split"].is_null()
+            && process["cause"].as_str().unwrap().contains("shared memory")
+    );
 }
 
 #[test]
@@ -68,17 +121,28 @@ fn verdicts_equal_valgrinds_and_leak_sanitizers() {
     let report = sh("mem-leak --unreachable -f json -- @reach-glibc verdicts").report();
     let of_kind = |kind: &str| sum(report.stacks().iter().filter(|stack| stack["leak"] == kind));
     // valgrind calls one member of a cycle directly lost, so only its sum compares.
-    let [direct, indirect] =
-        ["definitely lost", "indirectly lost"].map(|label| valgrind("@reach-glibc verdicts", label));
-    assert_eq!(report.totals(), (direct.0 + indirect.0, direct.1 + indirect.1));
+    let [direct, indirect] = ["definitely lost", "indirectly lost"]
+        .map(|label| valgrind("@reach-glibc verdicts", label));
+    assert_eq!(
+        report.totals(),
+        (direct.0 + indirect.0, direct.1 + indirect.1)
+    );
 
-    // LeakSanitizer does not search a program's own mappings, and so also blames the block of 205 bytes.
+    // LeakSanitizer does not search a program's own mappings, and so also blames the block of 205
+    // bytes.
     let log = sh("env LD_PRELOAD=liblsan.so.0 @reach-glibc verdicts").stderr;
     for (label, kind) in [("Direct", "direct"), ("Indirect", "indirect")] {
         let pattern = regex::Regex::new(&format!(r"{label} leak of (\d+) byte")).unwrap();
-        let sizes: Vec<u64> =
-            pattern.captures_iter(&log).map(|found| found[1].parse().unwrap()).filter(|&size| size != 205).collect();
-        assert_eq!(of_kind(kind), (sizes.iter().sum(), sizes.len() as u64), "{log}");
+        let sizes: Vec<u64> = pattern
+            .captures_iter(&log)
+            .map(|found| found[1].parse().unwrap())
+            .filter(|&size| size != 205)
+            .collect();
+        assert_eq!(
+            of_kind(kind),
+            (sizes.iter().sum(), sizes.len() as u64),
+            "{log}"
+        );
     }
 }
 
@@ -92,34 +156,65 @@ fn every_frame_agrees_with_gdb() {
         ("@objects-glibc objects", 40),
         ("@rust-system", 256),
     ] {
-        let [first, third] = if cfg!(target_arch = "aarch64") { ["$x0", "$x2"] } else { ["$rdi", "$rdx"] };
-        let function = if size == 256 { format!("posix_memalign if {third}") } else { format!("malloc if {first}") };
+        let [first, third] = if cfg!(target_arch = "aarch64") {
+            ["$x0", "$x2"]
+        } else {
+            ["$rdi", "$rdx"]
+        };
+        let function = if size == 256 {
+            format!("posix_memalign if {third}")
+        } else {
+            format!("malloc if {first}")
+        };
         // gdb also infers the frames that tail calls have left, which are not on the stack.
         let commands = format!(
-            "for c in ['set backtrace past-main', 'set backtrace past-entry', 'tbreak main', 'run', 'set language c', 'break *{function} == {size}', 'continue']: gdb.execute(c)\n\
-             if {size} == 256: gdb.execute('continue')\n\
-             f = gdb.newest_frame().older()\n\
-             while f:\n  if f.type() != gdb.TAILCALL_FRAME: print('FRAME', f.pc() & 0xfff, f.find_sal().line)\n  f = f.older()\n"
+            "for c in ['set backtrace past-main', 'set backtrace past-entry', 'tbreak main', \
+             'run', 'set language c', 'break *{function} == {size}', 'continue']: \
+             gdb.execute(c)\nif {size} == 256: gdb.execute('continue')\nf = \
+             gdb.newest_frame().older()\nwhile f:\n  if f.type() != gdb.TAILCALL_FRAME: \
+             print('FRAME', f.pc() & 0xfff, f.find_sal().line)\n  f = f.older()\n"
         );
         std::fs::write(&script, commands).unwrap();
         let log = sh(&format!("gdb -nx -batch -x {script} --args {line}")).stdout;
-        let theirs: Vec<&str> = log.lines().filter_map(|line| line.strip_prefix("FRAME ")).collect();
+        let theirs: Vec<&str> = log
+            .lines()
+            .filter_map(|line| line.strip_prefix("FRAME "))
+            .collect();
 
         let report = sh(&format!("mem-leak -f json -- {line}")).report();
         let describe = |frame: &serde_json::Value| {
-            let address = u64::from_str_radix(&frame["address"].as_str().unwrap()[2..], 16).unwrap();
-            format!("{} {}", address & 0xfff, frame["line"].as_u64().unwrap_or(0))
+            let address =
+                u64::from_str_radix(&frame["address"].as_str().unwrap()[2..], 16).unwrap();
+            format!(
+                "{} {}",
+                address & 0xfff,
+                frame["line"].as_u64().unwrap_or(0)
+            )
         };
-        let ours: Vec<String> = list(&report.of_size(size)["frames"])[1..].iter().map(describe).collect();
-        assert_eq!(ours, theirs, "{line}: {:?}", functions(report.of_size(size)));
+        let ours: Vec<String> = list(&report.of_size(size)["frames"])[1..]
+            .iter()
+            .map(describe)
+            .collect();
+        assert_eq!(
+            ours,
+            theirs,
+            "{line}: {:?}",
+            functions(report.of_size(size))
+        );
     }
 }
 
 #[test]
 fn stacks_are_whole_from_the_first_instruction() {
     for (name, line) in real_programs() {
-        let report = sh(&format!("malloc-stacks --source calls -f json -- {line}")).report().lossless();
-        assert!(report.totals().1 > 1000 && report.percent_complete() >= 99.9, "{name}: {}", report.percent_complete());
+        let report = sh(&format!("malloc-stacks --source calls -f json -- {line}"))
+            .report()
+            .lossless();
+        assert!(
+            report.totals().1 > 1000 && report.percent_complete() >= 99.9,
+            "{name}: {}",
+            report.percent_complete()
+        );
     }
 }
 
@@ -127,15 +222,24 @@ fn stacks_are_whole_from_the_first_instruction() {
 fn a_busy_redis_shows_its_keys_and_no_false_leak() {
     let redis = Redis::start();
     let background = redis.benchmark("-t set,get,lpush,lpop,sadd,hset,zadd -r 500 -n 30000");
-    let tools = ["", "--unreachable -i 300ms"]
-        .map(|option| tracer(&format!("mem-leak {option} -f json -p {}", redis.server.pid())));
+    let tools = ["", "--unreachable -i 300ms"].map(|option| {
+        tracer(&format!(
+            "mem-leak {option} -f json -p {}",
+            redis.server.pid()
+        ))
+    });
     redis.load("-n 500 -r 100000000 append big:__rand_int__ value");
     background.finish().ok();
     let [all, unreachable] = tools.map(|tool| tool.interrupt().ok());
     assert!(all.stderr.contains("jemalloc"));
     assert!(all.report().lossless().under("appendCommand").1 >= 495);
     for report in unreachable.reports() {
-        assert_eq!(report.totals(), (0, 0), "{:?}", report.stacks().iter().map(functions).collect::<Vec<_>>());
+        assert_eq!(
+            report.totals(),
+            (0, 0),
+            "{:?}",
+            report.stacks().iter().map(functions).collect::<Vec<_>>()
+        );
     }
     assert!(redis.load("-t get -n 1000") > 0.0);
 }
@@ -144,13 +248,26 @@ fn a_busy_redis_shows_its_keys_and_no_false_leak() {
 fn a_pipelined_redis_shows_its_keys_to_the_stub() {
     let redis = Redis::start();
     let background = redis.benchmark("-t set,get,lpush,lpop -P 16 -r 500 -n 500000");
-    let tool = tracer(&format!("mem-leak --in-process -f json -p {}", redis.server.pid()));
-    redis.load(&format!("-n 20000 -P 16 -r 2000000000 append big:__rand_int__ {}", "x".repeat(10_000)));
+    let tool = tracer(&format!(
+        "mem-leak --in-process -f json -p {}",
+        redis.server.pid()
+    ));
+    redis.load(&format!(
+        "-n 20000 -P 16 -r 2000000000 append big:__rand_int__ {}",
+        "x".repeat(10_000)
+    ));
     let report = tool.interrupt().report().lossless();
     background.finish().ok();
     // The value is the block that the request was read into.
-    assert!((150_000_000..270_000_000).contains(&number(&report.stacks()[0]["bytes"])), "{}", report.stacks()[0]);
-    assert_frames(&report.stacks()[0], &["processInputBuffer", "readQueryFromClient"]);
+    assert!(
+        (150_000_000..270_000_000).contains(&number(&report.stacks()[0]["bytes"])),
+        "{}",
+        report.stacks()[0]
+    );
+    assert_frames(
+        &report.stacks()[0],
+        &["processInputBuffer", "readQueryFromClient"],
+    );
     assert_eq!(patched_bytes(redis.server.pid()), 0);
 }
 
@@ -161,14 +278,20 @@ fn nginx_is_followed_through_a_reload_with_no_failed_request() {
 }
 
 fn follow_nginx(options: &str) {
-    let Nginx { server: nginx, port, _dir } = Nginx::start("worker_processes 2;");
+    let Nginx {
+        server: nginx,
+        port,
+        _dir,
+    } = Nginx::start("worker_processes 2;");
     let done = AtomicBool::new(false);
     let replies = AtomicU32::new(0);
     let request = || {
         let mut stream = std::net::TcpStream::connect(("127.0.0.1", port))?;
         let mut reply = String::new();
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
-        stream.read_to_string(&mut reply).map(|_| reply.ends_with("fine"))
+        stream
+            .read_to_string(&mut reply)
+            .map(|_| reply.ends_with("fine"))
     };
     let (outcome, failures) = std::thread::scope(|scope| {
         let client = scope.spawn(|| {
@@ -183,7 +306,10 @@ fn follow_nginx(options: &str) {
             }
             failures
         });
-        let tool = tracer(&format!("mem-leak {options} --follow -d 2 -f json -p {}", nginx.pid()));
+        let tool = tracer(&format!(
+            "mem-leak {options} --follow -d 2 -f json -p {}",
+            nginx.pid()
+        ));
         nginx.signal(nix::sys::signal::Signal::SIGHUP);
         let outcome = tool.finish();
         let while_traced = replies.load(Ordering::Relaxed);
@@ -198,7 +324,11 @@ fn follow_nginx(options: &str) {
     assert!(replies.into_inner() > 200);
     let report = outcome.report().lossless();
     assert_eq!(
-        (list(&report["processes"]).len(), &report["joined_late"], report.percent_complete()),
+        (
+            list(&report["processes"]).len(),
+            &report["joined_late"],
+            report.percent_complete()
+        ),
         (3, &0.into(), 100.0)
     );
 }

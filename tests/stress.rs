@@ -17,8 +17,12 @@ fn lost(report: &Report) -> u64 {
 
 #[test]
 fn sixty_four_threads_free_one_anothers_blocks() {
-    let report =
-        attached("mem-leak -f json", &format!("@heap-glibc swapping 64 {}", scaled(50_000, 1000))).report().lossless();
+    let report = attached(
+        "mem-leak -f json",
+        &format!("@heap-glibc swapping 64 {}", scaled(50_000, 1000)),
+    )
+    .report()
+    .lossless();
     assert_eq!(report.under("swap_blocks"), (256 * 2000, 256));
 }
 
@@ -26,7 +30,13 @@ fn sixty_four_threads_free_one_anothers_blocks() {
 fn ten_million_blocks_need_no_option() {
     let blocks = scaled(10_000_000, 300_000);
     assert_eq!(
-        attached("mem-leak -f json", &format!("@heap-glibc blocks {blocks} 8")).report().lossless().totals(),
+        attached(
+            "mem-leak -f json",
+            &format!("@heap-glibc blocks {blocks} 8")
+        )
+        .report()
+        .lossless()
+        .totals(),
         (8 * blocks, blocks)
     );
 }
@@ -34,18 +44,33 @@ fn ten_million_blocks_need_no_option() {
 #[test]
 fn ten_thousand_short_processes() {
     let children = scaled(10_000, 200);
-    let report = sh(&format!("mem-leak -f json -- @family-glibc forks {children}")).report().lossless();
-    assert_eq!((report.under("worker"), report.through("worker").len() as u64), ((300 * children, children), children));
-    let report = sh(&format!("mmfilepage -f json -- @family-glibc forks {children}")).report();
+    let report = sh(&format!(
+        "mem-leak -f json -- @family-glibc forks {children}"
+    ))
+    .report()
+    .lossless();
+    assert_eq!(
+        (
+            report.under("worker"),
+            report.through("worker").len() as u64
+        ),
+        ((300 * children, children), children)
+    );
+    let report = sh(&format!(
+        "mmfilepage -f json -- @family-glibc forks {children}"
+    ))
+    .report();
     assert_eq!(list(&report["processes"]).len() as u64, children + 1);
 }
 
 #[test]
 fn maps_and_buffers_that_are_too_small() {
     let each = scaled(20_000, 1000);
-    let report =
-        attached("malloc-stacks --source calls -f json --max-threads 2", &format!("@heap-glibc threads 16 {each}"))
-            .report();
+    let report = attached(
+        "malloc-stacks --source calls -f json --max-threads 2",
+        &format!("@heap-glibc threads 16 {each}"),
+    )
+    .report();
     // Starting a thread takes one calloc.
     assert!(lost(&report) > 0 && report.warns("--max-threads"));
     assert_eq!(report.totals().1 + lost(&report), 16 * (2 * each + 1));
@@ -56,25 +81,50 @@ fn maps_and_buffers_that_are_too_small() {
         &format!("@heap-glibc paths {paths}"),
     )
     .report();
-    assert_eq!((report.totals().1, report.under("paths").1 + number(&report["lost"]["stacks"])), (paths, paths));
+    assert_eq!(
+        (
+            report.totals().1,
+            report.under("paths").1 + number(&report["lost"]["stacks"])
+        ),
+        (paths, paths)
+    );
 
     let blocks = scaled(2_000_000, 50_000);
     for limit in ["--buffer-size 4k", "--max-memory 4M"] {
-        let report = attached(&format!("mem-leak -f json {limit}"), &format!("@heap-glibc blocks {blocks} 8")).report();
+        let report = attached(
+            &format!("mem-leak -f json {limit}"),
+            &format!("@heap-glibc blocks {blocks} 8"),
+        )
+        .report();
         assert_eq!(report.totals().1 + lost(&report), blocks, "{limit}");
     }
     let report = sh("mem-leak -f json --max-processes 1 -- @family-glibc forks 20").report();
-    assert_eq!((report.totals(), lost(&report), report.warns("--max-processes")), ((1000, 1), 20, true));
+    assert_eq!(
+        (
+            report.totals(),
+            lost(&report),
+            report.warns("--max-processes")
+        ),
+        ((1000, 1), 20, true)
+    );
 }
 
 #[test]
 fn a_reader_of_pfaults_that_stalls() {
     let faults = scaled(1_000_000, 150_000);
     let mut target = Gated::start(&format!("@load-glibc touch 1 {faults}"));
-    let line = format!("pfaults --max-memory 1M --buffer-size 1M -p {}", target.pid());
+    let line = format!(
+        "pfaults --max-memory 1M --buffer-size 1M -p {}",
+        target.pid()
+    );
     let mut tool = Running::with_stdout_unread(&mut command(&line)).wait_for("Tracing");
     let process = procfs::process::Process::new(target.pid() as i32).unwrap();
-    let count = || process.stat().map(|stat| stat.minflt + stat.majflt).unwrap();
+    let count = || {
+        process
+            .stat()
+            .map(|stat| stat.minflt + stat.majflt)
+            .unwrap()
+    };
     let before = count();
     target.advance();
     let truth = count() - before;
@@ -89,11 +139,21 @@ fn a_reader_of_pfaults_that_stalls() {
 #[test]
 fn memory_and_descriptors_stay_flat_under_churn() {
     let target = Running::start(&mut command("@load-glibc churn"));
-    until("it is at work", || proc_field(target.pid(), "voluntary_ctxt_switches").parse::<u64>().unwrap() > 9);
+    until("it is at work", || {
+        proc_field(target.pid(), "voluntary_ctxt_switches")
+            .parse::<u64>()
+            .unwrap()
+            > 9
+    });
     let tools = ["mem-leak --follow --growing", "pfaults"]
         .map(|tool| tracer(&format!("{tool} -i 1s -o /dev/null -p {}", target.pid())));
     let measure = |tool: &Running| {
-        (kibibytes(tool.pid(), "VmRSS"), std::fs::read_dir(format!("/proc/{}/fd", tool.pid())).unwrap().count())
+        (
+            kibibytes(tool.pid(), "VmRSS"),
+            std::fs::read_dir(format!("/proc/{}/fd", tool.pid()))
+                .unwrap()
+                .count(),
+        )
     };
     let seconds = scaled(600, 30);
     // Growth is measured over the last four fifths of the run.
@@ -117,18 +177,29 @@ fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
         target.advance();
         let pid = target.pid();
         let open = descriptors(target.pid());
-        let line = format!("mem-leak --in-process -f folded --depth 1 -o /dev/null -d 20ms -p {pid}");
+        let line =
+            format!("mem-leak --in-process -f folded --depth 1 -o /dev/null -d 20ms -p {pid}");
         let mut stubs_at_first = None;
         for round in 0..scaled(100, 3) {
             let start = Instant::now();
             sh(&line).ok();
             let whole_run = start.elapsed();
-            assert_eq!((patched_bytes(pid), descriptors(pid)), (0, open), "{allocator}");
-            assert_eq!(stubs(pid), *stubs_at_first.get_or_insert(stubs(pid)), "{allocator}");
+            assert_eq!(
+                (patched_bytes(pid), descriptors(pid)),
+                (0, open),
+                "{allocator}"
+            );
+            assert_eq!(
+                stubs(pid),
+                *stubs_at_first.get_or_insert(stubs(pid)),
+                "{allocator}"
+            );
 
             let tool = Running::start(&mut command(&line));
             // This only chooses the moment of the kill.
-            std::thread::sleep(whole_run.mul_f64(RandomState::new().hash_one(round) as f64 / u64::MAX as f64));
+            std::thread::sleep(
+                whole_run.mul_f64(RandomState::new().hash_one(round) as f64 / u64::MAX as f64),
+            );
             tool.signal(Signal::SIGKILL);
             tool.finish();
             until("it has been let go", || proc_field(pid, "TracerPid") == "0");
@@ -140,17 +211,32 @@ fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
 #[test]
 fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
     let pairs = scaled(2500, 150);
-    for (index, tool) in ["malloc-stacks --source faults", "mem-leak"].into_iter().enumerate() {
+    for (index, tool) in ["malloc-stacks --source faults", "mem-leak"]
+        .into_iter()
+        .enumerate()
+    {
         let dir = scratch();
         let cgroup = Cgroup::new(&format!("procession-{index}"));
         let home = dir.path().display();
         let saved = path_in(&dir, "reports.json");
-        let mut target = Gated::start(&format!("@procession procession {home} @plugin-a.so {pairs} {}", scaled(40, 4)));
+        let mut target = Gated::start(&format!(
+            "@procession procession {home} @plugin-a.so {pairs} {}",
+            scaled(40, 4)
+        ));
         cgroup.add(target.pid());
-        let running = tracer(&format!("{tool} -i 1s --delta -o {saved} --cgroup {}", cgroup.0));
+        let running = tracer(&format!(
+            "{tool} -i 1s --delta -o {saved} --cgroup {}",
+            cgroup.0
+        ));
         let pid = running.pid();
         let mut samples = Vec::new();
-        let ticks = || procfs::process::Process::new(pid as i32).unwrap().stat().map(|it| it.utime + it.stime).unwrap();
+        let ticks = || {
+            procfs::process::Process::new(pid as i32)
+                .unwrap()
+                .stat()
+                .map(|it| it.utime + it.stime)
+                .unwrap()
+        };
         target.release();
         while !proc_field(target.pid(), "State").starts_with('Z') {
             let before = ticks();
@@ -161,19 +247,28 @@ fn a_hundred_thousand_processes_and_five_thousand_files_leave_nothing_behind() {
         target.finish();
         running.interrupt().ok();
 
-        // The first quarter is warm-up. Files are let go once a second, so it is means that are compared.
+        // The first quarter is warm-up. Files are let go once a second, so it is means that are
+        // compared.
         let mean = |quarter: usize| {
             let part = &samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4];
-            [0, 1, 2, 3, 4].map(|column| part.iter().map(|it| it[column]).sum::<u64>() as f64 / part.len() as f64)
+            [0, 1, 2, 3, 4].map(|column| {
+                part.iter().map(|it| it[column]).sum::<u64>() as f64 / part.len() as f64
+            })
         };
         let early = mean(1);
         let late = mean(3);
-        println!("{tool}: KiB, KiB of maps, mappings, descriptors and CPU ticks: {early:.1?}, then {late:.1?}");
+        println!(
+            "{tool}: KiB, KiB of maps, mappings, descriptors and CPU ticks: {early:.1?}, then \
+             {late:.1?}"
+        );
         assert!((0..4).all(|column| late[column] <= 1.1 * early[column]));
-        let lines = std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(saved).unwrap()));
+        let lines =
+            std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(saved).unwrap()));
         // There are gigabytes of them, so only those that matter are parsed.
         let names = [0, pairs - 1].map(|pair| format!("\"member-{pair}\""));
-        let lines = lines.map(Result::unwrap).filter(|line| names.iter().any(|name| line.contains(name)));
+        let lines = lines
+            .map(Result::unwrap)
+            .filter(|line| names.iter().any(|name| line.contains(name)));
         assert_first_and_last_are_named(lines.map(|line| Report::parse(&line)), pairs);
     }
 }

@@ -1,8 +1,9 @@
-//! Holds the two unwinders to the same answers: BPF's, and `replay`, which finishes a deferred walk in user space.
+//! Holds the two unwinders to the same answers: BPF's, and `replay`, which finishes a deferred walk
+//! in user space.
 //!
-//! Each seed gives a library of functions with every kind of rule, and random chains of calls through them. The
-//! functions fault on fresh pages as they go, so the stack of every fault is known beforehand. This needs root and
-//! an assembler, which only the arm64 guests have.
+//! Each seed gives a library of functions with every kind of rule, and random chains of calls
+//! through them. The functions fault on fresh pages as they go, so the stack of every fault is
+//! known beforehand. This needs root and an assembler, which only the arm64 guests have.
 
 #[cfg_attr(target_arch = "x86_64", path = "unwinders/x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "unwinders/aarch64.rs")]
@@ -39,7 +40,8 @@ impl Random {
 #[derive(Clone, Copy, PartialEq)]
 enum Unwinding {
     GoesOn,
-    /// The function says that it has no caller, except at its first and last fault. The stack is complete.
+    /// The function says that it has no caller, except at its first and last fault. The stack is
+    /// complete.
     EndsAfterEntry,
     /// From any frame within, the stack is cut here.
     OnlyIfInnermost,
@@ -58,17 +60,32 @@ struct Function {
 
 impl Function {
     /// It faults before its first step, and after each.
-    fn new(name: String, steps: &[String], unwinding: Unwinding, between: &'static [&'static str]) -> Self {
+    fn new(
+        name: String,
+        steps: &[String],
+        unwinding: Unwinding,
+        between: &'static [&'static str],
+    ) -> Self {
         let touch = arch::touch();
-        let body: String = steps.iter().map(|step| format!("{step}\n{touch}\n")).collect();
+        let body: String = steps
+            .iter()
+            .map(|step| format!("{step}\n{touch}\n"))
+            .collect();
         let text = define(&name, &format!("{touch}\n{body}ret"));
-        Self { name, text, faults: steps.len() as u64 + 1, unwinding, between }
+        Self {
+            name,
+            text,
+            faults: steps.len() as u64 + 1,
+            unwinding,
+            between,
+        }
     }
 }
 
 fn define(name: &str, body: &str) -> String {
     format!(
-        ".p2align 4\n.type {name}, %function\n{name}:\n.cfi_startproc\n{body}\n.cfi_endproc\n.size {name}, .-{name}\n"
+        ".p2align 4\n.type {name}, \
+         %function\n{name}:\n.cfi_startproc\n{body}\n.cfi_endproc\n.size {name}, .-{name}\n"
     )
 }
 
@@ -81,20 +98,26 @@ fn library_text(functions: &[&Function], chains: &[Vec<&Function>]) -> String {
     text.extend((0..chains.len()).map(|index| format!(".quad .Lchain{index}\n")));
     text += ".quad 0\n";
     for (index, chain) in chains.iter().enumerate() {
-        let names: Vec<_> = chain.iter().map(|function| function.name.as_str()).collect();
+        let names: Vec<_> = chain
+            .iter()
+            .map(|function| function.name.as_str())
+            .collect();
         text += &format!(".Lchain{index}: .quad {}\n", names.join(", "));
     }
     text + ".section .note.GNU-stack, \"\", %progbits\n"
 }
 
-/// The number of faults of each stack. A stack is its frames up to `main`, innermost first, and whether it is complete.
+/// The number of faults of each stack. A stack is its frames up to `main`, innermost first, and
+/// whether it is complete.
 type Faults = BTreeMap<(Vec<String>, bool), u64>;
 
 fn expected_faults(chains: &[Vec<&Function>]) -> Faults {
     let mut faults = Faults::new();
     for chain in chains {
         // What a walk finds beyond the link at hand.
-        let mut outer = ["run_chains", "generated", "main"].map(String::from).to_vec();
+        let mut outer = ["run_chains", "generated", "main"]
+            .map(String::from)
+            .to_vec();
         let mut complete = true;
         for link in chain {
             let alone = vec![link.name.clone()];
@@ -128,7 +151,9 @@ fn reported_faults(report: &Report) -> Faults {
             }
         }
         if names.first().is_some_and(|name| name.starts_with("link_")) {
-            *faults.entry((names, stack["complete"] == true)).or_default() += figures(stack).1;
+            *faults
+                .entry((names, stack["complete"] == true))
+                .or_default() += figures(stack).1;
         }
     }
     faults
@@ -150,7 +175,10 @@ fn all_threads_are_stopped(pid: u32) -> bool {
 
 fn trace(library: &str, pages: u64, unwinder: Unwinder) -> Report {
     let mut target = Gated::start(&format!("@frames-glibc generated {library} {pages}"));
-    let mut tool = tracer(&format!("malloc-stacks -v --source faults --buffer-size 128M -f json -p {}", target.pid()));
+    let mut tool = tracer(&format!(
+        "malloc-stacks -v --source faults --buffer-size 128M -f json -p {}",
+        target.pid()
+    ));
     let tables = tool_maps::map_of(tool.pid(), "tables");
     let chunks_at_start = tables.keys().count();
     let table_is_loaded = format!("{library}: ");
@@ -164,10 +192,13 @@ fn trace(library: &str, pages: u64, unwinder: Unwinder) -> Report {
         }
         Unwinder::Replay => {
             tool.signal(Signal::SIGSTOP);
-            until("the tool has stopped", || all_threads_are_stopped(tool.pid()));
+            until("the tool has stopped", || {
+                all_threads_are_stopped(tool.pid())
+            });
             target.advance();
             target.advance();
-            // Every chain has run, and BPF still has no table for it, so it had to defer every walk.
+            // Every chain has run, and BPF still has no table for it, so it had to defer every
+            // walk.
             assert_eq!(tables.keys().count(), chunks_at_start);
             tool.signal(Signal::SIGCONT);
             tool = tool.wait_for(&table_is_loaded);
@@ -184,7 +215,9 @@ fn check(seed: u64) {
     // Every function is in some chain, whatever the seed.
     let mut chains = Vec::new();
     for (index, caller) in callers.iter().enumerate() {
-        let mut chain: Vec<_> = (0..random.below(8)).map(|_| random.pick(&callers)).collect();
+        let mut chain: Vec<_> = (0..random.below(8))
+            .map(|_| random.pick(&callers))
+            .collect();
         chain.insert(random.below(chain.len() + 1), caller);
         chain.push(&leaves[index % leaves.len()]);
         chains.push(chain);
@@ -193,7 +226,11 @@ fn check(seed: u64) {
     let dir = scratch();
     let source = path_in(&dir, "chains.s");
     let library = path_in(&dir, "chains.so");
-    std::fs::write(&source, library_text(&callers.iter().chain(&leaves).collect::<Vec<_>>(), &chains)).unwrap();
+    std::fs::write(
+        &source,
+        library_text(&callers.iter().chain(&leaves).collect::<Vec<_>>(), &chains),
+    )
+    .unwrap();
     sh(&format!("as -o {source}.o {source}")).ok();
     sh(&format!("ld -shared -o {library} {source}.o")).ok();
 
@@ -202,13 +239,20 @@ fn check(seed: u64) {
     for unwinder in [Unwinder::Bpf, Unwinder::Replay] {
         let found = reported_faults(&trace(&library, expected.values().sum(), unwinder));
         for stack in expected.keys().chain(found.keys()).collect::<BTreeSet<_>>() {
-            let [wanted, got] = [&expected, &found].map(|faults| faults.get(stack).copied().unwrap_or(0));
+            let [wanted, got] =
+                [&expected, &found].map(|faults| faults.get(stack).copied().unwrap_or(0));
             if got != wanted {
-                differences.push(format!("{unwinder:?} has {got} faults, not {wanted}, at {stack:?}"));
+                differences.push(format!(
+                    "{unwinder:?} has {got} faults, not {wanted}, at {stack:?}"
+                ));
             }
         }
     }
-    assert!(differences.is_empty(), "with seed {seed}:\n{}", differences.join("\n"));
+    assert!(
+        differences.is_empty(),
+        "with seed {seed}:\n{}",
+        differences.join("\n")
+    );
 }
 
 #[test]

@@ -7,7 +7,11 @@ use std::ffi::CString;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 fn own(fd: i32) -> OwnedFd {
-    assert!(fd >= 0, "the floor needs uprobe_multi, from Linux 6.12: {}", std::io::Error::last_os_error());
+    assert!(
+        fd >= 0,
+        "the floor needs uprobe_multi, from Linux 6.12: {}",
+        std::io::Error::last_os_error()
+    );
     // SAFETY: the descriptor is new.
     unsafe { OwnedFd::from_raw_fd(fd) }
 }
@@ -35,7 +39,10 @@ fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64]) -> [OwnedFd; 2] {
         expected_attach_type: attach_type,
         ..Default::default()
     };
-    let mut link = bpf_link_create_opts { sz: size_of::<bpf_link_create_opts>() as _, ..Default::default() };
+    let mut link = bpf_link_create_opts {
+        sz: size_of::<bpf_link_create_opts>() as _,
+        ..Default::default()
+    };
     // SAFETY: every pointer outlives the calls.
     unsafe {
         let points = &mut link.__bindgen_anon_1.uprobe_multi;
@@ -45,8 +52,18 @@ fn probe(code: &[u64], pid: u32, path: &str, offsets: &[u64]) -> [OwnedFd; 2] {
         points.cnt = offsets.len() as u32;
         let name = c"floor".as_ptr();
         let licence = c"Dual MIT/GPL".as_ptr();
-        let program = bpf_prog_load(BPF_PROG_TYPE_KPROBE, name, licence, code.as_ptr().cast(), length, &mut load);
-        [own(program), own(bpf_link_create(program, 0, attach_type, &link))]
+        let program = bpf_prog_load(
+            BPF_PROG_TYPE_KPROBE,
+            name,
+            licence,
+            code.as_ptr().cast(),
+            length,
+            &mut load,
+        );
+        [
+            own(program),
+            own(bpf_link_create(program, 0, attach_type, &link)),
+        ]
     }
 }
 
@@ -56,8 +73,14 @@ pub fn attach(code: &[u64], tool: &str, pid: u32) -> Vec<OwnedFd> {
     let pattern = regex::Regex::new(r"(?m): (/\S+): .* (?:entry|exit) at 0x(\w+)").unwrap();
     let mut links: BTreeMap<String, Vec<u64>> = BTreeMap::new();
     for found in pattern.captures_iter(&check.stderr) {
-        links.entry(found[1].into()).or_default().push(u64::from_str_radix(&found[2], 16).unwrap());
+        links
+            .entry(found[1].into())
+            .or_default()
+            .push(u64::from_str_radix(&found[2], 16).unwrap());
     }
     assert!(!links.is_empty(), "{check:?}");
-    links.iter().flat_map(|(path, offsets)| probe(code, pid, path, offsets)).collect()
+    links
+        .iter()
+        .flat_map(|(path, offsets)| probe(code, pid, path, offsets))
+        .collect()
 }

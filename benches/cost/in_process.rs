@@ -20,20 +20,31 @@ pub fn pairs() {
             11,
             [
                 ("untraced", &|| untraced(&work)),
-                (&sampled, &|| memtap(&sampled, &work, |report| assert!(report["estimated"] == true))),
-                (TOOL, &|| memtap(TOOL, &work, |report| assert!(report["estimated"] == true))),
+                (&sampled, &|| {
+                    memtap(&sampled, &work, |report| {
+                        assert!(report["estimated"] == true)
+                    })
+                }),
+                (TOOL, &|| {
+                    memtap(TOOL, &work, |report| assert!(report["estimated"] == true))
+                }),
                 ("heaptrack", &|| heaptrack(threads)),
             ],
         );
         at_least("heaptrack against the stub", peer.over(&ours), 30.0);
         at_most("the stub's cost in ns", ours, 10.0);
     }
-    let run = |tool: &str| nanoseconds(&sh(&format!("{tool} @load-glibc beside_workers 1 {PAIRS} 400")).ok());
+    let run = |tool: &str| {
+        nanoseconds(&sh(&format!("{tool} @load-glibc beside_workers 1 {PAIRS} 400")).ok())
+    };
     let [_, ours] = race(
         "the same beside 400 idle workers",
         "ns a pair",
         7,
-        [("untraced", &|| run("")), (&sampled, &|| run(&format!("{sampled} --")))],
+        [
+            ("untraced", &|| run("")),
+            (&sampled, &|| run(&format!("{sampled} --"))),
+        ],
     );
     at_most("the stub's cost in ns", ours, 10.0);
 }
@@ -54,7 +65,11 @@ fn cpu_under(tool: &str, pid: u32, work: impl FnOnce()) -> f64 {
 
 /// For a program that reads its job from stdin, and then prints "done".
 fn interpreter(tool: &str, program: &str, greeting: &str, job: &str) -> f64 {
-    let mut child = command(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child = command(program)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut input = child.stdin.take().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let mut ask = |text: &str| {
@@ -69,12 +84,19 @@ fn interpreter(tool: &str, program: &str, greeting: &str, job: &str) -> f64 {
 }
 
 fn sqlite(tool: &str) -> f64 {
-    interpreter(tool, "sqlite3", "select 'done';\n", include_str!("../../tests/workloads/job.sql"))
+    interpreter(
+        tool,
+        "sqlite3",
+        "select 'done';\n",
+        include_str!("../../tests/workloads/job.sql"),
+    )
 }
 
 fn python(tool: &str) -> f64 {
-    let program = "/usr/bin/python3 -uc 'import json, sys\nfor line in sys.stdin: exec(line); print(\"done\")'";
-    let job = "for i in range(4000): json.loads(json.dumps({str(j): [j] * 9 + ['x' * 9 * j] for j in range(80)}))\n";
+    let program = "/usr/bin/python3 -uc 'import json, sys\nfor line in sys.stdin: exec(line); \
+         print(\"done\")'";
+    let job = "for i in range(4000): json.loads(json.dumps({str(j): [j] * 9 + ['x' * 9 * j] for j in \
+         range(80)}))\n";
     interpreter(tool, program, "pass\n", job)
 }
 
@@ -84,7 +106,9 @@ fn nginx(tool: &str) -> f64 {
     cpu_under(tool, nginx.server.pid(), || {
         for _ in 0..40_000 {
             let mut reply = [0; 512];
-            stream.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+            stream
+                .write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                .unwrap();
             let length = stream.read(&mut reply).unwrap();
             assert!(reply[..length].ends_with(b"fine"));
         }
@@ -103,9 +127,17 @@ fn percent(added: &Rounds, whole: &Rounds) -> Rounds {
 }
 
 pub fn programs() {
-    for (title, run) in [("a sqlite3 job", sqlite as fn(&str) -> f64), ("a Python job", python), ("nginx", nginx)] {
-        let [whole, ours] =
-            race(title, "ms of CPU", 2 * ROUNDS - 1, [("untraced", &|| run("")), (TOOL, &|| run(TOOL))]);
+    for (title, run) in [
+        ("a sqlite3 job", sqlite as fn(&str) -> f64),
+        ("a Python job", python),
+        ("nginx", nginx),
+    ] {
+        let [whole, ours] = race(
+            title,
+            "ms of CPU",
+            2 * ROUNDS - 1,
+            [("untraced", &|| run("")), (TOOL, &|| run(TOOL))],
+        );
         at_most("the percentage added", percent(&ours, &whole), 3.0);
     }
     let [whole, ours, peer] = race(
@@ -119,7 +151,10 @@ pub fn programs() {
         ],
     );
     at_most("the percentage added", percent(&ours, &whole), 5.0);
-    println!("  jemalloc's profiler adds {:.1}%", percent(&peer, &whole).median());
+    println!(
+        "  jemalloc's profiler adds {:.1}%",
+        percent(&peer, &whole).median()
+    );
 }
 
 pub fn pauses() {
@@ -127,17 +162,29 @@ pub fn pauses() {
     let logs = [(); ROUNDS].map(|()| {
         let mut target = Gated::start("@busy-glibc checks 16");
         target.advance();
-        let log = sh(&format!("{TOOL} -v -d 50ms -p {}", target.pid())).ok().stderr;
+        let log = sh(&format!("{TOOL} -v -d 50ms -p {}", target.pid()))
+            .ok()
+            .stderr;
         target.finish();
         log
     });
     for purpose in ["to map the stub", "to patch it", "to restore it"] {
         let pause = |log: &String| {
             let line = log.lines().find(|line| line.ends_with(purpose)).unwrap();
-            line.split_once(" for ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
+            line.split_once(" for ")
+                .unwrap()
+                .1
+                .split(' ')
+                .next()
+                .unwrap()
+                .parse::<f64>()
+                .unwrap()
         };
         let pauses: Vec<f64> = logs.iter().map(pause).collect();
-        println!("  the longest {purpose} is {:.2}", pauses.iter().copied().fold(0.0, f64::max));
+        println!(
+            "  the longest {purpose} is {:.2}",
+            pauses.iter().copied().fold(0.0, f64::max)
+        );
         at_most(&format!("the pause {purpose}"), median(pauses), 10.0);
     }
 }
@@ -148,9 +195,16 @@ pub fn estimates() {
         let mut found = 0.0;
         let mut total = 0;
         for _ in 0..100 {
-            let report =
-                attached(&format!("{TOOL} {options} -f json"), "@busy-glibc leak_in_churn 100000 208").report();
-            let Some(first) = report.stacks().first().filter(|stack| functions(stack).contains(&"leak")) else {
+            let report = attached(
+                &format!("{TOOL} {options} -f json"),
+                "@busy-glibc leak_in_churn 100000 208",
+            )
+            .report();
+            let Some(first) = report
+                .stacks()
+                .first()
+                .filter(|stack| functions(stack).contains(&"leak"))
+            else {
                 continue;
             };
             if (number(&first["bytes_low"])..=number(&first["bytes_high"])).contains(&48_000_000) {
@@ -159,6 +213,10 @@ pub fn estimates() {
             total += number(&first["bytes"]);
         }
         println!("  the mean estimate is {:.1} MB", total as f64 / 1e8);
-        at_least("the number of runs with it first, and inside its interval,", found, 90.0);
+        at_least(
+            "the number of runs with it first, and inside its interval,",
+            found,
+            90.0,
+        );
     }
 }

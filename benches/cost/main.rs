@@ -36,10 +36,19 @@ const SECTIONS: [(&str, fn()); 21] = [
 ];
 
 fn main() {
-    let chosen: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let chosen: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
     let names = SECTIONS.map(|(name, _)| name);
-    assert!(chosen.iter().all(|word| names.contains(&word.as_str())), "the sections are {names:?}");
-    for (_, run) in SECTIONS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name)) {
+    assert!(
+        chosen.iter().all(|word| names.contains(&word.as_str())),
+        "the sections are {names:?}"
+    );
+    for (_, run) in SECTIONS
+        .iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name))
+    {
         run();
     }
 }

@@ -15,7 +15,13 @@ impl From<f64> for Rounds {
 
 impl Rounds {
     pub fn with(&self, other: &Self, combine: impl Fn(f64, f64) -> f64) -> Self {
-        Self(self.0.iter().zip(&other.0).map(|(&a, &b)| combine(a, b)).collect())
+        Self(
+            self.0
+                .iter()
+                .zip(&other.0)
+                .map(|(&a, &b)| combine(a, b))
+                .collect(),
+        )
     }
 
     pub fn over(&self, other: &Self) -> Self {
@@ -33,9 +39,19 @@ impl Rounds {
         sorted.sort_by(f64::total_cmp);
         let count = sorted.len();
         let outer = (count as f64 / 2.0 - (count as f64).sqrt()).max(0.0) as usize;
-        let show = |value: f64| format!("{:.decimals$}", if value > 1e12 { f64::INFINITY } else { value });
-        let [middle, low, high] = [count / 2, outer, count - 1 - outer].map(|rank| show(sorted[rank]));
-        if count > 1 { format!("{middle} ({low} to {high})") } else { middle }
+        let show = |value: f64| {
+            format!(
+                "{:.decimals$}",
+                if value > 1e12 { f64::INFINITY } else { value }
+            )
+        };
+        let [middle, low, high] =
+            [count / 2, outer, count - 1 - outer].map(|rank| show(sorted[rank]));
+        if count > 1 {
+            format!("{middle} ({low} to {high})")
+        } else {
+            middle
+        }
     }
 }
 
@@ -44,8 +60,14 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// The first contender is the untraced one. Returns its times, and what each of the others adds to them.
-pub fn race<const N: usize>(title: &str, unit: &str, rounds: usize, contenders: [Contender<'_>; N]) -> [Rounds; N] {
+/// The first contender is the untraced one. Returns its times, and what each of the others adds to
+/// them.
+pub fn race<const N: usize>(
+    title: &str,
+    unit: &str,
+    rounds: usize,
+    contenders: [Contender<'_>; N],
+) -> [Rounds; N] {
     let mut times = [(); N].map(|()| Rounds(Vec::new()));
     for round in 0..rounds {
         // Every other round runs backwards, so that no contender gains by its place.
@@ -62,21 +84,39 @@ pub fn race<const N: usize>(title: &str, unit: &str, rounds: usize, contenders: 
         }
         let added = times[index].with(&times[0], |a, b| a - b);
         let factor = times[index].over(&times[0]).median();
-        println!("  {:<42}{:<32}{factor:>8.2}x", contenders[index].0, format!("adds {}", added.describe(decimals)));
+        println!(
+            "  {:<42}{:<32}{factor:>8.2}x",
+            contenders[index].0,
+            format!("adds {}", added.describe(decimals))
+        );
         added
     })
 }
 
 fn judge(what: &str, value: &Rounds, met: bool, target: String) {
-    println!("  {}: {what} is {}; the target is {target}", if met { "met" } else { "MISSED" }, value.describe(2));
+    println!(
+        "  {}: {what} is {}; the target is {target}",
+        if met { "met" } else { "MISSED" },
+        value.describe(2)
+    );
 }
 
 pub fn at_most(what: &str, value: impl Into<Rounds>, limit: f64) {
     let value = value.into();
-    judge(what, &value, value.median() <= limit, format!("at most {limit}"));
+    judge(
+        what,
+        &value,
+        value.median() <= limit,
+        format!("at most {limit}"),
+    );
 }
 
 pub fn at_least(what: &str, value: impl Into<Rounds>, limit: f64) {
     let value = value.into();
-    judge(what, &value, value.median() >= limit, format!("at least {limit}"));
+    judge(
+        what,
+        &value,
+        value.median() >= limit,
+        format!("at least {limit}"),
+    );
 }

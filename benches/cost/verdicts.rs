@@ -16,9 +16,13 @@ pub fn missed_leaks() {
     for (written, percent) in [("half of each block", 50), ("one byte of each block", 0)] {
         for allocator in ["glibc", "jemalloc", "tcmalloc", "mimalloc"] {
             let missed = (0..ROUNDS).map(|_| {
-                let mut target = Gated::start(&format!("@verdict-{allocator} in_old_heap {percent}"));
+                let mut target =
+                    Gated::start(&format!("@verdict-{allocator} in_old_heap {percent}"));
                 target.advance();
-                let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));
+                let tool = tracer(&format!(
+                    "mem-leak --unreachable -f json -p {}",
+                    target.pid()
+                ));
                 target.advance();
                 let report = tool.interrupt().report().lossless();
                 assert_eq!(report.under("forget"), report.totals());
@@ -26,7 +30,11 @@ pub fn missed_leaks() {
             });
             let what = format!("{allocator}, with {written} written");
             let missed = median(missed.collect());
-            if percent == 0 { println!("  {what}: {missed:.1}") } else { at_most(&what, missed, 5.0) }
+            if percent == 0 {
+                println!("  {what}: {missed:.1}")
+            } else {
+                at_most(&what, missed, 5.0)
+            }
         }
     }
 }
@@ -41,7 +49,10 @@ pub fn suppressions() {
         let shapes = |n: u32| format!("leak:Perl_function_{n}\nleak:^lib*{n}.so$\n");
         std::fs::write(&rules, (0..count / 2).map(shapes).collect::<String>()).unwrap();
         let start = Instant::now();
-        sh(&format!("mem-leak --input {saved} --suppress {rules} -o /dev/null")).ok();
+        sh(&format!(
+            "mem-leak --input {saved} --suppress {rules} -o /dev/null"
+        ))
+        .ok();
         start.elapsed().as_secs_f64()
     });
     at_most("10,000 rules", few, 1.0);
@@ -58,8 +69,13 @@ pub fn explain() {
             let report = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
             let process = report.process(target.pid());
             assert_eq!(process["parts"][0]["kind"], "heap_free");
-            process["paused_s"].as_f64().unwrap() * f64::from(1 << 30) / number(&process["rss_bytes"]) as f64
+            process["paused_s"].as_f64().unwrap() * f64::from(1 << 30)
+                / number(&process["rss_bytes"]) as f64
         });
-        at_most(&format!("{mebibytes} MiB in blocks of {size} bytes"), median(per_gibibyte.collect()), 1.0);
+        at_most(
+            &format!("{mebibytes} MiB in blocks of {size} bytes"),
+            median(per_gibibyte.collect()),
+            1.0,
+        );
     }
 }

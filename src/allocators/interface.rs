@@ -7,8 +7,8 @@ use procfs::process::MemoryMap;
 use rangemap::RangeSet;
 use std::ops::Range;
 
-/// `family` is enough for its calls to be traced. The next few are for `--explain`, and those from `links` on keep
-/// `--unreachable` from taking the allocator's own pointers for the program's.
+/// `family` is enough for its calls to be traced. The next few are for `--explain`, and those from
+/// `links` on keep `--unreachable` from taking the allocator's own pointers for the program's.
 pub trait Allocator {
     /// Its functions, and the symbols that identify it.
     fn family(&self) -> Family;
@@ -17,17 +17,20 @@ pub trait Allocator {
         self.family().name
     }
 
-    /// How the name of its library begins. That is all there is to go by if the file cannot be opened.
+    /// How the name of its library begins. That is all there is to go by if the file cannot be
+    /// opened.
     fn library(&self) -> Option<&'static str> {
         None
     }
 
-    /// A string that gives it away in a stripped program. It counts only with a NUL after it, so memtap's own does not.
+    /// A string that gives it away in a stripped program. It counts only with a NUL after it, so
+    /// memtap's own does not.
     fn telltale_string(&self) -> Option<&'static str> {
         None
     }
 
-    /// Whether to say that its heap is not split, if a process has its code and no such heap was read.
+    /// Whether to say that its heap is not split, if a process has its code and no such heap was
+    /// read.
     fn is_named_if_present(&self) -> bool {
         true
     }
@@ -40,7 +43,8 @@ pub trait Allocator {
         Links::None
     }
 
-    /// Adds its arenas to `found`, and to `dead` what in them cannot hold a pointer of the program's.
+    /// Adds its arenas to `found`, and to `dead` what in them cannot hold a pointer of the
+    /// program's.
     fn add_arenas(
         &self,
         _reader: &mut WordReader,

@@ -2,7 +2,8 @@
 
 use crate::limits::Limits;
 use crate::model::{
-    Allocation, KERNEL_SPACE, Loss, Losses, RawStack, Region, Row, SpaceId, StackEvent, StackId, StackRef, Totals,
+    Allocation, KERNEL_SPACE, Loss, Losses, RawStack, Region, Row, SpaceId, StackEvent, StackId,
+    StackRef, Totals,
 };
 use foldhash::{HashMap, HashSet};
 use std::collections::hash_map::Entry as Slot;
@@ -87,8 +88,10 @@ impl StackStore {
     }
 
     pub fn is_half_full(&self) -> bool {
-        // Many ids can stand for one stack, as when a program compiles the same text again and again.
-        self.indexes.len().max(self.ids.len()) > self.most_stacks / 2 || self.bytes > self.most_bytes / 2
+        // Many ids can stand for one stack, as when a program compiles the same text again and
+        // again.
+        self.indexes.len().max(self.ids.len()) > self.most_stacks / 2
+            || self.bytes > self.most_bytes / 2
     }
 
     pub fn uses_file(&self, file: Region) -> bool {
@@ -97,7 +100,12 @@ impl StackStore {
 
     pub fn apply(&mut self, event: StackEvent) {
         match event {
-            StackEvent::New { id, stack, first, lasting } => {
+            StackEvent::New {
+                id,
+                stack,
+                first,
+                lasting,
+            } => {
                 let index = stack.map_or(OVERFLOW, |stack| self.intern(stack));
                 if index == OVERFLOW && self.source_counts {
                     self.turned_away += 1;
@@ -132,17 +140,28 @@ impl StackStore {
             self.entries.push(Entry::default());
             self.entries.len() as StackIndex - 1
         });
-        self.by_space.entry(stack.space.as_ref().map_or(KERNEL_SPACE, |space| space.id)).or_default().push(index);
+        self.by_space
+            .entry(stack.space.as_ref().map_or(KERNEL_SPACE, |space| space.id))
+            .or_default()
+            .push(index);
         let stack = Arc::new(stack);
-        self.entries[index as usize] = Entry { stack: Some(stack.clone()), ..Entry::default() };
+        self.entries[index as usize] = Entry {
+            stack: Some(stack.clone()),
+            ..Entry::default()
+        };
         self.indexes.insert(stack, index);
         index
     }
 
     /// For one event. An id that is not lasting is forgotten here.
     pub fn index_of(&mut self, stack: StackRef) -> StackIndex {
-        let StackRef::Id(id) = stack else { return OVERFLOW };
-        let Known { index, lasting } = self.ids.get(&id).copied().unwrap_or(Known { index: OVERFLOW, lasting: true });
+        let StackRef::Id(id) = stack else {
+            return OVERFLOW;
+        };
+        let Known { index, lasting } = self.ids.get(&id).copied().unwrap_or(Known {
+            index: OVERFLOW,
+            lasting: true,
+        });
         if !lasting {
             self.ids.remove(&id);
         }
@@ -153,7 +172,15 @@ impl StackStore {
     }
 
     /// For a call that the stub has taken.
-    pub fn add_sample(&mut self, Allocation { size, stack, weight, .. }: Allocation) {
+    pub fn add_sample(
+        &mut self,
+        Allocation {
+            size,
+            stack,
+            weight,
+            ..
+        }: Allocation,
+    ) {
         /// No process has room for more, so such a call is a failure.
         const LARGEST_REQUEST: u64 = 1 << 47;
         let index = self.index_of(stack);
@@ -169,9 +196,14 @@ impl StackStore {
     }
 
     /// Drops those of a retired space's stacks that no report needs, and returns their indexes.
-    pub fn retire(&mut self, space: SpaceId, mut is_needed: impl FnMut(StackIndex) -> bool) -> Vec<StackIndex> {
+    pub fn retire(
+        &mut self,
+        space: SpaceId,
+        mut is_needed: impl FnMut(StackIndex) -> bool,
+    ) -> Vec<StackIndex> {
         let all = self.by_space.remove(&space).unwrap_or_default();
-        let (needed, dropped): (Vec<_>, Vec<_>) = all.into_iter().partition(|&index| is_needed(index));
+        let (needed, dropped): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|&index| is_needed(index));
         self.of_the_dead.extend(needed);
         self.drop_all(dropped)
     }
@@ -182,27 +214,45 @@ impl StackStore {
         self.drop_all(dropped)
     }
 
-    /// Makes room among the live spaces' stacks that are not needed. Those with no id are dropped, and their indexes
-    /// returned. Of the others it returns the ids, for the source to retire.
-    pub fn drop_idle(&mut self, is_needed: impl Fn(StackIndex) -> bool) -> (Vec<StackIndex>, HashSet<StackId>) {
+    /// Makes room among the live spaces' stacks that are not needed. Those with no id are dropped,
+    /// and their indexes returned. Of the others it returns the ids, for the source to retire.
+    pub fn drop_idle(
+        &mut self,
+        is_needed: impl Fn(StackIndex) -> bool,
+    ) -> (Vec<StackIndex>, HashSet<StackId>) {
         let has_id: HashSet<StackIndex> = self.ids.values().map(|known| known.index).collect();
         let is_unused = |index: &mut StackIndex| !has_id.contains(index) && !is_needed(*index);
-        let dropped = self.by_space.values_mut().flat_map(|stacks| stacks.extract_if(.., is_unused)).collect();
-        let idle = self.ids.iter().filter(|(_, known)| known.index == OVERFLOW || !is_needed(known.index));
+        let dropped = self
+            .by_space
+            .values_mut()
+            .flat_map(|stacks| stacks.extract_if(.., is_unused))
+            .collect();
+        let idle = self
+            .ids
+            .iter()
+            .filter(|(_, known)| known.index == OVERFLOW || !is_needed(known.index));
         let idle = idle.map(|(&id, _)| id).collect();
         (self.drop_all(dropped), idle)
     }
 
-    /// The stacks that had nothing in the last report of an interval, and are not known to have had anything since.
+    /// The stacks that had nothing in the last report of an interval, and are not known to have had
+    /// anything since.
     pub fn quiet(&self) -> HashSet<StackIndex> {
-        let is_quiet =
-            |entry: &Entry| entry.is_idle && entry.sampled.is_none() && entry.counted.count <= entry.reported.count;
-        (0..).zip(&self.entries).filter(|(_, entry)| is_quiet(entry)).map(|(index, _)| index).collect()
+        let is_quiet = |entry: &Entry| {
+            entry.is_idle && entry.sampled.is_none() && entry.counted.count <= entry.reported.count
+        };
+        (0..)
+            .zip(&self.entries)
+            .filter(|(_, entry)| is_quiet(entry))
+            .map(|(index, _)| index)
+            .collect()
     }
 
     fn drop_all(&mut self, indexes: Vec<StackIndex>) -> Vec<StackIndex> {
         for &index in &indexes {
-            let Some(stack) = std::mem::take(&mut self.entries[index as usize]).stack else { continue };
+            let Some(stack) = std::mem::take(&mut self.entries[index as usize]).stack else {
+                continue;
+            };
             self.bytes -= bytes_of(&stack);
             self.indexes.remove(&stack);
             for file in stack.files() {
@@ -218,8 +268,8 @@ impl StackStore {
         indexes
     }
 
-    /// A row for each stack that has had any event, given what the source has counted so far. With `as_interval`,
-    /// those events are left out of all later rows.
+    /// A row for each stack that has had any event, given what the source has counted so far. With
+    /// `as_interval`, those events are left out of all later rows.
     pub fn rows(&mut self, source_counts: &[(StackRef, Totals)], as_interval: bool) -> Vec<Row> {
         let mut totals: Vec<Totals> = self.entries.iter().map(|entry| entry.counted).collect();
         for &(stack, counted) in source_counts {
@@ -241,7 +291,12 @@ impl StackStore {
             }
             if totals.count > 0 {
                 let variance = entry.sampled.map(|it| it.variance);
-                rows.push(Row { stack: entry.stack.clone(), totals, variance, ..Row::default() });
+                rows.push(Row {
+                    stack: entry.stack.clone(),
+                    totals,
+                    variance,
+                    ..Row::default()
+                });
             }
             if as_interval {
                 entry.reported = all;
@@ -253,8 +308,8 @@ impl StackStore {
     }
 
     pub fn add_losses(&self, losses: &mut Losses) {
-        let what = "events came with a new stack when there was no room, and are under [stack table full]; \
-                    raise --max-stacks or --max-memory";
+        let what = "events came with a new stack when there was no room, and are under [stack table \
+             full]; raise --max-stacks or --max-memory";
         losses.add(Loss::Stacks, self.turned_away, what);
     }
 }
@@ -274,19 +329,40 @@ pub(super) mod tests {
             end: StackEnd::Complete,
             at_entry: false,
         };
-        StackEvent::New { id, stack: Some(stack), first: Totals::new(10, 1), lasting: true }
+        StackEvent::New {
+            id,
+            stack: Some(stack),
+            first: Totals::new(10, 1),
+            lasting: true,
+        }
     }
 
     #[test]
     fn ids_of_one_stack_share_a_row_and_what_does_not_fit_is_counted() {
-        let mut store = StackStore::new(&Limits { stacks: 1, ..Limits::default() }, true);
+        let mut store = StackStore::new(
+            &Limits {
+                stacks: 1,
+                ..Limits::default()
+            },
+            true,
+        );
         for (id, frame) in [(2, 0xa), (3, 0xa), (4, 0xb)] {
             store.apply(new_stack(id, frame, None));
         }
-        store.apply(StackEvent::Retired { id: 3, counted: Totals::new(500, 5) });
-        let live = [(2, 70), (99, 1000)].map(|(id, bytes)| (StackRef::Id(id), Totals::new(bytes, 7)));
+        store.apply(StackEvent::Retired {
+            id: 3,
+            counted: Totals::new(500, 5),
+        });
+        let live =
+            [(2, 70), (99, 1000)].map(|(id, bytes)| (StackRef::Id(id), Totals::new(bytes, 7)));
         let rows = store.rows(&live, false);
-        let rows: Vec<_> = rows.iter().map(|row| (row.stack.is_some(), row.totals.bytes, row.totals.count)).collect();
-        assert_eq!((rows, store.turned_away), (vec![(false, 10, 1), (true, 590, 14)], 1));
+        let rows: Vec<_> = rows
+            .iter()
+            .map(|row| (row.stack.is_some(), row.totals.bytes, row.totals.count))
+            .collect();
+        assert_eq!(
+            (rows, store.turned_away),
+            (vec![(false, 10, 1), (true, 590, 14)], 1)
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! What the ptracer has to know of `memtap_boot`, the routine in `stub.S` by which a thread maps the stub.
+//! What the ptracer has to know of `memtap_boot`, the routine in `stub.S` by which a thread maps
+//! the stub.
 
 use super::Registers;
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,11 @@ impl BootCall {
     };
 
     fn new(name: &'static str, number: i64, known: &[Option<u64>]) -> Self {
-        Self { name, number, arguments: std::array::from_fn(|index| known.get(index).copied().flatten()) }
+        Self {
+            name,
+            number,
+            arguments: std::array::from_fn(|index| known.get(index).copied().flatten()),
+        }
     }
 }
 
@@ -46,37 +51,77 @@ impl StubPlace {
     /// In their order.
     pub fn mapping_calls(self, unlocks: bool) -> Vec<BootCall> {
         let [unlock_all, unlock_data] = self.unlocking_calls();
-        let code = [Some(self.address), Some(self.all_bytes()), Some(5), Some(0x10_0002), None, Some(0)];
+        let code = [
+            Some(self.address),
+            Some(self.all_bytes()),
+            Some(5),
+            Some(0x10_0002),
+            None,
+            Some(0),
+        ];
         let mut calls = vec![
             BootCall::new("memfd_create", libc::SYS_memfd_create, &[None, Some(3)]),
             BootCall::new("mmap", libc::SYS_mmap, &code),
             unlock_all,
             BootCall::new("close", libc::SYS_close, &[]),
-            BootCall::new("mmap", libc::SYS_mmap, &[self.data(), self.data_bytes, 3, 0x32, u64::MAX, 0].map(Some)),
+            BootCall::new(
+                "mmap",
+                libc::SYS_mmap,
+                &[self.data(), self.data_bytes, 3, 0x32, u64::MAX, 0].map(Some),
+            ),
             unlock_data,
-            BootCall::new("madvise", libc::SYS_madvise, &[self.data(), self.data_bytes, 18].map(Some)),
+            BootCall::new(
+                "madvise",
+                libc::SYS_madvise,
+                &[self.data(), self.data_bytes, 18].map(Some),
+            ),
         ];
         calls.retain(|call| unlocks || call.number != libc::SYS_munlock);
         calls
     }
 
-    /// After `mlockall(MCL_FUTURE)` each new mapping is locked, and would use up some of the process's limit for that.
+    /// After `mlockall(MCL_FUTURE)` each new mapping is locked, and would use up some of the
+    /// process's limit for that.
     pub fn unlocking_calls(self) -> [BootCall; 2] {
-        [[self.address, self.all_bytes()], [self.data(), self.data_bytes]]
-            .map(|range| BootCall::new("munlock", libc::SYS_munlock, &range.map(Some)))
+        [
+            [self.address, self.all_bytes()],
+            [self.data(), self.data_bytes],
+        ]
+        .map(|range| BootCall::new("munlock", libc::SYS_munlock, &range.map(Some)))
     }
 
     pub fn unmapping_call(self) -> BootCall {
-        BootCall::new("munmap", libc::SYS_munmap, &[self.address, self.all_bytes()].map(Some))
+        BootCall::new(
+            "munmap",
+            libc::SYS_munmap,
+            &[self.address, self.all_bytes()].map(Some),
+        )
     }
 
-    /// The routine for the address `at`, with the words at its end filled in for a thread that has these registers and
-    /// this signal mask.
-    pub fn routine(self, template: &[u8], at: u64, registers: &Registers, blocked: u64, unlocks: bool) -> Vec<u8> {
+    /// The routine for the address `at`, with the words at its end filled in for a thread that has
+    /// these registers and this signal mask.
+    pub fn routine(
+        self,
+        template: &[u8],
+        at: u64,
+        registers: &Registers,
+        blocked: u64,
+        unlocks: bool,
+    ) -> Vec<u8> {
         let unlock = if unlocks { libc::SYS_munlock as u64 } else { 0 };
-        let mut words = vec![self.address, self.all_bytes(), self.code_bytes, self.data_bytes, unlock, blocked];
+        let mut words = vec![
+            self.address,
+            self.all_bytes(),
+            self.code_bytes,
+            self.data_bytes,
+            unlock,
+            blocked,
+        ];
         words.extend(registers.way_back(at + template.len() as u64));
         let code = &template[..template.len().saturating_sub(8 * words.len())];
-        code.iter().copied().chain(words.into_iter().flat_map(u64::to_le_bytes)).collect()
+        code.iter()
+            .copied()
+            .chain(words.into_iter().flat_map(u64::to_le_bytes))
+            .collect()
     }
 }

@@ -1,5 +1,6 @@
-//! Follows values along every path through a function, to learn what it calls, with which arguments, and what it returns.
-//! It follows the registers, and one word of the stack. Whatever else passes through memory is unknown.
+//! Follows values along every path through a function, to learn what it calls, with which
+//! arguments, and what it returns. It follows the registers, and one word of the stack. Whatever
+//! else passes through memory is unknown.
 
 use super::flow::{Destination, Disassembly, Flow};
 use super::native::instruction::{Instruction, flow, jumps_by_table};
@@ -33,7 +34,8 @@ pub struct Outcome<'a> {
     pub reads: [bool; 6],
 }
 
-/// `goes_on` says whether a path is to be followed past a transfer. None if some path cannot be followed.
+/// `goes_on` says whether a path is to be followed past a transfer. None if some path cannot be
+/// followed.
 pub fn follow_paths<'a>(
     code: &Disassembly<'a>,
     entry: u64,
@@ -58,7 +60,8 @@ pub fn follow_paths<'a>(
             }
             Flow::Stop => {}
             Flow::Call | Flow::SystemCall => {
-                let comes_back = flow(&at) == Flow::SystemCall || goes_on(&transfer(code, &at, &state));
+                let comes_back =
+                    flow(&at) == Flow::SystemCall || goes_on(&transfer(code, &at, &state));
                 if comes_back && !code.ends_function(&at) {
                     pending.push((at.next_ip(), state.after_call(), at));
                 }
@@ -77,7 +80,12 @@ pub fn follow_paths<'a>(
                     pending.push((at.next_ip(), state, at));
                 }
             }
-            Flow::Next => pending.extend(state.after(code, &at).into_iter().map(|next| (at.next_ip(), next, at))),
+            Flow::Next => pending.extend(
+                state
+                    .after(code, &at)
+                    .into_iter()
+                    .map(|next| (at.next_ip(), next, at)),
+            ),
         }
     }
     Some(outcome)
@@ -88,5 +96,9 @@ fn transfer<'a>(code: &Disassembly<'a>, at: &Instruction, state: &State<'a>) -> 
         Some(Value::Function(to)) => to,
         _ => code.destination(at),
     };
-    Transfer { to, is_call: flow(at) == Flow::Call, arguments: ARGUMENTS.map(|register| state.value(register)) }
+    Transfer {
+        to,
+        is_call: flow(at) == Flow::Call,
+        arguments: ARGUMENTS.map(|register| state.value(register)),
+    }
 }

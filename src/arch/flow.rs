@@ -89,14 +89,21 @@ impl Body {
 
 impl<'a> Disassembly<'a> {
     pub fn new(file: &'a dyn CodeFile) -> Self {
-        Self { file, blocks: RefCell::default() }
+        Self {
+            file,
+            blocks: RefCell::default(),
+        }
     }
 
     pub(super) fn decode(&self, address: u64) -> Option<Instruction> {
         let mut blocks = self.blocks.borrow_mut();
         let mut start = address & !(BLOCK - 1);
         // A block can begin before its segment does.
-        if blocks.entry(start).or_insert_with(|| self.file.bytes(start, BLOCK + 16)).is_empty() {
+        if blocks
+            .entry(start)
+            .or_insert_with(|| self.file.bytes(start, BLOCK + 16))
+            .is_empty()
+        {
             start = address;
             blocks.insert(start, self.file.bytes(start, 16));
         }
@@ -106,11 +113,19 @@ impl<'a> Disassembly<'a> {
 
     pub(super) fn first_real(&self, address: u64) -> Option<Instruction> {
         let first = self.decode(address)?;
-        if instruction::is_landing_pad(&first) { self.decode(first.next_ip()) } else { Some(first) }
+        if instruction::is_landing_pad(&first) {
+            self.decode(first.next_ip())
+        } else {
+            Some(first)
+        }
     }
 
     fn in_this_file(&self, address: u64) -> Destination<'a> {
-        if self.file.is_allocator(address) { Destination::Allocator(address) } else { Destination::Here(address) }
+        if self.file.is_allocator(address) {
+            Destination::Allocator(address)
+        } else {
+            Destination::Here(address)
+        }
     }
 
     pub(super) fn through_slot(&self, at: &Instruction) -> Option<Destination<'a>> {
@@ -119,12 +134,21 @@ impl<'a> Disassembly<'a> {
 
     pub(super) fn in_slot(&self, slot: u64) -> Option<Destination<'a>> {
         let Some(name) = self.file.import(slot) else {
-            return self.file.constant(slot).map(|address| self.in_this_file(address));
+            return self
+                .file
+                .constant(slot)
+                .map(|address| self.in_this_file(address));
         };
         if self.file.is_allocator_name(name) {
             return Some(Destination::AllocatorNamed(name));
         }
-        Some(self.file.definition(name).map_or(Destination::Foreign(name), |address| self.in_this_file(address)))
+        Some(
+            self.file
+                .definition(name)
+                .map_or(Destination::Foreign(name), |address| {
+                    self.in_this_file(address)
+                }),
+        )
     }
 
     pub(super) fn destination(&self, at: &Instruction) -> Destination<'a> {
@@ -140,47 +164,80 @@ impl<'a> Disassembly<'a> {
             return Destination::Allocator(target);
         }
         let stub = instruction::linkage_jump(self, target);
-        stub.and_then(|jump| self.through_slot(&jump)).unwrap_or(Destination::Here(target))
+        stub.and_then(|jump| self.through_slot(&jump))
+            .unwrap_or(Destination::Here(target))
     }
 
     /// Whether a function, or an entry of the procedure linkage table, begins at the address.
     pub(super) fn is_function(&self, address: u64) -> bool {
-        let Some(function) = self.file.function_at(address) else { return false };
+        let Some(function) = self.file.function_at(address) else {
+            return false;
+        };
         function.start == address || self.destination_at(address) != Destination::Here(address)
     }
 
     /// A call at a function's very end does not return.
     pub(super) fn ends_function(&self, call: &Instruction) -> bool {
-        self.file.function_at(call.ip()).is_some_and(|range| call.next_ip() >= range.end)
+        self.file
+            .function_at(call.ip())
+            .is_some_and(|range| call.next_ip() >= range.end)
     }
 
     /// Where the function goes, if all that it does is jump.
     pub fn thunk_to(&self, entry: u64) -> Option<Destination<'a>> {
-        let jump = self.first_real(entry).filter(|first| flow(first) == Flow::Jump);
-        jump.or_else(|| instruction::linkage_jump(self, entry)).map(|jump| self.destination(&jump))
+        let jump = self
+            .first_real(entry)
+            .filter(|first| flow(first) == Flow::Jump);
+        jump.or_else(|| instruction::linkage_jump(self, entry))
+            .map(|jump| self.destination(&jump))
     }
 
-    /// Whether the function can jump to another allocator function. The C library's `calloc` ends in a jump to `memset`.
+    /// Whether the function can jump to another allocator function. The C library's `calloc` ends
+    /// in a jump to `memset`.
     pub fn may_hand_over(&self, body: &Body) -> bool {
-        let mut escapes = body.escapes.iter().filter_map(|address| body.instructions.get(address));
+        let mut escapes = body
+            .escapes
+            .iter()
+            .filter_map(|address| body.instructions.get(address));
         body.hands_over || escapes.any(|at| !self.returns_first_argument(at))
     }
 
-    /// Whether the jump is to a function that fills or copies memory, and returns its first argument.
+    /// Whether the jump is to a function that fills or copies memory, and returns its first
+    /// argument.
     pub(super) fn returns_first_argument(&self, jump: &Instruction) -> bool {
-        matches!(self.destination(jump), Destination::Foreign("memset" | "memcpy" | "memmove"))
+        matches!(
+            self.destination(jump),
+            Destination::Foreign("memset" | "memcpy" | "memmove")
+        )
     }
 
     pub fn body(&self, entry: u64) -> Body {
-        self.explore(Body { entry, ..Body::default() }, entry, false)
+        self.explore(
+            Body {
+                entry,
+                ..Body::default()
+            },
+            entry,
+            false,
+        )
     }
 
     /// The same, with the code that only an exception leads to.
     pub fn body_with_handlers(&self, entry: u64) -> Body {
         let mut body = self.body(entry);
-        for address in self.whole_function(entry).into_iter().filter(|&address| address > entry) {
-            let is_code = || self.decode(address).is_some_and(|at| !instruction::is_padding(&at));
-            if !body.instructions.contains_key(&address) && !self.file.is_allocator(address) && is_code() {
+        for address in self
+            .whole_function(entry)
+            .into_iter()
+            .filter(|&address| address > entry)
+        {
+            let is_code = || {
+                self.decode(address)
+                    .is_some_and(|at| !instruction::is_padding(&at))
+            };
+            if !body.instructions.contains_key(&address)
+                && !self.file.is_allocator(address)
+                && is_code()
+            {
                 body = self.explore(body, address, false);
             }
         }
@@ -189,7 +246,14 @@ impl<'a> Disassembly<'a> {
 
     /// Whether the function can return only after it has called another allocator function.
     pub fn only_forwards(&self, entry: u64) -> bool {
-        let body = self.explore(Body { entry, ..Body::default() }, entry, true);
+        let body = self.explore(
+            Body {
+                entry,
+                ..Body::default()
+            },
+            entry,
+            true,
+        );
         body.hands_over && body.returns.is_empty() && body.escapes.is_empty() && !body.incomplete
     }
 
@@ -202,7 +266,10 @@ impl<'a> Disassembly<'a> {
             if body.instructions.contains_key(&address) {
                 continue;
             }
-            let Some(at) = self.decode(address).filter(|_| body.instructions.len() < MOST_INSTRUCTIONS) else {
+            let Some(at) = self
+                .decode(address)
+                .filter(|_| body.instructions.len() < MOST_INSTRUCTIONS)
+            else {
                 body.incomplete = true;
                 continue;
             };
@@ -215,24 +282,41 @@ impl<'a> Disassembly<'a> {
                 Flow::Stop => false,
                 Flow::Call => {
                     let forwards = stop_at_calls
-                        && matches!(self.destination(&at), Destination::Allocator(_) | Destination::AllocatorNamed(_));
+                        && matches!(
+                            self.destination(&at),
+                            Destination::Allocator(_) | Destination::AllocatorNamed(_)
+                        );
                     body.hands_over |= forwards;
                     !forwards && !self.ends_function(&at)
                 }
                 Flow::Jump | Flow::Branch => {
-                    let previous = from.and_then(|from| body.instructions.get(&from)).copied().unwrap_or_default();
+                    let previous = from
+                        .and_then(|from| body.instructions.get(&from))
+                        .copied()
+                        .unwrap_or_default();
                     match self.destination(&at) {
                         Destination::Here(target) => pending.push((target, Some(address))),
-                        Destination::Allocator(target) if target == entry => pending.push((target, Some(address))),
-                        Destination::Allocator(_) | Destination::AllocatorNamed(_) => body.hands_over = true,
+                        Destination::Allocator(target) if target == entry => {
+                            pending.push((target, Some(address)))
+                        }
+                        Destination::Allocator(_) | Destination::AllocatorNamed(_) => {
+                            body.hands_over = true
+                        }
                         // A tail call comes only after the frame has been taken down.
                         Destination::Unknown
-                            if instruction::jumps_by_table(self, &previous, &at) || self.file.has_frame_at(address) =>
+                            if instruction::jumps_by_table(self, &previous, &at)
+                                || self.file.has_frame_at(address) =>
                         {
                             body.incomplete = true;
-                            pending.extend(self.whole_function(address).into_iter().map(|case| (case, None)));
+                            pending.extend(
+                                self.whole_function(address)
+                                    .into_iter()
+                                    .map(|case| (case, None)),
+                            );
                         }
-                        Destination::Foreign(_) | Destination::Unknown => body.escapes.push(address),
+                        Destination::Foreign(_) | Destination::Unknown => {
+                            body.escapes.push(address)
+                        }
                     }
                     flow(&at) == Flow::Branch
                 }
@@ -245,18 +329,29 @@ impl<'a> Disassembly<'a> {
         body
     }
 
-    /// Whether a jump leads to the address, or another function begins there. A probe there would then
-    /// be hit by more than the calls of the body's function.
+    /// Whether a jump leads to the address, or another function begins there. A probe there would
+    /// then be hit by more than the calls of the body's function.
     pub(super) fn has_another_way_in(&self, body: &Body, address: u64) -> bool {
-        let is_in_later_function = self.file.function_at(address).is_some_and(|range| range.start > body.entry);
-        let has_one_predecessor = body.predecessors.get(&address).is_some_and(|all| all.len() == 1);
+        let is_in_later_function = self
+            .file
+            .function_at(address)
+            .is_some_and(|range| range.start > body.entry);
+        let has_one_predecessor = body
+            .predecessors
+            .get(&address)
+            .is_some_and(|all| all.len() == 1);
         is_in_later_function || !has_one_predecessor || self.file.is_allocator(address)
     }
 
     /// Any of these could be a jump table's target.
     pub(super) fn whole_function(&self, address: u64) -> Vec<u64> {
-        let Some(range) = self.file.function_at(address) else { return Vec::new() };
+        let Some(range) = self.file.function_at(address) else {
+            return Vec::new();
+        };
         let all = std::iter::successors(self.decode(range.start), |at| self.decode(at.next_ip()));
-        all.map(|at| at.ip()).take_while(|address| *address < range.end).take(4096).collect()
+        all.map(|at| at.ip())
+            .take_while(|address| *address < range.end)
+            .take(4096)
+            .collect()
     }
 }

@@ -1,6 +1,7 @@
 //! What differs between processors: registers, instructions, and how a frame leads to its caller.
 //!
-//! Each processor's folder gives the same names, and has a twin in `bpf/arch`. The files here are built on either.
+//! Each processor's folder gives the same names, and has a twin in `bpf/arch`. The files here are
+//! built on either.
 
 mod boot;
 mod calls;
@@ -21,7 +22,8 @@ pub use findings::{Exit, Reference, Spot};
 pub use flow::{Body, CodeFile, Destination, Disassembly};
 pub use native::*;
 pub use patch::{
-    Code, Glue, GlueSpec, Jump, Needs, Neighbours, Routines, calls_by_register, jump_target, loops_to_entry,
+    Code, Glue, GlueSpec, Jump, Needs, Neighbours, Routines, calls_by_register, jump_target,
+    loops_to_entry,
 };
 pub use saved::Saved;
 pub use words::{Words, as_bytes};

@@ -15,7 +15,8 @@ pub struct Needs {
     pub has_no_others: bool,
     /// A call that changes nothing in memory may go unseen, since it has not allocated.
     pub only_effects: bool,
-    /// The function hands its calls on to another, so its patch is not worth anything that would stay after the trace.
+    /// The function hands its calls on to another, so its patch is not worth anything that would
+    /// stay after the trace.
     pub can_do_without: bool,
 }
 
@@ -31,7 +32,10 @@ pub struct Neighbours {
 
 impl Neighbours {
     pub fn new(bodies: Vec<Body>) -> Self {
-        Self { bodies, ..Self::default() }
+        Self {
+            bodies,
+            ..Self::default()
+        }
     }
 }
 
@@ -50,23 +54,33 @@ pub struct Jump {
     pub original: Vec<u8>,
 }
 
-/// Where the bytes at this address lead, if they are a jump: to its target, or to the pointer to that.
+/// Where the bytes at this address lead, if they are a jump: to its target, or to the pointer to
+/// that.
 pub fn jump_target(bytes: &[u8], address: u64) -> Option<u64> {
-    instruction::decode(bytes, address).filter(|at| flow(at) == Flow::Jump).as_ref().and_then(instruction::reference)
+    instruction::decode(bytes, address)
+        .filter(|at| flow(at) == Flow::Jump)
+        .as_ref()
+        .and_then(instruction::reference)
 }
 
-/// The address of each call through a register in a function, and that register. One that comes straight after another
-/// call is left out, because its address is a return address already.
+/// The address of each call through a register in a function, and that register. One that comes
+/// straight after another call is left out, because its address is a return address already.
 pub fn calls_by_register(bytes: &[u8], start: u64) -> Vec<(u64, u8)> {
-    let decode = |address: u64| instruction::decode(bytes.get(address.wrapping_sub(start) as usize..)?, address);
+    let decode = |address: u64| {
+        instruction::decode(bytes.get(address.wrapping_sub(start) as usize..)?, address)
+    };
     let all: Vec<_> = std::iter::successors(decode(start), |at| decode(at.next_ip())).collect();
     let pairs = all.windows(2).filter(|pair| flow(&pair[0]) != Flow::Call);
-    pairs.filter_map(|pair| Some((pair[1].ip(), instruction::called_register(&pair[1])?))).collect()
+    pairs
+        .filter_map(|pair| Some((pair[1].ip(), instruction::called_register(&pair[1])?)))
+        .collect()
 }
 
 /// Whether it can jump back to its own first instruction, and so pass the stub twice in one call.
 pub fn loops_to_entry(body: &Body) -> bool {
-    body.predecessors.get(&body.entry).is_some_and(|from| !from.is_empty())
+    body.predecessors
+        .get(&body.entry)
+        .is_some_and(|from| !from.is_empty())
 }
 
 /// The addresses of the stub's routines.
@@ -101,12 +115,16 @@ pub struct Glue {
 }
 
 impl GlueSpec<'_> {
-    /// What is tested before a call may pass: each is a routine, and one or two registers whose product it is given.
+    /// What is tested before a call may pass: each is a routine, and one or two registers whose
+    /// product it is given.
     pub(super) fn checks(&self, routines: &Routines) -> Vec<(u64, u8, Option<u8>)> {
         if self.is_intercepted {
             return Vec::new();
         }
         let filter = self.pointer.map(|pointer| (routines.filter, pointer, None));
-        filter.into_iter().chain(self.size.map(|size| (routines.count, size, self.count))).collect()
+        filter
+            .into_iter()
+            .chain(self.size.map(|size| (routines.count, size, self.count)))
+            .collect()
     }
 }

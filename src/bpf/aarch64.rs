@@ -21,7 +21,17 @@ pub fn encode_rule(rule: Rule, mark: Option<Mark>) -> rule {
         ReturnAddress::InRegister(number) => (rule_kind::RETURN_IN_REGISTER.0, number as i8),
         ReturnAddress::Undefined => (rule_kind::RETURN_UNDEFINED.0, 0),
     };
-    let origin = if rule.counts_from_base { saved_slot::SLOTS_FROM_BASE.0 as u8 } else { 0 };
+    let origin = if rule.counts_from_base {
+        saved_slot::SLOTS_FROM_BASE.0 as u8
+    } else {
+        0
+    };
     let kind = (cfa.0 | return_address | encode_mark(mark)) as u8;
-    rule { offset: rule.offset, kind, base: origin | rule.base, bp: encode_slot(rule.bp), lr }
+    rule {
+        offset: rule.offset,
+        kind,
+        base: origin | rule.base,
+        bp: encode_slot(rule.bp),
+        lr,
+    }
 }

@@ -14,37 +14,106 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
         record_kind::RECORD_BLOCK => Record::Heap(block(from_bytes(bytes), sample)?),
         record_kind::RECORD_RANGE => Record::Heap(range(from_bytes(bytes))?),
         record_kind::RECORD_SAMPLE => {
-            let sample_record { space, address, size, stack, interval, level, floor, .. } = from_bytes(bytes);
+            let sample_record {
+                space,
+                address,
+                size,
+                stack,
+                interval,
+                level,
+                floor,
+                ..
+            } = from_bytes(bytes);
             let stack = stack_ref(stack as u32)?;
             let weight = Weight::of_stub(size, interval, level);
-            Record::Sample(Sample { space, address: without_tag(address), size, stack, weight, interval, floor })
+            Record::Sample(Sample {
+                space,
+                address: without_tag(address),
+                size,
+                stack,
+                weight,
+                interval,
+                floor,
+            })
         }
         record_kind::RECORD_FAULT => Record::Fault(fault(from_bytes(bytes))),
         record_kind::RECORD_PROCESS => notice(from_bytes(bytes))?,
         record_kind::RECORD_FILE => file(&from_bytes(bytes)),
         record_kind::RECORD_CODE => {
-            let code_record { space, file, offset, is_moved, start, end, .. } = from_bytes(bytes);
-            Record::Code(CodeRange { space, range: start..end, region: region(file), offset, is_moved: is_moved != 0 })
+            let code_record {
+                space,
+                file,
+                offset,
+                is_moved,
+                start,
+                end,
+                ..
+            } = from_bytes(bytes);
+            Record::Code(CodeRange {
+                space,
+                range: start..end,
+                region: region(file),
+                offset,
+                is_moved: is_moved != 0,
+            })
         }
         record_kind::RECORD_FRAMES => {
-            let frames_record { tid, first, count, frames, .. } = from_bytes(bytes);
-            let frames = frames.iter().take(count as usize).map(|frame| (raw_frame(frame), frame.sp)).collect();
-            Record::Frames { tid, first: first as usize, frames }
+            let frames_record {
+                tid,
+                first,
+                count,
+                frames,
+                ..
+            } = from_bytes(bytes);
+            let frames = frames
+                .iter()
+                .take(count as usize)
+                .map(|frame| (raw_frame(frame), frame.sp))
+                .collect();
+            Record::Frames {
+                tid,
+                first: first as usize,
+                frames,
+            }
         }
         record_kind::RECORD_BYTES => {
             let bytes_record { tid, address, .. } = from_bytes(bytes);
-            Record::StackBytes { tid, address, bytes: bytes.get(size_of::<bytes_record>()..)? }
+            Record::StackBytes {
+                tid,
+                address,
+                bytes: bytes.get(size_of::<bytes_record>()..)?,
+            }
         }
         record_kind::RECORD_DISPLACED => {
-            let displaced_record { tid, slot, trampoline, original, .. } = from_bytes(bytes);
-            Record::Displaced { tid, displaced: DisplacedReturn { slot, trampoline, original } }
+            let displaced_record {
+                tid,
+                slot,
+                trampoline,
+                original,
+                ..
+            } = from_bytes(bytes);
+            Record::Displaced {
+                tid,
+                displaced: DisplacedReturn {
+                    slot,
+                    trampoline,
+                    original,
+                },
+            }
         }
         record_kind::RECORD_REGISTERS => {
             let registers_record { tid, registers, .. } = from_bytes(bytes);
-            Record::Registers { tid, registers: Box::new(registers) }
+            Record::Registers {
+                tid,
+                registers: Box::new(registers),
+            }
         }
         record_kind::RECORD_STACK => {
-            let kernel = bytes.get(size_of::<stack_record>()..)?.chunks_exact(8).map(from_bytes).collect();
+            let kernel = bytes
+                .get(size_of::<stack_record>()..)?
+                .chunks_exact(8)
+                .map(from_bytes)
+                .collect();
             Record::Stack(Box::new(stack_head(from_bytes(bytes), kernel)))
         }
         _ => Record::OfRuntime(bytes),
@@ -61,8 +130,22 @@ fn stack_ref(id: u32) -> Option<StackRef> {
 }
 
 fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
-    let block_record { space, address, size, slack, tid, old_address: old, .. } = record;
-    let [address, old] = [address, old].map(|it| if space == KERNEL_SPACE { it } else { without_tag(it) });
+    let block_record {
+        space,
+        address,
+        size,
+        slack,
+        tid,
+        old_address: old,
+        ..
+    } = record;
+    let [address, old] = [address, old].map(|it| {
+        if space == KERNEL_SPACE {
+            it
+        } else {
+            without_tag(it)
+        }
+    });
     let block = stack_ref(record.stack).map(|stack| Allocation {
         size,
         slack,
@@ -73,12 +156,30 @@ fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
         block_event::BLOCK_ALLOCATED => HeapChange::Allocated { address, block },
         block_event::BLOCK_FREED => HeapChange::Freed { address },
         block_event::BLOCK_RESIZING => HeapChange::Resizing { tid, address },
-        block_event::BLOCK_RESIZED => HeapChange::Resized { tid, old, kept: false, address, block },
-        block_event::BLOCK_KEPT => HeapChange::Resized { tid, old, kept: true, address, block },
-        block_event::BLOCK_MEASURED => HeapChange::Measured { address, usable: size },
+        block_event::BLOCK_RESIZED => HeapChange::Resized {
+            tid,
+            old,
+            kept: false,
+            address,
+            block,
+        },
+        block_event::BLOCK_KEPT => HeapChange::Resized {
+            tid,
+            old,
+            kept: true,
+            address,
+            block,
+        },
+        block_event::BLOCK_MEASURED => HeapChange::Measured {
+            address,
+            usable: size,
+        },
         _ => return None,
     };
-    Some(HeapEvent { space, change: what })
+    Some(HeapEvent {
+        space,
+        change: what,
+    })
 }
 
 fn range(record: range_record) -> Option<HeapEvent> {
@@ -89,7 +190,13 @@ fn range(record: range_record) -> Option<HeapEvent> {
         let range = range.clone();
         let stack = stack_ref(record.stack)?;
         let in_allocator = record.in_allocator != 0;
-        Some(HeapChange::Mapped { tid, range, how, stack, in_allocator })
+        Some(HeapChange::Mapped {
+            tid,
+            range,
+            how,
+            stack,
+            in_allocator,
+        })
     };
     let what = match range_event(record.event.into()) {
         range_event::RANGE_MAPPED => mapped(Mapped::Anonymous)?,
@@ -102,7 +209,10 @@ fn range(record: range_record) -> Option<HeapEvent> {
         range_event::RANGE_KEPT => HeapChange::Unmapped { tid, kept: true },
         _ => return None,
     };
-    Some(HeapEvent { space: record.space, change: what })
+    Some(HeapEvent {
+        space: record.space,
+        change: what,
+    })
 }
 
 fn region(file: u32) -> Region {
@@ -118,23 +228,52 @@ fn region(file: u32) -> Region {
 }
 
 fn fault(record: fault_record) -> Fault {
-    let fault_record { pid, tid, comm, address, time_ns, elapsed_ns, offset, .. } = record;
+    let fault_record {
+        pid,
+        tid,
+        comm,
+        address,
+        time_ns,
+        elapsed_ns,
+        offset,
+        ..
+    } = record;
     let write = record.write != 0;
     let major = record.major != 0;
     let region = region(record.file);
-    Fault { pid, tid, comm, address, write, major, time_ns, elapsed_ns, region, offset }
+    Fault {
+        pid,
+        tid,
+        comm,
+        address,
+        write,
+        major,
+        time_ns,
+        elapsed_ns,
+        region,
+        offset,
+    }
 }
 
 pub(super) fn pages(process: &process) -> ProcessPages {
     let comm = from_c_string(&process.comm);
-    ProcessPages { serial: process.serial, pid: process.pid, comm, counts: process.columns }
+    ProcessPages {
+        serial: process.serial,
+        pid: process.pid,
+        comm,
+        counts: process.columns,
+    }
 }
 
 fn ending(record: &process_record) -> ProcessEnd {
     match (record.exit_code & 0x7f) as u8 {
-        0 => ProcessEnd::Exited { status: (record.exit_code >> 8) as u8 },
+        0 => ProcessEnd::Exited {
+            status: (record.exit_code >> 8) as u8,
+        },
         // The kernel also marks a process that is exiting anyway, and does not kill that.
-        signal if i32::from(signal) == libc::SIGKILL && record.is_oom_victim != 0 => ProcessEnd::OomKilled,
+        signal if i32::from(signal) == libc::SIGKILL && record.is_oom_victim != 0 => {
+            ProcessEnd::OomKilled
+        }
         signal => ProcessEnd::Killed { signal },
     }
 }
@@ -145,20 +284,40 @@ fn notice(record: process_record) -> Option<Record<'static>> {
     let held = record.held != 0;
     let what = match change(record.change) {
         change::CHANGE_JOIN => Change::Join,
-        change::CHANGE_FORK => Change::Fork { parent: record.old_space },
-        change::CHANGE_EXEC => Change::Exec { old: record.old_space, by_other_thread: record.by_other_thread != 0 },
+        change::CHANGE_FORK => Change::Fork {
+            parent: record.old_space,
+        },
+        change::CHANGE_EXEC => Change::Exec {
+            old: record.old_space,
+            by_other_thread: record.by_other_thread != 0,
+        },
         change::CHANGE_RENAME => Change::Rename,
-        change::CHANGE_THREAD_EXIT => Change::ThreadExit { tid: record.exited_tid as i32 },
+        change::CHANGE_THREAD_EXIT => Change::ThreadExit {
+            tid: record.exited_tid as i32,
+        },
         change::CHANGE_EXIT => Change::Exit(Some(ending(&record))),
         change::CHANGE_LEAVE => Change::Leave,
         change::CHANGE_REAPED => Change::Reaped,
-        change::CHANGE_CODE_MAPPED => return Some(Record::CodeMapped { pid, file: region(record.file), held }),
+        change::CHANGE_CODE_MAPPED => {
+            return Some(Record::CodeMapped {
+                pid,
+                file: region(record.file),
+                held,
+            });
+        }
         change::CHANGE_CODE_MOVED => return Some(Record::CodeMoved { pid }),
         _ => return None,
     };
     let comm = from_c_string(&process.comm);
     Some(Record::Process(
-        Notice { pid, serial: process.serial, space: process.space, comm, held, change: what },
+        Notice {
+            pid,
+            serial: process.serial,
+            space: process.space,
+            comm,
+            held,
+            change: what,
+        },
         pages(process).into(),
     ))
 }
@@ -167,12 +326,22 @@ fn file(record: &file_record) -> Record<'static> {
     // BPF walks up from the file, so the names come in reverse.
     let joined = |length: u32| -> Vec<u8> {
         let names = record.names.get(..length as usize).unwrap_or_default();
-        let parts = names.split(|&byte| byte == 0).filter(|name| !name.is_empty() && *name != b"/");
+        let parts = names
+            .split(|&byte| byte == 0)
+            .filter(|name| !name.is_empty() && *name != b"/");
         parts.rev().flat_map(|name| [b"/", name].concat()).collect()
     };
-    let cut: &[u8] = if record.whole == 0 && record.length > 0 { b"..." } else { b"" };
+    let cut: &[u8] = if record.whole == 0 && record.length > 0 {
+        b"..."
+    } else {
+        b""
+    };
     let path = [cut, &joined(record.length)].concat();
-    let path_in_root = if record.length_in_root == 0 { path.clone() } else { joined(record.length_in_root) };
+    let path_in_root = if record.length_in_root == 0 {
+        path.clone()
+    } else {
+        joined(record.length_in_root)
+    };
     let device = (record.device >> 20, record.device & 0xf_ffff);
     Record::File(
         Box::new(SeenFile {
@@ -183,26 +352,40 @@ fn file(record: &file_record) -> Record<'static> {
             inode: record.inode,
             is_deleted: record.is_deleted != 0,
         }),
-        CodeFile { key: FileKey::decode(&record.key), pid: record.pid as i32, range: record.start..record.end },
+        CodeFile {
+            key: FileKey::decode(&record.key),
+            pid: record.pid as i32,
+            range: record.start..record.end,
+        },
     )
 }
 
 fn frame_kind(is_exact: bool) -> RawFrameKind {
-    if is_exact { RawFrameKind::Instruction } else { RawFrameKind::Call }
+    if is_exact {
+        RawFrameKind::Instruction
+    } else {
+        RawFrameKind::Call
+    }
 }
 
 fn raw_frame(frame: &frame) -> RawFrame {
     let exact = frame_flag::FRAME_EXACT.0;
     let kind = frame_kind(frame.offset & exact != 0);
-    RawFrame { kind, address: frame.address, region: region(frame.file), offset: frame.offset & !exact }
+    RawFrame {
+        kind,
+        address: frame.address,
+        region: region(frame.file),
+        offset: frame.offset & !exact,
+    }
 }
 
 fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
     let has = |flag: stack_flag| record.flags & flag.0 != 0;
     let ending = match stack_end(record.end) {
-        stack_end::END_DEFERRED => {
-            Ending::Deferred(arch::decode_cursor(record.cursor), frame_kind(has(stack_flag::STACK_EXACT)))
-        }
+        stack_end::END_DEFERRED => Ending::Deferred(
+            arch::decode_cursor(record.cursor),
+            frame_kind(has(stack_flag::STACK_EXACT)),
+        ),
         stack_end::END_COMPLETE => Ending::At(StackEnd::Complete),
         stack_end::END_TOO_DEEP => Ending::At(StackEnd::TooDeep),
         stack_end::END_NO_RULE => Ending::At(StackEnd::NoRule),
@@ -222,7 +405,11 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         is_interpreted_cut: has(stack_flag::STACK_INTERPRETED_CUT),
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),
-        first: Totals { bytes: record.first.bytes, count: record.first.count, time_ns: record.first.time_ns },
+        first: Totals {
+            bytes: record.first.bytes,
+            count: record.first.count,
+            time_ns: record.first.time_ns,
+        },
         key: has(stack_flag::STACK_IN_TABLE).then_some(record.key.hash[0]),
     }
 }

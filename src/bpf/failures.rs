@@ -23,12 +23,17 @@ pub(super) fn explain(error: libbpf_rs::Error, action: &str) -> anyhow::Error {
     }
     let lines: Vec<&str> = log.lines().collect();
     let cure = match error.kind() {
-        ErrorKind::OutOfMemory => "lower --buffer-size or --max-stacks, or leave the cgroup that is at its limit",
+        ErrorKind::OutOfMemory => {
+            "lower --buffer-size or --max-stacks, or leave the cgroup that is at its limit"
+        }
         ErrorKind::PermissionDenied if !log.contains("PROG LOAD LOG") => {
-            "BPF needs CAP_BPF and CAP_PERFMON in the initial user namespace, no seccomp filter that forbids it, \
-             and no kernel lockdown in confidentiality mode"
+            "BPF needs CAP_BPF and CAP_PERFMON in the initial user namespace, no seccomp filter \
+             that forbids it, and no kernel lockdown in confidentiality mode"
         }
         _ => "please report this, with the kernel's version and the lines below",
     };
-    anyhow!("cannot {action}: {error}; {cure}\n{}", lines[lines.len().saturating_sub(12)..].join("\n"))
+    anyhow!(
+        "cannot {action}: {error}; {cure}\n{}",
+        lines[lines.len().saturating_sub(12)..].join("\n")
+    )
 }

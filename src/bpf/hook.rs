@@ -41,8 +41,11 @@ pub enum Hook {
 }
 
 impl Hook {
-    pub const FAULT_STARTS: &[Self] =
-        if crate::arch::HAS_FAULT_TRACEPOINTS { &[Self::UserFault, Self::KernelFault] } else { &[Self::AnyFault] };
+    pub const FAULT_STARTS: &[Self] = if crate::arch::HAS_FAULT_TRACEPOINTS {
+        &[Self::UserFault, Self::KernelFault]
+    } else {
+        &[Self::AnyFault]
+    };
 
     /// Its function in `bpf/`.
     pub(super) fn name(self) -> &'static str {
@@ -79,7 +82,9 @@ impl Hook {
 
     /// Whether it is attached only once there is a ptracer.
     pub(super) fn is_for_ptracer(name: &OsStr) -> bool {
-        [Self::PreciseTimer, Self::CoarseTimer].iter().any(|hook| name == hook.name())
+        [Self::PreciseTimer, Self::CoarseTimer]
+            .iter()
+            .any(|hook| name == hook.name())
     }
 
     /// The kernel function that it attaches to, if it is an fentry program.

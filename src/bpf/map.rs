@@ -15,7 +15,10 @@ pub struct Map<K, V> {
 
 impl<K: Plain, V: Plain> Map<K, V> {
     pub(super) fn new(handle: MapHandle) -> Self {
-        Self { handle, types: PhantomData }
+        Self {
+            handle,
+            types: PhantomData,
+        }
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -23,12 +26,20 @@ impl<K: Plain, V: Plain> Map<K, V> {
     }
 
     pub fn get(&self, key: &K) -> Option<V> {
-        Some(from_bytes(&self.handle.lookup(bytes_of(key), MapFlags::ANY).ok()??))
+        Some(from_bytes(
+            &self.handle.lookup(bytes_of(key), MapFlags::ANY).ok()??,
+        ))
     }
 
     pub fn per_cpu(&self, key: &K) -> Vec<V> {
         let values = self.handle.lookup_percpu(bytes_of(key), MapFlags::ANY);
-        values.ok().flatten().unwrap_or_default().iter().map(|bytes| from_bytes(bytes)).collect()
+        values
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+            .iter()
+            .map(|bytes| from_bytes(bytes))
+            .collect()
     }
 
     pub fn set(&self, key: &K, value: &V) -> Result<()> {
@@ -46,14 +57,20 @@ impl<K: Plain, V: Plain> Map<K, V> {
             match self.handle.update(bytes_of(key), bytes_of(value), flags) {
                 // A map without preallocation refills its free list a moment later.
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && tries < 50 => tries += 1,
-                result => return result.with_context(|| format!("cannot update the BPF map {:?}", self.handle.name())),
+                result => {
+                    return result.with_context(|| {
+                        format!("cannot update the BPF map {:?}", self.handle.name())
+                    });
+                }
             }
             std::thread::sleep(Duration::from_micros(100));
         }
     }
 
     pub fn take(&self, key: &K) -> Option<V> {
-        Some(from_bytes(&self.handle.lookup_and_delete(bytes_of(key)).ok()??))
+        Some(from_bytes(
+            &self.handle.lookup_and_delete(bytes_of(key)).ok()??,
+        ))
     }
 
     /// Every entry of a hash map. libbpf-rs's own iterator stops at the first short batch.
@@ -83,8 +100,14 @@ impl<K: Plain, V: Plain> Map<K, V> {
                 return Err(std::io::Error::from_raw_os_error(-result))
                     .with_context(|| format!("cannot read the BPF map {:?}", self.handle.name()));
             }
-            let pairs = keys.chunks(size_of::<K>()).zip(values.chunks(size_of::<V>()));
-            entries.extend(pairs.take(count as usize).map(|(key, value)| (from_bytes(key), from_bytes(value))));
+            let pairs = keys
+                .chunks(size_of::<K>())
+                .zip(values.chunks(size_of::<V>()));
+            entries.extend(
+                pairs
+                    .take(count as usize)
+                    .map(|(key, value)| (from_bytes(key), from_bytes(value))),
+            );
             if result != 0 {
                 return Ok(entries);
             }

@@ -14,7 +14,8 @@ use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 
-/// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same key.
+/// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same
+/// key.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct FileKey {
     inode: u32,
@@ -24,12 +25,20 @@ pub struct FileKey {
 
 impl FileKey {
     /// No file has this one.
-    pub const VDSO: Self = Self { inode: 0, size: 0, modified: (0, 0) };
+    pub const VDSO: Self = Self {
+        inode: 0,
+        size: 0,
+        modified: (0, 0),
+    };
 
     pub fn of(file: &File) -> std::io::Result<Self> {
         let metadata = file.metadata()?;
         let modified = (metadata.mtime(), metadata.mtime_nsec() as u32);
-        Ok(Self { inode: metadata.ino() as u32, size: metadata.size(), modified })
+        Ok(Self {
+            inode: metadata.ino() as u32,
+            size: metadata.size(),
+            modified,
+        })
     }
 
     /// The low half of it.
@@ -42,12 +51,22 @@ impl FileKey {
     }
 
     pub(super) fn decode(key: &file_key) -> Self {
-        Self { inode: key.inode as u32, size: key.size, modified: (key.mtime, key.mtime_nsec) }
+        Self {
+            inode: key.inode as u32,
+            size: key.size,
+            modified: (key.mtime, key.mtime_nsec),
+        }
     }
 
     fn encode(self) -> file_key {
         let (mtime, mtime_nsec) = self.modified;
-        file_key { inode: self.inode.into(), size: self.size, mtime, mtime_nsec, ..Default::default() }
+        file_key {
+            inode: self.inode.into(),
+            size: self.size,
+            mtime,
+            mtime_nsec,
+            ..Default::default()
+        }
     }
 }
 
@@ -61,31 +80,65 @@ pub struct Tables {
 impl Tables {
     pub fn of(program: &Program) -> Result<Self> {
         let next_id = file_id::FILE_FIRST_FROM_USER.0;
-        Ok(Self { files: program.map("files")?, chunks: program.map("tables")?, next_id })
+        Ok(Self {
+            files: program.map("files")?,
+            chunks: program.map("tables")?,
+            next_id,
+        })
     }
 
     /// The number that BPF has given the file, or else a new one.
     pub fn number(&mut self, key: FileKey) -> Result<FileId> {
-        if self.files.add(&key.encode(), &file_entry { id: self.next_id, ..Default::default() }).is_ok() {
+        if self
+            .files
+            .add(
+                &key.encode(),
+                &file_entry {
+                    id: self.next_id,
+                    ..Default::default()
+                },
+            )
+            .is_ok()
+        {
             self.next_id += 1;
         }
-        Ok(self.files.get(&key.encode()).context("too many files; raise --max-files")?.id)
+        Ok(self
+            .files
+            .get(&key.encode())
+            .context("too many files; raise --max-files")?
+            .id)
     }
 
     pub fn load(&self, region: Region, key: FileKey, object: &Object) -> Result<()> {
         let table = &object.table;
-        let id = if let Region::File(id) = region { id } else { file_id::FILE_VDSO.0 };
+        let id = if let Region::File(id) = region {
+            id
+        } else {
+            file_id::FILE_VDSO.0
+        };
         for (rows, index) in table.rows().chunks(chunk::default().rows.len()).zip(0..) {
             let mut chunk = chunk::default();
             for (slot, row) in chunk.rows.iter_mut().zip(rows) {
-                *slot = row { start: row.start, rule: arch::encode_rule(row.rule, row.mark) };
+                *slot = row {
+                    start: row.start,
+                    rule: arch::encode_rule(row.rule, row.mark),
+                };
             }
             self.chunks.set(&chunk_key { file: id, index }, &chunk)?;
         }
         let rows = table.rows().len().try_into().context("too many rules")?;
         let needs_tool = object.needs_tool().into();
         let code_offset = object.code_offset() as u32;
-        self.files.set(&key.encode(), &file_entry { id, rows, ready: 1, needs_tool, code_offset })
+        self.files.set(
+            &key.encode(),
+            &file_entry {
+                id,
+                rows,
+                ready: 1,
+                needs_tool,
+                code_offset,
+            },
+        )
     }
 
     /// From now on the file gets a new number if it is met again.
@@ -155,7 +208,9 @@ impl Sites {
             when: site.when,
             sizing: encode_sizing(site.sizing).into(),
         };
-        self.0.set(&index, &site).context("too many different allocators")
+        self.0
+            .set(&index, &site)
+            .context("too many different allocators")
     }
 }
 
@@ -179,7 +234,14 @@ impl Program {
 pub struct StackTable(Map<u64, stack_value>);
 
 fn counted(value: stack_value) -> (StackId, Totals) {
-    (value.id as StackId, Totals { bytes: value.bytes, count: value.count, time_ns: value.time_ns })
+    (
+        value.id as StackId,
+        Totals {
+            bytes: value.bytes,
+            count: value.count,
+            time_ns: value.time_ns,
+        },
+    )
 }
 
 impl StackTable {
@@ -196,7 +258,12 @@ impl StackTable {
     }
 
     pub fn entries(&self) -> Result<Vec<(StackId, Totals)>> {
-        Ok(self.0.entries()?.into_iter().map(|(_, value)| counted(value)).collect())
+        Ok(self
+            .0
+            .entries()?
+            .into_iter()
+            .map(|(_, value)| counted(value))
+            .collect())
     }
 }
 
@@ -205,6 +272,8 @@ impl Program {
     pub fn deadlines(&self) -> Result<WaitDeadlines> {
         let map = self.map::<i32, u64>("deadlines")?;
         // SAFETY: the descriptor stays open as long as `map`.
-        Ok(WaitDeadlines(unsafe { BorrowedFd::borrow_raw(map.descriptor()) }.try_clone_to_owned()?))
+        Ok(WaitDeadlines(
+            unsafe { BorrowedFd::borrow_raw(map.descriptor()) }.try_clone_to_owned()?,
+        ))
     }
 }

@@ -1,5 +1,6 @@
-//! The edge between Rust and the BPF programs. Records are decoded here, and maps are read and written through typed
-//! views. Only a runtime that has BPF code of its own uses the programs' types elsewhere.
+//! The edge between Rust and the BPF programs. Records are decoded here, and maps are read and
+//! written through typed views. Only a runtime that has BPF code of its own uses the programs'
+//! types elsewhere.
 
 mod decode;
 mod failures;
@@ -61,7 +62,17 @@ pub mod types {
             unsafe impl plain::Plain for $name {}
         )*};
     }
-    plain!(settings, gate, counters, process, process_record, file_key, file_entry, file_record, code_record);
+    plain!(
+        settings,
+        gate,
+        counters,
+        process,
+        process_record,
+        file_key,
+        file_entry,
+        file_record,
+        code_record
+    );
     plain!(
         chunk_key,
         chunk,
@@ -73,7 +84,14 @@ pub mod types {
         stack_value,
         site
     );
-    plain!(block_record, range_record, sample_record, stub_header, stub_control, fault_record);
+    plain!(
+        block_record,
+        range_record,
+        sample_record,
+        stub_header,
+        stub_control,
+        fault_record
+    );
     plain!(file_pages, file_and_command, file_name, skips);
 }
 
@@ -87,7 +105,11 @@ pub fn from_bytes<T: plain::Plain>(bytes: &[u8]) -> T {
     let mut value = std::mem::MaybeUninit::<T>::zeroed();
     // SAFETY: the copy stays within both, and a Plain type is valid for any bits.
     unsafe {
-        std::ptr::copy_nonoverlapping(bytes.as_ptr(), value.as_mut_ptr().cast(), bytes.len().min(size_of::<T>()));
+        std::ptr::copy_nonoverlapping(
+            bytes.as_ptr(),
+            value.as_mut_ptr().cast(),
+            bytes.len().min(size_of::<T>()),
+        );
         value.assume_init()
     }
 }

@@ -19,7 +19,12 @@ impl PageCounts {
     }
 
     pub fn processes(&self) -> Result<Vec<ProcessPages>> {
-        Ok(self.0.entries()?.iter().map(|(_, process)| decode::pages(process)).collect())
+        Ok(self
+            .0
+            .entries()?
+            .iter()
+            .map(|(_, process)| decode::pages(process))
+            .collect())
     }
 }
 
@@ -40,19 +45,33 @@ impl FileCounts {
         let numbers = FileNumbers::of(program)?;
         let commands = program.map("command_pages")?;
         let files = program.map("file_pages")?;
-        Ok(Self { numbers, commands, files, reported: HashMap::default() })
+        Ok(Self {
+            numbers,
+            commands,
+            files,
+            reported: HashMap::default(),
+        })
     }
 
-    /// A file and a command can come more than once, and then their counts add up. With `as_interval`, these counts
-    /// are left out of later ones.
+    /// A file and a command can come more than once, and then their counts add up. With
+    /// `as_interval`, these counts are left out of later ones.
     pub fn read(&mut self, as_interval: bool) -> Result<Vec<FilePages>> {
-        let commands = self.commands.entries()?.into_iter().map(|(key, pages)| ((key.file, Some(key.comm)), pages));
-        let files = self.files.entries()?.into_iter().map(|(file, pages)| ((file, None), pages));
+        let commands = self
+            .commands
+            .entries()?
+            .into_iter()
+            .map(|(key, pages)| ((key.file, Some(key.comm)), pages));
+        let files = self
+            .files
+            .entries()?
+            .into_iter()
+            .map(|(file, pages)| ((file, None), pages));
         let reported = std::mem::take(&mut self.reported);
         let mut all = Vec::new();
         for (key, mut pages) in commands.chain(files) {
             let before = reported.get(&key).copied().unwrap_or_default();
-            // Only an idle entry is taken out, since to take a busy one could lose an event that is just being added.
+            // Only an idle entry is taken out, since to take a busy one could lose an event that is
+            // just being added.
             if as_interval && (pages.added, pages.deleted) == before {
                 pages = self.take(key).unwrap_or(pages);
             } else if as_interval {
@@ -61,7 +80,12 @@ impl FileCounts {
             let added = pages.added - before.0;
             let deleted = pages.deleted - before.1;
             if added + deleted > 0 {
-                all.push(FilePages { file: key.0, comm: key.1.map(|comm| from_c_string(&comm)), added, deleted });
+                all.push(FilePages {
+                    file: key.0,
+                    comm: key.1.map(|comm| from_c_string(&comm)),
+                    added,
+                    deleted,
+                });
             }
         }
         Ok(all)
@@ -83,14 +107,21 @@ pub struct FileNames {
 
 impl FileNames {
     pub fn of(program: &Rc<Program>) -> Result<Self> {
-        Ok(Self { program: program.clone(), names: program.map("file_names")? })
+        Ok(Self {
+            program: program.clone(),
+            names: program.map("file_names")?,
+        })
     }
 
-    /// Has BPF send the record of each of these again, if its path has changed. Returns how many found no room in the
-    /// ring. Those are tried again the next time.
+    /// Has BPF send the record of each of these again, if its path has changed. Returns how many
+    /// found no room in the ring. Those are tried again the next time.
     pub fn check(&self, files: impl IntoIterator<Item = FileId>) -> Result<u64> {
         let deadline = Instant::now() + Duration::from_secs(3);
-        let is_unsent = |file: FileId| self.program.run("check_path", &[file.into()], None).map(|result| result != 0);
+        let is_unsent = |file: FileId| {
+            self.program
+                .run("check_path", &[file.into()], None)
+                .map(|result| result != 0)
+        };
         let mut unsent = 0;
         for file in files {
             while is_unsent(file)? {
@@ -118,7 +149,13 @@ impl FileNumbers {
 
     /// Each of these files gets a new number if it is met again. Returns the old ones.
     pub fn withdraw(&self, is_idle: impl Fn(FileId) -> bool) -> Result<Vec<FileId>> {
-        let idle = self.0.entries()?.into_iter().filter(|(_, entry)| is_idle(entry.id));
-        Ok(idle.filter_map(|(key, _)| Some(self.0.take(&key)?.id)).collect())
+        let idle = self
+            .0
+            .entries()?
+            .into_iter()
+            .filter(|(_, entry)| is_idle(entry.id));
+        Ok(idle
+            .filter_map(|(key, _)| Some(self.0.take(&key)?.id))
+            .collect())
     }
 }

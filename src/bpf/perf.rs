@@ -34,13 +34,21 @@ struct Cpu {
 
 impl Cpu {
     fn events(&self) -> u64 {
-        self.earlier_events + self.counters.iter().map(|counter| counter.read().events).sum::<u64>()
+        self.earlier_events
+            + self
+                .counters
+                .iter()
+                .map(|counter| counter.read().events)
+                .sum::<u64>()
     }
 
     /// One that goes offline, as most do in a suspend, loses its counters for good.
     fn is_counting(&self) -> bool {
-        let Some(counter) = self.counters.first() else { return false };
-        // The time for which a dead one has been enabled stands still. So can a coarse clock, for a moment.
+        let Some(counter) = self.counters.first() else {
+            return false;
+        };
+        // The time for which a dead one has been enabled stands still. So can a coarse clock, for a
+        // moment.
         let before = counter.read().enabled_ns;
         if counter.read().enabled_ns == before {
             std::thread::sleep(std::time::Duration::from_millis(5));
@@ -52,11 +60,16 @@ impl Cpu {
     fn open(&mut self, number: usize, kinds: &[(u32, i32)]) -> Result<()> {
         self.earlier_events = self.events();
         self.counters.clear();
-        match kinds.iter().map(|&(event, program)| Counter::open(event, number, program)).collect() {
+        match kinds
+            .iter()
+            .map(|&(event, program)| Counter::open(event, number, program))
+            .collect()
+        {
             Ok(counters) => self.counters = counters,
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
             Err(error) => return Err(error).context(
-                "cannot open the page fault counters; if kernel.perf_event_paranoid is above 2, that needs CAP_SYS_ADMIN",
+                "cannot open the page fault counters; if kernel.perf_event_paranoid is above 2, \
+                 that needs CAP_SYS_ADMIN",
             ),
         }
         Ok(())
@@ -73,15 +86,26 @@ impl FaultCounters {
         for (number, cpu) in cpus.iter_mut().enumerate() {
             cpu.open(number, &kinds)?;
         }
-        Ok(Self { kinds, cpus: cpus.into(), is_stopped: false.into() })
+        Ok(Self {
+            kinds,
+            cpus: cpus.into(),
+            is_stopped: false.into(),
+        })
     }
 
-    /// Gives counters to the CPUs that have come online. The kernel opens none for a CPU before that.
+    /// Gives counters to the CPUs that have come online. The kernel opens none for a CPU before
+    /// that.
     pub fn renew(&self) {
         if self.is_stopped.get() {
             return;
         }
-        for (number, cpu) in self.cpus.borrow_mut().iter_mut().enumerate().filter(|(_, cpu)| !cpu.is_counting()) {
+        for (number, cpu) in self
+            .cpus
+            .borrow_mut()
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, cpu)| !cpu.is_counting())
+        {
             let has_failed = cpu.open(number, &self.kinds).is_err();
             cpu.was_blind |= has_failed || !cpu.counters.is_empty();
         }
@@ -96,17 +120,29 @@ impl FaultCounters {
         }
     }
 
-    /// Counts even the events for which the kernel skipped the program, but none whose program may be about to run.
+    /// Counts even the events for which the kernel skipped the program, but none whose program may
+    /// be about to run.
     pub fn events(&self) -> u64 {
         let cpus = self.cpus.borrow();
-        let under_way = if self.is_stopped.get() { 0 } else { cpus.iter().map(|cpu| cpu.counters.len() as u64).sum() };
-        cpus.iter().map(Cpu::events).sum::<u64>().saturating_sub(under_way)
+        let under_way = if self.is_stopped.get() {
+            0
+        } else {
+            cpus.iter().map(|cpu| cpu.counters.len() as u64).sum()
+        };
+        cpus.iter()
+            .map(Cpu::events)
+            .sum::<u64>()
+            .saturating_sub(under_way)
     }
 
     /// The CPUs that have had no counters for some of their time online.
     pub fn blind_cpus(&self) -> u64 {
         self.renew();
-        self.cpus.borrow().iter().filter(|cpu| cpu.was_blind).count() as u64
+        self.cpus
+            .borrow()
+            .iter()
+            .filter(|cpu| cpu.was_blind)
+            .count() as u64
     }
 }
 
@@ -129,8 +165,11 @@ struct Reading {
 
 impl Counter {
     fn open(event: u32, cpu: usize, program: i32) -> std::io::Result<Self> {
-        let mut attr =
-            perf_event_attr { type_: bindings::PERF_TYPE_SOFTWARE, config: event.into(), ..Default::default() };
+        let mut attr = perf_event_attr {
+            type_: bindings::PERF_TYPE_SOFTWARE,
+            config: event.into(),
+            ..Default::default()
+        };
         attr.sample_period = 1;
         attr.sample_type = bindings::PERF_SAMPLE_ADDR.into();
         attr.read_format = bindings::PERF_FORMAT_TOTAL_TIME_ENABLED.into();

@@ -47,7 +47,9 @@ pub struct Program {
 
 fn find_handle(skeleton: &Loaded, name: &str) -> Result<MapHandle> {
     let map = skeleton.object().maps().find(|map| map.name() == name);
-    Ok(MapHandle::try_from(&map.with_context(|| format!("no BPF map {name}"))?)?)
+    Ok(MapHandle::try_from(
+        &map.with_context(|| format!("no BPF map {name}"))?,
+    )?)
 }
 
 impl Program {
@@ -82,14 +84,19 @@ impl Program {
     }
 
     pub(super) fn is_kernel_hook(section: &str) -> bool {
-        ["tp_btf/", "raw_tp/", "fentry/"].iter().any(|kind| section.starts_with(kind))
+        ["tp_btf/", "raw_tp/", "fentry/"]
+            .iter()
+            .any(|kind| section.starts_with(kind))
     }
 
     fn attach_hooks(&self, for_ptracer: bool) -> Result<Vec<Link>> {
         let mut hooks: Vec<_> = self.programs().collect();
-        hooks.retain(|hook| Self::is_kernel_hook(&hook.section().to_string_lossy()) && !skips::is_spare(hook.name()));
+        hooks.retain(|hook| {
+            Self::is_kernel_hook(&hook.section().to_string_lossy()) && !skips::is_spare(hook.name())
+        });
         hooks.retain(|hook| Hook::is_for_ptracer(hook.name()) == for_ptracer);
-        // A spare counts on the hook on switches, and on being the next to run after its own program.
+        // A spare counts on the hook on switches, and on being the next to run after its own
+        // program.
         hooks.sort_by_key(|hook| hook.name() != skips::SWITCH);
         let mut links = Vec::new();
         for hook in hooks {
@@ -107,9 +114,15 @@ impl Program {
         let mut links = self.attach_hooks(true)?;
         links.extend(self.links.take());
         self.links.set(links);
-        self.set_gate(gate { forking_ptracer: nix::unistd::gettid().as_raw() as u32, ..self.gate.get() })?;
+        self.set_gate(gate {
+            forking_ptracer: nix::unistd::gettid().as_raw() as u32,
+            ..self.gate.get()
+        })?;
         let ptracer = fork();
-        self.set_gate(gate { forking_ptracer: 0, ..self.gate.get() })?;
+        self.set_gate(gate {
+            forking_ptracer: 0,
+            ..self.gate.get()
+        })?;
         ptracer
     }
 
@@ -118,7 +131,10 @@ impl Program {
         if let Ok(program) = self.program(Hook::AnyFault) {
             kinds.push((perf::ALL_FAULTS, program.as_fd().as_raw_fd()));
         }
-        for (event, hook) in [(perf::MINOR_FAULTS, Hook::MinorFault), (perf::MAJOR_FAULTS, Hook::MajorFault)] {
+        for (event, hook) in [
+            (perf::MINOR_FAULTS, Hook::MinorFault),
+            (perf::MAJOR_FAULTS, Hook::MajorFault),
+        ] {
             if let Ok(program) = self.program(hook).or_else(|_| self.program(Hook::Fault)) {
                 kinds.push((event, program.as_fd().as_raw_fd()));
             }
@@ -132,11 +148,15 @@ impl Program {
     }
 
     pub(super) fn programs(&self) -> impl Iterator<Item = ProgramMut<'_>> {
-        self.skeleton.object().progs_mut().filter(|program| program.autoload())
+        self.skeleton
+            .object()
+            .progs_mut()
+            .filter(|program| program.autoload())
     }
 
     pub fn program(&self, hook: Hook) -> Result<ProgramMut<'_>> {
-        self.named(hook.name()).with_context(|| format!("no BPF program {}", hook.name()))
+        self.named(hook.name())
+            .with_context(|| format!("no BPF program {}", hook.name()))
     }
 
     pub(super) fn named(&self, name: &str) -> Option<ProgramMut<'_>> {
@@ -145,15 +165,27 @@ impl Program {
 
     /// Runs a program that is attached to nothing, in this thread or else in an interrupt on `cpu`.
     pub(super) fn run(&self, name: &str, arguments: &[u64], cpu: Option<u32>) -> Result<u32> {
-        let mut context: Vec<u8> = arguments.iter().flat_map(|argument| argument.to_ne_bytes()).collect();
+        let mut context: Vec<u8> = arguments
+            .iter()
+            .flat_map(|argument| argument.to_ne_bytes())
+            .collect();
         let input = ProgramInput {
             context_in: (!arguments.is_empty()).then_some(&mut context),
             cpu: cpu.unwrap_or(0),
-            flags: if cpu.is_some() { libbpf_sys::BPF_F_TEST_RUN_ON_CPU } else { 0 },
+            flags: if cpu.is_some() {
+                libbpf_sys::BPF_F_TEST_RUN_ON_CPU
+            } else {
+                0
+            },
             ..ProgramInput::default()
         };
-        let program = self.named(name).with_context(|| format!("no BPF program {name}"))?;
-        Ok(program.test_run(input).with_context(|| format!("cannot run the BPF program {name}"))?.return_value)
+        let program = self
+            .named(name)
+            .with_context(|| format!("no BPF program {name}"))?;
+        Ok(program
+            .test_run(input)
+            .with_context(|| format!("cannot run the BPF program {name}"))?
+            .return_value)
     }
 
     pub fn has(&self, hook: Hook) -> bool {
@@ -168,7 +200,8 @@ impl Program {
         find_handle(&self.skeleton, "ring")
     }
 
-    /// Enters these processes, and those in the cgroup if there is one. A `command` counts from its exec.
+    /// Enters these processes, and those in the cgroup if there is one. A `command` counts from its
+    /// exec.
     pub fn select(&self, existing: &[i32], command: Option<i32>) -> Result<()> {
         let wanted = self.map::<i32, u32>("wanted")?;
         for pid in existing {
@@ -181,7 +214,10 @@ impl Program {
     }
 
     fn seed(&self) -> Result<()> {
-        let link = self.program(Hook::Seed)?.attach().map_err(|error| explain(error, "list the processes"))?;
+        let link = self
+            .program(Hook::Seed)?
+            .attach()
+            .map_err(|error| explain(error, "list the processes"))?;
         let mut tasks = libbpf_rs::Iter::new(&link)?;
         loop {
             match tasks.read(&mut [0; 8]) {
@@ -197,11 +233,13 @@ impl Program {
         let mut hooks: Vec<String> = self
             .programs()
             .filter(|program| program.section() != "raw_tp")
-            .map(|program| match (&*program.section().to_string_lossy(), self.uprobes) {
-                ("perf_event", _) => "perf_event/page-faults".into(),
-                ("uprobe", Uprobes::Multi) => "uprobe.multi".into(),
-                (section, _) => section.into(),
-            })
+            .map(
+                |program| match (&*program.section().to_string_lossy(), self.uprobes) {
+                    ("perf_event", _) => "perf_event/page-faults".into(),
+                    ("uprobe", Uprobes::Multi) => "uprobe.multi".into(),
+                    (section, _) => section.into(),
+                },
+            )
             .collect();
         hooks.sort();
         hooks.dedup();
@@ -210,7 +248,10 @@ impl Program {
 
     /// Opens or shuts every hook at once, which attaching and detaching cannot do.
     pub fn set_tracing(&self, on: bool) -> Result<()> {
-        self.set_gate(gate { tracing: on.into(), ..self.gate.get() })?;
+        self.set_gate(gate {
+            tracing: on.into(),
+            ..self.gate.get()
+        })?;
         if !on {
             self.fault_counters.stop();
         }
@@ -235,7 +276,10 @@ impl Program {
         if self.gate.get().stacks_full == u32::from(full) {
             return Ok(());
         }
-        self.set_gate(gate { stacks_full: full.into(), ..self.gate.get() })
+        self.set_gate(gate {
+            stacks_full: full.into(),
+            ..self.gate.get()
+        })
     }
 
     /// For the settings that a language's runtime has in the gate.
@@ -249,7 +293,10 @@ impl Program {
     }
 
     pub(super) fn count(&self, which: counter) -> u64 {
-        self.counters.per_cpu(&0).iter().fold(0, |sum, cpu| sum.wrapping_add(cpu.value[which.0 as usize]))
+        self.counters
+            .per_cpu(&0)
+            .iter()
+            .fold(0, |sum, cpu| sum.wrapping_add(cpu.value[which.0 as usize]))
     }
 
     pub fn activity(&self) -> Activity {
@@ -261,10 +308,14 @@ impl Program {
         }
     }
 
-    /// How many children the targets have forked that were not followed, and the first few, each with its parent's PID.
+    /// How many children the targets have forked that were not followed, and the first few, each
+    /// with its parent's PID.
     pub fn untraced_children(&self) -> (u64, Vec<(i32, i32)>) {
         let first = self.map("untraced").and_then(|map| map.entries());
-        (self.count(counter::COUNT_UNTRACED_CHILDREN), first.unwrap_or_default())
+        (
+            self.count(counter::COUNT_UNTRACED_CHILDREN),
+            first.unwrap_or_default(),
+        )
     }
 
     /// What has been counted for the stacks that did not fit.

@@ -74,7 +74,8 @@ pub struct CodeRange {
     pub space: SpaceId,
     pub range: Range<u64>,
     pub region: Region,
-    /// Of the range's start: in the file, or if the code `is_moved`, from the file's first byte of code.
+    /// Of the range's start: in the file, or if the code `is_moved`, from the file's first byte of
+    /// code.
     pub offset: u32,
     pub is_moved: bool,
 }

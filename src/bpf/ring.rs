@@ -60,7 +60,10 @@ impl Shared {
         // SAFETY: the reader is alive, and has exactly one ring.
         unsafe {
             let ring = libbpf_sys::ring_buffer__ring(reader.as_libbpf_object().as_ptr(), 0);
-            (libbpf_sys::ring__consumer_pos(ring), libbpf_sys::ring__producer_pos(ring))
+            (
+                libbpf_sys::ring__consumer_pos(ring),
+                libbpf_sys::ring__producer_pos(ring),
+            )
         }
     }
 
@@ -73,7 +76,11 @@ impl Shared {
             let mut filling = lock(&self.filling);
             let mut queue = lock(&self.queue);
             queue.bytes += filling.len();
-            queue.batches.push_back(Batch { read_at: Instant::now(), bytes: filling.clone(), sample: self.sample });
+            queue.batches.push_back(Batch {
+                read_at: Instant::now(),
+                bytes: filling.clone(),
+                sample: self.sample,
+            });
             filling.clear();
         }
         records
@@ -110,9 +117,13 @@ impl Ring {
             sample: sample.unwrap_or(0),
         });
 
-        // Edge-triggered: the ring is readable whenever it holds a record, which would make this spin.
+        // Edge-triggered: the ring is readable whenever it holds a record, which would make this
+        // spin.
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(map.as_fd(), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        epoll.add(
+            map.as_fd(),
+            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
+        )?;
         let ring = shared.clone();
         let consumer = std::thread::current();
         let pump = move || {
@@ -125,24 +136,35 @@ impl Ring {
                     consumer.unpark();
                 }
                 if records < RECORDS_PER_BATCH {
-                    let woken = epoll.wait(&mut [EpollEvent::empty()], if room { patience } else { 1 }) == Ok(1);
+                    let woken = epoll
+                        .wait(&mut [EpollEvent::empty()], if room { patience } else { 1 })
+                        == Ok(1);
                     // A new process maps its libraries in the milliseconds after its notice.
-                    patience = if woken && records < 64 { 1 } else { (patience + 1).min(POLL_MS) };
+                    patience = if woken && records < 64 {
+                        1
+                    } else {
+                        (patience + 1).min(POLL_MS)
+                    };
                 }
             }
         };
         spawn("memtap-ring", pump)?;
-        Ok(Self { shared, unread: program.unread.clone(), _map: map })
+        Ok(Self {
+            shared,
+            unread: program.unread.clone(),
+            _map: map,
+        })
     }
 
     /// Queues all that has been sent so far, and returns the length of the queue. A program that
-    /// was preempted in the middle of a record holds up those behind it, so this may wait. If it has
-    /// to give up, what is left counts as lost until a later call has read it.
+    /// was preempted in the middle of a record holds up those behind it, so this may wait. If it
+    /// has to give up, what is left counts as lost until a later call has read it.
     pub fn catch_up(&self) -> usize {
         let (mut read, sent) = self.shared.positions();
         let mut last_progress = Instant::now();
         while read < sent {
-            // The time is taken first, so that the tool's own wait for a CPU is never taken for the writer's.
+            // The time is taken first, so that the tool's own wait for a CPU is never taken for the
+            // writer's.
             let is_last_try = last_progress.elapsed() > PATIENCE;
             self.shared.read();
             let before = std::mem::replace(&mut read, self.shared.positions().0);
@@ -154,7 +176,8 @@ impl Ring {
                 std::thread::sleep(Duration::from_micros(50));
             }
         }
-        self.unread.store(sent.saturating_sub(read), Ordering::Relaxed);
+        self.unread
+            .store(sent.saturating_sub(read), Ordering::Relaxed);
         self.queued()
     }
 

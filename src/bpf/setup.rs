@@ -59,9 +59,14 @@ where
 {
     // Only this pointer-sized slot leaks; the skeleton closes the object when dropped.
     let slot = Box::leak(Box::new(MaybeUninit::uninit()));
-    let mut open = B::default().open(slot).map_err(|error| explain(error, "open the BPF program"))?;
+    let mut open = B::default()
+        .open(slot)
+        .map_err(|error| explain(error, "open the BPF program"))?;
     configure(open.open_object_mut())?;
-    Ok(Box::new(open.load().map_err(|error| explain(error, "load the BPF program"))?))
+    Ok(Box::new(
+        open.load()
+            .map_err(|error| explain(error, "load the BPF program"))?,
+    ))
 }
 
 impl Setup {
@@ -82,7 +87,13 @@ impl Setup {
     }
 
     /// `existing` is the number of processes that will be named to `Program::select`.
-    pub(super) fn load(&self, kernel: &Kernel, limits: &Limits, chosen: &Selection, existing: usize) -> Result<Loaded> {
+    pub(super) fn load(
+        &self,
+        kernel: &Kernel,
+        limits: &Limits,
+        chosen: &Selection,
+        existing: usize,
+    ) -> Result<Loaded> {
         let settings = self.settings(kernel, limits, chosen)?;
         let mut hooks = self.hooks.clone();
         if matches!(chosen, Selection::Cgroup(_)) {
@@ -91,7 +102,11 @@ impl Setup {
         (self.load)(&|object| {
             self.configure_maps(object, &settings, limits, existing)?;
             choose_programs(object, &hooks, kernel)?;
-            skips::choose_programs(object, kernel.preempts_tracepoints(), *chosen == Selection::All);
+            skips::choose_programs(
+                object,
+                kernel.preempts_tracepoints(),
+                *chosen == Selection::All,
+            );
             Ok(())
         })
     }
@@ -106,7 +121,8 @@ impl Setup {
             tick_ns: Duration::from(ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_nanos() as u64,
             ring_size: limits.buffer,
             // All CPUs together can then take only an eighth of the room that is kept for notices.
-            ring_credit: libbpf_rs::num_possible_cpus().map_or(0, |cpus| limits.buffer / 64 / cpus as u64),
+            ring_credit: libbpf_rs::num_possible_cpus()
+                .map_or(0, |cpus| limits.buffer / 64 / cpus as u64),
             // The array is extra, so a low limit goes without.
             has_thread_array: (limits.threads >= 1024).into(),
             max_depth: limits.depth,
@@ -131,7 +147,11 @@ impl Setup {
             Selection::Command | Selection::Pids { follow: true, .. } => selection::SELECT_TREES,
             Selection::Pids { follow: false, .. } => selection::SELECT_PIDS,
             Selection::Name(name) => {
-                settings.name.get_mut(..name.len()).context("the name is too long")?.copy_from_slice(name);
+                settings
+                    .name
+                    .get_mut(..name.len())
+                    .context("the name is too long")?
+                    .copy_from_slice(name);
                 settings.name_length = name.len() as u32;
                 selection::SELECT_NAME
             }
@@ -159,8 +179,14 @@ impl Setup {
                 "threads" => map.set_max_entries(limits.threads)?,
                 "files" | "file_pages" => map.set_max_entries(limits.files)?,
                 // There is room for each file to be added by one command and deleted by another.
-                "command_pages" => map.set_max_entries(if self.pages.by_file { 2 * limits.files } else { 1 })?,
-                "file_names" => map.set_max_entries(if self.pages.by_file { limits.files } else { 1 })?,
+                "command_pages" => map.set_max_entries(if self.pages.by_file {
+                    2 * limits.files
+                } else {
+                    1
+                })?,
+                "file_names" => {
+                    map.set_max_entries(if self.pages.by_file { limits.files } else { 1 })?
+                }
                 // The least used make room, at the price of a fault or two that weigh one page.
                 "rss_counts" if self.pages.weighs_faults => map.set_max_entries(1 << 14)?,
                 "wanted" => map.set_max_entries(existing as u32 + 1)?,
@@ -179,18 +205,26 @@ impl Setup {
 
 fn choose_programs(object: &mut OpenObject, hooks: &[Hook], kernel: &Kernel) -> Result<()> {
     for hook in hooks {
-        let program = object.progs_mut().find(|program| program.name() == hook.name());
-        program.with_context(|| format!("this tool has no BPF program {}", hook.name()))?.set_autoload(true);
+        let program = object
+            .progs_mut()
+            .find(|program| program.name() == hook.name());
+        program
+            .with_context(|| format!("this tool has no BPF program {}", hook.name()))?
+            .set_autoload(true);
     }
     for mut program in object.progs_mut() {
         let section = program.section().to_string_lossy();
         if section == "uprobe" && kernel.uprobes() != Uprobes::PerfEvents {
             program.set_attach_type(ProgramAttachType::TraceUprobeMulti);
         }
-        if let Some(tracepoint) = section.strip_prefix("tp_btf/").or(section.strip_prefix("raw_tp/")) {
+        if let Some(tracepoint) = section
+            .strip_prefix("tp_btf/")
+            .or(section.strip_prefix("raw_tp/"))
+        {
             ensure!(
                 !program.autoload() || kernel.tracepoint(tracepoint).is_some(),
-                "this kernel has no tracepoint {tracepoint}; it needs CONFIG_FTRACE_SYSCALLS and CONFIG_BPF_EVENTS"
+                "this kernel has no tracepoint {tracepoint}; it needs CONFIG_FTRACE_SYSCALLS and \
+                 CONFIG_BPF_EVENTS"
             );
         }
     }

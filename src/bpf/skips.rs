@@ -1,5 +1,5 @@
-//! The events for which the kernel did not run a program. `bpf/skips.h` says why that happens, how most are made good,
-//! and how the rest are told to be the targets' or not.
+//! The events for which the kernel did not run a program. `bpf/skips.h` says why that happens, how
+//! most are made good, and how the rest are told to be the targets' or not.
 
 use super::types::{counter, skip_kind, skip_limit, skips};
 use super::{Hook, Program};
@@ -36,23 +36,35 @@ pub(super) fn spare_of(name: &OsStr) -> String {
 fn kind_of(name: &OsStr, section: &OsStr) -> Option<skip_kind> {
     let is_among = |hooks: &[Hook]| hooks.iter().any(|hook| name == hook.name());
     let section = section.to_string_lossy();
-    let (_, event) = section.split_once('/').filter(|_| Program::is_kernel_hook(&section))?;
+    let (_, event) = section
+        .split_once('/')
+        .filter(|_| Program::is_kernel_hook(&section))?;
     // A target's fault whose start was skipped is counted as lost at its end.
-    if name == SWITCH || is_spare(name) || Hook::is_for_ptracer(name) || is_among(Hook::FAULT_STARTS) {
+    if name == SWITCH
+        || is_spare(name)
+        || Hook::is_for_ptracer(name)
+        || is_among(Hook::FAULT_STARTS)
+    {
         return None;
     }
     // Any process can free what a target has allocated, or take its pages away, or become a target.
     let frees = [Hook::Kfree, Hook::SlabFree, Hook::BulkFree, Hook::RcuFree];
     let unmaps = [Hook::UnmapPages, Hook::UnmapHuge, Hook::UnmapPage];
-    Some(if is_among(&frees) || is_among(&unmaps) || is_among(&[Hook::CgroupMove]) || event.starts_with("sched_") {
-        skip_kind::SKIP_ANYONES_EVENT
-    } else if is_among(&[Hook::Rename]) {
-        skip_kind::SKIP_ANYONES_NAME
-    } else if is_among(&[Hook::CodeChange]) {
-        skip_kind::SKIP_OWN_CODE
-    } else {
-        skip_kind::SKIP_OWN_EVENT
-    })
+    Some(
+        if is_among(&frees)
+            || is_among(&unmaps)
+            || is_among(&[Hook::CgroupMove])
+            || event.starts_with("sched_")
+        {
+            skip_kind::SKIP_ANYONES_EVENT
+        } else if is_among(&[Hook::Rename]) {
+            skip_kind::SKIP_ANYONES_NAME
+        } else if is_among(&[Hook::CodeChange]) {
+            skip_kind::SKIP_OWN_CODE
+        } else {
+            skip_kind::SKIP_OWN_EVENT
+        },
+    )
 }
 
 fn is_own(kind: skip_kind) -> bool {
@@ -61,7 +73,10 @@ fn is_own(kind: skip_kind) -> bool {
 
 /// Call it once the other programs are chosen.
 pub(super) fn choose_programs(object: &mut OpenObject, has_spares: bool, traces_all: bool) {
-    let names: Vec<_> = object.progs().map(|program| program.name().to_owned()).collect();
+    let names: Vec<_> = object
+        .progs()
+        .map(|program| program.name().to_owned())
+        .collect();
     let mut spares = Vec::new();
     let mut can_be_interrupted = false;
     for program in object.progs().filter(|program| program.autoload()) {
@@ -72,7 +87,8 @@ pub(super) fn choose_programs(object: &mut OpenObject, has_spares: bool, traces_
             can_be_interrupted |= kind_of(program.name(), program.section()).is_some_and(is_own);
         }
     }
-    // Every switch of threads on the machine pays for this hook, so it is left out where it could tell nothing.
+    // Every switch of threads on the machine pays for this hook, so it is left out where it could
+    // tell nothing.
     let sees_switches = has_spares || (can_be_interrupted && !traces_all);
     for mut program in object.progs_mut() {
         let name = program.name().to_owned();
@@ -85,15 +101,20 @@ pub(super) fn choose_programs(object: &mut OpenObject, has_spares: bool, traces_
 }
 
 fn recursion_misses(program: &ProgramMut<'_>) -> u64 {
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
-    let field =
-        |info: String| info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse().ok());
+    let info =
+        std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
+    let field = |info: String| {
+        info.lines()
+            .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse().ok())
+    };
     info.ok().and_then(field).unwrap_or(0)
 }
 
 impl Program {
     fn skippable(&self) -> impl Iterator<Item = (ProgramMut<'_>, skip_kind)> {
-        self.programs().filter_map(|program| kind_of(program.name(), program.section()).map(|kind| (program, kind)))
+        self.programs().filter_map(|program| {
+            kind_of(program.name(), program.section()).map(|kind| (program, kind))
+        })
     }
 
     /// Shows BPF where the kernel counts each program's skips.
@@ -101,10 +122,15 @@ impl Program {
         if self.named(WATCH).is_none() {
             return Ok(());
         }
-        for ((program, kind), index) in self.skippable().filter(|(_, kind)| is_own(*kind)).zip(0..) {
-            ensure!(index < skip_limit::MOST_WATCHED.0.into(), "too many BPF programs to watch for skips");
+        for ((program, kind), index) in self.skippable().filter(|(_, kind)| is_own(*kind)).zip(0..)
+        {
+            ensure!(
+                index < skip_limit::MOST_WATCHED.0.into(),
+                "too many BPF programs to watch for skips"
+            );
             let arguments = [index, program.as_fd().as_raw_fd() as u64, kind.0.into()];
-            self.run(WATCH, &arguments, None).context("cannot watch for skipped events")?;
+            self.run(WATCH, &arguments, None)
+                .context("cannot watch for skipped events")?;
         }
         Ok(())
     }
@@ -122,18 +148,28 @@ impl Program {
         for cpu in 0..libbpf_rs::num_possible_cpus().unwrap_or(0) {
             let _ = self.run(SETTLE, &[], Some(cpu as u32));
         }
-        let cpus = self.map::<u32, skips>("skips").map(|map| map.per_cpu(&0)).unwrap_or_default();
+        let cpus = self
+            .map::<u32, skips>("skips")
+            .map(|map| map.per_cpu(&0))
+            .unwrap_or_default();
         std::array::from_fn(|kind| {
-            let sum = |counts: fn(&skips) -> SkipCounts| cpus.iter().map(|cpu| counts(cpu)[kind]).sum::<u64>();
-            // The first also has any that BPF could not tell, and the second any that came since `all` was read.
-            let of_targets = all[kind].saturating_sub(sum(|cpu| cpu.of_others)).max(sum(|cpu| cpu.of_targets));
+            let sum = |counts: fn(&skips) -> SkipCounts| {
+                cpus.iter().map(|cpu| counts(cpu)[kind]).sum::<u64>()
+            };
+            // The first also has any that BPF could not tell, and the second any that came since
+            // `all` was read.
+            let of_targets = all[kind]
+                .saturating_sub(sum(|cpu| cpu.of_others))
+                .max(sum(|cpu| cpu.of_targets));
             of_targets.saturating_sub(sum(|cpu| cpu.made_good))
         })
     }
 
     pub(super) fn skipped(&self) -> Skipped {
         let now = self.open_skips();
-        let count = |kind: skip_kind| now[kind.0 as usize].saturating_sub(self.skips_at_start[kind.0 as usize]);
+        let count = |kind: skip_kind| {
+            now[kind.0 as usize].saturating_sub(self.skips_at_start[kind.0 as usize])
+        };
         Skipped {
             events: count(skip_kind::SKIP_ANYONES_EVENT) + count(skip_kind::SKIP_OWN_EVENT),
             names: count(skip_kind::SKIP_ANYONES_NAME) + count(skip_kind::SKIP_OWN_CODE),
@@ -141,10 +177,14 @@ impl Program {
         }
     }
 
-    /// Page faults whose end the kernel kept from us, as it does while any process is using a BPF map on that CPU.
+    /// Page faults whose end the kernel kept from us, as it does while any process is using a BPF
+    /// map on that CPU.
     fn skipped_faults(&self) -> u64 {
         // The counters are read first, so a fault in between can only lower the difference.
-        let skipped = self.fault_counters.events().saturating_sub(self.count(counter::COUNT_PERF_RUNS));
+        let skipped = self
+            .fault_counters
+            .events()
+            .saturating_sub(self.count(counter::COUNT_PERF_RUNS));
         // The counters see every process, but a fault of a target's leaves a start with no end.
         let starts = self.count(counter::COUNT_FAULT_STARTS);
         skipped.min(starts.saturating_sub(self.count(counter::COUNT_FAULT_ENDS)))

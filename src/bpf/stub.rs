@@ -2,7 +2,8 @@
 
 use super::maps::encode_sizing;
 use super::types::{
-    stub_control, stub_data, stub_frame, stub_function, stub_header, stub_limit, stub_mode, stub_place, stub_role,
+    stub_control, stub_data, stub_frame, stub_function, stub_header, stub_limit, stub_mode,
+    stub_place, stub_role,
 };
 use super::{SizeFilter, bytes_of, from_bytes};
 use crate::arch::{JUMP_BYTES, Jump};
@@ -46,10 +47,21 @@ impl StubHeader {
         functions: &[StubFunction],
         frame: &BorrowedFrame,
     ) -> Result<Vec<u8>> {
-        ensure!(functions.len() <= stub_limit::STUB_FUNCTIONS.0 as usize, "it has too many allocator functions");
+        ensure!(
+            functions.len() <= stub_limit::STUB_FUNCTIONS.0 as usize,
+            "it has too many allocator functions"
+        );
         let function_count = functions.len() as u64;
         let frame = encode_frame(frame);
-        let mut header = stub_header { magic: MAGIC, version, data, trap, function_count, frame, ..Default::default() };
+        let mut header = stub_header {
+            magic: MAGIC,
+            version,
+            data,
+            trap,
+            function_count,
+            frame,
+            ..Default::default()
+        };
         for (slot, function) in header.functions.iter_mut().zip(functions) {
             *slot = function.encode();
         }
@@ -60,17 +72,38 @@ impl StubHeader {
     pub fn read(memory: &Memory, stub: u64) -> Option<Self> {
         let mut bytes = vec![0; size_of::<stub_header>()];
         memory.read(stub + Self::OFFSET, &mut bytes).ok()?;
-        let stub_header { magic, version, data, trap, function_count, functions, .. } = from_bytes(&bytes);
+        let stub_header {
+            magic,
+            version,
+            data,
+            trap,
+            function_count,
+            functions,
+            ..
+        } = from_bytes(&bytes);
         let jump = |function: &stub_function| {
-            let length = if function.jump_bytes == 0 { JUMP_BYTES } else { function.jump_bytes.into() };
+            let length = if function.jump_bytes == 0 {
+                JUMP_BYTES
+            } else {
+                function.jump_bytes.into()
+            };
             Jump {
                 address: function.patch,
                 bytes: function.jump.into_iter().take(length).collect(),
                 original: function.original.into_iter().take(length).collect(),
             }
         };
-        let jumps = functions.iter().take(function_count as usize).map(jump).collect();
-        (magic == MAGIC).then_some(Self { version, data, trap, jumps })
+        let jumps = functions
+            .iter()
+            .take(function_count as usize)
+            .map(jump)
+            .collect();
+        (magic == MAGIC).then_some(Self {
+            version,
+            data,
+            trap,
+            jumps,
+        })
     }
 }
 
@@ -89,7 +122,8 @@ impl StubFunction {
             Role::ResizeInPlace => stub_role::STUB_RESIZE_IN_PLACE,
         };
         let register = |number: Option<u8>| number.unwrap_or(stub_limit::STUB_NO_REGISTER.0 as u8);
-        let padded = |bytes: &[u8]| std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
+        let padded =
+            |bytes: &[u8]| std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
         stub_function {
             patch: self.jump.address,
             jump: padded(&self.jump.bytes),
@@ -149,17 +183,29 @@ impl StubData {
 
     fn control(&self) -> std::io::Result<stub_control> {
         let mut bytes = [0; size_of::<stub_control>()];
-        self.memory.read(self.address + offset_of!(stub_data, control) as u64, &mut bytes)?;
+        self.memory.read(
+            self.address + offset_of!(stub_data, control) as u64,
+            &mut bytes,
+        )?;
         Ok(from_bytes(&bytes))
     }
 
     /// `field` is an offset in the controls.
     fn write(&self, field: usize, bytes: &[u8]) -> std::io::Result<()> {
-        self.memory.write(self.address + (offset_of!(stub_data, control) + field) as u64, bytes)
+        self.memory.write(
+            self.address + (offset_of!(stub_data, control) + field) as u64,
+            bytes,
+        )
     }
 
     /// Begins a new generation of samples.
-    pub fn start(&self, tracks_blocks: bool, sizes: SizeFilter, allowed: u64, seed: u64) -> std::io::Result<()> {
+    pub fn start(
+        &self,
+        tracks_blocks: bool,
+        sizes: SizeFilter,
+        allowed: u64,
+        seed: u64,
+    ) -> std::io::Result<()> {
         let control = stub_control {
             mode: stub_mode::STUB_OFF.0.into(),
             generation: self.control()?.generation % u64::from(stub_limit::STUB_GENERATIONS.0) + 1,
@@ -171,7 +217,11 @@ impl StubData {
             ..Default::default()
         };
         self.write(0, bytes_of(&control))?;
-        self.set_mode(if tracks_blocks { stub_mode::STUB_BLOCKS } else { stub_mode::STUB_CALLS })?;
+        self.set_mode(if tracks_blocks {
+            stub_mode::STUB_BLOCKS
+        } else {
+            stub_mode::STUB_CALLS
+        })?;
         self.draw_counters_anew()
     }
 
@@ -180,13 +230,24 @@ impl StubData {
     }
 
     fn set_mode(&self, mode: stub_mode) -> std::io::Result<()> {
-        self.write(offset_of!(stub_control, mode), &u64::from(mode.0).to_ne_bytes())
+        self.write(
+            offset_of!(stub_control, mode),
+            &u64::from(mode.0).to_ne_bytes(),
+        )
     }
 
     pub fn state(&self) -> std::io::Result<StubState> {
         let control = self.control()?;
-        let live = control.live.iter().map(|&count| count.max(0) as u64).collect();
-        Ok(StubState { taken: control.taken, interval: control.interval, live })
+        let live = control
+            .live
+            .iter()
+            .map(|&count| count.max(0) as u64)
+            .collect();
+        Ok(StubState {
+            taken: control.taken,
+            interval: control.interval,
+            live,
+        })
     }
 
     pub fn set_allowed(&self, samples: u64) -> std::io::Result<()> {
@@ -194,7 +255,10 @@ impl StubData {
     }
 
     pub fn set_floor(&self, level: u8) -> std::io::Result<()> {
-        self.write(offset_of!(stub_control, floor), &u64::from(level).to_ne_bytes())
+        self.write(
+            offset_of!(stub_control, floor),
+            &u64::from(level).to_ne_bytes(),
+        )
     }
 
     pub fn set_interval(&self, bytes: u64) -> std::io::Result<()> {
@@ -203,6 +267,7 @@ impl StubData {
 
     /// Otherwise a shorter interval would take effect only after each counter's long wait.
     pub fn draw_counters_anew(&self) -> std::io::Result<()> {
-        self.memory.write(self.address, &vec![0; offset_of!(stub_data, filter)])
+        self.memory
+            .write(self.address, &vec![0; offset_of!(stub_data, filter)])
     }
 }

@@ -30,7 +30,10 @@ impl Bytes {
         let page_size = procfs::page_size();
         for (word, place) in words.iter().zip((address..).step_by(8)) {
             let offset = place % page_size;
-            let page = self.pages.entry(place - offset).or_insert_with(|| vec![0; page_size as usize]);
+            let page = self
+                .pages
+                .entry(place - offset)
+                .or_insert_with(|| vec![0; page_size as usize]);
             page[offset as usize..][..8].copy_from_slice(&word.to_ne_bytes());
         }
     }
@@ -45,7 +48,10 @@ impl Memory for Bytes {
     fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
         for (byte, place) in bytes.iter_mut().zip(address..) {
             let offset = place % procfs::page_size();
-            *byte = self.pages.get(&(place - offset)).map_or(0, |page| page[offset as usize]);
+            *byte = self
+                .pages
+                .get(&(place - offset))
+                .map_or(0, |page| page[offset as usize]);
         }
         bytes.len()
     }
@@ -55,7 +61,15 @@ impl PageStates for Bytes {
     fn pages(&self, start: u64, count: u64) -> Result<Vec<Page>> {
         let private = (MemoryPageFlags::PRESENT | MemoryPageFlags::MMAP_EXCLUSIVE).bits();
         let addresses = (0..count).map(|index| start.wrapping_add(index * procfs::page_size()));
-        Ok(addresses.map(|page| Page::of_entry(if self.pages.contains_key(&page) { private } else { 0 })).collect())
+        Ok(addresses
+            .map(|page| {
+                Page::of_entry(if self.pages.contains_key(&page) {
+                    private
+                } else {
+                    0
+                })
+            })
+            .collect())
     }
 }
 
@@ -71,8 +85,14 @@ impl ProcessImage for Bytes {
     fn detailed_mappings(&self) -> Result<Vec<MemoryMap>> {
         let mut mappings = self.mappings.clone();
         for mapping in &mut mappings {
-            let bytes = self.pages.range(mapping.address.0..mapping.address.1).count() as u64 * procfs::page_size();
-            mapping.extension.map.extend(["Rss", "Pss", "Anonymous", "Private_Dirty"].map(|name| (name.into(), bytes)));
+            let bytes = self
+                .pages
+                .range(mapping.address.0..mapping.address.1)
+                .count() as u64
+                * procfs::page_size();
+            mapping.extension.map.extend(
+                ["Rss", "Pss", "Anonymous", "Private_Dirty"].map(|name| (name.into(), bytes)),
+            );
         }
         Ok(mappings)
     }

@@ -1,4 +1,5 @@
-//! A process's mappings. procfs's `MemoryMap` has their sizes and flags, and `Mapping` has their exact paths.
+//! A process's mappings. procfs's `MemoryMap` has their sizes and flags, and `Mapping` has their
+//! exact paths.
 
 use procfs::process::{MMapPath, MemoryMap};
 use std::ops::Range;
@@ -35,7 +36,8 @@ impl Mapping {
         })
     }
 
-    /// Whether it is of the kind that programs copy their code to: anonymous, or of a file with no name.
+    /// Whether it is of the kind that programs copy their code to: anonymous, or of a file with no
+    /// name.
     pub fn may_be_copied_code(&self) -> bool {
         self.allows(b'x') && (self.inode == 0 || self.is_deleted)
     }
@@ -56,9 +58,18 @@ pub fn field(mapping: &MemoryMap, name: &str) -> u64 {
 
 /// Whether its name is one that the kernel or the C library gives to shared memory.
 pub fn is_named_as_shared_memory(mapping: &MemoryMap) -> bool {
-    let starts = ["/dev/zero", "/dev/shm/", "/memfd:", "SYSV", "anon_shmem:", "/anon_hugepage"];
+    let starts = [
+        "/dev/zero",
+        "/dev/shm/",
+        "/memfd:",
+        "SYSV",
+        "anon_shmem:",
+        "/anon_hugepage",
+    ];
     match &mapping.pathname {
-        MMapPath::Path(path) => starts.iter().any(|start| path.to_string_lossy().starts_with(start)),
+        MMapPath::Path(path) => starts
+            .iter()
+            .any(|start| path.to_string_lossy().starts_with(start)),
         MMapPath::Other(name) => starts.iter().any(|start| name.starts_with(start)),
         _ => false,
     }

@@ -1,6 +1,7 @@
 //! A process image: memory, page states, mappings, threads and files behind one interface.
 //!
-//! Nothing here does I/O. `target::Live` is the image of a running process, and `Bytes` is one that a test builds.
+//! Nothing here does I/O. `target::Live` is the image of a running process, and `Bytes` is one that
+//! a test builds.
 
 #[cfg(test)]
 mod bytes;
@@ -28,7 +29,8 @@ pub trait ProcessImage {
 
     fn page_states(&self) -> Result<Box<dyn PageStates>>;
 
-    /// In order, with their sizes and flags. For those the kernel goes through all of a live process's page tables.
+    /// In order, with their sizes and flags. For those the kernel goes through all of a live
+    /// process's page tables.
     fn detailed_mappings(&self) -> Result<Vec<MemoryMap>>;
 
     /// The same, but the sizes and flags may be missing.
@@ -44,8 +46,12 @@ pub trait ProcessImage {
         None
     }
 
-    /// All the data of a shared mapping. None for a device. The error says why only its resident pages can be read.
-    fn shared_memory(&self, _mapping: &MemoryMap) -> Result<Option<Box<dyn SharedMemory>>, &'static str> {
+    /// All the data of a shared mapping. None for a device. The error says why only its resident
+    /// pages can be read.
+    fn shared_memory(
+        &self,
+        _mapping: &MemoryMap,
+    ) -> Result<Option<Box<dyn SharedMemory>>, &'static str> {
         Ok(None)
     }
 
@@ -63,7 +69,8 @@ pub trait ProcessImage {
         Vec::new()
     }
 
-    /// An entry for each thread of a process that stands still. It is None for a thread that would not stop.
+    /// An entry for each thread of a process that stands still. It is None for a thread that would
+    /// not stop.
     fn thread_states(&self) -> Vec<Option<&ThreadState>> {
         Vec::new()
     }
@@ -113,7 +120,8 @@ pub trait ProcessImage {
         None
     }
 
-    /// Whether what has been read so far can be believed. The page map of a thread that is exiting is empty.
+    /// Whether what has been read so far can be believed. The page map of a thread that is exiting
+    /// is empty.
     fn is_intact(&self) -> bool {
         true
     }
@@ -148,7 +156,8 @@ pub struct ThreadState {
     pub thread_pointer: u64,
     /// Whatever could be a pointer in any of its registers.
     pub words: Vec<u64>,
-    /// If it is in a system call: those of `words` that would still mean something had it been an ordinary call.
+    /// If it is in a system call: those of `words` that would still mean something had it been an
+    /// ordinary call.
     pub words_across_call: Option<Vec<u64>>,
 }
 

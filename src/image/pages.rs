@@ -69,7 +69,11 @@ impl PageMap {
     }
 
     /// The stretches of wanted pages, in order. The range begins and ends with a page.
-    pub fn runs(&self, range: Range<u64>, is_wanted: impl Fn(Page) -> bool) -> Result<Vec<Range<u64>>> {
+    pub fn runs(
+        &self,
+        range: Range<u64>,
+        is_wanted: impl Fn(Page) -> bool,
+    ) -> Result<Vec<Range<u64>>> {
         const PAGES_PER_READ: u64 = 4096;
         let page_size = procfs::page_size();
         let mut runs = Vec::<Range<u64>>::new();
@@ -86,11 +90,18 @@ impl PageMap {
         Ok(runs)
     }
 
-    /// The same for the anonymous pages that take up room. One that has only been read does not: it is the kernel's
-    /// page of zeros. Before Linux 6.7 it takes `CAP_SYS_ADMIN` to tell, and without that such pages are included.
-    pub fn anonymous_runs(&self, range: Range<u64>, is_wanted: impl Fn(Page) -> bool) -> Result<Vec<Range<u64>>> {
+    /// The same for the anonymous pages that take up room. One that has only been read does not: it
+    /// is the kernel's page of zeros. Before Linux 6.7 it takes `CAP_SYS_ADMIN` to tell, and
+    /// without that such pages are included.
+    pub fn anonymous_runs(
+        &self,
+        range: Range<u64>,
+        is_wanted: impl Fn(Page) -> bool,
+    ) -> Result<Vec<Range<u64>>> {
         let frame_of_zeros = self.0.frame_of_zeros();
-        let is_anonymous = |page: Page| page.is_present() && !page.is_of_file() && Some(page.frame()) != frame_of_zeros;
+        let is_anonymous = |page: Page| {
+            page.is_present() && !page.is_of_file() && Some(page.frame()) != frame_of_zeros
+        };
         let runs = self.runs(range.clone(), |page| is_anonymous(page) && is_wanted(page))?;
         if frame_of_zeros.is_some() || runs.is_empty() {
             return Ok(runs);

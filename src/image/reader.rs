@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 /// Small enough to stay in the cache between the copy and its use.
 pub const BYTES_PER_READ: u64 = 256 << 10;
 
-/// An error that another try would meet again, as against one that comes of a change during the reading.
+/// An error that another try would meet again, as against one that comes of a change during the
+/// reading.
 #[derive(Debug)]
 pub struct Unreadable(pub &'static str);
 
@@ -17,8 +18,8 @@ impl std::fmt::Display for Unreadable {
     }
 }
 
-/// Reads words, and keeps the pages around the last. It reads further ahead the longer the addresses rise.
-/// The image is called only to load pages, so a word costs no dynamic call.
+/// Reads words, and keeps the pages around the last. It reads further ahead the longer the
+/// addresses rise. The image is called only to load pages, so a word costs no dynamic call.
 pub struct WordReader {
     memory: Box<dyn Memory>,
     pub page_map: PageMap,
@@ -29,33 +30,52 @@ pub struct WordReader {
 impl WordReader {
     pub fn of(image: &dyn ProcessImage) -> Result<Self> {
         let memory = image.memory().context("cannot open its memory")?;
-        Ok(Self { memory, page_map: PageMap::of(image)?, start: 0, words: Vec::new() })
+        Ok(Self {
+            memory,
+            page_map: PageMap::of(image)?,
+            start: 0,
+            words: Vec::new(),
+        })
     }
 
-    /// A page that has never been touched reads as zeros. One that is in swap, or cannot be read, is an error.
+    /// A page that has never been touched reads as zeros. One that is in swap, or cannot be read,
+    /// is an error.
     #[inline]
     pub fn word(&mut self, address: u64) -> Result<u64> {
-        match self.words.get((address.wrapping_sub(self.start) / 8) as usize) {
+        match self
+            .words
+            .get((address.wrapping_sub(self.start) / 8) as usize)
+        {
             Some(&word) => Ok(word),
             None => self.load(address),
         }
     }
 
     pub fn words(&mut self, address: u64, count: usize) -> Result<Vec<u64>> {
-        (0..count as u64).map(|index| self.word(address.wrapping_add(8 * index))).collect()
+        (0..count as u64)
+            .map(|index| self.word(address.wrapping_add(8 * index)))
+            .collect()
     }
 
     fn load(&mut self, address: u64) -> Result<u64> {
         let page_size = procfs::page_size();
         let held = size_of_val(&self.words[..]) as u64;
         let start = address - address % page_size;
-        let bytes = if start == self.start + held { (2 * held).clamp(page_size, BYTES_PER_READ) } else { page_size };
+        let bytes = if start == self.start + held {
+            (2 * held).clamp(page_size, BYTES_PER_READ)
+        } else {
+            page_size
+        };
         let pages = self.pages_from(start, bytes / page_size)?;
         let is_swapped = pages.first().is_some_and(|page| page.is_swapped());
-        ensure!(!is_swapped, Unreadable("part of it is in swap, and to read that would bring it back in"));
+        ensure!(
+            !is_swapped,
+            Unreadable("part of it is in swap, and to read that would bring it back in")
+        );
         let present = pages.iter().take_while(|page| page.is_present()).count() as u64;
         self.start = start;
-        self.words.resize((present.max(1) * page_size / 8) as usize, 0);
+        self.words
+            .resize((present.max(1) * page_size / 8) as usize, 0);
         if present == 0 {
             self.words.fill(0);
         } else {
@@ -63,15 +83,21 @@ impl WordReader {
             self.words.truncate(read / 8);
             ensure!(
                 read > 0,
-                "the kernel will not let part of it be read, as it may not if the program has protected it"
+                "the kernel will not let part of it be read, as it may not if the program has \
+                 protected it"
             );
         }
         Ok(self.words[((address - start) / 8) as usize])
     }
 
-    /// Up to `count` entries. There are none beyond the end of the address space, and none at all once it has gone.
+    /// Up to `count` entries. There are none beyond the end of the address space, and none at all
+    /// once it has gone.
     fn pages_from(&self, start: u64, count: u64) -> Result<Vec<Page>> {
-        if let Ok(pages) = self.page_map.pages(start, count).or_else(|_| self.page_map.pages(start, 1)) {
+        if let Ok(pages) = self
+            .page_map
+            .pages(start, count)
+            .or_else(|_| self.page_map.pages(start, 1))
+        {
             return Ok(pages);
         }
         self.page_map.pages(0, 1).context("it has exited")?;

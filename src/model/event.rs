@@ -32,7 +32,8 @@ pub enum SpaceEvent {
         space: SpaceId,
         held: i32,
     },
-    /// The process went on before the tool was done with its pause, so what was read of it is worthless.
+    /// The process went on before the tool was done with its pause, so what was read of it is
+    /// worthless.
     RanWhilePaused(SpaceId),
     /// No more blocks come or go. A dying process can still fault, so its stacks stay.
     Closed {
@@ -90,7 +91,8 @@ pub struct Allocation {
 /// A release is told before it happens and an allocation after, so an address never has two owners.
 #[derive(Clone, Debug, PartialEq)]
 pub enum HeapChange {
-    /// The address is 0 if the call failed, or only calls are counted. There is no block if a size limit or sampling left it out.
+    /// The address is 0 if the call failed, or only calls are counted. There is no block if a size
+    /// limit or sampling left it out.
     Allocated {
         address: u64,
         block: Option<Allocation>,

@@ -12,7 +12,8 @@ pub type FileId = u32;
 pub enum RawFrameKind {
     /// The address is a return address, so the byte before it names the frame.
     Call,
-    /// The address is the instruction's own: the innermost frame's, or that of one which a signal interrupted.
+    /// The address is the instruction's own: the innermost frame's, or that of one which a signal
+    /// interrupted.
     Instruction,
 }
 
@@ -77,7 +78,9 @@ pub struct RawStack {
 impl RawStack {
     /// What its user frames are in. One can come more than once.
     pub fn files(&self) -> impl Iterator<Item = Region> {
-        self.user.chunk_by(|one, next| one.region == next.region).map(|run| run[0].region)
+        self.user
+            .chunk_by(|one, next| one.region == next.region)
+            .map(|run| run[0].region)
     }
 }
 
@@ -94,15 +97,21 @@ impl Serialize for Hex {
 impl<'de> Deserialize<'de> for Hex {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
-        let value = text.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
-        value
-            .map(Self)
-            .ok_or_else(|| serde::de::Error::custom(format!("expected a number such as \"0x1f\", found {text:?}")))
+        let value = text
+            .strip_prefix("0x")
+            .and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        value.map(Self).ok_or_else(|| {
+            serde::de::Error::custom(format!(
+                "expected a number such as \"0x1f\", found {text:?}"
+            ))
+        })
     }
 }
 
 /// What kind of code a frame is in. JSON has it as the flag `kernel`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 #[serde(from = "bool", into = "bool")]
 pub enum FrameKind {
     #[default]
@@ -112,7 +121,11 @@ pub enum FrameKind {
 
 impl From<bool> for FrameKind {
     fn from(in_kernel: bool) -> Self {
-        if in_kernel { Self::Kernel } else { Self::Native }
+        if in_kernel {
+            Self::Kernel
+        } else {
+            Self::Native
+        }
     }
 }
 
@@ -148,20 +161,27 @@ pub struct Frame {
     pub symbol_size: Option<Hex>,
 }
 
-/// A source file's name, after its folder's if that could be a package, since many packages have files of one name.
-/// The rest of the path differs between hosts and releases.
+/// A source file's name, after its folder's if that could be a package, since many packages have
+/// files of one name. The rest of the path differs between hosts and releases.
 pub fn in_package(path: &str) -> &str {
     let mut parts = path.rsplit('/');
     let file = parts.next().unwrap_or(path);
     let folder = parts.next().unwrap_or_default();
-    let is_package =
-        folder.starts_with(|c: char| !c.is_numeric()) && folder.chars().all(|c| c.is_alphanumeric() || c == '_');
-    if is_package { &path[path.len() - file.len() - folder.len() - 1..] } else { file }
+    let is_package = folder.starts_with(|c: char| !c.is_numeric())
+        && folder.chars().all(|c| c.is_alphanumeric() || c == '_');
+    if is_package {
+        &path[path.len() - file.len() - folder.len() - 1..]
+    } else {
+        file
+    }
 }
 
 impl Frame {
     pub fn label(text: &str) -> Self {
-        Self { function: Some(text.into()), ..Self::default() }
+        Self {
+            function: Some(text.into()),
+            ..Self::default()
+        }
     }
 
     pub fn is_interpreted(&self) -> bool {
@@ -180,7 +200,9 @@ impl Frame {
     /// The name, with the file for interpreted code, where many functions share a name.
     pub fn distinct_name(&self) -> String {
         match &self.file {
-            Some(file) if self.is_interpreted() => format!("{} ({})", self.name(), in_package(file)),
+            Some(file) if self.is_interpreted() => {
+                format!("{} ({})", self.name(), in_package(file))
+            }
             _ => self.name(),
         }
     }

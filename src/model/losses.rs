@@ -22,7 +22,8 @@ pub struct Lost {
 #[derive(Clone, Default)]
 pub struct Losses {
     pub lost: Lost,
-    /// Of the lost events, those of kernel hooks that the kernel skipped. Allocator probes never are.
+    /// Of the lost events, those of kernel hooks that the kernel skipped. Allocator probes never
+    /// are.
     pub skipped: u64,
     /// Processes that ran for a while before their probes were in.
     pub late: u64,
@@ -43,7 +44,9 @@ struct Tally {
 
 impl Tally {
     fn warning(&self) -> String {
-        let count = self.noun.map_or(self.count.to_string(), |noun| counted(self.count, noun));
+        let count = self
+            .noun
+            .map_or(self.count.to_string(), |noun| counted(self.count, noun));
         format!("{count} {}", self.what)
     }
 }
@@ -61,7 +64,11 @@ impl Losses {
     /// Warns of a count, unless it is zero.
     pub fn tally(&mut self, count: u64, noun: Option<&'static str>, what: &str) {
         if count > 0 {
-            let tally = Tally { count, noun, what: what.into() };
+            let tally = Tally {
+                count,
+                noun,
+                what: what.into(),
+            };
             self.warnings.push(tally.warning());
             self.tallies.push(tally);
         }
@@ -69,7 +76,11 @@ impl Losses {
 
     /// What has been lost since `earlier`.
     pub fn since(&self, earlier: &Self) -> Self {
-        let is_uncounted = |warning: &&String| self.tallies.iter().all(|tally| tally.warning() != **warning);
+        let is_uncounted = |warning: &&String| {
+            self.tallies
+                .iter()
+                .all(|tally| tally.warning() != **warning)
+        };
         let mut new = Self {
             lost: Lost {
                 events: self.lost.events.saturating_sub(earlier.lost.events),
@@ -82,7 +93,11 @@ impl Losses {
             tallies: Vec::new(),
         };
         for Tally { count, noun, what } in &self.tallies {
-            let before = earlier.tallies.iter().find(|tally| tally.what == *what).map_or(0, |tally| tally.count);
+            let before = earlier
+                .tallies
+                .iter()
+                .find(|tally| tally.what == *what)
+                .map_or(0, |tally| tally.count);
             new.tally(count.saturating_sub(before), *noun, what);
         }
         new
@@ -137,24 +152,41 @@ impl Summary {
 
     /// The time of day, which is what tells one report of a trace from another.
     pub fn stamp(&self) -> Option<String> {
-        self.is_one_of_several.then(|| humantime::format_rfc3339_millis(self.end_time).to_string())
+        self.is_one_of_several
+            .then(|| humantime::format_rfc3339_millis(self.end_time).to_string())
     }
 
     /// The same as a line of text, with why the report was made.
     pub fn dateline(&self) -> Option<String> {
-        Some(dateline(&self.stamp()?, self.is_delta(), self.occasion.as_deref()))
+        Some(dateline(
+            &self.stamp()?,
+            self.is_delta(),
+            self.occasion.as_deref(),
+        ))
     }
 
     pub fn why_empty(&self, tools_reason: &str) -> String {
         if self.matched {
             format!("the report is empty: {tools_reason}")
         } else {
-            format!("the report is empty: no process was found for {}", self.target)
+            format!(
+                "the report is empty: no process was found for {}",
+                self.target
+            )
         }
     }
 }
 
 pub fn dateline(time: &str, is_delta: bool, occasion: Option<&str>) -> String {
-    let span = if is_delta { "only the interval up to" } else { "at" };
-    format!("{span} {time}{}", occasion.map(|occasion| format!(", when {occasion}")).unwrap_or_default())
+    let span = if is_delta {
+        "only the interval up to"
+    } else {
+        "at"
+    };
+    format!(
+        "{span} {time}{}",
+        occasion
+            .map(|occasion| format!(", when {occasion}"))
+            .unwrap_or_default()
+    )
 }

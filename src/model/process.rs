@@ -48,7 +48,10 @@ pub struct RuntimeInUse {
 impl Description {
     /// The name of the runtime that has pools of its own.
     pub fn runtime_with_pools(&self) -> Option<&'static str> {
-        self.runtimes.iter().find(|runtime| runtime.has_pools).map(|runtime| runtime.name)
+        self.runtimes
+            .iter()
+            .find(|runtime| runtime.has_pools)
+            .map(|runtime| runtime.name)
     }
 }
 
@@ -155,20 +158,37 @@ impl ProcessTable {
                 transitions.push(Transition::Joined { pid });
             }
             Change::Fork { parent } => {
-                self.enter(notice, self.description(parent).root.clone(), &mut transitions);
-                transitions.push(Transition::Forked { pid, held: notice.held });
+                self.enter(
+                    notice,
+                    self.description(parent).root.clone(),
+                    &mut transitions,
+                );
+                transitions.push(Transition::Forked {
+                    pid,
+                    held: notice.held,
+                });
             }
-            Change::Exec { old, by_other_thread } => {
+            Change::Exec {
+                old,
+                by_other_thread,
+            } => {
                 let is_new = !self.is_live(notice);
                 let root = self.description(old).root.clone();
                 self.close(old, notice, &mut transitions);
                 self.retire(old, notice, &mut transitions);
                 self.enter(notice, root, &mut transitions);
-                transitions.push(Transition::Executed { pid, held: notice.held, is_new, by_other_thread });
+                transitions.push(Transition::Executed {
+                    pid,
+                    held: notice.held,
+                    is_new,
+                    by_other_thread,
+                });
             }
             Change::Rename => {
                 if self.owned(notice.space, notice).is_some() {
-                    self.describe(notice.space, |description| description.comm.clone_from(&notice.comm));
+                    self.describe(notice.space, |description| {
+                        description.comm.clone_from(&notice.comm)
+                    });
                 }
             }
             Change::ThreadExit { tid } => transitions.push(Transition::ThreadExited { pid, tid }),
@@ -187,28 +207,60 @@ impl ProcessTable {
     }
 
     fn is_live(&self, notice: &Notice) -> bool {
-        self.live.get(&notice.pid).is_some_and(|process| process.serial == notice.serial)
+        self.live
+            .get(&notice.pid)
+            .is_some_and(|process| process.serial == notice.serial)
     }
 
     /// The space, unless the process has only borrowed it.
     fn owned(&mut self, id: SpaceId, notice: &Notice) -> Option<&mut Entry> {
-        self.spaces.get_mut(&id).filter(|entry| entry.space.serial == notice.serial)
+        self.spaces
+            .get_mut(&id)
+            .filter(|entry| entry.space.serial == notice.serial)
     }
 
-    /// A new space has the root of the one it came from, in case its process is gone before anyone looks.
-    fn enter(&mut self, notice: &Notice, root: Option<Arc<Root>>, transitions: &mut Vec<Transition>) {
+    /// A new space has the root of the one it came from, in case its process is gone before anyone
+    /// looks.
+    fn enter(
+        &mut self,
+        notice: &Notice,
+        root: Option<Arc<Root>>,
+        transitions: &mut Vec<Transition>,
+    ) {
         let entry = self.spaces.entry(notice.space).or_insert_with(|| {
-            let description = Description { comm: notice.comm.clone(), root, ..Description::default() };
+            let description = Description {
+                comm: notice.comm.clone(),
+                root,
+                ..Description::default()
+            };
             self.descriptions.insert(notice.space, description.into());
-            Entry { space: Space { id: notice.space, pid: notice.pid, serial: notice.serial }.into(), is_open: false }
+            Entry {
+                space: Space {
+                    id: notice.space,
+                    pid: notice.pid,
+                    serial: notice.serial,
+                }
+                .into(),
+                is_open: false,
+            }
         });
         if !entry.is_open {
             entry.is_open = true;
             self.described.push(notice.space);
             let after_exec = matches!(notice.change, Change::Exec { .. });
-            transitions.push(Transition::Space(SpaceEvent::Opened { space: entry.space.clone(), after_exec }));
+            transitions.push(Transition::Space(SpaceEvent::Opened {
+                space: entry.space.clone(),
+                after_exec,
+            }));
         }
-        self.live.insert(notice.pid, Process { pid: notice.pid, serial: notice.serial, space: entry.space.clone() });
+        self.live.insert(
+            notice.pid,
+            Process {
+                pid: notice.pid,
+                serial: notice.serial,
+                space: entry.space.clone(),
+            },
+        );
         self.matched = true;
     }
 
@@ -218,14 +270,23 @@ impl ProcessTable {
         {
             entry.is_open = false;
             let by_exec = matches!(notice.change, Change::Exec { .. });
-            let ending = if let Change::Exit(ending) = notice.change { ending } else { None };
-            transitions.push(Transition::Space(SpaceEvent::Closed { space: id, by_exec, ending }));
+            let ending = if let Change::Exit(ending) = notice.change {
+                ending
+            } else {
+                None
+            };
+            transitions.push(Transition::Space(SpaceEvent::Closed {
+                space: id,
+                by_exec,
+                ending,
+            }));
         }
     }
 
     fn retire(&mut self, id: SpaceId, notice: &Notice, transitions: &mut Vec<Transition>) {
         if self.owned(id, notice).is_some() {
-            self.retired.extend(self.spaces.remove(&id).map(|entry| entry.space));
+            self.retired
+                .extend(self.spaces.remove(&id).map(|entry| entry.space));
             transitions.push(Transition::Space(SpaceEvent::Retired(id)));
         }
     }
@@ -251,12 +312,20 @@ impl ProcessTable {
     pub fn take_described(&mut self) -> Vec<SpaceEvent> {
         let mut ids = std::mem::take(&mut self.described);
         ids.dedup();
-        ids.into_iter().map(|space| SpaceEvent::Described { space, description: self.description(space) }).collect()
+        ids.into_iter()
+            .map(|space| SpaceEvent::Described {
+                space,
+                description: self.description(space),
+            })
+            .collect()
     }
 
     /// Drops the descriptions of the retired spaces that nothing else has.
     pub fn forget_unused(&mut self) {
-        for space in self.retired.extract_if(.., |space| Arc::strong_count(space) == 1) {
+        for space in self
+            .retired
+            .extract_if(.., |space| Arc::strong_count(space) == 1)
+        {
             if !self.spaces.contains_key(&space.id) {
                 self.descriptions.remove(&space.id);
             }
@@ -303,12 +372,35 @@ mod tests {
     use super::*;
 
     /// What happens to the spaces, in words.
-    fn apply(table: &mut ProcessTable, pid: i32, serial: u32, space: SpaceId, change: Change) -> Vec<String> {
-        let transitions = table.apply(&Notice { pid, serial, space, comm: "app".into(), held: false, change });
+    fn apply(
+        table: &mut ProcessTable,
+        pid: i32,
+        serial: u32,
+        space: SpaceId,
+        change: Change,
+    ) -> Vec<String> {
+        let transitions = table.apply(&Notice {
+            pid,
+            serial,
+            space,
+            comm: "app".into(),
+            held: false,
+            change,
+        });
         let describe = |transition| match transition {
-            Transition::Space(SpaceEvent::Opened { space, .. }) => Some(format!("open {}", space.id)),
-            Transition::Space(SpaceEvent::Closed { space, by_exec: false, .. }) => Some(format!("close {space}")),
-            Transition::Space(SpaceEvent::Closed { space, by_exec: true, .. }) => Some(format!("discard {space}")),
+            Transition::Space(SpaceEvent::Opened { space, .. }) => {
+                Some(format!("open {}", space.id))
+            }
+            Transition::Space(SpaceEvent::Closed {
+                space,
+                by_exec: false,
+                ..
+            }) => Some(format!("close {space}")),
+            Transition::Space(SpaceEvent::Closed {
+                space,
+                by_exec: true,
+                ..
+            }) => Some(format!("discard {space}")),
             Transition::Space(SpaceEvent::Retired(space)) => Some(format!("retire {space}")),
             _ => None,
         };
@@ -318,15 +410,27 @@ mod tests {
     #[test]
     fn a_vfork_child_leaves_its_parents_space_alone() {
         let table = &mut ProcessTable::default();
-        let exec = |old| Change::Exec { old, by_other_thread: false };
+        let exec = |old| Change::Exec {
+            old,
+            by_other_thread: false,
+        };
         assert_eq!(apply(table, 10, 1, 1, Change::Join), ["open 1"]);
         assert!(apply(table, 11, 2, 1, Change::Fork { parent: 1 }).is_empty());
         assert_eq!(table.get(11).unwrap().space.pid, 10);
         assert_eq!(apply(table, 11, 2, 3, exec(1)), ["open 3"]);
-        assert_eq!(apply(table, 11, 2, 4, exec(3)), ["discard 3", "retire 3", "open 4"]);
+        assert_eq!(
+            apply(table, 11, 2, 4, exec(3)),
+            ["discard 3", "retire 3", "open 4"]
+        );
         assert_eq!(apply(table, 11, 2, 4, Change::Exit(None)), ["close 4"]);
         assert_eq!(apply(table, 11, 2, 4, Change::Reaped), ["retire 4"]);
-        assert_eq!(table.live().map(|process| process.space.id).collect::<Vec<_>>(), [1]);
+        assert_eq!(
+            table
+                .live()
+                .map(|process| process.space.id)
+                .collect::<Vec<_>>(),
+            [1]
+        );
     }
 
     #[test]

@@ -3,7 +3,8 @@
 use super::interval_of_sum;
 use serde::{Deserialize, Serialize};
 
-/// Fewer samples than this show no rate. Three count as a little less than three if their weights differ.
+/// Fewer samples than this show no rate. Three count as a little less than three if their weights
+/// differ.
 const FEWEST_SAMPLES: f64 = 2.4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,8 +21,8 @@ pub struct Rate {
     pub estimate: Option<RateEstimate>,
 }
 
-/// What the samples say, in bytes a second. Unlike a rate that may be unknown, these add up: stacks that have one
-/// sample each can show a rate together.
+/// What the samples say, in bytes a second. Unlike a rate that may be unknown, these add up: stacks
+/// that have one sample each can show a rate together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RateEstimate {
@@ -29,7 +30,8 @@ pub struct RateEstimate {
     pub variance: f64,
     /// What one more sample would have added, at the most.
     pub one_sample: f64,
-    /// The most that it may have grown in a way that did not look steady. This raises only the upper bound.
+    /// The most that it may have grown in a way that did not look steady. This raises only the
+    /// upper bound.
     pub unsteady: f64,
 }
 
@@ -50,7 +52,10 @@ fn to_tenths(rate: f64) -> f64 {
 
 impl Rate {
     pub fn exact(bytes_per_s: f64) -> Self {
-        Self { bytes_per_s: Some(to_tenths(bytes_per_s)), ..Self::default() }
+        Self {
+            bytes_per_s: Some(to_tenths(bytes_per_s)),
+            ..Self::default()
+        }
     }
 
     pub fn estimated(estimate: RateEstimate) -> Self {
@@ -58,7 +63,11 @@ impl Rate {
         let is_known = estimate.shows_a_rate();
         Self {
             bytes_per_s: is_known.then_some(to_tenths(estimate.mean).max(0.1)),
-            bytes_per_s_low: Some(if is_known { (low * 10.0).floor() / 10.0 } else { 0.0 }),
+            bytes_per_s_low: Some(if is_known {
+                (low * 10.0).floor() / 10.0
+            } else {
+                0.0
+            }),
             bytes_per_s_high: Some((high * 10.0).ceil() / 10.0),
             estimate: Some(estimate),
         }
@@ -69,14 +78,18 @@ impl Rate {
         self.bytes_per_s.unwrap_or(0.0)
     }
 
-    /// Known rates rank above unknown ones, and of those, the one for which the samples say most comes first.
+    /// Known rates rank above unknown ones, and of those, the one for which the samples say most
+    /// comes first.
     pub fn rank(self, other: Self) -> std::cmp::Ordering {
         let by_estimate = self.as_estimate().mean.total_cmp(&other.as_estimate().mean);
         self.known().total_cmp(&other.known()).then(by_estimate)
     }
 
     fn as_estimate(self) -> RateEstimate {
-        self.estimate.unwrap_or(RateEstimate { mean: self.known(), ..RateEstimate::default() })
+        self.estimate.unwrap_or(RateEstimate {
+            mean: self.known(),
+            ..RateEstimate::default()
+        })
     }
 }
 
@@ -115,13 +128,19 @@ mod tests {
     fn a_rate_without_samples_is_unknown_and_has_a_bound() {
         let rate = of_samples(0.0);
         assert_eq!((rate.bytes_per_s, rate.bytes_per_s_low), (None, Some(0.0)));
-        assert!((360.0..375.0).contains(&rate.bytes_per_s_high.unwrap()), "{rate:?}");
+        assert!(
+            (360.0..375.0).contains(&rate.bytes_per_s_high.unwrap()),
+            "{rate:?}"
+        );
     }
 
     #[test]
     fn stacks_that_show_no_rate_alone_show_one_together() {
         assert_eq!(of_samples(1.0).bytes_per_s, None);
-        assert_eq!(of_samples(1.0) + of_samples(2.0) + of_samples(1.0), of_samples(4.0));
+        assert_eq!(
+            of_samples(1.0) + of_samples(2.0) + of_samples(1.0),
+            of_samples(4.0)
+        );
         assert_eq!(of_samples(4.0).bytes_per_s, Some(400.0));
     }
 

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Samples are dealt at random into this many folds, so that some can choose a peak and others measure it.
+/// Samples are dealt at random into this many folds, so that some can choose a peak and others
+/// measure it.
 pub const FOLDS: usize = 4;
 /// A sample that stands for less than this was all but sure to be taken.
 const NEARLY_ONE: f64 = 1.02;
@@ -25,34 +26,69 @@ struct Thinning {
 }
 
 impl Weight {
-    pub const EXACT: Self = Self { scale: 1.0, thinning: None, fold: 0 };
+    pub const EXACT: Self = Self {
+        scale: 1.0,
+        thinning: None,
+        fold: 0,
+    };
 
     /// For an allocation that was taken with a chance of its size over `interval`.
     pub fn in_proportion(size: u64, interval: u64) -> Self {
-        if size >= interval { Self::EXACT } else { Self { scale: interval as f64 / size.max(1) as f64, ..Self::EXACT } }
+        if size >= interval {
+            Self::EXACT
+        } else {
+            Self {
+                scale: interval as f64 / size.max(1) as f64,
+                ..Self::EXACT
+            }
+        }
     }
 
-    /// For one that the stub took, with gaps of `interval` bytes on average. An interval of 1 takes them all.
+    /// For one that the stub took, with gaps of `interval` bytes on average. An interval of 1 takes
+    /// them all.
     pub fn of_stub(size: u64, interval: u64, level: u8) -> Self {
         let counted = size as f64 + 1.0;
-        let chance = if interval <= 1 { 1.0 } else { -(-counted / interval as f64).exp_m1() };
-        Self { scale: 1.0 / chance, thinning: Some(Thinning { level, bytes: counted.max(interval as f64) }), fold: 0 }
+        let chance = if interval <= 1 {
+            1.0
+        } else {
+            -(-counted / interval as f64).exp_m1()
+        };
+        Self {
+            scale: 1.0 / chance,
+            thinning: Some(Thinning {
+                level,
+                bytes: counted.max(interval as f64),
+            }),
+            fold: 0,
+        }
     }
 
     /// None if the sample is dropped when only the levels from `floor` up are kept.
     pub fn thinned(self, floor: u8) -> Option<Self> {
-        let Some(Thinning { level, bytes }) = self.thinning else { return Some(self) };
+        let Some(Thinning { level, bytes }) = self.thinning else {
+            return Some(self);
+        };
         let least = f64::from(floor).exp2().max(bytes);
         (level >= floor).then_some(Self {
             scale: self.scale * least / bytes,
-            thinning: Some(Thinning { level, bytes: least }),
+            thinning: Some(Thinning {
+                level,
+                bytes: least,
+            }),
             ..self
         })
     }
 
     /// `draw` is asked for a random number, unless the weight is exact and can never change.
     pub fn dealt(self, draw: impl FnOnce() -> u64) -> Self {
-        if self == Self::EXACT { self } else { Self { fold: (draw() % FOLDS as u64) as u8, ..self } }
+        if self == Self::EXACT {
+            self
+        } else {
+            Self {
+                fold: (draw() % FOLDS as u64) as u8,
+                ..self
+            }
+        }
     }
 
     /// None if it was all but sure to be taken, and so brings no luck with it.
@@ -60,9 +96,14 @@ impl Weight {
         (self.scale >= NEARLY_ONE).then_some(self.fold.into())
     }
 
-    /// About how many bytes there were for each sample when this one was taken. Zero if it was sure to be.
+    /// About how many bytes there were for each sample when this one was taken. Zero if it was sure
+    /// to be.
     pub fn interval(self, size: u64) -> f64 {
-        if self.scale <= 1.0 { 0.0 } else { (size as f64 + 1.0) / -(-1.0 / self.scale).ln_1p() }
+        if self.scale <= 1.0 {
+            0.0
+        } else {
+            (size as f64 + 1.0) / -(-1.0 / self.scale).ln_1p()
+        }
     }
 
     pub fn count(self) -> f64 {
@@ -70,7 +111,11 @@ impl Weight {
     }
 
     pub fn bytes(self, size: u64) -> u64 {
-        if self.scale == 1.0 { size } else { (size as f64 * self.scale).round() as u64 }
+        if self.scale == 1.0 {
+            size
+        } else {
+            (size as f64 * self.scale).round() as u64
+        }
     }
 
     /// What the sample adds to the variance of a sum of bytes.
@@ -103,7 +148,11 @@ pub enum Measure {
 
 impl Totals {
     pub fn new(bytes: u64, count: u64) -> Self {
-        Self { bytes, count, time_ns: 0 }
+        Self {
+            bytes,
+            count,
+            time_ns: 0,
+        }
     }
 
     pub fn of(self, measure: Measure) -> u64 {

@@ -1,5 +1,5 @@
-//! The files that hold the targets' code: their unwind tables, their allocator functions and their names.
-//! Nothing here needs privileges or a live process.
+//! The files that hold the targets' code: their unwind tables, their allocator functions and their
+//! names. Nothing here needs privileges or a live process.
 
 pub mod allocators;
 pub mod elf;

@@ -37,8 +37,8 @@ pub struct RuntimeBuild {
 }
 
 impl Object {
-    /// Fills in an object that has only its path and its root. With a `policy`, also plans the probes of any allocator
-    /// in it, which may be named only in its debug file.
+    /// Fills in an object that has only its path and its root. With a `policy`, also plans the
+    /// probes of any allocator in it, which may be named only in its debug file.
     pub fn parse(self, mut image: Image, policy: Option<(&Policy, &DebugFiles)>) -> Self {
         // The loader's own `malloc` serves only its start, or calls the program's.
         if let Some((policy, debug_files)) = policy
@@ -52,57 +52,105 @@ impl Object {
         let rules = Rules::of(&image);
         let damage = rules.damage.clone();
         let plan = match policy {
-            Some((policy, _)) => Plan::new(&image, &rules, policy).unwrap_or_else(|error| Plan::of_unreadable(&error)),
+            Some((policy, _)) => Plan::new(&image, &rules, policy)
+                .unwrap_or_else(|error| Plan::of_unreadable(&error)),
             None => Plan::default(),
         };
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);
-        let has_leak_sanitizer = policy.is_some() && image.symbols.iter().any(|it| it.name == b"__lsan_do_leak_check");
-        Self { image: Some(image), has_leak_sanitizer, damage, table, plan: Arc::new(plan), ..self }
+        let has_leak_sanitizer = policy.is_some()
+            && image
+                .symbols
+                .iter()
+                .any(|it| it.name == b"__lsan_do_leak_check");
+        Self {
+            image: Some(image),
+            has_leak_sanitizer,
+            damage,
+            table,
+            plan: Arc::new(plan),
+            ..self
+        }
     }
 
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.
     pub fn uses_ptrace(&self, is_program: bool) -> bool {
-        self.has_leak_sanitizer || (is_program && self.image.as_ref().is_some_and(|it| it.symbols.imports("ptrace")))
+        self.has_leak_sanitizer
+            || (is_program
+                && self
+                    .image
+                    .as_ref()
+                    .is_some_and(|it| it.symbols.imports("ptrace")))
     }
 
-    /// Whether it has what it takes to put a copy of some code in that code's place. One way is to move the copy there.
-    /// The other is to find the code, map huge pages over it, and fill them. What a static program uses cannot be told.
+    /// Whether it has what it takes to put a copy of some code in that code's place. One way is to
+    /// move the copy there. The other is to find the code, map huge pages over it, and fill them.
+    /// What a static program uses cannot be told.
     pub fn can_move_code(&self, is_program: bool) -> bool {
-        let Some(Image { symbols, .. }) = &self.image else { return false };
+        let Some(Image { symbols, .. }) = &self.image else {
+            return false;
+        };
         let imports_all = |names: &[&str]| names.iter().all(|name| symbols.imports(name));
         imports_all(&["mprotect", "mremap"])
             || imports_all(&["dl_iterate_phdr", "madvise", "mprotect"])
             || (is_program && !symbols.has_imports && !self.is_loader())
     }
 
-    /// Whether it has the routine by which C++ or Rust code catches an exception, or cleans up after one.
+    /// Whether it has the routine by which C++ or Rust code catches an exception, or cleans up
+    /// after one.
     pub fn catches_exceptions(&self) -> bool {
-        let is_personality = |name: &[u8]| name == b"__gxx_personality_v0" || name.ends_with(b"rust_eh_personality");
-        self.image.as_ref().is_some_and(|image| image.symbols.iter().any(|symbol| is_personality(symbol.name)))
+        let is_personality =
+            |name: &[u8]| name == b"__gxx_personality_v0" || name.ends_with(b"rust_eh_personality");
+        self.image.as_ref().is_some_and(|image| {
+            image
+                .symbols
+                .iter()
+                .any(|symbol| is_personality(symbol.name))
+        })
     }
 
     /// Whether it is the file that `/proc/PID/maps` lists with this path and inode.
     pub fn is_mapped_by(&self, path: &[u8], inode: u64) -> bool {
-        let has_inode = |image: &Image| image.file.metadata().is_ok_and(|it| it.ino() as u32 == inode as u32);
+        let has_inode = |image: &Image| {
+            image
+                .file
+                .metadata()
+                .is_ok_and(|it| it.ino() as u32 == inode as u32)
+        };
         path.ends_with(&self.path) && self.image.as_ref().is_some_and(has_inode)
     }
 
     /// Whether more has to be done for a process that maps it than to load its table.
     pub fn needs_tool(&self) -> bool {
         let has_allocator = !self.plan.probes.is_empty() || !self.plan.gaps.is_empty();
-        has_allocator || self.has_leak_sanitizer || self.runtime.is_some() || self.can_move_code(false)
+        has_allocator
+            || self.has_leak_sanitizer
+            || self.runtime.is_some()
+            || self.can_move_code(false)
     }
 
-    /// What to add to the file's own addresses, if its code is mapped at `start` from this offset on.
+    /// What to add to the file's own addresses, if its code is mapped at `start` from this offset
+    /// on.
     pub fn bias_of(&self, start: u64, offset: u64) -> Option<u64> {
-        let segment = self.image.as_ref()?.segments.iter().find(|segment| offset < segment.offset + segment.size)?;
-        Some(start.wrapping_sub(offset).wrapping_add(segment.offset).wrapping_sub(segment.address))
+        let segment = self
+            .image
+            .as_ref()?
+            .segments
+            .iter()
+            .find(|segment| offset < segment.offset + segment.size)?;
+        Some(
+            start
+                .wrapping_sub(offset)
+                .wrapping_add(segment.offset)
+                .wrapping_sub(segment.address),
+        )
     }
 
     /// Where its first byte of code is in the file.
     pub fn code_offset(&self) -> u64 {
         let segments = self.image.iter().flat_map(|image| &image.segments);
-        segments.min_by_key(|segment| segment.address).map_or(0, |segment| segment.offset)
+        segments
+            .min_by_key(|segment| segment.address)
+            .map_or(0, |segment| segment.offset)
     }
 
     /// The memory that it takes, here and in the kernel.
@@ -111,12 +159,18 @@ impl Object {
     }
 
     fn file_name(&self) -> &[u8] {
-        self.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+        self.path
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            .unwrap_or_default()
     }
 
     /// Whether the file is an allocator and nothing else, such as `libjemalloc.so`.
     pub fn is_allocator_library(&self) -> bool {
-        self.plan.allocator.is_some_and(|(_, family)| self.file_name().starts_with(format!("lib{family}").as_bytes()))
+        self.plan.allocator.is_some_and(|(_, family)| {
+            self.file_name()
+                .starts_with(format!("lib{family}").as_bytes())
+        })
     }
 
     pub fn is_loader(&self) -> bool {

@@ -32,19 +32,31 @@ pub struct Builder {
 fn describe_end(end: StackEnd) -> &'static str {
     match end {
         StackEnd::Complete => "are complete",
-        StackEnd::TooDeep => "are deeper than --max-depth (or, in the kernel, 127 or kernel.perf_event_max_stack)",
+        StackEnd::TooDeep => {
+            "are deeper than --max-depth (or, in the kernel, 127 or kernel.perf_event_max_stack)"
+        }
         StackEnd::NoRule => "end in code with neither unwind rules nor a frame pointer",
-        StackEnd::UnsupportedRule => "end at a rule that cannot be followed, or in an unreadable file",
+        StackEnd::UnsupportedRule => {
+            "end at a rule that cannot be followed, or in an unreadable file"
+        }
         StackEnd::Unreadable => "end where the stack could not be read",
         StackEnd::NotCode => "end at a return address that is not in code",
         StackEnd::Not64Bit => "are of 32-bit code",
-        StackEnd::NoTable => "came before their file's table was loaded, and could not be copied whole",
+        StackEnd::NoTable => {
+            "came before their file's table was loaded, and could not be copied whole"
+        }
     }
 }
 
-/// The analysis numbers stacks as they come. Reports are merged, so there an id is a hash of the names instead.
+/// The analysis numbers stacks as they come. Reports are merged, so there an id is a hash of the
+/// names instead.
 fn settle_ids(stacks: &mut [Stack]) {
-    let wanted: HashSet<Hex> = stacks.iter().flat_map(|it| &it.held_by).flat_map(|it| &it.stacks).copied().collect();
+    let wanted: HashSet<Hex> = stacks
+        .iter()
+        .flat_map(|it| &it.held_by)
+        .flat_map(|it| &it.stacks)
+        .copied()
+        .collect();
     let mut hashes = HashMap::new();
     for stack in stacks.iter_mut() {
         if let Some(number) = stack.id.take().filter(|number| wanted.contains(number)) {
@@ -57,19 +69,28 @@ fn settle_ids(stacks: &mut [Stack]) {
     }
     for stack in stacks {
         for part in &mut stack.held_by {
-            part.stacks = part.stacks.iter().filter_map(|number| hashes.get(number).copied()).collect();
+            part.stacks = part
+                .stacks
+                .iter()
+                .filter_map(|number| hashes.get(number).copied())
+                .collect();
             part.stacks.sort();
             part.stacks.dedup();
         }
-        stack.held_by.sort_by(|one, other| one.stacks.cmp(&other.stacks));
+        stack
+            .held_by
+            .sort_by(|one, other| one.stacks.cmp(&other.stacks));
     }
 }
 
-/// Tells the tool's PID namespace from every other, on any machine. Its number alone is the same at each boot.
+/// Tells the tool's PID namespace from every other, on any machine. Its number alone is the same at
+/// each boot.
 fn pid_namespace() -> Option<Hex> {
     let boot = procfs::sys::kernel::random::boot_id().ok()?;
     let start_of_boot = u64::from_str_radix(boot.get(..8)?, 16).ok()?;
-    Some(Hex(start_of_boot << 32 | std::fs::metadata("/proc/self/ns/pid").ok()?.ino()))
+    Some(Hex(
+        start_of_boot << 32 | std::fs::metadata("/proc/self/ns/pid").ok()?.ino()
+    ))
 }
 
 impl Builder {
@@ -101,9 +122,13 @@ impl Builder {
 
     /// `if_empty` says why there may be no rows.
     pub fn build(&mut self, snapshot: StackSnapshot, summary: &Summary, if_empty: &str) -> Report {
-        let mut spaces = snapshot.rows.iter().filter_map(|row| row.stack.as_ref()?.space.as_ref());
+        let mut spaces = snapshot
+            .rows
+            .iter()
+            .filter_map(|row| row.stack.as_ref()?.space.as_ref());
         if self.template.source() == Source::Calls
-            && let Some(runtime) = spaces.find_map(|space| snapshot.descriptions.get(&space.id)?.runtime_with_pools())
+            && let Some(runtime) =
+                spaces.find_map(|space| snapshot.descriptions.get(&space.id)?.runtime_with_pools())
             && let Some(warning) = runtimes::pools_warning(runtime, "-p PID")
         {
             self.log.warn(warning);
@@ -115,14 +140,23 @@ impl Builder {
                 stack.bytes_variance = None;
             }
         }
-        let variance = stacks.iter().filter_map(|stack| stack.bytes_variance).reduce(|sum, more| sum + more);
-        // Where no sample is left at all, there still may be something. Counts that BPF adds up have no variance.
-        let has_variance = summary.sample.is_some() || (sample.is_some() && self.template.tool == ToolName::MemLeak);
+        let variance = stacks
+            .iter()
+            .filter_map(|stack| stack.bytes_variance)
+            .reduce(|sum, more| sum + more);
+        // Where no sample is left at all, there still may be something. Counts that BPF adds up
+        // have no variance.
+        let has_variance = summary.sample.is_some()
+            || (sample.is_some() && self.template.tool == ToolName::MemLeak);
         let variance = variance.or(has_variance.then_some(0.0));
         self.reports_built += 1;
         let mut report = Report {
             duration_s: summary.seconds(),
-            totals: GrandTotal::new(stacks.iter().map(Stack::totals).sum(), self.template.has_times(), variance),
+            totals: GrandTotal::new(
+                stacks.iter().map(Stack::totals).sum(),
+                self.template.has_times(),
+                variance,
+            ),
             estimated: sample.is_some(),
             sample,
             unwatched: summary.losses.unwatched.clone(),
@@ -132,28 +166,49 @@ impl Builder {
             stopped_early: summary.stopped_early,
             target: Some(summary.target.clone()),
             start_time: Some(humantime::format_rfc3339_seconds(summary.start_time).to_string()),
-            start_ms: summary.start_time.duration_since(UNIX_EPOCH).ok().map(|time| time.subsec_millis() as u16),
+            start_ms: summary
+                .start_time
+                .duration_since(UNIX_EPOCH)
+                .ok()
+                .map(|time| time.subsec_millis() as u16),
             end_time: summary.stamp(),
             trace: summary.is_one_of_several.then_some(self.trace),
             number: summary.is_one_of_several.then_some(self.reports_built),
             occasion: summary.occasion.clone(),
             delta: summary.is_delta(),
-            warnings: [self.log.warnings(summary.is_delta()), summary.losses.warnings.clone()].concat(),
+            warnings: [
+                self.log.warnings(summary.is_delta()),
+                summary.losses.warnings.clone(),
+            ]
+            .concat(),
             stacks,
             ..self.template.clone()
         };
         // A quiet interval needs no explaining.
-        if report.stacks.is_empty() && !(summary.is_delta() && summary.is_one_of_several && summary.matched) {
+        if report.stacks.is_empty()
+            && !(summary.is_delta() && summary.is_one_of_several && summary.matched)
+        {
             self.warn(&mut report, summary.why_empty(if_empty));
         }
         report
     }
 
-    fn name_stacks(&mut self, StackSnapshot { rows, objects, descriptions }: StackSnapshot) -> Vec<Stack> {
-        let raw_stacks: Vec<&RawStack> = rows.iter().filter_map(|row| row.stack.as_deref()).collect();
+    fn name_stacks(
+        &mut self,
+        StackSnapshot {
+            rows,
+            objects,
+            descriptions,
+        }: StackSnapshot,
+    ) -> Vec<Stack> {
+        let raw_stacks: Vec<&RawStack> =
+            rows.iter().filter_map(|row| row.stack.as_deref()).collect();
         let is_of_kernel = raw_stacks.iter().all(|stack| stack.space.is_none());
         // This has one list of frames for each row that has a stack, in the order of the rows.
-        let mut named_frames = self.namer.name(&raw_stacks, &objects, &descriptions).into_iter();
+        let mut named_frames = self
+            .namer
+            .name(&raw_stacks, &objects, &descriptions)
+            .into_iter();
         self.log_stack_ends(&rows);
 
         let mut stacks = Vec::with_capacity(rows.len());
@@ -178,11 +233,15 @@ impl Builder {
             };
             if let Some(raw) = row.stack {
                 stack.pid = raw.space.as_ref().map(|space| space.pid);
-                let process = raw.space.as_ref().and_then(|space| descriptions.get(&space.id));
+                let process = raw
+                    .space
+                    .as_ref()
+                    .and_then(|space| descriptions.get(&space.id));
                 stack.comm = process.map(|process| process.comm.clone());
                 stack.frames = named_frames.next().unwrap_or_default();
                 let mut in_use = process.iter().flat_map(|process| &process.runtimes);
-                let shortfall = in_use.find_map(|runtime| runtimes::shortfall(runtime, &stack.frames));
+                let shortfall =
+                    in_use.find_map(|runtime| runtimes::shortfall(runtime, &stack.frames));
                 stack.complete = raw.end == StackEnd::Complete && shortfall.is_none();
                 shortfalls.extend(shortfall);
                 stacks.push(stack);
@@ -195,7 +254,8 @@ impl Builder {
             self.log.warn(warning);
         }
         settle_ids(&mut stacks);
-        // Naming drops the tracing's own frames, so kernel stacks that differed only in those are now equal.
+        // Naming drops the tracing's own frames, so kernel stacks that differed only in those are
+        // now equal.
         if is_of_kernel {
             stacks = merge_stacks(stacks, Sameness::Address, true, None);
         }
@@ -219,7 +279,10 @@ impl Builder {
             }
         }
         for (end, EndTotals { stacks, count }) in ends {
-            self.log.detail(&format!("{stacks} stacks, with a count of {count}, {}", describe_end(end)));
+            self.log.detail(&format!(
+                "{stacks} stacks, with a count of {count}, {}",
+                describe_end(end)
+            ));
         }
     }
 

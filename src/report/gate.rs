@@ -1,10 +1,12 @@
-//! The verdict of `--fail-over`. It passes only what was watched, and this is the one place that says what that means.
+//! The verdict of `--fail-over`. It passes only what was watched, and this is the one place that
+//! says what that means.
 
 use super::data::Report;
 use crate::error::{OVER_LIMIT, with_status};
 use anyhow::{Result, anyhow};
 
-/// Two kinds of a report's `unwatched` begin with these words, by which the verdict knows their cure.
+/// Two kinds of a report's `unwatched` begin with these words, by which the verdict knows their
+/// cure.
 pub const CUT_SHORT: &str = "the work was cut short";
 pub const NOT_FOLLOWED: &str = "the target has children that were not traced";
 
@@ -18,26 +20,51 @@ pub struct Filtered {
     pub was_partial: bool,
 }
 
-pub fn judge(report: &Report, Filtered { bytes, undecided_bytes, was_partial }: Filtered, limit: u64) -> Result<()> {
+pub fn judge(
+    report: &Report,
+    Filtered {
+        bytes,
+        undecided_bytes,
+        was_partial,
+    }: Filtered,
+    limit: u64,
+) -> Result<()> {
     if bytes > limit {
-        return Err(with_status(OVER_LIMIT, format!("{bytes} bytes are reported, more than --fail-over {limit}")));
+        return Err(with_status(
+            OVER_LIMIT,
+            format!("{bytes} bytes are reported, more than --fail-over {limit}"),
+        ));
     }
     let (cause, cure) = if report.stopped_early {
-        ("the trace was stopped early", "raise --max-overhead, or leave it out")
+        (
+            "the trace was stopped early",
+            "raise --max-overhead, or leave it out",
+        )
     } else if report.estimated {
-        ("the figures are estimates", "trace without --sample or --in-process")
+        (
+            "the figures are estimates",
+            "trace without --sample or --in-process",
+        )
     } else if report.delta {
-        ("the input is of intervals, and others may be missing", "save a report without --delta")
+        (
+            "the input is of intervals, and others may be missing",
+            "save a report without --delta",
+        )
     } else if let Some(what) = report.unwatched.first() {
         (what.as_str(), cure_for(what))
     } else if report.lost.events > 0 || report.joined_late > 0 || was_partial {
         ("events or stacks are missing", "see the warnings")
     } else if undecided_bytes > limit - bytes {
-        ("--include has left out stacks that are not whole", "raise --max-stacks or --max-depth, or use --exclude")
+        (
+            "--include has left out stacks that are not whole",
+            "raise --max-stacks or --max-depth, or use --exclude",
+        )
     } else {
         return Ok(());
     };
-    Err(anyhow!("{cause}, so --fail-over cannot vouch for the {bytes} bytes reported; {cure}"))
+    Err(anyhow!(
+        "{cause}, so --fail-over cannot vouch for the {bytes} bytes reported; {cure}"
+    ))
 }
 
 fn cure_for(unwatched: &str) -> &'static str {

@@ -2,7 +2,8 @@
 //!
 //! - `data` is the report itself, and `frames` is what the names in its stacks tell.
 //! - `transform` hides, merges and ranks stacks.
-//! - `build` makes a report from a trace, and `load` from saved files. Both merge stacks as they go.
+//! - `build` makes a report from a trace, and `load` from saved files. Both merge stacks as they
+//!   go.
 //! - `gate` judges it.
 //! - `format` turns it into bytes, and `sink` delivers those.
 
@@ -23,7 +24,8 @@ pub use frames::own_code;
 pub use load::{load, load_each, name_saved};
 pub use sink::{Archive, Pusher, Render, Series, Server, Sink, Token};
 pub use transform::{
-    Filter, FunctionFilter, FunctionRow, FunctionTable, Sameness, Suppressions, merge_reports, merge_stacks,
+    Filter, FunctionFilter, FunctionRow, FunctionTable, Sameness, Suppressions, merge_reports,
+    merge_stacks,
 };
 
 use frames::short;

@@ -24,12 +24,20 @@ pub struct Occasion {
 
 impl Occasion {
     pub fn of(summary: &Summary) -> Self {
-        Self { time: summary.end_time, is_last: summary.last, is_alone: !summary.is_one_of_several }
+        Self {
+            time: summary.end_time,
+            is_last: summary.last,
+            is_alone: !summary.is_one_of_several,
+        }
     }
 
     /// For a report that was not traced just now.
     pub fn only() -> Self {
-        Self { time: SystemTime::now(), is_last: true, is_alone: true }
+        Self {
+            time: SystemTime::now(),
+            is_last: true,
+            is_alone: true,
+        }
     }
 }
 
@@ -48,8 +56,8 @@ impl Destination {
             && (run.interval.is_some() || run.when_rss.is_some())
         {
             run.log.print_warning(&format!(
-                "with --delta or --push, each report is of one interval, so {} will have only the last; \
-                 --output-dir keeps them all",
+                "with --delta or --push, each report is of one interval, so {} will have only the \
+                 last; --output-dir keeps them all",
                 path.display()
             ));
         }
@@ -59,14 +67,22 @@ impl Destination {
             _ if run.check => sink(None),
             Output::Stdout => sink(None),
             Output::File(path) => sink(Some(path)),
-            Output::Dir { path, extension, keep } => Archive::open(path, run.tool, extension, *keep).map(Self::Archive),
+            Output::Dir {
+                path,
+                extension,
+                keep,
+            } => Archive::open(path, run.tool, extension, *keep).map(Self::Archive),
             Output::Nowhere => Ok(Self::Nowhere),
         }
     }
 
     /// For what only a single file or a pipe has: rows, and a reader who can leave.
     pub fn sink(&mut self) -> Option<&mut Sink> {
-        if let Self::Sink(sink) = self { Some(sink) } else { None }
+        if let Self::Sink(sink) = self {
+            Some(sink)
+        } else {
+            None
+        }
     }
 
     /// Writes a run's only report.
@@ -79,13 +95,17 @@ impl Destination {
     pub fn write(&mut self, render: &Render<'_>, occasion: Occasion, log: &Log) -> Result<()> {
         let written = match self {
             Self::Sink(sink) if occasion.is_last => return sink.write_last(render),
-            Self::Archive(archive) if occasion.is_alone => return archive.write_last(render, occasion.time),
+            Self::Archive(archive) if occasion.is_alone => {
+                return archive.write_last(render, occasion.time);
+            }
             Self::Sink(sink) => sink.write_report(render),
             Self::Archive(archive) => archive.write_report(render, occasion.time),
             Self::Nowhere => Ok(()),
         };
         if let Err(error) = written {
-            log.warn(format!("a report was lost: {error}; make room, or choose another place"));
+            log.warn(format!(
+                "a report was lost: {error}; make room, or choose another place"
+            ));
         }
         Ok(())
     }

@@ -54,13 +54,17 @@ struct Shown {
     events: u64,
 }
 
-/// `--check`, for a tool that has made no presenter: attaches as a trace would, and says which hooks are in use.
+/// `--check`, for a tool that has made no presenter: attaches as a trace would, and says which
+/// hooks are in use.
 pub fn check(run: Run, blueprint: &impl Blueprint) -> Result<u8> {
     struct NoReports;
 
     impl<Snapshot> Presenter<Snapshot> for NoReports {
         fn present(&mut self, _snapshot: Snapshot, _summary: Summary) -> Finished<'_> {
-            Finished { render: None, verdict: Ok(()) }
+            Finished {
+                render: None,
+                verdict: Ok(()),
+            }
         }
     }
 
@@ -76,7 +80,8 @@ pub fn trace<T: Tool>(
     let destination = Destination::open(run)?;
     let signals = Signals::install()?;
     // There is a descriptor for each probed file of each process.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let session = Session::attach(blueprint, &run.target, &run.limits, &run.log)?;
     crate::sync::set_thread_priority(-10);
 
@@ -87,9 +92,21 @@ pub fn trace<T: Tool>(
     });
     let writer = Writer::start(presenter, destination, run.log.clone())?;
     let size_watch = run.when_rss.map(SizeWatch::new);
-    let mut runner =
-        Runner { run, session, writer, signals, size_watch, blind_spots: None, has_reported: false, overhead: 0.0 };
-    let status = if run.check { runner.check() } else { runner.work(header) };
+    let mut runner = Runner {
+        run,
+        session,
+        writer,
+        signals,
+        size_watch,
+        blind_spots: None,
+        has_reported: false,
+        overhead: 0.0,
+    };
+    let status = if run.check {
+        runner.check()
+    } else {
+        runner.work(header)
+    };
     runner.end_command();
     status
 }
@@ -102,8 +119,18 @@ impl<T: Tool> Runner<'_, T> {
 
     fn check(&mut self) -> Result<u8> {
         let what = self.session.describe()?;
-        let hooks: String = self.session.tracer.program.hooks().iter().map(|hook| format!("  {hook}\n")).collect();
-        let text = format!("Ready to trace {}\nHooks in use:\n{hooks}", crate::text::printable(&what));
+        let hooks: String = self
+            .session
+            .tracer
+            .program
+            .hooks()
+            .iter()
+            .map(|hook| format!("  {hook}\n"))
+            .collect();
+        let text = format!(
+            "Ready to trace {}\nHooks in use:\n{hooks}",
+            crate::text::printable(&what)
+        );
         self.write_now(Job::Rows(text.into()))?;
         Ok(0)
     }
@@ -117,8 +144,14 @@ impl<T: Tool> Runner<'_, T> {
             self.blind_spots = Some(blind_spots);
         }
         self.write_now(Job::GoLive)?;
-        let hint = if self.session.child.is_some() || self.run.duration.is_some() { "" } else { ". Ctrl-C ends." };
-        self.run.log.print(Level::Normal, &format!("Tracing {what}{hint}"));
+        let hint = if self.session.child.is_some() || self.run.duration.is_some() {
+            ""
+        } else {
+            ". Ctrl-C ends."
+        };
+        self.run
+            .log
+            .print(Level::Normal, &format!("Tracing {what}{hint}"));
         self.write_now(Job::Rows(header.into()))?;
         self.session.release()?;
 
@@ -129,7 +162,10 @@ impl<T: Tool> Runner<'_, T> {
             // It never started, so there is nothing to report.
             return watched.map(|()| 127);
         }
-        let time_left = self.run.duration.map(|duration| duration.saturating_sub(self.session.tracer.elapsed()));
+        let time_left = self
+            .run
+            .duration
+            .map(|duration| duration.saturating_sub(self.session.tracer.elapsed()));
         let end = time_left.map(|left| Instant::now() + left);
         let stopped = self.session.stop();
         self.note_interruption(time_left);
@@ -138,7 +174,8 @@ impl<T: Tool> Runner<'_, T> {
         }
         let reported = self.report(None).and(self.writer.flush());
         if self.session.stopped_early && status.is_none() && self.session.child.is_some() {
-            // The brake is there to spare the target, so a command goes on to the end that it would have had.
+            // The brake is there to spare the target, so a command goes on to the end that it would
+            // have had.
             self.session.tracer.program.detach();
             self.run.log.say("the command runs on, untraced");
             self.await_command(|runner| {
@@ -149,7 +186,9 @@ impl<T: Tool> Runner<'_, T> {
         watched.and(stopped)?;
         match (reported, status) {
             // That the command has crashed says more than that the gate cannot vouch for it.
-            (Err(error), Some(status)) if status_of(&error) == FAILED && signal_of(status).is_some() => {
+            (Err(error), Some(status))
+                if status_of(&error) == FAILED && signal_of(status).is_some() =>
+            {
                 self.run.log.error(&format!("{error:#}"));
                 Ok(status)
             }
@@ -157,10 +196,12 @@ impl<T: Tool> Runner<'_, T> {
         }
     }
 
-    /// Without a command or `-d`, a signal is the usual way to end a trace. With either, it has come too soon. That
-    /// holds even if the command has exited by now, since Ctrl-C reaches it too, and it may take that for a success.
+    /// Without a command or `-d`, a signal is the usual way to end a trace. With either, it has
+    /// come too soon. That holds even if the command has exited by now, since Ctrl-C reaches it
+    /// too, and it may take that for a success.
     fn note_interruption(&mut self, time_left: Option<Duration>) {
-        let had_an_end = self.session.child.is_some() || time_left.is_some_and(|left| !left.is_zero());
+        let had_an_end =
+            self.session.child.is_some() || time_left.is_some_and(|left| !left.is_zero());
         if let Some(blind_spots) = &mut self.blind_spots {
             blind_spots.is_interrupted = had_an_end && self.signals.stop_requested();
         }
@@ -196,7 +237,10 @@ impl<T: Tool> Runner<'_, T> {
                 if overhead.share > DEAR
                     && let Some(way) = cheaper_way.take()
                 {
-                    run.log.say(&format!("tracing is taking about {} of the target's time; {way}", overhead.percent()));
+                    run.log.say(&format!(
+                        "tracing is taking about {} of the target's time; {way}",
+                        overhead.percent()
+                    ));
                 }
                 if let Some(limit) = run.max_overhead.filter(|&limit| overhead.share > limit) {
                     self.brake(&overhead, limit);
@@ -212,15 +256,17 @@ impl<T: Tool> Runner<'_, T> {
                     self.show_status(shown, &overhead)?;
                 }
             }
-            self.session.step(deadline.map_or(TICK, |it| it.saturating_sub(self.session.tracer.elapsed())))?;
+            self.session.step(
+                deadline.map_or(TICK, |it| it.saturating_sub(self.session.tracer.elapsed())),
+            )?;
             self.write_rows()?;
         }
     }
 
     fn brake(&mut self, overhead: &Overhead, limit: f64) {
         self.run.log.warn(format!(
-            "detached after {:.1} s, because tracing took an estimated {} of the target's time, more than \
-             --max-overhead {}%; the report covers the time until then",
+            "detached after {:.1} s, because tracing took an estimated {} of the target's time, \
+             more than --max-overhead {}%; the report covers the time until then",
             self.session.tracer.elapsed().as_secs_f64(),
             overhead.percent(),
             (limit * 1e6).round() / 1e4,
@@ -231,15 +277,24 @@ impl<T: Tool> Runner<'_, T> {
     /// Returns when the next report is due.
     fn report_if_due(&mut self, due: Option<Duration>) -> Result<Option<Duration>> {
         let is_due = due.is_some_and(|due| self.session.tracer.elapsed() >= due);
-        let growth = self.size_watch.as_mut().and_then(|watch| watch.look(self.session.tracer.processes()));
+        let growth = self
+            .size_watch
+            .as_mut()
+            .and_then(|watch| watch.look(self.session.tracer.processes()));
         if self.signals.take_report_request() || is_due || growth.is_some() {
             self.session.prepare_report()?;
             self.report(growth)?;
         }
-        let (true, Some(due), Some(interval)) = (is_due, due, self.run.interval) else { return Ok(due) };
+        let (true, Some(due), Some(interval)) = (is_due, due, self.run.interval) else {
+            return Ok(due);
+        };
         // A report that takes longer than the interval must leave time for tracing.
         let now = self.session.tracer.elapsed();
-        Ok(Some(if due + interval > now { due + interval } else { now + interval }))
+        Ok(Some(if due + interval > now {
+            due + interval
+        } else {
+            now + interval
+        }))
     }
 
     fn show_status(&mut self, shown: &mut Shown, overhead: &Overhead) -> Result<()> {
@@ -262,15 +317,28 @@ impl<T: Tool> Runner<'_, T> {
 
     fn write_rows(&mut self) -> Result<()> {
         let rows = self.session.tool.take_rows();
-        if rows.is_empty() { Ok(()) } else { self.writer.send(Job::Rows(rows)) }
+        if rows.is_empty() {
+            Ok(())
+        } else {
+            self.writer.send(Job::Rows(rows))
+        }
     }
 
     fn report(&mut self, occasion: Option<String>) -> Result<()> {
         let rows_written = self.write_rows();
-        let mut summary = Summary { occasion, overhead: self.overhead, ..self.session.summary(self.run.recall) };
-        summary.is_one_of_several |= std::mem::replace(&mut self.has_reported, true) || self.run.interval.is_some();
+        let mut summary = Summary {
+            occasion,
+            overhead: self.overhead,
+            ..self.session.summary(self.run.recall)
+        };
+        summary.is_one_of_several |=
+            std::mem::replace(&mut self.has_reported, true) || self.run.interval.is_some();
         if let Some(blind_spots) = &self.blind_spots {
-            let command = self.session.child.as_ref().filter(|_| self.run.target.selection == Selection::Command);
+            let command = self
+                .session
+                .child
+                .as_ref()
+                .filter(|_| self.run.target.selection == Selection::Command);
             blind_spots.add_to(&mut summary.losses, command, &self.session.tracer);
         }
         let snapshot = self.session.tool.snapshot(&self.session.tracer, &summary)?;
@@ -293,7 +361,9 @@ impl<T: Tool> Runner<'_, T> {
 
     fn await_command(&mut self, give_up: impl Fn(&Self) -> bool) {
         loop {
-            let Some(child) = &mut self.session.child else { return };
+            let Some(child) = &mut self.session.child else {
+                return;
+            };
             if child.check_exit().is_err() || child.status.is_some() || give_up(self) {
                 return;
             }

@@ -25,17 +25,28 @@ pub struct Overhead {
 fn read(tracer: &Tracer) -> Reading {
     let activity = tracer.program.activity();
     let hooks_ns = activity.events * HOOK_NS + activity.kernel_unwinds * UNWIND_NS;
-    let cost_ns = if activity.probe_ns > 0 { activity.probe_ns } else { hooks_ns };
-    Reading { at: tracer.elapsed(), cost_ns, cpu: tracer.cpu_time() }
+    let cost_ns = if activity.probe_ns > 0 {
+        activity.probe_ns
+    } else {
+        hooks_ns
+    };
+    Reading {
+        at: tracer.elapsed(),
+        cost_ns,
+        cpu: tracer.cpu_time(),
+    }
 }
 
 impl Overhead {
     pub fn new(tracer: &Tracer) -> Self {
-        Self { last: read(tracer), share: 0.0 }
+        Self {
+            last: read(tracer),
+            share: 0.0,
+        }
     }
 
-    /// Returns whether a window has ended. The cost is set against the time that passed, or against the
-    /// targets' CPU time if they had several CPUs.
+    /// Returns whether a window has ended. The cost is set against the time that passed, or against
+    /// the targets' CPU time if they had several CPUs.
     pub fn update(&mut self, tracer: &Tracer) -> bool {
         if tracer.elapsed() < self.last.at + WINDOW {
             return false;

@@ -42,18 +42,37 @@ pub struct Session<T> {
 
 impl<T: Tool> Session<T> {
     /// Loads and attaches. Nothing is counted, and no command runs, until `begin`.
-    pub fn attach(blueprint: &impl Blueprint<Tool = T>, target: &Target, limits: &Limits, log: &Log) -> Result<Self> {
+    pub fn attach(
+        blueprint: &impl Blueprint<Tool = T>,
+        target: &Target,
+        limits: &Limits,
+        log: &Log,
+    ) -> Result<Self> {
         let kernel = Kernel::probe()?;
         let request = blueprint.request(&kernel)?;
-        target.selection.check(matches!(request.stacks, Stacks::User | Stacks::OfAllocators(..)))?;
+        target.selection.check(matches!(
+            request.stacks,
+            Stacks::User | Stacks::OfAllocators(..)
+        ))?;
         let existing = target.selection.existing();
-        let tracer = Tracer::load(request, &kernel, &target.selection, existing.len(), limits, log)?;
+        let tracer = Tracer::load(
+            request,
+            &kernel,
+            &target.selection,
+            existing.len(),
+            limits,
+            log,
+        )?;
         drop(kernel);
 
         let mut session = Self {
             tool: blueprint.build(&tracer, limits, log)?,
             tracer,
-            child: target.command.as_ref().map(|command| command.spawn()).transpose()?,
+            child: target
+                .command
+                .as_ref()
+                .map(|command| command.spawn())
+                .transpose()?,
             stopped_early: false,
             lost_its_reader: false,
             selection: target.selection.clone(),
@@ -76,7 +95,8 @@ impl<T: Tool> Session<T> {
         if !self.selection.is_finite() {
             return Ok(());
         }
-        self.tracer.drop_processes(|pid| target::live_thread(pid, 0).is_none(), &mut self.tool)?;
+        self.tracer
+            .drop_processes(|pid| target::live_thread(pid, 0).is_none(), &mut self.tool)?;
         ensure!(
             !self.tracer.processes().is_empty(),
             "{} exited while the tool was attaching; start it with -c to trace it whole",
@@ -118,11 +138,18 @@ impl<T: Tool> Session<T> {
 
     pub fn describe(&self) -> Result<String> {
         let command_is_loaded = self.selection == Selection::Command
-            && self.child.as_ref().is_some_and(|child| child.status.is_none() && !child.command.uses_shell)
+            && self
+                .child
+                .as_ref()
+                .is_some_and(|child| child.status.is_none() && !child.command.uses_shell)
             && !self.tracer.processes().is_empty()
             && !self.tracer.is_loading();
         let certain = self.selection.is_finite() || command_is_loaded;
-        Ok(format!("{}: {}", self.target, self.tool.describe(&self.tracer, certain)?))
+        Ok(format!(
+            "{}: {}",
+            self.target,
+            self.tool.describe(&self.tracer, certain)?
+        ))
     }
 
     /// Does what is due, then waits for more, for `patience` at most.
@@ -138,7 +165,13 @@ impl<T: Tool> Session<T> {
             self.tool.tick(self.tracer.elapsed());
             // Should the notice of an exit be lost, the trace still ends.
             let is_gone = |pid| target::stat(pid).is_none();
-            if self.ends_with_last_process() && self.tracer.processes().live().all(|process| is_gone(process.pid)) {
+            if self.ends_with_last_process()
+                && self
+                    .tracer
+                    .processes()
+                    .live()
+                    .all(|process| is_gone(process.pid))
+            {
                 self.tracer.drop_processes(is_gone, &mut self.tool)?;
             }
         }
@@ -157,7 +190,10 @@ impl<T: Tool> Session<T> {
     }
 
     fn ends_with_last_process(&self) -> bool {
-        let waits_for_all = self.child.as_ref().is_some_and(|child| child.command.waits_for_all);
+        let waits_for_all = self
+            .child
+            .as_ref()
+            .is_some_and(|child| child.command.waits_for_all);
         self.selection.is_finite() || (waits_for_all && self.command_has_exited())
     }
 
@@ -172,7 +208,9 @@ impl<T: Tool> Session<T> {
     }
 
     fn command_has_exited(&self) -> bool {
-        self.child.as_ref().is_some_and(|child| child.status.is_some())
+        self.child
+            .as_ref()
+            .is_some_and(|child| child.status.is_some())
     }
 
     /// Brings the tool up to date for a report.
@@ -200,13 +238,25 @@ impl<T: Tool> Session<T> {
             return Ok(());
         }
         self.tracer.catch_up(&mut self.tool)?;
-        // One that has gone since may have started another, whose notice is still on its way. So the table decides.
+        // One that has gone since may have started another, whose notice is still on its way. So
+        // the table decides.
         let command = self.child.as_ref().map(|child| child.pid.as_raw());
-        let mut live: Vec<_> = self.tracer.processes().live().filter(|process| Some(process.pid) != command).collect();
+        let mut live: Vec<_> = self
+            .tracer
+            .processes()
+            .live()
+            .filter(|process| Some(process.pid) != command)
+            .collect();
         live.sort_by_key(|process| process.pid);
         self.left_running = live
             .iter()
-            .map(|process| format!("{} ({})", self.tracer.processes().description(process.space.id).comm, process.pid))
+            .map(|process| {
+                format!(
+                    "{} ({})",
+                    self.tracer.processes().description(process.space.id).comm,
+                    process.pid
+                )
+            })
             .collect();
         Ok(())
     }
@@ -215,17 +265,33 @@ impl<T: Tool> Session<T> {
         let mut losses = self.tracer.losses();
         self.tool.add_losses(&mut losses);
         if let [first, others @ ..] = &self.left_running[..] {
-            let more = if others.is_empty() { String::new() } else { format!(", with {} more,", others.len()) };
-            let what = format!("the command's descendant {first}{more} was still running when tracing ended");
-            let cure = if self.ends_with_last_process() { "trace for longer" } else { "--wait-all waits for it" };
-            losses.warnings.push(format!("{what}, and what it does from then on is not seen; {cure}"));
+            let more = if others.is_empty() {
+                String::new()
+            } else {
+                format!(", with {} more,", others.len())
+            };
+            let what = format!(
+                "the command's descendant {first}{more} was still running when tracing ended"
+            );
+            let cure = if self.ends_with_last_process() {
+                "trace for longer"
+            } else {
+                "--wait-all waits for it"
+            };
+            losses.warnings.push(format!(
+                "{what}, and what it does from then on is not seen; {cure}"
+            ));
             losses.unwatched.push(what);
         }
         if self.lost_its_reader {
-            losses.unwatched.push("the output's reader went before the trace was over".into());
+            losses
+                .unwatched
+                .push("the output's reader went before the trace was over".into());
         }
         if self.tracer.has_stopped() && !self.has_matched() {
-            losses.unwatched.push(format!("no process was found for {}", self.target));
+            losses
+                .unwatched
+                .push(format!("no process was found for {}", self.target));
         }
         losses
     }
@@ -235,12 +301,14 @@ impl<T: Tool> Session<T> {
     }
 
     fn has_no_target_left(&self) -> bool {
-        self.tracer.processes().is_empty() && (self.selection.is_finite() || self.selection == Selection::Command)
+        self.tracer.processes().is_empty()
+            && (self.selection.is_finite() || self.selection == Selection::Command)
     }
 
     /// For the next report. If that is of an interval, the one after begins now.
     pub fn summary(&mut self, recall: Recall) -> Summary {
-        // A report can fall between the last exit and the end of the trace. If it forgot, the last one would be empty.
+        // A report can fall between the last exit and the end of the trace. If it forgot, the last
+        // one would be empty.
         let forgets_the_dead = recall >= Recall::Living && !self.has_no_target_left();
         let now = self.tracer.elapsed();
         let losses = self.losses();

@@ -41,7 +41,8 @@ pub struct Run {
     pub max_overhead: Option<f64>,
     /// What to suggest, once, if tracing turns out to be dear.
     pub cheaper_way: Option<&'static str>,
-    /// Whether its reports can be judged by a gate, now or later, and so must say what they have not watched.
+    /// Whether its reports can be judged by a gate, now or later, and so must say what they have
+    /// not watched.
     pub can_be_judged: bool,
     pub log: Log,
 }
@@ -69,7 +70,8 @@ impl Run {
         }
     }
 
-    /// For a tool whose figures only add up. To count by intervals is the only way for it to forget a process.
+    /// For a tool whose figures only add up. To count by intervals is the only way for it to forget
+    /// a process.
     pub fn count_by_intervals_if_forgetting(&mut self) {
         if self.recall == Recall::Living {
             self.recall = Recall::Interval;

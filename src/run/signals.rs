@@ -22,9 +22,15 @@ pub fn hurry_flag() -> Arc<AtomicBool> {
 pub struct Signals(());
 
 impl Signals {
-    /// Call it before any thread is started, since each inherits the mask. Unparks the caller on every signal.
+    /// Call it before any thread is started, since each inherits the mask. Unparks the caller on
+    /// every signal.
     pub fn install() -> Result<Self> {
-        let mut set = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGCHLD]);
+        let mut set = SigSet::from_iter([
+            Signal::SIGINT,
+            Signal::SIGTERM,
+            Signal::SIGUSR1,
+            Signal::SIGCHLD,
+        ]);
         // SAFETY: no handler is installed. An ignored SIGCHLD would discard the command's status.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
         // Under nohup it stays ignored.
@@ -67,7 +73,9 @@ fn insist() {
         return;
     }
     if !HURRY.swap(true, Relaxed) {
-        return to_stderr("\nFinishing the report without further debug information. Once more gives it up.\n");
+        return to_stderr(
+            "\nFinishing the report without further debug information. Once more gives it up.\n",
+        );
     }
     to_stderr("\nGave up; the report is missing or cut short.\n");
     // SAFETY: ends the process. The kernel removes the probes and lets the targets go.

@@ -19,7 +19,11 @@ pub struct SizeWatch {
 
 impl SizeWatch {
     pub fn new(size: u64) -> Self {
-        Self { size, marks: HashMap::default(), next_look: Instant::now() }
+        Self {
+            size,
+            marks: HashMap::default(),
+            next_look: Instant::now(),
+        }
     }
 
     /// What has happened, if a report is due.
@@ -33,8 +37,12 @@ impl SizeWatch {
         let mut news = None;
         for process in processes.live() {
             let known = self.marks.get(&process.space.id).copied();
-            let mut mark = known.or_else(|| self.inherited_mark(process, processes)).unwrap_or(self.size);
-            if let Some(resident) = target::resident_bytes(process.pid).filter(|&resident| resident >= mark) {
+            let mut mark = known
+                .or_else(|| self.inherited_mark(process, processes))
+                .unwrap_or(self.size);
+            if let Some(resident) =
+                target::resident_bytes(process.pid).filter(|&resident| resident >= mark)
+            {
                 mark += ((resident - mark) / tenth + 1) * tenth;
                 news = Some(format!(
                     "{} ({}) had reached {}",

@@ -11,7 +11,8 @@ pub trait Tool: Observer {
     /// All that a report is made from.
     type Snapshot: Send + 'static;
 
-    /// Says what is traced, or fails if there is nothing to trace. `certain` is whether all the targets are known.
+    /// Says what is traced, or fails if there is nothing to trace. `certain` is whether all the
+    /// targets are known.
     fn describe(&self, tracer: &Tracer, certain: bool) -> Result<String>;
 
     /// Tracing begins at this time on the monotonic clock.
@@ -25,7 +26,8 @@ pub trait Tool: Observer {
         Vec::new()
     }
 
-    /// Called before the last events of a report are read, so that what leaves a map meanwhile is in those.
+    /// Called before the last events of a report are read, so that what leaves a map meanwhile is
+    /// in those.
     fn read_counts(&mut self) -> Result<()> {
         Ok(())
     }
@@ -35,9 +37,9 @@ pub trait Tool: Observer {
 
     fn add_losses(&self, _losses: &mut Losses) {}
 
-    /// Gathers what a report needs. That may mean reading the kernel's maps and the targets' memory, adding up live
-    /// blocks, and forgetting what has been reported. Events wait meanwhile, so naming frames, filtering and
-    /// formatting are left to the `Presenter`.
+    /// Gathers what a report needs. That may mean reading the kernel's maps and the targets'
+    /// memory, adding up live blocks, and forgetting what has been reported. Events wait meanwhile,
+    /// so naming frames, filtering and formatting are left to the `Presenter`.
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<Self::Snapshot>;
 }
 

@@ -11,7 +11,8 @@ use anyhow::{Result, anyhow};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
-/// Rows wait in memory, so beyond this many jobs the caller waits too, and its events queue up instead.
+/// Rows wait in memory, so beyond this many jobs the caller waits too, and its events queue up
+/// instead.
 const MOST_PENDING: usize = 8;
 
 pub enum Job<S> {
@@ -32,10 +33,17 @@ pub struct Writer<S> {
 }
 
 /// Only the last report's verdict decides the exit status.
-fn run_job<S>(job: Job<S>, presenter: &mut impl Presenter<S>, destination: &mut Destination, log: &Log) -> Result<()> {
+fn run_job<S>(
+    job: Job<S>,
+    presenter: &mut impl Presenter<S>,
+    destination: &mut Destination,
+    log: &Log,
+) -> Result<()> {
     match job {
         Job::GoLive => destination.sink().map_or(Ok(()), Sink::go_live)?,
-        Job::Rows(rows) => destination.sink().map_or(Ok(()), |sink| sink.write_rows(&rows))?,
+        Job::Rows(rows) => destination
+            .sink()
+            .map_or(Ok(()), |sink| sink.write_rows(&rows))?,
         Job::Status(line) => log.status(&line),
         Job::Report(snapshot, summary) => {
             for warning in &summary.losses.warnings {
@@ -66,7 +74,11 @@ fn give_back_free_memory() {
 
 impl<S: Send + 'static> Writer<S> {
     /// Unparks the calling thread after each report.
-    pub fn start(mut presenter: impl Presenter<S>, mut destination: Destination, log: Log) -> Result<Self> {
+    pub fn start(
+        mut presenter: impl Presenter<S>,
+        mut destination: Destination,
+        log: Log,
+    ) -> Result<Self> {
         let (jobs, inbox) = channel::<Job<S>>();
         let (outbox, results) = channel();
         let caller = std::thread::current();
@@ -75,14 +87,21 @@ impl<S: Send + 'static> Writer<S> {
             for job in inbox {
                 let is_report = matches!(job, Job::Report(..));
                 let done = run_job(job, &mut presenter, &mut destination, &log);
-                let _ = outbox.send(done.map(|()| destination.sink().is_some_and(|sink| sink.is_closed())));
+                let _ = outbox
+                    .send(done.map(|()| destination.sink().is_some_and(|sink| sink.is_closed())));
                 if is_report {
                     caller.unpark();
                     give_back_free_memory();
                 }
             }
         };
-        Ok(Self { jobs: Some(jobs), results, thread: Some(spawn("memtap-writer", work)?), pending: 0, closed: false })
+        Ok(Self {
+            jobs: Some(jobs),
+            results,
+            thread: Some(spawn("memtap-writer", work)?),
+            pending: 0,
+            closed: false,
+        })
     }
 
     /// The job is queued even if this returns an earlier one's failure.
@@ -113,7 +132,11 @@ impl<S: Send + 'static> Writer<S> {
         let mut first_failure = Ok(());
         while self.pending > pending {
             self.pending -= 1;
-            match self.results.recv().unwrap_or_else(|_| Err(anyhow!("the thread that writes reports has failed"))) {
+            match self
+                .results
+                .recv()
+                .unwrap_or_else(|_| Err(anyhow!("the thread that writes reports has failed")))
+            {
                 Ok(closed) => self.closed |= closed,
                 Err(error) => first_failure = first_failure.and(Err(error)),
             }

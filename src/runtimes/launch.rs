@@ -14,16 +14,26 @@ impl Launch {
             let bytes = std::fs::read(proc_path(tid, file)).unwrap_or_default();
             bytes.split(|&byte| byte == 0).map(from_bytes).collect()
         };
-        Self { arguments: strings("cmdline"), environment: strings("environ") }
+        Self {
+            arguments: strings("cmdline"),
+            environment: strings("environ"),
+        }
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {
-        self.environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        self.environment
+            .iter()
+            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Whether it is among the arguments, or in one of the variables that the runtime reads options from.
+    /// Whether it is among the arguments, or in one of the variables that the runtime reads options
+    /// from.
     pub fn has_option(&self, option: &str, variables: &[&str]) -> bool {
         let values = variables.iter().filter_map(|name| self.variable(name));
-        self.arguments.iter().map(String::as_str).chain(values).any(|text| text.replace('_', "-").contains(option))
+        self.arguments
+            .iter()
+            .map(String::as_str)
+            .chain(values)
+            .any(|text| text.replace('_', "-").contains(option))
     }
 }

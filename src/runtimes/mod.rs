@@ -1,4 +1,5 @@
-//! The runtimes of languages. A folder has all that is known of one, and nothing outside this module names any.
+//! The runtimes of languages. A folder has all that is known of one, and nothing outside this
+//! module names any.
 
 mod java;
 mod launch;
@@ -37,7 +38,8 @@ pub trait Runtime {
     /// None unless the frame is of code in this runtime's language.
     fn author(&self, frame: &Frame) -> Option<Author>;
 
-    /// Whether a native frame is the interpreter's own. `is_in_its_file` if the frame's file has this runtime.
+    /// Whether a native frame is the interpreter's own. `is_in_its_file` if the frame's file has
+    /// this runtime.
     fn is_interpreter(&self, _frame: &Frame, _is_in_its_file: bool) -> bool {
         false
     }
@@ -52,7 +54,8 @@ pub trait Runtime {
         None
     }
 
-    /// What to tell a user whose report lacks the objects in its pools. `target` is the options that choose the process.
+    /// What to tell a user whose report lacks the objects in its pools. `target` is the options
+    /// that choose the process.
     fn pools_warning(&self, _target: &str) -> Option<String> {
         None
     }
@@ -85,7 +88,8 @@ pub trait Watcher {
     /// A record that may be from this runtime's BPF code.
     fn take(&mut self, _record: &[u8]) {}
 
-    /// The frames that have come for this stack. `depths` has the stack pointer of each native one, innermost first.
+    /// The frames that have come for this stack. `depths` has the stack pointer of each native one,
+    /// innermost first.
     fn finish(&mut self, _head: &StackHead, _depths: &[u64]) -> Vec<InterpretedFrame> {
         Vec::new()
     }
@@ -102,7 +106,8 @@ pub trait Watcher {
 /// The watcher of a runtime of which only one option matters.
 struct OptionWatcher {
     name: &'static str,
-    /// The option that makes it show every frame, and the variables that it also reads options from.
+    /// The option that makes it show every frame, and the variables that it also reads options
+    /// from.
     option: &'static str,
     variables: &'static [&'static str],
 }
@@ -110,7 +115,11 @@ struct OptionWatcher {
 impl Watcher for OptionWatcher {
     fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
         let shows_every_frame = Launch::of(loaded.tid).has_option(self.option, self.variables);
-        Some(RuntimeInUse { name: self.name, shows_every_frame, has_pools: false })
+        Some(RuntimeInUse {
+            name: self.name,
+            shows_every_frame,
+            has_pools: false,
+        })
     }
 }
 
@@ -119,12 +128,21 @@ pub struct Watchers(Vec<(&'static str, Box<dyn Watcher>)>);
 
 impl Watchers {
     pub fn new(program: &Rc<Program>, log: &Log) -> Self {
-        Self(RUNTIMES.iter().map(|runtime| (runtime.name(), runtime.watcher(program, log))).collect())
+        Self(
+            RUNTIMES
+                .iter()
+                .map(|runtime| (runtime.name(), runtime.watcher(program, log)))
+                .collect(),
+        )
     }
 
     pub fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
         let build = loaded.object.runtime.as_ref()?;
-        self.0.iter_mut().find(|(name, _)| *name == build.name)?.1.attach(loaded)
+        self.0
+            .iter_mut()
+            .find(|(name, _)| *name == build.name)?
+            .1
+            .attach(loaded)
     }
 
     pub fn each(&mut self) -> impl Iterator<Item = &mut Box<dyn Watcher>> {
@@ -133,8 +151,14 @@ impl Watchers {
 }
 
 pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
-    let runtime = image.symbols.iter().find_map(|symbol| RUNTIMES.into_iter().find(|it| it.symbol() == symbol.name))?;
-    Some(RuntimeBuild { name: runtime.name(), details: runtime.read_build(image) })
+    let runtime = image
+        .symbols
+        .iter()
+        .find_map(|symbol| RUNTIMES.into_iter().find(|it| it.symbol() == symbol.name))?;
+    Some(RuntimeBuild {
+        name: runtime.name(),
+        details: runtime.read_build(image),
+    })
 }
 
 fn named(name: &str) -> Option<&'static dyn Runtime> {
@@ -147,7 +171,9 @@ pub fn author(frame: &Frame) -> Option<Author> {
 
 /// `of_file` is the name of the runtime that the frame's file has.
 pub fn is_interpreter(frame: &Frame, of_file: Option<&str>) -> bool {
-    RUNTIMES.iter().any(|runtime| runtime.is_interpreter(frame, of_file == Some(runtime.name())))
+    RUNTIMES
+        .iter()
+        .any(|runtime| runtime.is_interpreter(frame, of_file == Some(runtime.name())))
 }
 
 pub fn begins_thread(frame: &Frame) -> bool {
@@ -162,11 +188,17 @@ pub fn pools_warning(runtime: &str, target: &str) -> Option<String> {
     named(runtime)?.pools_warning(target)
 }
 
-/// The name that a perf map has given the frame. A JIT names its stubs there as well as the program's functions.
+/// The name that a perf map has given the frame. A JIT names its stubs there as well as the
+/// program's functions.
 fn compiled_name(frame: &Frame) -> Option<&str> {
-    frame.function.as_deref().filter(|_| frame.is_jit() && frame.runtime.is_none())
+    frame
+        .function
+        .as_deref()
+        .filter(|_| frame.is_jit() && frame.runtime.is_none())
 }
 
 fn has_unnamed(frames: &[Arc<Frame>]) -> bool {
-    frames.iter().any(|frame| frame.module.is_none() && frame.function.is_none())
+    frames
+        .iter()
+        .any(|frame| frame.module.is_none() && frame.function.is_none())
 }

@@ -17,7 +17,8 @@ struct Parts {
     copy: StackCopy,
 }
 
-/// For each range of code, what is mapped there, and what to add to an address to get the offset in it.
+/// For each range of code, what is mapped there, and what to add to an address to get the offset in
+/// it.
 type CodeMap = RangeMap<u64, (Region, u64)>;
 
 pub struct Assembler {
@@ -31,16 +32,34 @@ pub struct Assembler {
 
 impl Assembler {
     pub fn new(max_depth: usize, kernel_depth: usize) -> Self {
-        Self { parts: HashMap::default(), code: HashMap::default(), max_depth, kernel_depth }
+        Self {
+            parts: HashMap::default(),
+            code: HashMap::default(),
+            max_depth,
+            kernel_depth,
+        }
     }
 
-    pub fn add_code(&mut self, CodeRange { space, range, region, mut offset, is_moved }: CodeRange, objects: &Objects) {
+    pub fn add_code(
+        &mut self,
+        CodeRange {
+            space,
+            range,
+            region,
+            mut offset,
+            is_moved,
+        }: CodeRange,
+        objects: &Objects,
+    ) {
         if is_moved && let Some(object) = objects.get(&region) {
             offset = offset.wrapping_add(object.code_offset() as u32);
         }
         if !range.is_empty() {
             let bias = u64::from(offset).wrapping_sub(range.start);
-            self.code.entry(space).or_default().insert(range, (region, bias));
+            self.code
+                .entry(space)
+                .or_default()
+                .insert(range, (region, bias));
         }
     }
 
@@ -48,7 +67,8 @@ impl Assembler {
         self.code.remove(&space);
     }
 
-    /// `first` is the depth of the first of them. Whatever lies beyond it is left from a stack that was lost.
+    /// `first` is the depth of the first of them. Whatever lies beyond it is left from a stack that
+    /// was lost.
     pub fn add_frames(&mut self, tid: u32, first: usize, frames: Vec<(RawFrame, u64)>) {
         let parts = self.parts.entry(tid).or_default();
         parts.frames.truncate(first);
@@ -60,15 +80,20 @@ impl Assembler {
     }
 
     pub fn add_displaced(&mut self, tid: u32, displaced: DisplacedReturn) {
-        self.parts.entry(tid).or_default().copy.displaced.push(displaced);
+        self.parts
+            .entry(tid)
+            .or_default()
+            .copy
+            .displaced
+            .push(displaced);
     }
 
     pub fn add_registers(&mut self, tid: u32, registers: AllRegisters) {
         self.parts.entry(tid).or_default().copy.registers = Some(registers);
     }
 
-    /// None if some of its frames were lost on the way. `interpreted` gives the frames of any interpreter, given the
-    /// stack pointer of each native one.
+    /// None if some of its frames were lost on the way. `interpreted` gives the frames of any
+    /// interpreter, given the stack pointer of each native one.
     pub fn finish(
         &mut self,
         head: &StackHead,
@@ -93,7 +118,11 @@ impl Assembler {
         }
         if head.is_interpreted_cut && end == StackEnd::Complete {
             let is_too_deep = head.interpreted_records >= self.max_depth;
-            end = if is_too_deep { StackEnd::TooDeep } else { StackEnd::Unreadable };
+            end = if is_too_deep {
+                StackEnd::TooDeep
+            } else {
+                StackEnd::Unreadable
+            };
         }
         let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
         let interpreted = interpreted(&depths).into();
@@ -109,12 +138,27 @@ impl Assembler {
 }
 
 fn code_at(code: Option<&CodeMap>, objects: &Objects, address: u64) -> Result<Code, StackEnd> {
-    let &(region, bias) = code.and_then(|code| code.get(&address)).ok_or(StackEnd::NotCode)?;
+    let &(region, bias) = code
+        .and_then(|code| code.get(&address))
+        .ok_or(StackEnd::NotCode)?;
     if region == Region::Anonymous {
-        return Ok(Code { region, offset: 0, rule: Rule::default() });
+        return Ok(Code {
+            region,
+            offset: 0,
+            rule: Rule::default(),
+        });
     }
     let offset = address.wrapping_add(bias) as u32;
-    Ok(Code { region, offset, rule: objects.get(&region).ok_or(StackEnd::NoTable)?.table.row_at(offset).rule })
+    Ok(Code {
+        region,
+        offset,
+        rule: objects
+            .get(&region)
+            .ok_or(StackEnd::NoTable)?
+            .table
+            .row_at(offset)
+            .rule,
+    })
 }
 
 #[cfg(test)]
@@ -124,12 +168,26 @@ mod tests {
     use crate::model::{RawFrameKind, Totals};
 
     fn frames(addresses: &[u64]) -> Vec<(RawFrame, u64)> {
-        let frame =
-            |&address| (RawFrame { kind: RawFrameKind::Call, address, region: Region::Anonymous, offset: 0 }, 0);
+        let frame = |&address| {
+            (
+                RawFrame {
+                    kind: RawFrameKind::Call,
+                    address,
+                    region: Region::Anonymous,
+                    offset: 0,
+                },
+                0,
+            )
+        };
         addresses.iter().map(frame).collect()
     }
 
-    fn finish(assembler: &mut Assembler, tid: u32, depth: usize, ending: Ending) -> Option<(Vec<u64>, StackEnd)> {
+    fn finish(
+        assembler: &mut Assembler,
+        tid: u32,
+        depth: usize,
+        ending: Ending,
+    ) -> Option<(Vec<u64>, StackEnd)> {
         let kernel = Vec::new();
         let first = Totals::default();
         let head = StackHead {
@@ -146,7 +204,10 @@ mod tests {
             key: None,
         };
         let stack = assembler.finish(&head, None, &Objects::default(), |_| Vec::new())?;
-        Some((stack.user.iter().map(|frame| frame.address).collect(), stack.end))
+        Some((
+            stack.user.iter().map(|frame| frame.address).collect(),
+            stack.end,
+        ))
     }
 
     #[test]
@@ -158,25 +219,57 @@ mod tests {
         assembler.add_frames(7, 2, frames(&[3]));
         let complete = || Ending::At(StackEnd::Complete);
         assert_eq!(finish(assembler, 8, 2, complete()), None);
-        assert_eq!(finish(assembler, 7, 3, complete()), Some((vec![1, 2, 3], StackEnd::Complete)));
+        assert_eq!(
+            finish(assembler, 7, 3, complete()),
+            Some((vec![1, 2, 3], StackEnd::Complete))
+        );
     }
 
     #[test]
     fn a_deferred_walk_goes_on_over_the_copy_until_a_table_is_missing() {
         let assembler = &mut Assembler::new(256, 127);
         assembler.add_code(
-            CodeRange { space: 1, range: 0x1000..0x2000, region: Region::Anonymous, offset: 0, is_moved: false },
+            CodeRange {
+                space: 1,
+                range: 0x1000..0x2000,
+                region: Region::Anonymous,
+                offset: 0,
+                is_moved: false,
+            },
             &Objects::default(),
         );
         assembler.add_code(
-            CodeRange { space: 1, range: 0x2000..0x3000, region: Region::File(16), offset: 0, is_moved: false },
+            CodeRange {
+                space: 1,
+                range: 0x2000..0x3000,
+                region: Region::File(16),
+                offset: 0,
+                is_moved: false,
+            },
             &Objects::default(),
         );
         assembler.add_frames(7, 0, frames(&[1]));
-        // Two frames that are chained by frame pointer: each has the next one's, then its return address.
-        assembler.add_bytes(7, 0x8000, [0x8010u64, 0x1200, 0x8020, 0x2100].map(u64::to_ne_bytes).as_flattened());
-        let from =
-            Ending::Deferred(Cursor { ip: 0x1100, sp: 0x8000, bp: 0x8000, ..Cursor::default() }, RawFrameKind::Call);
-        assert_eq!(finish(assembler, 7, 1, from), Some((vec![1, 0x1100, 0x1200], StackEnd::NoTable)));
+        // Two frames that are chained by frame pointer: each has the next one's, then its return
+        // address.
+        assembler.add_bytes(
+            7,
+            0x8000,
+            [0x8010u64, 0x1200, 0x8020, 0x2100]
+                .map(u64::to_ne_bytes)
+                .as_flattened(),
+        );
+        let from = Ending::Deferred(
+            Cursor {
+                ip: 0x1100,
+                sp: 0x8000,
+                bp: 0x8000,
+                ..Cursor::default()
+            },
+            RawFrameKind::Call,
+        );
+        assert_eq!(
+            finish(assembler, 7, 1, from),
+            Some((vec![1, 0x1100, 0x1200], StackEnd::NoTable))
+        );
     }
 }

@@ -14,7 +14,13 @@ pub trait Capture {
     fn claim(&mut self, look: &Look<'_>, mappings: &[Mapping]) -> Result<()>;
 
     /// Begins to capture the calls of every allocator in the code.
-    fn add(&mut self, look: &Look<'_>, code: NewCode<'_>, coverage: &mut Coverage, loader: &mut Loader) -> Result<()>;
+    fn add(
+        &mut self,
+        look: &Look<'_>,
+        code: NewCode<'_>,
+        coverage: &mut Coverage,
+        loader: &mut Loader,
+    ) -> Result<()>;
 
     /// The process has exited, or has left the selection.
     fn forget(&mut self, pid: i32);
@@ -42,7 +48,8 @@ pub trait Capture {
     /// For a thread that was not held on its way out.
     fn thread_gone(&mut self, _pid: i32, _tid: i32, _coverage: &mut Coverage) {}
 
-    /// The processes at which an earlier `add` has failed for the moment, and which are due for another look.
+    /// The processes at which an earlier `add` has failed for the moment, and which are due for
+    /// another look.
     fn take_retries(&mut self) -> Vec<i32> {
         Vec::new()
     }
@@ -63,7 +70,8 @@ pub trait Capture {
     /// Tells the events that a sample stands for.
     fn weigh(&mut self, _sample: Sample, _tell: &mut dyn FnMut(HeapEvent)) {}
 
-    /// Called often, when no events are waiting. Returns those that it has caused by changing its rate.
+    /// Called often, when no events are waiting. Returns those that it has caused by changing its
+    /// rate.
     fn tick(&mut self) -> Vec<HeapEvent> {
         Vec::new()
     }

@@ -1,4 +1,5 @@
-//! Watches what code the targets have mapped, so that its tables are loaded and its allocators probed.
+//! Watches what code the targets have mapped, so that its tables are loaded and its allocators
+//! probed.
 
 use super::PtracePolicy;
 use super::capture::Allocators;
@@ -69,31 +70,53 @@ impl CodeWatcher {
 
     pub fn follow(&mut self, transition: &Transition, processes: &mut ProcessTable) {
         match (transition, &mut self.allocators) {
-            (&Transition::Joined { pid }, _) => self.begin_program(pid, false, transition, processes),
+            (&Transition::Joined { pid }, _) => {
+                self.begin_program(pid, false, transition, processes)
+            }
             (&(Transition::Forked { pid, held } | Transition::Executed { pid, held, .. }), _) => {
                 self.begin_program(pid, held, transition, processes);
             }
-            (&Transition::ThreadExited { pid, tid }, Some(Allocators { capture, coverage })) if !self.ended => {
+            (&Transition::ThreadExited { pid, tid }, Some(Allocators { capture, coverage }))
+                if !self.ended =>
+            {
                 capture.thread_gone(pid, tid, coverage);
             }
             (&Transition::Gone { pid }, _) => self.forget(pid),
-            (&Transition::Space(SpaceEvent::Closed { space, .. }), Some(allocators)) => allocators.capture.close(space),
+            (&Transition::Space(SpaceEvent::Closed { space, .. }), Some(allocators)) => {
+                allocators.capture.close(space)
+            }
             (&Transition::Space(SpaceEvent::Retired(space)), _) => {
-                self.runtimes.each().for_each(|watcher| watcher.forget(space));
+                self.runtimes
+                    .each()
+                    .for_each(|watcher| watcher.forget(space));
             }
             _ => {}
         }
     }
 
-    fn begin_program(&mut self, pid: i32, held: bool, transition: &Transition, processes: &mut ProcessTable) {
-        let Some(Process { space, .. }) = processes.get(pid).cloned() else { return };
+    fn begin_program(
+        &mut self,
+        pid: i32,
+        held: bool,
+        transition: &Transition,
+        processes: &mut ProcessTable,
+    ) {
+        let Some(Process { space, .. }) = processes.get(pid).cloned() else {
+            return;
+        };
         if space.pid == pid {
             processes.describe(space.id, |description| description.identity = identity(pid));
         }
         if let Some(Allocators { capture, coverage }) = &mut self.allocators {
             match *transition {
-                Transition::Executed { is_new, by_other_thread, .. } => {
-                    processes.describe(space.id, |description| description.is_traced_from_start = held);
+                Transition::Executed {
+                    is_new,
+                    by_other_thread,
+                    ..
+                } => {
+                    processes.describe(space.id, |description| {
+                        description.is_traced_from_start = held
+                    });
                     coverage.executed(pid, is_new);
                     capture.executed(pid, by_other_thread);
                 }
@@ -106,8 +129,13 @@ impl CodeWatcher {
 
     fn forget(&mut self, pid: i32) {
         let was_looked_at = self.changed.remove(&pid).is_none_or(|held| held);
-        let watched = self.watched.remove(&pid).filter(|watched| !watched.files.is_empty());
-        let Some(Allocators { capture, coverage }) = &mut self.allocators else { return };
+        let watched = self
+            .watched
+            .remove(&pid)
+            .filter(|watched| !watched.files.is_empty());
+        let Some(Allocators { capture, coverage }) = &mut self.allocators else {
+            return;
+        };
         // It had new code, and was gone before anyone could see whether that needed probes.
         if !was_looked_at && !self.ended && !capture.outlasts_exec(pid) {
             coverage.joined_late(pid);
@@ -123,9 +151,15 @@ impl CodeWatcher {
         coverage.forget(pid);
     }
 
-    /// A process has mapped this file's code. Its table is loaded by now, so most files need no more.
+    /// A process has mapped this file's code. Its table is loaded by now, so most files need no
+    /// more.
     pub fn code_mapped(&mut self, pid: i32, file: Region, held: bool) {
-        if self.loader.objects.get(&file).is_none_or(|object| object.needs_tool()) {
+        if self
+            .loader
+            .objects
+            .get(&file)
+            .is_none_or(|object| object.needs_tool())
+        {
             *self.changed.entry(pid).or_insert(true) &= held;
             // It may be back at an address where it was before.
             self.watched.entry(pid).or_default().files.clear();
@@ -137,7 +171,9 @@ impl CodeWatcher {
     }
 
     pub fn file_seen(&mut self, seen: &SeenFile, code: &CodeFile, processes: &ProcessTable) {
-        let root = processes.get(code.pid).and_then(|process| processes.description(process.space.id).root.clone());
+        let root = processes
+            .get(code.pid)
+            .and_then(|process| processes.description(process.space.id).root.clone());
         self.loader.add_reported(seen, code, root);
     }
 
@@ -145,7 +181,9 @@ impl CodeWatcher {
     pub fn missed(&mut self, missed: &Missed, processes: &mut ProcessTable) -> Result<()> {
         let space = processes.get(missed.pid).map(|process| process.space.id);
         if let Some(space) = space {
-            processes.describe(space, |description| description.is_traced_from_start = false);
+            processes.describe(space, |description| {
+                description.is_traced_from_start = false
+            });
             self.look_at(missed.pid, false, processes)?;
         }
         if let Some(allocators) = &mut self.allocators {
@@ -156,7 +194,12 @@ impl CodeWatcher {
 
     /// Looks at every process whose mappings have changed.
     pub fn catch_up(&mut self, processes: &mut ProcessTable) -> Result<()> {
-        for pid in self.allocators.as_mut().map(|allocators| allocators.capture.take_retries()).unwrap_or_default() {
+        for pid in self
+            .allocators
+            .as_mut()
+            .map(|allocators| allocators.capture.take_retries())
+            .unwrap_or_default()
+        {
             self.watched.entry(pid).or_default().files.clear();
             self.changed.entry(pid).or_insert(false);
         }
@@ -168,22 +211,45 @@ impl CodeWatcher {
 
     /// Loads the tables of the process's code, and captures the calls of any allocator in it.
     fn look_at(&mut self, pid: i32, held: bool, processes: &mut ProcessTable) -> Result<()> {
-        let Some(process) = processes.get(pid).cloned().filter(|_| !self.ended) else { return Ok(()) };
-        let Some(tid) = target::live_thread(pid, 0) else { return Ok(()) };
-        let program = if self.allocators.is_some() { ProgramId::of(pid) } else { ProgramId::default() };
-        let look = Look { process: &process, tid, held, program };
+        let Some(process) = processes.get(pid).cloned().filter(|_| !self.ended) else {
+            return Ok(());
+        };
+        let Some(tid) = target::live_thread(pid, 0) else {
+            return Ok(());
+        };
+        let program = if self.allocators.is_some() {
+            ProgramId::of(pid)
+        } else {
+            ProgramId::default()
+        };
+        let look = Look {
+            process: &process,
+            tid,
+            held,
+            program,
+        };
         let mappings = self.read_mappings(pid, tid)?;
         if let Some(root) = self.roots.of(tid) {
-            processes.describe(process.space.id, |description| description.root = Some(root));
+            processes.describe(process.space.id, |description| {
+                description.root = Some(root)
+            });
         }
         if let Some(Allocators { capture, coverage }) = &mut self.allocators
             && let Err(error) = capture.claim(&look, &mappings)
         {
-            return coverage.refuse(error, format!("process {pid} is in the hands of another trace"), false);
+            return coverage.refuse(
+                error,
+                format!("process {pid} is in the hands of another trace"),
+                false,
+            );
         }
         let mut code = NewCode::default();
-        processes.describe(process.space.id, |description| code = self.find_new_code(&look, &mappings, description));
-        let Some(Allocators { capture, coverage }) = &mut self.allocators else { return Ok(()) };
+        processes.describe(process.space.id, |description| {
+            code = self.find_new_code(&look, &mappings, description)
+        });
+        let Some(Allocators { capture, coverage }) = &mut self.allocators else {
+            return Ok(());
+        };
         capture.add(&look, code, coverage, &mut self.loader)
     }
 
@@ -194,23 +260,49 @@ impl CodeWatcher {
         description: &mut Description,
     ) -> NewCode<'a> {
         let tid = look.tid;
-        self.watched.entry(look.process.pid).or_default().comm.clone_from(&description.comm);
+        self.watched
+            .entry(look.process.pid)
+            .or_default()
+            .comm
+            .clone_from(&description.comm);
         let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
-        let is_program = |mapping: &Mapping| mapping.range.start < program.end && program.start < mapping.range.end;
+        let is_program = |mapping: &Mapping| {
+            mapping.range.start < program.end && program.start < mapping.range.end
+        };
         let mut code = NewCode::default();
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             // A program that has been upgraded has no name either.
-            let is_original =
-                || target::proc_path(tid, "exe").metadata().is_ok_and(|exe| exe.ino() as u32 == mapping.inode as u32);
+            let is_original = || {
+                target::proc_path(tid, "exe")
+                    .metadata()
+                    .is_ok_and(|exe| exe.ino() as u32 == mapping.inode as u32)
+            };
             if is_program(mapping) && mapping.may_be_copied_code() && !is_original() {
-                code.moved.extend(self.look_at_moved_program(look, &mapping.range, program.start, description));
+                code.moved.extend(self.look_at_moved_program(
+                    look,
+                    &mapping.range,
+                    program.start,
+                    description,
+                ));
             } else if mapping.inode != 0 {
-                code.mapped.extend(self.look_at_file(look, mapping, is_program(mapping), description));
+                code.mapped.extend(self.look_at_file(
+                    look,
+                    mapping,
+                    is_program(mapping),
+                    description,
+                ));
             }
         }
-        for (index, copy) in mappings.iter().enumerate().filter(|(_, copy)| !is_program(copy)) {
-            if let Some(rest) = rest_of_copied_file(&mappings[..index], copy, &mappings[index + 1..]) {
-                code.moved.extend(self.look_at_moved_library(tid, rest, &copy.range, description));
+        for (index, copy) in mappings
+            .iter()
+            .enumerate()
+            .filter(|(_, copy)| !is_program(copy))
+        {
+            if let Some(rest) =
+                rest_of_copied_file(&mappings[..index], copy, &mappings[index + 1..])
+            {
+                code.moved
+                    .extend(self.look_at_moved_library(tid, rest, &copy.range, description));
             }
         }
         code
@@ -220,7 +312,8 @@ impl CodeWatcher {
         match target::mappings(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
-                    "cannot look inside process {pid}: that needs CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH, or its own user"
+                    "cannot look inside process {pid}: that needs CAP_SYS_PTRACE and \
+                     CAP_DAC_READ_SEARCH, or its own user"
                 );
                 if !self.program.is_tracing() {
                     bail!(message);
@@ -242,30 +335,59 @@ impl CodeWatcher {
         description: &mut Description,
     ) -> Option<Mapped<'a>> {
         let &Look { process, tid, .. } = look;
-        let identity = (mapping.device.clone(), mapping.inode, mapping.range.start.wrapping_sub(mapping.offset));
-        if self.watched.get(&process.pid).is_some_and(|watched| watched.files.contains(&identity)) {
+        let identity = (
+            mapping.device.clone(),
+            mapping.inode,
+            mapping.range.start.wrapping_sub(mapping.offset),
+        );
+        if self
+            .watched
+            .get(&process.pid)
+            .is_some_and(|watched| watched.files.contains(&identity))
+        {
             return None;
         }
-        match self.loader.add_mapped(tid, mapping, description.root.clone()) {
+        match self
+            .loader
+            .add_mapped(tid, mapping, description.root.clone())
+        {
             Ok((object, file)) => {
-                self.watched.entry(process.pid).or_default().files.insert(identity);
+                self.watched
+                    .entry(process.pid)
+                    .or_default()
+                    .files
+                    .insert(identity);
                 self.note_use_of_ptrace(process.pid, &object, is_program, &description.comm);
                 if let Some(bias) = object.bias_of(mapping.range.start, mapping.offset)
-                    && let Some(runtime) =
-                        self.runtimes.attach(&Loaded { process, tid, object: &object, bias, is_program })
+                    && let Some(runtime) = self.runtimes.attach(&Loaded {
+                        process,
+                        tid,
+                        object: &object,
+                        bias,
+                        is_program,
+                    })
                 {
-                    description.runtimes.retain(|known| known.name != runtime.name);
+                    description
+                        .runtimes
+                        .retain(|known| known.name != runtime.name);
                     description.runtimes.push(runtime);
                 }
-                return Some(Mapped { object, file, mapping, is_program });
+                return Some(Mapped {
+                    object,
+                    file,
+                    mapping,
+                    is_program,
+                });
             }
             // The process may have moved on since its mappings were read.
-            Err(_) if !target::mappings(tid).is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
+            Err(_)
+                if !target::mappings(tid)
+                    .is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
             Err(error) => {
                 let path = from_bytes(&mapping.path);
                 self.log.warn(format!(
-                    "cannot open {path}: {error:#}; an allocator in it would go untraced (a deleted file needs \
-                     CAP_CHECKPOINT_RESTORE)"
+                    "cannot open {path}: {error:#}; an allocator in it would go untraced (a \
+                     deleted file needs CAP_CHECKPOINT_RESTORE)"
                 ));
                 self.note_unwatched(format!("{path} cannot be opened"));
             }
@@ -288,9 +410,16 @@ impl CodeWatcher {
         description: &Description,
     ) -> Option<Moved> {
         self.allocators.as_ref()?;
-        let (object, _) = self.loader.add_mapped(tid, rest, description.root.clone()).ok()?;
+        let (object, _) = self
+            .loader
+            .add_mapped(tid, rest, description.root.clone())
+            .ok()?;
         let start = rest.range.start.wrapping_sub(rest.offset);
-        Some(Moved { object, offsets: range.start.wrapping_sub(start)..range.end.wrapping_sub(start), start })
+        Some(Moved {
+            object,
+            offsets: range.start.wrapping_sub(start)..range.end.wrapping_sub(start),
+            start,
+        })
     }
 
     /// `range` holds a copy of the program's code, whose first byte of all is at `start`.
@@ -301,36 +430,56 @@ impl CodeWatcher {
         start: u64,
         description: &Description,
     ) -> Option<Moved> {
-        let object = self.loader.add_program(look.tid, description.root.clone()).ok()?;
+        let object = self
+            .loader
+            .add_program(look.tid, description.root.clone())
+            .ok()?;
         self.note_use_of_ptrace(look.process.pid, &object, true, &description.comm);
         let offset_of = |address: u64| address.saturating_sub(start) + object.code_offset();
         let offsets = offset_of(range.start)..offset_of(range.end);
-        Some(Moved { offsets, start: start.wrapping_sub(object.code_offset()), object })
+        Some(Moved {
+            offsets,
+            start: start.wrapping_sub(object.code_offset()),
+            object,
+        })
     }
 
     fn note_use_of_ptrace(&mut self, pid: i32, object: &Object, is_program: bool, comm: &str) {
         let policy = self.ptracing.policy;
-        if policy < PtracePolicy::Children || !object.uses_ptrace(is_program) || !self.ptracing.holds(pid) {
+        if policy < PtracePolicy::Children
+            || !object.uses_ptrace(is_program)
+            || !self.ptracing.holds(pid)
+        {
             return;
         }
         self.watched.entry(pid).or_default().needs_ptrace = true;
         let consequence = if policy == PtracePolicy::Always {
             "which fails while --unreachable holds it; leave that out, and add --no-hold"
         } else {
-            "so it is held only until its probes are in, and its children join late; --no-hold holds nothing"
+            "so it is held only until its probes are in, and its children join late; --no-hold \
+             holds nothing"
         };
-        self.log.warn(format!("{comm} uses ptrace itself, as debuggers and leak sanitizers do, {consequence}"));
+        self.log.warn(format!(
+            "{comm} uses ptrace itself, as debuggers and leak sanitizers do, {consequence}"
+        ));
     }
 
     pub fn needs_ptrace(&self, pid: i32) -> bool {
-        self.watched.get(&pid).is_some_and(|watched| watched.needs_ptrace)
+        self.watched
+            .get(&pid)
+            .is_some_and(|watched| watched.needs_ptrace)
     }
 
     pub fn warn_if_unprobed(&mut self, process: &Process) {
-        if let Some(watched) = self.watched.get(&process.pid).filter(|watched| !watched.files.is_empty())
+        if let Some(watched) = self
+            .watched
+            .get(&process.pid)
+            .filter(|watched| !watched.files.is_empty())
             && let Some(allocators) = &mut self.allocators
         {
-            allocators.coverage.expect_allocator(process.pid, &watched.comm);
+            allocators
+                .coverage
+                .expect_allocator(process.pid, &watched.comm);
         }
     }
 
@@ -343,18 +492,33 @@ impl CodeWatcher {
     }
 }
 
-/// If other code has taken the place of the middle of a mapped file, or of its start: a mapping of that file.
-fn rest_of_copied_file<'a>(below: &'a [Mapping], copy: &Mapping, above: &'a [Mapping]) -> Option<&'a Mapping> {
-    let is_next = |after: &&Mapping| ![0, copy.inode].contains(&after.inode) && after.range.start == copy.range.end;
-    let after = above.first().filter(is_next).filter(|_| copy.may_be_copied_code())?;
-    let is_same_file = |before: &&Mapping| {
-        (before.inode, &before.device, before.range.end) == (after.inode, &after.device, copy.range.start)
+/// If other code has taken the place of the middle of a mapped file, or of its start: a mapping of
+/// that file.
+fn rest_of_copied_file<'a>(
+    below: &'a [Mapping],
+    copy: &Mapping,
+    above: &'a [Mapping],
+) -> Option<&'a Mapping> {
+    let is_next = |after: &&Mapping| {
+        ![0, copy.inode].contains(&after.inode) && after.range.start == copy.range.end
     };
-    below.last().filter(is_same_file).or((after.offset == copy.range.end - copy.range.start).then_some(after))
+    let after = above
+        .first()
+        .filter(is_next)
+        .filter(|_| copy.may_be_copied_code())?;
+    let is_same_file = |before: &&Mapping| {
+        (before.inode, &before.device, before.range.end)
+            == (after.inode, &after.device, copy.range.start)
+    };
+    below
+        .last()
+        .filter(is_same_file)
+        .or((after.offset == copy.range.end - copy.range.start).then_some(after))
 }
 
 /// The process's PID in its own namespace, and its start in seconds since 1970.
 fn identity(pid: i32) -> Option<(i64, u64)> {
-    let started = procfs::boot_time_secs().ok()? + target::stat(pid)?.starttime / procfs::ticks_per_second();
+    let started =
+        procfs::boot_time_secs().ok()? + target::stat(pid)?.starttime / procfs::ticks_per_second();
     Some((Status::of(pid)?.number("NSpid")?, started))
 }

@@ -30,7 +30,10 @@ impl Costs {
         let exe = std::fs::File::open("/proc/self/exe")?;
         let mut time = |function: extern "C" fn()| -> Result<u32> {
             let address = function as usize as u64;
-            let mapping = mappings.iter().find(|it| it.range.contains(&address)).context("no code mapped")?;
+            let mapping = mappings
+                .iter()
+                .find(|it| it.range.contains(&address))
+                .context("no code mapped")?;
             let point = ((address - mapping.range.start + mapping.offset) as usize, 0);
             let links = links::link(program, hook, pid, &exe, &[point])?;
             let round = || {
@@ -47,14 +50,24 @@ impl Costs {
         Ok(Self {
             emulated_ns: time(arch::starts_emulated)?,
             stepped_ns: time(arch::starts_stepped)?,
-            other_process_ns: if program.uprobes == Uprobes::PerfEvents { OTHER_PERF_EVENT_NS } else { OTHER_LINK_NS },
+            other_process_ns: if program.uprobes == Uprobes::PerfEvents {
+                OTHER_PERF_EVENT_NS
+            } else {
+                OTHER_LINK_NS
+            },
         })
     }
 
     /// With the same probe in this many other processes.
     pub fn of(&self, probe: &Probe, others: u32) -> u32 {
         let asking = others.saturating_mul(self.other_process_ns);
-        PROGRAM_NS + asking + if probe.emulated { self.emulated_ns } else { self.stepped_ns }
+        PROGRAM_NS
+            + asking
+            + if probe.emulated {
+                self.emulated_ns
+            } else {
+                self.stepped_ns
+            }
     }
 
     /// Of a trap in the stub.

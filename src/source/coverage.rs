@@ -28,7 +28,8 @@ pub struct Coverage {
     with_allocator: HashSet<i32>,
     /// When each live process last got probes, on the monotonic clock.
     last_probed: HashMap<i32, Duration>,
-    /// The processes that ran for a while with no probes. A PID stays for some time after its process.
+    /// The processes that ran for a while with no probes. A PID stays for some time after its
+    /// process.
     late: HashSet<i32>,
     late_count: u64,
     /// Whether any was late because the ptracer could not wait for the tool.
@@ -44,7 +45,12 @@ impl Coverage {
             log: log.clone(),
             found: Vec::new(),
             has_found_any: false,
-            wanted: policy.catalog.own.iter().map(|function| function.name.clone()).collect(),
+            wanted: policy
+                .catalog
+                .own
+                .iter()
+                .map(|function| function.name.clone())
+                .collect(),
             with_allocator: HashSet::default(),
             last_probed: HashMap::default(),
             late: HashSet::default(),
@@ -81,7 +87,10 @@ impl Coverage {
 
     /// Of a process that is gone, nobody can tell whether it needed probes while it went on.
     pub fn missed(&mut self, missed: &Missed, is_live: bool) {
-        let was_probed_since = self.last_probed.get(&missed.pid).is_some_and(|&time| time >= missed.since);
+        let was_probed_since = self
+            .last_probed
+            .get(&missed.pid)
+            .is_some_and(|&time| time >= missed.since);
         if missed.at_birth || was_probed_since || !is_live {
             self.has_missed = true;
             self.joined_late(missed.pid);
@@ -106,17 +115,23 @@ impl Coverage {
             return false;
         }
         for name in &object.plan.passed_on {
-            self.log.detail(&format!("{}: {name} passes its calls on", from_bytes(&object.path)));
+            self.log.detail(&format!(
+                "{}: {name} passes its calls on",
+                from_bytes(&object.path)
+            ));
         }
         self.found.push(object.clone());
         self.has_found_any = true;
         true
     }
 
-    /// Whether the file has functions to probe or to patch. It also says what stands in the way of any.
+    /// Whether the file has functions to probe or to patch. It also says what stands in the way of
+    /// any.
     pub fn is_worth_capturing(&mut self, look: &Look<'_>, object: &Arc<Object>) -> Result<bool> {
         self.note_gaps(look.process.pid, object);
-        let Some(ambiguity) = &object.plan.ambiguity else { return Ok(!object.plan.probes.is_empty()) };
+        let Some(ambiguity) = &object.plan.ambiguity else {
+            return Ok(!object.plan.probes.is_empty());
+        };
         let what = format!("{} is not probed", from_bytes(&object.path));
         self.refuse(anyhow!("{ambiguity}"), what, self.is_first(look))?;
         Ok(false)
@@ -144,8 +159,8 @@ impl Coverage {
         if !self.with_allocator.contains(&pid) {
             let what = format!("no allocator was found in {comm}");
             self.log.warn(format!(
-                "{what}, so nothing is counted for it; if it is stripped, give --debug-dir its debug file, or else try \
-                 malloc-stacks --source faults"
+                "{what}, so nothing is counted for it; if it is stripped, give --debug-dir its \
+                 debug file, or else try malloc-stacks --source faults"
             ));
             self.note_unwatched(what);
         }
@@ -158,7 +173,8 @@ impl Coverage {
         }
     }
 
-    /// Before anything has been gathered, it is better not to start. Later, the trace goes on without that process.
+    /// Before anything has been gathered, it is better not to start. Later, the trace goes on
+    /// without that process.
     pub fn refuse(&mut self, error: anyhow::Error, what: String, is_first: bool) -> Result<()> {
         if !self.program.is_tracing() || is_first {
             return Err(error);
@@ -189,35 +205,57 @@ impl Coverage {
 
     /// Lets go of these files, and of what it knows of processes that are gone.
     pub fn release(&mut self, released: &[Arc<Object>], processes: &ProcessTable) {
-        self.found.retain(|object| !released.iter().any(|gone| Arc::ptr_eq(gone, object)));
+        self.found
+            .retain(|object| !released.iter().any(|gone| Arc::ptr_eq(gone, object)));
         self.late.retain(|&pid| processes.get(pid).is_some());
     }
 
     /// Names the allocators and their files. If `certain`, finding none is an error.
     pub fn describe(&self, certain: bool) -> Result<String> {
-        let missing = self.wanted.iter().find(|name| !self.found.iter().any(|object| object.plan.own.contains(name)));
+        let missing = self.wanted.iter().find(|name| {
+            !self
+                .found
+                .iter()
+                .any(|object| object.plan.own.contains(name))
+        });
         if certain && let Some(name) = missing {
-            bail!("the target has no function {name}; give --allocator the name as `nm` or `nm -C` prints it");
+            bail!(
+                "the target has no function {name}; give --allocator the name as `nm` or `nm -C` \
+                 prints it"
+            );
         }
-        let mut named: Vec<_> =
-            self.found.iter().filter_map(|object| Some((object.plan.allocator?, from_bytes(&object.path)))).collect();
+        let mut named: Vec<_> = self
+            .found
+            .iter()
+            .filter_map(|object| Some((object.plan.allocator?, from_bytes(&object.path))))
+            .collect();
         named.sort();
         ensure!(
             !named.is_empty() || !certain,
-            "no allocator was found in the target; it may be 32-bit, static and stripped with no debug file, or have a \
-             runtime with its own heap, as Go does. `malloc-stacks` with its default source, or with --source faults, needs none"
+            "no allocator was found in the target; it may be 32-bit, static and stripped with no \
+             debug file, or have a runtime with its own heap, as Go does. `malloc-stacks` with \
+             its default source, or with --source faults, needs none"
         );
-        let list: Vec<String> = named.iter().map(|((_, family), path)| format!("{family} in {path}")).collect();
-        Ok(if list.is_empty() { "each process's allocator, once it is seen".into() } else { list.join(", ") })
+        let list: Vec<String> = named
+            .iter()
+            .map(|((_, family), path)| format!("{family} in {path}"))
+            .collect();
+        Ok(if list.is_empty() {
+            "each process's allocator, once it is seen".into()
+        } else {
+            list.join(", ")
+        })
     }
 
     pub fn add_losses(&self, losses: &mut Losses) {
         losses.late = self.late_count;
         losses.unwatched.clone_from(&self.unwatched);
-        let what = "freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the report";
+        let what = "freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the \
+             report";
         losses.tally(self.program.wholesale_releases(), Some("call"), what);
         let cure = if self.has_missed {
-            "the tool was stopped or too slow, and a held process waits for it no longer than --max-hold"
+            "the tool was stopped or too slow, and a held process waits for it no longer than \
+             --max-hold"
         } else if !self.may_hold {
             "with --no-hold, a new process does not wait for its probes"
         } else {

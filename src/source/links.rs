@@ -20,19 +20,45 @@ fn path_of(file: &File) -> String {
 }
 
 /// Has `hook` run at these points in one process, or in every process if the PID is -1.
-pub fn link(program: &Program, hook: Hook, pid: i32, file: &File, points: &[Point]) -> Result<Vec<Handle>> {
+pub fn link(
+    program: &Program,
+    hook: Hook,
+    pid: i32,
+    file: &File,
+    points: &[Point],
+) -> Result<Vec<Handle>> {
     let mut links: Vec<Link> = Vec::new();
     if program.uprobes == Uprobes::PerfEvents {
         for &(offset, cookie) in points {
-            let options = UprobeOpts { cookie, ..Default::default() };
-            links.push(program.program(hook)?.attach_uprobe_with_opts(pid, path_of(file), offset, options)?);
+            let options = UprobeOpts {
+                cookie,
+                ..Default::default()
+            };
+            links.push(program.program(hook)?.attach_uprobe_with_opts(
+                pid,
+                path_of(file),
+                offset,
+                options,
+            )?);
         }
     } else if !points.is_empty() {
         let (offsets, cookies) = points.iter().copied().unzip();
-        let options = UprobeMultiOpts { offsets, cookies, ..Default::default() };
-        links.push(program.program(hook)?.attach_uprobe_multi_with_opts(pid, path_of(file), "", options)?);
+        let options = UprobeMultiOpts {
+            offsets,
+            cookies,
+            ..Default::default()
+        };
+        links.push(program.program(hook)?.attach_uprobe_multi_with_opts(
+            pid,
+            path_of(file),
+            "",
+            options,
+        )?);
     }
-    Ok(links.into_iter().map(|link| Box::new(link) as Handle).collect())
+    Ok(links
+        .into_iter()
+        .map(|link| Box::new(link) as Handle)
+        .collect())
 }
 
 /// Only a target and its children have the stub's file, so one link with no PID serves them all.
@@ -44,8 +70,13 @@ pub fn attach_to_stub(program: &Program, file: &File, point: Point) -> Result<Ha
 /// with no program, opened on a live thread, keeps the breakpoint in place for it.
 pub fn keep_breakpoint(tid: i32, file: &File, offset: usize) -> Result<Handle> {
     let path = std::ffi::CString::new(path_of(file))?;
-    let type_ = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?.trim().parse()?;
-    let mut attr = perf_event_attr { type_, ..Default::default() };
+    let type_ = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?
+        .trim()
+        .parse()?;
+    let mut attr = perf_event_attr {
+        type_,
+        ..Default::default()
+    };
     attr.uprobe_path = path.as_ptr() as u64;
     attr.probe_offset = offset as u64;
     Ok(Box::new(open_event(&mut attr, tid, -1)?))
@@ -61,7 +92,11 @@ pub struct Closer {
 impl Closer {
     pub fn new() -> Self {
         let (queue, shared) = sync_channel(256);
-        Self { queue: Some(queue), shared: Arc::new(Mutex::new(shared)), threads: Vec::new() }
+        Self {
+            queue: Some(queue),
+            shared: Arc::new(Mutex::new(shared)),
+            threads: Vec::new(),
+        }
     }
 
     pub fn close(&mut self, handles: Vec<Handle>) {
@@ -70,7 +105,8 @@ impl Closer {
                 let shared = self.shared.clone();
                 let next = move || shared.lock().ok()?.recv().ok();
                 let work = move || std::iter::from_fn(next).for_each(drop);
-                self.threads.extend(std::thread::Builder::new().stack_size(1 << 16).spawn(work));
+                self.threads
+                    .extend(std::thread::Builder::new().stack_size(1 << 16).spawn(work));
             }
             // With no thread to close it, it is dropped here.
             if !self.threads.is_empty()

@@ -24,7 +24,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A file that nothing uses is kept this long, and this many are, since programs are run again and again.
+/// A file that nothing uses is kept this long, and this many are, since programs are run again and
+/// again.
 const IDLE_TIME: Duration = Duration::from_secs(10);
 const MOST_IDLE: usize = 128;
 
@@ -58,28 +59,52 @@ struct Found {
 
 /// Works for a deleted file too, but needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
 fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<File> {
-    open_regular(proc_path(tid, &format!("map_files/{:x}-{:x}", range.start, range.end)))
+    open_regular(proc_path(
+        tid,
+        &format!("map_files/{:x}-{:x}", range.start, range.end),
+    ))
 }
 
 /// A path that `/proc` shows, as the process itself would spell it.
 fn path_in_root(tid: i32, path: &[u8]) -> Vec<u8> {
     let top = std::fs::read_link(proc_path(tid, "root")).unwrap_or_default();
-    path.strip_prefix(top.as_os_str().as_bytes()).filter(|rest| rest.starts_with(b"/")).unwrap_or(path).to_vec()
+    path.strip_prefix(top.as_os_str().as_bytes())
+        .filter(|rest| rest.starts_with(b"/"))
+        .unwrap_or(path)
+        .to_vec()
 }
 
 fn is_deleted(object: &Object) -> bool {
-    object.image.as_ref().is_some_and(|image| image.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0))
+    object.image.as_ref().is_some_and(|image| {
+        image
+            .file
+            .metadata()
+            .is_ok_and(|metadata| metadata.nlink() == 0)
+    })
 }
 
 fn own_vdso() -> Result<Vec<u8>> {
     let own = target::mappings(std::process::id() as i32)?;
-    let range = own.into_iter().find(|mapping| mapping.path == b"[vdso]").context("it is not mapped")?.range;
+    let range = own
+        .into_iter()
+        .find(|mapping| mapping.path == b"[vdso]")
+        .context("it is not mapped")?
+        .range;
     // SAFETY: the vDSO stays mapped and readable for the life of the process.
-    Ok(unsafe { std::slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize) }.to_vec())
+    Ok(unsafe {
+        std::slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize)
+    }
+    .to_vec())
 }
 
 impl Loader {
-    pub fn new(program: &Program, policy: Option<Policy>, budget: u64, busy: Busy, log: &Log) -> Result<Self> {
+    pub fn new(
+        program: &Program,
+        policy: Option<Policy>,
+        budget: u64,
+        busy: Busy,
+        log: &Log,
+    ) -> Result<Self> {
         let tables = Tables::of(program)?;
         let policy = policy.map(|policy| {
             let debug_files = DebugFiles::new(&policy.debug_dirs, log.clone());
@@ -97,7 +122,12 @@ impl Loader {
         };
         // Every 64-bit process has the same one.
         if let Ok(image) = own_vdso().and_then(|bytes| Image::from_bytes(&bytes, budget)) {
-            let vdso = Found { region: Region::Vdso, key: FileKey::VDSO, path: b"[vdso]".into(), root: None };
+            let vdso = Found {
+                region: Region::Vdso,
+                key: FileKey::VDSO,
+                path: b"[vdso]".into(),
+                root: None,
+            };
             loader.load(vdso, Ok(image.file));
         }
         Ok(loader)
@@ -117,27 +147,52 @@ impl Loader {
         // Whatever a path leads to, only the very file that the process had mapped is read.
         let is_it = |file: &File| FileKey::of(file).is_ok_and(|key| key == code.key);
         let mapped = || open_mapped(target::live_thread(code.pid, 0)?, &code.range).ok();
-        let in_its_root = || root.as_ref()?.open(OsStr::from_bytes(&seen.path_in_root)).ok();
+        let in_its_root = || {
+            root.as_ref()?
+                .open(OsStr::from_bytes(&seen.path_in_root))
+                .ok()
+        };
         let in_ours = || Root::at("/").ok()?.open(OsStr::from_bytes(&seen.path)).ok();
         let as_program = || open_regular(proc_path(target::live_thread(code.pid, 0)?, "exe")).ok();
         // BPF does not know where a file is being mapped unless the address is fixed.
         let by_search = || {
             let tid = target::live_thread(code.pid, 0)?;
-            let mapping = target::mappings(tid).ok()?.into_iter().find(|it| it.inode as u32 == seen.inode as u32)?;
+            let mapping = target::mappings(tid)
+                .ok()?
+                .into_iter()
+                .find(|it| it.inode as u32 == seen.inode as u32)?;
             open_mapped(tid, &mapping.range).ok()
         };
-        let ways: [&dyn Fn() -> Option<File>; 5] = [&mapped, &in_its_root, &in_ours, &as_program, &by_search];
+        let ways: [&dyn Fn() -> Option<File>; 5] =
+            [&mapped, &in_its_root, &in_ours, &as_program, &by_search];
         let file = ways.iter().find_map(|open| open().filter(is_it));
         let file = file.context("it was gone or replaced before it could be opened");
-        self.load(Found { region, key: code.key, path: seen.path_in_root.clone(), root }, file);
+        self.load(
+            Found {
+                region,
+                key: code.key,
+                path: seen.path_in_root.clone(),
+                root,
+            },
+            file,
+        );
     }
 
     /// For a mapping of a live process. Also returns that process's own copy of the file.
-    pub fn add_mapped(&mut self, tid: i32, mapping: &Mapping, root: Option<Arc<Root>>) -> Result<(Arc<Object>, File)> {
+    pub fn add_mapped(
+        &mut self,
+        tid: i32,
+        mapping: &Mapping,
+        root: Option<Arc<Root>>,
+    ) -> Result<(Arc<Object>, File)> {
         let path = || path_in_root(tid, &mapping.path);
         let by_path = || root.as_ref()?.open(OsStr::from_bytes(&path())).ok();
-        let is_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32);
-        let file = open_mapped(tid, &mapping.range).or_else(|error| by_path().filter(is_it).ok_or(error))?;
+        let is_it = |file: &File| {
+            file.metadata()
+                .is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32)
+        };
+        let file = open_mapped(tid, &mapping.range)
+            .or_else(|error| by_path().filter(is_it).ok_or(error))?;
         Ok((self.add(&file, path, root)?, file))
     }
 
@@ -145,16 +200,33 @@ impl Loader {
     pub fn add_program(&mut self, tid: i32, root: Option<Arc<Root>>) -> Result<Arc<Object>> {
         let link = proc_path(tid, "exe");
         let path = std::fs::read_link(&link)?;
-        self.add(&open_regular(link)?, || path_in_root(tid, path.as_os_str().as_bytes()), root)
+        self.add(
+            &open_regular(link)?,
+            || path_in_root(tid, path.as_os_str().as_bytes()),
+            root,
+        )
     }
 
-    fn add(&mut self, file: &File, path: impl FnOnce() -> Vec<u8>, root: Option<Arc<Root>>) -> Result<Arc<Object>> {
+    fn add(
+        &mut self,
+        file: &File,
+        path: impl FnOnce() -> Vec<u8>,
+        root: Option<Arc<Root>>,
+    ) -> Result<Arc<Object>> {
         let key = FileKey::of(file)?;
         let region = Region::File(self.tables.number(key)?);
         self.note_use(region);
         Ok(match self.objects.get(&region) {
             Some(object) => object.clone(),
-            None => self.load(Found { region, key, path: path(), root }, Ok(file.try_clone()?)),
+            None => self.load(
+                Found {
+                    region,
+                    key,
+                    path: path(),
+                    root,
+                },
+                Ok(file.try_clone()?),
+            ),
         })
     }
 
@@ -172,30 +244,69 @@ impl Loader {
 
     fn load(&mut self, found: Found, file: Result<File>) -> Arc<Object> {
         // A large library takes longer than a held process would otherwise wait.
-        self.busy.clone().during(|| self.parse_and_load(found, file))
+        self.busy
+            .clone()
+            .during(|| self.parse_and_load(found, file))
     }
 
-    fn parse_and_load(&mut self, Found { region, key, path, root }: Found, file: Result<File>) -> Arc<Object> {
+    fn parse_and_load(
+        &mut self,
+        Found {
+            region,
+            key,
+            path,
+            root,
+        }: Found,
+        file: Result<File>,
+    ) -> Arc<Object> {
         let name = from_bytes(&path);
-        let blank = Object { path, root, ..Object::default() };
-        let policy = self.policy.as_ref().map(|(policy, debug_files)| (policy, debug_files));
+        let blank = Object {
+            path,
+            root,
+            ..Object::default()
+        };
+        let policy = self
+            .policy
+            .as_ref()
+            .map(|(policy, debug_files)| (policy, debug_files));
         let parsed = match file.and_then(|file| self.open(file)) {
-            Ok(Some(image)) => Object { runtime: runtimes::recognise(&image), ..blank }.parse(image, policy),
+            Ok(Some(image)) => Object {
+                runtime: runtimes::recognise(&image),
+                ..blank
+            }
+            .parse(image, policy),
             Ok(None) => blank,
             Err(error) => {
-                self.log.warn(format!("cannot read {name}: {error:#}; its frames have no names, and end their stacks"));
-                let plan = if policy.is_some() { Plan::of_unreadable(&error) } else { Plan::default() };
-                Object { table: Table::ending_stacks(), plan: Arc::new(plan), ..blank }
+                self.log.warn(format!(
+                    "cannot read {name}: {error:#}; its frames have no names, and end their stacks"
+                ));
+                let plan = if policy.is_some() {
+                    Plan::of_unreadable(&error)
+                } else {
+                    Plan::default()
+                };
+                Object {
+                    table: Table::ending_stacks(),
+                    plan: Arc::new(plan),
+                    ..blank
+                }
             }
         };
         let object = Arc::new(parsed);
         if let Some(cause) = &object.damage {
-            self.log.warn(format!("{name} is damaged ({cause}); its frames may have no names, or cut their stacks"));
+            self.log.warn(format!(
+                "{name} is damaged ({cause}); its frames may have no names, or cut their stacks"
+            ));
         }
         if let Err(error) = self.tables.load(region, key, &object) {
-            self.log.warn(format!("cannot load the unwind table of {name}: {error:#}; its stacks cost more"));
+            self.log.warn(format!(
+                "cannot load the unwind table of {name}: {error:#}; its stacks cost more"
+            ));
         }
-        self.log.detail(&format!("{name}: {} unwind rules", object.table.rows().len()));
+        self.log.detail(&format!(
+            "{name}: {} unwind rules",
+            object.table.rows().len()
+        ));
         self.keep(region, key, object.clone());
         object
     }
@@ -204,7 +315,14 @@ impl Loader {
         self.bytes_used += object.bytes();
         self.objects.insert(region, object);
         if let Region::File(id) = region {
-            self.uses.insert(id, Use { key, last: Instant::now(), is_withdrawn: false });
+            self.uses.insert(
+                id,
+                Use {
+                    key,
+                    last: Instant::now(),
+                    is_withdrawn: false,
+                },
+            );
         }
     }
 
@@ -218,8 +336,9 @@ impl Loader {
 
     /// Returns the files that it has let go. `is_used` gets each one's number and inode.
     ///
-    /// That takes two calls. A process may map a file just after the caller has looked, and learn its number. So the
-    /// first call only stops BPF from giving the number out, and the second sees whether anything has it after all.
+    /// That takes two calls. A process may map a file just after the caller has looked, and learn
+    /// its number. So the first call only stops BPF from giving the number out, and the second sees
+    /// whether anything has it after all.
     pub fn release_unused(&mut self, is_used: impl Fn(FileId, u32) -> bool) -> Vec<Arc<Object>> {
         let mut idle = Vec::new();
         let mut released = Vec::new();
@@ -230,8 +349,13 @@ impl Loader {
                 self.tables.unload(id);
                 released.extend(self.objects.remove(&Region::File(id)));
                 return false;
-            } else if self.objects.get(&Region::File(id)).is_some_and(|object| is_deleted(object)) {
-                // No program will be run from it again, and to keep it open keeps its space on the disk.
+            } else if self
+                .objects
+                .get(&Region::File(id))
+                .is_some_and(|object| is_deleted(object))
+            {
+                // No program will be run from it again, and to keep it open keeps its space on the
+                // disk.
                 used.is_withdrawn = true;
                 self.tables.withdraw(used.key);
             } else {
@@ -242,7 +366,11 @@ impl Loader {
         self.bytes_used -= released.iter().map(|object| object.bytes()).sum::<u64>();
 
         idle.sort_unstable();
-        let room = if self.bytes_used < self.budget / 2 { MOST_IDLE } else { 0 };
+        let room = if self.bytes_used < self.budget / 2 {
+            MOST_IDLE
+        } else {
+            0
+        };
         let old = idle.partition_point(|(last, _)| last.elapsed() > IDLE_TIME);
         for (_, id) in &idle[..old.max(idle.len().saturating_sub(room))] {
             if let Some(used) = self.uses.get_mut(id) {

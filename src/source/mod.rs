@@ -62,13 +62,15 @@ pub trait Observer {
         false
     }
 
-    /// The ids that it would like to have retired, to make room. Such a stack is sent again if it recurs.
+    /// The ids that it would like to have retired, to make room. Such a stack is sent again if it
+    /// recurs.
     fn idle_stacks(&mut self) -> HashSet<StackId> {
         HashSet::default()
     }
 
-    /// With `PtracePolicy::Always`: every thread of a process is stopped, and every event until then has been told.
-    /// Returns false to ask for another pause, which it may do only if `pause.may_retry`.
+    /// With `PtracePolicy::Always`: every thread of a process is stopped, and every event until
+    /// then has been told. Returns false to ask for another pause, which it may do only if
+    /// `pause.may_retry`.
     fn paused(&mut self, _pause: &Pause, _objects: &Objects) -> bool {
         true
     }

@@ -14,9 +14,11 @@ use std::time::Duration;
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum PtracePolicy {
     Never,
-    /// A started command until its libraries are mapped, so that their unwind tables are loaded before its code runs.
+    /// A started command until its libraries are mapped, so that their unwind tables are loaded
+    /// before its code runs.
     UntilLoaded,
-    /// A started command and the targets of `--follow`, with their children, so that probes are in before they allocate.
+    /// A started command and the targets of `--follow`, with their children, so that probes are in
+    /// before they allocate.
     Children,
     /// Every target, so that it can be paused and scanned.
     Always,
@@ -64,7 +66,11 @@ impl Ptracing {
 
     /// None before it is started, and after it has let go.
     pub fn ptracer(&self) -> Option<&Ptracer> {
-        if self.has_let_go.get() { None } else { self.ptracer.get() }
+        if self.has_let_go.get() {
+            None
+        } else {
+            self.ptracer.get()
+        }
     }
 
     pub fn holds(&self, pid: i32) -> bool {
@@ -74,21 +80,34 @@ impl Ptracing {
     pub fn start(&self) -> Result<&Ptracer> {
         if self.ptracer.get().is_none() {
             let deadlines: Box<WaitDeadlines> = self.program.deadlines()?.into();
-            let ptracer = self.program.fork_ptracer(|| Ptracer::start(self.patience, deadlines, self.busy.clone()))?;
+            let ptracer = self
+                .program
+                .fork_ptracer(|| Ptracer::start(self.patience, deadlines, self.busy.clone()))?;
             let _ = self.ptracer.set(ptracer);
         }
         self.ptracer().context("tracing is over")
     }
 
     pub fn seize(&self, pid: i32, children: bool) -> Result<()> {
-        self.start()?.seize(pid, Scope { children, scans: self.policy == PtracePolicy::Always })
+        self.start()?.seize(
+            pid,
+            Scope {
+                children,
+                scans: self.policy == PtracePolicy::Always,
+            },
+        )
     }
 
-    /// Returns whether the process is held. Not to hold it costs something, but tracing goes on if it can.
+    /// Returns whether the process is held. Not to hold it costs something, but tracing goes on if
+    /// it can.
     pub fn try_seize(&self, pid: i32, children: bool) -> Result<bool> {
-        let Err(error) = self.seize(pid, children) else { return Ok(true) };
+        let Err(error) = self.seize(pid, children) else {
+            return Ok(true);
+        };
         if self.policy == PtracePolicy::Always && !self.program.is_tracing() {
-            return Err(error.context(format!("--unreachable has to hold process {pid}, and cannot")));
+            return Err(error.context(format!(
+                "--unreachable has to hold process {pid}, and cannot"
+            )));
         }
         self.log.warn(format!("cannot hold process {pid}: {error}"));
         Ok(false)
@@ -97,7 +116,9 @@ impl Ptracing {
     pub fn hold_if_new(&self, transition: &Transition) -> Result<()> {
         let (Transition::Joined { pid }
         | Transition::Forked { pid, .. }
-        | Transition::Executed { pid, is_new: true, .. }) = *transition
+        | Transition::Executed {
+            pid, is_new: true, ..
+        }) = *transition
         else {
             return Ok(());
         };

@@ -56,7 +56,8 @@ impl Reader {
             }
         }
         self.look_at_changed_code(observer)?;
-        self.program.set_stacks_full(!observer.has_room_for_stacks())
+        self.program
+            .set_stacks_full(!observer.has_room_for_stacks())
     }
 
     pub fn look_at_changed_code(&mut self, observer: &mut dyn Observer) -> Result<()> {
@@ -78,16 +79,28 @@ impl Reader {
         observer.event(event, self.elapsed(), self.objects());
     }
 
-    fn take(&mut self, record: Record<'_>, at: Duration, observer: &mut dyn Observer) -> Result<()> {
+    fn take(
+        &mut self,
+        record: Record<'_>,
+        at: Duration,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         match record {
             Record::Heap(event)
-                if self.allocators().is_some_and(|allocators| allocators.capture.has_caused(&event)) => {}
+                if self
+                    .allocators()
+                    .is_some_and(|allocators| allocators.capture.has_caused(&event)) => {}
             Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
             Record::Sample(sample) => {
-                if let Some(CodeWatcher { allocators: Some(allocators), loader, .. }) = &mut self.code {
-                    allocators
-                        .capture
-                        .weigh(sample, &mut |event| observer.event(Event::Heap(event), at, &loader.objects));
+                if let Some(CodeWatcher {
+                    allocators: Some(allocators),
+                    loader,
+                    ..
+                }) = &mut self.code
+                {
+                    allocators.capture.weigh(sample, &mut |event| {
+                        observer.event(Event::Heap(event), at, &loader.objects)
+                    });
                 }
             }
             Record::Fault(fault) => observer.event(Event::Fault(fault), at, self.objects()),
@@ -118,7 +131,11 @@ impl Reader {
             Record::Code(range) => self.assembler.add_code(range, objects_of(&self.code)),
             Record::Frames { tid, first, frames } => self.assembler.add_frames(tid, first, frames),
             Record::OfRuntime(bytes) => self.runtimes().for_each(|watcher| watcher.take(bytes)),
-            Record::StackBytes { tid, address, bytes } => self.assembler.add_bytes(tid, address, bytes),
+            Record::StackBytes {
+                tid,
+                address,
+                bytes,
+            } => self.assembler.add_bytes(tid, address, bytes),
             Record::Displaced { tid, displaced } => self.assembler.add_displaced(tid, displaced),
             Record::Registers { tid, registers } => self.assembler.add_registers(tid, *registers),
             Record::Stack(head) => {
@@ -132,16 +149,35 @@ impl Reader {
     fn finish_stack(&mut self, head: &StackHead) -> StackEvent {
         let space = self.processes.space(head.space).cloned();
         let stack = match &mut self.code {
-            Some(CodeWatcher { loader, runtimes, .. }) => {
-                let interpreted = |depths: &[u64]| runtimes.each().flat_map(|it| it.finish(head, depths)).collect();
-                let stack = self.assembler.finish(head, space, &loader.objects, interpreted);
-                stack.iter().flat_map(RawStack::files).for_each(|file| loader.note_use(file));
+            Some(CodeWatcher {
+                loader, runtimes, ..
+            }) => {
+                let interpreted = |depths: &[u64]| {
+                    runtimes
+                        .each()
+                        .flat_map(|it| it.finish(head, depths))
+                        .collect()
+                };
+                let stack = self
+                    .assembler
+                    .finish(head, space, &loader.objects, interpreted);
+                stack
+                    .iter()
+                    .flat_map(RawStack::files)
+                    .for_each(|file| loader.note_use(file));
                 stack
             }
-            None => self.assembler.finish(head, space, objects_of(&None), |_| Vec::new()),
+            None => self
+                .assembler
+                .finish(head, space, objects_of(&None), |_| Vec::new()),
         };
         let lasting = self.stack_ids.as_mut().is_some_and(|ids| ids.add(head));
-        StackEvent::New { id: head.id, stack, first: head.first, lasting }
+        StackEvent::New {
+            id: head.id,
+            stack,
+            first: head.first,
+            lasting,
+        }
     }
 
     fn apply(&mut self, notice: &Notice, at: Duration, observer: &mut dyn Observer) -> Result<()> {
@@ -152,7 +188,9 @@ impl Reader {
             if self.stopped.is_none() {
                 self.ptracing.hold_if_new(&transition)?;
             }
-            let Transition::Space(event) = transition else { continue };
+            let Transition::Space(event) = transition else {
+                continue;
+            };
             if let (SpaceEvent::Retired(space), Some(ids)) = (&event, &mut self.stack_ids) {
                 self.assembler.forget(*space);
                 self.may_have_unused_files = true;
@@ -167,8 +205,17 @@ impl Reader {
     }
 
     /// Takes the processes that `is_gone` picks for exited, in case the notices of that were lost.
-    pub fn drop_processes(&mut self, is_gone: impl Fn(i32) -> bool, observer: &mut dyn Observer) -> Result<()> {
-        let gone: Vec<Notice> = self.processes.live().filter(|it| is_gone(it.pid)).map(Process::exit_notice).collect();
+    pub fn drop_processes(
+        &mut self,
+        is_gone: impl Fn(i32) -> bool,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let gone: Vec<Notice> = self
+            .processes
+            .live()
+            .filter(|it| is_gone(it.pid))
+            .map(Process::exit_notice)
+            .collect();
         if !gone.is_empty() {
             self.catch_up(observer)?;
         }
@@ -197,5 +244,6 @@ impl Reader {
 
 fn objects_of(code: &Option<CodeWatcher>) -> &Objects {
     static NONE: LazyLock<Objects> = LazyLock::new(Objects::default);
-    code.as_ref().map_or_else(|| &*NONE, |code| &code.loader.objects)
+    code.as_ref()
+        .map_or_else(|| &*NONE, |code| &code.loader.objects)
 }

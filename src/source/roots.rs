@@ -13,7 +13,10 @@ pub struct Roots(HashMap<(PathBuf, (u64, u64)), Weak<Root>>);
 impl Roots {
     pub fn of(&mut self, tid: i32) -> Option<Arc<Root>> {
         let root = Root::at(proc_path(tid, "root")).ok()?;
-        let key = (std::fs::read_link(proc_path(tid, "ns/mnt")).ok()?, root.identity().ok()?);
+        let key = (
+            std::fs::read_link(proc_path(tid, "ns/mnt")).ok()?,
+            root.identity().ok()?,
+        );
         if let Some(known) = self.0.get(&key).and_then(Weak::upgrade) {
             return Some(known);
         }

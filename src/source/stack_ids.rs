@@ -1,4 +1,5 @@
-//! Keeps track of the entries in the kernel's stack table, to free them when their process is gone or they are idle.
+//! Keeps track of the entries in the kernel's stack table, to free them when their process is gone
+//! or they are idle.
 
 use crate::bpf::{Program, StackHead, StackTable};
 use crate::model::{SpaceId, StackEvent, StackId, Totals};
@@ -34,28 +35,44 @@ impl StackIds {
         if self.known >= 2 * self.capacity && self.table.id_at(key) != Some(head.id) {
             return false;
         }
-        self.by_space.entry(head.space).or_default().push((key, head.id));
+        self.by_space
+            .entry(head.space)
+            .or_default()
+            .push((key, head.id));
         self.known += 1;
         true
     }
 
     pub fn retire(&mut self, space: SpaceId) -> Vec<StackEvent> {
         let entries = self.by_space.remove(&space).unwrap_or_default();
-        self.take(entries).into_iter().map(|(id, counted)| StackEvent::Retired { id, counted }).collect()
+        self.take(entries)
+            .into_iter()
+            .map(|(id, counted)| StackEvent::Retired { id, counted })
+            .collect()
     }
 
     /// Takes these ids out of the table, and retires those that the call before took out.
     pub fn retire_idle(&mut self, idle: &HashSet<StackId>) -> Vec<StackEvent> {
-        let retired = |id| StackEvent::Retired { id, counted: Totals::default() };
+        let retired = |id| StackEvent::Retired {
+            id,
+            counted: Totals::default(),
+        };
         let mut events: Vec<StackEvent> = self.leaving.drain(..).map(retired).collect();
         if idle.is_empty() {
             return events;
         }
         let lists = self.by_space.values_mut();
-        let entries = lists.flat_map(|entries| entries.extract_if(.., |(_, id)| idle.contains(id))).collect();
+        let entries = lists
+            .flat_map(|entries| entries.extract_if(.., |(_, id)| idle.contains(id)))
+            .collect();
         for (id, counted) in self.take(entries) {
-            // Where the kernel counts, no event uses an id, and the count must not be missing from a report meanwhile.
-            if counted.count > 0 { events.push(StackEvent::Retired { id, counted }) } else { self.leaving.push(id) }
+            // Where the kernel counts, no event uses an id, and the count must not be missing from
+            // a report meanwhile.
+            if counted.count > 0 {
+                events.push(StackEvent::Retired { id, counted })
+            } else {
+                self.leaving.push(id)
+            }
         }
         events
     }
@@ -64,8 +81,14 @@ impl StackIds {
     fn take(&mut self, entries: Vec<(u64, StackId)>) -> Vec<(StackId, Totals)> {
         self.known -= entries.len();
         // Threads that race to enter one stack give it several ids, of which the table has one.
-        let counts: HashMap<StackId, Totals> = entries.iter().filter_map(|&(key, _)| self.table.take(key)).collect();
-        entries.into_iter().map(|(_, id)| (id, counts.get(&id).copied().unwrap_or_default())).collect()
+        let counts: HashMap<StackId, Totals> = entries
+            .iter()
+            .filter_map(|&(key, _)| self.table.take(key))
+            .collect();
+        entries
+            .into_iter()
+            .map(|(_, id)| (id, counts.get(&id).copied().unwrap_or_default()))
+            .collect()
     }
 
     pub fn counts(&self) -> Result<Vec<(StackId, Totals)>> {

@@ -31,14 +31,20 @@ pub struct Stops {
 
 impl Stops {
     pub fn new(ptracing: Rc<Ptracing>, log: &Log) -> Self {
-        Self { ptracing, start: Start::Running, log: log.clone() }
+        Self {
+            ptracing,
+            start: Start::Running,
+            log: log.clone(),
+        }
     }
 
     pub fn hold_first(&mut self, existing: &[i32], command: Option<i32>) -> Result<()> {
         let policy = self.ptracing.policy;
         if let Some(pid) = command
             && policy != PtracePolicy::Never
-            && self.ptracing.try_seize(pid, policy >= PtracePolicy::Children)?
+            && self
+                .ptracing
+                .try_seize(pid, policy >= PtracePolicy::Children)?
         {
             self.start = Start::Loading(pid);
         }
@@ -57,7 +63,9 @@ impl Stops {
 
     /// Lets a command that is loaded run.
     pub fn release_command(&mut self, reader: &Reader) {
-        let Start::Loaded(stop) = std::mem::replace(&mut self.start, Start::Running) else { return };
+        let Start::Loaded(stop) = std::mem::replace(&mut self.start, Start::Running) else {
+            return;
+        };
         if self.ptracing.policy == PtracePolicy::UntilLoaded {
             return self.ptracing.let_go();
         }
@@ -68,11 +76,21 @@ impl Stops {
     pub fn serve(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
         let deadline = Instant::now() + LONGEST_TURN;
         while let Some(news) = self.ptracing.next_news() {
-            // The scan at an exit has no second chance, and to work through the events before it is a part of it.
+            // The scan at an exit has no second chance, and to work through the events before it is
+            // a part of it.
             let is_last_scan = self.ptracing.policy == PtracePolicy::Always
-                && matches!(news, News::Stopped(Stop { reason: Reason::Exit, .. }));
+                && matches!(
+                    news,
+                    News::Stopped(Stop {
+                        reason: Reason::Exit,
+                        ..
+                    })
+                );
             if is_last_scan {
-                self.ptracing.busy.clone().during(|| reader.catch_up(observer))?;
+                self.ptracing
+                    .busy
+                    .clone()
+                    .during(|| reader.catch_up(observer))?;
             } else {
                 reader.catch_up(observer)?;
             }
@@ -94,16 +112,25 @@ impl Stops {
                 break;
             }
         }
-        if self.ptracing.policy == PtracePolicy::UntilLoaded && matches!(self.start, Start::Running) {
+        if self.ptracing.policy == PtracePolicy::UntilLoaded && matches!(self.start, Start::Running)
+        {
             self.ptracing.let_go();
         }
         Ok(())
     }
 
-    /// The events until the stop have been read by now, so the process's new code has been dealt with.
-    fn serve_stop(&mut self, stop: Stop, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+    /// The events until the stop have been read by now, so the process's new code has been dealt
+    /// with.
+    fn serve_stop(
+        &mut self,
+        stop: Stop,
+        reader: &mut Reader,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         let ptracing = self.ptracing.clone();
-        let (Some(ptracer), Some(process)) = (ptracing.ptracer(), reader.processes.get(stop.pid).cloned()) else {
+        let (Some(ptracer), Some(process)) =
+            (ptracing.ptracer(), reader.processes.get(stop.pid).cloned())
+        else {
             self.resume(stop, reader);
             return Ok(());
         };
@@ -122,7 +149,9 @@ impl Stops {
                     && capture.depends_on(stop.pid, stop.tid)
                 {
                     ptracer.pause(process.pid);
-                    ptracing.busy.during(|| capture.replace_thread(process.pid, coverage));
+                    ptracing
+                        .busy
+                        .during(|| capture.replace_thread(process.pid, coverage));
                     ptracer.resume(stop, Then::FinishExit);
                     ptracer.unpause(process.pid);
                     return Ok(());
@@ -141,8 +170,13 @@ impl Stops {
                 }
                 // A vfork child's exit is nothing to the space that it has borrowed.
                 if process.space.pid == process.pid {
-                    reader
-                        .tell(Event::Space(SpaceEvent::Exiting { space: process.space.id, held: stop.tid }), observer);
+                    reader.tell(
+                        Event::Space(SpaceEvent::Exiting {
+                            space: process.space.id,
+                            held: stop.tid,
+                        }),
+                        observer,
+                    );
                 }
                 if ptracing.policy == PtracePolicy::Always {
                     self.pause(&process, true, false, reader, observer)?;
@@ -156,8 +190,13 @@ impl Stops {
 
     /// A process that needs ptrace for itself is let go, once its probes are in.
     fn resume(&self, stop: Stop, reader: &Reader) {
-        let Some(ptracer) = self.ptracing.ptracer() else { return };
-        let needs_ptrace = reader.code.as_ref().is_some_and(|code| code.needs_ptrace(stop.pid));
+        let Some(ptracer) = self.ptracing.ptracer() else {
+            return;
+        };
+        let needs_ptrace = reader
+            .code
+            .as_ref()
+            .is_some_and(|code| code.needs_ptrace(stop.pid));
         let then = match stop.reason {
             _ if !needs_ptrace || self.ptracing.policy == PtracePolicy::Always => Then::Run,
             Reason::NewCode => Then::StopWhenLoaded,
@@ -178,7 +217,9 @@ impl Stops {
         let ptracing = self.ptracing.clone();
         let pid = process.pid;
         let space = process.space.id;
-        let Some(ptracer) = ptracing.ptracer() else { return Ok(true) };
+        let Some(ptracer) = ptracing.ptracer() else {
+            return Ok(true);
+        };
         if process.space.pid != pid {
             return Ok(true);
         }
@@ -191,7 +232,8 @@ impl Stops {
             if is_only_slow && may_retry {
                 return Ok(false);
             }
-            self.log.warn(format!("process {pid} is not scanned: {}", Failure::Stuck));
+            self.log
+                .warn(format!("process {pid} is not scanned: {}", Failure::Stuck));
             return Ok(true);
         }
         let used = ptracing.busy.during(|| -> Result<bool> {
@@ -199,7 +241,15 @@ impl Stops {
             let losses = reader.program.losses();
             let lossless = losses.lost.events == losses.skipped;
             let is_empty = threads.is_empty();
-            let pause = Pause { pid, space, threads, exiting, may_retry, lossless, since };
+            let pause = Pause {
+                pid,
+                space,
+                threads,
+                exiting,
+                may_retry,
+                lossless,
+                since,
+            };
             Ok(is_empty || observer.paused(&pause, reader.objects()))
         });
         if !ptracer.unpause(pid) {
@@ -217,7 +267,8 @@ impl Stops {
         for process in reader.processes.live().cloned().collect::<Vec<_>>() {
             for tries_left in (0..10).rev() {
                 self.serve(reader, observer)?;
-                let is_there = target::live_thread(process.pid, 0).is_some() && self.ptracing.holds(process.pid);
+                let is_there = target::live_thread(process.pid, 0).is_some()
+                    && self.ptracing.holds(process.pid);
                 if !is_there || self.pause(&process, false, tries_left > 0, reader, observer)? {
                     break;
                 }

@@ -1,4 +1,5 @@
-//! Releases the files, the stacks and the names that nothing uses, so that a trace can run for ever.
+//! Releases the files, the stacks and the names that nothing uses, so that a trace can run for
+//! ever.
 
 use super::Observer;
 use super::reader::Reader;
@@ -13,7 +14,8 @@ use std::time::{Duration, Instant};
 const PERIOD: Duration = Duration::from_secs(1);
 /// Tidying may take one part in this many of the time.
 const SHARE: u32 = 50;
-/// To read a process's mappings keeps it from changing them for a moment, so that stops when no process comes or goes.
+/// To read a process's mappings keeps it from changing them for a moment, so that stops when no
+/// process comes or goes.
 const PERIODS_AFTER_A_CHANGE: u32 = 30;
 
 pub struct Tidying {
@@ -26,7 +28,10 @@ pub struct Tidying {
 /// The low half of the inode of each file that a target has mapped. None if that cannot be known.
 fn mapped_inodes(processes: &ProcessTable) -> Option<HashSet<u32>> {
     let mut inodes = HashSet::default();
-    for tid in processes.live().filter_map(|process| target::live_thread(process.pid, 0)) {
+    for tid in processes
+        .live()
+        .filter_map(|process| target::live_thread(process.pid, 0))
+    {
         match target::mappings(tid) {
             Ok(mappings) => inodes.extend(mappings.iter().map(|mapping| mapping.inode as u32)),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => return None,
@@ -85,7 +90,9 @@ impl Tidying {
     }
 
     fn retire_idle_stacks(&self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
-        let Some(ids) = &mut reader.stack_ids else { return Ok(()) };
+        let Some(ids) = &mut reader.stack_ids else {
+            return Ok(());
+        };
         let retired = ids.retire_idle(&observer.idle_stacks());
         if retired.is_empty() {
             return Ok(());
@@ -96,23 +103,37 @@ impl Tidying {
         }
         // This drops the stacks that only those ids had kept.
         observer.idle_stacks();
-        reader.program.set_stacks_full(!observer.has_room_for_stacks())?;
+        reader
+            .program
+            .set_stacks_full(!observer.has_room_for_stacks())?;
         self.log.detail(&format!("released {count} idle stacks"));
         Ok(())
     }
 
     fn release_files(&self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
-        let Some(mapped) = reader.code.as_ref().and_then(|_| mapped_inodes(&reader.processes)) else { return Ok(()) };
+        let Some(mapped) = reader
+            .code
+            .as_ref()
+            .and_then(|_| mapped_inodes(&reader.processes))
+        else {
+            return Ok(());
+        };
         // A process that was gone by then may have left stacks in the buffer.
         reader.catch_up(observer)?;
-        let Some(code) = &mut reader.code else { return Ok(()) };
+        let Some(code) = &mut reader.code else {
+            return Ok(());
+        };
         let is_used = |id, inode| mapped.contains(&inode) || observer.uses_file(Region::File(id));
         let released = code.loader.release_unused(is_used);
         if let Some(allocators) = &mut code.allocators {
             allocators.coverage.release(&released, &reader.processes);
         }
         if !released.is_empty() {
-            self.log.detail(&format!("released {} files, and kept {}", released.len(), code.loader.objects.len()));
+            self.log.detail(&format!(
+                "released {} files, and kept {}",
+                released.len(),
+                code.loader.objects.len()
+            ));
         }
         Ok(())
     }

@@ -37,7 +37,8 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// Loads the program and attaches its kernel hooks. `existing` is how many processes `select` will be given.
+    /// Loads the program and attaches its kernel hooks. `existing` is how many processes `select`
+    /// will be given.
     pub fn load(
         request: Request,
         kernel: &Kernel,
@@ -46,33 +47,69 @@ impl Tracer {
         limits: &Limits,
         log: &Log,
     ) -> Result<Self> {
-        let Request { mut setup, stacks, ptrace_policy } = request;
+        let Request {
+            mut setup,
+            stacks,
+            ptrace_policy,
+        } = request;
         if ptrace_policy >= PtracePolicy::Children {
             setup.hooks.extend([Hook::PreciseTimer, Hook::CoarseTimer]);
         }
         if let Stacks::OfAllocators(_, stub) = &stacks {
-            setup.hooks.push(if stub.is_some() { Hook::Stub } else { Hook::Call });
+            setup.hooks.push(if stub.is_some() {
+                Hook::Stub
+            } else {
+                Hook::Call
+            });
         }
         let program = Rc::new(Program::load(&setup, kernel, limits, selection, existing)?);
-        let ptracing = Rc::new(Ptracing::new(ptrace_policy, selection, limits.hold, program.clone(), log));
+        let ptracing = Rc::new(Ptracing::new(
+            ptrace_policy,
+            selection,
+            limits.hold,
+            program.clone(),
+            log,
+        ));
         let ring = Ring::start(&program, setup.sizes.sample, limits.queue_bytes())?;
         let stack_ids = match stacks {
             Stacks::None => None,
             _ => Some(StackIds::new(&program, limits.stacks as usize)?),
         };
         let watch = |policy, allocators| -> Result<_> {
-            let loader = Loader::new(&program, policy, limits.file_bytes(), ptracing.busy.clone(), log)?;
-            Ok(Some(CodeWatcher::new(program.clone(), ptracing.clone(), loader, allocators, log)))
+            let loader = Loader::new(
+                &program,
+                policy,
+                limits.file_bytes(),
+                ptracing.busy.clone(),
+                log,
+            )?;
+            Ok(Some(CodeWatcher::new(
+                program.clone(),
+                ptracing.clone(),
+                loader,
+                allocators,
+                log,
+            )))
         };
         let code = match stacks {
             Stacks::None | Stacks::Kernel => None,
             Stacks::User => watch(None, None)?,
             Stacks::OfAllocators(policy, stub) => {
                 let capture: Box<dyn Capture> = match stub {
-                    Some(options) => Box::new(StubCapture::new(options, program.clone(), ptracing.clone(), log)?),
+                    Some(options) => Box::new(StubCapture::new(
+                        options,
+                        program.clone(),
+                        ptracing.clone(),
+                        log,
+                    )?),
                     None => Box::new(ProbeCapture::new(program.clone(), ptracing.clone(), log)?),
                 };
-                let coverage = Coverage::new(program.clone(), &policy, ptrace_policy != PtracePolicy::Never, log);
+                let coverage = Coverage::new(
+                    program.clone(),
+                    &policy,
+                    ptrace_policy != PtracePolicy::Never,
+                    log,
+                );
                 watch(Some(*policy), Some(Allocators { capture, coverage }))?
             }
         };
@@ -100,7 +137,12 @@ impl Tracer {
     }
 
     /// Takes in the processes that exist now, and a `command` from its exec on.
-    pub fn select(&mut self, existing: &[i32], command: Option<i32>, observer: &mut dyn Observer) -> Result<()> {
+    pub fn select(
+        &mut self,
+        existing: &[i32],
+        command: Option<i32>,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         self.stops.hold_first(existing, command)?;
         self.program.select(existing, command)?;
         self.catch_up(observer)?;
@@ -118,16 +160,22 @@ impl Tracer {
         Ok(())
     }
 
-    /// Whether to wait a moment for some process. One that has just called exec has yet to load its allocator, and does
-    /// not sleep until it has.
+    /// Whether to wait a moment for some process. One that has just called exec has yet to load its
+    /// allocator, and does not sleep until it has.
     fn is_unsettled(&self) -> bool {
-        let Some(Allocators { capture, coverage }) = self.reader.allocators() else { return false };
-        let is_awake = |tid| target::stat(tid).is_some_and(|stat| matches!(stat.state, 'R' | 'D' | 't'));
+        let Some(Allocators { capture, coverage }) = self.reader.allocators() else {
+            return false;
+        };
+        let is_awake =
+            |tid| target::stat(tid).is_some_and(|stat| matches!(stat.state, 'R' | 'D' | 't'));
         let may_be_loading = |process: &Process| {
             let pid = process.pid;
-            !coverage.has_allocator(pid) && target::live_thread(pid, 0).is_some_and(is_awake) && !target::is_frozen(pid)
+            !coverage.has_allocator(pid)
+                && target::live_thread(pid, 0).is_some_and(is_awake)
+                && !target::is_frozen(pid)
         };
-        capture.may_soon_succeed() || (self.is_finite && self.reader.processes.live().any(may_be_loading))
+        capture.may_soon_succeed()
+            || (self.is_finite && self.reader.processes.live().any(may_be_loading))
     }
 
     pub fn start(&mut self) -> Result<()> {
@@ -137,7 +185,9 @@ impl Tracer {
 
     /// Shuts the hooks and removes the probes.
     pub fn stop(&mut self) -> Result<()> {
-        self.program.set_tracing(false).context("cannot stop tracing")?;
+        self.program
+            .set_tracing(false)
+            .context("cannot stop tracing")?;
         self.reader.stopped = Some(Instant::now());
         if let Some(code) = &mut self.reader.code {
             for process in self.reader.processes.live() {
@@ -146,9 +196,15 @@ impl Tracer {
             code.end();
         }
         if self.reader.stack_ids.is_some() {
-            let Activity { events, walks, kernel_unwinds, .. } = self.program.activity();
+            let Activity {
+                events,
+                walks,
+                kernel_unwinds,
+                ..
+            } = self.program.activity();
             self.log.detail(&format!(
-                "{events} events, for which {walks} user and {kernel_unwinds} kernel stacks had to be walked"
+                "{events} events, for which {walks} user and {kernel_unwinds} kernel stacks had \
+                 to be walked"
             ));
         }
         Ok(())
@@ -181,7 +237,11 @@ impl Tracer {
     }
 
     /// Takes the processes that `is_gone` picks for exited, in case the notices of that were lost.
-    pub fn drop_processes(&mut self, is_gone: impl Fn(i32) -> bool, observer: &mut dyn Observer) -> Result<()> {
+    pub fn drop_processes(
+        &mut self,
+        is_gone: impl Fn(i32) -> bool,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         self.reader.drop_processes(is_gone, observer)
     }
 
@@ -219,19 +279,30 @@ impl Tracer {
         self.tidying.run_if_due(&mut self.reader, observer)
     }
 
-    /// A report is about to drop the stacks of the dead, which may have kept their files since long ago.
+    /// A report is about to drop the stacks of the dead, which may have kept their files since long
+    /// ago.
     pub fn note_forgetting(&mut self) {
         self.tidying.note_forgetting(&mut self.reader);
     }
 
-    /// Names the probed allocators. If `certain` that all the targets are known, finding none is an error.
+    /// Names the probed allocators. If `certain` that all the targets are known, finding none is an
+    /// error.
     pub fn describe_allocators(&self, certain: bool) -> Result<String> {
-        self.reader.allocators().context("no allocator is probed")?.coverage.describe(certain)
+        self.reader
+            .allocators()
+            .context("no allocator is probed")?
+            .coverage
+            .describe(certain)
     }
 
     /// Steers the sampling. Call it when no events are waiting.
     pub fn tick(&mut self, observer: &mut dyn Observer) {
-        for event in self.reader.allocators_mut().map(|allocators| allocators.capture.tick()).unwrap_or_default() {
+        for event in self
+            .reader
+            .allocators_mut()
+            .map(|allocators| allocators.capture.tick())
+            .unwrap_or_default()
+        {
             self.reader.tell(Event::Heap(event), observer);
         }
     }
@@ -241,11 +312,22 @@ impl Tracer {
         self.reader.allocators()?.capture.sparsest_sampling()
     }
 
-    /// What the kernel has added up under each lasting stack id, and for the stacks that did not fit.
+    /// What the kernel has added up under each lasting stack id, and for the stacks that did not
+    /// fit.
     pub fn stack_counts(&self) -> Result<Vec<(StackRef, Totals)>> {
-        let counts = self.reader.stack_ids.as_ref().map(StackIds::counts).transpose()?.unwrap_or_default();
-        let counts = counts.into_iter().map(|(id, totals)| (StackRef::Id(id), totals));
-        Ok(counts.chain([(StackRef::Overflow, self.program.overflow())]).collect())
+        let counts = self
+            .reader
+            .stack_ids
+            .as_ref()
+            .map(StackIds::counts)
+            .transpose()?
+            .unwrap_or_default();
+        let counts = counts
+            .into_iter()
+            .map(|(id, totals)| (StackRef::Id(id), totals));
+        Ok(counts
+            .chain([(StackRef::Overflow, self.program.overflow())])
+            .collect())
     }
 
     pub fn losses(&self) -> Losses {
@@ -259,6 +341,10 @@ impl Tracer {
 
     /// The CPU time of the live targets.
     pub fn cpu_time(&self) -> Duration {
-        self.reader.processes.live().filter_map(|process| target::cpu_time(process.pid)).sum()
+        self.reader
+            .processes
+            .live()
+            .filter_map(|process| target::cpu_time(process.pid))
+            .sum()
     }
 }

@@ -72,14 +72,28 @@ impl Inherited {
     }
 
     fn restore(&self) -> nix::Result<()> {
-        for (signal, ignored) in
-            [(libc::SIGPIPE, IGNORES_SIGPIPE.load(Relaxed)), (libc::SIGCHLD, self.ignores_children)]
-        {
+        for (signal, ignored) in [
+            (libc::SIGPIPE, IGNORES_SIGPIPE.load(Relaxed)),
+            (libc::SIGCHLD, self.ignores_children),
+        ] {
             // SAFETY: no handler is installed.
-            unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+            unsafe {
+                libc::signal(
+                    signal,
+                    if ignored {
+                        libc::SIG_IGN
+                    } else {
+                        libc::SIG_DFL
+                    },
+                )
+            };
         }
         crate::sync::set_thread_priority(self.priority);
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, self.descriptors.0, self.descriptors.1);
+        let _ = setrlimit(
+            Resource::RLIMIT_NOFILE,
+            self.descriptors.0,
+            self.descriptors.1,
+        );
         self.blocked.thread_set_mask()
     }
 }
@@ -109,7 +123,11 @@ impl Command {
             _ if has_shell_syntax(line) => vec!["/bin/sh".into(), "-c".into(), line.into()],
             Some(words) if !words.is_empty() => words,
             Some(_) => return Err(usage("-c needs a command")),
-            None => return Err(usage(format!("the command `{line}` has a quote that is never closed"))),
+            None => {
+                return Err(usage(format!(
+                    "the command `{line}` has a quote that is never closed"
+                )));
+            }
         };
         Ok(Self {
             text: line.into(),
@@ -121,7 +139,10 @@ impl Command {
     pub fn from_words(words: Vec<OsString>) -> Self {
         let quoted = |word: &OsString| {
             let word = word.to_string_lossy();
-            shlex::try_quote(&word).ok().filter(|_| word.contains(' ')).map_or(word.to_string(), String::from)
+            shlex::try_quote(&word)
+                .ok()
+                .filter(|_| word.contains(' '))
+                .map_or(word.to_string(), String::from)
         };
         let text = words.iter().map(quoted).collect::<Vec<_>>().join(" ");
         Self {
@@ -137,30 +158,46 @@ impl Command {
 
     /// Forks a child that waits for `Child::release`.
     pub fn spawn(&self) -> Result<Child> {
-        let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| usage("the command holds a NUL byte"));
+        let c_string =
+            |bytes: Vec<u8>| CString::new(bytes).map_err(|_| usage("the command holds a NUL byte"));
         self.check_exists()?;
         let user = self.user.as_deref().map(find_user).transpose()?;
         let mut environment: Vec<(OsString, OsString)> = std::env::vars_os().collect();
         // The token is the tool's own secret.
         environment.retain(|(name, _)| name != crate::http::TOKEN_VARIABLE);
         if let Some((user, _)) = &user {
-            for (name, value) in
-                [("HOME", user.dir.as_os_str()), ("USER", OsStr::new(&user.name)), ("LOGNAME", OsStr::new(&user.name))]
-            {
+            for (name, value) in [
+                ("HOME", user.dir.as_os_str()),
+                ("USER", OsStr::new(&user.name)),
+                ("LOGNAME", OsStr::new(&user.name)),
+            ] {
                 environment.retain(|(known, _)| known != name);
                 environment.push((name.into(), value.into()));
             }
         }
-        let environment =
-            environment.iter().map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
+        let environment = environment
+            .iter()
+            .map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
         let environment = environment.collect::<Result<Vec<_>>>()?;
-        let words = self.words.iter().map(|word| c_string(word.clone().into_vec())).collect::<Result<Vec<_>>>()?;
-        let pointers =
-            |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
+        let words = self
+            .words
+            .iter()
+            .map(|word| c_string(word.clone().into_vec()))
+            .collect::<Result<Vec<_>>>()?;
+        let pointers = |strings: &[CString]| {
+            strings
+                .iter()
+                .map(|s| s.as_ptr())
+                .chain([std::ptr::null()])
+                .collect::<Vec<_>>()
+        };
         let argv = pointers(&words);
         let envp = pointers(&environment);
 
-        let pipe = || unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC).map(|(from, to)| (File::from(from), File::from(to)));
+        let pipe = || {
+            unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC)
+                .map(|(from, to)| (File::from(from), File::from(to)))
+        };
         let (mut gate, opener) = pipe()?;
         let (failure, mut failure_sink) = pipe()?;
         // SAFETY: the child allocates nothing and takes no lock before exec or _exit.
@@ -198,7 +235,11 @@ impl Command {
         } else {
             std::env::split_paths(&dirs).any(|dir| dir.join(program).is_file())
         };
-        if found { Ok(()) } else { Err(not_found(&program.to_string_lossy())) }
+        if found {
+            Ok(())
+        } else {
+            Err(not_found(&program.to_string_lossy()))
+        }
     }
 
     fn prepare(&self, user: Option<&(User, Vec<Gid>)>) -> nix::Result<()> {
@@ -207,7 +248,9 @@ impl Command {
             // SAFETY: no pointers.
             unsafe { libc::dup2(2, 1) };
         }
-        let Some((user, groups)) = user else { return Ok(()) };
+        let Some((user, groups)) = user else {
+            return Ok(());
+        };
         unistd::setgroups(groups)?;
         unistd::setgid(user.gid)?;
         unistd::setuid(user.uid)
@@ -215,13 +258,20 @@ impl Command {
 }
 
 fn not_found(program: &str) -> anyhow::Error {
-    with_status(127, format!("{program}: command not found; check its spelling and PATH"))
+    with_status(
+        127,
+        format!("{program}: command not found; check its spelling and PATH"),
+    )
 }
 
 fn find_user(name: &str) -> Result<(User, Vec<Gid>)> {
     let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
     let user = User::from_name(name).ok().flatten().or_else(by_number);
-    let user = user.ok_or_else(|| usage(format!("there is no user '{name}'; `getent passwd` lists them")))?;
+    let user = user.ok_or_else(|| {
+        usage(format!(
+            "there is no user '{name}'; `getent passwd` lists them"
+        ))
+    })?;
     let groups = unistd::getgrouplist(&CString::new(user.name.clone())?, user.gid)?;
     Ok((user, groups))
 }
@@ -238,19 +288,29 @@ pub struct Child {
 
 impl Child {
     pub fn release(&mut self) -> Result<()> {
-        let Some(mut opener) = self.opener.take() else { return Ok(()) };
-        opener.write_all(&[1]).context("the command died before it started")
+        let Some(mut opener) = self.opener.take() else {
+            return Ok(());
+        };
+        opener
+            .write_all(&[1])
+            .context("the command died before it started")
     }
 
-    /// Notes the child's exit, if that has happened. Fails if it has exited without starting the command.
+    /// Notes the child's exit, if that has happened. Fails if it has exited without starting the
+    /// command.
     pub fn check_exit(&mut self) -> Result<()> {
         let mut status = 0;
         // SAFETY: the pointer is to a local. nix's waitpid fails on a real-time signal.
-        if self.status.is_some() || unsafe { libc::waitpid(self.pid.as_raw(), &mut status, libc::WNOHANG) } <= 0 {
+        if self.status.is_some()
+            || unsafe { libc::waitpid(self.pid.as_raw(), &mut status, libc::WNOHANG) } <= 0
+        {
             return Ok(());
         }
         let status = ExitStatus::from_raw(status);
-        self.status = status.code().or(status.signal().map(|signal| 128 + signal)).map(|code| code as u8);
+        self.status = status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .map(|code| code as u8);
         let mut failure = [0; 2];
         if self.failure.read_exact(&mut failure).is_err() {
             return Ok(());
@@ -259,7 +319,10 @@ impl Child {
         let error = Errno::from_raw(failure[1].into());
         Err(match (failure[0], error) {
             (0, _) => {
-                anyhow::anyhow!("cannot become that user: {}; --user needs CAP_SETUID and CAP_SETGID", error.desc())
+                anyhow::anyhow!(
+                    "cannot become that user: {}; --user needs CAP_SETUID and CAP_SETGID",
+                    error.desc()
+                )
             }
             (_, Errno::ENOENT) => not_found(&program),
             _ => with_status(126, format!("cannot run {program}: {}", error.desc())),
@@ -268,7 +331,10 @@ impl Child {
 
     /// Sends SIGTERM once. A child that was never released just exits.
     pub fn terminate(&mut self) {
-        if self.opener.take().is_none() && self.status.is_none() && !std::mem::replace(&mut self.terminated, true) {
+        if self.opener.take().is_none()
+            && self.status.is_none()
+            && !std::mem::replace(&mut self.terminated, true)
+        {
             let _ = kill(self.pid, Signal::SIGTERM);
         }
     }
@@ -281,9 +347,19 @@ mod tests {
     #[test]
     fn a_shell_is_used_only_for_shell_syntax() {
         let words = |line| Command::from_line(line).unwrap().words;
-        assert_eq!(words("sqlite3 :memory: \"select count(*); \""), ["sqlite3", ":memory:", "select count(*); "]);
+        assert_eq!(
+            words("sqlite3 :memory: \"select count(*); \""),
+            ["sqlite3", ":memory:", "select count(*); "]
+        );
         assert_eq!(words("perl -e 'print $x'"), ["perl", "-e", "print $x"]);
-        for line in ["a | b", "a > f", "echo \"$HOME\"", "A=1 b", "ls *.c", "exit 3"] {
+        for line in [
+            "a | b",
+            "a > f",
+            "echo \"$HOME\"",
+            "A=1 b",
+            "ls *.c",
+            "exit 3",
+        ] {
             assert_eq!(words(line), ["/bin/sh", "-c", line]);
         }
         assert!(Command::from_line("echo 'open").is_err());

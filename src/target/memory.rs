@@ -14,16 +14,25 @@ pub struct Memory {
 
 impl Memory {
     pub fn of(tid: i32) -> Result<Self> {
-        Ok(Self { thread: Pid::from_raw(tid), file: File::open(proc_path(tid, "mem"))? })
+        Ok(Self {
+            thread: Pid::from_raw(tid),
+            file: File::open(proc_path(tid, "mem"))?,
+        })
     }
 
     pub fn writable(tid: i32) -> Result<Self> {
-        let file = File::options().read(true).write(true).open(proc_path(tid, "mem"))?;
-        Ok(Self { thread: Pid::from_raw(tid), file })
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(proc_path(tid, "mem"))?;
+        Ok(Self {
+            thread: Pid::from_raw(tid),
+            file,
+        })
     }
 
-    /// This and `write` go to the address space that was opened, even after an exec. They ignore a page's
-    /// protection, but on some kernels only for the process that is the thread's tracer.
+    /// This and `write` go to the address space that was opened, even after an exec. They ignore a
+    /// page's protection, but on some kernels only for the process that is the thread's tracer.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.file.read_exact_at(bytes, address)
     }
@@ -40,7 +49,12 @@ impl Memory {
     pub fn words(&self, address: u64, count: usize) -> Result<Vec<u64>> {
         let mut bytes = vec![0; 8 * count];
         self.read(address, &mut bytes)?;
-        Ok(bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect())
+        Ok(bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u64::from_ne_bytes(word))
+            .collect())
     }
 
     /// Writes only as much as the process itself could.
@@ -48,14 +62,18 @@ impl Memory {
         process_vm_writev(
             self.thread,
             &[IoSlice::new(bytes)],
-            &[RemoteIoVec { base: address as usize, len: bytes.len() }],
+            &[RemoteIoVec {
+                base: address as usize,
+                len: bytes.len(),
+            }],
         )
     }
 }
 
 impl crate::image::Memory for Memory {
-    /// process_vm_readv would be faster, but it pins the pages, and so gives the process its own copy of each that it
-    /// still shares with its parent. That would multiply the memory of a server with many workers.
+    /// process_vm_readv would be faster, but it pins the pages, and so gives the process its own
+    /// copy of each that it still shares with its parent. That would multiply the memory of a
+    /// server with many workers.
     fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
         let mut done = 0;
         while done < bytes.len() {

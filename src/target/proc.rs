@@ -6,17 +6,29 @@ use procfs::process::StatM;
 use std::time::Duration;
 
 pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
-    Ok(std::fs::read(proc_path(tid, "maps"))?.split(|&byte| byte == b'\n').filter_map(Mapping::parse).collect())
+    Ok(std::fs::read(proc_path(tid, "maps"))?
+        .split(|&byte| byte == b'\n')
+        .filter_map(Mapping::parse)
+        .collect())
 }
 
 pub fn all_pids() -> impl Iterator<Item = i32> {
-    procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid)
+    procfs::process::all_processes()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|process| process.pid)
 }
 
 /// Oldest first.
 pub fn threads(pid: i32) -> Vec<i32> {
-    let entries = std::fs::read_dir(proc_path(pid, "task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    let entries = std::fs::read_dir(proc_path(pid, "task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 /// Whether the thread can still run user code. io_uring's workers never do, and cannot be held.
@@ -31,11 +43,15 @@ pub fn live_thread(pid: i32, except: i32) -> Option<i32> {
         return Some(pid);
     }
     // A thread that calls exec takes over the first one's id, and may have done so just now.
-    threads(pid).into_iter().chain([pid]).find(|&tid| tid != except && is_alive(tid))
+    threads(pid)
+        .into_iter()
+        .chain([pid])
+        .find(|&tid| tid != except && is_alive(tid))
 }
 
-/// Tells the program that a process runs now from the next one, even if that is the same file at the same addresses.
-/// It is the random bytes that the kernel gives each program, and in the middle of an exec there are none.
+/// Tells the program that a process runs now from the next one, even if that is the same file at
+/// the same addresses. It is the random bytes that the kernel gives each program, and in the middle
+/// of an exec there are none.
 #[derive(Clone, Copy, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ProgramId(Option<[u8; 16]>);
 
@@ -47,30 +63,55 @@ impl ProgramId {
 
 fn random_bytes(tid: i32) -> Option<[u8; 16]> {
     let vector = std::fs::read(proc_path(tid, "auxv")).ok()?;
-    let words: Vec<u64> = vector.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
-    let [_, address] = *words.as_chunks().0.iter().find(|[kind, _]| *kind == libc::AT_RANDOM)?;
+    let words: Vec<u64> = vector
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| u64::from_ne_bytes(word))
+        .collect();
+    let [_, address] = *words
+        .as_chunks()
+        .0
+        .iter()
+        .find(|[kind, _]| *kind == libc::AT_RANDOM)?;
     let mut bytes = [0; 16];
-    super::Memory::of(tid).ok()?.read(address, &mut bytes).ok()?;
+    super::Memory::of(tid)
+        .ok()?
+        .read(address, &mut bytes)
+        .ok()?;
     Some(bytes)
 }
 
 pub fn comm(pid: i32) -> Option<Vec<u8>> {
-    std::fs::read(proc_path(pid, "comm")).ok().map(|name| name.strip_suffix(b"\n").unwrap_or(&name).to_vec())
+    std::fs::read(proc_path(pid, "comm"))
+        .ok()
+        .map(|name| name.strip_suffix(b"\n").unwrap_or(&name).to_vec())
 }
 
 /// Of all its threads, past and present.
 pub fn cpu_time(pid: i32) -> Option<Duration> {
-    Some(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid)).ok()?.now().ok()?.into())
+    Some(
+        nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid))
+            .ok()?
+            .now()
+            .ok()?
+            .into(),
+    )
 }
 
 /// The process that has the thread under ptrace.
 pub fn tracer_of(tid: i32) -> Option<i32> {
-    Status::of(tid)?.number("TracerPid").filter(|&tracer| tracer != 0).map(|tracer| tracer as i32)
+    Status::of(tid)?
+        .number("TracerPid")
+        .filter(|&tracer| tracer != 0)
+        .map(|tracer| tracer as i32)
 }
 
 /// The clock that BPF and every process share.
 pub fn monotonic_time() -> Duration {
-    nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
+    nix::time::ClockId::CLOCK_MONOTONIC
+        .now()
+        .map_or(Duration::ZERO, Duration::from)
 }
 
 /// The clock by which `/proc` gives a process's start.
@@ -80,11 +121,19 @@ pub fn ticks_since_boot() -> Option<u64> {
 }
 
 pub fn host_name() -> Option<String> {
-    nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into())
+    nix::unistd::gethostname()
+        .ok()
+        .map(|name| name.to_string_lossy().into())
 }
 
 pub fn resident_bytes(pid: i32) -> Option<u64> {
-    let read = |tid| procfs::FromRead::from_file(proc_path(tid, "statm")).ok().map(|it: StatM| it.resident);
-    let pages = read(pid).filter(|&pages| pages > 0).or_else(|| read(live_thread(pid, 0)?))?;
+    let read = |tid| {
+        procfs::FromRead::from_file(proc_path(tid, "statm"))
+            .ok()
+            .map(|it: StatM| it.resident)
+    };
+    let pages = read(pid)
+        .filter(|&pages| pages > 0)
+        .or_else(|| read(live_thread(pid, 0)?))?;
     Some(pages * procfs::page_size())
 }

@@ -34,16 +34,24 @@ impl Target {
     pub fn describe(&self) -> String {
         match &self.selection {
             Selection::All => "all processes".into(),
-            Selection::Command => {
-                self.command.as_ref().map(|command| format!("`{}`", command.text)).unwrap_or_default()
-            }
+            Selection::Command => self
+                .command
+                .as_ref()
+                .map(|command| format!("`{}`", command.text))
+                .unwrap_or_default(),
             Selection::Name(name) => format!("processes named {}", from_bytes(name)),
             Selection::Cgroup(path) => format!("cgroup {}", path.display()),
             Selection::Pids { pids, follow } => {
-                let named =
-                    |&pid: &i32| comm(pid).map_or(pid.to_string(), |name| format!("{pid} ({})", from_bytes(&name)));
+                let named = |&pid: &i32| {
+                    comm(pid).map_or(pid.to_string(), |name| {
+                        format!("{pid} ({})", from_bytes(&name))
+                    })
+                };
                 let list = pids.iter().map(named).collect::<Vec<_>>().join(", ");
-                format!("pid {list}{}", if *follow { " and new children" } else { "" })
+                format!(
+                    "pid {list}{}",
+                    if *follow { " and new children" } else { "" }
+                )
             }
         }
     }
@@ -54,7 +62,9 @@ impl Selection {
     pub fn check(&self, user_code: bool) -> Result<()> {
         match self {
             Self::Pids { pids, .. } => pids.iter().try_for_each(|&pid| check_pid(pid, user_code)),
-            Self::Name(name) if !(1..=255).contains(&name.len()) => Err(usage("a process name has 1 to 255 bytes")),
+            Self::Name(name) if !(1..=255).contains(&name.len()) => {
+                Err(usage("a process name has 1 to 255 bytes"))
+            }
             _ => Ok(()),
         }
     }
@@ -63,7 +73,9 @@ impl Selection {
     pub fn existing(&self) -> Vec<i32> {
         match self {
             Self::Pids { pids, .. } => pids.clone(),
-            Self::Name(name) => super::all_pids().filter(|&pid| has_name(pid, name)).collect(),
+            Self::Name(name) => super::all_pids()
+                .filter(|&pid| has_name(pid, name))
+                .collect(),
             _ => Vec::new(),
         }
     }
@@ -76,23 +88,36 @@ impl Selection {
 
 fn check_pid(pid: i32, user_code: bool) -> Result<()> {
     const PF_KTHREAD: u32 = 0x0020_0000;
-    let status = Status::of(pid)
-        .with_context(|| format!("there is no process {pid}; find its PID with pgrep, or use --name"))?;
-    if let Some(process) = status.number("Tgid").filter(|&process| process != i64::from(pid)) {
-        bail!("{pid} is a thread of process {process}; use -p {process}, which traces all its threads");
+    let status = Status::of(pid).with_context(|| {
+        format!("there is no process {pid}; find its PID with pgrep, or use --name")
+    })?;
+    if let Some(process) = status
+        .number("Tgid")
+        .filter(|&process| process != i64::from(pid))
+    {
+        bail!(
+            "{pid} is a thread of process {process}; use -p {process}, which traces all its threads"
+        );
     }
-    ensure!(pid as u32 != std::process::id(), "process {pid} is this tool, which never traces itself");
-    let thread = live_thread(pid, 0).with_context(|| format!("process {pid} has already exited"))?;
+    ensure!(
+        pid as u32 != std::process::id(),
+        "process {pid} is this tool, which never traces itself"
+    );
+    let thread =
+        live_thread(pid, 0).with_context(|| format!("process {pid} has already exited"))?;
     if user_code {
         ensure!(
             stat(pid).is_none_or(|stat| stat.flags & PF_KTHREAD == 0),
-            "{pid} is a kernel thread and has no user memory; try `kmalloc-top -p {pid}` or `mem-leak --kernel -p {pid}`"
+            "{pid} is a kernel thread and has no user memory; try `kmalloc-top -p {pid}` or \
+             `mem-leak --kernel -p {pid}`"
         );
         let mut magic = [0; 5];
-        let read = std::fs::File::open(proc_path(thread, "exe")).and_then(|exe| exe.read_exact_at(&mut magic, 0));
+        let read = std::fs::File::open(proc_path(thread, "exe"))
+            .and_then(|exe| exe.read_exact_at(&mut magic, 0));
         ensure!(
             read.is_err() || magic != *b"\x7fELF\x01",
-            "process {pid} is a 32-bit program, whose stacks and allocator memtap cannot read; pfaults and mmfilepage work on it"
+            "process {pid} is a 32-bit program, whose stacks and allocator memtap cannot read; \
+             pfaults and mmfilepage work on it"
         );
     }
     Ok(())
@@ -106,10 +131,15 @@ fn has_name(pid: i32, name: &[u8]) -> bool {
     }
     let thread = live_thread(pid, 0).unwrap_or(pid);
     let ends_in_name = |path: &[u8]| {
-        path.strip_suffix(b" (deleted)").unwrap_or(path).rsplit(|&byte| byte == b'/').next() == Some(name)
+        path.strip_suffix(b" (deleted)")
+            .unwrap_or(path)
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            == Some(name)
     };
     name.len() < 15
-        || std::fs::read_link(proc_path(thread, "exe")).is_ok_and(|exe| ends_in_name(exe.as_os_str().as_bytes()))
+        || std::fs::read_link(proc_path(thread, "exe"))
+            .is_ok_and(|exe| ends_in_name(exe.as_os_str().as_bytes()))
         || std::fs::read(proc_path(thread, "cmdline"))
             .is_ok_and(|line| line.split(|&byte| byte == 0).take(3).any(ends_in_name))
 }
@@ -117,13 +147,21 @@ fn has_name(pid: i32, name: &[u8]) -> bool {
 /// Takes a directory, or a path as `/proc/PID/cgroup` prints it.
 pub fn cgroup_dir(path: &Path) -> Result<PathBuf> {
     let relative = path.strip_prefix("/").unwrap_or(path);
-    let mounts = procfs::mounts().unwrap_or_default().into_iter().filter(|mount| mount.fs_vfstype == "cgroup2");
-    let mut candidates =
-        [path.to_path_buf()].into_iter().chain(mounts.map(|mount| Path::new(&mount.fs_file).join(relative)));
-    let found = candidates
-        .find(|path| path.is_dir() && statfs(path).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC));
+    let mounts = procfs::mounts()
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|mount| mount.fs_vfstype == "cgroup2");
+    let mut candidates = [path.to_path_buf()]
+        .into_iter()
+        .chain(mounts.map(|mount| Path::new(&mount.fs_file).join(relative)));
+    let found = candidates.find(|path| {
+        path.is_dir() && statfs(path).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC)
+    });
     found.with_context(|| {
-        format!("{} is not a cgroup v2 directory; /proc/PID/cgroup shows a process's, after `0::`", path.display())
+        format!(
+            "{} is not a cgroup v2 directory; /proc/PID/cgroup shows a process's, after `0::`",
+            path.display()
+        )
     })
 }
 
@@ -131,11 +169,21 @@ pub fn cgroup_id(path: &Path) -> Result<u64> {
     Ok(cgroup_dir(path)?.metadata()?.ino())
 }
 
-/// The processes in a cgroup and in those below it. One that is outside our PID namespace is left out.
+/// The processes in a cgroup and in those below it. One that is outside our PID namespace is left
+/// out.
 pub fn cgroup_members(dir: &Path) -> Vec<i32> {
     let listed = std::fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    let mut pids: Vec<i32> = listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect();
-    for child in std::fs::read_dir(dir).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir()) {
+    let mut pids: Vec<i32> = listed
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .filter(|&pid| pid != 0)
+        .collect();
+    for child in std::fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.path().is_dir())
+    {
         pids.extend(cgroup_members(&child.path()));
     }
     pids

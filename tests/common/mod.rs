@@ -55,7 +55,14 @@ pub fn workload(name: &str) -> String {
             let lock = std::fs::File::create(out.with_extension("lock")).unwrap();
             lock.lock().unwrap();
             let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads");
-            run(Command::new("make").args(["-s", "-j2", "-C", sources, &format!("OUT={}", out.display())])).ok();
+            run(Command::new("make").args([
+                "-s",
+                "-j2",
+                "-C",
+                sources,
+                &format!("OUT={}", out.display()),
+            ]))
+            .ok();
         }
         out
     });
@@ -77,12 +84,22 @@ pub fn path_in(dir: &tempfile::TempDir, name: &str) -> String {
 pub fn command(line: &str) -> Command {
     let tools = Path::new(env!("CARGO_BIN_EXE_mem-leak")).parent().unwrap();
     let words = shlex::split(line).unwrap();
-    let mut words = words.into_iter().map(|word| word.strip_prefix('@').map_or(word.clone(), workload));
+    let mut words = words
+        .into_iter()
+        .map(|word| word.strip_prefix('@').map_or(word.clone(), workload));
     let mut command = Command::new(words.next().unwrap());
-    let path = format!("{}:{UNPACKED}/bin:{}:/usr/sbin:/sbin", tools.display(), std::env::var("PATH").unwrap());
+    let path = format!(
+        "{}:{UNPACKED}/bin:{}:/usr/sbin:/sbin",
+        tools.display(),
+        std::env::var("PATH").unwrap()
+    );
     command.args(words).env("PATH", path);
-    command.env_remove("DEBUGINFOD_URLS").env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
-    // The tests run with the default that users get. An emulator does in that time what a processor does in 5 ms.
+    command
+        .env_remove("DEBUGINFOD_URLS")
+        .env_remove("LD_LIBRARY_PATH")
+        .stdin(Stdio::null());
+    // The tests run with the default that users get. An emulator does in that time what a processor
+    // does in 5 ms.
     if emulated() && std::env::var_os("MEMTAP_MAX_HOLD").is_none() {
         command.env("MEMTAP_MAX_HOLD", "60s");
     }
@@ -105,7 +122,10 @@ impl Outcome {
 
     #[track_caller]
     pub fn fails(self, status: i32, message: &str) -> Self {
-        assert!(self.status == status && self.stderr.contains(message), "wanted {status} and {message:?}: {self:?}");
+        assert!(
+            self.status == status && self.stderr.contains(message),
+            "wanted {status} and {message:?}: {self:?}"
+        );
         self
     }
 
@@ -150,7 +170,12 @@ impl Running {
                 }
             }
         });
-        Self { child, stdout: None, lines, stderr: String::new() }
+        Self {
+            child,
+            stdout: None,
+            lines,
+            stderr: String::new(),
+        }
     }
 
     pub fn read_stdout(&mut self) {
@@ -169,7 +194,9 @@ impl Running {
     #[track_caller]
     pub fn wait_for(mut self, text: &str) -> Self {
         loop {
-            let Ok(line) = self.lines.recv_timeout(PATIENCE) else { panic!("no {text:?} in: {}", self.stderr) };
+            let Ok(line) = self.lines.recv_timeout(PATIENCE) else {
+                panic!("no {text:?} in: {}", self.stderr)
+            };
             self.stderr += &format!("{line}\n");
             if line.contains(text) {
                 return self;
@@ -187,7 +214,9 @@ impl Running {
             self.read_stdout();
         }
         drop(self.child.stdin.take());
-        until("the program exits", || self.child.try_wait().unwrap().is_some());
+        until("the program exits", || {
+            self.child.try_wait().unwrap().is_some()
+        });
         let status = self.child.wait().unwrap();
         let mut stderr = self.stderr.clone();
         // A descendant may keep the pipe open.
@@ -196,7 +225,11 @@ impl Running {
         }
         assert!(!stderr.contains("panicked"), "{stderr}");
         let stdout = self.stdout.take().unwrap().join().unwrap();
-        Outcome { status: status.code().unwrap_or_else(|| -status.signal().unwrap()), stdout, stderr }
+        Outcome {
+            status: status.code().unwrap_or_else(|| -status.signal().unwrap()),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn interrupt(self) -> Outcome {
@@ -222,7 +255,11 @@ pub fn sh(line: &str) -> Outcome {
 
 /// What the command leaves on a terminal, without colour.
 pub fn on_terminal(line: &str) -> String {
-    let output = run(command("script -qec").args([line, "/dev/null"]).env("NO_COLOR", "1")).ok().stdout;
+    let output = run(command("script -qec")
+        .args([line, "/dev/null"])
+        .env("NO_COLOR", "1"))
+    .ok()
+    .stdout;
     output.replace("\r\n", "\n")
 }
 
@@ -261,14 +298,20 @@ impl Gated {
     }
 
     pub fn of(command: &mut Command) -> Self {
-        let mut gated = Self(Running::with_stdout_unread(command.env("GATE", "1").stdin(Stdio::piped())));
+        let mut gated = Self(Running::with_stdout_unread(
+            command.env("GATE", "1").stdin(Stdio::piped()),
+        ));
         gated.await_step();
         gated
     }
 
     fn await_step(&mut self) {
         let reached = self.0.child.stdout.as_mut().unwrap().read_exact(&mut [0]);
-        assert!(reached.is_ok(), "the workload ended early: {:?}", self.0.lines.iter().collect::<Vec<_>>());
+        assert!(
+            reached.is_ok(),
+            "the workload ended early: {:?}",
+            self.0.lines.iter().collect::<Vec<_>>()
+        );
     }
 
     pub fn pid(&self) -> u32 {
@@ -277,7 +320,13 @@ impl Gated {
 
     /// Lets it go on from a step, without waiting for the next.
     pub fn release(&mut self) {
-        self.0.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        self.0
+            .child
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(b"\n")
+            .unwrap();
     }
 
     pub fn advance(&mut self) {
@@ -292,7 +341,8 @@ impl Gated {
     }
 }
 
-/// Attaches a tool with `-p` before the scenario, and returns its outcome once the workload has exited.
+/// Attaches a tool with `-p` before the scenario, and returns its outcome once the workload has
+/// exited.
 #[track_caller]
 pub fn attached(tool: &str, workload: &str) -> Outcome {
     finish_under(tool, Gated::start(workload))
@@ -317,17 +367,32 @@ fn finish_under(tool: &str, target: Gated) -> Outcome {
 pub fn cold_file(dir: &tempfile::TempDir, name: &str, pages: usize) -> String {
     let path = path_in(dir, name);
     let mut file = std::fs::File::create(&path).unwrap();
-    file.write_all(&vec![7; pages * page_size() as usize]).unwrap();
+    file.write_all(&vec![7; pages * page_size() as usize])
+        .unwrap();
     file.sync_all().unwrap();
-    nix::fcntl::posix_fadvise(&file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    nix::fcntl::posix_fadvise(
+        &file,
+        0,
+        0,
+        nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED,
+    )
+    .unwrap();
     path
 }
 
 pub fn proc_field(pid: u32, name: &str) -> String {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(&format!("{name}:"))).unwrap().trim().into()
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(&format!("{name}:")))
+        .unwrap()
+        .trim()
+        .into()
 }
 
 pub fn kibibytes(pid: u32, name: &str) -> u64 {
-    proc_field(pid, name).trim_end_matches(" kB").parse().unwrap()
+    proc_field(pid, name)
+        .trim_end_matches(" kB")
+        .parse()
+        .unwrap()
 }

@@ -13,11 +13,15 @@ impl std::ops::Deref for Report {
 }
 
 pub fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+    value
+        .as_u64()
+        .unwrap_or_else(|| panic!("{value} is not a count"))
 }
 
 pub fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+    value
+        .as_array()
+        .unwrap_or_else(|| panic!("{value} is not a list"))
 }
 
 /// Bytes and count.
@@ -26,11 +30,17 @@ pub fn figures(value: &Value) -> (u64, u64) {
 }
 
 pub fn sum<'a>(stacks: impl IntoIterator<Item = &'a Value>) -> (u64, u64) {
-    stacks.into_iter().map(figures).fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
+    stacks
+        .into_iter()
+        .map(figures)
+        .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
 }
 
 pub fn functions(stack: &Value) -> Vec<&str> {
-    list(&stack["frames"]).iter().map(|frame| frame["function"].as_str().unwrap_or("?")).collect()
+    list(&stack["frames"])
+        .iter()
+        .map(|frame| frame["function"].as_str().unwrap_or("?"))
+        .collect()
 }
 
 pub fn frame<'a>(stack: &'a Value, function: &str) -> &'a Value {
@@ -44,7 +54,10 @@ pub fn frame<'a>(stack: &'a Value, function: &str) -> &'a Value {
 #[track_caller]
 pub fn assert_frames(stack: &Value, expected: &[&str]) {
     let found = functions(stack);
-    assert!(found.windows(expected.len()).any(|run| run == expected), "wanted {expected:?} in {found:?}");
+    assert!(
+        found.windows(expected.len()).any(|run| run == expected),
+        "wanted {expected:?} in {found:?}"
+    );
     assert_eq!(stack["complete"], true, "{found:?}");
 }
 
@@ -63,12 +76,20 @@ impl Report {
 
     #[track_caller]
     pub fn lossless(self) -> Self {
-        assert_eq!(self["lost"], serde_json::json!({"events": 0, "stacks": 0}), "{}", self["warnings"]);
+        assert_eq!(
+            self["lost"],
+            serde_json::json!({"events": 0, "stacks": 0}),
+            "{}",
+            self["warnings"]
+        );
         self
     }
 
     pub fn through(&self, function: &str) -> Vec<&Value> {
-        self.stacks().iter().filter(|stack| functions(stack).contains(&function)).collect()
+        self.stacks()
+            .iter()
+            .filter(|stack| functions(stack).contains(&function))
+            .collect()
     }
 
     pub fn under(&self, function: &str) -> (u64, u64) {
@@ -78,7 +99,9 @@ impl Report {
     #[track_caller]
     pub fn only(&self, function: &str) -> &Value {
         let all: Vec<_> = self.stacks().iter().map(functions).collect();
-        let [stack] = self.through(function)[..] else { panic!("not one stack through {function}: {all:?}") };
+        let [stack] = self.through(function)[..] else {
+            panic!("not one stack through {function}: {all:?}")
+        };
         stack
     }
 
@@ -91,11 +114,19 @@ impl Report {
     }
 
     pub fn percent_complete(&self) -> f64 {
-        100.0 * sum(self.stacks().iter().filter(|stack| stack["complete"] == true)).1 as f64 / self.totals().1 as f64
+        100.0
+            * sum(self
+                .stacks()
+                .iter()
+                .filter(|stack| stack["complete"] == true))
+            .1 as f64
+            / self.totals().1 as f64
     }
 
     pub fn warns(&self, text: &str) -> bool {
-        list(&self["warnings"]).iter().any(|warning| warning.as_str().unwrap().contains(text))
+        list(&self["warnings"])
+            .iter()
+            .any(|warning| warning.as_str().unwrap().contains(text))
     }
 
     /// mmfilepage's row.
@@ -111,6 +142,12 @@ impl Report {
 pub fn warned_losses(stderr: &str) -> u64 {
     stderr
         .lines()
-        .filter_map(|line| line.strip_prefix("pfaults: warning: ")?.split(' ').next()?.parse::<u64>().ok())
+        .filter_map(|line| {
+            line.strip_prefix("pfaults: warning: ")?
+                .split(' ')
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
         .sum()
 }

@@ -12,21 +12,46 @@ fn assert_refused(line: &str, options: &[&str]) {
 }
 
 const OF_OUTPUT: [&str; 4] = ["--format json", "--output x", "--interval 1", "--delta"];
-const OF_FILTERS: [&str; 5] = ["--top 1", "--exclude x", "--depth 2", "--by-function", "--baseline x"];
+const OF_FILTERS: [&str; 5] = [
+    "--top 1",
+    "--exclude x",
+    "--depth 2",
+    "--by-function",
+    "--baseline x",
+];
 const OF_LIMITS: [&str; 3] = ["--buffer-size 1M", "--max-processes 9", "--max-threads 9"];
 
 #[test]
 fn restore_takes_only_pids() {
     let line = "mem-leak --restore -p 2147483647";
     assert_refused(line, &[&OF_OUTPUT[..], &OF_FILTERS, &OF_LIMITS].concat());
-    assert_refused(line, &["--duration 1", "--growing", "--fail-over 0", "--no-hold", "--name x", "--explain"]);
+    assert_refused(
+        line,
+        &[
+            "--duration 1",
+            "--growing",
+            "--fail-over 0",
+            "--no-hold",
+            "--name x",
+            "--explain",
+        ],
+    );
     sh(&format!("{line} -q")).fails(1, "there is no process");
 }
 
 #[test]
 fn check_takes_nothing_that_is_about_a_report() {
-    for tool in ["mem-leak", "malloc-stacks", "kmalloc-top", "pfaults", "mmfilepage"] {
-        assert_refused(&format!("{tool} --check"), &[&OF_OUTPUT[..], &["--duration 1", "--output-dir x"]].concat());
+    for tool in [
+        "mem-leak",
+        "malloc-stacks",
+        "kmalloc-top",
+        "pfaults",
+        "mmfilepage",
+    ] {
+        assert_refused(
+            &format!("{tool} --check"),
+            &[&OF_OUTPUT[..], &["--duration 1", "--output-dir x"]].concat(),
+        );
     }
     for tool in ["mem-leak", "malloc-stacks", "kmalloc-top"] {
         assert_refused(
@@ -34,21 +59,42 @@ fn check_takes_nothing_that_is_about_a_report() {
             &[&OF_FILTERS[..], &["--weight count", "--max-overhead 5%"]].concat(),
         );
     }
-    assert_refused("mem-leak --check", &["--fail-over 0", "--growing", "--peak", "--older 1", "--suppress x"]);
+    assert_refused(
+        "mem-leak --check",
+        &[
+            "--fail-over 0",
+            "--growing",
+            "--peak",
+            "--older 1",
+            "--suppress x",
+        ],
+    );
 }
 
 #[test]
 fn explain_takes_nothing_that_is_about_a_trace() {
     let line = "mem-leak --explain -p 2147483647";
     assert_refused(line, &[&OF_FILTERS[..], &OF_LIMITS].concat());
-    assert_refused(line, &["--all-frames", "--max-depth 9", "--max-stacks 9", "--debug-dir /", "--push-timeout 1"]);
+    assert_refused(
+        line,
+        &[
+            "--all-frames",
+            "--max-depth 9",
+            "--max-stacks 9",
+            "--debug-dir /",
+            "--push-timeout 1",
+        ],
+    );
 }
 
 #[test]
 fn input_takes_nothing_that_is_about_a_trace() {
     for tool in ["mem-leak", "malloc-stacks", "kmalloc-top"] {
         let line = format!("{tool} --input {FIXTURES}/schema-1/{tool}.json");
-        assert_refused(&line, &[&OF_LIMITS[..], &["--follow", "--wait-all"]].concat());
+        assert_refused(
+            &line,
+            &[&OF_LIMITS[..], &["--follow", "--wait-all"]].concat(),
+        );
         sh(&format!("{line} --output-dir x --keep 1")).fails(2, "--keep");
         // The tests set MEMTAP_MAX_HOLD, which is no error where it has no use.
         sh(&line).ok();
@@ -61,12 +107,25 @@ fn a_trace_takes_no_option_that_its_others_make_idle() {
     for (line, options) in [
         (
             "mem-leak --kernel",
-            &["--no-hold", "--max-hold 1", "--max-depth 9", "--debug-dir /", "--merge", "--all-frames"][..],
+            &[
+                "--no-hold",
+                "--max-hold 1",
+                "--max-depth 9",
+                "--debug-dir /",
+                "--merge",
+                "--all-frames",
+            ][..],
         ),
         ("mem-leak -p 2147483647 --no-hold", &["--max-hold 1"]),
-        ("mem-leak -p 2147483647 -f folded", &["--growing", "--all-frames"]),
+        (
+            "mem-leak -p 2147483647 -f folded",
+            &["--growing", "--all-frames"],
+        ),
         ("mem-leak -p 2147483647 -o x", &["--keep 1"]),
-        ("malloc-stacks -p 2147483647 --baseline x", &["--merge", "--push-timeout 1"]),
+        (
+            "malloc-stacks -p 2147483647 --baseline x",
+            &["--merge", "--push-timeout 1"],
+        ),
         ("malloc-stacks -p 2147483647 --by-function", &["--merge"]),
         ("kmalloc-top", &["--merge", "--all-frames", "--max-files 9"]),
         ("pfaults", &["-i 1", "--max-files 9"]),
@@ -83,23 +142,45 @@ fn a_trace_takes_no_option_that_its_others_make_idle() {
 fn a_file_has_the_format_that_its_name_promises() {
     let dir = scratch();
     let write = |name: &str, options: &str| {
-        sh(&format!("mem-leak --input {FIXTURES}/schema-1/mem-leak.json {options} -o {}", path_in(&dir, name)))
+        sh(&format!(
+            "mem-leak --input {FIXTURES}/schema-1/mem-leak.json {options} -o {}",
+            path_in(&dir, name)
+        ))
     };
     for name in ["a.html", "a.HTML", "a.png", "a.pdf", "a.xml", "a.yaml"] {
         write(name, "").fails(2, "output; choose a format with -f");
     }
-    for (name, options) in [("a.txt.gz", ""), ("a.svg.gz", "-f svg"), ("a.json.zst", ""), ("a.gz", "-f json")] {
+    for (name, options) in [
+        ("a.txt.gz", ""),
+        ("a.svg.gz", "-f svg"),
+        ("a.json.zst", ""),
+        ("a.gz", "-f json"),
+    ] {
         write(name, options).fails(2, "would not be compressed");
     }
     assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 0);
-    for tool in ["malloc-stacks -p 2147483647", "kmalloc-top", "pfaults", "mmfilepage"] {
-        sh(&format!("{tool} -d 1ms -o {}", path_in(&dir, "a.html"))).fails(2, "there is no html output");
+    for tool in [
+        "malloc-stacks -p 2147483647",
+        "kmalloc-top",
+        "pfaults",
+        "mmfilepage",
+    ] {
+        sh(&format!("{tool} -d 1ms -o {}", path_in(&dir, "a.html")))
+            .fails(2, "there is no html output");
     }
 
-    for (name, options, start) in
-        [("a.log", "", "====="), ("a.2026-01-01", "", "====="), ("a.jsonl", "", "{"), ("a.html", "-f svg", "<?xml")]
-    {
+    for (name, options, start) in [
+        ("a.log", "", "====="),
+        ("a.2026-01-01", "", "====="),
+        ("a.jsonl", "", "{"),
+        ("a.html", "-f svg", "<?xml"),
+    ] {
         write(name, options).ok();
-        assert!(std::fs::read_to_string(path_in(&dir, name)).unwrap().starts_with(start), "{name}");
+        assert!(
+            std::fs::read_to_string(path_in(&dir, name))
+                .unwrap()
+                .starts_with(start),
+            "{name}"
+        );
     }
 }

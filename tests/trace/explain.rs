@@ -19,12 +19,19 @@ fn big(line: &str) -> Gated {
 
 /// Its parts must add up to the kernel's own figure.
 fn explain(pid: u32, options: &str) -> Value {
-    let process = sh(&format!("mem-leak --explain -f json -p {pid} {options}")).report().process(pid).clone();
-    let parts: u64 = list(&process["parts"]).iter().map(|part| number(&part["bytes"])).sum();
+    let process = sh(&format!("mem-leak --explain -f json -p {pid} {options}"))
+        .report()
+        .process(pid)
+        .clone();
+    let parts: u64 = list(&process["parts"])
+        .iter()
+        .map(|part| number(&part["bytes"]))
+        .sum();
     assert_eq!(parts, number(&process["rss_bytes"]));
     assert_near(parts, kernels_rss(pid), 1);
     for part in list(&process["parts"]) {
-        let [private, pss, all] = ["private_bytes", "pss_bytes", "bytes"].map(|name| number(&part[name]));
+        let [private, pss, all] =
+            ["private_bytes", "pss_bytes", "bytes"].map(|name| number(&part[name]));
         assert!(private <= pss && pss <= all, "{part}");
     }
     process
@@ -48,38 +55,65 @@ fn kernels_sum(pid: u32, field: &str) -> u64 {
 }
 
 fn bytes_of(process: &Value, kind: &str) -> u64 {
-    list(&process["parts"]).iter().filter(|part| part["kind"] == kind).map(|part| number(&part["bytes"])).sum()
+    list(&process["parts"])
+        .iter()
+        .filter(|part| part["kind"] == kind)
+        .map(|part| number(&part["bytes"]))
+        .sum()
 }
 
 fn named<'a>(process: &'a Value, kind: &str, name: &str) -> &'a Value {
-    let part = list(&process["parts"]).iter().find(|part| part["kind"] == kind && part["name"] == name);
+    let part = list(&process["parts"])
+        .iter()
+        .find(|part| part["kind"] == kind && part["name"] == name);
     part.unwrap_or_else(|| panic!("no {kind} of {name}: {process}"))
 }
 
 #[track_caller]
 fn assert_cause(process: &Value, words: &str) {
-    assert!(process["cause"].as_str().unwrap().contains(words), "{process}");
+    assert!(
+        process["cause"].as_str().unwrap().contains(words),
+        "{process}"
+    );
 }
 
 #[track_caller]
 fn assert_near(found: u64, expected: u64, percent: u64) {
-    assert!(found.abs_diff(expected) * 100 <= expected * percent, "{found} is not within {percent}% of {expected}");
+    assert!(
+        found.abs_diff(expected) * 100 <= expected * percent,
+        "{found} is not within {percent}% of {expected}"
+    );
 }
 
 #[test]
 fn the_arenas_agree_with_mallinfo() {
-    // The small blocks end up in the fast bins and the threads' caches, where they are marked as in use.
-    for (program, size, options) in [("glibc", 5000, ""), ("glibc", 100, ""), ("stripped", 600, "--no-hold")] {
+    // The small blocks end up in the fast bins and the threads' caches, where they are marked as in
+    // use.
+    for (program, size, options) in [
+        ("glibc", 5000, ""),
+        ("glibc", 100, ""),
+        ("stripped", 600, "--no-hold"),
+    ] {
         let target = big(&format!("@big-{program} arenas 320 {size}"));
         let process = explain(target.pid(), options);
         let stated = target.finish().stderr;
-        let stated: Vec<u64> = stated.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+        let stated: Vec<u64> = stated
+            .split_whitespace()
+            .filter_map(|word| word.parse().ok())
+            .collect();
         assert_near(bytes_of(&process, "heap_used"), stated[0], 5);
         assert_near(bytes_of(&process, "heap_free"), stated[1], 1);
         assert_eq!(process["heaps"][0]["arenas"], 5);
-        assert_near(number(&process["blocks"][0]["count"]), 320 * MIB / size / 100, 2);
+        assert_near(
+            number(&process["blocks"][0]["count"]),
+            320 * MIB / size / 100,
+            2,
+        );
         let next = process["next"].as_str().unwrap();
-        assert!(next.contains("MALLOC_ARENA_MAX") && next.contains("malloc_trim"), "{next}");
+        assert!(
+            next.contains("MALLOC_ARENA_MAX") && next.contains("malloc_trim"),
+            "{next}"
+        );
         assert_eq!(process["paused_s"].is_null(), options == "--no-hold");
     }
 }
@@ -88,21 +122,36 @@ fn the_arenas_agree_with_mallinfo() {
 fn each_kind_of_memory_is_a_part_and_none_is_brought_in() {
     for options in ["", "--no-hold"] {
         let target = big("@big-glibc everything");
-        until("it waits", || proc_field(target.pid(), "State").starts_with('S'));
+        until("it waits", || {
+            proc_field(target.pid(), "State").starts_with('S')
+        });
         let sizes = || (kernels_rss(target.pid()), kibibytes(target.pid(), "VmPTE"));
         let before = sizes();
         let process = explain(target.pid(), options);
         assert_eq!(sizes(), before);
-        for (kind, mebibytes) in [("heap_used", 40), ("stacks", 24), ("shared", 24), ("anonymous", 12)] {
+        for (kind, mebibytes) in [
+            ("heap_used", 40),
+            ("stacks", 24),
+            ("shared", 24),
+            ("anonymous", 12),
+        ] {
             // Transparent huge pages can round each of them up.
             let found = bytes_of(&process, kind) / MIB;
-            assert!((mebibytes..mebibytes * 3 / 2 + 1).contains(&found), "{found} MiB of {kind}: {process}");
+            assert!(
+                (mebibytes..mebibytes * 3 / 2 + 1).contains(&found),
+                "{found} MiB of {kind}: {process}"
+            );
         }
-        // The block that has only been read is the larger, but all its pages are the kernel's page of zeros.
+        // The block that has only been read is the larger, but all its pages are the kernel's page
+        // of zeros.
         assert_eq!(process["blocks"][0]["count"], 2, "{process}");
-        let names: Vec<_> = list(&process["parts"]).iter().map(|part| part["name"].as_str().unwrap()).collect();
+        let names: Vec<_> = list(&process["parts"])
+            .iter()
+            .map(|part| part["name"].as_str().unwrap())
+            .collect();
         assert!(
-            names.iter().any(|it| it.ends_with("/libc.so.6")) && names.iter().any(|it| it.contains("memfd:frames"))
+            names.iter().any(|it| it.ends_with("/libc.so.6"))
+                && names.iter().any(|it| it.contains("memfd:frames"))
         );
         target.finish();
     }
@@ -113,15 +162,32 @@ fn blocks_are_told_by_size_and_class_and_none_of_their_data_is_shown() {
     for program in ["glibc", "stripped", "no-rtti"] {
         let target = big(&format!("@big-{program} objects"));
         let process = explain(target.pid(), "");
-        let groups =
-            list(&process["blocks"]).iter().map(|it| (it["type"].as_str(), number(&it["size"]), number(&it["count"])));
-        let expected =
-            [(Some("shop::Order"), 200, 100_000), (Some("shop::Box<long>"), 200, 30_000), (None, 200, 20_000)];
+        let groups = list(&process["blocks"]).iter().map(|it| {
+            (
+                it["type"].as_str(),
+                number(&it["size"]),
+                number(&it["count"]),
+            )
+        });
+        let expected = [
+            (Some("shop::Order"), 200, 100_000),
+            (Some("shop::Box<long>"), 200, 30_000),
+            (None, 200, 20_000),
+        ];
         assert_eq!(groups.take(3).collect::<Vec<_>>(), expected, "{program}");
 
-        let text = sh(&format!("mem-leak --explain -p {}", target.pid())).ok().stdout;
-        assert!(text.contains("--min-size 185 --max-size 200") && text.contains("shop::Order"), "{text}");
-        assert!(![text, process.to_string()].iter().any(|it| it.contains("secret") || it.contains("constant")));
+        let text = sh(&format!("mem-leak --explain -p {}", target.pid()))
+            .ok()
+            .stdout;
+        assert!(
+            text.contains("--min-size 185 --max-size 200") && text.contains("shop::Order"),
+            "{text}"
+        );
+        assert!(
+            ![text, process.to_string()]
+                .iter()
+                .any(|it| it.contains("secret") || it.contains("constant"))
+        );
         target.finish();
     }
 }
@@ -141,7 +207,10 @@ fn pages_that_a_fork_has_left_shared_stay_so() {
 fn fast_bins_can_be_trimmed_and_a_block_can_span_mappings() {
     let target = big("@big-glibc awkward");
     let process = explain(target.pid(), "");
-    assert!(number(&process["heaps"][0]["returnable_bytes"]) > 20 * MIB, "{process}");
+    assert!(
+        number(&process["heaps"][0]["returnable_bytes"]) > 20 * MIB,
+        "{process}"
+    );
     assert!(
         list(&process["blocks"])
             .iter()
@@ -153,8 +222,13 @@ fn fast_bins_can_be_trimmed_and_a_block_can_span_mappings() {
 fn aligned_blocks_have_their_own_size_and_class() {
     let target = big("@big-glibc aligned");
     let process = explain(target.pid(), "");
-    let [tables, grown, ..] = list(&process["blocks"]) else { panic!("{process}") };
-    assert!(tables["count"] == 20 && tables["type"].to_string().contains("Table"), "{process}");
+    let [tables, grown, ..] = list(&process["blocks"]) else {
+        panic!("{process}")
+    };
+    assert!(
+        tables["count"] == 20 && tables["type"].to_string().contains("Table"),
+        "{process}"
+    );
     assert_eq!(number(&grown["size"]) / MIB, 3, "{process}");
 }
 
@@ -166,23 +240,41 @@ fn a_memfd_is_shared_memory_however_it_is_mapped() {
 
 #[test]
 fn a_heap_that_is_damaged_or_foreign_is_not_split() {
-    for (line, reason) in [("@big-glibc damaged", "chunk"), ("@big-tcmalloc objects", "only glibc's")] {
+    for (line, reason) in [
+        ("@big-glibc damaged", "chunk"),
+        ("@big-tcmalloc objects", "only glibc's"),
+    ] {
         let target = big(line);
         let process = explain(target.pid(), "");
-        assert_eq!(bytes_of(&process, "heap_used") + bytes_of(&process, "heap_free"), 0);
+        assert_eq!(
+            bytes_of(&process, "heap_used") + bytes_of(&process, "heap_free"),
+            0
+        );
         assert!(
-            process["heaps"].to_string().contains(reason) && bytes_of(&process, "anonymous") > 9 * MIB,
+            process["heaps"].to_string().contains(reason)
+                && bytes_of(&process, "anonymous") > 9 * MIB,
             "{process}"
         );
-        let text = sh(&format!("mem-leak --explain -p {}", target.pid())).ok().stdout.replace("\n ", "");
-        assert_eq!(text.contains("another try may work"), line.contains("glibc"), "{text}");
+        let text = sh(&format!("mem-leak --explain -p {}", target.pid()))
+            .ok()
+            .stdout
+            .replace("\n ", "");
+        assert_eq!(
+            text.contains("another try may work"),
+            line.contains("glibc"),
+            "{text}"
+        );
     }
 }
 
 #[test]
 fn it_needs_no_privileges_beyond_the_targets_own() {
     let dir = scratch();
-    let copy = |from: &str, name: &str| std::fs::copy(from, path_in(&dir, name)).map(|_| path_in(&dir, name)).unwrap();
+    let copy = |from: &str, name: &str| {
+        std::fs::copy(from, path_in(&dir, name))
+            .map(|_| path_in(&dir, name))
+            .unwrap()
+    };
     let tool = copy(env!("CARGO_BIN_EXE_mem-leak"), "tool");
     let program = copy(&workload("big-glibc"), "explained-big");
     let as_nobody = |line: &str| {
@@ -193,11 +285,21 @@ fn it_needs_no_privileges_beyond_the_targets_own() {
     };
     let mut target = Gated::of(&mut as_nobody(&format!("{program} objects")));
     target.advance();
-    let report = run(&mut as_nobody(&format!("{tool} --explain -f json --name explained-big"))).report();
-    assert_eq!(report.process(target.pid())["blocks"][0]["type"], "shop::Order");
+    let report = run(&mut as_nobody(&format!(
+        "{tool} --explain -f json --name explained-big"
+    )))
+    .report();
+    assert_eq!(
+        report.process(target.pid())["blocks"][0]["type"],
+        "shop::Order"
+    );
 
     let ours = big("@big-glibc stacks");
-    run(&mut as_nobody(&format!("{tool} --explain -p {}", ours.pid()))).fails(1, "needs root");
+    run(&mut as_nobody(&format!(
+        "{tool} --explain -p {}",
+        ours.pid()
+    )))
+    .fails(1, "needs root");
 }
 
 #[test]
@@ -215,16 +317,32 @@ fn the_fields_of_schema_1_are_kept() {
         match old {
             Value::Object(fields) => {
                 for (name, field) in fields {
-                    check(field, new.get(name).unwrap_or_else(|| panic!("{path}.{name} has gone")), name);
+                    check(
+                        field,
+                        new.get(name)
+                            .unwrap_or_else(|| panic!("{path}.{name} has gone")),
+                        name,
+                    );
                 }
             }
-            Value::Array(items) => items.iter().take(1).for_each(|item| check(item, &new[0], path)),
-            _ => assert_eq!(std::mem::discriminant(old), std::mem::discriminant(new), "{path}"),
+            Value::Array(items) => items
+                .iter()
+                .take(1)
+                .for_each(|item| check(item, &new[0], path)),
+            _ => assert_eq!(
+                std::mem::discriminant(old),
+                std::mem::discriminant(new),
+                "{path}"
+            ),
         }
     }
-    let old: Value = serde_json::from_str(include_str!("../fixtures/explained/schema-1.json")).unwrap();
+    let old: Value =
+        serde_json::from_str(include_str!("../fixtures/explained/schema-1.json")).unwrap();
     let target = big("@big-glibc objects");
     let new = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
     check(&old, &new.0, "");
-    assert_eq!([&old["schema"], &old["tool"]], [&new["schema"], &new["tool"]]);
+    assert_eq!(
+        [&old["schema"], &old["tool"]],
+        [&new["schema"], &new["tool"]]
+    );
 }

@@ -28,15 +28,23 @@ fn with_only(capabilities: &[u32], line: &str) -> Command {
 fn targets_that_cannot_be_traced() {
     sh("mem-leak -p 4194303").fails(1, "there is no process 4194303");
     let server = Running::start(&mut command("@server 600"));
-    until("it has threads", || proc_field(server.pid(), "Threads") == "5");
-    let thread =
-        std::fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().last().unwrap().unwrap().file_name();
+    until("it has threads", || {
+        proc_field(server.pid(), "Threads") == "5"
+    });
+    let thread = std::fs::read_dir(format!("/proc/{}/task", server.pid()))
+        .unwrap()
+        .last()
+        .unwrap()
+        .unwrap()
+        .file_name();
     sh(&format!("pfaults -p {}", thread.display())).fails(1, &format!("use -p {}", server.pid()));
 
     let old = Running::start(&mut command("@heap-32"));
     sh(&format!("malloc-stacks -p {}", old.pid())).fails(1, "32-bit");
     old.signal(Signal::SIGKILL);
-    until("it is a zombie", || proc_field(old.pid(), "State").starts_with('Z'));
+    until("it is a zombie", || {
+        proc_field(old.pid(), "State").starts_with('Z')
+    });
     sh(&format!("mmfilepage -p {}", old.pid())).fails(1, "has already exited");
     sh("pfaults --cgroup /etc").fails(1, "not a cgroup v2 directory");
 }
@@ -50,9 +58,12 @@ fn a_target_that_exits_during_the_attach() {
         std::thread::sleep(std::time::Duration::from_millis(delay));
         target.finish();
         let outcome = tool.finish();
-        let explained = ["exited", "no process"].iter().any(|cause| outcome.stderr.contains(cause));
+        let explained = ["exited", "no process"]
+            .iter()
+            .any(|cause| outcome.stderr.contains(cause));
         assert!(
-            (outcome.status == 1 && explained) || (outcome.status == 0 && outcome.stdout.contains("total_unfreed")),
+            (outcome.status == 1 && explained)
+                || (outcome.status == 0 && outcome.stdout.contains("total_unfreed")),
             "{outcome:?}"
         );
     }
@@ -62,27 +73,38 @@ fn a_target_that_exits_during_the_attach() {
 fn missing_privileges_are_named() {
     run(&mut with_only(&[], "pfaults -d 1")).fails(1, "needs CAP_BPF and CAP_PERFMON");
     run(&mut with_only(&[39], "kmalloc-top -d 1")).fails(1, "needs CAP_PERFMON");
-    sh("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf && mmfilepage -d 1'").fails(1, "CONFIG_DEBUG_INFO_BTF");
+    sh("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf && mmfilepage -d 1'")
+        .fails(1, "CONFIG_DEBUG_INFO_BTF");
 }
 
 /// Runs the line where the kernel's BTF, as that process alone sees it, has lost this name.
 fn without_kernel_name(name: &str, line: &str) -> Outcome {
     let mut btf = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
     let entry = format!("\0{name}\0");
-    let place = btf.windows(entry.len()).position(|bytes| bytes == entry.as_bytes()).unwrap();
+    let place = btf
+        .windows(entry.len())
+        .position(|bytes| bytes == entry.as_bytes())
+        .unwrap();
     btf[place + 1] = b'Z';
     let dir = scratch();
     std::fs::write(path_in(&dir, "vmlinux"), btf).unwrap();
-    sh(&format!("unshare -m sh -c 'mount --bind {} /sys/kernel/btf && {line}'", dir.path().display()))
+    sh(&format!(
+        "unshare -m sh -c 'mount --bind {} /sys/kernel/btf && {line}'",
+        dir.path().display()
+    ))
 }
 
 #[test]
 fn a_kernel_with_partial_backports_is_told_what_it_lacks() {
-    without_kernel_name("mm_mt", "mem-leak --check").fails(1, "this kernel lacks the field mm_struct.mm_mt;");
-    without_kernel_name("BPF_FUNC_loop", "mem-leak --check").fails(1, "this kernel lacks the helper bpf_loop;");
-    without_kernel_name("maple_arange_64", "pfaults --check").fails(1, "lacks the field maple_arange_64.pivot[9];");
+    without_kernel_name("mm_mt", "mem-leak --check")
+        .fails(1, "this kernel lacks the field mm_struct.mm_mt;");
+    without_kernel_name("BPF_FUNC_loop", "mem-leak --check")
+        .fails(1, "this kernel lacks the helper bpf_loop;");
+    without_kernel_name("maple_arange_64", "pfaults --check")
+        .fails(1, "lacks the field maple_arange_64.pivot[9];");
     // A field matters only to the tools that read it.
-    without_kernel_name("vm_pgoff", "mem-leak --check").fails(1, "this kernel lacks struct vm_area_struct.vm_pgoff;");
+    without_kernel_name("vm_pgoff", "mem-leak --check")
+        .fails(1, "this kernel lacks struct vm_area_struct.vm_pgoff;");
     without_kernel_name("vm_pgoff", "kmalloc-top --check").ok();
 }
 
@@ -90,34 +112,69 @@ fn a_kernel_with_partial_backports_is_told_what_it_lacks() {
 fn the_least_capabilities_are_enough() {
     let trace = |capabilities: &[u32], tool: &str, workload: &str| {
         let target = Gated::start(workload);
-        let tool = Running::start(&mut with_only(capabilities, &format!("{tool} -f json -p {}", target.pid())))
-            .wait_for("Tracing");
+        let tool = Running::start(&mut with_only(
+            capabilities,
+            &format!("{tool} -f json -p {}", target.pid()),
+        ))
+        .wait_for("Tracing");
         target.finish();
         tool.finish().ok()
     };
     let with = |more: &[u32]| [BPF, more].concat();
     assert!(
-        trace(BPF, "mmfilepage", "@pages-glibc touches 1 500").report()["processes"][0]["alloc"].as_u64() >= Some(490)
+        trace(BPF, "mmfilepage", "@pages-glibc touches 1 500").report()["processes"][0]["alloc"]
+            .as_u64()
+            >= Some(490)
     );
-    assert!(trace(&with(&[SYSLOG]), "kmalloc-top", "@pages-glibc pipes 50").report().under("alloc_pipe_info").1 >= 95);
+    assert!(
+        trace(&with(&[SYSLOG]), "kmalloc-top", "@pages-glibc pipes 50")
+            .report()
+            .under("alloc_pipe_info")
+            .1
+            >= 95
+    );
     assert_eq!(
-        trace(&with(&[SYSLOG, SYS_PTRACE]), "malloc-stacks", "@pages-glibc gains").report().under("by_brk").0,
+        trace(
+            &with(&[SYSLOG, SYS_PTRACE]),
+            "malloc-stacks",
+            "@pages-glibc gains"
+        )
+        .report()
+        .under("by_brk")
+        .0,
         5 * page_size()
     );
 
     // Debian's kernels keep perf events for CAP_SYS_ADMIN, and before 6.12 a user probe is one.
-    let paranoid =
-        std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap().trim().parse::<i32>().unwrap() > 2;
+    let paranoid = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
+        .unwrap()
+        .trim()
+        .parse::<i32>()
+        .unwrap()
+        > 2;
     assert!(
-        trace(&with(if paranoid { &[SYS_ADMIN] } else { &[] }), "pfaults", "@pages-glibc touches 1 500")
-            .stdout
-            .lines()
-            .count()
+        trace(
+            &with(if paranoid { &[SYS_ADMIN] } else { &[] }),
+            "pfaults",
+            "@pages-glibc touches 1 500"
+        )
+        .stdout
+        .lines()
+        .count()
             >= 500
     );
     let multi = sh("mem-leak --check").stdout.contains("uprobe.multi");
-    let for_probes = with(if multi { &[SYS_PTRACE] } else { &[SYS_PTRACE, SYS_ADMIN] });
-    assert_eq!(trace(&for_probes, "mem-leak", "@heap-glibc family").report().totals(), (5624, 7));
+    let for_probes = with(if multi {
+        &[SYS_PTRACE]
+    } else {
+        &[SYS_PTRACE, SYS_ADMIN]
+    });
+    assert_eq!(
+        trace(&for_probes, "mem-leak", "@heap-glibc family")
+            .report()
+            .totals(),
+        (5624, 7)
+    );
 }
 
 #[test]
@@ -125,8 +182,8 @@ fn an_output_that_cannot_be_written() {
     let dir = scratch();
     let old = path_in(&dir, "old.json");
     let ran = path_in(&dir, "ran");
-    let outcome =
-        sh(&format!("mem-leak -o /nowhere/out.json -- touch {ran}")).fails(1, "cannot write /nowhere/out.json");
+    let outcome = sh(&format!("mem-leak -o /nowhere/out.json -- touch {ran}"))
+        .fails(1, "cannot write /nowhere/out.json");
     assert!(!outcome.stderr.contains("Tracing") && !std::path::Path::new(&ran).exists());
 
     std::fs::write(&old, "precious").unwrap();
@@ -135,17 +192,31 @@ fn an_output_that_cannot_be_written() {
             sh(&format!("{tool} -o {path} -p 4194303")).fails(1, "no process");
         }
     }
-    assert_eq!((&*std::fs::read_to_string(&old).unwrap(), std::fs::read_dir(&dir).unwrap().count()), ("precious", 1));
+    assert_eq!(
+        (
+            &*std::fs::read_to_string(&old).unwrap(),
+            std::fs::read_dir(&dir).unwrap().count()
+        ),
+        ("precious", 1)
+    );
 }
 
 #[test]
 fn a_full_disk_does_not_cost_the_report() {
     let dir = scratch();
-    let outcome =
-        run(command("mem-leak -f json -o /dev/full -- @leaky").env("TMPDIR", dir.path())).fails(1, "No space left");
-    let saved = std::fs::read_dir(&dir).unwrap().next().unwrap().unwrap().path();
+    let outcome = run(command("mem-leak -f json -o /dev/full -- @leaky").env("TMPDIR", dir.path()))
+        .fails(1, "No space left");
+    let saved = std::fs::read_dir(&dir)
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path();
     assert!(outcome.stderr.contains(saved.to_str().unwrap()));
-    assert_eq!(Report::parse(&std::fs::read_to_string(saved).unwrap()).totals(), (3000, 3));
+    assert_eq!(
+        Report::parse(&std::fs::read_to_string(saved).unwrap()).totals(),
+        (3000, 3)
+    );
     sh("pfaults -o /dev/full -d 1").fails(1, "No space left");
 }
 
@@ -156,15 +227,19 @@ fn a_second_ctrl_c_hurries_the_report() {
     let mut target = Gated::start("@frames-by-id inlining");
     let cache = scratch();
     let mut tool = command(&format!("mem-leak -f json -p {}", target.pid()));
-    tool.env("DEBUGINFOD_URLS", format!("http://{}", server.local_addr().unwrap()))
-        .env("DEBUGINFOD_CACHE_PATH", cache.path())
-        .env("NO_PROXY", "127.0.0.1")
-        .env("no_proxy", "127.0.0.1");
+    tool.env(
+        "DEBUGINFOD_URLS",
+        format!("http://{}", server.local_addr().unwrap()),
+    )
+    .env("DEBUGINFOD_CACHE_PATH", cache.path())
+    .env("NO_PROXY", "127.0.0.1")
+    .env("no_proxy", "127.0.0.1");
     let tool = Running::start(&mut tool).wait_for("Tracing");
     target.advance();
     tool.signal(Signal::SIGINT);
     let connection = server.accept().unwrap();
-    // The gap is part of the input: a signal that closely follows another is taken for a copy of it.
+    // The gap is part of the input: a signal that closely follows another is taken for a copy of
+    // it.
     std::thread::sleep(std::time::Duration::from_millis(100));
     tool.signal(Signal::SIGINT);
     let tool = tool.wait_for("Finishing the report");

@@ -13,14 +13,20 @@ const TOOLS: [&str; 3] = ["mem-leak", "malloc-stacks", "malloc-stacks --source c
 #[test]
 fn a_stopped_tool_stops_no_target() {
     let mut target = Gated::start("@delicate-glibc makes_every_stop");
-    let tool = tracer(&format!("mem-leak --follow --max-hold 200ms -f json -p {}", target.pid()));
+    let tool = tracer(&format!(
+        "mem-leak --follow --max-hold 200ms -f json -p {}",
+        target.pid()
+    ));
     tool.signal(Signal::SIGSTOP);
     target.advance();
     tool.signal(Signal::SIGCONT);
     target.finish();
     let report = tool.finish().report();
     assert_eq!(report.under("makes_every_stop"), (77, 1));
-    assert!(report["joined_late"] == 1 && !list(&report["warnings"]).is_empty(), "the child ran without probes");
+    assert!(
+        report["joined_late"] == 1 && !list(&report["warnings"]).is_empty(),
+        "the child ran without probes"
+    );
 }
 
 #[test]
@@ -41,7 +47,10 @@ fn some_runs_hold_nothing() {
         sh(&format!("{tool} -- {script}")).ok();
     }
     let target = Gated::start("@heap-glibc family");
-    let tool = tracer(&format!("mem-leak --follow --no-hold -f json -p {}", target.pid()));
+    let tool = tracer(&format!(
+        "mem-leak --follow --no-hold -f json -p {}",
+        target.pid()
+    ));
     assert_eq!(proc_field(target.pid(), "TracerPid"), "0");
     target.finish();
     assert_eq!(tool.finish().report().totals(), (5624, 7));
@@ -51,14 +60,25 @@ fn some_runs_hold_nothing() {
 fn a_sanitizer_runs_its_own_leak_check() {
     for tool in TOOLS {
         let outcome = sh(&format!("{tool} -- @delicate-asan nothing")).ok();
-        assert_eq!(outcome.stderr.contains("--no-hold"), tool != "malloc-stacks", "{}", outcome.stderr);
+        assert_eq!(
+            outcome.stderr.contains("--no-hold"),
+            tool != "malloc-stacks",
+            "{}",
+            outcome.stderr
+        );
     }
 }
 
 #[test]
 fn a_sanitizer_is_let_go_even_if_the_tool_is_stopped() {
-    let mut shell = Gated::start(&format!("sh -c 'echo; read go; GATE= exec {} nothing'", workload("delicate-asan")));
-    let tool = tracer(&format!("mem-leak --follow --max-hold 50ms -p {}", shell.pid()));
+    let mut shell = Gated::start(&format!(
+        "sh -c 'echo; read go; GATE= exec {} nothing'",
+        workload("delicate-asan")
+    ));
+    let tool = tracer(&format!(
+        "mem-leak --follow --max-hold 50ms -p {}",
+        shell.pid()
+    ));
     tool.signal(Signal::SIGSTOP);
     shell.release();
     shell.finish();
@@ -67,17 +87,30 @@ fn a_sanitizer_is_let_go_even_if_the_tool_is_stopped() {
 #[test]
 fn a_debugger_can_debug() {
     let outcome = sh("mem-leak -o /dev/null -- gdb -q -batch -ex run /bin/true").ok();
-    assert!(outcome.stdout.contains("exited normally") && outcome.stderr.contains("--no-hold"), "{outcome:?}");
+    assert!(
+        outcome.stdout.contains("exited normally") && outcome.stderr.contains("--no-hold"),
+        "{outcome:?}"
+    );
 }
 
 #[test]
 fn a_command_inherits_what_it_would_from_a_shell() {
     let signals = |tool: &str| {
         let env = "env --ignore-signal=PIPE,CHLD,INT --block-signal=USR1";
-        [env, "env"].map(|env| sh(&format!("{env} {tool} grep -E '^Sig(Blk|Ign)' /proc/self/status")).ok().stdout)
+        [env, "env"].map(|env| {
+            sh(&format!(
+                "{env} {tool} grep -E '^Sig(Blk|Ign)' /proc/self/status"
+            ))
+            .ok()
+            .stdout
+        })
     };
     for tool in ["mem-leak", "malloc-stacks", "pfaults"] {
-        assert_eq!(signals(&format!("{tool} -o /dev/null --")), signals(""), "{tool}");
+        assert_eq!(
+            signals(&format!("{tool} -o /dev/null --")),
+            signals(""),
+            "{tool}"
+        );
     }
 }
 
@@ -85,46 +118,73 @@ fn a_command_inherits_what_it_would_from_a_shell() {
 fn a_program_that_copies_its_breakpoints_survives_and_fails_the_gate() {
     let program = "@delicate-static moves_its_text";
     let started = sh(&format!("mem-leak -f json -- {program}"));
-    for outcome in [started, attached("mem-leak -f json", program), attached_midway("mem-leak -f json", program)] {
+    for outcome in [
+        started,
+        attached("mem-leak -f json", program),
+        attached_midway("mem-leak -f json", program),
+    ] {
         assert!(outcome.report().warns("--in-process"));
     }
-    assert_ne!(attached_midway("mem-leak --fail-over 1000", program).status, 0);
+    assert_ne!(
+        attached_midway("mem-leak --fail-over 1000", program).status,
+        0
+    );
 }
 
 #[test]
 fn a_program_that_copies_a_library_survives() {
-    assert!(attached("mem-leak -f json", "@delicate-glibc moves_its_library").report().warns("--in-process"));
+    assert!(
+        attached("mem-leak -f json", "@delicate-glibc moves_its_library")
+            .report()
+            .warns("--in-process")
+    );
 }
 
 #[test]
 fn a_child_that_is_not_followed_survives_a_copy_of_its_code() {
     for program in ["@delicate-static", "@delicate-glibc"] {
-        let report = attached("mem-leak -f json", &format!("{program} has_a_child_that_moves_code")).report();
+        let report = attached(
+            "mem-leak -f json",
+            &format!("{program} has_a_child_that_moves_code"),
+        )
+        .report();
         assert_eq!(report.totals(), (77, 1), "{program}");
     }
 }
 
 #[test]
 fn a_program_that_may_copy_code_is_not_probed_without_a_hold() {
-    for program in ["@delicate-static moves_its_text", "@delicate-glibc moves_its_library"] {
+    for program in [
+        "@delicate-static moves_its_text",
+        "@delicate-glibc moves_its_library",
+    ] {
         let target = Gated::start(program);
-        sh(&format!("mem-leak --no-hold -d 1ms -p {}", target.pid())).fails(1, "leave out --no-hold");
+        sh(&format!("mem-leak --no-hold -d 1ms -p {}", target.pid()))
+            .fails(1, "leave out --no-hold");
         target.finish();
     }
 }
 
 #[test]
 fn frames_in_moved_text_are_whole_and_named() {
-    for program in ["@delicate-static moves_its_text", "@delicate-glibc moves_its_text"] {
+    for program in [
+        "@delicate-static moves_its_text",
+        "@delicate-glibc moves_its_text",
+    ] {
         let started = sh(&format!("malloc-stacks -f json -- {program}"));
         for outcome in [started, attached_midway("malloc-stacks -f json", program)] {
-            assert_frames(outcome.report().of_size(16 * page_size()), &["after_the_move", "moves_its_text", "main"]);
+            assert_frames(
+                outcome.report().of_size(16 * page_size()),
+                &["after_the_move", "moves_its_text", "main"],
+            );
         }
     }
 }
 
 #[test]
 fn the_brake_counts_what_other_processes_probes_cost() {
-    let report = sh("mem-leak -f json --max-overhead 60% -- @load-glibc beside_workers 1 20000000 200").report();
+    let report =
+        sh("mem-leak -f json --max-overhead 60% -- @load-glibc beside_workers 1 20000000 200")
+            .report();
     assert!(report.warns("--max-overhead"), "{}", report["warnings"]);
 }

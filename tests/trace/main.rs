@@ -1,4 +1,5 @@
-//! The tools on workloads whose answer is known. These need root. tests/in-guests.txt says which also run in guests.
+//! The tools on workloads whose answer is known. These need root. tests/in-guests.txt says which
+//! also run in guests.
 
 #[path = "../common/mod.rs"]
 mod common;

@@ -14,7 +14,11 @@ fn at_work(line: &str) -> Gated {
 }
 
 fn only_child(pid: u32) -> u32 {
-    std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().parse().unwrap()
+    std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
 }
 
 fn kill_while_attached(pid: u32) {
@@ -35,11 +39,18 @@ fn attaching_again_leaves_no_more_behind() {
         let tool = tracer(&format!("{tool} -p {pid}"));
         assert!(patched_bytes(pid) > 0);
         tool.interrupt().ok();
-        assert_eq!((patched_bytes(pid), stubs(pid), descriptors(pid)), (0, 1, open));
+        assert_eq!(
+            (patched_bytes(pid), stubs(pid), descriptors(pid)),
+            (0, 1, open)
+        );
         left.push(mappings(pid));
     }
     assert!(left.iter().all(|mappings| *mappings == left[0]));
-    assert!(!left[0].iter().any(|mapping| mapping.perms.as_str().contains("wx")));
+    assert!(
+        !left[0]
+            .iter()
+            .any(|mapping| mapping.perms.as_str().contains("wx"))
+    );
     target.finish();
 }
 
@@ -92,7 +103,8 @@ fn tools_on_a_parent_and_its_child_leave_each_other_alone() {
     sh(&format!("{TOOL} -d 1ms -p {}", target.pid())).ok();
     target.advance();
     let child = only_child(target.pid());
-    let [on_parent, on_child] = [target.pid(), child].map(|pid| tracer(&format!("{TOOL} -p {pid}")));
+    let [on_parent, on_child] =
+        [target.pid(), child].map(|pid| tracer(&format!("{TOOL} -p {pid}")));
     assert_eq!(stubs(child), 2, "the inherited one is the other tool's");
     on_parent.interrupt().ok();
     assert!(patched_bytes(child) > 0);
@@ -105,14 +117,18 @@ fn a_thread_that_is_busy_during_the_attach_is_sampled() {
     let mut target = Gated::start("@heap-glibc forever");
     target.release();
     for _ in 0..20 {
-        let line = format!("malloc-stacks --source calls --in-process -f json -d 50ms -p {}", target.pid());
+        let line = format!(
+            "malloc-stacks --source calls --in-process -f json -d 50ms -p {}",
+            target.pid()
+        );
         assert!(sh(&line).report().totals().1 > 0);
     }
 }
 
 #[test]
 fn the_tool_can_be_killed_after_each_step() {
-    // These keep the kernel's hooks on. Each switch of one patches the kernel's code, which can crash an emulator.
+    // These keep the kernel's hooks on. Each switch of one patches the kernel's code, which can
+    // crash an emulator.
     let _others = [(); 2].map(|()| {
         let idle = Gated::start("@heap-musl-static family");
         (tracer(&format!("{TOOL} -p {}", idle.pid())), idle)
@@ -124,14 +140,30 @@ fn the_tool_can_be_killed_after_each_step() {
         let open = descriptors(target.pid());
         let blocked = proc_field(pid, "SigBlk");
         steps += 1;
-        let killer = sh(&format!("@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"));
+        let killer = sh(&format!(
+            "@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"
+        ));
         assert!(matches!(killer.status, 0 | 3), "{killer:?}");
-        until("it is its own again", || proc_field(pid, "TracerPid") == "0" && proc_field(pid, "SigBlk") == blocked);
+        until("it is its own again", || {
+            proc_field(pid, "TracerPid") == "0" && proc_field(pid, "SigBlk") == blocked
+        });
         // The next run takes over, or --restore mends it.
         let takes_over = !emulated() && steps % 3 == 0;
-        let next = if takes_over { "--in-process -d 1ms" } else { "--restore" };
-        until("the tool's probe has gone", || !sh(&format!("mem-leak {next} -p {pid}")).stderr.contains("tracing"));
-        assert_eq!((patched_bytes(pid), descriptors(pid)), (0, open), "after step {steps}");
+        let next = if takes_over {
+            "--in-process -d 1ms"
+        } else {
+            "--restore"
+        };
+        until("the tool's probe has gone", || {
+            !sh(&format!("mem-leak {next} -p {pid}"))
+                .stderr
+                .contains("tracing")
+        });
+        assert_eq!(
+            (patched_bytes(pid), descriptors(pid)),
+            (0, open),
+            "after step {steps}"
+        );
         assert!(stubs(pid) <= 1, "after step {steps}");
         target.finish();
         if killer.status == 3 {
@@ -146,7 +178,14 @@ fn a_restless_program_survives_being_patched() {
     let target = at_work("@busy-glibc checks 4 restless");
     for options in ["", "--follow", "--sample 4k"] {
         let report = sh(&format!("{TOOL} {options} -d 300ms -p {}", target.pid())).report();
-        assert!(report.stacks().iter().all(|stack| stack["complete"] == true), "{}", report.0);
+        assert!(
+            report
+                .stacks()
+                .iter()
+                .all(|stack| stack["complete"] == true),
+            "{}",
+            report.0
+        );
         assert_eq!(patched_bytes(target.pid()), 0);
     }
     target.finish();
@@ -157,9 +196,13 @@ fn a_stopped_process_is_patched_and_stays_stopped() {
     let target = Gated::start("@heap-glibc family");
     let pid = target.pid();
     target.0.signal(Signal::SIGSTOP);
-    until("it has stopped", || proc_field(pid, "State").starts_with('T'));
+    until("it has stopped", || {
+        proc_field(pid, "State").starts_with('T')
+    });
     let tool = tracer(&format!("{TOOL} -p {pid}"));
-    until("it is stopped still", || proc_field(pid, "State").starts_with(['t', 'T']));
+    until("it is stopped still", || {
+        proc_field(pid, "State").starts_with(['t', 'T'])
+    });
     target.0.signal(Signal::SIGCONT);
     target.finish();
     assert_eq!(tool.finish().report().totals(), (5624, 7));
@@ -177,7 +220,11 @@ fn assert_refused(target: Gated, options: &str, cause: &str) {
 #[test]
 fn what_is_not_safe_is_refused_before_anything_is_written() {
     assert_refused(at_work("@family-glibc confined"), "", "seccomp");
-    assert_refused(Gated::start("@custom pooled"), "--allocator 'free:loops_at_once(ptr)'", "loops_at_once");
+    assert_refused(
+        Gated::start("@custom pooled"),
+        "--allocator 'free:loops_at_once(ptr)'",
+        "loops_at_once",
+    );
     for (other, cause) in [("mem-leak -f json", "breakpoint"), (TOOL, "another tool")] {
         let target = Gated::start("@heap-glibc family");
         let other = tracer(&format!("{other} -p {}", target.pid()));

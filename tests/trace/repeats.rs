@@ -17,7 +17,11 @@ type Profile = BTreeMap<String, (u64, u64)>;
 /// The figures of the complete stacks that pass through `function`, each multiplied.
 fn profile(report: &Report, function: &str, factor: u64) -> Profile {
     let mut profile = Profile::new();
-    for stack in report.through(function).into_iter().filter(|stack| stack["complete"] == true) {
+    for stack in report
+        .through(function)
+        .into_iter()
+        .filter(|stack| stack["complete"] == true)
+    {
         let (bytes, count) = figures(stack);
         let total = profile.entry(functions(stack).join(";")).or_default();
         *total = (total.0 + bytes * factor, total.1 + count * factor);
@@ -36,10 +40,20 @@ struct Work {
 impl Work {
     #[track_caller]
     fn of(outcome: &Outcome) -> Self {
-        let line = regex::Regex::new(r"(\d+) events, for which (\d+) user and (\d+) kernel stacks had to be walked");
-        let found = line.unwrap().captures(&outcome.stderr).unwrap_or_else(|| panic!("{}", outcome.stderr));
-        let [events, user_walks, kernel_walks] = found.extract().1.map(|number| number.parse().unwrap());
-        Self { events, user_walks, kernel_walks }
+        let line = regex::Regex::new(
+            r"(\d+) events, for which (\d+) user and (\d+) kernel stacks had to be walked",
+        );
+        let found = line
+            .unwrap()
+            .captures(&outcome.stderr)
+            .unwrap_or_else(|| panic!("{}", outcome.stderr));
+        let [events, user_walks, kernel_walks] =
+            found.extract().1.map(|number| number.parse().unwrap());
+        Self {
+            events,
+            user_walks,
+            kernel_walks,
+        }
     }
 }
 
@@ -47,7 +61,8 @@ impl Work {
 enum Expect {
     /// A stack is walked until it is learnt, which takes 16 events on average.
     MostlyRecognised,
-    /// The allocator calls itself. Under mem-leak such a call has a return probe pending, and is always walked.
+    /// The allocator calls itself. Under mem-leak such a call has a return probe pending, and is
+    /// always walked.
     MostlyRecognisedByMallocStacks,
     /// Some stack of the scenario is of a kind that must not be learnt.
     WalkedEveryTime,
@@ -57,19 +72,28 @@ enum Expect {
 #[track_caller]
 fn check(workload: &str, stacks: usize, expect: Expect) {
     let scenario = workload.split(' ').nth(1).unwrap();
-    for tool in ["mem-leak -v -f json", "malloc-stacks -v --source calls -f json"] {
+    for tool in [
+        "mem-leak -v -f json",
+        "malloc-stacks -v --source calls -f json",
+    ] {
         let run = |repeats| attached(tool, &format!("env REPEAT={repeats} {workload}"));
         let once = run(1);
         let often = run(REPEATS);
         let work = Work::of(&often);
         let expected = profile(&once.report().lossless(), scenario, REPEATS);
         assert!(expected.len() >= stacks, "{expected:#?}");
-        assert_eq!(profile(&often.report().lossless(), scenario, 1), expected, "{tool}");
+        assert_eq!(
+            profile(&often.report().lossless(), scenario, 1),
+            expected,
+            "{tool}"
+        );
 
         // With no recognition, there is a walk for every event.
         let as_expected = match expect {
             Expect::MostlyRecognisedByMallocStacks if tool.starts_with("mem-leak") => true,
-            Expect::MostlyRecognised | Expect::MostlyRecognisedByMallocStacks => work.user_walks < work.events * 2 / 3,
+            Expect::MostlyRecognised | Expect::MostlyRecognisedByMallocStacks => {
+                work.user_walks < work.events * 2 / 3
+            }
             Expect::WalkedEveryTime => work.user_walks >= REPEATS,
         };
         assert!(as_expected, "{tool} on {workload}: {work:?}");
@@ -98,53 +122,88 @@ fn awkward_frames_and_signals() {
 
 #[test]
 fn calls_within_an_allocator_still_count_once() {
-    for workload in ["heap-musl family", "heap-mimalloc family", "objects-glibc objects", "objects-tcmalloc objects"] {
-        check(&format!("@{workload}"), 3, Expect::MostlyRecognisedByMallocStacks);
+    for workload in [
+        "heap-musl family",
+        "heap-mimalloc family",
+        "objects-glibc objects",
+        "objects-tcmalloc objects",
+    ] {
+        check(
+            &format!("@{workload}"),
+            3,
+            Expect::MostlyRecognisedByMallocStacks,
+        );
     }
 }
 
 #[test]
 fn a_library_that_takes_anothers_place() {
     let scenario = "@frames-glibc plugins @plugin-a.so @plugin-b.so";
-    let report = sh(&format!("mem-leak -f json -- env REPEAT=40 {scenario}")).report().lossless();
-    assert_eq!((report.under("from_a"), report.under("from_b")), ((40 * 111, 40), (40 * 222, 40)));
+    let report = sh(&format!("mem-leak -f json -- env REPEAT=40 {scenario}"))
+        .report()
+        .lossless();
+    assert_eq!(
+        (report.under("from_a"), report.under("from_b")),
+        ((40 * 111, 40), (40 * 222, 40))
+    );
 }
 
 #[test]
 fn kernel_paths_that_share_a_system_call_and_a_caller() {
     const OPENS: u64 = 3000;
-    let run = |repeats| attached("kmalloc-top -v -f json", &format!("env REPEAT={repeats} @pages-glibc opens {FILES}"));
+    let run = |repeats| {
+        attached(
+            "kmalloc-top -v -f json",
+            &format!("env REPEAT={repeats} @pages-glibc opens {FILES}"),
+        )
+    };
     let once = run(1);
     let often = run(OPENS);
     let work = Work::of(&often);
-    assert!(cfg!(target_arch = "aarch64") || work.kernel_walks < work.events / 2, "{work:?}");
+    assert!(
+        cfg!(target_arch = "aarch64") || work.kernel_walks < work.events / 2,
+        "{work:?}"
+    );
     let once = once.report();
     let often = often.report().lossless();
     let expected = profile(&once, "do_dentry_open", OPENS);
     let found = profile(&often, "do_dentry_open", 1);
     let lost = number(&often["lost"]["events"]);
     // The slab's own upkeep has paths too, which come and go.
-    let steady: Vec<_> = found.iter().filter(|(_, (_, count))| *count > OPENS / 2).collect();
+    let steady: Vec<_> = found
+        .iter()
+        .filter(|(_, (_, count))| *count > OPENS / 2)
+        .collect();
     assert!(steady.len() >= 3, "{found:#?}");
     for (path, &(_, count)) in steady {
-        assert!((count..=count + lost).contains(&expected[path].1), "{path}: {count}, not {:?}", expected[path]);
+        assert!(
+            (count..=count + lost).contains(&expected[path].1),
+            "{path}: {count}, not {:?}",
+            expected[path]
+        );
     }
 }
 
-/// Makes every outcome that kmalloc-top remembers name the same stack. That stack is a real one, and the check
-/// words are mended to match, so nothing but the spot check can tell.
+/// Makes every outcome that kmalloc-top remembers name the same stack. That stack is a real one,
+/// and the check words are mended to match, so nothing but the spot check can tell.
 fn falsify_outcomes(tool: u32) {
     let settings = Globals::read(tool, ".rodata.settings");
-    let multiplier = settings.word(settings.variable("settings").start + settings.offset_of("settings", "odd"));
+    let multiplier =
+        settings.word(settings.variable("settings").start + settings.offset_of("settings", "odd"));
     let mut globals = Globals::read(tool, ".bss");
     let check = globals.offset_of("remembered", "check");
     let key = globals.offset_of("remembered", "outcome") + globals.offset_of("outcome", "key");
-    let entries = globals.variable("outcomes").step_by(globals.size_of("remembered"));
-    let used: Vec<usize> = entries.filter(|entry| globals.word(entry + check) != 0).collect();
+    let entries = globals
+        .variable("outcomes")
+        .step_by(globals.size_of("remembered"));
+    let used: Vec<usize> = entries
+        .filter(|entry| globals.word(entry + check) != 0)
+        .collect();
     assert!(used.len() >= 3, "only {} stacks were learnt", used.len());
 
     // As `outcome_check` in bpf/memo.h does it. A kernel stack's outcome has nothing but the key.
-    let share_of_check = |[first, second]: [u64; 2]| first.wrapping_add(second.wrapping_mul(multiplier));
+    let share_of_check =
+        |[first, second]: [u64; 2]| first.wrapping_add(second.wrapping_mul(multiplier));
     let false_key = [globals.word(used[0] + key), globals.word(used[0] + key + 8)];
     for entry in used {
         let true_key = [globals.word(entry + key), globals.word(entry + key + 8)];
@@ -168,17 +227,31 @@ fn a_wrong_kernel_stack_fails_the_spot_check_and_ends_recognition() {
         (Work::of(&outcome), outcome.report())
     };
     let (work, sound) = run(|_| {});
-    assert!(!sound.warns("spot check") && work.kernel_walks < work.events / 2, "{work:?} {}", sound["warnings"]);
+    assert!(
+        !sound.warns("spot check") && work.kernel_walks < work.events / 2,
+        "{work:?} {}",
+        sound["warnings"]
+    );
 
     let (work, falsified) = run(falsify_outcomes);
-    assert!(falsified.warns("1 kernel stacks failed a spot check"), "{}", falsified["warnings"]);
+    assert!(
+        falsified.warns("1 kernel stacks failed a spot check"),
+        "{}",
+        falsified["warnings"]
+    );
     // One event in 256 is checked, so it is all but certain that fewer than this go by unnoticed.
     const UNNOTICED: u64 = 6000;
     let in_later_rounds = work.events * 2 / 3;
-    assert!(in_later_rounds > 3 * UNNOTICED && work.kernel_walks > in_later_rounds - UNNOTICED, "{work:?}");
+    assert!(
+        in_later_rounds > 3 * UNNOTICED && work.kernel_walks > in_later_rounds - UNNOTICED,
+        "{work:?}"
+    );
     let expected = profile(&sound, "do_dentry_open", 1);
     for (path, (_, count)) in profile(&falsified, "do_dentry_open", 1) {
         let true_count = expected.get(&path).map_or(0, |figures| figures.1);
-        assert!(count.abs_diff(true_count) < UNNOTICED, "{path}: {count}, not {true_count}");
+        assert!(
+            count.abs_diff(true_count) < UNNOTICED,
+            "{path}: {count}, not {true_count}"
+        );
     }
 }

@@ -6,7 +6,11 @@ use serde_json::Value;
 const WORKLOADS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads");
 
 fn bytes_under(report: &Report, part_of_name: &str) -> u64 {
-    let is_under = |stack: &&Value| functions(stack).iter().any(|name| name.contains(part_of_name));
+    let is_under = |stack: &&Value| {
+        functions(stack)
+            .iter()
+            .any(|name| name.contains(part_of_name))
+    };
     sum(report.stacks().iter().filter(is_under)).0
 }
 
@@ -23,14 +27,20 @@ fn trace(line: &str, before_report: impl FnOnce(u32)) -> Report {
 }
 
 fn times_warned(report: &Report, cure: &str) -> usize {
-    list(&report["warnings"]).iter().filter(|warning| warning.as_str().unwrap().contains(cure)).count()
+    list(&report["warnings"])
+        .iter()
+        .filter(|warning| warning.as_str().unwrap().contains(cure))
+        .count()
 }
 
 #[test]
 fn node_is_told_its_flags_and_with_them_the_function_is_named() {
     const FLAGS: &str = "--perf-basic-prof --interpreted-frames-native-stack";
     let plain = trace(&format!("node {WORKLOADS}/script.js"), drop);
-    assert_eq!((times_warned(&plain, FLAGS), &plain.stacks()[0]["complete"]), (1, &false.into()));
+    assert_eq!(
+        (times_warned(&plain, FLAGS), &plain.stacks()[0]["complete"]),
+        (1, &false.into())
+    );
 
     let named = trace(&format!("node {FLAGS} {WORKLOADS}/script.js"), drop);
     assert_eq!(
@@ -46,26 +56,57 @@ fn node_is_told_its_flags_and_with_them_the_function_is_named() {
 fn a_jvm_is_told_its_flag_and_with_it_the_method_is_named() {
     const FLAG: &str = "-XX:+PreserveFramePointer";
     let plain = trace(&format!("java {WORKLOADS}/Script.java"), drop);
-    let buffers = plain.stacks().iter().filter(|stack| functions(stack).iter().any(|it| it.contains("AllocateMemory")));
-    assert_eq!(buffers.map(|stack| stack["complete"] == true).max(), Some(false));
+    let buffers = plain.stacks().iter().filter(|stack| {
+        functions(stack)
+            .iter()
+            .any(|it| it.contains("AllocateMemory"))
+    });
+    assert_eq!(
+        buffers.map(|stack| stack["complete"] == true).max(),
+        Some(false)
+    );
     assert_eq!(times_warned(&plain, FLAG), 1);
 
-    // Methods that are still interpreted share one name, so here each is compiled as soon as it is hot.
+    // Methods that are still interpreted share one name, so here each is compiled as soon as it is
+    // hot.
     let line = format!(
-        "java {FLAG} -Xbatch -XX:CompileCommand=quiet -XX:CompileCommand=dontinline,Script::remember {WORKLOADS}/Script.java"
+        "java {FLAG} -Xbatch -XX:CompileCommand=quiet \
+         -XX:CompileCommand=dontinline,Script::remember {WORKLOADS}/Script.java"
     );
     let write_names = |pid| drop(sh(&format!("jcmd {pid} Compiler.perfmap")).ok());
-    let unread = trace(&format!("env JAVA_OPTS={FLAG} {}", line.replace(FLAG, "")), write_names);
-    assert_eq!((times_warned(&unread, FLAG), &unread.stacks()[0]["complete"]), (1, &false.into()));
+    let unread = trace(
+        &format!("env JAVA_OPTS={FLAG} {}", line.replace(FLAG, "")),
+        write_names,
+    );
+    assert_eq!(
+        (times_warned(&unread, FLAG), &unread.stacks()[0]["complete"]),
+        (1, &false.into())
+    );
     let named = trace(&line, write_names);
-    assert!(bytes_under(&named, "Script.remember") >= 15_000 * 1001, "{}", named.stacks()[0]);
+    assert!(
+        bytes_under(&named, "Script.remember") >= 15_000 * 1001,
+        "{}",
+        named.stacks()[0]
+    );
 }
 
 #[test]
 fn a_libpython_that_is_loaded_beside_the_programs_own_changes_nothing() {
-    let library = sh("/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_config_var(\"INSTSONAME\"))'").stdout;
-    let line = format!("env LD_PRELOAD={} /usr/bin/python3 {WORKLOADS}/script.py large", library.trim());
-    let is_loaded = |pid| assert!(std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libpython"));
+    let library = sh(
+        "/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_config_var(\"INSTSONAME\"))'",
+    )
+    .stdout;
+    let line = format!(
+        "env LD_PRELOAD={} /usr/bin/python3 {WORKLOADS}/script.py large",
+        library.trim()
+    );
+    let is_loaded = |pid| {
+        assert!(
+            std::fs::read_to_string(format!("/proc/{pid}/maps"))
+                .unwrap()
+                .contains("libpython")
+        )
+    };
     assert!(bytes_under(&trace(&line, is_loaded), "keep") >= 24 << 20);
 }
 
@@ -74,30 +115,60 @@ fn pythons_frames_survive_a_jvm_in_the_same_process() {
     let java = sh("sh -c 'realpath $(command -v java)'").ok().stdout;
     let library = java.trim().replace("/bin/java", "/lib/server/libjvm.so");
     let line = format!("env LD_PRELOAD={library} /usr/bin/python3 {WORKLOADS}/script.py large");
-    let is_loaded = |pid| assert!(std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libjvm"));
+    let is_loaded = |pid| {
+        assert!(
+            std::fs::read_to_string(format!("/proc/{pid}/maps"))
+                .unwrap()
+                .contains("libjvm")
+        )
+    };
     let report = trace(&line, is_loaded);
-    assert!(report.under("keep").0 >= 24 << 20 && report.warns("pools of its own"), "{}", report["warnings"]);
+    assert!(
+        report.under("keep").0 >= 24 << 20 && report.warns("pools of its own"),
+        "{}",
+        report["warnings"]
+    );
 }
 
 #[test]
 fn a_terminal_ends_on_the_leaking_line_of_a_python_program() {
     let line = format!("mem-leak -q -- /usr/bin/python3 {WORKLOADS}/script.py large");
     let screen = last_screen(&on_terminal(&line));
-    let top = screen.lines().skip_while(|line| !line.starts_with("Total: ")).nth(1).unwrap();
-    assert!(top.contains("24.0 MiB  keep") && top.contains("script.py:"), "{screen}");
+    let top = screen
+        .lines()
+        .skip_while(|line| !line.starts_with("Total: "))
+        .nth(1)
+        .unwrap();
+    assert!(
+        top.contains("24.0 MiB  keep") && top.contains("script.py:"),
+        "{screen}"
+    );
 }
 
 #[test]
 fn the_function_that_a_postgresql_backend_grows_under_is_found() {
     let postgres = Postgres::start();
-    let wait = "do $$ begin while to_regclass('go') is null loop perform pg_sleep(0.05); commit; end loop; end $$";
-    let work = "do $$ begin for i in 1..3000 loop execute format('prepare s%s as select %s', i, i); end loop; end $$";
-    let client = postgres.session(&["say", wait, work, "say"]).wait_for("said");
-    let tool = tracer(&format!("mem-leak --by-function -f json -p {}", postgres.backend()));
+    let wait = "do $$ begin while to_regclass('go') is null loop perform pg_sleep(0.05); commit; end \
+         loop; end $$";
+    let work = "do $$ begin for i in 1..3000 loop execute format('prepare s%s as select %s', i, i); end \
+         loop; end $$";
+    let client = postgres
+        .session(&["say", wait, work, "say"])
+        .wait_for("said");
+    let tool = tracer(&format!(
+        "mem-leak --by-function -f json -p {}",
+        postgres.backend()
+    ));
     postgres.query("create table go()");
     let _client = client.wait_for("said");
     let report = tool.interrupt().report();
     postgres.server.interrupt().ok();
-    let row = list(&report["functions"]).iter().find(|row| row["function"] == "PrepareQuery").unwrap();
-    assert!(number(&row["count"]) >= 3000 && number(&row["bytes"]) > report.totals().0 * 9 / 10, "{row}");
+    let row = list(&report["functions"])
+        .iter()
+        .find(|row| row["function"] == "PrepareQuery")
+        .unwrap();
+    assert!(
+        number(&row["count"]) >= 3000 && number(&row["bytes"]) > report.totals().0 * 9 / 10,
+        "{row}"
+    );
 }

@@ -1,10 +1,11 @@
 //! Writes a library in assembly whose functions have every kind of unwind rule.
 //!
 //! The functions share three registers, which none of them saves:
-//! - r15 points to the next fresh page. A function touches one after each of its steps, so that a stack is
-//!   taken under each of its rules.
+//! - r15 points to the next fresh page. A function touches one after each of its steps, so that a
+//!   stack is taken under each of its rules.
 //! - r14 points into a chain: a list of functions, of which each calls the next.
-//! - r13 points to anonymous code that calls the next function. It has a frame pointer, and no rules.
+//! - r13 points to anonymous code that calls the next function. It has a frame pointer, and no
+//!   rules.
 
 use super::{Function, Random, Unwinding, define};
 
@@ -75,7 +76,8 @@ fn prologue_and_epilogue(frame: Frame, saved: &[&str], size: usize) -> (Steps, S
                 format!("mov %{base}, %rsp; .cfi_def_cfa_register %rsp"),
             );
         }
-        // As gcc does it. The escapes say that rbp is at rbp, the CFA is *(rbp - 8), and rbx is at rbp - 16.
+        // As gcc does it. The escapes say that rbp is at rbp, the CFA is *(rbp - 8), and rbx is at
+        // rbp - 16.
         Frame::Realigned => {
             nest(
                 "lea 8(%rsp), %r10; .cfi_def_cfa %r10, 0; and $-64, %rsp".into(),
@@ -88,7 +90,9 @@ fn prologue_and_epilogue(frame: Frame, saved: &[&str], size: usize) -> (Steps, S
                 "pop %r10; pop %rbp; .cfi_def_cfa %r10, 0; .cfi_restore %rbp".into(),
             );
             nest(
-                format!("push %rbx; .cfi_escape 0x10, 3, 2, 0x76, 0x70; mov $1, %rbx; sub ${size}, %rsp"),
+                format!(
+                    "push %rbx; .cfi_escape 0x10, 3, 2, 0x76, 0x70; mov $1, %rbx; sub ${size}, %rsp"
+                ),
                 format!("add ${size}, %rsp; pop %rbx; .cfi_restore %rbx"),
             );
         }
@@ -96,7 +100,10 @@ fn prologue_and_epilogue(frame: Frame, saved: &[&str], size: usize) -> (Steps, S
         Frame::SavedSp => {
             let pushes = 8 * saved.len();
             nest(
-                format!("lea {pushes}(%rsp), %rax; .cfi_def_cfa %rax, 8; sub ${size} + 32, %rsp; and $-32, %rsp"),
+                format!(
+                    "lea {pushes}(%rsp), %rax; .cfi_def_cfa %rax, 8; sub ${size} + 32, %rsp; and \
+                     $-32, %rsp"
+                ),
                 format!("lea -{pushes}(%rsi), %rsp; .cfi_def_cfa %rsp, {pushes} + 8"),
             );
             nest(
@@ -120,7 +127,15 @@ impl Frame {
 }
 
 fn caller(frame: Frame, call: Call, index: usize, random: &mut Random) -> Function {
-    let mut saved = random.pick(&[&[][..], &["rbp"], &["rbx"], &["rbp", "rbx"], &["rbx", "rbp"]]).to_vec();
+    let mut saved = random
+        .pick(&[
+            &[][..],
+            &["rbp"],
+            &["rbx"],
+            &["rbp", "rbx"],
+            &["rbx", "rbp"],
+        ])
+        .to_vec();
     // A step by frame pointer loses rbx, so the next frame has to bring it back.
     if call == Call::ThroughAnonymousCode && !saved.contains(&"rbx") {
         saved.push("rbx");
@@ -145,19 +160,36 @@ fn caller(frame: Frame, call: Call, index: usize, random: &mut Random) -> Functi
         Frame::R12 => Unwinding::OnlyIfInnermost,
         _ => Unwinding::GoesOn,
     };
-    Function::new(format!("link_{frame:?}_{call:?}_{index}"), &steps, unwinding, between)
+    Function::new(
+        format!("link_{frame:?}_{call:?}_{index}"),
+        &steps,
+        unwinding,
+        between,
+    )
 }
 
 /// The functions that call the next of their chain.
 pub fn callers(random: &mut Random) -> Vec<Function> {
     let mut kinds = vec![(Frame::Outermost, Call::Direct), (Frame::R12, Call::Direct)];
-    for frame in [Frame::Sp, Frame::Bp, Frame::Bx, Frame::Realigned, Frame::SavedSp] {
-        kinds.extend([Call::Direct, Call::Direct, Call::Direct, Call::BySignal].map(|call| (frame, call)));
+    for frame in [
+        Frame::Sp,
+        Frame::Bp,
+        Frame::Bx,
+        Frame::Realigned,
+        Frame::SavedSp,
+    ] {
+        kinds.extend(
+            [Call::Direct, Call::Direct, Call::Direct, Call::BySignal].map(|call| (frame, call)),
+        );
         if frame != Frame::Bx {
             kinds.push((frame, Call::ThroughAnonymousCode));
         }
     }
-    kinds.into_iter().enumerate().map(|(index, (frame, call))| caller(frame, call, index, random)).collect()
+    kinds
+        .into_iter()
+        .enumerate()
+        .map(|(index, (frame, call))| caller(frame, call, index, random))
+        .collect()
 }
 
 /// The functions that end a chain. Their rules are ones that only an innermost frame has.
@@ -168,36 +200,56 @@ pub fn leaves() -> Vec<Function> {
             format!("mov %rsp, %{register}; .cfi_def_cfa_register %{register}; sub $72, %rsp"),
             format!("mov %{register}, %rsp; .cfi_def_cfa_register %rsp"),
             // As in vfork.
-            format!("pop %{register}; .cfi_def_cfa_offset 0; .cfi_register %rip, %{register}; movq $0, -8(%rsp)"),
+            format!(
+                "pop %{register}; .cfi_def_cfa_offset 0; .cfi_register %rip, %{register}; movq \
+                 $0, -8(%rsp)"
+            ),
             format!("push %{register}; .cfi_def_cfa_offset 8; .cfi_restore %rip"),
         ];
-        leaves.push(Function::new(format!("link_{register}"), &steps, Unwinding::GoesOn, &[]));
+        leaves.push(Function::new(
+            format!("link_{register}"),
+            &steps,
+            Unwinding::GoesOn,
+            &[],
+        ));
     }
-    // The linker's rule for a PLT: the CFA is rsp + 8, and 8 more from the 11th byte of an entry on.
+    // The linker's rule for a PLT: the CFA is rsp + 8, and 8 more from the 11th byte of an entry
+    // on.
     let plt = ".cfi_escape 0x0f, 11, 0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x3b, 0x2a, 0x33, 0x24, 0x22
         mov %al, (%r15); .nops 7; push %rax
         mov %al, 4096(%r15); .cfi_def_cfa %rsp, 16
         pop %rax; .cfi_def_cfa_offset 8; lea 8192(%r15), %r15; ret";
     let name = "link_plt".to_string();
-    leaves.push(Function { text: define(&name, plt), name, faults: 2, unwinding: Unwinding::GoesOn, between: &[] });
+    leaves.push(Function {
+        text: define(&name, plt),
+        name,
+        faults: 2,
+        unwinding: Unwinding::GoesOn,
+        between: &[],
+    });
     leaves
 }
 
 /// `run_chains(pages, anonymous_code)`, which runs each chain in turn, and its signal handler.
 pub fn runner() -> String {
-    // Only the signal frame has the interrupted rbp and rbx. The new r15 goes there, to outlast the handler.
+    // Only the signal frame has the interrupted rbp and rbx. The new r15 goes there, to outlast the
+    // handler.
     let handler = format!(
         "push %rdx; .cfi_adjust_cfa_offset 8; mov $1, %rbp; mov $1, %rbx; {CALL_NEXT}
          pop %rdx; .cfi_adjust_cfa_offset -8; mov %r15, 96(%rdx); ret"
     );
     let mut text = define("handler", &handler);
-    text += &define("signal_return", ".cfi_signal_frame; nop; .Lrestorer: mov $15, %eax; syscall");
+    text += &define(
+        "signal_return",
+        ".cfi_signal_frame; nop; .Lrestorer: mov $15, %eax; syscall",
+    );
 
     let mut run = String::new();
     for register in ["r13", "r14", "r15"] {
         run += &format!("push %{register}; .cfi_adjust_cfa_offset 8\n");
     }
-    // It calls rt_sigaction for SIGUSR1, and reads all the code, so that no link faults on its own page.
+    // It calls rt_sigaction for SIGUSR1, and reads all the code, so that no link faults on its own
+    // page.
     run += "mov %rdi, %r15; mov %rsi, %r13
         mov $13, %eax; mov $10, %edi; lea action(%rip), %rsi; xor %edx, %edx; mov $8, %r10d; syscall
         lea text_start(%rip), %rax; lea run_chains_end(%rip), %rdx

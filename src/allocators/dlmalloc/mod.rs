@@ -7,6 +7,10 @@ pub struct Dlmalloc;
 
 impl Allocator for Dlmalloc {
     fn family(&self) -> Family {
-        Family { name: "dlmalloc", prefixes: &["dl"], ..Family::default() }
+        Family {
+            name: "dlmalloc",
+            prefixes: &["dl"],
+            ..Family::default()
+        }
     }
 }

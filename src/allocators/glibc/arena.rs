@@ -1,7 +1,8 @@
 //! glibc's arenas, and the chunks in them.
 //!
-//! A chunk starts with two words: the size of the chunk before, if that is free, and its own size with three flags.
-//! The block follows. A free chunk keeps its links where the block would be, and they lead to the *starts* of chunks.
+//! A chunk starts with two words: the size of the chunk before, if that is free, and its own size
+//! with three flags. The block follows. A free chunk keeps its links where the block would be, and
+//! they lead to the *starts* of chunks.
 
 use crate::image::{self, WordReader};
 use anyhow::{Result, ensure};
@@ -14,14 +15,16 @@ pub const HEADER: u64 = 16;
 pub const SMALLEST_CHUNK: u64 = 32;
 const PREVIOUS_IN_USE: u64 = 1;
 pub const FLAGS: u64 = 7;
-/// Stands for a word that cannot be read. It is not aligned, so it is taken for no link and no pointer.
+/// Stands for a word that cannot be read. It is not aligned, so it is taken for no link and no
+/// pointer.
 pub const UNKNOWN_WORD: u64 = 1;
 
 /// Every arena but the first lives in heaps of this size and alignment.
 const HEAP_BYTES: u64 = 64 << 20;
 const MOST_ARENAS: usize = 1 << 14;
 
-// What comes before an arena's bins differs between versions, so its fields are counted from the bins.
+// What comes before an arena's bins differs between versions, so its fields are counted from the
+// bins.
 pub const TOP_BEFORE_BINS: u64 = 16;
 const LAST_BIN: u64 = 2016;
 const NEXT_ARENA: u64 = 2048;
@@ -67,18 +70,34 @@ pub fn library_data(mappings: &[MemoryMap]) -> Vec<Range<u64>> {
     };
     let is_libc = |name: &str| name.starts_with("libc.so.6") || name.starts_with("libc-2.");
     let is_static = !mappings.iter().filter_map(name).any(|name| is_libc(&name));
-    let program = mappings.iter().find(|mapping| mapping.perms.contains(MMPermissions::EXECUTE)).and_then(name);
+    let program = mappings
+        .iter()
+        .find(|mapping| mapping.perms.contains(MMPermissions::EXECUTE))
+        .and_then(name);
     let is_wanted = |mapping: &&MemoryMap| {
-        mapping.perms.contains(MMPermissions::WRITE | MMPermissions::PRIVATE)
-            && name(mapping).is_some_and(|name| if is_static { Some(name) == program } else { is_libc(&name) })
+        mapping
+            .perms
+            .contains(MMPermissions::WRITE | MMPermissions::PRIVATE)
+            && name(mapping).is_some_and(|name| {
+                if is_static {
+                    Some(name) == program
+                } else {
+                    is_libc(&name)
+                }
+            })
     };
-    mappings.iter().filter(is_wanted).map(image::range_of).collect()
+    mappings
+        .iter()
+        .filter(is_wanted)
+        .map(image::range_of)
+        .collect()
 }
 
 /// The main arena and then the others. The list is empty if glibc's malloc has never been called.
 pub fn arenas(reader: &mut WordReader, library_data: &[Range<u64>]) -> Result<Vec<Arena>> {
     for address in library_data.iter().flat_map(|data| data.clone().step_by(8)) {
-        // The last bin is never used, and an empty bin's two links lead to itself, as if it were a chunk.
+        // The last bin is never used, and an empty bin's two links lead to itself, as if it were a
+        // chunk.
         let itself = address - HEADER;
         if reader.word(address)? == itself
             && reader.word(address + 8)? == itself
@@ -90,16 +109,25 @@ pub fn arenas(reader: &mut WordReader, library_data: &[Range<u64>]) -> Result<Ve
     Ok(Vec::new())
 }
 
-/// The addresses that the arenas have, or have set aside. None if glibc's malloc has never been called, or if they
-/// cannot be read.
+/// The addresses that the arenas have, or have set aside. None if glibc's malloc has never been
+/// called, or if they cannot be read.
 pub fn arena_memory(reader: &mut WordReader, mappings: &[MemoryMap]) -> Option<RangeSet<u64>> {
-    let arenas = arenas(reader, &library_data(mappings)).ok().filter(|arenas| !arenas.is_empty())?;
+    let arenas = arenas(reader, &library_data(mappings))
+        .ok()
+        .filter(|arenas| !arenas.is_empty())?;
     let page_size = procfs::page_size();
     let mut memory = RangeSet::new();
     for arena in arenas {
-        for Span { chunks, .. } in arena.spans(reader).ok()?.into_iter().filter(|span| !span.chunks.is_empty()) {
+        for Span { chunks, .. } in arena
+            .spans(reader)
+            .ok()?
+            .into_iter()
+            .filter(|span| !span.chunks.is_empty())
+        {
             let unit = if arena.is_main { page_size } else { HEAP_BYTES };
-            memory.insert(chunks.start - chunks.start % unit..chunks.end.checked_next_multiple_of(unit)?);
+            memory.insert(
+                chunks.start - chunks.start % unit..chunks.end.checked_next_multiple_of(unit)?,
+            );
         }
     }
     Some(memory)
@@ -109,7 +137,11 @@ pub fn arena_memory(reader: &mut WordReader, mappings: &[MemoryMap]) -> Option<R
 fn ring_from(reader: &mut WordReader, bins: u64) -> Result<Option<Vec<Arena>>> {
     // How far the bins are into an arena is known only once the ring has closed.
     for before_bins in (TOP_BEFORE_BINS + 8..=MOST_BEFORE_BINS).rev().step_by(8) {
-        let main = Arena { address: bins.wrapping_sub(before_bins), bins, is_main: true };
+        let main = Arena {
+            address: bins.wrapping_sub(before_bins),
+            bins,
+            is_main: true,
+        };
         let mut ring = vec![main];
         while let Some(last) = ring.last()
             && ring.len() < MOST_ARENAS
@@ -122,7 +154,11 @@ fn ring_from(reader: &mut WordReader, bins: u64) -> Result<Option<Vec<Arena>>> {
             if next == 0 || next % 4096 > 64 || reader.word(next - next % 4096)? != next {
                 break;
             }
-            ring.push(Arena { address: next, bins: next + before_bins, is_main: false });
+            ring.push(Arena {
+                address: next,
+                bins: next + before_bins,
+                is_main: false,
+            });
         }
     }
     Ok(None)
@@ -150,29 +186,53 @@ impl Arena {
         if self.is_main {
             let end = top.saturating_add(reader.word(top + 8)? & !FLAGS);
             let start = end.saturating_sub(taken).next_multiple_of(HEADER);
-            return Ok(vec![Span { chunks: start..end, top: Some(top) }]);
+            return Ok(vec![Span {
+                chunks: start..end,
+                top: Some(top),
+            }]);
         }
         let first_heap = self.address - self.address % HEAP_BYTES;
         let mut spans = Vec::new();
         let mut heap = top - top % HEAP_BYTES;
         let mut total = 0;
         while heap != 0 && total < taken {
-            let [arena, previous, size] = reader.words(heap, 3)?[..] else { break };
-            ensure!(arena == self.address && (1..=HEAP_BYTES).contains(&size), "an arena's heaps are not in a chain");
-            let header = if heap == first_heap { self.range().end } else { self.address } - first_heap;
+            let [arena, previous, size] = reader.words(heap, 3)?[..] else {
+                break;
+            };
+            ensure!(
+                arena == self.address && (1..=HEAP_BYTES).contains(&size),
+                "an arena's heaps are not in a chain"
+            );
+            let header = if heap == first_heap {
+                self.range().end
+            } else {
+                self.address
+            } - first_heap;
             let chunks = heap + header.next_multiple_of(HEADER)..heap + size;
-            spans.push(Span { top: chunks.contains(&top).then_some(top), chunks });
+            spans.push(Span {
+                top: chunks.contains(&top).then_some(top),
+                chunks,
+            });
             heap = previous;
             total = total + size;
         }
-        ensure!(heap == 0 && total == taken, "an arena's heaps do not add up to its size");
+        ensure!(
+            heap == 0 && total == taken,
+            "an arena's heaps do not add up to its size"
+        );
         Ok(spans)
     }
 }
 
 impl Span {
-    /// Visits the chunks that start before `until`, in order. Fails, after some of them, unless they fit together.
-    pub fn walk(&self, reader: &mut WordReader, until: u64, mut visit: impl FnMut(Chunk)) -> Result<()> {
+    /// Visits the chunks that start before `until`, in order. Fails, after some of them, unless
+    /// they fit together.
+    pub fn walk(
+        &self,
+        reader: &mut WordReader,
+        until: u64,
+        mut visit: impl FnMut(Chunk),
+    ) -> Result<()> {
         // A span that the arena has grown out of ends in a header with no size.
         let last = self.top.unwrap_or(self.chunks.end - HEADER);
         let mut address = self.chunks.start;
@@ -185,14 +245,30 @@ impl Span {
             let next = address + size;
             let next_size = reader.word(next + 8)?;
             let is_free = next_size & PREVIOUS_IN_USE == 0;
-            ensure!(!is_free || reader.word(next)? == size, "a free chunk has two sizes");
-            visit(Chunk { address, size, is_free, first_word });
+            ensure!(
+                !is_free || reader.word(next)? == size,
+                "a free chunk has two sizes"
+            );
+            visit(Chunk {
+                address,
+                size,
+                is_free,
+                first_word,
+            });
             address = next;
             size = next_size & !FLAGS;
         }
         if Some(address) == self.top {
-            ensure!(address.checked_add(size) == Some(self.chunks.end), "an arena's top is not at its end");
-            visit(Chunk { address, size, is_free: true, first_word: 0 });
+            ensure!(
+                address.checked_add(size) == Some(self.chunks.end),
+                "an arena's top is not at its end"
+            );
+            visit(Chunk {
+                address,
+                size,
+                is_free: true,
+                first_word: 0,
+            });
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The free chunks that are marked as in use: those in the fast bins, and those in the threads' caches.
+//! The free chunks that are marked as in use: those in the fast bins, and those in the threads'
+//! caches.
 
 use super::arena::{Arena, Chunk, FAST_BINS, FLAGS, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
 use super::links::LinkList;
@@ -22,7 +23,8 @@ enum Cache {
 }
 
 impl Cache {
-    /// Any chunk can be 16 bytes larger than it need be, and 2.43 may ask for 16 more than it needs.
+    /// Any chunk can be 16 bytes larger than it need be, and 2.43 may ask for 16 more than it
+    /// needs.
     fn in_chunk_of(size: u64) -> Option<Self> {
         match size {
             0x250 | 0x260 => Some(Self::Before2_30),
@@ -33,11 +35,19 @@ impl Cache {
     }
 
     fn lists(self) -> u64 {
-        if self == Self::From2_42 { SMALL_LISTS + LARGE_LISTS } else { SMALL_LISTS }
+        if self == Self::From2_42 {
+            SMALL_LISTS + LARGE_LISTS
+        } else {
+            SMALL_LISTS
+        }
     }
 
     fn counter_bytes(self) -> u64 {
-        if self == Self::Before2_30 { self.lists() } else { 2 * self.lists() }
+        if self == Self::Before2_30 {
+            self.lists()
+        } else {
+            2 * self.lists()
+        }
     }
 }
 
@@ -66,8 +76,8 @@ fn is_link(link: u64, heaps: &RangeSet<u64>) -> bool {
     link == 0 || (link.is_multiple_of(HEADER) && heaps.contains(&link))
 }
 
-/// Gathers what it needs during the walk. A fast bin can hold millions of chunks, and to read each where its link
-/// leads would take far longer than the walk itself.
+/// Gathers what it needs during the walk. A fast bin can hold millions of chunks, and to read each
+/// where its link leads would take far longer than the walk itself.
 pub struct Finder {
     heaps: RangeSet<u64>,
     /// The first chunk of each fast bin that has one.
@@ -110,8 +120,13 @@ impl Finder {
     pub fn note(&mut self, chunk: Chunk) {
         let index = (chunk.size / HEADER).wrapping_sub(2);
         if index < FAST_BINS && self.fast_sizes >> index & 1 == 1 {
-            let next = if self.is_scrambled { unscrambled(chunk.first_word, chunk.address) } else { chunk.first_word };
-            // This only keeps the list short, so it does without the search of the heaps that `is_link` makes.
+            let next = if self.is_scrambled {
+                unscrambled(chunk.first_word, chunk.address)
+            } else {
+                chunk.first_word
+            };
+            // This only keeps the list short, so it does without the search of the heaps that
+            // `is_link` makes.
             if next.is_multiple_of(HEADER) && next >> 48 == 0 {
                 self.links.add(chunk.address, next);
             }
@@ -120,18 +135,24 @@ impl Finder {
         }
     }
 
-    /// A thread's cache is a block like any other, and is known by the fact that all its lists hold together.
-    /// This reads the process, so call it during the pause.
+    /// A thread's cache is a block like any other, and is known by the fact that all its lists hold
+    /// together. This reads the process, so call it during the pause.
     pub fn in_caches(&self, reader: &mut WordReader) -> Vec<Cached> {
-        let mut found: Vec<_> =
-            self.caches.iter().filter_map(|&(block, cache)| self.cache_at(reader, block, cache)).flatten().collect();
+        let mut found: Vec<_> = self
+            .caches
+            .iter()
+            .filter_map(|&(block, cache)| self.cache_at(reader, block, cache))
+            .flatten()
+            .collect();
         found.sort_unstable();
         found.dedup();
         found
     }
 
     fn cache_at(&self, reader: &mut WordReader, address: u64, cache: Cache) -> Option<Vec<Cached>> {
-        let firsts = reader.words(address + cache.counter_bytes(), cache.lists() as usize).ok()?;
+        let firsts = reader
+            .words(address + cache.counter_bytes(), cache.lists() as usize)
+            .ok()?;
         if !firsts.iter().all(|&first| is_link(first, &self.heaps)) {
             return None;
         }
@@ -141,14 +162,22 @@ impl Finder {
             let before = found.len();
             while block != 0 {
                 // A cached block has its link, and then a key that is the same in all of them.
-                let [stated_size, link, key] = reader.words(block - 8, 3).ok()?[..] else { return None };
+                let [stated_size, link, key] = reader.words(block - 8, 3).ok()?[..] else {
+                    return None;
+                };
                 let size = stated_size & !FLAGS;
-                let has_key = cache == Cache::Before2_30 || (key != 0 && *cache_key.get_or_insert(key) == key);
-                if list_for(size) != Some(list) || !has_key || found.len() - before == LONGEST_CACHED_LIST {
+                let has_key = cache == Cache::Before2_30
+                    || (key != 0 && *cache_key.get_or_insert(key) == key);
+                if list_for(size) != Some(list)
+                    || !has_key
+                    || found.len() - before == LONGEST_CACHED_LIST
+                {
                     return None;
                 }
                 found.push((block - HEADER, size));
-                block = [unscrambled(link, block - HEADER), link].into_iter().find(|&it| is_link(it, &self.heaps))?;
+                block = [unscrambled(link, block - HEADER), link]
+                    .into_iter()
+                    .find(|&it| is_link(it, &self.heaps))?;
             }
             // With no key to go by, the counter has to agree.
             if cache == Cache::Before2_30 {
@@ -168,7 +197,9 @@ impl Finder {
         for (mut chunk, size) in self.fast_bins {
             while chunk != 0 {
                 found.push((chunk, size));
-                chunk = links.take(chunk).context("a fast bin leads to no free chunk")?;
+                chunk = links
+                    .take(chunk)
+                    .context("a fast bin leads to no free chunk")?;
             }
         }
         Ok(found)

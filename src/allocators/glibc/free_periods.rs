@@ -1,4 +1,5 @@
-//! When glibc may have had a chunk in its bins. It can have linked two chunks only if both were there at once.
+//! When glibc may have had a chunk in its bins. It can have linked two chunks only if both were
+//! there at once.
 
 use super::arena::{SMALLEST_CHUNK, chunk_size};
 use foldhash::HashMap;
@@ -49,7 +50,14 @@ impl FreePeriods {
             *self = Self::default();
         }
         self.now += 1;
-        self.open.insert(address, FreePeriod { from: self.now, until: u64::MAX, size });
+        self.open.insert(
+            address,
+            FreePeriod {
+                from: self.now,
+                until: u64::MAX,
+                size,
+            },
+        );
     }
 
     pub fn allocated(&mut self, address: u64, size: u64) {
@@ -58,7 +66,13 @@ impl FreePeriods {
         let mut free_until = 0;
         while let Some((&start, &period)) = self.open.range(address..end).next() {
             self.open.remove(&start);
-            self.closed.insert(start, FreePeriod { until: self.now, ..period });
+            self.closed.insert(
+                start,
+                FreePeriod {
+                    until: self.now,
+                    ..period
+                },
+            );
             free_until = start + period.size;
         }
         // What is left of a chunk that was split goes back into a bin.
@@ -69,6 +83,10 @@ impl FreePeriods {
 
     /// The open one and the last that was closed.
     pub fn at(&self, address: u64) -> impl Iterator<Item = FreePeriod> + Clone {
-        self.open.get(&address).into_iter().chain(self.closed.get(&address)).copied()
+        self.open
+            .get(&address)
+            .into_iter()
+            .chain(self.closed.get(&address))
+            .copied()
     }
 }

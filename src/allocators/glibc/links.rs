@@ -1,7 +1,7 @@
 //! Where each of many chunks leads.
 //!
-//! A GiB can hold 33 million of them, and a hash map of those would be larger than the heap. So a chunk's address is
-//! kept as one bit.
+//! A GiB can hold 33 million of them, and a hash map of those would be larger than the heap. So a
+//! chunk's address is kept as one bit.
 
 use super::arena::HEADER;
 use foldhash::HashMap;
@@ -36,13 +36,22 @@ impl LinkList {
         let (number, bit) = place_of(chunk);
         match self.stretches.last_mut() {
             Some((last, stretch)) if *last == number => stretch.places |= bit,
-            _ => self.stretches.push((number, Stretch { places: bit, first: self.links.len() })),
+            _ => self.stretches.push((
+                number,
+                Stretch {
+                    places: bit,
+                    first: self.links.len(),
+                },
+            )),
         }
         self.links.push(link);
     }
 
     pub fn into_table(self) -> LinkTable {
-        LinkTable { stretches: self.stretches.into_iter().collect(), links: self.links }
+        LinkTable {
+            stretches: self.stretches.into_iter().collect(),
+            links: self.links,
+        }
     }
 }
 
@@ -55,7 +64,10 @@ impl LinkTable {
     /// Each link is given only once, so a list that goes round in a circle comes to an end.
     pub fn take(&mut self, chunk: u64) -> Option<u64> {
         let (number, bit) = place_of(chunk);
-        let stretch = self.stretches.get(&number).filter(|stretch| stretch.places & bit != 0)?;
+        let stretch = self
+            .stretches
+            .get(&number)
+            .filter(|stretch| stretch.places & bit != 0)?;
         let index = stretch.first + (stretch.places & (bit - 1)).count_ones() as usize;
         Some(std::mem::replace(&mut self.links[index], TAKEN)).filter(|&link| link != TAKEN)
     }
@@ -71,8 +83,14 @@ mod tests {
         let mut list = LinkList::default();
         chunks.iter().for_each(|&chunk| list.add(chunk, 2 * chunk));
         let mut table = list.into_table();
-        assert_eq!([0x9010, 0x2000, 0x5000].map(|chunk| table.take(chunk)), [None; 3]);
-        assert_eq!(chunks.map(|chunk| table.take(chunk)), chunks.map(|chunk| Some(2 * chunk)));
+        assert_eq!(
+            [0x9010, 0x2000, 0x5000].map(|chunk| table.take(chunk)),
+            [None; 3]
+        );
+        assert_eq!(
+            chunks.map(|chunk| table.take(chunk)),
+            chunks.map(|chunk| Some(2 * chunk))
+        );
         assert_eq!(chunks.map(|chunk| table.take(chunk)), [None; 7]);
     }
 }

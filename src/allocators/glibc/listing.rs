@@ -16,8 +16,16 @@ use std::ops::Range;
 fn in_arena(address: u64, chunk_size: u64) -> Block {
     // A block can use the first word of the next chunk.
     let size = chunk_size - 8;
-    let smallest_request = if size < SMALLEST_CHUNK { 0 } else { size - (HEADER - 1) };
-    Block { extent: address..address + chunk_size, size, smallest_request }
+    let smallest_request = if size < SMALLEST_CHUNK {
+        0
+    } else {
+        size - (HEADER - 1)
+    };
+    Block {
+        extent: address..address + chunk_size,
+        size,
+        smallest_request,
+    }
 }
 
 /// It is rounded up to whole pages, and has room to be aligned. Either can be nearly all of it.
@@ -26,7 +34,11 @@ fn mapped_alone(address: u64, chunk_size: u64) -> Block {
     let alignment = 1 << (address + HEADER).trailing_zeros();
     let most_slack = procfs::page_size() + alignment + 2 * HEADER;
     let smallest_request = if most_slack > size / 2 { 0 } else { size / 2 };
-    Block { extent: address..address + chunk_size, size, smallest_request }
+    Block {
+        extent: address..address + chunk_size,
+        size,
+        smallest_request,
+    }
 }
 
 fn whole_pages(range: &Range<u64>) -> Range<u64> {
@@ -38,7 +50,9 @@ fn whole_pages(range: &Range<u64>) -> Range<u64> {
 pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Chunks>> {
     let data = library_data(mappings);
     let arenas = arenas(reader, &data)?;
-    let Some(main_arena) = arenas.first() else { return Ok(None) };
+    let Some(main_arena) = arenas.first() else {
+        return Ok(None);
+    };
     let mut spans = main_arena.spans(reader)?;
     let main = spans.first().map(|span| span.chunks.clone());
     for arena in &arenas[1..] {
@@ -46,20 +60,33 @@ pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Ch
     }
 
     // A program can protect a part of a block, so any protection will do.
-    let anonymous = || mappings.iter().filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::PRIVATE));
+    let anonymous = || {
+        mappings
+            .iter()
+            .filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::PRIVATE))
+    };
     let mut room = anonymous().map(image::range_of).collect::<RangeSet<u64>>();
     let mut heaps = RangeSet::new();
     for pages in spans.iter().map(|span| whole_pages(&span.chunks)) {
-        ensure!(!pages.is_empty() && room.gaps(&pages).next().is_none(), "an arena is not all in one piece");
+        ensure!(
+            !pages.is_empty() && room.gaps(&pages).next().is_none(),
+            "an arena is not all in one piece"
+        );
         room.remove(pages.clone());
         heaps.insert(pages);
     }
     let in_use = anonymous().filter(|it| image::field(it, "Rss") > 0);
-    let in_use: Vec<_> = in_use.flat_map(|it| heaps.gaps(&image::range_of(it)).collect::<Vec<_>>()).collect();
+    let in_use: Vec<_> = in_use
+        .flat_map(|it| heaps.gaps(&image::range_of(it)).collect::<Vec<_>>())
+        .collect();
     let stated = parameters::mapped(reader, &data, main.as_ref().map(|main| main.start))?;
     let mapped = mapped::chunks(reader, main_arena, &stated, &in_use, &room)?;
 
-    let memory = heaps.iter().chain(mapped.iter().map(|chunk| &chunk.pages)).cloned().collect();
+    let memory = heaps
+        .iter()
+        .chain(mapped.iter().map(|chunk| &chunk.pages))
+        .cloned()
+        .collect();
     let mut census = Census::new(memory, &reader.page_map, mappings)?;
     census.arenas = Some(arenas.len());
     let mut finder = Finder::new(reader, &arenas, &census.split.memory)?;
@@ -87,7 +114,14 @@ pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Ch
         )?;
     }
     let cached = finder.in_caches(reader);
-    Ok(Some(Chunks { census, main: main.unwrap_or_default(), finder, free, cached, mapped_sizes }))
+    Ok(Some(Chunks {
+        census,
+        main: main.unwrap_or_default(),
+        finder,
+        free,
+        cached,
+        mapped_sizes,
+    }))
 }
 
 /// All that has to be read from the process. The rest of the work waits until that runs again.
@@ -109,7 +143,14 @@ impl Listing for Chunks {
     }
 
     fn finish(self: Box<Self>) -> Result<Census> {
-        let Self { mut census, main, finder, mut free, mut cached, mapped_sizes } = *self;
+        let Self {
+            mut census,
+            main,
+            finder,
+            mut free,
+            mut cached,
+            mapped_sizes,
+        } = *self;
         cached.extend(finder.in_fast_bins()?);
         cached.sort_unstable();
         for (address, size) in &mut cached {
@@ -129,7 +170,8 @@ impl Listing for Chunks {
         for neighbours in free.chunk_by(|&(address, size), &(next, _)| address + size == next) {
             let start = neighbours[0].0;
             let end = start + neighbours.iter().map(|&(_, size)| size).sum::<u64>();
-            let returnable = (start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size;
+            let returnable =
+                (start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size;
             let resident = census.add_free(&(start..end), &returnable);
             census.free_in_other_arenas += if main.contains(&start) { 0 } else { resident };
         }

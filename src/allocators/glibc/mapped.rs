@@ -1,4 +1,5 @@
-//! The large blocks, each of which glibc maps by itself. It keeps no list of them, but only their number and their sum.
+//! The large blocks, each of which glibc maps by itself. It keeps no list of them, but only their
+//! number and their sum.
 
 use super::arena::{Arena, HEADER};
 use super::parameters::Stated;
@@ -21,8 +22,9 @@ pub struct Mapped {
     pub header: u64,
 }
 
-/// `mappings` are those with anonymous pages in use, and `room` is all the anonymous memory that is in no arena. A chunk
-/// can span several mappings, since a call such as madvise on a part of it splits its own.
+/// `mappings` are those with anonymous pages in use, and `room` is all the anonymous memory that is
+/// in no arena. A chunk can span several mappings, since a call such as madvise on a part of it
+/// splits its own.
 pub fn chunks(
     reader: &mut WordReader,
     main: &Arena,
@@ -38,7 +40,10 @@ pub fn chunks(
         room,
         stated,
         is_from_2_43: !main.has_fast_bins(),
-        borders: mappings.iter().flat_map(|mapping| [mapping.start, mapping.end]).collect(),
+        borders: mappings
+            .iter()
+            .flat_map(|mapping| [mapping.start, mapping.end])
+            .collect(),
         candidates: BTreeMap::new(),
         covered: RangeSet::new(),
         failure: None,
@@ -53,9 +58,11 @@ pub fn chunks(
     if let Some(chunks) = search.choose(0) {
         return Ok(chunks);
     }
-    // The others lie where the kernel has merged two mappings. One of those can be a vast reservation, whose page map
-    // is slow to read, so the ends come first.
-    let ends = mappings.iter().map(|it| it.end.saturating_sub(stated.bytes).max(it.start)..it.end);
+    // The others lie where the kernel has merged two mappings. One of those can be a vast
+    // reservation, whose page map is slow to read, so the ends come first.
+    let ends = mappings
+        .iter()
+        .map(|it| it.end.saturating_sub(stated.bytes).max(it.start)..it.end);
     for place in ends.chain(mappings.iter().cloned()) {
         if let Some(chunks) = search.look_in(place, Inside::Skipped)? {
             return Ok(chunks);
@@ -77,11 +84,18 @@ pub fn chunks(
     }
     // If one could be in swap, the reader's refusal is the better reason.
     for mapping in mappings {
-        if let Some(run) = search.reader.page_map.runs(mapping.clone(), Page::is_swapped)?.first() {
+        if let Some(run) = search
+            .reader
+            .page_map
+            .runs(mapping.clone(), Page::is_swapped)?
+            .first()
+        {
             search.try_at(run.start);
         }
     }
-    Err(search.failure.unwrap_or_else(|| anyhow!("its mapped blocks do not add up to what it states")))
+    Err(search
+        .failure
+        .unwrap_or_else(|| anyhow!("its mapped blocks do not add up to what it states")))
 }
 
 /// What is done with the pages inside a candidate.
@@ -116,7 +130,11 @@ impl Search<'_> {
                 }
             }
         }
-        Ok(if self.candidates.len() > before { self.choose(0) } else { None })
+        Ok(if self.candidates.len() > before {
+            self.choose(0)
+        } else {
+            None
+        })
     }
 
     /// If a new candidate begins there, notes it and returns its end.
@@ -135,37 +153,64 @@ impl Search<'_> {
     }
 
     fn chunk_at(&mut self, start: u64) -> Result<Option<Mapped>> {
-        let Some(room) = self.room.get(&start).map(|room| room.end - start) else { return Ok(None) };
-        let Some(first_size) = self.whole_size(start, start)? else { return Ok(None) };
-        let (header, size) = self.aligned_header(start, first_size.min(room))?.unwrap_or((start, first_size));
-        Ok((size <= room.min(self.stated.bytes)).then(|| Mapped { pages: start..start + size, header }))
+        let Some(room) = self.room.get(&start).map(|room| room.end - start) else {
+            return Ok(None);
+        };
+        let Some(first_size) = self.whole_size(start, start)? else {
+            return Ok(None);
+        };
+        let (header, size) = self
+            .aligned_header(start, first_size.min(room))?
+            .unwrap_or((start, first_size));
+        Ok((size <= room.min(self.stated.bytes)).then(|| Mapped {
+            pages: start..start + size,
+            header,
+        }))
     }
 
-    /// The size of the pages from `start`, if `header` is that of a chunk in them. It has its own distance from their
-    /// start, and then that to their end. From 2.43, that leaves room for one more header.
+    /// The size of the pages from `start`, if `header` is that of a chunk in them. It has its own
+    /// distance from their start, and then that to their end. From 2.43, that leaves room for one
+    /// more header.
     fn whole_size(&mut self, start: u64, header: u64) -> Result<Option<u64>> {
         let before = self.reader.word(header)?;
         let after = self.reader.word(header + 8)?.wrapping_sub(IS_MAPPED);
         let spare = if self.is_from_2_43 { HEADER } else { 0 };
-        let size = before.checked_add(after).and_then(|size| size.checked_add(spare));
-        Ok(size.filter(|size| size.is_multiple_of(procfs::page_size()) && before == header - start && after > 0))
+        let size = before
+            .checked_add(after)
+            .and_then(|size| size.checked_add(spare));
+        Ok(size.filter(|size| {
+            size.is_multiple_of(procfs::page_size()) && before == header - start && after > 0
+        }))
     }
 
-    /// To align a block, glibc gives it a second header. The first stays, but realloc does not keep it up to date.
+    /// To align a block, glibc gives it a second header. The first stays, but realloc does not keep
+    /// it up to date.
     fn aligned_header(&mut self, start: u64, reach: u64) -> Result<Option<(u64, u64)>> {
         // Nothing is ever written between the two, and that spares most chunks the search.
         if ![0, HEADER].contains(&self.reader.word(start + HEADER)?) {
             return Ok(None);
         }
-        let nearest_block = start + if self.is_from_2_43 { 2 * HEADER } else { 3 * HEADER };
-        let alignments = (5..48).map(|bits| 1 << bits).take_while(|&alignment| alignment < reach);
-        let aligned = alignments.map(|alignment| nearest_block.next_multiple_of(alignment) - HEADER);
-        // Once realloc has moved it, a block is aligned only to a page. Its header then ends the next page that is used.
+        let nearest_block = start
+            + if self.is_from_2_43 {
+                2 * HEADER
+            } else {
+                3 * HEADER
+            };
+        let alignments = (5..48)
+            .map(|bits| 1 << bits)
+            .take_while(|&alignment| alignment < reach);
+        let aligned =
+            alignments.map(|alignment| nearest_block.next_multiple_of(alignment) - HEADER);
+        // Once realloc has moved it, a block is aligned only to a page. Its header then ends the
+        // next page that is used.
         let page_size = procfs::page_size();
-        let used =
-            self.reader.page_map.runs(start + page_size..start + reach.min(LARGEST_ALIGNMENT), Page::is_present)?;
+        let used = self.reader.page_map.runs(
+            start + page_size..start + reach.min(LARGEST_ALIGNMENT),
+            Page::is_present,
+        )?;
         for header in aligned.chain(used.first().map(|run| run.start + page_size - HEADER)) {
-            // A page that cannot be read is a part of the block, or the sum will show that it was not.
+            // A page that cannot be read is a part of the block, or the sum will show that it was
+            // not.
             if let Ok(Some(size)) = self.whole_size(start, header) {
                 return Ok(Some((header, size)));
             }
@@ -173,30 +218,48 @@ impl Search<'_> {
         Ok(None)
     }
 
-    /// In 2.43 and 2.44, each mremap leaves the stated sum 16 bytes too high, for good. Once every candidate is known,
-    /// those whose sum comes nearest to it are the best there is.
+    /// In 2.43 and 2.44, each mremap leaves the stated sum 16 bytes too high, for good. Once every
+    /// candidate is known, those whose sum comes nearest to it are the best there is.
     fn choose_despite_drift(&self) -> Option<Vec<Mapped>> {
-        let drifts = (0..=self.stated.bytes.checked_ilog2()? + 1).map(|bits| 1_u64.unbounded_shl(bits));
-        drifts.filter(|&drift| self.is_from_2_43 && drift >= procfs::page_size()).find_map(|drift| self.choose(drift))
+        let drifts =
+            (0..=self.stated.bytes.checked_ilog2()? + 1).map(|bits| 1_u64.unbounded_shl(bits));
+        drifts
+            .filter(|&drift| self.is_from_2_43 && drift >= procfs::page_size())
+            .find_map(|drift| self.choose(drift))
     }
 
-    /// The real chunks, if they are all among the candidates. Their sum may be up to `drift` short of the stated pages.
+    /// The real chunks, if they are all among the candidates. Their sum may be up to `drift` short
+    /// of the stated pages.
     fn choose(&self, drift: u64) -> Option<Vec<Mapped>> {
         let count = self.stated.count;
         let bytes = self.stated.bytes - self.stated.bytes % procfs::page_size();
         if self.candidates.len() < count {
             return None;
         }
-        // The kernel puts a new mapping against an old one, so a real chunk mostly has a neighbour or a border at each end.
-        let ends: BTreeSet<u64> = self.candidates.values().map(|chunk| chunk.pages.end).collect();
+        // The kernel puts a new mapping against an old one, so a real chunk mostly has a neighbour
+        // or a border at each end.
+        let ends: BTreeSet<u64> = self
+            .candidates
+            .values()
+            .map(|chunk| chunk.pages.end)
+            .collect();
         let mut candidates: Vec<&Mapped> = self.candidates.values().collect();
         candidates.sort_by_cached_key(|Mapped { pages, .. }| {
             let starts_well = self.borders.contains(&pages.start) || ends.contains(&pages.start);
-            let ends_well = self.borders.contains(&pages.end) || self.candidates.contains_key(&pages.end);
-            Reverse((u8::from(starts_well) + u8::from(ends_well), pages.end - pages.start))
+            let ends_well =
+                self.borders.contains(&pages.end) || self.candidates.contains_key(&pages.end);
+            Reverse((
+                u8::from(starts_well) + u8::from(ends_well),
+                pages.end - pages.start,
+            ))
         });
         let ranges: Vec<_> = candidates.iter().map(|chunk| chunk.pages.clone()).collect();
         let chosen = subset::choose(&ranges, count, bytes.saturating_sub(drift)..=bytes)?;
-        Some(chosen.into_iter().map(|index| candidates[index].clone()).collect())
+        Some(
+            chosen
+                .into_iter()
+                .map(|index| candidates[index].clone())
+                .collect(),
+        )
     }
 }

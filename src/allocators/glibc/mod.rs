@@ -31,7 +31,11 @@ impl Allocator for Glibc {
     fn family(&self) -> Family {
         Family {
             name: "glibc",
-            symbols: &["__malloc_fork_lock_parent", "_int_malloc", "gnu_get_libc_version"],
+            symbols: &[
+                "__malloc_fork_lock_parent",
+                "_int_malloc",
+                "gnu_get_libc_version",
+            ],
             is_c_library: true,
             ..Family::default()
         }
@@ -63,18 +67,24 @@ impl Allocator for Glibc {
 }
 
 impl HeapReader for Glibc {
-    fn list(&self, reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Box<dyn Listing>>> {
+    fn list(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+    ) -> Result<Option<Box<dyn Listing>>> {
         Ok(listing::list(reader, mappings)?.map(|listing| Box::new(listing) as _))
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {
         let returnable = human_bytes(free.heap.returnable_bytes);
-        let mut next = format!("A call of malloc_trim(0) in the program would give back up to {returnable}. ");
+        let mut next =
+            format!("A call of malloc_trim(0) in the program would give back up to {returnable}. ");
         if let Some(arenas) = free.heap.arenas
             && free.heap.free_in_other_arenas > free.bytes / 2
         {
             next += &format!(
-                "The threads have {arenas} arenas, and none uses what is free in another; start it with MALLOC_ARENA_MAX=2. "
+                "The threads have {arenas} arenas, and none uses what is free in another; start \
+                 it with MALLOC_ARENA_MAX=2. "
             );
         }
         next + free.next_trace

@@ -22,8 +22,11 @@ pub fn add_arenas(
                 continue;
             }
             found.heaps.insert(span.chunks.clone());
-            // What the heap has gained while tracing is known to be dead already, but for the blocks.
-            let until = dead.get(&(span.chunks.end - 1)).map_or(u64::MAX, |known| known.start);
+            // What the heap has gained while tracing is known to be dead already, but for the
+            // blocks.
+            let until = dead
+                .get(&(span.chunks.end - 1))
+                .map_or(u64::MAX, |known| known.start);
             let mut free = Vec::new();
             let walked = span.walk(reader, until, |chunk| {
                 if chunk.is_free && chunk.size > HEADER {
@@ -37,7 +40,8 @@ pub fn add_arenas(
     }
 }
 
-/// A free chunk's size is a multiple of 16, plus 1 since the chunk before it is in use, and perhaps 4 for its arena.
+/// A free chunk's size is a multiple of 16, plus 1 since the chunk before it is in use, and perhaps
+/// 4 for its arena.
 #[inline]
 pub fn could_be_free_size(word: u64) -> bool {
     word & 0b1011 == 1 && (32..1 << 32).contains(&word)

@@ -1,16 +1,23 @@
 //! Tells the real mapped chunks from other data that looks like one.
 //!
-//! A header is only a zero and a size with a flag, and a JVM's metadata has many such pairs at the start of a page.
-//! The real chunks are those that do not overlap, and have the number and the sum that glibc states.
+//! A header is only a zero and a size with a flag, and a JVM's metadata has many such pairs at the
+//! start of a page. The real chunks are those that do not overlap, and have the number and the sum
+//! that glibc states.
 
 use rangemap::RangeSet;
 use std::ops::{Range, RangeInclusive};
 
-/// Beyond one for each candidate. The search could take exponential time, but the likeliest choices come first.
+/// Beyond one for each candidate. The search could take exponential time, but the likeliest choices
+/// come first.
 const MOST_STEPS: usize = 1 << 16;
 
-/// The indexes of `count` of the ranges, whose lengths add up to a sum within `bytes`. Earlier ones are preferred.
-pub fn choose(ranges: &[Range<u64>], count: usize, bytes: RangeInclusive<u64>) -> Option<Vec<usize>> {
+/// The indexes of `count` of the ranges, whose lengths add up to a sum within `bytes`. Earlier ones
+/// are preferred.
+pub fn choose(
+    ranges: &[Range<u64>],
+    count: usize,
+    bytes: RangeInclusive<u64>,
+) -> Option<Vec<usize>> {
     let length = |index: usize| ranges[index].end - ranges[index].start;
     let mut longest_from = vec![0; ranges.len() + 1];
     for index in (0..ranges.len()).rev() {
@@ -22,7 +29,10 @@ pub fn choose(ranges: &[Range<u64>], count: usize, bytes: RangeInclusive<u64>) -
     let mut next = 0;
     for _ in 0..=ranges.len() + MOST_STEPS {
         let missing = count - chosen.len();
-        let can_reach = longest_from[next].saturating_mul(missing as u64).saturating_add(sum) >= *bytes.start();
+        let can_reach = longest_from[next]
+            .saturating_mul(missing as u64)
+            .saturating_add(sum)
+            >= *bytes.start();
         if missing == 0 && can_reach {
             return Some(chosen);
         }

@@ -12,7 +12,8 @@ const MAPPED_BYTES: u64 = 0x2_0000;
 const DATA: u64 = 0x3000_0000;
 const FREE_BYTES: u64 = 0x2_0000;
 
-/// Two chunks of 48 bytes, one in a fast bin, a large free one, one of 112 and the top. Another is mapped by itself.
+/// Two chunks of 48 bytes, one in a fast bin, a large free one, one of 112 and the top. Another is
+/// mapped by itself.
 fn image() -> Bytes {
     let mut image = Bytes::default();
     image.map(HEAP..HEAP + HEAP_BYTES, None);
@@ -37,36 +38,61 @@ fn image() -> Bytes {
     let bins = arena + 112;
     image.write(bins - 96, &[fast]);
     image.write(bins - 16, &[top]);
-    // The last bin, which is empty; the next arena, which is itself; and what it has taken from the kernel.
+    // The last bin, which is empty; the next arena, which is itself; and what it has taken from the
+    // kernel.
     image.write(bins + 2016, &[bins + 2000, bins + 2000]);
     image.write(bins + 2048, &[arena]);
     image.write(bins + 2072, &[HEAP_BYTES]);
     // The parameters state one mapped chunk.
-    image.write(DATA + 0x2000, &[0, (65536 << 32) | 1, 1, MAPPED_BYTES, MAPPED_BYTES, HEAP]);
+    image.write(
+        DATA + 0x2000,
+        &[0, (65536 << 32) | 1, 1, MAPPED_BYTES, MAPPED_BYTES, HEAP],
+    );
     image
 }
 
 fn census_of(image: &Bytes) -> Result<Option<Census>> {
     let listing = list(&mut WordReader::of(image)?, &image.detailed_mappings()?)?;
-    listing.map(|listing| Box::new(listing).finish()).transpose()
+    listing
+        .map(|listing| Box::new(listing).finish())
+        .transpose()
 }
 
 #[test]
 fn every_chunk_is_in_use_or_free() {
     let mut census = census_of(&image()).unwrap().unwrap();
-    let mut blocks: Vec<_> = census.blocks().map(|(kind, alike)| (kind.size, alike.count, alike.bytes)).collect();
+    let mut blocks: Vec<_> = census
+        .blocks()
+        .map(|(kind, alike)| (kind.size, alike.count, alike.bytes))
+        .collect();
     blocks.sort();
-    assert_eq!(blocks, [(40, 2, 96), (104, 1, 112), (MAPPED_BYTES - 16, 1, MAPPED_BYTES)]);
+    assert_eq!(
+        blocks,
+        [
+            (40, 2, 96),
+            (104, 1, 112),
+            (MAPPED_BYTES - 16, 1, MAPPED_BYTES)
+        ]
+    );
     assert_eq!(census.split.free.bytes, HEAP_BYTES - 96 - 112);
     // The blocks pin the first page, and one in the middle.
-    assert_eq!(census.split.returnable, HEAP_BYTES - 2 * procfs::page_size());
-    assert_eq!((census.arenas, census.split.bookkeeping.bytes), (Some(1), 0));
+    assert_eq!(
+        census.split.returnable,
+        HEAP_BYTES - 2 * procfs::page_size()
+    );
+    assert_eq!(
+        (census.arenas, census.split.bookkeeping.bytes),
+        (Some(1), 0)
+    );
 }
 
 #[test]
 fn a_heap_that_does_not_add_up_is_refused() {
     let mut image = image();
     image.write(HEAP + 48, &[0, HEAP_BYTES | 1]);
-    assert_eq!(census_of(&image).err().unwrap().to_string(), "its chunks do not fit together");
+    assert_eq!(
+        census_of(&image).err().unwrap().to_string(),
+        "its chunks do not fit together"
+    );
     assert!(census_of(&Bytes::default()).unwrap().is_none());
 }

@@ -19,6 +19,9 @@ impl Allocator for GoogleTcmalloc {
 /// The rest of its TCMallocInternal names are aliases of the standard ones.
 const EXACT: Rows = &[
     ("alloc(size)", "alloc_at_least TCMallocInternalAllocAtLeast"),
-    ("alloc(_,size)", "aligned_alloc_at_least TCMallocInternalAlignedAllocAtLeast"),
+    (
+        "alloc(_,size)",
+        "aligned_alloc_at_least TCMallocInternalAlignedAllocAtLeast",
+    ),
     ("measure(ptr)", "MallocExtension_Internal_GetAllocatedSize"),
 ];

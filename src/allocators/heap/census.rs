@@ -1,6 +1,8 @@
-//! Adds up what a heap reader lists: how much is resident, what is in use and what is free, and which blocks are alike.
+//! Adds up what a heap reader lists: how much is resident, what is in use and what is free, and
+//! which blocks are alike.
 //!
-//! This is a type and not a trait, because a GiB can hold tens of millions of blocks and the process waits meanwhile.
+//! This is a type and not a trait, because a GiB can hold tens of millions of blocks and the
+//! process waits meanwhile.
 
 use super::resident::{Amount, Resident};
 use crate::image::{self, PageMap};
@@ -11,7 +13,8 @@ use procfs::process::{MMapPath, MemoryMap};
 use rangemap::RangeSet;
 use std::ops::Range;
 
-/// Blocks can start with any number of different pointers to constants. Beyond this many, those are not told apart.
+/// Blocks can start with any number of different pointers to constants. Beyond this many, those are
+/// not told apart.
 const MOST_KINDS: usize = 1 << 18;
 
 /// Blocks that are alike.
@@ -19,7 +22,8 @@ const MOST_KINDS: usize = 1 << 18;
 pub struct Kind {
     /// What the program may use of each.
     pub size: u64,
-    /// The first word, if that is aligned and points into a file, as a pointer to a C++ vtable does.
+    /// The first word, if that is aligned and points into a file, as a pointer to a C++ vtable
+    /// does.
     pub first_word: Option<u64>,
     /// The least that can have been asked for.
     pub smallest_request: u64,
@@ -41,7 +45,8 @@ pub trait Slab {
     fn in_use(&self) -> impl Iterator<Item = Range<u64>>;
 }
 
-/// How the resident bytes of a heap are used. All that is not free or bookkeeping is in blocks that the program has.
+/// How the resident bytes of a heap are used. All that is not free or bookkeeping is in blocks that
+/// the program has.
 #[derive(Default)]
 pub struct Split {
     /// The addresses that are the allocator's, in whole pages.
@@ -68,7 +73,8 @@ pub struct Census {
     row: Option<Row>,
 }
 
-/// The latest blocks, which are alike and follow one another. To count them by the row keeps the pause short.
+/// The latest blocks, which are alike and follow one another. To count them by the row keeps the
+/// pause short.
 struct Row {
     kind: Kind,
     extent: Range<u64>,
@@ -78,10 +84,16 @@ struct Row {
 impl Census {
     /// `memory` is all that is the allocator's, in whole pages.
     pub fn new(memory: RangeSet<u64>, page_map: &PageMap, mappings: &[MemoryMap]) -> Result<Self> {
-        let files = mappings.iter().filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(image::range_of);
+        let files = mappings
+            .iter()
+            .filter(|it| matches!(it.pathname, MMapPath::Path(_)))
+            .map(image::range_of);
         Ok(Self {
             resident: Resident::of(page_map, &memory, mappings)?,
-            split: Split { memory, ..Split::default() },
+            split: Split {
+                memory,
+                ..Split::default()
+            },
             arenas: None,
             free_in_other_arenas: 0,
             blocks: HashMap::default(),
@@ -94,8 +106,13 @@ impl Census {
     #[inline(always)]
     pub fn add_block(&mut self, block: Block, first_word: u64) {
         let has_room = self.blocks.len() < MOST_KINDS;
-        let first_word = Some(first_word).filter(|&word| has_room && self.may_lead_to_a_vtable(word));
-        let kind = Kind { size: block.size, first_word, smallest_request: block.smallest_request };
+        let first_word =
+            Some(first_word).filter(|&word| has_room && self.may_lead_to_a_vtable(word));
+        let kind = Kind {
+            size: block.size,
+            first_word,
+            smallest_request: block.smallest_request,
+        };
         match &mut self.row {
             Some(row) if row.kind == kind && row.extent.end == block.extent.start => {
                 row.extent.end = block.extent.end;
@@ -103,7 +120,11 @@ impl Census {
             }
             _ => {
                 self.end_row();
-                self.row = Some(Row { kind, extent: block.extent, count: 1 });
+                self.row = Some(Row {
+                    kind,
+                    extent: block.extent,
+                    count: 1,
+                });
             }
         }
     }
@@ -111,44 +132,70 @@ impl Census {
     /// The search is the dearest step of the walk, and the alignment spares most blocks that.
     #[inline]
     fn may_lead_to_a_vtable(&self, word: u64) -> bool {
-        let file = || self.files.get(self.files.partition_point(|file| file.end <= word));
+        let file = || {
+            self.files
+                .get(self.files.partition_point(|file| file.end <= word))
+        };
         word.is_multiple_of(8) && file().is_some_and(|file| file.start <= word)
     }
 
     #[inline]
     fn end_row(&mut self) {
-        if let Some(Row { kind, extent, count }) = self.row.take() {
-            *self.blocks.entry(kind).or_default() += Totals::new(self.resident.bytes_in(&extent), count);
+        if let Some(Row {
+            kind,
+            extent,
+            count,
+        }) = self.row.take()
+        {
+            *self.blocks.entry(kind).or_default() +=
+                Totals::new(self.resident.bytes_in(&extent), count);
         }
     }
 
-    /// For a block that looked as if it were in use, and has turned out to be in one of the allocator's caches.
+    /// For a block that looked as if it were in use, and has turned out to be in one of the
+    /// allocator's caches.
     pub fn take_back(&mut self, block: Block) {
         self.end_row();
-        let kind = Kind { size: block.size, first_word: None, smallest_request: block.smallest_request };
+        let kind = Kind {
+            size: block.size,
+            first_word: None,
+            smallest_request: block.smallest_request,
+        };
         let alike = self.blocks.entry(kind).or_default();
         alike.count = alike.count.saturating_sub(1);
-        alike.bytes = alike.bytes.saturating_sub(self.resident.bytes_in(&block.extent));
+        alike.bytes = alike
+            .bytes
+            .saturating_sub(self.resident.bytes_in(&block.extent));
     }
 
     /// Whatever part of the pages is not in use is free.
     pub fn add_slab(&mut self, pages: &Range<u64>, slab: &impl Slab) {
         let all = self.resident.amount_in(pages);
-        let is_uniform = all.bytes == pages.end - pages.start && [0, all.bytes].contains(&all.private);
+        let is_uniform =
+            all.bytes == pages.end - pages.start && [0, all.bytes].contains(&all.private);
         let mut used = Amount::default();
         if is_uniform {
             used = all.share(slab.used_bytes());
         } else {
-            slab.in_use().for_each(|block| used += self.resident.amount_in(&block));
+            slab.in_use()
+                .for_each(|block| used += self.resident.amount_in(&block));
         }
-        self.split.free += Amount { bytes: all.bytes - used.bytes, private: all.private.saturating_sub(used.private) };
+        self.split.free += Amount {
+            bytes: all.bytes - used.bytes,
+            private: all.private.saturating_sub(used.private),
+        };
     }
 
-    /// `returnable` is the part of it that the allocator could give back. Returns how many of its bytes are resident.
+    /// `returnable` is the part of it that the allocator could give back. Returns how many of its
+    /// bytes are resident.
     pub fn add_free(&mut self, range: &Range<u64>, returnable: &Range<u64>) -> u64 {
         let free = self.resident.amount_in(range);
         self.split.free += free;
-        self.split.returnable += if returnable == range { free.bytes } else { self.resident.bytes_in(returnable) };
+        self.split.returnable += if returnable == range {
+            free.bytes
+        } else {
+            self.resident.bytes_in(returnable)
+        };
         free.bytes
     }
 
@@ -156,7 +203,8 @@ impl Census {
         self.split.bookkeeping += self.resident.amount_in(range);
     }
 
-    /// For a heap with no slabs, once all else has been listed. The rest is too little to matter who shares it.
+    /// For a heap with no slabs, once all else has been listed. The rest is too little to matter
+    /// who shares it.
     pub fn take_rest_for_bookkeeping(&mut self) {
         let used: u64 = self.blocks().map(|(_, alike)| alike.bytes).sum();
         let all = self.resident.amount();
@@ -166,6 +214,9 @@ impl Census {
     /// The blocks in use that were listed singly: their number, and their resident bytes.
     pub fn blocks(&mut self) -> impl Iterator<Item = (Kind, Totals)> {
         self.end_row();
-        self.blocks.iter().map(|(&kind, &alike)| (kind, alike)).filter(|(_, alike)| alike.count > 0)
+        self.blocks
+            .iter()
+            .map(|(&kind, &alike)| (kind, alike))
+            .filter(|(_, alike)| alike.count > 0)
     }
 }

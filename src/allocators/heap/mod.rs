@@ -1,4 +1,5 @@
-//! What all heap readers share. A reader only lists its blocks and its free memory, and the census adds them up.
+//! What all heap readers share. A reader only lists its blocks and its free memory, and the census
+//! adds them up.
 
 mod census;
 mod resident;
@@ -12,11 +13,16 @@ use anyhow::Result;
 use procfs::process::MemoryMap;
 use rangemap::RangeSet;
 
-/// Reads an allocator's own structures out of an image. No symbols are needed: each is found by its shape.
+/// Reads an allocator's own structures out of an image. No symbols are needed: each is found by its
+/// shape.
 pub trait HeapReader {
-    /// The process may be paused for this. The mappings have their sizes. None if it has no such heap. An error is the
-    /// reason why the heap is not split.
-    fn list(&self, reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Box<dyn Listing>>>;
+    /// The process may be paused for this. The mappings have their sizes. None if it has no such
+    /// heap. An error is the reason why the heap is not split.
+    fn list(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+    ) -> Result<Option<Box<dyn Listing>>>;
 
     /// What to do if most of a process is this heap's free memory.
     fn advice(&self, free: &FreeMemory<'_>) -> String;

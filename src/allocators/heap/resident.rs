@@ -18,7 +18,11 @@ impl Amount {
     /// That many of its bytes, if it has them, and as large a part of those that are private.
     pub fn share(self, bytes: u64) -> Self {
         let bytes = bytes.min(self.bytes);
-        Self { bytes, private: (u128::from(self.private) * u128::from(bytes) / u128::from(self.bytes.max(1))) as u64 }
+        Self {
+            bytes,
+            private: (u128::from(self.private) * u128::from(bytes) / u128::from(self.bytes.max(1)))
+                as u64,
+        }
     }
 }
 
@@ -40,29 +44,46 @@ impl Resident {
     /// Looks only at `memory`, which is in whole pages.
     pub fn of(page_map: &PageMap, memory: &RangeSet<u64>, mappings: &[MemoryMap]) -> Result<Self> {
         let mut resident = Self::default();
-        for mapping in mappings.iter().filter(|mapping| image::field(mapping, "Rss") > 0) {
+        for mapping in mappings
+            .iter()
+            .filter(|mapping| image::field(mapping, "Rss") > 0)
+        {
             resident.add(page_map, memory, mapping)?;
         }
         Ok(resident)
     }
 
-    /// Where the kernel's page of zeros cannot be told from one that is shared since a fork, it is still left out of a
-    /// mapping that shares nothing.
-    fn add(&mut self, page_map: &PageMap, memory: &RangeSet<u64>, mapping: &MemoryMap) -> Result<()> {
+    /// Where the kernel's page of zeros cannot be told from one that is shared since a fork, it is
+    /// still left out of a mapping that shares nothing.
+    fn add(
+        &mut self,
+        page_map: &PageMap,
+        memory: &RangeSet<u64>,
+        mapping: &MemoryMap,
+    ) -> Result<()> {
         let whole = image::range_of(mapping);
-        let parts: Vec<_> =
-            memory.overlapping(&whole).map(|it| it.start.max(whole.start)..it.end.min(whole.end)).collect();
+        let parts: Vec<_> = memory
+            .overlapping(&whole)
+            .map(|it| it.start.max(whole.start)..it.end.min(whole.end))
+            .collect();
         let runs = |is_wanted: fn(Page) -> bool| -> Result<Vec<Range<u64>>> {
-            let of_each: Result<Vec<_>> =
-                parts.iter().map(|part| page_map.anonymous_runs(part.clone(), is_wanted)).collect();
+            let of_each: Result<Vec<_>> = parts
+                .iter()
+                .map(|part| page_map.anonymous_runs(part.clone(), is_wanted))
+                .collect();
             Ok(of_each?.concat())
         };
         let private = runs(Page::is_exclusive)?;
         let elsewhere = whole.end - whole.start - length(&parts);
         // If the private pages are too few, the process has forked since its mappings were read.
-        let shares_nothing = image::field(mapping, "Shared_Clean") + image::field(mapping, "Shared_Dirty") == 0
-            && length(&private) + elsewhere >= image::field(mapping, "Anonymous");
-        self.all.extend(if shares_nothing { private.clone() } else { runs(Page::is_present)? });
+        let shares_nothing =
+            image::field(mapping, "Shared_Clean") + image::field(mapping, "Shared_Dirty") == 0
+                && length(&private) + elsewhere >= image::field(mapping, "Anonymous");
+        self.all.extend(if shares_nothing {
+            private.clone()
+        } else {
+            runs(Page::is_present)?
+        });
         self.private.extend(private);
         Ok(())
     }
@@ -73,7 +94,10 @@ impl Resident {
 
     pub fn amount_in(&self, range: &Range<u64>) -> Amount {
         let bytes = self.bytes_in(range);
-        Amount { bytes, private: length_in(&self.private, range).min(bytes) }
+        Amount {
+            bytes,
+            private: length_in(&self.private, range).min(bytes),
+        }
     }
 
     pub fn bytes_in(&self, range: &Range<u64>) -> u64 {
@@ -88,5 +112,10 @@ fn length(ranges: &[Range<u64>]) -> u64 {
 fn length_in(runs: &[Range<u64>], range: &Range<u64>) -> u64 {
     let first = runs.partition_point(|run| run.end <= range.start);
     let runs = runs[first..].iter().take_while(|run| run.start < range.end);
-    runs.map(|run| run.end.min(range.end).saturating_sub(run.start.max(range.start))).sum()
+    runs.map(|run| {
+        run.end
+            .min(range.end)
+            .saturating_sub(run.start.max(range.start))
+    })
+    .sum()
 }

@@ -1,6 +1,7 @@
 //! The records of extents, each checked against the radix tree and against itself.
 //!
-//! A record starts with a word of flags, the extent's address and its size. A slab's ends with a bitmap.
+//! A record starts with a word of flags, the extent's address and its size. A slab's ends with a
+//! bitmap.
 
 use super::metadata::{Metadata, Version};
 use super::tree::{Listing, Tree};
@@ -14,8 +15,9 @@ const SLAB_FLAG: u64 = 1 << 12;
 /// The state of an extent that is not dirty, muzzy or retained, nor on its way to one of those.
 const ACTIVE: u64 = 0;
 
-// A thread can be stopped halfway through a change, and one that is not stopped makes changes between our reads.
-// So a few extents may fail the checks. They are left out of the heap. More than a few are a reason to give up.
+// A thread can be stopped halfway through a change, and one that is not stopped makes changes
+// between our reads. So a few extents may fail the checks. They are left out of the heap. More than
+// a few are a reason to give up.
 const DOUBTS_ALWAYS_ALLOWED: usize = 4;
 const EXTENTS_PER_DOUBT: usize = 20;
 
@@ -41,12 +43,17 @@ pub struct Blocks {
 
 impl Blocks {
     fn free_count(&self) -> u64 {
-        self.free.iter().map(|bits| u64::from(bits.count_ones())).sum()
+        self.free
+            .iter()
+            .map(|bits| u64::from(bits.count_ones()))
+            .sum()
     }
 
     /// Does nothing unless a block of this class starts at the address.
     pub fn mark_as_free(&mut self, address: u64, class: u64) {
-        let Some(offset) = address.checked_sub(self.start) else { return };
+        let Some(offset) = address.checked_sub(self.start) else {
+            return;
+        };
         let index = offset / self.size;
         if class == self.class && offset.is_multiple_of(self.size) && index < self.count {
             self.free[(index / 64) as usize] |= 1 << (index % 64);
@@ -60,7 +67,8 @@ impl Slab for Blocks {
     }
 
     fn in_use(&self) -> impl Iterator<Item = Range<u64>> {
-        let indexes = (0..self.count).filter(|index| self.free[(index / 64) as usize] >> (index % 64) & 1 == 0);
+        let indexes = (0..self.count)
+            .filter(|index| self.free[(index / 64) as usize] >> (index % 64) & 1 == 0);
         indexes.map(|index| self.start + index * self.size..self.start + (index + 1) * self.size)
     }
 }
@@ -79,7 +87,12 @@ impl Flags {
             Version::From5_3 => (word >> 17 & 7, word >> 20),
         };
         let free_count = (rest >> 8) % (2 * most_blocks(tree));
-        Self { state, class: rest & 0xff, free_count, is_slab: word & SLAB_FLAG != 0 }
+        Self {
+            state,
+            class: rest & 0xff,
+            free_count,
+            is_slab: word & SLAB_FLAG != 0,
+        }
     }
 }
 
@@ -95,9 +108,15 @@ pub fn read(reader: &mut WordReader, tree: &Tree, metadata: &Metadata) -> Result
     // In this order each page of records is read only once.
     listings.sort_unstable_by_key(|listing| listing.record);
     let mut extents = Vec::with_capacity(listings.len());
-    for listing in listings.iter().filter(|listing| metadata.area_of(listing.record).is_some()) {
+    for listing in listings
+        .iter()
+        .filter(|listing| metadata.area_of(listing.record).is_some())
+    {
         if let Some(contents) = contents_of(reader, tree, &sizes, listing)? {
-            extents.push(Extent { pages: listing.pages.clone(), contents });
+            extents.push(Extent {
+                pages: listing.pages.clone(),
+                contents,
+            });
         }
     }
     let listed = listings.len();
@@ -111,11 +130,17 @@ pub fn read(reader: &mut WordReader, tree: &Tree, metadata: &Metadata) -> Result
 }
 
 /// None if the record fails a check.
-fn contents_of(reader: &mut WordReader, tree: &Tree, sizes: &[u64], listing: &Listing) -> Result<Option<Contents>> {
+fn contents_of(
+    reader: &mut WordReader,
+    tree: &Tree,
+    sizes: &[u64],
+    listing: &Listing,
+) -> Result<Option<Contents>> {
     let flags = Flags::of(reader.word(listing.record)?, tree);
     let start = reader.word(listing.record + 8)?;
     let size_word = reader.word(listing.record + 16)?;
-    // A large block starts at a random place in its first page, and the low bits of the size are a serial number.
+    // A large block starts at a random place in its first page, and the low bits of the size are a
+    // serial number.
     let first_page = start - start % tree.page_size();
     let bytes = size_word - size_word % tree.page_size();
     if first_page != listing.pages.start || bytes != listing.pages.end - listing.pages.start {
@@ -125,17 +150,29 @@ fn contents_of(reader: &mut WordReader, tree: &Tree, sizes: &[u64], listing: &Li
     if flags.state != ACTIVE || flags.class == tree.build.classes {
         return Ok(Some(Contents::Unused));
     }
-    let Some(&size) = sizes.get(flags.class as usize) else { return Ok(None) };
+    let Some(&size) = sizes.get(flags.class as usize) else {
+        return Ok(None);
+    };
     if flags.class != listing.class || flags.is_slab != listing.is_slab {
         return Ok(None);
     }
     if !flags.is_slab {
-        // An extent mostly has a page to spare, for the random start. From 5.3.1 a large block is rounded up only to
-        // whole pages, and so its class is just the next size up.
+        // An extent mostly has a page to spare, for the random start. From 5.3.1 a large block is
+        // rounded up only to whole pages, and so its class is just the next size up.
         let is_exact = start == first_page && size == bytes;
-        let size = if is_exact { size } else { size.min(bytes - tree.page_size()) };
+        let size = if is_exact {
+            size
+        } else {
+            size.min(bytes - tree.page_size())
+        };
         let is_of_class = flags.class > 0 && size >= sizes[flags.class as usize - 1];
-        let block = Blocks { class: flags.class, start, size, count: 1, free: vec![0] };
+        let block = Blocks {
+            class: flags.class,
+            start,
+            size,
+            count: 1,
+            free: vec![0],
+        };
         return Ok(is_of_class.then_some(Contents::Blocks(block)));
     }
     let count = bytes / size;
@@ -144,6 +181,13 @@ fn contents_of(reader: &mut WordReader, tree: &Tree, sizes: &[u64], listing: &Li
     }
     let free = reader.words(listing.record + BITMAP_OFFSET, count.div_ceil(64) as usize)?;
     let has_stray_bits = count % 64 != 0 && free[free.len() - 1] >> (count % 64) != 0;
-    let blocks = Blocks { class: flags.class, start, size, count, free };
-    Ok((!has_stray_bits && blocks.free_count() == flags.free_count).then_some(Contents::Blocks(blocks)))
+    let blocks = Blocks {
+        class: flags.class,
+        start,
+        size,
+        count,
+        free,
+    };
+    Ok((!has_stray_bits && blocks.free_count() == flags.free_count)
+        .then_some(Contents::Blocks(blocks)))
 }

@@ -1,9 +1,9 @@
 //! jemalloc 5's heap.
 //!
-//! jemalloc divides its memory into *extents* of whole pages. An extent is a slab of small blocks, or one large
-//! block, or unused. Each has a record in the metadata, and a radix tree leads from its pages to that record.
-//! The search starts in the static data of the library or program, which points to the metadata and to the threads'
-//! caches, and holds the root of the tree.
+//! jemalloc divides its memory into *extents* of whole pages. An extent is a slab of small blocks,
+//! or one large block, or unused. Each has a record in the metadata, and a radix tree leads from
+//! its pages to that record. The search starts in the static data of the library or program, which
+//! points to the metadata and to the threads' caches, and holds the root of the tree.
 
 use super::extents::{self, Contents, Extent};
 use super::metadata::Metadata;
@@ -15,9 +15,14 @@ use anyhow::{Result, ensure};
 use procfs::process::MemoryMap;
 use rangemap::RangeSet;
 
-/// The mappings are those of `smaps`, with their sizes. An error is the reason why the heap is not split.
+/// The mappings are those of `smaps`, with their sizes. An error is the reason why the heap is not
+/// split.
 pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Census>> {
-    let anonymous: RangeSet<u64> = mappings.iter().filter(|m| statics::is_anonymous(m)).map(image::range_of).collect();
+    let anonymous: RangeSet<u64> = mappings
+        .iter()
+        .filter(|m| statics::is_anonymous(m))
+        .map(image::range_of)
+        .collect();
     let mut extents = Vec::new();
     let mut tables = RangeSet::new();
     let mut tables_with_no_tree = Vec::new();
@@ -37,16 +42,22 @@ pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Ce
         tables.extend(metadata.ranges());
     }
     // Other data may point to the metadata too, as the main thread's storage does.
-    let is_all_read = tables_with_no_tree.iter().all(|table| tables.contains(&table.start));
+    let is_all_read = tables_with_no_tree
+        .iter()
+        .all(|table| tables.contains(&table.start));
     ensure!(
         is_all_read,
-        Unreadable("jemalloc's map of its pages is missing, or is of a version or build that is not known")
+        Unreadable(
+            "jemalloc's map of its pages is missing, or is of a version or build that is not known"
+        )
     );
     if tables.is_empty() {
         return Ok(None);
     }
     extents.sort_unstable_by_key(|extent| extent.pages.start);
-    let overlap = extents.windows(2).any(|pair| pair[0].pages.end > pair[1].pages.start)
+    let overlap = extents
+        .windows(2)
+        .any(|pair| pair[0].pages.end > pair[1].pages.start)
         || extents.iter().any(|extent| tables.overlaps(&extent.pages));
     ensure!(!overlap, "jemalloc's extents overlap");
 

@@ -1,7 +1,8 @@
 //! The memory that jemalloc keeps for its own tables, and what that tells of how it was built.
 //!
-//! Each arena has a chain of *areas* (base blocks, in jemalloc's words), which it fills from the start and never
-//! frees. An area begins with its size, a link to the one before, and the record of an extent: its unused rest.
+//! Each arena has a chain of *areas* (base blocks, in jemalloc's words), which it fills from the
+//! start and never frees. An area begins with its size, a link to the one before, and the record of
+//! an extent: its unused rest.
 
 use super::statics;
 use super::words::ADDRESS_LIMIT;
@@ -14,9 +15,11 @@ use std::ops::Range;
 /// Areas are made of these, whether or not the kernel backs them with huge pages.
 const HUGE_PAGE: u64 = 2 << 20;
 pub const CACHE_LINE: u64 = 64;
-/// An arena's first area holds the head of the chain, and then the arena. Both start within this many bytes.
+/// An arena's first area holds the head of the chain, and then the arena. Both start within this
+/// many bytes.
 const ARENA_WITHIN: u64 = 16 << 10;
-/// Where the head of the chain is depends on the size of a lock and of a record. It is within this many words.
+/// Where the head of the chain is depends on the size of a lock and of a record. It is within this
+/// many words.
 const HEAD_WITHIN: usize = 192;
 /// Each area is larger than the one before, so the address space has room for no more.
 const LONGEST_CHAIN: usize = 256;
@@ -39,7 +42,8 @@ pub struct Build {
 }
 
 impl Build {
-    /// The record in an area's header always has the same flags, and no class. That shows where each field is.
+    /// The record in an area's header always has the same flags, and no class. That shows where
+    /// each field is.
     fn of(flags: u64) -> Option<Self> {
         let (version, classes) = match flags & 0x3ffff {
             0xefff => (Version::Before5_3, flags >> 18 & 0xff),
@@ -51,10 +55,15 @@ impl Build {
             235 => 8,
             _ => return None,
         };
-        Some(Self { version, quantum, classes })
+        Some(Self {
+            version,
+            quantum,
+            classes,
+        })
     }
 
-    /// The size of each class. They rise by the quantum at first, and then in four steps to each doubling.
+    /// The size of each class. They rise by the quantum at first, and then in four steps to each
+    /// doubling.
     pub fn sizes(&self) -> Vec<u64> {
         let mut sizes = vec![8, 16];
         let mut size = 16_u64;
@@ -79,10 +88,19 @@ impl Area {
         if start == 0 || start >= ADDRESS_LIMIT || !start.is_multiple_of(HUGE_PAGE) {
             return None;
         }
-        let [size, previous, flags, rest, rest_size] = reader.words(start, 5).ok()?[..] else { return None };
+        let [size, previous, flags, rest, rest_size] = reader.words(start, 5).ok()?[..] else {
+            return None;
+        };
         let end = start.checked_add(size).filter(|&end| end < ADDRESS_LIMIT)?;
-        let fits = size.is_multiple_of(HUGE_PAGE) && rest > start && rest.checked_add(rest_size) == Some(end);
-        let area = Self { range: start..end, previous, filled_to: rest, build: Build::of(flags) };
+        let fits = size.is_multiple_of(HUGE_PAGE)
+            && rest > start
+            && rest.checked_add(rest_size) == Some(end);
+        let area = Self {
+            range: start..end,
+            previous,
+            filled_to: rest,
+            build: Build::of(flags),
+        };
         (fits && flags & NO_ARENA == NO_ARENA).then_some(area)
     }
 }
@@ -92,19 +110,36 @@ pub struct Metadata(BTreeMap<u64, Area>);
 
 impl Metadata {
     /// Static data has a table of the arenas, so the address space need not be searched.
-    pub fn find(reader: &mut WordReader, data: &Range<u64>, anonymous: &RangeSet<u64>) -> Result<Self> {
-        let may_be_arena =
-            |to: u64| to.is_multiple_of(CACHE_LINE) && to % HUGE_PAGE < ARENA_WITHIN && anonymous.contains(&to);
+    pub fn find(
+        reader: &mut WordReader,
+        data: &Range<u64>,
+        anonymous: &RangeSet<u64>,
+    ) -> Result<Self> {
+        let may_be_arena = |to: u64| {
+            to.is_multiple_of(CACHE_LINE)
+                && to % HUGE_PAGE < ARENA_WITHIN
+                && anonymous.contains(&to)
+        };
         let pointers = statics::pointers(reader, data, may_be_arena)?;
-        let starts: BTreeSet<u64> = pointers.iter().map(|pointer| pointer.to - pointer.to % HUGE_PAGE).collect();
+        let starts: BTreeSet<u64> = pointers
+            .iter()
+            .map(|pointer| pointer.to - pointer.to % HUGE_PAGE)
+            .collect();
         let mut areas = BTreeMap::new();
         for start in starts {
             if Area::at(reader, start).is_none() {
                 continue;
             }
             let heads = reader.words(start, HEAD_WITHIN)?;
-            let chain = heads.into_iter().find_map(|head| chain(reader, head, start));
-            areas.extend(chain.into_iter().flatten().map(|area| (area.range.start, area)));
+            let chain = heads
+                .into_iter()
+                .find_map(|head| chain(reader, head, start));
+            areas.extend(
+                chain
+                    .into_iter()
+                    .flatten()
+                    .map(|area| (area.range.start, area)),
+            );
         }
         Ok(Self(areas))
     }

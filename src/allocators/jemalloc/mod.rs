@@ -66,7 +66,11 @@ const FUNCTIONS: Rows = &[
 ];
 
 impl HeapReader for Jemalloc {
-    fn list(&self, reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Box<dyn Listing>>> {
+    fn list(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+    ) -> Result<Option<Box<dyn Listing>>> {
         Ok(listing::list(reader, mappings)?.map(|listing| Box::new(listing) as _))
     }
 
@@ -74,10 +78,13 @@ impl HeapReader for Jemalloc {
         let returnable = human_bytes(free.heap.returnable_bytes);
         let decay = "MALLOC_CONF=background_thread:true,dirty_decay_ms:1000";
         if !free.is_fragmented {
-            return format!("jemalloc's decay runs only as the program allocates. Start it with {decay}.");
+            return format!(
+                "jemalloc's decay runs only as the program allocates. Start it with {decay}."
+            );
         }
         format!(
-            "A shorter decay ({decay}) gives back only {returnable}. The rest needs the program to move its blocks, as redis does with activedefrag. {}",
+            "A shorter decay ({decay}) gives back only {returnable}. The rest needs the program \
+             to move its blocks, as redis does with activedefrag. {}",
             free.next_trace
         )
     }

@@ -13,11 +13,18 @@ const FEWEST_BINS: usize = 16;
 /// The block of metadata that starts on this page, if one does. Its header has its size, a
 /// link, and the start and length of its unused rest, which ends where the block does.
 pub fn metadata_at(address: u64, page: &[u64]) -> Option<Range<u64>> {
-    let &[size, _, _, rest, rest_size, ..] = page else { return None };
+    let &[size, _, _, rest, rest_size, ..] = page else {
+        return None;
+    };
     let block = address..address.checked_add(size)?;
-    let fits = block.contains(&rest) && rest > address && rest.checked_add(rest_size) == Some(block.end);
+    let fits =
+        block.contains(&rest) && rest > address && rest.checked_add(rest_size) == Some(block.end);
     let is_aligned = address.is_multiple_of(HUGE_PAGE) && size.is_multiple_of(HUGE_PAGE);
-    if is_aligned && fits { Some(block) } else { None }
+    if is_aligned && fits {
+        Some(block)
+    } else {
+        None
+    }
 }
 
 /// In jemalloc 5.3 a bin has the top of its stack of free blocks, a counter, and the low 16
@@ -32,16 +39,22 @@ fn stack_of(bin: &[u64]) -> Option<Range<u64>> {
     let start = top.checked_sub(top_bits.wrapping_sub(full_bits).into())?;
     let end = top.checked_add(empty_bits.wrapping_sub(top_bits).into())?;
     let is_address = top > 1 << 16;
-    if is_address && start < end { Some(start..end) } else { None }
+    if is_address && start < end {
+        Some(start..end)
+    } else {
+        None
+    }
 }
 
 /// The stacks of a thread's cache, given its thread-local storage. The bins may start at any word.
 pub fn thread_cache(words: &[u64]) -> Option<Range<u64>> {
-    (0..words.len()).find_map(|start| stacks_of_bins(&words[start..])).or_else(|| stacks_before_5_3(words))
+    (0..words.len())
+        .find_map(|start| stacks_of_bins(&words[start..]))
+        .or_else(|| stacks_before_5_3(words))
 }
 
-/// There a bin has only the end of its stack, which is little to go by. But the stacks have fixed lengths: the longest
-/// for the smallest blocks, and the shortest for large ones.
+/// There a bin has only the end of its stack, which is little to go by. But the stacks have fixed
+/// lengths: the longest for the smallest blocks, and the shortest for large ones.
 fn stacks_before_5_3(words: &[u64]) -> Option<Range<u64>> {
     const LONGEST: u64 = 200 * 8;
     const SHORTEST: u64 = 20 * 8;
@@ -50,7 +63,9 @@ fn stacks_before_5_3(words: &[u64]) -> Option<Range<u64>> {
     let is_cache = lengths.len() >= FEWEST_BINS
         && lengths.first() == Some(&LONGEST)
         && lengths.last() == Some(&SHORTEST)
-        && lengths.iter().all(|length| (SHORTEST..=LONGEST).contains(length));
+        && lengths
+            .iter()
+            .all(|length| (SHORTEST..=LONGEST).contains(length));
     is_cache.then(|| ends[0] - LONGEST..ends[ends.len() - 1])
 }
 

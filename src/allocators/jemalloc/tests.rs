@@ -20,11 +20,15 @@ fn add_extent(image: &mut Bytes, record: u64, start: u64, pages: u64, class: u64
     image.write(record, &[(class << 20) | flags, start, pages * PAGE]);
     let is_slab = (flags >> 12) & 1;
     for page in [start / PAGE, start / PAGE + pages - 1] {
-        image.write(LEAF + 8 * (page % (1 << 16)), &[(class << 48) | record | is_slab]);
+        image.write(
+            LEAF + 8 * (page % (1 << 16)),
+            &[(class << 48) | record | is_slab],
+        );
     }
 }
 
-/// A slab of 32-byte blocks of which 64 are free, a dirty extent of two pages, and a large block of one.
+/// A slab of 32-byte blocks of which 64 are free, a dirty extent of two pages, and a large block of
+/// one.
 fn image() -> Bytes {
     let mut image = Bytes::default();
     image.map(DATA..DATA + PAGE, Some("/lib/libjemalloc.so.2"));
@@ -34,15 +38,26 @@ fn image() -> Bytes {
     image.touch(AREA..AREA + MIB);
     image.touch(HEAP..HEAP + 4 * PAGE);
 
-    // The area is half full, and is the head of its own chain. Static data points to the arena in it.
-    image.write(AREA, &[2 * MIB, 0, (NO_CLASS << 20) | 0xafff, AREA + MIB, MIB]);
+    // The area is half full, and is the head of its own chain. Static data points to the arena in
+    // it.
+    image.write(
+        AREA,
+        &[2 * MIB, 0, (NO_CLASS << 20) | 0xafff, AREA + MIB, MIB],
+    );
     image.write(AREA + 160, &[AREA]);
     image.write(DATA + PAGE, &[AREA + 1024]);
     image.write(ROOT + 8 * (HEAP >> 32), &[LEAF]);
 
     add_extent(&mut image, RECORDS, HEAP, 1, 2, (64 << 28) | (1 << 12));
     image.write(RECORDS + 64, &[u64::MAX]);
-    add_extent(&mut image, RECORDS + 1024, HEAP + PAGE, 2, NO_CLASS, 1 << 17);
+    add_extent(
+        &mut image,
+        RECORDS + 1024,
+        HEAP + PAGE,
+        2,
+        NO_CLASS,
+        1 << 17,
+    );
     add_extent(&mut image, RECORDS + 2048, HEAP + 3 * PAGE, 1, 44, 0);
     image
 }
@@ -54,7 +69,10 @@ fn census_of(image: &Bytes) -> Result<Option<Census>> {
 #[test]
 fn every_extent_is_in_use_or_free() {
     let split = census_of(&image()).unwrap().unwrap().split;
-    assert_eq!(Vec::from_iter(split.memory), [AREA..AREA + 2 * MIB, HEAP..HEAP + 4 * PAGE]);
+    assert_eq!(
+        Vec::from_iter(split.memory),
+        [AREA..AREA + 2 * MIB, HEAP..HEAP + 4 * PAGE]
+    );
     assert_eq!(split.free.bytes, 64 * 32 + 2 * PAGE);
     assert_eq!(split.returnable, 2 * PAGE);
     assert_eq!(split.bookkeeping.bytes, MIB);

@@ -1,8 +1,9 @@
 //! The radix tree that leads from a page to the record of its extent.
 //!
-//! It has two levels, or three if jemalloc is built for 57-bit addresses. The root is static, the other tables are in
-//! the metadata, and each level takes an equal share of the bits of a page's number. A leaf has entries for the first
-//! and last pages of every extent, and for all the pages of a slab.
+//! It has two levels, or three if jemalloc is built for 57-bit addresses. The root is static, the
+//! other tables are in the metadata, and each level takes an equal share of the bits of a page's
+//! number. A leaf has entries for the first and last pages of every extent, and for all the pages
+//! of a slab.
 
 use super::metadata::{Build, CACHE_LINE, Metadata, Version};
 use super::statics;
@@ -27,8 +28,16 @@ struct Shape {
 
 impl Shape {
     fn all() -> impl Iterator<Item = Self> {
-        let with_each_page = |address_bits| [12, 14, 16].map(|page_bits| Self { address_bits, page_bits });
-        [48, 57].into_iter().flat_map(with_each_page).filter(|shape| 1 << shape.page_bits >= procfs::page_size())
+        let with_each_page = |address_bits| {
+            [12, 14, 16].map(|page_bits| Self {
+                address_bits,
+                page_bits,
+            })
+        };
+        [48, 57]
+            .into_iter()
+            .flat_map(with_each_page)
+            .filter(|shape| 1 << shape.page_bits >= procfs::page_size())
     }
 
     /// Level 0 is the leaves.
@@ -36,7 +45,8 @@ impl Shape {
         if self.address_bits == 48 { 1 } else { 2 }
     }
 
-    /// The bits of a page's number that the levels below this one take. Those that are left over go to the lowest.
+    /// The bits of a page's number that the levels below this one take. Those that are left over go
+    /// to the lowest.
     fn bits_below(self, level: u32) -> u32 {
         let bits = self.address_bits - self.page_bits;
         let levels = self.root_level() + 1;
@@ -47,9 +57,14 @@ impl Shape {
         1 << (self.bits_below(level + 1) - self.bits_below(level))
     }
 
-    /// Above a 57-bit address there is no room for the size class, so a leaf's entry has a second word.
+    /// Above a 57-bit address there is no room for the size class, so a leaf's entry has a second
+    /// word.
     fn entry_bytes(self, level: u32) -> u64 {
-        if level == 0 && self.address_bits > 48 { 16 } else { 8 }
+        if level == 0 && self.address_bits > 48 {
+            16
+        } else {
+            8
+        }
     }
 
     fn table_at(self, address: u64, level: u32) -> Range<u64> {
@@ -81,28 +96,46 @@ fn record_of(entry: u64) -> u64 {
     entry % ADDRESS_LIMIT / CACHE_LINE * CACHE_LINE
 }
 
-/// A page in swap is wanted, so that the reader refuses it. To skip it would lose extents without a word.
+/// A page in swap is wanted, so that the reader refuses it. To skip it would lose extents without a
+/// word.
 fn has_entries(page: Page) -> bool {
     page.is_present() || page.is_swapped()
 }
 
 impl Tree {
-    /// Nothing marks the root. But the extents under a table tell which addresses it covers, and so how far into the
-    /// root the pointer to that table must be.
-    pub fn find(reader: &mut WordReader, data: &Range<u64>, metadata: &Metadata) -> Result<Option<Self>> {
+    /// Nothing marks the root. But the extents under a table tell which addresses it covers, and so
+    /// how far into the root the pointer to that table must be.
+    pub fn find(
+        reader: &mut WordReader,
+        data: &Range<u64>,
+        metadata: &Metadata,
+    ) -> Result<Option<Self>> {
         for shape in Shape::all() {
             let tables = Tables { metadata, shape };
             let level = shape.root_level();
             let pointers = statics::pointers(reader, data, |to| tables.has_room(to, level - 1))?;
             for pointer in pointers.iter().take(MOST_TABLES_TO_TRY) {
-                let Some(build) = metadata.area_of(pointer.to).and_then(|area| area.build) else { continue };
-                let Some(page_number) = tables.page_under(reader, pointer.to, level - 1)? else { continue };
-                let Some(root) = pointer.at.checked_sub(8 * shape.index_of(page_number, level)) else { continue };
+                let Some(build) = metadata.area_of(pointer.to).and_then(|area| area.build) else {
+                    continue;
+                };
+                let Some(page_number) = tables.page_under(reader, pointer.to, level - 1)? else {
+                    continue;
+                };
+                let Some(root) = pointer
+                    .at
+                    .checked_sub(8 * shape.index_of(page_number, level))
+                else {
+                    continue;
+                };
                 if data.start <= root
                     && shape.table_at(root, level).end <= data.end
                     && let Some(leaves) = tables.leaves_under(reader, root)?
                 {
-                    return Ok(Some(Self { build, shape, leaves }));
+                    return Ok(Some(Self {
+                        build,
+                        shape,
+                        leaves,
+                    }));
                 }
             }
         }
@@ -113,7 +146,8 @@ impl Tree {
         1 << self.shape.page_bits
     }
 
-    /// In the order of their pages, which cannot overlap. Entries in a row that lead to one record are one extent.
+    /// In the order of their pages, which cannot overlap. Entries in a row that lead to one record
+    /// are one extent.
     pub fn listings(&self, reader: &mut WordReader) -> Result<Vec<Listing>> {
         let mut listings = Vec::<Listing>::new();
         for &(first_page, leaf) in &self.leaves {
@@ -126,7 +160,12 @@ impl Tree {
                     Some(last) if last.record == record => last.pages.end = pages.end,
                     _ => {
                         let (class, is_slab) = self.class_and_kind(reader, leaf, index, entry)?;
-                        listings.push(Listing { record, pages, class, is_slab });
+                        listings.push(Listing {
+                            record,
+                            pages,
+                            class,
+                            is_slab,
+                        });
                     }
                 }
             }
@@ -136,7 +175,13 @@ impl Tree {
     }
 
     /// The size class in a leaf's entry, and whether that is of a slab.
-    fn class_and_kind(&self, reader: &mut WordReader, leaf: u64, index: u64, entry: u64) -> Result<(u64, bool)> {
+    fn class_and_kind(
+        &self,
+        reader: &mut WordReader,
+        leaf: u64,
+        index: u64,
+        entry: u64,
+    ) -> Result<(u64, bool)> {
         if self.shape.entry_bytes(0) == 8 {
             return Ok((entry / ADDRESS_LIMIT, entry & 1 == 1));
         }
@@ -149,14 +194,24 @@ impl Tree {
 }
 
 /// The index and the first word of each entry that has one.
-fn entries_of(reader: &mut WordReader, shape: Shape, table: u64, level: u32) -> Result<Vec<(u64, u64)>> {
+fn entries_of(
+    reader: &mut WordReader,
+    shape: Shape,
+    table: u64,
+    level: u32,
+) -> Result<Vec<(u64, u64)>> {
     let step = shape.entry_bytes(level);
     let mut entries = Vec::new();
-    each_word(reader, &shape.table_at(table, level), has_entries, |at, word| {
-        if (at - table).is_multiple_of(step) {
-            entries.push(((at - table) / step, word));
-        }
-    })?;
+    each_word(
+        reader,
+        &shape.table_at(table, level),
+        has_entries,
+        |at, word| {
+            if (at - table).is_multiple_of(step) {
+                entries.push(((at - table) / step, word));
+            }
+        },
+    )?;
     Ok(entries)
 }
 
@@ -169,18 +224,24 @@ struct Tables<'a> {
 impl Tables<'_> {
     fn has_room(&self, address: u64, level: u32) -> bool {
         let fits = |filled_to| self.shape.table_at(address, level).end <= filled_to;
-        address.is_multiple_of(CACHE_LINE) && self.metadata.area_of(address).is_some_and(|area| fits(area.filled_to))
+        address.is_multiple_of(CACHE_LINE)
+            && self
+                .metadata
+                .area_of(address)
+                .is_some_and(|area| fits(area.filled_to))
     }
 
-    /// The number of a page that the table covers, if it is the tree's: the way to a record then matches the address
-    /// in that record.
+    /// The number of a page that the table covers, if it is the tree's: the way to a record then
+    /// matches the address in that record.
     fn page_under(&self, reader: &mut WordReader, table: u64, level: u32) -> Result<Option<u64>> {
         let leads_on = |&(_, entry): &(u64, u64)| match level {
             0 => self.metadata.area_of(record_of(entry)).is_some(),
             _ => self.has_room(entry, level - 1),
         };
-        for (index, entry) in
-            entries_of(reader, self.shape, table, level)?.into_iter().filter(leads_on).take(ENTRIES_TO_TRY)
+        for (index, entry) in entries_of(reader, self.shape, table, level)?
+            .into_iter()
+            .filter(leads_on)
+            .take(ENTRIES_TO_TRY)
         {
             let page_number = match level {
                 0 => Some(reader.word(record_of(entry) + 8)?)
@@ -203,8 +264,10 @@ impl Tables<'_> {
             let mut seen = BTreeSet::new();
             for (first_page, table) in std::mem::take(&mut tables) {
                 for (index, child) in entries_of(reader, self.shape, table, level)? {
-                    // A new table may lie past where its area was filled to a moment ago, so only its start is checked.
-                    let is_table = child.is_multiple_of(CACHE_LINE) && self.metadata.area_of(child).is_some();
+                    // A new table may lie past where its area was filled to a moment ago, so only
+                    // its start is checked.
+                    let is_table =
+                        child.is_multiple_of(CACHE_LINE) && self.metadata.area_of(child).is_some();
                     if !is_table || !seen.insert(child / table_bytes) {
                         return Ok(None);
                     }
@@ -223,10 +286,19 @@ mod tests {
     #[test]
     fn the_levels_share_the_bits_of_a_pages_number() {
         let bits = |address_bits, page_bits| {
-            let shape = Shape { address_bits, page_bits };
-            (0..=shape.root_level()).rev().map(|level| shape.entries(level).ilog2()).collect::<Vec<_>>()
+            let shape = Shape {
+                address_bits,
+                page_bits,
+            };
+            (0..=shape.root_level())
+                .rev()
+                .map(|level| shape.entries(level).ilog2())
+                .collect::<Vec<_>>()
         };
         assert_eq!([bits(48, 12), bits(48, 16)], [[18, 18], [16, 16]]);
-        assert_eq!([bits(57, 12), bits(57, 14), bits(57, 16)], [[15, 15, 15], [14, 14, 15], [13, 14, 14]]);
+        assert_eq!(
+            [bits(57, 12), bits(57, 14), bits(57, 16)],
+            [[15, 15, 15], [14, 14, 15], [13, 14, 14]]
+        );
     }
 }

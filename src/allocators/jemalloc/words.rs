@@ -4,10 +4,12 @@ use crate::image::{Page, WordReader};
 use anyhow::Result;
 use std::ops::Range;
 
-/// The kernel gives out no higher address unless it is asked to, even to a jemalloc that is built for 57 bits.
+/// The kernel gives out no higher address unless it is asked to, even to a jemalloc that is built
+/// for 57 bits.
 pub const ADDRESS_LIMIT: u64 = 1 << 48;
 
-/// Visits each word that is not zero, with its address. The pages that were never touched cost next to nothing.
+/// Visits each word that is not zero, with its address. The pages that were never touched cost next
+/// to nothing.
 pub fn each_word(
     reader: &mut WordReader,
     range: &Range<u64>,

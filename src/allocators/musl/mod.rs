@@ -9,7 +9,12 @@ impl Allocator for Musl {
     fn family(&self) -> Family {
         Family {
             name: "musl",
-            symbols: &["__libc_malloc_impl", "_dlstart", "__dls2b", "__simple_malloc"],
+            symbols: &[
+                "__libc_malloc_impl",
+                "_dlstart",
+                "__dls2b",
+                "__simple_malloc",
+            ],
             is_c_library: true,
             ..Family::default()
         }

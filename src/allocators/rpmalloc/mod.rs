@@ -7,6 +7,10 @@ pub struct Rpmalloc;
 
 impl Allocator for Rpmalloc {
     fn family(&self) -> Family {
-        Family { name: "rpmalloc", prefixes: &["rp"], ..Family::default() }
+        Family {
+            name: "rpmalloc",
+            prefixes: &["rp"],
+            ..Family::default()
+        }
     }
 }

@@ -32,11 +32,17 @@ impl Allocator for Tcmalloc {
         Links::Single
     }
 
-    /// They are among the library's variables that start as zeros, which are in the anonymous mapping after its file's.
+    /// They are among the library's variables that start as zeros, which are in the anonymous
+    /// mapping after its file's.
     fn batch_tables(&self, mappings: &[MemoryMap]) -> RangeSet<u64> {
         let is_its = |mapping: &MemoryMap| matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("/libtcmalloc"));
-        let pairs = mappings.windows(2).filter(|pair| is_its(&pair[0]) && pair[0].address.1 == pair[1].address.0);
-        pairs.filter(|pair| pair[1].pathname == MMapPath::Anonymous).map(|pair| image::range_of(&pair[1])).collect()
+        let pairs = mappings
+            .windows(2)
+            .filter(|pair| is_its(&pair[0]) && pair[0].address.1 == pair[1].address.0);
+        pairs
+            .filter(|pair| pair[1].pathname == MMapPath::Anonymous)
+            .map(|pair| image::range_of(&pair[1]))
+            .collect()
     }
 
     /// This one runs as it starts.
@@ -46,9 +52,25 @@ impl Allocator for Tcmalloc {
 }
 
 const EXACT: Rows = &[
-    ("alloc!(size)", "tc_new tc_newarray tc_new_nothrow tc_newarray_nothrow tc_new_aligned tc_newarray_aligned"),
-    ("alloc!(size)", "tc_new_aligned_nothrow tc_newarray_aligned_nothrow"),
-    ("free(ptr)", "tc_delete tc_deletearray tc_delete_sized tc_deletearray_sized tc_delete_aligned"),
-    ("free(ptr)", "tc_deletearray_aligned tc_delete_sized_aligned tc_deletearray_sized_aligned"),
-    ("free(ptr)", "tc_delete_nothrow tc_deletearray_nothrow tc_delete_aligned_nothrow tc_deletearray_aligned_nothrow"),
+    (
+        "alloc!(size)",
+        "tc_new tc_newarray tc_new_nothrow tc_newarray_nothrow tc_new_aligned tc_newarray_aligned",
+    ),
+    (
+        "alloc!(size)",
+        "tc_new_aligned_nothrow tc_newarray_aligned_nothrow",
+    ),
+    (
+        "free(ptr)",
+        "tc_delete tc_deletearray tc_delete_sized tc_deletearray_sized tc_delete_aligned",
+    ),
+    (
+        "free(ptr)",
+        "tc_deletearray_aligned tc_delete_sized_aligned tc_deletearray_sized_aligned",
+    ),
+    (
+        "free(ptr)",
+        "tc_delete_nothrow tc_deletearray_nothrow tc_delete_aligned_nothrow \
+         tc_deletearray_aligned_nothrow",
+    ),
 ];

@@ -1,4 +1,5 @@
-//! The pages on which a tracked block has been freed. Every release comes through here, so it has to be quick.
+//! The pages on which a tracked block has been freed. Every release comes through here, so it has
+//! to be quick.
 
 use foldhash::HashMap;
 use std::ops::Range;
@@ -25,12 +26,18 @@ pub struct FreedPages {
 
 impl FreedPages {
     pub fn add(&mut self, address: u64, size: u64) {
-        // glibc maps a large block by itself, just after its header, and unmaps it at once. Anything may take its place.
+        // glibc maps a large block by itself, just after its header, and unmaps it at once.
+        // Anything may take its place.
         let is_mapped = size >= SMALLEST_MAPPED && address % UNIT == 16;
         if size > LARGEST || is_mapped {
             return;
         }
-        if may_be_mapped(address, size) { &mut self.large } else { &mut self.small }.add(address, size);
+        if may_be_mapped(address, size) {
+            &mut self.large
+        } else {
+            &mut self.small
+        }
+        .add(address, size);
     }
 }
 
@@ -51,12 +58,19 @@ impl PageSet {
 
     /// In order, and rounded out to whole pages.
     pub fn runs(&self) -> Vec<Range<u64>> {
-        let mut groups: Vec<(u64, u64)> = self.0.iter().map(|(&group, &bits)| (group * GROUP, bits)).collect();
+        let mut groups: Vec<(u64, u64)> = self
+            .0
+            .iter()
+            .map(|(&group, &bits)| (group * GROUP, bits))
+            .collect();
         groups.sort_unstable();
         let page_size = procfs::page_size();
         let mut runs = Vec::<Range<u64>>::new();
         for (start, bits) in groups {
-            for address in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| start + bit * UNIT) {
+            for address in (0..64)
+                .filter(|bit| bits >> bit & 1 == 1)
+                .map(|bit| start + bit * UNIT)
+            {
                 let page = address - address % page_size;
                 match runs.last_mut() {
                     Some(last) if last.end >= page => last.end = page + page_size,

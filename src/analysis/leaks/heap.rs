@@ -21,7 +21,12 @@ pub struct Block {
 
 impl Block {
     pub fn new(size: u64, slack: u64, stack: StackIndex, born: Time) -> Self {
-        Self { size_and_slack: size.min((1 << SIZE_BITS) - 1) | slack.min(u16::MAX.into()) << SIZE_BITS, stack, born }
+        Self {
+            size_and_slack: size.min((1 << SIZE_BITS) - 1)
+                | slack.min(u16::MAX.into()) << SIZE_BITS,
+            stack,
+            born,
+        }
     }
 
     /// As requested.
@@ -51,7 +56,8 @@ type Mapping = (u64, StackIndex, Time);
 #[derive(Default)]
 pub struct Heap {
     blocks: HashMap<u64, Block>,
-    /// Of the blocks that stand for more than themselves. They are kept apart so that the others stay small.
+    /// Of the blocks that stand for more than themselves. They are kept apart so that the others
+    /// stay small.
     weights: HashMap<u64, Weight>,
     /// By thread and address: blocks whose realloc has begun, and which it may yet keep.
     resizing: HashMap<(u32, u64), (Block, Weight)>,
@@ -81,13 +87,21 @@ impl Heap {
     pub fn new(has_every_block: bool, for_reachability: bool) -> Self {
         let freed_pages = has_every_block.then(FreedPages::default);
         let history = for_reachability.then(History::default);
-        Self { freed_pages, history, ..Self::default() }
+        Self {
+            freed_pages,
+            history,
+            ..Self::default()
+        }
     }
 
     /// Takes a block out of the table. It still counts as used.
     fn take(&mut self, address: u64) -> Option<(Block, Weight)> {
         let block = self.blocks.remove(&address)?;
-        let weight = if self.weights.is_empty() { None } else { self.weights.remove(&address) };
+        let weight = if self.weights.is_empty() {
+            None
+        } else {
+            self.weights.remove(&address)
+        };
         Some((block, weight.unwrap_or(Weight::EXACT)))
     }
 
@@ -105,12 +119,19 @@ impl Heap {
     }
 
     /// A block that is still at that address was freed unseen, and is returned.
-    pub fn allocate(&mut self, address: u64, block: Option<(Block, Weight)>, usage: &mut Usage) -> Option<Block> {
+    pub fn allocate(
+        &mut self,
+        address: u64,
+        block: Option<(Block, Weight)>,
+        usage: &mut Usage,
+    ) -> Option<Block> {
         if let (Some(history), Some((block, _))) = (&mut self.history, block) {
             history.free_periods.allocated(address, block.size());
         }
         let (stale, weight) = match block {
-            Some((block, weight)) if usage.admit(block, weight) => self.put(address, block, weight)?,
+            Some((block, weight)) if usage.admit(block, weight) => {
+                self.put(address, block, weight)?
+            }
             _ => self.take(address)?,
         };
         usage.release(stale, weight);
@@ -128,7 +149,9 @@ impl Heap {
         if let Some(pages) = &mut self.freed_pages {
             pages.add(address, block.size());
         }
-        let Some(History { dead, free_periods }) = &mut self.history else { return };
+        let Some(History { dead, free_periods }) = &mut self.history else {
+            return;
+        };
         free_periods.freed(address, block.size());
         let range = address..address.saturating_add(block.extent());
         if !range.is_empty() && dead.get(&address).is_none_or(|known| known.end < range.end) {
@@ -146,7 +169,9 @@ impl Heap {
 
     /// Ends the thread's realloc of `address`.
     pub fn end_resize(&mut self, tid: u32, address: u64, kept: bool, usage: &mut Usage) {
-        let Some((block, weight)) = self.resizing.remove(&(tid, address)) else { return };
+        let Some((block, weight)) = self.resizing.remove(&(tid, address)) else {
+            return;
+        };
         if !kept {
             usage.release_resized(block, weight);
             self.note_freed(address, block);
@@ -164,9 +189,13 @@ impl Heap {
             *weight = new.unwrap_or(*weight);
             new.is_some()
         };
-        self.resizing.retain(|_, (block, weight)| keep(*block, weight));
+        self.resizing
+            .retain(|_, (block, weight)| keep(*block, weight));
         self.weights.retain(|address, weight| {
-            let stays = self.blocks.get(address).is_some_and(|&block| keep(block, weight));
+            let stays = self
+                .blocks
+                .get(address)
+                .is_some_and(|&block| keep(block, weight));
             if !stays {
                 self.blocks.remove(address);
             }
@@ -177,10 +206,19 @@ impl Heap {
 
     /// Every stack that it refers to, many times over.
     pub fn stacks(&self) -> impl Iterator<Item = StackIndex> {
-        let blocks = self.blocks.values().chain(self.resizing.values().map(|(block, _)| block));
+        let blocks = self
+            .blocks
+            .values()
+            .chain(self.resizing.values().map(|(block, _)| block));
         let leaving = self.leaving.values().flatten().map(|(_, mapping)| mapping);
-        let mappings = self.mappings.iter().map(|(_, mapping)| mapping).chain(leaving);
-        blocks.map(|block| block.stack).chain(mappings.map(|&(_, stack, _)| stack))
+        let mappings = self
+            .mappings
+            .iter()
+            .map(|(_, mapping)| mapping)
+            .chain(leaving);
+        blocks
+            .map(|block| block.stack)
+            .chain(mappings.map(|&(_, stack, _)| stack))
     }
 
     pub fn is_resizing(&self) -> bool {
@@ -189,18 +227,35 @@ impl Heap {
 
     pub fn set_usable_size(&mut self, address: u64, usable: u64) {
         if let Some(block) = self.blocks.get_mut(&address) {
-            *block = Block::new(block.size(), usable.saturating_sub(block.size()), block.stack, block.born);
+            *block = Block::new(
+                block.size(),
+                usable.saturating_sub(block.size()),
+                block.stack,
+                block.born,
+            );
         }
     }
 
-    fn take_mappings(&mut self, range: &Range<u64>, usage: &mut Usage) -> Vec<(Range<u64>, Mapping)> {
+    fn take_mappings(
+        &mut self,
+        range: &Range<u64>,
+        usage: &mut Usage,
+    ) -> Vec<(Range<u64>, Mapping)> {
         let clip = |(whole, mapping): (&Range<u64>, &Mapping)| {
-            (whole.start.max(range.start)..whole.end.min(range.end), *mapping)
+            (
+                whole.start.max(range.start)..whole.end.min(range.end),
+                *mapping,
+            )
         };
         let taken: Vec<_> = self.mappings.overlapping(range).map(clip).collect();
         for (whole, mapping) in self.mappings.overlapping(range) {
-            let ends = [whole.start..range.start, range.end..whole.end].into_iter().filter(|end| !end.is_empty());
-            usage.cut(piece(whole, mapping), ends.map(|end| piece(&end, mapping)).collect());
+            let ends = [whole.start..range.start, range.end..whole.end]
+                .into_iter()
+                .filter(|end| !end.is_empty());
+            usage.cut(
+                piece(whole, mapping),
+                ends.map(|end| piece(&end, mapping)).collect(),
+            );
         }
         self.mappings.remove(range.clone());
         taken
@@ -220,7 +275,11 @@ impl Heap {
         }
         self.take_mappings(&range, usage);
         if let Some(History { dead, .. }) = &mut self.history {
-            if owner == Owner::Allocator { dead.insert(range.clone()) } else { dead.remove(range.clone()) }
+            if owner == Owner::Allocator {
+                dead.insert(range.clone())
+            } else {
+                dead.remove(range.clone())
+            }
         }
         if let Owner::Program(stack) = owner {
             self.mappings_made += 1;
@@ -252,27 +311,45 @@ impl Heap {
 
     /// The blocks whose address is certain.
     pub(super) fn settled(&self) -> impl Iterator<Item = (u64, Block)> {
-        self.blocks.iter().map(|(&address, &block)| (address, block))
+        self.blocks
+            .iter()
+            .map(|(&address, &block)| (address, block))
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = (Block, Weight)> {
         let weight = |address| self.weights.get(address).copied().unwrap_or(Weight::EXACT);
-        self.blocks.iter().map(move |(address, &block)| (block, weight(address))).chain(self.resizing.values().copied())
+        self.blocks
+            .iter()
+            .map(move |(address, &block)| (block, weight(address)))
+            .chain(self.resizing.values().copied())
     }
 
     pub fn mappings(&self) -> impl Iterator<Item = (u64, Block)> {
-        self.mappings.iter().map(|(range, mapping)| (range.start, piece(range, mapping)))
+        self.mappings
+            .iter()
+            .map(|(range, mapping)| (range.start, piece(range, mapping)))
     }
 
-    /// Gives the blocks' room back. Unless they are discarded, the running totals stay as they were at the exit.
+    /// Gives the blocks' room back. Unless they are discarded, the running totals stay as they were
+    /// at the exit.
     pub fn close(self, discard: bool, usage: &mut Usage) {
         usage.make_room(self.blocks.len() + self.resizing.len());
         if !discard && usage.peak.is_none() {
             return;
         }
-        let counted: Vec<_> = self.mappings().filter(|&(_, mapping)| usage.counts(mapping)).collect();
-        for (block, weight) in self.blocks().chain(counted.into_iter().map(|(_, block)| (block, Weight::EXACT))) {
-            if discard { usage.subtract(block, weight) } else { usage.leave_peak(block, weight) }
+        let counted: Vec<_> = self
+            .mappings()
+            .filter(|&(_, mapping)| usage.counts(mapping))
+            .collect();
+        for (block, weight) in self
+            .blocks()
+            .chain(counted.into_iter().map(|(_, block)| (block, Weight::EXACT)))
+        {
+            if discard {
+                usage.subtract(block, weight)
+            } else {
+                usage.leave_peak(block, weight)
+            }
         }
     }
 }
@@ -297,7 +374,10 @@ mod tests {
         assert_eq!(heap.allocate(0x100, block(7), usage), None);
         heap.end_resize(1, 0x100, false, usage);
         heap.allocate(0x200, block(50), usage);
-        assert_eq!(heap.blocks().map(|(block, _)| block.size()).sum::<u64>(), 57);
+        assert_eq!(
+            heap.blocks().map(|(block, _)| block.size()).sum::<u64>(),
+            57
+        );
     }
 
     proptest! {

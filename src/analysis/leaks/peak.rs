@@ -1,8 +1,9 @@
 //! What each stack held when the total was highest.
 //!
-//! To copy every stack at each new high would be slow, as a growing total has one at each allocation. So a new
-//! high only starts a new *round*. The first change to a stack in a round saves what it held before that change,
-//! which is what it held at the high. A stack that has not changed since still holds it.
+//! To copy every stack at each new high would be slow, as a growing total has one at each
+//! allocation. So a new high only starts a new *round*. The first change to a stack in a round
+//! saves what it held before that change, which is what it held at the high. A stack that has not
+//! changed since still holds it.
 
 use super::summit::Summit;
 use super::totals::StackTotal;
@@ -48,11 +49,18 @@ impl Moment {
     /// None if the stack held nothing then.
     fn of(&self, stack: StackIndex) -> Option<&StackTotal> {
         let level = self.levels.get(&stack)?;
-        Some(if level.round == self.round { &level.at_peak } else { &level.now }).filter(|total| !total.is_empty())
+        Some(if level.round == self.round {
+            &level.at_peak
+        } else {
+            &level.now
+        })
+        .filter(|total| !total.is_empty())
     }
 
     fn stacks(&self) -> impl Iterator<Item = (StackIndex, &StackTotal)> {
-        self.levels.keys().filter_map(|&stack| Some((stack, self.of(stack)?)))
+        self.levels
+            .keys()
+            .filter_map(|&stack| Some((stack, self.of(stack)?)))
     }
 }
 
@@ -76,7 +84,12 @@ impl Peak {
         if highs.of_seen {
             self.most_seen.choose(now);
         }
-        for (fold, _) in self.folds.iter_mut().zip(highs.of_folds).filter(|(_, is_high)| *is_high) {
+        for (fold, _) in self
+            .folds
+            .iter_mut()
+            .zip(highs.of_folds)
+            .filter(|(_, is_high)| *is_high)
+        {
             fold.choose(now);
         }
     }
@@ -86,7 +99,12 @@ impl Peak {
         self.change(block, weight, StackTotal::subtract);
     }
 
-    fn change(&mut self, block: Block, weight: Weight, change: impl Fn(&mut StackTotal, u64, Weight)) {
+    fn change(
+        &mut self,
+        block: Block,
+        weight: Weight,
+        change: impl Fn(&mut StackTotal, u64, Weight),
+    ) {
         change(self.most_seen.change(block.stack), block.size(), weight);
         if let Some(fold) = self.folds.get_mut(weight.fold().unwrap_or(0)) {
             change(fold.change(block.stack), block.size(), weight);
@@ -103,12 +121,18 @@ impl Peak {
     }
 
     pub fn needed(&self) -> impl Iterator<Item = StackIndex> {
-        self.moments().flat_map(Moment::stacks).map(|(stack, _)| stack)
+        self.moments()
+            .flat_map(Moment::stacks)
+            .map(|(stack, _)| stack)
     }
 
     /// The moments whose stacks add up to the peak.
     fn chosen(&self) -> &[Moment] {
-        if self.summit.measured_by_folds().is_some() { &self.folds } else { std::slice::from_ref(&self.most_seen) }
+        if self.summit.measured_by_folds().is_some() {
+            &self.folds
+        } else {
+            std::slice::from_ref(&self.most_seen)
+        }
     }
 
     /// When the total was highest.
@@ -126,9 +150,19 @@ impl Peak {
         for (stack, total) in self.chosen().iter().flat_map(Moment::stacks) {
             totals.entry(stack).or_default().absorb(total.clone());
         }
-        let factor = if self.summit.measured_by_folds().is_some() { 1.0 } else { VARIANCE_OF_OWN_CHOICE };
-        let widened = |row: Row| Row { variance: row.variance.map(|variance| variance * factor), ..row };
-        totals.into_iter().map(|(stack, total)| (stack, widened(total.row()))).collect()
+        let factor = if self.summit.measured_by_folds().is_some() {
+            1.0
+        } else {
+            VARIANCE_OF_OWN_CHOICE
+        };
+        let widened = |row: Row| Row {
+            variance: row.variance.map(|variance| variance * factor),
+            ..row
+        };
+        totals
+            .into_iter()
+            .map(|(stack, total)| (stack, widened(total.row())))
+            .collect()
     }
 }
 

@@ -7,7 +7,9 @@ use super::unexplained::{Inherited, NOTABLE_GROWTH, NewPages, Size, used_pages};
 use super::usage::SpaceUsage;
 use crate::analysis::stacks::StackIndex;
 use crate::image::{ProcessImage, Processes};
-use crate::model::{Description, ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight};
+use crate::model::{
+    Description, ProcessEnd, ProcessGrowth, Rate, RawStack, Row, Space, Trend, Weight,
+};
 use foldhash::HashMap;
 use rangemap::RangeSet;
 use std::ops::Range;
@@ -53,7 +55,9 @@ impl LiveSpace {
         since: Duration,
         processes: &'static dyn Processes,
     ) -> Self {
-        let size = space.as_ref().and_then(|space| Size::of(space.pid, processes));
+        let size = space
+            .as_ref()
+            .and_then(|space| Size::of(space.pid, processes));
         Self {
             space,
             description: Arc::default(),
@@ -64,9 +68,17 @@ impl LiveSpace {
             lost: None,
             is_scan_old: false,
             has_exit_scan: false,
-            usage: SpaceUsage { since, ..SpaceUsage::default() }.into(),
+            usage: SpaceUsage {
+                since,
+                ..SpaceUsage::default()
+            }
+            .into(),
             earlier_peak: 0,
-            first_size: if after_exec { Some(Size::default()) } else { size },
+            first_size: if after_exec {
+                Some(Size::default())
+            } else {
+                size
+            },
             last_size: size,
             old_pages: after_exec.then(RangeSet::new),
             new_pages: NewPages::default(),
@@ -85,18 +97,30 @@ impl LiveSpace {
 
     /// A forked process is left alone at first, since most soon call exec or exit.
     pub fn note_old_pages(&mut self, now: Duration) {
-        if self.old_pages.is_none() && (self.since.is_zero() || now > self.since + Duration::from_millis(100)) {
+        if self.old_pages.is_none()
+            && (self.since.is_zero() || now > self.since + Duration::from_millis(100))
+        {
             self.read_old_pages();
         }
     }
 
-    /// If a child has grown since its fork, only the pages that it still shares are known to be old.
+    /// If a child has grown since its fork, only the pages that it still shares are known to be
+    /// old.
     fn read_old_pages(&mut self) {
         self.measure();
-        let has_grown = !self.since.is_zero() && self.growth().is_some_and(|it| it.anonymous >= NOTABLE_GROWTH);
+        let has_grown = !self.since.is_zero()
+            && self
+                .growth()
+                .is_some_and(|it| it.anonymous >= NOTABLE_GROWTH);
         let process = self.image(None);
-        let pages = process.as_deref().and_then(|process| used_pages(process, has_grown).ok()).unwrap_or_default();
-        self.inherited = process.as_deref().and_then(|process| Inherited::of(process, &pages).ok()).unwrap_or_default();
+        let pages = process
+            .as_deref()
+            .and_then(|process| used_pages(process, has_grown).ok())
+            .unwrap_or_default();
+        self.inherited = process
+            .as_deref()
+            .and_then(|process| Inherited::of(process, &pages).ok())
+            .unwrap_or_default();
         self.old_pages = Some(pages);
     }
 
@@ -107,7 +131,11 @@ impl LiveSpace {
     }
 
     pub fn measure(&mut self) {
-        self.last_size = self.space.as_ref().and_then(|space| Size::of(space.pid, self.processes)).or(self.last_size);
+        self.last_size = self
+            .space
+            .as_ref()
+            .and_then(|space| Size::of(space.pid, self.processes))
+            .or(self.last_size);
     }
 
     fn tracked(&self) -> u64 {
@@ -119,7 +147,11 @@ impl LiveSpace {
     }
 
     fn growth(&self) -> Option<Size> {
-        Some(self.last_size?.since(self.first_size?).with_copies(self.inherited.copied_bytes))
+        Some(
+            self.last_size?
+                .since(self.first_size?)
+                .with_copies(self.inherited.copied_bytes),
+        )
     }
 
     /// If the blocks do not explain its growth, looks at its pages while it still has them.
@@ -130,7 +162,11 @@ impl LiveSpace {
         {
             self.inherited.recount(&*process);
         }
-        if self.growth().and_then(|growth| growth.beyond(self.tracked())).is_none() {
+        if self
+            .growth()
+            .and_then(|growth| growth.beyond(self.tracked()))
+            .is_none()
+        {
             return;
         }
         if self.old_pages.is_none() {
@@ -145,7 +181,8 @@ impl LiveSpace {
     }
 
     pub fn set_scan(&mut self, scan: Option<Scan>) {
-        self.lost = scan.map(|scan| Arc::new(LazyLock::new(Box::new(|| lost_blocks(scan)) as Box<_>)));
+        self.lost =
+            scan.map(|scan| Arc::new(LazyLock::new(Box::new(|| lost_blocks(scan)) as Box<_>)));
         self.is_scan_old = false;
     }
 
@@ -157,13 +194,23 @@ impl LiveSpace {
         (self.lost.is_none() || self.is_scan_old) && self.heap.blocks().next().is_some()
     }
 
-    pub fn summarise(&self, now: Duration, filter: BlockFilter, only_unreachable: bool) -> SpaceTotals {
+    pub fn summarise(
+        &self,
+        now: Duration,
+        filter: BlockFilter,
+        only_unreachable: bool,
+    ) -> SpaceTotals {
         let mut totals = StackTotals::default();
-        for (block, weight) in self.heap.blocks().chain(self.heap.mappings().map(|(_, it)| (it, Weight::EXACT))) {
+        for (block, weight) in self
+            .heap
+            .blocks()
+            .chain(self.heap.mappings().map(|(_, it)| (it, Weight::EXACT)))
+        {
             totals.add(block, weight, &filter);
         }
         let growth = self.growth();
-        let unexplained = growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked())?, it)));
+        let unexplained =
+            growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked())?, it)));
         let process = self.space.as_ref().map(|space| ProcessGrowth {
             pid: space.pid,
             comm: self.description.comm.clone(),
@@ -175,9 +222,19 @@ impl LiveSpace {
             paused_s: self.paused.map(|pause| pause.as_micros() as f64 / 1e6),
             runtime_with_pools: self.description.runtime_with_pools(),
         });
-        let pinned = if unexplained.is_some() { self.new_pages.pinned.clone() } else { HashMap::default() };
+        let pinned = if unexplained.is_some() {
+            self.new_pages.pinned.clone()
+        } else {
+            HashMap::default()
+        };
         let pending = only_unreachable.then(|| (self.lost.clone(), filter));
-        SpaceTotals { totals, pending, pinned, life: self.since..now.max(self.since), process }
+        SpaceTotals {
+            totals,
+            pending,
+            pinned,
+            life: self.since..now.max(self.since),
+            process,
+        }
     }
 }
 
@@ -195,7 +252,9 @@ pub struct SpaceTotals {
 
 impl SpaceTotals {
     pub fn narrow_to_lost(&mut self) {
-        let Some((lost, filter)) = self.pending.take() else { return };
+        let Some((lost, filter)) = self.pending.take() else {
+            return;
+        };
         self.totals = StackTotals::default();
         for block in lost.iter().flat_map(|lost| lost.iter()) {
             self.totals.add_lost(block, &filter);
@@ -227,13 +286,17 @@ impl SpaceSnapshot {
         let mut rows = Vec::new();
         for (index, mut row) in self.totals.totals.rows() {
             // The program can free a block that was taken for lost, if it had hidden the pointer.
-            let Some(facts) = self.stacks.get(&index) else { continue };
+            let Some(facts) = self.stacks.get(&index) else {
+                continue;
+            };
             row.stack = facts.stack.clone();
             row.may_be_overstated = facts.may_be_overstated;
             row.pinned_bytes = self.totals.pinned.remove(&index);
             row.trend = facts.trend.clone();
             if row.leak.is_some() {
-                row.trend = row.trend.map(|trend| share_of_lost(trend, row.totals.bytes));
+                row.trend = row
+                    .trend
+                    .map(|trend| share_of_lost(trend, row.totals.bytes));
             }
             rows.push(row);
         }
@@ -243,7 +306,15 @@ impl SpaceSnapshot {
 
 /// A series is of all the stack's blocks, and lost ones are only a part of those.
 fn share_of_lost(trend: Trend, lost: u64) -> Trend {
-    let share = (lost as f64 / trend.series.last().map_or(1, |sample| sample.1.max(1)) as f64).min(1.0);
-    let series = trend.series.into_iter().map(|(time, bytes)| (time, (bytes as f64 * share) as u64)).collect();
-    Trend { rate: Rate::exact(trend.rate.known() * share), series }
+    let share =
+        (lost as f64 / trend.series.last().map_or(1, |sample| sample.1.max(1)) as f64).min(1.0);
+    let series = trend
+        .series
+        .into_iter()
+        .map(|(time, bytes)| (time, (bytes as f64 * share) as u64))
+        .collect();
+    Trend {
+        rate: Rate::exact(trend.rate.known() * share),
+        series,
+    }
 }

@@ -73,11 +73,17 @@ impl StackTotal {
 
     /// It has all but its stack and what is known of that.
     pub fn row(&self) -> Row {
-        let buckets = self.buckets.iter().map(|&(size, count)| Bucket { size, count: count.round() as u64 });
+        let buckets = self.buckets.iter().map(|&(size, count)| Bucket {
+            size,
+            count: count.round() as u64,
+        });
         let mut histogram: Vec<Bucket> = buckets.filter(|bucket| bucket.count > 0).collect();
         histogram.sort_by_key(|bucket| bucket.size);
         Row {
-            totals: Totals::new(self.bytes, histogram.iter().map(|bucket| bucket.count).sum()),
+            totals: Totals::new(
+                self.bytes,
+                histogram.iter().map(|bucket| bucket.count).sum(),
+            ),
             variance: Some(self.variance.max(0.0)),
             histogram,
             oldest_s: self.oldest.map(|age| f64::from(age) / 100.0),
@@ -114,11 +120,26 @@ impl StackTotals {
         total.oldest = total.oldest.max(Some(age));
     }
 
-    pub fn add_lost(&mut self, &LostBlock { block, leak, ref holders }: &LostBlock, filter: &BlockFilter) {
-        let Some(age) = filter.age_of(block) else { return };
+    pub fn add_lost(
+        &mut self,
+        &LostBlock {
+            block,
+            leak,
+            ref holders,
+        }: &LostBlock,
+        filter: &BlockFilter,
+    ) {
+        let Some(age) = filter.age_of(block) else {
+            return;
+        };
         self.add_to_row(block, Weight::EXACT, Some(leak), age);
         if !holders.is_empty() {
-            let part = self.held.entry(block.stack).or_default().entry(holders.clone()).or_default();
+            let part = self
+                .held
+                .entry(block.stack)
+                .or_default()
+                .entry(holders.clone())
+                .or_default();
             part.add(block.size(), Weight::EXACT);
         }
     }
@@ -136,16 +157,42 @@ impl StackTotals {
 
     pub fn rows(&self) -> impl Iterator<Item = (StackIndex, Row)> {
         self.rows.iter().map(|(&(stack, leak), total)| {
-            let held_by = if leak == Some(Leak::Indirect) { self.held_parts(stack) } else { Vec::new() };
-            (stack, Row { leak, id: leak.map(|_| Hex(stack.into())), held_by, ..total.row() })
+            let held_by = if leak == Some(Leak::Indirect) {
+                self.held_parts(stack)
+            } else {
+                Vec::new()
+            };
+            (
+                stack,
+                Row {
+                    leak,
+                    id: leak.map(|_| Hex(stack.into())),
+                    held_by,
+                    ..total.row()
+                },
+            )
         })
     }
 
     fn held_parts(&self, stack: StackIndex) -> Vec<HeldPart> {
         let part = |(holders, total): (&Holders, &StackTotal)| {
-            let Row { totals: Totals { bytes, count, .. }, histogram, .. } = total.row();
-            HeldPart { stacks: holders.iter().map(|&holder| Hex(holder.into())).collect(), bytes, count, histogram }
+            let Row {
+                totals: Totals { bytes, count, .. },
+                histogram,
+                ..
+            } = total.row();
+            HeldPart {
+                stacks: holders.iter().map(|&holder| Hex(holder.into())).collect(),
+                bytes,
+                count,
+                histogram,
+            }
         };
-        self.held.get(&stack).into_iter().flatten().map(part).collect()
+        self.held
+            .get(&stack)
+            .into_iter()
+            .flatten()
+            .map(part)
+            .collect()
     }
 }

@@ -73,9 +73,15 @@ impl Tracker {
     pub fn new(options: LeakOptions, limits: &Limits, processes: &'static dyn Processes) -> Self {
         let mut live = HashMap::default();
         if options.kernel {
-            live.insert(KERNEL_SPACE, LiveSpace::new(None, Heap::default(), false, Duration::ZERO, processes));
+            live.insert(
+                KERNEL_SPACE,
+                LiveSpace::new(None, Heap::default(), false, Duration::ZERO, processes),
+            );
         }
-        let mut usage = Usage::new(limits.blocks(), options.growing.then(|| Growth::new(options.least_interval)));
+        let mut usage = Usage::new(
+            limits.blocks(),
+            options.growing.then(|| Growth::new(options.least_interval)),
+        );
         usage.peak = options.peak.then(Peak::default);
         usage.mapping_sizes = options.sizes.clone();
         Self {
@@ -119,7 +125,8 @@ impl Tracker {
             SpaceEvent::Opened { space, after_exec } => {
                 let heap = Heap::new(self.options.has_every_block, self.options.unreachable);
                 let since = if self.has_begun { at } else { Duration::ZERO };
-                let mut live = LiveSpace::new(Some(space.clone()), heap, after_exec, since, self.processes);
+                let mut live =
+                    LiveSpace::new(Some(space.clone()), heap, after_exec, since, self.processes);
                 live.earlier_peak = std::mem::take(&mut self.peak_before_exec);
                 self.live.insert(space.id, live);
             }
@@ -139,8 +146,14 @@ impl Tracker {
                     live.set_scan(None);
                 }
             }
-            SpaceEvent::Closed { space, by_exec, ending } => {
-                let Some(mut live) = self.live.remove(&space) else { return };
+            SpaceEvent::Closed {
+                space,
+                by_exec,
+                ending,
+            } => {
+                let Some(mut live) = self.live.remove(&space) else {
+                    return;
+                };
                 live.ending = ending;
                 // The next event opens the space of its new program.
                 self.peak_before_exec = if by_exec { live.peak() } else { 0 };
@@ -151,8 +164,15 @@ impl Tracker {
                 live.heap.close(by_exec, &mut self.usage);
             }
             SpaceEvent::Retired(space) => {
-                let is_at_peak = |stack| self.usage.peak.as_ref().is_some_and(|peak| peak.needs(stack));
-                let dropped = self.stacks.retire(space, |stack| self.needed.remove(&stack) || is_at_peak(stack));
+                let is_at_peak = |stack| {
+                    self.usage
+                        .peak
+                        .as_ref()
+                        .is_some_and(|peak| peak.needs(stack))
+                };
+                let dropped = self.stacks.retire(space, |stack| {
+                    self.needed.remove(&stack) || is_at_peak(stack)
+                });
                 self.forget_stacks(&dropped);
             }
         }
@@ -176,7 +196,8 @@ impl Tracker {
         self.forget_stacks(&dropped);
     }
 
-    /// Makes room by dropping stacks that have no blocks, and returns the ids that still keep others of that kind.
+    /// Makes room by dropping stacks that have no blocks, and returns the ids that still keep
+    /// others of that kind.
     pub fn idle_stacks(&mut self) -> HashSet<StackId> {
         if !self.stacks.is_half_full() {
             return HashSet::default();
@@ -199,8 +220,13 @@ impl Tracker {
         self.needed.extend(last.totals.stacks());
         // Of the many that leave nothing, only those are remembered that were large or have failed.
         let is_notable = last.process.as_ref().is_some_and(|process| {
-            let size = process.rss_growth_bytes.unwrap_or(0).max(process.peak_bytes.unwrap_or(0) as i64);
-            let has_failed = process.ending.is_some_and(|ending| ending != ProcessEnd::Exited { status: 0 });
+            let size = process
+                .rss_growth_bytes
+                .unwrap_or(0)
+                .max(process.peak_bytes.unwrap_or(0) as i64);
+            let has_failed = process
+                .ending
+                .is_some_and(|ending| ending != ProcessEnd::Exited { status: 0 });
             size >= NOTABLE_GROWTH
                 || process.ending == Some(ProcessEnd::OomKilled)
                 || (has_failed && self.exited.len() < 1000)
@@ -214,8 +240,11 @@ impl Tracker {
     }
 
     fn summarise(&self, live: &LiveSpace, now: Duration) -> SpaceTotals {
-        let filter =
-            BlockFilter { older: time_of(self.options.older), sizes: self.options.sizes.clone(), now: time_of(now) };
+        let filter = BlockFilter {
+            older: time_of(self.options.older),
+            sizes: self.options.sizes.clone(),
+            now: time_of(now),
+        };
         live.summarise(now, filter, self.options.unreachable)
     }
 
@@ -257,12 +286,22 @@ impl Tracker {
 
     /// While a realloc is under way, a scan has to take more for roots.
     pub fn is_resizing(&self, space: SpaceId) -> bool {
-        self.live.get(&space).is_some_and(|live| live.heap.is_resizing())
+        self.live
+            .get(&space)
+            .is_some_and(|live| live.heap.is_resizing())
     }
 
-    /// Copies the pointers of a process that has been paused `since` then. Returns any reason to doubt the result.
-    pub fn scan(&mut self, space: SpaceId, mut paused: Paused<'_>, since: Instant) -> Result<Option<&'static str>> {
-        let Some(live) = self.live.get_mut(&space) else { return Ok(None) };
+    /// Copies the pointers of a process that has been paused `since` then. Returns any reason to
+    /// doubt the result.
+    pub fn scan(
+        &mut self,
+        space: SpaceId,
+        mut paused: Paused<'_>,
+        since: Instant,
+    ) -> Result<Option<&'static str>> {
+        let Some(live) = self.live.get_mut(&space) else {
+            return Ok(None);
+        };
         live.set_scan(None);
         live.has_exit_scan |= paused.is_exiting;
         paused.has_every_block &= self.usage.turned_away == 0;
@@ -286,23 +325,37 @@ impl Tracker {
         let with_stacks = |totals: SpaceTotals| {
             let facts = |index: StackIndex| StackFacts {
                 stack: self.stacks.get(index).cloned(),
-                trend: self.usage.growth.as_ref().map(|growth| growth.trend(index, totals.life.clone())),
+                trend: self
+                    .usage
+                    .growth
+                    .as_ref()
+                    .map(|growth| growth.trend(index, totals.life.clone())),
                 may_be_overstated: self.freed_unseen.contains(&index),
             };
             SpaceSnapshot {
-                stacks: totals.totals.stacks().map(|index| (index, facts(index))).collect(),
+                stacks: totals
+                    .totals
+                    .stacks()
+                    .map(|index| (index, facts(index)))
+                    .collect(),
                 totals,
                 has_exited: false,
             }
         };
-        let exited = self.exited.iter().map(|totals| SpaceSnapshot { has_exited: true, ..with_stacks(totals.clone()) });
+        let exited = self.exited.iter().map(|totals| SpaceSnapshot {
+            has_exited: true,
+            ..with_stacks(totals.clone())
+        });
         live.map(with_stacks).chain(exited).collect()
     }
 
     /// None without the option for it.
     pub fn peak(&self) -> Option<PeakSnapshot> {
         let peak = self.usage.peak.as_ref()?;
-        let with_stack = |(index, row)| Row { stack: self.stacks.get(index).cloned(), ..row };
+        let with_stack = |(index, row)| Row {
+            stack: self.stacks.get(index).cloned(),
+            ..row
+        };
         Some(PeakSnapshot {
             time: Duration::from_millis(10 * u64::from(peak.time())),
             rows: peak.rows().into_iter().map(with_stack).collect(),
@@ -313,7 +366,8 @@ impl Tracker {
     /// Once tracing has `ended`, a live process that was never scanned is a loss too.
     pub fn add_losses(&self, losses: &mut Losses, ended: bool) {
         self.stacks.add_losses(losses);
-        let what = "allocations are not tracked, because the table of blocks was at its cap; raise --max-memory, or use --sample";
+        let what = "allocations are not tracked, because the table of blocks was at its cap; raise \
+             --max-memory, or use --sample";
         losses.add(Loss::Events, self.usage.turned_away, what);
         let mut unscanned = self.unscanned;
         if self.options.unreachable && ended {
@@ -322,7 +376,8 @@ impl Tracker {
         losses.add(
             Loss::Events,
             unscanned,
-            "processes could not be held and scanned at the end, so only what an earlier report found in them is reported",
+            "processes could not be held and scanned at the end, so only what an earlier report \
+             found in them is reported",
         );
     }
 }

@@ -35,16 +35,31 @@ pub struct Size {
 impl Size {
     pub fn of(pid: i32, processes: &dyn Processes) -> Option<Self> {
         // The main thread mostly lives, and to ask it first saves the search for one that does.
-        let own = processes.of_thread(pid).own_memory().or_else(|| processes.of_process(pid)?.own_memory())?;
-        Some(Self { anonymous: own.anonymous, copied: 0, shared: own.shared })
+        let own = processes
+            .of_thread(pid)
+            .own_memory()
+            .or_else(|| processes.of_process(pid)?.own_memory())?;
+        Some(Self {
+            anonymous: own.anonymous,
+            copied: 0,
+            shared: own.shared,
+        })
     }
 
     pub fn since(self, before: Self) -> Self {
-        Self { anonymous: self.anonymous - before.anonymous, copied: 0, shared: self.shared - before.shared }
+        Self {
+            anonymous: self.anonymous - before.anonymous,
+            copied: 0,
+            shared: self.shared - before.shared,
+        }
     }
 
     pub fn with_copies(self, copied: u64) -> Self {
-        Self { anonymous: self.anonymous + copied as i64, copied, ..self }
+        Self {
+            anonymous: self.anonymous + copied as i64,
+            copied,
+            ..self
+        }
     }
 
     /// What this growth has beyond the tracked bytes, if those explain less than half of it.
@@ -64,28 +79,43 @@ pub fn used_pages(process: &dyn ProcessImage, only_shared: bool) -> Result<Range
     let page_map = PageMap::of(process)?;
     let mut pages = RangeSet::new();
     for mapping in process.exact_mappings()? {
-        if mapping.inode == 0 && mapping.allows(b'w') && mapping.range.end - mapping.range.start < LARGEST_MAPPING {
+        if mapping.inode == 0
+            && mapping.allows(b'w')
+            && mapping.range.end - mapping.range.start < LARGEST_MAPPING
+        {
             pages.extend(page_map.runs(mapping.range, is_wanted)?);
         }
     }
     Ok(pages)
 }
 
-/// The pages on which blocks were freed. glibc has unmapped those that are outside its arenas, and whatever has
-/// taken their place since is not its free memory.
+/// The pages on which blocks were freed. glibc has unmapped those that are outside its arenas, and
+/// whatever has taken their place since is not its free memory.
 fn freed_in_heap(reader: &mut WordReader, mappings: &[MemoryMap], heap: &Heap) -> RangeSet<u64> {
-    let Some(freed) = &heap.freed_pages else { return RangeSet::new() };
+    let Some(freed) = &heap.freed_pages else {
+        return RangeSet::new();
+    };
     let small: RangeSet<u64> = freed.small.runs().into_iter().collect();
     let mut large: RangeSet<u64> = freed.large.runs().into_iter().collect();
-    if let Some(arenas) = (!large.is_empty()).then(|| glibc::arena_memory(reader, mappings)).flatten() {
-        // A small block that is anywhere else is another allocator's, which may keep large ones too.
+    if let Some(arenas) = (!large.is_empty())
+        .then(|| glibc::arena_memory(reader, mappings))
+        .flatten()
+    {
+        // A small block that is anywhere else is another allocator's, which may keep large ones
+        // too.
         let is_mapped_now = |run: &Range<u64>| {
             let index = mappings.partition_point(|mapping| mapping.address.1 <= run.start);
-            mappings.get(index).is_some_and(|it| it.address.0 <= run.start && it.inode == 0)
+            mappings
+                .get(index)
+                .is_some_and(|it| it.address.0 <= run.start && it.inode == 0)
         };
-        let mut live = heap.settled().filter(|&(address, block)| !may_be_mapped(address, block.size()));
+        let mut live = heap
+            .settled()
+            .filter(|&(address, block)| !may_be_mapped(address, block.size()));
         let has_other_allocator = live.any(|(address, _)| !arenas.contains(&address))
-            || small.iter().any(|run| !arenas.contains(&run.start) && is_mapped_now(run));
+            || small
+                .iter()
+                .any(|run| !arenas.contains(&run.start) && is_mapped_now(run));
         if !has_other_allocator {
             large = &large & &arenas;
         }
@@ -112,11 +142,21 @@ impl NewPages {
         let stacks = &stacks.live | &stacks.ended;
         let mut new = Self::default();
         for part in stacks.iter().flat_map(|stack| old.gaps(stack)) {
-            new.stacks += reader.page_map.runs(part, is_used)?.iter().map(|run| run.end - run.start).sum::<u64>();
+            new.stacks += reader
+                .page_map
+                .runs(part, is_used)?
+                .iter()
+                .map(|run| run.end - run.start)
+                .sum::<u64>();
         }
         // What has been unmapped since may be a file or a stack now.
         let mut not_heap = stacks;
-        not_heap.extend(mappings.iter().filter(|it| it.inode != 0).map(image::range_of));
+        not_heap.extend(
+            mappings
+                .iter()
+                .filter(|it| it.inode != 0)
+                .map(image::range_of),
+        );
         let mut freed = Vec::new();
         for run in freed_in_heap(reader, &mappings, heap) {
             for part in old.gaps(&run) {
@@ -136,8 +176,10 @@ impl NewPages {
             let next = pages.get(pages.partition_point(|run| run.end + reach <= block.start));
             next.is_some_and(|run| run.start < block.end.saturating_add(reach))
         };
-        let placed =
-            heap.settled().chain(heap.mappings()).map(|(at, it)| (at..at.saturating_add(it.extent()), it.stack));
+        let placed = heap
+            .settled()
+            .chain(heap.mappings())
+            .map(|(at, it)| (at..at.saturating_add(it.extent()), it.stack));
         let mut blocks: Vec<_> = placed.filter(|(range, _)| is_near(range)).collect();
         blocks.sort_unstable_by_key(|(range, _)| range.start);
 
@@ -161,7 +203,8 @@ impl NewPages {
         }
     }
 
-    /// Shares out the growth that the blocks do not explain. The parts were not all measured at one instant.
+    /// Shares out the growth that the blocks do not explain. The parts were not all measured at one
+    /// instant.
     pub fn share_out(&self, mut left: u64, growth: Size) -> Unexplained {
         let mut take = |bytes: u64| {
             let taken = bytes.min(left);
@@ -172,6 +215,12 @@ impl NewPages {
         let freed_bytes = take(self.freed);
         let stack_bytes = take(self.stacks);
         let shared_bytes = take(growth.shared.max(0) as u64);
-        Unexplained { copied_bytes, freed_bytes, shared_bytes, stack_bytes, other_bytes: left }
+        Unexplained {
+            copied_bytes,
+            freed_bytes,
+            shared_bytes,
+            stack_bytes,
+            other_bytes: left,
+        }
     }
 }

@@ -19,7 +19,8 @@ pub struct Usage {
     pub space: Box<SpaceUsage>,
     /// The time of the event in hand.
     pub now: Time,
-    /// Mappings of other sizes do not count. They are still followed, since a piece of one may come to.
+    /// Mappings of other sizes do not count. They are still followed, since a piece of one may come
+    /// to.
     pub mapping_sizes: RangeInclusive<u64>,
 }
 
@@ -33,7 +34,15 @@ pub struct SpaceUsage {
 
 impl Usage {
     pub fn new(room: usize, growth: Option<Growth>) -> Self {
-        Self { room, turned_away: 0, growth, peak: None, space: Box::default(), now: 0, mapping_sizes: 0..=u64::MAX }
+        Self {
+            room,
+            turned_away: 0,
+            growth,
+            peak: None,
+            space: Box::default(),
+            now: 0,
+            mapping_sizes: 0..=u64::MAX,
+        }
     }
 
     pub fn counts(&self, mapping: Block) -> bool {
@@ -97,7 +106,8 @@ impl Usage {
         }
     }
 
-    /// A block of a process that has exited is no part of any later peak, though it stays in the report.
+    /// A block of a process that has exited is no part of any later peak, though it stays in the
+    /// report.
     pub fn leave_peak(&mut self, block: Block, weight: Weight) {
         self.space.total.subtract(block.size(), weight);
         if let Some(peak) = &mut self.peak {
@@ -108,23 +118,41 @@ impl Usage {
     /// Some of a mapping is gone, and these pieces of it are left.
     pub fn cut(&mut self, mapping: Block, left: Vec<Block>) {
         let counted = |blocks: Vec<Block>| -> Vec<_> {
-            blocks.into_iter().filter(|&block| self.counts(block)).map(|block| (block, Weight::EXACT)).collect()
+            blocks
+                .into_iter()
+                .filter(|&block| self.counts(block))
+                .map(|block| (block, Weight::EXACT))
+                .collect()
         };
         let old = counted(vec![mapping]);
         let new = counted(left);
-        self.replace(&old, &new, if new.is_empty() { Release::Freed } else { Release::Recounted });
+        self.replace(
+            &old,
+            &new,
+            if new.is_empty() {
+                Release::Freed
+            } else {
+                Release::Recounted
+            },
+        );
     }
 
     /// Each block had the first weight, and now has the second or is dropped.
     pub fn reweigh(&mut self, changes: &[(Block, Weight, Option<Weight>)]) {
-        let old: Vec<_> = changes.iter().map(|&(block, old, _)| (block, old)).collect();
-        let new: Vec<_> = changes.iter().filter_map(|&(block, _, new)| Some((block, new?))).collect();
+        let old: Vec<_> = changes
+            .iter()
+            .map(|&(block, old, _)| (block, old))
+            .collect();
+        let new: Vec<_> = changes
+            .iter()
+            .filter_map(|&(block, _, new)| Some((block, new?)))
+            .collect();
         self.make_room(old.len() - new.len());
         self.replace(&old, &new, Release::Recounted);
     }
 
-    /// On the way, no stack's total may dip, which would look like the end of its growth, and the whole may not rise,
-    /// which would look like a peak.
+    /// On the way, no stack's total may dip, which would look like the end of its growth, and the
+    /// whole may not rise, which would look like a peak.
     fn replace(&mut self, old: &[(Block, Weight)], new: &[(Block, Weight)], release: Release) {
         for &(block, weight) in new {
             self.join_growth(block, weight);

@@ -15,7 +15,10 @@ pub struct Backings<'a> {
 
 impl<'a> Backings<'a> {
     pub fn of(process: &'a dyn ProcessImage) -> Self {
-        Self { process, in_memory: process.devices_in_memory() }
+        Self {
+            process,
+            in_memory: process.devices_in_memory(),
+        }
     }
 
     pub fn kind_of(&self, mapping: &MemoryMap) -> PartKind {
@@ -32,9 +35,16 @@ impl<'a> Backings<'a> {
     }
 
     fn is_device(&self, mapping: &MemoryMap) -> bool {
-        let MMapPath::Path(path) = &mapping.pathname else { return false };
-        mapping.extension.vm_flags.intersects(VmFlags::IO | VmFlags::PF)
-            || KERNELS_FILES.iter().any(|start| path.to_string_lossy().starts_with(start))
+        let MMapPath::Path(path) = &mapping.pathname else {
+            return false;
+        };
+        mapping
+            .extension
+            .vm_flags
+            .intersects(VmFlags::IO | VmFlags::PF)
+            || KERNELS_FILES
+                .iter()
+                .any(|start| path.to_string_lossy().starts_with(start))
             || self.process.is_character_device(path)
     }
 }

@@ -1,5 +1,5 @@
-//! Why a process is big: what its resident memory is, from its mappings and from its allocator's own structures.
-//! Nothing is written to the process, and none of its pages is brought in.
+//! Why a process is big: what its resident memory is, from its mappings and from its allocator's
+//! own structures. Nothing is written to the process, and none of its pages is brought in.
 
 mod backing;
 mod parts;
@@ -33,10 +33,16 @@ pub struct Reading {
 impl Reading {
     /// `thread_pointers` are those of the threads that are known to be alive.
     pub fn take(process: Box<dyn ProcessImage>, thread_pointers: &[u64]) -> Result<Self> {
-        let mappings = process.detailed_mappings().context("cannot read its mappings")?;
+        let mappings = process
+            .detailed_mappings()
+            .context("cannot read its mappings")?;
         let reader = &mut WordReader::of(&*process)?;
-        let total =
-            |names: &[&str]| mappings.iter().flat_map(|it| names.iter().map(|name| image::field(it, name))).sum();
+        let total = |names: &[&str]| {
+            mappings
+                .iter()
+                .flat_map(|it| names.iter().map(|name| image::field(it, name)))
+                .sum()
+        };
         let summary = process.summary().context("it has exited")?;
         let mut usage = ProcessUsage {
             pid: summary.pid,
@@ -53,17 +59,31 @@ impl Reading {
 
         let mut heaps = Vec::new();
         for (allocator, heap_reader) in heap_readers() {
-            heaps.extend(heap_reader.list(reader, &mappings).transpose().map(|listing| (allocator, listing)));
+            heaps.extend(
+                heap_reader
+                    .list(reader, &mappings)
+                    .transpose()
+                    .map(|listing| (allocator, listing)),
+            );
         }
         let memories: Vec<_> = heaps
             .iter()
             .filter_map(|(allocator, listing)| Some((*allocator, listing.as_ref().ok()?.memory())))
             .collect();
-        let of_any_heap = memories.iter().flat_map(|(_, memory)| memory.iter().cloned()).collect();
+        let of_any_heap = memories
+            .iter()
+            .flat_map(|(_, memory)| memory.iter().cloned())
+            .collect();
         let stacks = threads::stacks(&*process, reader, &mappings, &of_any_heap, thread_pointers);
         usage.ended_threads = stacks.ended_count;
         let parts = Parts::measure(&*process, &mappings, &memories, &stacks, &reader.page_map)?;
-        Ok(Self { process, mappings, usage, heaps, parts })
+        Ok(Self {
+            process,
+            mappings,
+            usage,
+            heaps,
+            parts,
+        })
     }
 
     /// Whether a heap did not add up, as happens if it changes while it is read.
@@ -73,7 +93,13 @@ impl Reading {
 
     /// Does the rest, for which the process may run.
     pub fn finish(self) -> ProcessUsage {
-        let Self { process, mappings, mut usage, heaps, mut parts } = self;
+        let Self {
+            process,
+            mappings,
+            mut usage,
+            heaps,
+            mut parts,
+        } = self;
         let mut types = TypeNames::new(&*process, &mappings);
         for (allocator, listing) in heaps {
             match listing.and_then(Listing::finish) {
@@ -83,12 +109,16 @@ impl Reading {
                         free_in_other_arenas: census.free_in_other_arenas,
                         ..parts.split(allocator, &census.split)
                     });
-                    usage.blocks.extend(block_groups(allocator, &mut census, &mut types));
+                    usage
+                        .blocks
+                        .extend(block_groups(allocator, &mut census, &mut types));
                 }
                 Err(error) => usage.heaps.push(refused(allocator, &error)),
             }
         }
-        usage.blocks.sort_by(|a, b| (b.resident_bytes, b.size, &a.class).cmp(&(a.resident_bytes, a.size, &b.class)));
+        usage.blocks.sort_by(|a, b| {
+            (b.resident_bytes, b.size, &a.class).cmp(&(a.resident_bytes, a.size, &b.class))
+        });
         for allocator in present::present(&*process, &mappings) {
             if !usage.heaps.iter().any(|heap| heap.allocator == allocator) {
                 usage.heaps.push(not_read(allocator));
@@ -102,17 +132,39 @@ impl Reading {
     }
 }
 
-fn block_groups(allocator: &'static str, census: &mut Census, types: &mut TypeNames<'_>) -> Vec<BlockGroup> {
+fn block_groups(
+    allocator: &'static str,
+    census: &mut Census,
+    types: &mut TypeNames<'_>,
+) -> Vec<BlockGroup> {
     let mut alike: HashMap<(u64, u64, Option<String>), Totals> = HashMap::default();
     for (kind, totals) in census.blocks() {
         let class = kind.first_word.and_then(|word| types.of_vtable(word));
-        *alike.entry((kind.size, kind.smallest_request, class)).or_default() += totals;
+        *alike
+            .entry((kind.size, kind.smallest_request, class))
+            .or_default() += totals;
     }
     let mut groups = Vec::new();
-    for ((size, smallest_request, class), Totals { bytes: resident, count, .. }) in alike {
+    for (
+        (size, smallest_request, class),
+        Totals {
+            bytes: resident,
+            count,
+            ..
+        },
+    ) in alike
+    {
         let bytes = size * count;
         let resident_bytes = resident.min(bytes);
-        groups.push(BlockGroup { allocator, size, count, bytes, resident_bytes, class, smallest_request });
+        groups.push(BlockGroup {
+            allocator,
+            size,
+            count,
+            bytes,
+            resident_bytes,
+            class,
+            smallest_request,
+        });
     }
     groups
 }
@@ -120,7 +172,12 @@ fn block_groups(allocator: &'static str, census: &mut Census, types: &mut TypeNa
 /// A heap whose reader has given up.
 fn refused(allocator: &'static str, error: &anyhow::Error) -> HeapFacts {
     let may_have_changed = !error.is::<Unreadable>();
-    HeapFacts { allocator, not_split: Some(format!("{error:#}")), may_have_changed, ..HeapFacts::default() }
+    HeapFacts {
+        allocator,
+        not_split: Some(format!("{error:#}")),
+        may_have_changed,
+        ..HeapFacts::default()
+    }
 }
 
 /// An allocator whose code is there, and whose heap no reader has found.
@@ -131,7 +188,11 @@ fn not_read(allocator: &'static str) -> HeapFacts {
     } else {
         format!("only {}'s can be read", readable.join("'s and "))
     };
-    HeapFacts { allocator, not_split: Some(reason), ..HeapFacts::default() }
+    HeapFacts {
+        allocator,
+        not_split: Some(reason),
+        ..HeapFacts::default()
+    }
 }
 
 /// None unless it is a mapping of a 64-bit ELF file.

@@ -41,10 +41,16 @@ impl Parts {
         stacks: &Stacks,
         page_map: &PageMap,
     ) -> Result<Self> {
-        // A program can give a thread a block of the heap for its stack, and that must count only once.
-        let mut stacks = [(PartName::LiveThreads, stacks.live.clone()), (PartName::EndedThreads, stacks.ended.clone())];
+        // A program can give a thread a block of the heap for its stack, and that must count only
+        // once.
+        let mut stacks = [
+            (PartName::LiveThreads, stacks.live.clone()),
+            (PartName::EndedThreads, stacks.ended.clone()),
+        ];
         for range in heaps.iter().flat_map(|(_, memory)| memory.iter()) {
-            stacks.iter_mut().for_each(|(_, memory)| memory.remove(range.clone()));
+            stacks
+                .iter_mut()
+                .for_each(|(_, memory)| memory.remove(range.clone()));
         }
         let mut parts = Self::default();
         let backings = Backings::of(process);
@@ -55,26 +61,43 @@ impl Parts {
             let mut pool = Pool::of(mapping);
             let bytes = image::field(mapping, "Anonymous");
             let is_mixed = bytes > 0 && bytes < pool.bytes() && pool.private > 0 && pool.shared > 0;
-            let private = if is_mixed { amount_in(&[image::range_of(mapping)].into())?.private } else { bytes };
+            let private = if is_mixed {
+                amount_in(&[image::range_of(mapping)].into())?.private
+            } else {
+                bytes
+            };
             let mut anonymous = pool.take(Amount { bytes, private });
             parts.add_backed(mapping, &backings, pool);
             if anonymous.bytes() == 0 {
                 continue;
             }
             for (name, memory) in &stacks {
-                parts.add(PartKind::Stacks, name.clone(), anonymous.take(amount_in(memory)?));
+                parts.add(
+                    PartKind::Stacks,
+                    name.clone(),
+                    anonymous.take(amount_in(memory)?),
+                );
             }
             let mut in_heaps = Vec::new();
             for &(allocator, memory) in heaps {
                 in_heaps.push((allocator, anonymous.take(amount_in(memory)?)));
             }
-            // The kernel says how much of a mapping is lazily freed, but not which pages. glibc never does that, and
-            // jemalloc's mappings are not merged with others, so a heap gets only what the rest has no room for.
+            // The kernel says how much of a mapping is lazily freed, but not which pages. glibc
+            // never does that, and jemalloc's mappings are not merged with others, so a heap gets
+            // only what the rest has no room for.
             let mut lazy = image::field(mapping, "LazyFree");
             let given_back = anonymous.take_bytes(lazy);
             lazy -= given_back.bytes();
-            parts.add(PartKind::LazyFree, PartName::Mappings(name_of_anonymous(mapping)), given_back);
-            parts.add(PartKind::Anonymous, PartName::Mappings(name_of_anonymous(mapping)), anonymous);
+            parts.add(
+                PartKind::LazyFree,
+                PartName::Mappings(name_of_anonymous(mapping)),
+                given_back,
+            );
+            parts.add(
+                PartKind::Anonymous,
+                PartName::Mappings(name_of_anonymous(mapping)),
+                anonymous,
+            );
             for (allocator, pool) in in_heaps {
                 let heap = parts.heaps.entry(allocator).or_default();
                 heap.pool += pool;
@@ -102,26 +125,62 @@ impl Parts {
         let mut free = pool.take(split.free);
         let bookkeeping = pool.take(split.bookkeeping);
         // The rest are in blocks, on which the program itself has called madvise.
-        let by_allocator = if split.frees_lazily { lazy.min(split.returnable) } else { 0 };
-        self.add(PartKind::LazyFree, PartName::Heap(allocator), free.take_bytes(by_allocator));
-        self.add(PartKind::LazyFree, PartName::Heap(allocator), pool.take_bytes(lazy - by_allocator));
+        let by_allocator = if split.frees_lazily {
+            lazy.min(split.returnable)
+        } else {
+            0
+        };
+        self.add(
+            PartKind::LazyFree,
+            PartName::Heap(allocator),
+            free.take_bytes(by_allocator),
+        );
+        self.add(
+            PartKind::LazyFree,
+            PartName::Heap(allocator),
+            pool.take_bytes(lazy - by_allocator),
+        );
         self.add(PartKind::HeapFree, PartName::Heap(allocator), free);
-        self.add(PartKind::Anonymous, PartName::Bookkeeping(allocator), bookkeeping);
+        self.add(
+            PartKind::Anonymous,
+            PartName::Bookkeeping(allocator),
+            bookkeeping,
+        );
         self.add(PartKind::HeapUsed, PartName::Heap(allocator), pool);
-        HeapFacts { allocator, returnable_bytes: split.returnable - by_allocator, ..HeapFacts::default() }
+        HeapFacts {
+            allocator,
+            returnable_bytes: split.returnable - by_allocator,
+            ..HeapFacts::default()
+        }
     }
 
     /// Largest first.
     pub fn into_list(mut self) -> Vec<Part> {
         for (allocator, Heap { mut pool, lazy }) in std::mem::take(&mut self.heaps) {
-            self.add(PartKind::LazyFree, PartName::Heap(allocator), pool.take_bytes(lazy));
+            self.add(
+                PartKind::LazyFree,
+                PartName::Heap(allocator),
+                pool.take_bytes(lazy),
+            );
             self.add(PartKind::Anonymous, PartName::UnsplitHeap(allocator), pool);
         }
         let mut parts = Vec::new();
         for ((kind, name), pool) in self.pools {
-            parts.push(Part { kind, name, bytes: pool.bytes(), private_bytes: pool.private, pss_bytes: pool.pss() });
+            parts.push(Part {
+                kind,
+                name,
+                bytes: pool.bytes(),
+                private_bytes: pool.private,
+                pss_bytes: pool.pss(),
+            });
         }
-        parts.sort_by_cached_key(|part| (std::cmp::Reverse(part.bytes), part.kind, part.name.to_string()));
+        parts.sort_by_cached_key(|part| {
+            (
+                std::cmp::Reverse(part.bytes),
+                part.kind,
+                part.name.to_string(),
+            )
+        });
         parts
     }
 }

@@ -18,7 +18,11 @@ impl Pool {
         let field = |name| image::field(mapping, name);
         let private = (field("Private_Clean") + field("Private_Dirty")).min(field("Rss"));
         let shared = field("Rss") - private;
-        Self { private, shared, shared_pss: field("Pss").saturating_sub(private).min(shared) }
+        Self {
+            private,
+            shared,
+            shared_pss: field("Pss").saturating_sub(private).min(shared),
+        }
     }
 
     pub fn bytes(self) -> u64 {
@@ -29,22 +33,32 @@ impl Pool {
         self.private + self.shared_pss
     }
 
-    /// Takes as near to that amount as there is. The kernel tells how many processes share the pages only for a
-    /// mapping as a whole, so all that are shared are taken to be so equally.
+    /// Takes as near to that amount as there is. The kernel tells how many processes share the
+    /// pages only for a mapping as a whole, so all that are shared are taken to be so equally.
     pub fn take(&mut self, wanted: Amount) -> Self {
         let bytes = wanted.bytes.min(self.bytes());
-        let private = wanted.private.clamp(bytes.saturating_sub(self.shared), bytes.min(self.private));
+        let private = wanted
+            .private
+            .clamp(bytes.saturating_sub(self.shared), bytes.min(self.private));
         let shared = bytes - private;
-        let shared_pss = (u128::from(self.shared_pss) * u128::from(shared) / u128::from(self.shared.max(1))) as u64;
+        let shared_pss = (u128::from(self.shared_pss) * u128::from(shared)
+            / u128::from(self.shared.max(1))) as u64;
         self.private -= private;
         self.shared -= shared;
         self.shared_pss -= shared_pss;
-        Self { private, shared, shared_pss }
+        Self {
+            private,
+            shared,
+            shared_pss,
+        }
     }
 
     /// Takes the private ones first.
     pub fn take_bytes(&mut self, bytes: u64) -> Self {
-        self.take(Amount { bytes, private: bytes })
+        self.take(Amount {
+            bytes,
+            private: bytes,
+        })
     }
 }
 

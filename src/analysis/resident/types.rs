@@ -1,6 +1,7 @@
 //! Names a C++ object's class from the pointer to its vtable.
 //!
-//! Only what the compiler wrote into a file is ever shown, so none of the target's own data can get into a report.
+//! Only what the compiler wrote into a file is ever shown, so none of the target's own data can get
+//! into a report.
 
 use super::mapped_elf;
 use crate::image::{self, Page, ProcessImage, WordReader};
@@ -15,7 +16,8 @@ use std::os::unix::fs::FileExt;
 
 const LONGEST_NAME: usize = 1024;
 const MOST_SYMBOL_BYTES: u64 = 512 << 20;
-/// A vtable pointer leads past two words: how far the object is from its own start, and its type's description.
+/// A vtable pointer leads past two words: how far the object is from its own start, and its type's
+/// description.
 const BEFORE_FUNCTIONS: u64 = 16;
 
 pub struct TypeNames<'a> {
@@ -64,7 +66,9 @@ impl<'a> TypeNames<'a> {
     fn by_description(&mut self, description: u64) -> Option<Vec<u8>> {
         let its_vtable = self.word(description)?;
         let its_description = self.word(its_vtable.checked_sub(8)?)?;
-        self.name_in(its_description)?.starts_with(b"N10__cxxabiv1").then(|| self.name_in(description))?
+        self.name_in(its_description)?
+            .starts_with(b"N10__cxxabiv1")
+            .then(|| self.name_in(description))?
     }
 
     fn name_in(&mut self, description: u64) -> Option<Vec<u8>> {
@@ -79,26 +83,41 @@ impl<'a> TypeNames<'a> {
     fn by_symbol(&mut self, vtable: u64) -> Option<Vec<u8>> {
         let inode = self.mapping_at(vtable)?.inode;
         let (file, offset) = self.file_at(vtable)?;
-        self.vtables.entry(inode).or_insert_with(|| vtables_in(file).unwrap_or_default()).get(&offset).cloned()
+        self.vtables
+            .entry(inode)
+            .or_insert_with(|| vtables_in(file).unwrap_or_default())
+            .get(&offset)
+            .cloned()
     }
 
     fn mapping_at(&self, address: u64) -> Option<&'a MemoryMap> {
-        let mapping = self.mappings.get(self.mappings.partition_point(|it| it.address.1 <= address))?;
+        let mapping = self
+            .mappings
+            .get(self.mappings.partition_point(|it| it.address.1 <= address))?;
         let is_of_file = mapping.inode != 0 && !image::is_named_as_shared_memory(mapping);
         (is_of_file && mapping.address.0 <= address).then_some(mapping)
     }
 
     fn file_at(&self, address: u64) -> Option<(File, u64)> {
         let mapping = self.mapping_at(address)?;
-        Some((mapped_elf(self.process, mapping)?, address - mapping.address.0 + mapping.offset))
+        Some((
+            mapped_elf(self.process, mapping)?,
+            address - mapping.address.0 + mapping.offset,
+        ))
     }
 
-    /// A page that the loader has not written to may not be resident, and is then the same as in the file.
+    /// A page that the loader has not written to may not be resident, and is then the same as in
+    /// the file.
     fn word(&mut self, address: u64) -> Option<u64> {
         self.mapping_at(address)?;
         let reader = self.reader.as_mut()?;
         let page = address - address % procfs::page_size();
-        if !reader.page_map.runs(page..page + procfs::page_size(), Page::is_present).ok()?.is_empty() {
+        if !reader
+            .page_map
+            .runs(page..page + procfs::page_size(), Page::is_present)
+            .ok()?
+            .is_empty()
+        {
             return reader.word(address).ok();
         }
         let (file, offset) = self.file_at(address)?;
@@ -111,12 +130,20 @@ impl<'a> TypeNames<'a> {
 fn vtables_in(file: File) -> anyhow::Result<HashMap<u64, Vec<u8>>> {
     Image::open(file, MOST_SYMBOL_BYTES)?.read(|elf| {
         let offset_of = |address: u64| {
-            let segment = elf.segments().find(|it| address.wrapping_sub(it.address()) < it.file_range().1)?;
+            let segment = elf
+                .segments()
+                .find(|it| address.wrapping_sub(it.address()) < it.file_range().1)?;
             Some(address - segment.address() + segment.file_range().0)
         };
-        let objects = elf.symbols().chain(elf.dynamic_symbols()).filter(|it| it.kind() == object::SymbolKind::Data);
+        let objects = elf
+            .symbols()
+            .chain(elf.dynamic_symbols())
+            .filter(|it| it.kind() == object::SymbolKind::Data);
         let vtable = |symbol: object::read::elf::ElfSymbol64<'_, '_, _, _>| {
-            Some((offset_of(symbol.address())?, symbol.name_bytes().ok()?.strip_prefix(b"_ZTV")?.to_vec()))
+            Some((
+                offset_of(symbol.address())?,
+                symbol.name_bytes().ok()?.strip_prefix(b"_ZTV")?.to_vec(),
+            ))
         };
         Ok(objects.filter_map(vtable).collect())
     })

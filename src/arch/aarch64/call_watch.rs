@@ -1,12 +1,14 @@
 //! Finds which system call a stopped thread is leaving.
 //!
-//! By the time that a thread stops for a signal, the kernel has forgotten its call, and the result has overwritten
-//! the first argument. The call can still be told by the `svc` before the thread and by the number in x8. The kernel
-//! also keeps the first argument, which `kept_argument` gets from it.
+//! By the time that a thread stops for a signal, the kernel has forgotten its call, and the result
+//! has overwritten the first argument. The call can still be told by the `svc` before the thread
+//! and by the number in x8. The kernel also keeps the first argument, which `kept_argument` gets
+//! from it.
 //!
-//! A thread that comes back from a signal handler looks just the same, but the argument that is kept is then that of
-//! its `sigreturn`, and to restart a call with that would do harm. So a call is believed only if the thread has slept
-//! since any handler can have begun. Where a handler has interrupted a call, it must also have the same argument.
+//! A thread that comes back from a signal handler looks just the same, but the argument that is
+//! kept is then that of its `sigreturn`, and to restart a call with that would do harm. So a call
+//! is believed only if the thread has slept since any handler can have begun. Where a handler has
+//! interrupted a call, it must also have the same argument.
 
 use super::instruction::{BYTES, SYSTEM_CALL};
 use super::registers::{Call, Registers, kept_argument};
@@ -48,7 +50,10 @@ impl CallWatch {
     pub fn of_seized(tid: i32) -> Self {
         let count = switches(Pid::from_raw(tid));
         let is_asleep = task::stat(tid).is_some_and(|stat| stat.state == 'S');
-        Self { switches_if_awake: count.filter(|_| !is_asleep), ..Self::default() }
+        Self {
+            switches_if_awake: count.filter(|_| !is_asleep),
+            ..Self::default()
+        }
     }
 
     pub fn of_newborn() -> Self {
@@ -69,46 +74,88 @@ impl CallWatch {
         let ip = registers.ip();
         let sp = registers.sp();
         let x0 = registers.result() as u64;
-        let number = registers.number_in_register().filter(|&it| it == libc::SYS_mmap || is_broken_by_stops(it))?;
-        if self.rewound == Some(Site { place: (ip.wrapping_add(BYTES), sp), first_argument: x0 }) {
-            return Some(Call { number, first_argument: x0, is_rewound: true });
+        let number = registers
+            .number_in_register()
+            .filter(|&it| it == libc::SYS_mmap || is_broken_by_stops(it))?;
+        if self.rewound
+            == Some(Site {
+                place: (ip.wrapping_add(BYTES), sp),
+                first_argument: x0,
+            })
+        {
+            return Some(Call {
+                number,
+                first_argument: x0,
+                is_rewound: true,
+            });
         }
         if !is_system_call(tid, ip.wrapping_sub(BYTES)) {
             return None;
         }
         // That one is never made again, so its argument does not matter.
         if number == libc::SYS_mmap {
-            return Some(Call { number, first_argument: 0, is_rewound: false });
+            return Some(Call {
+                number,
+                first_argument: 0,
+                is_rewound: false,
+            });
         }
-        self.switches_if_awake.take_if(|count| switches(tid) > Some(*count));
+        self.switches_if_awake
+            .take_if(|count| switches(tid) > Some(*count));
         let first_argument = kept_argument(tid)?;
-        let is_contradicted = |site: &Site| site.place == (ip, sp) && site.first_argument != first_argument;
-        let is_sure = self.switches_if_awake.is_none() && !self.interrupted.iter().any(is_contradicted);
-        is_sure.then_some(Call { number, first_argument, is_rewound: false })
+        let is_contradicted =
+            |site: &Site| site.place == (ip, sp) && site.first_argument != first_argument;
+        let is_sure =
+            self.switches_if_awake.is_none() && !self.interrupted.iter().any(is_contradicted);
+        is_sure.then_some(Call {
+            number,
+            first_argument,
+            is_rewound: false,
+        })
     }
 
-    /// The call is made again, unless a handler runs first; then it fails as it would have untraced.
+    /// The call is made again, unless a handler runs first; then it fails as it would have
+    /// untraced.
     pub fn restart(&mut self, tid: Pid, registers: Registers) {
         if !registers.is_rewound() {
             let first_argument = registers.syscall_arguments()[0];
-            self.rewound = Some(Site { place: (registers.ip(), registers.sp()), first_argument });
+            self.rewound = Some(Site {
+                place: (registers.ip(), registers.sp()),
+                first_argument,
+            });
         }
         registers.rewind(tid);
     }
 
     /// The thread is about to be given the signal.
     pub fn before_signal(&mut self, tid: Pid, registers: Registers, signal: i32) {
-        let has_handler = || Status::of(tid.as_raw()).is_some_and(|it| it.mask("SigCgt") >> (signal - 1) & 1 == 1);
-        if !registers.number_in_register().is_some_and(is_broken_by_stops) || !has_handler() {
+        let has_handler = || {
+            Status::of(tid.as_raw()).is_some_and(|it| it.mask("SigCgt") >> (signal - 1) & 1 == 1)
+        };
+        if !registers
+            .number_in_register()
+            .is_some_and(is_broken_by_stops)
+            || !has_handler()
+        {
             return;
         }
         self.switches_if_awake = switches(tid);
-        // The kernel, too, sets a thread back to its `svc`, and may yet decide that the call fails instead.
+        // The kernel, too, sets a thread back to its `svc`, and may yet decide that the call fails
+        // instead.
         let is_before_call = is_system_call(tid, registers.ip());
         if is_before_call || registers.call.is_some() {
-            let place = (registers.ip() + if is_before_call { BYTES } else { 0 }, registers.sp());
+            let place = (
+                registers.ip() + if is_before_call { BYTES } else { 0 },
+                registers.sp(),
+            );
             self.interrupted.retain(|site| site.place != place);
-            self.interrupted.insert(0, Site { place, first_argument: registers.syscall_arguments()[0] });
+            self.interrupted.insert(
+                0,
+                Site {
+                    place,
+                    first_argument: registers.syscall_arguments()[0],
+                },
+            );
             self.interrupted.truncate(MOST_INTERRUPTED);
         }
         if registers.is_rewound() {
@@ -117,7 +164,8 @@ impl CallWatch {
         }
     }
 
-    /// The thread has made system calls of ours, so the argument that the kernel keeps is not its own.
+    /// The thread has made system calls of ours, so the argument that the kernel keeps is not its
+    /// own.
     pub fn after_detour(&mut self, tid: Pid) {
         self.switches_if_awake = switches(tid);
     }

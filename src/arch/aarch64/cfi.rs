@@ -2,12 +2,17 @@
 
 use super::rule::Kept;
 use super::{FP, LR, Rule};
-use gimli::{CfaRule, EndianSlice, LittleEndian, Operation, Register, RegisterRule, UnwindExpression, UnwindTableRow};
+use gimli::{
+    CfaRule, EndianSlice, LittleEndian, Operation, Register, RegisterRule, UnwindExpression,
+    UnwindTableRow,
+};
 
-/// Its rules also say where the return address is signed. That is not needed, as any signature is simply taken off.
+/// Its rules also say where the return address is signed. That is not needed, as any signature is
+/// simply taken off.
 pub const VENDOR: gimli::Vendor = gimli::Vendor::AArch64;
 
-/// Expressions occur only in frames whose size depends on that of SVE's vectors, and are not evaluated.
+/// Expressions occur only in frames whose size depends on that of SVE's vectors, and are not
+/// evaluated.
 pub fn rule_of_row<'a>(
     row: &UnwindTableRow<usize>,
     _operations: impl Fn(&UnwindExpression<usize>) -> Vec<Operation<EndianSlice<'a, LittleEndian>>>,
@@ -22,9 +27,10 @@ pub fn rule_of_row<'a>(
         _ => Kept::Lost,
     };
     match *row.cfa() {
-        CfaRule::RegisterAndOffset { register: Register(base @ ..=31), offset } => {
-            Rule::new(base as u8, offset, kept(FP), kept(LR))
-        }
+        CfaRule::RegisterAndOffset {
+            register: Register(base @ ..=31),
+            offset,
+        } => Rule::new(base as u8, offset, kept(FP), kept(LR)),
         _ => Rule::UNSUPPORTED,
     }
 }

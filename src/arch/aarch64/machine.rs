@@ -5,7 +5,8 @@ use object::elf::{self, RelocationType};
 /// Bytes below the stack pointer that a function may use. Go keeps its frame pointer there.
 pub const RED_ZONE: u64 = 16;
 
-/// How far from the saved stack pointer a `ucontext_t`, and a `jmp_buf`, has the address to go on from.
+/// How far from the saved stack pointer a `ucontext_t`, and a `jmp_buf`, has the address to go on
+/// from.
 pub const SAVED_ADDRESS_AT: [i64; 2] = [8, -16];
 
 /// What a probe puts in the code, and each `si_code` that its SIGTRAP can have.
@@ -38,18 +39,20 @@ pub const RETURN_ADDRESS_COLUMN: u8 = LR;
 /// The bytes that a call puts on the stack.
 pub const CALL_PUSHES: u64 = 0;
 
-/// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
+/// The relocations that fill a slot with a symbol's address, and with what a resolver function
+/// returns.
 pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_AARCH64_JUMP_SLOT, elf::R_AARCH64_GLOB_DAT];
 pub const RESOLVED_SLOT: RelocationType = elf::R_AARCH64_IRELATIVE;
 /// The relocation that fills a slot with an address in the same file.
 pub const RELATIVE_SLOT: RelocationType = elf::R_AARCH64_RELATIVE;
 
-/// The bits of a saved return address that are the address. The rest can be a signature, whose width depends on how
-/// the kernel was built, so the processor is asked to take one off.
+/// The bits of a saved return address that are the address. The rest can be a signature, whose
+/// width depends on how the kernel was built, so the processor is asked to take one off.
 pub fn code_address_mask() -> u64 {
     // Bit 55 tells the kernel's addresses from a program's.
     let mut mask: u64 = (1 << 55) - 1;
-    // SAFETY: this is xpaclri, which changes only x30, and does nothing on a processor that cannot sign.
+    // SAFETY: this is xpaclri, which changes only x30, and does nothing on a processor that cannot
+    // sign.
     unsafe { std::arch::asm!("hint #7", inout("x30") mask, options(pure, nomem, nostack)) };
     mask
 }
@@ -59,10 +62,12 @@ pub fn without_tag(pointer: u64) -> u64 {
     pointer & (u64::MAX >> 8)
 }
 
-/// For a signal handler's context. If the thread is about to restart a `PTRACE_SEIZE`, makes that fail, and returns true.
+/// For a signal handler's context. If the thread is about to restart a `PTRACE_SEIZE`, makes that
+/// fail, and returns true.
 pub fn cancel_seize(context: &mut libc::ucontext_t) -> bool {
     let registers = &mut context.uc_mcontext.regs;
-    let is_seize = registers[8] == libc::SYS_ptrace as u64 && registers[0] == u64::from(libc::PTRACE_SEIZE);
+    let is_seize =
+        registers[8] == libc::SYS_ptrace as u64 && registers[0] == u64::from(libc::PTRACE_SEIZE);
     if is_seize {
         registers[1] = 0;
     }
@@ -77,10 +82,13 @@ pub fn has_shadow_stack(tid: i32) -> bool {
         return false;
     }
     let mappings = std::fs::read(crate::task::proc_path(tid, "smaps")).unwrap_or_default();
-    crate::text::from_bytes(&mappings).lines().any(|line| line.starts_with("VmFlags:") && line.contains(" ss "))
+    crate::text::from_bytes(&mappings)
+        .lines()
+        .any(|line| line.starts_with("VmFlags:") && line.contains(" ss "))
 }
 
-/// Functions to time probes on: the kernel emulates the first instruction of one, and steps the other's.
+/// Functions to time probes on: the kernel emulates the first instruction of one, and steps the
+/// other's.
 #[unsafe(naked)]
 pub extern "C" fn starts_emulated() {
     std::arch::naked_asm!("adr x0, .", "ret")

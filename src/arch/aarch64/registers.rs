@@ -21,9 +21,13 @@ const STATE: usize = 33;
 
 /// Returns the number of bytes that were moved.
 fn transfer(request: libc::c_uint, tid: Pid, set: i32, bytes: &mut [u8]) -> Option<usize> {
-    let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    let mut buffer = libc::iovec {
+        iov_base: bytes.as_mut_ptr().cast(),
+        iov_len: bytes.len(),
+    };
     // SAFETY: the kernel touches at most `iov_len` bytes.
-    (unsafe { libc::ptrace(request, tid.as_raw(), set as usize, &raw mut buffer) } == 0).then_some(buffer.iov_len)
+    (unsafe { libc::ptrace(request, tid.as_raw(), set as usize, &raw mut buffer) } == 0)
+        .then_some(buffer.iov_len)
 }
 
 fn read(tid: Pid, set: i32, bytes: &mut [u8]) -> Option<usize> {
@@ -35,17 +39,26 @@ fn write(tid: Pid, set: i32, bytes: &mut [u8]) {
     transfer(libc::PTRACE_SETREGSET, tid, set, bytes);
 }
 
-/// The start of a `struct ptrace_syscall_info`: the kind of stop in the first byte, and the first argument last.
+/// The start of a `struct ptrace_syscall_info`: the kind of stop in the first byte, and the first
+/// argument last.
 fn call_info(tid: Pid) -> [u64; 5] {
     let mut info = [0; 5];
     // SAFETY: the kernel writes as many bytes as it is told to.
-    unsafe { libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, tid.as_raw(), size_of_val(&info), &raw mut info) };
+    unsafe {
+        libc::ptrace(
+            libc::PTRACE_GET_SYSCALL_INFO,
+            tid.as_raw(),
+            size_of_val(&info),
+            &raw mut info,
+        )
+    };
     info
 }
 
-/// The first argument of the last system call that the thread has made. The kernel shows that only at a seccomp
-/// filter's stop, and goes by the stop's `si_code`, so that is changed for a moment. To give the thread a call's
-/// number instead, and ask `/proc`, would make newer kernels overwrite the argument.
+/// The first argument of the last system call that the thread has made. The kernel shows that only
+/// at a seccomp filter's stop, and goes by the stop's `si_code`, so that is changed for a moment.
+/// To give the thread a call's number instead, and ask `/proc`, would make newer kernels overwrite
+/// the argument.
 pub(super) fn kept_argument(tid: Pid) -> Option<u64> {
     let real = ptrace::getsiginfo(tid).ok()?;
     let mut pretended = real;
@@ -87,9 +100,20 @@ impl Registers {
             read(tid, CALL_NUMBER, &mut number)?;
         }
         let number = i64::from(i32::from_ne_bytes(number));
-        let call = (number >= 0).then_some(Call { number, first_argument: words[0], is_rewound: false });
-        let is_entering = call.is_some() && call_info(tid)[0] as u8 == libc::PTRACE_SYSCALL_INFO_ENTRY;
-        Some(Self { words, thread_pointer: u64::from_ne_bytes(thread_pointer), is_64_bit, is_entering, call })
+        let call = (number >= 0).then_some(Call {
+            number,
+            first_argument: words[0],
+            is_rewound: false,
+        });
+        let is_entering =
+            call.is_some() && call_info(tid)[0] as u8 == libc::PTRACE_SYSCALL_INFO_ENTRY;
+        Some(Self {
+            words,
+            thread_pointer: u64::from_ne_bytes(thread_pointer),
+            is_64_bit,
+            is_entering,
+            call,
+        })
     }
 
     pub fn ip(&self) -> u64 {
@@ -101,7 +125,12 @@ impl Registers {
     }
 
     pub fn cursor(&self) -> Cursor {
-        Cursor { ip: self.ip(), sp: self.sp(), bp: self.words[usize::from(FP)], lr: self.words[usize::from(LR)] }
+        Cursor {
+            ip: self.ip(),
+            sp: self.sp(),
+            bp: self.words[usize::from(FP)],
+            lr: self.words[usize::from(LR)],
+        }
     }
 
     pub fn thread_pointer(&self) -> u64 {
@@ -122,7 +151,11 @@ impl Registers {
     }
 
     pub fn result(&self) -> i64 {
-        if self.is_rewound() { -ERESTARTNOHAND } else { self.words[0] as i64 }
+        if self.is_rewound() {
+            -ERESTARTNOHAND
+        } else {
+            self.words[0] as i64
+        }
     }
 
     pub fn set_result(mut self, tid: Pid, result: i64) {
@@ -133,7 +166,12 @@ impl Registers {
 
     /// Sets the thread back to make its call again.
     pub(super) fn rewind(mut self, tid: Pid) {
-        if let Some(Call { first_argument, is_rewound: false, .. }) = self.call {
+        if let Some(Call {
+            first_argument,
+            is_rewound: false,
+            ..
+        }) = self.call
+        {
             self.words[IP] -= BYTES;
             self.words[0] = first_argument;
             self.set(tid);
@@ -145,7 +183,8 @@ impl Registers {
         self.set(tid);
     }
 
-    /// The thread is then in no system call, or the kernel could take x0 for a request to restart one.
+    /// The thread is then in no system call, or the kernel could take x0 for a request to restart
+    /// one.
     pub fn set(mut self, tid: Pid) {
         if self.is_64_bit {
             write(tid, CALL_NUMBER, &mut (-1i32).to_ne_bytes());
@@ -161,21 +200,43 @@ impl Registers {
         self.set_ip(tid, ip);
     }
 
-    /// Whether `memtap_boot` could go back to these registers from this address. With every register in use, only a
-    /// direct branch can do that. A system call would also end the processor's streaming mode.
+    /// Whether `memtap_boot` could go back to these registers from this address. With every
+    /// register in use, only a direct branch can do that. A system call would also end the
+    /// processor's streaming mode.
     pub fn can_boot_at(&self, tid: Pid, address: u64) -> bool {
-        address.abs_diff(self.ip()) < instruction::BRANCH_REACH - 4096 && live_scalable_set(tid, STREAMING).is_none()
+        address.abs_diff(self.ip()) < instruction::BRANCH_REACH - 4096
+            && live_scalable_set(tid, STREAMING).is_none()
     }
 
-    /// What `memtap_boot` needs to go back by itself: the registers that it changes, and then its last instruction.
+    /// What `memtap_boot` needs to go back by itself: the registers that it changes, and then its
+    /// last instruction.
     pub fn way_back(&self, routine_end: u64) -> [u64; 9] {
         let [x0, x1, x2, x3, x4, x5, _, _, x8, x9, ..] = self.words;
-        [x0, x1, x2, x3, x4, x5, x8, x9, instruction::branch(routine_end - 8, self.ip()).unwrap_or(0).into()]
+        [
+            x0,
+            x1,
+            x2,
+            x3,
+            x4,
+            x5,
+            x8,
+            x9,
+            instruction::branch(routine_end - 8, self.ip())
+                .unwrap_or(0)
+                .into(),
+        ]
     }
 
     pub fn syscall_arguments(&self) -> [u64; 6] {
         let [x0, x1, x2, x3, x4, x5, ..] = self.words;
-        [self.call.map_or(x0, |call| call.first_argument), x1, x2, x3, x4, x5]
+        [
+            self.call.map_or(x0, |call| call.first_argument),
+            x1,
+            x2,
+            x3,
+            x4,
+            x5,
+        ]
     }
 
     pub fn is_entering_syscall(&self) -> bool {
@@ -189,7 +250,9 @@ impl Registers {
 
     pub fn has_mapped_code(&self) -> bool {
         let has_succeeded = !self.is_entering && self.result() >= 0;
-        self.syscall() == Some(libc::SYS_mmap) && has_succeeded && self.words[2] & libc::PROT_EXEC as u64 != 0
+        self.syscall() == Some(libc::SYS_mmap)
+            && has_succeeded
+            && self.words[2] & libc::PROT_EXEC as u64 != 0
     }
 
     /// Every word that could hold a pointer, vector registers included.
@@ -204,10 +267,13 @@ impl Registers {
         words
     }
 
-    /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold its arguments.
+    /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold
+    /// its arguments.
     pub fn words_across_call(&self, tid: Pid) -> Option<Vec<u64>> {
-        let is_call =
-            |address: u64| ptrace::read(tid, address as *mut _).is_ok_and(|it| it as u32 == instruction::SYSTEM_CALL);
+        let is_call = |address: u64| {
+            ptrace::read(tid, address as *mut _)
+                .is_ok_and(|it| it as u32 == instruction::SYSTEM_CALL)
+        };
         if self.call.is_none() && !is_call(self.ip()) && !is_call(self.ip().wrapping_sub(BYTES)) {
             return None;
         }
@@ -215,7 +281,14 @@ impl Registers {
         read(tid, FLOATING_POINT, as_bytes(&mut vectors));
         // A function keeps the low halves of v8 to v15.
         let kept = vectors[16..32].iter().step_by(2);
-        Some(self.words[..=SP].iter().chain(kept).copied().chain([self.thread_pointer]).collect())
+        Some(
+            self.words[..=SP]
+                .iter()
+                .chain(kept)
+                .copied()
+                .chain([self.thread_pointer])
+                .collect(),
+        )
     }
 }
 
@@ -229,7 +302,8 @@ fn live_scalable_set(tid: Pid, set: i32) -> Option<Vec<u64>> {
     (words.len() > HEADER_WORDS && words[1] & HAS_WHOLE_VECTORS != 0).then_some(words)
 }
 
-/// The registers that a system call would spoil, beyond the general ones: all of SVE's but their first 128 bits.
+/// The registers that a system call would spoil, beyond the general ones: all of SVE's but their
+/// first 128 bits.
 pub struct Vectors(Option<Vec<u64>>);
 
 impl Vectors {

@@ -52,8 +52,8 @@ pub struct Rule {
     pub cfa: Cfa,
     pub base: u8,
     pub offset: i32,
-    /// The saved registers are counted from the base, and not from the CFA. GCC puts them at the bottom of a frame
-    /// and Clang at the top, so in a large frame only one of the two is near.
+    /// The saved registers are counted from the base, and not from the CFA. GCC puts them at the
+    /// bottom of a frame and Clang at the top, so in a large frame only one of the two is near.
     pub counts_from_base: bool,
     pub return_address: ReturnAddress,
     pub bp: Saved,
@@ -76,24 +76,44 @@ impl Default for Rule {
 
 impl Rule {
     /// At any function's first instruction.
-    pub const AT_ENTRY: Self =
-        Self { base: SP, return_address: ReturnAddress::InRegister(LR), ..Self::of(Cfa::Offset) };
-    pub const OUTERMOST: Self = Self { return_address: ReturnAddress::Undefined, ..Self::of(Cfa::Unsupported) };
+    pub const AT_ENTRY: Self = Self {
+        base: SP,
+        return_address: ReturnAddress::InRegister(LR),
+        ..Self::of(Cfa::Offset)
+    };
+    pub const OUTERMOST: Self = Self {
+        return_address: ReturnAddress::Undefined,
+        ..Self::of(Cfa::Unsupported)
+    };
     pub const SIGNAL: Self = Self::of(Cfa::Signal);
     pub const UNSUPPORTED: Self = Self::of(Cfa::Unsupported);
 
     const fn of(cfa: Cfa) -> Self {
         let return_address = ReturnAddress::At(0);
-        Self { cfa, base: 0, offset: 0, counts_from_base: false, return_address, bp: Saved::Unchanged }
+        Self {
+            cfa,
+            base: 0,
+            offset: 0,
+            counts_from_base: false,
+            return_address,
+            bp: Saved::Unchanged,
+        }
     }
 
     /// The CFA is `offset` above the register `base`.
     pub(super) fn new(base: u8, offset: i64, bp: Kept, lr: Kept) -> Self {
-        let Ok(small_offset) = i32::try_from(offset) else { return Self::UNSUPPORTED };
-        let counts_from_base = matches!(lr, Kept::At(bytes) if Saved::at_offset(bytes) == Saved::Lost);
+        let Ok(small_offset) = i32::try_from(offset) else {
+            return Self::UNSUPPORTED;
+        };
+        let counts_from_base =
+            matches!(lr, Kept::At(bytes) if Saved::at_offset(bytes) == Saved::Lost);
         let saved = |kept: Kept| match kept {
             Kept::InRegister(FP) => Saved::Unchanged,
-            Kept::At(bytes) => Saved::at_offset(if counts_from_base { bytes.wrapping_add(offset) } else { bytes }),
+            Kept::At(bytes) => Saved::at_offset(if counts_from_base {
+                bytes.wrapping_add(offset)
+            } else {
+                bytes
+            }),
             _ => Saved::Lost,
         };
         let return_address = match (lr, saved(lr)) {
@@ -101,17 +121,26 @@ impl Rule {
             (_, Saved::At(words)) => ReturnAddress::At(words),
             _ => return Self::UNSUPPORTED,
         };
-        Self { cfa: Cfa::Offset, base, offset: small_offset, counts_from_base, return_address, bp: saved(bp) }
+        Self {
+            cfa: Cfa::Offset,
+            base,
+            offset: small_offset,
+            counts_from_base,
+            return_address,
+            bp: saved(bp),
+        }
     }
 }
 
 impl Cursor {
-    /// What tells this frame's pending call from others. A call pushes nothing, so here that is the stack pointer.
+    /// What tells this frame's pending call from others. A call pushes nothing, so here that is the
+    /// stack pointer.
     pub fn return_slot(self) -> u64 {
         self.sp
     }
 
-    /// The caller's cursor, and the kind of its frame. Only in the innermost frame are `all` the registers known.
+    /// The caller's cursor, and the kind of its frame. Only in the innermost frame are `all` the
+    /// registers known.
     pub fn step(
         self,
         rule: Rule,
@@ -128,16 +157,34 @@ impl Cursor {
         let (cfa, rule) = match rule.cfa {
             _ if rule.return_address == ReturnAddress::Undefined => return Err(StackEnd::Complete),
             Cfa::Signal => {
-                let [bp, lr, sp, ip] = SIGNAL_FRAME.map(|offset| word_at(self.sp.wrapping_add(offset)));
-                return Ok((Self { ip: ip?, sp: sp?, bp: bp?, lr: lr? }, RawFrameKind::Instruction));
+                let [bp, lr, sp, ip] =
+                    SIGNAL_FRAME.map(|offset| word_at(self.sp.wrapping_add(offset)));
+                return Ok((
+                    Self {
+                        ip: ip?,
+                        sp: sp?,
+                        bp: bp?,
+                        lr: lr?,
+                    },
+                    RawFrameKind::Instruction,
+                ));
             }
             // JITs put the saved pair at the top of the frame.
             Cfa::ByFramePointer => {
                 let cfa = self.bp.wrapping_add(16);
-                if !cfa.is_multiple_of(8) || !(16..=LARGEST_FRAME).contains(&cfa.wrapping_sub(self.sp)) {
+                if !cfa.is_multiple_of(8)
+                    || !(16..=LARGEST_FRAME).contains(&cfa.wrapping_sub(self.sp))
+                {
                     return Err(StackEnd::NoRule);
                 }
-                (cfa, Rule { return_address: ReturnAddress::At(-1), bp: Saved::At(-2), ..rule })
+                (
+                    cfa,
+                    Rule {
+                        return_address: ReturnAddress::At(-1),
+                        bp: Saved::At(-2),
+                        ..rule
+                    },
+                )
             }
             Cfa::Offset if base != 0 => (base.wrapping_add_signed(rule.offset.into()), rule),
             Cfa::Offset | Cfa::Unsupported => return Err(StackEnd::UnsupportedRule),
@@ -151,13 +198,24 @@ impl Cursor {
         };
         let ip = match rule.return_address {
             ReturnAddress::At(words) => saved_at(words)?,
-            ReturnAddress::InRegister(number) if register(number) != 0 || bp == 0 => register(number),
+            ReturnAddress::InRegister(number) if register(number) != 0 || bp == 0 => {
+                register(number)
+            }
             _ => return Err(StackEnd::UnsupportedRule),
         };
-        // A program's entry clears both, and then may jump to a function, which saves them as any others.
+        // A program's entry clears both, and then may jump to a function, which saves them as any
+        // others.
         if ip == 0 && bp == 0 {
             return Err(StackEnd::Complete);
         }
-        Ok((Self { ip: ip & code_address_mask(), sp: cfa, bp, lr: 0 }, RawFrameKind::Call))
+        Ok((
+            Self {
+                ip: ip & code_address_mask(),
+                sp: cfa,
+                bp,
+                lr: 0,
+            },
+            RawFrameKind::Call,
+        ))
     }
 }

@@ -31,7 +31,10 @@ fn words(words: &[u32]) -> Words {
 
 impl CodeFile for Words {
     fn bytes(&self, address: u64, length: u64) -> Vec<u8> {
-        let rest = address.checked_sub(START).and_then(|offset| self.0.get(offset as usize..)).unwrap_or_default();
+        let rest = address
+            .checked_sub(START)
+            .and_then(|offset| self.0.get(offset as usize..))
+            .unwrap_or_default();
         rest.iter().copied().take(length as usize).collect()
     }
 
@@ -62,24 +65,45 @@ impl CodeFile for Words {
 
 fn rules(code: &[u32]) -> Vec<Rule> {
     let (rows, _) = derive_rules(START, &words(code).0, &[START], 0);
-    (START..).step_by(4).take(code.len()).map(|at| rows.iter().rfind(|row| row.0 <= at).unwrap().1).collect()
+    (START..)
+        .step_by(4)
+        .take(code.len())
+        .map(|at| rows.iter().rfind(|row| row.0 <= at).unwrap().1)
+        .collect()
 }
 
 #[test]
 fn rules_follow_a_frame_that_grows_by_an_unknown_size() {
-    let saved = Rule { offset: 32, return_address: ReturnAddress::At(-3), bp: Saved::At(-4), ..Rule::AT_ENTRY };
+    let saved = Rule {
+        offset: 32,
+        return_address: ReturnAddress::At(-3),
+        bp: Saved::At(-4),
+        ..Rule::AT_ENTRY
+    };
     let entry = Rule::AT_ENTRY;
     let by_fp = Rule { base: FP, ..saved };
     assert_eq!(
-        rules(&[PACIASP, PUSH, MOV_FP_SP, SUB_SP_X0, BLR_X1, MOV_SP_FP, POP, AUTIASP, RET]),
-        [entry, entry, saved, saved, by_fp, by_fp, saved, entry, entry]
+        rules(&[
+            PACIASP, PUSH, MOV_FP_SP, SUB_SP_X0, BLR_X1, MOV_SP_FP, POP, AUTIASP, RET
+        ]),
+        [
+            entry, entry, saved, saved, by_fp, by_fp, saved, entry, entry
+        ]
     );
 }
 
 #[test]
 fn a_handlers_return_address_is_known_by_its_instructions() {
-    let (rows, _) = derive_rules(START, &words(&[RET, 0xd280_1168, instruction::SYSTEM_CALL]).0, &[START], 0);
-    assert_eq!(rows[..2], [(START, Rule::AT_ENTRY), (START + 3, Rule::SIGNAL)]);
+    let (rows, _) = derive_rules(
+        START,
+        &words(&[RET, 0xd280_1168, instruction::SYSTEM_CALL]).0,
+        &[START],
+        0,
+    );
+    assert_eq!(
+        rows[..2],
+        [(START, Rule::AT_ENTRY), (START + 3, Rule::SIGNAL)]
+    );
 }
 
 #[test]
@@ -88,7 +112,12 @@ fn the_entry_probe_goes_on_an_emulated_instruction() {
     let code = Disassembly::new(&file);
     let plain = entry_spot(&code, &code.body(START), &[0]);
     assert_eq!(
-        (plain.address, plain.emulated, plain.arguments[0], plain.stack_distance),
+        (
+            plain.address,
+            plain.emulated,
+            plain.arguments[0],
+            plain.stack_distance
+        ),
         (START + 16, true, Some(3), 32)
     );
 }
@@ -112,7 +141,13 @@ fn a_return_that_cannot_be_probed_is_seen_just_before() {
 fn a_patch_leaves_the_landing_pad_and_its_copy_signs_again() {
     let file = words(&[PACIASP, PUSH, POP, AUTIASP, RET]);
     let code = Disassembly::new(&file);
-    let prologue = prologue(&code, &code.body(START), &Needs::default(), &mut Neighbours::default()).unwrap();
+    let prologue = prologue(
+        &code,
+        &code.body(START),
+        &Needs::default(),
+        &mut Neighbours::default(),
+    )
+    .unwrap();
     let spec = GlueSpec {
         index: 0,
         prologue: &prologue,
@@ -122,17 +157,35 @@ fn a_patch_leaves_the_landing_pad_and_its_copy_signs_again() {
         count: None,
         is_intercepted: false,
     };
-    let routines = Routines { count: 0x9000, filter: 0x9000, intercept: 0x9000 };
+    let routines = Routines {
+        count: 0x9000,
+        filter: 0x9000,
+        intercept: 0x9000,
+    };
     let made = glue(&spec, &routines, 0x8000).unwrap();
     let at = |address: u64| -> Instruction {
         instruction::decode(&made.bytes[address as usize - 0x8000..], address).unwrap()
     };
-    let landing = instruction::decode(&made.jumps[0].bytes, START + 4).unwrap().relative_address().unwrap();
+    let landing = instruction::decode(&made.jumps[0].bytes, START + 4)
+        .unwrap()
+        .relative_address()
+        .unwrap();
     assert_eq!(
-        (made.jumps[0].address, at(landing).word, at(landing + 4).relative_address()),
+        (
+            made.jumps[0].address,
+            at(landing).word,
+            at(landing + 4).relative_address()
+        ),
         (START + 4, AUTIASP, Some(0x8000))
     );
-    assert_eq!((at(0x8000).word, at(0x8004).word, at(0x8008).relative_address()), (PACIASP, PUSH, Some(START + 8)));
+    assert_eq!(
+        (
+            at(0x8000).word,
+            at(0x8004).word,
+            at(0x8008).relative_address()
+        ),
+        (PACIASP, PUSH, Some(START + 8))
+    );
     assert!(glue(&spec, &routines, 0x8000 + (128 << 20)).is_err());
 }
 

@@ -1,14 +1,15 @@
 //! Works out unwind rules from the instructions, for code that ships none: musl, start-up
 //! files, and programs built with `-fno-asynchronous-unwind-tables`.
 //!
-//! It follows every path from each function's entry, and tracks how far the stack and frame pointers
-//! are from the canonical frame address (CFA), which is the stack pointer before the call.
+//! It follows every path from each function's entry, and tracks how far the stack and frame
+//! pointers are from the canonical frame address (CFA), which is the stack pointer before the call.
 
 use super::instruction::{is_table_jump, writes};
 use super::{BP, Rule, SP};
 use crate::arch::Saved;
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpKind, Register,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,7 +26,8 @@ struct Frame {
     saved_bx: Saved,
     /// Whether this is a thread's first frame, which has no caller.
     outermost: bool,
-    /// Where the return address is, while it has been popped. V8 does that to push arguments beneath it.
+    /// Where the return address is, while it has been popped. V8 does that to push arguments
+    /// beneath it.
     return_in: Option<Register>,
 }
 
@@ -51,7 +53,13 @@ impl Frame {
             _ => return Rule::UNSUPPORTED,
         };
         match i32::try_from(distance) {
-            Ok(offset @ 8..) => Rule { offset, base, bp: self.saved_bp, bx: self.saved_bx, ..Rule::AT_ENTRY },
+            Ok(offset @ 8..) => Rule {
+                offset,
+                base,
+                bp: self.saved_bp,
+                bx: self.saved_bx,
+                ..Rule::AT_ENTRY
+            },
             _ => Rule::UNSUPPORTED,
         }
     }
@@ -67,7 +75,9 @@ impl Frame {
 
     /// How far the CFA is above the instruction's memory operand.
     fn distance_of_memory(&self, at: &Instruction) -> Option<i64> {
-        let base = self.distance_of(at.memory_base()).filter(|_| at.memory_index() == Register::None)?;
+        let base = self
+            .distance_of(at.memory_base())
+            .filter(|_| at.memory_index() == Register::None)?;
         base.checked_add((at.memory_displacement64() as i64).wrapping_neg())
     }
 
@@ -76,8 +86,12 @@ impl Frame {
         let immediate = || at.try_immediate(1).ok().map(|value| value as i64);
         match at.mnemonic() {
             Mnemonic::Mov => self.distance_of(at.op1_register()),
-            Mnemonic::Sub => self.distance_of(at.op0_register())?.checked_add(immediate()?),
-            Mnemonic::Add => self.distance_of(at.op0_register())?.checked_add(immediate()?.wrapping_neg()),
+            Mnemonic::Sub => self
+                .distance_of(at.op0_register())?
+                .checked_add(immediate()?),
+            Mnemonic::Add => self
+                .distance_of(at.op0_register())?
+                .checked_add(immediate()?.wrapping_neg()),
             Mnemonic::Lea => self.distance_of_memory(at),
             _ => None,
         }
@@ -91,15 +105,36 @@ impl Frame {
             // This is `mov rsp, rbp` and then `pop rbp`.
             Mnemonic::Leave => {
                 let sp = self.bp.and_then(|distance| distance.checked_sub(8));
-                return Self { sp, bp: None, saved_bp: Saved::Unchanged, ..self };
+                return Self {
+                    sp,
+                    bp: None,
+                    saved_bp: Saved::Unchanged,
+                    ..self
+                };
             }
-            Mnemonic::Pop if self.sp == AT_ENTRY.sp && self.return_in.is_none() && !self.outermost => {
-                return Self { sp: None, return_in: Some(at.op0_register()), ..self };
+            Mnemonic::Pop
+                if self.sp == AT_ENTRY.sp && self.return_in.is_none() && !self.outermost =>
+            {
+                return Self {
+                    sp: None,
+                    return_in: Some(at.op0_register()),
+                    ..self
+                };
             }
             // The frame begins anew, and what was saved before is at some other distance.
             Mnemonic::Push if self.return_in == Some(at.op0_register()) => {
-                let kept = |saved| if saved == Saved::Unchanged { saved } else { Saved::Lost };
-                return Self { saved_bp: kept(self.saved_bp), saved_bx: kept(self.saved_bx), ..AT_ENTRY };
+                let kept = |saved| {
+                    if saved == Saved::Unchanged {
+                        saved
+                    } else {
+                        Saved::Lost
+                    }
+                };
+                return Self {
+                    saved_bp: kept(self.saved_bp),
+                    saved_bx: kept(self.saved_bx),
+                    ..AT_ENTRY
+                };
             }
             _ => {}
         }
@@ -108,7 +143,9 @@ impl Frame {
             // Clearing rbp without saving it is the ABI's way to mark a thread's first frame.
             next.outermost = true;
         } else if at.is_stack_instruction() {
-            next.sp = self.sp.and_then(|distance| distance.checked_sub(at.stack_pointer_increment().into()));
+            next.sp = self
+                .sp
+                .and_then(|distance| distance.checked_sub(at.stack_pointer_increment().into()));
         } else if writes(info, at, Register::RSP) {
             next.sp = self.distance_of_result(at);
         }
@@ -120,7 +157,8 @@ impl Frame {
         next
     }
 
-    /// Where the caller's value of `register` is once the instruction has run. `saved` is where it was before.
+    /// Where the caller's value of `register` is once the instruction has run. `saved` is where it
+    /// was before.
     fn saved_after(
         &self,
         at: &Instruction,
@@ -133,9 +171,17 @@ impl Frame {
         let top_of_stack = |sp: Option<i64>| sp.map_or(Saved::Lost, slot);
         let is_in_register = saved == Saved::Unchanged;
         match at.mnemonic() {
-            Mnemonic::Push if is_in_register && at.op0_register() == register => top_of_stack(next_sp),
-            Mnemonic::Pop if at.op0_register() == register && saved == top_of_stack(self.sp) => Saved::Unchanged,
-            Mnemonic::Mov if is_in_register && at.op1_register() == register && at.op0_kind() == OpKind::Memory => {
+            Mnemonic::Push if is_in_register && at.op0_register() == register => {
+                top_of_stack(next_sp)
+            }
+            Mnemonic::Pop if at.op0_register() == register && saved == top_of_stack(self.sp) => {
+                Saved::Unchanged
+            }
+            Mnemonic::Mov
+                if is_in_register
+                    && at.op1_register() == register
+                    && at.op0_kind() == OpKind::Memory =>
+            {
                 self.distance_of_memory(at).map_or(Saved::Unchanged, slot)
             }
             _ if is_in_register && writes(info, at, register) => Saved::Lost,
@@ -172,12 +218,19 @@ impl Gap<'_> {
     }
 
     fn decode(&self, address: u64) -> Option<Instruction> {
-        let bytes = self.bytes.get(address.checked_sub(self.start)? as usize..)?;
-        Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode()).filter(|at| !at.is_invalid())
+        let bytes = self
+            .bytes
+            .get(address.checked_sub(self.start)? as usize..)?;
+        Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode())
+            .filter(|at| !at.is_invalid())
     }
 
     fn function_of(&self, address: u64) -> u64 {
-        self.functions.range(..=address).next_back().copied().unwrap_or(self.start)
+        self.functions
+            .range(..=address)
+            .next_back()
+            .copied()
+            .unwrap_or(self.start)
     }
 
     /// Gives a rule to all that can be reached from `first`. A return from the wrong depth
@@ -206,19 +259,25 @@ impl Gap<'_> {
                 }
                 frame = frame.after(&at, &mut self.info);
                 match at.flow_control() {
-                    FlowControl::ConditionalBranch => pending.push((at.near_branch_target(), frame)),
+                    FlowControl::ConditionalBranch => {
+                        pending.push((at.near_branch_target(), frame))
+                    }
                     FlowControl::UnconditionalBranch => {
                         pending.push((at.near_branch_target(), frame));
                         break;
                     }
-                    FlowControl::Call | FlowControl::IndirectCall if at.mnemonic() == Mnemonic::Call => {
+                    FlowControl::Call | FlowControl::IndirectCall
+                        if at.mnemonic() == Mnemonic::Call =>
+                    {
                         after_calls.push((at.next_ip(), frame));
                         break;
                     }
                     FlowControl::IndirectBranch => {
-                        // A tail call needs an empty frame, so a jump from any other stays in the function.
+                        // A tail call needs an empty frame, so a jump from any other stays in the
+                        // function.
                         if is_table_jump(&previous, &at) || frame.sp != AT_ENTRY.sp {
-                            self.frame_at_table_jump.insert(self.function_of(address), frame);
+                            self.frame_at_table_jump
+                                .insert(self.function_of(address), frame);
                         }
                         break;
                     }
@@ -240,7 +299,11 @@ impl Gap<'_> {
     fn follow_the_rest(&mut self) {
         let mut address = self.start;
         while self.index_of(address) < self.bytes.len() {
-            let unseen = if self.seen[self.index_of(address)] { None } else { self.decode(address) };
+            let unseen = if self.seen[self.index_of(address)] {
+                None
+            } else {
+                self.decode(address)
+            };
             let Some(at) = unseen else {
                 address += 1;
                 continue;
@@ -256,13 +319,20 @@ impl Gap<'_> {
         }
     }
 
-    /// If the function before `address` jumps through a table, follows the code with the frame of that jump.
-    /// A guess that gives no rules was wrong, and the code is marked as unseen again.
+    /// If the function before `address` jumps through a table, follows the code with the frame of
+    /// that jump. A guess that gives no rules was wrong, and the code is marked as unseen again.
     fn try_as_switch_case(&mut self, address: u64) {
-        let Some(&frame) = self.frame_at_table_jump.get(&self.function_of(address)) else { return };
-        // Only the marks up to the next function are saved, and not too many, since this is done for every case.
+        let Some(&frame) = self.frame_at_table_jump.get(&self.function_of(address)) else {
+            return;
+        };
+        // Only the marks up to the next function are saved, and not too many, since this is done
+        // for every case.
         let start = self.index_of(address);
-        let next_function = self.functions.range(address..).next().map_or(self.seen.len(), |&next| self.index_of(next));
+        let next_function = self
+            .functions
+            .range(address..)
+            .next()
+            .map_or(self.seen.len(), |&next| self.index_of(next));
         let nearby = start..next_function.min(start + (1 << 14));
         let seen_before = self.seen[nearby.clone()].to_vec();
         let rules_before = self.rules.len();
@@ -290,7 +360,8 @@ impl Gap<'_> {
 
 /// Two zero bytes decode as `add [rax], al`.
 fn is_padding(at: &Instruction) -> bool {
-    matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) || (at.code() == Code::Add_rm8_r8 && at.len() == 2)
+    matches!(at.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
+        || (at.code() == Code::Add_rm8_r8 && at.len() == 2)
 }
 
 /// The address that the instruction refers to, if it looks like a function's: it is called,
@@ -298,7 +369,9 @@ fn is_padding(at: &Instruction) -> bool {
 fn function_named_by(at: &Instruction) -> Option<u64> {
     match at.code() {
         Code::Call_rel32_64 => Some(at.near_branch_target()),
-        Code::Lea_r64_m if at.is_ip_rel_memory_operand() && at.ip_rel_memory_address().is_multiple_of(16) => {
+        Code::Lea_r64_m
+            if at.is_ip_rel_memory_operand() && at.ip_rel_memory_address().is_multiple_of(16) =>
+        {
             Some(at.ip_rel_memory_address())
         }
         _ => None,
@@ -307,15 +380,23 @@ fn function_named_by(at: &Instruction) -> Option<u64> {
 
 /// The rules for `bytes`, which lie at `start`, and where its functions begin. `known` are
 /// the addresses of symbols, and `entry` is the program's first instruction.
-pub fn derive_rules(start: u64, bytes: &[u8], known: &[u64], entry: u64) -> (Vec<(u64, Rule)>, Vec<u64>) {
+pub fn derive_rules(
+    start: u64,
+    bytes: &[u8],
+    known: &[u64],
+    entry: u64,
+) -> (Vec<(u64, Rule)>, Vec<u64>) {
     let range = start..start + bytes.len() as u64;
     let sweep = || Decoder::with_ip(64, bytes, start, DecoderOptions::NONE).into_iter();
     if sweep().all(|at| is_padding(&at)) {
         return Default::default();
     }
     let called = sweep().filter_map(|at| function_named_by(&at));
-    let functions =
-        called.chain(known.iter().copied()).chain([entry]).filter(|address| range.contains(address)).collect();
+    let functions = called
+        .chain(known.iter().copied())
+        .chain([entry])
+        .filter(|address| range.contains(address))
+        .collect();
     let mut gap = Gap {
         start,
         bytes,
@@ -326,7 +407,13 @@ pub fn derive_rules(start: u64, bytes: &[u8], known: &[u64], entry: u64) -> (Vec
         info: InstructionInfoFactory::new(),
     };
     for function in gap.functions.clone() {
-        gap.follow(function, Frame { outermost: function == entry, ..AT_ENTRY });
+        gap.follow(
+            function,
+            Frame {
+                outermost: function == entry,
+                ..AT_ENTRY
+            },
+        );
     }
     gap.follow_the_rest();
 
@@ -340,14 +427,21 @@ pub fn derive_rules(start: u64, bytes: &[u8], known: &[u64], entry: u64) -> (Vec
 fn mark_signal_returns(start: u64, bytes: &[u8], rules: &mut Vec<(u64, Rule)>) {
     // This is `mov rax, 15` and then `syscall`.
     const SIGRETURN: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
-    let found = bytes.windows(SIGRETURN.len()).enumerate().filter(|(_, code)| *code == SIGRETURN);
+    let found = bytes
+        .windows(SIGRETURN.len())
+        .enumerate()
+        .filter(|(_, code)| *code == SIGRETURN);
     for (index, _) in found.take(8) {
-        let range = start + index.saturating_sub(1) as u64..start + (index + SIGRETURN.len()) as u64;
+        let range =
+            start + index.saturating_sub(1) as u64..start + (index + SIGRETURN.len()) as u64;
         let first_inside = rules.partition_point(|&(address, _)| address < range.start);
         let first_after = rules.partition_point(|&(address, _)| address < range.end);
         let mut replacement = vec![(range.start, Rule::SIGNAL)];
         // Unless another rule starts just where this one should end, it has to be ended.
-        if rules.get(first_after).is_none_or(|&(address, _)| address > range.end) {
+        if rules
+            .get(first_after)
+            .is_none_or(|&(address, _)| address > range.end)
+        {
             replacement.push((range.end, Rule::default()));
         }
         rules.splice(first_inside..first_after, replacement);

@@ -1,4 +1,5 @@
-//! glibc's descriptor of a thread, to which the thread pointer points. These offsets are the same in every version.
+//! glibc's descriptor of a thread, to which the thread pointer points. These offsets are the same
+//! in every version.
 
 use crate::arch::Words;
 use std::ops::Range;
@@ -19,10 +20,15 @@ pub const STORAGE: Range<i64> = -8192..0;
 /// How far the memory that a thread is given can reach above it.
 pub const MOST_ABOVE: u64 = 16 << 10;
 
-/// The descriptors that seem to be in these words, since their first and third are their own address.
+/// The descriptors that seem to be in these words, since their first and third are their own
+/// address.
 pub fn found_in(address: u64, words: &[u64]) -> impl Iterator<Item = u64> {
-    let places = (address..).step_by(ALIGNMENT).zip(words.chunks_exact(ALIGNMENT / 8));
-    places.filter(|&(place, words)| words[0] == place && words[2] == place).map(|(place, _)| place)
+    let places = (address..)
+        .step_by(ALIGNMENT)
+        .zip(words.chunks_exact(ALIGNMENT / 8));
+    places
+        .filter(|&(place, words)| words[0] == place && words[2] == place)
+        .map(|(place, _)| place)
 }
 
 pub fn thread_pointer(_reader: &mut impl Words, descriptor: u64) -> Option<u64> {
@@ -39,7 +45,9 @@ pub fn pointer_guard(
     _random_bytes: impl FnOnce() -> Option<u64>,
     thread_pointer: u64,
 ) -> Option<u64> {
-    reader.words_at(thread_pointer.wrapping_add(POINTER_GUARD), 1)?.pop()
+    reader
+        .words_at(thread_pointer.wrapping_add(POINTER_GUARD), 1)?
+        .pop()
 }
 
 /// Undoes what `setjmp` does to a pointer.

@@ -8,14 +8,17 @@ use crate::arch::flow::Flow;
 use crate::arch::{Body, Glue, GlueSpec, Jump, Routines};
 use anyhow::{Context, Result, bail};
 use iced_x86::{
-    BlockEncoder, BlockEncoderOptions, Code, Encoder, Instruction, InstructionBlock, MemoryOperand, Register,
+    BlockEncoder, BlockEncoderOptions, Code, Encoder, Instruction, InstructionBlock, MemoryOperand,
+    Register,
 };
 
 pub const JUMP_BYTES: usize = 5;
-/// How far from a function its stub may be. The rest of a displacement's range is left for the function's own data.
+/// How far from a function its stub may be. The rest of a displacement's range is left for the
+/// function's own data.
 pub const STUB_REACH: u64 = 3 << 29;
 
-/// Whether it reads above its return address. The stub's frame would lie between it and such arguments.
+/// Whether it reads above its return address. The stub's frame would lie between it and such
+/// arguments.
 pub fn takes_stack_arguments(body: &Body, rule_at: impl Fn(u64) -> Rule) -> bool {
     body.instructions.values().any(|at| {
         let base = match at.memory_base() {
@@ -24,7 +27,9 @@ pub fn takes_stack_arguments(body: &Body, rule_at: impl Fn(u64) -> Rule) -> bool
             _ => return false,
         };
         let rule = rule_at(at.ip());
-        rule.cfa == Cfa::Offset && rule.base == base && at.memory_displacement64() as i64 >= rule.offset.into()
+        rule.cfa == Cfa::Offset
+            && rule.base == base
+            && at.memory_displacement64() as i64 >= rule.offset.into()
     })
 }
 
@@ -54,9 +59,17 @@ impl Assembler {
         let register = |number: u8| super::instruction::REGISTERS[usize::from(number)];
         self.emit(Instruction::with1(Code::Push_r64, Register::R10)?)?;
         self.emit(Instruction::with1(Code::Push_r64, Register::R11)?)?;
-        self.emit(Instruction::with2(Code::Mov_r64_rm64, Register::R10, register(first))?)?;
+        self.emit(Instruction::with2(
+            Code::Mov_r64_rm64,
+            Register::R10,
+            register(first),
+        )?)?;
         if let Some(second) = second {
-            self.emit(Instruction::with2(Code::Imul_r64_rm64, Register::R10, register(second))?)?;
+            self.emit(Instruction::with2(
+                Code::Imul_r64_rm64,
+                Register::R10,
+                register(second),
+            )?)?;
         }
         self.branch(Code::Call_rel32_64, routine)?;
         self.emit(Instruction::with1(Code::Pop_r64, Register::R11)?)?;
@@ -68,11 +81,17 @@ impl Assembler {
         for &(register, source) in &rewind.loads {
             self.emit(match source {
                 Source::Register(other) => Instruction::with2(Code::Mov_r64_rm64, register, other)?,
-                Source::Stack(offset) => Instruction::with2(Code::Mov_r64_rm64, register, on_stack(offset))?,
+                Source::Stack(offset) => {
+                    Instruction::with2(Code::Mov_r64_rm64, register, on_stack(offset))?
+                }
             })?;
         }
         if rewind.depth != 0 {
-            self.emit(Instruction::with2(Code::Lea_r64_m, Register::RSP, on_stack(rewind.depth))?)?;
+            self.emit(Instruction::with2(
+                Code::Lea_r64_m,
+                Register::RSP,
+                on_stack(rewind.depth),
+            )?)?;
         }
         Ok(())
     }
@@ -81,26 +100,38 @@ impl Assembler {
     fn relocate(&mut self, prologue: &Prologue, bias: u64) -> Result<()> {
         let mut moved = Vec::new();
         for (index, code) in prologue.copied.iter().enumerate() {
-            let at = instruction::decode(&code.bytes, code.address.wrapping_add(bias)).context("it has changed")?;
+            let at = instruction::decode(&code.bytes, code.address.wrapping_add(bias))
+                .context("it has changed")?;
             if flow(&at) == Flow::Call {
                 moved.extend(call_that_returns_to_the_function(&at)?);
                 continue;
             }
-            let mut copy = if prologue.left_out.contains(&code.address) { Instruction::with(Code::Nopd) } else { at };
+            let mut copy = if prologue.left_out.contains(&code.address) {
+                Instruction::with(Code::Nopd)
+            } else {
+                at
+            };
             copy.set_ip(at.ip());
             moved.push(copy);
-            let next = prologue.copied.get(index + 1).map(|next| next.address.wrapping_add(bias));
+            let next = prologue
+                .copied
+                .get(index + 1)
+                .map(|next| next.address.wrapping_add(bias));
             if goes_on(&at) && next != Some(at.next_ip()) {
                 moved.push(Instruction::with_branch(Code::Jmp_rel32_64, at.next_ip())?);
             }
         }
-        let block = BlockEncoder::encode(64, InstructionBlock::new(&moved, self.here()), BlockEncoderOptions::NONE)?;
+        let block = BlockEncoder::encode(
+            64,
+            InstructionBlock::new(&moved, self.here()),
+            BlockEncoderOptions::NONE,
+        )?;
         self.bytes.extend(block.code_buffer);
         Ok(())
     }
 
-    /// Returns a jump from `from` to here. A byte like a breakpoint's in the function would be taken for another tracer's,
-    /// so this pads until the jump has none.
+    /// Returns a jump from `from` to here. A byte like a breakpoint's in the function would be
+    /// taken for another tracer's, so this pads until the jump has none.
     fn land_jump(&mut self, from: u64) -> Result<Vec<u8>> {
         for _ in 0..20 {
             self.bytes.resize(self.bytes.len().next_multiple_of(16), 0);
@@ -121,18 +152,47 @@ impl Assembler {
             // The pointer goes just before the code that it points to.
             let near = self.land_jump(address + 1)?;
             self.bytes.extend((self.here() + 8).to_le_bytes());
-            return Ok((Jump { address, bytes: [&INDIRECT_JUMP, &near[1..]].concat(), original }, None));
+            return Ok((
+                Jump {
+                    address,
+                    bytes: [&INDIRECT_JUMP, &near[1..]].concat(),
+                    original,
+                },
+                None,
+            ));
         }
         let prefix = &original[..usize::from(site.keeps_prefix)];
         let after_prefix = address + prefix.len() as u64;
         let Some(padding) = &site.relay else {
             let bytes = [prefix, &self.land_jump(after_prefix)?].concat();
-            return Ok((Jump { address, bytes, original }, None));
+            return Ok((
+                Jump {
+                    address,
+                    bytes,
+                    original,
+                },
+                None,
+            ));
         };
         let place = padding.address.wrapping_add(bias);
-        let relay = Jump { address: place, bytes: self.land_jump(place)?, original: padding.bytes.clone() };
-        let bytes = [prefix, &encode_jump(Code::Jmp_rel8_64, after_prefix, place)?[..SHORT_JUMP_BYTES]].concat();
-        Ok((Jump { address, bytes, original }, Some(relay)))
+        let relay = Jump {
+            address: place,
+            bytes: self.land_jump(place)?,
+            original: padding.bytes.clone(),
+        };
+        let bytes = [
+            prefix,
+            &encode_jump(Code::Jmp_rel8_64, after_prefix, place)?[..SHORT_JUMP_BYTES],
+        ]
+        .concat();
+        Ok((
+            Jump {
+                address,
+                bytes,
+                original,
+            },
+            Some(relay),
+        ))
     }
 }
 
@@ -141,7 +201,10 @@ fn on_stack(offset: i64) -> MemoryOperand {
 }
 
 fn encode_jump(code: Code, from: u64, to: u64) -> Result<Vec<u8>> {
-    let mut jump = Assembler { start: from, bytes: Vec::new() };
+    let mut jump = Assembler {
+        start: from,
+        bytes: Vec::new(),
+    };
     jump.branch(code, to)?;
     Ok(jump.bytes)
 }
@@ -151,16 +214,27 @@ fn call_that_returns_to_the_function(call: &Instruction) -> Result<[Instruction;
     let mut push_low_half = Instruction::with1(Code::Pushq_imm32, call.next_ip() as i32)?;
     // A branch in the prologue that leads to the call has to lead here.
     push_low_half.set_ip(call.ip());
-    let set_high_half = Instruction::with2(Code::Mov_rm32_imm32, on_stack(4), (call.next_ip() >> 32) as u32)?;
+    let set_high_half = Instruction::with2(
+        Code::Mov_rm32_imm32,
+        on_stack(4),
+        (call.next_ip() >> 32) as u32,
+    )?;
     let mut jump = *call;
-    jump.set_code(if call.is_call_near() { Code::Jmp_rel32_64 } else { Code::Jmp_rm64 });
+    jump.set_code(if call.is_call_near() {
+        Code::Jmp_rel32_64
+    } else {
+        Code::Jmp_rm64
+    });
     jump.set_ip(0);
     Ok([push_low_half, set_high_half, jump])
 }
 
 /// The code to put at `address`, which is a multiple of 16.
 pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Glue> {
-    let mut code = Assembler { start: address, bytes: Vec::new() };
+    let mut code = Assembler {
+        start: address,
+        bytes: Vec::new(),
+    };
     let resume = code.here();
     code.relocate(spec.prologue, spec.bias)?;
 
@@ -178,8 +252,16 @@ pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Gl
         for (routine, first, second) in spec.checks(routines) {
             code.check(routine, first, second, slow)?;
         }
-        code.branch(Code::Jmp_rel32_64, if spec.is_intercepted { slow } else { resume })?;
+        code.branch(
+            Code::Jmp_rel32_64,
+            if spec.is_intercepted { slow } else { resume },
+        )?;
     }
     code.bytes.resize(code.bytes.len().next_multiple_of(16), 0);
-    Ok(Glue { bytes: code.bytes, resume, jumps, relays })
+    Ok(Glue {
+        bytes: code.bytes,
+        resume,
+        jumps,
+        relays,
+    })
 }

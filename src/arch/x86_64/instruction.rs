@@ -3,13 +3,16 @@
 use crate::arch::flow::{Disassembly, Flow};
 pub use iced_x86::Instruction;
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+    Code, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
+    Register,
 };
 
 /// In DWARF's order.
 pub(super) const REGISTERS: [Register; 16] = {
     use Register::*;
-    [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
+    [
+        RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15,
+    ]
 };
 
 /// The DWARF number of a 64-bit general register.
@@ -32,14 +35,17 @@ pub(super) fn stack_change(at: &Instruction, info: &mut InstructionInfoFactory) 
 }
 
 pub fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
-    Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode()).filter(|at| !at.is_invalid())
+    Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode())
+        .filter(|at| !at.is_invalid())
 }
 
 pub fn flow(at: &Instruction) -> Flow {
     match at.flow_control() {
         FlowControl::Return => Flow::Return,
         FlowControl::Exception | FlowControl::Interrupt => Flow::Stop,
-        FlowControl::Call | FlowControl::IndirectCall if at.mnemonic() == Mnemonic::Call => Flow::Call,
+        FlowControl::Call | FlowControl::IndirectCall if at.mnemonic() == Mnemonic::Call => {
+            Flow::Call
+        }
         FlowControl::Call => Flow::SystemCall,
         FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => Flow::Jump,
         FlowControl::ConditionalBranch => Flow::Branch,
@@ -59,7 +65,9 @@ pub fn direct_target(at: &Instruction) -> Option<u64> {
 
 /// The address that it gives relative to its own.
 pub fn reference(at: &Instruction) -> Option<u64> {
-    direct_target(at).or(at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address()))
+    direct_target(at).or(at
+        .is_ip_rel_memory_operand()
+        .then(|| at.ip_rel_memory_address()))
 }
 
 /// DWARF's number for the register, if this is a call of what one points to.
@@ -75,12 +83,14 @@ pub fn is_landing_pad(at: &Instruction) -> bool {
 
 /// The fixed place from which it takes an address.
 pub fn slot_of(_code: &Disassembly<'_>, at: &Instruction) -> Option<u64> {
-    at.is_ip_rel_memory_operand().then(|| at.ip_rel_memory_address())
+    at.is_ip_rel_memory_operand()
+        .then(|| at.ip_rel_memory_address())
 }
 
 /// The indirect jump, if the code at the address is no more than that.
 pub fn linkage_jump(code: &Disassembly<'_>, address: u64) -> Option<Instruction> {
-    code.first_real(address).filter(|first| first.flow_control() == FlowControl::IndirectBranch)
+    code.first_real(address)
+        .filter(|first| first.flow_control() == FlowControl::IndirectBranch)
 }
 
 pub fn jumps_by_table(_code: &Disassembly<'_>, previous: &Instruction, jump: &Instruction) -> bool {
@@ -88,8 +98,16 @@ pub fn jumps_by_table(_code: &Disassembly<'_>, previous: &Instruction, jump: &In
 }
 
 pub fn stores(at: &Instruction) -> Vec<iced_x86::UsedMemory> {
-    let is_store = |memory: &&iced_x86::UsedMemory| !matches!(memory.access(), OpAccess::Read | OpAccess::NoMemAccess);
-    InstructionInfoFactory::new().info(at).used_memory().iter().filter(is_store).copied().collect()
+    let is_store = |memory: &&iced_x86::UsedMemory| {
+        !matches!(memory.access(), OpAccess::Read | OpAccess::NoMemAccess)
+    };
+    InstructionInfoFactory::new()
+        .info(at)
+        .used_memory()
+        .iter()
+        .filter(is_store)
+        .copied()
+        .collect()
 }
 
 pub fn is_padding(at: &Instruction) -> bool {
@@ -99,13 +117,17 @@ pub fn is_padding(at: &Instruction) -> bool {
 pub fn writes(info: &mut InstructionInfoFactory, at: &Instruction, register: Register) -> bool {
     info.info(at).used_registers().iter().any(|used| {
         used.register().full_register() == register
-            && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::None | OpAccess::NoMemAccess)
+            && !matches!(
+                used.access(),
+                OpAccess::Read | OpAccess::CondRead | OpAccess::None | OpAccess::NoMemAccess
+            )
     })
 }
 
 /// Compilers emit a switch as `add reg, base; jmp reg`, or as `jmp [table + reg * 8]`.
 pub fn is_table_jump(previous: &Instruction, jump: &Instruction) -> bool {
-    let added = previous.mnemonic() == Mnemonic::Add && previous.op0_register() == jump.op0_register();
+    let added =
+        previous.mnemonic() == Mnemonic::Add && previous.op0_register() == jump.op0_register();
     (added && jump.op0_register() != Register::None)
         || (jump.memory_index_scale() == 8 && jump.memory_base() == Register::None)
 }

@@ -9,7 +9,8 @@ use object::elf::{self, RelocationType};
 /// Bytes below the stack pointer that a function may use.
 pub const RED_ZONE: u64 = 128;
 
-/// How far from the saved stack pointer a `ucontext_t` or a `jmp_buf` has the address to go on from.
+/// How far from the saved stack pointer a `ucontext_t` or a `jmp_buf` has the address to go on
+/// from.
 pub const SAVED_ADDRESS_AT: [i64; 1] = [8];
 
 /// What a probe puts in the code, and each `si_code` that its SIGTRAP can have.
@@ -41,7 +42,8 @@ pub const RETURN_ADDRESS_COLUMN: u8 = 16;
 /// The bytes that a call puts on the stack.
 pub const CALL_PUSHES: u64 = 8;
 
-/// The relocations that fill a slot with a symbol's address, and with what a resolver function returns.
+/// The relocations that fill a slot with a symbol's address, and with what a resolver function
+/// returns.
 pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT];
 pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
 /// The relocation that fills a slot with an address in the same file.
@@ -58,11 +60,14 @@ pub fn without_tag(pointer: u64) -> u64 {
 }
 
 pub fn has_shadow_stack(tid: i32) -> bool {
-    crate::task::Status::of(tid)
-        .is_some_and(|it| it.field("x86_Thread_features").is_some_and(|it| it.contains("shstk")))
+    crate::task::Status::of(tid).is_some_and(|it| {
+        it.field("x86_Thread_features")
+            .is_some_and(|it| it.contains("shstk"))
+    })
 }
 
-/// For a signal handler's context. If the thread is about to restart a `PTRACE_SEIZE`, makes that fail, and returns true.
+/// For a signal handler's context. If the thread is about to restart a `PTRACE_SEIZE`, makes that
+/// fail, and returns true.
 pub fn cancel_seize(context: &mut libc::ucontext_t) -> bool {
     let registers = &mut context.uc_mcontext.gregs;
     let is_seize = registers[libc::REG_RAX as usize] == libc::SYS_ptrace
@@ -89,7 +94,8 @@ impl CallWatch {
         Registers::of(tid)
     }
 
-    /// The kernel restarts the call, unless a handler runs; then it fails as it would have untraced.
+    /// The kernel restarts the call, unless a handler runs; then it fails as it would have
+    /// untraced.
     pub fn restart(&mut self, tid: Pid, registers: Registers) {
         registers.set_result(tid, -ERESTARTNOHAND);
     }
@@ -124,7 +130,12 @@ impl Registers {
     }
 
     pub fn cursor(&self) -> Cursor {
-        Cursor { ip: self.0.rip, sp: self.0.rsp, bp: self.0.rbp, bx: self.0.rbx }
+        Cursor {
+            ip: self.0.rip,
+            sp: self.0.rsp,
+            bp: self.0.rbp,
+            bx: self.0.rbx,
+        }
     }
 
     pub fn thread_pointer(&self) -> u64 {
@@ -170,23 +181,32 @@ impl Registers {
         true
     }
 
-    /// What `memtap_boot` needs to go back to these registers by itself: the instruction pointer, then those that
-    /// it changes. The kernel would have restarted an interrupted system call, so this does too.
+    /// What `memtap_boot` needs to go back to these registers by itself: the instruction pointer,
+    /// then those that it changes. The kernel would have restarted an interrupted system call, so
+    /// this does too.
     pub fn way_back(&self, _routine_end: u64) -> [u64; 10] {
         const RESTART: std::ops::RangeInclusive<i64> = -514..=-512;
         const RESTART_WITH_TIME_LEFT: i64 = -516;
         const SYSCALL_BYTES: u64 = 2;
         let r = &self.0;
         let (ip, rax) = match (self.syscall(), self.result()) {
-            (Some(number), result) if RESTART.contains(&result) => (r.rip - SYSCALL_BYTES, number as u64),
-            (Some(_), RESTART_WITH_TIME_LEFT) => (r.rip - SYSCALL_BYTES, libc::SYS_restart_syscall as u64),
+            (Some(number), result) if RESTART.contains(&result) => {
+                (r.rip - SYSCALL_BYTES, number as u64)
+            }
+            (Some(_), RESTART_WITH_TIME_LEFT) => {
+                (r.rip - SYSCALL_BYTES, libc::SYS_restart_syscall as u64)
+            }
             _ => (r.rip, r.rax),
         };
-        [ip, rax, r.rdx, r.rcx, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11]
+        [
+            ip, rax, r.rdx, r.rcx, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11,
+        ]
     }
 
     pub fn syscall_arguments(&self) -> [u64; 6] {
-        [self.0.rdi, self.0.rsi, self.0.rdx, self.0.r10, self.0.r8, self.0.r9]
+        [
+            self.0.rdi, self.0.rsi, self.0.rdx, self.0.r10, self.0.r8, self.0.r9,
+        ]
     }
 
     /// At a system call's stop: the kernel presets this result before it makes the call.
@@ -200,16 +220,23 @@ impl Registers {
     }
 
     pub fn has_mapped_code(&self) -> bool {
-        self.syscall() == Some(libc::SYS_mmap) && self.result() >= 0 && self.0.rdx & libc::PROT_EXEC as u64 != 0
+        self.syscall() == Some(libc::SYS_mmap)
+            && self.result() >= 0
+            && self.0.rdx & libc::PROT_EXEC as u64 != 0
     }
 
     /// Every word that could hold a pointer, vector registers included.
     pub fn words(&self, tid: Pid) -> Vec<u64> {
         const NT_X86_XSTATE: usize = 0x202;
         let mut words = vec![0u64; 2048];
-        let mut buffer = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: words.len() * 8 };
+        let mut buffer = libc::iovec {
+            iov_base: words.as_mut_ptr().cast(),
+            iov_len: words.len() * 8,
+        };
         // SAFETY: the kernel writes at most `iov_len` bytes.
-        let mut read = |set: usize| unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid.as_raw(), set, &raw mut buffer) };
+        let mut read = |set: usize| unsafe {
+            libc::ptrace(libc::PTRACE_GETREGSET, tid.as_raw(), set, &raw mut buffer)
+        };
         if read(NT_X86_XSTATE) != 0 {
             read(libc::NT_PRFPREG as usize);
         }
@@ -217,20 +244,24 @@ impl Registers {
         words
     }
 
-    /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold its arguments.
+    /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold
+    /// its arguments.
     pub fn words_across_call(&self, _tid: Pid) -> Option<Vec<u64>> {
         self.syscall().map(|_| self.general_words())
     }
 
     fn general_words(&self) -> Vec<u64> {
         let r = &self.0;
-        let mut words = vec![r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.fs_base, r.gs_base];
+        let mut words = vec![
+            r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.fs_base, r.gs_base,
+        ];
         words.extend([r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15]);
         words
     }
 }
 
-/// Functions to time probes on: the kernel emulates the first instruction of one, and steps the other's.
+/// Functions to time probes on: the kernel emulates the first instruction of one, and steps the
+/// other's.
 #[unsafe(naked)]
 pub extern "C" fn starts_emulated() {
     std::arch::naked_asm!("push rbx", "pop rbx", "ret")

@@ -15,11 +15,12 @@ fn instructions() -> impl Strategy<Value = Vec<u8>> {
     let any = || prop::sample::select(&[0u8, 1, 2, 3, 6, 7][..]);
     prop_oneof![
         // mov, add and xor between registers, and mov of a number
-        (prop::sample::select(&[0x89u8, 0x89, 0x01, 0x31][..]), any(), any()).prop_map(|(operation, to, from)| vec![
-            0x48,
-            operation,
-            0xc0 | from << 3 | to
-        ]),
+        (
+            prop::sample::select(&[0x89u8, 0x89, 0x01, 0x31][..]),
+            any(),
+            any()
+        )
+            .prop_map(|(operation, to, from)| vec![0x48, operation, 0xc0 | from << 3 | to]),
         (any(), 0..9u8).prop_map(|(to, value)| vec![0xb8 | to, value, 0, 0, 0]),
         // A store in the red zone, and its load into another register
         (any(), any()).prop_map(|(from, to)| vec![
@@ -36,7 +37,16 @@ fn instructions() -> impl Strategy<Value = Vec<u8>> {
         ]),
         // test and jz, over a mov
         (any(), any(), any()).prop_map(|(tested, to, from)| {
-            vec![0x48, 0x85, 0xc0 | tested << 3 | tested, 0x74, 3, 0x48, 0x89, 0xc0 | from << 3 | to]
+            vec![
+                0x48,
+                0x85,
+                0xc0 | tested << 3 | tested,
+                0x74,
+                3,
+                0x48,
+                0x89,
+                0xc0 | from << 3 | to,
+            ]
         }),
     ]
 }
@@ -64,7 +74,14 @@ impl Mapping {
         // SAFETY: a new mapping.
         Self(
             unsafe {
-                libc::mmap(std::ptr::null_mut(), BYTES, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+                libc::mmap(
+                    std::ptr::null_mut(),
+                    BYTES,
+                    protection,
+                    libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+                    -1,
+                    0,
+                )
             }
             .cast(),
         )
@@ -101,7 +118,10 @@ impl Drop for Mapping {
 fn plan(code: &[u8]) -> anyhow::Result<Prologue> {
     let file = Alone(code.into());
     let code = Disassembly::new(&file);
-    let needs = Needs { arguments: vec![ARGUMENTS[0]], ..Needs::default() };
+    let needs = Needs {
+        arguments: vec![ARGUMENTS[0]],
+        ..Needs::default()
+    };
     prologue(&code, &code.body(START), &needs, &mut Neighbours::default())
 }
 
@@ -153,25 +173,54 @@ proptest! {
 
 #[test]
 fn the_jump_goes_on_the_first_long_instruction_after_the_entry() {
-    let offsets =
-        |code: &[u8]| -> Vec<u64> { plan(code).unwrap().replaced().iter().map(|it| it.address - START).collect() };
+    let offsets = |code: &[u8]| -> Vec<u64> {
+        plan(code)
+            .unwrap()
+            .replaced()
+            .iter()
+            .map(|it| it.address - START)
+            .collect()
+    };
     let load = [0x48, 0x8b, 0x05, 0, 1, 0, 0];
-    assert_eq!(offsets(&[&load[..], &[0x53], &load, &[0x5b, 0xc3]].concat()), [8]);
+    assert_eq!(
+        offsets(&[&load[..], &[0x53], &load, &[0x5b, 0xc3]].concat()),
+        [8]
+    );
     // test rdi, rdi; jz over the first load and its ret
-    assert_eq!(offsets(&[&[0x48, 0x85, 0xff, 0x74, 8], &load[..], &[0xc3], &load, &[0xc3]].concat()), [5, 13]);
+    assert_eq!(
+        offsets(
+            &[
+                &[0x48, 0x85, 0xff, 0x74, 8],
+                &load[..],
+                &[0xc3],
+                &load,
+                &[0xc3]
+            ]
+            .concat()
+        ),
+        [5, 13]
+    );
 }
 
 #[test]
 fn an_instruction_that_a_loop_comes_back_to_is_never_replaced() {
     // push rbx; again: mov eax, 1; dec rdi; jnz again; pop rbx; ret
-    assert!(plan(&[0x53, 0xb8, 1, 0, 0, 0, 0x48, 0xff, 0xcf, 0x75, 0xf6, 0x5b, 0xc3]).is_err());
+    assert!(
+        plan(&[
+            0x53, 0xb8, 1, 0, 0, 0, 0x48, 0xff, 0xcf, 0x75, 0xf6, 0x5b, 0xc3
+        ])
+        .is_err()
+    );
 }
 
 #[test]
 fn a_value_that_an_optional_call_may_change_is_not_loaded_again() {
     let with_test = |test: &[u8]| {
-        // push rbx; mov rbx, rdi; the test; jz later; back: mov eax, 1; pop rbx; ret; later: call; jmp back
-        let rest = [0x74, 7, 0xb8, 1, 0, 0, 0, 0x5b, 0xc3, 0xe8, 0, 1, 0, 0, 0xeb, 0xf2];
+        // push rbx; mov rbx, rdi; the test; jz later; back: mov eax, 1; pop rbx; ret; later: call;
+        // jmp back
+        let rest = [
+            0x74, 7, 0xb8, 1, 0, 0, 0, 0x5b, 0xc3, 0xe8, 0, 1, 0, 0, 0xeb, 0xf2,
+        ];
         plan(&[&[0x53, 0x48, 0x89, 0xfb], test, &rest].concat())
     };
     // cmp dword [rdi], 0

@@ -4,7 +4,10 @@
 use super::instruction::{REGISTERS, number, stack_change, stores, writes};
 use super::{ARGUMENTS, RESULT};
 use crate::arch::{Body, Disassembly, Exit, Spot};
-use iced_x86::{Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use iced_x86::{
+    Code, ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
+    Register,
+};
 
 /// How many bytes into a function the search for an emulated instruction goes.
 const MOST_ENTRY_BYTES: u64 = 200;
@@ -15,7 +18,14 @@ const MOST_STEPS_BACK: u32 = 200;
 /// emulation would break a shadow stack.
 fn is_emulated(at: &Instruction) -> bool {
     match at.code() {
-        Code::Push_r64 => at.len() == if at.op0_register() >= Register::R8 { 2 } else { 1 },
+        Code::Push_r64 => {
+            at.len()
+                == if at.op0_register() >= Register::R8 {
+                    2
+                } else {
+                    1
+                }
+        }
         Code::Nopd => at.len() == 1,
         Code::Jmp_rel8_64 => at.len() == 2,
         Code::Jmp_rel32_64 => at.len() == 5,
@@ -33,15 +43,27 @@ fn register_copy(at: &Instruction) -> Option<RegisterCopy> {
     if at.mnemonic() != Mnemonic::Mov {
         return None;
     }
-    Some(RegisterCopy { to: number(at.op0_register())?, from: number(at.op1_register())? })
+    Some(RegisterCopy {
+        to: number(at.op0_register())?,
+        from: number(at.op1_register())?,
+    })
 }
 
 /// The first emulated instruction that every call passes exactly once, with the `needed`
 /// arguments in registers; or else the entry.
 pub fn entry_spot(code: &Disassembly<'_>, body: &Body, needed: &[u8]) -> Spot {
     let emulated = body.instructions.get(&body.entry).is_some_and(is_emulated);
-    let entry = Spot { address: body.entry, emulated, arguments: ARGUMENTS.map(Some), stack_distance: 0 };
-    let fits = |spot: &Spot| needed.iter().all(|&index| spot.arguments[usize::from(index)].is_some());
+    let entry = Spot {
+        address: body.entry,
+        emulated,
+        arguments: ARGUMENTS.map(Some),
+        stack_distance: 0,
+    };
+    let fits = |spot: &Spot| {
+        needed
+            .iter()
+            .all(|&index| spot.arguments[usize::from(index)].is_some())
+    };
     first_emulated(code, body).filter(fits).unwrap_or(entry)
 }
 
@@ -65,13 +87,21 @@ fn first_emulated(code: &Disassembly<'_>, body: &Body) -> Option<Spot> {
         }
         if is_emulated(at) {
             let register_of = |argument| argument_in.iter().position(|&it| it == Some(argument));
-            let arguments = std::array::from_fn(|argument| register_of(argument).map(|register| register as u8));
-            return Some(Spot { address, emulated: true, arguments, stack_distance: stack_distance.try_into().ok()? });
+            let arguments = std::array::from_fn(|argument| {
+                register_of(argument).map(|register| register as u8)
+            });
+            return Some(Spot {
+                address,
+                emulated: true,
+                arguments,
+                stack_distance: stack_distance.try_into().ok()?,
+            });
         }
         if at.flow_control() != FlowControl::Next {
             return None;
         }
-        // The unwinder takes these two registers at the probe for the caller's, so they must not have changed.
+        // The unwinder takes these two registers at the probe for the caller's, so they must not
+        // have changed.
         if writes(&mut info, at, Register::RBX) || writes(&mut info, at, Register::RBP) {
             return None;
         }
@@ -82,8 +112,13 @@ fn first_emulated(code: &Disassembly<'_>, body: &Body) -> Option<Spot> {
     None
 }
 
-/// A copy takes an argument along to another register. Any other write to a register loses what it held.
-fn track_arguments(argument_in: &mut [Option<usize>; 16], at: &Instruction, info: &mut InstructionInfoFactory) {
+/// A copy takes an argument along to another register. Any other write to a register loses what it
+/// held.
+fn track_arguments(
+    argument_in: &mut [Option<usize>; 16],
+    at: &Instruction,
+    info: &mut InstructionInfoFactory,
+) {
     let before = *argument_in;
     for (argument, register) in argument_in.iter_mut().zip(REGISTERS) {
         if argument.is_some() && writes(info, at, register) {
@@ -95,21 +130,34 @@ fn track_arguments(argument_in: &mut [Option<usize>; 16], at: &Instruction, info
     }
 }
 
-/// The kernel does not emulate `ret`, so each is replaced by the branches that lead to it, where that can be done.
-/// With `reads_memory`, an exit has to come after the function's last store.
+/// The kernel does not emulate `ret`, so each is replaced by the branches that lead to it, where
+/// that can be done. With `reads_memory`, an exit has to come after the function's last store.
 pub fn exits(code: &Disassembly<'_>, body: &Body, reads_memory: bool) -> Vec<Exit> {
     let mut exits = Vec::new();
     for &address in &body.returns {
-        let at_return = Exit { address, emulated: false, result: Some(RESULT), stack_distance: 0, when: Exit::ALWAYS };
+        let at_return = Exit {
+            address,
+            emulated: false,
+            result: Some(RESULT),
+            stack_distance: 0,
+            when: Exit::ALWAYS,
+        };
         let mut steps_left = MOST_STEPS_BACK;
-        let branches =
-            if body.incomplete { None } else { branches_before(body, at_return, reads_memory, &mut steps_left) };
+        let branches = if body.incomplete {
+            None
+        } else {
+            branches_before(body, at_return, reads_memory, &mut steps_left)
+        };
         match branches {
             Some(branches) => exits.extend(branches),
             None => exits.push(at_return),
         }
     }
-    for at in body.escapes.iter().filter_map(|address| body.instructions.get(address)) {
+    for at in body
+        .escapes
+        .iter()
+        .filter_map(|address| body.instructions.get(address))
+    {
         let result = (code.returns_first_argument(at) && !reads_memory).then_some(ARGUMENTS[0]);
         exits.push(Exit {
             address: at.ip(),
@@ -123,22 +171,37 @@ pub fn exits(code: &Disassembly<'_>, body: &Body, reads_memory: bool) -> Vec<Exi
 }
 
 /// Walks back along every path to the last branch, by which time the result must be in a register.
-/// None if any path has no such branch, because a call that took that path would never be seen to end.
-fn branches_before(body: &Body, exit: Exit, reads_memory: bool, steps_left: &mut u32) -> Option<Vec<Exit>> {
+/// None if any path has no such branch, because a call that took that path would never be seen to
+/// end.
+fn branches_before(
+    body: &Body,
+    exit: Exit,
+    reads_memory: bool,
+    steps_left: &mut u32,
+) -> Option<Vec<Exit>> {
     if *steps_left == 0 || exit.address == body.entry {
         return None;
     }
     *steps_left -= 1;
     let mut branches = Vec::new();
     // Nothing leads to the start of an exception's handler.
-    for address in body.predecessors.get(&exit.address).filter(|all| !all.is_empty())? {
+    for address in body
+        .predecessors
+        .get(&exit.address)
+        .filter(|all| !all.is_empty())?
+    {
         let at = body.instructions.get(address)?;
         if at.op0_kind() == OpKind::NearBranch64 && is_emulated(at) {
             branches.push(exit_at_branch(at, exit)?);
         } else if reads_memory && !stores(at).is_empty() {
             return None;
         } else {
-            branches.extend(branches_before(body, step_back(at, exit)?, reads_memory, steps_left)?);
+            branches.extend(branches_before(
+                body,
+                step_back(at, exit)?,
+                reads_memory,
+                steps_left,
+            )?);
         }
     }
     Some(branches)
@@ -150,12 +213,23 @@ fn exit_at_branch(branch: &Instruction, exit: Exit) -> Option<Exit> {
     if branch.near_branch_target() == branch.next_ip() {
         return None;
     }
-    let falls_through = branch.flow_control() == FlowControl::ConditionalBranch && branch.next_ip() == exit.address;
-    let when = if falls_through { !taken_when(branch) } else { taken_when(branch) };
-    Some(Exit { address: branch.ip(), emulated: true, when, ..exit })
+    let falls_through =
+        branch.flow_control() == FlowControl::ConditionalBranch && branch.next_ip() == exit.address;
+    let when = if falls_through {
+        !taken_when(branch)
+    } else {
+        taken_when(branch)
+    };
+    Some(Exit {
+        address: branch.ip(),
+        emulated: true,
+        when,
+        ..exit
+    })
 }
 
-/// Moves an exit back over one instruction. None if the result or the depth of the stack is not known before it.
+/// Moves an exit back over one instruction. None if the result or the depth of the stack is not
+/// known before it.
 fn step_back(at: &Instruction, exit: Exit) -> Option<Exit> {
     if at.flow_control() != FlowControl::Next {
         return None;
@@ -167,15 +241,24 @@ fn step_back(at: &Instruction, exit: Exit) -> Option<Exit> {
         _ if writes(&mut info, at, REGISTERS[result]) => return None,
         _ => result,
     };
-    let stack_distance = i64::from(exit.stack_distance).checked_add(stack_change(at, &mut info)?)?.try_into().ok()?;
-    Some(Exit { address: at.ip(), result: Some(result_before as u8), stack_distance, ..exit })
+    let stack_distance = i64::from(exit.stack_distance)
+        .checked_add(stack_change(at, &mut info)?)?
+        .try_into()
+        .ok()?;
+    Some(Exit {
+        address: at.ip(),
+        result: Some(result_before as u8),
+        stack_distance,
+        ..exit
+    })
 }
 
-/// A bit for each of the 32 states of the flags in which the jump is taken.
-/// The bits of a state are carry, parity, zero, sign and overflow, as `flag_state` in BPF packs them.
+/// A bit for each of the 32 states of the flags in which the jump is taken. The bits of a state are
+/// carry, parity, zero, sign and overflow, as `flag_state` in BPF packs them.
 fn taken_when(jump: &Instruction) -> u32 {
     let taken = |state: &u32| {
-        let [carry, parity, zero, sign, overflow] = std::array::from_fn(|bit| state >> bit & 1 == 1);
+        let [carry, parity, zero, sign, overflow] =
+            std::array::from_fn(|bit| state >> bit & 1 == 1);
         match jump.condition_code() {
             ConditionCode::None => true,
             ConditionCode::o => overflow,
@@ -196,5 +279,7 @@ fn taken_when(jump: &Instruction) -> u32 {
             ConditionCode::g => !zero && sign == overflow,
         }
     };
-    (0..32).filter(taken).fold(0, |when, state| when | 1 << state)
+    (0..32)
+        .filter(taken)
+        .fold(0, |when, state| when | 1 << state)
 }

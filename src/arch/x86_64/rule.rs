@@ -63,15 +63,29 @@ pub struct Rule {
 
 impl Rule {
     /// At any function's first instruction.
-    pub const AT_ENTRY: Self = Self { base: SP, offset: 8, ..Self::of(Cfa::Offset) };
-    pub const OUTERMOST: Self = Self { return_address: ReturnAddress::Undefined, ..Self::of(Cfa::Unsupported) };
+    pub const AT_ENTRY: Self = Self {
+        base: SP,
+        offset: 8,
+        ..Self::of(Cfa::Offset)
+    };
+    pub const OUTERMOST: Self = Self {
+        return_address: ReturnAddress::Undefined,
+        ..Self::of(Cfa::Unsupported)
+    };
     pub const SIGNAL: Self = Self::of(Cfa::Signal);
     pub const UNSUPPORTED: Self = Self::of(Cfa::Unsupported);
 
     const fn of(cfa: Cfa) -> Self {
         let return_address = ReturnAddress::BelowCfa;
         let saved = Saved::Unchanged;
-        Self { cfa, base: 0, offset: 0, return_address, bp: saved, bx: saved }
+        Self {
+            cfa,
+            base: 0,
+            offset: 0,
+            return_address,
+            bp: saved,
+            bx: saved,
+        }
     }
 }
 
@@ -81,7 +95,8 @@ impl Cursor {
         self.sp.wrapping_sub(8)
     }
 
-    /// The caller's cursor, and the kind of its frame. Only in the innermost frame are `all` the registers known.
+    /// The caller's cursor, and the kind of its frame. Only in the innermost frame are `all` the
+    /// registers known.
     pub fn step(
         self,
         rule: Rule,
@@ -102,7 +117,11 @@ impl Cursor {
                 Saved::At(words) => word_at(origin.wrapping_add_signed(8 * i64::from(words))),
             };
             let caller = match rule.return_address {
-                ReturnAddress::InRegister(number) => Self { ip: register(number), sp: cfa, ..self },
+                ReturnAddress::InRegister(number) => Self {
+                    ip: register(number),
+                    sp: cfa,
+                    ..self
+                },
                 _ => Self {
                     ip: word_at(cfa.wrapping_sub(8))?,
                     sp: cfa,
@@ -118,21 +137,42 @@ impl Cursor {
         let cfa = match rule.cfa {
             _ if rule.return_address == ReturnAddress::Undefined => return Err(StackEnd::Complete),
             Cfa::Signal => {
-                let [bp, bx, sp, ip] = SIGNAL_FRAME.map(|offset| word_at(self.sp.wrapping_add(offset)));
-                return Ok((Self { ip: ip?, sp: sp?, bp: bp?, bx: bx? }, RawFrameKind::Instruction));
+                let [bp, bx, sp, ip] =
+                    SIGNAL_FRAME.map(|offset| word_at(self.sp.wrapping_add(offset)));
+                return Ok((
+                    Self {
+                        ip: ip?,
+                        sp: sp?,
+                        bp: bp?,
+                        bx: bx?,
+                    },
+                    RawFrameKind::Instruction,
+                ));
             }
             Cfa::ByFramePointer => {
                 let cfa = self.bp.wrapping_add(16);
-                if !cfa.is_multiple_of(8) || !(16..=LARGEST_FRAME).contains(&cfa.wrapping_sub(self.sp)) {
+                if !cfa.is_multiple_of(8)
+                    || !(16..=LARGEST_FRAME).contains(&cfa.wrapping_sub(self.sp))
+                {
                     return Err(StackEnd::NoRule);
                 }
-                return step_out(cfa, cfa, Rule { bp: Saved::At(-2), bx: Saved::Lost, ..rule });
+                return step_out(
+                    cfa,
+                    cfa,
+                    Rule {
+                        bp: Saved::At(-2),
+                        bx: Saved::Lost,
+                        ..rule
+                    },
+                );
             }
             Cfa::Unsupported => return Err(StackEnd::UnsupportedRule),
             _ if base == 0 => return Err(StackEnd::UnsupportedRule),
             Cfa::Offset => target,
             // An entry of the PLT has pushed one word once it is 11 bytes in.
-            Cfa::Plt => self.sp.wrapping_add(if self.ip & 15 >= 11 { 16 } else { 8 }),
+            Cfa::Plt => self
+                .sp
+                .wrapping_add(if self.ip & 15 >= 11 { 16 } else { 8 }),
             Cfa::SavedSp => word_at(target)?.wrapping_add(8),
             Cfa::Realigned => return step_out(word_at(target)?, base, rule),
         };

@@ -37,11 +37,18 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     prop::collection::vec(step, 0..10)
 }
 
-/// The function's bytes, and the address and registers (in DWARF's order) before each instruction run.
+/// The function's bytes, and the address and registers (in DWARF's order) before each instruction
+/// run.
 fn assemble_and_run(steps: &[Step], zero: bool) -> (Vec<u8>, Vec<(u64, [u64; 8])>) {
     let mut code = Vec::<u8>::new();
     let mut trace = Vec::new();
-    let mut registers: [u64; 8] = std::array::from_fn(|number| if number == 7 { TOP } else { 100 + number as u64 });
+    let mut registers: [u64; 8] = std::array::from_fn(|number| {
+        if number == 7 {
+            TOP
+        } else {
+            100 + number as u64
+        }
+    });
     let mut emit = |bytes: &[u8], runs: bool, effect: &dyn Fn(&mut [u64; 8])| {
         if runs {
             trace.push((START + code.len() as u64, registers));
@@ -52,10 +59,16 @@ fn assemble_and_run(steps: &[Step], zero: bool) -> (Vec<u8>, Vec<(u64, [u64; 8])
     let at = |register: u8| usize::from(DWARF[usize::from(register)]);
     for (index, &step) in steps.iter().enumerate() {
         match step {
-            Step::Copy { to, from } => emit(&[0x48, 0x89, 0xc0 | from << 3 | to], true, &|r| r[at(to)] = r[at(from)]),
-            Step::Set(to) => emit(&[0xb8 | to, index as u8, 0, 0, 0], true, &|r| r[at(to)] = index as u64),
+            Step::Copy { to, from } => emit(&[0x48, 0x89, 0xc0 | from << 3 | to], true, &|r| {
+                r[at(to)] = r[at(from)]
+            }),
+            Step::Set(to) => emit(&[0xb8 | to, index as u8, 0, 0, 0], true, &|r| {
+                r[at(to)] = index as u64
+            }),
             Step::Push(from) => emit(&[0x50 | from], true, &|r| r[7] -= 8),
-            Step::Reserve(bytes) => emit(&[0x48, 0x83, 0xec, bytes], true, &|r| r[7] -= u64::from(bytes)),
+            Step::Reserve(bytes) => emit(&[0x48, 0x83, 0xec, bytes], true, &|r| {
+                r[7] -= u64::from(bytes)
+            }),
             Step::Endbr => emit(&[0xf3, 0x0f, 0x1e, 0xfa], true, &|_| {}),
             Step::Skip => {
                 emit(&[0x74, 3], true, &|_| {});
@@ -66,7 +79,9 @@ fn assemble_and_run(steps: &[Step], zero: bool) -> (Vec<u8>, Vec<(u64, [u64; 8])
     for &step in steps.iter().rev() {
         match step {
             Step::Push(to) => emit(&[0x58 | to], true, &|r| r[7] += 8),
-            Step::Reserve(bytes) => emit(&[0x48, 0x83, 0xc4, bytes], true, &|r| r[7] += u64::from(bytes)),
+            Step::Reserve(bytes) => emit(&[0x48, 0x83, 0xc4, bytes], true, &|r| {
+                r[7] += u64::from(bytes)
+            }),
             _ => {}
         }
     }
@@ -79,7 +94,10 @@ pub struct Alone(pub Vec<u8>);
 
 impl CodeFile for Alone {
     fn bytes(&self, address: u64, length: u64) -> Vec<u8> {
-        let rest = self.0.get(address.wrapping_sub(START) as usize..).unwrap_or_default();
+        let rest = self
+            .0
+            .get(address.wrapping_sub(START) as usize..)
+            .unwrap_or_default();
         rest.iter().copied().take(length as usize).collect()
     }
     fn import(&self, _: u64) -> Option<&str> {

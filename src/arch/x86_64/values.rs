@@ -1,4 +1,5 @@
-//! What is known of the registers, and of one word of the stack, at some point of a path through a function.
+//! What is known of the registers, and of one word of the stack, at some point of a path through a
+//! function.
 
 use super::ARGUMENTS;
 use super::instruction::REGISTERS;
@@ -11,7 +12,8 @@ const CALLER_SAVED: [usize; 9] = [0, 1, 2, 4, 5, 8, 9, 10, 11];
 
 type Registers<'a> = [Value<'a>; 16];
 
-/// The offset from the stack pointer of the word that was last cleared. Unoptimised code returns null by way of one.
+/// The offset from the stack pointer of the word that was last cleared. Unoptimised code returns
+/// null by way of one.
 type Cleared = Option<u64>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,7 +28,10 @@ impl<'a> State<'a> {
         for (register, index) in ARGUMENTS.into_iter().zip(0..) {
             registers[usize::from(register)] = Value::Argument(index);
         }
-        Self { registers, cleared: None }
+        Self {
+            registers,
+            cleared: None,
+        }
     }
 
     pub fn value(&self, register: u8) -> Value<'a> {
@@ -45,15 +50,25 @@ impl<'a> State<'a> {
         }
         let mut info = InstructionInfoFactory::new();
         let used = info.info(at).used_registers().iter();
-        let read = used.filter(|it| matches!(it.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite));
-        read.filter_map(|used| number(used.register())).map(|register| self.registers[register]).collect()
+        let read = used.filter(|it| {
+            matches!(
+                it.access(),
+                OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite
+            )
+        });
+        read.filter_map(|used| number(used.register()))
+            .map(|register| self.registers[register])
+            .collect()
     }
 
     pub fn after_call(mut self) -> Self {
         for register in CALLER_SAVED {
             self.registers[register] = Value::Unknown;
         }
-        Self { cleared: None, ..self }
+        Self {
+            cleared: None,
+            ..self
+        }
     }
 
     /// Each state that an ordinary instruction can lead to.
@@ -64,12 +79,18 @@ impl<'a> State<'a> {
             registers: after(code, at, registers, cleared, info),
             cleared: cleared_after(at, &registers, cleared, info),
         };
-        if is_conditional_move(at) { vec![self, next] } else { vec![next] }
+        if is_conditional_move(at) {
+            vec![self, next]
+        } else {
+            vec![next]
+        }
     }
 }
 
 fn number(register: Register) -> Option<usize> {
-    REGISTERS.iter().position(|&known| known == register.full_register())
+    REGISTERS
+        .iter()
+        .position(|&known| known == register.full_register())
 }
 
 fn is_conditional_move(at: &Instruction) -> bool {
@@ -77,8 +98,9 @@ fn is_conditional_move(at: &Instruction) -> bool {
 }
 
 fn stack_word(at: &Instruction) -> Option<u64> {
-    let is_word =
-        at.memory_base() == Register::RSP && at.memory_index() == Register::None && at.memory_size().size() == 8;
+    let is_word = at.memory_base() == Register::RSP
+        && at.memory_index() == Register::None
+        && at.memory_size().size() == 8;
     is_word.then(|| at.memory_displacement64())
 }
 
@@ -95,8 +117,16 @@ fn cleared_after(
     if stores_zero {
         return stack_word(at);
     }
-    let stores = info.info(at).used_memory().iter().any(|used| used.access() != OpAccess::Read);
-    if stores || writes(info, at, Register::RSP) { None } else { cleared }
+    let stores = info
+        .info(at)
+        .used_memory()
+        .iter()
+        .any(|used| used.access() != OpAccess::Read);
+    if stores || writes(info, at, Register::RSP) {
+        None
+    } else {
+        cleared
+    }
 }
 
 /// The registers after an instruction. A conditional move is taken to happen.
@@ -129,7 +159,10 @@ fn value_written<'a>(
     before: &Registers<'a>,
     cleared: Cleared,
 ) -> Option<Value<'a>> {
-    let function_at = |address| code.is_function(address).then(|| Value::Function(code.destination_at(address)));
+    let function_at = |address| {
+        code.is_function(address)
+            .then(|| Value::Function(code.destination_at(address)))
+    };
     if at.mnemonic() == Mnemonic::Xor && at.op0_register() == at.op1_register() {
         return Some(Value::Zero);
     }

@@ -31,10 +31,11 @@ impl Kernel {
         check_capabilities()?;
         ensure!(
             Path::new(BTF_FILE).exists(),
-            "this kernel has no BTF ({BTF_FILE} is missing); mount sysfs on /sys, or boot a kernel built with \
-             CONFIG_DEBUG_INFO_BTF=y, as the major distributions' are"
+            "this kernel has no BTF ({BTF_FILE} is missing); mount sysfs on /sys, or boot a \
+             kernel built with CONFIG_DEBUG_INFO_BTF=y, as the major distributions' are"
         );
-        let btf = Btf::from_path(BTF_FILE).with_context(|| format!("cannot read the kernel's BTF from {BTF_FILE}"))?;
+        let btf = Btf::from_path(BTF_FILE)
+            .with_context(|| format!("cannot read the kernel's BTF from {BTF_FILE}"))?;
         needs::check(&btf)?;
         Ok(Self { btf })
     }
@@ -45,20 +46,26 @@ impl Kernel {
 
     /// The number of a tracepoint's arguments, if the kernel has it.
     pub fn tracepoint(&self, name: &str) -> Option<usize> {
-        let pointer = self.btf.type_by_name::<Typedef>(&format!("btf_trace_{name}"))?.referenced_type();
+        let pointer = self
+            .btf
+            .type_by_name::<Typedef>(&format!("btf_trace_{name}"))?
+            .referenced_type();
         let function: BtfType = types::Ptr::try_from(pointer).ok()?.referenced_type();
         Some(FuncProto::try_from(function).ok()?.len() - 1)
     }
 
-    /// Whether a thread can be preempted inside a tracepoint's program. BTF does not show that, so this goes by the
-    /// version. If an older kernel does it too, the skips that follow are counted.
+    /// Whether a thread can be preempted inside a tracepoint's program. BTF does not show that, so
+    /// this goes by the version. If an older kernel does it too, the skips that follow are counted.
     pub(super) fn preempts_tracepoints(&self) -> bool {
         procfs::KernelVersion::current().is_ok_and(|version| version.major >= 7)
     }
 
     /// Loads and attaches an empty program: a kernel can have fentry and still refuse it.
     pub fn allows_fentry(&self, hook: Hook) -> bool {
-        let Some(target) = hook.kernel_function().and_then(|name| self.btf.type_by_name::<Func>(name)) else {
+        let Some(target) = hook
+            .kernel_function()
+            .and_then(|name| self.btf.type_by_name::<Func>(name))
+        else {
             return false;
         };
         // r0 = 0; exit
@@ -73,9 +80,17 @@ impl Kernel {
         unsafe {
             let own = |fd: i32| (fd >= 0).then(|| OwnedFd::from_raw_fd(fd));
             let kind = libbpf_sys::BPF_PROG_TYPE_TRACING;
-            let fd =
-                libbpf_sys::bpf_prog_load(kind, c"".as_ptr(), c"GPL".as_ptr(), code.as_ptr().cast(), 2, &mut options);
-            own(fd).is_some_and(|_program| own(libbpf_sys::bpf_raw_tracepoint_open(std::ptr::null(), fd)).is_some())
+            let fd = libbpf_sys::bpf_prog_load(
+                kind,
+                c"".as_ptr(),
+                c"GPL".as_ptr(),
+                code.as_ptr().cast(),
+                2,
+                &mut options,
+            );
+            own(fd).is_some_and(|_program| {
+                own(libbpf_sys::bpf_raw_tracepoint_open(std::ptr::null(), fd)).is_some()
+            })
         }
     }
 
@@ -91,30 +106,47 @@ impl Kernel {
     pub fn uprobes(&self) -> Uprobes {
         // uprobe_multi dates from 6.6, but its PID filter is right for threads only from 6.12,
         // which brought this function.
-        if self.has_function("uprobe_unregister_nosync") { Uprobes::Multi } else { Uprobes::PerfEvents }
+        if self.has_function("uprobe_unregister_nosync") {
+            Uprobes::Multi
+        } else {
+            Uprobes::PerfEvents
+        }
     }
 }
 
 fn check_capabilities() -> Result<()> {
     const SYS_ADMIN: u32 = 21;
-    let status = procfs::process::Process::myself().and_then(|process| Ok((process.pid, process.status()?)));
+    let status =
+        procfs::process::Process::myself().and_then(|process| Ok((process.pid, process.status()?)));
     let status = match status {
         Ok((pid, status)) if pid as u32 == std::process::id() => status,
-        _ => bail!("/proc is not this PID namespace's; run `mount -t proc proc /proc`, or unshare with --mount-proc"),
+        _ => bail!(
+            "/proc is not this PID namespace's; run `mount -t proc proc /proc`, or unshare with \
+             --mount-proc"
+        ),
     };
     let has = |bit: u32| status.capeff >> bit & 1 == 1;
-    let missing = [(39, "CAP_BPF"), (38, "CAP_PERFMON")].into_iter().filter(|&(bit, _)| !has(bit));
+    let missing = [(39, "CAP_BPF"), (38, "CAP_PERFMON")]
+        .into_iter()
+        .filter(|&(bit, _)| !has(bit));
     let missing: Vec<&str> = missing.map(|(_, name)| name).collect();
     ensure!(
         has(SYS_ADMIN) || missing.is_empty(),
-        "tracing needs {}; run the tool as root (with sudo), or grant that with setcap or to the container",
+        "tracing needs {}; run the tool as root (with sudo), or grant that with setcap or to the \
+         container",
         missing.join(" and ")
     );
     Ok(())
 }
 
-/// The frames at which a kernel stack is cut. The kernel lets nobody change that while a program is loaded.
+/// The frames at which a kernel stack is cut. The kernel lets nobody change that while a program is
+/// loaded.
 pub fn kernel_depth() -> usize {
-    let setting = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_stack").unwrap_or_default();
-    setting.trim().parse().unwrap_or(usize::MAX).min(super::types::kernel_limit::KERNEL_DEPTH.0 as usize)
+    let setting =
+        std::fs::read_to_string("/proc/sys/kernel/perf_event_max_stack").unwrap_or_default();
+    setting
+        .trim()
+        .parse()
+        .unwrap_or(usize::MAX)
+        .min(super::types::kernel_limit::KERNEL_DEPTH.0 as usize)
 }

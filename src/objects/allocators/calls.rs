@@ -16,17 +16,26 @@ pub struct Calls<'a> {
 
 impl<'a> Calls<'a> {
     pub fn new(file: &'a File<'a>) -> Self {
-        Self { file, code: Disassembly::new(file) }
+        Self {
+            file,
+            code: Disassembly::new(file),
+        }
     }
 
     /// False if all that it returns is null, or comes after a call of a known allocator function.
     pub fn serves_itself(&self, entry: u64) -> bool {
-        self.serves(entry, DEEPEST, &mut HashMap::default()).is_some_and(|is_null| !is_null)
+        self.serves(entry, DEEPEST, &mut HashMap::default())
+            .is_some_and(|is_null| !is_null)
             || !self.reaches_allocator(entry)
     }
 
     /// None if no path comes back without such a call. Otherwise, whether all that do return null.
-    fn serves(&self, entry: u64, depth: u32, known: &mut HashMap<u64, Option<bool>>) -> Option<bool> {
+    fn serves(
+        &self,
+        entry: u64,
+        depth: u32,
+        known: &mut HashMap<u64, Option<bool>>,
+    ) -> Option<bool> {
         if let Some(&answer) = known.get(&entry) {
             return answer;
         }
@@ -39,10 +48,12 @@ impl<'a> Calls<'a> {
         known.insert(entry, Some(false));
         let outcome = follow_paths(&self.code, entry, |transfer| match transfer.to {
             // A callee that either allocates or returns null stands for the allocation.
-            Destination::Here(callee) if transfer.is_call => match self.serves(callee, depth - 1, known) {
-                Some(true) => !self.reaches_allocator(callee),
-                answer => answer.is_some(),
-            },
+            Destination::Here(callee) if transfer.is_call => {
+                match self.serves(callee, depth - 1, known) {
+                    Some(true) => !self.reaches_allocator(callee),
+                    answer => answer.is_some(),
+                }
+            }
             to => !self.file.allocates(to),
         });
         let answer = match outcome {

@@ -18,19 +18,33 @@ pub struct File<'a> {
 
 impl<'a> File<'a> {
     pub fn new(image: &'a Image, rules: &'a Rules, slots: &'a Slots, catalog: &'a Catalog) -> Self {
-        Self { image, rules, slots, catalog, functions: HashMap::default() }
+        Self {
+            image,
+            rules,
+            slots,
+            catalog,
+            functions: HashMap::default(),
+        }
     }
 
     /// The same file, in which these are the allocator functions.
     pub fn with(&self, found: &[Found]) -> Self {
-        Self { functions: found.iter().map(|function| (function.address, function.signature)).collect(), ..*self }
+        Self {
+            functions: found
+                .iter()
+                .map(|function| (function.address, function.signature))
+                .collect(),
+            ..*self
+        }
     }
 
     /// Whether the blocks that the destination hands out are seen.
     pub fn allocates(&self, destination: Destination<'_>) -> bool {
         match destination {
             Destination::Foreign(name) => self.catalog.allocates_elsewhere(name),
-            _ => self.signature_of(destination).is_some_and(|signature| signature.role.allocates()),
+            _ => self
+                .signature_of(destination)
+                .is_some_and(|signature| signature.role.allocates()),
         }
     }
 
@@ -46,7 +60,10 @@ impl<'a> File<'a> {
 
 /// Whether a call of it takes over the block, so that its caller need not be followed further.
 fn takes_over(signature: Signature) -> bool {
-    !matches!(signature.role, Role::Measure | Role::Unreadable | Role::ReleaseAll)
+    !matches!(
+        signature.role,
+        Role::Measure | Role::Unreadable | Role::ReleaseAll
+    )
 }
 
 impl CodeFile for File<'_> {
@@ -63,9 +80,16 @@ impl CodeFile for File<'_> {
     }
 
     fn definition(&self, name: &str) -> Option<u64> {
-        // A resolver's own code never runs on a call. What the string functions return is known without theirs.
-        let symbol = self.image.symbols.iter().find(|symbol| symbol.name == name.as_bytes());
-        symbol.filter(|symbol| !symbol.is_resolver && !name.starts_with("mem")).map(|symbol| symbol.address)
+        // A resolver's own code never runs on a call. What the string functions return is known
+        // without theirs.
+        let symbol = self
+            .image
+            .symbols
+            .iter()
+            .find(|symbol| symbol.name == name.as_bytes());
+        symbol
+            .filter(|symbol| !symbol.is_resolver && !name.starts_with("mem"))
+            .map(|symbol| symbol.address)
     }
 
     fn is_allocator_name(&self, name: &str) -> bool {
@@ -73,7 +97,10 @@ impl CodeFile for File<'_> {
     }
 
     fn is_allocator(&self, address: u64) -> bool {
-        self.functions.get(&address).copied().is_some_and(takes_over)
+        self.functions
+            .get(&address)
+            .copied()
+            .is_some_and(takes_over)
     }
 
     fn has_frame_at(&self, address: u64) -> bool {

@@ -19,22 +19,43 @@ pub struct Patch {
 
 impl Patch {
     /// None if the function is better left alone, because the stub sees its calls in another.
-    pub(super) fn new(function: &Found, calls: &Calls<'_>, neighbours: &mut Neighbours) -> Result<Option<Self>> {
+    pub(super) fn new(
+        function: &Found,
+        calls: &Calls<'_>,
+        neighbours: &mut Neighbours,
+    ) -> Result<Option<Self>> {
         let Calls { code, file } = calls;
-        let &Found { address: entry, signature, named_by_user, .. } = function;
+        let &Found {
+            address: entry,
+            signature,
+            named_by_user,
+            ..
+        } = function;
         let body = code.body(entry);
         let allocates = signature.role.allocates();
         if allocates && arch::takes_stack_arguments(&body, |address| file.rules.rule_at(address)) {
-            ensure!(!named_by_user && !calls.serves_itself(entry), "it takes arguments on the stack");
+            ensure!(
+                !named_by_user && !calls.serves_itself(entry),
+                "it takes arguments on the stack"
+            );
             return Ok(None);
         }
-        let arguments = [signature.size, signature.count, signature.pointer].into_iter().flatten();
+        let arguments = [signature.size, signature.count, signature.pointer]
+            .into_iter()
+            .flatten();
         let needs = Needs {
-            arguments: arguments.map(|argument| arch::ARGUMENTS[usize::from(argument)]).collect(),
-            has_no_others: ["malloc", "calloc", "realloc", "free"].contains(&&*function.name) && !named_by_user,
-            only_effects: matches!(signature.role, Role::Allocate | Role::AllocateInto) && !named_by_user,
+            arguments: arguments
+                .map(|argument| arch::ARGUMENTS[usize::from(argument)])
+                .collect(),
+            has_no_others: ["malloc", "calloc", "realloc", "free"].contains(&&*function.name)
+                && !named_by_user,
+            only_effects: matches!(signature.role, Role::Allocate | Role::AllocateInto)
+                && !named_by_user,
             // As reallocarray, which multiplies and jumps to realloc.
-            can_do_without: allocates && signature.count.is_some() && body.hands_over && !calls.serves_itself(entry),
+            can_do_without: allocates
+                && signature.count.is_some()
+                && body.hands_over
+                && !calls.serves_itself(entry),
         };
         let prologue = match arch::prologue(code, &body, &needs, neighbours) {
             Err(_) if needs.can_do_without => return Ok(None),
@@ -42,8 +63,19 @@ impl Patch {
         };
         // An operator new's jump through a pointer is to a hook or to its own slow path.
         let is_operator_new = signature.may_throw && !named_by_user;
-        let hands_over = if is_operator_new { body.hands_over } else { code.may_hand_over(&body) };
+        let hands_over = if is_operator_new {
+            body.hands_over
+        } else {
+            code.may_hand_over(&body)
+        };
         let tail_calls = allocates && (hands_over || arch::loops_to_entry(&body));
-        Ok(Some(Self { name: function.name.clone(), entry, signature, prologue, tail_calls, named_by_user }))
+        Ok(Some(Self {
+            name: function.name.clone(),
+            entry,
+            signature,
+            prologue,
+            tail_calls,
+            named_by_user,
+        }))
     }
 }

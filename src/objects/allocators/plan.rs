@@ -48,7 +48,8 @@ impl Policy {
         !self.catalog.find(symbols).is_empty() || is_rust(symbols)
     }
 
-    /// Whether its debug file can show an allocator that its own symbols do not. The C library's cannot.
+    /// Whether its debug file can show an allocator that its own symbols do not. The C library's
+    /// cannot.
     pub fn needs_debug_file(&self, symbols: &Symbols) -> bool {
         symbols.is_stripped && (!self.catalog.own.is_empty() || !self.catalog.is_c_library(symbols))
     }
@@ -149,8 +150,14 @@ pub struct Plan {
 impl Plan {
     /// For a file that cannot be searched for allocators.
     pub fn of_unreadable(cause: &anyhow::Error) -> Self {
-        let gap = Gap { what: "any allocator".into(), advice: format!("the file cannot be read: {cause:#}") };
-        Self { gaps: vec![gap], ..Self::default() }
+        let gap = Gap {
+            what: "any allocator".into(),
+            advice: format!("the file cannot be read: {cause:#}"),
+        };
+        Self {
+            gaps: vec![gap],
+            ..Self::default()
+        }
     }
 
     pub fn new(image: &Image, rules: &Rules, policy: &Policy) -> Result<Self> {
@@ -158,24 +165,44 @@ impl Plan {
         let mut named = policy.catalog.find(&image.symbols);
         named.retain(|function| image.offset_of(function.address).is_some());
         // Whatever is called under the stub's frame is called for the allocator.
-        if image.symbols.iter().any(|symbol| symbol.name == b"memtap_intercept") {
-            plan.marks.extend(image.code.iter().map(|code| (code.clone(), Mark::Allocator)));
+        if image
+            .symbols
+            .iter()
+            .any(|symbol| symbol.name == b"memtap_intercept")
+        {
+            plan.marks.extend(
+                image
+                    .code
+                    .iter()
+                    .map(|code| (code.clone(), Mark::Allocator)),
+            );
         }
         if named.is_empty() && !is_rust(&image.symbols) {
             return Ok(plan);
         }
-        plan.own = named.iter().filter(|function| function.named_by_user).map(|it| it.name.clone()).collect();
+        plan.own = named
+            .iter()
+            .filter(|function| function.named_by_user)
+            .map(|it| it.name.clone())
+            .collect();
         plan.ambiguity = policy.catalog.ambiguity(&image.symbols);
         let slots = Slots::of(image)?;
         let file = File::new(image, rules, &slots, &policy.catalog);
-        let Discovery { found, passed_on, gaps } = discover(&file, named);
+        let Discovery {
+            found,
+            passed_on,
+            gaps,
+        } = discover(&file, named);
         plan.passed_on = passed_on;
         plan.gaps = gaps;
         let file = file.with(&found);
         let code = Disassembly::new(&file);
 
         let mut exits = BTreeMap::new();
-        for function in found.iter().filter(|function| is_wanted(function.signature.role, policy.purpose)) {
+        for function in found
+            .iter()
+            .filter(|function| is_wanted(function.signature.role, policy.purpose))
+        {
             if is_thunk(&code, &file, function) {
                 plan.passed_on.push(function.name.clone());
             } else {
@@ -184,7 +211,11 @@ impl Plan {
         }
         for (exit, function) in exits {
             let site = Site {
-                role: if exit.result.is_some() { SiteRole::Exit } else { SiteRole::Escape },
+                role: if exit.result.is_some() {
+                    SiteRole::Exit
+                } else {
+                    SiteRole::Escape
+                },
                 sizing: Sizing::Bytes,
                 size: None,
                 count: None,
@@ -194,10 +225,16 @@ impl Plan {
                 stack_distance: exit.stack_distance,
                 when: exit.when,
             };
-            let probe = |offset| Probe { function, offset, site, emulated: exit.emulated };
+            let probe = |offset| Probe {
+                function,
+                offset,
+                site,
+                emulated: exit.emulated,
+            };
             plan.probes.extend(image.offset_of(exit.address).map(probe));
         }
-        plan.probes.sort_by_key(|probe| probe.site.role.order_of_attaching());
+        plan.probes
+            .sort_by_key(|probe| probe.site.role.order_of_attaching());
         if policy.method == Method::Stub {
             plan.add_patches(&Calls { file: &file, code }, &found);
             plan.add_frame(image);
@@ -207,25 +244,36 @@ impl Plan {
 
     /// The stub goes where a probe would, but for an operator new that only hands the request on.
     fn add_patches(&mut self, calls: &Calls<'_>, found: &[Found]) {
-        let mut neighbours = Neighbours::new(found.iter().map(|function| calls.code.body(function.address)).collect());
+        let mut neighbours = Neighbours::new(
+            found
+                .iter()
+                .map(|function| calls.code.body(function.address))
+                .collect(),
+        );
         for function in found {
-            let is_entry =
-                |probe: &Probe| probe.function == function.name && matches!(probe.site.role, SiteRole::Entry(_));
+            let is_entry = |probe: &Probe| {
+                probe.function == function.name && matches!(probe.site.role, SiteRole::Entry(_))
+            };
             if !self.entries.contains(&function.address) || !self.probes.iter().any(is_entry) {
                 continue;
             }
             match Patch::new(function, calls, &mut neighbours) {
                 Ok(patch) => self.patches.extend(patch),
-                Err(cause) => self.unpatchable.push(format!("{} cannot be patched, because {cause}", function.name)),
+                Err(cause) => self.unpatchable.push(format!(
+                    "{} cannot be patched, because {cause}",
+                    function.name
+                )),
             }
         }
     }
 
     fn add_frame(&mut self, image: &Image) {
         self.frame = BorrowedFrame::find(image, |function| !self.marks.overlaps(function));
-        // Only the stub ever makes that a return address, so what is called under it is called for the allocator.
+        // Only the stub ever makes that a return address, so what is called under it is called for
+        // the allocator.
         if let Some(BorrowedFrame { return_address, .. }) = self.frame {
-            self.marks.insert(return_address - 1..return_address, Mark::Allocator);
+            self.marks
+                .insert(return_address - 1..return_address, Mark::Allocator);
         }
     }
 
@@ -246,20 +294,39 @@ impl Plan {
             && code.only_forwards(function.address);
         // The calls that these two make are all that can be seen of their work.
         if !matches!(signature.role, Role::Unreadable | Role::ReleaseAll) {
-            self.mark(&body, if forwards { Mark::Forwarder } else { Mark::Allocator });
+            self.mark(
+                &body,
+                if forwards {
+                    Mark::Forwarder
+                } else {
+                    Mark::Allocator
+                },
+            );
         }
         if allocates && !forwards && self.allocator.is_none() {
-            self.allocator = Some(policy.catalog.family(&image.symbols).unwrap_or((0, "an allocator")));
+            self.allocator = Some(
+                policy
+                    .catalog
+                    .family(&image.symbols)
+                    .unwrap_or((0, "an allocator")),
+            );
         }
 
-        let needs_result =
-            policy.purpose != Purpose::Calls && (allocates || signature.role == Role::Measure) && !forwards;
+        let needs_result = policy.purpose != Purpose::Calls
+            && (allocates || signature.role == Role::Measure)
+            && !forwards;
         if needs_result && policy.method == Method::Probes {
             let stores_result = matches!(signature.role, Role::AllocateInto | Role::ResizeInto);
             let reads_memory = stores_result || signature.sizing == Sizing::String;
-            let own = arch::exits(code, &code.body_with_handlers(function.address), reads_memory);
-            // A standard function that always jumps through a pointer is a wrapper around another that is probed.
-            let always_escapes = !body.hands_over && !own.is_empty() && own.iter().all(|exit| exit.result.is_none());
+            let own = arch::exits(
+                code,
+                &code.body_with_handlers(function.address),
+                reads_memory,
+            );
+            // A standard function that always jumps through a pointer is a wrapper around another
+            // that is probed.
+            let always_escapes =
+                !body.hands_over && !own.is_empty() && own.iter().all(|exit| exit.result.is_none());
             if allocates && function.named_by_user && always_escapes {
                 self.unsafe_functions.push(function.name.clone());
             }
@@ -268,11 +335,18 @@ impl Plan {
 
         let needs_pointer = policy.purpose != Purpose::Calls || signature.sizing == Sizing::String;
         let pointer = signature.pointer.filter(|_| needs_pointer);
-        let needed: Vec<u8> = [signature.size, signature.count, pointer].into_iter().flatten().collect();
+        let needed: Vec<u8> = [signature.size, signature.count, pointer]
+            .into_iter()
+            .flatten()
+            .collect();
         let spot = arch::entry_spot(code, &body, &needed);
         let register = |index: Option<u8>| spot.arguments[usize::from(index?)];
         let site = Site {
-            role: if forwards { SiteRole::Forward } else { SiteRole::Entry(signature.role) },
+            role: if forwards {
+                SiteRole::Forward
+            } else {
+                SiteRole::Entry(signature.role)
+            },
             sizing: signature.sizing,
             size: register(signature.size),
             count: register(signature.count),
@@ -282,7 +356,12 @@ impl Plan {
             stack_distance: spot.stack_distance,
             when: 0,
         };
-        let probe = |offset| Probe { function: function.name.clone(), offset, site, emulated: spot.emulated };
+        let probe = |offset| Probe {
+            function: function.name.clone(),
+            offset,
+            site,
+            emulated: spot.emulated,
+        };
         self.probes.extend(image.offset_of(spot.address).map(probe));
         self.entries.push(function.address);
     }
@@ -299,7 +378,9 @@ impl Plan {
 fn is_wanted(role: Role, purpose: Purpose) -> bool {
     match role {
         Role::Measure => purpose == Purpose::Pointers,
-        Role::Release | Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInPlace => purpose != Purpose::Calls,
+        Role::Release | Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInPlace => {
+            purpose != Purpose::Calls
+        }
         _ => true,
     }
 }
@@ -311,5 +392,10 @@ fn is_thunk(code: &Disassembly<'_>, file: &File<'_>, function: &Found) -> bool {
         Some(Destination::AllocatorNamed(name)) if name == function.name => None,
         to => to.and_then(|to| file.signature_of(to)),
     };
-    target.is_some_and(|target| Signature { may_throw: function.signature.may_throw, ..target } == function.signature)
+    target.is_some_and(|target| {
+        Signature {
+            may_throw: function.signature.may_throw,
+            ..target
+        } == function.signature
+    })
 }

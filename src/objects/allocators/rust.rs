@@ -1,9 +1,9 @@
 //! Finds a Rust program's global allocator.
 //!
-//! The compiler makes four functions, `__rust_alloc` and its kin, which call the methods of the `GlobalAlloc`. Here
-//! they are the *shims*. Most hand each request on to `malloc` or the like, and need no probe. With an allocator that
-//! is written in Rust, the optimiser decides what is left to probe: it can inline the methods into the shims, the
-//! shims into their callers, or both.
+//! The compiler makes four functions, `__rust_alloc` and its kin, which call the methods of the
+//! `GlobalAlloc`. Here they are the *shims*. Most hand each request on to `malloc` or the like, and
+//! need no probe. With an allocator that is written in Rust, the optimiser decides what is left to
+//! probe: it can inline the methods into the shims, the shims into their callers, or both.
 
 use super::calls::Calls;
 use super::discovery::{Discovery, Gap};
@@ -39,20 +39,29 @@ fn shims(symbols: &Symbols) -> Vec<Shim> {
         if let Some(&(method, row)) = METHODS.iter().find(|(method, _)| own == Some(method))
             && let Some(signature) = Signature::of_row(row)
         {
-            shims.push(Shim { method, function: Found::new(&name, symbol, signature) });
+            shims.push(Shim {
+                method,
+                function: Found::new(&name, symbol, signature),
+            });
         }
     }
     shims
 }
 
-/// The copies of the function by which a `Vec` grows. Nearly every Rust program has some, however it was optimised.
+/// The copies of the function by which a `Vec` grows. Nearly every Rust program has some, however
+/// it was optimised.
 fn vec_growers(symbols: &Symbols) -> Vec<u64> {
     let is_grower = |name: &str| name.contains("5alloc7raw_vec") && name.contains("11finish_grow");
-    named(symbols).filter(|(name, _)| is_grower(name)).map(|(_, symbol)| symbol.address).take(32).collect()
+    named(symbols)
+        .filter(|(name, _)| is_grower(name))
+        .map(|(_, symbol)| symbol.address)
+        .take(32)
+        .collect()
 }
 
 pub fn is_rust(symbols: &Symbols) -> bool {
-    named(symbols).any(|(name, _)| name.ends_with("__rust_alloc")) || !vec_growers(symbols).is_empty()
+    named(symbols).any(|(name, _)| name.ends_with("__rust_alloc"))
+        || !vec_growers(symbols).is_empty()
 }
 
 pub fn add_global_allocator(file: &File<'_>, discovery: &mut Discovery) {
@@ -64,16 +73,22 @@ pub fn add_global_allocator(file: &File<'_>, discovery: &mut Discovery) {
         Some(shim) if !calls.serves_itself(shim.function.address) => return,
         Some(_) => add_functions(&calls, &shims, discovery) || has("dealloc").is_none(),
         None => {
-            // Some may be for another allocator than the global one, as the standard library uses `System` itself.
+            // Some may be for another allocator than the global one, as the standard library uses
+            // `System` itself.
             let growers = vec_growers(&file.image.symbols);
-            2 * growers.iter().filter(|&&entry| calls.reaches_allocator(entry)).count() < growers.len()
+            2 * growers
+                .iter()
+                .filter(|&&entry| calls.reaches_allocator(entry))
+                .count()
+                < growers.len()
         }
     };
     if is_inlined {
         discovery.gaps.push(Gap {
             what: "the Rust global allocator".into(),
-            advice: "it seems to be inlined into its callers, where no probe sees it; mark the methods of its \
-                     GlobalAlloc #[inline(never)] and build without LTO, or trace a debug build"
+            advice: "it seems to be inlined into its callers, where no probe sees it; mark the \
+                 methods of its GlobalAlloc #[inline(never)] and build without LTO, or trace a \
+                 debug build"
                 .into(),
         });
     }
@@ -100,14 +115,20 @@ fn add_functions(calls: &Calls<'_>, shims: &[Shim], discovery: &mut Discovery) -
         }
         let traces = traces_of(&calls, shim.address);
         is_inlined |= traces.is_empty();
-        // A `dealloc` that does nothing is never called, and may share its code with any other empty function.
+        // A `dealloc` that does nothing is never called, and may share its code with any other
+        // empty function.
         if role == Role::Release && traces.is_empty() {
             continue;
         }
         all_traces.extend(traces);
         let mut function = shim.clone();
         if !keeps_its_arguments(&calls, shim) {
-            function.signature = Signature { role: Role::Unreadable, size: None, pointer: None, ..shim.signature };
+            function.signature = Signature {
+                role: Role::Unreadable,
+                size: None,
+                pointer: None,
+                ..shim.signature
+            };
         }
         discovery.found.push(function);
     }
@@ -115,59 +136,105 @@ fn add_functions(calls: &Calls<'_>, shims: &[Shim], discovery: &mut Discovery) -
 }
 
 fn name_at(calls: &Calls<'_>, address: u64) -> Option<Arc<str>> {
-    calls.file.image.symbols.find(address).filter(|it| it.address == address).map(|it| demangle(it.name))
+    calls
+        .file
+        .image
+        .symbols
+        .find(address)
+        .filter(|it| it.address == address)
+        .map(|it| demangle(it.name))
 }
 
-/// The method that the shim calls. Callers that have the shim inlined call it too, so it is the one to probe. The
-/// optimiser drops and reorders a method's arguments, so their places are read from the shim's call.
+/// The method that the shim calls. Callers that have the shim inlined call it too, so it is the one
+/// to probe. The optimiser drops and reorders a method's arguments, so their places are read from
+/// the shim's call.
 fn method_of(calls: &Calls<'_>, shim: &Shim) -> Option<Found> {
     let mut methods = Vec::new();
     let ending = format!("GlobalAlloc>::{}", shim.method);
     let outcome = follow_paths(&calls.code, shim.function.address, |transfer| {
-        let Destination::Here(address) = transfer.to else { return true };
-        let Some(name) = name_at(calls, address).filter(|name| name.ends_with(&ending)) else { return true };
+        let Destination::Here(address) = transfer.to else {
+            return true;
+        };
+        let Some(name) = name_at(calls, address).filter(|name| name.ends_with(&ending)) else {
+            return true;
+        };
         methods.push((name, address, transfer.arguments));
         false
     })?;
-    let ([(name, address, arguments)], true) = (&methods[..], outcome.results.is_empty()) else { return None };
-    // A stale copy can only be in a register beyond the last argument, so the first place is the real one.
+    let ([(name, address, arguments)], true) = (&methods[..], outcome.results.is_empty()) else {
+        return None;
+    };
+    // A stale copy can only be in a register beyond the last argument, so the first place is the
+    // real one.
     let place = |argument: Option<u8>| match argument {
-        Some(index) => arguments.iter().position(|&it| it == Value::Argument(index)).map(|place| Some(place as u8)),
+        Some(index) => arguments
+            .iter()
+            .position(|&it| it == Value::Argument(index))
+            .map(|place| Some(place as u8)),
         None => Some(None),
     };
     let of_shim = shim.function.signature;
-    let signature = Signature { size: place(of_shim.size)?, pointer: place(of_shim.pointer)?, ..of_shim };
-    Some(Found { name: name.to_string(), address: *address, signature, ..shim.function.clone() })
+    let signature = Signature {
+        size: place(of_shim.size)?,
+        pointer: place(of_shim.pointer)?,
+        ..of_shim
+    };
+    Some(Found {
+        name: name.to_string(),
+        address: *address,
+        signature,
+        ..shim.function.clone()
+    })
 }
 
-/// Link-time optimisation drops an argument that is unused, and `realloc`'s new size then comes in another register.
+/// Link-time optimisation drops an argument that is unused, and `realloc`'s new size then comes in
+/// another register.
 fn keeps_its_arguments(calls: &Calls<'_>, shim: &Found) -> bool {
-    let (Role::Resize, Some(size)) = (shim.signature.role, shim.signature.size) else { return true };
-    follow_paths(&calls.code, shim.address, |_| true).is_none_or(|outcome| outcome.reads[usize::from(size)])
+    let (Role::Resize, Some(size)) = (shim.signature.role, shim.signature.size) else {
+        return true;
+    };
+    follow_paths(&calls.code, shim.address, |_| true)
+        .is_none_or(|outcome| outcome.reads[usize::from(size)])
 }
 
 fn references_of(calls: &Calls<'_>, entry: u64) -> Vec<Reference> {
-    calls.file.rules.function_at(entry).map(|function| references(&calls.code, function)).unwrap_or_default()
+    calls
+        .file
+        .rules
+        .function_at(entry)
+        .map(|function| references(&calls.code, function))
+        .unwrap_or_default()
 }
 
 /// Whether the function is one that any code may call.
 fn is_common(calls: &Calls<'_>, entry: u64) -> bool {
     let is_standard = |name: Arc<str>| {
         let path = name.trim_start_matches('<');
-        ["core::", "std::", "alloc::"].iter().any(|start| path.starts_with(start)) && !name.contains("GlobalAlloc")
+        ["core::", "std::", "alloc::"]
+            .iter()
+            .any(|start| path.starts_with(start))
+            && !name.contains("GlobalAlloc")
     };
     name_at(calls, entry).is_some_and(is_standard) || calls.never_returns(entry)
 }
 
-/// What an inlined copy of the shim would have to refer to as well: the allocator's variables and inner functions.
+/// What an inlined copy of the shim would have to refer to as well: the allocator's variables and
+/// inner functions.
 fn traces_of(calls: &Calls<'_>, shim: u64) -> Vec<Reference> {
     let is_trace = |reference: &Reference| match *reference {
         Reference::Data(address) => calls.file.slots.is_variable(address),
         Reference::Function(entry) => {
-            calls.file.signature_of(Destination::Allocator(entry)).is_none() && !is_common(calls, entry)
+            calls
+                .file
+                .signature_of(Destination::Allocator(entry))
+                .is_none()
+                && !is_common(calls, entry)
         }
     };
-    references_of(calls, shim).into_iter().filter(is_trace).collect()
+    references_of(calls, shim)
+        .into_iter()
+        .filter(is_trace)
+        .collect()
 }
 
 /// Whether any function that the shims do not lead to has one of the traces.
@@ -188,6 +255,15 @@ fn are_found_elsewhere(calls: &Calls<'_>, traces: &HashSet<Reference>, shims: &[
             }
         }
     }
-    let mut others = calls.file.rules.functions().iter().filter(|function| !own.contains(&function.start));
-    others.any(|function| references(&calls.code, function.clone()).iter().any(|it| traces.contains(it)))
+    let mut others = calls
+        .file
+        .rules
+        .functions()
+        .iter()
+        .filter(|function| !own.contains(&function.start));
+    others.any(|function| {
+        references(&calls.code, function.clone())
+            .iter()
+            .any(|it| traces.contains(it))
+    })
 }

@@ -20,7 +20,8 @@ pub enum Role {
     Allocate,
     /// As `posix_memalign`: it stores the address where its pointer argument points.
     AllocateInto,
-    /// It may hand out a block, but its arguments do not tell which or how large. Each call counts as lost.
+    /// It may hand out a block, but its arguments do not tell which or how large. Each call counts
+    /// as lost.
     Unreadable,
     /// As `malloc_usable_size`.
     Measure,
@@ -45,8 +46,9 @@ pub enum Sizing {
     Bytes,
     /// `size` machine words.
     Words,
-    /// The block is a string. `size` points to the original, and `count` limits its length. If there is a `pointer`
-    /// and it is not null, that is the caller's own buffer, and no block is made.
+    /// The block is a string. `size` points to the original, and `count` limits its length. If
+    /// there is a `pointer` and it is not null, that is the caller's own buffer, and no block is
+    /// made.
     String,
 }
 
@@ -68,7 +70,11 @@ impl Signature {
         let (role, sizing, names) = match kind.trim_end_matches('!') {
             "alloc" => (Role::Allocate, Sizing::Bytes, ["size", "count", ""]),
             "alloc-words" => (Role::Allocate, Sizing::Words, ["size", "", ""]),
-            "alloc-string" => (Role::Allocate, Sizing::String, ["string", "limit", "buffer"]),
+            "alloc-string" => (
+                Role::Allocate,
+                Sizing::String,
+                ["string", "limit", "buffer"],
+            ),
             "alloc-into" => (Role::AllocateInto, Sizing::Bytes, ["size", "count", "ptr"]),
             "realloc" => (Role::Resize, Sizing::Bytes, ["size", "count", "ptr"]),
             "realloc-or-free" => (Role::ResizeOrFree, Sizing::Bytes, ["size", "count", "ptr"]),
@@ -79,12 +85,20 @@ impl Signature {
             "free-all" => (Role::ReleaseAll, Sizing::Bytes, ["", "", ""]),
             "unreadable" => (Role::Unreadable, Sizing::Bytes, ["", "", ""]),
             "measure" => (Role::Measure, Sizing::Bytes, ["", "", "ptr"]),
-            _ => return Err(format!("the kind is alloc, alloc-into, realloc or free, not '{kind}'")),
+            _ => {
+                return Err(format!(
+                    "the kind is alloc, alloc-into, realloc or free, not '{kind}'"
+                ));
+            }
         };
-        let is_known =
-            |word: &&str| ["size", "count", "ptr", "_"].contains(word) || (!word.is_empty() && names.contains(word));
+        let is_known = |word: &&str| {
+            ["size", "count", "ptr", "_"].contains(word)
+                || (!word.is_empty() && names.contains(word))
+        };
         if let Some(word) = words.iter().find(|word| !is_known(word)) {
-            return Err(format!("an argument is size, count, ptr or _, not '{word}'"));
+            return Err(format!(
+                "an argument is size, count, ptr or _, not '{word}'"
+            ));
         }
         if words.len() > 6 {
             return Err("only the first six arguments can be named".into());
@@ -95,7 +109,14 @@ impl Signature {
             None => Err(format!("{kind} needs an argument called {name}")),
         };
         let [size, count, pointer] = names.map(position);
-        Ok(Self { role, sizing, size: size?, count: count?, pointer: pointer?, may_throw: kind.ends_with('!') })
+        Ok(Self {
+            role,
+            sizing,
+            size: size?,
+            count: count?,
+            pointer: pointer?,
+            may_throw: kind.ends_with('!'),
+        })
     }
 
     /// From `KIND(ARGUMENTS)`.
@@ -121,9 +142,16 @@ impl FromStr for Function {
             let (name, arguments) = call.strip_suffix(')')?.rsplit_once('(')?;
             Some((kind, name.trim(), arguments)).filter(|_| !name.trim().is_empty())
         };
-        let (kind, name, arguments) = parts().ok_or("write KIND:NAME(ARGUMENTS), such as 'alloc:pool_get(_,size)'")?;
+        let (kind, name, arguments) =
+            parts().ok_or("write KIND:NAME(ARGUMENTS), such as 'alloc:pool_get(_,size)'")?;
         // Nothing is known of what it does on failure.
-        Ok(Self { name: name.into(), signature: Signature { may_throw: true, ..Signature::parse(kind, arguments)? } })
+        Ok(Self {
+            name: name.into(),
+            signature: Signature {
+                may_throw: true,
+                ..Signature::parse(kind, arguments)?
+            },
+        })
     }
 }
 
@@ -134,9 +162,26 @@ mod tests {
     #[test]
     fn own_functions_name_their_arguments() {
         let function: Function = "realloc:pool_grow(_, ptr, count, size)".parse().unwrap();
-        let Signature { pointer, count, size, may_throw, .. } = function.signature;
-        assert_eq!((&*function.name, pointer, count, size, may_throw), ("pool_grow", Some(1), Some(2), Some(3), true));
-        assert_eq!("free:f(_)".parse::<Function>().unwrap_err(), "free needs an argument called ptr");
-        assert!("pool_get".parse::<Function>().unwrap_err().starts_with("write KIND:NAME"));
+        let Signature {
+            pointer,
+            count,
+            size,
+            may_throw,
+            ..
+        } = function.signature;
+        assert_eq!(
+            (&*function.name, pointer, count, size, may_throw),
+            ("pool_grow", Some(1), Some(2), Some(3), true)
+        );
+        assert_eq!(
+            "free:f(_)".parse::<Function>().unwrap_err(),
+            "free needs an argument called ptr"
+        );
+        assert!(
+            "pool_get"
+                .parse::<Function>()
+                .unwrap_err()
+                .starts_with("write KIND:NAME")
+        );
     }
 }

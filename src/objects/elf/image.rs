@@ -59,7 +59,11 @@ struct Version {
 
 fn version(file: &File) -> std::io::Result<Version> {
     let metadata = file.metadata()?;
-    Ok(Version { size: metadata.size(), modified_s: metadata.mtime(), modified_ns: metadata.mtime_nsec() })
+    Ok(Version {
+        size: metadata.size(),
+        modified_s: metadata.mtime(),
+        modified_ns: metadata.mtime_nsec(),
+    })
 }
 
 impl Image {
@@ -92,25 +96,48 @@ impl Image {
             .to_vec();
         let debug_link = elf
             .and_then(|elf| elf.gnu_debuglink().ok()?)
-            .map(|(name, checksum)| DebugLink { name: name.to_vec(), checksum });
-        Ok(Self { file, segments, code, entry, build_id, debug_link, symbols, has_sections, budget, version })
+            .map(|(name, checksum)| DebugLink {
+                name: name.to_vec(),
+                checksum,
+            });
+        Ok(Self {
+            file,
+            segments,
+            code,
+            entry,
+            build_id,
+            debug_link,
+            symbols,
+            has_sections,
+            budget,
+            version,
+        })
     }
 
     pub fn from_bytes(bytes: &[u8], budget: u64) -> Result<Self> {
-        let mut file = File::from(nix::sys::memfd::memfd_create("memtap", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?);
+        let mut file = File::from(nix::sys::memfd::memfd_create(
+            "memtap",
+            nix::sys::memfd::MFdFlags::MFD_CLOEXEC,
+        )?);
         file.write_all(bytes)?;
         Self::open(file, budget)
     }
 
     /// Parses the file again; what `work` reads is dropped when it returns.
     pub fn read<T>(&self, work: impl FnOnce(&Elf<'_>) -> Result<T>) -> Result<T> {
-        ensure!(version(&self.file)? == self.version, "it was overwritten after it was mapped");
+        ensure!(
+            version(&self.file)? == self.version,
+            "it was overwritten after it was mapped"
+        );
         work(&Elf::parse(&Reader::new(&self.file, self.budget))?)
     }
 
     /// The same, by its program headers alone.
     pub fn read_loaded<T>(&self, work: impl FnOnce(&Loaded<'_>) -> Result<T>) -> Result<T> {
-        ensure!(version(&self.file)? == self.version, "it was overwritten after it was mapped");
+        ensure!(
+            version(&self.file)? == self.version,
+            "it was overwritten after it was mapped"
+        );
         work(&Loaded::parse(&Reader::new(&self.file, self.budget))?)
     }
 
@@ -120,24 +147,35 @@ impl Image {
 
     /// The address of an offset in the file. The offset just past a segment's end has one too.
     pub fn address_of(&self, offset: u64) -> Option<u64> {
-        let segment = self.segments.iter().find(|part| offset.wrapping_sub(part.offset) <= part.size)?;
+        let segment = self
+            .segments
+            .iter()
+            .find(|part| offset.wrapping_sub(part.offset) <= part.size)?;
         Some(segment.address + (offset - segment.offset))
     }
 
     fn segment_at(&self, address: u64) -> Option<&Segment> {
-        self.segments.iter().find(|part| address.wrapping_sub(part.address) < part.size)
+        self.segments
+            .iter()
+            .find(|part| address.wrapping_sub(part.address) < part.size)
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {
-        self.segment_at(address).map(|segment| segment.offset + (address - segment.address))
+        self.segment_at(address)
+            .map(|segment| segment.offset + (address - segment.address))
     }
 
     /// Up to `length` bytes of code.
     pub fn bytes(&self, address: u64, length: u64) -> Vec<u8> {
-        let Some(segment) = self.segment_at(address) else { return Vec::new() };
+        let Some(segment) = self.segment_at(address) else {
+            return Vec::new();
+        };
         let skipped = address - segment.address;
         let mut bytes = vec![0; length.min(segment.size - skipped) as usize];
-        let read = self.file.read_at(&mut bytes, segment.offset + skipped).unwrap_or(0);
+        let read = self
+            .file
+            .read_at(&mut bytes, segment.offset + skipped)
+            .unwrap_or(0);
         bytes.truncate(read);
         bytes
     }
@@ -146,23 +184,40 @@ impl Image {
 fn executable_segments(headers: &[elf::ProgramHeader64<LE>]) -> Vec<Segment> {
     headers
         .iter()
-        .filter(|header| header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X))
-        .map(|header| Segment { address: header.p_vaddr(LE), offset: header.p_offset(LE), size: header.p_filesz(LE) })
+        .filter(|header| {
+            header.p_type(LE) == elf::PT_LOAD && header.p_flags(LE).contains(elf::PF_X)
+        })
+        .map(|header| Segment {
+            address: header.p_vaddr(LE),
+            offset: header.p_offset(LE),
+            size: header.p_filesz(LE),
+        })
         // Rows and frames keep offsets in 31 bits.
-        .filter(|segment| segment.offset.saturating_add(segment.size) < 1 << 31 && segment.address < 1 << 62)
+        .filter(|segment| {
+            segment.offset.saturating_add(segment.size) < 1 << 31 && segment.address < 1 << 62
+        })
         .take(MOST_SEGMENTS)
         .collect()
 }
 
-/// An executable segment can hold data too, so this goes by the sections of code if the file has any.
+/// An executable segment can hold data too, so this goes by the sections of code if the file has
+/// any.
 fn code_ranges(elf: Option<&Elf<'_>>, segments: &[Segment]) -> Vec<Range<u64>> {
-    let segments: Vec<Range<u64>> =
-        segments.iter().map(|segment| segment.address..segment.address + segment.size).collect();
+    let segments: Vec<Range<u64>> = segments
+        .iter()
+        .map(|segment| segment.address..segment.address + segment.size)
+        .collect();
     let mut code = Vec::new();
     if let Some(elf) = elf {
-        for section in elf.sections().filter(|section| section.kind() == object::SectionKind::Text) {
+        for section in elf
+            .sections()
+            .filter(|section| section.kind() == object::SectionKind::Text)
+        {
             let range = section.address()..section.address().saturating_add(section.size());
-            if segments.iter().any(|segment| segment.start <= range.start && range.end <= segment.end) {
+            if segments
+                .iter()
+                .any(|segment| segment.start <= range.start && range.end <= segment.end)
+            {
                 code.push(range);
             }
         }

@@ -18,7 +18,11 @@ pub struct Reader<'file> {
 
 impl<'file> Reader<'file> {
     pub fn new(file: &'file File, budget: u64) -> Self {
-        Self { file, cache: ReadCache::new(file), budget: Cell::new(budget) }
+        Self {
+            file,
+            cache: ReadCache::new(file),
+            budget: Cell::new(budget),
+        }
     }
 
     fn spend(&self, bytes: u64) -> Result<(), ()> {
@@ -49,18 +53,36 @@ pub type Elf<'a> = ElfFile64<'a, LittleEndian, &'a Reader<'a>>;
 
 /// A section's address and contents, decompressed. None if it is missing or empty.
 pub fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Option<(u64, Cow<'a, [u8]>)>> {
-    let Some(section) = elf.section_by_name(name) else { return Ok(None) };
+    let Some(section) = elf.section_by_name(name) else {
+        return Ok(None);
+    };
     let too_large = || format!("{name} is too large; raise --max-memory");
-    ensure!(section.file_range().map_or(0, |(_, size)| size) <= elf.data().budget.get(), too_large());
+    ensure!(
+        section.file_range().map_or(0, |(_, size)| size) <= elf.data().budget.get(),
+        too_large()
+    );
     let damaged = |error: object::Error| anyhow!("{name}: {error}");
     let range = section.compressed_file_range().map_err(damaged)?;
     let data = if range.format == object::CompressionFormat::None {
         Cow::Borrowed(section.data().map_err(damaged)?)
     } else {
-        ensure!(elf.data().spend(range.uncompressed_size).is_ok(), too_large());
+        ensure!(
+            elf.data().spend(range.uncompressed_size).is_ok(),
+            too_large()
+        );
         // The reader's own cache would keep the compressed bytes for as long as the file is read.
         let cache = ReadCache::new(elf.data().file);
-        Cow::Owned(range.data(&cache).and_then(|data| data.decompress()).map_err(damaged)?.into_owned())
+        Cow::Owned(
+            range
+                .data(&cache)
+                .and_then(|data| data.decompress())
+                .map_err(damaged)?
+                .into_owned(),
+        )
     };
-    Ok(if data.is_empty() { None } else { Some((section.address(), data)) })
+    Ok(if data.is_empty() {
+        None
+    } else {
+        Some((section.address(), data))
+    })
 }

@@ -1,4 +1,5 @@
-//! The words through which a file's code calls other functions, such as those of its global offset table.
+//! The words through which a file's code calls other functions, such as those of its global offset
+//! table.
 
 use super::Image;
 use super::loaded::Loaded;
@@ -61,11 +62,14 @@ impl Slots {
         slots
     }
 
-    /// A static program has relocations too, for its IFUNCs, and only the section headers list those.
+    /// A static program has relocations too, for its IFUNCs, and only the section headers list
+    /// those.
     fn read_sections(&mut self, image: &Image, elf: &Elf<'_>) -> Result<()> {
         let table = elf.elf_dynamic_symbol_table();
         let strings = elf.elf_section_table().section(table.string_section());
-        let strings = strings.and_then(|strings| strings.data(LE, elf.data())).unwrap_or_default();
+        let strings = strings
+            .and_then(|strings| strings.data(LE, elf.data()))
+            .unwrap_or_default();
         for header in elf.elf_section_table().iter() {
             if let Some((relocations, _)) = header.rela(LE, elf.data())? {
                 self.add(image, relocations, table.symbols(), strings);
@@ -74,7 +78,13 @@ impl Slots {
         Ok(())
     }
 
-    fn add(&mut self, image: &Image, relocations: &[elf::Rela64<LE>], symbols: &[elf::Sym64<LE>], strings: &[u8]) {
+    fn add(
+        &mut self,
+        image: &Image,
+        relocations: &[elf::Rela64<LE>],
+        symbols: &[elf::Sym64<LE>],
+        strings: &[u8],
+    ) {
         for relocation in relocations {
             let slot = relocation.r_offset.get(LE);
             let addend = relocation.r_addend.get(LE) as u64;
@@ -84,7 +94,9 @@ impl Slots {
                     symbol.and_then(|symbol| strings.get(symbol.st_name(LE) as usize..))
                 }
                 arch::RESOLVED_SLOT => image.symbols.find(addend).map(|symbol| symbol.name),
-                arch::RELATIVE_SLOT if self.addresses.len() < MOST_SLOTS && image.is_code(addend) => {
+                arch::RELATIVE_SLOT
+                    if self.addresses.len() < MOST_SLOTS && image.is_code(addend) =>
+                {
                     self.addresses.insert(slot, addend);
                     None
                 }
@@ -96,7 +108,8 @@ impl Slots {
             {
                 let name = until_nul(&name[..name.len().min(LONGEST_NAME)]);
                 self.name_bytes += name.len();
-                self.names.insert(slot, String::from_utf8_lossy(name).into());
+                self.names
+                    .insert(slot, String::from_utf8_lossy(name).into());
             }
         }
     }
@@ -115,12 +128,20 @@ impl Slots {
         }
         // With a fixed load address, or with packed relocations, the word is in the file itself.
         let mut word = [0; 8];
-        image.file.read_exact_at(&mut word, self.constant_offset.checked_add(slot - self.constant.start)?).ok()?;
+        image
+            .file
+            .read_exact_at(
+                &mut word,
+                self.constant_offset
+                    .checked_add(slot - self.constant.start)?,
+            )
+            .ok()?;
         Some(u64::from_le_bytes(word)).filter(|&address| address != 0 && image.is_code(address))
     }
 
     /// Whether the address is that of data which the program can change.
     pub fn is_variable(&self, address: u64) -> bool {
-        !self.constant.contains(&address) && self.writable.iter().any(|range| range.contains(&address))
+        !self.constant.contains(&address)
+            && self.writable.iter().any(|range| range.contains(&address))
     }
 }

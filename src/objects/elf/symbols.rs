@@ -46,12 +46,18 @@ pub struct Symbols {
 impl Symbols {
     /// From `.symtab` and `.dynsym`.
     pub fn read(elf: &Elf<'_>) -> Result<Self> {
-        let mut symbols = Self { is_stripped: elf.elf_symbol_table().is_empty(), ..Self::default() };
+        let mut symbols = Self {
+            is_stripped: elf.elf_symbol_table().is_empty(),
+            ..Self::default()
+        };
         for table in [elf.elf_symbol_table(), elf.elf_dynamic_symbol_table()] {
             if table.is_empty() {
                 continue;
             }
-            let strings = elf.elf_section_table().section(table.string_section())?.data(LE, elf.data())?;
+            let strings = elf
+                .elf_section_table()
+                .section(table.string_section())?
+                .data(LE, elf.data())?;
             symbols.add(table.symbols(), strings)?;
         }
         Ok(symbols)
@@ -59,7 +65,10 @@ impl Symbols {
 
     /// For a file with no section headers.
     pub fn read_dynamic(loaded: &Loaded<'_>) -> Result<Self> {
-        let mut symbols = Self { is_stripped: true, ..Self::default() };
+        let mut symbols = Self {
+            is_stripped: true,
+            ..Self::default()
+        };
         let (table, strings) = loaded.symbols()?;
         symbols.add(table, strings)?;
         Ok(symbols)
@@ -71,14 +80,25 @@ impl Symbols {
         self.strings.push(0);
         for symbol in table {
             if symbol.is_undefined(LE) {
-                let name = strings.get(symbol.st_name(LE) as usize..).unwrap_or_default();
-                let is_it =
-                    |import: &&str| name.strip_prefix(import.as_bytes()).is_some_and(|it| it.starts_with(b"\0"));
-                self.imports.extend(TELLING_IMPORTS.into_iter().find(is_it).filter(|it| !self.imports.contains(it)));
-                self.has_imports |= symbol.st_bind() == elf::STB_GLOBAL && symbol.st_type() == elf::STT_FUNC;
+                let name = strings
+                    .get(symbol.st_name(LE) as usize..)
+                    .unwrap_or_default();
+                let is_it = |import: &&str| {
+                    name.strip_prefix(import.as_bytes())
+                        .is_some_and(|it| it.starts_with(b"\0"))
+                };
+                self.imports.extend(
+                    TELLING_IMPORTS
+                        .into_iter()
+                        .find(is_it)
+                        .filter(|it| !self.imports.contains(it)),
+                );
+                self.has_imports |=
+                    symbol.st_bind() == elf::STB_GLOBAL && symbol.st_type() == elf::STT_FUNC;
             }
             let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
-            if is_code && !symbol.is_undefined(LE) && (symbol.st_name(LE) as usize) < strings.len() {
+            if is_code && !symbol.is_undefined(LE) && (symbol.st_name(LE) as usize) < strings.len()
+            {
                 self.entries.push(Entry {
                     address: symbol.st_value(LE),
                     size: symbol.st_size(LE).try_into().unwrap_or(0),
@@ -99,9 +119,15 @@ impl Symbols {
 
     /// Adds those of the file's separate debug file.
     pub fn merge(&mut self, other: Self) {
-        let Ok(base) = u32::try_from(self.strings.len()) else { return };
+        let Ok(base) = u32::try_from(self.strings.len()) else {
+            return;
+        };
         self.strings.extend(other.strings);
-        self.entries.extend(other.entries.into_iter().map(|it| Entry { name: base.saturating_add(it.name), ..it }));
+        self.entries
+            .extend(other.entries.into_iter().map(|it| Entry {
+                name: base.saturating_add(it.name),
+                ..it
+            }));
         self.entries.sort_unstable_by_key(|entry| entry.address);
     }
 
@@ -110,7 +136,12 @@ impl Symbols {
         let name = until_nul(&rest[..rest.len().min(LONGEST_NAME)]);
         // `.symtab` spells out versions, as in malloc@@GLIBC_2.2.5.
         let name = name.split(|&byte| byte == b'@').next().unwrap_or(name);
-        Symbol { address: entry.address, size: entry.size.into(), name, is_resolver: entry.is_resolver }
+        Symbol {
+            address: entry.address,
+            size: entry.size.into(),
+            name,
+            is_resolver: entry.is_resolver,
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Symbol<'_>> {
@@ -128,14 +159,24 @@ impl Symbols {
     /// The function whose stated size covers the address. Of its aliases, the one that a
     /// programmer would write: `strdup`, not `__strdup`.
     pub fn find(&self, address: u64) -> Option<Symbol<'_>> {
-        let before = &self.entries[..self.entries.partition_point(|entry| entry.address <= address)];
+        let before = &self.entries[..self
+            .entries
+            .partition_point(|entry| entry.address <= address)];
         let covers = |entry: &&Entry| address - entry.address < u64::from(entry.size).max(1);
         let nearby = || before.iter().rev().take(64).filter(covers);
         let start = nearby().next()?.address;
-        let best = nearby().filter(|entry| entry.address == start).min_by_key(|entry| {
-            let name = self.symbol(entry).name;
-            (entry.local, name.iter().take_while(|&&byte| byte == b'_').count(), name.len(), name)
-        });
-        best.map(|entry| self.symbol(entry)).filter(|symbol| !symbol.name.is_empty())
+        let best = nearby()
+            .filter(|entry| entry.address == start)
+            .min_by_key(|entry| {
+                let name = self.symbol(entry).name;
+                (
+                    entry.local,
+                    name.iter().take_while(|&&byte| byte == b'_').count(),
+                    name.len(),
+                    name,
+                )
+            });
+        best.map(|entry| self.symbol(entry))
+            .filter(|symbol| !symbol.name.is_empty())
     }
 }

@@ -16,7 +16,11 @@ struct Bounded {
 impl Write for Bounded {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.text.push_str(text);
-        if self.text.len() > LONGEST { Err(fmt::Error) } else { Ok(()) }
+        if self.text.len() > LONGEST {
+            Err(fmt::Error)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -32,22 +36,28 @@ pub fn demangle(name: &[u8]) -> Arc<str> {
     let written = if let Ok(rust) = rustc_demangle::try_demangle(&raw) {
         write!(out, "{rust:#}").is_ok()
     } else if let Ok(cpp) = cpp_demangle::Symbol::new(name) {
-        cpp.structured_demangle(&mut out, &Default::default()).is_ok()
+        cpp.structured_demangle(&mut out, &Default::default())
+            .is_ok()
     } else {
         false
     };
     if written { out.text.into() } else { raw.into() }
 }
 
-/// A C++ function's name without its parameters and its type. None for a part that the compiler has split off,
-/// such as `.cold`, which is not called as the function is.
+/// A C++ function's name without its parameters and its type. None for a part that the compiler has
+/// split off, such as `.cold`, which is not called as the function is.
 pub fn demangle_bare(name: &str) -> Option<String> {
     if !name.starts_with("_Z") || name.contains('.') {
         return None;
     }
     let mut out = Bounded::default();
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    cpp_demangle::Symbol::new(name.as_bytes()).ok()?.structured_demangle(&mut out, &options).ok()?;
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type();
+    cpp_demangle::Symbol::new(name.as_bytes())
+        .ok()?
+        .structured_demangle(&mut out, &options)
+        .ok()?;
     Some(out.text)
 }
 
@@ -57,7 +67,13 @@ mod tests {
 
     #[test]
     fn only_mangled_names_change() {
-        let names = ["f", "rx", "_ZN4shop4Cart4openEi", "_ZN3app4main17h0123456789abcdefE", "_RNvC3app4main"];
+        let names = [
+            "f",
+            "rx",
+            "_ZN4shop4Cart4openEi",
+            "_ZN3app4main17h0123456789abcdefE",
+            "_RNvC3app4main",
+        ];
         assert_eq!(
             names.map(|name| demangle(name.as_bytes()).to_string()),
             ["f", "rx", "shop::Cart::open(int)", "app::main", "app::main"]
@@ -67,7 +83,12 @@ mod tests {
     #[test]
     fn a_name_that_explodes_stays_as_it_is() {
         let doubling: String = (0..30)
-            .map(|step| format!("S_IS{0}_S{0}_E", char::from_digit(step, 36).unwrap().to_ascii_uppercase()))
+            .map(|step| {
+                format!(
+                    "S_IS{0}_S{0}_E",
+                    char::from_digit(step, 36).unwrap().to_ascii_uppercase()
+                )
+            })
             .collect();
         let name = format!("_Z1f1AIiiE{doubling}");
         assert_eq!(*demangle(name.as_bytes()), name);

@@ -22,14 +22,20 @@ fn sections<'a>(elf: &Elf<'a>) -> Result<DwarfSections<Cow<'a, [u8]>>> {
     DwarfSections::load(|id| {
         // Variables' locations and macros are the bulk of a debug file, and are not needed.
         use SectionId::*;
-        if matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugTypes | DebugNames) {
+        if matches!(
+            id,
+            DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugTypes | DebugNames
+        ) {
             return Ok(Cow::default());
         }
-        Ok(section(elf, id.name())?.map(|(_, data)| data).unwrap_or_default())
+        Ok(section(elf, id.name())?
+            .map(|(_, data)| data)
+            .unwrap_or_default())
     })
 }
 
-/// For each address, the calls from the innermost inlined one outwards. Stops early if `hurry` says so.
+/// For each address, the calls from the innermost inlined one outwards. Stops early if `hurry` says
+/// so.
 pub fn calls_at(
     image: &Image,
     supplement: Option<&Image>,
@@ -37,7 +43,9 @@ pub fn calls_at(
     hurry: impl Fn() -> bool,
 ) -> Result<Vec<Vec<Call>>> {
     image.read(|main| match supplement {
-        Some(supplement) => supplement.read(|supplement| look_up(main, Some(supplement), addresses, &hurry)),
+        Some(supplement) => {
+            supplement.read(|supplement| look_up(main, Some(supplement), addresses, &hurry))
+        }
         None => look_up(main, None, addresses, &hurry),
     })
 }
@@ -50,7 +58,9 @@ fn look_up(
 ) -> Result<Vec<Vec<Call>>> {
     let main = sections(main)?;
     let supplement = supplement.map(sections).transpose()?;
-    let dwarf = main.borrow_with_sup(supplement.as_ref(), |data| EndianSlice::new(data, LittleEndian));
+    let dwarf = main.borrow_with_sup(supplement.as_ref(), |data| {
+        EndianSlice::new(data, LittleEndian)
+    });
     let context = addr2line::Context::from_dwarf(dwarf)?;
     // Calls in one source file share one copy of its name.
     let mut file_names = foldhash::HashMap::<String, Arc<str>>::default();
@@ -66,8 +76,15 @@ fn look_up(
         {
             let file = frame.location.as_ref().and_then(|location| location.file);
             calls.push(Call {
-                function: frame.function.map(|function| demangle(function.name.slice())),
-                file: file.map(|file| file_names.entry(file.into()).or_insert_with(|| file.into()).clone()),
+                function: frame
+                    .function
+                    .map(|function| demangle(function.name.slice())),
+                file: file.map(|file| {
+                    file_names
+                        .entry(file.into())
+                        .or_insert_with(|| file.into())
+                        .clone()
+                }),
                 line: frame.location.and_then(|location| location.line),
             });
         }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 /// The list gives no sizes. A gap larger than this is the end of a module, not a function.
 const LARGEST_FUNCTION: u64 = 1 << 18;
 
-/// Where the size is not known, an address this close to the symbol is still taken to be in its function.
+/// Where the size is not known, an address this close to the symbol is still taken to be in its
+/// function.
 const ASSUMED_SIZE: u64 = 4096;
 
 /// How the names start of the functions that lead from a tracepoint to a BPF program.
@@ -25,7 +26,8 @@ const TRACING_PREFIXES: [&str; 8] = [
 
 struct Entry {
     address: u64,
-    /// Where the name is in `KernelSymbols::names`. It is empty if the entry only marks the end of a function.
+    /// Where the name is in `KernelSymbols::names`. It is empty if the entry only marks the end of
+    /// a function.
     name: std::ops::Range<u32>,
     /// An index in `KernelSymbols::modules`.
     module: u32,
@@ -52,8 +54,12 @@ impl KernelSymbols {
     }
 
     fn parse(list: impl BufRead) -> Self {
-        let mut symbols =
-            Self { entries: Vec::new(), names: String::new(), modules: vec!["kernel".into()], build_id: None };
+        let mut symbols = Self {
+            entries: Vec::new(),
+            names: String::new(),
+            modules: vec!["kernel".into()],
+            build_id: None,
+        };
         for line in list.lines().map_while(Result::ok) {
             let mut fields = line.split_ascii_whitespace();
             let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) =
@@ -61,12 +67,17 @@ impl KernelSymbols {
             else {
                 continue;
             };
-            let Ok(address @ 1..) = u64::from_str_radix(address, 16) else { continue };
-            let module = fields.next().map_or("kernel", |module| module.trim_matches(['[', ']']));
+            let Ok(address @ 1..) = u64::from_str_radix(address, 16) else {
+                continue;
+            };
+            let module = fields
+                .next()
+                .map_or("kernel", |module| module.trim_matches(['[', ']']));
             if symbols.modules.last().is_some_and(|last| **last != *module) {
                 symbols.modules.push(module.into());
             }
-            // The padding before a function, and the end of the code, only say where the previous function ends.
+            // The padding before a function, and the end of the code, only say where the previous
+            // function ends.
             let is_end_mark = name.starts_with("__pfx_") || name == "_etext";
             let start = symbols.names.len() as u32;
             if !is_end_mark {
@@ -79,7 +90,9 @@ impl KernelSymbols {
             });
         }
         // A look-up takes the last entry at an address, so a function must come after an end mark.
-        symbols.entries.sort_by_key(|entry| (entry.address, !entry.name.is_empty()));
+        symbols
+            .entries
+            .sort_by_key(|entry| (entry.address, !entry.name.is_empty()));
         symbols
     }
 
@@ -90,15 +103,30 @@ impl KernelSymbols {
 
     /// A frame's address is a return address, so the call is the byte before.
     pub fn frame(&self, address: u64) -> Frame {
-        let mut frame = Frame { address: Some(Hex(address)), kind: FrameKind::Kernel, ..Frame::default() };
-        let next = self.entries.partition_point(|entry| entry.address < address);
-        let Some(entry) = self.entries[..next].last().filter(|entry| !entry.name.is_empty()) else { return frame };
-        let size =
-            self.entries.get(next).map(|next| next.address - entry.address).filter(|&size| size < LARGEST_FUNCTION);
+        let mut frame = Frame {
+            address: Some(Hex(address)),
+            kind: FrameKind::Kernel,
+            ..Frame::default()
+        };
+        let next = self
+            .entries
+            .partition_point(|entry| entry.address < address);
+        let Some(entry) = self.entries[..next]
+            .last()
+            .filter(|entry| !entry.name.is_empty())
+        else {
+            return frame;
+        };
+        let size = self
+            .entries
+            .get(next)
+            .map(|next| next.address - entry.address)
+            .filter(|&size| size < LARGEST_FUNCTION);
         let offset = address - entry.address;
         if size.is_some() || offset < ASSUMED_SIZE {
             let module = self.modules[entry.module as usize].clone();
-            frame.function = Some(self.names[entry.name.start as usize..entry.name.end as usize].into());
+            frame.function =
+                Some(self.names[entry.name.start as usize..entry.name.end as usize].into());
             if &*module == "kernel" {
                 frame.build_id = self.build_id.clone();
             }
@@ -113,19 +141,33 @@ impl KernelSymbols {
 /// How many of the innermost frames are the tracing's own.
 pub fn count_tracing_frames(frames: &[Arc<Frame>]) -> usize {
     let is_tracing = |frame: &Arc<Frame>| {
-        frame.function.as_ref().is_some_and(|name| TRACING_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
+        frame.function.as_ref().is_some_and(|name| {
+            TRACING_PREFIXES
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        })
     };
     // A BPF program has no symbol unless net.core.bpf_jit_kallsyms is set.
-    let leading = frames.iter().take_while(|frame| frame.function.is_none() || is_tracing(frame)).count();
-    frames[..leading].iter().rposition(is_tracing).map_or(0, |last| last + 1)
+    let leading = frames
+        .iter()
+        .take_while(|frame| frame.function.is_none() || is_tracing(frame))
+        .count();
+    frames[..leading]
+        .iter()
+        .rposition(is_tracing)
+        .map_or(0, |last| last + 1)
 }
 
 fn own_build_id() -> Option<Arc<str>> {
     use object::read::elf::NoteIterator;
     let endian = object::LittleEndian;
     let notes = std::fs::read("/sys/kernel/notes").ok()?;
-    let mut notes = NoteIterator::<object::elf::FileHeader64<_>>::new(endian, 4, &notes).ok()?.map_while(Result::ok);
-    let note = notes.find(|note| note.name() == b"GNU" && note.n_type(endian) == object::elf::NT_GNU_BUILD_ID)?;
+    let mut notes = NoteIterator::<object::elf::FileHeader64<_>>::new(endian, 4, &notes)
+        .ok()?
+        .map_while(Result::ok);
+    let note = notes.find(|note| {
+        note.name() == b"GNU" && note.n_type(endian) == object::elf::NT_GNU_BUILD_ID
+    })?;
     Some(hex(note.desc()).into())
 }
 
@@ -135,10 +177,14 @@ mod tests {
 
     #[test]
     fn a_return_address_is_named_by_its_call() {
-        let list = "ffff0100 T first\nffff0140 t __pfx_second\nffff0150 t second\t[ext4]\nffff0200 t third\t[ext4]\n";
+        let list = "ffff0100 T first\nffff0140 t __pfx_second\nffff0150 t second\t[ext4]\nffff0200 t \
+             third\t[ext4]\n";
         let symbols = KernelSymbols::parse(list.as_bytes());
         let at_the_end = symbols.frame(0xffff_0140);
-        assert_eq!((at_the_end.function.as_deref(), at_the_end.symbol_size), (Some("first"), Some(Hex(0x40))));
+        assert_eq!(
+            (at_the_end.function.as_deref(), at_the_end.symbol_size),
+            (Some("first"), Some(Hex(0x40)))
+        );
         assert_eq!(symbols.frame(0xffff_0160).module.as_deref(), Some("ext4"));
         assert_eq!(symbols.frame(0xffff_0148).function, None);
         assert!(KernelSymbols::parse("0000 T first\n0000 T second\n".as_bytes()).is_empty());

@@ -7,7 +7,8 @@ use super::kernel::{KernelSymbols, count_tracing_frames};
 use super::perf_map::{self, JitFunction};
 use crate::log::Log;
 use crate::model::{
-    Descriptions, Frame, Hex, INTERPRETER, InterpretedFrame, JIT_MODULE, RawFrame, RawStack, Region, SpaceId,
+    Descriptions, Frame, Hex, INTERPRETER, InterpretedFrame, JIT_MODULE, RawFrame, RawStack,
+    Region, SpaceId,
 };
 use crate::objects::elf::Image;
 use crate::objects::{Object, Objects};
@@ -52,10 +53,12 @@ struct WantedInFile<'a> {
     offsets: HashSet<u32>,
 }
 
-/// The addresses outside files that one process's stacks pass through, each with its JIT function if it has one.
+/// The addresses outside files that one process's stacks pass through, each with its JIT function
+/// if it has one.
 type JitNames = BTreeMap<u64, Option<JitFunction>>;
 
-/// Whether a frame is an interpreter's own, given the name of the runtime that its file has, if it has one.
+/// Whether a frame is an interpreter's own, given the name of the runtime that its file has, if it
+/// has one.
 pub type IsInterpreter = fn(&Frame, Option<&str>) -> bool;
 
 pub struct Namer {
@@ -72,7 +75,8 @@ pub struct Namer {
 impl Namer {
     pub fn new(naming: &Naming, is_interpreter: IsInterpreter, log: Log) -> Self {
         Self {
-            debug_files: DebugFiles::new(&naming.debug_dirs, log.clone()).hurried_by(naming.hurry.clone()),
+            debug_files: DebugFiles::new(&naming.debug_dirs, log.clone())
+                .hurried_by(naming.hurry.clone()),
             files: HashMap::default(),
             kernel: None,
             kernel_frames: HashMap::default(),
@@ -102,28 +106,44 @@ impl Namer {
             let mut frames = self.kernel_stack(&stack.kernel);
             let space = stack.space.as_ref().map(|space| space.id);
             let mut interpreted = stack.interpreted.iter().peekable();
-            let mut name_interpreted =
-                |frame| interpreted_frames.entry(frame).or_insert_with(|| of_interpreted(frame)).clone();
+            let mut name_interpreted = |frame| {
+                interpreted_frames
+                    .entry(frame)
+                    .or_insert_with(|| of_interpreted(frame))
+                    .clone()
+            };
             for (depth, frame) in stack.user.iter().enumerate() {
                 while let Some(frame) = interpreted.next_if(|frame| frame.before <= depth) {
                     frames.push(name_interpreted(frame));
                 }
-                let in_file = self.files.get(&frame.region).and_then(|file| file.frames.get(&frame.offset));
+                let in_file = self
+                    .files
+                    .get(&frame.region)
+                    .and_then(|file| file.frames.get(&frame.offset));
                 let key = (*frame, if in_file.is_some() { None } else { space });
                 let calls = shared.entry(key).or_insert_with(|| {
                     let calls = match in_file {
                         Some(calls) => calls.clone(),
                         None => {
-                            let jit = space.and_then(|id| jits.get(&id)?.get(&call_address(frame))?.as_ref());
-                            let mut calls = vec![outside_files(frame, object_of(frame, objects), jit)];
+                            let jit = space
+                                .and_then(|id| jits.get(&id)?.get(&call_address(frame))?.as_ref());
+                            let mut calls =
+                                vec![outside_files(frame, object_of(frame, objects), jit)];
                             mark_interpreter(&mut calls, None, self.is_interpreter);
                             calls
                         }
                     };
-                    calls.into_iter().map(|call| Arc::new(at_return(call, frame))).collect()
+                    calls
+                        .into_iter()
+                        .map(|call| Arc::new(at_return(call, frame)))
+                        .collect()
                 });
                 // Whatever is inlined at a probed function's entry has not been called yet.
-                let skipped = if depth == 0 && stack.at_entry { calls.len() - 1 } else { 0 };
+                let skipped = if depth == 0 && stack.at_entry {
+                    calls.len() - 1
+                } else {
+                    0
+                };
                 frames.extend_from_slice(&calls[skipped..]);
             }
             frames.extend(interpreted.map(name_interpreted));
@@ -137,16 +157,24 @@ impl Namer {
         let mut wanted: HashMap<Region, WantedInFile<'_>> = HashMap::default();
         for frame in stacks.iter().flat_map(|stack| &stack.user) {
             if let Some(object) = readable_object_of(frame, objects) {
-                let file = wanted.entry(frame.region).or_insert(WantedInFile { object, offsets: HashSet::default() });
+                let file = wanted.entry(frame.region).or_insert(WantedInFile {
+                    object,
+                    offsets: HashSet::default(),
+                });
                 file.offsets.insert(frame.offset);
             }
         }
         let files = wanted.len();
         let start = Instant::now();
         for (done, (region, WantedInFile { object, offsets })) in wanted.into_iter().enumerate() {
-            if self.log.shows_status() && (start.elapsed() > QUICK || object.bytes() > LARGE_TABLES) {
+            if self.log.shows_status() && (start.elapsed() > QUICK || object.bytes() > LARGE_TABLES)
+            {
                 let name = from_bytes(&object.path);
-                self.log.status(&format!("naming frames: file {} of {files}, {}", done + 1, file_name(&name)));
+                self.log.status(&format!(
+                    "naming frames: file {} of {files}, {}",
+                    done + 1,
+                    file_name(&name)
+                ));
             }
             self.look_up_in_file(region, object, offsets);
         }
@@ -160,12 +188,16 @@ impl Namer {
         let symbols = self.kernel.get_or_insert_with(KernelSymbols::load);
         if symbols.is_empty() {
             self.log.warn(
-                "kernel frames are bare addresses, because /proc/kallsyms shows none; that needs CAP_SYSLOG, \
-                 and kernel.kptr_restrict below 2",
+                "kernel frames are bare addresses, because /proc/kallsyms shows none; that needs \
+                 CAP_SYSLOG, and kernel.kptr_restrict below 2",
             );
         }
-        let named =
-            |&address: &u64| self.kernel_frames.entry(address).or_insert_with(|| symbols.frame(address).into()).clone();
+        let named = |&address: &u64| {
+            self.kernel_frames
+                .entry(address)
+                .or_insert_with(|| symbols.frame(address).into())
+                .clone()
+        };
         let mut frames: Vec<Arc<Frame>> = addresses.iter().map(named).collect();
         frames.drain(..count_tracing_frames(&frames));
         frames
@@ -174,26 +206,44 @@ impl Namer {
     fn look_up_in_file(&mut self, region: Region, object: &Object, offsets: HashSet<u32>) {
         let Some(image) = &object.image else { return };
         let file = self.files.entry(region).or_default();
-        let mut offsets: Vec<u32> = offsets.into_iter().filter(|offset| !file.frames.contains_key(offset)).collect();
+        let mut offsets: Vec<u32> = offsets
+            .into_iter()
+            .filter(|offset| !file.frames.contains_key(offset))
+            .collect();
         if offsets.is_empty() {
             return;
         }
         offsets.sort_unstable();
-        let addresses: Vec<u64> =
-            offsets.iter().map(|&offset| image.address_of(offset.into()).unwrap_or(offset.into())).collect();
+        let addresses: Vec<u64> = offsets
+            .iter()
+            .map(|&offset| image.address_of(offset.into()).unwrap_or(offset.into()))
+            .collect();
 
         // Each step can be slow, and the request to hurry can come during any of them.
         let hurry = || self.hurry.load(Ordering::Relaxed);
         let debug = file.debug.get_or_insert_with(|| {
-            let file = if hurry() { None } else { self.debug_files.find(object, image) };
-            let supplement =
-                if hurry() { None } else { self.debug_files.supplement(object, file.as_ref().unwrap_or(image)) };
+            let file = if hurry() {
+                None
+            } else {
+                self.debug_files.find(object, image)
+            };
+            let supplement = if hurry() {
+                None
+            } else {
+                self.debug_files
+                    .supplement(object, file.as_ref().unwrap_or(image))
+            };
             SeparateDebug { file, supplement }
         });
         let module: Arc<str> = from_bytes(&object.path).into();
         let mut calls_by_address = Vec::new();
         if !hurry() {
-            match dwarf::calls_at(debug.file.as_ref().unwrap_or(image), debug.supplement.as_ref(), &addresses, hurry) {
+            match dwarf::calls_at(
+                debug.file.as_ref().unwrap_or(image),
+                debug.supplement.as_ref(),
+                &addresses,
+                hurry,
+            ) {
                 Ok(calls) => calls_by_address = calls,
                 // A damaged file has had its warning.
                 Err(_) if object.damage.is_some() => {}
@@ -203,18 +253,30 @@ impl Namer {
         // The addresses that the DWARF was not read for are named by their symbols alone.
         calls_by_address.resize(addresses.len(), Vec::new());
 
-        let build_id = if image.build_id.is_empty() { None } else { Some(hex(&image.build_id).into()) };
-        let in_module = Frame { module: Some(module), build_id, ..Frame::default() };
+        let build_id = if image.build_id.is_empty() {
+            None
+        } else {
+            Some(hex(&image.build_id).into())
+        };
+        let in_module = Frame {
+            module: Some(module),
+            build_id,
+            ..Frame::default()
+        };
         for ((offset, address), calls) in offsets.into_iter().zip(addresses).zip(calls_by_address) {
             let mut frames = frames_at(address, calls, image, debug.file.as_ref(), &in_module);
-            mark_interpreter(&mut frames, object.runtime.as_ref().map(|build| build.name), self.is_interpreter);
+            mark_interpreter(
+                &mut frames,
+                object.runtime.as_ref().map(|build| build.name),
+                self.is_interpreter,
+            );
             file.frames.insert(offset, frames);
         }
     }
 }
 
-/// A frame for each call that is inlined at the address, and then one for the function that they are in.
-/// `in_module` has the fields that all frames of the file share.
+/// A frame for each call that is inlined at the address, and then one for the function that they
+/// are in. `in_module` has the fields that all frames of the file share.
 pub(super) fn frames_at(
     address: u64,
     mut calls: Vec<Call>,
@@ -226,35 +288,62 @@ pub(super) fn frames_at(
         calls.push(Call::default());
     }
     let outermost = calls.len() - 1;
-    let symbol = image.symbols.find(address).or_else(|| debug?.symbols.find(address));
+    let symbol = image
+        .symbols
+        .find(address)
+        .or_else(|| debug?.symbols.find(address));
     // A symbol has the public name, unless it is that of a compiler's copy, such as f.isra.0.
     if let Some(symbol) = symbol
         && (calls[outermost].function.is_none() || !symbol.name.contains(&b'.'))
     {
         calls[outermost].function = Some(demangle(symbol.name));
     }
-    let frames = calls.into_iter().enumerate().map(|(index, Call { function, file, line })| Frame {
-        function,
-        offset: Some(Hex(address)),
-        file,
-        line,
-        inlined: index < outermost,
-        symbol_offset: symbol.map(|symbol| Hex(address - symbol.address)),
-        symbol_size: symbol.map(|symbol| Hex(symbol.size)),
-        ..in_module.clone()
-    });
+    let frames = calls.into_iter().enumerate().map(
+        |(
+            index,
+            Call {
+                function,
+                file,
+                line,
+            },
+        )| Frame {
+            function,
+            offset: Some(Hex(address)),
+            file,
+            line,
+            inlined: index < outermost,
+            symbol_offset: symbol.map(|symbol| Hex(address - symbol.address)),
+            symbol_size: symbol.map(|symbol| Hex(symbol.size)),
+            ..in_module.clone()
+        },
+    );
     frames.collect()
 }
 
 fn of_interpreted(frame: &InterpretedFrame) -> Arc<Frame> {
-    let InterpretedFrame { runtime, name, file, line, .. } = frame;
+    let InterpretedFrame {
+        runtime,
+        name,
+        file,
+        line,
+        ..
+    } = frame;
     let function = name.clone().or_else(|| Some("[unknown]".into()));
-    Arc::new(Frame { function, file: file.clone(), line: *line, runtime: Some((*runtime).into()), ..Frame::default() })
+    Arc::new(Frame {
+        function,
+        file: file.clone(),
+        line: *line,
+        runtime: Some((*runtime).into()),
+        ..Frame::default()
+    })
 }
 
 /// The calls that are inlined at an address go by the function that they are in, which is the last.
 fn mark_interpreter(calls: &mut [Frame], runtime: Option<&str>, is_interpreter: IsInterpreter) {
-    if calls.last().is_some_and(|frame| is_interpreter(frame, runtime)) {
+    if calls
+        .last()
+        .is_some_and(|frame| is_interpreter(frame, runtime))
+    {
         for frame in calls {
             frame.runtime = Some(INTERPRETER.into());
         }
@@ -262,13 +351,19 @@ fn mark_interpreter(calls: &mut [Frame], runtime: Option<&str>, is_interpreter: 
 }
 
 /// Looks up the frames that are in no readable file. Each process's perf map is read only once.
-fn look_up_in_jits(stacks: &[&RawStack], objects: &Objects, descriptions: &Descriptions) -> HashMap<SpaceId, JitNames> {
+fn look_up_in_jits(
+    stacks: &[&RawStack],
+    objects: &Objects,
+    descriptions: &Descriptions,
+) -> HashMap<SpaceId, JitNames> {
     let mut jits: HashMap<SpaceId, JitNames> = HashMap::default();
     for stack in stacks {
         let Some(space) = &stack.space else { continue };
         for frame in &stack.user {
             if readable_object_of(frame, objects).is_none() {
-                jits.entry(space.id).or_default().insert(call_address(frame), None);
+                jits.entry(space.id)
+                    .or_default()
+                    .insert(call_address(frame), None);
             }
         }
     }

@@ -14,7 +14,8 @@ const BYTES_PER_ROW: u64 = 32;
 
 #[derive(Default)]
 pub struct Rules {
-    /// Each rule holds from its address up to the next one's. The default rule marks code that has none.
+    /// Each rule holds from its address up to the next one's. The default rule marks code that has
+    /// none.
     pub(super) rows: Vec<(u64, Rule)>,
     /// Sorted.
     functions: Vec<Range<u64>>,
@@ -32,12 +33,24 @@ pub(super) fn with_eh_frame<T>(
     let parse = |address: u64, data: &[u8]| {
         let mut frames = EhFrame::new(data, LittleEndian);
         frames.set_vendor(arch::VENDOR);
-        work(&frames, &BaseAddresses::default().set_eh_frame(address).set_text(0))
+        work(
+            &frames,
+            &BaseAddresses::default().set_eh_frame(address).set_text(0),
+        )
     };
     if image.has_sections {
-        image.read(|elf| section(elf, ".eh_frame")?.map(|(address, data)| parse(address, &data)).transpose())
+        image.read(|elf| {
+            section(elf, ".eh_frame")?
+                .map(|(address, data)| parse(address, &data))
+                .transpose()
+        })
     } else {
-        image.read_loaded(|loaded| loaded.eh_frame().map(|(address, data)| parse(address, data)).transpose())
+        image.read_loaded(|loaded| {
+            loaded
+                .eh_frame()
+                .map(|(address, data)| parse(address, data))
+                .transpose()
+        })
     }
 }
 
@@ -46,31 +59,50 @@ impl Rules {
         let mut rules = Self::default();
         // The addresses that have rules already. A later source of rules only fills the gaps.
         let mut covered = RangeSet::new();
-        let first = with_eh_frame(image, |frames, bases| rules.read_section(image, frames, bases, &mut covered));
-        if let Err(error) = first.and(image.read(|elf| rules.read_debug_frame(image, elf, &mut covered))) {
+        let first = with_eh_frame(image, |frames, bases| {
+            rules.read_section(image, frames, bases, &mut covered)
+        });
+        if let Err(error) =
+            first.and(image.read(|elf| rules.read_debug_frame(image, elf, &mut covered)))
+        {
             rules.damage = Some(format!("{error:#}"));
         }
         rules.derive(image, &covered);
         // Where one function ends and the next begins, the real rule must come last.
-        rules.rows.sort_by_key(|&(address, rule)| (address, rule != Rule::default()));
+        rules
+            .rows
+            .sort_by_key(|&(address, rule)| (address, rule != Rule::default()));
         rules.functions.sort_by_key(|range| range.start);
         rules
     }
 
     pub fn rule_at(&self, address: u64) -> Rule {
-        self.rows[..self.rows.partition_point(|row| row.0 <= address)].last().map(|row| row.1).unwrap_or_default()
+        self.rows[..self.rows.partition_point(|row| row.0 <= address)]
+            .last()
+            .map(|row| row.1)
+            .unwrap_or_default()
     }
 
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
-        let before = &self.functions[..self.functions.partition_point(|range| range.start <= address)];
-        before.last().filter(|range| range.contains(&address)).cloned()
+        let before = &self.functions[..self
+            .functions
+            .partition_point(|range| range.start <= address)];
+        before
+            .last()
+            .filter(|range| range.contains(&address))
+            .cloned()
     }
 
     pub fn functions(&self) -> &[Range<u64>] {
         &self.functions
     }
 
-    fn read_debug_frame(&mut self, image: &Image, elf: &Elf<'_>, covered: &mut RangeSet<u64>) -> Result<()> {
+    fn read_debug_frame(
+        &mut self,
+        image: &Image,
+        elf: &Elf<'_>,
+        covered: &mut RangeSet<u64>,
+    ) -> Result<()> {
         if let Some((_, data)) = section(elf, ".debug_frame")? {
             let mut frames = gimli::DebugFrame::new(&data, LittleEndian);
             frames.set_address_size(8);
@@ -92,7 +124,9 @@ impl Rules {
         // Many entries can share one huge preamble, so the file's size does not bound the work.
         let mut work = 0;
         while let Some(entry) = entries.next()? {
-            let CieOrFde::Fde(partial) = entry else { continue };
+            let CieOrFde::Fde(partial) = entry else {
+                continue;
+            };
             let function = partial.parse(S::cie_from_offset)?;
             work += function.cie().entry_len() as u64;
             ensure!(
@@ -100,7 +134,10 @@ impl Rules {
                 "its unwind rules are too large; raise --max-memory"
             );
             let range = function.initial_address()..function.end_address();
-            if range.is_empty() || image.offset_of(range.start).is_none() || covered.overlaps(&range) {
+            if range.is_empty()
+                || image.offset_of(range.start).is_none()
+                || covered.overlaps(&range)
+            {
                 continue;
             }
             self.read_function(image, frames, bases, &function, &mut context)?;
@@ -119,9 +156,13 @@ impl Rules {
         context: &mut UnwindContext<usize>,
     ) -> Result<()> {
         let operations = |expression: &gimli::UnwindExpression<usize>| {
-            let Ok(expression) = expression.get(frames) else { return Vec::new() };
+            let Ok(expression) = expression.get(frames) else {
+                return Vec::new();
+            };
             let mut operations = expression.operations(function.cie().encoding());
-            std::iter::from_fn(|| operations.next().ok()?).take(16).collect()
+            std::iter::from_fn(|| operations.next().ok()?)
+                .take(16)
+                .collect()
         };
         let range = function.initial_address()..function.end_address();
         // The program's entry has no caller, whatever its rules say.
@@ -137,7 +178,8 @@ impl Rules {
                 (Rule::UNSUPPORTED, range.end)
             };
             if end > address {
-                self.rows.push((address, if is_entry { Rule::OUTERMOST } else { rule }));
+                self.rows
+                    .push((address, if is_entry { Rule::OUTERMOST } else { rule }));
                 address = end;
             }
         }
@@ -159,10 +201,12 @@ impl Rules {
                 continue;
             }
             budget -= size;
-            let (rows, starts) = arch::derive_rules(gap.start, &image.bytes(gap.start, size), known, image.entry);
+            let (rows, starts) =
+                arch::derive_rules(gap.start, &image.bytes(gap.start, size), known, image.entry);
             self.rows.extend(rows);
             let ends = starts.iter().skip(1).chain([&gap.end]);
-            self.functions.extend(starts.iter().zip(ends).map(|(&start, &end)| start..end));
+            self.functions
+                .extend(starts.iter().zip(ends).map(|(&start, &end)| start..end));
         }
     }
 }

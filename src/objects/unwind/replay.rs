@@ -28,8 +28,13 @@ impl StackCopy {
 
     fn word(&self, address: u64) -> Result<u64, StackEnd> {
         let mut pieces = self.pieces.iter().rev();
-        let word = pieces.find_map(|(start, bytes)| bytes.get(address.checked_sub(*start)? as usize..)?.first_chunk());
-        word.map(|word| u64::from_ne_bytes(*word)).ok_or(StackEnd::NoTable)
+        let word = pieces.find_map(|(start, bytes)| {
+            bytes
+                .get(address.checked_sub(*start)? as usize..)?
+                .first_chunk()
+        });
+        word.map(|word| u64::from_ne_bytes(*word))
+            .ok_or(StackEnd::NoTable)
     }
 }
 
@@ -41,7 +46,8 @@ pub struct Code {
     pub rule: Rule,
 }
 
-/// Adds to `frames`, starting with the one at `at`, which is of this `kind`. Each has its stack pointer.
+/// Adds to `frames`, starting with the one at `at`, which is of this `kind`. Each has its stack
+/// pointer.
 pub fn replay(
     copy: &StackCopy,
     (mut at, mut kind): (Cursor, RawFrameKind),
@@ -54,13 +60,28 @@ pub fn replay(
             Ok(code) => code,
             Err(end) => return end,
         };
-        let registers = if frames.is_empty() { copy.registers.as_ref() } else { None };
-        frames.push((RawFrame { kind, address: at.ip, region: code.region, offset: code.offset }, at.sp));
+        let registers = if frames.is_empty() {
+            copy.registers.as_ref()
+        } else {
+            None
+        };
+        frames.push((
+            RawFrame {
+                kind,
+                address: at.ip,
+                region: code.region,
+                offset: code.offset,
+            },
+            at.sp,
+        ));
         match at.step(code.rule, registers, |address| copy.word(address)) {
             Ok(caller) => (at, kind) = caller,
             Err(end) => return end,
         }
-        if let Some(displaced) = copy.displaced.iter().find(|it| (it.slot, it.trampoline) == (at.return_slot(), at.ip))
+        if let Some(displaced) = copy
+            .displaced
+            .iter()
+            .find(|it| (it.slot, it.trampoline) == (at.return_slot(), at.ip))
         {
             at.ip = displaced.original;
         }

@@ -43,12 +43,21 @@ impl Table {
         segments.sort_by_key(|segment| segment.offset);
         for segment in segments {
             let addresses = segment.address..segment.address + segment.size;
-            let inside = rules.iter().filter(|(address, _)| addresses.contains(address));
+            let inside = rules
+                .iter()
+                .filter(|(address, _)| addresses.contains(address));
             // No rule holds past the end of the segment.
             let end = (addresses.end, Rule::default());
             for &(address, rule) in inside.chain([&end]) {
                 let start = (segment.offset + (address - segment.address)) as u32;
-                append(&mut rows, Row { start, rule, mark: marks.get(&address).copied() });
+                append(
+                    &mut rows,
+                    Row {
+                        start,
+                        rule,
+                        mark: marks.get(&address).copied(),
+                    },
+                );
             }
         }
         rows.shrink_to_fit();
@@ -57,7 +66,13 @@ impl Table {
 
     /// For a file that could not be read. Guessing at frame pointers might skip frames unnoticed.
     pub fn ending_stacks() -> Self {
-        Self { rows: vec![Row { start: 0, rule: Rule::UNSUPPORTED, mark: None }] }
+        Self {
+            rows: vec![Row {
+                start: 0,
+                rule: Rule::UNSUPPORTED,
+                mark: None,
+            }],
+        }
     }
 
     pub fn rows(&self) -> &[Row] {
@@ -70,19 +85,26 @@ impl Table {
     }
 
     pub fn row_at(&self, offset: u32) -> Row {
-        self.rows[..self.rows.partition_point(|row| row.start <= offset)].last().copied().unwrap_or_default()
+        self.rows[..self.rows.partition_point(|row| row.start <= offset)]
+            .last()
+            .copied()
+            .unwrap_or_default()
     }
 }
 
-/// Makes a rule start wherever a mark starts or ends, and gives each entry a rule of its own for one byte.
+/// Makes a rule start wherever a mark starts or ends, and gives each entry a rule of its own for
+/// one byte.
 fn add_boundaries(rules: &mut Vec<(u64, Rule)>, marks: &RangeMap<u64, Mark>, entries: &[u64]) {
     let mark_edges = marks.iter().flat_map(|(range, _)| [range.start, range.end]);
     let after_entries = entries.iter().map(|entry| entry + 1);
-    let mut added: Vec<(u64, Rule)> =
-        mark_edges.chain(after_entries).map(|address| (address, rule_at(rules, address))).collect();
+    let mut added: Vec<(u64, Rule)> = mark_edges
+        .chain(after_entries)
+        .map(|address| (address, rule_at(rules, address)))
+        .collect();
     added.extend(entries.iter().map(|&entry| (entry, Rule::AT_ENTRY)));
     if !added.is_empty() {
-        // The sort is stable, so an added rule comes after one that was at its address, and replaces it.
+        // The sort is stable, so an added rule comes after one that was at its address, and
+        // replaces it.
         rules.extend(added);
         rules.sort_by_key(|&(address, _)| address);
     }
@@ -90,10 +112,14 @@ fn add_boundaries(rules: &mut Vec<(u64, Rule)>, marks: &RangeMap<u64, Mark>, ent
 
 fn rule_at(rules: &[(u64, Rule)], address: u64) -> Rule {
     let up_to_address = &rules[..rules.partition_point(|&(start, _)| start <= address)];
-    up_to_address.last().map(|&(_, rule)| rule).unwrap_or_default()
+    up_to_address
+        .last()
+        .map(|&(_, rule)| rule)
+        .unwrap_or_default()
 }
 
-/// A row replaces one with the same start. It is left out if it changes nothing, or would be out of order.
+/// A row replaces one with the same start. It is left out if it changes nothing, or would be out of
+/// order.
 fn append(rows: &mut Vec<Row>, row: Row) {
     rows.pop_if(|last| last.start == row.start);
     if let Some(last) = rows.last()

@@ -14,8 +14,23 @@ const BUDGET: u64 = 8 << 20;
 static LIBRARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let out = tempfile::NamedTempFile::new().unwrap();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/custom.c");
-    let flags = ["-O2", "-g1", "-shared", "-fPIC", "-Wl,-z,noseparate-code", source, "-o"];
-    assert!(std::process::Command::new("cc").args(flags).arg(out.path()).status().unwrap().success());
+    let flags = [
+        "-O2",
+        "-g1",
+        "-shared",
+        "-fPIC",
+        "-Wl,-z,noseparate-code",
+        source,
+        "-o",
+    ];
+    assert!(
+        std::process::Command::new("cc")
+            .args(flags)
+            .arg(out.path())
+            .status()
+            .unwrap()
+            .success()
+    );
     std::fs::read(out.path()).unwrap()
 });
 
@@ -23,10 +38,28 @@ static LIBRARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
 fn symbols_cover_their_functions_and_rules_start_at_the_return_address() {
     let image = Image::from_bytes(&LIBRARY, BUDGET).unwrap();
     let table = Table::new(&image, Rules::of(&image), &RangeMap::new(), &[]);
-    let malloc = image.symbols.iter().find(|symbol| symbol.name == b"valloc").unwrap();
-    assert_eq!(image.symbols.find(malloc.address + malloc.size - 1).unwrap().name, b"malloc");
-    assert!(image.symbols.find(malloc.address + malloc.size).is_none_or(|next| next.name != b"malloc"));
-    let rule = table.row_at(image.offset_of(malloc.address).unwrap() as u32).rule;
+    let malloc = image
+        .symbols
+        .iter()
+        .find(|symbol| symbol.name == b"valloc")
+        .unwrap();
+    assert_eq!(
+        image
+            .symbols
+            .find(malloc.address + malloc.size - 1)
+            .unwrap()
+            .name,
+        b"malloc"
+    );
+    assert!(
+        image
+            .symbols
+            .find(malloc.address + malloc.size)
+            .is_none_or(|next| next.name != b"malloc")
+    );
+    let rule = table
+        .row_at(image.offset_of(malloc.address).unwrap() as u32)
+        .rule;
     assert_eq!(rule, Rule::AT_ENTRY);
 }
 

@@ -8,8 +8,8 @@ pub use heading::Heading;
 pub(super) use span::Span;
 
 use crate::model::{
-    Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals, Trend, dateline,
-    interval,
+    Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals,
+    Trend, dateline, interval,
 };
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
@@ -58,7 +58,8 @@ pub struct Stack {
     /// For a stack that is lost indirectly: its blocks, by what leads to them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held_by: Vec<HeldPart>,
-    /// The freed memory beside its blocks that stays resident. Set only if the process's growth is unexplained.
+    /// The freed memory beside its blocks that stays resident. Set only if the process's growth is
+    /// unexplained.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned_bytes: Option<u64>,
     /// Whether some of this stack's frees cannot be seen.
@@ -87,23 +88,46 @@ pub struct GrandTotal {
 }
 
 impl GrandTotal {
-    pub fn new(Totals { bytes, count, time_ns }: Totals, has_times: bool, bytes_variance: Option<f64>) -> Self {
-        Self { bytes, count, time_ns: has_times.then_some(time_ns), bytes_variance, ..Self::default() }
+    pub fn new(
+        Totals {
+            bytes,
+            count,
+            time_ns,
+        }: Totals,
+        has_times: bool,
+        bytes_variance: Option<f64>,
+    ) -> Self {
+        Self {
+            bytes,
+            count,
+            time_ns: has_times.then_some(time_ns),
+            bytes_variance,
+            ..Self::default()
+        }
     }
 
     pub fn plain(self) -> Totals {
-        Totals { bytes: self.bytes, count: self.count, time_ns: self.time_ns.unwrap_or(0) }
+        Totals {
+            bytes: self.bytes,
+            count: self.count,
+            time_ns: self.time_ns.unwrap_or(0),
+        }
     }
 }
 
 impl Stack {
     pub fn totals(&self) -> Totals {
-        Totals { bytes: self.bytes, count: self.count, time_ns: self.time_ns.unwrap_or(0) }
+        Totals {
+            bytes: self.bytes,
+            count: self.count,
+            time_ns: self.time_ns.unwrap_or(0),
+        }
     }
 
     /// How much the stack grew since the baseline. Without a baseline, that is its whole weight.
     pub fn change(&self, weight: Measure) -> i128 {
-        i128::from(self.totals().of(weight)) - i128::from(self.baseline.unwrap_or_default().of(weight))
+        i128::from(self.totals().of(weight))
+            - i128::from(self.baseline.unwrap_or_default().of(weight))
     }
 }
 
@@ -129,7 +153,8 @@ pub struct Report {
     /// The number of processes that ran for a while without probes.
     #[serde(default)]
     pub joined_late: u64,
-    /// A saved report may lack this and `weight`. The methods of the same names supply the defaults.
+    /// A saved report may lack this and `weight`. The methods of the same names supply the
+    /// defaults.
     #[serde(default)]
     pub source: Option<Source>,
     #[serde(default)]
@@ -160,7 +185,8 @@ pub struct Report {
     /// Why it was made, if that was `--when-rss`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub occasion: Option<String>,
-    /// Whether it covers only the time since the report before. For blocks, that report is its baseline.
+    /// Whether it covers only the time since the report before. For blocks, that report is its
+    /// baseline.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub delta: bool,
     /// Whether the totals come from sampling.
@@ -175,7 +201,8 @@ pub struct Report {
     /// With `--peak`: when the total was highest. The stacks and the totals are as they were then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peak_s: Option<f64>,
-    /// With a sampled `--peak`: the most that the total may have been at any moment. `totals.bytes_high` is no less.
+    /// With a sampled `--peak`: the most that the total may have been at any moment.
+    /// `totals.bytes_high` is no less.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peak_bytes_high: Option<u64>,
     /// What may have allocated unseen, besides the processes that joined late.
@@ -217,9 +244,15 @@ impl Report {
     /// Works each interval out from its variance, which merging may have changed.
     pub fn update_intervals(&mut self) {
         let sample = self.sample.unwrap_or(0);
-        let limits = |bytes: u64, variance: Option<f64>| variance.map(|it| interval(bytes, it, sample)).unzip();
-        (self.totals.bytes_low, self.totals.bytes_high) = limits(self.totals.bytes, self.totals.bytes_variance);
-        self.totals.bytes_high = self.totals.bytes_high.map(|high| high.max(self.peak_bytes_high.unwrap_or(0)));
+        let limits = |bytes: u64, variance: Option<f64>| {
+            variance.map(|it| interval(bytes, it, sample)).unzip()
+        };
+        (self.totals.bytes_low, self.totals.bytes_high) =
+            limits(self.totals.bytes, self.totals.bytes_variance);
+        self.totals.bytes_high = self
+            .totals
+            .bytes_high
+            .map(|high| high.max(self.peak_bytes_high.unwrap_or(0)));
         for stack in &mut self.stacks {
             (stack.bytes_low, stack.bytes_high) = limits(stack.bytes, stack.bytes_variance);
         }
@@ -246,9 +279,16 @@ impl Report {
     pub fn provisos(&self) -> Vec<String> {
         let mut provisos = self.scope.clone();
         provisos.extend(self.note_on_source());
-        provisos.extend(self.end_time.as_ref().map(|time| dateline(time, self.delta, self.occasion.as_deref())));
+        provisos.extend(
+            self.end_time
+                .as_ref()
+                .map(|time| dateline(time, self.delta, self.occasion.as_deref())),
+        );
         if let Some(size) = self.sample {
-            provisos.push(format!("figures are estimates, from one sample in {}", human_bytes(size)));
+            provisos.push(format!(
+                "figures are estimates, from one sample in {}",
+                human_bytes(size)
+            ));
         }
         if let Some(time) = self.peak_s {
             provisos.push(format!("the peak was at {time:.2} s"));
@@ -264,7 +304,8 @@ impl Report {
         self.stacks.iter().map(Stack::totals).sum()
     }
 
-    /// Whether it is a delta of blocks. Once that is saved, it lacks the stacks that have not changed.
+    /// Whether it is a delta of blocks. Once that is saved, it lacks the stacks that have not
+    /// changed.
     pub fn is_of_changes(&self) -> bool {
         self.delta && self.baseline.is_some()
     }
@@ -272,12 +313,15 @@ impl Report {
     /// Makes a delta of blocks that has just been traced a report of what is outstanding.
     pub fn forget_changes(&mut self) {
         self.baseline = None;
-        self.stacks.retain_mut(|stack| stack.baseline.take().is_none() || stack.count > 0);
+        self.stacks
+            .retain_mut(|stack| stack.baseline.take().is_none() || stack.count > 0);
     }
 
     /// Whether a filter has removed stacks.
     pub fn is_partial(&self) -> bool {
-        let Some(before) = self.baseline.filter(|_| self.delta) else { return self.shown() != self.totals.plain() };
+        let Some(before) = self.baseline.filter(|_| self.delta) else {
+            return self.shown() != self.totals.plain();
+        };
         // The stacks that did not change are left out, so it is the changes that have to add up.
         let shown_before: Totals = self.stacks.iter().filter_map(|stack| stack.baseline).sum();
         self.shown() + before != self.totals.plain() + shown_before
@@ -285,7 +329,10 @@ impl Report {
 
     /// Whether the frames that are shown stop short of those that were wanted.
     pub fn is_cut(&self, stack: &Stack) -> bool {
-        let is_overflow = stack.frames.first().is_some_and(|frame| frame.function.as_deref() == Some(OVERFLOW_LABEL));
+        let is_overflow = stack
+            .frames
+            .first()
+            .is_some_and(|frame| frame.function.as_deref() == Some(OVERFLOW_LABEL));
         !stack.complete && !is_overflow && self.depth.is_none_or(|depth| stack.frames.len() < depth)
     }
 }

@@ -1,4 +1,5 @@
-//! Whose allocations a report has counted, and when. Two reports that share some of that cannot be added up.
+//! Whose allocations a report has counted, and when. Two reports that share some of that cannot be
+//! added up.
 
 use super::Report;
 use crate::model::Hex;
@@ -21,9 +22,14 @@ pub struct Span {
 }
 
 impl Span {
-    /// One for each report that it was merged from. It has none if it counts nothing, or does not say when.
+    /// One for each report that it was merged from. It has none if it counts nothing, or does not
+    /// say when.
     pub fn all_of(report: &Report) -> Vec<Self> {
-        if report.merged_from.is_empty() { Vec::from_iter(Self::of_trace(report)) } else { report.merged_from.clone() }
+        if report.merged_from.is_empty() {
+            Vec::from_iter(Self::of_trace(report))
+        } else {
+            report.merged_from.clone()
+        }
     }
 
     fn of_trace(report: &Report) -> Option<Self> {
@@ -60,24 +66,39 @@ impl Span {
     pub fn overlap(&self, other: &Self) -> Option<String> {
         let is_same_time = self.from_ms < other.until_ms && other.from_ms < self.until_ms;
         // Containers and cloned machines can share a host's name.
-        let is_other_namespace = self.pid_namespace.zip(other.pid_namespace).is_some_and(|(one, other)| one != other);
+        let is_other_namespace = self
+            .pid_namespace
+            .zip(other.pid_namespace)
+            .is_some_and(|(one, other)| one != other);
         if !is_same_time || self.host != other.host || is_other_namespace {
             return None;
         }
         match (&self.pids, &other.pids) {
-            (Some(one), Some(other)) => one.intersection(other).next().map(|pid| format!("process {pid}")),
-            _ if self.target.as_ref().zip(other.target.as_ref()).is_some_and(|(one, other)| are_apart(one, other)) => {
+            (Some(one), Some(other)) => one
+                .intersection(other)
+                .next()
+                .map(|pid| format!("process {pid}")),
+            _ if self
+                .target
+                .as_ref()
+                .zip(other.target.as_ref())
+                .is_some_and(|(one, other)| are_apart(one, other)) =>
+            {
                 None
             }
             _ => Some("what may be the same processes".into()),
         }
     }
 
-    /// Of several reports. Those of one trace become one, so that a week of intervals takes no more room than one.
+    /// Of several reports. Those of one trace become one, so that a week of intervals takes no more
+    /// room than one.
     pub fn of_merged(reports: &[Report]) -> Vec<Self> {
         let mut spans: Vec<Self> = Vec::new();
         for span in reports.iter().flat_map(Self::all_of) {
-            match spans.last_mut().filter(|last| last.trace.is_some() && last.trace == span.trace) {
+            match spans
+                .last_mut()
+                .filter(|last| last.trace.is_some() && last.trace == span.trace)
+            {
                 Some(last) => last.extend(span),
                 None => spans.push(span),
             }
@@ -97,16 +118,21 @@ impl Span {
 
 /// From a target such as `pid 812 (app), 813 (app)`.
 fn listed_pids(target: &str) -> impl Iterator<Item = i32> {
-    let entries = target.strip_prefix("pid ").into_iter().flat_map(|list| list.split(", "));
+    let entries = target
+        .strip_prefix("pid ")
+        .into_iter()
+        .flat_map(|list| list.split(", "));
     entries.filter_map(|entry| entry.split(' ').next()?.parse().ok())
 }
 
-/// Whether two targets are sure to have no process in common: two names, commands or cgroups, neither within the other.
+/// Whether two targets are sure to have no process in common: two names, commands or cgroups,
+/// neither within the other.
 fn are_apart(one: &str, other: &str) -> bool {
     let are_both = |kind: &str| one.starts_with(kind) && other.starts_with(kind);
     let is_within = |inner: &str, outer: &str| std::path::Path::new(inner).starts_with(outer);
     let is_nested = is_within(one, other) || is_within(other, one);
-    one != other && (are_both("processes named ") || are_both("`") || (are_both("cgroup ") && !is_nested))
+    one != other
+        && (are_both("processes named ") || are_both("`") || (are_both("cgroup ") && !is_nested))
 }
 
 #[cfg(test)]
@@ -116,7 +142,10 @@ mod tests {
     #[test]
     fn targets_are_apart_only_if_they_cannot_share_a_process() {
         assert!(are_apart("processes named app", "processes named app2"));
-        assert!(are_apart("cgroup /system.slice/a", "cgroup /system.slice/ab"));
+        assert!(are_apart(
+            "cgroup /system.slice/a",
+            "cgroup /system.slice/ab"
+        ));
         assert!(!are_apart("cgroup /system.slice", "cgroup /system.slice/a"));
         assert!(!are_apart("all processes", "processes named app"));
         assert!(!are_apart("`make`", "`make`"));
@@ -124,7 +153,10 @@ mod tests {
 
     #[test]
     fn a_target_lists_its_pids() {
-        assert_eq!(Vec::from_iter(listed_pids("pid 812 (app), 9 (a b) and new children")), [812, 9]);
+        assert_eq!(
+            Vec::from_iter(listed_pids("pid 812 (app), 9 (a b) and new children")),
+            [812, 9]
+        );
         assert_eq!(listed_pids("processes named 7").count(), 0);
     }
 }

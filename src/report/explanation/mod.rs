@@ -50,7 +50,14 @@ impl Explanation {
 
     pub fn write(&self, format: Format, out: &mut dyn Write) -> std::io::Result<()> {
         match format {
-            Format::Json => json_line(&Json { schema: SCHEMA, tool: "mem-leak --explain", explanation: self }, out),
+            Format::Json => json_line(
+                &Json {
+                    schema: SCHEMA,
+                    tool: "mem-leak --explain",
+                    explanation: self,
+                },
+                out,
+            ),
             _ => text::write(self, out),
         }
     }

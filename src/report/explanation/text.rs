@@ -17,9 +17,19 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
         write_cgroup(cgroup, out)?;
     }
     if processes.len() > 1 {
-        writeln!(out, "{}, by RSS, in which shared pages count for each:", counted(processes.len() as u64, "process"))?;
+        writeln!(
+            out,
+            "{}, by RSS, in which shared pages count for each:",
+            counted(processes.len() as u64, "process")
+        )?;
         for Explained { usage, .. } in processes {
-            writeln!(out, "{:>11}  pid {} ({})", human_bytes(usage.rss_bytes), usage.pid, printable(&usage.comm))?;
+            writeln!(
+                out,
+                "{:>11}  pid {} ({})",
+                human_bytes(usage.rss_bytes),
+                usage.pid,
+                printable(&usage.comm)
+            )?;
         }
         writeln!(out)?;
     }
@@ -39,12 +49,25 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
 
 fn write_share(bytes: u64, whole: u64, what: &str, out: &mut dyn Write) -> Result<()> {
     let percent = 100.0 * bytes as f64 / whole.max(1) as f64;
-    writeln!(out, "{:>11} {percent:>3.0}%  {}", human_bytes(bytes), printable(what))
+    writeln!(
+        out,
+        "{:>11} {percent:>3.0}%  {}",
+        human_bytes(bytes),
+        printable(what)
+    )
 }
 
 fn write_cgroup(cgroup: &CgroupUsage, out: &mut dyn Write) -> Result<()> {
-    let limit = cgroup.max_bytes.map(|max| format!(", of at most {}", human_bytes(max))).unwrap_or_default();
-    writeln!(out, "cgroup {}: {} charged{limit}", printable(&cgroup.path), human_bytes(cgroup.current_bytes))?;
+    let limit = cgroup
+        .max_bytes
+        .map(|max| format!(", of at most {}", human_bytes(max)))
+        .unwrap_or_default();
+    writeln!(
+        out,
+        "cgroup {}: {} charged{limit}",
+        printable(&cgroup.path),
+        human_bytes(cgroup.current_bytes)
+    )?;
     for part in cgroup.parts.iter().filter(|part| part.bytes > 0) {
         let what = match part.kind {
             CgroupPartKind::Processes => "the processes' anonymous memory",
@@ -61,7 +84,15 @@ fn write_cgroup(cgroup: &CgroupUsage, out: &mut dyn Write) -> Result<()> {
     writeln!(out)
 }
 
-fn describe(&Part { kind, ref name, bytes, private_bytes, .. }: &Part) -> String {
+fn describe(
+    &Part {
+        kind,
+        ref name,
+        bytes,
+        private_bytes,
+        ..
+    }: &Part,
+) -> String {
     let what = match kind {
         PartKind::HeapUsed => format!("heap in use ({name})"),
         PartKind::HeapFree => format!("heap that is free but resident ({name})"),
@@ -74,32 +105,75 @@ fn describe(&Part { kind, ref name, bytes, private_bytes, .. }: &Part) -> String
         PartKind::Device => return format!("device or socket: {name}"),
         PartKind::File => return format!("file {name}"),
     };
-    if private_bytes < bytes - bytes / 20 { format!("{what}; {} private", human_bytes(private_bytes)) } else { what }
+    if private_bytes < bytes - bytes / 20 {
+        format!("{what}; {} private", human_bytes(private_bytes))
+    } else {
+        what
+    }
 }
 
 fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     let rss = usage.rss_bytes;
     let threads = counted(usage.threads as u64, "thread");
-    let pause = usage.paused_s.map(|pause| format!("; paused for {:.0} ms", pause * 1e3)).unwrap_or_default();
-    writeln!(out, "pid {} ({}): {} resident, {threads}{pause}", usage.pid, printable(&usage.comm), human_bytes(rss))?;
-    let shown = usage.parts.iter().take(MOST_PARTS).take_while(|part| part.bytes >= rss / 200).count();
+    let pause = usage
+        .paused_s
+        .map(|pause| format!("; paused for {:.0} ms", pause * 1e3))
+        .unwrap_or_default();
+    writeln!(
+        out,
+        "pid {} ({}): {} resident, {threads}{pause}",
+        usage.pid,
+        printable(&usage.comm),
+        human_bytes(rss)
+    )?;
+    let shown = usage
+        .parts
+        .iter()
+        .take(MOST_PARTS)
+        .take_while(|part| part.bytes >= rss / 200)
+        .count();
     let (large, small) = usage.parts.split_at(shown);
     for part in large {
         write_share(part.bytes, rss, &describe(part), out)?;
     }
     if !small.is_empty() {
-        write_share(small.iter().map(|part| part.bytes).sum(), rss, &counted(small.len() as u64, "smaller part"), out)?;
+        write_share(
+            small.iter().map(|part| part.bytes).sum(),
+            rss,
+            &counted(small.len() as u64, "smaller part"),
+            out,
+        )?;
     }
     let [private, pss] = [usage.private_bytes, usage.pss_bytes].map(human_bytes);
-    writeln!(out, "Private {private}; with its share of the rest (PSS) {pss}")?;
-    let [swap, huge, hugetlb, tables] =
-        [usage.swap_bytes, usage.huge_page_bytes, usage.hugetlb_bytes, usage.page_table_bytes].map(human_bytes);
-    writeln!(out, "Swap {swap}; huge pages {huge} in RSS and {hugetlb} beside it; page tables {tables}")?;
+    writeln!(
+        out,
+        "Private {private}; with its share of the rest (PSS) {pss}"
+    )?;
+    let [swap, huge, hugetlb, tables] = [
+        usage.swap_bytes,
+        usage.huge_page_bytes,
+        usage.hugetlb_bytes,
+        usage.page_table_bytes,
+    ]
+    .map(human_bytes);
+    writeln!(
+        out,
+        "Swap {swap}; huge pages {huge} in RSS and {hugetlb} beside it; page tables {tables}"
+    )?;
     for heap in &usage.heaps {
         if let Some(reason) = &heap.not_split {
-            let cure =
-                if heap.may_have_changed { " If a busy thread was changing it, another try may work." } else { "" };
-            write_wrapped(&format!("The heap of {} is not split, because {reason}.{cure}", heap.allocator), out)?;
+            let cure = if heap.may_have_changed {
+                " If a busy thread was changing it, another try may work."
+            } else {
+                ""
+            };
+            write_wrapped(
+                &format!(
+                    "The heap of {} is not split, because {reason}.{cure}",
+                    heap.allocator
+                ),
+                out,
+            )?;
         }
     }
     write_blocks(usage, out)
@@ -107,14 +181,28 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
 
 fn write_blocks(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     // A program with an allocator of its own still has a few of glibc's blocks.
-    let mut groups =
-        usage.blocks.iter().take(MOST_BLOCKS).filter(|group| group.resident_bytes >= usage.rss_bytes / 200).peekable();
+    let mut groups = usage
+        .blocks
+        .iter()
+        .take(MOST_BLOCKS)
+        .filter(|group| group.resident_bytes >= usage.rss_bytes / 200)
+        .peekable();
     if groups.peek().is_some() {
-        writeln!(out, "\n{:>11} {:>10} {:>10}  type", "resident", "blocks", "size")?;
+        writeln!(
+            out,
+            "\n{:>11} {:>10} {:>10}  type",
+            "resident", "blocks", "size"
+        )?;
     }
     for group in groups {
         let class = printable(group.class.as_deref().unwrap_or("-"));
-        writeln!(out, "{:>11} {:>10} {:>10}  {class}", human_bytes(group.resident_bytes), group.count, group.size)?;
+        writeln!(
+            out,
+            "{:>11} {:>10} {:>10}  {class}",
+            human_bytes(group.resident_bytes),
+            group.count,
+            group.size
+        )?;
     }
     Ok(())
 }
@@ -138,7 +226,11 @@ fn write_wrapped(text: &str, out: &mut dyn Write) -> Result<()> {
         if !line.is_empty() && line.len() + word.len() >= WIDTH {
             writeln!(out, "{}", std::mem::replace(&mut line, " ".into()))?;
         }
-        line += &if line.is_empty() { word.into() } else { format!(" {word}") };
+        line += &if line.is_empty() {
+            word.into()
+        } else {
+            format!(" {word}")
+        };
     }
     writeln!(out, "{line}")
 }

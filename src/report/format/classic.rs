@@ -14,11 +14,14 @@ pub fn offset_in_function(frame: &Frame) -> Option<u64> {
     Some(frame.symbol_offset.map_or(0, |Hex(offset)| offset))
 }
 
-/// A frame's line, such that `stackcollapse-stap.pl` is left with its name. That script drops the line's last `+` and
-/// what follows, and all before a ` : `. It takes a bare number for the weight, joins the names with `;`,
-/// and gives them to `printf` as its format.
+/// A frame's line, such that `stackcollapse-stap.pl` is left with its name. That script drops the
+/// line's last `+` and what follows, and all before a ` : `. It takes a bare number for the weight,
+/// joins the names with `;`, and gives them to `printf` as its format.
 fn stap_line(frame: &Frame) -> String {
-    let name = printable(&frame.name()).replace(';', ":").replace(" : ", ": ").replace('%', "\\x25");
+    let name = printable(&frame.name())
+        .replace(';', ":")
+        .replace(" : ", ": ")
+        .replace('%', "\\x25");
     let needs_offset = name.contains('+') || name.trim().chars().all(|c| c.is_ascii_digit());
     let offset = match offset_in_function(frame) {
         Some(offset) => format!("+{offset:#x}"),
@@ -26,7 +29,10 @@ fn stap_line(frame: &Frame) -> String {
         None => String::new(),
     };
     match &frame.module {
-        Some(module) => format!("{name}{offset} [{}]", printable(module).replace('+', "\\x2b")),
+        Some(module) => format!(
+            "{name}{offset} [{}]",
+            printable(module).replace('+', "\\x2b")
+        ),
         None => format!("{name}{offset}"),
     }
 }
@@ -45,7 +51,9 @@ pub fn bpftrace(report: &Report, out: &mut dyn Write) -> Result<()> {
     for stack in &report.stacks {
         writeln!(out, "@malloc_calls[")?;
         for frame in marked_frames(report, stack) {
-            let offset = offset_in_function(&frame).map(|offset| format!("+{offset}")).unwrap_or_default();
+            let offset = offset_in_function(&frame)
+                .map(|offset| format!("+{offset}"))
+                .unwrap_or_default();
             writeln!(out, "    {}{offset}", printable(&frame.name()))?;
         }
         writeln!(out, "]: {}", stack.change(report.weight()))?;

@@ -10,7 +10,11 @@ pub fn field(text: &str) -> Cow<'_, str> {
     if field.starts_with(['=', '+', '-', '@']) {
         field = format!("'{field}").into();
     }
-    if field.contains([',', '"']) { format!("\"{}\"", field.replace('"', "\"\"")).into() } else { field }
+    if field.contains([',', '"']) {
+        format!("\"{}\"", field.replace('"', "\"\"")).into()
+    } else {
+        field
+    }
 }
 
 #[cfg(test)]
@@ -18,6 +22,15 @@ mod tests {
     #[test]
     fn text_stays_text() {
         let fields = ["plain", "=1+1", "a,\"b\"", "-,", "two\nlines"].map(super::field);
-        assert_eq!(fields, ["plain", "'=1+1", "\"a,\"\"b\"\"\"", "\"'-,\"", "two\\x0alines"]);
+        assert_eq!(
+            fields,
+            [
+                "plain",
+                "'=1+1",
+                "\"a,\"\"b\"\"\"",
+                "\"'-,\"",
+                "two\\x0alines"
+            ]
+        );
     }
 }

@@ -10,7 +10,11 @@ const MOST_PROCESSES: usize = 10;
 
 pub fn process_of(stack: &Stack) -> Option<String> {
     let comm = stack.comm.as_ref()?;
-    Some(stack.pid.map_or(comm.clone(), |pid| format!("pid {pid} ({comm})")))
+    Some(
+        stack
+            .pid
+            .map_or(comm.clone(), |pid| format!("pid {pid} ({comm})")),
+    )
 }
 
 pub fn interval(low: Option<u64>, high: Option<u64>) -> Option<String> {
@@ -28,7 +32,12 @@ pub fn findings(stack: &Stack) -> Vec<String> {
         Some(Leak::Indirect) => facts.push("indirectly lost".into()),
         None => {}
     }
-    facts.extend(stack.growth.as_ref().map(|growth| describe_rate(growth.rate)));
+    facts.extend(
+        stack
+            .growth
+            .as_ref()
+            .map(|growth| describe_rate(growth.rate)),
+    );
     if let Some(bytes) = stack.pinned_bytes {
         facts.push(format!("pins {} of freed memory", human_bytes(bytes)));
     }
@@ -39,7 +48,10 @@ pub fn findings(stack: &Stack) -> Vec<String> {
 }
 
 fn describe_rate(rate: Rate) -> String {
-    match (rate.bytes_per_s, rate.bytes_per_s_low.zip(rate.bytes_per_s_high)) {
+    match (
+        rate.bytes_per_s,
+        rate.bytes_per_s_low.zip(rate.bytes_per_s_high),
+    ) {
         (Some(0.0), None) => "no steady growth".into(),
         (Some(rate), None) => format!("growing by {rate:.0} bytes a second"),
         (Some(rate), Some((low, high))) => {
@@ -53,7 +65,16 @@ fn describe_rate(rate: Rate) -> String {
 pub fn suppressed(report: &Report) -> Vec<String> {
     let blocks = |count| counted(count, noun(report));
     let rules = report.suppressed.iter();
-    rules.map(|it| format!("suppressed by {}: {} bytes in {}", it.rule, it.bytes, blocks(it.count))).collect()
+    rules
+        .map(|it| {
+            format!(
+                "suppressed by {}: {} bytes in {}",
+                it.rule,
+                it.bytes,
+                blocks(it.count)
+            )
+        })
+        .collect()
 }
 
 /// For each process, what was tracked and what the kernel says that it gained.
@@ -62,8 +83,13 @@ pub fn processes(report: &Report) -> Vec<String> {
     for process in report.processes.iter().take(MOST_PROCESSES) {
         let growth = process
             .rss_growth_bytes
-            .map_or("was not measured".into(), |bytes| format!("grew by {}", human_bytes(bytes)));
-        let pause = process.paused_s.map(|pause| format!("; paused for {:.0} ms", pause * 1e3)).unwrap_or_default();
+            .map_or("was not measured".into(), |bytes| {
+                format!("grew by {}", human_bytes(bytes))
+            });
+        let pause = process
+            .paused_s
+            .map(|pause| format!("; paused for {:.0} ms", pause * 1e3))
+            .unwrap_or_default();
         let tracked = human_bytes(process.tracked_bytes);
         facts.push(format!(
             "pid {} ({}): {tracked} tracked; its anonymous memory {growth}{pause}",
@@ -72,7 +98,10 @@ pub fn processes(report: &Report) -> Vec<String> {
         facts.extend(peak_and_end(report, process));
     }
     if report.processes.len() > MOST_PROCESSES {
-        facts.push(format!("JSON lists the other {} processes", report.processes.len() - MOST_PROCESSES));
+        facts.push(format!(
+            "JSON lists the other {} processes",
+            report.processes.len() - MOST_PROCESSES
+        ));
     }
     facts
 }
@@ -89,6 +118,13 @@ fn peak_and_end(report: &Report, process: &ProcessGrowth) -> Option<String> {
         Some(ProcessEnd::OomKilled) => "; it was ended by the OOM killer".into(),
         None => String::new(),
     };
-    let hint = if has_passed { ", for which --peak shows the stacks" } else { "" };
-    Some(format!("  its peak was {}{hint}{ending}", human_bytes(peak)))
+    let hint = if has_passed {
+        ", for which --peak shows the stacks"
+    } else {
+        ""
+    };
+    Some(format!(
+        "  its peak was {}{hint}{ending}",
+        human_bytes(peak)
+    ))
 }

@@ -13,20 +13,30 @@ use std::sync::Arc;
 
 const KERNEL_SUFFIX: &str = "_[k]";
 
-/// Makes a name safe for a folded line. Its readers split frames at `;`, take a number after the last space
-/// for a weight, and skip lines that start with `#`.
+/// Makes a name safe for a folded line. Its readers split frames at `;`, take a number after the
+/// last space for a weight, and skip lines that start with `#`.
 fn escape(name: &str) -> String {
     let mut text = printable(name.trim()).replace(';', ":");
     if let Some(space) = text.rfind(' ')
-        && text[space + 1..].chars().all(|c| c.is_ascii_digit() || c == '.')
+        && text[space + 1..]
+            .chars()
+            .all(|c| c.is_ascii_digit() || c == '.')
     {
         text.replace_range(space..=space, "_");
     }
-    if text.starts_with('#') || text.is_empty() { format!("_{text}") } else { text }
+    if text.starts_with('#') || text.is_empty() {
+        format!("_{text}")
+    } else {
+        text
+    }
 }
 
 fn frame_text(frame: &Frame) -> String {
-    let suffix = if frame.kind == FrameKind::Kernel { KERNEL_SUFFIX } else { "" };
+    let suffix = if frame.kind == FrameKind::Kernel {
+        KERNEL_SUFFIX
+    } else {
+        ""
+    };
     match (&frame.file, frame.line) {
         (Some(file), Some(line)) if frame.is_interpreted() => {
             escape(&format!("{} ({}:{line})", frame.name(), in_package(file)))
@@ -49,8 +59,17 @@ fn path_of(report: &Report, stack: &Stack, with_pid: bool) -> String {
         Some(Leak::Indirect) => parts.push("[indirectly lost]".into()),
         None => {}
     }
-    parts.extend(marked_frames(report, stack).iter().rev().map(|frame| frame_text(frame)));
-    if parts.is_empty() { "[unknown]".into() } else { parts.join(";") }
+    parts.extend(
+        marked_frames(report, stack)
+            .iter()
+            .rev()
+            .map(|frame| frame_text(frame)),
+    );
+    if parts.is_empty() {
+        "[unknown]".into()
+    } else {
+        parts.join(";")
+    }
 }
 
 /// The totals of all the stacks that have one path.
@@ -70,7 +89,11 @@ fn totals_by_path(report: &Report) -> Vec<PathTotals> {
         let path = path_of(report, stack, pids.len() > 1);
         let index = *index_of_path.entry(path.clone()).or_insert(paths.len());
         if index == paths.len() {
-            paths.push(PathTotals { path, before: Totals::default(), after: Totals::default() });
+            paths.push(PathTotals {
+                path,
+                before: Totals::default(),
+                after: Totals::default(),
+            });
         }
         paths[index].before += stack.baseline.unwrap_or_default();
         paths[index].after += stack.totals();
@@ -81,7 +104,11 @@ fn totals_by_path(report: &Report) -> Vec<PathTotals> {
 /// With a baseline, a line has two weights: before and after.
 fn folded_lines(report: &Report) -> Vec<String> {
     let weight = report.weight();
-    let line = |PathTotals { path, before, after }| {
+    let line = |PathTotals {
+                    path,
+                    before,
+                    after,
+                }| {
         if report.baseline.is_some() {
             format!("{path} {} {}", before.of(weight), after.of(weight))
         } else {
@@ -99,18 +126,30 @@ pub fn folded(report: &Report, out: &mut dyn Write) -> std::io::Result<()> {
 }
 
 fn kernel_frames(report: &Report) -> impl Iterator<Item = &Arc<Frame>> {
-    report.stacks.iter().flat_map(|stack| &stack.frames).filter(|frame| frame.kind == FrameKind::Kernel)
+    report
+        .stacks
+        .iter()
+        .flat_map(|stack| &stack.frames)
+        .filter(|frame| frame.kind == FrameKind::Kernel)
 }
 
 fn subtitle(report: &Report) -> String {
-    let mut parts: Vec<String> = [&report.host, &report.start_time].into_iter().flatten().cloned().collect();
+    let mut parts: Vec<String> = [&report.host, &report.start_time]
+        .into_iter()
+        .flatten()
+        .cloned()
+        .collect();
     parts.push(format!("{:.1} s", report.duration_s));
     if report.baseline.is_none() && kernel_frames(report).next().is_some() {
         parts.push("kernel frames are orange".into());
     }
     if report.baseline.is_some() {
-        let gone: Totals =
-            report.stacks.iter().filter(|stack| stack.count == 0).filter_map(|stack| stack.baseline).sum();
+        let gone: Totals = report
+            .stacks
+            .iter()
+            .filter(|stack| stack.count == 0)
+            .filter_map(|stack| stack.baseline)
+            .sum();
         parts.push(format!(
             "red grew, blue shrank, and stacks of {} {} are gone",
             gone.of(report.weight()),
@@ -124,19 +163,31 @@ fn subtitle(report: &Report) -> String {
     parts.join(", ")
 }
 
-/// A shade of orange for each kernel frame. The name decides the shade, so that it is the same in every graph.
+/// A shade of orange for each kernel frame. The name decides the shade, so that it is the same in
+/// every graph.
 fn kernel_palette(report: &Report) -> PaletteMap {
     let mut palette = PaletteMap::default();
     for frame in kernel_frames(report) {
         let shade = frame.name().bytes().fold(0, u8::wrapping_add) % 50;
-        palette.insert(frame_text(frame), Color { r: 240, g: 130 + shade, b: 30 });
+        palette.insert(
+            frame_text(frame),
+            Color {
+                r: 240,
+                g: 130 + shade,
+                b: 30,
+            },
+        );
     }
     palette
 }
 
 fn short_labels(report: &Report) -> HashMap<String, String> {
     let mut seen = HashSet::default();
-    let frames = report.stacks.iter().flat_map(|stack| &stack.frames).filter(|frame| seen.insert(Arc::as_ptr(frame)));
+    let frames = report
+        .stacks
+        .iter()
+        .flat_map(|stack| &stack.frames)
+        .filter(|frame| seen.insert(Arc::as_ptr(frame)));
     let names = frames.map(|frame| (escape(&frame.name()), escape(&short::name(frame))));
     names.filter(|(whole, short)| whole != short).collect()
 }
@@ -163,15 +214,21 @@ pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
     let total: u128 = report
         .stacks
         .iter()
-        .map(|stack| (stack.totals() + stack.baseline.unwrap_or_default()).of(report.weight()) as u128)
+        .map(|stack| {
+            (stack.totals() + stack.baseline.unwrap_or_default()).of(report.weight()) as u128
+        })
         .sum();
-    anyhow::ensure!(total < 1 << 63, "the weights are too large to draw; try --weight count");
+    anyhow::ensure!(
+        total < 1 << 63,
+        "the weights are too large to draw; try --weight count"
+    );
     if total == 0 {
         lines = vec!["[nothing to show] 1".into()];
         options.count_name = "placeholder".into();
     } else if report.shown().of(report.weight()) == 0 {
-        // A frame is as wide as its second weight, and here all of those are zero. So the graph is drawn from
-        // the baseline's weights, with the colours reversed so that it still shows as having shrunk.
+        // A frame is as wide as its second weight, and here all of those are zero. So the graph is
+        // drawn from the baseline's weights, with the colours reversed so that it still shows as
+        // having shrunk.
         lines = lines.iter().filter_map(|line| swap_weights(line)).collect();
         options.negate_differentials = true;
     }

@@ -1,7 +1,8 @@
 //! Puts short names on a flame graph's frames.
 //!
-//! inferno has one name for both the label and the tooltip. Given short names, it would merge the frames that share
-//! one, and a tooltip set through its attributes loses the weight. So the labels are changed in what it has drawn.
+//! inferno has one name for both the label and the tooltip. Given short names, it would merge the
+//! frames that share one, and a tooltip set through its attributes loses the weight. So the labels
+//! are changed in what it has drawn.
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -12,7 +13,8 @@ use std::io::Write;
 
 /// How the graph's script gets a label again, when the window changes or the reader zooms.
 const LABEL_IN_SCRIPT: &str = r#"var txt = find_child(e, "title")"#;
-const SHORT_LABEL_IN_SCRIPT: &str = r#"var txt = find_child(e, "text").dataset.label || find_child(e, "title")"#;
+const SHORT_LABEL_IN_SCRIPT: &str =
+    r#"var txt = find_child(e, "text").dataset.label || find_child(e, "title")"#;
 
 /// Copies the graph to `out`. `labels` has the short name for each whole one that differs from it.
 pub fn shorten(svg: &str, labels: &HashMap<String, String>, out: &mut dyn Write) -> Result<()> {
@@ -25,7 +27,9 @@ pub fn shorten(svg: &str, labels: &HashMap<String, String>, out: &mut dyn Write)
         match reader.read_event()? {
             Event::Start(tag) if tag.name().as_ref() == b"title" => {
                 let tooltip = read_contents(&mut reader, &tag)?;
-                short_name = tooltip.rsplit_once(" (").and_then(|(name, _weight)| labels.get(name));
+                short_name = tooltip
+                    .rsplit_once(" (")
+                    .and_then(|(name, _weight)| labels.get(name));
                 write_element(&mut writer, tag, &tooltip)?;
             }
             Event::Start(mut tag) if tag.name().as_ref() == b"text" => {
@@ -48,7 +52,11 @@ fn read_contents(reader: &mut Reader<&[u8]>, tag: &BytesStart<'_>) -> Result<Str
     Ok(unescape(&reader.read_text(tag.name())?.decode()?)?.into())
 }
 
-fn write_element(writer: &mut Writer<&mut dyn Write>, tag: BytesStart<'_>, text: &str) -> std::io::Result<()> {
+fn write_element(
+    writer: &mut Writer<&mut dyn Write>,
+    tag: BytesStart<'_>,
+    text: &str,
+) -> std::io::Result<()> {
     writer.write_event(Event::Start(tag.borrow()))?;
     writer.write_event(Event::Text(BytesText::new(text)))?;
     writer.write_event(Event::End(tag.to_end()))
@@ -59,6 +67,10 @@ fn fit(name: &str, room: usize) -> String {
     match room {
         0 => String::new(),
         _ if name.chars().count() <= room => name.into(),
-        _ => name.chars().take(room.saturating_sub(2)).chain("..".chars()).collect(),
+        _ => name
+            .chars()
+            .take(room.saturating_sub(2))
+            .chain("..".chars())
+            .collect(),
     }
 }

@@ -27,27 +27,39 @@ pub struct Page {
 impl Page {
     /// A name that ends in `_total` is a counter's.
     pub fn add(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) {
-        let common = self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let common = self
+            .labels
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()));
         let pair = |(key, value): (&str, &str)| {
             let mut pair = LabelPair::default();
             pair.set_name(key.into());
             pair.set_value(printable(value).into());
             pair
         };
-        let mut metric = Metric::from_label(common.chain(labels.iter().copied()).map(pair).collect());
+        let mut metric =
+            Metric::from_label(common.chain(labels.iter().copied()).map(pair).collect());
         let mut counter = Counter::default();
         let mut gauge = Gauge::default();
         counter.set_value(value);
         gauge.set_value(value);
         metric.set_counter(counter);
         metric.set_gauge(gauge);
-        match self.families.iter_mut().find(|family| family.name() == name) {
+        match self
+            .families
+            .iter_mut()
+            .find(|family| family.name() == name)
+        {
             Some(family) => family.mut_metric().push(metric),
             None => {
                 let mut family = MetricFamily::default();
                 family.set_name(name.into());
                 family.set_help(help.into());
-                family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
+                family.set_field_type(if name.ends_with("_total") {
+                    MetricType::COUNTER
+                } else {
+                    MetricType::GAUGE
+                });
                 family.set_metric(vec![metric]);
                 self.families.push(family);
             }
@@ -80,11 +92,21 @@ pub struct Exporter {
 impl Exporter {
     pub fn new(tool: ToolName, labels: &[(String, String)]) -> Self {
         let labels = [&[("tool".into(), tool.to_string())], labels].concat();
-        Self { labels, lost: Lost::default(), late: 0 }
+        Self {
+            labels,
+            lost: Lost::default(),
+            late: 0,
+        }
     }
 
-    /// A page with the losses and the tool's own cost. A saved report has no `summary`, and so no cost.
-    pub fn page(&mut self, labels: &[(&str, &str)], health: &Health, summary: Option<&Summary>) -> Page {
+    /// A page with the losses and the tool's own cost. A saved report has no `summary`, and so no
+    /// cost.
+    pub fn page(
+        &mut self,
+        labels: &[(&str, &str)],
+        health: &Health,
+        summary: Option<&Summary>,
+    ) -> Page {
         if !health.is_delta {
             self.lost = Default::default();
             self.late = 0;
@@ -93,13 +115,36 @@ impl Exporter {
         self.lost.stacks += health.lost.stacks;
         self.late += health.late;
 
-        let mut page = Page { labels: self.labels.clone(), families: Vec::new() };
-        page.labels.extend(labels.iter().map(|&(key, value)| (key.into(), value.into())));
+        let mut page = Page {
+            labels: self.labels.clone(),
+            families: Vec::new(),
+        };
+        page.labels.extend(
+            labels
+                .iter()
+                .map(|&(key, value)| (key.into(), value.into())),
+        );
         let mut add = |name, help, value| page.add(name, help, &[], value);
-        add("memtap_lost_events_total", "Events that are missing from the totals.", self.lost.events as f64);
-        add("memtap_lost_stacks_total", "Events that are counted, but may lack their frames.", self.lost.stacks as f64);
-        add("memtap_late_processes_total", "Processes that ran for a while without probes.", self.late as f64);
-        add("memtap_warnings", "Warnings in the last report.", health.warnings as f64);
+        add(
+            "memtap_lost_events_total",
+            "Events that are missing from the totals.",
+            self.lost.events as f64,
+        );
+        add(
+            "memtap_lost_stacks_total",
+            "Events that are counted, but may lack their frames.",
+            self.lost.stacks as f64,
+        );
+        add(
+            "memtap_late_processes_total",
+            "Processes that ran for a while without probes.",
+            self.late as f64,
+        );
+        add(
+            "memtap_warnings",
+            "Warnings in the last report.",
+            health.warnings as f64,
+        );
         if let Some(summary) = summary {
             let own = std::process::id() as i32;
             let time = summary.end_time.duration_since(UNIX_EPOCH);
@@ -110,23 +155,44 @@ impl Exporter {
                 "When the last report was made.",
                 time.unwrap_or_default().as_secs_f64(),
             );
-            add("memtap_running", "0 if the last report ended the trace.", f64::from(!summary.last));
+            add(
+                "memtap_running",
+                "0 if the last report ended the trace.",
+                f64::from(!summary.last),
+            );
             add(
                 "memtap_overhead_ratio",
                 "The estimated share of the targets' time that tracing takes.",
                 summary.overhead,
             );
-            add("memtap_cpu_seconds_total", "The tool's own CPU time.", cpu.unwrap_or_default().as_secs_f64());
-            add("memtap_resident_bytes", "The tool's own resident memory.", resident.unwrap_or(0) as f64);
+            add(
+                "memtap_cpu_seconds_total",
+                "The tool's own CPU time.",
+                cpu.unwrap_or_default().as_secs_f64(),
+            );
+            add(
+                "memtap_resident_bytes",
+                "The tool's own resident memory.",
+                resident.unwrap_or(0) as f64,
+            );
         }
         page
     }
 }
 
-/// The first `top` by weight, heaviest first. It forgets the lightest if there are too many, whose counters start again.
-pub fn heaviest<T: Copy>(counts: &mut HashMap<String, T>, top: usize, weight: impl Fn(T) -> u64) -> Vec<(String, T)> {
+/// The first `top` by weight, heaviest first. It forgets the lightest if there are too many, whose
+/// counters start again.
+pub fn heaviest<T: Copy>(
+    counts: &mut HashMap<String, T>,
+    top: usize,
+    weight: impl Fn(T) -> u64,
+) -> Vec<(String, T)> {
     let mut all: Vec<(String, T)> = counts.drain().collect();
-    all.sort_by(|one, other| weight(other.1).cmp(&weight(one.1)).then(one.0.cmp(&other.0)));
+    all.sort_by(|one, other| {
+        weight(other.1)
+            .cmp(&weight(one.1))
+            .then(one.0.cmp(&other.0))
+    });
     counts.extend(all.iter().take(MOST_REMEMBERED).cloned());
     all.truncate(top);
     all

@@ -38,9 +38,20 @@ impl Format {
     /// The format that a file's name asks for.
     pub fn of_file(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
-        let name = name.strip_suffix(".json.gz").map_or(name.clone(), |stem| format!("{stem}.json"));
-        let formats = [Self::Json, Self::Csv, Self::Folded, Self::Svg, Self::Pprof, Self::Prometheus];
-        let found = formats.into_iter().find(|format| name.ends_with(format.extension()));
+        let name = name
+            .strip_suffix(".json.gz")
+            .map_or(name.clone(), |stem| format!("{stem}.json"));
+        let formats = [
+            Self::Json,
+            Self::Csv,
+            Self::Folded,
+            Self::Svg,
+            Self::Pprof,
+            Self::Prometheus,
+        ];
+        let found = formats
+            .into_iter()
+            .find(|format| name.ends_with(format.extension()));
         found.or(match name.rsplit_once('.')?.1 {
             "pprof" => Some(Self::Pprof),
             "jsonl" | "ndjson" => Some(Self::Json),
@@ -76,7 +87,12 @@ pub struct TextOptions {
     pub min: u64,
 }
 
-pub fn render(report: &Report, format: Format, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
+pub fn render(
+    report: &Report,
+    format: Format,
+    options: &TextOptions,
+    out: &mut dyn Write,
+) -> Result<()> {
     match format {
         Format::Json => json_line(report, out)?,
         Format::Folded => flame::folded(report, out)?,
@@ -95,7 +111,11 @@ pub fn render(report: &Report, format: Format, options: &TextOptions, out: &mut 
 struct SafeJson;
 
 impl serde_json::ser::Formatter for SafeJson {
-    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
+    fn write_string_fragment<W: ?Sized + Write>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
         if !text.contains(crate::text::is_unprintable) {
             return out.write_all(text.as_bytes());
         }
@@ -111,7 +131,9 @@ impl serde_json::ser::Formatter for SafeJson {
 }
 
 pub fn json_line(value: &impl serde::Serialize, out: &mut dyn Write) -> io::Result<()> {
-    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, SafeJson))?;
+    value.serialize(&mut serde_json::Serializer::with_formatter(
+        &mut *out, SafeJson,
+    ))?;
     writeln!(out)
 }
 
@@ -162,8 +184,20 @@ fn title(report: &Report) -> String {
         Source::Kmalloc => "kmalloc calls",
         Source::Syscalls => "anonymous memory gained",
     };
-    let change = if report.baseline.is_some() { "change in " } else { "" };
-    let target = report.target.as_ref().map(|target| format!(", {target}")).unwrap_or_default();
-    let estimated = if report.estimated { " (estimated by sampling)" } else { "" };
+    let change = if report.baseline.is_some() {
+        "change in "
+    } else {
+        ""
+    };
+    let target = report
+        .target
+        .as_ref()
+        .map(|target| format!(", {target}"))
+        .unwrap_or_default();
+    let estimated = if report.estimated {
+        " (estimated by sampling)"
+    } else {
+        ""
+    };
     format!("{}: {change}{what}{target}{estimated}", report.tool)
 }

@@ -9,7 +9,8 @@ use std::hash::Hash;
 use std::io::{Result, Write};
 use std::sync::Arc;
 
-/// Declares prost messages, a line for each field. A `u64` that stands for text is an index in `Profile::strings`.
+/// Declares prost messages, a line for each field. A `u64` that stands for text is an index in
+/// `Profile::strings`.
 macro_rules! messages {
     ($($name:ident { $($field:ident: $type:ty = ($($wire:tt)*),)* })*) => {$(
         #[derive(Clone, PartialEq, Eq, Hash, Message)]
@@ -72,14 +73,16 @@ messages! {
     }
 }
 
-/// Holds each value once, in the order of first use. pprof refers to an entry by its place, counting from 1.
+/// Holds each value once, in the order of first use. pprof refers to an entry by its place,
+/// counting from 1.
 type Table<T> = IndexSet<T, foldhash::fast::RandomState>;
 
 fn number<T: Eq + Hash>(table: &mut Table<T>, value: T) -> u64 {
     table.insert_full(value).0 as u64 + 1
 }
 
-/// What samples refer to by number. The `id` of each entry stays 0 until the end, so that equal entries compare equal.
+/// What samples refer to by number. The `id` of each entry stays 0 until the end, so that equal
+/// entries compare equal.
 #[derive(Default)]
 struct Tables {
     strings: Table<String>,
@@ -91,23 +94,35 @@ struct Tables {
 impl Tables {
     /// pprof reserves the number 0 for the empty string.
     fn string(&mut self, text: &str) -> u64 {
-        if text.is_empty() { 0 } else { number(&mut self.strings, crate::text::printable(text).into()) }
+        if text.is_empty() {
+            0
+        } else {
+            number(&mut self.strings, crate::text::printable(text).into())
+        }
     }
 
     fn optional_string(&mut self, text: &Option<Arc<str>>) -> u64 {
         self.string(text.as_deref().unwrap_or_default())
     }
 
-    /// `calls` are one address's inlined calls and then their function. Addresses are the file's own.
+    /// `calls` are one address's inlined calls and then their function. Addresses are the file's
+    /// own.
     fn location(&mut self, calls: &[Arc<Frame>]) -> u64 {
         let mut location = Location::default();
         for frame in calls {
-            let function =
-                Function { id: 0, name: self.string(&frame.name()), file: self.optional_string(&frame.file) };
-            location
-                .lines
-                .push(Line { function: number(&mut self.functions, function), line: frame.line.unwrap_or(0) });
-            location.address = frame.offset.or(frame.address).map_or(0, |Hex(address)| address);
+            let function = Function {
+                id: 0,
+                name: self.string(&frame.name()),
+                file: self.optional_string(&frame.file),
+            };
+            location.lines.push(Line {
+                function: number(&mut self.functions, function),
+                line: frame.line.unwrap_or(0),
+            });
+            location.address = frame
+                .offset
+                .or(frame.address)
+                .map_or(0, |Hex(address)| address);
             if frame.module.is_some() {
                 location.mapping = self.mapping(frame);
             }
@@ -115,7 +130,8 @@ impl Tables {
         number(&mut self.locations, location)
     }
 
-    /// The `has_` flags tell a viewer that the frames are named already, so that it does not look for the file.
+    /// The `has_` flags tell a viewer that the frames are named already, so that it does not look
+    /// for the file.
     fn mapping(&mut self, frame: &Frame) -> u64 {
         let mapping = Mapping {
             id: 0,
@@ -132,12 +148,25 @@ impl Tables {
 
     fn sample(&mut self, report: &Report, stack: &Stack) -> Sample {
         let pid = stack.pid.map(|pid| pid.to_string());
-        let leak = stack.leak.map(|leak| if leak == Leak::Direct { "direct" } else { "indirect" });
+        let leak = stack.leak.map(|leak| {
+            if leak == Leak::Direct {
+                "direct"
+            } else {
+                "indirect"
+            }
+        });
         let mut sample = Sample::default();
-        for (key, text) in [("pid", pid.as_deref()), ("comm", stack.comm.as_deref()), ("leak", leak)] {
+        for (key, text) in [
+            ("pid", pid.as_deref()),
+            ("comm", stack.comm.as_deref()),
+            ("leak", leak),
+        ] {
             let key = self.string(key);
             if let Some(text) = text {
-                sample.labels.push(Label { key, text: self.string(text) });
+                sample.labels.push(Label {
+                    key,
+                    text: self.string(text),
+                });
             }
         }
         // The sample types say what the unit is.
@@ -146,17 +175,37 @@ impl Tables {
         for calls in frames.split_inclusive(|frame| !frame.inlined) {
             sample.locations.push(self.location(calls));
         }
-        let amount = if report.weight() == Measure::Time { Measure::Time } else { Measure::Bytes };
-        sample.values = vec![stack.change(Measure::Count) as i64, stack.change(amount) as i64];
+        let amount = if report.weight() == Measure::Time {
+            Measure::Time
+        } else {
+            Measure::Bytes
+        };
+        sample.values = vec![
+            stack.change(Measure::Count) as i64,
+            stack.change(amount) as i64,
+        ];
         sample
     }
 
     fn move_into(self, profile: &mut Profile) {
-        profile.mappings = self.mappings.into_iter().zip(1..).map(|(mapping, id)| Mapping { id, ..mapping }).collect();
-        profile.functions =
-            self.functions.into_iter().zip(1..).map(|(function, id)| Function { id, ..function }).collect();
-        profile.locations =
-            self.locations.into_iter().zip(1..).map(|(location, id)| Location { id, ..location }).collect();
+        profile.mappings = self
+            .mappings
+            .into_iter()
+            .zip(1..)
+            .map(|(mapping, id)| Mapping { id, ..mapping })
+            .collect();
+        profile.functions = self
+            .functions
+            .into_iter()
+            .zip(1..)
+            .map(|(function, id)| Function { id, ..function })
+            .collect();
+        profile.locations = self
+            .locations
+            .into_iter()
+            .zip(1..)
+            .map(|(location, id)| Location { id, ..location })
+            .collect();
         profile.strings = vec![String::new()];
         profile.strings.extend(self.strings);
     }
@@ -177,10 +226,25 @@ fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
     };
     let [events, amount, unit, period] = names.map(|name| tables.string(name));
     let count = tables.string("count");
-    let comments = [vec![title(report)], report.provisos(), report.warnings.clone()].concat();
+    let comments = [
+        vec![title(report)],
+        report.provisos(),
+        report.warnings.clone(),
+    ]
+    .concat();
     Profile {
-        sample_types: vec![ValueType { name: events, unit: count }, ValueType { name: amount, unit }],
-        default_sample_type: if report.weight() == Measure::Count { events } else { amount },
+        sample_types: vec![
+            ValueType {
+                name: events,
+                unit: count,
+            },
+            ValueType { name: amount, unit },
+        ],
+        default_sample_type: if report.weight() == Measure::Count {
+            events
+        } else {
+            amount
+        },
         period_type: Some(ValueType { name: period, unit }),
         period: 1,
         time_ns: start_time_ns(report).unwrap_or(0),
@@ -205,7 +269,8 @@ pub fn encode(report: &Report) -> Vec<u8> {
     let mut tables = Tables::default();
     let mut profile = empty_profile(report, &mut tables);
 
-    // Viewers take the first mapping for the program's, so a frame of the program is numbered before any other.
+    // Viewers take the first mapping for the program's, so a frame of the program is numbered
+    // before any other.
     let mut frames = report.stacks.iter().flat_map(|stack| &stack.frames);
     let is_program = |module: &str| module.starts_with('/') && !module.contains(".so");
     if let Some(frame) = frames.find(|frame| frame.module.as_deref().is_some_and(is_program)) {

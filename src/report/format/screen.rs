@@ -36,9 +36,13 @@ impl Style {
 
 /// Breaks text at spaces only, so that an option or a path can be copied whole.
 pub fn wrap(text: &str) -> Vec<String> {
-    let options =
-        textwrap::Options::new(WIDTH).subsequent_indent("  ").word_splitter(textwrap::WordSplitter::NoHyphenation);
-    textwrap::wrap(&printable(text), options).into_iter().map(String::from).collect()
+    let options = textwrap::Options::new(WIDTH)
+        .subsequent_indent("  ")
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&printable(text), options)
+        .into_iter()
+        .map(String::from)
+        .collect()
 }
 
 /// The end of a name says the most, so it is the start that is left out.
@@ -48,7 +52,12 @@ fn fit(text: &str, width: usize) -> String {
         return text.into();
     }
     let ends = text.char_indices().rev().map(|(index, _)| &text[index..]);
-    format!("..{}", ends.take_while(|end| display_width(end) + 2 <= width).last().unwrap_or_default())
+    format!(
+        "..{}",
+        ends.take_while(|end| display_width(end) + 2 <= width)
+            .last()
+            .unwrap_or_default()
+    )
 }
 
 pub struct Screen<'a> {
@@ -73,7 +82,9 @@ impl<'a> Screen<'a> {
     }
 
     pub fn wrapped(&mut self, style: Style, text: &str) -> Result<()> {
-        wrap(text).iter().try_for_each(|line| self.line(&[(style, line)]))
+        wrap(text)
+            .iter()
+            .try_for_each(|line| self.line(&[(style, line)]))
     }
 
     /// Always one line.
@@ -82,7 +93,18 @@ impl<'a> Screen<'a> {
         let place = fit(place, room / 2);
         let name = fit(name, room.saturating_sub(display_width(&place) + 2));
         let column = PLACE_COLUMN.min(WIDTH - display_width(&place));
-        let gap = if place.is_empty() { 0 } else { column.saturating_sub(lead.len() + display_width(&name)).max(2) };
-        self.line(&[(Style::Plain, lead), (style, &name), (Style::Plain, &" ".repeat(gap)), (Style::Place, &place)])
+        let gap = if place.is_empty() {
+            0
+        } else {
+            column
+                .saturating_sub(lead.len() + display_width(&name))
+                .max(2)
+        };
+        self.line(&[
+            (Style::Plain, lead),
+            (style, &name),
+            (Style::Plain, &" ".repeat(gap)),
+            (Style::Place, &place),
+        ])
     }
 }

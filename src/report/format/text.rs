@@ -14,7 +14,11 @@ struct Text<'a> {
 }
 
 pub fn write(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
-    let mut text = Text { report, options, out };
+    let mut text = Text {
+        report,
+        options,
+        out,
+    };
     if report.baseline.is_some() {
         text.changes()?;
     } else {
@@ -28,8 +32,17 @@ pub fn write(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Res
 }
 
 /// The lines that end every report, for a layout that is written elsewhere.
-pub fn write_closing_facts(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Result<()> {
-    Text { report, options, out }.closing_facts()
+pub fn write_closing_facts(
+    report: &Report,
+    options: &TextOptions,
+    out: &mut dyn Write,
+) -> Result<()> {
+    Text {
+        report,
+        options,
+        out,
+    }
+    .closing_facts()
 }
 
 impl Text<'_> {
@@ -38,17 +51,43 @@ impl Text<'_> {
     }
 
     fn frame(&mut self, frame: &Frame) -> Result<()> {
-        let address = frame.address.map(|Hex(address)| format!("{address:#x} : ")).unwrap_or_default();
-        let size = frame.symbol_size.map(|Hex(size)| format!("/{size:#x}")).unwrap_or_default();
+        let address = frame
+            .address
+            .map(|Hex(address)| format!("{address:#x} : "))
+            .unwrap_or_default();
+        let size = frame
+            .symbol_size
+            .map(|Hex(size)| format!("/{size:#x}"))
+            .unwrap_or_default();
         let offset = match offset_in_function(frame) {
-            Some(offset) if frame.symbol_offset.is_some() && !frame.inlined => format!("+{offset:#x}{size}"),
+            Some(offset) if frame.symbol_offset.is_some() && !frame.inlined => {
+                format!("+{offset:#x}{size}")
+            }
             _ => String::new(),
         };
-        let module = frame.module.as_ref().map(|module| format!(" [{module}]")).unwrap_or_default();
-        let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
-        let source = frame.file.as_ref().map(|file| format!(" at {file}{line}")).unwrap_or_default();
+        let module = frame
+            .module
+            .as_ref()
+            .map(|module| format!(" [{module}]"))
+            .unwrap_or_default();
+        let line = frame
+            .line
+            .map(|line| format!(":{line}"))
+            .unwrap_or_default();
+        let source = frame
+            .file
+            .as_ref()
+            .map(|file| format!(" at {file}{line}"))
+            .unwrap_or_default();
         let inlined = if frame.inlined { " (inlined)" } else { "" };
-        writeln!(self.out, " {}", printable(&format!("{address}{}{offset}{module}{source}{inlined}", frame.name())))
+        writeln!(
+            self.out,
+            " {}",
+            printable(&format!(
+                "{address}{}{offset}{module}{source}{inlined}",
+                frame.name()
+            ))
+        )
     }
 
     /// The frames, the facts about the stack, and an empty line.
@@ -91,20 +130,36 @@ impl Text<'_> {
         let report = self.report;
         let options = self.options;
         if !options.exclude.is_empty() {
-            writeln!(self.out, "Will exclude stacks containing: {}", printable(&options.exclude.join("|")))?;
+            writeln!(
+                self.out,
+                "Will exclude stacks containing: {}",
+                printable(&options.exclude.join("|"))
+            )?;
         }
         if let Some(top) = options.top {
             writeln!(self.out, "Will print only the top {top} stacks.")?;
         }
-        writeln!(self.out, "Will print stacks with counts >= {}.\n", options.min.max(1))?;
+        writeln!(
+            self.out,
+            "Will print stacks with counts >= {}.\n",
+            options.min.max(1)
+        )?;
         for stack in &report.stacks {
             writeln!(self.out, "This path seen {} times:", stack.count)?;
             self.stack(stack)?;
         }
         let before = report.totals.count;
         let after = report.shown().count;
-        writeln!(self.out, "Num stacks before filtering: {}", report.total_stacks)?;
-        writeln!(self.out, "Num stacks after filtering: {}", report.stacks.len())?;
+        writeln!(
+            self.out,
+            "Num stacks before filtering: {}",
+            report.total_stacks
+        )?;
+        writeln!(
+            self.out,
+            "Num stacks after filtering: {}",
+            report.stacks.len()
+        )?;
         writeln!(self.out, "Total kmallocs (before filtering): {before}")?;
         writeln!(self.out, "Total kmallocs (after filtering): {after}")?;
         writeln!(
@@ -120,12 +175,27 @@ impl Text<'_> {
             writeln!(self.out, "{}", self.describe_totals(stack.totals()))?;
             self.stack(stack)?;
         }
-        writeln!(self.out, "total: {}", self.describe_totals(self.report.totals.plain()))
+        writeln!(
+            self.out,
+            "total: {}",
+            self.describe_totals(self.report.totals.plain())
+        )
     }
 
-    fn describe_totals(&self, Totals { bytes, count, time_ns }: Totals) -> String {
+    fn describe_totals(
+        &self,
+        Totals {
+            bytes,
+            count,
+            time_ns,
+        }: Totals,
+    ) -> String {
         if self.report.weight() == Measure::Time {
-            return format!("{time_ns} ns ({}) in {}", human_time(time_ns), counted(count, noun(self.report)));
+            return format!(
+                "{time_ns} ns ({}) in {}",
+                human_time(time_ns),
+                counted(count, noun(self.report))
+            );
         }
         format!("{bytes} bytes in {}", counted(count, noun(self.report)))
     }
@@ -143,7 +213,8 @@ impl Text<'_> {
             writeln!(self.out, "{verb}: {change}")?;
             self.stack(stack)?;
         }
-        let change = self.describe_change(report.baseline.unwrap_or_default(), report.totals.plain());
+        let change =
+            self.describe_change(report.baseline.unwrap_or_default(), report.totals.plain());
         writeln!(self.out, "total: {change}")
     }
 
@@ -157,7 +228,11 @@ impl Text<'_> {
 
     fn closing_facts(&mut self) -> Result<()> {
         let report = self.report;
-        self.fact(&format!("{}, over {:.1} s", title(report), report.duration_s))?;
+        self.fact(&format!(
+            "{}, over {:.1} s",
+            title(report),
+            report.duration_s
+        ))?;
         for proviso in report.provisos() {
             self.fact(&proviso)?;
         }

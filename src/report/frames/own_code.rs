@@ -1,5 +1,6 @@
-//! Tells the frames that a reader is looking for from those of allocators, libraries and start-up code.
-//! These are guesses from names and paths, so they choose only what a terminal shows, and change no figure.
+//! Tells the frames that a reader is looking for from those of allocators, libraries and start-up
+//! code. These are guesses from names and paths, so they choose only what a terminal shows, and
+//! change no figure.
 
 use super::{callers, short};
 use crate::model::{Frame, FrameKind};
@@ -19,9 +20,20 @@ const STARTERS: [&str; 7] = [
     "runtime.goexit",
 ];
 /// The same, in whichever namespace.
-const STARTER_ENDINGS: [&str; 2] = ["execute_native_thread_routine", "__rust_begin_short_backtrace"];
-const RUNTIME_FILES: [&str; 8] =
-    ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libgcc_s", "libpthread", "libjemalloc"];
+const STARTER_ENDINGS: [&str; 2] = [
+    "execute_native_thread_routine",
+    "__rust_begin_short_backtrace",
+];
+const RUNTIME_FILES: [&str; 8] = [
+    "libc.so",
+    "libc-2",
+    "ld-",
+    "libstdc++",
+    "libc++",
+    "libgcc_s",
+    "libpthread",
+    "libjemalloc",
+];
 const STANDARD_NAMESPACES: [&str; 5] = ["std", "__gnu_cxx", "core", "alloc", "hashbrown"];
 const STANDARD_SOURCES: [&str; 3] = ["/usr/include/", "/rustc/", "/.cargo/registry/"];
 const LIBRARY_DIRECTORIES: [&str; 4] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
@@ -46,7 +58,13 @@ fn is_in_runtime(frame: &Frame) -> bool {
 }
 
 fn is_in_system_library(frame: &Frame) -> bool {
-    let Some((directory, _)) = frame.module.as_deref().and_then(|module| module.rsplit_once('/')) else { return false };
+    let Some((directory, _)) = frame
+        .module
+        .as_deref()
+        .and_then(|module| module.rsplit_once('/'))
+    else {
+        return false;
+    };
     LIBRARY_DIRECTORIES.contains(&directory) || directory.ends_with("-linux-gnu")
 }
 
@@ -55,8 +73,19 @@ fn is_plumbing(frame: &Frame, name: &str) -> bool {
     let function = path.last().copied().unwrap_or(name).to_lowercase();
     // `xmalloc`, `palloc0` and `AllocSetAlloc` hand on what `allocate_session` asks for.
     let stem = function.trim_end_matches(|c: char| c.is_ascii_digit());
-    let is_wrapper = ["alloc", "allocate", "strdup", "strndup", "memdup"].iter().any(|end| stem.ends_with(end))
-        || ["malloc", "calloc", "realloc", "alloc_", "contextalloc", "setalloc"].iter().any(|it| stem.contains(it));
+    let is_wrapper = ["alloc", "allocate", "strdup", "strndup", "memdup"]
+        .iter()
+        .any(|end| stem.ends_with(end))
+        || [
+            "malloc",
+            "calloc",
+            "realloc",
+            "alloc_",
+            "contextalloc",
+            "setalloc",
+        ]
+        .iter()
+        .any(|it| stem.contains(it));
     is_wrapper
         || frame.runtime.is_some()
         || frame.is_jit()
@@ -64,7 +93,10 @@ fn is_plumbing(frame: &Frame, name: &str) -> bool {
         || name.starts_with("operator new")
         || name.starts_with("runtime.")
         || (path.len() > 1 && STANDARD_NAMESPACES.contains(&path[0]))
-        || frame.file.as_ref().is_some_and(|file| STANDARD_SOURCES.iter().any(|part| file.contains(part)))
+        || frame
+            .file
+            .as_ref()
+            .is_some_and(|file| STANDARD_SOURCES.iter().any(|part| file.contains(part)))
 }
 
 pub fn owner(frame: &Frame) -> Owner {
@@ -95,7 +127,11 @@ fn is_starter(frame: &Frame) -> bool {
 
 /// For a frame that is taken without its stack.
 pub fn is_start_up(frame: &Frame) -> bool {
-    is_starter(frame) || matches!(frame.function.as_deref(), Some("clone" | "clone3" | "__clone" | "__clone3"))
+    is_starter(frame)
+        || matches!(
+            frame.function.as_deref(),
+            Some("clone" | "clone3" | "__clone" | "__clone3")
+        )
 }
 
 /// The frames without those that began the thread.
@@ -110,11 +146,25 @@ pub fn without_start_up(stack: &Stack) -> &[Arc<Frame>] {
     {
         frames = inner;
     }
-    if frames.len() > 1 { frames } else { &stack.frames }
+    if frames.len() > 1 {
+        frames
+    } else {
+        &stack.frames
+    }
 }
 
-/// The innermost of the frames that are likeliest to be the reader's own. `owner` may remember its answers.
-pub fn own_frame(stack: &Stack, mut owner: impl FnMut(&Arc<Frame>) -> Owner) -> Option<&Arc<Frame>> {
-    let best = without_start_up(stack).iter().min_by_key(|frame| owner(frame))?;
-    if owner(best) == Owner::Plumbing { callers(stack).first().or(Some(best)) } else { Some(best) }
+/// The innermost of the frames that are likeliest to be the reader's own. `owner` may remember its
+/// answers.
+pub fn own_frame(
+    stack: &Stack,
+    mut owner: impl FnMut(&Arc<Frame>) -> Owner,
+) -> Option<&Arc<Frame>> {
+    let best = without_start_up(stack)
+        .iter()
+        .min_by_key(|frame| owner(frame))?;
+    if owner(best) == Owner::Plumbing {
+        callers(stack).first().or(Some(best))
+    } else {
+        Some(best)
+    }
 }

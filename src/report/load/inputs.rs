@@ -33,7 +33,8 @@ struct Counted {
 }
 
 impl Inputs {
-    /// A report that has come before is left out. One that may count some of the same blocks as another is refused.
+    /// A report that has come before is left out. One that may count some of the same blocks as
+    /// another is refused.
     pub fn add(&mut self, report: Report, file: &Path) -> Result<()> {
         if let Some((trace, number)) = report.trace.zip(report.number) {
             if !self.numbers.entry(trace).or_default().insert(number) {
@@ -73,29 +74,45 @@ impl Inputs {
         let spans = Span::all_of(report);
         for span in &spans {
             let traces = self.counted.get(&span.host).into_iter().flatten();
-            let others =
-                traces.filter(|(trace, _)| trace.is_none() || **trace != report.trace).flat_map(|(_, all)| all);
+            let others = traces
+                .filter(|(trace, _)| trace.is_none() || **trace != report.trace)
+                .flat_map(|(_, all)| all);
             for other in others.filter(|other| other.source == report.source()) {
                 if let Some(what) = span.overlap(&other.span) {
                     bail!(
-                        "this report and one in {} both cover {what} at the same time, so their sum would count its \
-                         allocations twice; leave one out, or compare them with --baseline",
+                        "this report and one in {} both cover {what} at the same time, so their \
+                         sum would count its allocations twice; leave one out, or compare them \
+                         with --baseline",
                         other.file.display()
                     );
                 }
             }
         }
         for span in spans {
-            let of_trace = self.counted.entry(span.host.clone()).or_default().entry(report.trace).or_default();
-            of_trace.push(Counted { file: file.into(), source: report.source(), span });
+            let of_trace = self
+                .counted
+                .entry(span.host.clone())
+                .or_default()
+                .entry(report.trace)
+                .or_default();
+            of_trace.push(Counted {
+                file: file.into(),
+                source: report.source(),
+                span,
+            });
         }
         Ok(())
     }
 
-    /// One report for each thing that was traced. The first has the warnings about the inputs as a whole.
+    /// One report for each thing that was traced. The first has the warnings about the inputs as a
+    /// whole.
     pub fn into_reports(self) -> Result<Vec<Report>> {
         let warnings = self.warnings();
-        let mut reports = self.groups.into_iter().map(deltas::add_up).collect::<Result<Vec<_>>>()?;
+        let mut reports = self
+            .groups
+            .into_iter()
+            .map(deltas::add_up)
+            .collect::<Result<Vec<_>>>()?;
         if let Some(first) = reports.first_mut() {
             first.warnings.extend(warnings);
         }
@@ -103,14 +120,26 @@ impl Inputs {
     }
 
     fn warnings(&self) -> Vec<String> {
-        let gaps = |numbers: &BTreeSet<u64>| Some(numbers.last()? - numbers.first()? - (numbers.len() as u64 - 1));
-        let missing = self.of_deltas.iter().filter_map(|trace| gaps(&self.numbers[trace])).fold(0, u64::saturating_add);
+        let gaps = |numbers: &BTreeSet<u64>| {
+            Some(numbers.last()? - numbers.first()? - (numbers.len() as u64 - 1))
+        };
+        let missing = self
+            .of_deltas
+            .iter()
+            .filter_map(|trace| gaps(&self.numbers[trace]))
+            .fold(0, u64::saturating_add);
         let mut warnings = Vec::new();
         if missing > 0 {
-            warnings.push(format!("the sum lacks {} between the first and the last", counted(missing, "interval")));
+            warnings.push(format!(
+                "the sum lacks {} between the first and the last",
+                counted(missing, "interval")
+            ));
         }
         if self.repeated > 0 {
-            warnings.push(format!("left out {} that had been given before", counted(self.repeated, "report")));
+            warnings.push(format!(
+                "left out {} that had been given before",
+                counted(self.repeated, "report")
+            ));
         }
         warnings
     }

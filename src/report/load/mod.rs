@@ -24,7 +24,8 @@ use std::path::{Path, PathBuf};
 pub fn load_each(paths: &[PathBuf], tool: ToolName) -> Result<Vec<Report>> {
     let mut inputs = Inputs::default();
     for path in paths {
-        parse(open_text(path)?, path, tool, &mut inputs).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        parse(open_text(path)?, path, tool, &mut inputs)
+            .map_err(|error| anyhow!("{}: {error}", path.display()))?;
     }
     inputs.into_reports().context("cannot merge the inputs")
 }
@@ -37,11 +38,19 @@ pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
 /// A file can have the reports of one trace, or those of several, one after another.
 fn parse(text: impl Read, file: &Path, tool: ToolName, inputs: &mut Inputs) -> Result<()> {
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
-    ensure!(has_more(&mut json)?, "the file is empty; save a report with -o NAME.json");
+    ensure!(
+        has_more(&mut json)?,
+        "the file is empty; save a report with -o NAME.json"
+    );
     let mut previous: Option<Report> = None;
     loop {
-        let report = json.deserialize_map(ReportOf(tool)).map_err(|error| explain(&error, previous.is_some()))?;
-        if let Some(previous) = previous.take().filter(|previous| !supersedes(&report, previous)) {
+        let report = json
+            .deserialize_map(ReportOf(tool))
+            .map_err(|error| explain(&error, previous.is_some()))?;
+        if let Some(previous) = previous
+            .take()
+            .filter(|previous| !supersedes(&report, previous))
+        {
             inputs.add(previous, file)?;
         }
         if !has_more(&mut json)? {
@@ -51,15 +60,23 @@ fn parse(text: impl Read, file: &Path, tool: ToolName, inputs: &mut Inputs) -> R
     }
 }
 
-/// Whether both are cumulative reports of one trace. Early releases gave a trace no id, so its start has to tell.
+/// Whether both are cumulative reports of one trace. Early releases gave a trace no id, so its
+/// start has to tell.
 fn supersedes(later: &Report, earlier: &Report) -> bool {
-    let is_same_start = later.start_time == earlier.start_time && later.start_ms == earlier.start_ms;
+    let is_same_start =
+        later.start_time == earlier.start_time && later.start_ms == earlier.start_ms;
     let is_same_target = later.host == earlier.host && later.target == earlier.target;
-    !earlier.delta && earlier.trace.is_none() && later.trace.is_none() && is_same_start && is_same_target
+    !earlier.delta
+        && earlier.trace.is_none()
+        && later.trace.is_none()
+        && is_same_start
+        && is_same_target
 }
 
 /// Whether anything but white space is left.
-fn has_more(json: &mut serde_json::Deserializer<serde_json::de::IoRead<impl Read>>) -> Result<bool> {
+fn has_more(
+    json: &mut serde_json::Deserializer<serde_json::de::IoRead<impl Read>>,
+) -> Result<bool> {
     match json.end() {
         Ok(()) => Ok(false),
         Err(error) if error.is_io() => Err(explain(&error, false)),
@@ -75,15 +92,21 @@ fn explain(error: &serde_json::Error, has_earlier_report: bool) -> anyhow::Error
         (line, column) => format!("line {line}, column {column}"),
     };
     let cause = error.to_string();
-    let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+    let cause = cause
+        .rsplit_once(" at line ")
+        .map_or(&*cause, |(cause, _)| cause);
     match error.classify() {
         Category::Eof if has_earlier_report => {
             anyhow!("{place}: the last report is cut short; delete it to use the one before")
         }
         Category::Eof => anyhow!("{place}: the report is cut short; save or copy it again"),
         Category::Data => anyhow!("{place}: {cause}"),
-        Category::Syntax => anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json"),
-        Category::Io => anyhow!("{cause}; the file may be cut short or damaged, so save or copy it again"),
+        Category::Syntax => {
+            anyhow!("{place}: this is not JSON ({cause}); save a report with -o NAME.json")
+        }
+        Category::Io => {
+            anyhow!("{cause}; the file may be cut short or damaged, so save or copy it again")
+        }
     }
 }
 
@@ -93,7 +116,8 @@ mod tests {
     use crate::report::format::{Format, TextOptions, render};
     use proptest::prelude::*;
 
-    const SAVED: &str = include_str!("../../../tests/fixtures/schema-1/mem-leak-unreachable-growing.json");
+    const SAVED: &str =
+        include_str!("../../../tests/fixtures/schema-1/mem-leak-unreachable-growing.json");
 
     proptest! {
         #![proptest_config(crate::seeded())]

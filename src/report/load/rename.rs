@@ -12,24 +12,35 @@ use std::sync::Arc;
 /// A module and its build id.
 type Module = (Arc<str>, Arc<str>);
 
-/// If the frame has no line yet: its module, and the address that names it. That is the byte before a return address.
+/// If the frame has no line yet: its module, and the address that names it. That is the byte before
+/// a return address.
 fn place_of(frame: &Frame, is_innermost: bool) -> Option<(Module, u64)> {
     if frame.file.is_some() || frame.inlined {
         return None;
     }
     let Hex(offset) = frame.offset?;
-    Some(((frame.module.clone()?, frame.build_id.clone()?), offset.checked_sub(u64::from(!is_innermost))?))
+    Some((
+        (frame.module.clone()?, frame.build_id.clone()?),
+        offset.checked_sub(u64::from(!is_innermost))?,
+    ))
 }
 
 /// Each frame, and whether it is the innermost of the process's.
 fn with_innermost(frames: &[Arc<Frame>]) -> impl Iterator<Item = (&Arc<Frame>, bool)> {
-    let innermost = frames.iter().position(|frame| frame.kind != FrameKind::Kernel);
-    frames.iter().enumerate().map(move |(index, frame)| (frame, Some(index) == innermost))
+    let innermost = frames
+        .iter()
+        .position(|frame| frame.kind != FrameKind::Kernel);
+    frames
+        .iter()
+        .enumerate()
+        .map(move |(index, frame)| (frame, Some(index) == innermost))
 }
 
 /// `found` is one of the calls at the place of `old`.
 fn renamed(old: &Frame, found: &Frame, is_innermost: bool) -> Arc<Frame> {
-    let symbol_offset = found.symbol_offset.map(|Hex(offset)| Hex(offset + u64::from(!is_innermost)));
+    let symbol_offset = found
+        .symbol_offset
+        .map(|Hex(offset)| Hex(offset + u64::from(!is_innermost)));
     Arc::new(Frame {
         function: found.function.clone().or(old.function.clone()),
         file: found.file.clone(),
@@ -55,17 +66,27 @@ pub fn name_saved(reports: &mut [Report], naming: &Naming, log: &Log) {
     let mut namer = NamerById::new(naming, log);
     let mut names = HashMap::default();
     for (module, addresses) in wanted {
-        let in_module = Frame { module: Some(module.0.clone()), build_id: Some(module.1.clone()), ..Frame::default() };
+        let in_module = Frame {
+            module: Some(module.0.clone()),
+            build_id: Some(module.1.clone()),
+            ..Frame::default()
+        };
         let addresses = Vec::from_iter(addresses);
         if let Some(found) = namer.name(&in_module, &addresses) {
             nameless.remove(&module);
-            names.extend(addresses.into_iter().map(|address| (module.clone(), address)).zip(found));
+            names.extend(
+                addresses
+                    .into_iter()
+                    .map(|address| (module.clone(), address))
+                    .zip(found),
+            );
         }
     }
     for (module, id) in nameless.iter().filter(|_| !naming.debug_dirs.is_empty()) {
         let name = file_name(module);
         log.warn(format!(
-            "no debug file was found for {module}; put the one with build id {id} in a --debug-dir, as {name}.debug"
+            "no debug file was found for {module}; put the one with build id {id} in a \
+             --debug-dir, as {name}.debug"
         ));
     }
     for report in reports {
@@ -80,14 +101,25 @@ fn replace_frames(report: &mut Report, names: &HashMap<(Module, u64), Vec<Frame>
     for stack in &mut report.stacks {
         let mut frames = Vec::with_capacity(stack.frames.len());
         for (old, is_innermost) in with_innermost(&stack.frames) {
-            let new = replacements.entry((old.clone(), is_innermost)).or_insert_with(|| {
-                let Some(calls) = place_of(old, is_innermost).and_then(|place| names.get(&place)) else {
-                    return vec![old.clone()];
-                };
-                // Whatever is inlined at a probed function's entry has not been called yet.
-                let skipped = if is_innermost && is_at_entry { calls.len() - 1 } else { 0 };
-                calls[skipped..].iter().map(|found| renamed(old, found, is_innermost)).collect()
-            });
+            let new = replacements
+                .entry((old.clone(), is_innermost))
+                .or_insert_with(|| {
+                    let Some(calls) =
+                        place_of(old, is_innermost).and_then(|place| names.get(&place))
+                    else {
+                        return vec![old.clone()];
+                    };
+                    // Whatever is inlined at a probed function's entry has not been called yet.
+                    let skipped = if is_innermost && is_at_entry {
+                        calls.len() - 1
+                    } else {
+                        0
+                    };
+                    calls[skipped..]
+                        .iter()
+                        .map(|found| renamed(old, found, is_innermost))
+                        .collect()
+                });
             frames.extend_from_slice(new);
         }
         stack.frames = frames;

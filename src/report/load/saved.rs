@@ -1,7 +1,8 @@
 //! Reads one report from a stream, in a single pass, since a pipe cannot be read twice.
 //!
-//! `Report`'s own `Deserialize` does the work. `Fields` stands between it and the JSON, to refuse a report of another
-//! schema or tool as soon as that shows, and to read the stacks with their frames shared.
+//! `Report`'s own `Deserialize` does the work. `Fields` stands between it and the JSON, to refuse a
+//! report of another schema or tool as soon as that shows, and to read the stacks with their frames
+//! shared.
 
 use super::sharing::SharedStacks;
 use crate::model::ToolName;
@@ -10,7 +11,11 @@ use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqDeserializer};
 use serde::de::{DeserializeSeed, Error, IntoDeserializer, MapAccess, Visitor};
 
-const STACK_TOOLS: [ToolName; 3] = [ToolName::MallocStacks, ToolName::MemLeak, ToolName::KmallocTop];
+const STACK_TOOLS: [ToolName; 3] = [
+    ToolName::MallocStacks,
+    ToolName::MemLeak,
+    ToolName::KmallocTop,
+];
 const NOT_A_REPORT: &str = "this is not a memtap report, as it has no \"schema\" and \"tool\"";
 
 /// Accepts a report that this tool saved.
@@ -24,11 +29,21 @@ impl<'de> Visitor<'de> for ReportOf {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, json: A) -> Result<Report, A::Error> {
-        let mut fields =
-            Fields { json, tool: self.0, key: String::new(), has_schema: false, has_tool: false, stacks: Vec::new() };
+        let mut fields = Fields {
+            json,
+            tool: self.0,
+            key: String::new(),
+            has_schema: false,
+            has_tool: false,
+            stacks: Vec::new(),
+        };
         let report = Report::deserialize(MapAccessDeserializer::new(&mut fields))?;
         let total_stacks = report.total_stacks.max(fields.stacks.len() as u64);
-        Ok(Report { stacks: fields.stacks, total_stacks, ..report })
+        Ok(Report {
+            stacks: fields.stacks,
+            total_stacks,
+            ..report
+        })
     }
 }
 
@@ -45,18 +60,26 @@ struct Fields<A> {
 impl<'de, A: MapAccess<'de>> MapAccess<'de> for Fields<A> {
     type Error = A::Error;
 
-    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, reader: K) -> Result<Option<K::Value>, A::Error> {
+    fn next_key_seed<K: DeserializeSeed<'de>>(
+        &mut self,
+        reader: K,
+    ) -> Result<Option<K::Value>, A::Error> {
         match self.json.next_key()? {
             Some(key) => {
                 self.key = key;
-                reader.deserialize(self.key.as_str().into_deserializer()).map(Some)
+                reader
+                    .deserialize(self.key.as_str().into_deserializer())
+                    .map(Some)
             }
             None if self.has_schema && self.has_tool => Ok(None),
             None => Err(Error::custom(NOT_A_REPORT)),
         }
     }
 
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, reader: V) -> Result<V::Value, A::Error> {
+    fn next_value_seed<V: DeserializeSeed<'de>>(
+        &mut self,
+        reader: V,
+    ) -> Result<V::Value, A::Error> {
         match self.key.as_str() {
             "schema" => {
                 let schema: u64 = self.json.next_value()?;
@@ -85,7 +108,9 @@ fn check_schema(schema: u64) -> Result<(), String> {
         return Err("this is not a memtap report, as there is no schema 0".into());
     }
     if schema > SCHEMA.into() {
-        return Err(format!("the report has schema {schema}, and this release reads up to {SCHEMA}; upgrade memtap"));
+        return Err(format!(
+            "the report has schema {schema}, and this release reads up to {SCHEMA}; upgrade memtap"
+        ));
     }
     Ok(())
 }
@@ -95,7 +120,11 @@ fn check_tool(from: &str, tool: ToolName) -> Result<(), String> {
         return Ok(());
     }
     if STACK_TOOLS.iter().any(|known| from == known.as_str()) {
-        return Err(format!("the report is from {from}, not {tool}; open it with `{from} --input`"));
+        return Err(format!(
+            "the report is from {from}, not {tool}; open it with `{from} --input`"
+        ));
     }
-    Err(format!("the report is from {from}, which {tool} cannot read"))
+    Err(format!(
+        "the report is from {from}, which {tool} cannot read"
+    ))
 }

@@ -1,5 +1,5 @@
-//! Reads a list of stacks so that equal frames and names are kept once, as they are in a traced report.
-//! JSON spells out each frame in each stack, which is nearly all of a large file.
+//! Reads a list of stacks so that equal frames and names are kept once, as they are in a traced
+//! report. JSON spells out each frame in each stack, which is nearly all of a large file.
 
 use crate::model::Frame;
 use crate::report::data::Stack;
@@ -34,7 +34,13 @@ impl Seen {
             *frame = known.clone();
             return;
         }
-        let Frame { function, module, file, build_id, .. } = Arc::make_mut(frame);
+        let Frame {
+            function,
+            module,
+            file,
+            build_id,
+            ..
+        } = Arc::make_mut(frame);
         for name in [function, module, file, build_id].into_iter().flatten() {
             self.share_name(name);
         }

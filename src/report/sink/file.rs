@@ -1,4 +1,5 @@
-//! A file or a pipe for reports and rows. An existing file is never harmed by a run that fails to start.
+//! A file or a pipe for reports and rows. An existing file is never harmed by a run that fails to
+//! start.
 
 use crate::log::Log;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -64,9 +65,13 @@ pub(super) fn write_through(
 ) -> Result<()> {
     let mut out = BufWriter::with_capacity(1 << 16, file);
     if compresses {
-        let mut zipped = BufWriter::with_capacity(1 << 16, GzEncoder::new(&mut out, Compression::default()));
+        let mut zipped =
+            BufWriter::with_capacity(1 << 16, GzEncoder::new(&mut out, Compression::default()));
         render(&mut zipped)?;
-        zipped.into_inner().map_err(IntoInnerError::into_error)?.finish()?;
+        zipped
+            .into_inner()
+            .map_err(IntoInnerError::into_error)?
+            .finish()?;
     } else {
         render(&mut out)?;
     }
@@ -74,13 +79,20 @@ pub(super) fn write_through(
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 impl Sink {
     /// Fails now if the path cannot be written. A stream is written in place, for `tail -f`.
     pub fn open(path: Option<&Path>, is_stream: bool, series: Series, log: &Log) -> Result<Self> {
-        let file = File::from(std::io::stdout().as_fd().try_clone_to_owned().context("cannot write to stdout")?);
+        let file = File::from(
+            std::io::stdout()
+                .as_fd()
+                .try_clone_to_owned()
+                .context("cannot write to stdout")?,
+        );
         let mut sink = Self {
             file,
             name: path.map_or("stdout".into(), |path| path.display().to_string()),
@@ -96,8 +108,12 @@ impl Sink {
             log: log.clone(),
         };
         if let Some(path) = path {
-            sink.open_file(path, is_stream)
-                .with_context(|| format!("cannot write {}; choose another path with -o", path.display()))?;
+            sink.open_file(path, is_stream).with_context(|| {
+                format!(
+                    "cannot write {}; choose another path with -o",
+                    path.display()
+                )
+            })?;
         }
         sink.on_terminal = sink.file.is_terminal();
         Ok(sink)
@@ -106,10 +122,17 @@ impl Sink {
     fn open_file(&mut self, path: &Path, is_stream: bool) -> Result<()> {
         let existing = path.metadata().ok();
         // /dev/stdout and its like name a descriptor, whose file the shell has already prepared.
-        let is_descriptor =
-            ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start));
-        self.rewindable = !is_descriptor && existing.as_ref().is_none_or(|metadata| metadata.is_file());
-        self.file = OpenOptions::new().write(true).append(is_descriptor).create(true).truncate(false).open(path)?;
+        let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+            .iter()
+            .any(|start| path.starts_with(start));
+        self.rewindable =
+            !is_descriptor && existing.as_ref().is_none_or(|metadata| metadata.is_file());
+        self.file = OpenOptions::new()
+            .write(true)
+            .append(is_descriptor)
+            .create(true)
+            .truncate(false)
+            .open(path)?;
         let real = path.canonicalize().unwrap_or(path.into());
         if existing.is_none() {
             self.created = Some(real.clone());
@@ -120,32 +143,41 @@ impl Sink {
         Ok(())
     }
 
-    /// Writes to a file beside `destination` instead, so that the old contents last until a whole report replaces them.
-    /// Where that cannot be done, the destination is written in place.
+    /// Writes to a file beside `destination` instead, so that the old contents last until a whole
+    /// report replaces them. Where that cannot be done, the destination is written in place.
     fn switch_to_temporary(&mut self, destination: PathBuf) -> Result<()> {
         let metadata = self.file.metadata()?;
         let dir = destination.parent().unwrap_or(Path::new("."));
-        let Ok(temporary) = tempfile::Builder::new().prefix(".memtap-").tempfile_in(dir) else { return Ok(()) };
+        let Ok(temporary) = tempfile::Builder::new().prefix(".memtap-").tempfile_in(dir) else {
+            return Ok(());
+        };
         // Nothing can be renamed over a file that is a mount of its own.
         let is_on_same_device = dir.metadata().is_ok_and(|dir| dir.dev() == metadata.dev());
         if !is_on_same_device {
             return Ok(());
         }
         let _ = std::os::unix::fs::fchown(&temporary, Some(metadata.uid()), Some(metadata.gid()));
-        temporary.as_file().set_permissions(Permissions::from_mode(metadata.mode() & 0o777))?;
+        temporary
+            .as_file()
+            .set_permissions(Permissions::from_mode(metadata.mode() & 0o777))?;
         if let Some(created) = self.created.take() {
             std::fs::remove_file(created)?;
         }
         let (file, temporary) = temporary.into_parts();
         self.file = file;
-        self.replacement = Some(Replacement { temporary, destination });
+        self.replacement = Some(Replacement {
+            temporary,
+            destination,
+        });
         Ok(())
     }
 
-    /// Tracing has started, so a new file is kept from now on, and one that is written in place is emptied.
+    /// Tracing has started, so a new file is kept from now on, and one that is written in place is
+    /// emptied.
     pub fn go_live(&mut self) -> Result<()> {
         self.created = None;
-        self.empty().with_context(|| format!("cannot write {}", self.name))
+        self.empty()
+            .with_context(|| format!("cannot write {}", self.name))
     }
 
     fn empty(&mut self) -> std::io::Result<()> {
@@ -164,17 +196,21 @@ impl Sink {
         if rows.is_empty() {
             return Ok(());
         }
-        self.write(|out| Ok(out.write_all(rows)?)).map_err(|error| anyhow!("cannot write {}: {error}", self.name))
+        self.write(|out| Ok(out.write_all(rows)?))
+            .map_err(|error| anyhow!("cannot write {}: {error}", self.name))
     }
 
-    /// For a report that no other will follow. If it cannot be written here, it goes to the temporary directory.
+    /// For a report that no other will follow. If it cannot be written here, it goes to the
+    /// temporary directory.
     pub fn write_last(&mut self, render: &Render<'_>) -> Result<()> {
-        self.write_report(render).map_err(|failure| rescue(&failure, render))
+        self.write_report(render)
+            .map_err(|failure| rescue(&failure, render))
     }
 
     /// If it fails, a file is left as it was, where that can be done.
     pub fn write_report(&mut self, render: &Render<'_>) -> Result<()> {
-        self.try_report(render).map_err(|error| anyhow!("cannot write {}: {error:#}", self.name))
+        self.try_report(render)
+            .map_err(|error| anyhow!("cannot write {}: {error:#}", self.name))
     }
 
     fn try_report(&mut self, render: &Render<'_>) -> Result<()> {
@@ -182,25 +218,42 @@ impl Sink {
             self.make_way()?;
         }
         self.reports_written += 1;
-        let length = if self.rewindable { Some(self.file.stream_position()?) } else { None };
+        let length = if self.rewindable {
+            Some(self.file.stream_position()?)
+        } else {
+            None
+        };
         let written = self.write(render).and_then(|()| self.finish_replacing());
         if let (Err(_), Some(length)) = (&written, length) {
-            let _ = self.file.set_len(length).and_then(|()| self.file.seek(SeekFrom::Start(length)));
+            let _ = self
+                .file
+                .set_len(length)
+                .and_then(|()| self.file.seek(SeekFrom::Start(length)));
         }
         written
     }
 
-    /// For a report that takes the place of the one before. A server may be reading that one just now.
+    /// For a report that takes the place of the one before. A server may be reading that one just
+    /// now.
     fn make_way(&mut self) -> Result<()> {
         if let (None, Some(destination)) = (&self.replacement, self.replaced.clone()) {
             self.switch_to_temporary(destination)?;
-            // The file that is open may have been removed with its folder, and then nobody would see the report.
-            ensure!(self.replacement.is_some(), "no new file can be made in its folder");
+            // The file that is open may have been removed with its folder, and then nobody would
+            // see the report.
+            ensure!(
+                self.replacement.is_some(),
+                "no new file can be made in its folder"
+            );
         }
-        if self.series == Series::Repeated && self.reports_written == 1 && !self.rewindable && !self.on_terminal {
+        if self.series == Series::Repeated
+            && self.reports_written == 1
+            && !self.rewindable
+            && !self.on_terminal
+        {
             let name = &self.name;
             self.log.print_warning(&format!(
-                "each report to {name} repeats the last, so do not add them up; with -o FILE it replaces it"
+                "each report to {name} repeats the last, so do not add them up; with -o FILE it \
+                 replaces it"
             ));
         }
         Ok(self.empty()?)
@@ -210,7 +263,11 @@ impl Sink {
         if self.replacement.is_some() {
             self.file.sync_all()?;
         }
-        if let Some(Replacement { temporary, destination }) = self.replacement.take() {
+        if let Some(Replacement {
+            temporary,
+            destination,
+        }) = self.replacement.take()
+        {
             self.replaced = Some(destination.clone());
             temporary.persist(destination)?;
         }
@@ -228,7 +285,8 @@ impl Sink {
         match write_through(&self.file, self.compresses, render) {
             Err(error) if is_closed_pipe(&error) => {
                 self.closed = true;
-                self.log.say(&format!("the reader of {} has gone; stopping", self.name));
+                self.log
+                    .say(&format!("the reader of {} has gone; stopping", self.name));
                 Ok(())
             }
             result => result,
@@ -245,7 +303,11 @@ pub(super) fn rescue(failure: &anyhow::Error, render: &Render<'_>) -> anyhow::Er
 }
 
 fn save_in_temp_dir(render: &Render<'_>) -> Result<PathBuf> {
-    let mut out = BufWriter::new(tempfile::Builder::new().prefix("memtap-report-").tempfile()?);
+    let mut out = BufWriter::new(
+        tempfile::Builder::new()
+            .prefix("memtap-report-")
+            .tempfile()?,
+    );
     render(&mut out)?;
     let (_file, path) = out.into_inner()?.keep()?;
     Ok(path)

@@ -24,7 +24,8 @@ pub struct Filter {
     /// Stacks are cut to this many frames, and those that are then equal are merged.
     pub depth: Option<usize>,
     pub merge_processes: bool,
-    /// Whether the stacks are from several inputs, and those with the same functions are to be merged.
+    /// Whether the stacks are from several inputs, and those with the same functions are to be
+    /// merged.
     pub merge_inputs: bool,
     pub baseline: Option<Report>,
     /// The least weight, or change in weight against a baseline, that a stack must have.
@@ -39,7 +40,11 @@ fn matches(patterns: &RegexSet, frame: &Frame) -> bool {
     let module = frame.module.as_deref().unwrap_or_default();
     let mut whole_line = format!("{name} [{module}]");
     if let Some(file) = &frame.file {
-        whole_line += &format!(" {}:{}", crate::text::file_name(file), frame.line.unwrap_or(0));
+        whole_line += &format!(
+            " {}:{}",
+            crate::text::file_name(file),
+            frame.line.unwrap_or(0)
+        );
     }
     patterns.is_match(&name) || patterns.is_match(module) || patterns.is_match(&whole_line)
 }
@@ -47,20 +52,26 @@ fn matches(patterns: &RegexSet, frame: &Frame) -> bool {
 /// Matches stacks against patterns. Stacks share their frames, so each frame's answer is kept.
 struct Matcher<'a> {
     patterns: &'a RegexSet,
-    /// By the frame's address. That is sound only while no frames are made, since a new one could reuse an address.
+    /// By the frame's address. That is sound only while no frames are made, since a new one could
+    /// reuse an address.
     answers: HashMap<*const Frame, bool>,
 }
 
 impl<'a> Matcher<'a> {
     fn new(patterns: &'a RegexSet) -> Self {
-        Self { patterns, answers: HashMap::default() }
+        Self {
+            patterns,
+            answers: HashMap::default(),
+        }
     }
 
     fn matches_any_frame(&mut self, stack: &Stack) -> bool {
-        stack
-            .frames
-            .iter()
-            .any(|frame| *self.answers.entry(Arc::as_ptr(frame)).or_insert_with(|| matches(self.patterns, frame)))
+        stack.frames.iter().any(|frame| {
+            *self
+                .answers
+                .entry(Arc::as_ptr(frame))
+                .or_insert_with(|| matches(self.patterns, frame))
+        })
     }
 }
 
@@ -68,7 +79,10 @@ impl<'a> Matcher<'a> {
 fn baseline_warnings(baseline: &Report, report: &Report) -> Vec<String> {
     let mut warnings = Vec::new();
     if baseline.is_partial() {
-        warnings.push("the baseline was filtered before it was saved, so the stacks it lacks show as new".into());
+        warnings.push(
+            "the baseline was filtered before it was saved, so the stacks it lacks show as new"
+                .into(),
+        );
     }
     if baseline.lost.events > 0 {
         warnings.push(format!("the baseline lost {} events", baseline.lost.events));
@@ -85,9 +99,25 @@ fn baseline_warnings(baseline: &Report, report: &Report) -> Vec<String> {
 /// The fastest growing stack comes first, then the largest change in either direction.
 /// The pid and the frames break ties, so that the order is the same in every run.
 fn rank(a: &Stack, b: &Stack, weight: Measure) -> Ordering {
-    let rate = |stack: &Stack| stack.growth.as_ref().map(|growth| growth.rate).unwrap_or_default();
-    let size = |stack: &Stack| (stack.change(weight).unsigned_abs(), stack.change(weight), stack.bytes, stack.count);
-    rate(b).rank(rate(a)).then(size(b).cmp(&size(a))).then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
+    let rate = |stack: &Stack| {
+        stack
+            .growth
+            .as_ref()
+            .map(|growth| growth.rate)
+            .unwrap_or_default()
+    };
+    let size = |stack: &Stack| {
+        (
+            stack.change(weight).unsigned_abs(),
+            stack.change(weight),
+            stack.bytes,
+            stack.count,
+        )
+    };
+    rate(b)
+        .rank(rate(a))
+        .then(size(b).cmp(&size(a)))
+        .then_with(|| (a.pid, &a.frames).cmp(&(b.pid, &b.frames)))
 }
 
 /// The sum of the increases. A stack that shrank does not offset one that grew.
@@ -105,20 +135,29 @@ impl Filter {
         Ok(())
     }
 
-    /// Filters the report, and returns the totals of the stacks that passed, including those that `top` then cut off.
-    /// With a baseline, it returns how much they grew.
+    /// Filters the report, and returns the totals of the stacks that passed, including those that
+    /// `top` then cut off. With a baseline, it returns how much they grew.
     pub fn apply(&self, report: &mut Report) -> Totals {
         let weight = self.weight.unwrap_or(report.weight());
         report.weight = Some(weight);
         let saved_depth = report.depth;
-        // Frames that were cut from a saved report cannot come back, so the smallest depth holds for all.
+        // Frames that were cut from a saved report cannot come back, so the smallest depth holds
+        // for all.
         let baseline_depth = self.baseline.as_ref().and_then(|baseline| baseline.depth);
-        report.depth = [self.depth, report.depth, baseline_depth].into_iter().flatten().min();
+        report.depth = [self.depth, report.depth, baseline_depth]
+            .into_iter()
+            .flatten()
+            .min();
 
         let suppressed = self.choose(&mut report.stacks);
         report.suppressed.extend(suppressed);
         if self.merge_inputs {
-            report.stacks = merge_stacks(std::mem::take(&mut report.stacks), Sameness::Function, false, saved_depth);
+            report.stacks = merge_stacks(
+                std::mem::take(&mut report.stacks),
+                Sameness::Function,
+                false,
+                saved_depth,
+            );
         }
         let merged = self.hide_interpreter(&mut report.stacks);
         report.total_stacks = report.total_stacks.saturating_sub(merged as u64);
@@ -133,7 +172,10 @@ impl Filter {
         let stacks = &mut report.stacks;
         stacks.retain(|stack| stack.change(weight).unsigned_abs() >= self.min.into());
         stacks.sort_by(|a, b| rank(a, b, weight));
-        let passed = Totals::new(total_increase(stacks, Measure::Bytes), total_increase(stacks, Measure::Count));
+        let passed = Totals::new(
+            total_increase(stacks, Measure::Bytes),
+            total_increase(stacks, Measure::Count),
+        );
         if let Some(top) = self.top {
             stacks.truncate(top);
         }
@@ -141,16 +183,26 @@ impl Filter {
         passed
     }
 
-    /// The bytes that `include` leaves out, but which it might have matched in frames that are missing.
-    /// With a baseline, it is how much they grew.
+    /// The bytes that `include` leaves out, but which it might have matched in frames that are
+    /// missing. With a baseline, it is how much they grew.
     pub fn undecided_bytes(&self, report: &Report) -> u64 {
         let bytes_in = |report: &Report| {
-            let is_short = |it: &Stack| !it.complete || report.depth.is_some_and(|depth| it.frames.len() >= depth);
+            let is_short = |it: &Stack| {
+                !it.complete || report.depth.is_some_and(|depth| it.frames.len() >= depth)
+            };
             let mut include = Matcher::new(&self.include);
             let mut exclude = Matcher::new(&self.exclude);
-            let mut stacks: Vec<Stack> = report.stacks.iter().filter(|stack| is_short(stack)).cloned().collect();
-            stacks.retain(|stack| !include.matches_any_frame(stack) && !exclude.matches_any_frame(stack));
-            self.suppressions.apply(&mut stacks, &self.suppressions.hiders(&report.stacks));
+            let mut stacks: Vec<Stack> = report
+                .stacks
+                .iter()
+                .filter(|stack| is_short(stack))
+                .cloned()
+                .collect();
+            stacks.retain(|stack| {
+                !include.matches_any_frame(stack) && !exclude.matches_any_frame(stack)
+            });
+            self.suppressions
+                .apply(&mut stacks, &self.suppressions.hiders(&report.stacks));
             stacks.iter().map(Stack::totals).sum::<Totals>().bytes
         };
         if self.include.is_empty() {
@@ -159,7 +211,8 @@ impl Filter {
         bytes_in(report).saturating_sub(self.baseline.as_ref().map_or(0, bytes_in))
     }
 
-    /// Removes what the patterns and the suppressions leave out, and returns what each of the latter hid.
+    /// Removes what the patterns and the suppressions leave out, and returns what each of the
+    /// latter hid.
     fn choose(&self, stacks: &mut Vec<Stack>) -> Vec<Suppressed> {
         // A suppressed stack hides what it leads to even if a pattern has removed it.
         let hiders = self.suppressions.hiders(stacks);
@@ -172,8 +225,9 @@ impl Filter {
         if !self.hides_interpreter {
             return 0;
         }
-        let mut interpreted: Vec<Stack> =
-            stacks.extract_if(.., |it| it.frames.iter().any(|it| it.is_interpreted())).collect();
+        let mut interpreted: Vec<Stack> = stacks
+            .extract_if(.., |it| it.frames.iter().any(|it| it.is_interpreted()))
+            .collect();
         for stack in &mut interpreted {
             stack.frames.retain(|frame| !frame.is_interpreter());
         }
@@ -200,8 +254,8 @@ impl Filter {
         self.choose(&mut old_stacks);
         self.hide_interpreter(&mut old_stacks);
 
-        // A new stack starts with nothing in the baseline, and an old one with nothing in the present.
-        // Merging adds up both, which pairs each stack with its counterpart if it has one.
+        // A new stack starts with nothing in the baseline, and an old one with nothing in the
+        // present. Merging adds up both, which pairs each stack with its counterpart if it has one.
         let mut stacks = std::mem::take(&mut report.stacks);
         for stack in &mut stacks {
             stack.baseline = Some(Totals::default());

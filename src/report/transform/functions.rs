@@ -78,7 +78,11 @@ impl FunctionRow {
 
     /// In a sampled report: the 95% interval of its bytes, callees included.
     pub fn bytes_interval(&self, report: &Report) -> Option<(u64, u64)> {
-        Some(interval(self.with_callees.now.bytes, self.bytes_variance?, report.sample.unwrap_or(0)))
+        Some(interval(
+            self.with_callees.now.bytes,
+            self.bytes_variance?,
+            report.sample.unwrap_or(0),
+        ))
     }
 }
 
@@ -91,7 +95,8 @@ pub struct FunctionTable {
     pub warnings: Vec<String>,
 }
 
-/// With `--by-function`, `-m` and `-t` choose among functions, since many small stacks can make one large function.
+/// With `--by-function`, `-m` and `-t` choose among functions, since many small stacks can make one
+/// large function.
 #[derive(Clone, Copy)]
 pub struct FunctionFilter {
     min: u64,
@@ -101,7 +106,10 @@ pub struct FunctionFilter {
 impl FunctionFilter {
     /// Takes over the filter's `min` and `top`, so that it lets stacks of any size through.
     pub fn taken_from(filter: &mut Filter) -> Self {
-        Self { min: std::mem::take(&mut filter.min), top: filter.top.take() }
+        Self {
+            min: std::mem::take(&mut filter.min),
+            top: filter.top.take(),
+        }
     }
 
     /// `report` has been through the filters of stacks.
@@ -118,18 +126,27 @@ impl FunctionFilter {
         if rows.is_empty() && total_functions > 0 {
             warnings.push("the table is empty because -m or -t removed every function".into());
         }
-        FunctionTable { rows, total_functions, warnings }
+        FunctionTable {
+            rows,
+            total_functions,
+            warnings,
+        }
     }
 }
 
-/// Functions are told apart as they are between a report and its baseline, so that each has one row for both.
+/// Functions are told apart as they are between a report and its baseline, so that each has one row
+/// for both.
 fn add_up(stacks: &[Stack]) -> Vec<FunctionRow> {
     let mut numbers = FrameNumbers::new(Sameness::Function);
     let mut rows = Vec::<FunctionRow>::new();
     // A stack with no frames still has a weight, which must show somewhere.
     let unknown = [Arc::new(Frame::default())];
     for (index, stack) in stacks.iter().enumerate() {
-        let frames = if stack.frames.is_empty() { &unknown[..] } else { &stack.frames[..] };
+        let frames = if stack.frames.is_empty() {
+            &unknown[..]
+        } else {
+            &stack.frames[..]
+        };
         for (depth, frame) in frames.iter().enumerate() {
             // Numbers are given out in order, so a new one is the index of the next row.
             let number = numbers.number(frame) as usize;
@@ -149,8 +166,9 @@ fn add_up(stacks: &[Stack]) -> Vec<FunctionRow> {
     rows
 }
 
-/// The order of stacks: the fastest growing, then the largest change in either direction. A function weighs the same as
-/// the callers that only pass through it, and says more than they do, so among equals the innermost comes first.
+/// The order of stacks: the fastest growing, then the largest change in either direction. A
+/// function weighs the same as the callers that only pass through it, and says more than they do,
+/// so among equals the innermost comes first.
 fn rank(a: &FunctionRow, b: &FunctionRow, weight: Measure) -> Ordering {
     let rate = |row: &FunctionRow| row.rate.unwrap_or_default();
     let size = |row: &FunctionRow| {
@@ -165,16 +183,25 @@ fn rank(a: &FunctionRow, b: &FunctionRow, weight: Measure) -> Ordering {
 
 /// Says so if stacks were cut, since the functions beyond the cut then weigh less than they should.
 fn cut_stacks_warning(report: &Report) -> Option<String> {
-    let cut: Totals = report.stacks.iter().filter(|stack| report.is_cut(stack)).map(Stack::totals).sum();
+    let cut: Totals = report
+        .stacks
+        .iter()
+        .filter(|stack| report.is_cut(stack))
+        .map(Stack::totals)
+        .sum();
     let cut = cut.of(report.weight());
     let all = report.shown().of(report.weight());
     if cut == 0 {
         return None;
     }
     let percent = 100.0 * cut as f64 / all as f64;
-    let share = if percent < 0.01 { "under 0.01%".into() } else { format!("{percent:.2}%") };
+    let share = if percent < 0.01 {
+        "under 0.01%".into()
+    } else {
+        format!("{percent:.2}%")
+    };
     Some(format!(
-        "{share} of the weight is in stacks that were cut, so outer functions may weigh more than is shown; \
-         -v says why while tracing"
+        "{share} of the weight is in stacks that were cut, so outer functions may weigh more than \
+         is shown; -v says why while tracing"
     ))
 }

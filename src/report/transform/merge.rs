@@ -39,7 +39,12 @@ impl Key {
             pid: if by_process { stack.pid } else { None },
             leak: stack.leak,
             is_cut: !stack.complete && stack.frames.len() < depth,
-            frames: stack.frames.iter().take(depth).map(|frame| numbers.number(frame)).collect(),
+            frames: stack
+                .frames
+                .iter()
+                .take(depth)
+                .map(|frame| numbers.number(frame))
+                .collect(),
         }
     }
 }
@@ -48,13 +53,18 @@ impl Key {
 pub(super) struct FrameNumbers {
     sameness: Sameness,
     by_identity: HashMap<Frame, u32>,
-    /// A cache for frames that stacks share. It keeps each frame alive, so that its address is not used again.
+    /// A cache for frames that stacks share. It keeps each frame alive, so that its address is not
+    /// used again.
     by_pointer: HashMap<*const Frame, (Arc<Frame>, u32)>,
 }
 
 impl FrameNumbers {
     pub fn new(sameness: Sameness) -> Self {
-        Self { sameness, by_identity: HashMap::default(), by_pointer: HashMap::default() }
+        Self {
+            sameness,
+            by_identity: HashMap::default(),
+            by_pointer: HashMap::default(),
+        }
     }
 
     /// From 0, in the order in which frames are first seen.
@@ -63,10 +73,14 @@ impl FrameNumbers {
             return *number;
         }
         let next = self.by_identity.len() as u32;
-        let number = *self.by_identity.entry(identity(frame, self.sameness)).or_insert(next);
+        let number = *self
+            .by_identity
+            .entry(identity(frame, self.sameness))
+            .or_insert(next);
         // A frame with a single owner will not be seen again.
         if Arc::strong_count(frame) > 1 {
-            self.by_pointer.insert(Arc::as_ptr(frame), (frame.clone(), number));
+            self.by_pointer
+                .insert(Arc::as_ptr(frame), (frame.clone(), number));
         }
         number
     }
@@ -74,18 +88,33 @@ impl FrameNumbers {
 
 /// The frame with only the fields that `sameness` compares.
 fn identity(frame: &Frame, sameness: Sameness) -> Frame {
-    let named = Frame { kind: frame.kind, ..Frame::label(&frame.distinct_name()) };
+    let named = Frame {
+        kind: frame.kind,
+        ..Frame::label(&frame.distinct_name())
+    };
     match sameness {
         Sameness::Address => frame.clone(),
-        Sameness::Line if frame.line.is_some() => Frame { file: frame.file.clone(), line: frame.line, ..named },
-        Sameness::Line => Frame { symbol_offset: frame.symbol_offset, ..named },
+        Sameness::Line if frame.line.is_some() => Frame {
+            file: frame.file.clone(),
+            line: frame.line,
+            ..named
+        },
+        Sameness::Line => Frame {
+            symbol_offset: frame.symbol_offset,
+            ..named
+        },
         Sameness::Function => named,
     }
 }
 
 /// Merges the stacks that are the same, after dropping the frames beyond `depth`.
 /// With `by_process`, stacks of different processes stay apart.
-pub fn merge_stacks(stacks: Vec<Stack>, sameness: Sameness, by_process: bool, depth: Option<usize>) -> Vec<Stack> {
+pub fn merge_stacks(
+    stacks: Vec<Stack>,
+    sameness: Sameness,
+    by_process: bool,
+    depth: Option<usize>,
+) -> Vec<Stack> {
     let depth = depth.unwrap_or(usize::MAX);
     let mut numbers = FrameNumbers::new(sameness);
     let mut merged = Vec::<Stack>::new();
@@ -110,7 +139,8 @@ fn if_equal<T: PartialEq + Clone>(one: &Option<T>, other: &Option<T>) -> Option<
 
 /// A file is the same one wherever each host has put it.
 fn if_same_file(one: &Option<Arc<str>>, other: &Option<Arc<str>>) -> Option<Arc<str>> {
-    one.clone().filter(|_| one.as_deref().map(file_name) == other.as_deref().map(file_name))
+    one.clone()
+        .filter(|_| one.as_deref().map(file_name) == other.as_deref().map(file_name))
 }
 
 /// Whichever value there is, or the result of `both` if there are two.
@@ -122,8 +152,8 @@ fn combine<T>(one: Option<T>, other: Option<T>, both: impl FnOnce(T, T) -> T) ->
 }
 
 fn add_stack(stack: &mut Stack, other: Stack) {
-    // A stack from the baseline has a count of zero. Its addresses and lines are those of another run,
-    // and must not erase the present ones.
+    // A stack from the baseline has a count of zero. Its addresses and lines are those of another
+    // run, and must not erase the present ones.
     let only_other_is_from_baseline = other.count == 0 && stack.count > 0;
     if !only_other_is_from_baseline {
         keep_common_details(stack, &other);
@@ -153,7 +183,11 @@ fn keep_common_details(stack: &mut Stack, other: &Stack) {
             continue;
         }
         // A frame without a function is named by its offset, so it must keep that.
-        let offset = if frame.function.is_none() { frame.offset } else { if_equal(&frame.offset, &other.offset) };
+        let offset = if frame.function.is_none() {
+            frame.offset
+        } else {
+            if_equal(&frame.offset, &other.offset)
+        };
         let file = if_same_file(&frame.file, &other.file);
         *frame = Arc::new(Frame {
             address: if_equal(&frame.address, &other.address),
@@ -175,14 +209,21 @@ fn add_histograms(one: &[Bucket], other: &[Bucket]) -> Vec<Bucket> {
         let count = count_by_size.entry(bucket.size).or_default();
         *count = count.saturating_add(bucket.count);
     }
-    count_by_size.into_iter().map(|(size, count)| Bucket { size, count }).collect()
+    count_by_size
+        .into_iter()
+        .map(|(size, count)| Bucket { size, count })
+        .collect()
 }
 
-/// The sum has the times of the longer series. At each, the shorter one adds its latest sample up to that time.
+/// The sum has the times of the longer series. At each, the shorter one adds its latest sample up
+/// to that time.
 fn add_growth(one: Trend, other: Trend) -> Trend {
     let rate = one.rate + other.rate;
-    let (mut series, shorter) =
-        if one.series.len() >= other.series.len() { (one.series, other.series) } else { (other.series, one.series) };
+    let (mut series, shorter) = if one.series.len() >= other.series.len() {
+        (one.series, other.series)
+    } else {
+        (other.series, one.series)
+    };
     for (time, bytes) in &mut series {
         let so_far = &shorter[..shorter.partition_point(|(at, _)| at <= time)];
         if let Some((_, latest_bytes)) = so_far.last() {
@@ -195,7 +236,11 @@ fn add_growth(one: Trend, other: Trend) -> Trend {
 /// Adds a name to a list that commas separate, unless it is already there.
 fn add_name(list: String, name: String) -> String {
     let is_listed = list == name || list.split(", ").any(|listed| listed == name);
-    if is_listed { list } else { format!("{list}, {name}") }
+    if is_listed {
+        list
+    } else {
+        format!("{list}, {name}")
+    }
 }
 
 /// Adds the lines that `lines` does not have yet.
@@ -218,16 +263,28 @@ pub(super) fn scope_warning(one: &Report, other: &Report) -> Option<String> {
     if one.scope == other.scope {
         return None;
     }
-    let words =
-        |report: &Report| if report.scope.is_empty() { "everything".into() } else { report.scope.join(" and ") };
-    Some(format!("the reports do not count the same things: one has {}, the other {}", words(one), words(other)))
+    let words = |report: &Report| {
+        if report.scope.is_empty() {
+            "everything".into()
+        } else {
+            report.scope.join(" and ")
+        }
+    };
+    Some(format!(
+        "the reports do not count the same things: one has {}, the other {}",
+        words(one),
+        words(other)
+    ))
 }
 
-/// One report from several, such as those of many hosts. Their stacks stay apart until they have been filtered, since
-/// two with the same functions can be in different files, of which a rule matches only one.
+/// One report from several, such as those of many hosts. Their stacks stay apart until they have
+/// been filtered, since two with the same functions can be in different files, of which a rule
+/// matches only one.
 pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
     let several = reports.len() > 1;
-    let lacks_variance = reports.iter().any(|report| report.estimated && report.totals.bytes_variance.is_none());
+    let lacks_variance = reports
+        .iter()
+        .any(|report| report.estimated && report.totals.bytes_variance.is_none());
     let has_times = reports.iter().all(Report::has_times);
     let spans = Span::of_merged(&reports);
     let mut reports = reports.into_iter();
@@ -241,8 +298,16 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
             let most = |report: &Report| report.peak_bytes_high.unwrap_or(report.totals.bytes);
             all.peak_bytes_high = Some(most(&all).saturating_add(most(&report)));
         }
-        let variance = combine(all.totals.bytes_variance, report.totals.bytes_variance, f64::add);
-        all.totals = GrandTotal::new(all.totals.plain() + report.totals.plain(), has_times, variance);
+        let variance = combine(
+            all.totals.bytes_variance,
+            report.totals.bytes_variance,
+            f64::add,
+        );
+        all.totals = GrandTotal::new(
+            all.totals.plain() + report.totals.plain(),
+            has_times,
+            variance,
+        );
         // The peaks were at different times.
         all.peak_s = None;
         add_new_lines(&mut all.unwatched, report.unwatched);
@@ -288,7 +353,11 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.merged_from = spans;
         let mut numbers = FrameNumbers::new(Sameness::Function);
         let depth = all.depth.unwrap_or(usize::MAX);
-        let keys: HashSet<Key> = all.stacks.iter().map(|stack| Key::of(stack, &mut numbers, false, depth)).collect();
+        let keys: HashSet<Key> = all
+            .stacks
+            .iter()
+            .map(|stack| Key::of(stack, &mut numbers, false, depth))
+            .collect();
         all.total_stacks = keys.len() as u64;
     }
     Ok(all)

@@ -1,4 +1,5 @@
-//! Changes a report before it is shown: hides, merges and ranks its stacks, or adds them up by function.
+//! Changes a report before it is shown: hides, merges and ranks its stacks, or adds them up by
+//! function.
 
 mod filter;
 mod functions;

@@ -23,19 +23,34 @@ impl Runtime for Node {
 
     fn watcher(&self, _program: &Rc<Program>, _log: &Log) -> Box<dyn Watcher> {
         let option = "--interpreted-frames-native-stack";
-        Box::new(OptionWatcher { name: self.name(), option, variables: &["NODE_OPTIONS"] })
+        Box::new(OptionWatcher {
+            name: self.name(),
+            option,
+            variables: &["NODE_OPTIONS"],
+        })
     }
 
     /// The name of a JavaScript function is followed by its path.
     fn author(&self, frame: &Frame) -> Option<Author> {
-        let name = compiled_name(frame).filter(|name| [" /", " file:", " node:"].iter().any(|it| name.contains(it)))?;
-        let is_library = [" node:", "/node_modules/"].iter().any(|part| name.contains(part));
-        Some(if is_library { Author::Library } else { Author::Application })
+        let name = compiled_name(frame).filter(|name| {
+            [" /", " file:", " node:"]
+                .iter()
+                .any(|it| name.contains(it))
+        })?;
+        let is_library = [" node:", "/node_modules/"]
+            .iter()
+            .any(|part| name.contains(part));
+        Some(if is_library {
+            Author::Library
+        } else {
+            Author::Application
+        })
     }
 
     fn shortfall(&self, started: &RuntimeInUse, frames: &[Arc<Frame>]) -> Option<&'static str> {
         // Every function that has not been compiled shares this one native frame.
         let is_shared = |frame: &Arc<Frame>| frame.name().ends_with("InterpreterEntryTrampoline");
-        (has_unnamed(frames) || (!started.shows_every_frame && frames.iter().any(is_shared))).then_some(SHORTFALL)
+        (has_unnamed(frames) || (!started.shows_every_frame && frames.iter().any(is_shared)))
+            .then_some(SHORTFALL)
     }
 }

@@ -18,7 +18,8 @@ pub struct Layout {
     pub state_next: u32,
     pub state_thread: u32,
     pub state_frame: u32,
-    /// Up to 3.12, the state points to a small record on the C stack, one for each call of the interpreter's loop.
+    /// Up to 3.12, the state points to a small record on the C stack, one for each call of the
+    /// interpreter's loop.
     pub state_c_frame: u32,
     pub c_frame_frame: u32,
     pub c_frame_previous: u32,
@@ -52,11 +53,22 @@ struct Statics<'a> {
 impl<'a> Statics<'a> {
     fn of(image: &'a Image) -> Result<Self> {
         image.read(|elf| {
-            let symbols = || elf.dynamic_symbols().chain(elf.symbols()).filter(|symbol| !symbol.is_undefined());
-            let find = |name: &str| symbols().find(|symbol| symbol.name() == Ok(name)).map(|symbol| symbol.address());
+            let symbols = || {
+                elf.dynamic_symbols()
+                    .chain(elf.symbols())
+                    .filter(|symbol| !symbol.is_undefined())
+            };
+            let find = |name: &str| {
+                symbols()
+                    .find(|symbol| symbol.name() == Ok(name))
+                    .map(|symbol| symbol.address())
+            };
             Ok(Self {
                 image,
-                segments: elf.segments().map(|it| (it.address(), it.file_range().0, it.file_range().1)).collect(),
+                segments: elf
+                    .segments()
+                    .map(|it| (it.address(), it.file_range().0, it.file_range().1))
+                    .collect(),
                 runtime: find("_PyRuntime").context("it is older than 3.10")?,
                 code_type: find("PyCode_Type").context("it does not export its types")?,
                 version: find("Py_Version"),
@@ -69,7 +81,11 @@ impl<'a> Statics<'a> {
         let segment = segments.find(|(start, _, size)| address.wrapping_sub(*start) < *size);
         let (start, offset, _) = segment.context("its data is not where its symbols say")?;
         let mut bytes = [0; 8];
-        std::os::unix::fs::FileExt::read_exact_at(&self.image.file, &mut bytes, offset.wrapping_add(address - start))?;
+        std::os::unix::fs::FileExt::read_exact_at(
+            &self.image.file,
+            &mut bytes,
+            offset.wrapping_add(address - start),
+        )?;
         Ok(u64::from_ne_bytes(bytes))
     }
 }
@@ -78,13 +94,28 @@ impl<'a> Statics<'a> {
 pub fn layout_of(image: &Image) -> Result<Layout> {
     let statics = Statics::of(image)?;
     let (minor, is_release) = match statics.version {
-        Some(address) => statics.word(address).map(|hex| ((hex >> 16) as u8, hex as u8 >> 4 >= 0xc))?,
+        Some(address) => statics
+            .word(address)
+            .map(|hex| ((hex >> 16) as u8, hex as u8 >> 4 >= 0xc))?,
         // The version has a symbol from 3.11, and this function came with 3.10.
-        None if image.symbols.iter().any(|symbol| symbol.name == b"PyAIter_Check") => (10, true),
+        None if image
+            .symbols
+            .iter()
+            .any(|symbol| symbol.name == b"PyAIter_Check") =>
+        {
+            (10, true)
+        }
         None => bail!("it is older than 3.10"),
     };
-    ensure!(minor <= NEWEST && is_release, "3.{minor} is newer than the releases that memtap knows, up to 3.{NEWEST}");
-    let layout = if minor >= 13 { published(minor, &statics)? } else { fixed(minor, statics.runtime) };
+    ensure!(
+        minor <= NEWEST && is_release,
+        "3.{minor} is newer than the releases that memtap knows, up to 3.{NEWEST}"
+    );
+    let layout = if minor >= 13 {
+        published(minor, &statics)?
+    } else {
+        fixed(minor, statics.runtime)
+    };
 
     // A build with other options, such as one that traces references, has larger objects.
     const BASIC_SIZE: u64 = 32;
@@ -155,12 +186,17 @@ fn fixed(minor: u8, runtime: u64) -> Layout {
     }
 }
 
-/// From 3.13, `_PyRuntime` begins with a table of offsets. Only the table's own order differs between versions.
+/// From 3.13, `_PyRuntime` begins with a table of offsets. Only the table's own order differs
+/// between versions.
 fn published(minor: u8, statics: &Statics<'_>) -> Result<Layout> {
     let entry = |index: u64| statics.word(statics.runtime.wrapping_add(8 * index));
-    ensure!(entry(0)? == u64::from_ne_bytes(*b"xdebugpy"), "it does not publish its offsets");
+    ensure!(
+        entry(0)? == u64::from_ne_bytes(*b"xdebugpy"),
+        "it does not publish its offsets"
+    );
     ensure!(entry(2)? == 0, "it is a free-threaded build");
-    // The index of each group's first entry that is needed, and of the two that have moved within theirs.
+    // The index of each group's first entry that is needed, and of the two that have moved within
+    // theirs.
     let (state, thread, frame, code, string) = match minor {
         13 => (21, 24, 29, 35, 70),
         14 => (24, 27, 32, 40, 80),
@@ -168,7 +204,12 @@ fn published(minor: u8, statics: &Statics<'_>) -> Result<Layout> {
     };
     let large = |index: u64| entry(index).and_then(|offset| Ok(u32::try_from(offset)?));
     // BPF copies no more than this of a structure.
-    let small = |index: u64| large(index).ok().filter(|&offset| offset < 240).context("its structures are too large");
+    let small = |index: u64| {
+        large(index)
+            .ok()
+            .filter(|&offset| offset < 240)
+            .context("its structures are too large")
+    };
     Ok(Layout {
         minor,
         interpreters: statics.runtime.wrapping_add(entry(5)?),

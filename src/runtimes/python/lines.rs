@@ -6,7 +6,11 @@ pub fn line_at(minor: u8, table: &[u8], first_line: u32, instruction: i64) -> Op
     if instruction < 0 {
         return Some(first_line);
     }
-    let offset = if minor == 10 { in_pairs(table, instruction) } else { in_locations(table, instruction) }?;
+    let offset = if minor == 10 {
+        in_pairs(table, instruction)
+    } else {
+        in_locations(table, instruction)
+    }?;
     (i64::from(first_line) + offset).try_into().ok()
 }
 
@@ -27,7 +31,8 @@ fn in_pairs(table: &[u8], instruction: i64) -> Option<i64> {
     None
 }
 
-/// From 3.11, only an entry's first byte has the top bit. Its next four are the form, and its last three the length.
+/// From 3.11, only an entry's first byte has the top bit. Its next four are the form, and its last
+/// three the length.
 fn in_locations(table: &[u8], instruction: i64) -> Option<i64> {
     const NO_LINE: u8 = 15;
     let mut end = 0;
@@ -47,9 +52,17 @@ fn in_locations(table: &[u8], instruction: i64) -> Option<i64> {
     None
 }
 
-/// Six bits a byte, the lowest first. The seventh says that more follow, and the number's lowest bit is its sign.
+/// Six bits a byte, the lowest first. The seventh says that more follow, and the number's lowest
+/// bit is its sign.
 fn signed_number(bytes: &[u8]) -> Option<i64> {
     let count = bytes.iter().take(6).position(|byte| byte & 0x40 == 0)? + 1;
-    let number = bytes[..count].iter().rev().fold(0, |number, byte| number << 6 | i64::from(byte & 0x3f));
-    Some(if number & 1 == 1 { -(number >> 1) } else { number >> 1 })
+    let number = bytes[..count]
+        .iter()
+        .rev()
+        .fold(0, |number, byte| number << 6 | i64::from(byte & 0x3f));
+    Some(if number & 1 == 1 {
+        -(number >> 1)
+    } else {
+        number >> 1
+    })
 }

@@ -47,7 +47,11 @@ impl Runtime for Python {
             return None;
         }
         let file = frame.file.as_deref().unwrap_or_default();
-        Some(if LIBRARY_PATHS.iter().any(|part| file.contains(part)) { Author::Library } else { Author::Application })
+        Some(if LIBRARY_PATHS.iter().any(|part| file.contains(part)) {
+            Author::Library
+        } else {
+            Author::Application
+        })
     }
 
     fn is_interpreter(&self, frame: &Frame, is_in_its_file: bool) -> bool {
@@ -57,7 +61,10 @@ impl Runtime for Python {
             return frame.is_jit() && name.starts_with("py::");
         }
         // Python can be linked into a larger program, whose own frames must stay in view.
-        let is_python_itself = frame.module.as_ref().is_some_and(|module| file_name(module).contains("python"));
+        let is_python_itself = frame
+            .module
+            .as_ref()
+            .is_some_and(|module| file_name(module).contains("python"));
         is_python_itself || name.trim_start_matches('_').starts_with("Py")
     }
 
@@ -68,9 +75,9 @@ impl Runtime for Python {
 
     fn pools_warning(&self, target: &str) -> Option<String> {
         Some(format!(
-            "Python keeps objects of up to 512 bytes in pools of its own, which are not in this report; \
-             `malloc-stacks --source faults {target}` shows the lines that fill those, and a restart with \
-             PYTHONMALLOC=malloc shows each object"
+            "Python keeps objects of up to 512 bytes in pools of its own, which are not in this \
+             report; `malloc-stacks --source faults {target}` shows the lines that fill those, \
+             and a restart with PYTHONMALLOC=malloc shows each object"
         ))
     }
 }

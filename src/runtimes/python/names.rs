@@ -27,10 +27,12 @@ impl Code {
     }
 }
 
-/// The names that BPF has sent. A stack takes its own when it is put together, so these serve only stacks to come.
+/// The names that BPF has sent. A stack takes its own when it is put together, so these serve only
+/// stacks to come.
 ///
-/// A program can compile new functions for ever, and nothing tells when one is gone. So now and then a new *round*
-/// begins, in which BPF sends each name again when it first uses it. What has not come again is then dropped.
+/// A program can compile new functions for ever, and nothing tells when one is gone. So now and
+/// then a new *round* begins, in which BPF sends each name again when it first uses it. What has
+/// not come again is then dropped.
 #[derive(Default)]
 pub struct PythonCode {
     by_space: HashMap<SpaceId, HashMap<u64, Code>>,
@@ -43,7 +45,12 @@ pub struct PythonCode {
 impl PythonCode {
     /// Two threads can send the same pieces at once. Of a name, the first piece is enough.
     pub fn add(&mut self, piece: TextPiece<'_>) {
-        let code = self.by_space.entry(piece.space).or_default().entry(piece.code).or_default();
+        let code = self
+            .by_space
+            .entry(piece.space)
+            .or_default()
+            .entry(piece.code)
+            .or_default();
         code.round = self.round;
         self.bytes_added += size_of::<Code>() + piece.bytes.len();
         match piece.part {
@@ -58,7 +65,8 @@ impl PythonCode {
         self.by_space.remove(&space);
     }
 
-    /// Call it once all that BPF sent before this round has been read. Returns how many functions it has dropped.
+    /// Call it once all that BPF sent before this round has been read. Returns how many functions
+    /// it has dropped.
     pub fn release_earlier_rounds(&mut self) -> usize {
         if !std::mem::take(&mut self.has_earlier_rounds) {
             return 0;
@@ -84,15 +92,25 @@ impl PythonCode {
 
     /// `depths` has the stack pointer of each native frame, innermost first.
     ///
-    /// One call of the interpreter's loop runs several Python frames. It keeps a record on the C stack, whose address
-    /// tells which native frame it is, with no need for the loop's symbol.
-    pub fn place(&self, space: SpaceId, minor: u8, records: &[PythonRecord], depths: &[u64]) -> Vec<InterpretedFrame> {
+    /// One call of the interpreter's loop runs several Python frames. It keeps a record on the C
+    /// stack, whose address tells which native frame it is, with no need for the loop's symbol.
+    pub fn place(
+        &self,
+        space: SpaceId,
+        minor: u8,
+        records: &[PythonRecord],
+        depths: &[u64],
+    ) -> Vec<InterpretedFrame> {
         let mut frames = Vec::<InterpretedFrame>::new();
         let mut placed = 0;
         let mut native = 0;
         for &record in records {
             match record {
-                PythonRecord::Frame { code, first_line, instruction } => {
+                PythonRecord::Frame {
+                    code,
+                    first_line,
+                    instruction,
+                } => {
                     let code = self.by_space.get(&space).and_then(|known| known.get(&code));
                     if code.is_some_and(Code::is_shim) {
                         continue;
@@ -101,14 +119,17 @@ impl PythonCode {
                         runtime: NAME,
                         name: code.and_then(|code| code.name.clone()),
                         file: code.and_then(|code| code.file.clone()),
-                        line: code.and_then(|code| line_at(minor, &code.lines, first_line, instruction)),
+                        line: code
+                            .and_then(|code| line_at(minor, &code.lines, first_line, instruction)),
                         // Where the native frames were cut, the rest of these follow them.
                         before: depths.len(),
                     });
                 }
                 PythonRecord::Loop { address } => {
                     let holds = |pair: &[u64]| (pair[0]..pair[1]).contains(&address);
-                    let Some(further) = depths[native..].windows(2).position(holds) else { continue };
+                    let Some(further) = depths[native..].windows(2).position(holds) else {
+                        continue;
+                    };
                     native += further;
                     for frame in &mut frames[placed..] {
                         frame.before = native;
@@ -123,9 +144,17 @@ impl PythonCode {
 
 /// Python keeps each string in one, two or four bytes a character, whichever is enough.
 fn decode(piece: &TextPiece<'_>) -> String {
-    let number = |unit: &[u8]| unit.iter().rev().fold(0, |number, &byte| number << 8 | u32::from(byte));
+    let number = |unit: &[u8]| {
+        unit.iter()
+            .rev()
+            .fold(0, |number, &byte| number << 8 | u32::from(byte))
+    };
     let character = |unit| char::from_u32(number(unit)).unwrap_or(char::REPLACEMENT_CHARACTER);
-    piece.bytes.chunks(piece.width.clamp(1, 4)).map(character).collect()
+    piece
+        .bytes
+        .chunks(piece.width.clamp(1, 4))
+        .map(character)
+        .collect()
 }
 
 #[cfg(test)]
@@ -133,11 +162,22 @@ mod tests {
     use super::*;
 
     fn send_name(known: &mut PythonCode, code: u64) {
-        known.add(TextPiece { space: 1, code, part: CodePart::Name, width: 1, start: 0, bytes: &[b'f'; 500] });
+        known.add(TextPiece {
+            space: 1,
+            code,
+            part: CodePart::Name,
+            width: 1,
+            start: 0,
+            bytes: &[b'f'; 500],
+        });
     }
 
     fn is_named(known: &PythonCode, code: u64) -> bool {
-        let frame = PythonRecord::Frame { code, first_line: 1, instruction: 0 };
+        let frame = PythonRecord::Frame {
+            code,
+            first_line: 1,
+            instruction: 0,
+        };
         known.place(1, 11, &[frame], &[])[0].name.is_some()
     }
 

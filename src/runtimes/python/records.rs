@@ -1,7 +1,9 @@
 //! What `bpf/python.h` is told, and what it sends.
 
 use super::layout::Layout;
-use crate::bpf::types::{code_part, gate, python_frame_record, python_layout, python_text_record, record_kind};
+use crate::bpf::types::{
+    code_part, gate, python_frame_record, python_layout, python_text_record, record_kind,
+};
 use crate::bpf::{Program, from_bytes};
 use crate::model::SpaceId;
 use anyhow::Result;
@@ -16,8 +18,13 @@ unsafe impl plain::Plain for python_text_record {}
 #[derive(Clone, Copy)]
 pub enum PythonRecord {
     /// `code` is the identity of its code object.
-    Frame { code: u64, first_line: u32, instruction: i64 },
-    /// The frames since the last of these were run by the call of the interpreter's loop that has this on its stack.
+    Frame {
+        code: u64,
+        first_line: u32,
+        instruction: i64,
+    },
+    /// The frames since the last of these were run by the call of the interpreter's loop that has
+    /// this on its stack.
     Loop { address: u64 },
 }
 
@@ -58,23 +65,55 @@ pub fn decode(bytes: &[u8]) -> Option<Sent<'_>> {
 }
 
 fn decode_frame(bytes: &[u8]) -> Sent<'_> {
-    let python_frame_record { tid, index, first_line, code, place, .. } = from_bytes(bytes);
+    let python_frame_record {
+        tid,
+        index,
+        first_line,
+        code,
+        place,
+        ..
+    } = from_bytes(bytes);
     let record = match code {
         0 => PythonRecord::Loop { address: place },
-        _ => PythonRecord::Frame { code, first_line, instruction: place as i64 },
+        _ => PythonRecord::Frame {
+            code,
+            first_line,
+            instruction: place as i64,
+        },
     };
-    Sent::Frame { tid, index: index as usize, record }
+    Sent::Frame {
+        tid,
+        index: index as usize,
+        record,
+    }
 }
 
 fn decode_text(bytes: &[u8]) -> Option<TextPiece<'_>> {
-    let python_text_record { part, width, space, code, start, length, .. } = from_bytes(bytes);
+    let python_text_record {
+        part,
+        width,
+        space,
+        code,
+        start,
+        length,
+        ..
+    } = from_bytes(bytes);
     let part = match code_part(part.into()) {
         code_part::PART_NAME => CodePart::Name,
         code_part::PART_FILE => CodePart::File,
         _ => CodePart::Lines,
     };
-    let bytes = bytes.get(std::mem::offset_of!(python_text_record, bytes)..)?.get(..length as usize)?;
-    Some(TextPiece { space, code, part, width: width.into(), start: start as usize, bytes })
+    let bytes = bytes
+        .get(std::mem::offset_of!(python_text_record, bytes)..)?
+        .get(..length as usize)?;
+    Some(TextPiece {
+        space,
+        code,
+        part,
+        width: width.into(),
+        start: start as usize,
+        bytes,
+    })
 }
 
 /// `bias` is what to add to the addresses in the interpreter's file.
@@ -85,14 +124,24 @@ pub fn add_interpreter(program: &Program, space: SpaceId, it: &Layout, bias: u64
         interpreters: it.interpreters.wrapping_add(bias),
         interpreter_next: it.interpreter_next,
         interpreter_threads: it.interpreter_threads,
-        state_bytes: bytes_for(&[it.state_next, it.state_thread, it.state_frame, it.state_c_frame]),
+        state_bytes: bytes_for(&[
+            it.state_next,
+            it.state_thread,
+            it.state_frame,
+            it.state_c_frame,
+        ]),
         state_next: it.state_next,
         state_thread: it.state_thread,
         state_frame: it.state_frame,
         state_c_frame: it.state_c_frame,
         c_frame_frame: it.c_frame_frame,
         c_frame_previous: it.c_frame_previous,
-        frame_bytes: bytes_for(&[it.frame_previous, it.frame_instruction, it.frame_is_entry, it.frame_owner]),
+        frame_bytes: bytes_for(&[
+            it.frame_previous,
+            it.frame_instruction,
+            it.frame_is_entry,
+            it.frame_owner,
+        ]),
         frame_previous: it.frame_previous,
         frame_code: it.frame_code,
         frame_instruction: it.frame_instruction,
@@ -110,7 +159,10 @@ pub fn add_interpreter(program: &Program, space: SpaceId, it: &Layout, bias: u64
     };
     program.map("interpreters")?.set(&space, &layout)?;
     // Until now, no event has paid for a look at whether its process has an interpreter.
-    program.change_gate(|old| gate { has_python: 1, ..old })
+    program.change_gate(|old| gate {
+        has_python: 1,
+        ..old
+    })
 }
 
 pub fn remove_interpreter(program: &Program, space: SpaceId) {
@@ -121,5 +173,8 @@ pub fn remove_interpreter(program: &Program, space: SpaceId) {
 
 /// Has BPF send the names of functions again when it next uses them.
 pub fn begin_round(program: &Program, round: u32) -> Result<()> {
-    program.change_gate(|old| gate { python_round: round, ..old })
+    program.change_gate(|old| gate {
+        python_round: round,
+        ..old
+    })
 }

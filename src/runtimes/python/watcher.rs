@@ -1,4 +1,5 @@
-//! Tells BPF where each process's interpreter keeps its frames, and gathers the frames that come back.
+//! Tells BPF where each process's interpreter keeps its frames, and gathers the frames that come
+//! back.
 
 use super::names::PythonCode;
 use super::records::{self, PythonRecord, Sent};
@@ -43,38 +44,67 @@ impl PythonWatcher {
 
 fn uses_pools(launch: &Launch) -> bool {
     // After one of these letters comes its value.
-    let flags =
-        launch.arguments.iter().skip(1).map_while(|it| it.strip_prefix('-')?.split(['c', 'm', 'W', 'X']).next());
+    let flags = launch
+        .arguments
+        .iter()
+        .skip(1)
+        .map_while(|it| it.strip_prefix('-')?.split(['c', 'm', 'W', 'X']).next());
     let ignores_environment = flags.collect::<String>().contains(['E', 'I']);
-    ignores_environment || !launch.variable("PYTHONMALLOC").is_some_and(|name| name.starts_with("malloc"))
+    ignores_environment
+        || !launch
+            .variable("PYTHONMALLOC")
+            .is_some_and(|name| name.starts_with("malloc"))
 }
 
 impl Watcher for PythonWatcher {
     fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
-        let &Loaded { process, tid, object, bias, is_program } = loaded;
+        let &Loaded {
+            process,
+            tid,
+            object,
+            bias,
+            is_program,
+        } = loaded;
         let pid = process.pid;
         let path = from_bytes(&object.path);
         let earlier = self.interpreters.get(&process.space.id).copied();
-        // An extension can bring in a libpython, but the program's own symbols come first, so that is never used.
+        // An extension can bring in a libpython, but the program's own symbols come first, so that
+        // is never used.
         if earlier.is_some_and(|earlier| earlier.is_program) {
             return None;
         }
         let layout = match object.runtime.as_ref()?.details.downcast_ref::<Build>()? {
             Ok(layout) => layout,
             Err(reason) => {
-                self.log.warn(format!("the Python in {path} has only native frames, because {reason}"));
+                self.log.warn(format!(
+                    "the Python in {path} has only native frames, because {reason}"
+                ));
                 return None;
             }
         };
-        if let Err(error) = records::add_interpreter(&self.program, process.space.id, layout, bias) {
-            self.log.warn(format!("process {pid} has no Python frames: {error:#}"));
+        if let Err(error) = records::add_interpreter(&self.program, process.space.id, layout, bias)
+        {
+            self.log
+                .warn(format!("process {pid} has no Python frames: {error:#}"));
             return None;
         }
         if !is_program && earlier.is_some_and(|earlier| earlier.minor != layout.minor) {
-            self.log.warn(format!("process {pid} has more than one Python, and only that in {path} has Python frames"));
+            self.log.warn(format!(
+                "process {pid} has more than one Python, and only that in {path} has Python frames"
+            ));
         }
-        self.interpreters.insert(process.space.id, Interpreter { minor: layout.minor, is_program });
-        Some(RuntimeInUse { name: NAME, shows_every_frame: true, has_pools: uses_pools(&Launch::of(tid)) })
+        self.interpreters.insert(
+            process.space.id,
+            Interpreter {
+                minor: layout.minor,
+                is_program,
+            },
+        );
+        Some(RuntimeInUse {
+            name: NAME,
+            shows_every_frame: true,
+            has_pools: uses_pools(&Launch::of(tid)),
+        })
     }
 
     fn take(&mut self, record: &[u8]) {
@@ -93,10 +123,15 @@ impl Watcher for PythonWatcher {
     }
 
     fn finish(&mut self, head: &StackHead, depths: &[u64]) -> Vec<InterpretedFrame> {
-        let Some(mut records) = self.records.remove(&head.tid) else { return Vec::new() };
+        let Some(mut records) = self.records.remove(&head.tid) else {
+            return Vec::new();
+        };
         records.truncate(head.interpreted_records);
         let interpreter = self.interpreters.get(&head.space);
-        interpreter.map_or(Vec::new(), |interpreter| self.code.place(head.space, interpreter.minor, &records, depths))
+        interpreter.map_or(Vec::new(), |interpreter| {
+            self.code
+                .place(head.space, interpreter.minor, &records, depths)
+        })
     }
 
     fn forget(&mut self, space: SpaceId) {
@@ -109,8 +144,12 @@ impl Watcher for PythonWatcher {
     fn tidy(&mut self) -> Result<()> {
         let released = self.code.release_earlier_rounds();
         if released > 0 {
-            self.log.detail(&format!("released the names of {released} Python functions"));
+            self.log.detail(&format!(
+                "released the names of {released} Python functions"
+            ));
         }
-        self.code.begin_round_if_due().map_or(Ok(()), |round| records::begin_round(&self.program, round))
+        self.code
+            .begin_round_if_due()
+            .map_or(Ok(()), |round| records::begin_round(&self.program, round))
     }
 }

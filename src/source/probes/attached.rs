@@ -49,32 +49,59 @@ pub struct Probes {
 impl Probes {
     pub fn new(program: Rc<Program>, costs: Costs, closer: Closer) -> Result<Self> {
         let sites = Sites::of(&program)?;
-        Ok(Self { program, sites, plans: Vec::new(), costs, processes: HashMap::default(), closer })
+        Ok(Self {
+            program,
+            sites,
+            plans: Vec::new(),
+            costs,
+            processes: HashMap::default(),
+            closer,
+        })
     }
 
-    /// Returns whether the probes are new. They outlast exec, and fire again when the file is mapped again.
+    /// Returns whether the probes are new. They outlast exec, and fire again when the file is
+    /// mapped again.
     pub fn attach(&mut self, pid: i32, file: File, plan: &Arc<Plan>) -> Result<bool> {
-        let key = file.metadata().map(|metadata| (metadata.dev(), metadata.ino()))?;
+        let key = file
+            .metadata()
+            .map(|metadata| (metadata.dev(), metadata.ino()))?;
         let anchor = match self.processes.get(&pid) {
             Some(process) if process.files.contains_key(&key) => return Ok(false),
             Some(process) => process.anchor,
             None => live_thread(pid, 0).context("it has exited")?,
         };
-        let mut attached = Attached { file, plan: plan.clone(), links: Vec::new(), anchored: Vec::new() };
+        let mut attached = Attached {
+            file,
+            plan: plan.clone(),
+            links: Vec::new(),
+            anchored: Vec::new(),
+        };
         if self.program.uprobes != Uprobes::PerfEvents {
             attached.links = self.link(pid, pid, &attached)?;
         }
         attached.anchored = self.anchor(pid, anchor, &attached)?;
-        self.processes.entry(pid).or_insert(Process { anchor, files: HashMap::default() }).files.insert(key, attached);
+        self.processes
+            .entry(pid)
+            .or_insert(Process {
+                anchor,
+                files: HashMap::default(),
+            })
+            .files
+            .insert(key, attached);
         self.count_process(plan, 1);
         Ok(true)
     }
 
     fn link(&mut self, pid: i32, thread: i32, attached: &Attached) -> Result<Vec<Handle>> {
         let index = self.load(&attached.plan)?;
-        let sites = attached.plan.probes.iter().zip(self.plans[index].first_site..);
-        let points: Vec<Point> =
-            sites.map(|(probe, site)| (probe.offset as usize, (pid as u64) << 32 | u64::from(site))).collect();
+        let sites = attached
+            .plan
+            .probes
+            .iter()
+            .zip(self.plans[index].first_site..);
+        let points: Vec<Point> = sites
+            .map(|(probe, site)| (probe.offset as usize, (pid as u64) << 32 | u64::from(site)))
+            .collect();
         links::link(&self.program, Hook::Call, thread, &attached.file, &points)
     }
 
@@ -86,16 +113,24 @@ impl Probes {
             return Ok(Vec::new());
         }
         let probes = attached.plan.probes.iter();
-        probes.map(|probe| links::keep_breakpoint(thread, &attached.file, probe.offset as usize)).collect()
+        probes
+            .map(|probe| links::keep_breakpoint(thread, &attached.file, probe.offset as usize))
+            .collect()
     }
 
     /// Returns the plan's index.
     fn load(&mut self, plan: &Arc<Plan>) -> Result<usize> {
-        if let Some(index) = self.plans.iter().position(|known| Arc::ptr_eq(&known.plan, plan)) {
+        if let Some(index) = self
+            .plans
+            .iter()
+            .position(|known| Arc::ptr_eq(&known.plan, plan))
+        {
             return Ok(index);
         }
-        // A plan that is held only here is that of a file that has been released. The others are in order of their sites.
-        self.plans.retain(|loaded| Arc::strong_count(&loaded.plan) > 1);
+        // A plan that is held only here is that of a file that has been released. The others are in
+        // order of their sites.
+        self.plans
+            .retain(|loaded| Arc::strong_count(&loaded.plan) > 1);
         let mut index = 0;
         let mut first_site = 0;
         while let Some(next) = self.plans.get(index)
@@ -104,7 +139,12 @@ impl Probes {
             index = index + 1;
             first_site = next.first_site + next.plan.probes.len() as u32;
         }
-        let loaded = Loaded { plan: plan.clone(), first_site, processes: 0, costed_for: 0 };
+        let loaded = Loaded {
+            plan: plan.clone(),
+            first_site,
+            processes: 0,
+            costed_for: 0,
+        };
         self.write_sites(&loaded)?;
         self.plans.insert(index, loaded);
         Ok(index)
@@ -112,7 +152,11 @@ impl Probes {
 
     fn write_sites(&self, loaded: &Loaded) -> Result<()> {
         for (probe, index) in loaded.plan.probes.iter().zip(loaded.first_site..) {
-            self.sites.set(index, &probe.site, self.costs.of(probe, loaded.processes.saturating_sub(1)))?;
+            self.sites.set(
+                index,
+                &probe.site,
+                self.costs.of(probe, loaded.processes.saturating_sub(1)),
+            )?;
         }
         Ok(())
     }
@@ -133,7 +177,9 @@ impl Probes {
     }
 
     pub fn is_anchor(&self, pid: i32, tid: i32) -> bool {
-        self.processes.get(&pid).is_some_and(|process| process.anchor == tid)
+        self.processes
+            .get(&pid)
+            .is_some_and(|process| process.anchor == tid)
     }
 
     /// Whether calls are missed between the anchor's exit and `move_anchor`.
@@ -142,18 +188,23 @@ impl Probes {
     }
 
     pub fn move_anchor(&mut self, pid: i32) -> Result<()> {
-        let Some(mut process) = self.processes.remove(&pid) else { return Ok(()) };
+        let Some(mut process) = self.processes.remove(&pid) else {
+            return Ok(());
+        };
         let moved = self.anchor_anew(pid, &mut process);
         self.processes.insert(pid, process);
         moved
     }
 
     fn anchor_anew(&mut self, pid: i32, process: &mut Process) -> Result<()> {
-        let Some(next) = live_thread(pid, process.anchor) else { return Ok(()) };
+        let Some(next) = live_thread(pid, process.anchor) else {
+            return Ok(());
+        };
         process.anchor = next;
         for attached in process.files.values_mut() {
             let fresh = self.anchor(pid, next, attached)?;
-            self.closer.close(std::mem::replace(&mut attached.anchored, fresh));
+            self.closer
+                .close(std::mem::replace(&mut attached.anchored, fresh));
         }
         Ok(())
     }
@@ -177,7 +228,9 @@ impl Probes {
 
     fn take(&mut self, pid: i32) -> Vec<Handle> {
         let mut handles = Vec::new();
-        let Some(process) = self.processes.remove(&pid) else { return handles };
+        let Some(process) = self.processes.remove(&pid) else {
+            return handles;
+        };
         for attached in process.files.into_values() {
             self.count_process(&attached.plan, -1);
             handles.extend(attached.links.into_iter().chain(attached.anchored));

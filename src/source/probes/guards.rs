@@ -1,6 +1,7 @@
 //! Keeps a process from dying of our breakpoints in a copy of its code.
 //!
-//! The ptracer repairs such a copy, so a process that may make one is held. If it cannot be, it is not probed.
+//! The ptracer repairs such a copy, so a process that may make one is held. If it cannot be, it is
+//! not probed.
 
 use crate::objects::allocators::Probe;
 use crate::source::PtracePolicy;
@@ -17,7 +18,8 @@ pub struct Guard {
     breakpoints: Vec<Breakpoint>,
     /// The path of a file that has the means to move code.
     mover: Option<String>,
-    /// That is the code that programs most often move, so it is worth a hold even with no sign of the means.
+    /// That is the code that programs most often move, so it is worth a hold even with no sign of
+    /// the means.
     is_program_probed: bool,
     uses_ptrace: bool,
     /// Its own records of the address space rule out a move.
@@ -34,13 +36,24 @@ impl Guard {
             self.mover = Some(from_bytes(&object.path));
         }
         let Some(image) = &object.image else { return };
-        let bias = mapped.mapping.range.start.wrapping_sub(mapped.mapping.offset);
+        let bias = mapped
+            .mapping
+            .range
+            .start
+            .wrapping_sub(mapped.mapping.offset);
         let breakpoint = |probe: &Probe| {
-            let original = *image.bytes(image.address_of(probe.offset)?, 4).first_chunk()?;
-            Some(Breakpoint { address: bias.wrapping_add(probe.offset), original, inode: mapped.mapping.inode })
+            let original = *image
+                .bytes(image.address_of(probe.offset)?, 4)
+                .first_chunk()?;
+            Some(Breakpoint {
+                address: bias.wrapping_add(probe.offset),
+                original,
+                inode: mapped.mapping.inode,
+            })
         };
         for new in object.plan.probes.iter().filter_map(breakpoint) {
-            self.breakpoints.retain(|known| known.address != new.address);
+            self.breakpoints
+                .retain(|known| known.address != new.address);
             self.breakpoints.push(new);
         }
     }
@@ -56,8 +69,8 @@ impl Guard {
             if let Some(mover) = mover {
                 held.with_context(|| {
                     format!(
-                        "process {pid} has to be held to be probed, since {mover} can move code, as for huge pages, and \
-                         a breakpoint in the copy would kill it"
+                        "process {pid} has to be held to be probed, since {mover} can move code, \
+                         as for huge pages, and a breakpoint in the copy would kill it"
                     )
                 })?;
             }
@@ -69,10 +82,17 @@ impl Guard {
     }
 
     fn hold(&self, pid: i32, ptracing: &Ptracing) -> Result<()> {
-        ensure!(ptracing.policy != PtracePolicy::Never, "leave out --no-hold");
+        ensure!(
+            ptracing.policy != PtracePolicy::Never,
+            "leave out --no-hold"
+        );
         if self.uses_ptrace && ptracing.policy != PtracePolicy::Always {
             bail!("it uses ptrace itself, so use --in-process");
         }
-        if ptracing.holds(pid) { Ok(()) } else { ptracing.seize(pid, false) }
+        if ptracing.holds(pid) {
+            Ok(())
+        } else {
+            ptracing.seize(pid, false)
+        }
     }
 }

@@ -41,38 +41,71 @@ impl ProbeCapture {
         // If probes do not work at all, the first real one says why.
         let costs = Costs::measure(&program, Hook::Call, &mut closer).unwrap_or_default();
         let probes = Probes::new(program.clone(), costs, closer)?;
-        Ok(Self { probes, claims: HashMap::default(), guards: HashMap::default(), ptracing, program, log: log.clone() })
+        Ok(Self {
+            probes,
+            claims: HashMap::default(),
+            guards: HashMap::default(),
+            ptracing,
+            program,
+            log: log.clone(),
+        })
     }
 
     fn note_found(&self, pid: i32, object: &Arc<Object>, coverage: &mut Coverage) {
         if coverage.note_found(pid, object) {
             for probe in &object.plan.probes {
-                self.log.detail(&format!("{}: {probe}", from_bytes(&object.path)));
+                self.log
+                    .detail(&format!("{}: {probe}", from_bytes(&object.path)));
             }
         }
     }
 
     /// A probe works only in the file's own code.
-    fn warn_of_moved(&self, pid: i32, Moved { object, offsets, .. }: &Moved, coverage: &mut Coverage) {
+    fn warn_of_moved(
+        &self,
+        pid: i32,
+        Moved {
+            object, offsets, ..
+        }: &Moved,
+        coverage: &mut Coverage,
+    ) {
         coverage.note_gaps(pid, object);
-        if !object.plan.probes.iter().any(|probe| offsets.contains(&probe.offset)) {
+        if !object
+            .plan
+            .probes
+            .iter()
+            .any(|probe| offsets.contains(&probe.offset))
+        {
             return;
         }
         self.note_found(pid, object, coverage);
-        let what = format!("the allocator in {} cannot be probed", from_bytes(&object.path));
+        let what = format!(
+            "the allocator in {} cannot be probed",
+            from_bytes(&object.path)
+        );
         self.log.warn(format!(
-            "{what}, because the program has moved its code to other memory, as for huge pages; its calls are not \
-             counted from then on; use --in-process, or turn that off in the program"
+            "{what}, because the program has moved its code to other memory, as for huge pages; \
+             its calls are not counted from then on; use --in-process, or turn that off in the \
+             program"
         ));
         coverage.note_unwatched(what);
     }
 
-    fn give_up(&mut self, look: &Look<'_>, error: anyhow::Error, coverage: &mut Coverage) -> Result<()> {
+    fn give_up(
+        &mut self,
+        look: &Look<'_>,
+        error: anyhow::Error,
+        coverage: &mut Coverage,
+    ) -> Result<()> {
         let pid = look.process.pid;
         self.probes.detach(pid);
         // The warning says why that is not probed.
         coverage.note_has_allocator(pid);
-        coverage.refuse(error, format!("process {pid} is not probed"), coverage.is_first(look))
+        coverage.refuse(
+            error,
+            format!("process {pid} is not probed"),
+            coverage.is_first(look),
+        )
     }
 
     fn probe(
@@ -86,7 +119,8 @@ impl ProbeCapture {
             return Ok(());
         }
         let path = from_bytes(&object.path);
-        match check_safety(pid, &object).and_then(|()| self.probes.attach(pid, file, &object.plan)) {
+        match check_safety(pid, &object).and_then(|()| self.probes.attach(pid, file, &object.plan))
+        {
             Ok(is_new) => {
                 self.note_found(pid, &object, coverage);
                 if is_new {
@@ -101,9 +135,17 @@ impl ProbeCapture {
                 let denied = error
                     .downcast_ref::<libbpf_rs::Error>()
                     .is_some_and(|it| it.kind() == libbpf_rs::ErrorKind::PermissionDenied);
-                let cure = if denied { "; on this kernel, user probes need CAP_SYS_ADMIN" } else { "" };
+                let cure = if denied {
+                    "; on this kernel, user probes need CAP_SYS_ADMIN"
+                } else {
+                    ""
+                };
                 let error = anyhow!("cannot probe {path} in process {pid}: {error:#}{cure}");
-                coverage.refuse(error, format!("{path} is not probed"), coverage.is_first(look))?;
+                coverage.refuse(
+                    error,
+                    format!("{path} is not probed"),
+                    coverage.is_first(look),
+                )?;
                 coverage.joined_late(pid);
             }
         }
@@ -114,13 +156,25 @@ impl ProbeCapture {
 impl Capture for ProbeCapture {
     fn claim(&mut self, look: &Look<'_>, mappings: &[Mapping]) -> Result<()> {
         let pid = look.process.pid;
-        let claim = self.claims.remove(&pid).map_or_else(|| Claim::take(pid, false), Ok)?;
-        ensure!(!stub::is_patched(look.tid, mappings), patched_by_another(pid));
+        let claim = self
+            .claims
+            .remove(&pid)
+            .map_or_else(|| Claim::take(pid, false), Ok)?;
+        ensure!(
+            !stub::is_patched(look.tid, mappings),
+            patched_by_another(pid)
+        );
         self.claims.insert(pid, claim);
         Ok(())
     }
 
-    fn add(&mut self, look: &Look<'_>, code: NewCode<'_>, coverage: &mut Coverage, _loader: &mut Loader) -> Result<()> {
+    fn add(
+        &mut self,
+        look: &Look<'_>,
+        code: NewCode<'_>,
+        coverage: &mut Coverage,
+        _loader: &mut Loader,
+    ) -> Result<()> {
         let pid = look.process.pid;
         for moved in &code.moved {
             self.warn_of_moved(pid, moved, coverage);
@@ -139,8 +193,8 @@ impl Capture for ProbeCapture {
         for mapped in code.mapped {
             self.probe(look, mapped, coverage)?;
         }
-        // A tool that sees another mount of /proc does not see our claim. Each side looks again once its own
-        // work shows in the process, so at least one of them finds the other.
+        // A tool that sees another mount of /proc does not see our claim. Each side looks again
+        // once its own work shows in the process, so at least one of them finds the other.
         if stub::is_in_use(pid) {
             return self.give_up(look, patched_by_another(pid), coverage);
         }
@@ -179,7 +233,8 @@ impl Capture for ProbeCapture {
         {
             coverage.note_interruption();
             self.log.warn(format!(
-                "the probes of process {pid} went with its main thread, and cannot be put back: {error:#}"
+                "the probes of process {pid} went with its main thread, and cannot be put back: \
+                 {error:#}"
             ));
         }
     }
@@ -192,8 +247,8 @@ impl Capture for ProbeCapture {
         if self.probes.die_with_anchor() {
             coverage.note_interruption();
             self.log.warn(format!(
-                "on this kernel the probes of process {pid} went with its thread {tid}, and calls were missed until they \
-                 were back; --follow holds the process meanwhile"
+                "on this kernel the probes of process {pid} went with its thread {tid}, and calls \
+                 were missed until they were back; --follow holds the process meanwhile"
             ));
         }
     }
@@ -201,16 +256,16 @@ impl Capture for ProbeCapture {
 
 fn patched_by_another(pid: i32) -> anyhow::Error {
     anyhow!(
-        "process {pid} has been patched by --in-process; stop that trace, or if its tool was killed, run \
-         `mem-leak --restore -p {pid}`"
+        "process {pid} has been patched by --in-process; stop that trace, or if its tool was \
+         killed, run `mem-leak --restore -p {pid}`"
     )
 }
 
 fn check_safety(pid: i32, object: &Object) -> Result<()> {
     if let Some(function) = object.plan.unsafe_functions.first() {
         bail!(
-            "{function} leaves by a jump that cannot be followed, so its result cannot be read; name the function \
-             that it jumps to, or use --in-process"
+            "{function} leaves by a jump that cannot be followed, so its result cannot be read; \
+             name the function that it jumps to, or use --in-process"
         );
     }
     ensure!(

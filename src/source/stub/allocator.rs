@@ -17,17 +17,22 @@ pub struct Allocator {
 
 impl Allocator {
     pub fn new(object: Arc<Object>, bias: u64) -> Self {
-        Self { frame: object.plan.frame.as_ref().map(|frame| frame.at(bias)), object, bias }
+        Self {
+            frame: object.plan.frame.as_ref().map(|frame| frame.at(bias)),
+            object,
+            bias,
+        }
     }
 }
 
-/// The allocators whose own file has no frame to lend, in processes that have yet to load glibc. It has one, and is
-/// never unloaded. No allocator is called before it is there.
+/// The allocators whose own file has no frame to lend, in processes that have yet to load glibc. It
+/// has one, and is never unloaded. No allocator is called before it is there.
 #[derive(Default)]
 pub struct Waiting(HashMap<SpaceId, Vec<Allocator>>);
 
 impl Waiting {
-    /// Of those that have just been found and those that have waited, returns the ones that can be patched now.
+    /// Of those that have just been found and those that have waited, returns the ones that can be
+    /// patched now.
     pub fn ready(
         &mut self,
         space: SpaceId,
@@ -36,21 +41,39 @@ impl Waiting {
         objects: &Objects,
     ) -> Vec<Allocator> {
         for earlier in self.0.remove(&space).into_iter().flatten() {
-            if !found.iter().any(|it| Arc::ptr_eq(&it.object, &earlier.object)) {
+            if !found
+                .iter()
+                .any(|it| Arc::ptr_eq(&it.object, &earlier.object))
+            {
                 found.push(earlier);
             }
         }
         let bias_of = |object: &Object| {
-            let code = mappings.iter().find(|it| it.allows(b'x') && object.is_mapped_by(&it.path, it.inode))?;
+            let code = mappings
+                .iter()
+                .find(|it| it.allows(b'x') && object.is_mapped_by(&it.path, it.inode))?;
             object.bias_of(code.range.start, code.offset)
         };
-        let mut glibcs = objects.values().filter(|object| matches!(object.plan.allocator, Some((_, "glibc"))));
+        let mut glibcs = objects
+            .values()
+            .filter(|object| matches!(object.plan.allocator, Some((_, "glibc"))));
         if let Some((glibc, bias)) = glibcs.find_map(|object| Some((object, bias_of(object)?))) {
-            for allocator in found.iter_mut().filter(|allocator| allocator.frame.is_none()) {
+            for allocator in found
+                .iter_mut()
+                .filter(|allocator| allocator.frame.is_none())
+            {
                 allocator.frame = glibc.plan.frame.as_ref().map(|frame| frame.at(bias));
             }
-        } else if objects.values().any(|object| object.is_loader() && bias_of(object).is_some()) {
-            self.0.insert(space, found.extract_if(.., |allocator| allocator.frame.is_none()).collect());
+        } else if objects
+            .values()
+            .any(|object| object.is_loader() && bias_of(object).is_some())
+        {
+            self.0.insert(
+                space,
+                found
+                    .extract_if(.., |allocator| allocator.frame.is_none())
+                    .collect(),
+            );
         }
         found
     }

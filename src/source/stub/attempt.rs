@@ -1,4 +1,5 @@
-//! What one attempt to put stubs into a process has done so far, so that it can be taken back if a later step fails.
+//! What one attempt to put stubs into a process has done so far, so that it can be taken back if a
+//! later step fails.
 
 use super::file_of;
 use super::is_stub;
@@ -20,21 +21,39 @@ pub struct Attempt {
 
 impl Attempt {
     pub fn new(pid: i32, program: ProgramId) -> Self {
-        Self { pid, program, mapped: Vec::new(), probed: Vec::new() }
+        Self {
+            pid,
+            program,
+            mapped: Vec::new(),
+            probed: Vec::new(),
+        }
     }
 
     /// Unmaps the new stubs. An exec or an exit has done that already.
     pub fn take_back(&self, ptracer: &Ptracer) -> Result<()> {
-        let Some(tid) = target::live_thread(self.pid, 0).filter(|_| !self.mapped.is_empty()) else { return Ok(()) };
+        let Some(tid) = target::live_thread(self.pid, 0).filter(|_| !self.mapped.is_empty()) else {
+            return Ok(());
+        };
         let unmapped = self.unmap(tid, ptracer);
-        if ProgramId::of(self.pid) == self.program { unmapped } else { Ok(()) }
+        if ProgramId::of(self.pid) == self.program {
+            unmapped
+        } else {
+            Ok(())
+        }
     }
 
     fn unmap(&self, tid: i32, ptracer: &Ptracer) -> Result<()> {
         let memory = Memory::writable(tid)?;
         let mut mappings = target::mappings(tid)?;
-        ensure!(ProgramId::of(self.pid) == self.program, "it has called exec");
-        let boot_of = |mapping: &Mapping| self.mapped.iter().find(|boot| boot.place.address == mapping.range.start);
+        ensure!(
+            ProgramId::of(self.pid) == self.program,
+            "it has called exec"
+        );
+        let boot_of = |mapping: &Mapping| {
+            self.mapped
+                .iter()
+                .find(|boot| boot.place.address == mapping.range.start)
+        };
         mappings.retain(|mapping| is_stub(mapping) && boot_of(mapping).is_some());
         let stubs = find_stubs(&memory, &mappings);
         let had_jumps = undo(ptracer, self.pid, &stubs.iter().collect::<Vec<_>>())?.is_some();
@@ -44,13 +63,20 @@ impl Attempt {
             spoil(tid, &memory, mapping)?;
         }
         for boot in mappings.iter().filter_map(boot_of) {
-            ptracer.run_routine(self.pid, Boot { errand: Errand::Unmap, ..boot.clone() })?;
+            ptracer.run_routine(
+                self.pid,
+                Boot {
+                    errand: Errand::Unmap,
+                    ..boot.clone()
+                },
+            )?;
         }
         Ok(())
     }
 }
 
-/// Keeps any tool from using the stub. If the ptracer is killed, the thread unmaps it by itself, at whatever time it runs.
+/// Keeps any tool from using the stub. If the ptracer is killed, the thread unmaps it by itself, at
+/// whatever time it runs.
 fn spoil(tid: i32, memory: &Memory, mapping: &Mapping) -> Result<()> {
     let path = file_of(tid, mapping);
     if path.metadata()?.len() == 0 {

@@ -36,7 +36,12 @@ pub struct StubCapture {
 }
 
 impl StubCapture {
-    pub fn new(options: StubOptions, program: Rc<Program>, ptracing: Rc<Ptracing>, log: &Log) -> Result<Self> {
+    pub fn new(
+        options: StubOptions,
+        program: Rc<Program>,
+        ptracing: Rc<Ptracing>,
+        log: &Log,
+    ) -> Result<Self> {
         let mut closer = Closer::new();
         // If probes do not work at all, the first real one says why.
         let costs = Costs::measure(&program, Hook::Stub, &mut closer).unwrap_or_default();
@@ -50,10 +55,19 @@ impl StubCapture {
         })
     }
 
-    /// `start` is the address at which the file would begin, if all of it were mapped as its code is.
-    fn allocator_in(&self, pid: i32, object: Arc<Object>, start: u64, coverage: &mut Coverage) -> Option<Allocator> {
+    /// `start` is the address at which the file would begin, if all of it were mapped as its code
+    /// is.
+    fn allocator_in(
+        &self,
+        pid: i32,
+        object: Arc<Object>,
+        start: u64,
+        coverage: &mut Coverage,
+    ) -> Option<Allocator> {
         let offset = object.plan.probes.first()?.offset;
-        let bias = start.wrapping_add(offset).wrapping_sub(object.image.as_ref()?.address_of(offset)?);
+        let bias = start
+            .wrapping_add(offset)
+            .wrapping_sub(object.image.as_ref()?.address_of(offset)?);
         if coverage.note_found(pid, &object) {
             self.list_patches(&object);
         }
@@ -65,10 +79,16 @@ impl StubCapture {
         let path = from_bytes(&object.path);
         for patch in &object.plan.patches {
             for Code { address, .. } in patch.prologue.replaced() {
-                self.log.detail(&format!("{path}: {} is patched at {address:#x}", patch.name));
+                self.log.detail(&format!(
+                    "{path}: {} is patched at {address:#x}",
+                    patch.name
+                ));
             }
             for Code { address, .. } in patch.prologue.padding() {
-                self.log.detail(&format!("{path}: {} has a relay at {address:#x}", patch.name));
+                self.log.detail(&format!(
+                    "{path}: {} has a relay at {address:#x}",
+                    patch.name
+                ));
             }
         }
     }
@@ -82,11 +102,16 @@ impl StubCapture {
     ) -> Result<()> {
         let pid = look.process.pid;
         let is_first = look.held && self.stubs.is_unused();
-        match self.stubs.install(look.process, look.program, look.tid, allocators, loader) {
+        match self
+            .stubs
+            .install(look.process, look.program, look.tid, allocators, loader)
+        {
             Ok(true) => coverage.note_captured(look),
             Ok(false) => {}
             Err(_) if target::live_thread(pid, 0).is_none() => coverage.joined_late(pid),
-            Err(_) if look.has_executed() => return self.try_later(pid, &Failure::Executed, coverage),
+            Err(_) if look.has_executed() => {
+                return self.try_later(pid, &Failure::Executed, coverage);
+            }
             Err(error) => {
                 if let Some(failure @ (Failure::Stuck | Failure::Executed)) = error.downcast_ref() {
                     return self.try_later(pid, failure, coverage);
@@ -99,7 +124,8 @@ impl StubCapture {
         Ok(())
     }
 
-    /// Before tracing begins nothing is lost yet, and `warn_of_skipped` tells of those that are left then.
+    /// Before tracing begins nothing is lost yet, and `warn_of_skipped` tells of those that are
+    /// left then.
     fn try_later(&mut self, pid: i32, failure: &Failure, coverage: &mut Coverage) -> Result<()> {
         self.retries.add(pid, failure.to_string());
         match failure {
@@ -111,7 +137,9 @@ impl StubCapture {
     }
 
     fn note_skipped(&self, pid: i32, cause: &str, coverage: &mut Coverage) {
-        self.log.warn(format!("process {pid} is skipped for now, and gets the stub once it can: {cause}"));
+        self.log.warn(format!(
+            "process {pid} is skipped for now, and gets the stub once it can: {cause}"
+        ));
         coverage.note_unwatched(format!("process {pid} was without the stub"));
     }
 }
@@ -119,26 +147,41 @@ impl StubCapture {
 impl Capture for StubCapture {
     fn claim(&mut self, look: &Look<'_>, _mappings: &[Mapping]) -> Result<()> {
         let pid = look.process.pid;
-        let claim = self.claims.remove(&pid).map_or_else(|| Claim::take(pid, true), Ok)?;
+        let claim = self
+            .claims
+            .remove(&pid)
+            .map_or_else(|| Claim::take(pid, true), Ok)?;
         self.claims.insert(pid, claim);
         Ok(())
     }
 
-    fn add(&mut self, look: &Look<'_>, code: NewCode<'_>, coverage: &mut Coverage, loader: &mut Loader) -> Result<()> {
+    fn add(
+        &mut self,
+        look: &Look<'_>,
+        code: NewCode<'_>,
+        coverage: &mut Coverage,
+        loader: &mut Loader,
+    ) -> Result<()> {
         let pid = look.process.pid;
         let mut starts = Vec::new();
         for Moved { object, start, .. } in code.moved {
             coverage.note_gaps(pid, &object);
             starts.push((object, start));
         }
-        for Mapped { object, mapping, .. } in code.mapped {
+        for Mapped {
+            object, mapping, ..
+        } in code.mapped
+        {
             if coverage.is_worth_capturing(look, &object)? {
                 starts.push((object, mapping.range.start.wrapping_sub(mapping.offset)));
             }
         }
         let mut allocators: Vec<Allocator> = Vec::new();
         for (object, start) in starts {
-            if !allocators.iter().any(|known| Arc::ptr_eq(&known.object, &object)) {
+            if !allocators
+                .iter()
+                .any(|known| Arc::ptr_eq(&known.object, &object))
+            {
                 allocators.extend(self.allocator_in(pid, object, start, coverage));
             }
         }
@@ -194,8 +237,8 @@ impl Capture for StubCapture {
     }
 
     fn add_losses(&self, losses: &mut Losses) {
-        let what = "or more calls went unseen, since the stub lost a jump to another tracer or a debugger; trace again \
-                    without that";
+        let what = "or more calls went unseen, since the stub lost a jump to another tracer or a \
+             debugger; trace again without that";
         losses.add(Loss::Events, self.stubs.has_lost_jump.into(), what);
     }
 }

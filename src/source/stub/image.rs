@@ -1,4 +1,5 @@
-//! The stub's file: what was built with the project, plus the header and the glue for one allocator in one process.
+//! The stub's file: what was built with the project, plus the header and the glue for one allocator
+//! in one process.
 
 use super::Allocator;
 use crate::arch::{self, GlueSpec, Routines};
@@ -35,22 +36,29 @@ impl Template {
     pub fn new() -> Result<Self> {
         let image = Image::from_bytes(BUILT, 1 << 20)?;
         let symbol = |name: &str| {
-            let symbol = image.symbols.iter().find(|symbol| symbol.name == name.as_bytes());
-            symbol.map(|it| it.address..it.address + it.size).with_context(|| format!("the stub has no {name}"))
+            let symbol = image
+                .symbols
+                .iter()
+                .find(|symbol| symbol.name == name.as_bytes());
+            symbol
+                .map(|it| it.address..it.address + it.size)
+                .with_context(|| format!("the stub has no {name}"))
         };
         let mut checksum = flate2::Crc::new();
         checksum.update(BUILT);
         Ok(Self {
             trap: symbol("memtap_trap")?.start,
             version: checksum.sum().into(),
-            boot_routine: &BUILT[symbol("memtap_boot")?.start as usize..symbol("memtap_boot_end")?.start as usize],
+            boot_routine: &BUILT
+                [symbol("memtap_boot")?.start as usize..symbol("memtap_boot_end")?.start as usize],
             routines: Routines {
                 count: symbol("memtap_count")?.start,
                 filter: symbol("memtap_filter")?.start,
                 intercept: symbol("memtap_intercept")?.start,
             },
             glue: symbol("memtap_glue")?,
-            own_frame: BorrowedFrame::find(&image, |_| true).context("the stub has no frame of its own")?,
+            own_frame: BorrowedFrame::find(&image, |_| true)
+                .context("the stub has no frame of its own")?,
         })
     }
 
@@ -60,20 +68,39 @@ impl Template {
 
     /// For a stub at `address` whose data is at `data`.
     pub fn fill(&self, allocator: &Allocator, address: u64, data: u64) -> Result<Stub> {
-        let Routines { count, filter, intercept } = self.routines;
-        let routines = Routines { count: address + count, filter: address + filter, intercept: address + intercept };
+        let Routines {
+            count,
+            filter,
+            intercept,
+        } = self.routines;
+        let routines = Routines {
+            count: address + count,
+            filter: address + filter,
+            intercept: address + intercept,
+        };
         let mut all_glue = Vec::new();
         let mut functions = Vec::new();
         let mut edits = Vec::new();
         for patch in &allocator.object.plan.patches {
-            let Patch { signature, tail_calls, prologue, .. } = patch;
-            let register = |argument: Option<u8>| argument.map(|argument| arch::ARGUMENTS[usize::from(argument)]);
-            let [size, count, pointer] = [signature.size, signature.count, signature.pointer].map(register);
+            let Patch {
+                signature,
+                tail_calls,
+                prologue,
+                ..
+            } = patch;
+            let register = |argument: Option<u8>| {
+                argument.map(|argument| arch::ARGUMENTS[usize::from(argument)])
+            };
+            let [size, count, pointer] =
+                [signature.size, signature.count, signature.pointer].map(register);
             let role = signature.role;
             let sizing = signature.sizing;
             // The glue reads only a plain size and a plain pointer.
             let needs_c = sizing != Sizing::Bytes
-                || matches!(role, Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInto | Role::Unreadable);
+                || matches!(
+                    role,
+                    Role::ReleaseChain | Role::ReleaseAll | Role::ResizeInto | Role::Unreadable
+                );
             let spec = GlueSpec {
                 index: functions.len() as u32,
                 prologue,
@@ -83,20 +110,38 @@ impl Template {
                 count,
                 is_intercepted: needs_c || *tail_calls,
             };
-            let glue = arch::glue(&spec, &routines, address + self.glue.start + all_glue.len() as u64)
-                .with_context(|| format!("{} cannot be patched", patch.name))?;
+            let glue = arch::glue(
+                &spec,
+                &routines,
+                address + self.glue.start + all_glue.len() as u64,
+            )
+            .with_context(|| format!("{} cannot be patched", patch.name))?;
             all_glue.extend(glue.bytes);
 
-            // A relay is written before the jump that leads to it, and may replace that of an earlier trace.
+            // A relay is written before the jump that leads to it, and may replace that of an
+            // earlier trace.
             for relay in glue.relays {
                 edits.push((
                     role,
-                    Edit { address: relay.address, old: Vec::new(), new: relay.bytes, is_optional: false },
+                    Edit {
+                        address: relay.address,
+                        old: Vec::new(),
+                        new: relay.bytes,
+                        is_optional: false,
+                    },
                 ));
             }
             for jump in glue.jumps {
                 let old = jump.original.clone();
-                edits.push((role, Edit { address: jump.address, old, new: jump.bytes.clone(), is_optional: false }));
+                edits.push((
+                    role,
+                    Edit {
+                        address: jump.address,
+                        old,
+                        new: jump.bytes.clone(),
+                        is_optional: false,
+                    },
+                ));
                 functions.push(StubFunction {
                     jump,
                     entry: patch.entry.wrapping_add(allocator.bias),
@@ -111,9 +156,16 @@ impl Template {
             }
         }
 
-        ensure!(all_glue.len() as u64 <= self.glue.end - self.glue.start, "it has too many allocator functions");
-        let frame = allocator.frame.clone().unwrap_or_else(|| self.own_frame.at(address));
-        let header = StubHeader::encode(self.version, data, address + self.trap, &functions, &frame)?;
+        ensure!(
+            all_glue.len() as u64 <= self.glue.end - self.glue.start,
+            "it has too many allocator functions"
+        );
+        let frame = allocator
+            .frame
+            .clone()
+            .unwrap_or_else(|| self.own_frame.at(address));
+        let header =
+            StubHeader::encode(self.version, data, address + self.trap, &functions, &frame)?;
         let mut file = BUILT.to_vec();
         file[StubHeader::OFFSET as usize..][..header.len()].copy_from_slice(&header);
         file[self.glue.start as usize..][..all_glue.len()].copy_from_slice(&all_glue);

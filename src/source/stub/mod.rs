@@ -1,4 +1,5 @@
-//! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside the target.
+//! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside
+//! the target.
 
 mod allocator;
 mod attempt;
@@ -36,5 +37,11 @@ pub fn is_stub(mapping: &Mapping) -> bool {
 
 /// The way to open the file of a mapping, even one that has no name.
 fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
-    proc_path(tid, &format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
+    proc_path(
+        tid,
+        &format!(
+            "map_files/{:x}-{:x}",
+            mapping.range.start, mapping.range.end
+        ),
+    )
 }

@@ -10,12 +10,16 @@ const LOWEST: u64 = 1 << 20;
 /// Room that is left below the first thread's stack, for it to grow into.
 const STACK_ROOM: u64 = 64 << 20;
 
-/// Free addresses for `bytes` within reach of `near`, the nearest first. They are at the top of a gap, because a
-/// heap grows up into a gap from below. The stack grows down, so in its gap they are at the bottom.
+/// Free addresses for `bytes` within reach of `near`, the nearest first. They are at the top of a
+/// gap, because a heap grows up into a gap from below. The stack grows down, so in its gap they are
+/// at the bottom.
 pub fn free_addresses(mappings: &[Mapping], near: u64, bytes: u64) -> Vec<u64> {
     let mut addresses = Vec::new();
     let mut below = LOWEST;
-    for mapping in mappings.iter().filter(|mapping| mapping.path != b"[vsyscall]") {
+    for mapping in mappings
+        .iter()
+        .filter(|mapping| mapping.path != b"[vsyscall]")
+    {
         let room = mapping.range.start.saturating_sub(below);
         // A few in each gap, as one can turn out not to suit the jumps.
         for distance in (0..4).map(|step| step << 17) {
@@ -32,19 +36,26 @@ pub fn free_addresses(mappings: &[Mapping], near: u64, bytes: u64) -> Vec<u64> {
     addresses
 }
 
-/// Executable bytes that nothing uses: the end of a page beyond the last of a file's code. The vDSO's come
-/// first, as no allocator's code is near them.
+/// Executable bytes that nothing uses: the end of a page beyond the last of a file's code. The
+/// vDSO's come first, as no allocator's code is near them.
 pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Vec<u64> {
-    let mut code: Vec<&Mapping> = mappings.iter().filter(|it| it.allows(b'x') && it.allows(b'p')).collect();
+    let mut code: Vec<&Mapping> = mappings
+        .iter()
+        .filter(|it| it.allows(b'x') && it.allows(b'p'))
+        .collect();
     code.sort_by_key(|mapping| mapping.path != b"[vdso]");
     let spares = code.into_iter().filter_map(|mapping| {
         let object = match &mapping.path[..] {
             b"[vdso]" => objects.get(&Region::Vdso),
-            _ => objects.values().find(|object| object.is_mapped_by(&mapping.path, mapping.inode)),
+            _ => objects
+                .values()
+                .find(|object| object.is_mapped_by(&mapping.path, mapping.inode)),
         };
         let end = mapping.offset + (mapping.range.end - mapping.range.start);
         let segments = &object?.image.as_ref()?.segments;
-        let is_used = segments.iter().any(|part| part.offset < end && part.offset + part.size + bytes > end);
+        let is_used = segments
+            .iter()
+            .any(|part| part.offset < end && part.offset + part.size + bytes > end);
         (!is_used).then_some(mapping.range.end - bytes)
     });
     spares.collect()

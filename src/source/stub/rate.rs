@@ -5,7 +5,8 @@ use std::time::Duration;
 
 /// The share of the target's time that samples may take.
 const BUDGET: f64 = 0.01;
-/// The samples that a process may take in a burst, so that a short or a mostly idle one has every block counted.
+/// The samples that a process may take in a burst, so that a short or a mostly idle one has every
+/// block counted.
 pub const BURST: u64 = 512;
 /// The interval is shortened only after this long with samples to spare.
 const CALM: Duration = Duration::from_millis(200);
@@ -23,7 +24,8 @@ pub struct Adjustment {
 pub struct Rate {
     /// None if the user has fixed the interval.
     allowed: Option<f64>,
-    /// Since the allowance was last short: for how long, and the samples that were granted and taken.
+    /// Since the allowance was last short: for how long, and the samples that were granted and
+    /// taken.
     calm: Duration,
     granted: f64,
     taken_before: u64,
@@ -32,11 +34,18 @@ pub struct Rate {
 
 impl Rate {
     pub fn new(adapts: bool) -> Self {
-        Self { allowed: adapts.then_some(BURST as f64), calm: Duration::ZERO, granted: 0.0, taken_before: 0, floor: 0 }
+        Self {
+            allowed: adapts.then_some(BURST as f64),
+            calm: Duration::ZERO,
+            granted: 0.0,
+            taken_before: 0,
+            floor: 0,
+        }
     }
 
     /// `elapsed` has passed since the last call, in which the process was due a share of `time`.
-    /// The stub lengthens its interval by itself when it runs out of samples, so this only ever shortens it.
+    /// The stub lengthens its interval by itself when it runs out of samples, so this only ever
+    /// shortens it.
     pub fn adjust(
         &mut self,
         state: &StubState,
@@ -45,7 +54,12 @@ impl Rate {
         sample_cost: Duration,
     ) -> Adjustment {
         let floor = self.new_floor(&state.live);
-        let Some(allowed) = &mut self.allowed else { return Adjustment { floor, ..Adjustment::default() } };
+        let Some(allowed) = &mut self.allowed else {
+            return Adjustment {
+                floor,
+                ..Adjustment::default()
+            };
+        };
         let taken = state.taken as f64;
         let grant = BUDGET * time.div_duration_f64(sample_cost);
         let was_short = *allowed - taken < BURST as f64 / 4.0;
@@ -56,7 +70,8 @@ impl Rate {
         let mut shorter_interval = None;
         let used = state.taken.saturating_sub(self.taken_before).max(1) as f64 / self.granted;
         if !was_short && self.calm >= CALM && used < 0.4 && state.interval > 1 {
-            // Far enough to use about four fifths of the allowance, unless the last while was unusually idle.
+            // Far enough to use about four fifths of the allowance, unless the last while was
+            // unusually idle.
             let interval = (state.interval as f64 * (used / 0.8).max(1.0 / 32.0)) as u64;
             shorter_interval = Some(if interval < 32 { 1 } else { interval });
         }
@@ -65,7 +80,11 @@ impl Rate {
             self.granted = 0.0;
             self.taken_before = state.taken;
         }
-        Adjustment { allowed: Some(*allowed as u64), shorter_interval, floor }
+        Adjustment {
+            allowed: Some(*allowed as u64),
+            shorter_interval,
+            floor,
+        }
     }
 
     /// Each level up drops about half of the samples, once the floor has reached their sizes.
@@ -86,7 +105,8 @@ impl Rate {
 mod tests {
     use super::*;
 
-    /// Runs a model of the stub for ten seconds, and returns the samples of the last five and the last interval.
+    /// Runs a model of the stub for ten seconds, and returns the samples of the last five and the
+    /// last interval.
     fn run(rate: &mut Rate, state: &mut StubState, blocks_a_second: f64) -> (u64, u64) {
         let tick = Duration::from_millis(50);
         let mut allowed = state.taken + BURST;
@@ -113,18 +133,31 @@ mod tests {
     #[test]
     fn a_busy_process_gets_its_budget_and_a_quiet_one_is_exact_again() {
         let rate = &mut Rate::new(true);
-        let state = &mut StubState { taken: 0, interval: 1, live: Vec::new() };
+        let state = &mut StubState {
+            taken: 0,
+            interval: 1,
+            live: Vec::new(),
+        };
         assert_eq!(run(rate, state, 1000.0), (5000, 1));
         let (samples, _) = run(rate, state, 1e7);
-        assert!((4000..=11_000).contains(&samples), "{samples}, where 1% is 10,000");
+        assert!(
+            (4000..=11_000).contains(&samples),
+            "{samples}, where 1% is 10,000"
+        );
         assert_eq!(run(rate, state, 400.0), (2000, 1));
     }
 
     #[test]
     fn the_floor_follows_the_samples_up_and_down() {
         let mut rate = Rate::new(false);
-        assert_eq!(rate.new_floor(&[0, 0, 0, 40_000, 20_000, 10_000, 10_000]), Some(5));
-        assert_eq!(rate.new_floor(&[0, 0, 0, 40_000, 20_000, 10_000, 10_000]), None);
+        assert_eq!(
+            rate.new_floor(&[0, 0, 0, 40_000, 20_000, 10_000, 10_000]),
+            Some(5)
+        );
+        assert_eq!(
+            rate.new_floor(&[0, 0, 0, 40_000, 20_000, 10_000, 10_000]),
+            None
+        );
         assert_eq!(rate.new_floor(&[0, 0, 0, 10, 10, 10, 10]), Some(4));
     }
 }

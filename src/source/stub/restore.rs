@@ -1,7 +1,7 @@
 //! Finds the stubs in a process, and takes their jumps out of its code.
 //!
-//! A stub stays mapped, because a thread, a signal frame or a suspended fiber may still be inside it. For the same
-//! reason a relay stays in its padding.
+//! A stub stays mapped, because a thread, a signal frame or a suspended fiber may still be inside
+//! it. For the same reason a relay stays in its padding.
 
 use super::image::Template;
 use super::is_stub;
@@ -26,28 +26,56 @@ pub struct Found {
 pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
     let read = |mapping: &Mapping| {
         let header = StubHeader::read(memory, mapping.range.start)?;
-        let jumps = header.jumps.iter().filter(|jump| is_in_place(jump, memory, mapping)).cloned().collect();
-        Some(Found { inode: mapping.inode, is_probed: memory.has(header.trap, &BREAKPOINT), jumps, header })
+        let jumps = header
+            .jumps
+            .iter()
+            .filter(|jump| is_in_place(jump, memory, mapping))
+            .cloned()
+            .collect();
+        Some(Found {
+            inode: mapping.inode,
+            is_probed: memory.has(header.trap, &BREAKPOINT),
+            jumps,
+            header,
+        })
     };
-    mappings.iter().filter(|mapping| is_stub(mapping)).filter_map(read).collect()
+    mappings
+        .iter()
+        .filter(|mapping| is_stub(mapping))
+        .filter_map(read)
+        .collect()
 }
 
 /// A short jump is the same for every stub, so it is known by where its relay leads.
 fn is_in_place(jump: &Jump, memory: &Memory, stub: &Mapping) -> bool {
     let leads_to_stub = |address: u64| {
         let mut relay = [0; JUMP_BYTES];
-        let relayed = || memory.read(address, &mut relay).ok().and_then(|()| jump_target(&relay, address));
-        Some(address).filter(|it| stub.range.contains(it)).or_else(relayed).is_some_and(|it| stub.range.contains(&it))
+        let relayed = || {
+            memory
+                .read(address, &mut relay)
+                .ok()
+                .and_then(|()| jump_target(&relay, address))
+        };
+        Some(address)
+            .filter(|it| stub.range.contains(it))
+            .or_else(relayed)
+            .is_some_and(|it| stub.range.contains(&it))
     };
-    memory.has(jump.address, &jump.bytes) && jump_target(&jump.bytes, jump.address).is_some_and(leads_to_stub)
+    memory.has(jump.address, &jump.bytes)
+        && jump_target(&jump.bytes, jump.address).is_some_and(leads_to_stub)
 }
 
 pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
     mappings.iter().any(is_stub)
-        && Memory::of(tid).is_ok_and(|memory| find_stubs(&memory, mappings).iter().any(|stub| !stub.jumps.is_empty()))
+        && Memory::of(tid).is_ok_and(|memory| {
+            find_stubs(&memory, mappings)
+                .iter()
+                .any(|stub| !stub.jumps.is_empty())
+        })
 }
 
-/// Puts the original code back where any of these stubs has a jump. Returns the length of the pause, if one was needed.
+/// Puts the original code back where any of these stubs has a jump. Returns the length of the
+/// pause, if one was needed.
 pub fn undo(ptracer: &Ptracer, pid: i32, stubs: &[&Found]) -> Result<Option<Duration>> {
     let edit = |jump: &Jump| Edit {
         address: jump.address,
@@ -56,23 +84,42 @@ pub fn undo(ptracer: &Ptracer, pid: i32, stubs: &[&Found]) -> Result<Option<Dura
         // Its library may be unloaded by now.
         is_optional: true,
     };
-    let edits: Vec<Edit> = stubs.iter().flat_map(|stub| &stub.jumps).map(edit).collect();
-    if edits.is_empty() { Ok(None) } else { ptracer.edit(pid, edits).map(Some) }
+    let edits: Vec<Edit> = stubs
+        .iter()
+        .flat_map(|stub| &stub.jumps)
+        .map(edit)
+        .collect();
+    if edits.is_empty() {
+        Ok(None)
+    } else {
+        ptracer.edit(pid, edits).map(Some)
+    }
 }
 
-/// The other processes that have jumps to one of this one's stubs, which no tool is listening to. They got them by a fork.
+/// The other processes that have jumps to one of this one's stubs, which no tool is listening to.
+/// They got them by a fork.
 pub fn relatives(pid: i32) -> Vec<i32> {
     let stubs_of = |pid: i32| {
         let tid = target::live_thread(pid, 0)?;
-        Some(find_stubs(&Memory::of(tid).ok()?, &target::mappings(tid).ok()?))
+        Some(find_stubs(
+            &Memory::of(tid).ok()?,
+            &target::mappings(tid).ok()?,
+        ))
     };
-    let inodes: Vec<u64> = stubs_of(pid).unwrap_or_default().iter().map(|stub| stub.inode).collect();
+    let inodes: Vec<u64> = stubs_of(pid)
+        .unwrap_or_default()
+        .iter()
+        .map(|stub| stub.inode)
+        .collect();
     if inodes.is_empty() {
         return Vec::new();
     }
-    let is_left = |stub: &Found| inodes.contains(&stub.inode) && !stub.jumps.is_empty() && !stub.is_probed;
+    let is_left =
+        |stub: &Found| inodes.contains(&stub.inode) && !stub.jumps.is_empty() && !stub.is_probed;
     let others = target::all_pids().filter(|&other| other != pid);
-    others.filter(|&other| stubs_of(other).is_some_and(|stubs| stubs.iter().any(is_left))).collect()
+    others
+        .filter(|&other| stubs_of(other).is_some_and(|stubs| stubs.iter().any(is_left)))
+        .collect()
 }
 
 /// `--restore`. Returns the number of functions that were patched. It needs no BPF.
@@ -86,13 +133,24 @@ pub fn restore_process(pid: i32) -> Result<usize> {
     let patched: Vec<&Found> = stubs.iter().filter(|stub| !stub.jumps.is_empty()).collect();
     ensure!(
         !patched.iter().any(|stub| stub.is_probed),
-        "a tool is still tracing process {pid} with --in-process; stop that one, and it restores the code itself"
+        "a tool is still tracing process {pid} with --in-process; stop that one, and it restores \
+         the code itself"
     );
-    let Some(stub) = patched.first() else { return Ok(0) };
+    let Some(stub) = patched.first() else {
+        return Ok(0);
+    };
     if stub.header.version == Template::new()?.version {
-        StubData { memory, address: stub.header.data }.stop()?;
+        StubData {
+            memory,
+            address: stub.header.data,
+        }
+        .stop()?;
     }
-    let ptracer = Ptracer::start(Duration::from_millis(200), Box::new(NoDeadlines), Busy::default())?;
+    let ptracer = Ptracer::start(
+        Duration::from_millis(200),
+        Box::new(NoDeadlines),
+        Busy::default(),
+    )?;
     let undone = undo(&ptracer, pid, &patched);
     ptracer.let_go();
     undone.with_context(|| format!("cannot restore process {pid}"))?;

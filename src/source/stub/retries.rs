@@ -22,13 +22,27 @@ pub struct Retries(HashMap<i32, Retry>);
 
 fn cannot_run(pid: i32) -> bool {
     let is_stuck = |tid| target::stat(tid).is_some_and(|stat| stat.state == 'D');
-    target::is_frozen(pid) || target::threads(pid).into_iter().filter(|&tid| target::is_alive(tid)).all(is_stuck)
+    target::is_frozen(pid)
+        || target::threads(pid)
+            .into_iter()
+            .filter(|&tid| target::is_alive(tid))
+            .all(is_stuck)
 }
 
 impl Retries {
     pub fn add(&mut self, pid: i32, cause: String) {
-        let delay = self.0.get(&pid).map_or(FIRST_DELAY, |earlier| LONGEST_DELAY.min(2 * earlier.delay));
-        self.0.insert(pid, Retry { at: Some(Instant::now() + delay), delay, cause });
+        let delay = self
+            .0
+            .get(&pid)
+            .map_or(FIRST_DELAY, |earlier| LONGEST_DELAY.min(2 * earlier.delay));
+        self.0.insert(
+            pid,
+            Retry {
+                at: Some(Instant::now() + delay),
+                delay,
+                cause,
+            },
+        );
     }
 
     pub fn remove(&mut self, pid: i32) {
@@ -38,7 +52,11 @@ impl Retries {
     pub fn take_due(&mut self) -> Vec<i32> {
         let now = Instant::now();
         let mut due = Vec::new();
-        for (&pid, retry) in self.0.iter_mut().filter(|(_, retry)| retry.at.is_some_and(|at| at <= now)) {
+        for (&pid, retry) in self
+            .0
+            .iter_mut()
+            .filter(|(_, retry)| retry.at.is_some_and(|at| at <= now))
+        {
             retry.at = cannot_run(pid).then_some(now + BLOCKED_DELAY);
             if retry.at.is_none() {
                 due.push(pid);
@@ -49,10 +67,15 @@ impl Retries {
 
     /// Whether another try may soon succeed for any of them.
     pub fn have_hope(&self) -> bool {
-        self.0.iter().any(|(&pid, retry)| retry.at.is_some() && !cannot_run(pid))
+        self.0
+            .iter()
+            .any(|(&pid, retry)| retry.at.is_some() && !cannot_run(pid))
     }
 
     pub fn causes(&self) -> Vec<(i32, String)> {
-        self.0.iter().map(|(&pid, retry)| (pid, retry.cause.clone())).collect()
+        self.0
+            .iter()
+            .map(|(&pid, retry)| (pid, retry.cause.clone()))
+            .collect()
     }
 }

@@ -1,7 +1,8 @@
 //! Notices when something else has taken a jump to the stub away.
 //!
-//! Where a jump has to be a function's first instruction, as on arm64, another tracer's probe replaces it, and later
-//! puts the file's own instruction back. That does the target no harm, but the function's calls go unseen.
+//! Where a jump has to be a function's first instruction, as on arm64, another tracer's probe
+//! replaces it, and later puts the file's own instruction back. That does the target no harm, but
+//! the function's calls go unseen.
 
 use crate::arch::BREAKPOINT;
 use crate::target::Memory;
@@ -23,9 +24,14 @@ impl JumpWatch {
         self.originals.extend(jumps);
     }
 
-    /// The address of each jump among the edits, and what it replaces. Nothing else ever wants a relay's place.
+    /// The address of each jump among the edits, and what it replaces. Nothing else ever wants a
+    /// relay's place.
     pub fn jumps_among(edits: &[Edit]) -> Vec<(u64, Vec<u8>)> {
-        edits.iter().filter(|edit| !edit.old.is_empty()).map(|edit| (edit.address, edit.old.clone())).collect()
+        edits
+            .iter()
+            .filter(|edit| !edit.old.is_empty())
+            .map(|edit| (edit.address, edit.old.clone()))
+            .collect()
     }
 
     pub fn is_due(&self) -> bool {

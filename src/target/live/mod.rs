@@ -6,7 +6,10 @@ mod shared;
 use super::ptracer::Thread;
 use super::{Memory, proc};
 use crate::files::{Root, open_regular};
-use crate::image::{self, Mapping, OwnMemory, PageStates, ProcessImage, Processes, SharedMemory, Summary, ThreadState};
+use crate::image::{
+    self, Mapping, OwnMemory, PageStates, ProcessImage, Processes, SharedMemory, Summary,
+    ThreadState,
+};
 use crate::task::{Status, proc_path, stat};
 use crate::text::from_bytes;
 use anyhow::Result;
@@ -29,16 +32,26 @@ pub struct Live<'a> {
 impl<'a> Live<'a> {
     /// None if it has exited.
     pub fn of_process(pid: i32) -> Option<Self> {
-        Some(Self { pid, tid: proc::live_thread(pid, 0)?, threads: &[] })
+        Some(Self {
+            pid,
+            tid: proc::live_thread(pid, 0)?,
+            threads: &[],
+        })
     }
 
     pub fn paused(pid: i32, threads: &'a [Thread]) -> Self {
-        Self { pid, tid: threads.first().map_or(pid, |thread| thread.tid), threads }
+        Self {
+            pid,
+            tid: threads.first().map_or(pid, |thread| thread.tid),
+            threads,
+        }
     }
 
-    /// procfs takes only UTF-8, and takes any path that starts with `/SYSV` for a segment's key, so such paths are altered.
+    /// procfs takes only UTF-8, and takes any path that starts with `/SYSV` for a segment's key, so
+    /// such paths are altered.
     fn parse_mappings(&self, file: &str) -> Result<Vec<MemoryMap>> {
-        let text = from_bytes(&std::fs::read(proc_path(self.tid, file))?).replace(" /SYSV", " SYSV");
+        let text =
+            from_bytes(&std::fs::read(proc_path(self.tid, file))?).replace(" /SYSV", " SYSV");
         Ok(MemoryMaps::from_buf_read(text.as_bytes())?.0)
     }
 }
@@ -51,7 +64,11 @@ impl Processes for LiveProcesses {
     }
 
     fn of_thread(&self, tid: i32) -> Box<dyn ProcessImage> {
-        Box::new(Live { pid: tid, tid, threads: &[] })
+        Box::new(Live {
+            pid: tid,
+            tid,
+            threads: &[],
+        })
     }
 }
 
@@ -76,28 +93,49 @@ impl ProcessImage for Live<'_> {
         Ok(proc::mappings(self.tid)?)
     }
 
-    /// With `proc_mem.force_override=ptrace`, only a thread's tracer may read what the program has protected.
+    /// With `proc_mem.force_override=ptrace`, only a thread's tracer may read what the program has
+    /// protected.
     fn protected_words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
-        self.threads.iter().find(|thread| thread.state.is_some())?.peek(address, count)
+        self.threads
+            .iter()
+            .find(|thread| thread.state.is_some())?
+            .peek(address, count)
     }
 
-    fn shared_memory(&self, mapping: &MemoryMap) -> Result<Option<Box<dyn SharedMemory>>, &'static str> {
+    fn shared_memory(
+        &self,
+        mapping: &MemoryMap,
+    ) -> Result<Option<Box<dyn SharedMemory>>, &'static str> {
         Ok(SharedFile::of(self.tid, mapping)?.map(|file| Box::new(file) as _))
     }
 
     /// An event loop often leaves its only pointer to a connection with epoll.
     fn words_left_with_kernel(&self) -> Vec<u64> {
-        let descriptors = std::fs::read_dir(proc_path(self.tid, "fd")).into_iter().flatten().flatten();
-        let epolls = descriptors
-            .filter(|fd| std::fs::read_link(fd.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:[eventpoll]"));
-        let infos =
-            epolls.filter_map(|fd| std::fs::read_to_string(proc_path(self.tid, "fdinfo").join(fd.file_name())).ok());
-        let data = |line: &str| u64::from_str_radix(line.split_once("data:")?.1.split_whitespace().next()?, 16).ok();
-        infos.flat_map(|info| info.lines().filter_map(data).collect::<Vec<_>>()).collect()
+        let descriptors = std::fs::read_dir(proc_path(self.tid, "fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let epolls = descriptors.filter(|fd| {
+            std::fs::read_link(fd.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:[eventpoll]")
+        });
+        let infos = epolls.filter_map(|fd| {
+            std::fs::read_to_string(proc_path(self.tid, "fdinfo").join(fd.file_name())).ok()
+        });
+        let data = |line: &str| {
+            u64::from_str_radix(line.split_once("data:")?.1.split_whitespace().next()?, 16).ok()
+        };
+        infos
+            .flat_map(|info| info.lines().filter_map(data).collect::<Vec<_>>())
+            .collect()
     }
 
     fn random_bytes(&self) -> Option<u64> {
-        Process::new(self.tid).ok()?.auxv().ok()?.get(&libc::AT_RANDOM).copied()
+        Process::new(self.tid)
+            .ok()?
+            .auxv()
+            .ok()?
+            .get(&libc::AT_RANDOM)
+            .copied()
     }
 
     fn thread_ids(&self) -> Vec<i32> {
@@ -105,14 +143,24 @@ impl ProcessImage for Live<'_> {
     }
 
     fn thread_states(&self) -> Vec<Option<&ThreadState>> {
-        self.threads.iter().map(|thread| thread.state.as_ref()).collect()
+        self.threads
+            .iter()
+            .map(|thread| thread.state.as_ref())
+            .collect()
     }
 
     fn robust_list(&self, tid: i32) -> Option<u64> {
         let mut head = 0_u64;
         let mut length = 0_usize;
         // SAFETY: the kernel writes one word to each.
-        let result = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_get_robust_list,
+                tid,
+                &raw mut head,
+                &raw mut length,
+            )
+        };
         (result == 0 && head != 0).then_some(head)
     }
 
@@ -130,24 +178,40 @@ impl ProcessImage for Live<'_> {
     }
 
     fn mapped_file(&self, mapping: &MemoryMap) -> Option<File> {
-        let MMapPath::Path(path) = &mapping.pathname else { return None };
+        let MMapPath::Path(path) = &mapping.pathname else {
+            return None;
+        };
         let (start, end) = mapping.address;
         // Only root may open the very file, which a process's own user has to find by its path.
         let in_root = || Root::at(proc_path(self.tid, "root"))?.open(path);
-        open_regular(proc_path(self.tid, &format!("map_files/{start:x}-{end:x}"))).or_else(|_| in_root()).ok()
+        open_regular(proc_path(self.tid, &format!("map_files/{start:x}-{end:x}")))
+            .or_else(|_| in_root())
+            .ok()
     }
 
     fn devices_in_memory(&self) -> Vec<(i32, i32)> {
         let mounts = Process::new(self.tid).and_then(|process| process.mountinfo());
-        let device =
-            |text: &str| text.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
-        let in_memory = mounts.into_iter().flatten().filter(|mount| ["tmpfs", "ramfs"].contains(&&*mount.fs_type));
-        in_memory.filter_map(|mount| device(&mount.majmin)).collect()
+        let device = |text: &str| {
+            text.split_once(':')
+                .and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()))
+        };
+        let in_memory = mounts
+            .into_iter()
+            .flatten()
+            .filter(|mount| ["tmpfs", "ramfs"].contains(&&*mount.fs_type));
+        in_memory
+            .filter_map(|mount| device(&mount.majmin))
+            .collect()
     }
 
     fn is_character_device(&self, path: &Path) -> bool {
-        let Ok(name) = path.strip_prefix("/dev") else { return false };
-        proc_path(self.tid, "root/dev").join(name).metadata().is_ok_and(|it| it.file_type().is_char_device())
+        let Ok(name) = path.strip_prefix("/dev") else {
+            return false;
+        };
+        proc_path(self.tid, "root/dev")
+            .join(name)
+            .metadata()
+            .is_ok_and(|it| it.file_type().is_char_device())
     }
 
     fn summary(&self) -> Option<Summary> {
@@ -165,7 +229,10 @@ impl ProcessImage for Live<'_> {
     fn own_memory(&self) -> Option<OwnMemory> {
         let status = Status::of(self.tid)?;
         let anonymous = status.number("RssAnon")? + status.number("VmSwap").unwrap_or(0);
-        Some(OwnMemory { anonymous: anonymous * 1024, shared: status.number("RssShmem")? * 1024 })
+        Some(OwnMemory {
+            anonymous: anonymous * 1024,
+            shared: status.number("RssShmem")? * 1024,
+        })
     }
 
     fn minor_faults(&self) -> Option<u64> {

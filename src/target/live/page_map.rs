@@ -20,7 +20,9 @@ static FRAME_OF_ZEROS: LazyLock<Option<u64>> = LazyLock::new(|| {
     if start == libc::MAP_FAILED {
         return None;
     }
-    let pages = File::open("/proc/self/pagemap").ok().and_then(|file| PageMapFile(file).pages(start as u64, 1).ok());
+    let pages = File::open("/proc/self/pagemap")
+        .ok()
+        .and_then(|file| PageMapFile(file).pages(start as u64, 1).ok());
     // SAFETY: nothing refers to the mapping.
     unsafe { libc::munmap(start, length) };
     let page = *pages?.first()?;
@@ -31,7 +33,9 @@ pub struct PageMapFile(File);
 
 impl PageMapFile {
     pub fn of(tid: i32) -> Result<Self> {
-        Ok(Self(File::open(proc_path(tid, "pagemap")).context("cannot open its page map")?))
+        Ok(Self(
+            File::open(proc_path(tid, "pagemap")).context("cannot open its page map")?,
+        ))
     }
 }
 
@@ -39,7 +43,9 @@ impl PageStates for PageMapFile {
     fn pages(&self, start: u64, count: u64) -> Result<Vec<Page>> {
         let mut entries = vec![0; count as usize];
         let offset = start / procfs::page_size() * 8;
-        self.0.read_exact_at(as_bytes(&mut entries), offset).context("cannot read its page map")?;
+        self.0
+            .read_exact_at(as_bytes(&mut entries), offset)
+            .context("cannot read its page map")?;
         Ok(entries.into_iter().map(Page::of_entry).collect())
     }
 
@@ -82,11 +88,17 @@ impl PageStates for PageMapFile {
                 ..Scan::default()
             };
             // SAFETY: the kernel writes only to `scan`, and to at most `vec_len` regions.
-            let count = unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut scan) };
+            let count =
+                unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut scan) };
             if count <= 0 || scan.walk_end <= range.start {
                 break;
             }
-            zeros.extend(regions.iter().take(count as usize).map(|&[start, end, _]| start..end));
+            zeros.extend(
+                regions
+                    .iter()
+                    .take(count as usize)
+                    .map(|&[start, end, _]| start..end),
+            );
             range.start = scan.walk_end;
         }
         zeros

@@ -1,5 +1,6 @@
-//! Reads shared memory through its file. A page can hold data and not be in this process's page tables, as after a
-//! fork. To read it through the process would make that bigger, and would fill every hole with a new page.
+//! Reads shared memory through its file. A page can hold data and not be in this process's page
+//! tables, as after a fork. To read it through the process would make that bigger, and would fill
+//! every hole with a new page.
 
 use crate::files::open_regular;
 use crate::image::{self, SharedMemory};
@@ -27,15 +28,25 @@ impl SharedFile {
         let file = match open_regular(proc_path(tid, &format!("map_files/{start:x}-{end:x}"))) {
             Ok(file) => file,
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                return Err("only the resident part of its shared memory can be read without CAP_CHECKPOINT_RESTORE");
+                return Err(
+                    "only the resident part of its shared memory can be read without \
+                     CAP_CHECKPOINT_RESTORE",
+                );
             }
             Err(_) => return Ok(None),
         };
-        let is_memory = fstatfs(&file).is_ok_and(|it| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&it.filesystem_type()));
-        let shared = Self { file, addresses: start..end, offset: mapping.offset };
+        let is_memory = fstatfs(&file)
+            .is_ok_and(|it| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&it.filesystem_type()));
+        let shared = Self {
+            file,
+            addresses: start..end,
+            offset: mapping.offset,
+        };
         let bytes: u64 = shared.runs().iter().map(|run| run.end - run.start).sum();
         if !is_memory && bytes > MOST_FROM_DISK.max(image::field(mapping, "Rss")) {
-            return Err("it has a large file mapped for writing, of which only the resident pages are read");
+            return Err(
+                "it has a large file mapped for writing, of which only the resident pages are read",
+            );
         }
         Ok(Some(shared))
     }
@@ -43,13 +54,21 @@ impl SharedFile {
 
 impl SharedMemory for SharedFile {
     fn runs(&self) -> Vec<Range<u64>> {
-        let seek = |from: u64, whence| lseek(&self.file, from as i64, whence).ok().map(|offset| offset as u64);
+        let seek = |from: u64, whence| {
+            lseek(&self.file, from as i64, whence)
+                .ok()
+                .map(|offset| offset as u64)
+        };
         let page_size = procfs::page_size();
         let end = self.offset + (self.addresses.end - self.addresses.start);
         let mut runs = Vec::new();
         let mut done = self.offset;
         while let Some(data) = seek(done, Whence::SeekData).filter(|&data| data < end) {
-            done = seek(data, Whence::SeekHole).unwrap_or(end).max(data + 1).next_multiple_of(page_size).min(end);
+            done = seek(data, Whence::SeekHole)
+                .unwrap_or(end)
+                .max(data + 1)
+                .next_multiple_of(page_size)
+                .min(end);
             let address = |offset: u64| self.addresses.start + (offset - self.offset);
             runs.push(address(data - data % page_size)..address(done));
         }

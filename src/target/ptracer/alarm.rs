@@ -1,8 +1,9 @@
 //! Keeps `PTRACE_SEIZE` from waiting for ever.
 //!
-//! The request waits while the process is in an exec. An exec in turn waits for the process's other threads to be gone,
-//! and one that we have seized a moment earlier cannot go until we have dealt with it. No signal ends this deadlock, since
-//! the kernel always restarts the request. So the handler of an alarm takes the thread's id out of its arguments.
+//! The request waits while the process is in an exec. An exec in turn waits for the process's other
+//! threads to be gone, and one that we have seized a moment earlier cannot go until we have dealt
+//! with it. No signal ends this deadlock, since the kernel always restarts the request. So the
+//! handler of an alarm takes the thread's id out of its arguments.
 
 use crate::arch;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
@@ -25,7 +26,11 @@ pub struct Alarm;
 
 impl Alarm {
     pub fn start() -> Self {
-        let action = SigAction::new(SigHandler::SigAction(on_alarm), SaFlags::SA_RESTART, SigSet::empty());
+        let action = SigAction::new(
+            SigHandler::SigAction(on_alarm),
+            SaFlags::SA_RESTART,
+            SigSet::empty(),
+        );
         // SAFETY: the handler touches only its context and an atomic.
         let _ = unsafe { sigaction(Signal::SIGALRM, &action) };
         let _ = SigSet::from(Signal::SIGALRM).thread_unblock();
@@ -46,8 +51,14 @@ impl Drop for Alarm {
 }
 
 fn set_timer(microseconds: i64) {
-    let period = libc::timeval { tv_sec: 0, tv_usec: microseconds };
-    let timer = libc::itimerval { it_interval: period, it_value: period };
+    let period = libc::timeval {
+        tv_sec: 0,
+        tv_usec: microseconds,
+    };
+    let timer = libc::itimerval {
+        it_interval: period,
+        it_value: period,
+    };
     // SAFETY: the kernel only reads the timer.
     unsafe { libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &raw const timer, 0) };
 }

@@ -1,5 +1,5 @@
-//! Has a thread of a paused process map the stub, or unmap it. The process is sound after every single step, since the
-//! ptracer can be killed at any of them.
+//! Has a thread of a paused process map the stub, or unmap it. The process is sound after every
+//! single step, since the ptracer can be killed at any of them.
 
 use super::patching::write_code;
 use super::protocol::{Boot, Errand, Failure};
@@ -12,47 +12,73 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use std::ops::Range;
 
-pub const DISPATCHES: &str = "it catches its own system calls with syscall user dispatch, as Wine does, and would \
-                              catch those that map the stub; leave out --in-process";
+pub const DISPATCHES: &str = "it catches its own system calls with syscall user dispatch, as Wine does, and would catch \
+     those that map the stub; leave out --in-process";
 
 /// Whether the thread is on its way through a routine that an earlier ptracer has left it in.
 pub fn is_inside(tid: i32, boot: &Boot) -> bool {
-    let Some(registers) = Registers::of(Pid::from_raw(tid)) else { return false };
-    boot.spares.iter().any(|&spare| (spare..spare + boot.routine.len() as u64).contains(&registers.ip()))
+    let Some(registers) = Registers::of(Pid::from_raw(tid)) else {
+        return false;
+    };
+    boot.spares
+        .iter()
+        .any(|&spare| (spare..spare + boot.routine.len() as u64).contains(&registers.ip()))
 }
 
 /// The spare bytes through which the thread can be sent now, if there are any.
 pub fn spare_for(tid: i32, boot: &Boot) -> Option<u64> {
-    let registers = Registers::of(Pid::from_raw(tid)).filter(|registers| !is_in_rseq(tid, registers.ip()))?;
-    spares_for_calls(tid, boot).into_iter().find(|&spare| registers.can_boot_at(Pid::from_raw(tid), spare))
+    let registers =
+        Registers::of(Pid::from_raw(tid)).filter(|registers| !is_in_rseq(tid, registers.ip()))?;
+    spares_for_calls(tid, boot)
+        .into_iter()
+        .find(|&spare| registers.can_boot_at(Pid::from_raw(tid), spare))
 }
 
-/// The spares from which the thread's system calls reach the kernel. With syscall user dispatch, most would go to its
-/// own handler of SIGSYS. Before Linux 6.4 that cannot be asked, and `Detour` finds out by trying.
+/// The spares from which the thread's system calls reach the kernel. With syscall user dispatch,
+/// most would go to its own handler of SIGSYS. Before Linux 6.4 that cannot be asked, and `Detour`
+/// finds out by trying.
 pub fn spares_for_calls(tid: i32, boot: &Boot) -> Vec<u64> {
     const PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG: libc::c_uint = 0x4211;
     let mut config = [0u64; 4];
     // SAFETY: the kernel writes as many bytes as it is told to.
-    unsafe { libc::ptrace(PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG, tid, size_of_val(&config), &raw mut config) };
+    unsafe {
+        libc::ptrace(
+            PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG,
+            tid,
+            size_of_val(&config),
+            &raw mut config,
+        )
+    };
     let [mode, selector, exempt_start, exempt_bytes] = config;
-    let is_off = mode == 0 || Memory::of(tid).is_ok_and(|memory| selector != 0 && memory.has(selector, &[0]));
+    let is_off = mode == 0
+        || Memory::of(tid).is_ok_and(|memory| selector != 0 && memory.has(selector, &[0]));
     // The range can wrap around.
     let is_exempt = |address: u64| address.wrapping_sub(exempt_start) < exempt_bytes;
-    let is_usable = |&spare: &u64| is_off || (is_exempt(spare) && is_exempt(spare + boot.routine.len() as u64 - 1));
+    let is_usable = |&spare: &u64| {
+        is_off || (is_exempt(spare) && is_exempt(spare + boot.routine.len() as u64 - 1))
+    };
     boot.spares.iter().copied().filter(is_usable).collect()
 }
 
-/// The kernel restarts such a sequence if its thread has been away, which it would miss if we took the thread elsewhere.
+/// The kernel restarts such a sequence if its thread has been away, which it would miss if we took
+/// the thread elsewhere.
 fn is_in_rseq(tid: i32, ip: u64) -> bool {
     const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
     let sequence = || -> Option<Range<u64>> {
         let mut configuration = [0u64; 3];
         // SAFETY: the kernel writes as many bytes as it is told to.
         unsafe {
-            libc::ptrace(PTRACE_GET_RSEQ_CONFIGURATION, tid, size_of_val(&configuration), &raw mut configuration)
+            libc::ptrace(
+                PTRACE_GET_RSEQ_CONFIGURATION,
+                tid,
+                size_of_val(&configuration),
+                &raw mut configuration,
+            )
         };
         let memory = Memory::of(tid).ok()?;
-        let descriptor = memory.words(memory.words(configuration[0], 2).ok()?[1], 3).ok()?;
+        let descriptor = memory
+            .words(memory.words(configuration[0], 2).ok()?[1], 3)
+            .ok()?;
         Some(descriptor[1]..descriptor[1].checked_add(descriptor[2])?)
     };
     sequence().is_some_and(|range| range.contains(&ip))
@@ -60,11 +86,13 @@ fn is_in_rseq(tid: i32, ip: u64) -> bool {
 
 /// Where a detour has left its thread.
 pub enum Ending {
-    /// Stopped, with its registers and its signal mask as they were, but perhaps at another kind of stop.
+    /// Stopped, with its registers and its signal mask as they were, but perhaps at another kind of
+    /// stop.
     Back,
     /// It has had this change, which is not the detour's business.
     Changed(Change),
-    /// It would not go on, as when it is frozen halfway. It finishes the routine by itself when it can.
+    /// It would not go on, as when it is frozen halfway. It finishes the routine by itself when it
+    /// can.
     OnItsOwn,
 }
 
@@ -80,30 +108,44 @@ pub struct Detour<'a> {
 impl<'a> Detour<'a> {
     /// The thread must be stopped where it would take a signal.
     pub fn new(tid: i32, next_change: &'a mut dyn FnMut() -> Option<Change>) -> Self {
-        Self { tid, next_change, has_made_a_call: false, ending: Ending::Back }
+        Self {
+            tid,
+            next_change,
+            has_made_a_call: false,
+            ending: Ending::Back,
+        }
     }
 
     pub fn run(&mut self, boot: &Boot, spare: u64) -> Result<()> {
         let tid = self.tid;
         let thread = Pid::from_raw(tid);
         let place = boot.place;
-        // Few processes lock their memory, so a filter that forbids munlock is no reason to refuse the others.
+        // Few processes lock their memory, so a filter that forbids munlock is no reason to refuse
+        // the others.
         let unlocks = seccomp::check(tid, &place.unlocking_calls()).is_ok();
         let mapping_calls = place.mapping_calls(unlocks);
         seccomp::check(tid, &mapping_calls)?;
         seccomp::check(tid, &[place.unmapping_call(), BootCall::ON_THE_WAY_BACK])?;
 
-        let (registers, blocked) = Registers::of(thread).zip(ptrace::blocked_signals(tid)).context("it has exited")?;
+        let (registers, blocked) = Registers::of(thread)
+            .zip(ptrace::blocked_signals(tid))
+            .context("it has exited")?;
         let memory = Memory::writable(tid)?;
         let mut spare_bytes = vec![0; boot.routine.len()];
         memory.read(spare, &mut spare_bytes)?;
-        write_code(&memory, spare, &place.routine(&boot.routine, spare, &registers, blocked, unlocks))?;
+        write_code(
+            &memory,
+            spare,
+            &place.routine(&boot.routine, spare, &registers, blocked, unlocks),
+        )?;
         let vectors = Vectors::of(thread);
 
-        // From here until the registers are put back, the routine would put them back itself, and the mask too.
+        // From here until the registers are put back, the routine would put them back itself, and
+        // the mask too.
         let send_to = |entry: u64| {
             registers.clone().leave_for(thread, spare + entry);
-            // To raise a SIGSYS that is blocked, the kernel would take away the program's handler for good.
+            // To raise a SIGSYS that is blocked, the kernel would take away the program's handler
+            // for good.
             ptrace::set_blocked_signals(tid, !signal_bit(libc::SIGSYS));
         };
         let mut must_unmap = boot.errand == Errand::Unmap;
@@ -141,8 +183,8 @@ impl<'a> Detour<'a> {
         first_failure.map_or(Ok(()), Err)?;
         ensure!(
             locked_kibibytes(self.tid) <= locked_before,
-            "it locks all its memory, and its seccomp filter may forbid the munlock that keeps the stub from counting \
-             toward its limit; allow that, or leave out --in-process"
+            "it locks all its memory, and its seccomp filter may forbid the munlock that keeps \
+             the stub from counting toward its limit; allow that, or leave out --in-process"
         );
         Ok(())
     }
@@ -153,8 +195,12 @@ impl<'a> Detour<'a> {
             self.run_to_syscall()?;
             self.has_made_a_call = true;
         }
-        let result = Registers::of(Pid::from_raw(self.tid)).context("it has exited")?.result();
-        Ok((-4095..0).contains(&result).then(|| Errno::from_raw(-result as i32)))
+        let result = Registers::of(Pid::from_raw(self.tid))
+            .context("it has exited")?
+            .result();
+        Ok((-4095..0)
+            .contains(&result)
+            .then(|| Errno::from_raw(-result as i32)))
     }
 
     fn run_to_syscall(&mut self) -> Result<()> {
@@ -179,26 +225,34 @@ impl<'a> Detour<'a> {
         }
     }
 
-    /// Returns the signal if a process has sent it. It is blocked now, so the kernel queues it again.
+    /// Returns the signal if a process has sent it. It is blocked now, so the kernel queues it
+    /// again.
     fn put_off(&self, signal: i32) -> Result<i32> {
         const SYS_USER_DISPATCH: i32 = 2;
-        let code = nix::sys::ptrace::getsiginfo(Pid::from_raw(self.tid)).map_or(0, |info| info.si_code);
+        let code =
+            nix::sys::ptrace::getsiginfo(Pid::from_raw(self.tid)).map_or(0, |info| info.si_code);
         if code <= 0 {
             ptrace::set_blocked_signals(self.tid, u64::MAX);
             return Ok(signal);
         }
         ptrace::collect(self.tid);
-        ensure!(signal != libc::SIGSYS || code != SYS_USER_DISPATCH, DISPATCHES);
+        ensure!(
+            signal != libc::SIGSYS || code != SYS_USER_DISPATCH,
+            DISPATCHES
+        );
         bail!("it got signal {signal} for mapping the stub, and was spared it")
     }
 
-    /// For a thread that makes no headway. One that cgroup v2 has frozen still stops, and can be taken back as long as
-    /// it has done nothing. Returns a change if it has gone on after all.
+    /// For a thread that makes no headway. One that cgroup v2 has frozen still stops, and can be
+    /// taken back as long as it has done nothing. Returns a change if it has gone on after all.
     fn call_back(&mut self) -> Result<Change> {
         if !self.has_made_a_call {
             ptrace::interrupt(self.tid);
             match (self.next_change)() {
-                Some(Change { kind: Kind::Event(libc::PTRACE_EVENT_STOP) | Kind::GroupStop, .. }) => {
+                Some(Change {
+                    kind: Kind::Event(libc::PTRACE_EVENT_STOP) | Kind::GroupStop,
+                    ..
+                }) => {
                     bail!(Failure::Stuck)
                 }
                 Some(change) => return Ok(change),
@@ -212,9 +266,14 @@ impl<'a> Detour<'a> {
 
 fn explain(call: &BootCall, error: Errno) -> anyhow::Error {
     let cure = match error {
-        Errno::EACCES | Errno::EPERM => "a security policy forbids it new code, so leave out --in-process",
+        Errno::EACCES | Errno::EPERM => {
+            "a security policy forbids it new code, so leave out --in-process"
+        }
         Errno::EEXIST => "try again",
-        Errno::EAGAIN => "it locks all its memory, so raise its RLIMIT_MEMLOCK with prlimit, or leave out --in-process",
+        Errno::EAGAIN => {
+            "it locks all its memory, so raise its RLIMIT_MEMLOCK with prlimit, or leave out \
+             --in-process"
+        }
         Errno::EMFILE => "raise its RLIMIT_NOFILE with prlimit, or leave out --in-process",
         _ => "raise its limits, or vm.max_map_count, or leave out --in-process",
     };

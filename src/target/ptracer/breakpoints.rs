@@ -1,7 +1,8 @@
 //! Takes our breakpoints out of a copy of the code.
 //!
-//! Some programs copy their text to huge pages, and map the copy in its place. The kernel knows a probe by its
-//! file, so it takes a breakpoint in the copy for the program's own, and sends the thread a SIGTRAP.
+//! Some programs copy their text to huge pages, and map the copy in its place. The kernel knows a
+//! probe by its file, so it takes a breakpoint in the copy for the program's own, and sends the
+//! thread a SIGTRAP.
 
 use super::Breakpoint;
 use crate::arch::{self, Registers};
@@ -14,10 +15,19 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
     if breakpoints.is_empty() {
         return Vec::new();
     }
-    let (Ok(mappings), Ok(memory)) = (mappings(tid), Memory::writable(tid)) else { return Vec::new() };
+    let (Ok(mappings), Ok(memory)) = (mappings(tid), Memory::writable(tid)) else {
+        return Vec::new();
+    };
     let mut repaired = Vec::new();
-    for &Breakpoint { address, original, inode } in breakpoints {
-        let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address));
+    for &Breakpoint {
+        address,
+        original,
+        inode,
+    } in breakpoints
+    {
+        let mapping = mappings
+            .iter()
+            .find(|mapping| mapping.range.contains(&address));
         // Another library may have been loaded at that address since.
         if !mapping.is_some_and(|mapping| mapping.inode != inode && mapping.may_be_copied_code()) {
             continue;
@@ -31,30 +41,44 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
     repaired
 }
 
-/// A child that is not followed has its parent's breakpoints, and nobody would repair a copy that it made. They are of
-/// no use there, so they go before it runs. A child that shares its parent's memory keeps them.
+/// A child that is not followed has its parent's breakpoints, and nobody would repair a copy that
+/// it made. They are of no use there, so they go before it runs. A child that shares its parent's
+/// memory keeps them.
 pub fn erase_from_child(parent: i32, child: i32, breakpoints: &[Breakpoint]) {
     const KCMP_VM: i32 = 1;
     // SAFETY: no pointers.
-    if breakpoints.is_empty() || unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) } <= 0 {
+    if breakpoints.is_empty()
+        || unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) } <= 0
+    {
         return;
     }
-    let (Ok(mappings), Ok(memory)) = (mappings(child), Memory::writable(child)) else { return };
-    for &Breakpoint { address, original, inode } in breakpoints {
-        let is_in_its_file = mappings.iter().any(|it| it.inode == inode && it.range.contains(&address));
+    let (Ok(mappings), Ok(memory)) = (mappings(child), Memory::writable(child)) else {
+        return;
+    };
+    for &Breakpoint {
+        address,
+        original,
+        inode,
+    } in breakpoints
+    {
+        let is_in_its_file = mappings
+            .iter()
+            .any(|it| it.inode == inode && it.range.contains(&address));
         if is_in_its_file && memory.has(address, &arch::BREAKPOINT) {
             let _ = memory.write(address, &original);
         }
     }
 }
 
-/// For a thread that is about to take a SIGTRAP. If a copied breakpoint is the cause, sets the thread
-/// to run the original instruction, and returns true: the signal must not be delivered.
+/// For a thread that is about to take a SIGTRAP. If a copied breakpoint is the cause, sets the
+/// thread to run the original instruction, and returns true: the signal must not be delivered.
 pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint]) -> bool {
     let thread = Pid::from_raw(tid);
-    let is_from_breakpoint =
-        nix::sys::ptrace::getsiginfo(thread).is_ok_and(|info| arch::BREAKPOINT_CODES.contains(&info.si_code));
-    let Some(registers) = Registers::of(thread) else { return false };
+    let is_from_breakpoint = nix::sys::ptrace::getsiginfo(thread)
+        .is_ok_and(|info| arch::BREAKPOINT_CODES.contains(&info.si_code));
+    let Some(registers) = Registers::of(thread) else {
+        return false;
+    };
     let address = registers.breakpoint_address();
     if !is_from_breakpoint || !breakpoints.iter().any(|it| it.address == address) {
         return false;

@@ -1,6 +1,8 @@
 //! The tool's side of the ptracer.
 
-use super::protocol::{Boot, Breakpoint, Edit, Line, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode};
+use super::protocol::{
+    Boot, Breakpoint, Edit, Line, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode,
+};
 use super::{Deadlines, launch};
 use crate::sync::{lock, set_thread_priority, spawn};
 use crate::target::ProgramId;
@@ -33,9 +35,14 @@ impl Busy {
 }
 
 impl Thread {
-    /// For pages that only the thread's tracer may read. None unless all the words can be. Call it during the pause.
+    /// For pages that only the thread's tracer may read. None unless all the words can be. Call it
+    /// during the pause.
     pub fn peek(&self, address: u64, count: usize) -> Option<Vec<u64>> {
-        match self.line.as_ref()?.ask(&Order::Peek { tid: self.tid, address, count })? {
+        match self.line.as_ref()?.ask(&Order::Peek {
+            tid: self.tid,
+            address,
+            count,
+        })? {
             Reply::Peeked(words) => words,
             _ => None,
         }
@@ -49,12 +56,12 @@ pub struct Ptracer {
 }
 
 impl Ptracer {
-    /// No process waits for the tool longer than `patience`. The calling thread is unparked whenever there
-    /// is news, and it is the one whose jobs `busy` marks.
+    /// No process waits for the tool longer than `patience`. The calling thread is unparked
+    /// whenever there is news, and it is the one whose jobs `busy` marks.
     pub fn start(patience: Duration, deadlines: Box<dyn Deadlines>, busy: Busy) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let pid =
-            launch::start(theirs, patience, deadlines).context("cannot start the process that holds the targets")?;
+        let pid = launch::start(theirs, patience, deadlines)
+            .context("cannot start the process that holds the targets")?;
         let (news_in, news) = channel();
         let (replies_in, replies) = channel();
         let orders = Arc::new(Mutex::new(ours.try_clone()?));
@@ -69,7 +76,14 @@ impl Ptracer {
         };
         ours.set_read_timeout(Some(HEARTBEAT))?;
         spawn("memtap-news", move || listener.run(ours))?;
-        Ok(Self { pid, line: Arc::new(Line { orders, replies: Mutex::new(replies) }), news })
+        Ok(Self {
+            pid,
+            line: Arc::new(Line {
+                orders,
+                replies: Mutex::new(replies),
+            }),
+            news,
+        })
     }
 
     /// Takes hold of every thread, present and future, without stopping any.
@@ -90,25 +104,35 @@ impl Ptracer {
     }
 
     pub fn resume(&self, stop: Stop, then: Then) {
-        self.line.order(&Order::Resume { serial: stop.serial, then });
+        self.line.order(&Order::Resume {
+            serial: stop.serial,
+            then,
+        });
     }
 
-    /// Stops every thread of a process. The list is empty if the process is not held. Without deadlines, a thread that
-    /// sleeps in a wait with a time-out is left asleep, and stopped only if it wakes.
+    /// Stops every thread of a process. The list is empty if the process is not held. Without
+    /// deadlines, a thread that sleeps in a wait with a time-out is left asleep, and stopped only
+    /// if it wakes.
     pub fn pause(&self, pid: i32) -> Vec<Thread> {
         match self.line.ask(&Order::Pause { pid }) {
             Some(Reply::Paused(threads)) => {
-                let with_line =
-                    |thread: Thread| Thread { line: thread.state.as_ref().map(|_| self.line.clone()), ..thread };
+                let with_line = |thread: Thread| Thread {
+                    line: thread.state.as_ref().map(|_| self.line.clone()),
+                    ..thread
+                };
                 threads.into_iter().map(with_line).collect()
             }
             _ => Vec::new(),
         }
     }
 
-    /// Returns false if the process has run meanwhile: the ptracer had to let it go on, or a thread has woken.
+    /// Returns false if the process has run meanwhile: the ptracer had to let it go on, or a thread
+    /// has woken.
     pub fn unpause(&self, pid: i32) -> bool {
-        matches!(self.line.ask(&Order::Unpause { pid }), Some(Reply::Unpaused(true)))
+        matches!(
+            self.line.ask(&Order::Unpause { pid }),
+            Some(Reply::Unpaused(true))
+        )
     }
 
     pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) {
@@ -121,12 +145,20 @@ impl Ptracer {
     }
 
     pub fn edit(&self, pid: i32, edits: Vec<Edit>) -> Result<Duration> {
-        self.change(&Order::Edit { pid, program: None, edits })
+        self.change(&Order::Edit {
+            pid,
+            program: None,
+            edits,
+        })
     }
 
     /// For edits that lead into a stub, which is gone if the process has called exec.
     pub fn edit_program(&self, pid: i32, program: ProgramId, edits: Vec<Edit>) -> Result<Duration> {
-        self.change(&Order::Edit { pid, program: Some(program), edits })
+        self.change(&Order::Edit {
+            pid,
+            program: Some(program),
+            edits,
+        })
     }
 
     fn change(&self, order: &Order) -> Result<Duration> {
@@ -138,8 +170,14 @@ impl Ptracer {
 
     /// Ends the ptracer. What it had missed until then can still be read with `next`.
     pub fn let_go(&self) {
-        let lingers = matches!(self.line.ask(&Order::LetGo), Some(Reply::LetGo { lingers: true }));
-        let _ = nix::sys::wait::waitpid(self.pid, lingers.then_some(nix::sys::wait::WaitPidFlag::WNOHANG));
+        let lingers = matches!(
+            self.line.ask(&Order::LetGo),
+            Some(Reply::LetGo { lingers: true })
+        );
+        let _ = nix::sys::wait::waitpid(
+            self.pid,
+            lingers.then_some(nix::sys::wait::WaitPidFlag::WNOHANG),
+        );
     }
 }
 
@@ -147,7 +185,11 @@ fn own_cpu_clock() -> Result<ClockId> {
     let mut clock = 0;
     // SAFETY: the pointer is to a local.
     let error = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
-    if error == 0 { Ok(ClockId::from_raw(clock)) } else { Err(std::io::Error::from_raw_os_error(error).into()) }
+    if error == 0 {
+        Ok(ClockId::from_raw(clock))
+    } else {
+        Err(std::io::Error::from_raw_os_error(error).into())
+    }
 }
 
 /// The thread that reads what the ptracer says, and sends the heartbeat.
@@ -175,9 +217,12 @@ impl Listener {
                 Ok(0) | Err(_) => return,
             }
             if self.busy.0.load(Relaxed) > 0 && last_beat.elapsed() >= HEARTBEAT / 2 {
-                // A job that wants no CPU is stuck, perhaps on a file system, and nobody should wait for it.
+                // A job that wants no CPU is stuck, perhaps on a file system, and nobody should
+                // wait for it.
                 let cpu_time = self.callers_cpu_time.now().ok();
-                let is_runnable = || crate::target::stat(self.callers_id.as_raw()).is_some_and(|it| it.state == 'R');
+                let is_runnable = || {
+                    crate::target::stat(self.callers_id.as_raw()).is_some_and(|it| it.state == 'R')
+                };
                 if cpu_time != last_cpu_time || is_runnable() {
                     let _ = lock(&self.orders).write_all(&encode(&Order::StillBusy));
                 }

@@ -1,7 +1,8 @@
 //! Passes the deadlines of restarted waits from one run of a tool to the next.
 //!
-//! A wait that outlasts the ptracer has its whole time-out again. If a tool is run more often than that, the wait would
-//! never end. So the ptracer leaves a note of the first deadline, and the next one that breaks the same wait keeps to it.
+//! A wait that outlasts the ptracer has its whole time-out again. If a tool is run more often than
+//! that, the wait would never end. So the ptracer leaves a note of the first deadline, and the next
+//! one that breaks the same wait keeps to it.
 
 use super::sleepers::current_sleep;
 use crate::target::{monotonic_time, stat};
@@ -11,7 +12,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// It has a file for each thread, named by its id. Without the right to write here, no notes are left.
+/// It has a file for each thread, named by its id. Without the right to write here, no notes are
+/// left.
 const FOLDER: &str = "/run/memtap";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -30,15 +32,22 @@ impl Note {
     }
 
     fn is_current(self, tid: i32) -> bool {
-        current_sleep(tid) == Some(self.sleeps) && stat(tid).is_some_and(|stat| stat.starttime == self.started)
+        current_sleep(tid) == Some(self.sleeps)
+            && stat(tid).is_some_and(|stat| stat.starttime == self.started)
     }
 }
 
 /// For a thread that is asleep in its wait.
 pub fn leave(tid: i32, deadline: Instant) {
-    let (Some(stat), Some(sleeps)) = (stat(tid), current_sleep(tid)) else { return };
+    let (Some(stat), Some(sleeps)) = (stat(tid), current_sleep(tid)) else {
+        return;
+    };
     let deadline = monotonic_time() + deadline.saturating_duration_since(Instant::now());
-    let note = super::protocol::encode(&Note { started: stat.starttime, sleeps, deadline });
+    let note = super::protocol::encode(&Note {
+        started: stat.starttime,
+        sleeps,
+        deadline,
+    });
     let _ = std::fs::DirBuilder::new().mode(0o700).create(FOLDER);
     let _ = std::fs::write(Path::new(FOLDER).join(tid.to_string()), note);
 }
@@ -47,9 +56,17 @@ pub fn leave(tid: i32, deadline: Instant) {
 pub fn read() -> HashMap<i32, Note> {
     let mut notes = HashMap::default();
     for entry in std::fs::read_dir(FOLDER).into_iter().flatten().flatten() {
-        let Some(tid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+        let Some(tid) = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| name.parse().ok())
+        else {
+            continue;
+        };
         // One that cannot be parsed is being written.
-        let Ok(note) = serde_json::from_slice::<Note>(&std::fs::read(entry.path()).unwrap_or_default()) else {
+        let Ok(note) =
+            serde_json::from_slice::<Note>(&std::fs::read(entry.path()).unwrap_or_default())
+        else {
             continue;
         };
         if note.is_current(tid) {

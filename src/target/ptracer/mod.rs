@@ -1,8 +1,8 @@
 //! Holds processes with ptrace, so that the tool can act before they run on.
 //!
-//! The tracer is not the tool but the *ptracer*, a small process in a session of its own. The tool can be
-//! suspended, blocked or slow, and the ptracer then lets a waiting process go on and says so afterwards.
-//! If the ptracer dies, the kernel lets every process go.
+//! The tracer is not the tool but the *ptracer*, a small process in a session of its own. The tool
+//! can be suspended, blocked or slow, and the ptracer then lets a waiting process go on and says so
+//! afterwards. If the ptracer dies, the kernel lets every process go.
 
 mod alarm;
 mod boot;
@@ -22,5 +22,7 @@ mod waits;
 
 pub use client::{Busy, Ptracer};
 pub use launch::allow_fork;
-pub use protocol::{Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread};
+pub use protocol::{
+    Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread,
+};
 pub use waits::{Deadlines, NoDeadlines, WaitDeadlines};

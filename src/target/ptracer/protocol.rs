@@ -23,11 +23,13 @@ pub struct Scope {
 pub enum Reason {
     /// It has just been forked, and has not run yet.
     Born,
-    /// It has forked while many others wait. This keeps it from making more than the tool can serve.
+    /// It has forked while many others wait. This keeps it from making more than the tool can
+    /// serve.
     Forking,
     /// It has called exec, or has mapped a library.
     NewCode,
-    /// All the libraries that it starts with are mapped. This comes only after `Then::StopWhenLoaded`.
+    /// All the libraries that it starts with are mapped. This comes only after
+    /// `Then::StopWhenLoaded`.
     Loaded,
     /// It has run into a copy of a breakpoint, so the probes no longer see that code.
     CodeMoved,
@@ -158,7 +160,8 @@ pub enum Order {
         address: u64,
         count: usize,
     },
-    /// These breakpoints are about to be placed. Take them out of any copy that the process makes of its code.
+    /// These breakpoints are about to be placed. Take them out of any copy that the process makes
+    /// of its code.
     Guard {
         pid: i32,
         breakpoints: Vec<Breakpoint>,

@@ -1,4 +1,5 @@
-//! The calls by which a tracer waits for its tracees and resumes them. nix's have no real-time signals.
+//! The calls by which a tracer waits for its tracees and resumes them. nix's have no real-time
+//! signals.
 
 use crate::target::Memory;
 use nix::unistd::Pid;
@@ -39,17 +40,25 @@ fn wait(tid: Option<i32>, flags: i32) -> Option<Change> {
         _ if code != libc::CLD_TRAPPED => Kind::Dead,
         (0, signal) if signal == libc::SIGTRAP | 0x80 => Kind::Syscall,
         (0, signal) => Kind::Signal(signal),
-        (libc::PTRACE_EVENT_STOP, libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) => Kind::GroupStop,
+        (
+            libc::PTRACE_EVENT_STOP,
+            libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU,
+        ) => Kind::GroupStop,
         (event, _) => Kind::Event(event),
     };
     Some(Change { tid, kind })
 }
 
-/// The next change of this thread, or of any. To collect a signal's stop clears the signal, which would be
-/// lost if the tracer then died. So that kind comes again until the thread is resumed, or `collect` is called.
+/// The next change of this thread, or of any. To collect a signal's stop clears the signal, which
+/// would be lost if the tracer then died. So that kind comes again until the thread is resumed, or
+/// `collect` is called.
 pub fn next_change(tid: Option<i32>) -> Option<Change> {
     let change = wait(tid, libc::WNOWAIT | libc::WNOHANG)?;
-    if matches!(change.kind, Kind::Signal(_)) { Some(change) } else { collect(change.tid) }
+    if matches!(change.kind, Kind::Signal(_)) {
+        Some(change)
+    } else {
+        collect(change.tid)
+    }
 }
 
 pub fn collect(tid: i32) -> Option<Change> {
@@ -57,7 +66,8 @@ pub fn collect(tid: i32) -> Option<Change> {
 }
 
 pub fn request(request: libc::c_uint, tid: i32, signal: i32) {
-    // SAFETY: these requests take a signal number and no address. They fail only if the thread is gone.
+    // SAFETY: these requests take a signal number and no address. They fail only if the thread is
+    // gone.
     unsafe { libc::ptrace(request, tid, 0, signal as libc::c_long) };
 }
 
@@ -70,19 +80,44 @@ pub fn interrupt(tid: i32) {
 pub fn blocked_signals(tid: i32) -> Option<u64> {
     let mut mask = 0u64;
     // SAFETY: the kernel writes as many bytes as it is told to.
-    (unsafe { libc::ptrace(libc::PTRACE_GETSIGMASK, tid, size_of::<u64>(), &raw mut mask) } == 0).then_some(mask)
+    (unsafe {
+        libc::ptrace(
+            libc::PTRACE_GETSIGMASK,
+            tid,
+            size_of::<u64>(),
+            &raw mut mask,
+        )
+    } == 0)
+        .then_some(mask)
 }
 
 pub fn set_blocked_signals(tid: i32, mask: u64) {
     // SAFETY: the kernel reads as many bytes as it is told to.
-    unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, size_of::<u64>(), &raw const mask) };
+    unsafe {
+        libc::ptrace(
+            libc::PTRACE_SETSIGMASK,
+            tid,
+            size_of::<u64>(),
+            &raw const mask,
+        )
+    };
 }
 
-/// `/proc/PID/mem` can be built to ignore a page's protection only for the tracer, or for nobody. ptrace always does.
+/// `/proc/PID/mem` can be built to ignore a page's protection only for the tracer, or for nobody.
+/// ptrace always does.
 pub fn peek(tid: i32, address: u64, count: usize) -> Option<Vec<u64>> {
-    let word = |index: u64| nix::sys::ptrace::read(Pid::from_raw(tid), address.wrapping_add(8 * index) as _).ok();
-    let one_by_one = || (0..count as u64).map(|index| Some(word(index)? as u64)).collect();
-    Memory::of(tid).and_then(|memory| memory.words(address, count)).ok().or_else(one_by_one)
+    let word = |index: u64| {
+        nix::sys::ptrace::read(Pid::from_raw(tid), address.wrapping_add(8 * index) as _).ok()
+    };
+    let one_by_one = || {
+        (0..count as u64)
+            .map(|index| Some(word(index)? as u64))
+            .collect()
+    };
+    Memory::of(tid)
+        .and_then(|memory| memory.words(address, count))
+        .ok()
+        .or_else(one_by_one)
 }
 
 pub fn signal_bit(signal: i32) -> u64 {

@@ -1,8 +1,8 @@
 //! Threads that a pause leaves asleep.
 //!
-//! A stop breaks a wait such as `epoll_wait`, and without BPF nothing tells how much of its time-out was left. To restart
-//! it at every pause would keep it from ever timing out. But a thread that is asleep changes no memory, so it need not be
-//! stopped unless it wakes.
+//! A stop breaks a wait such as `epoll_wait`, and without BPF nothing tells how much of its
+//! time-out was left. To restart it at every pause would keep it from ever timing out. But a thread
+//! that is asleep changes no memory, so it need not be stopped unless it wakes.
 
 use super::ptrace;
 use crate::arch::{self, TimeOut};
@@ -10,7 +10,8 @@ use crate::target::{Status, proc_path, threads};
 use foldhash::HashMap;
 use std::time::{Duration, Instant};
 
-/// A thread that has slept for less than this is likely to wake during the pause, and loses little by a restart.
+/// A thread that has slept for less than this is likely to wake during the pause, and loses little
+/// by a restart.
 const SOUND_SLEEP: Duration = Duration::from_millis(10);
 const SHORTEST_BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 
@@ -24,14 +25,19 @@ pub struct Sleepers {
     has_woken: bool,
 }
 
-/// How many times the thread has gone to sleep or stopped. As long as this stays the same, it is in the same wait.
+/// How many times the thread has gone to sleep or stopped. As long as this stays the same, it is in
+/// the same wait.
 pub fn sleeps(tid: i32) -> Option<u64> {
     Some(Status::of(tid)?.number("voluntary_ctxt_switches")? as u64)
 }
 
 /// The same, if it is asleep now.
 pub fn current_sleep(tid: i32) -> Option<u64> {
-    let status = Status::of(tid).filter(|status| status.field("State").is_some_and(|state| state.starts_with('S')))?;
+    let status = Status::of(tid).filter(|status| {
+        status
+            .field("State")
+            .is_some_and(|state| state.starts_with('S'))
+    })?;
     Some(status.number("voluntary_ctxt_switches")? as u64)
 }
 
@@ -39,9 +45,12 @@ fn may_time_out(tid: i32) -> Option<bool> {
     let line = std::fs::read_to_string(proc_path(tid, "syscall")).ok()?;
     let mut words = line.split_whitespace();
     let number = words.next()?.parse().ok()?;
-    let arguments: Vec<u64> = words.map_while(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+    let arguments: Vec<u64> = words
+        .map_while(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok())
+        .collect();
     let can_have_one = |descriptor: &u64| {
-        let file = std::fs::read_link(proc_path(tid, &format!("fd/{}", *descriptor as i32))).unwrap_or_default();
+        let file = std::fs::read_link(proc_path(tid, &format!("fd/{}", *descriptor as i32)))
+            .unwrap_or_default();
         file.to_string_lossy().starts_with("socket:") || file.starts_with("/dev")
     };
     Some(match arch::time_out_of(number, arguments.first_chunk()?) {
@@ -53,10 +62,16 @@ fn may_time_out(tid: i32) -> Option<bool> {
 
 impl Sleepers {
     pub fn of(pid: i32) -> Self {
-        let in_timed_wait = |tid| Some((tid, current_sleep(tid)?)).filter(|_| may_time_out(tid) == Some(true));
+        let in_timed_wait =
+            |tid| Some((tid, current_sleep(tid)?)).filter(|_| may_time_out(tid) == Some(true));
         let asleep = threads(pid).into_iter().filter_map(in_timed_wait).collect();
         let now = Instant::now();
-        Self { asleep, found_at: now, next_look: now, has_woken: false }
+        Self {
+            asleep,
+            found_at: now,
+            next_look: now,
+            has_woken: false,
+        }
     }
 
     /// Whether they have been watched for long enough to tell those that sleep soundly.
@@ -65,13 +80,18 @@ impl Sleepers {
     }
 
     pub fn begin_pause(&mut self) {
-        self.asleep.retain(|&tid, &mut count| current_sleep(tid) == Some(count));
+        self.asleep
+            .retain(|&tid, &mut count| current_sleep(tid) == Some(count));
         self.has_woken = false;
     }
 
     /// Returns whether any has woken during the pause. None is stopped for it now.
     pub fn end_pause(&self) -> bool {
-        self.has_woken || self.asleep.iter().any(|(&tid, &count)| current_sleep(tid) != Some(count))
+        self.has_woken
+            || self
+                .asleep
+                .iter()
+                .any(|(&tid, &count)| current_sleep(tid) != Some(count))
     }
 
     pub fn contains(&self, tid: i32) -> bool {
@@ -82,10 +102,14 @@ impl Sleepers {
         self.asleep.is_empty()
     }
 
-    /// Stops those that have woken. With thousands of threads, this gets a fifth of the time at most.
+    /// Stops those that have woken. With thousands of threads, this gets a fifth of the time at
+    /// most.
     pub fn look(&mut self) {
         let start = Instant::now();
-        for (tid, _) in self.asleep.extract_if(|&tid, &mut count| current_sleep(tid) != Some(count)) {
+        for (tid, _) in self
+            .asleep
+            .extract_if(|&tid, &mut count| current_sleep(tid) != Some(count))
+        {
             ptrace::interrupt(tid);
             self.has_woken = true;
         }

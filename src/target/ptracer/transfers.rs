@@ -1,9 +1,10 @@
 //! Finishes a blocking write, or a read with `MSG_WAITALL`, that a stop has cut short.
 //!
-//! Such a call has moved some bytes, so it cannot be restarted. To make the thread ask for the rest would mean
-//! changing its arguments and adding up the results, and the stream would be corrupt if the ptracer died in between.
-//! So the thread stays stopped, and the ptracer moves the rest through a copy of its descriptor. After each piece
-//! it updates the call's result, which is therefore right, if short, whenever the thread goes on.
+//! Such a call has moved some bytes, so it cannot be restarted. To make the thread ask for the rest
+//! would mean changing its arguments and adding up the results, and the stream would be corrupt if
+//! the ptracer died in between. So the thread stays stopped, and the ptracer moves the rest through
+//! a copy of its descriptor. After each piece it updates the call's result, which is therefore
+//! right, if short, whenever the thread goes on.
 
 use super::ptrace::signal_bit;
 use crate::arch::Registers;
@@ -11,7 +12,9 @@ use crate::target::{Memory, Status, proc_path};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockType, SockaddrLike, SockaddrStorage, sockopt};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, SockType, SockaddrLike, SockaddrStorage, sockopt,
+};
 use nix::unistd::Pid;
 use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
@@ -48,7 +51,10 @@ pub struct Transfer {
 /// The buffers of an array of `iovec`.
 fn vectors(memory: &Memory, address: u64, count: u64) -> Option<VecDeque<Range<u64>>> {
     let words = memory.words(address, 2 * count.min(1024) as usize).ok()?;
-    words.chunks(2).map(|vector| Some(vector[0]..vector[0].checked_add(vector[1])?)).collect()
+    words
+        .chunks(2)
+        .map(|vector| Some(vector[0]..vector[0].checked_add(vector[1])?))
+        .collect()
 }
 
 /// A copy of one of the process's descriptors.
@@ -57,20 +63,41 @@ fn copy_descriptor(pid: i32, descriptor: u64) -> Option<File> {
     unsafe {
         let own = |result: i64| (result >= 0).then(|| File::from_raw_fd(result as i32));
         let process = own(libc::syscall(libc::SYS_pidfd_open, pid, 0))?;
-        own(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor as i32, 0))
+        own(libc::syscall(
+            libc::SYS_pidfd_getfd,
+            process.as_raw_fd(),
+            descriptor as i32,
+            0,
+        ))
     }
 }
 
 /// Whether the thread has just left a call of a kind that can be cut short, having moved something.
 pub fn may_be_cut(registers: &Registers) -> bool {
     use libc::*;
-    let kinds = [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg];
-    registers.result() > 0 && registers.syscall().is_some_and(|number| kinds.contains(&number))
+    let kinds = [
+        SYS_write,
+        SYS_writev,
+        SYS_sendto,
+        SYS_sendmsg,
+        SYS_recvfrom,
+        SYS_recvmsg,
+    ];
+    registers.result() > 0
+        && registers
+            .syscall()
+            .is_some_and(|number| kinds.contains(&number))
 }
 
 impl Transfer {
-    /// None if the call is whole, or is one that may return short anyway. `deadline` is that of its time-out.
-    pub fn begin(pid: i32, tid: i32, registers: &Registers, deadline: Option<Instant>) -> Option<Self> {
+    /// None if the call is whole, or is one that may return short anyway. `deadline` is that of its
+    /// time-out.
+    pub fn begin(
+        pid: i32,
+        tid: i32,
+        registers: &Registers,
+        deadline: Option<Instant>,
+    ) -> Option<Self> {
         let number = registers.syscall()?;
         let [descriptor, buffer, third, fourth, ..] = registers.syscall_arguments();
         let memory = Memory::of(tid).ok()?;
@@ -89,18 +116,30 @@ impl Transfer {
         let receives = matches!(number, libc::SYS_recvfrom | libc::SYS_recvmsg);
         advance(&mut rest, done);
         let has_plain_flags = (MsgFlags::MSG_WAITALL | MsgFlags::MSG_NOSIGNAL).contains(flags);
-        if rest.is_empty() || !has_plain_flags || (receives && !flags.contains(MsgFlags::MSG_WAITALL)) {
+        if rest.is_empty()
+            || !has_plain_flags
+            || (receives && !flags.contains(MsgFlags::MSG_WAITALL))
+        {
             return None;
         }
 
         let mut file = copy_descriptor(pid, descriptor)?;
-        if OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?).contains(OFlag::O_NONBLOCK) {
+        if OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?)
+            .contains(OFlag::O_NONBLOCK)
+        {
             return None;
         }
         let direction = if file.metadata().ok()?.file_type().is_fifo() {
             // Opened anew, so that it can be non-blocking for us alone.
-            let path = proc_path(std::process::id() as i32, &format!("fd/{}", file.as_raw_fd()));
-            file = OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+            let path = proc_path(
+                std::process::id() as i32,
+                &format!("fd/{}", file.as_raw_fd()),
+            );
+            file = OpenOptions::new()
+                .write(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(path)
+                .ok()?;
             Direction::WriteToPipe
         } else if !can_go_on_with_socket(&file, number, receives, deadline) {
             return None;
@@ -109,11 +148,24 @@ impl Transfer {
         } else {
             Direction::Send
         };
-        Some(Self { tid, file, direction, memory, rest, done, deadline, last_signal_check: Instant::now() })
+        Some(Self {
+            tid,
+            file,
+            direction,
+            memory,
+            rest,
+            done,
+            deadline,
+            last_signal_check: Instant::now(),
+        })
     }
 
     pub fn poll_fd(&self) -> PollFd<'_> {
-        let ready = if self.direction == Direction::Receive { PollFlags::POLLIN } else { PollFlags::POLLOUT };
+        let ready = if self.direction == Direction::Receive {
+            PollFlags::POLLIN
+        } else {
+            PollFlags::POLLOUT
+        };
         PollFd::new(self.file.as_fd(), ready)
     }
 
@@ -122,7 +174,9 @@ impl Transfer {
         // An error is left for the thread's next call to find.
         let mut polled = [self.poll_fd()];
         let has_failed = poll(&mut polled, PollTimeout::ZERO).is_err()
-            || polled[0].revents().is_none_or(|events| events.contains(PollFlags::POLLERR));
+            || polled[0]
+                .revents()
+                .is_none_or(|events| events.contains(PollFlags::POLLERR));
         if has_failed || self.has_signal() {
             return true;
         }
@@ -132,17 +186,23 @@ impl Transfer {
                 self.done += bytes as u64;
                 advance(&mut self.rest, bytes as u64);
                 let thread = Pid::from_raw(self.tid);
-                let Some(registers) = Registers::of(thread) else { return true };
+                let Some(registers) = Registers::of(thread) else {
+                    return true;
+                };
                 registers.set_result(thread, self.done as i64);
                 self.rest.is_empty() || self.done >= MOST_BYTES
             }
-            Err(Errno::EAGAIN) => self.deadline.is_some_and(|deadline| Instant::now() >= deadline),
+            Err(Errno::EAGAIN) => self
+                .deadline
+                .is_some_and(|deadline| Instant::now() >= deadline),
             Err(_) => true,
         }
     }
 
     fn move_piece(&mut self) -> nix::Result<usize> {
-        let Some(next) = self.rest.front() else { return Ok(0) };
+        let Some(next) = self.rest.front() else {
+            return Ok(0);
+        };
         let mut piece = vec![0; (next.end - next.start).min(PIECE_BYTES) as usize];
         let socket = self.file.as_raw_fd();
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
@@ -152,7 +212,9 @@ impl Transfer {
             let stored = self.memory.write_as_its_own(next.start, &piece[..length])?;
             return socket::recv(socket, &mut piece[..stored], flags);
         }
-        self.memory.read(next.start, &mut piece).map_err(|_| Errno::EFAULT)?;
+        self.memory
+            .read(next.start, &mut piece)
+            .map_err(|_| Errno::EFAULT)?;
         match self.direction {
             Direction::WriteToPipe => nix::unistd::write(&self.file, &piece),
             _ => socket::send(socket, &piece, flags),
@@ -165,18 +227,30 @@ impl Transfer {
             return false;
         }
         self.last_signal_check = Instant::now();
-        let Some(status) = Status::of(self.tid) else { return true };
-        (status.mask("SigPnd") | status.mask("ShdPnd")) & !status.mask("SigBlk") & !ignored_signals(&status) != 0
+        let Some(status) = Status::of(self.tid) else {
+            return true;
+        };
+        (status.mask("SigPnd") | status.mask("ShdPnd"))
+            & !status.mask("SigBlk")
+            & !ignored_signals(&status)
+            != 0
     }
 }
 
-fn can_go_on_with_socket(socket: &File, syscall: i64, receives: bool, deadline: Option<Instant>) -> bool {
+fn can_go_on_with_socket(
+    socket: &File,
+    syscall: i64,
+    receives: bool,
+    deadline: Option<Instant>,
+) -> bool {
     if socket::getsockopt(socket, sockopt::SockType) != Ok(SockType::Stream) {
         return false;
     }
     // Descriptors may be on their way, and would arrive in the ptracer.
     let address = socket::getsockname::<SockaddrStorage>(socket.as_raw_fd());
-    if syscall == libc::SYS_recvmsg && address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix)) {
+    if syscall == libc::SYS_recvmsg
+        && address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
+    {
         return false;
     }
     // With a time-out and no wait that was broken, it is the time-out that has ended the call.
@@ -185,7 +259,8 @@ fn can_go_on_with_socket(socket: &File, syscall: i64, receives: bool, deadline: 
     } else {
         socket::getsockopt(socket, sockopt::SendTimeout)
     };
-    deadline.is_some() || timeout.is_ok_and(|timeout| timeout.tv_sec() == 0 && timeout.tv_usec() == 0)
+    deadline.is_some()
+        || timeout.is_ok_and(|timeout| timeout.tv_sec() == 0 && timeout.tv_usec() == 0)
 }
 
 /// Drops the first `bytes` of the buffers, and any that are empty.
@@ -203,7 +278,9 @@ fn advance(buffers: &mut VecDeque<Range<u64>>, mut bytes: u64) {
 
 /// The signals that would never have reached the thread untraced.
 pub fn ignored_signals(status: &Status) -> u64 {
-    let by_default: u64 =
-        [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH, libc::SIGCONT].into_iter().map(signal_bit).sum();
+    let by_default: u64 = [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH, libc::SIGCONT]
+        .into_iter()
+        .map(signal_bit)
+        .sum();
     status.mask("SigIgn") | (by_default & !status.mask("SigCgt"))
 }

@@ -1,7 +1,8 @@
-//! Hides our stops from the waits that they break with `EINTR`. The kernel also wakes a traced thread for
-//! the signals that it ignores, and that breaks the same waits.
+//! Hides our stops from the waits that they break with `EINTR`. The kernel also wakes a traced
+//! thread for the signals that it ignores, and that breaks the same waits.
 //!
-//! The call is restarted. That begins its time-out anew, so the ptracer ends the call itself at the first deadline.
+//! The call is restarted. That begins its time-out anew, so the ptracer ends the call itself at the
+//! first deadline.
 
 use crate::arch::{self, CallWatch, ERESTARTNOHAND, Registers};
 use crate::target::monotonic_time;
@@ -19,7 +20,8 @@ pub trait Deadlines {
     fn descriptor(&self) -> Option<RawFd>;
 }
 
-/// The map `deadlines` of `bpf/deadlines.h`. A descriptor is all that a ptracer can inherit through an exec.
+/// The map `deadlines` of `bpf/deadlines.h`. A descriptor is all that a ptracer can inherit through
+/// an exec.
 pub struct WaitDeadlines(pub OwnedFd);
 
 impl Deadlines for WaitDeadlines {
@@ -27,7 +29,11 @@ impl Deadlines for WaitDeadlines {
         let mut nanoseconds = 0u64;
         // SAFETY: the map's keys have 4 bytes, and its values 8.
         let error = unsafe {
-            bpf_map_lookup_and_delete_elem(self.0.as_raw_fd(), (&raw const tid).cast(), (&raw mut nanoseconds).cast())
+            bpf_map_lookup_and_delete_elem(
+                self.0.as_raw_fd(),
+                (&raw const tid).cast(),
+                (&raw mut nanoseconds).cast(),
+            )
         };
         let left = Duration::from_nanos(nanoseconds).saturating_sub(monotonic_time());
         Instant::now().checked_add(left).filter(|_| error == 0)
@@ -51,7 +57,8 @@ impl Deadlines for NoDeadlines {
     }
 }
 
-/// A wait with a time-out that has been restarted. Its thread stops at each system call until it is over.
+/// A wait with a time-out that has been restarted. Its thread stops at each system call until it is
+/// over.
 #[derive(Clone, Copy)]
 pub struct Wait {
     pub deadline: Instant,
@@ -77,13 +84,23 @@ fn timed_out(syscall: i64) -> i64 {
     -i64::from(error)
 }
 
-/// For a stopped thread whose wait `is_broken`. Returns the wait if it has to be watched from now on.
-pub fn restart(tid: i32, registers: Registers, watch: &mut CallWatch, deadline: Option<Instant>) -> Option<Wait> {
+/// For a stopped thread whose wait `is_broken`. Returns the wait if it has to be watched from now
+/// on.
+pub fn restart(
+    tid: i32,
+    registers: Registers,
+    watch: &mut CallWatch,
+    deadline: Option<Instant>,
+) -> Option<Wait> {
     if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
         let result = timed_out(registers.syscall()?);
         registers.set_result(Pid::from_raw(tid), result);
         return None;
     }
     watch.restart(Pid::from_raw(tid), registers);
-    Some(Wait { deadline: deadline?, is_due: false, is_inside: false })
+    Some(Wait {
+        deadline: deadline?,
+        is_due: false,
+        is_inside: false,
+    })
 }

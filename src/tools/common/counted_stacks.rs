@@ -14,13 +14,17 @@ use std::time::Duration;
 
 pub struct CountedStacks {
     stacks: StackStore,
-    /// What is counted, for the `Tracing` line. None if it is the calls of an allocator, which is then named.
+    /// What is counted, for the `Tracing` line. None if it is the calls of an allocator, which is
+    /// then named.
     subject: Option<&'static str>,
 }
 
 impl CountedStacks {
     pub fn new(subject: Option<&'static str>, counts_in_kernel: bool, limits: &Limits) -> Self {
-        Self { stacks: StackStore::new(limits, counts_in_kernel), subject }
+        Self {
+            stacks: StackStore::new(limits, counts_in_kernel),
+            subject,
+        }
     }
 }
 
@@ -31,9 +35,13 @@ impl Observer for CountedStacks {
             Event::Space(SpaceEvent::Retired(space)) => {
                 self.stacks.retire(space, |_| true);
             }
-            Event::Heap(HeapEvent { change: HeapChange::Allocated { block: Some(call), .. }, .. }) => {
-                self.stacks.add_sample(call)
-            }
+            Event::Heap(HeapEvent {
+                change:
+                    HeapChange::Allocated {
+                        block: Some(call), ..
+                    },
+                ..
+            }) => self.stacks.add_sample(call),
             _ => {}
         }
     }
@@ -70,7 +78,9 @@ impl Tool for CountedStacks {
     }
 
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<StackSnapshot> {
-        let rows = self.stacks.rows(&tracer.stack_counts()?, summary.is_delta());
+        let rows = self
+            .stacks
+            .rows(&tracer.stack_counts()?, summary.is_delta());
         if summary.is_delta() {
             self.stacks.forget_the_dead();
         }
@@ -90,6 +100,9 @@ pub struct CountedPresenter {
 
 impl Presenter<StackSnapshot> for CountedPresenter {
     fn present(&mut self, snapshot: StackSnapshot, summary: Summary) -> Finished<'_> {
-        self.output.finish(self.builder.build(snapshot, &summary, &self.if_empty), Some(&summary))
+        self.output.finish(
+            self.builder.build(snapshot, &summary, &self.if_empty),
+            Some(&summary),
+        )
     }
 }

@@ -29,26 +29,41 @@ impl StackOutput {
         let known = report.warnings.len();
         let was_partial = report.is_partial();
         if was_partial {
-            report
-                .warnings
-                .push("the input was filtered before it was saved, so some of its stacks are missing".into());
+            report.warnings.push(
+                "the input was filtered before it was saved, so some of its stacks are missing"
+                    .into(),
+            );
         }
         // A server gets what is outstanding, so the filters must not go by what has changed.
         if self.metrics.is_some() && report.is_of_changes() {
             report.forget_changes();
         }
-        let outstanding = (self.pusher.is_some() && report.is_of_changes()).then(|| self.outstanding(report.clone()));
-        let undecided_bytes = self.fail_over.map_or(0, |_| self.filter.undecided_bytes(&report));
-        let filtered = Filtered { bytes: self.filter.apply(&mut report).bytes, undecided_bytes, was_partial };
+        let outstanding = (self.pusher.is_some() && report.is_of_changes())
+            .then(|| self.outstanding(report.clone()));
+        let undecided_bytes = self
+            .fail_over
+            .map_or(0, |_| self.filter.undecided_bytes(&report));
+        let filtered = Filtered {
+            bytes: self.filter.apply(&mut report).bytes,
+            undecided_bytes,
+            was_partial,
+        };
         if had_stacks && report.stacks.is_empty() {
-            report.warnings.push("the report is empty because the filters removed every stack".into());
+            report
+                .warnings
+                .push("the report is empty because the filters removed every stack".into());
         }
         for warning in &report.warnings[known..] {
             self.log.print_warning(warning);
         }
-        let verdict = self.fail_over.map_or(Ok(()), |limit| judge(&report, filtered, limit));
+        let verdict = self
+            .fail_over
+            .map_or(Ok(()), |limit| judge(&report, filtered, limit));
         let pushed = self.push(outstanding.as_ref().unwrap_or(&report), summary);
-        Finished { render: Some(self.renderer(report, summary)), verdict: verdict.and(pushed) }
+        Finished {
+            render: Some(self.renderer(report, summary)),
+            verdict: verdict.and(pushed),
+        }
     }
 
     fn outstanding(&self, mut delta: Report) -> Report {
@@ -59,7 +74,9 @@ impl StackOutput {
 
     /// Only the loss of a run's one report is a failure.
     fn push(&mut self, report: &Report, summary: Option<&Summary>) -> Result<()> {
-        let Some(pusher) = &mut self.pusher else { return Ok(()) };
+        let Some(pusher) = &mut self.pusher else {
+            return Ok(());
+        };
         match summary.filter(|summary| summary.is_one_of_several) {
             Some(summary) => pusher.push_later(report, summary.last),
             None => pusher.push_now(report)?,
@@ -74,7 +91,9 @@ impl StackOutput {
         }
         // A report of an interval has only what has changed.
         if report.delta {
-            report.stacks.retain(|stack| stack.baseline != Some(stack.totals()));
+            report
+                .stacks
+                .retain(|stack| stack.baseline != Some(stack.totals()));
         }
         let Some(functions) = self.functions else {
             return Box::new(move |out| format::render(&report, self.format, &self.text, out));
@@ -83,6 +102,14 @@ impl StackOutput {
         for warning in &table.warnings {
             self.log.print_warning(warning);
         }
-        Box::new(move |out| Ok(format::functions::render(&report, &table, self.format, &self.text, out)?))
+        Box::new(move |out| {
+            Ok(format::functions::render(
+                &report,
+                &table,
+                self.format,
+                &self.text,
+                out,
+            )?)
+        })
     }
 }

@@ -38,21 +38,32 @@ impl Cli for KmallocTop {
     const TOOL: ToolName = ToolName::KmallocTop;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { mut common, only, stacks } = self;
+        let Self {
+            mut common,
+            only,
+            stacks,
+        } = self;
         // The classic script passed -o on to SystemTap, where -p4 means "compile only".
-        let for_stap =
-            common.trace.output.output.take_if(|value| {
-                value.to_str().is_some_and(|text| text.trim().len() > 1 && text.trim().starts_with('-'))
-            });
-        let for_stap = for_stap.map(|value| value.to_string_lossy().replace("-p 4", "-p4")).unwrap_or_default();
-        let (checks, ignored): (Vec<&str>, Vec<&str>) = for_stap.split_whitespace().partition(|word| *word == "-p4");
+        let for_stap = common.trace.output.output.take_if(|value| {
+            value
+                .to_str()
+                .is_some_and(|text| text.trim().len() > 1 && text.trim().starts_with('-'))
+        });
+        let for_stap = for_stap
+            .map(|value| value.to_string_lossy().replace("-p 4", "-p4"))
+            .unwrap_or_default();
+        let (checks, ignored): (Vec<&str>, Vec<&str>) =
+            for_stap.split_whitespace().partition(|word| *word == "-p4");
         common.check |= !checks.is_empty();
 
         let role = only.role(&common.trace.target)?;
         common.trace.pushes = stacks.view.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, role)?;
         if run.limits.files != Limits::default().files {
-            return Err(usage("--max-files is for the tools that look at files, and this one does not; leave it out"));
+            return Err(usage(
+                "--max-files is for the tools that look at files, and this one does not; leave it \
+                 out",
+            ));
         }
         run.count_by_intervals_if_forgetting();
         if !ignored.is_empty() {
@@ -63,11 +74,23 @@ impl Cli for KmallocTop {
         }
         let output = stacks.output(Self::TOOL, Source::Kmalloc, &run)?;
         if !stacks.input.is_empty() {
-            return stacks.view.render_saved(&stacks.input, Self::TOOL, &run, output, Vec::new());
+            return stacks
+                .view
+                .render_saved(&stacks.input, Self::TOOL, &run, output, Vec::new());
         }
         let options = stacks.options(&mut run)?;
         let builder = options.builder(Self::TOOL, Source::Kmalloc, Vec::new(), &run.log);
         let if_empty = options.if_empty("nothing that was traced called kmalloc; trace for longer");
-        trace(&run, &Options { sizes: options.sizes }, CountedPresenter { builder, if_empty, output })
+        trace(
+            &run,
+            &Options {
+                sizes: options.sizes,
+            },
+            CountedPresenter {
+                builder,
+                if_empty,
+                output,
+            },
+        )
     }
 }

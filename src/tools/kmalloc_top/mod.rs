@@ -25,7 +25,11 @@ impl Blueprint for Options {
         setup.sizes = self.sizes;
         setup.counts_in_kernel = true;
         setup.preallocate_stacks = true;
-        Ok(Request { setup, stacks: Stacks::Kernel, ptrace_policy: PtracePolicy::Never })
+        Ok(Request {
+            setup,
+            stacks: Stacks::Kernel,
+            ptrace_policy: PtracePolicy::Never,
+        })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {

@@ -6,13 +6,17 @@ use crate::model::{Measure, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::trace;
 use crate::tools::common::args::modes::{of_check, of_input, options_of};
-use crate::tools::common::args::{CommandRole, Common, StackArgs, TARGETS, UserArgs, WeightArgs, only, require_target};
+use crate::tools::common::args::{
+    CommandRole, Common, StackArgs, TARGETS, UserArgs, WeightArgs, only, require_target,
+};
 use crate::tools::common::counted_stacks::CountedPresenter;
 use crate::tools::common::{Cli, units};
 use std::ffi::OsString;
 use std::time::Duration;
 
-const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus, Stap, Bpftrace];
+const FORMATS: &[Format] = &[
+    Text, Json, Csv, Folded, Svg, Pprof, Prometheus, Stap, Bpftrace,
+];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -60,16 +64,32 @@ impl Cli for MallocStacks {
     const TOOL: ToolName = ToolName::MallocStacks;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { subject, mut common, stacks, user } = self;
-        let SubjectArgs { process, source, major, slower } = subject;
+        let Self {
+            subject,
+            mut common,
+            stacks,
+            user,
+        } = self;
+        let SubjectArgs {
+            process,
+            source,
+            major,
+            slower,
+        } = subject;
         if !user.allocator.is_empty() && source != Counted::Calls {
-            return Err(usage("--allocator names functions to probe; add --source calls"));
+            return Err(usage(
+                "--allocator names functions to probe; add --source calls",
+            ));
         }
         if user.in_process && source != Counted::Calls {
-            return Err(usage("--in-process samples allocator calls; add --source calls"));
+            return Err(usage(
+                "--in-process samples allocator calls; add --source calls",
+            ));
         }
         if (major || slower.is_some()) && source != Counted::Faults {
-            return Err(usage("--major and --slower choose among page faults; add --source faults"));
+            return Err(usage(
+                "--major and --slower choose among page faults; add --source faults",
+            ));
         }
         if process.is_some() {
             common.trace.target.names.name = process;
@@ -82,17 +102,44 @@ impl Cli for MallocStacks {
         }
         let output = stacks.output(Self::TOOL, source.into(), &run)?;
         if !stacks.input.is_empty() {
-            return stacks.view.render_saved(&stacks.input, Self::TOOL, &run, output, user.debug_dirs.checked()?);
+            return stacks.view.render_saved(
+                &stacks.input,
+                Self::TOOL,
+                &run,
+                output,
+                user.debug_dirs.checked()?,
+            );
         }
         let mut options = stacks.options(&mut run)?;
         user.apply(&mut options, &mut run)?;
         let is_timed = major || slower.is_some() || output.filter.weight == Some(Measure::Time);
-        let timing = is_timed.then(|| Timing { major, slower: slower.unwrap_or_default() });
+        let timing = is_timed.then(|| Timing {
+            major,
+            slower: slower.unwrap_or_default(),
+        });
         let builder = match timing {
-            Some(timing) => options.builder(Self::TOOL, source.into(), timing.scope(), &run.log).with_times(),
+            Some(timing) => options
+                .builder(Self::TOOL, source.into(), timing.scope(), &run.log)
+                .with_times(),
             None => options.builder(Self::TOOL, source.into(), Vec::new(), &run.log),
         };
-        let if_empty = options.if_empty(timing.and_then(Timing::if_empty).unwrap_or(source.if_empty()));
-        trace(&run, &Options { source, timing, stacks: options }, CountedPresenter { builder, if_empty, output })
+        let if_empty = options.if_empty(
+            timing
+                .and_then(Timing::if_empty)
+                .unwrap_or(source.if_empty()),
+        );
+        trace(
+            &run,
+            &Options {
+                source,
+                timing,
+                stacks: options,
+            },
+            CountedPresenter {
+                builder,
+                if_empty,
+                output,
+            },
+        )
     }
 }

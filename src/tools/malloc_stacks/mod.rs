@@ -43,13 +43,16 @@ impl Counted {
     fn if_empty(self) -> &'static str {
         match self {
             Self::Syscalls => {
-                "the target asked the kernel for no memory; it may be reusing what it has, so try --source faults or calls"
+                "the target asked the kernel for no memory; it may be reusing what it has, so try \
+                 --source faults or calls"
             }
             Self::Calls => {
-                "the target did not call its allocator; it may be idle, or have a heap of its own, so try --source faults"
+                "the target did not call its allocator; it may be idle, or have a heap of its \
+                 own, so try --source faults"
             }
             Self::Faults => {
-                "the target touched no new page; it may be idle, or reusing what it has, so try --source calls"
+                "the target touched no new page; it may be idle, or reusing what it has, so try \
+                 --source calls"
             }
         }
     }
@@ -69,13 +72,25 @@ impl Blueprint for Options {
         let hooks = match self.source {
             Counted::Syscalls => vec![Hook::Lock, Hook::Unlock],
             Counted::Faults => {
-                let ends: &[Hook] = if self.timing.is_some() { &Timing::HOOKS } else { &[Hook::Fault] };
-                [Hook::FAULT_STARTS, ends, &[Hook::RssChange, Hook::Lock, Hook::Unlock]].concat()
+                let ends: &[Hook] = if self.timing.is_some() {
+                    &Timing::HOOKS
+                } else {
+                    &[Hook::Fault]
+                };
+                [
+                    Hook::FAULT_STARTS,
+                    ends,
+                    &[Hook::RssChange, Hook::Lock, Hook::Unlock],
+                ]
+                .concat()
             }
             Counted::Calls => Vec::new(),
         };
         let (stacks, ptrace_policy) = match self.source {
-            Counted::Calls => (self.stacks.allocator_stacks(Purpose::Calls), PtracePolicy::Children),
+            Counted::Calls => (
+                self.stacks.allocator_stacks(Purpose::Calls),
+                PtracePolicy::Children,
+            ),
             _ => (Stacks::User, PtracePolicy::UntilLoaded),
         };
         let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
@@ -84,7 +99,11 @@ impl Blueprint for Options {
         setup.pages.weighs_faults = self.source == Counted::Faults;
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = !self.stacks.in_process;
-        Ok(Request { setup, stacks, ptrace_policy: self.stacks.ptrace_policy(ptrace_policy) })
+        Ok(Request {
+            setup,
+            stacks,
+            ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
+        })
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {

@@ -29,7 +29,8 @@ Examples:
 pub struct MemLeak {
     #[command(flatten)]
     common: Common,
-    /// Say at once what the target's memory is and why, from before the tool came too; traces nothing
+    /// Say at once what the target's memory is and why, from before the tool came too; traces
+    /// nothing
     #[arg(long, help_heading = TARGETS)]
     explain: bool,
     #[command(flatten)]
@@ -58,30 +59,101 @@ struct MemoryArgs {
 
 impl MemoryArgs {
     fn with(self, user: UserArgs) -> Memory {
-        if self.kernel { Memory::Kernel } else { Memory::Processes(Inside { heap: self.heap, user }) }
+        if self.kernel {
+            Memory::Kernel
+        } else {
+            Memory::Processes(Inside {
+                heap: self.heap,
+                user,
+            })
+        }
     }
 }
 
 impl MemLeak {
-    /// Nothing that was typed is dropped here, since clap has refused each option that the mode has no field for.
+    /// Nothing that was typed is dropped here, since clap has refused each option that the mode has
+    /// no field for.
     fn into_mode(self) -> Mode {
-        let Self { common, explain, memory, ranking, restore, gate, stacks, user } = self;
-        let StackArgs { view, input, max_overhead, capture } = stacks;
+        let Self {
+            common,
+            explain,
+            memory,
+            ranking,
+            restore,
+            gate,
+            stacks,
+            user,
+        } = self;
+        let StackArgs {
+            view,
+            input,
+            max_overhead,
+            capture,
+        } = stacks;
         if restore {
             let TraceArgs { target, log, .. } = common.trace;
-            Mode::Restore(Restore { pids: target.pids, log })
+            Mode::Restore(Restore {
+                pids: target.pids,
+                log,
+            })
         } else if explain {
-            let TraceArgs { target, output, log, .. } = common.trace;
-            Mode::Explain(Explain { pids: target.pids, names: target.names, hold: user.hold, output, log })
+            let TraceArgs {
+                target,
+                output,
+                log,
+                ..
+            } = common.trace;
+            Mode::Explain(Explain {
+                pids: target.pids,
+                names: target.names,
+                hold: user.hold,
+                output,
+                log,
+            })
         } else if !input.is_empty() {
-            let TraceArgs { output, labels, log, .. } = common.trace;
-            let args = Input { view, debug_dirs: user.debug_dirs, output, labels, log };
-            Mode::Input { files: input, args, gate }
+            let TraceArgs {
+                output,
+                labels,
+                log,
+                ..
+            } = common.trace;
+            let args = Input {
+                view,
+                debug_dirs: user.debug_dirs,
+                output,
+                labels,
+                log,
+            };
+            Mode::Input {
+                files: input,
+                args,
+                gate,
+            }
         } else if common.check {
-            let TraceArgs { target, limits, log, .. } = common.trace;
-            Mode::Check(Check { target, capture, limits, log }, memory.with(user))
+            let TraceArgs {
+                target,
+                limits,
+                log,
+                ..
+            } = common.trace;
+            Mode::Check(
+                Check {
+                    target,
+                    capture,
+                    limits,
+                    log,
+                },
+                memory.with(user),
+            )
         } else {
-            let trace = Trace { common: common.trace, capture, max_overhead, ranking, view, gate };
+            let trace = Trace {
+                common: common.trace,
+                capture,
+                max_overhead,
+                ranking,
+                view,
+                gate,
+            };
             Mode::Trace(Box::new(trace), memory.with(user))
         }
     }

@@ -8,15 +8,17 @@ use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Changes {
-    /// Of the processes that will be in the next snapshot. One that has exited keeps its figures, so it changes no more.
+    /// Of the processes that will be in the next snapshot. One that has exited keeps its figures,
+    /// so it changes no more.
     before: HashMap<(Option<Arc<RawStack>>, Option<Leak>), Totals>,
-    /// The files that those stacks are in. The source may have released one since, if its process has called exec.
+    /// The files that those stacks are in. The source may have released one since, if its process
+    /// has called exec.
     objects: Objects,
 }
 
 impl Changes {
-    /// Each row has its earlier totals, and a stack that has lost all its blocks still has a row. The files that
-    /// it returns include those of such stacks.
+    /// Each row has its earlier totals, and a stack that has lost all its blocks still has a row.
+    /// The files that it returns include those of such stacks.
     pub fn next(
         &mut self,
         spaces: Vec<SpaceSnapshot>,
@@ -33,15 +35,28 @@ impl Changes {
                 if !is_last_seen {
                     *self.before.entry(key).or_default() += row.totals;
                 }
-                rows.push(Row { before: Some(earlier), ..row });
+                rows.push(Row {
+                    before: Some(earlier),
+                    ..row
+                });
             }
         }
-        let emptied = |((stack, leak), earlier)| Row { stack, leak, before: Some(earlier), ..Row::default() };
+        let emptied = |((stack, leak), earlier)| Row {
+            stack,
+            leak,
+            before: Some(earlier),
+            ..Row::default()
+        };
         rows.extend(before.into_iter().map(emptied));
 
         let mut all_objects = std::mem::take(&mut self.objects);
         all_objects.extend(objects);
-        for file in self.before.keys().flat_map(|(stack, _)| stack).flat_map(|stack| stack.files()) {
+        for file in self
+            .before
+            .keys()
+            .flat_map(|(stack, _)| stack)
+            .flat_map(|stack| stack.files())
+        {
             if let Some(object) = all_objects.get(&file) {
                 self.objects.entry(file).or_insert_with(|| object.clone());
             }

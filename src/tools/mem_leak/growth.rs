@@ -9,17 +9,36 @@ use crate::text::{file_name, human_bytes};
 
 /// The report's stacks are not filtered yet, and its intervals are up to date.
 pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> Option<String> {
-    let Unexplained { copied_bytes, freed_bytes, shared_bytes, stack_bytes, other_bytes } = process.unexplained?;
-    let growth = process.tracked_bytes + copied_bytes + freed_bytes + shared_bytes + stack_bytes + other_bytes;
+    let Unexplained {
+        copied_bytes,
+        freed_bytes,
+        shared_bytes,
+        stack_bytes,
+        other_bytes,
+    } = process.unexplained?;
+    let growth = process.tracked_bytes
+        + copied_bytes
+        + freed_bytes
+        + shared_bytes
+        + stack_bytes
+        + other_bytes;
     // With sampling, the blocks may be as much as the top of the interval.
-    let margin = report.totals.bytes_high.map_or(0, |high| high.saturating_sub(report.totals.bytes));
+    let margin = report
+        .totals
+        .bytes_high
+        .map_or(0, |high| high.saturating_sub(report.totals.bytes));
     if reported_bytes(process, options) + margin >= growth / 2 {
         return None;
     }
     let pid = process.pid;
     let target = target_of(process);
-    let with_mmap =
-        |what: &str| if options.mmap { String::new() } else { format!("; `mem-leak --mmap {target}` {what}") };
+    let with_mmap = |what: &str| {
+        if options.mmap {
+            String::new()
+        } else {
+            format!("; `mem-leak --mmap {target}` {what}")
+        }
+    };
     let other = match options.stacks.narrowing() {
         Some(narrowing) => format!("is in other mappings, or in blocks that {narrowing} left out"),
         None if report.estimated => "is in other mappings, or is freed but still resident".into(),
@@ -33,8 +52,17 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
                  `malloc-stacks --source faults {target}` shows who writes to them"
             ),
         ),
-        (freed_bytes, format!("is freed but still resident{}", pins(pid, report))),
-        (shared_bytes, format!("is shared memory{}", with_mmap("names the code that maps it, unless that is shmat"))),
+        (
+            freed_bytes,
+            format!("is freed but still resident{}", pins(pid, report)),
+        ),
+        (
+            shared_bytes,
+            format!(
+                "is shared memory{}",
+                with_mmap("names the code that maps it, unless that is shmat")
+            ),
+        ),
         (stack_bytes, "is the stacks of threads".into()),
         (
             other_bytes,
@@ -46,7 +74,9 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
     ];
     parts.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
     let notable = parts.iter().filter(|(bytes, _)| *bytes >= growth / 10);
-    let sentences: String = notable.map(|(bytes, what)| format!(". {} {what}", human_bytes(*bytes))).collect();
+    let sentences: String = notable
+        .map(|(bytes, what)| format!(". {} {what}", human_bytes(*bytes)))
+        .collect();
     let growth = human_bytes(growth);
     let tracked = human_bytes(process.tracked_bytes);
     Some(format!(
@@ -61,29 +91,48 @@ pub fn pools_warning(process: &ProcessGrowth, options: &Options) -> Option<Strin
     const ARENA: i64 = 1 << 20;
     let reported = reported_bytes(process, options) as i64;
     let may_matter = process.rss_growth_bytes? - reported >= ARENA || reported < ARENA;
-    runtimes::pools_warning(process.runtime_with_pools.filter(|_| may_matter)?, &target_of(process))
+    runtimes::pools_warning(
+        process.runtime_with_pools.filter(|_| may_matter)?,
+        &target_of(process),
+    )
 }
 
 /// What is tracked now says nothing against a peak that has passed.
 fn reported_bytes(process: &ProcessGrowth, options: &Options) -> u64 {
-    process.peak_bytes.filter(|_| options.peak).unwrap_or(process.tracked_bytes)
+    process
+        .peak_bytes
+        .filter(|_| options.peak)
+        .unwrap_or(process.tracked_bytes)
 }
 
 fn target_of(process: &ProcessGrowth) -> String {
-    if process.ending.is_none() { format!("-p {}", process.pid) } else { "-- COMMAND".into() }
+    if process.ending.is_none() {
+        format!("-p {}", process.pid)
+    } else {
+        "-- COMMAND".into()
+    }
 }
 
 /// Names the stack that pins the most.
 fn pins(pid: i32, report: &Report) -> String {
     let stacks = report.stacks.iter().filter(|stack| stack.pid == Some(pid));
-    match stacks.filter_map(|stack| Some((stack.pinned_bytes?, stack))).max_by_key(|(bytes, _)| *bytes) {
-        Some((bytes, stack)) => format!(", and the blocks from {} pin {} of that", place_of(stack), human_bytes(bytes)),
+    match stacks
+        .filter_map(|stack| Some((stack.pinned_bytes?, stack)))
+        .max_by_key(|(bytes, _)| *bytes)
+    {
+        Some((bytes, stack)) => format!(
+            ", and the blocks from {} pin {} of that",
+            place_of(stack),
+            human_bytes(bytes)
+        ),
         None => String::new(),
     }
 }
 
 fn place_of(stack: &Stack) -> String {
-    let Some(frame) = own_frame(stack, |frame| owner(frame)) else { return "an unknown caller".into() };
+    let Some(frame) = own_frame(stack, |frame| owner(frame)) else {
+        return "an unknown caller".into();
+    };
     match (&frame.file, frame.line) {
         (Some(file), Some(line)) => format!("{} ({}:{line})", frame.name(), file_name(file)),
         _ => frame.name(),

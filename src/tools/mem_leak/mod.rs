@@ -50,8 +50,16 @@ impl Blueprint for Options {
             kernel.check_kmalloc_tracepoint()?;
             setup.preallocate_stacks = true;
             setup.hooks = vec![Hook::Kmalloc, Hook::SlabAlloc, Hook::Kfree, Hook::SlabFree];
-            setup.hooks.extend([Hook::BulkFree, Hook::RcuFree].into_iter().filter(|&hook| kernel.allows_fentry(hook)));
-            return Ok(Request { setup, stacks: Stacks::Kernel, ptrace_policy: PtracePolicy::Never });
+            setup.hooks.extend(
+                [Hook::BulkFree, Hook::RcuFree]
+                    .into_iter()
+                    .filter(|&hook| kernel.allows_fentry(hook)),
+            );
+            return Ok(Request {
+                setup,
+                stacks: Stacks::Kernel,
+                ptrace_policy: PtracePolicy::Never,
+            });
         }
         setup.hooks = vec![Hook::CodeChange];
         if self.mmap || self.unreachable {
@@ -70,14 +78,41 @@ impl Blueprint for Options {
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {
-        let Self { older, growing, peak, unreachable, mmap, kernel, .. } = *self;
+        let Self {
+            older,
+            growing,
+            peak,
+            unreachable,
+            mmap,
+            kernel,
+            ..
+        } = *self;
         let sizes = self.stacks.sizes.min..=self.stacks.sizes.max.unwrap_or(u64::MAX);
         let has_every_block = self.stacks.narrowing().is_none() && !self.stacks.in_process;
-        let least_interval = self.stacks.sizes.sample.or(self.stacks.in_process.then_some(1));
-        let options =
-            LeakOptions { older, sizes, growing, peak, unreachable, mmap, kernel, has_every_block, least_interval };
+        let least_interval = self
+            .stacks
+            .sizes
+            .sample
+            .or(self.stacks.in_process.then_some(1));
+        let options = LeakOptions {
+            older,
+            sizes,
+            growing,
+            peak,
+            unreachable,
+            mmap,
+            kernel,
+            has_every_block,
+            least_interval,
+        };
         let tracker = Tracker::new(options, limits, &LiveProcesses);
-        Ok(LeakTool { tracker, of_kernel: kernel, log: log.clone(), ticks: 0, ended: false })
+        Ok(LeakTool {
+            tracker,
+            of_kernel: kernel,
+            log: log.clone(),
+            ticks: 0,
+            ended: false,
+        })
     }
 }
 
@@ -110,16 +145,40 @@ impl Observer for LeakTool {
         if pause.may_retry && self.tracker.is_resizing(pause.space) {
             return false;
         }
-        let Pause { pid, space, ref threads, exiting: is_exiting, lossless: has_every_block, since, .. } = *pause;
+        let Pause {
+            pid,
+            space,
+            ref threads,
+            exiting: is_exiting,
+            lossless: has_every_block,
+            since,
+            ..
+        } = *pause;
         let process = &Live::paused(pid, threads);
-        match self.tracker.scan(space, Paused { process, is_exiting, has_every_block, objects }, since) {
+        match self.tracker.scan(
+            space,
+            Paused {
+                process,
+                is_exiting,
+                has_every_block,
+                objects,
+            },
+            since,
+        ) {
             Ok(None) => {}
-            Ok(Some(doubt)) => self.log.warn(format!("blocks that process {pid} still uses may be blamed: {doubt}")),
-            Err(error) => self.log.warn(format!("cannot scan process {pid}: {error:#}")),
+            Ok(Some(doubt)) => self.log.warn(format!(
+                "blocks that process {pid} still uses may be blamed: {doubt}"
+            )),
+            Err(error) => self
+                .log
+                .warn(format!("cannot scan process {pid}: {error:#}")),
         }
         if !pause.exiting {
             let millis = pause.since.elapsed().as_secs_f64() * 1e3;
-            self.log.say(&format!("paused process {} for {millis:.1} ms to scan it", pause.pid));
+            self.log.say(&format!(
+                "paused process {} for {millis:.1} ms to scan it",
+                pause.pid
+            ));
         }
         true
     }
@@ -132,7 +191,10 @@ impl Tool for LeakTool {
         if self.of_kernel {
             return Ok("the kernel's kmalloc and slab objects".into());
         }
-        Ok(format!("blocks of {}", tracer.describe_allocators(certain)?))
+        Ok(format!(
+            "blocks of {}",
+            tracer.describe_allocators(certain)?
+        ))
     }
 
     fn begin(&mut self, _monotonic: Duration) {
@@ -141,12 +203,14 @@ impl Tool for LeakTool {
 
     fn tick(&mut self, at: Duration) {
         self.tracker.advance(at);
-        // A process that is not held can exit at any moment, so its size is read often; less so if there are many.
+        // A process that is not held can exit at any moment, so its size is read often; less so if
+        // there are many.
         self.ticks += 1;
         if self.ticks.is_multiple_of(1 + self.tracker.spaces() / 8) && !self.ended {
             self.tracker.measure(at);
         }
-        // The same goes for its pages. The tick after the end is the first to have seen every event.
+        // The same goes for its pages. The tick after the end is the first to have seen every
+        // event.
         if self.ended || self.tracker.can_afford_to_examine() {
             self.tracker.examine();
         }

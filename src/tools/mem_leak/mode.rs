@@ -1,4 +1,5 @@
-//! The five things that mem-leak can be asked to do. Each has the options that it uses, and no others.
+//! The five things that mem-leak can be asked to do. Each has the options that it uses, and no
+//! others.
 
 use super::explain::explain;
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
@@ -13,8 +14,8 @@ use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::modes::{Check, Input};
 use crate::tools::common::args::{
-    CaptureArgs, CommandRole, HoldArgs, LogArgs, NameArgs, OutputArgs, PidArgs, TraceArgs, UserArgs, ViewArgs,
-    require_target, select,
+    CaptureArgs, CommandRole, HoldArgs, LogArgs, NameArgs, OutputArgs, PidArgs, TraceArgs,
+    UserArgs, ViewArgs, require_target, select,
 };
 use anyhow::Result;
 use clap::Args;
@@ -28,7 +29,11 @@ const NAME: &str = TOOL.as_str();
 pub enum Mode {
     Trace(Box<Trace>, Memory),
     Check(Check, Memory),
-    Input { files: Vec<PathBuf>, args: Input, gate: GateArgs },
+    Input {
+        files: Vec<PathBuf>,
+        args: Input,
+        gate: GateArgs,
+    },
     Explain(Explain),
     Restore(Restore),
 }
@@ -76,11 +81,20 @@ impl Memory {
             Self::Kernel => {
                 // The environment can set the limit without any option.
                 HoldArgs::default().apply(run)?;
-                Ok(Options { stacks, kernel: true, ..Options::default() })
+                Ok(Options {
+                    stacks,
+                    kernel: true,
+                    ..Options::default()
+                })
             }
             Self::Processes(Inside { heap, user }) => {
                 user.apply(&mut stacks, run)?;
-                Ok(Options { stacks, mmap: heap.mmap, unreachable: heap.unreachable, ..Options::default() })
+                Ok(Options {
+                    stacks,
+                    mmap: heap.mmap,
+                    unreachable: heap.unreachable,
+                    ..Options::default()
+                })
             }
         }
     }
@@ -97,8 +111,19 @@ pub struct Trace {
 
 impl Trace {
     fn run(self, memory: &Memory) -> Result<u8> {
-        let Self { mut common, capture, max_overhead, ranking, view, gate } = self;
-        let RankingArgs { older, growing, peak } = ranking;
+        let Self {
+            mut common,
+            capture,
+            max_overhead,
+            ranking,
+            view,
+            gate,
+        } = self;
+        let RankingArgs {
+            older,
+            growing,
+            peak,
+        } = ranking;
         common.pushes = view.pushes();
         let mut run = common.into_run(NAME, FORMATS, CommandRole::Target)?;
         run.max_overhead = max_overhead;
@@ -113,18 +138,37 @@ impl Trace {
 
         let mut output = view.output_of_trace(TOOL, memory.source(), &run)?;
         if growing && !view.shows_ranking(&run) {
-            return Err(usage("--growing ranks stacks, and this output has no order; use text or JSON, or add -t"));
+            return Err(usage(
+                "--growing ranks stacks, and this output has no order; use text or JSON, or add -t",
+            ));
         }
         gate.apply(&mut run, &mut output)?;
 
         let older = older.unwrap_or_default();
-        let options = Options { older, growing, peak, ..memory.options(&capture, &mut run)? };
+        let options = Options {
+            older,
+            growing,
+            peak,
+            ..memory.options(&capture, &mut run)?
+        };
         let is_finite = run.target.selection.is_finite();
         if is_finite && !options.stacks.in_process && !options.kernel && !options.unreachable {
             run.cheaper_way = Some("--in-process samples inside the target, for a few percent");
         }
-        let pids = if is_finite { run.target.selection.existing() } else { Vec::new() };
-        run::trace(&run, &options, LeakPresenter { reporter: Reporter::new(&options, &run.log), output, pids })
+        let pids = if is_finite {
+            run.target.selection.existing()
+        } else {
+            Vec::new()
+        };
+        run::trace(
+            &run,
+            &options,
+            LeakPresenter {
+                reporter: Reporter::new(&options, &run.log),
+                output,
+                pids,
+            },
+        )
     }
 }
 
@@ -142,7 +186,8 @@ fn render_saved(files: &[PathBuf], args: &Input, gate: &GateArgs) -> Result<u8> 
     args.labels.apply(&mut run, args.view.pushes())?;
     let mut output = args.view.output_of_saved(TOOL, Source::Heap, &run)?;
     gate.apply(&mut run, &mut output)?;
-    args.view.render_saved(files, TOOL, &run, output, args.debug_dirs.checked()?)
+    args.view
+        .render_saved(files, TOOL, &run, output, args.debug_dirs.checked()?)
 }
 
 #[derive(Args)]
@@ -181,13 +226,21 @@ impl Restore {
     fn run(self) -> Result<u8> {
         let log = self.log.log(NAME);
         let pids = self.pids.sorted();
-        Selection::Pids { pids: pids.clone(), follow: false }.check(true)?;
+        Selection::Pids {
+            pids: pids.clone(),
+            follow: false,
+        }
+        .check(true)?;
         // Relatives are listed only once the process is restored, since it may fork until then.
-        let with_relatives = |&pid: &i32| std::iter::once(pid).chain(std::iter::once(pid).flat_map(relatives));
+        let with_relatives =
+            |&pid: &i32| std::iter::once(pid).chain(std::iter::once(pid).flat_map(relatives));
         for pid in pids.iter().flat_map(with_relatives) {
             match restore_process(pid)? {
                 0 => log.say(&format!("process {pid} is not patched")),
-                count => log.say(&format!("restored {} of process {pid}", counted(count as u64, "function"))),
+                count => log.say(&format!(
+                    "restored {} of process {pid}",
+                    counted(count as u64, "function")
+                )),
             }
         }
         Ok(0)

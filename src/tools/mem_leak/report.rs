@@ -36,10 +36,21 @@ pub struct LeakPresenter {
 impl Presenter<LeakSnapshot> for LeakPresenter {
     fn present(&mut self, snapshot: LeakSnapshot, summary: Summary) -> Finished<'_> {
         let mut report = self.reporter.report(snapshot, &summary);
-        // Only these were to run to their end. A program may well end its own children with a signal.
-        for process in report.processes.iter().filter(|process| self.pids.contains(&process.pid)) {
-            if matches!(process.ending, Some(ProcessEnd::Killed { .. } | ProcessEnd::OomKilled)) {
-                report.unwatched.push(format!("{CUT_SHORT}: a signal ended {} ({})", process.comm, process.pid));
+        // Only these were to run to their end. A program may well end its own children with a
+        // signal.
+        for process in report
+            .processes
+            .iter()
+            .filter(|process| self.pids.contains(&process.pid))
+        {
+            if matches!(
+                process.ending,
+                Some(ProcessEnd::Killed { .. } | ProcessEnd::OomKilled)
+            ) {
+                report.unwatched.push(format!(
+                    "{CUT_SHORT}: a signal ended {} ({})",
+                    process.comm, process.pid
+                ));
             }
         }
         self.output.finish(report, Some(&summary))
@@ -58,7 +69,10 @@ impl Reporter {
     pub fn new(options: &Options, log: &Log) -> Self {
         let mut scope = Vec::new();
         if !options.older.is_zero() {
-            scope.push(format!("only what has been outstanding for {}", humantime::format_duration(options.older)));
+            scope.push(format!(
+                "only what has been outstanding for {}",
+                humantime::format_duration(options.older)
+            ));
         }
         if options.unreachable {
             scope.push("only what nothing points to".into());
@@ -69,9 +83,15 @@ impl Reporter {
         if options.mmap {
             scope.push("with the program's own anonymous mappings".into());
         }
-        let source = if options.kernel { Source::Kernel } else { Source::Heap };
+        let source = if options.kernel {
+            Source::Kernel
+        } else {
+            Source::Heap
+        };
         Self {
-            builder: options.stacks.builder(ToolName::MemLeak, source, scope, log),
+            builder: options
+                .stacks
+                .builder(ToolName::MemLeak, source, scope, log),
             options: options.clone(),
             changes: Changes::default(),
             has_forgotten: false,
@@ -79,36 +99,80 @@ impl Reporter {
     }
 
     pub fn report(&mut self, snapshot: LeakSnapshot, summary: &Summary) -> Report {
-        let LeakSnapshot { spaces, peak, objects, descriptions, sees_bulk_frees } = snapshot;
-        let mut processes: Vec<ProcessGrowth> = spaces.iter().filter_map(SpaceSnapshot::process).collect();
+        let LeakSnapshot {
+            spaces,
+            peak,
+            objects,
+            descriptions,
+            sees_bulk_frees,
+        } = snapshot;
+        let mut processes: Vec<ProcessGrowth> =
+            spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
         let had_forgotten = self.has_forgotten;
-        self.has_forgotten |=
-            summary.forgets_the_dead && !summary.is_delta() && spaces.iter().any(|space| space.has_exited);
+        self.has_forgotten |= summary.forgets_the_dead
+            && !summary.is_delta()
+            && spaces.iter().any(|space| space.has_exited);
         let peak_s = peak.as_ref().map(|peak| peak.time.as_secs_f64());
         let peak_bound = peak.as_ref().and_then(|peak| peak.upper_bound);
         let (rows, objects) = match peak {
             Some(PeakSnapshot { rows, .. }) => (rows, objects),
-            None if summary.is_delta() => self.changes.next(spaces, objects, summary.forgets_the_dead),
-            None => (spaces.into_iter().flat_map(SpaceSnapshot::into_rows).collect(), objects),
+            None if summary.is_delta() => {
+                self.changes.next(spaces, objects, summary.forgets_the_dead)
+            }
+            None => (
+                spaces
+                    .into_iter()
+                    .flat_map(SpaceSnapshot::into_rows)
+                    .collect(),
+                objects,
+            ),
         };
-        let stacks = StackSnapshot { rows, objects, descriptions };
+        let stacks = StackSnapshot {
+            rows,
+            objects,
+            descriptions,
+        };
         let mut report = self.builder.build(stacks, summary, &self.if_empty(summary));
         if summary.is_delta() {
-            report.baseline = Some(report.stacks.iter().filter_map(|stack| stack.baseline).sum());
+            report.baseline = Some(
+                report
+                    .stacks
+                    .iter()
+                    .filter_map(|stack| stack.baseline)
+                    .sum(),
+            );
         }
         if had_forgotten {
-            report.scope.push("without the processes that had ended by the report before".into());
-            report.unwatched.push("processes that had ended were left out".into());
+            report
+                .scope
+                .push("without the processes that had ended by the report before".into());
+            report
+                .unwatched
+                .push("processes that had ended were left out".into());
         }
 
         report.peak_bytes_high = peak_bound;
         report.update_intervals();
-        let mut warnings: Vec<_> =
-            processes.iter().filter_map(|it| growth::warning(it, &report, &self.options)).take(3).collect();
-        warnings.extend(processes.iter().find_map(|it| growth::pools_warning(it, &self.options)));
-        for process in processes.iter().filter(|process| process.ending == Some(ProcessEnd::OomKilled)).take(3) {
-            warnings.push(format!("{} ({}) was ended by the OOM killer", process.comm, process.pid));
+        let mut warnings: Vec<_> = processes
+            .iter()
+            .filter_map(|it| growth::warning(it, &report, &self.options))
+            .take(3)
+            .collect();
+        warnings.extend(
+            processes
+                .iter()
+                .find_map(|it| growth::pools_warning(it, &self.options)),
+        );
+        for process in processes
+            .iter()
+            .filter(|process| process.ending == Some(ProcessEnd::OomKilled))
+            .take(3)
+        {
+            warnings.push(format!(
+                "{} ({}) was ended by the OOM killer",
+                process.comm, process.pid
+            ));
         }
         if self.options.kernel {
             warnings.extend(unseen_frees(&mut report, sees_bulk_frees));
@@ -118,16 +182,26 @@ impl Reporter {
         for warning in warnings {
             self.builder.warn(&mut report, warning);
         }
-        Report { processes, peak_s, ..report }
+        Report {
+            processes,
+            peak_s,
+            ..report
+        }
     }
 
     fn if_empty(&self, summary: &Summary) -> String {
-        let sample = self.options.stacks.sizes.sample.max(summary.sample).filter(|&sample| sample > 1);
+        let sample = self
+            .options
+            .stacks
+            .sizes
+            .sample
+            .max(summary.sample)
+            .filter(|&sample| sample > 1);
         let reason = if let Some(sample) = sample {
             let (_, most) = interval(0, 0.0, sample);
             &format!(
-                "no sampled block is left, but up to {} may be outstanding in blocks that were not sampled; \
-                 trace for longer, or with a smaller --sample",
+                "no sampled block is left, but up to {} may be outstanding in blocks that were \
+                 not sampled; trace for longer, or with a smaller --sample",
                 human_bytes(most)
             )
         } else if summary.losses.lost.events > 0 || summary.losses.late > 0 {
@@ -137,8 +211,8 @@ impl Reporter {
         } else if !self.options.older.is_zero() {
             "nothing that was allocated while tracing is as old as --older"
         } else {
-            "all that was allocated while tracing was freed, or nothing was allocated; what came before is not seen, \
-             but `mem-leak --explain` shows it"
+            "all that was allocated while tracing was freed, or nothing was allocated; what came \
+             before is not seen, but `mem-leak --explain` shows it"
         };
         self.options.stacks.if_empty(reason)
     }
@@ -147,33 +221,45 @@ impl Reporter {
         let sample = sample?;
         (self.options.growing && sample > 1).then(|| {
             format!(
-                "with sampling, a stack that grew by less than about {} may be missing, or may not seem steady; \
-                 lower --sample, or trace for longer",
+                "with sampling, a stack that grew by less than about {} may be missing, or may \
+                 not seem steady; lower --sample, or trace for longer",
                 human_bytes(SAMPLES_FOR_A_TREND * sample)
             )
         })
     }
 }
 
-/// The peak is taken from a moment that was sampled well enough to measure, and a higher one may not have been.
+/// The peak is taken from a moment that was sampled well enough to measure, and a higher one may
+/// not have been.
 fn unseen_peak(report: &Report) -> Option<String> {
-    let most = report.peak_bytes_high.filter(|&most| most / 3 > report.totals.bytes)?;
+    let most = report
+        .peak_bytes_high
+        .filter(|&most| most / 3 > report.totals.bytes)?;
     Some(format!(
-        "at times the samples were too sparse to rule out a higher peak, of up to {}; give a smaller --sample",
+        "at times the samples were too sparse to rule out a higher peak, of up to {}; give a \
+         smaller --sample",
         human_bytes(most)
     ))
 }
 
-/// Marks the kernel's stacks whose objects may have been freed unseen, and returns the warning for them.
+/// Marks the kernel's stacks whose objects may have been freed unseen, and returns the warning for
+/// them.
 fn unseen_frees(report: &mut Report, is_hooked: bool) -> Option<String> {
     if !is_hooked {
         for stack in &mut report.stacks {
-            let mut callers = stack.frames.iter().take(4).filter_map(|frame| frame.function.as_deref());
-            stack.may_be_overstated |= callers.any(|name| FREED_IN_BULK.iter().any(|part| name.contains(part)));
+            let mut callers = stack
+                .frames
+                .iter()
+                .take(4)
+                .filter_map(|frame| frame.function.as_deref());
+            stack.may_be_overstated |=
+                callers.any(|name| FREED_IN_BULK.iter().any(|part| name.contains(part)));
         }
     }
     let marked = report.stacks.iter().filter(|stack| stack.may_be_overstated);
-    let mut callers: Vec<String> = marked.filter_map(|stack| Some(stack.frames.get(1)?.name())).collect();
+    let mut callers: Vec<String> = marked
+        .filter_map(|stack| Some(stack.frames.get(1)?.name()))
+        .collect();
     let stacks = callers.len();
     callers.sort();
     callers.dedup();
@@ -185,9 +271,11 @@ fn unseen_frees(report: &mut Report, is_hooked: bool) -> Option<String> {
     );
     if !is_hooked {
         return Some(format!(
-            "this kernel allows no fentry, so bulk frees (kmem_cache_free_bulk: socket buffers, kfree_rcu) are seen \
-             only when the address is used again; {which}"
+            "this kernel allows no fentry, so bulk frees (kmem_cache_free_bulk: socket buffers, \
+             kfree_rcu) are seen only when the address is used again; {which}"
         ));
     }
-    (stacks > 0).then(|| format!("some objects were freed with no trace, and their address used again; {which}"))
+    (stacks > 0).then(|| {
+        format!("some objects were freed with no trace, and their address used again; {which}")
+    })
 }

@@ -55,30 +55,58 @@ impl Cli for Mmfilepage {
     const TOOL: ToolName = ToolName::Mmfilepage;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, hooks, by_command } = self;
-        let HookArgs { events, wide, by_file } = hooks;
+        let Self {
+            common,
+            hooks,
+            by_command,
+        } = self;
+        let HookArgs {
+            events,
+            wide,
+            by_file,
+        } = hooks;
         let mut run = common.into_run(Self::NAME, FORMATS, CommandRole::Target)?;
         if run.format == Prometheus && (events || by_file || by_command) {
             return Err(usage(
-                "Prometheus gets pages, by command; leave out --events, --by-file and --by-command, or use -f json",
+                "Prometheus gets pages, by command; leave out --events, --by-file and \
+                 --by-command, or use -f json",
             ));
         }
         if run.format == Csv && by_file && wide {
             return Err(usage(
-                "with --by-file, CSV has only the files' cache columns; leave out --wide, or use -f json",
+                "with --by-file, CSV has only the files' cache columns; leave out --wide, or use \
+                 -f json",
             ));
         }
         if !by_file && run.limits.files != Limits::default().files {
-            return Err(usage("--max-files limits the rows of --by-file; add that, or leave it out"));
+            return Err(usage(
+                "--max-files limits the rows of --by-file; add that, or leave it out",
+            ));
         }
         run.count_by_intervals_if_forgetting();
-        let metrics = (run.format == Prometheus).then(|| PageMetrics::new(Exporter::new(Self::TOOL, &run.labels)));
+        let metrics = (run.format == Prometheus)
+            .then(|| PageMetrics::new(Exporter::new(Self::TOOL, &run.labels)));
         let subset = match run.target.selection {
             Selection::Name(_) | Selection::Cgroup(_) => Some(run.target.describe()),
             _ => None,
         };
-        let options =
-            Options { format: run.format, events, wide, by_command, by_file, is_delta: run.recall == Recall::Interval };
-        trace(&run, &options, PagePresenter { options, subset, metrics, log: run.log.clone() })
+        let options = Options {
+            format: run.format,
+            events,
+            wide,
+            by_command,
+            by_file,
+            is_delta: run.recall == Recall::Interval,
+        };
+        trace(
+            &run,
+            &options,
+            PagePresenter {
+                options,
+                subset,
+                metrics,
+                log: run.log.clone(),
+            },
+        )
     }
 }

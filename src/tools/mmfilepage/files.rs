@@ -30,7 +30,8 @@ pub struct Files {
     /// How many of those are known to be out of date.
     stale_names: u64,
     mounts: Mounts,
-    /// The files whose numbers were given up at the last report. An event under way may have used one after all.
+    /// The files whose numbers were given up at the last report. An event under way may have used
+    /// one after all.
     withdrawn: Vec<FileId>,
 }
 
@@ -49,10 +50,17 @@ impl Files {
     }
 
     pub fn add(&mut self, file: &SeenFile) {
-        // A deleted file has lost its name by the time that its pages go, and keeps the last one here.
+        // A deleted file has lost its name by the time that its pages go, and keeps the last one
+        // here.
         let last = self.names.remove(&file.id).filter(|_| file.path.is_empty());
         let path = last.map_or_else(|| self.mounts.path_of(file), |name| name.path);
-        self.names.insert(file.id, Name { path, is_deleted: file.is_deleted });
+        self.names.insert(
+            file.id,
+            Name {
+                path,
+                is_deleted: file.is_deleted,
+            },
+        );
     }
 
     pub fn add_losses(&self, losses: &mut Losses) {
@@ -70,25 +78,39 @@ impl Files {
         let is_active: HashSet<FileId> = self.counts.iter().map(|pages| pages.file).collect();
         self.stale_names = self.kernel_names.check(is_active.iter().copied())?;
         if self.is_delta {
-            for file in self.withdrawn.iter().filter(|file| !is_active.contains(file)) {
+            for file in self
+                .withdrawn
+                .iter()
+                .filter(|file| !is_active.contains(file))
+            {
                 self.names.remove(file);
                 self.kernel_names.forget(*file);
             }
             self.withdrawn.retain(|file| is_active.contains(file));
             let is_idle = |file| was_active.contains(&file) && !is_active.contains(&file);
-            self.withdrawn.extend(self.kernel.numbers.withdraw(is_idle)?);
+            self.withdrawn
+                .extend(self.kernel.numbers.withdraw(is_idle)?);
         }
         Ok(())
     }
 
     /// Largest first. The deleted files that had one path share a row.
     pub fn rows(&self) -> Vec<FileRow> {
-        let unknown = Name { path: UNKNOWN.into(), is_deleted: false };
+        let unknown = Name {
+            path: UNKNOWN.into(),
+            is_deleted: false,
+        };
         let mut by_name = HashMap::<&Name, Vec<&FilePages>>::default();
         for pages in &self.counts {
-            by_name.entry(self.names.get(&pages.file).unwrap_or(&unknown)).or_default().push(pages);
+            by_name
+                .entry(self.names.get(&pages.file).unwrap_or(&unknown))
+                .or_default()
+                .push(pages);
         }
-        let mut rows: Vec<FileRow> = by_name.into_iter().map(|(name, counts)| row(name, &counts)).collect();
+        let mut rows: Vec<FileRow> = by_name
+            .into_iter()
+            .map(|(name, counts)| row(name, &counts))
+            .collect();
         rows.sort_by(|a, b| {
             let by_size = (b.cache_add, b.cache_del).cmp(&(a.cache_add, a.cache_del));
             by_size.then_with(|| (&a.path, a.deleted).cmp(&(&b.path, b.deleted)))
@@ -101,7 +123,11 @@ fn row(name: &Name, counts: &[&FilePages]) -> FileRow {
     let mut by_comm = BTreeMap::<&str, CommandPart>::new();
     for pages in counts {
         let comm = pages.comm.as_deref().unwrap_or(UNKNOWN);
-        let part = by_comm.entry(comm).or_insert_with(|| CommandPart { comm: comm.into(), cache_add: 0, cache_del: 0 });
+        let part = by_comm.entry(comm).or_insert_with(|| CommandPart {
+            comm: comm.into(),
+            cache_add: 0,
+            cache_del: 0,
+        });
         part.cache_add += pages.added;
         part.cache_del += pages.deleted;
     }

@@ -25,7 +25,10 @@ impl PageMetrics {
     /// Each report is of an interval.
     pub fn page(&mut self, report: &PageReport, summary: &Summary) -> Page {
         for row in &report.processes {
-            let of_command = self.by_command.entry(printable(&row.comm).into()).or_default();
+            let of_command = self
+                .by_command
+                .entry(printable(&row.comm).into())
+                .or_default();
             for (index, pages) in row.columns.iter().enumerate() {
                 let Some(pages) = pages else { continue };
                 *self.total[index].get_or_insert(0) += pages;
@@ -33,16 +36,39 @@ impl PageMetrics {
             }
         }
         let losses = &summary.losses;
-        let health = Health { lost: losses.lost, late: losses.late, warnings: losses.warnings.len(), is_delta: true };
-        let mut page = self.exporter.page(&[("source", "pages"), ("target", &summary.target)], &health, Some(summary));
-        let top = heaviest(&mut self.by_command, DEFAULT_TOP, |counts| counts[..4].iter().sum());
+        let health = Health {
+            lost: losses.lost,
+            late: losses.late,
+            warnings: losses.warnings.len(),
+            is_delta: true,
+        };
+        let mut page = self.exporter.page(
+            &[("source", "pages"), ("target", &summary.target)],
+            &health,
+            Some(summary),
+        );
+        let top = heaviest(&mut self.by_command, DEFAULT_TOP, |counts| {
+            counts[..4].iter().sum()
+        });
         for (index, column) in COLUMNS.iter().enumerate() {
-            let Some(total) = self.total[index] else { continue };
-            page.add("memtap_pages_total", "Pages, by mmfilepage's column.", &[("column", column.name)], total as f64);
+            let Some(total) = self.total[index] else {
+                continue;
+            };
+            page.add(
+                "memtap_pages_total",
+                "Pages, by mmfilepage's column.",
+                &[("column", column.name)],
+                total as f64,
+            );
             for (comm, counts) in &top {
                 let help = "Pages, for the top commands.";
                 let labels = [("column", column.name), ("comm", comm)];
-                page.add("memtap_command_pages_total", help, &labels, counts[index] as f64);
+                page.add(
+                    "memtap_command_pages_total",
+                    help,
+                    &labels,
+                    counts[index] as f64,
+                );
             }
         }
         page

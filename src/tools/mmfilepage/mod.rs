@@ -42,25 +42,43 @@ impl Blueprint for Options {
 
     fn request(&self, kernel: &Kernel) -> Result<Request> {
         let mut setup = Setup::new::<skeleton::MmfilepageSkelBuilder>();
-        setup.pages = PageOptions { events_as_one: self.events, by_file: self.by_file, ..PageOptions::default() };
+        setup.pages = PageOptions {
+            events_as_one: self.events,
+            by_file: self.by_file,
+            ..PageOptions::default()
+        };
         if self.wide {
             let unmaps = [Hook::UnmapPages, Hook::UnmapHuge, Hook::UnmapPage];
-            setup.hooks.extend(unmaps.into_iter().filter(|&hook| kernel.allows_fentry(hook)));
+            setup.hooks.extend(
+                unmaps
+                    .into_iter()
+                    .filter(|&hook| kernel.allows_fentry(hook)),
+            );
             // Before 6.2 the tracepoint has a third argument, and misses most changes.
-            if (setup.hooks.is_empty() || !HAS_FAULT_TRACEPOINTS) && kernel.tracepoint("rss_stat") == Some(2) {
+            if (setup.hooks.is_empty() || !HAS_FAULT_TRACEPOINTS)
+                && kernel.tracepoint("rss_stat") == Some(2)
+            {
                 setup.hooks.push(Hook::RssChange);
             }
-            setup.hooks.extend(Hook::FAULT_STARTS.iter().chain(&[Hook::Fault]));
+            setup
+                .hooks
+                .extend(Hook::FAULT_STARTS.iter().chain(&[Hook::Fault]));
         }
-        Ok(Request { setup, stacks: Stacks::None, ptrace_policy: PtracePolicy::Never })
+        Ok(Request {
+            setup,
+            stacks: Stacks::None,
+            ptrace_policy: PtracePolicy::Never,
+        })
     }
 
     fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<PageTool> {
         // The columns are those of `report::COLUMNS`. Every kernel supplies the first four.
         let mut supplied = vec![true; 4];
         if self.wide {
-            let sees_unmaps = tracer.program.has(Hook::UnmapPages) || tracer.program.has(Hook::UnmapPage);
-            let sees_copies = (sees_unmaps && HAS_FAULT_TRACEPOINTS) || tracer.program.has(Hook::RssChange);
+            let sees_unmaps =
+                tracer.program.has(Hook::UnmapPages) || tracer.program.has(Hook::UnmapPage);
+            let sees_copies =
+                (sees_unmaps && HAS_FAULT_TRACEPOINTS) || tracer.program.has(Hook::RssChange);
             supplied.extend([true, sees_copies, sees_unmaps, sees_unmaps]);
             if !sees_unmaps {
                 log.say("this kernel allows no fentry, which the unmap columns need");
@@ -69,7 +87,10 @@ impl Blueprint for Options {
         Ok(PageTool {
             counts: PageCounts::of(&tracer.program)?,
             processes: Processes::new(self.by_command, limits.stack_bytes() / 256),
-            files: self.by_file.then(|| Files::new(&tracer.program, self.is_delta)).transpose()?,
+            files: self
+                .by_file
+                .then(|| Files::new(&tracer.program, self.is_delta))
+                .transpose()?,
             supplied,
         })
     }
@@ -121,7 +142,11 @@ impl Tool for PageTool {
         if summary.is_delta() {
             self.processes.end_interval();
         }
-        Ok(PageReport { shown_columns: self.supplied.len(), processes, files: self.files.as_ref().map(Files::rows) })
+        Ok(PageReport {
+            shown_columns: self.supplied.len(),
+            processes,
+            files: self.files.as_ref().map(Files::rows),
+        })
     }
 }
 
@@ -139,22 +164,44 @@ impl Presenter<PageReport> for PagePresenter {
         if self.options.format != Format::Text {
             return String::new();
         }
-        let pids = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
-        let mode =
-            if pids.is_empty() { "mode - All Pids".into() } else { format!("mode Specific Pid, traced pid: {pids}") };
-        let subset = self.subset.as_ref().map(|subset| format!("# only {}\n", crate::text::printable(subset)));
-        format!("Starting data collection\n{mode}\n{}\n", subset.unwrap_or_default())
+        let pids = pids
+            .iter()
+            .map(i32::to_string)
+            .collect::<Vec<_>>()
+            .join(",");
+        let mode = if pids.is_empty() {
+            "mode - All Pids".into()
+        } else {
+            format!("mode Specific Pid, traced pid: {pids}")
+        };
+        let subset = self
+            .subset
+            .as_ref()
+            .map(|subset| format!("# only {}\n", crate::text::printable(subset)));
+        format!(
+            "Starting data collection\n{mode}\n{}\n",
+            subset.unwrap_or_default()
+        )
     }
 
     fn present(&mut self, report: PageReport, summary: Summary) -> Finished<'_> {
         if report.processes.is_empty() && !(summary.is_delta() && summary.is_one_of_several) {
-            self.log
-                .print_warning(&summary.why_empty("no page was allocated, freed or cached; the target may be idle"));
+            self.log.print_warning(
+                &summary
+                    .why_empty("no page was allocated, freed or cached; the target may be idle"),
+            );
         }
-        let render: Render<'_> = match self.metrics.as_mut().map(|metrics| metrics.page(&report, &summary)) {
+        let render: Render<'_> = match self
+            .metrics
+            .as_mut()
+            .map(|metrics| metrics.page(&report, &summary))
+        {
             Some(page) => Box::new(move |out| page.write(out)),
             None => Box::new(move |out| Ok(report.write(&self.options, &summary, out)?)),
         };
-        Finished { render: Some(render), verdict: Ok(()) }
+        Finished {
+            render: Some(render),
+            verdict: Ok(()),
+        }
     }
 }

@@ -21,7 +21,11 @@ pub struct Mounts {
 /// mountinfo writes a few characters in octal.
 fn unescape(path: &str) -> PathBuf {
     // The backslash comes last, so that it cannot become the start of another escape.
-    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\").into()
+    path.replace("\\040", " ")
+        .replace("\\011", "\t")
+        .replace("\\012", "\n")
+        .replace("\\134", "\\")
+        .into()
 }
 
 fn mounts_of(device: &str) -> Vec<Mount> {
@@ -29,7 +33,10 @@ fn mounts_of(device: &str) -> Vec<Mount> {
     list.lines()
         .filter_map(|line| procfs::process::MountInfo::from_line(line).ok())
         .filter(|mount| mount.majmin == device)
-        .map(|mount| Mount { root: unescape(&mount.root), mount_point: unescape(&mount.mount_point.to_string_lossy()) })
+        .map(|mount| Mount {
+            root: unescape(&mount.root),
+            mount_point: unescape(&mount.mount_point.to_string_lossy()),
+        })
         .collect()
 }
 
@@ -41,10 +48,14 @@ impl Mounts {
         if path_on_device.is_empty() {
             return format!("[inode {} on device {device}]", file.inode);
         }
-        let mounts = self.by_device.entry(device.clone()).or_insert_with(|| mounts_of(&device));
+        let mounts = self
+            .by_device
+            .entry(device.clone())
+            .or_insert_with(|| mounts_of(&device));
         for mount in mounts {
             if let Ok(below_root) = Path::new(&path_on_device).strip_prefix(&mount.root) {
-                // A file that is itself mounted has nothing below the root. Going by components drops the final slash.
+                // A file that is itself mounted has nothing below the root. Going by components
+                // drops the final slash.
                 let path: PathBuf = mount.mount_point.join(below_root).components().collect();
                 return path.display().to_string();
             }

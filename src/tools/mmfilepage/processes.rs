@@ -1,4 +1,5 @@
-//! The counts of the processes that are there and of those that have gone, and the rows that they make.
+//! The counts of the processes that are there and of those that have gone, and the rows that they
+//! make.
 
 use super::report::{Owner, ProcessRow};
 use crate::model::ProcessPages;
@@ -31,15 +32,18 @@ pub struct Processes {
     by_command: bool,
     /// The most entries that `reaped` may have, and likewise `summed`.
     room: usize,
-    /// Those that the kernel had counts for when they were last read, and that have not gone since. By serial number.
+    /// Those that the kernel had counts for when they were last read, and that have not gone since.
+    /// By serial number.
     live: HashMap<u32, ProcessPages>,
     /// The final counts of processes that have gone, by serial number.
     reaped: HashMap<u32, ProcessPages>,
     /// Those that went after `reaped` was full, by the name of their row.
     summed: HashMap<String, Sum>,
-    /// What reports of intervals have had of each live process, by serial number. It is not in the counts above.
+    /// What reports of intervals have had of each live process, by serial number. It is not in the
+    /// counts above.
     reported: HashMap<u32, [u64; 8]>,
-    /// The kernel sends a process's final counts a moment before it deletes them, so these may be read once more.
+    /// The kernel sends a process's final counts a moment before it deletes them, so these may be
+    /// read once more.
     lately_reaped: VecDeque<u32>,
 }
 
@@ -61,7 +65,10 @@ impl Processes {
     }
 
     fn unreported(&self, mut process: ProcessPages) -> ProcessPages {
-        for (count, reported) in process.counts.iter_mut().zip(self.reported.get(&process.serial).into_iter().flatten())
+        for (count, reported) in process
+            .counts
+            .iter_mut()
+            .zip(self.reported.get(&process.serial).into_iter().flatten())
         {
             *count = count.saturating_sub(*reported);
         }
@@ -70,8 +77,12 @@ impl Processes {
 
     pub fn set_live(&mut self, processes: Vec<ProcessPages>) {
         let gone: HashSet<u32> = self.lately_reaped.iter().copied().collect();
-        let is_live = |process: &ProcessPages| has_counts(process) && !gone.contains(&process.serial);
-        let live = processes.into_iter().map(|process| self.unreported(process)).filter(is_live);
+        let is_live =
+            |process: &ProcessPages| has_counts(process) && !gone.contains(&process.serial);
+        let live = processes
+            .into_iter()
+            .map(|process| self.unreported(process))
+            .filter(is_live);
         self.live = live.map(|process| (process.serial, process)).collect();
     }
 
@@ -79,7 +90,10 @@ impl Processes {
     pub fn end_interval(&mut self) {
         for (serial, process) in self.live.drain() {
             let reported = self.reported.entry(serial).or_default();
-            reported.iter_mut().zip(process.counts).for_each(|(reported, more)| *reported += more);
+            reported
+                .iter_mut()
+                .zip(process.counts)
+                .for_each(|(reported, more)| *reported += more);
         }
         self.reaped = Default::default();
         self.summed = Default::default();
@@ -100,15 +114,27 @@ impl Processes {
             return;
         }
         let name_fits = self.summed.len() < self.room || self.summed.contains_key(&process.comm);
-        let name = if self.by_command && name_fits { &process.comm } else { OTHER };
+        let name = if self.by_command && name_fits {
+            &process.comm
+        } else {
+            OTHER
+        };
         self.summed.entry(name.into()).or_default().add(&process);
     }
 
-    /// Largest first. `supplied` says, for each column that is shown, whether this kernel can fill it.
+    /// Largest first. `supplied` says, for each column that is shown, whether this kernel can fill
+    /// it.
     pub fn rows(&self, supplied: &[bool]) -> Vec<ProcessRow> {
         let row = |owner: Owner, comm: &str, counts: [u64; 8]| {
-            let columns = counts.into_iter().zip(supplied).map(|(pages, &is_supplied)| is_supplied.then_some(pages));
-            ProcessRow { owner, comm: comm.into(), columns: columns.collect() }
+            let columns = counts
+                .into_iter()
+                .zip(supplied)
+                .map(|(pages, &is_supplied)| is_supplied.then_some(pages));
+            ProcessRow {
+                owner,
+                comm: comm.into(),
+                columns: columns.collect(),
+            }
         };
         let mut rows = Vec::new();
         let mut sums = self.summed.clone();
@@ -120,10 +146,18 @@ impl Processes {
             }
         }
         for (name, sum) in sums {
-            let owner = if self.by_command { Owner::Processes(sum.processes) } else { Owner::Pid(0) };
+            let owner = if self.by_command {
+                Owner::Processes(sum.processes)
+            } else {
+                Owner::Pid(0)
+            };
             rows.push(row(owner, &name, sum.counts));
         }
-        rows.sort_by(|a, b| b.columns.cmp(&a.columns).then_with(|| (a.owner, &a.comm).cmp(&(b.owner, &b.comm))));
+        rows.sort_by(|a, b| {
+            b.columns
+                .cmp(&a.columns)
+                .then_with(|| (a.owner, &a.comm).cmp(&(b.owner, &b.comm)))
+        });
         rows
     }
 }
@@ -133,19 +167,35 @@ mod tests {
     use super::*;
 
     fn process(serial: u32, comm: &str, allocated: u64) -> ProcessPages {
-        ProcessPages { serial, pid: serial, comm: comm.into(), counts: [allocated, 0, 0, 0, 0, 0, 0, 0] }
+        ProcessPages {
+            serial,
+            pid: serial,
+            comm: comm.into(),
+            counts: [allocated, 0, 0, 0, 0, 0, 0, 0],
+        }
     }
 
     /// Each row's name, the number beside that, and its first column.
     fn rows(processes: &Processes) -> Vec<String> {
-        let line = |row: &ProcessRow| format!("{} {} {}", row.comm, row.owner.number(), row.columns[0].unwrap());
+        let line = |row: &ProcessRow| {
+            format!(
+                "{} {} {}",
+                row.comm,
+                row.owner.number(),
+                row.columns[0].unwrap()
+            )
+        };
         processes.rows(&[true]).iter().map(line).collect()
     }
 
     #[test]
     fn a_process_that_goes_after_the_counts_were_read_counts_once_with_room_or_without() {
         let mut processes = Processes::new(false, 1);
-        processes.set_live(vec![process(1, "a", 10), process(2, "b", 20), process(3, "c", 5)]);
+        processes.set_live(vec![
+            process(1, "a", 10),
+            process(2, "b", 20),
+            process(3, "c", 5),
+        ]);
         processes.add_reaped(process(1, "a", 11));
         processes.add_reaped(process(2, "b", 22));
         assert_eq!(rows(&processes), ["[other] 0 22", "a 1 11", "c 3 5"]);

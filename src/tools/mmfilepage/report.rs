@@ -18,14 +18,46 @@ pub struct Column {
 
 /// In the order of `ProcessPages::counts`.
 pub const COLUMNS: [Column; 8] = [
-    Column { name: "alloc", heading: "Alloc", width: 9 },
-    Column { name: "free", heading: "Free", width: 9 },
-    Column { name: "cache_add", heading: "CacheAdd", width: 8 },
-    Column { name: "cache_del", heading: "CacheDel", width: 8 },
-    Column { name: "f_fault", heading: "F_fault", width: 8 },
-    Column { name: "f_cow", heading: "F_cow", width: 8 },
-    Column { name: "f_kunmap", heading: "F_kunmap", width: 8 },
-    Column { name: "f_uunmap", heading: "F_uunmap", width: 8 },
+    Column {
+        name: "alloc",
+        heading: "Alloc",
+        width: 9,
+    },
+    Column {
+        name: "free",
+        heading: "Free",
+        width: 9,
+    },
+    Column {
+        name: "cache_add",
+        heading: "CacheAdd",
+        width: 8,
+    },
+    Column {
+        name: "cache_del",
+        heading: "CacheDel",
+        width: 8,
+    },
+    Column {
+        name: "f_fault",
+        heading: "F_fault",
+        width: 8,
+    },
+    Column {
+        name: "f_cow",
+        heading: "F_cow",
+        width: 8,
+    },
+    Column {
+        name: "f_kunmap",
+        heading: "F_kunmap",
+        width: 8,
+    },
+    Column {
+        name: "f_uunmap",
+        heading: "F_uunmap",
+        width: 8,
+    },
 ];
 
 /// Whose counts a row has.
@@ -73,7 +105,9 @@ impl Serialize for ProcessRow {
 
 impl ProcessRow {
     fn cells(&self) -> impl Iterator<Item = String> {
-        self.columns.iter().map(|value| value.map_or("-".into(), |value| value.to_string()))
+        self.columns
+            .iter()
+            .map(|value| value.map_or("-".into(), |value| value.to_string()))
     }
 }
 
@@ -90,7 +124,11 @@ pub struct FileRow {
 impl FileRow {
     /// For text and CSV, which mark a deleted file as `/proc` does.
     fn marked_path(&self) -> String {
-        format!("{}{}", self.path, if self.deleted { " (deleted)" } else { "" })
+        format!(
+            "{}{}",
+            self.path,
+            if self.deleted { " (deleted)" } else { "" }
+        )
     }
 }
 
@@ -147,12 +185,22 @@ impl PageReport {
         if let Some(files) = &self.files {
             return files_csv(files, options.by_command, out);
         }
-        let owner = if options.by_command { "process_count" } else { "pid" };
+        let owner = if options.by_command {
+            "process_count"
+        } else {
+            "pid"
+        };
         let names: Vec<&str> = self.columns().iter().map(|column| column.name).collect();
         writeln!(out, "{owner},comm,{}", names.join(","))?;
         for row in &self.processes {
             let cells: Vec<String> = row.cells().collect();
-            writeln!(out, "{},{},{}", row.owner.number(), csv::field(&row.comm), cells.join(","))?;
+            writeln!(
+                out,
+                "{},{},{}",
+                row.owner.number(),
+                csv::field(&row.comm),
+                cells.join(",")
+            )?;
         }
         Ok(())
     }
@@ -163,18 +211,38 @@ impl PageReport {
         } else {
             writeln!(out, "# after {:.1} s", summary.seconds())?;
         }
-        let headings = self.columns().iter().map(|column| column.heading.to_string());
-        let underlines = self.columns().iter().map(|column| "-".repeat(column.heading.len()));
+        let headings = self
+            .columns()
+            .iter()
+            .map(|column| column.heading.to_string());
+        let underlines = self
+            .columns()
+            .iter()
+            .map(|column| "-".repeat(column.heading.len()));
         let owner = if options.by_command { "Procs" } else { "Pid" };
         writeln!(out, "{}", text_line("Command", owner, headings))?;
-        writeln!(out, "{}", text_line("-------", &"-".repeat(owner.len()), underlines))?;
+        writeln!(
+            out,
+            "{}",
+            text_line("-------", &"-".repeat(owner.len()), underlines)
+        )?;
         for row in &self.processes {
-            writeln!(out, "{}", text_line(&row.comm, &row.owner.number().to_string(), row.cells()))?;
+            writeln!(
+                out,
+                "{}",
+                text_line(&row.comm, &row.owner.number().to_string(), row.cells())
+            )?;
         }
         if let Some(files) = &self.files {
             writeln!(out, "\nCacheAdd CacheDel File\n-------- -------- ----")?;
             for file in files {
-                writeln!(out, "{:>8} {:>8} {}", file.cache_add, file.cache_del, printable(&file.marked_path()))?;
+                writeln!(
+                    out,
+                    "{:>8} {:>8} {}",
+                    file.cache_add,
+                    file.cache_del,
+                    printable(&file.marked_path())
+                )?;
                 write_adders(file, out)?;
             }
         }
@@ -194,22 +262,35 @@ impl PageReport {
 /// Scripts that read the table of files pass over this line, as it starts with `#`.
 fn write_adders(file: &FileRow, out: &mut dyn Write) -> Result<()> {
     let adders = file.commands.iter().filter(|part| part.cache_add > 0);
-    let adders: Vec<String> = adders.map(|part| format!("{} ({})", printable(&part.comm), part.cache_add)).collect();
+    let adders: Vec<String> = adders
+        .map(|part| format!("{} ({})", printable(&part.comm), part.cache_add))
+        .collect();
     if adders.is_empty() {
         return Ok(());
     }
     writeln!(out, "{:<18}added by {}", "#", adders.join(", "))
 }
 
-/// Scripts take the columns by their place, so these stay three unless `--by-command` asks for the fourth.
+/// Scripts take the columns by their place, so these stay three unless `--by-command` asks for the
+/// fourth.
 fn files_csv(files: &[FileRow], by_command: bool, out: &mut dyn Write) -> Result<()> {
-    writeln!(out, "path,cache_add,cache_del{}", if by_command { ",comm" } else { "" })?;
+    writeln!(
+        out,
+        "path,cache_add,cache_del{}",
+        if by_command { ",comm" } else { "" }
+    )?;
     for file in files {
         let path = file.marked_path();
         let path = csv::field(&path);
         if by_command {
             for part in &file.commands {
-                writeln!(out, "{path},{},{},{}", part.cache_add, part.cache_del, csv::field(&part.comm))?;
+                writeln!(
+                    out,
+                    "{path},{},{},{}",
+                    part.cache_add,
+                    part.cache_del,
+                    csv::field(&part.comm)
+                )?;
             }
         } else {
             writeln!(out, "{path},{},{}", file.cache_add, file.cache_del)?;
@@ -219,6 +300,9 @@ fn files_csv(files: &[FileRow], by_command: bool, out: &mut dyn Write) -> Result
 }
 
 fn text_line(comm: &str, owner: &str, cells: impl Iterator<Item = String>) -> String {
-    let cells: String = cells.zip(&COLUMNS).map(|(cell, Column { width, .. })| format!(" {cell:>width$}")).collect();
+    let cells: String = cells
+        .zip(&COLUMNS)
+        .map(|(cell, Column { width, .. })| format!(" {cell:>width$}"))
+        .collect();
     format!("{:<16} {owner:>6}{cells}", printable(comm))
 }

@@ -54,22 +54,52 @@ impl Cli for Pfaults {
     const TOOL: ToolName = ToolName::Pfaults;
 
     fn run(self) -> anyhow::Result<u8> {
-        let Self { common, only, hooks } = self;
-        let HookArgs { major, slower, mapping, summary } = hooks;
+        let Self {
+            common,
+            only,
+            hooks,
+        } = self;
+        let HookArgs {
+            major,
+            slower,
+            mapping,
+            summary,
+        } = hooks;
         let role = only.role(&common.trace.target)?;
-        let formats = if summary { &[Text, Json, Csv] } else { &[Csv, Json, Stap] };
+        let formats = if summary {
+            &[Text, Json, Csv]
+        } else {
+            &[Csv, Json, Stap]
+        };
         let mut run = common.into_run(Self::NAME, formats, role)?;
         run.streams = !summary;
-        let says_when = run.interval.is_some() || run.recall == Recall::Interval || run.when_rss.is_some();
+        let says_when =
+            run.interval.is_some() || run.recall == Recall::Interval || run.when_rss.is_some();
         if run.streams && (says_when || matches!(run.output, Output::Dir { .. })) {
             return Err(usage(
-                "-i, --delta, --when-rss and --output-dir are for reports, and these are rows; add --summary",
+                "-i, --delta, --when-rss and --output-dir are for reports, and these are rows; \
+                 add --summary",
             ));
         }
         if !mapping && !summary && run.limits.files != Limits::default().files {
-            return Err(usage("--max-files limits the files that faults are named by; add --mapping or --summary"));
+            return Err(usage(
+                "--max-files limits the files that faults are named by; add --mapping or --summary",
+            ));
         }
-        let options = Options { format: run.format, major, slower: slower.unwrap_or_default(), mapping, summary };
-        trace(&run, &options, FaultPresenter { options, log: run.log.clone() })
+        let options = Options {
+            format: run.format,
+            major,
+            slower: slower.unwrap_or_default(),
+            mapping,
+            summary,
+        };
+        trace(
+            &run,
+            &options,
+            FaultPresenter {
+                options,
+                log: run.log.clone(),
+            },
+        )
     }
 }

@@ -40,8 +40,17 @@ impl Blueprint for Options {
         let mut setup = Setup::new::<skeleton::PfaultsSkelBuilder>();
         setup.hooks = [Hook::FAULT_STARTS, &[Hook::MinorFault, Hook::MajorFault]].concat();
         let regions = self.mapping || self.summary;
-        setup.pages = PageOptions { major_only: self.major, slower: self.slower, regions, ..PageOptions::default() };
-        Ok(Request { setup, stacks: Stacks::None, ptrace_policy: PtracePolicy::Never })
+        setup.pages = PageOptions {
+            major_only: self.major,
+            slower: self.slower,
+            regions,
+            ..PageOptions::default()
+        };
+        Ok(Request {
+            setup,
+            stacks: Stacks::None,
+            ptrace_policy: PtracePolicy::Never,
+        })
     }
 
     fn build(&self, tracer: &Tracer, _limits: &Limits, _log: &Log) -> Result<FaultTool> {
@@ -104,7 +113,12 @@ impl Tool for FaultTool {
     type Snapshot = FaultSnapshot;
 
     fn describe(&self, _tracer: &Tracer, _certain: bool) -> Result<String> {
-        Ok(if self.options.major { "major page faults" } else { "page faults" }.into())
+        Ok(if self.options.major {
+            "major page faults"
+        } else {
+            "page faults"
+        }
+        .into())
     }
 
     fn begin(&mut self, monotonic: Duration) {
@@ -119,8 +133,15 @@ impl Tool for FaultTool {
         if summary.is_delta() {
             self.paths.end_interval()?;
         }
-        let faults = if summary.is_delta() { std::mem::take(&mut self.summary) } else { self.summary.clone() };
-        Ok(FaultSnapshot { faults, seen_any: self.seen_any })
+        let faults = if summary.is_delta() {
+            std::mem::take(&mut self.summary)
+        } else {
+            self.summary.clone()
+        };
+        Ok(FaultSnapshot {
+            faults,
+            seen_any: self.seen_any,
+        })
     }
 }
 
@@ -134,20 +155,33 @@ impl Presenter<FaultSnapshot> for FaultPresenter {
         if self.options.format != Format::Csv || self.options.summary {
             return String::new();
         }
-        let more = if self.options.mapping { ",mapping,offset" } else { "" };
+        let more = if self.options.mapping {
+            ",mapping,offset"
+        } else {
+            ""
+        };
         format!("time_us,pid,address,access,type,elapsed_us,tid,comm{more}\n")
     }
 
     fn present(&mut self, snapshot: FaultSnapshot, summary: Summary) -> Finished<'_> {
         if summary.last && !snapshot.seen_any {
-            self.log.print_warning(&summary.why_empty("no page fault passed the filters; an idle process has none"));
+            self.log.print_warning(
+                &summary.why_empty("no page fault passed the filters; an idle process has none"),
+            );
         }
         // Without --summary, the rows have been written as they came, and there is no report.
         if !self.options.summary {
-            return Finished { render: None, verdict: Ok(()) };
+            return Finished {
+                render: None,
+                verdict: Ok(()),
+            };
         }
         let format = self.options.format;
-        let render: Render<'_> = Box::new(move |out| Ok(snapshot.faults.write(format, &summary, out)?));
-        Finished { render: Some(render), verdict: Ok(()) }
+        let render: Render<'_> =
+            Box::new(move |out| Ok(snapshot.faults.write(format, &summary, out)?));
+        Finished {
+            render: Some(render),
+            verdict: Ok(()),
+        }
     }
 }

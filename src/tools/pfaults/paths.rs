@@ -14,17 +14,28 @@ struct Entry {
 pub struct Paths {
     numbers: FileNumbers,
     entries: HashMap<FileId, Entry>,
-    /// The files whose numbers were given up at the last report. A fault under way may have used one after all.
+    /// The files whose numbers were given up at the last report. A fault under way may have used
+    /// one after all.
     withdrawn: Vec<FileId>,
 }
 
 impl Paths {
     pub fn new(numbers: FileNumbers) -> Self {
-        Self { numbers, entries: HashMap::default(), withdrawn: Vec::new() }
+        Self {
+            numbers,
+            entries: HashMap::default(),
+            withdrawn: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, file: FileId, path: String) {
-        self.entries.insert(file, Entry { path, is_used: true });
+        self.entries.insert(
+            file,
+            Entry {
+                path,
+                is_used: true,
+            },
+        );
     }
 
     pub fn of(&mut self, file: FileId) -> Option<&str> {
@@ -38,8 +49,12 @@ impl Paths {
         for file in &self.withdrawn {
             self.entries.remove(file);
         }
-        self.withdrawn = self.numbers.withdraw(|file| self.entries.get(&file).is_some_and(|entry| !entry.is_used))?;
-        self.entries.values_mut().for_each(|entry| entry.is_used = false);
+        self.withdrawn = self
+            .numbers
+            .withdraw(|file| self.entries.get(&file).is_some_and(|entry| !entry.is_used))?;
+        self.entries
+            .values_mut()
+            .for_each(|entry| entry.is_used = false);
         Ok(())
     }
 }

@@ -41,7 +41,11 @@ impl Line<'_> {
         // Setting the lowest bit gives zero one digit, and changes no other number's length.
         let digits = (number | 1).ilog2() / 4 + 1;
         self.text("0x");
-        self.bytes.extend((0..digits).rev().map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]));
+        self.bytes.extend(
+            (0..digits)
+                .rev()
+                .map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]),
+        );
         self
     }
 
@@ -72,9 +76,19 @@ impl FaultRows {
         if self.raw_comm != fault.comm {
             let name = from_c_string(&fault.comm);
             self.raw_comm = fault.comm;
-            self.comm = if format == Format::Csv { csv::field(&name).into() } else { name };
+            self.comm = if format == Format::Csv {
+                csv::field(&name).into()
+            } else {
+                name
+            };
         }
-        let &Fault { pid, tid, address, elapsed_ns, .. } = fault;
+        let &Fault {
+            pid,
+            tid,
+            address,
+            elapsed_ns,
+            ..
+        } = fault;
         let time_us = fault.time_ns.saturating_sub(self.started_ns) / 1000;
         let access = if fault.write { "w" } else { "r" };
         let kind = if fault.major { "major" } else { "minor" };
@@ -89,7 +103,11 @@ impl FaultRows {
                 tid,
                 comm: &self.comm,
                 mapping,
-                offset: if mapping.is_some() { Some(Hex(fault.offset)) } else { None },
+                offset: if mapping.is_some() {
+                    Some(Hex(fault.offset))
+                } else {
+                    None
+                },
             };
             // Writing to memory cannot fail.
             let _ = json_line(&row, &mut self.bytes);
@@ -99,17 +117,35 @@ impl FaultRows {
         // CSV and SystemTap's layout start with the same fields.
         let is_csv = format == Format::Csv;
         let separator = if is_csv { "," } else { ":" };
-        let mut line = Line { bytes: &mut self.bytes };
-        line.number(time_us).text(separator).number(pid).text(separator).hex(address).text(separator);
+        let mut line = Line {
+            bytes: &mut self.bytes,
+        };
+        line.number(time_us)
+            .text(separator)
+            .number(pid)
+            .text(separator)
+            .hex(address)
+            .text(separator);
         line.text(access).text(separator).text(kind).text(separator);
         if is_csv {
-            line.thousandths(elapsed_ns).text(separator).number(tid).text(separator).text(&self.comm);
+            line.thousandths(elapsed_ns)
+                .text(separator)
+                .number(tid)
+                .text(separator)
+                .text(&self.comm);
         } else {
             line.number(elapsed_ns / 1000);
         }
         if let Some(path) = mapping {
-            let path = if is_csv { csv::field(path) } else { printable(path).replace(':', "\\x3a").into() };
-            line.text(separator).text(&path).text(separator).hex(fault.offset);
+            let path = if is_csv {
+                csv::field(path)
+            } else {
+                printable(path).replace(':', "\\x3a").into()
+            };
+            line.text(separator)
+                .text(&path)
+                .text(separator)
+                .hex(fault.offset);
         }
         line.text("\n");
     }

@@ -62,9 +62,17 @@ pub struct FaultSummary {
 
 impl FaultSummary {
     pub fn add(&mut self, fault: &Fault, comm: String, mapping: &str) {
-        let mut key = GroupKey { pid: fault.pid, comm, mapping: mapping.into() };
+        let mut key = GroupKey {
+            pid: fault.pid,
+            comm,
+            mapping: mapping.into(),
+        };
         if self.groups.len() >= MOST_GROUPS && !self.groups.contains_key(&key) {
-            key = GroupKey { pid: 0, comm: "[other]".into(), mapping: "[other]".into() };
+            key = GroupKey {
+                pid: 0,
+                comm: "[other]".into(),
+                mapping: "[other]".into(),
+            };
         }
         let group = self.groups.entry(key).or_default();
         if fault.major {
@@ -74,7 +82,10 @@ impl FaultSummary {
         }
         group.total_ns += fault.elapsed_ns;
         group.slowest_ns = group.slowest_ns.max(fault.elapsed_ns);
-        *group.buckets.entry(bucket_of(fault.elapsed_ns / 1000)).or_default() += 1;
+        *group
+            .buckets
+            .entry(bucket_of(fault.elapsed_ns / 1000))
+            .or_default() += 1;
     }
 
     /// The most time first.
@@ -89,7 +100,11 @@ impl FaultSummary {
             major: group.major,
             total_us: group.total_ns as f64 / 1e3,
             max_us: group.slowest_ns as f64 / 1e3,
-            histogram: group.buckets.iter().map(|(&us, &count)| Latency { us, count }).collect(),
+            histogram: group
+                .buckets
+                .iter()
+                .map(|(&us, &count)| Latency { us, count })
+                .collect(),
         });
         rows.collect()
     }
@@ -97,7 +112,13 @@ impl FaultSummary {
     pub fn write(&self, format: Format, summary: &Summary, out: &mut dyn Write) -> Result<()> {
         let rows = self.rows();
         match format {
-            Format::Json => json_line(&Json { heading: Heading::new(ToolName::Pfaults, summary), mappings: rows }, out),
+            Format::Json => json_line(
+                &Json {
+                    heading: Heading::new(ToolName::Pfaults, summary),
+                    mappings: rows,
+                },
+                out,
+            ),
             Format::Csv => write_csv(&rows, out),
             _ => write_text(&rows, summary, out),
         }
@@ -106,10 +127,23 @@ impl FaultSummary {
 
 fn write_csv(rows: &[Row<'_>], out: &mut dyn Write) -> Result<()> {
     writeln!(out, "pid,comm,mapping,minor,major,total_us,max_us")?;
-    for Row { pid, comm, mapping, minor, major, total_us, max_us, .. } in rows {
+    for Row {
+        pid,
+        comm,
+        mapping,
+        minor,
+        major,
+        total_us,
+        max_us,
+        ..
+    } in rows
+    {
         let comm = csv::field(comm);
         let mapping = csv::field(mapping);
-        writeln!(out, "{pid},{comm},{mapping},{minor},{major},{total_us:.3},{max_us:.3}")?;
+        writeln!(
+            out,
+            "{pid},{comm},{mapping},{minor},{major},{total_us:.3},{max_us:.3}"
+        )?;
     }
     Ok(())
 }
@@ -123,7 +157,10 @@ fn describe_totals<'a>(rows: impl IntoIterator<Item = &'a Row<'a>>) -> String {
         major += row.major;
         total_us += row.total_us;
     }
-    format!("{minor} minor and {major} major faults in {:.3} ms", total_us / 1e3)
+    format!(
+        "{minor} minor and {major} major faults in {:.3} ms",
+        total_us / 1e3
+    )
 }
 
 struct ProcessRows<'a> {
@@ -137,9 +174,15 @@ fn by_process<'a>(rows: &'a [Row<'a>]) -> Vec<ProcessRows<'a>> {
     let mut processes = Vec::new();
     let mut index_of_process = HashMap::default();
     for row in rows {
-        let index = *index_of_process.entry((row.pid, row.comm)).or_insert(processes.len());
+        let index = *index_of_process
+            .entry((row.pid, row.comm))
+            .or_insert(processes.len());
         if index == processes.len() {
-            processes.push(ProcessRows { pid: row.pid, comm: row.comm, rows: Vec::new() });
+            processes.push(ProcessRows {
+                pid: row.pid,
+                comm: row.comm,
+                rows: Vec::new(),
+            });
         }
         processes[index].rows.push(row);
     }
@@ -148,7 +191,12 @@ fn by_process<'a>(rows: &'a [Row<'a>]) -> Vec<ProcessRows<'a>> {
 
 fn write_text(rows: &[Row<'_>], summary: &Summary, out: &mut dyn Write) -> Result<()> {
     for ProcessRows { pid, comm, rows } in by_process(rows) {
-        writeln!(out, "pid {pid} ({}): {}\n", printable(comm), describe_totals(rows.iter().copied()))?;
+        writeln!(
+            out,
+            "pid {pid} ({}): {}\n",
+            printable(comm),
+            describe_totals(rows.iter().copied())
+        )?;
         for row in rows {
             writeln!(
                 out,
@@ -157,14 +205,21 @@ fn write_text(rows: &[Row<'_>], summary: &Summary, out: &mut dyn Write) -> Resul
                 describe_totals([row]),
                 row.max_us
             )?;
-            let buckets: Vec<Bucket> =
-                row.histogram.iter().map(|&Latency { us, count }| Bucket { size: us, count }).collect();
+            let buckets: Vec<Bucket> = row
+                .histogram
+                .iter()
+                .map(|&Latency { us, count }| Bucket { size: us, count })
+                .collect();
             histogram::write(&buckets, out)?;
             writeln!(out)?;
         }
     }
     writeln!(out, "total: {}", describe_totals(rows))?;
-    writeln!(out, "# over {:.1} s; the histograms are of microseconds", summary.seconds())?;
+    writeln!(
+        out,
+        "# over {:.1} s; the histograms are of microseconds",
+        summary.seconds()
+    )?;
     if let Some(dateline) = summary.dateline() {
         writeln!(out, "# {}", printable(&dateline))?;
     }

@@ -14,7 +14,8 @@ const HARMLESS: &[&str] = &[
     "tc_(version|(query|set)_new_mode)|Malloc(Extension|Hook)_.*|RunningOnValgrind|TCMallocGetenvSafe",
     "mi_(options?|stats|process|register|debug|profiler?|usdt|pprof|is)_.*|mi_(version|profile|check_owned|collect(_reduce)?)",
     "mi_(any_heap_contains|abandoned_visit_blocks|unsafe_heap_page_is_under_utilized)",
-    // Address space, threads and heaps, which are the allocator's own. A heap that is deleted leaves its blocks alive.
+    // Address space, threads and heaps, which are the allocator's own. A heap that is deleted
+    // leaves its blocks alive.
     "mmap(64)?|mremap|munmap|sbrk|mi_(arenas?|reserve|manage|thread)_.*",
     "mi_t?heap_(new|new_ex|new_in_arena|new_qsbr|delete|collect|main|of|theap|reload|unload|quiescent_abandon)",
     "mi_t?heap_(check_owned|contains|contains_block|profile(_.*)?|(get|set|guarded|stats|visit)_.*)",
@@ -31,7 +32,10 @@ fn exports(library: &str) -> Vec<Vec<String>> {
     let mut names: BTreeMap<u64, Vec<String>> = BTreeMap::new();
     for symbol in object::File::parse(&*bytes).unwrap().dynamic_symbols() {
         if symbol.kind() == SymbolKind::Text && !symbol.is_undefined() {
-            names.entry(symbol.address()).or_default().push(symbol.name().unwrap().into());
+            names
+                .entry(symbol.address())
+                .or_default()
+                .push(symbol.name().unwrap().into());
         }
     }
     names.into_values().collect()
@@ -49,22 +53,39 @@ fn each_is_probed_or_known_to_be_harmless() {
         ("snmalloc", fetched("crates-snmalloc")),
     ];
     for suite in ["trixie", "sid"] {
-        libraries.extend(["mimalloc", "jemalloc", "tcmalloc"].map(|name| (name, fetched(&format!("{suite}-{name}")))));
+        libraries.extend(
+            ["mimalloc", "jemalloc", "tcmalloc"]
+                .map(|name| (name, fetched(&format!("{suite}-{name}")))),
+        );
     }
     let mut unknown = Vec::new();
     for (family, library) in libraries {
-        let path = std::fs::canonicalize(&library).unwrap().display().to_string();
+        let path = std::fs::canonicalize(&library)
+            .unwrap()
+            .display()
+            .to_string();
         let mut target = Gated::start(&format!("@interfaces maps {path}"));
         target.advance();
-        let outcome = sh(&format!("mem-leak -v --unreachable --check -p {}", target.pid())).ok();
-        assert!(outcome.stdout.contains(&format!("{family} in {path}")), "{outcome:?}");
+        let outcome = sh(&format!(
+            "mem-leak -v --unreachable --check -p {}",
+            target.pid()
+        ))
+        .ok();
+        assert!(
+            outcome.stdout.contains(&format!("{family} in {path}")),
+            "{outcome:?}"
+        );
         let is_covered = |name: &String| {
-            ["entry", "passes"].iter().any(|what| outcome.stderr.contains(&format!("{path}: {name} {what}")))
+            ["entry", "passes"]
+                .iter()
+                .any(|what| outcome.stderr.contains(&format!("{path}: {name} {what}")))
         };
         let functions = exports(&path);
         assert!(functions.len() > 20, "{path}");
         for aliases in functions {
-            if !aliases.iter().any(is_covered) && !aliases.iter().all(|name| harmless.is_match(name)) {
+            if !aliases.iter().any(is_covered)
+                && !aliases.iter().all(|name| harmless.is_match(name))
+            {
                 unknown.push(format!("{path}: {aliases:?}"));
             }
         }

@@ -33,7 +33,10 @@ fn one_working_server_is_enough() {
     let wrong_file: Reply = |out| reply(out, "200 OK", b"<html>Please log in</html>");
     let [silent, missing, wrong, working] = [SILENT, MISSING, wrong_file, FOUND].map(Mock::start);
     let bare = working.url.trim_start_matches("http://");
-    let urls = format!("{} {}\n{}/ gopher://127.0.0.1 {bare} {bare}/", silent.url, missing.url, wrong.url);
+    let urls = format!(
+        "{} {}\n{}/ gopher://127.0.0.1 {bare} {bare}/",
+        silent.url, missing.url, wrong.url
+    );
     let report = User::new().trace(&urls, &[("DEBUGINFOD_TIMEOUT", "0")]);
     assert_lines(&report);
     assert_warns(&report, "word 4 of DEBUGINFOD_URLS is ignored");
@@ -49,23 +52,45 @@ fn a_timeout_of_zero_is_none() {
     for none in ["0", "-1", "9223372036854775807"] {
         assert_lines(&User::new().trace(&late.url, &[("DEBUGINFOD_TIMEOUT", none)]));
     }
-    assert_warns(&User::new().trace(&late.url, &[("DEBUGINFOD_TIMEOUT", "1m")]), "a whole number of seconds");
+    assert_warns(
+        &User::new().trace(&late.url, &[("DEBUGINFOD_TIMEOUT", "1m")]),
+        "a whole number of seconds",
+    );
 }
 
 #[test]
 fn slow_servers_are_given_up() {
     assert_refused(SILENT, &[("DEBUGINFOD_TIMEOUT", "1")], "no answer in time");
-    assert_refused(TRICKLE, &[("DEBUGINFOD_TIMEOUT", "2")], "raise DEBUGINFOD_TIMEOUT");
-    assert_refused(SILENT, &[("DEBUGINFOD_TIMEOUT", "0"), ("DEBUGINFOD_MAXTIME", "1")], "no answer in time");
-    assert_refused(TRICKLE, &[("DEBUGINFOD_TIMEOUT", "0"), ("DEBUGINFOD_MAXTIME", "2")], "DEBUGINFOD_MAXTIME");
+    assert_refused(
+        TRICKLE,
+        &[("DEBUGINFOD_TIMEOUT", "2")],
+        "raise DEBUGINFOD_TIMEOUT",
+    );
+    assert_refused(
+        SILENT,
+        &[("DEBUGINFOD_TIMEOUT", "0"), ("DEBUGINFOD_MAXTIME", "1")],
+        "no answer in time",
+    );
+    assert_refused(
+        TRICKLE,
+        &[("DEBUGINFOD_TIMEOUT", "0"), ("DEBUGINFOD_MAXTIME", "2")],
+        "DEBUGINFOD_MAXTIME",
+    );
 }
 
 #[test]
 fn the_size_limit_holds_whatever_the_server_says() {
     let size = debug_file().len();
-    let unannounced: Reply = |out| out.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n".to_vec(), debug_file()].concat());
-    for reply in [FOUND, unannounced, |out| reply(out, "406 Not Acceptable", b"")] {
-        assert_refused(reply, &[("DEBUGINFOD_MAXSIZE", &(size - 1).to_string())], "raise DEBUGINFOD_MAXSIZE");
+    let unannounced: Reply =
+        |out| out.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n".to_vec(), debug_file()].concat());
+    for reply in [FOUND, unannounced, |out| {
+        reply(out, "406 Not Acceptable", b"")
+    }] {
+        assert_refused(
+            reply,
+            &[("DEBUGINFOD_MAXSIZE", &(size - 1).to_string())],
+            "raise DEBUGINFOD_MAXSIZE",
+        );
     }
     let server = Mock::start(FOUND);
     assert_lines(&User::new().trace(&server.url, &[("DEBUGINFOD_MAXSIZE", &size.to_string())]));
@@ -74,10 +99,26 @@ fn the_size_limit_holds_whatever_the_server_says() {
 
 #[test]
 fn a_wrong_answer_is_named_and_not_kept() {
-    assert_refused(|out| reply(out, "200 OK", b"<html>Please log in</html>"), &[], "no debug file");
-    assert_refused(|out| reply(out, "200 OK", &std::fs::read(workload("leaky"))?), &[], "another build");
-    assert_refused(|out| write!(out, "HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nshort"), &[], "broke off");
-    assert_refused(|out| reply(out, "401 Unauthorized", b""), &[], "401 Unauthorized");
+    assert_refused(
+        |out| reply(out, "200 OK", b"<html>Please log in</html>"),
+        &[],
+        "no debug file",
+    );
+    assert_refused(
+        |out| reply(out, "200 OK", &std::fs::read(workload("leaky"))?),
+        &[],
+        "another build",
+    );
+    assert_refused(
+        |out| write!(out, "HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nshort"),
+        &[],
+        "broke off",
+    );
+    assert_refused(
+        |out| reply(out, "401 Unauthorized", b""),
+        &[],
+        "401 Unauthorized",
+    );
 }
 
 #[test]
@@ -86,12 +127,27 @@ fn headers_are_sent_and_secrets_stay_out_of_the_report() {
     let server = Mock::start(|out| reply(out, "403 Forbidden", b""));
     let file = path_in(&user.home, "headers");
     std::fs::write(&file, "X-Team: one\r\n  \nhunter2\nX-Token:  a:b").unwrap();
-    let report = user.trace(&server.url.replace("//", "//me:hunter2@"), &[("DEBUGINFOD_HEADERS_FILE", &file)]);
-    for header in ["x-team: one", "x-token: a:b", "authorization: basic bwu6ahvudgvymg=="] {
-        assert!(server.requests()[0].lines().any(|line| line == header), "{:?}", server.requests());
+    let report = user.trace(
+        &server.url.replace("//", "//me:hunter2@"),
+        &[("DEBUGINFOD_HEADERS_FILE", &file)],
+    );
+    for header in [
+        "x-team: one",
+        "x-token: a:b",
+        "authorization: basic bwu6ahvudgvymg==",
+    ] {
+        assert!(
+            server.requests()[0].lines().any(|line| line == header),
+            "{:?}",
+            server.requests()
+        );
     }
     assert_warns(&report, "line 3 is ignored");
-    assert!(report.warns("403") && !report.warns("hunter2"), "{}", report["warnings"]);
+    assert!(
+        report.warns("403") && !report.warns("hunter2"),
+        "{}",
+        report["warnings"]
+    );
 }
 
 #[test]
@@ -99,8 +155,17 @@ fn a_directory_can_be_a_server() {
     let user = User::new();
     let dir = scratch();
     let file = path_in(&dir, &format!("my store/buildid/{BUILD_ID}/debuginfo"));
-    sh(&format!("install -D @debug/.build-id/ab/cdef0123456789.debug '{file}'")).ok();
-    let report = user.trace(&format!("file://{0}/empty file://{0}/my%20store", dir.path().display()), &[]);
+    sh(&format!(
+        "install -D @debug/.build-id/ab/cdef0123456789.debug '{file}'"
+    ))
+    .ok();
+    let report = user.trace(
+        &format!(
+            "file://{0}/empty file://{0}/my%20store",
+            dir.path().display()
+        ),
+        &[],
+    );
     assert_lines(&report);
     assert!(!report.warns("debuginfod"), "{}", report["warnings"]);
 }
@@ -115,7 +180,11 @@ fn a_file_whose_signature_was_wanted_stays_out_of_the_cache() {
     assert_eq!(user.cached(), None);
 
     let report = user.trace(&format!("ima:enforcing ima:ignore {}", server.url), &[]);
-    assert!(!report.warns("ima") && user.cached() == Some(debug_file()), "{}", report["warnings"]);
+    assert!(
+        !report.warns("ima") && user.cached() == Some(debug_file()),
+        "{}",
+        report["warnings"]
+    );
 }
 
 #[test]
@@ -144,10 +213,18 @@ fn a_proxy_serves_only_its_own_scheme() {
         (&secure, "https_proxy", "", Some("connect 127.0.0.1:")),
     ] {
         let proxy = Mock::start(MISSING);
-        let variables = [(variable, &*proxy.url), ("no_proxy", no_proxy), ("SSL_CERT_FILE", &authority)];
+        let variables = [
+            (variable, &*proxy.url),
+            ("no_proxy", no_proxy),
+            ("SSL_CERT_FILE", &authority),
+        ];
         let report = User::new().trace(&server.url, &variables);
         match proxy_is_asked {
-            Some(start) => assert!(proxy.requests()[0].starts_with(start), "{:?}", proxy.requests()),
+            Some(start) => assert!(
+                proxy.requests()[0].starts_with(start),
+                "{:?}",
+                proxy.requests()
+            ),
             None => assert_lines(&report),
         }
     }
@@ -159,5 +236,12 @@ fn a_saved_report_is_named_by_the_server() {
     let server = Mock::start(FOUND);
     let saved = path_in(&user.home, "saved.json");
     sh(&format!("mem-leak -o {saved} -- @frames-by-id inlining")).ok();
-    assert_lines(&run(&mut user.command(&format!("mem-leak -f json --input {saved}"), &server.url, &[])).report());
+    assert_lines(
+        &run(&mut user.command(
+            &format!("mem-leak -f json --input {saved}"),
+            &server.url,
+            &[],
+        ))
+        .report(),
+    );
 }

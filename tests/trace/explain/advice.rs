@@ -4,7 +4,12 @@ use super::*;
 
 /// The last command in the advice, with JSON for its output.
 fn next_command(process: &Value) -> String {
-    let command = process["next"].as_str().unwrap().rsplit('`').nth(1).unwrap();
+    let command = process["next"]
+        .as_str()
+        .unwrap()
+        .rsplit('`')
+        .nth(1)
+        .unwrap();
     command.replacen(' ', " -f json ", 1)
 }
 
@@ -24,7 +29,10 @@ fn for_an_idle_process_it_names_the_code_that_made_it_big() {
         let command = next_command(&explain(target.pid(), ""));
         assert!(command.ends_with("-- COMMAND"), "{scenario}: {command}");
         let report = sh(&command.replace("COMMAND", &line)).report();
-        assert!(report.under(function).1 * 4 > report.totals().1, "{command}: {report:?}");
+        assert!(
+            report.under(function).1 * 4 > report.totals().1,
+            "{command}: {report:?}"
+        );
     }
 }
 

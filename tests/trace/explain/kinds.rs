@@ -1,4 +1,5 @@
-//! Memory that is not what it seems: given back, lent by the kernel, outside RSS, or shared since a fork.
+//! Memory that is not what it seems: given back, lent by the kernel, outside RSS, or shared since a
+//! fork.
 
 use super::*;
 use std::os::unix::process::CommandExt;
@@ -20,9 +21,16 @@ fn what_jemalloc_has_freed_lazily_is_not_its_free_memory() {
     let mut target = Gated::of(command(&line).env("MALLOC_CONF", options));
     target.advance();
     let process = explain(target.pid(), "");
-    assert_near(number(&named(&process, "lazy_free", "jemalloc")["bytes"]), 64 * MIB, 5);
+    assert_near(
+        number(&named(&process, "lazy_free", "jemalloc")["bytes"]),
+        64 * MIB,
+        5,
+    );
     assert_near(bytes_of(&process, "heap_used"), 32 * MIB, 2);
-    assert!(number(&named(&process, "heap_used", "jemalloc")["bytes"]) > 8 * bytes_of(&process, "heap_free"));
+    assert!(
+        number(&named(&process, "heap_used", "jemalloc")["bytes"])
+            > 8 * bytes_of(&process, "heap_free")
+    );
 }
 
 #[test]
@@ -46,7 +54,9 @@ fn page_tables_can_be_the_cause() {
 fn forked_worker() -> (Gated, u32) {
     let parent = big("@big-glibc worker");
     let mut processes = procfs::process::all_processes().unwrap().flatten();
-    let child = processes.find(|it| it.stat().is_ok_and(|stat| stat.ppid == parent.pid() as i32)).unwrap();
+    let child = processes
+        .find(|it| it.stat().is_ok_and(|stat| stat.ppid == parent.pid() as i32))
+        .unwrap();
     (parent, child.pid as u32)
 }
 
@@ -55,7 +65,12 @@ fn explain_without_sys_admin(pid: u32) -> Value {
     let mut tool = command(&format!("mem-leak --explain -f json -p {pid}"));
     // SAFETY: prctl is async-signal-safe.
     unsafe {
-        tool.pre_exec(|| Ok(nix::errno::Errno::result(libc::prctl(libc::PR_CAPBSET_DROP, CAP_SYS_ADMIN)).map(drop)?));
+        tool.pre_exec(|| {
+            Ok(
+                nix::errno::Errno::result(libc::prctl(libc::PR_CAPBSET_DROP, CAP_SYS_ADMIN))
+                    .map(drop)?,
+            )
+        });
     }
     run(&mut tool).report().process(pid).clone()
 }
@@ -73,7 +88,10 @@ fn what_a_worker_has_copied_is_private() {
     // The block that has only been read takes no room, though it is in a mapping that is shared.
     let unprivileged = (!linux_is_older_than(6, 7)).then(|| explain_without_sys_admin(worker));
     for process in unprivileged.iter().chain([&before]) {
-        let largest = list(&process["blocks"]).iter().find(|group| number(&group["size"]) >= 64 * MIB).unwrap();
+        let largest = list(&process["blocks"])
+            .iter()
+            .find(|group| number(&group["size"]) >= 64 * MIB)
+            .unwrap();
         assert!(number(&largest["resident_bytes"]) < 3 * MIB, "{largest}");
     }
 
@@ -88,7 +106,10 @@ fn what_a_worker_has_copied_is_private() {
 fn a_mapping_in_the_place_of_a_freed_block_is_not_free_memory() {
     let report = sh("mem-leak -f json -- @big-glibc remapped").report();
     let parts = &report["processes"][0]["unexplained"];
-    assert!(number(&parts["freed_bytes"]) < MIB && number(&parts["other_bytes"]) >= 16 * MIB, "{parts}");
+    assert!(
+        number(&parts["freed_bytes"]) < MIB && number(&parts["other_bytes"]) >= 16 * MIB,
+        "{parts}"
+    );
 }
 
 #[test]
@@ -100,6 +121,16 @@ fn what_a_worker_copies_is_growth_and_what_its_parent_is_left_with_is_not() {
     let process = report.process(worker);
     assert_near(number(&process["rss_growth_bytes"]), 32 * MIB, 2);
     assert_near(number(&process["unexplained"]["copied_bytes"]), 32 * MIB, 2);
-    assert!(report.warns("is copies of pages that it had shared since a fork"), "{}", report["warnings"]);
-    assert!(report.process(parent.pid())["rss_growth_bytes"].as_i64().unwrap() < MIB as i64, "{report:?}");
+    assert!(
+        report.warns("is copies of pages that it had shared since a fork"),
+        "{}",
+        report["warnings"]
+    );
+    assert!(
+        report.process(parent.pid())["rss_growth_bytes"]
+            .as_i64()
+            .unwrap()
+            < MIB as i64,
+        "{report:?}"
+    );
 }

@@ -25,14 +25,31 @@ fn every_glibc_is_split() {
     for suite in GLIBCS {
         let target = big(&on_glibc(suite, "mixed"));
         let process = explain(target.pid(), "");
-        assert!(process["heaps"][0]["not_split"].is_null(), "{suite}: {process}");
+        assert!(
+            process["heaps"][0]["not_split"].is_null(),
+            "{suite}: {process}"
+        );
         assert_near(bytes_of(&process, "heap_used"), MIXED_IN_USE, 1);
-        assert!(bytes_of(&process, "heap_free") >= 20_000 * 1024, "{suite}: {process}");
-        let large = list(&process["blocks"]).iter().filter(|group| number(&group["size"]) >= MIB);
-        assert_eq!(large.map(|group| number(&group["count"])).sum::<u64>(), 11, "{suite}");
+        assert!(
+            bytes_of(&process, "heap_free") >= 20_000 * 1024,
+            "{suite}: {process}"
+        );
+        let large = list(&process["blocks"])
+            .iter()
+            .filter(|group| number(&group["size"]) >= MIB);
+        assert_eq!(
+            large.map(|group| number(&group["count"])).sum::<u64>(),
+            11,
+            "{suite}"
+        );
         // Each of five caches has at least 7 blocks of each of 64 sizes.
-        let small = list(&process["blocks"]).iter().filter(|group| number(&group["size"]) < 1016);
-        assert!(small.map(|group| number(&group["count"])).sum::<u64>() < 50, "{suite}: {process}");
+        let small = list(&process["blocks"])
+            .iter()
+            .filter(|group| number(&group["size"]) < 1016);
+        assert!(
+            small.map(|group| number(&group["count"])).sum::<u64>() < 50,
+            "{suite}: {process}"
+        );
     }
 }
 
@@ -40,13 +57,24 @@ fn every_glibc_is_split() {
 fn blocks_in_a_cache_of_any_shape_are_free() {
     let many = "GLIBC_TUNABLES=glibc.malloc.tcache_count=1000";
     let small = GLIBCS.map(|suite| (suite, "", 1000));
-    let large = ["sid", "experimental"].map(|suite| (suite, ":glibc.malloc.tcache_max=1000000", 5000));
-    let mapped = ("sid", ":glibc.malloc.tcache_max=1000000:glibc.malloc.mmap_threshold=8192", 9000);
+    let large =
+        ["sid", "experimental"].map(|suite| (suite, ":glibc.malloc.tcache_max=1000000", 5000));
+    let mapped = (
+        "sid",
+        ":glibc.malloc.tcache_max=1000000:glibc.malloc.mmap_threshold=8192",
+        9000,
+    );
     for (suite, more, size) in small.into_iter().chain(large).chain([mapped]) {
-        let target = big(&format!("env {many}{more} {}", on_glibc(suite, &format!("cached {size}"))));
+        let target = big(&format!(
+            "env {many}{more} {}",
+            on_glibc(suite, &format!("cached {size}"))
+        ));
         let process = explain(target.pid(), "");
         let used = bytes_of(&process, "heap_used");
-        assert!(used < 10_000 && bytes_of(&process, "heap_free") >= 1000 * size, "{suite} {size}: {process}");
+        assert!(
+            used < 10_000 && bytes_of(&process, "heap_free") >= 1000 * size,
+            "{suite} {size}: {process}"
+        );
     }
 }
 
@@ -76,17 +104,29 @@ fn every_jemalloc_is_split() {
         let process = explain(target.pid(), "");
         // A large block is rounded up, and can be given pages that are resident already.
         let used = number(&named(&process, "heap_used", "jemalloc")["bytes"]);
-        assert!((MIXED_IN_USE..MIXED_IN_USE + 2 * MIB).contains(&used), "{suite}: {process}");
-        assert!(bytes_of(&process, "heap_free") >= 20_000 * 1024, "{suite}: {process}");
+        assert!(
+            (MIXED_IN_USE..MIXED_IN_USE + 2 * MIB).contains(&used),
+            "{suite}: {process}"
+        );
+        assert!(
+            bytes_of(&process, "heap_free") >= 20_000 * 1024,
+            "{suite}: {process}"
+        );
         let small = big(&under(suite, "jemalloc", "cached 8"));
         let process = explain(small.pid(), "");
-        assert!(bytes_of(&process, "heap_used") < 200_000, "{suite}: {process}");
+        assert!(
+            bytes_of(&process, "heap_used") < 200_000,
+            "{suite}: {process}"
+        );
     }
 }
 
 #[test]
 fn an_allocator_that_is_not_split_is_named() {
-    let snmalloc = format!("env LD_PRELOAD={} @known idle_threads", workload("fetched/crates-snmalloc.so"));
+    let snmalloc = format!(
+        "env LD_PRELOAD={} @known idle_threads",
+        workload("fetched/crates-snmalloc.so")
+    );
     let programs = [
         (under("trixie", "mimalloc", "idle_threads"), "mimalloc"),
         (under("sid", "mimalloc", "idle_threads"), "mimalloc"),
@@ -98,9 +138,18 @@ fn an_allocator_that_is_not_split_is_named() {
     for (line, allocator) in programs {
         let target = big(&line);
         let process = explain(target.pid(), "");
-        let not_split = list(&process["heaps"]).iter().filter(|heap| !heap["not_split"].is_null());
-        assert_eq!(not_split.map(|heap| &heap["allocator"]).collect::<Vec<_>>(), [allocator], "{process}");
-        assert!(number(&named(&process, "stacks", "threads")["bytes"]) >= 40 * page_size(), "{process}");
+        let not_split = list(&process["heaps"])
+            .iter()
+            .filter(|heap| !heap["not_split"].is_null());
+        assert_eq!(
+            not_split.map(|heap| &heap["allocator"]).collect::<Vec<_>>(),
+            [allocator],
+            "{process}"
+        );
+        assert!(
+            number(&named(&process, "stacks", "threads")["bytes"]) >= 40 * page_size(),
+            "{process}"
+        );
     }
 }
 
@@ -108,11 +157,19 @@ fn an_allocator_that_is_not_split_is_named() {
 fn the_stacks_of_ended_threads_are_told_apart() {
     for (suite, options) in GLIBCS.into_iter().zip(["", "--no-hold", "--no-hold", ""]) {
         let target = big(&on_glibc(suite, "unjoined 1500"));
-        until("the others have ended", || proc_field(target.pid(), "Threads") == "5");
+        until("the others have ended", || {
+            proc_field(target.pid(), "Threads") == "5"
+        });
         let process = explain(target.pid(), options);
         assert_eq!(process["ended_threads"], 1500, "{suite}: {process}");
-        assert!(number(&named(&process, "stacks", "ended threads")["bytes"]) >= 1500 * page_size(), "{process}");
-        assert!(number(&named(&process, "stacks", "threads")["bytes"]) >= 5 * MIB, "{process}");
+        assert!(
+            number(&named(&process, "stacks", "ended threads")["bytes"]) >= 1500 * page_size(),
+            "{process}"
+        );
+        assert!(
+            number(&named(&process, "stacks", "threads")["bytes"]) >= 5 * MIB,
+            "{process}"
+        );
     }
 }
 
@@ -122,25 +179,42 @@ fn a_stack_that_is_merged_with_other_memory_is_found_with_no_pause() {
         let target = big(&on_glibc(suite, "merged"));
         until("its threads sleep", || all_asleep(target.pid()));
         let process = explain(target.pid(), "--no-hold");
-        assert_eq!([bytes_of(&process, "stacks") / MIB, bytes_of(&process, "anonymous") / MIB], [1, 8], "{process}");
+        assert_eq!(
+            [
+                bytes_of(&process, "stacks") / MIB,
+                bytes_of(&process, "anonymous") / MIB
+            ],
+            [1, 8],
+            "{process}"
+        );
     }
 }
 
 fn all_asleep(pid: u32) -> bool {
-    let mut threads = procfs::process::Process::new(pid as i32).unwrap().tasks().unwrap();
+    let mut threads = procfs::process::Process::new(pid as i32)
+        .unwrap()
+        .tasks()
+        .unwrap();
     threads.all(|thread| thread.unwrap().stat().unwrap().state == 'S')
 }
 
-/// jemalloc 5.3.1 moves its lists of blocks through vector registers, which a sleeping thread then keeps. Lazy
-/// binding leaves a copy of those below its frames too.
+/// jemalloc 5.3.1 moves its lists of blocks through vector registers, which a sleeping thread then
+/// keeps. Lazy binding leaves a copy of those below its frames too.
 #[test]
 fn every_lost_block_is_found_under_each_release() {
     for suite in JEMALLOCS {
         let mut target = Gated::start(&under(suite, "jemalloc", "lost_and_kept"));
-        let tool = tracer(&format!("mem-leak --unreachable -f json -p {}", target.pid()));
+        let tool = tracer(&format!(
+            "mem-leak --unreachable -f json -p {}",
+            target.pid()
+        ));
         target.advance();
         until("its threads sleep", || all_asleep(target.pid()));
         let report = tool.interrupt().report();
-        assert_eq!([report.under("lose").1, report.totals().1], [420, 420], "{suite}");
+        assert_eq!(
+            [report.under("lose").1, report.totals().1],
+            [420, 420],
+            "{suite}"
+        );
     }
 }

@@ -17,6 +17,7 @@ fn pointers_in_a_protected_page_count() {
 
 #[test]
 fn a_page_that_nobody_may_read_blames_no_block() {
-    let outcome = sh(&format!("{GATE} -f json -- @known secret")).fails(1, "lets nobody read its page");
+    let outcome =
+        sh(&format!("{GATE} -f json -- @known secret")).fails(1, "lets nobody read its page");
     assert_eq!(outcome.reports()[0].totals(), (0, 0));
 }

@@ -10,7 +10,8 @@ const STUB: &str = "mem-leak --in-process";
 fn race(first: &str, second: &str, delay: Duration) -> usize {
     let mut target = Gated::start("@elusive waits_then_leaks");
     target.advance();
-    let start = |tool: &str| Running::start(&mut command(&format!("{tool} -f json -p {}", target.pid())));
+    let start =
+        |tool: &str| Running::start(&mut command(&format!("{tool} -f json -p {}", target.pid())));
     let first = start(first);
     std::thread::sleep(delay);
     let second = start(second);

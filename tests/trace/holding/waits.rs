@@ -6,9 +6,21 @@ use std::time::{Duration, Instant};
 
 /// How often each thread but the first has gone to sleep, if all five are asleep now.
 fn sleeps(pid: u32) -> Option<Vec<u64>> {
-    let tasks = Process::new(pid as i32).unwrap().tasks().unwrap().flatten().skip(1);
-    let asleep = tasks.filter_map(|task| task.status().ok()).filter(|status| status.state.starts_with('S'));
-    Some(asleep.filter_map(|status| status.voluntary_ctxt_switches).collect::<Vec<_>>()).filter(|it| it.len() == 5)
+    let tasks = Process::new(pid as i32)
+        .unwrap()
+        .tasks()
+        .unwrap()
+        .flatten()
+        .skip(1);
+    let asleep = tasks
+        .filter_map(|task| task.status().ok())
+        .filter(|status| status.state.starts_with('S'));
+    Some(
+        asleep
+            .filter_map(|status| status.voluntary_ctxt_switches)
+            .collect::<Vec<_>>(),
+    )
+    .filter(|it| it.len() == 5)
 }
 
 #[test]
@@ -18,11 +30,15 @@ fn an_explanation_wakes_no_thread_that_has_a_time_out() {
     let mut before = None;
     until("the threads are in their waits", || {
         std::thread::sleep(Duration::from_millis(100));
-        std::mem::replace(&mut before, sleeps(target.pid())).is_some_and(|earlier| Some(earlier) == before)
+        std::mem::replace(&mut before, sleeps(target.pid()))
+            .is_some_and(|earlier| Some(earlier) == before)
     });
     for _ in 0..3 {
         let explanation = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
-        assert!(explanation["processes"][0]["paused_s"].is_f64() && list(&explanation["warnings"]).is_empty());
+        assert!(
+            explanation["processes"][0]["paused_s"].is_f64()
+                && list(&explanation["warnings"]).is_empty()
+        );
         assert_eq!(sleeps(target.pid()), before);
     }
 }
@@ -33,9 +49,12 @@ fn a_wait_ends_under_one_short_trace_after_another() {
         let mut target = Gated::start("@elusive times_out 2");
         target.release();
         let pid = target.pid();
-        until("the threads have started", || proc_field(pid, "Threads") != "1");
+        until("the threads have started", || {
+            proc_field(pid, "Threads") != "1"
+        });
         let overdue = Instant::now() + Duration::from_secs(3);
-        // The first run cannot know how long the waits had lasted, but the one after their time is up has to end them.
+        // The first run cannot know how long the waits had lasted, but the one after their time is
+        // up has to end them.
         let mut runs_since_overdue = 0;
         while proc_field(pid, "Threads") != "1" {
             assert!(runs_since_overdue < 10, "{options}");

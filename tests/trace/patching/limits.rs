@@ -1,4 +1,5 @@
-//! The stub respects a process's limits, and an attach that fails at any step leaves nothing behind.
+//! The stub respects a process's limits, and an attach that fails at any step leaves nothing
+//! behind.
 
 use super::{TOOL, assert_refused, at_work};
 use crate::common::*;
@@ -21,14 +22,22 @@ fn assert_traced(target: Gated) {
 fn the_stub_takes_none_of_the_memory_that_may_be_locked() {
     assert_traced(restricted("locks_its_memory 2200"));
     assert_refused(restricted("locks_its_memory 600"), "", "RLIMIT_MEMLOCK");
-    // Without munlock, the first limit is too low for the second mmap, and the second lets all the calls succeed.
-    assert_refused(restricted("locks_its_memory_for_good 2200"), "", "RLIMIT_MEMLOCK");
+    // Without munlock, the first limit is too low for the second mmap, and the second lets all the
+    // calls succeed.
+    assert_refused(
+        restricted("locks_its_memory_for_good 2200"),
+        "",
+        "RLIMIT_MEMLOCK",
+    );
     assert_refused(restricted("locks_its_memory_for_good 4000"), "", "munlock");
 }
 
 #[test]
 fn the_stub_does_not_take_the_last_of_a_limit() {
-    for (scenario, limit) in [("has_little_address_space", "RLIMIT_AS"), ("has_little_data", "RLIMIT_DATA")] {
+    for (scenario, limit) in [
+        ("has_little_address_space", "RLIMIT_AS"),
+        ("has_little_data", "RLIMIT_DATA"),
+    ] {
         assert_refused(restricted(&format!("{scenario} 2200")), "", limit);
         assert_traced(restricted(&format!("{scenario} 50000")));
     }
@@ -40,7 +49,11 @@ fn a_failure_with_the_second_allocator_unmaps_the_first_stub() {
     let target = at_work("@restricted-jemalloc-static maps_nothing_near_its_libraries");
     let before = mappings(target.pid());
     let outcome = sh(&format!("{TOOL} -v -d 1ms -p {}", target.pid())).fails(1, "seccomp");
-    assert!(outcome.stderr.contains("to map the stub"), "{}", outcome.stderr);
+    assert!(
+        outcome.stderr.contains("to map the stub"),
+        "{}",
+        outcome.stderr
+    );
     assert_eq!(mappings(target.pid()), before);
     target.finish();
 }
@@ -49,8 +62,16 @@ fn a_failure_with_the_second_allocator_unmaps_the_first_stub() {
 fn a_failure_to_seal_the_stub_unmaps_it() {
     let target = at_work("@elusive waits_then_leaks");
     let before = mappings(target.pid());
-    let outcome = sh(&format!("@restricted-glibc runs_without_seals {TOOL} -v -d 1ms -p {}", target.pid()));
-    assert!(outcome.fails(1, "not permitted").stderr.contains("to map the stub"));
+    let outcome = sh(&format!(
+        "@restricted-glibc runs_without_seals {TOOL} -v -d 1ms -p {}",
+        target.pid()
+    ));
+    assert!(
+        outcome
+            .fails(1, "not permitted")
+            .stderr
+            .contains("to map the stub")
+    );
     assert_eq!(mappings(target.pid()), before);
     assert_traced(target);
 }

@@ -4,7 +4,8 @@ use crate::model::Weight;
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeBounds};
 
-/// Some samples, and what they stand for. It is negative where it takes some away from a running sum.
+/// Some samples, and what they stand for. It is negative where it takes some away from a running
+/// sum.
 #[derive(Clone, Copy, Default)]
 pub struct Sum {
     pub samples: i64,
@@ -14,11 +15,19 @@ pub struct Sum {
 
 impl Sum {
     fn of(size: u64, weight: Weight) -> Self {
-        Self { samples: 1, bytes: weight.bytes(size) as f64, variance: weight.variance(size) }
+        Self {
+            samples: 1,
+            bytes: weight.bytes(size) as f64,
+            variance: weight.variance(size),
+        }
     }
 
     fn negated(self) -> Self {
-        Self { samples: -self.samples, bytes: -self.bytes, variance: -self.variance }
+        Self {
+            samples: -self.samples,
+            bytes: -self.bytes,
+            variance: -self.variance,
+        }
     }
 
     fn add(&mut self, other: Self) {
@@ -45,7 +54,10 @@ impl ByStep {
         let mut total = Sum::default();
         self.0.range(steps).for_each(|(_, &sum)| total.add(sum));
         // Rounding can leave a trace of what has been taken away again.
-        Sum { variance: total.variance.max(0.0), ..total }
+        Sum {
+            variance: total.variance.max(0.0),
+            ..total
+        }
     }
 
     fn halve_steps(&mut self) {
@@ -58,7 +70,8 @@ impl ByStep {
 #[derive(Clone, Default)]
 pub struct Cohorts {
     outstanding: ByStep,
-    /// Its sum up to a step is of the freed blocks that were there by then, and lasted until twice that time.
+    /// Its sum up to a step is of the freed blocks that were there by then, and lasted until twice
+    /// that time.
     lasted: ByStep,
     pub has_freed: bool,
 }
@@ -93,7 +106,11 @@ impl Cohorts {
 
     /// Those of the steps that have any.
     pub fn steps_with_outstanding(&self, steps: Range<usize>) -> Vec<usize> {
-        self.outstanding.0.range(steps).map(|(&step, _)| step).collect()
+        self.outstanding
+            .0
+            .range(steps)
+            .map(|(&step, _)| step)
+            .collect()
     }
 
     /// The blocks from before this step that were freed after twice its time.

@@ -1,6 +1,7 @@
 //! Each stack's outstanding bytes over time, and how steadily they grow.
 //!
-//! This file keeps the record. `floor` finds the rate if every block was seen, and `sampled` if only some were.
+//! This file keeps the record. `floor` finds the rate if every block was seen, and `sampled` if
+//! only some were.
 
 mod cohorts;
 mod floor;
@@ -18,9 +19,11 @@ use std::time::Duration;
 const FIRST_STEP: Duration = Duration::from_millis(20);
 /// At this many readings, neighbours are merged and the step doubles.
 const MOST_READINGS: usize = 96;
-/// The trace is divided into this many parts. The first is warm-up, and a leak grows in each of the others.
+/// The trace is divided into this many parts. The first is warm-up, and a leak grows in each of the
+/// others.
 const PARTS: usize = 6;
-/// A buffer's successor has this long to appear. It takes microseconds, unless its thread is kept off the CPU.
+/// A buffer's successor has this long to appear. It takes microseconds, unless its thread is kept
+/// off the CPU.
 const TIME_TO_REPLACE: Duration = Duration::from_millis(250);
 
 /// Why a block no longer counts.
@@ -41,8 +44,9 @@ struct Reading {
     low: u64,
 }
 
-/// Bytes that were released, but may be about to come back as a larger block. A buffer that grows is gone for an
-/// instant each time, and if that counted, the least that its stack holds would never rise.
+/// Bytes that were released, but may be about to come back as a larger block. A buffer that grows
+/// is gone for an instant each time, and if that counted, the least that its stack holds would
+/// never rise.
 #[derive(Clone, Copy)]
 struct Replacing {
     bytes: u64,
@@ -64,7 +68,9 @@ struct History {
 
 impl History {
     fn held(&self) -> u64 {
-        self.now.bytes.saturating_add(self.replacing.map_or(0, |it| it.bytes))
+        self.now
+            .bytes
+            .saturating_add(self.replacing.map_or(0, |it| it.bytes))
     }
 
     fn note_low(&mut self) {
@@ -81,7 +87,10 @@ impl History {
         match self.replacing.take() {
             // Several threads can each be in a realloc.
             Some(old) if old.is_realloc && bytes < old.bytes => {
-                self.replacing = Some(Replacing { bytes: old.bytes - bytes, ..old });
+                self.replacing = Some(Replacing {
+                    bytes: old.bytes - bytes,
+                    ..old
+                });
             }
             // After a free, only a larger block is taken for the same buffer.
             Some(old) if !old.is_realloc && bytes <= old.bytes => self.note_low(),
@@ -96,9 +105,15 @@ impl History {
         let is_realloc = release == Release::Resized;
         let was_only_block = release == Release::Freed && self.now.bytes == 0;
         match &mut self.replacing {
-            Some(replacing) if is_realloc => replacing.bytes = replacing.bytes.saturating_add(bytes),
+            Some(replacing) if is_realloc => {
+                replacing.bytes = replacing.bytes.saturating_add(bytes)
+            }
             None if is_realloc || was_only_block => {
-                self.replacing = Some(Replacing { bytes, is_realloc, deadline: now + TIME_TO_REPLACE });
+                self.replacing = Some(Replacing {
+                    bytes,
+                    is_realloc,
+                    deadline: now + TIME_TO_REPLACE,
+                });
             }
             _ => {}
         }
@@ -137,7 +152,8 @@ impl Growth {
 
     fn history(&mut self, stack: StackIndex) -> &mut History {
         if self.histories.len() <= stack as usize {
-            self.histories.resize_with(stack as usize + 1, History::default);
+            self.histories
+                .resize_with(stack as usize + 1, History::default);
         }
         &mut self.histories[stack as usize]
     }
@@ -159,26 +175,38 @@ impl Growth {
         if self.least_interval.is_some() {
             let born = self.step_of(block.born);
             self.intervals[born] = self.intervals[born].max(weight.interval(block.size()));
-            self.history(block.stack).cohorts.add(born, block.size(), weight);
+            self.history(block.stack)
+                .cohorts
+                .add(born, block.size(), weight);
         }
     }
 
-    /// A buffer that several places append to belongs to whichever has enlarged it last. If it is all that either
-    /// stack holds, its history goes with it.
+    /// A buffer that several places append to belongs to whichever has enlarged it last. If it is
+    /// all that either stack holds, its history goes with it.
     fn follow_buffer(&mut self, to: StackIndex, bytes: u64) {
-        let Some(from) = self.resized_from.take().filter(|&from| from != to) else { return };
+        let Some(from) = self.resized_from.take().filter(|&from| from != to) else {
+            return;
+        };
         let old = self.history(from);
-        let was_only_block = old.now.bytes == 0 && old.replacing.is_some_and(|old| old.bytes < bytes);
+        let was_only_block =
+            old.now.bytes == 0 && old.replacing.is_some_and(|old| old.bytes < bytes);
         if was_only_block && self.history(to).now.bytes == 0 {
             self.histories.swap(from as usize, to as usize);
         }
     }
 
     /// The block's process has been traced `since` then.
-    pub(super) fn subtract(&mut self, block: Block, weight: Weight, release: Release, since: Duration) {
+    pub(super) fn subtract(
+        &mut self,
+        block: Block,
+        weight: Weight,
+        release: Release,
+        since: Duration,
+    ) {
         let now = self.now;
         self.resized_from = (release == Release::Resized).then_some(block.stack);
-        self.history(block.stack).subtract(weight.bytes(block.size()), release, now);
+        self.history(block.stack)
+            .subtract(weight.bytes(block.size()), release, now);
         if self.least_interval.is_some() {
             let born = self.step_of(block.born);
             let halfway = self.step_at((since + now) / 2);
@@ -192,7 +220,9 @@ impl Growth {
 
     #[cfg(test)]
     pub fn level(&self, stack: StackIndex) -> u64 {
-        self.histories.get(stack as usize).map_or(0, |history| history.now.bytes)
+        self.histories
+            .get(stack as usize)
+            .map_or(0, |history| history.now.bytes)
     }
 
     pub fn forget(&mut self, stacks: &[StackIndex]) {
@@ -237,12 +267,16 @@ impl Growth {
             let (pairs, _) = history.readings.as_chunks();
             history.readings = pairs
                 .iter()
-                .map(|[first, second]| Reading { bytes: second.bytes, low: first.low.min(second.low) })
+                .map(|[first, second]| Reading {
+                    bytes: second.bytes,
+                    low: first.low.min(second.low),
+                })
                 .collect();
             history.cohorts.halve_steps();
         }
         let (pairs, _) = self.intervals.as_chunks::<2>();
-        self.intervals = std::array::from_fn(|step| pairs.get(step).map_or(0.0, |pair| pair[0].max(pair[1])));
+        self.intervals =
+            std::array::from_fn(|step| pairs.get(step).map_or(0.0, |pair| pair[0].max(pair[1])));
     }
 
     /// Over the time for which the stack's process was traced.
@@ -267,8 +301,13 @@ impl Growth {
         let rate = match self.interval_after_warm_up(&steps) {
             None => Rate::exact(floor::steady_rate(&readings) / step_s),
             Some(interval) => {
-                let record =
-                    sampled::Record { readings: &readings, cohorts: &history.cohorts, steps, step_s, interval };
+                let record = sampled::Record {
+                    readings: &readings,
+                    cohorts: &history.cohorts,
+                    steps,
+                    step_s,
+                    interval,
+                };
                 Rate::estimated(record.estimate())
             }
         };
@@ -278,7 +317,10 @@ impl Growth {
     /// The most bytes for each sample. None if every block was taken.
     fn interval_after_warm_up(&self, steps: &Range<usize>) -> Option<f64> {
         let seen = &self.intervals[steps.start + steps.len() / PARTS..=steps.end];
-        let most = seen.iter().copied().fold(self.least_interval? as f64, f64::max);
+        let most = seen
+            .iter()
+            .copied()
+            .fold(self.least_interval? as f64, f64::max);
         (most > 1.0).then_some(most)
     }
 }

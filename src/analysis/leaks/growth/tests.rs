@@ -17,7 +17,12 @@ fn rate(bytes_at: impl Fn(u64) -> u64) -> f64 {
         let was = growth.level(1) - 1;
         let is = bytes_at(ms);
         growth.add(block(is.saturating_sub(was), 1), Weight::EXACT);
-        growth.subtract(block(was.saturating_sub(is), 1), Weight::EXACT, Release::Freed, LIFE.start);
+        growth.subtract(
+            block(was.saturating_sub(is), 1),
+            Weight::EXACT,
+            Release::Freed,
+            LIFE.start,
+        );
     }
     let result = growth.trend(1, LIFE);
     assert!((MOST_READINGS / 2..=MOST_READINGS).contains(&result.series.len()));
@@ -25,7 +30,8 @@ fn rate(bytes_at: impl Fn(u64) -> u64) -> f64 {
     result.rate.bytes_per_s.unwrap()
 }
 
-/// Of one buffer, which is released before its successor appears. The stacks take turns to enlarge it.
+/// Of one buffer, which is released before its successor appears. The stacks take turns to enlarge
+/// it.
 fn rate_of_buffer(release: Release, stacks: u32, size_at: impl Fn(u64) -> u64) -> f64 {
     let mut growth = Growth::new(None);
     let mut buffer: Option<Block> = None;
@@ -39,16 +45,26 @@ fn rate_of_buffer(release: Release, stacks: u32, size_at: impl Fn(u64) -> u64) -
         }
         // A reading can fall between the two.
         growth.advance(Duration::from_millis(ms + 1));
-        let new = block(size_at(ms), buffer.map_or(0, |old| (old.stack + 1) % stacks));
+        let new = block(
+            size_at(ms),
+            buffer.map_or(0, |old| (old.stack + 1) % stacks),
+        );
         growth.add(new, Weight::EXACT);
         buffer = Some(new);
     }
-    growth.trend(buffer.unwrap().stack, LIFE).rate.bytes_per_s.unwrap()
+    growth
+        .trend(buffer.unwrap().stack, LIFE)
+        .rate
+        .bytes_per_s
+        .unwrap()
 }
 
 #[track_caller]
 fn assert_near(rate: f64, truth: f64, tolerance: f64) {
-    assert!((rate / truth - 1.0).abs() <= tolerance, "{rate} is far from {truth}");
+    assert!(
+        (rate / truth - 1.0).abs() <= tolerance,
+        "{rate} is far from {truth}"
+    );
 }
 
 #[test]
@@ -56,17 +72,40 @@ fn only_steady_growth_has_a_rate() {
     assert_eq!(rate(|ms| ms * 2), 2000.0);
     assert_eq!(rate(|ms| ms.min(7000) * 1000), 0.0, "a cache");
     for period in [37, 1000, 3300, 6000] {
-        assert_eq!(rate(|ms| ms % period * 1000), 0.0, "a sawtooth of {period} ms");
+        assert_eq!(
+            rate(|ms| ms % period * 1000),
+            0.0,
+            "a sawtooth of {period} ms"
+        );
     }
-    assert!((1500.0..2500.0).contains(&rate(|ms| ms * 2 + ms % 100 * 1000)), "a leak under a sawtooth");
+    assert!(
+        (1500.0..2500.0).contains(&rate(|ms| ms * 2 + ms % 100 * 1000)),
+        "a leak under a sawtooth"
+    );
 }
 
 #[test]
 fn a_buffer_that_grows_a_little_at_a_time_has_its_rate() {
-    for (release, stacks) in [(Release::Resized, 1), (Release::Resized, 3), (Release::Freed, 1)] {
-        assert_near(rate_of_buffer(release, stacks, |ms| (ms / 10 + 1) * 10_000), 1e6, 0.02);
-        assert_eq!(rate_of_buffer(release, stacks, |ms| (ms.min(6000) / 10 + 1) * 10_000), 0.0, "it is full");
-        assert_eq!(rate_of_buffer(release, stacks, |ms| (ms % 2000 / 10 + 1) * 10_000), 0.0, "it starts over");
+    for (release, stacks) in [
+        (Release::Resized, 1),
+        (Release::Resized, 3),
+        (Release::Freed, 1),
+    ] {
+        assert_near(
+            rate_of_buffer(release, stacks, |ms| (ms / 10 + 1) * 10_000),
+            1e6,
+            0.02,
+        );
+        assert_eq!(
+            rate_of_buffer(release, stacks, |ms| (ms.min(6000) / 10 + 1) * 10_000),
+            0.0,
+            "it is full"
+        );
+        assert_eq!(
+            rate_of_buffer(release, stacks, |ms| (ms % 2000 / 10 + 1) * 10_000),
+            0.0,
+            "it starts over"
+        );
     }
 }
 
@@ -78,14 +117,26 @@ fn a_buffer_that_doubles_has_the_rate_at_which_it_is_filled() {
         let truth = bytes_per_ms as f64 * 1e3;
         assert_near(rate_of_buffer(Release::Resized, 1, doubled), truth, 0.1);
         assert_near(rate(doubled), truth, 0.1);
-        assert_eq!(rate_of_buffer(Release::Resized, 1, |ms| doubled(ms.min(3500))), 0.0, "it is full");
-        assert_eq!(rate_of_buffer(Release::Resized, 1, |ms| doubled(ms % 5500)), 0.0, "it starts over");
+        assert_eq!(
+            rate_of_buffer(Release::Resized, 1, |ms| doubled(ms.min(3500))),
+            0.0,
+            "it is full"
+        );
+        assert_eq!(
+            rate_of_buffer(Release::Resized, 1, |ms| doubled(ms % 5500)),
+            0.0,
+            "it starts over"
+        );
     }
 }
 
 #[test]
 fn a_buffer_from_before_tracing_is_not_taken_for_growth_all_at_once() {
-    let size_at = |ms: u64| Some(((ms + 1500) * 1000).next_power_of_two()).filter(|&size| size > 1 << 21).unwrap_or(0);
+    let size_at = |ms: u64| {
+        Some(((ms + 1500) * 1000).next_power_of_two())
+            .filter(|&size| size > 1 << 21)
+            .unwrap_or(0)
+    };
     assert_near(rate_of_buffer(Release::Resized, 1, size_at), 1e6, 0.1);
 }
 

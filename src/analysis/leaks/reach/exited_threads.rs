@@ -1,5 +1,6 @@
-//! Finds what glibc keeps of threads that have exited. It saves their stacks for new threads, and each of those
-//! still holds its last frames, its thread-local storage, and its descriptor with the argument and the result.
+//! Finds what glibc keeps of threads that have exited. It saves their stacks for new threads, and
+//! each of those still holds its last frames, its thread-local storage, and its descriptor with the
+//! argument and the result.
 
 use crate::analysis::threads::{EXITING, stack_block};
 use crate::arch::descriptor::{self, FLAGS, LIST, STORAGE_TABLE};
@@ -13,14 +14,16 @@ pub struct ExitedThread {
     pub thread_pointer: u64,
     /// Either may be empty.
     pub dead: [Range<u64>; 2],
-    /// glibc's table of the thread's dynamic storage. It keeps both for the next thread, so they are not lost.
+    /// glibc's table of the thread's dynamic storage. It keeps both for the next thread, so they
+    /// are not lost.
     pub storage_table: u64,
 }
 
 /// None if it is no descriptor, or is not that of a thread that has exited.
 pub fn examine(reader: &mut WordReader, descriptor: u64) -> Option<ExitedThread> {
     let flags = reader.word(descriptor + FLAGS).ok()? & u64::from(u32::MAX);
-    // A stack that the program had supplied is taken off glibc's lists, and is then the program's to use again.
+    // A stack that the program had supplied is taken off glibc's lists, and is then the program's
+    // to use again.
     let list = descriptor + LIST;
     let next = reader.word(list).ok()?;
     let is_listed = reader.word(next.wrapping_add(8)).ok()? == list;
@@ -30,7 +33,18 @@ pub fn examine(reader: &mut WordReader, descriptor: u64) -> Option<ExitedThread>
     let thread_pointer = descriptor::thread_pointer(reader, descriptor)?;
     let block = stack_block(reader, thread_pointer)?;
     // Until the thread is joined, the result in its descriptor can still be had.
-    let end = if flags & TERMINATED == 0 { descriptor } else { block.end };
-    let dead = [block.start..end, descriptor::storage_above(thread_pointer, block.end)];
-    Some(ExitedThread { thread_pointer, dead, storage_table: reader.word(thread_pointer + STORAGE_TABLE).ok()? })
+    let end = if flags & TERMINATED == 0 {
+        descriptor
+    } else {
+        block.end
+    };
+    let dead = [
+        block.start..end,
+        descriptor::storage_above(thread_pointer, block.end),
+    ];
+    Some(ExitedThread {
+        thread_pointer,
+        dead,
+        storage_table: reader.word(thread_pointer + STORAGE_TABLE).ok()?,
+    })
 }

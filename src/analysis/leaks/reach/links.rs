@@ -1,11 +1,13 @@
 //! Tells an allocator's old links from the program's pointers.
 //!
-//! Most allocators chain their free memory with links, and do not wipe those when they hand it out. A link stays in
-//! whatever part of a block the program does not write. If it leads to the start of a block, nothing can show that it
-//! is not the program's, so only a pointer into the *middle* of a block is ever doubted here.
+//! Most allocators chain their free memory with links, and do not wipe those when they hand it out.
+//! A link stays in whatever part of a block the program does not write. If it leads to the start of
+//! a block, nothing can show that it is not the program's, so only a pointer into the *middle* of a
+//! block is ever doubted here.
 //!
-//! Programs have such pointers too, and one word alone cannot show which it is. So a word is a *link* only if two
-//! independent pieces of evidence say so. Even then it is ignored only if that fits the other pointers to blocks of its stack.
+//! Programs have such pointers too, and one word alone cannot show which it is. So a word is a
+//! *link* only if two independent pieces of evidence say so. Even then it is ignored only if that
+//! fits the other pointers to blocks of its stack.
 
 use super::evidence::Evidence;
 use super::scan::Scan;
@@ -60,12 +62,25 @@ impl Inward {
 
     pub fn new(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> Self {
         let holder = index_containing(&scan.blocks, place).map(|index| &scan.blocks[index]);
-        let word = evidence::Word { place, pointer, target, holder };
+        let word = evidence::Word {
+            place,
+            pointer,
+            target,
+            holder,
+        };
         let evidence = match scan.origin(target.1).links {
             Links::Paired => evidence::of_paired_link(scan, &word),
-            _ => Evidence { is_backed: false, count: evidence::of_single_link(scan, &word) },
+            _ => Evidence {
+                is_backed: false,
+                count: evidence::of_single_link(scan, &word),
+            },
         };
-        Self { target: target.1.stack, offset: pointer - target.0, holder: holder.map(|it| it.1.stack), evidence }
+        Self {
+            target: target.1.stack,
+            offset: pointer - target.0,
+            holder: holder.map(|it| it.1.stack),
+            evidence,
+        }
     }
 }
 
@@ -83,14 +98,26 @@ pub struct Census {
 }
 
 impl Census {
-    /// Takes the place and the value of each. A value counts once, by its copy with the most evidence.
-    pub fn of(scan: &Scan, pointers: &mut Vec<(u64, u64)>, surely_lost: &HashMap<StackIndex, u64>) -> Self {
+    /// Takes the place and the value of each. A value counts once, by its copy with the most
+    /// evidence.
+    pub fn of(
+        scan: &Scan,
+        pointers: &mut Vec<(u64, u64)>,
+        surely_lost: &HashMap<StackIndex, u64>,
+    ) -> Self {
         pointers.sort_unstable_by_key(|&(place, pointer)| (pointer, place));
         pointers.dedup();
-        let mut census = Self { surely_lost: surely_lost.clone(), ..Self::default() };
+        let mut census = Self {
+            surely_lost: surely_lost.clone(),
+            ..Self::default()
+        };
         for copies in pointers.chunk_by(|one, other| one.1 == other.1) {
-            let Some(target) = index_containing(&scan.blocks, copies[0].1) else { continue };
-            let judged = copies.iter().map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
+            let Some(target) = index_containing(&scan.blocks, copies[0].1) else {
+                continue;
+            };
+            let judged = copies
+                .iter()
+                .map(|&(place, pointer)| Inward::new(scan, place, pointer, &scan.blocks[target]));
             if let Some(best) = judged.max_by_key(|inward| inward.evidence) {
                 census.add(&best);
             }
@@ -100,22 +127,40 @@ impl Census {
     }
 
     fn add(&mut self, pointer: &Inward) {
-        self.by_target.entry(pointer.target).or_default().add(pointer.evidence);
-        self.by_holder.entry(pointer.holder).or_default().add(pointer.evidence);
-        self.by_both.entry((pointer.holder, pointer.target)).or_default().add(pointer.evidence);
-        self.by_offset.entry((pointer.target, pointer.offset)).or_default().add(pointer.evidence);
+        self.by_target
+            .entry(pointer.target)
+            .or_default()
+            .add(pointer.evidence);
+        self.by_holder
+            .entry(pointer.holder)
+            .or_default()
+            .add(pointer.evidence);
+        self.by_both
+            .entry((pointer.holder, pointer.target))
+            .or_default()
+            .add(pointer.evidence);
+        self.by_offset
+            .entry((pointer.target, pointer.offset))
+            .or_default()
+            .add(pointer.evidence);
     }
 
-    /// Looks at what else the blocks hold in which those pointers are. Some stacks' blocks hold little but links.
+    /// Looks at what else the blocks hold in which those pointers are. Some stacks' blocks hold
+    /// little but links.
     fn add_holders(&mut self, scan: &Scan) {
         const MOST_SAMPLES: u64 = 1000;
-        for holder in scan.blocks.iter().filter(|holder| self.by_holder.contains_key(&Some(holder.1.stack))) {
+        for holder in scan
+            .blocks
+            .iter()
+            .filter(|holder| self.by_holder.contains_key(&Some(holder.1.stack)))
+        {
             let tally = self.contents.entry(holder.1.stack).or_default();
             for (place, pointer) in scan.pointers.stored_in(range_of(holder)) {
                 if tally.all == MOST_SAMPLES {
                     break;
                 }
-                let target = index_containing(&scan.blocks, pointer).map(|index| &scan.blocks[index]);
+                let target =
+                    index_containing(&scan.blocks, pointer).map(|index| &scan.blocks[index]);
                 if let Some(target) = target.filter(|target| target.0 != holder.0) {
                     let is_inward = Inward::is(scan, place, pointer, target);
                     tally.add(if is_inward {
@@ -129,7 +174,11 @@ impl Census {
     }
 
     pub fn links(&self) -> u64 {
-        self.by_target.values().chain(self.contents.values()).map(|tally| tally.links).sum()
+        self.by_target
+            .values()
+            .chain(self.contents.values())
+            .map(|tally| tally.links)
+            .sum()
     }
 
     pub fn has_doubts_about(&self, stack: StackIndex) -> bool {
@@ -138,29 +187,54 @@ impl Census {
 
     pub fn is_stale(&self, pointer: &Inward) -> bool {
         let Evidence { is_backed, count } = pointer.evidence;
-        // Real pointers are backed only by chance, so of those from one stack to another only a few are.
-        let between = self.by_both.get(&(pointer.holder, pointer.target)).copied().unwrap_or_default();
+        // Real pointers are backed only by chance, so of those from one stack to another only a few
+        // are.
+        let between = self
+            .by_both
+            .get(&(pointer.holder, pointer.target))
+            .copied()
+            .unwrap_or_default();
         let contents = pointer.holder.and_then(|holder| self.contents.get(&holder));
-        let is_among_links = contents.is_some_and(|tally| tally.backed >= MANY_LINKS && 2 * tally.backed > tally.all);
-        if (count >= 2 && is_backed && 2 * between.backed > between.all) || (count > 0 && is_among_links) {
+        let is_among_links = contents
+            .is_some_and(|tally| tally.backed >= MANY_LINKS && 2 * tally.backed > tally.all);
+        if (count >= 2 && is_backed && 2 * between.backed > between.all)
+            || (count > 0 && is_among_links)
+        {
             return true;
         }
-        // A link whose neighbours have been overwritten shows less evidence. It is taken for one only where links abound,
-        // and not if it leads to a member that the program seems to use. The stack must be sure to leak anyway, so that
-        // this can never turn a pass into a failure.
-        let at_offset = self.by_offset.get(&(pointer.target, pointer.offset)).copied().unwrap_or_default();
-        self.by_target.get(&pointer.target).is_some_and(Tally::has_many_links)
-            && self.surely_lost.get(&pointer.target).is_some_and(|&lost| lost >= MANY_LINKS)
+        // A link whose neighbours have been overwritten shows less evidence. It is taken for one
+        // only where links abound, and not if it leads to a member that the program seems to use.
+        // The stack must be sure to leak anyway, so that this can never turn a pass into a failure.
+        let at_offset = self
+            .by_offset
+            .get(&(pointer.target, pointer.offset))
+            .copied()
+            .unwrap_or_default();
+        self.by_target
+            .get(&pointer.target)
+            .is_some_and(Tally::has_many_links)
+            && self
+                .surely_lost
+                .get(&pointer.target)
+                .is_some_and(|&lost| lost >= MANY_LINKS)
             && at_offset.all <= 2 + 3 * at_offset.links
-            && (count > 0 || self.by_holder.get(&pointer.holder).is_some_and(Tally::has_many_links))
+            && (count > 0
+                || self
+                    .by_holder
+                    .get(&pointer.holder)
+                    .is_some_and(Tally::has_many_links))
     }
 }
 
-/// tcmalloc passes free blocks between threads in batches, and leaves the first and the last of each in a table. What a
-/// program may give it to keep, such as a hook's object, is small.
+/// tcmalloc passes free blocks between threads in batches, and leaves the first and the last of
+/// each in a table. What a program may give it to keep, such as a hook's object, is small.
 pub fn is_in_old_batch(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> bool {
     const SMALLEST: u64 = 512;
-    let is_beside_another = || scan.pointers.at(place ^ 8).is_some_and(|other| other.abs_diff(pointer) < 1 << 32);
+    let is_beside_another = || {
+        scan.pointers
+            .at(place ^ 8)
+            .is_some_and(|other| other.abs_diff(pointer) < 1 << 32)
+    };
     let is_large_block = pointer == target.0 && target.1.size() >= SMALLEST;
     is_large_block
         && scan.origin(target.1).links == Links::Single

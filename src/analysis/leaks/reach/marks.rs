@@ -23,15 +23,20 @@ pub struct LostBlock {
 /// points to is lost indirectly, and so is every member of a cycle.
 pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     scan.blocks.sort_unstable_by_key(|&(address, _)| address);
-    // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are ignored, blocks are
-    // reached in other ways, which can bring more to light.
+    // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are
+    // ignored, blocks are reached in other ways, which can bring more to light.
     let mut census = Census::default();
     let mut doubtful = Vec::new();
     let mut passes = 1;
     let mut surely_lost = HashMap::default();
     loop {
         let marks = Marks::of(&scan, &census);
-        for ((_, block), _) in scan.blocks.iter().zip(&marks.blocks).filter(|it| passes == 1 && *it.1 == Held::No) {
+        for ((_, block), _) in scan
+            .blocks
+            .iter()
+            .zip(&marks.blocks)
+            .filter(|it| passes == 1 && *it.1 == Held::No)
+        {
             *surely_lost.entry(block.stack).or_default() += 1;
         }
         doubtful.extend(&marks.inward);
@@ -61,7 +66,8 @@ struct Marks<'a> {
     mapping_reached: Vec<bool>,
     /// For each unused stack, where its dead part ends. That falls as suspended frames are found.
     dead_until: Vec<u64>,
-    /// The indices of blocks that have been reached, and whose own pointers are still to be followed.
+    /// The indices of blocks that have been reached, and whose own pointers are still to be
+    /// followed.
     pending: Vec<usize>,
     /// The same for parts of stacks.
     revived: Vec<Range<u64>>,
@@ -76,7 +82,11 @@ impl<'a> Marks<'a> {
             census,
             blocks: vec![Held::No; scan.blocks.len()],
             mapping_reached: vec![false; scan.mappings.len()],
-            dead_until: scan.unused_stacks.iter().map(|unused| unused.range.end).collect(),
+            dead_until: scan
+                .unused_stacks
+                .iter()
+                .map(|unused| unused.range.end)
+                .collect(),
             pending: Vec::new(),
             revived: Vec::new(),
             inward: Vec::new(),
@@ -92,7 +102,8 @@ impl<'a> Marks<'a> {
         for &pointer in &scan.outside_memory {
             self.follow(None, pointer);
         }
-        // Whatever lies between the blocks is a root, unless it is dead. A block from before tracing may be there.
+        // Whatever lies between the blocks is a root, unless it is dead. A block from before
+        // tracing may be there.
         let mut gap_start = 0;
         for placed in &scan.blocks {
             self.follow_roots_in(gap_start..placed.0);
@@ -115,8 +126,11 @@ impl<'a> Marks<'a> {
 
     fn follow_pending(&mut self) {
         let scan = self.scan;
-        while let Some(range) =
-            self.pending.pop().map(|index| range_of(&scan.blocks[index])).or_else(|| self.revived.pop())
+        while let Some(range) = self
+            .pending
+            .pop()
+            .map(|index| range_of(&scan.blocks[index]))
+            .or_else(|| self.revived.pop())
         {
             for (place, pointer) in scan.pointers.stored_in(range) {
                 self.follow(Some(place), pointer);
@@ -124,10 +138,16 @@ impl<'a> Marks<'a> {
         }
     }
 
-    /// The tables, and the blocks in them, are glibc's. But what an exited thread has left in those holds nothing.
+    /// The tables, and the blocks in them, are glibc's. But what an exited thread has left in those
+    /// holds nothing.
     fn keep_idle_storage(&mut self) {
         let blocks = &self.scan.blocks;
-        for table in self.scan.idle_tables.iter().filter_map(|&table| index_containing(blocks, table)) {
+        for table in self
+            .scan
+            .idle_tables
+            .iter()
+            .filter_map(|&table| index_containing(blocks, table))
+        {
             self.blocks[table] = Held::Surely;
             for (_, pointer) in self.scan.pointers.stored_in(range_of(&blocks[table])) {
                 if let Some(storage) = index_containing(blocks, pointer) {
@@ -137,14 +157,26 @@ impl<'a> Marks<'a> {
         }
     }
 
-    /// The blocks that a pointer keeps. The end of an empty array may also be the start of the next block.
+    /// The blocks that a pointer keeps. The end of an empty array may also be the start of the next
+    /// block.
     fn targets(&self, pointer: u64) -> impl Iterator<Item = usize> + use<> {
         let blocks = &self.scan.blocks;
         let plain = untagged(pointer);
-        let inside = index_containing(blocks, plain)
-            .or_else(|| if plain == pointer { None } else { index_containing(blocks, pointer) });
-        let count = self.scan.empty_arrays.binary_search(&plain.wrapping_sub(8)).ok();
-        inside.into_iter().chain(count.and_then(|_| index_containing(blocks, plain - 8)))
+        let inside = index_containing(blocks, plain).or_else(|| {
+            if plain == pointer {
+                None
+            } else {
+                index_containing(blocks, pointer)
+            }
+        });
+        let count = self
+            .scan
+            .empty_arrays
+            .binary_search(&plain.wrapping_sub(8))
+            .ok();
+        inside
+            .into_iter()
+            .chain(count.and_then(|_| index_containing(blocks, plain - 8)))
     }
 
     fn hold_by(&self, place: Option<u64>, pointer: u64, target: usize) -> Held {
@@ -153,18 +185,24 @@ impl<'a> Marks<'a> {
         if place.is_some_and(|place| is_in_old_batch(scan, place, pointer, target)) {
             return Held::No;
         }
-        let Some(place) = place.filter(|&place| Inward::is(scan, place, pointer, target)) else { return Held::Surely };
+        let Some(place) = place.filter(|&place| Inward::is(scan, place, pointer, target)) else {
+            return Held::Surely;
+        };
         let is_stale = self.census.has_doubts_about(target.1.stack)
-            && self.census.is_stale(&Inward::new(scan, place, pointer, target));
+            && self
+                .census
+                .is_stale(&Inward::new(scan, place, pointer, target));
         if is_stale { Held::No } else { Held::Inwardly }
     }
 
-    /// Marks what the pointer points into. `place` is where the pointer is stored, if that is in memory.
+    /// Marks what the pointer points into. `place` is where the pointer is stored, if that is in
+    /// memory.
     fn follow(&mut self, place: Option<u64>, pointer: u64) {
         for index in self.targets(pointer) {
             let before = self.blocks[index];
             // A block cannot hold itself.
-            let is_from_itself = place.is_some_and(|place| range_of(&self.scan.blocks[index]).contains(&place));
+            let is_from_itself =
+                place.is_some_and(|place| range_of(&self.scan.blocks[index]).contains(&place));
             if before == Held::Surely || is_from_itself {
                 continue;
             }
@@ -178,8 +216,10 @@ impl<'a> Marks<'a> {
             }
         }
         if let Some(index) = index_containing(&self.scan.mappings, untagged(pointer)) {
-            // Every mapping is searched for pointers, so one that points into itself must not count as reached.
-            let is_from_itself = place.is_some_and(|place| range_of(&self.scan.mappings[index]).contains(&place));
+            // Every mapping is searched for pointers, so one that points into itself must not count
+            // as reached.
+            let is_from_itself =
+                place.is_some_and(|place| range_of(&self.scan.mappings[index]).contains(&place));
             if !is_from_itself {
                 self.mapping_reached[index] = true;
             }
@@ -189,20 +229,27 @@ impl<'a> Marks<'a> {
 
     fn unused_stack_at(&self, address: u64) -> Option<usize> {
         let stacks = &self.scan.unused_stacks;
-        let index = stacks.partition_point(|unused| unused.range.start <= address).checked_sub(1)?;
+        let index = stacks
+            .partition_point(|unused| unused.range.start <= address)
+            .checked_sub(1)?;
         stacks[index].range.contains(&address).then_some(index)
     }
 
-    /// If the pointer could be the saved stack pointer of suspended frames, those are roots after all.
+    /// If the pointer could be the saved stack pointer of suspended frames, those are roots after
+    /// all.
     fn revive(&mut self, place: Option<u64>, pointer: u64) {
-        let Some(index) = self.unused_stack_at(pointer) else { return };
+        let Some(index) = self.unused_stack_at(pointer) else {
+            return;
+        };
         let unused = &self.scan.unused_stacks[index];
         let has_code_at = |distance: &i64| {
-            let word = place.and_then(|place| self.scan.pointers.at(place.checked_add_signed(*distance)?));
+            let word =
+                place.and_then(|place| self.scan.pointers.at(place.checked_add_signed(*distance)?));
             word.is_some_and(|word| self.scan.code.contains(&word))
         };
         let counts = match unused.revival {
-            // The thread's descriptor points to the very start of its stack, and so may its first frame.
+            // The thread's descriptor points to the very start of its stack, and so may its first
+            // frame.
             _ if pointer == unused.range.start => false,
             Revival::Never => false,
             Revival::BySavedContext => SAVED_ADDRESS_AT.iter().any(has_code_at),
@@ -217,7 +264,9 @@ impl<'a> Marks<'a> {
 
     fn lost(self) -> Vec<LostBlock> {
         let scan = self.scan;
-        let lost: Vec<usize> = (0..scan.blocks.len()).filter(|&index| self.blocks[index] == Held::No).collect();
+        let lost: Vec<usize> = (0..scan.blocks.len())
+            .filter(|&index| self.blocks[index] == Held::No)
+            .collect();
         // From here on a block's number is its place in that list.
         let mut edges = Vec::new();
         for (from, &index) in lost.iter().enumerate() {
@@ -235,14 +284,25 @@ impl<'a> Marks<'a> {
         for &(_, to) in &edges {
             leaks[to as usize] = Leak::Indirect;
         }
-        let stacks: Vec<_> = lost.iter().map(|&index| scan.blocks[index].1.stack).collect();
+        let stacks: Vec<_> = lost
+            .iter()
+            .map(|&index| scan.blocks[index].1.stack)
+            .collect();
         let mut found = Vec::new();
         for ((index, leak), holders) in lost.into_iter().zip(leaks).zip(holders(&stacks, &edges)) {
-            found.push(LostBlock { block: scan.blocks[index].1, leak, holders });
+            found.push(LostBlock {
+                block: scan.blocks[index].1,
+                leak,
+                holders,
+            });
         }
         for (&(_, block), reached) in scan.mappings.iter().zip(self.mapping_reached) {
             if !reached {
-                found.push(LostBlock { block, leak: Leak::Direct, holders: Holders::default() });
+                found.push(LostBlock {
+                    block,
+                    leak: Leak::Direct,
+                    holders: Holders::default(),
+                });
             }
         }
         found

@@ -1,8 +1,8 @@
 //! Finds the blocks that nothing points to.
 //!
-//! A `Scan` copies whatever might be a pointer out of a paused process, and notes which memory is dead. The rest
-//! waits until the process runs again. Every doubt is settled in favour of the block: to miss a leak is better than
-//! to blame a block that is in use.
+//! A `Scan` copies whatever might be a pointer out of a paused process, and notes which memory is
+//! dead. The rest waits until the process runs again. Every doubt is settled in favour of the
+//! block: to miss a leak is better than to blame a block that is in use.
 
 mod evidence;
 mod exited_threads;
@@ -32,6 +32,12 @@ fn range_of(&(address, block): &Placed) -> Range<u64> {
 
 /// The index of the block, in a sorted list, that holds the address.
 fn index_containing(blocks: &[Placed], address: u64) -> Option<usize> {
-    let index = blocks.partition_point(|&(start, _)| start <= address).checked_sub(1)?;
-    if range_of(&blocks[index]).contains(&address) { Some(index) } else { None }
+    let index = blocks
+        .partition_point(|&(start, _)| start <= address)
+        .checked_sub(1)?;
+    if range_of(&blocks[index]).contains(&address) {
+        Some(index)
+    } else {
+        None
+    }
 }

@@ -28,48 +28,88 @@ impl Origins {
 
     pub fn of(&mut self, stack: StackIndex, stacks: &StackStore, objects: &Objects) -> Origin {
         let frames = stacks.get(stack).map_or(&[][..], |stack| &stack.user);
-        let allocator =
-            frames.first().and_then(|frame| objects.get(&frame.region)?.plan.allocator).map(|(_, name)| name);
+        let allocator = frames
+            .first()
+            .and_then(|frame| objects.get(&frame.region)?.plan.allocator)
+            .map(|(_, name)| name);
         // The C++ library's `new` calls malloc, and an allocator's own is the first frame.
-        let may_be_array = frames.iter().take(2).any(|frame| self.serves_arrays(frame, objects));
+        let may_be_array = frames
+            .iter()
+            .take(2)
+            .any(|frame| self.serves_arrays(frame, objects));
         Origin {
             allocator,
-            links: allocator.and_then(allocators::named).map_or(Links::None, |allocator| allocator.links()),
+            links: allocator
+                .and_then(allocators::named)
+                .map_or(Links::None, |allocator| allocator.links()),
             may_be_array,
             is_allocators: is_allocators(frames, objects),
         }
     }
 
     fn serves_arrays(&mut self, frame: &RawFrame, objects: &Objects) -> bool {
-        let Some(object) = objects.get(&frame.region) else { return false };
-        let functions = self.0.entry(frame.region).or_insert_with(|| array_functions(object));
-        functions.iter().any(|code| code.contains(&frame.offset.into()))
+        let Some(object) = objects.get(&frame.region) else {
+            return false;
+        };
+        let functions = self
+            .0
+            .entry(frame.region)
+            .or_insert_with(|| array_functions(object));
+        functions
+            .iter()
+            .any(|code| code.contains(&frame.offset.into()))
     }
 }
 
 /// The offsets of the functions that a `new[]` ends up in.
 fn array_functions(object: &Object) -> Vec<Range<u64>> {
     const LONGEST_JUMP: u64 = 16;
-    let Some(image) = &object.image else { return Vec::new() };
+    let Some(image) = &object.image else {
+        return Vec::new();
+    };
     // Most forms of `new[]` only jump to the plain `new`, or to an allocator's own.
-    let jumps = image.symbols.iter().any(|symbol| symbol.name == b"_Znam" && symbol.size <= LONGEST_JUMP);
+    let jumps = image
+        .symbols
+        .iter()
+        .any(|symbol| symbol.name == b"_Znam" && symbol.size <= LONGEST_JUMP);
     let is_wanted = |name: &[u8]| {
         name.starts_with(b"_Zna")
-            || (jumps && (name.starts_with(b"_Znw") || ALLOCATORS.iter().any(|it| it.is_behind_new(name))))
+            || (jumps
+                && (name.starts_with(b"_Znw")
+                    || ALLOCATORS.iter().any(|it| it.is_behind_new(name))))
     };
     let symbols = image.symbols.iter().filter(|symbol| is_wanted(symbol.name));
-    symbols.filter_map(|it| image.offset_of(it.address).map(|offset| offset..offset + it.size.max(1))).collect()
+    symbols
+        .filter_map(|it| {
+            image
+                .offset_of(it.address)
+                .map(|offset| offset..offset + it.size.max(1))
+        })
+        .collect()
 }
 
-/// An allocator's library calls itself for the program too, as in its own `strdup`. So this is true only if the
-/// loader is what called the library, or for a function that the allocator names.
+/// An allocator's library calls itself for the program too, as in its own `strdup`. So this is true
+/// only if the loader is what called the library, or for a function that the allocator names.
 fn is_allocators(frames: &[RawFrame], objects: &Objects) -> bool {
     let object = |frame: &RawFrame| objects.get(&frame.region);
-    let own = frames.iter().take_while(|frame| object(frame).is_some_and(|it| it.is_allocator_library())).count();
-    let is_starting = own > 1 && frames.get(own).and_then(object).is_some_and(|it| it.is_loader());
+    let own = frames
+        .iter()
+        .take_while(|frame| object(frame).is_some_and(|it| it.is_allocator_library()))
+        .count();
+    let is_starting = own > 1
+        && frames
+            .get(own)
+            .and_then(object)
+            .is_some_and(|it| it.is_loader());
     let caller = frames.get(1).and_then(|frame| {
         let image = object(frame)?.image.as_ref()?;
-        Some(image.symbols.find(image.address_of(frame.offset.into())?)?.name)
+        Some(
+            image
+                .symbols
+                .find(image.address_of(frame.offset.into())?)?
+                .name,
+        )
     });
-    is_starting || caller.is_some_and(|name| ALLOCATORS.iter().any(|it| it.allocates_for_itself_in(name)))
+    is_starting
+        || caller.is_some_and(|name| ALLOCATORS.iter().any(|it| it.allocates_for_itself_in(name)))
 }

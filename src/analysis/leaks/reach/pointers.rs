@@ -13,7 +13,8 @@ pub fn untagged(word: u64) -> u64 {
     word & (u64::MAX >> 16)
 }
 
-/// A set of addresses, rounded out to whole megabytes. It ignores tags, and a test takes two loads and no branch.
+/// A set of addresses, rounded out to whole megabytes. It ignores tags, and a test takes two loads
+/// and no branch.
 pub struct Sieve {
     /// For each 4 GiB, the number of its leaf. Leaf 0 is empty.
     leaf_numbers: Box<[u16]>,
@@ -22,7 +23,10 @@ pub struct Sieve {
 
 impl Default for Sieve {
     fn default() -> Self {
-        Self { leaf_numbers: vec![0; 1 << 16].into(), leaves: vec![[false; 1 << 12]] }
+        Self {
+            leaf_numbers: vec![0; 1 << 16].into(),
+            leaves: vec![[false; 1 << 12]],
+        }
     }
 }
 
@@ -51,7 +55,8 @@ struct Chunk {
     /// The index of its first candidate in `Pointers::values`.
     first: usize,
     candidates: Mask,
-    /// The candidates, and other words, that come just after what could be the size of one of glibc's free chunks.
+    /// The candidates, and other words, that come just after what could be the size of one of
+    /// glibc's free chunks.
     after_size: Mask,
 }
 
@@ -69,8 +74,14 @@ impl Mask {
     }
 
     fn count_before(&self, word: usize) -> usize {
-        let whole: u32 = self.0[..word / 64].iter().map(|bits| bits.count_ones()).sum();
-        let rest = self.0.get(word / 64).map_or(0, |bits| (bits & ((1 << (word % 64)) - 1)).count_ones());
+        let whole: u32 = self.0[..word / 64]
+            .iter()
+            .map(|bits| bits.count_ones())
+            .sum();
+        let rest = self
+            .0
+            .get(word / 64)
+            .map_or(0, |bits| (bits & ((1 << (word % 64)) - 1)).count_ones());
         (whole + rest) as usize
     }
 }
@@ -82,9 +93,10 @@ impl Chunk {
     }
 }
 
-/// A place is not kept with each value, which would double the memory. The values are in one list, in the order of
-/// their places, and each chunk has a bit for each of its words that gave one. So the value of a word is as far
-/// beyond the chunk's first as there are bits set before the word's own.
+/// A place is not kept with each value, which would double the memory. The values are in one list,
+/// in the order of their places, and each chunk has a bit for each of its words that gave one. So
+/// the value of a word is as far beyond the chunk's first as there are bits set before the word's
+/// own.
 #[derive(Default)]
 pub struct Pointers {
     pub sieve: Sieve,
@@ -97,8 +109,12 @@ pub struct Pointers {
 impl Pointers {
     /// Takes one chunk. They must come in the order of their addresses.
     pub fn add(&mut self, address: u64, words: &[u64]) {
-        let mut chunk =
-            Chunk { address, first: self.values.len(), candidates: Mask::default(), after_size: Mask::default() };
+        let mut chunk = Chunk {
+            address,
+            first: self.values.len(),
+            candidates: Mask::default(),
+            after_size: Mask::default(),
+        };
         for (index, &word) in words.iter().enumerate() {
             let unscrambled = unscramble(word, self.guard);
             let value = if self.sieve.has(word) {
@@ -111,7 +127,9 @@ impl Pointers {
             self.values.push(value);
             chunk.candidates.set(index, true);
             let pair = index & !1;
-            chunk.after_size.set(pair, pair > 0 && could_be_free_size(words[pair - 1]));
+            chunk
+                .after_size
+                .set(pair, pair > 0 && could_be_free_size(words[pair - 1]));
         }
         if self.values.len() > chunk.first {
             self.chunks.push(chunk);
@@ -123,16 +141,23 @@ impl Pointers {
     }
 
     fn chunks_from(&self, address: u64) -> &[Chunk] {
-        &self.chunks[self.chunks.partition_point(|chunk| chunk.address + CHUNK <= address)..]
+        &self.chunks[self
+            .chunks
+            .partition_point(|chunk| chunk.address + CHUNK <= address)..]
     }
 
     /// Each candidate that is stored in the range: its place, and its value.
     pub fn stored_in(&self, range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
-        let chunks = self.chunks_from(range.start).iter().take_while(move |chunk| chunk.address < range.end);
+        let chunks = self
+            .chunks_from(range.start)
+            .iter()
+            .take_while(move |chunk| chunk.address < range.end);
         chunks.flat_map(move |chunk| {
             let words = chunk.word_from(range.start)..chunk.word_from(range.end);
             let values = &self.values[chunk.first + chunk.candidates.count_before(words.start)..];
-            let places = words.filter(|&word| chunk.candidates.has(word)).map(|word| chunk.address + 8 * word as u64);
+            let places = words
+                .filter(|&word| chunk.candidates.has(word))
+                .map(|word| chunk.address + 8 * word as u64);
             places.zip(values.iter().copied())
         })
     }
@@ -141,7 +166,9 @@ impl Pointers {
     pub fn last_before(&self, place: u64, count: usize, within: u64) -> Vec<(u64, u64)> {
         let mut distance = 64;
         loop {
-            let mut found: Vec<_> = self.stored_in(place.saturating_sub(distance)..place).collect();
+            let mut found: Vec<_> = self
+                .stored_in(place.saturating_sub(distance)..place)
+                .collect();
             if found.len() >= count || distance >= within {
                 return found.split_off(found.len().saturating_sub(count));
             }
@@ -150,12 +177,18 @@ impl Pointers {
     }
 
     pub fn at(&self, place: u64) -> Option<u64> {
-        self.stored_in(place..place + 8).next().map(|(_, value)| value)
+        self.stored_in(place..place + 8)
+            .next()
+            .map(|(_, value)| value)
     }
 
-    /// `pair` is the first of two words that start at a multiple of 16, and of which one is a candidate.
+    /// `pair` is the first of two words that start at a multiple of 16, and of which one is a
+    /// candidate.
     pub fn follows_free_size(&self, pair: u64) -> bool {
-        let chunk = self.chunks_from(pair).first().filter(|chunk| chunk.address <= pair);
+        let chunk = self
+            .chunks_from(pair)
+            .first()
+            .filter(|chunk| chunk.address <= pair);
         chunk.is_some_and(|chunk| chunk.after_size.has(chunk.word_from(pair)))
     }
 }

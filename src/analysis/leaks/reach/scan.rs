@@ -1,4 +1,5 @@
-//! Everything that might be a pointer in a paused process, and what is known of the memory that holds it.
+//! Everything that might be a pointer in a paused process, and what is known of the memory that
+//! holds it.
 
 use super::origins::Origin;
 use super::pointers::{CHUNK, Pointers, WORDS};
@@ -12,7 +13,9 @@ use crate::analysis::stacks::StackIndex;
 use crate::analysis::threads::words_around;
 use crate::arch::as_bytes;
 use crate::arch::descriptor;
-use crate::image::{self, BYTES_PER_READ, Memory, Page, PageMap, ProcessImage, ThreadState, WordReader};
+use crate::image::{
+    self, BYTES_PER_READ, Memory, Page, PageMap, ProcessImage, ThreadState, WordReader,
+};
 use crate::objects::Objects;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
@@ -44,7 +47,8 @@ pub struct Scan {
     pub(super) code: RangeSet<u64>,
     /// The tables of dynamic storage of threads that have exited.
     pub(super) idle_tables: Vec<u64>,
-    /// Blocks that could be an array of no elements, by the address of their last word, which is zero. Sorted.
+    /// Blocks that could be an array of no elements, by the address of their last word, which is
+    /// zero. Sorted.
     pub(super) empty_arrays: Vec<u64>,
     pub(super) arenas: Arenas,
     pub(super) free_periods: FreePeriods,
@@ -70,15 +74,24 @@ impl Scan {
         most_bytes: u64,
     ) -> Result<Self> {
         let process = paused.process;
-        ensure!(!process.thread_states().is_empty(), "it has no threads left");
-        let mut scan =
-            Self { blocks: heap.settled().collect(), mappings: heap.mappings().collect(), ..Self::default() };
+        ensure!(
+            !process.thread_states().is_empty(),
+            "it has no threads left"
+        );
+        let mut scan = Self {
+            blocks: heap.settled().collect(),
+            mappings: heap.mappings().collect(),
+            ..Self::default()
+        };
         if scan.blocks.is_empty() && scan.mappings.is_empty() {
             return Ok(scan);
         }
         for placed @ &(address, block) in scan.blocks.iter().chain(&scan.mappings) {
             scan.pointers.sieve.add(range_of(placed));
-            let origin = scan.origins.entry(block.stack).or_insert_with(|| origin_of(block.stack));
+            let origin = scan
+                .origins
+                .entry(block.stack)
+                .or_insert_with(|| origin_of(block.stack));
             // Such an array is only its count, padded to the alignment of an element.
             let is_count = block.size().is_power_of_two() && (8..=256).contains(&block.size());
             if origin.may_be_array && is_count {
@@ -88,11 +101,17 @@ impl Scan {
         scan.empty_arrays.sort_unstable();
 
         let memory = process.memory()?;
-        let mappings = process.detailed_mappings().context("cannot read its mappings")?;
+        let mappings = process
+            .detailed_mappings()
+            .context("cannot read its mappings")?;
         let is_trusted = paused.has_every_block && !heap.is_resizing();
         if let Some(history) = &heap.history {
             scan.free_periods = history.free_periods.clone();
-            scan.dead = if is_trusted { history.dead.clone() } else { RangeSet::new() };
+            scan.dead = if is_trusted {
+                history.dead.clone()
+            } else {
+                RangeSet::new()
+            };
         }
         let reader = &mut WordReader::of(process)?;
         scan.look_at_allocators(reader, &mappings, !heap.is_resizing());
@@ -101,11 +120,16 @@ impl Scan {
 
         let page_map = PageMap::of(process)?;
         let mut noticed = Noticed::default();
-        let written = Written { memory: &*memory, page_map: &page_map, process };
+        let written = Written {
+            memory: &*memory,
+            page_map: &page_map,
+            process,
+        };
         for mapping in mappings.iter().filter(|mapping| may_be_written(mapping)) {
             scan.read_mapping(mapping, &written, &mut noticed, most_bytes)?;
         }
-        scan.empty_arrays.retain(|place| noticed.filled.binary_search(place).is_err());
+        scan.empty_arrays
+            .retain(|place| noticed.filled.binary_search(place).is_err());
         scan.look_at_exited_threads(noticed.descriptors, paused, reader);
         Ok(scan)
     }
@@ -114,21 +138,46 @@ impl Scan {
         self.origins.get(&block.stack).copied().unwrap_or_default()
     }
 
-    fn look_at_allocators(&mut self, reader: &mut WordReader, mappings: &[MemoryMap], trusts_free_chunks: bool) {
+    fn look_at_allocators(
+        &mut self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+        trusts_free_chunks: bool,
+    ) {
         for allocator in ALLOCATORS {
             let name = allocator.name();
-            if self.origins.values().any(|origin| origin.allocator == Some(name)) {
-                allocator.add_arenas(reader, mappings, &mut self.arenas, &mut self.dead, trusts_free_chunks);
+            if self
+                .origins
+                .values()
+                .any(|origin| origin.allocator == Some(name))
+            {
+                allocator.add_arenas(
+                    reader,
+                    mappings,
+                    &mut self.arenas,
+                    &mut self.dead,
+                    trusts_free_chunks,
+                );
             }
             self.batch_tables.extend(allocator.batch_tables(mappings));
             self.tables_finders.extend(allocator.tables_finder());
         }
-        for range in self.arenas.structures.iter().chain(self.arenas.heaps.iter()) {
+        for range in self
+            .arenas
+            .structures
+            .iter()
+            .chain(self.arenas.heaps.iter())
+        {
             self.pointers.sieve.add(range.clone());
         }
     }
 
-    fn look_at_threads(&mut self, paused: &Paused<'_>, memory: &dyn Memory, reader: &mut WordReader) -> Result<()> {
+    fn look_at_threads(
+        &mut self,
+        paused: &Paused<'_>,
+        memory: &dyn Memory,
+        reader: &mut WordReader,
+    ) -> Result<()> {
         let stacks = ThreadStacks::new(paused.process, memory, paused.objects)?;
         for code in stacks.code() {
             self.pointers.sieve.add(code.clone());
@@ -138,17 +187,30 @@ impl Scan {
         let states: Vec<&ThreadState> = threads.iter().copied().flatten().collect();
         for state in &states {
             // A thread that would not stop could be running on any stack.
-            let unused = stacks.unused(reader, state, paused.is_exiting).filter(|_| states.len() == threads.len());
-            if unused.as_ref().is_none_or(|unused| unused.revival != Revival::Never) {
+            let unused = stacks
+                .unused(reader, state, paused.is_exiting)
+                .filter(|_| states.len() == threads.len());
+            if unused
+                .as_ref()
+                .is_none_or(|unused| unused.revival != Revival::Never)
+            {
                 self.outside_memory.extend(stacks.live_registers(state));
             }
-            self.unused_stacks.extend(unused.filter(|unused| !unused.range.is_empty()));
+            self.unused_stacks
+                .extend(unused.filter(|unused| !unused.range.is_empty()));
 
-            let words = words_around(reader, state.thread_pointer, descriptor::STORAGE).unwrap_or_default();
-            self.dead.extend(ALLOCATORS.iter().filter_map(|allocator| allocator.thread_cache(&words)));
-            if let Some(guard) =
-                descriptor::pointer_guard(reader, || paused.process.random_bytes(), state.thread_pointer)
-            {
+            let words =
+                words_around(reader, state.thread_pointer, descriptor::STORAGE).unwrap_or_default();
+            self.dead.extend(
+                ALLOCATORS
+                    .iter()
+                    .filter_map(|allocator| allocator.thread_cache(&words)),
+            );
+            if let Some(guard) = descriptor::pointer_guard(
+                reader,
+                || paused.process.random_bytes(),
+                state.thread_pointer,
+            ) {
                 self.pointers.guard = guard;
             }
         }
@@ -159,12 +221,26 @@ impl Scan {
         Ok(())
     }
 
-    fn look_at_exited_threads(&mut self, descriptors: Vec<u64>, paused: &Paused<'_>, reader: &mut WordReader) {
-        let live = paused.process.thread_states().into_iter().map(|state| Some(state?.thread_pointer));
-        let Some(live) = live.collect::<Option<foldhash::HashSet<u64>>>() else { return };
-        let exited = descriptors.into_iter().filter_map(|descriptor| exited_threads::examine(reader, descriptor));
+    fn look_at_exited_threads(
+        &mut self,
+        descriptors: Vec<u64>,
+        paused: &Paused<'_>,
+        reader: &mut WordReader,
+    ) {
+        let live = paused
+            .process
+            .thread_states()
+            .into_iter()
+            .map(|state| Some(state?.thread_pointer));
+        let Some(live) = live.collect::<Option<foldhash::HashSet<u64>>>() else {
+            return;
+        };
+        let exited = descriptors
+            .into_iter()
+            .filter_map(|descriptor| exited_threads::examine(reader, descriptor));
         for thread in exited.filter(|thread| !live.contains(&thread.thread_pointer)) {
-            self.dead.extend(thread.dead.into_iter().filter(|range| !range.is_empty()));
+            self.dead
+                .extend(thread.dead.into_iter().filter(|range| !range.is_empty()));
             self.idle_tables.push(thread.storage_table);
         }
     }
@@ -177,25 +253,40 @@ impl Scan {
         most_bytes: u64,
     ) -> Result<()> {
         let is_shared = mapping.perms.contains(MMPermissions::SHARED);
-        let file = if is_shared { written.process.shared_memory(mapping) } else { Ok(None) }.unwrap_or_else(|doubt| {
+        let file = if is_shared {
+            written.process.shared_memory(mapping)
+        } else {
+            Ok(None)
+        }
+        .unwrap_or_else(|doubt| {
             self.doubt = Some(doubt);
             None
         });
-        let is_written = |page: Page| (page.is_present() || page.is_swapped()) && (is_shared || !page.is_of_file());
+        let is_written = |page: Page| {
+            (page.is_present() || page.is_swapped()) && (is_shared || !page.is_of_file())
+        };
         let runs: Vec<Range<u64>> = match &file {
             Some(file) => file.runs(),
-            None => written.page_map.runs(image::range_of(mapping), is_written)?,
+            None => written
+                .page_map
+                .runs(image::range_of(mapping), is_written)?,
         };
-        let mut buffer = vec![0u64; (BYTES_PER_READ.min(mapping.address.1 - mapping.address.0) / 8) as usize];
+        let mut buffer =
+            vec![0u64; (BYTES_PER_READ.min(mapping.address.1 - mapping.address.0) / 8) as usize];
         for run in runs {
             for start in run.clone().step_by(BYTES_PER_READ as usize) {
                 let words = &mut buffer[..((run.end - start).min(BYTES_PER_READ) / 8) as usize];
                 match &file {
-                    Some(file) => file.read(start, as_bytes(words)).context("cannot read its shared memory")?,
+                    Some(file) => file
+                        .read(start, as_bytes(words))
+                        .context("cannot read its shared memory")?,
                     None => written.read(mapping, start, words)?,
                 }
                 self.add_words(start, words, noticed);
-                ensure!(self.pointers.bytes() <= most_bytes, "it holds too many pointers; raise --max-memory");
+                ensure!(
+                    self.pointers.bytes() <= most_bytes,
+                    "it holds too many pointers; raise --max-memory"
+                );
             }
         }
         Ok(())
@@ -203,14 +294,27 @@ impl Scan {
 
     /// Must be called in the order of the addresses.
     fn add_words(&mut self, start: u64, words: &[u64], noticed: &mut Noticed) {
-        for (words, address) in words.chunks_exact(WORDS).zip((start..).step_by(CHUNK as usize)) {
-            self.dead.extend(self.tables_finders.iter().filter_map(|find| find(address, words)));
-            noticed.descriptors.extend(descriptor::found_in(address, words));
+        for (words, address) in words
+            .chunks_exact(WORDS)
+            .zip((start..).step_by(CHUNK as usize))
+        {
+            self.dead.extend(
+                self.tables_finders
+                    .iter()
+                    .filter_map(|find| find(address, words)),
+            );
+            noticed
+                .descriptors
+                .extend(descriptor::found_in(address, words));
             self.pointers.add(address, words);
         }
         let word_at = |place: u64| words.get((place - start) as usize / 8);
-        let counts = &self.empty_arrays[self.empty_arrays.partition_point(|&place| place < start)..];
-        for (&place, &count) in counts.iter().map_while(|place| Some((place, word_at(*place)?))) {
+        let counts =
+            &self.empty_arrays[self.empty_arrays.partition_point(|&place| place < start)..];
+        for (&place, &count) in counts
+            .iter()
+            .map_while(|place| Some((place, word_at(*place)?)))
+        {
             if count != 0 {
                 noticed.filled.push(place);
             }
@@ -219,14 +323,18 @@ impl Scan {
 
     #[cfg(test)]
     pub(super) fn of_words(blocks: Vec<Placed>, words: &[u64]) -> Self {
-        let mut scan = Self { blocks, ..Self::default() };
+        let mut scan = Self {
+            blocks,
+            ..Self::default()
+        };
         scan.pointers.sieve.add(0..1 << 20);
         scan.add_words(0, words, &mut Noticed::default());
         scan
     }
 }
 
-/// Devices are never read, and terabytes of mere reservation are passed over without a look at their page map.
+/// Devices are never read, and terabytes of mere reservation are passed over without a look at
+/// their page map.
 fn may_be_written(mapping: &MemoryMap) -> bool {
     let has = |field: &str| image::field(mapping, field) > 0;
     let flags = mapping.extension.vm_flags;
@@ -235,10 +343,13 @@ fn may_be_written(mapping: &MemoryMap) -> bool {
     !flags.intersects(VmFlags::IO | VmFlags::PF)
         && (is_shared_data
             || is_read_only_view(mapping)
-            || ["Anonymous", "Swap", "Private_Hugetlb", "Shared_Hugetlb"].into_iter().any(has))
+            || ["Anonymous", "Swap", "Private_Hugetlb", "Shared_Hugetlb"]
+                .into_iter()
+                .any(has))
 }
 
-/// Shared memory can be mapped through a descriptor that is only for reading, after it was filled through another.
+/// Shared memory can be mapped through a descriptor that is only for reading, after it was filled
+/// through another.
 fn is_read_only_view(mapping: &MemoryMap) -> bool {
     mapping.perms.contains(MMPermissions::SHARED) && image::is_named_as_shared_memory(mapping)
 }

@@ -1,5 +1,5 @@
-//! Reads the pages that a paused process has written. To take one that cannot be read for zeros would lose its
-//! pointers, and so blame blocks that are in use.
+//! Reads the pages that a paused process has written. To take one that cannot be read for zeros
+//! would lose its pointers, and so blame blocks that are in use.
 
 use crate::arch::as_bytes;
 use crate::image::{self, Memory, Page, PageMap, ProcessImage};
@@ -26,7 +26,8 @@ impl Written<'_> {
         Ok(())
     }
 
-    /// Fills at least the first page, which we may not read ourselves, and returns the number of words.
+    /// Fills at least the first page, which we may not read ourselves, and returns the number of
+    /// words.
     fn read_refused(&self, mapping: &MemoryMap, address: u64, words: &mut [u64]) -> Result<usize> {
         let page = address..address + procfs::page_size();
         let page_words = procfs::page_size() as usize / 8;
@@ -36,9 +37,14 @@ impl Written<'_> {
                 return Ok(count);
             }
         }
-        // The kernel's markers have no contents, but look swapped: those of userfaultfd, and guard pages before 6.15.
-        let is_marker = image::field(mapping, "Swap") == 0 && self.page_map.runs(page, Page::is_swapped)?.len() == 1;
-        ensure!(is_marker, "the kernel lets nobody read its page at {address:#x}, which may hold pointers");
+        // The kernel's markers have no contents, but look swapped: those of userfaultfd, and guard
+        // pages before 6.15.
+        let is_marker = image::field(mapping, "Swap") == 0
+            && self.page_map.runs(page, Page::is_swapped)?.len() == 1;
+        ensure!(
+            is_marker,
+            "the kernel lets nobody read its page at {address:#x}, which may hold pointers"
+        );
         words[..page_words].fill(0);
         Ok(page_words)
     }

@@ -14,9 +14,18 @@ use std::time::Duration;
 const WRAPPERS: usize = 3;
 
 impl Tracker {
-    pub(super) fn change_heap(&mut self, HeapEvent { space, change }: HeapEvent, at: Duration, objects: &Objects) {
-        let Some(live) = self.live.get_mut(&space) else { return };
-        let LiveSpace { heap, description, .. } = live;
+    pub(super) fn change_heap(
+        &mut self,
+        HeapEvent { space, change }: HeapEvent,
+        at: Duration,
+        objects: &Objects,
+    ) {
+        let Some(live) = self.live.get_mut(&space) else {
+            return;
+        };
+        let LiveSpace {
+            heap, description, ..
+        } = live;
         let usage = &mut self.usage;
         let now = time_of(at);
         std::mem::swap(&mut usage.space, &mut live.usage);
@@ -26,14 +35,25 @@ impl Tracker {
         }
         match change {
             HeapChange::Freed { address } => heap.free(address, usage),
-            HeapChange::Allocated { address, block } | HeapChange::Resized { address, block, .. } => {
-                let block = block.map(|Allocation { size, slack, stack, weight }| {
-                    let weight = weight.dealt(|| {
-                        self.samples += 1;
-                        FixedState::default().hash_one((self.samples, address))
-                    });
-                    (Block::new(size, slack.into(), self.stacks.index_of(stack), now), weight)
-                });
+            HeapChange::Allocated { address, block }
+            | HeapChange::Resized { address, block, .. } => {
+                let block = block.map(
+                    |Allocation {
+                         size,
+                         slack,
+                         stack,
+                         weight,
+                     }| {
+                        let weight = weight.dealt(|| {
+                            self.samples += 1;
+                            FixedState::default().hash_one((self.samples, address))
+                        });
+                        (
+                            Block::new(size, slack.into(), self.stacks.index_of(stack), now),
+                            weight,
+                        )
+                    },
+                );
                 if address != 0
                     && let Some(stale) = heap.allocate(address, block, usage)
                     && self.options.kernel
@@ -49,10 +69,17 @@ impl Tracker {
                 heap.end_unmap(tid, kept, usage);
             }
             HeapChange::Replaced { range } => heap.map(range, Owner::Other, now, usage),
-            HeapChange::Mapped { tid, range, how, stack, in_allocator } => {
+            HeapChange::Mapped {
+                tid,
+                range,
+                how,
+                stack,
+                in_allocator,
+            } => {
                 let stack = self.stacks.index_of(stack);
                 // What mremap moves is reported only if it was before, since it may be a file.
-                let is_reportable = how == Mapped::Anonymous || heap.end_unmap(tid, how == Mapped::Copied, usage);
+                let is_reportable =
+                    how == Mapped::Anonymous || heap.end_unmap(tid, how == Mapped::Copied, usage);
                 let from_start = description.is_traced_from_start;
                 let frames = self.stacks.get(stack).map_or(&[][..], |stack| &stack.user);
                 let owner = match maker(frames, objects) {
@@ -78,7 +105,9 @@ enum Maker {
 
 fn maker(frames: &[RawFrame], objects: &Objects) -> Maker {
     for (depth, frame) in frames.iter().enumerate() {
-        let Some(object) = objects.get(&frame.region) else { continue };
+        let Some(object) = objects.get(&frame.region) else {
+            continue;
+        };
         // tcmalloc has an mmap of its own, which the program's calls pass through too.
         let is_its_library = object.is_allocator_library() && depth == WRAPPERS - 1;
         if is_its_library || object.table.row_at(frame.offset).mark == Some(Mark::Allocator) {

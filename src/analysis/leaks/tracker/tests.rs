@@ -20,7 +20,10 @@ impl Trace {
             has_every_block: true,
             least_interval: None,
         };
-        Self(ProcessTable::default(), Tracker::new(options, &Limits::default(), &NoProcesses))
+        Self(
+            ProcessTable::default(),
+            Tracker::new(options, &Limits::default(), &NoProcesses),
+        )
     }
 
     fn tell(&mut self, event: Event) {
@@ -29,10 +32,17 @@ impl Trace {
 
     /// Each space gets one stack, whose id is the space's.
     fn change(&mut self, pid: i32, space: SpaceId, change: Change) {
-        for transition in
-            self.0.apply(&Notice { pid, serial: pid as u32, space, comm: "app".into(), held: false, change })
-        {
-            let Transition::Space(event) = transition else { continue };
+        for transition in self.0.apply(&Notice {
+            pid,
+            serial: pid as u32,
+            space,
+            comm: "app".into(),
+            held: false,
+            change,
+        }) {
+            let Transition::Space(event) = transition else {
+                continue;
+            };
             if let SpaceEvent::Opened { space, .. } = &event {
                 self.tell(Event::Stack(new_stack(space.id, 0xa, Some(space.clone()))));
             }
@@ -41,12 +51,23 @@ impl Trace {
     }
 
     fn allocate(&mut self, space: SpaceId, address: u64, size: u64, weight: Weight) {
-        let block = Some(Allocation { size, slack: 0, stack: StackRef::Id(space), weight });
-        self.tell(Event::Heap(HeapEvent { space, change: HeapChange::Allocated { address, block } }));
+        let block = Some(Allocation {
+            size,
+            slack: 0,
+            stack: StackRef::Id(space),
+            weight,
+        });
+        self.tell(Event::Heap(HeapEvent {
+            space,
+            change: HeapChange::Allocated { address, block },
+        }));
     }
 
     fn free(&mut self, space: SpaceId, address: u64) {
-        self.tell(Event::Heap(HeapEvent { space, change: HeapChange::Freed { address } }));
+        self.tell(Event::Heap(HeapEvent {
+            space,
+            change: HeapChange::Freed { address },
+        }));
     }
 
     fn snapshot(&self) -> Vec<SpaceSnapshot> {
@@ -56,8 +77,18 @@ impl Trace {
 
 /// Each row's PID, bytes and count.
 fn rows(snapshot: Vec<SpaceSnapshot>) -> Vec<(i32, u64, u64)> {
-    let describe = |row: Row| (row.stack.unwrap().space.as_ref().unwrap().pid, row.totals.bytes, row.totals.count);
-    let mut rows: Vec<_> = snapshot.into_iter().flat_map(SpaceSnapshot::into_rows).map(describe).collect();
+    let describe = |row: Row| {
+        (
+            row.stack.unwrap().space.as_ref().unwrap().pid,
+            row.totals.bytes,
+            row.totals.count,
+        )
+    };
+    let mut rows: Vec<_> = snapshot
+        .into_iter()
+        .flat_map(SpaceSnapshot::into_rows)
+        .map(describe)
+        .collect();
     rows.sort();
     rows
 }
@@ -71,7 +102,14 @@ fn an_exit_keeps_the_blocks_an_exec_discards_them_and_a_child_has_its_own() {
     trace.free(2, 0x100);
     trace.allocate(2, 0x200, 50, Weight::EXACT);
     let before_exec = trace.snapshot();
-    trace.change(11, 3, Change::Exec { old: 2, by_other_thread: false });
+    trace.change(
+        11,
+        3,
+        Change::Exec {
+            old: 2,
+            by_other_thread: false,
+        },
+    );
     trace.allocate(3, 0x200, 7, Weight::EXACT);
     trace.change(11, 3, Change::Exit(None));
     trace.change(11, 3, Change::Reaped);

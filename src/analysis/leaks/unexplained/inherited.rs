@@ -1,5 +1,6 @@
-//! The pages that a forked process has copied. A write to a page that it shares with its parent gives it a page of its
-//! own, so the machine has one less free, and yet the process's RSS stays as it was.
+//! The pages that a forked process has copied. A write to a page that it shares with its parent
+//! gives it a page of its own, so the machine has one less free, and yet the process's RSS stays as
+//! it was.
 
 use super::NOTABLE_GROWTH;
 use crate::image::{Page, PageMap, ProcessImage};
@@ -32,7 +33,12 @@ impl Inherited {
         if length(&shared) < NOTABLE_GROWTH as u64 {
             return Ok(Self::default());
         }
-        Ok(Self { shared, first_faults, last_faults: first_faults, copied_bytes: 0 })
+        Ok(Self {
+            shared,
+            first_faults,
+            last_faults: first_faults,
+            copied_bytes: 0,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -41,18 +47,24 @@ impl Inherited {
 
     /// Brings `copied_bytes` up to date. It stays as it was if the process has gone.
     pub fn recount(&mut self, process: &dyn ProcessImage) {
-        if let Some(faults) = process.minor_faults().filter(|&faults| faults > self.last_faults)
+        if let Some(faults) = process
+            .minor_faults()
+            .filter(|&faults| faults > self.last_faults)
             && let Ok(private) = self.private_bytes(process)
             && process.is_intact()
         {
             self.last_faults = faults;
-            // A page is private too once the others have copied it, or have exited. Only a fault makes a copy here.
+            // A page is private too once the others have copied it, or have exited. Only a fault
+            // makes a copy here.
             self.copied_bytes = private.min((faults - self.first_faults) * procfs::page_size());
         }
     }
 
     fn private_bytes(&self, process: &dyn ProcessImage) -> Result<u64> {
         let page_map = PageMap::of(process)?;
-        self.shared.iter().map(|run| Ok(length(&page_map.runs(run.clone(), Page::is_exclusive)?))).sum()
+        self.shared
+            .iter()
+            .map(|run| Ok(length(&page_map.runs(run.clone(), Page::is_exclusive)?)))
+            .sum()
     }
 }

@@ -1,4 +1,5 @@
-//! The link from a debug file to the supplement into which dwz has moved what several such files have in common.
+//! The link from a debug file to the supplement into which dwz has moved what several such files
+//! have in common.
 
 use crate::objects::elf::{Image, section};
 use gimli::{EndianSlice, LittleEndian, Reader};
@@ -20,26 +21,35 @@ pub struct Link {
 
 impl Link {
     fn new(path: &[u8], id: &[u8]) -> Self {
-        Self { path: OsStr::from_bytes(path).into(), id: id.into() }
+        Self {
+            path: OsStr::from_bytes(path).into(),
+            id: id.into(),
+        }
     }
 
     pub fn of(debug: &Image) -> Option<Self> {
-        let gnu = debug.read(|elf| Ok(object::Object::gnu_debugaltlink(elf)?.map(|(path, id)| Self::new(path, id))));
+        let gnu = debug.read(|elf| {
+            Ok(object::Object::gnu_debugaltlink(elf)?.map(|(path, id)| Self::new(path, id)))
+        });
         let link = gnu.ok()?.or_else(|| dwarf_5_link(debug, false))?;
         (1..=LONGEST_ID).contains(&link.id.len()).then_some(link)
     }
 
     pub fn leads_to(&self, candidate: &Image) -> bool {
-        candidate.build_id == self.id || dwarf_5_link(candidate, true).is_some_and(|own| own.id == self.id)
+        candidate.build_id == self.id
+            || dwarf_5_link(candidate, true).is_some_and(|own| own.id == self.id)
     }
 
-    /// The paths to try under each root: the whole one, and then with more and more of its start left off.
+    /// The paths to try under each root: the whole one, and then with more and more of its start
+    /// left off.
     ///
-    /// A tree of debug files is often not where it was made for: it is in a container, or a package was unpacked
-    /// under `--debug-dir`. Only the end of the path is still right then. The ID tells a wrong file from the right one.
+    /// A tree of debug files is often not where it was made for: it is in a container, or a package
+    /// was unpacked under `--debug-dir`. Only the end of the path is still right then. The ID tells
+    /// a wrong file from the right one.
     pub fn places(&self, debug: &Image) -> Vec<PathBuf> {
         // The kernel's name for the open file has no symbolic links, such as those in `.build-id`.
-        let real = std::fs::read_link(format!("/proc/self/fd/{}", debug.file.as_raw_fd())).unwrap_or_default();
+        let real = std::fs::read_link(format!("/proc/self/fd/{}", debug.file.as_raw_fd()))
+            .unwrap_or_default();
         let whole = real.parent().unwrap_or(Path::new("/")).join(&self.path);
         let mut parts = Vec::new();
         for part in whole.components().take(MOST_PARTS) {
@@ -49,16 +59,21 @@ impl Link {
                 _ => {}
             }
         }
-        let mut places: Vec<PathBuf> = (0..parts.len()).map(|start| parts[start..].iter().collect()).collect();
+        let mut places: Vec<PathBuf> = (0..parts.len())
+            .map(|start| parts[start..].iter().collect())
+            .collect();
         places.extend(parts.last().map(|name| Path::new(".dwz").join(name)));
         places
     }
 }
 
-/// `dwz -5` writes `.debug_sup` into both files, with a flag that says which of them is the supplement.
+/// `dwz -5` writes `.debug_sup` into both files, with a flag that says which of them is the
+/// supplement.
 fn dwarf_5_link(image: &Image, in_supplement: bool) -> Option<Link> {
     let link = image.read(|elf| {
-        let Some((_, data)) = section(elf, ".debug_sup")? else { return Ok(None) };
+        let Some((_, data)) = section(elf, ".debug_sup")? else {
+            return Ok(None);
+        };
         let mut data = EndianSlice::new(&data, LittleEndian);
         let _version = data.read_u16()?;
         let is_supplement = data.read_u8()? != 0;

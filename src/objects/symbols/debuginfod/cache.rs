@@ -1,5 +1,6 @@
-//! The cache that elfutils' client keeps for gdb, perf and the rest. A debug file is at `BUILD_ID/debuginfo`, and an
-//! empty file there records that no server had it. Small files at the top hold the settings.
+//! The cache that elfutils' client keeps for gdb, perf and the rest. A debug file is at
+//! `BUILD_ID/debuginfo`, and an empty file there records that no server had it. Small files at the
+//! top hold the settings.
 
 use crate::files::open_regular;
 use anyhow::{Context, Result, ensure};
@@ -27,7 +28,9 @@ pub struct Cache {
 impl Cache {
     pub fn open() -> Result<Self> {
         let dir = location().context("HOME is not set")?;
-        let cache = Self { dir: make_own_dir(&dir).with_context(|| dir.display().to_string())? };
+        let cache = Self {
+            dir: make_own_dir(&dir).with_context(|| dir.display().to_string())?,
+        };
         // A cache that cannot be cleaned can still be used.
         let _ = cache.clean_if_due();
         Ok(cache)
@@ -45,7 +48,9 @@ impl Cache {
     }
 
     pub fn has_recent_miss(&self, build_id: &str) -> bool {
-        let Ok(entry) = self.path(build_id).metadata() else { return false };
+        let Ok(entry) = self.path(build_id).metadata() else {
+            return false;
+        };
         entry.len() == 0 && age(entry.modified()) < self.setting(MISS_LIFE)
     }
 
@@ -57,14 +62,19 @@ impl Cache {
     }
 
     pub fn keep(&self, build_id: &str, file: NamedTempFile) -> std::io::Result<()> {
-        file.as_file().set_permissions(Permissions::from_mode(0o400))?;
+        file.as_file()
+            .set_permissions(Permissions::from_mode(0o400))?;
         file.persist(self.path(build_id))?;
         Ok(())
     }
 
     pub fn keep_miss(&self, build_id: &str) -> std::io::Result<()> {
         // Another client, with other servers, may have just fetched the file.
-        if self.path(build_id).metadata().is_ok_and(|entry| entry.len() > 0) {
+        if self
+            .path(build_id)
+            .metadata()
+            .is_ok_and(|entry| entry.len() > 0)
+        {
             return Ok(());
         }
         self.keep(build_id, self.new_file(build_id)?)
@@ -75,7 +85,8 @@ impl Cache {
         Duration::from_secs(text.trim().parse().unwrap_or(default))
     }
 
-    /// Removes what no client has used for long. Whichever client comes first after the interval does this for all.
+    /// Removes what no client has used for long. Whichever client comes first after the interval
+    /// does this for all.
     fn clean_if_due(&self) -> std::io::Result<()> {
         let (name, default) = CLEANING_INTERVAL;
         let stamp = self.dir.join(name);
@@ -88,7 +99,11 @@ impl Cache {
         open_regular(stamp)?.set_modified(SystemTime::now())?;
         let life = self.setting(UNUSED_LIFE);
         for entry in self.dir.read_dir()?.flatten() {
-            let is_build_id = entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_hexdigit);
+            let is_build_id = entry
+                .file_name()
+                .as_encoded_bytes()
+                .iter()
+                .all(u8::is_ascii_hexdigit);
             if is_build_id && entry.file_type()?.is_dir() {
                 let _ = remove_unused(&entry.path(), life);
             }
@@ -102,25 +117,39 @@ fn remove_unused(dir: &Path, life: Duration) -> std::io::Result<()> {
     let is_old = age(dir.metadata()?.modified()) >= life;
     for entry in dir.read_dir()?.flatten() {
         let name = entry.file_name();
-        let is_cached = KINDS_OF_FILE.iter().any(|kind| name.as_encoded_bytes().starts_with(kind.as_bytes()));
+        let is_cached = KINDS_OF_FILE
+            .iter()
+            .any(|kind| name.as_encoded_bytes().starts_with(kind.as_bytes()));
         if is_cached && age(entry.metadata()?.accessed()) >= life {
             std::fs::remove_file(entry.path())?;
         }
     }
-    if is_old { std::fs::remove_dir(dir) } else { Ok(()) }
+    if is_old {
+        std::fs::remove_dir(dir)
+    } else {
+        Ok(())
+    }
 }
 
 fn age(time: std::io::Result<SystemTime>) -> Duration {
-    time.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+    time.ok()
+        .and_then(|time| time.elapsed().ok())
+        .unwrap_or_default()
 }
 
 fn location() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable = |name| {
+        std::env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     if let Some(chosen) = variable("DEBUGINFOD_CACHE_PATH") {
         return Some(chosen);
     }
     let home = variable("HOME");
-    if let Some(older_place) = home.as_ref().map(|home| home.join(".debuginfod_client_cache"))
+    if let Some(older_place) = home
+        .as_ref()
+        .map(|home| home.join(".debuginfod_client_cache"))
         && older_place.exists()
     {
         return Some(older_place);
@@ -133,13 +162,18 @@ fn make_dir(dir: &Path) -> std::io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
-/// Makes the directory, unless another user has a say in where its path leads or what is in it. Returns its real path.
+/// Makes the directory, unless another user has a say in where its path leads or what is in it.
+/// Returns its real path.
 ///
-/// The tool usually runs as root, and `sudo -E` leaves it the user's HOME. Root's files there would be closed to that
-/// user's gdb, and a link that the user put there would have root write and delete somewhere else.
+/// The tool usually runs as root, and `sudo -E` leaves it the user's HOME. Root's files there would
+/// be closed to that user's gdb, and a link that the user put there would have root write and
+/// delete somewhere else.
 fn make_own_dir(dir: &Path) -> Result<PathBuf> {
     let dir = std::path::absolute(dir)?;
-    let existing = dir.ancestors().find(|part| part.exists()).unwrap_or(Path::new("/"));
+    let existing = dir
+        .ancestors()
+        .find(|part| part.exists())
+        .unwrap_or(Path::new("/"));
     check_way_to(&dir)?;
     check_way_to(&existing.canonicalize()?)?;
     make_dir(&dir)?;
@@ -148,15 +182,25 @@ fn make_own_dir(dir: &Path) -> Result<PathBuf> {
     let real = dir.canonicalize()?;
     check_way_to(&dir)?;
     check_way_to(&real)?;
-    ensure!(!others_can_write(&real.metadata()?), "other users can write to it");
+    ensure!(
+        !others_can_write(&real.metadata()?),
+        "other users can write to it"
+    );
     Ok(real)
 }
 
-/// Each part of the path that exists must be ours or root's, and such that nobody else can replace it.
+/// Each part of the path that exists must be ours or root's, and such that nobody else can replace
+/// it.
 fn check_way_to(path: &Path) -> Result<()> {
     for part in path.ancestors() {
-        let Ok(found) = part.symlink_metadata() else { continue };
-        ensure!([0, geteuid().as_raw()].contains(&found.uid()), "{} belongs to another user", part.display());
+        let Ok(found) = part.symlink_metadata() else {
+            continue;
+        };
+        ensure!(
+            [0, geteuid().as_raw()].contains(&found.uid()),
+            "{} belongs to another user",
+            part.display()
+        );
         let only_owners_can_rename = found.mode() & libc::S_ISVTX != 0;
         let is_open = found.is_dir() && others_can_write(&found) && !only_owners_can_rename;
         ensure!(!is_open, "other users can write to {}", part.display());
@@ -164,7 +208,9 @@ fn check_way_to(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Our own group does not count, since many systems give each user one, and let it write by default.
+/// Our own group does not count, since many systems give each user one, and let it write by
+/// default.
 fn others_can_write(dir: &Metadata) -> bool {
-    dir.mode() & libc::S_IWOTH != 0 || (dir.mode() & libc::S_IWGRP != 0 && dir.gid() != getegid().as_raw())
+    dir.mode() & libc::S_IWOTH != 0
+        || (dir.mode() & libc::S_IWGRP != 0 && dir.gid() != getegid().as_raw())
 }

@@ -36,9 +36,16 @@ pub struct Wanted<'a> {
 
 impl Wanted<'_> {
     fn open(&self, file: File) -> Result<Image> {
-        ensure!(Image::is_elf64(&file), "what it sent is no debug file; check DEBUGINFOD_URLS and the proxy");
-        let image = Image::open(file, self.budget).context("the file is damaged, or needs a higher --max-memory")?;
-        ensure!((self.is_right)(&image), "it sent the debug file of another build");
+        ensure!(
+            Image::is_elf64(&file),
+            "what it sent is no debug file; check DEBUGINFOD_URLS and the proxy"
+        );
+        let image = Image::open(file, self.budget)
+            .context("the file is damaged, or needs a higher --max-memory")?;
+        ensure!(
+            (self.is_right)(&image),
+            "it sent the debug file of another build"
+        );
         Ok(image)
     }
 }
@@ -62,9 +69,16 @@ impl Debuginfod {
             .inspect_err(|error| log.warn(format!("cannot use debuginfod: {error:#}")))
             .ok()?;
         let cure = "set DEBUGINFOD_CACHE_PATH to a directory of the user that the tool runs as";
-        let cache =
-            Cache::open().inspect_err(|error| log.warn(format!("debug files are not cached: {error:#}; {cure}")));
-        Some(Self { settings, client, unreachable: Vec::new(), cache: cache.ok(), log: log.clone() })
+        let cache = Cache::open().inspect_err(|error| {
+            log.warn(format!("debug files are not cached: {error:#}; {cure}"))
+        });
+        Some(Self {
+            settings,
+            client,
+            unreachable: Vec::new(),
+            cache: cache.ok(),
+            log: log.clone(),
+        })
     }
 
     pub fn fetch(&mut self, wanted: &Wanted<'_>) -> Option<Image> {
@@ -72,12 +86,16 @@ impl Debuginfod {
             if cache.has_recent_miss(wanted.build_id) {
                 return None;
             }
-            if let Some(image) = cache.get(wanted.build_id).and_then(|file| wanted.open(file).ok()) {
+            if let Some(image) = cache
+                .get(wanted.build_id)
+                .and_then(|file| wanted.open(file).ok())
+            {
                 return Some(image);
             }
         }
         if self.log.shows_status() {
-            self.log.status(&format!("asking debuginfod for {}", wanted.build_id));
+            self.log
+                .status(&format!("asking debuginfod for {}", wanted.build_id));
         }
         let image = self.fetch_from_servers(wanted);
         self.log.clear_status();
@@ -102,7 +120,9 @@ impl Debuginfod {
                     continue;
                 }
                 Ok(Answer::TooLarge) => transfer::over_max_size().to_string(),
-                Ok(Answer::Refused(status)) => format!("{status}; check DEBUGINFOD_URLS and DEBUGINFOD_HEADERS_FILE"),
+                Ok(Answer::Refused(status)) => {
+                    format!("{status}; check DEBUGINFOD_URLS and DEBUGINFOD_HEADERS_FILE")
+                }
                 Err(error) => {
                     self.unreachable.push(server.url.clone());
                     format!("{error:#}")
@@ -123,7 +143,12 @@ impl Debuginfod {
     /// Nobody waits for the threads: each ends when its server answers or times out.
     fn ask_all(&self, build_id: &str) -> Receiver<(Server, Result<Answer>)> {
         let (sender, answers) = mpsc::channel();
-        for server in self.settings.servers.iter().filter(|server| !self.unreachable.contains(&server.url)) {
+        for server in self
+            .settings
+            .servers
+            .iter()
+            .filter(|server| !self.unreachable.contains(&server.url))
+        {
             let client = self.client.clone();
             let server = server.clone();
             let build_id = build_id.to_owned();
@@ -133,7 +158,8 @@ impl Debuginfod {
                 let _ = sender.send((server, answer));
             });
             if let Err(error) = asking {
-                self.log.warn(format!("cannot start a thread to ask debuginfod: {error}"));
+                self.log
+                    .warn(format!("cannot start a thread to ask debuginfod: {error}"));
             }
         }
         answers
@@ -152,8 +178,8 @@ impl Debuginfod {
             // A client that does check signatures takes whatever is in the cache as checked.
             cache = None;
             self.log.warn(format!(
-                "{server}: memtap cannot check IMA signatures, so these files give names but are not cached; \
-                 list the server after ima:ignore to cache them"
+                "{server}: memtap cannot check IMA signatures, so these files give names but are \
+                 not cached; list the server after ima:ignore to cache them"
             ));
         }
         let file = match cache {
@@ -198,14 +224,37 @@ mod tests {
     #[test]
     fn a_hurry_ends_a_wait_that_has_no_timeout() {
         let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}/", silent.local_addr().unwrap()).parse().unwrap();
-        let settings = Settings { servers: vec![Server { url, wants_signatures: false }], ..Settings::default() };
+        let url = format!("http://{}/", silent.local_addr().unwrap())
+            .parse()
+            .unwrap();
+        let settings = Settings {
+            servers: vec![Server {
+                url,
+                wants_signatures: false,
+            }],
+            ..Settings::default()
+        };
         let client = request::new_client(&settings).unwrap();
-        let mut servers = Debuginfod { settings, client, unreachable: Vec::new(), cache: None, log: Log::default() };
+        let mut servers = Debuginfod {
+            settings,
+            client,
+            unreachable: Vec::new(),
+            cache: None,
+            log: Log::default(),
+        };
 
         let looks = std::cell::Cell::new(0);
         let hurry = || looks.replace(looks.get() + 1) == 2;
-        assert!(servers.fetch(&Wanted { build_id: "abcd", budget: 1, is_right: &|_| true, hurry: &hurry }).is_none());
+        assert!(
+            servers
+                .fetch(&Wanted {
+                    build_id: "abcd",
+                    budget: 1,
+                    is_right: &|_| true,
+                    hurry: &hurry
+                })
+                .is_none()
+        );
         assert_eq!((looks.get(), servers.log.warnings(false)), (3, vec![]));
     }
 }

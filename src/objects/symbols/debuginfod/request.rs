@@ -38,14 +38,19 @@ pub fn ask(client: &Client, server: &Url, build_id: &str) -> Result<Answer> {
     }
     let response = match client.get(url).send() {
         Ok(response) => response,
-        Err(error) if error.is_timeout() => bail!("no answer in time; raise DEBUGINFOD_TIMEOUT or DEBUGINFOD_MAXTIME"),
+        Err(error) if error.is_timeout() => {
+            bail!("no answer in time; raise DEBUGINFOD_TIMEOUT or DEBUGINFOD_MAXTIME")
+        }
         Err(error) => bail!(
             "{}; check DEBUGINFOD_URLS, the proxy and the system's certificates",
             anyhow::Error::from(error).root_cause()
         ),
     };
     Ok(match response.status() {
-        StatusCode::OK => Answer::Found { size: response.content_length(), contents: Box::new(response) },
+        StatusCode::OK => Answer::Found {
+            size: response.content_length(),
+            contents: Box::new(response),
+        },
         StatusCode::NOT_FOUND => Answer::Missing,
         StatusCode::NOT_ACCEPTABLE => Answer::TooLarge,
         status => Answer::Refused(status),
@@ -53,10 +58,19 @@ pub fn ask(client: &Client, server: &Url, build_id: &str) -> Result<Answer> {
 }
 
 fn open_file(url: &Url) -> Result<Answer> {
-    let path = url.to_file_path().ok().context("it is not on this host; write file:///PATH, with three slashes")?;
+    let path = url
+        .to_file_path()
+        .ok()
+        .context("it is not on this host; write file:///PATH, with three slashes")?;
     match open_regular(&path) {
-        Ok(file) => Ok(Answer::Found { size: Some(file.metadata()?.len()), contents: Box::new(file) }),
+        Ok(file) => Ok(Answer::Found {
+            size: Some(file.metadata()?.len()),
+            contents: Box::new(file),
+        }),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answer::Missing),
-        Err(error) => bail!("cannot read {}: {error}; check DEBUGINFOD_URLS", path.display()),
+        Err(error) => bail!(
+            "cannot read {}: {error}; check DEBUGINFOD_URLS",
+            path.display()
+        ),
     }
 }

@@ -12,7 +12,8 @@ const DEFAULT_TIMEOUT_S: u64 = 90;
 #[derive(Clone)]
 pub struct Server {
     pub url: Url,
-    /// It is listed after `ima:enforcing`, so its files are meant to be checked against their signatures.
+    /// It is listed after `ima:enforcing`, so its files are meant to be checked against their
+    /// signatures.
     pub wants_signatures: bool,
 }
 
@@ -44,13 +45,16 @@ impl Settings {
         if servers.is_empty() {
             return Self::default();
         }
-        let headers_file = std::env::var_os("DEBUGINFOD_HEADERS_FILE").filter(|path| !path.is_empty());
+        let headers_file =
+            std::env::var_os("DEBUGINFOD_HEADERS_FILE").filter(|path| !path.is_empty());
         Self {
             servers,
             timeout: limit("DEBUGINFOD_TIMEOUT", DEFAULT_TIMEOUT_S, "seconds", log).map(seconds),
             max_time: limit("DEBUGINFOD_MAXTIME", 0, "seconds", log).map(seconds),
             max_size: limit("DEBUGINFOD_MAXSIZE", 0, "bytes", log),
-            headers: headers_file.map(|path| headers(path.as_ref(), log)).unwrap_or_default(),
+            headers: headers_file
+                .map(|path| headers(path.as_ref(), log))
+                .unwrap_or_default(),
         }
     }
 }
@@ -67,7 +71,9 @@ fn limit(variable: &str, default: u64, unit: &str, log: &Log) -> Option<u64> {
         Ok(value) => value.max(0) as u64,
         Err(_) if text.is_empty() => default,
         Err(_) => {
-            log.warn(format!("{variable}={text} is ignored; give a whole number of {unit}, or 0 for no limit"));
+            log.warn(format!(
+                "{variable}={text} is ignored; give a whole number of {unit}, or 0 for no limit"
+            ));
             default
         }
     };
@@ -85,9 +91,13 @@ fn servers(list: &str, log: &Log) -> Vec<Server> {
         }
         match server_url(word) {
             Ok(url) if servers.iter().any(|server| server.url == url) => {}
-            Ok(url) => servers.push(Server { url, wants_signatures }),
+            Ok(url) => servers.push(Server {
+                url,
+                wants_signatures,
+            }),
             Err(error) => log.warn(format!(
-                "word {} of DEBUGINFOD_URLS is ignored: {error}; list http://, https:// or file:// URLs",
+                "word {} of DEBUGINFOD_URLS is ignored: {error}; list http://, https:// or \
+                 file:// URLs",
                 index + 1
             )),
         }
@@ -101,7 +111,11 @@ fn server_url(word: &str) -> Result<Url> {
     let scheme = if word.contains(":/") { "" } else { "http://" };
     let slash = if word.ends_with('/') { "" } else { "/" };
     let url = Url::parse(&format!("{scheme}{word}{slash}"))?;
-    ensure!(matches!(url.scheme(), "http" | "https" | "file"), "its scheme is {}", url.scheme());
+    ensure!(
+        matches!(url.scheme(), "http" | "https" | "file"),
+        "its scheme is {}",
+        url.scheme()
+    );
     Ok(url)
 }
 
@@ -109,12 +123,23 @@ fn server_url(word: &str) -> Result<Url> {
 fn headers(path: &Path, log: &Log) -> HeaderMap {
     let mut headers = HeaderMap::new();
     let text = std::fs::read_to_string(path).unwrap_or_else(|error| {
-        log.warn(format!("cannot read {}: {error}; correct or unset DEBUGINFOD_HEADERS_FILE", path.display()));
+        log.warn(format!(
+            "cannot read {}: {error}; correct or unset DEBUGINFOD_HEADERS_FILE",
+            path.display()
+        ));
         String::new()
     });
-    for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {
+    for (index, line) in text
+        .lines()
+        .enumerate()
+        .filter(|(_, line)| !line.trim().is_empty())
+    {
         if add_header(&mut headers, line).is_err() {
-            log.warn(format!("{}: line {} is ignored; write a header as `Name: value`", path.display(), index + 1));
+            log.warn(format!(
+                "{}: line {} is ignored; write a header as `Name: value`",
+                path.display(),
+                index + 1
+            ));
         }
     }
     headers
@@ -122,6 +147,9 @@ fn headers(path: &Path, log: &Log) -> HeaderMap {
 
 fn add_header(headers: &mut HeaderMap, line: &str) -> Result<()> {
     let (name, value) = line.split_once(':').context("no colon")?;
-    headers.try_append(HeaderName::try_from(name.trim())?, HeaderValue::try_from(value.trim())?)?;
+    headers.try_append(
+        HeaderName::try_from(name.trim())?,
+        HeaderValue::try_from(value.trim())?,
+    )?;
     Ok(())
 }

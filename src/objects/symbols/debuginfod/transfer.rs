@@ -48,19 +48,28 @@ impl Transfer<'_> {
                 piece_started = Instant::now();
                 self.show_progress(received as u64, size);
             }
-            to.write_all(&buffer[..length]).context("cannot save the file; set DEBUGINFOD_CACHE_PATH")?;
+            to.write_all(&buffer[..length])
+                .context("cannot save the file; set DEBUGINFOD_CACHE_PATH")?;
         }
     }
 
     fn show_progress(&self, received: u64, size: Option<u64>) {
         if self.log.shows_status() {
-            let whole = size.map(|size| format!(" of {}", human_bytes(size))).unwrap_or_default();
-            self.log.status(&format!("fetching a debug file: {}{whole}", human_bytes(received)));
+            let whole = size
+                .map(|size| format!(" of {}", human_bytes(size)))
+                .unwrap_or_default();
+            self.log.status(&format!(
+                "fetching a debug file: {}{whole}",
+                human_bytes(received)
+            ));
         }
     }
 
     fn check_size(&self, size: u64) -> Result<()> {
-        ensure!(self.settings.max_size.is_none_or(|most| size <= most), over_max_size());
+        ensure!(
+            self.settings.max_size.is_none_or(|most| size <= most),
+            over_max_size()
+        );
         ensure!(
             size <= self.largest_usable,
             "the file is over {}; raise --max-memory",
@@ -72,11 +81,15 @@ impl Transfer<'_> {
     fn check_time(&self, piece_started: Instant) -> Result<()> {
         ensure!(!(self.hurry)(), "the download was interrupted");
         ensure!(
-            self.settings.max_time.is_none_or(|most| self.started.elapsed() <= most),
+            self.settings
+                .max_time
+                .is_none_or(|most| self.started.elapsed() <= most),
             "the download takes too long; raise DEBUGINFOD_MAXTIME"
         );
         ensure!(
-            self.settings.timeout.is_none_or(|most| piece_started.elapsed() <= most),
+            self.settings
+                .timeout
+                .is_none_or(|most| piece_started.elapsed() <= most),
             "the download is too slow; raise DEBUGINFOD_TIMEOUT"
         );
         Ok(())

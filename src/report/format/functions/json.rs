@@ -63,18 +63,31 @@ fn function<'a>(report: &Report, row: &'a FunctionRow) -> Function<'a> {
     let (bytes_low, bytes_high) = row.bytes_interval(report).unzip();
     Function {
         function: row.frame.name(),
-        file: row.frame.file.as_deref().filter(|_| row.frame.is_interpreted()),
+        file: row
+            .frame
+            .file
+            .as_deref()
+            .filter(|_| row.frame.is_interpreted()),
         module: row.module.as_deref(),
         kernel: row.frame.kind == FrameKind::Kernel,
         figures: Figures::new(row.with_callees.now, row.alone.now, report.has_times()),
         bytes_low,
         bytes_high,
         rate: row.rate,
-        baseline: report.baseline.map(|old| Figures::new(row.with_callees.before, row.alone.before, old.time_ns > 0)),
+        baseline: report
+            .baseline
+            .map(|old| Figures::new(row.with_callees.before, row.alone.before, old.time_ns > 0)),
     }
 }
 
 pub fn write(report: &Report, table: &FunctionTable, out: &mut dyn Write) -> Result<()> {
     let functions = table.rows.iter().map(|row| function(report, row)).collect();
-    json_line(&WithFunctions { report, total_functions: table.total_functions, functions }, out)
+    json_line(
+        &WithFunctions {
+            report,
+            total_functions: table.total_functions,
+            functions,
+        },
+        out,
+    )
 }

@@ -25,7 +25,12 @@ pub struct Pusher {
 
 impl Pusher {
     pub fn new(server: Server, log: &Log) -> Self {
-        Self { server: Arc::new(server), queue: None, thread: None, log: log.clone() }
+        Self {
+            server: Arc::new(server),
+            queue: None,
+            thread: None,
+            log: log.clone(),
+        }
     }
 
     /// For a run's only report.
@@ -49,7 +54,10 @@ impl Pusher {
                 let server = self.server.clone();
                 let log = self.log.clone();
                 let work = move || {
-                    for error in profiles.iter().filter_map(|profile| server.send(&profile).err()) {
+                    for error in profiles
+                        .iter()
+                        .filter_map(|profile| server.send(&profile).err())
+                    {
                         log.warn(format!("a report was not pushed: {error:#}"));
                     }
                 };
@@ -58,9 +66,19 @@ impl Pusher {
             }
         };
         let profile = Profile::of(report)?;
-        // The last report comes whenever the trace ends, maybe just after another, and it has nothing to keep waiting.
-        let queued = if is_last { queue.send(profile).map_err(drop) } else { queue.try_send(profile).map_err(drop) };
-        queued.map_err(|()| anyhow::anyhow!("{} is still busy with earlier ones; check it, or raise -i", self.server))
+        // The last report comes whenever the trace ends, maybe just after another, and it has
+        // nothing to keep waiting.
+        let queued = if is_last {
+            queue.send(profile).map_err(drop)
+        } else {
+            queue.try_send(profile).map_err(drop)
+        };
+        queued.map_err(|()| {
+            anyhow::anyhow!(
+                "{} is still busy with earlier ones; check it, or raise -i",
+                self.server
+            )
+        })
     }
 }
 

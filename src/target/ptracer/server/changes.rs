@@ -1,5 +1,6 @@
-//! The orders that take a while, because a process has to stop for them. Other processes are served all along, and
-//! none of these waits for long, so that a process that is frozen or stuck keeps nobody else waiting.
+//! The orders that take a while, because a process has to stop for them. Other processes are served
+//! all along, and none of these waits for long, so that a process that is frozen or stuck keeps
+//! nobody else waiting.
 
 use super::Server;
 use crate::target::ptracer::boot::{self, Detour, Ending};
@@ -25,11 +26,17 @@ impl Server {
         LONGEST_STOPPING.max(self.patience / 2)
     }
 
-    /// Does all that needs no order, until the condition is true. Returns whether it came true in time.
-    pub(super) fn serve_until(&mut self, longest: Duration, mut condition: impl FnMut(&mut Self) -> bool) -> bool {
+    /// Does all that needs no order, until the condition is true. Returns whether it came true in
+    /// time.
+    pub(super) fn serve_until(
+        &mut self,
+        longest: Duration,
+        mut condition: impl FnMut(&mut Self) -> bool,
+    ) -> bool {
         let start = Instant::now();
         loop {
-            // The time is taken first, so that the last look comes after it even if the ptracer has been kept waiting.
+            // The time is taken first, so that the last look comes after it even if the ptracer has
+            // been kept waiting.
             let is_late = start.elapsed() > longest;
             self.tend();
             if condition(self) {
@@ -48,18 +55,27 @@ impl Server {
             // The exec waits for the threads that we have got so far.
             self.tracees.release(pid);
             self.serve_until(SLOW, |_| false);
-            ensure!(start.elapsed() < LONGEST_EXEC, "it is stuck in an exec; try again");
+            ensure!(
+                start.elapsed() < LONGEST_EXEC,
+                "it is stuck in an exec; try again"
+            );
         }
         Ok(())
     }
 
-    /// Waits for them all to stop, but only for `sleepers_time` if one is asleep in the kernel, and not for long if one
-    /// gets no processor. Once it is interrupted, such a thread runs no code of its own before it stops.
+    /// Waits for them all to stop, but only for `sleepers_time` if one is asleep in the kernel, and
+    /// not for long if one gets no processor. Once it is interrupted, such a thread runs no code of
+    /// its own before it stops.
     fn stop_threads(&mut self, pid: i32, sleepers_time: Duration) {
         let start = Instant::now();
         let must_stop = |server: &Self| {
             let mut running = server.tracees.running(pid);
-            running.retain(|&tid| !server.sleepers.get(&pid).is_some_and(|sleepers| sleepers.contains(tid)));
+            running.retain(|&tid| {
+                !server
+                    .sleepers
+                    .get(&pid)
+                    .is_some_and(|sleepers| sleepers.contains(tid))
+            });
             running
         };
         self.tracees.pause(pid);
@@ -71,18 +87,28 @@ impl Server {
                 }
             }
             let waited = start.elapsed();
-            let is_excused =
-                |tid| !is_alive(tid) || (is_asleep_in_kernel(tid) && (waited > sleepers_time || is_frozen(tid)));
-            must_stop(server).into_iter().all(|tid| waited > SLOW && is_excused(tid))
+            let is_excused = |tid| {
+                !is_alive(tid)
+                    || (is_asleep_in_kernel(tid) && (waited > sleepers_time || is_frozen(tid)))
+            };
+            must_stop(server)
+                .into_iter()
+                .all(|tid| waited > SLOW && is_excused(tid))
         });
         if !have_stopped {
-            self.starved.extend(must_stop(self).into_iter().filter(|&tid| !is_asleep_in_kernel(tid)));
+            self.starved.extend(
+                must_stop(self)
+                    .into_iter()
+                    .filter(|&tid| !is_asleep_in_kernel(tid)),
+            );
         }
     }
 
     /// For the tool to read the process.
     pub(super) fn pause(&mut self, pid: i32) {
-        self.serve_until(LONGEST_STOPPING, |server| server.sleepers.get(&pid).is_none_or(|it| it.are_known()));
+        self.serve_until(LONGEST_STOPPING, |server| {
+            server.sleepers.get(&pid).is_none_or(|it| it.are_known())
+        });
         if let Some(sleepers) = self.sleepers.get_mut(&pid) {
             sleepers.begin_pause();
         }
@@ -90,8 +116,8 @@ impl Server {
         self.paused.insert(pid, Instant::now());
     }
 
-    /// Does `work` with every thread of the process stopped, or bound to stop. If the work is meant for one
-    /// `program`, it is not done to the next, in which its addresses mean something else.
+    /// Does `work` with every thread of the process stopped, or bound to stop. If the work is meant
+    /// for one `program`, it is not done to the next, in which its addresses mean something else.
     pub(super) fn change(
         &mut self,
         pid: i32,
@@ -100,7 +126,17 @@ impl Server {
     ) -> Reply {
         let was_held = self.tracees.holds(pid);
         let was_paused = self.tracees.is_paused(pid);
-        let seized = if was_held { Ok(()) } else { self.seize(pid, Scope { children: false, scans: false }) };
+        let seized = if was_held {
+            Ok(())
+        } else {
+            self.seize(
+                pid,
+                Scope {
+                    children: false,
+                    scans: false,
+                },
+            )
+        };
         let start = Instant::now();
         if !was_held {
             self.tracees.release(pid);
@@ -108,33 +144,54 @@ impl Server {
         self.sleepers.remove(&pid);
         let result = seized.and_then(|()| {
             self.stop_threads(pid, SLOW);
-            ensure!(program.is_none_or(|program| program == ProgramId::of(pid)), Failure::Executed);
+            ensure!(
+                program.is_none_or(|program| program == ProgramId::of(pid)),
+                Failure::Executed
+            );
             work(self)
         });
         if !was_paused {
             self.tracees.unpause(pid);
         }
-        let failure = |error: anyhow::Error| error.downcast().unwrap_or_else(|it| Failure::Other(format!("{it:#}")));
+        let failure = |error: anyhow::Error| {
+            error
+                .downcast()
+                .unwrap_or_else(|it| Failure::Other(format!("{it:#}")))
+        };
         Reply::Changed(result.map(|()| start.elapsed()).map_err(failure))
     }
 
     pub(super) fn run_routine(&mut self, pid: i32, boot: &Boot) -> Result<()> {
         for _ in 0..20 {
-            let has_stopped_thread =
-                |server: &mut Self| server.tracees.running(pid).len() < server.tracees.threads_of(pid).len();
+            let has_stopped_thread = |server: &mut Self| {
+                server.tracees.running(pid).len() < server.tracees.threads_of(pid).len()
+            };
             ensure!(self.serve_until(STUCK, has_stopped_thread), Failure::Stuck);
             let threads = self.tracees.threads_of(pid);
             // It needs the words that are in the routine now.
-            ensure!(!threads.iter().any(|&tid| boot::is_inside(tid, boot)), Failure::Stuck);
+            ensure!(
+                !threads.iter().any(|&tid| boot::is_inside(tid, boot)),
+                Failure::Stuck
+            );
             ensure!(ProgramId::of(pid) == boot.program, Failure::Executed);
 
-            let mut stopped = threads.iter().copied().filter(|&tid| self.tracees.is_between_instructions(tid));
-            if let Some((tid, spare)) = stopped.find_map(|tid| Some((tid, boot::spare_for(tid, boot)?))) {
+            let mut stopped = threads
+                .iter()
+                .copied()
+                .filter(|&tid| self.tracees.is_between_instructions(tid));
+            if let Some((tid, spare)) =
+                stopped.find_map(|tid| Some((tid, boot::spare_for(tid, boot)?)))
+            {
                 let result = self.send_through(tid, boot, spare);
                 self.stop_threads(pid, SLOW);
                 return result;
             }
-            ensure!(threads.iter().any(|&tid| !boot::spares_for_calls(tid, boot).is_empty()), boot::DISPATCHES);
+            ensure!(
+                threads
+                    .iter()
+                    .any(|&tid| !boot::spares_for_calls(tid, boot).is_empty()),
+                boot::DISPATCHES
+            );
             // A thread that is stopped inside a system call has to come out of it first.
             for tid in threads {
                 self.tracees.stop_again(tid);
@@ -164,13 +221,21 @@ impl Server {
     fn await_detour(&mut self, tid: i32, end: Instant) -> Option<Change> {
         let start = Instant::now();
         let mut change = None;
-        // Each step gets a moment even after the end, since to finish is better than to leave the thread halfway.
-        self.serve_until(end.saturating_duration_since(start).max(LONGEST_STOPPING / 5), |server| {
-            change = server.detour_change.take().or_else(|| ptrace::next_change(Some(tid)));
-            // Nothing in the routine sleeps for long.
-            let is_asleep = || stat(tid).is_some_and(|stat| matches!(stat.state, 'S' | 'D'));
-            change.is_some() || (start.elapsed() > STUCK && is_asleep())
-        });
+        // Each step gets a moment even after the end, since to finish is better than to leave the
+        // thread halfway.
+        self.serve_until(
+            end.saturating_duration_since(start)
+                .max(LONGEST_STOPPING / 5),
+            |server| {
+                change = server
+                    .detour_change
+                    .take()
+                    .or_else(|| ptrace::next_change(Some(tid)));
+                // Nothing in the routine sleeps for long.
+                let is_asleep = || stat(tid).is_some_and(|stat| matches!(stat.state, 'S' | 'D'));
+                change.is_some() || (start.elapsed() > STUCK && is_asleep())
+            },
+        );
         change
     }
 }

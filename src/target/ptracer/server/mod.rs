@@ -1,4 +1,5 @@
-//! The ptracer process: it takes the tool's orders, and sees to it that nobody waits for the tool too long.
+//! The ptracer process: it takes the tool's orders, and sees to it that nobody waits for the tool
+//! too long.
 
 mod changes;
 
@@ -25,7 +26,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// How long the ptracer stays after the tool, to finish a read or a write, or to see a slow thread stop.
+/// How long the ptracer stays after the tool, to finish a read or a write, or to see a slow thread
+/// stop.
 const LONGEST_LINGERING: Duration = Duration::from_secs(5);
 /// With this many stops unanswered, a process that forks has to wait too.
 const MOST_WAITING: usize = 4;
@@ -54,19 +56,23 @@ struct Server {
     /// By process. With no deadlines, a pause leaves these asleep.
     sleepers: HashMap<i32, Sleepers>,
     has_deadlines: bool,
-    /// Threads that have had no processor since we interrupted them. That may have broken a wait, which only we can mend.
+    /// Threads that have had no processor since we interrupted them. That may have broken a wait,
+    /// which only we can mend.
     starved: HashSet<i32>,
-    /// The thread that is running a routine of ours, and a change of its that was found among the others'.
+    /// The thread that is running a routine of ours, and a change of its that was found among the
+    /// others'.
     on_detour: Option<i32>,
     detour_change: Option<Change>,
     /// The last time that the tool said it was at a long job.
     last_heartbeat: Instant,
-    /// The tool has been too late once, and has not been heard from since. Nobody waits for it meanwhile.
+    /// The tool has been too late once, and has not been heard from since. Nobody waits for it
+    /// meanwhile.
     is_tool_away: bool,
     missed: HashMap<i32, Missed>,
     /// The threads that last had a change, and so are the likeliest to have the next.
     recent: VecDeque<i32>,
-    /// Whether there may be changes that have not been found, and the earliest time to look at every thread.
+    /// Whether there may be changes that have not been found, and the earliest time to look at
+    /// every thread.
     needs_sweep: bool,
     next_sweep: Instant,
 }
@@ -75,7 +81,12 @@ struct Server {
 pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) -> ! {
     // A panic must not unwind into the tool's code.
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| -> Result<()> {
-        leave_the_tool([Some(tool.as_raw_fd()), deadlines.descriptor()].into_iter().flatten().collect())?;
+        leave_the_tool(
+            [Some(tool.as_raw_fd()), deadlines.descriptor()]
+                .into_iter()
+                .flatten()
+                .collect(),
+        )?;
         Server::new(tool, patience, deadlines)?.serve();
         Ok(())
     }));
@@ -83,7 +94,8 @@ pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) 
     unsafe { libc::_exit(0) }
 }
 
-/// No signal from a terminal or to the tool's group reaches the ptracer, and it keeps no probe and no pipe open.
+/// No signal from a terminal or to the tool's group reaches the ptracer, and it keeps no probe and
+/// no pipe open.
 fn leave_the_tool(mut kept: Vec<i32>) -> nix::Result<()> {
     nix::unistd::setsid()?;
     SigSet::all().thread_set_mask()?;
@@ -91,7 +103,11 @@ fn leave_the_tool(mut kept: Vec<i32>) -> nix::Result<()> {
     crate::sync::set_thread_priority(-20);
     kept.sort_unstable();
     let mut first = 0;
-    for end in kept.iter().map(|&descriptor| descriptor as u32).chain([u32::MAX]) {
+    for end in kept
+        .iter()
+        .map(|&descriptor| descriptor as u32)
+        .chain([u32::MAX])
+    {
         if first < end {
             // SAFETY: nothing that owns one of these is used or dropped in this process.
             unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) };
@@ -152,23 +168,44 @@ impl Server {
     fn sleep(&self) {
         let mut polled = vec![PollFd::new(self.children.as_fd(), PollFlags::POLLIN)];
         if let Some(tool) = &self.tool {
-            let writing = if self.outgoing.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
+            let writing = if self.outgoing.is_empty() {
+                PollFlags::empty()
+            } else {
+                PollFlags::POLLOUT
+            };
             polled.push(PollFd::new(tool.as_fd(), PollFlags::POLLIN | writing));
         }
-        polled.extend(self.tracees.transfers.values().map(|transfer| transfer.poll_fd()));
+        polled.extend(
+            self.tracees
+                .transfers
+                .values()
+                .map(|transfer| transfer.poll_fd()),
+        );
 
-        let mut times: Vec<Instant> =
-            self.tracees.waits.values().filter(|it| !it.is_due).map(|it| it.deadline).collect();
+        let mut times: Vec<Instant> = self
+            .tracees
+            .waits
+            .values()
+            .filter(|it| !it.is_due)
+            .map(|it| it.deadline)
+            .collect();
         times.extend(self.end_of_patience());
         let watched = self.paused.keys().filter_map(|pid| self.sleepers.get(pid));
-        times.extend(watched.filter(|sleepers| !sleepers.is_empty()).map(|sleepers| sleepers.next_look));
+        times.extend(
+            watched
+                .filter(|sleepers| !sleepers.is_empty())
+                .map(|sleepers| sleepers.next_look),
+        );
         if self.needs_sweep {
             times.push(self.next_sweep);
         }
         if self.has_work_left() {
             times.push(Instant::now() + transfers::SIGNAL_CHECK);
         }
-        let timeout = times.into_iter().min().map(|time| time.saturating_duration_since(Instant::now()).into());
+        let timeout = times
+            .into_iter()
+            .min()
+            .map(|time| time.saturating_duration_since(Instant::now()).into());
         let _ = ppoll(&mut polled, timeout, None);
     }
 
@@ -188,8 +225,15 @@ impl Server {
                 sleepers.look();
             }
         }
-        let paused: Vec<i32> = self.paused.keys().flat_map(|&pid| self.tracees.threads_of(pid)).collect();
-        let over = self.tracees.transfers.extract_if(|tid, transfer| !paused.contains(tid) && transfer.go_on());
+        let paused: Vec<i32> = self
+            .paused
+            .keys()
+            .flat_map(|&pid| self.tracees.threads_of(pid))
+            .collect();
+        let over = self
+            .tracees
+            .transfers
+            .extract_if(|tid, transfer| !paused.contains(tid) && transfer.go_on());
         for tid in over.map(|(tid, _)| tid).collect::<Vec<_>>() {
             self.tracees.go_on(tid);
         }
@@ -199,13 +243,17 @@ impl Server {
         self.flush();
     }
 
-    /// To ask the kernel for any thread's change takes a look at every one of them, and with thousands
-    /// that would be quadratic. So the threads that SIGCHLD names are asked first, and the recent ones, since
-    /// two signals can merge. The sweep for the rest gets a ninth of the time at most.
+    /// To ask the kernel for any thread's change takes a look at every one of them, and with
+    /// thousands that would be quadratic. So the threads that SIGCHLD names are asked first, and
+    /// the recent ones, since two signals can merge. The sweep for the rest gets a ninth of the
+    /// time at most.
     fn find_changes(&mut self) {
         if let Ok(Some(signal)) = self.children.read_signal() {
             self.needs_sweep = true;
-            for tid in [signal.ssi_pid as i32].into_iter().chain(self.recent.clone()) {
+            for tid in [signal.ssi_pid as i32]
+                .into_iter()
+                .chain(self.recent.clone())
+            {
                 if let Some(change) = ptrace::next_change(Some(tid)) {
                     self.handle(change);
                 }
@@ -219,7 +267,8 @@ impl Server {
             let start = Instant::now();
             let Some(change) = ptrace::next_change(None) else {
                 self.needs_sweep = false;
-                self.next_sweep = Instant::now() + (8 * start.elapsed()).min(Duration::from_millis(10));
+                self.next_sweep =
+                    Instant::now() + (8 * start.elapsed()).min(Duration::from_millis(10));
                 return;
             };
             self.handle(change);
@@ -237,11 +286,21 @@ impl Server {
             self.recent.truncate(3);
         }
         let stop = self.tracees.handle(change);
-        if self.tracees.waits.get(&tid).is_none_or(|wait| wait.is_inside) {
+        if self
+            .tracees
+            .waits
+            .get(&tid)
+            .is_none_or(|wait| wait.is_inside)
+        {
             self.starved.remove(&tid);
         }
         let Some((pid, reason)) = stop else { return };
-        let stop = Waiting { pid, tid, reason, since: Instant::now() };
+        let stop = Waiting {
+            pid,
+            tid,
+            reason,
+            since: Instant::now(),
+        };
         if self.is_tool_away || (reason == Reason::Forking && self.waiting.len() < MOST_WAITING) {
             return self.go_on_without_tool(stop);
         }
@@ -249,12 +308,22 @@ impl Server {
         self.waiting.retain(|_, earlier| earlier.tid != tid);
         self.next_serial += 1;
         self.waiting.insert(self.next_serial, stop);
-        self.send(&Message::News(News::Stopped(Stop { pid, tid, reason, serial: self.next_serial })));
+        self.send(&Message::News(News::Stopped(Stop {
+            pid,
+            tid,
+            reason,
+            serial: self.next_serial,
+        })));
     }
 
     fn end_of_patience(&self) -> Option<Instant> {
-        let oldest =
-            self.waiting.values().next().map(|stop| stop.since).into_iter().chain(self.paused.values().copied());
+        let oldest = self
+            .waiting
+            .values()
+            .next()
+            .map(|stop| stop.since)
+            .into_iter()
+            .chain(self.paused.values().copied());
         Some(oldest.min()?.max(self.last_heartbeat) + self.patience)
     }
 
@@ -268,15 +337,43 @@ impl Server {
         }
     }
 
-    fn go_on_without_tool(&mut self, Waiting { pid, tid, reason, since }: Waiting) {
-        if matches!(reason, Reason::Born | Reason::NewCode | Reason::Loaded | Reason::CodeMoved) {
+    fn go_on_without_tool(
+        &mut self,
+        Waiting {
+            pid,
+            tid,
+            reason,
+            since,
+        }: Waiting,
+    ) {
+        if matches!(
+            reason,
+            Reason::Born | Reason::NewCode | Reason::Loaded | Reason::CodeMoved
+        ) {
             let since = monotonic_time().saturating_sub(since.elapsed());
-            self.missed.entry(pid).or_insert(Missed { pid, at_birth: false, since }).at_birth |= reason == Reason::Born;
+            self.missed
+                .entry(pid)
+                .or_insert(Missed {
+                    pid,
+                    at_birth: false,
+                    since,
+                })
+                .at_birth |= reason == Reason::Born;
         }
         // The tool would have seen that it needs ptrace for itself.
-        let must_release =
-            matches!(reason, Reason::NewCode | Reason::Loaded) && !self.tracees.is_scanned(pid) && has_sanitizer(pid);
-        self.resume(pid, tid, reason, if must_release { Then::Release } else { Then::Run });
+        let must_release = matches!(reason, Reason::NewCode | Reason::Loaded)
+            && !self.tracees.is_scanned(pid)
+            && has_sanitizer(pid);
+        self.resume(
+            pid,
+            tid,
+            reason,
+            if must_release {
+                Then::Release
+            } else {
+                Then::Run
+            },
+        );
     }
 
     fn resume(&mut self, pid: i32, tid: i32, reason: Reason, then: Then) {
@@ -303,14 +400,19 @@ impl Server {
 
     fn take_orders(&mut self) {
         let Some(tool) = &mut self.tool else { return };
-        let is_open = tool.read_to_end(&mut self.incoming).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let is_open = tool
+            .read_to_end(&mut self.incoming)
+            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         while let Some(end) = self.incoming.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = self.incoming.drain(..=end).collect();
             self.is_tool_away = false;
             for (_, missed) in std::mem::take(&mut self.missed) {
                 self.send(&Message::News(News::Missed(missed)));
             }
-            if let Some(reply) = serde_json::from_slice(&line).ok().and_then(|order| self.obey(order)) {
+            if let Some(reply) = serde_json::from_slice(&line)
+                .ok()
+                .and_then(|order| self.obey(order))
+            {
                 self.send(&Message::Reply(reply));
             }
         }
@@ -332,38 +434,66 @@ impl Server {
                 return Some(Reply::Seized(seized.map_err(|error| error.to_string())));
             }
             Order::Resume { serial, then } => {
-                let Waiting { pid, tid, reason, .. } = self.waiting.remove(&serial)?;
+                let Waiting {
+                    pid, tid, reason, ..
+                } = self.waiting.remove(&serial)?;
                 self.resume(pid, tid, reason, then);
             }
             Order::Pause { pid } => {
                 self.pause(pid);
-                let threads = self.tracees.threads_of(pid).into_iter().filter(|&tid| is_alive(tid));
+                let threads = self
+                    .tracees
+                    .threads_of(pid)
+                    .into_iter()
+                    .filter(|&tid| is_alive(tid));
                 return Some(Reply::Paused(threads.map(read_thread).collect()));
             }
             Order::Unpause { pid } => {
                 let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
-                let has_woken = self.sleepers.get_mut(&pid).is_some_and(|sleepers| sleepers.end_pause());
+                let has_woken = self
+                    .sleepers
+                    .get_mut(&pid)
+                    .is_some_and(|sleepers| sleepers.end_pause());
                 // A process that is exiting stays as it is until the tool has dealt with that.
-                if !self.waiting.values().any(|stop| stop.pid == pid && stop.reason == Reason::Exit) {
+                if !self
+                    .waiting
+                    .values()
+                    .any(|stop| stop.pid == pid && stop.reason == Reason::Exit)
+                {
                     self.tracees.unpause(pid);
                 }
                 return Some(Reply::Unpaused(was_paused && !has_woken));
             }
-            Order::Peek { tid, address, count } => return Some(Reply::Peeked(ptrace::peek(tid, address, count))),
+            Order::Peek {
+                tid,
+                address,
+                count,
+            } => return Some(Reply::Peeked(ptrace::peek(tid, address, count))),
             Order::Guard { pid, breakpoints } => self.tracees.guard(pid, breakpoints),
             Order::RunRoutine { pid, boot } => {
-                return Some(self.change(pid, Some(boot.program), |server| server.run_routine(pid, &boot)));
+                return Some(self.change(pid, Some(boot.program), |server| {
+                    server.run_routine(pid, &boot)
+                }));
             }
-            Order::Edit { pid, program, edits } => {
-                let edit = |server: &mut Self| patching::edit(&server.tracees.threads_of(pid), &edits);
+            Order::Edit {
+                pid,
+                program,
+                edits,
+            } => {
+                let edit =
+                    |server: &mut Self| patching::edit(&server.tracees.threads_of(pid), &edits);
                 return Some(self.change(pid, program, edit));
             }
             Order::StillBusy => self.last_heartbeat = Instant::now(),
             Order::LetGo => {
                 self.let_go();
-                self.send(&Message::Reply(Reply::LetGo { lingers: self.has_work_left() }));
+                self.send(&Message::Reply(Reply::LetGo {
+                    lingers: self.has_work_left(),
+                }));
                 if let Some(mut tool) = self.tool.take() {
-                    let _ = tool.set_nonblocking(false).and_then(|()| tool.write_all(&self.outgoing));
+                    let _ = tool
+                        .set_nonblocking(false)
+                        .and_then(|()| tool.write_all(&self.outgoing));
                 }
             }
         }
@@ -374,13 +504,20 @@ impl Server {
         self.waiting.clear();
         self.paused.clear();
         self.tracees.release_all();
-        // Our exit would break a wait that is being restarted. One that is nearly over may as well end on time.
+        // Our exit would break a wait that is being restarted. One that is nearly over may as well
+        // end on time.
         let start = Instant::now();
         let end = start + LONGEST_STOPPING / 2;
         self.serve_until(self.longest_stopping(), |server| {
             let cannot_go_on = |tid| start.elapsed() > SLOW && is_frozen(tid);
-            let is_settled = |tid, wait: &Wait| wait.is_inside && wait.deadline > end && current_sleep(tid).is_some();
-            server.tracees.waits.iter().all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
+            let is_settled = |tid, wait: &Wait| {
+                wait.is_inside && wait.deadline > end && current_sleep(tid).is_some()
+            };
+            server
+                .tracees
+                .waits
+                .iter()
+                .all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
         });
         for (&tid, wait) in self.tracees.waits.iter().filter(|(_, wait)| wait.is_inside) {
             handover::leave(tid, wait.deadline);
@@ -389,9 +526,15 @@ impl Server {
 }
 
 fn has_sanitizer(pid: i32) -> bool {
-    let is_sanitizer =
-        |path: &str| ["/libasan.", "/liblsan.", "/libclang_rt.asan"].iter().any(|name| path.contains(name));
-    mappings(pid).unwrap_or_default().iter().any(|mapping| is_sanitizer(&from_bytes(&mapping.path)))
+    let is_sanitizer = |path: &str| {
+        ["/libasan.", "/liblsan.", "/libclang_rt.asan"]
+            .iter()
+            .any(|name| path.contains(name))
+    };
+    mappings(pid)
+        .unwrap_or_default()
+        .iter()
+        .any(|mapping| is_sanitizer(&from_bytes(&mapping.path)))
 }
 
 fn read_thread(tid: i32) -> Thread {
@@ -406,5 +549,9 @@ fn read_thread(tid: i32) -> Thread {
             words_across_call: registers.words_across_call(thread),
         }
     });
-    Thread { tid, state, line: None }
+    Thread {
+        tid,
+        state,
+        line: None,
+    }
 }

@@ -42,7 +42,8 @@ struct Tracee {
     parked: Option<Parked>,
     awaits_tool: bool,
     has_run: bool,
-    /// Whether it is stopped where it would take a signal. Only there can it be sent elsewhere and back.
+    /// Whether it is stopped where it would take a signal. Only there can it be sent elsewhere and
+    /// back.
     is_between_instructions: bool,
     loading: Option<Loading>,
     calls: CallWatch,
@@ -52,7 +53,15 @@ impl Tracee {
     fn new(pid: i32, calls: CallWatch) -> Self {
         let parked = None;
         let loading = None;
-        Self { pid, parked, awaits_tool: false, has_run: false, is_between_instructions: false, loading, calls }
+        Self {
+            pid,
+            parked,
+            awaits_tool: false,
+            has_run: false,
+            is_between_instructions: false,
+            loading,
+            calls,
+        }
     }
 }
 
@@ -70,7 +79,14 @@ struct Process {
 impl Process {
     fn new(scope: Scope) -> Self {
         let threads = HashSet::default();
-        Self { scope, threads, paused: false, released: false, exiting: false, breakpoints: Vec::new() }
+        Self {
+            scope,
+            threads,
+            paused: false,
+            released: false,
+            exiting: false,
+            breakpoints: Vec::new(),
+        }
     }
 }
 
@@ -100,50 +116,84 @@ impl Tracees {
         }
     }
 
-    /// Takes hold of every thread, present and future, without stopping any. Returns false if an exec is in the way.
+    /// Takes hold of every thread, present and future, without stopping any. Returns false if an
+    /// exec is in the way.
     pub fn seize(&mut self, pid: i32, scope: Scope) -> Result<bool> {
-        let starts = Options::PTRACE_O_TRACECLONE | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK;
-        let options =
-            starts | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACEEXIT | Options::PTRACE_O_TRACESYSGOOD;
+        let starts = Options::PTRACE_O_TRACECLONE
+            | Options::PTRACE_O_TRACEFORK
+            | Options::PTRACE_O_TRACEVFORK;
+        let options = starts
+            | Options::PTRACE_O_TRACEEXEC
+            | Options::PTRACE_O_TRACEEXIT
+            | Options::PTRACE_O_TRACESYSGOOD;
         // Some of its threads may be left from an earlier hold, if they have not stopped since.
-        if let Some(process) = self.processes.get_mut(&pid).filter(|process| process.released) {
-            *process = Process { threads: std::mem::take(&mut process.threads), ..Process::new(scope) };
+        if let Some(process) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|process| process.released)
+        {
+            *process = Process {
+                threads: std::mem::take(&mut process.threads),
+                ..Process::new(scope)
+            };
         }
         let alarm = Alarm::start();
         let mut was_refused = false;
         loop {
             // After an exec by a thread that we had yet to seize, the first id is that thread's.
             let is_ours = |tid: &i32| {
-                self.threads.contains_key(tid) && (*tid != pid || tracer_of(pid) == Some(std::process::id() as i32))
+                self.threads.contains_key(tid)
+                    && (*tid != pid || tracer_of(pid) == Some(std::process::id() as i32))
             };
-            let new: Vec<i32> = threads(pid).into_iter().filter(|tid| !is_ours(tid) && is_alive(*tid)).collect();
+            let new: Vec<i32> = threads(pid)
+                .into_iter()
+                .filter(|tid| !is_ours(tid) && is_alive(*tid))
+                .collect();
             if new.is_empty() {
                 // Such an exec can also come between the list and the look at each thread.
                 return Ok(!self.threads_of(pid).is_empty() || live_thread(pid, 0).is_none());
             }
             for tid in new {
-                match nix::sys::ptrace::seize(Pid::from_raw(tid), options).map_err(|error| (error, tracer_of(tid))) {
+                match nix::sys::ptrace::seize(Pid::from_raw(tid), options)
+                    .map_err(|error| (error, tracer_of(tid)))
+                {
                     Ok(()) => {}
                     Err(_) if alarm.has_cancelled() => return Ok(false),
                     Err((_, Some(tracer))) if tracer as u32 == std::process::id() => {}
-                    Err((_, Some(tracer))) => bail!("process {tracer}, a debugger or another tracer, already holds it"),
+                    Err((_, Some(tracer))) => {
+                        bail!("process {tracer}, a debugger or another tracer, already holds it")
+                    }
                     Err((error, _)) if error == Errno::ESRCH || !is_alive(tid) => continue,
-                    // A first thread that has died is refused too, and one that called exec may have its id by now.
+                    // A first thread that has died is refused too, and one that called exec may
+                    // have its id by now.
                     Err(_) if tid == pid && !std::mem::replace(&mut was_refused, true) => continue,
                     Err((error, _)) => bail!(
-                        "ptrace was refused ({}); it needs CAP_SYS_PTRACE, and kernel.yama.ptrace_scope below 3",
+                        "ptrace was refused ({}); it needs CAP_SYS_PTRACE, and \
+                         kernel.yama.ptrace_scope below 3",
                         error.desc()
                     ),
                 }
-                self.threads.insert(tid, Tracee { has_run: true, ..Tracee::new(pid, CallWatch::of_seized(tid)) });
-                self.processes.entry(pid).or_insert_with(|| Process::new(scope)).threads.insert(tid);
+                self.threads.insert(
+                    tid,
+                    Tracee {
+                        has_run: true,
+                        ..Tracee::new(pid, CallWatch::of_seized(tid))
+                    },
+                );
+                self.processes
+                    .entry(pid)
+                    .or_insert_with(|| Process::new(scope))
+                    .threads
+                    .insert(tid);
             }
         }
     }
 
     /// Enters a thread that a tracee has started. Its own first stop can come before its parent's.
     fn adopt(&mut self, tid: i32) {
-        let Some(status) = Status::of(tid) else { return };
+        let Some(status) = Status::of(tid) else {
+            return;
+        };
         let number = |name: &str| status.number(name).unwrap_or(0) as i32;
         if self.threads.contains_key(&tid) || number("TracerPid") as u32 != std::process::id() {
             return;
@@ -157,16 +207,21 @@ impl Tracees {
                     ..Process::new(parent.scope)
                 },
                 // Its parent is gone already, and was held as the others are.
-                None => Process::new(
-                    self.processes.values().next().map_or(Scope { children: true, scans: false }, |it| it.scope),
-                ),
+                None => Process::new(self.processes.values().next().map_or(
+                    Scope {
+                        children: true,
+                        scans: false,
+                    },
+                    |it| it.scope,
+                )),
             };
             if child.released {
                 breakpoints::erase_from_child(number("PPid"), pid, &child.breakpoints);
             }
             self.processes.insert(pid, child);
         }
-        self.threads.insert(tid, Tracee::new(pid, CallWatch::of_newborn()));
+        self.threads
+            .insert(tid, Tracee::new(pid, CallWatch::of_newborn()));
         if let Some(process) = self.processes.get_mut(&pid) {
             process.threads.insert(tid);
         }
@@ -175,7 +230,9 @@ impl Tracees {
     fn forget(&mut self, tid: i32) {
         self.waits.remove(&tid);
         self.transfers.remove(&tid);
-        let Some(Tracee { pid, .. }) = self.threads.remove(&tid) else { return };
+        let Some(Tracee { pid, .. }) = self.threads.remove(&tid) else {
+            return;
+        };
         if let Some(process) = self.processes.get_mut(&pid) {
             process.threads.remove(&tid);
             if process.threads.is_empty() && !self.threads.contains_key(&pid) {
@@ -186,23 +243,33 @@ impl Tracees {
 
     /// Resumes a stopped thread, unless something still keeps it.
     pub fn go_on(&mut self, tid: i32) {
-        let Some(tracee) = self.threads.get_mut(&tid) else { return };
+        let Some(tracee) = self.threads.get_mut(&tid) else {
+            return;
+        };
         let process = self.processes.get(&tracee.pid);
         let Some(parked) = tracee.parked else { return };
-        if tracee.awaits_tool || self.transfers.contains_key(&tid) || process.is_some_and(|process| process.paused) {
-            // It must not wait with a signal that only we know of. It stops again once it has taken that.
+        if tracee.awaits_tool
+            || self.transfers.contains_key(&tid)
+            || process.is_some_and(|process| process.paused)
+        {
+            // It must not wait with a signal that only we know of. It stops again once it has taken
+            // that.
             if matches!(parked, Parked::Run(0) | Parked::Listen) {
                 return;
             }
             ptrace::interrupt(tid);
         }
         tracee.parked = None;
-        let signal = if let Parked::Run(signal) = parked { signal } else { 0 };
+        let signal = if let Parked::Run(signal) = parked {
+            signal
+        } else {
+            0
+        };
         // A wait is seen to its end first, or it would have its whole time-out again.
         let is_waiting = self.waits.contains_key(&tid);
-        if let Some(process) =
-            process.filter(|process| process.released && !process.paused && !is_waiting && !tracee.awaits_tool)
-        {
+        if let Some(process) = process.filter(|process| {
+            process.released && !process.paused && !is_waiting && !tracee.awaits_tool
+        }) {
             if !detaching_breaks_call(tid) {
                 breakpoints::repair(tid, &process.breakpoints);
                 ptrace::request(libc::PTRACE_DETACH, tid, signal);
@@ -222,18 +289,29 @@ impl Tracees {
 
     /// Ends a stop that `handle` returned.
     pub fn resume(&mut self, tid: i32, then: Then) {
-        let Some(tracee) = self.threads.get_mut(&tid).filter(|tracee| tracee.awaits_tool) else { return };
+        let Some(tracee) = self
+            .threads
+            .get_mut(&tid)
+            .filter(|tracee| tracee.awaits_tool)
+        else {
+            return;
+        };
         let pid = tracee.pid;
         tracee.awaits_tool = false;
         match then {
             Then::Run => {}
-            Then::StopWhenLoaded => match (&mut tracee.loading, Registers::of(Pid::from_raw(tid))) {
-                (Some(loading), _) => loading.is_awaited = true,
-                (None, Some(at)) => {
-                    tracee.loading = Some(Loading { loader: loader_at(tid, at.ip()), is_awaited: true })
+            Then::StopWhenLoaded => {
+                match (&mut tracee.loading, Registers::of(Pid::from_raw(tid))) {
+                    (Some(loading), _) => loading.is_awaited = true,
+                    (None, Some(at)) => {
+                        tracee.loading = Some(Loading {
+                            loader: loader_at(tid, at.ip()),
+                            is_awaited: true,
+                        })
+                    }
+                    (None, None) => {}
                 }
-                (None, None) => {}
-            },
+            }
             Then::FinishExit => {
                 tracee.parked = None;
                 ptrace::request(libc::PTRACE_CONT, tid, 0);
@@ -247,16 +325,21 @@ impl Tracees {
 
     /// Whether the process is held for more than the moment.
     pub fn holds(&self, pid: i32) -> bool {
-        self.processes.get(&pid).is_some_and(|process| !process.released)
+        self.processes
+            .get(&pid)
+            .is_some_and(|process| !process.released)
     }
 
     pub fn is_scanned(&self, pid: i32) -> bool {
-        self.processes.get(&pid).is_some_and(|process| process.scope.scans)
+        self.processes
+            .get(&pid)
+            .is_some_and(|process| process.scope.scans)
     }
 
     pub fn is_between_instructions(&self, tid: i32) -> bool {
-        self.threads.get(&tid).is_some_and(|it| it.parked == Some(Parked::Run(0)) || it.parked == Some(Parked::Listen))
-            && self.threads[&tid].is_between_instructions
+        self.threads.get(&tid).is_some_and(|it| {
+            it.parked == Some(Parked::Run(0)) || it.parked == Some(Parked::Listen)
+        }) && self.threads[&tid].is_between_instructions
     }
 
     /// The thread has made system calls of ours.
@@ -266,7 +349,8 @@ impl Tracees {
         }
     }
 
-    /// Lets a stopped thread finish what the kernel is doing for it, and stop again before it runs its own code.
+    /// Lets a stopped thread finish what the kernel is doing for it, and stop again before it runs
+    /// its own code.
     pub fn stop_again(&mut self, tid: i32) {
         if let Some(tracee) = self.threads.get_mut(&tid)
             && tracee.parked.take().is_some()
@@ -295,7 +379,13 @@ impl Tracees {
     }
 
     pub fn threads_of(&self, pid: i32) -> Vec<i32> {
-        let mut threads: Vec<i32> = self.processes.get(&pid).iter().flat_map(|it| &it.threads).copied().collect();
+        let mut threads: Vec<i32> = self
+            .processes
+            .get(&pid)
+            .iter()
+            .flat_map(|it| &it.threads)
+            .copied()
+            .collect();
         threads.sort_unstable();
         threads
     }
@@ -303,7 +393,11 @@ impl Tracees {
     /// The process's threads that have not stopped for us.
     pub fn running(&self, pid: i32) -> Vec<i32> {
         let mut threads = self.threads_of(pid);
-        threads.retain(|tid| self.threads.get(tid).is_some_and(|tracee| tracee.parked.is_none()));
+        threads.retain(|tid| {
+            self.threads
+                .get(tid)
+                .is_some_and(|tracee| tracee.parked.is_none())
+        });
         threads
     }
 
@@ -315,26 +409,43 @@ impl Tracees {
     }
 
     pub fn is_paused(&self, pid: i32) -> bool {
-        self.processes.get(&pid).is_some_and(|process| process.paused)
+        self.processes
+            .get(&pid)
+            .is_some_and(|process| process.paused)
     }
 
     pub fn unpause(&mut self, pid: i32) {
-        let Some(process) = self.processes.get_mut(&pid).filter(|process| process.paused) else { return };
+        let Some(process) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|process| process.paused)
+        else {
+            return;
+        };
         process.paused = false;
         // Threads that are exiting are among these, but not among the process's own.
-        let parked = self.threads.iter().filter(|(_, tracee)| tracee.pid == pid).map(|(&tid, _)| tid);
+        let parked = self
+            .threads
+            .iter()
+            .filter(|(_, tracee)| tracee.pid == pid)
+            .map(|(&tid, _)| tid);
         for tid in parked.collect::<Vec<_>>() {
             self.go_on(tid);
         }
     }
 
     pub fn guard(&mut self, pid: i32, breakpoints: Vec<Breakpoint>) {
-        let Some(process) = self.processes.get_mut(&pid) else { return };
-        process.breakpoints.retain(|known| !breakpoints.iter().any(|new| new.address == known.address));
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        process
+            .breakpoints
+            .retain(|known| !breakpoints.iter().any(|new| new.address == known.address));
         process.breakpoints.extend(breakpoints);
     }
 
-    /// Prepares for the ptracer's exit, at which the kernel detaches the threads that run without waking them.
+    /// Prepares for the ptracer's exit, at which the kernel detaches the threads that run without
+    /// waking them.
     pub fn release_all(&mut self) {
         self.is_ending = true;
         for process in self.processes.values_mut() {
@@ -345,25 +456,35 @@ impl Tracees {
             }
         }
         for tid in self.threads.keys().copied().collect::<Vec<_>>() {
-            let Some(tracee) = self.threads.get_mut(&tid) else { continue };
+            let Some(tracee) = self.threads.get_mut(&tid) else {
+                continue;
+            };
             tracee.awaits_tool = false;
             self.go_on(tid);
         }
     }
 }
 
-/// To be detached leaves a thread with a wake-up, which a wait that it is about to begin would take for a signal.
+/// To be detached leaves a thread with a wake-up, which a wait that it is about to begin would take
+/// for a signal.
 fn detaching_breaks_call(tid: i32) -> bool {
-    Registers::of(Pid::from_raw(tid))
-        .is_some_and(|it| it.is_entering_syscall() && it.syscall().is_some_and(arch::is_broken_by_stops))
+    Registers::of(Pid::from_raw(tid)).is_some_and(|it| {
+        it.is_entering_syscall() && it.syscall().is_some_and(arch::is_broken_by_stops)
+    })
 }
 
 /// musl's loader is its whole C library, so there is nothing to wait for.
 fn loader_at(tid: i32, ip: u64) -> Range<u64> {
-    let mapping = mappings(tid).unwrap_or_default().into_iter().find(|mapping| mapping.range.contains(&ip));
+    let mapping = mappings(tid)
+        .unwrap_or_default()
+        .into_iter()
+        .find(|mapping| mapping.range.contains(&ip));
     let is_loader = |path: &[u8]| {
         let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
         name.starts_with(b"ld-") && !name.starts_with(b"ld-musl")
     };
-    mapping.filter(|mapping| is_loader(&mapping.path)).map(|mapping| mapping.range).unwrap_or_default()
+    mapping
+        .filter(|mapping| is_loader(&mapping.path))
+        .map(|mapping| mapping.range)
+        .unwrap_or_default()
 }

@@ -21,13 +21,23 @@ impl Tracees {
             self.adopt(tid);
         }
         let Some(tracee) = self.threads.get_mut(&tid) else {
-            ptrace::request(libc::PTRACE_DETACH, tid, if let Kind::Signal(signal) = kind { signal } else { 0 });
+            ptrace::request(
+                libc::PTRACE_DETACH,
+                tid,
+                if let Kind::Signal(signal) = kind {
+                    signal
+                } else {
+                    0
+                },
+            );
             return None;
         };
         let pid = tracee.pid;
         let is_first_stop = !std::mem::replace(&mut tracee.has_run, true);
-        tracee.is_between_instructions =
-            matches!(kind, Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP));
+        tracee.is_between_instructions = matches!(
+            kind,
+            Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP)
+        );
         if kind == Kind::Event(libc::PTRACE_EVENT_EXIT) {
             // A fatal signal takes a thread out of any stop.
             tracee.awaits_tool = false;
@@ -36,7 +46,10 @@ impl Tracees {
 
         let (parked, reason) = match kind {
             Kind::Signal(signal) => self.on_signal(pid, tid, signal),
-            Kind::GroupStop => (Parked::Listen, (is_first_stop && tid == pid).then_some(Reason::Born)),
+            Kind::GroupStop => (
+                Parked::Listen,
+                (is_first_stop && tid == pid).then_some(Reason::Born),
+            ),
             Kind::Syscall => (Parked::Run(0), self.on_syscall(tid)),
             Kind::Event(libc::PTRACE_EVENT_STOP) if is_first_stop => {
                 (Parked::Run(0), (tid == pid).then_some(Reason::Born))
@@ -44,7 +57,10 @@ impl Tracees {
             Kind::Event(event) => (Parked::Run(0), self.on_event(pid, tid, event)),
             Kind::Dead => return None,
         };
-        let is_released = self.processes.get(&pid).is_none_or(|process| process.released);
+        let is_released = self
+            .processes
+            .get(&pid)
+            .is_none_or(|process| process.released);
         let reason = if is_released { None } else { reason };
         let tracee = self.threads.get_mut(&tid)?;
         tracee.parked = Some(parked);
@@ -54,16 +70,26 @@ impl Tracees {
     }
 
     fn on_signal(&mut self, pid: i32, tid: i32, signal: i32) -> (Parked, Option<Reason>) {
-        let breakpoints = self.processes.get(&pid).map_or(&[][..], |process| &process.breakpoints);
+        let breakpoints = self
+            .processes
+            .get(&pid)
+            .map_or(&[][..], |process| &process.breakpoints);
         if signal == libc::SIGTRAP && breakpoints::undo_trap(tid, breakpoints) {
             ptrace::collect(tid);
             return (Parked::Run(0), Some(Reason::CodeMoved));
         }
-        let Some(registers) = self.registers(tid) else { return (Parked::Run(signal), None) };
-        let is_ignored = || Status::of(tid).is_some_and(|it| transfers::ignored_signals(&it) & signal_bit(signal) != 0);
-        // BPF sends one of these, if it is ignored, when a library is mapped that the tool has to see.
-        let is_from_bpf =
-            matches!(signal, libc::SIGURG | libc::SIGWINCH) && registers.has_mapped_code() && is_ignored();
+        let Some(registers) = self.registers(tid) else {
+            return (Parked::Run(signal), None);
+        };
+        let is_ignored = || {
+            Status::of(tid)
+                .is_some_and(|it| transfers::ignored_signals(&it) & signal_bit(signal) != 0)
+        };
+        // BPF sends one of these, if it is ignored, when a library is mapped that the tool has to
+        // see.
+        let is_from_bpf = matches!(signal, libc::SIGURG | libc::SIGWINCH)
+            && registers.has_mapped_code()
+            && is_ignored();
         let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
         if is_from_bpf || (may_be_broken && is_ignored()) {
             ptrace::collect(tid);
@@ -75,13 +101,18 @@ impl Tracees {
             self.waits.remove(&tid);
         }
         if let Some(tracee) = self.threads.get_mut(&tid) {
-            tracee.calls.before_signal(Pid::from_raw(tid), registers, signal);
+            tracee
+                .calls
+                .before_signal(Pid::from_raw(tid), registers, signal);
         }
         (Parked::Run(signal), None)
     }
 
     fn registers(&mut self, tid: i32) -> Option<Registers> {
-        self.threads.get_mut(&tid)?.calls.registers(Pid::from_raw(tid))
+        self.threads
+            .get_mut(&tid)?
+            .calls
+            .registers(Pid::from_raw(tid))
     }
 
     /// For a stop that the thread would not have had untraced.
@@ -89,14 +120,27 @@ impl Tracees {
         let deadline = self.deadlines.take(tid);
         if waits::is_broken(&registers) {
             // This stop has counted as one more sleep.
-            let note = self.notes.remove(&tid).filter(|note| sleepers::sleeps(tid) == Some(note.sleeps + 1));
-            let earlier = self.waits.remove(&tid).map(|wait| wait.deadline).or(note.map(|note| note.deadline()));
+            let note = self
+                .notes
+                .remove(&tid)
+                .filter(|note| sleepers::sleeps(tid) == Some(note.sleeps + 1));
+            let earlier = self
+                .waits
+                .remove(&tid)
+                .map(|wait| wait.deadline)
+                .or(note.map(|note| note.deadline()));
             let first_deadline = earlier.or(deadline);
-            let Some(tracee) = self.threads.get_mut(&tid) else { return };
-            self.waits
-                .extend(waits::restart(tid, registers, &mut tracee.calls, first_deadline).map(|wait| (tid, wait)));
+            let Some(tracee) = self.threads.get_mut(&tid) else {
+                return;
+            };
+            self.waits.extend(
+                waits::restart(tid, registers, &mut tracee.calls, first_deadline)
+                    .map(|wait| (tid, wait)),
+            );
         } else if transfers::may_be_cut(&registers) {
-            self.transfers.extend(Transfer::begin(pid, tid, &registers, deadline).map(|transfer| (tid, transfer)));
+            self.transfers.extend(
+                Transfer::begin(pid, tid, &registers, deadline).map(|transfer| (tid, transfer)),
+            );
         } else if let Some(wait) = self.waits.get_mut(&tid) {
             // It is on its way back into the call, so the deadline needs another interruption.
             wait.is_due = false;
@@ -111,7 +155,8 @@ impl Tracees {
                 wait.is_inside = true;
             } else if waits::is_broken(&registers) {
                 wait.is_inside = false;
-                // Another thread may take the signal, and then this one would not stop again to have its call restarted.
+                // Another thread may take the signal, and then this one would not stop again to
+                // have its call restarted.
                 ptrace::interrupt(tid);
             } else {
                 self.waits.remove(&tid);
@@ -128,7 +173,11 @@ impl Tracees {
 
     fn on_event(&mut self, pid: i32, tid: i32, event: i32) -> Option<Reason> {
         let registers = self.registers(tid)?;
-        let message = || nix::sys::ptrace::getevent(Pid::from_raw(tid)).ok().map(|message| message as i32);
+        let message = || {
+            nix::sys::ptrace::getevent(Pid::from_raw(tid))
+                .ok()
+                .map(|message| message as i32)
+        };
         match event {
             libc::PTRACE_EVENT_STOP => self.restart_broken_call(pid, tid, registers),
             libc::PTRACE_EVENT_CLONE => self.adopt(message()?),
@@ -156,7 +205,10 @@ impl Tracees {
         // BPF cannot stop a thread at a new library if it has blocked both signals.
         let both = signal_bit(libc::SIGURG) | signal_bit(libc::SIGWINCH);
         let must_step = ptrace::blocked_signals(pid)? & both == both;
-        let loading = must_step.then(|| Loading { loader: loader_at(pid, registers.ip()), is_awaited: false });
+        let loading = must_step.then(|| Loading {
+            loader: loader_at(pid, registers.ip()),
+            is_awaited: false,
+        });
         self.threads.get_mut(&pid)?.loading = loading;
         Some(Reason::NewCode)
     }
@@ -169,7 +221,10 @@ impl Tracees {
         }
         let others = || process.threads.iter().filter(|&&other| other != tid);
         let is_alone = registers.syscall() == Some(libc::SYS_exit) && others().next().is_some();
-        if is_alone || (registers.syscall() != Some(libc::SYS_exit_group) && others().any(|&other| is_in_exec(other))) {
+        if is_alone
+            || (registers.syscall() != Some(libc::SYS_exit_group)
+                && others().any(|&other| is_in_exec(other)))
+        {
             // Probes can depend on the first thread, or on the one that has taken its place.
             let matters = !process.threads.contains(&pid) || tid == pid;
             process.threads.remove(&tid);
@@ -185,5 +240,10 @@ impl Tracees {
 /// exec kills the other threads, which then stop as if the process were exiting.
 fn is_in_exec(tid: i32) -> bool {
     let call = std::fs::read_to_string(proc_path(tid, "syscall")).unwrap_or_default();
-    matches!(call.split(' ').next().and_then(|number| number.parse().ok()), Some(libc::SYS_execve | libc::SYS_execveat))
+    matches!(
+        call.split(' ')
+            .next()
+            .and_then(|number| number.parse().ok()),
+        Some(libc::SYS_execve | libc::SYS_execveat)
+    )
 }

@@ -37,7 +37,9 @@ impl LimitArgs {
         let memory = self.max_memory.unwrap_or(default.memory);
         let buffer = self.buffer_size.unwrap_or(default.buffer);
         if !(4096..=1 << 30).contains(&buffer) || memory < 1 << 20 {
-            return Err(usage("--buffer-size is from 4k to 1G, and --max-memory is at least 1M"));
+            return Err(usage(
+                "--buffer-size is from 4k to 1G, and --max-memory is at least 1M",
+            ));
         }
         let processes = self.max_processes;
         let threads = self.max_threads;

@@ -1,7 +1,7 @@
 //! The options that several tools share.
 //!
-//! They come in groups, and the options of a group are used by the same modes: `modes` says why. Under each heading,
-//! `--help` has them in the order in which they are declared.
+//! They come in groups, and the options of a group are used by the same modes: `modes` says why.
+//! Under each heading, `--help` has them in the order in which they are declared.
 
 mod limits;
 pub mod modes;
@@ -51,8 +51,16 @@ pub struct Common {
 
 impl Common {
     /// The first of `formats` is the default.
-    pub fn into_run(self, tool: &'static str, formats: &[Format], role: CommandRole) -> Result<Run> {
-        Ok(Run { check: self.check, ..self.trace.into_run(tool, formats, role)? })
+    pub fn into_run(
+        self,
+        tool: &'static str,
+        formats: &[Format],
+        role: CommandRole,
+    ) -> Result<Run> {
+        Ok(Run {
+            check: self.check,
+            ..self.trace.into_run(tool, formats, role)?
+        })
     }
 }
 
@@ -90,12 +98,19 @@ pub struct TraceArgs {
 }
 
 fn nonzero_size(text: &str) -> Result<u64, String> {
-    Some(units::size(text)?).filter(|&size| size > 0).ok_or("the size must be more than zero".into())
+    Some(units::size(text)?)
+        .filter(|&size| size > 0)
+        .ok_or("the size must be more than zero".into())
 }
 
 impl TraceArgs {
     /// The first of `formats` is the default.
-    pub fn into_run(self, tool: &'static str, formats: &[Format], role: CommandRole) -> Result<Run> {
+    pub fn into_run(
+        self,
+        tool: &'static str,
+        formats: &[Format],
+        role: CommandRole,
+    ) -> Result<Run> {
         let mut run = Run::new(tool, self.log.log(tool));
         self.output.apply(&mut run, formats, self.pushes)?;
         if let Output::Dir { keep, .. } = &mut run.output {
@@ -106,7 +121,9 @@ impl TraceArgs {
             command.stdout_to_stderr = output::is_stdout(&run.output) && run.format != Format::Text;
         }
         if self.when_rss.is_some() && run.target.selection == Selection::All {
-            return Err(usage("--when-rss watches the size of a target; add -p PID, --name NAME or --cgroup PATH"));
+            return Err(usage(
+                "--when-rss watches the size of a target; add -p PID, --name NAME or --cgroup PATH",
+            ));
         }
         self.labels.apply(&mut run, self.pushes)?;
         if self.delta {

@@ -12,7 +12,8 @@ use std::io::IsTerminal;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Extensions that name a format which no tool writes. Any other, such as a date, is taken for no more than a name.
+/// Extensions that name a format which no tool writes. Any other, such as a date, is taken for no
+/// more than a name.
 #[rustfmt::skip]
 const FOREIGN_FORMATS: &[&str] = &[
     // Pages and documents
@@ -26,7 +27,9 @@ const FOREIGN_FORMATS: &[&str] = &[
     "pb", "proto", "prof", "heap", "hprof", "jfr", "perf", "data", "pftrace", "perfetto", "otlp", "speedscope",
     "cpuprofile", "heapprofile", "heapsnapshot", "callgrind", "massif", "heaptrack", "collapsed",
 ];
-const COMPRESSED: &[&str] = &["gz", "tgz", "svgz", "bz2", "xz", "lz4", "lzma", "zst", "zstd", "br", "zip", "7z", "tar"];
+const COMPRESSED: &[&str] = &[
+    "gz", "tgz", "svgz", "bz2", "xz", "lz4", "lzma", "zst", "zstd", "br", "zip", "7z", "tar",
+];
 
 /// These go with any mode.
 #[derive(Args)]
@@ -41,7 +44,11 @@ pub struct LogArgs {
 
 impl LogArgs {
     pub fn log(&self, tool: &'static str) -> Log {
-        let level = if self.verbose { Level::Verbose } else { Level::Normal };
+        let level = if self.verbose {
+            Level::Verbose
+        } else {
+            Level::Normal
+        };
         Log::new(tool, if self.quiet { Level::Quiet } else { level })
     }
 }
@@ -54,7 +61,8 @@ pub struct OutputArgs {
     /// Write to this file, not to stdout
     #[arg(short, long, value_name = "FILE", help_heading = OUTPUT)]
     pub output: Option<PathBuf>,
-    /// Write each report to a file of its own, named by tool, host and time; .json.gz unless -f says otherwise
+    /// Write each report to a file of its own, named by tool, host and time; .json.gz unless -f
+    /// says otherwise
     #[arg(long, value_name = "DIR", conflicts_with = "output", help_heading = SERVICE)]
     output_dir: Option<PathBuf>,
 }
@@ -64,7 +72,11 @@ impl OutputArgs {
     pub fn apply(&self, run: &mut Run, formats: &[Format], pushes: bool) -> Result<()> {
         let (output, format) = self.choose(formats[0], pushes);
         if !formats.contains(&format) {
-            let known = formats.iter().map(format_name).collect::<Vec<_>>().join(", ");
+            let known = formats
+                .iter()
+                .map(format_name)
+                .collect::<Vec<_>>()
+                .join(", ");
             return Err(usage(format!(
                 "there is no {} output here; use -f, or a file name, for one of: {known}",
                 format_name(&format)
@@ -73,8 +85,13 @@ impl OutputArgs {
         if let Output::File(path) = &output {
             check_extension(path, self.format, format)?;
         }
-        if format == Format::Pprof && matches!(output, Output::Stdout) && std::io::stdout().is_terminal() {
-            return Err(usage("pprof is binary; write it to a file with -o NAME.pb.gz"));
+        if format == Format::Pprof
+            && matches!(output, Output::Stdout)
+            && std::io::stdout().is_terminal()
+        {
+            return Err(usage(
+                "pprof is binary; write it to a file with -o NAME.pb.gz",
+            ));
         }
         run.output = output;
         run.format = format;
@@ -85,11 +102,19 @@ impl OutputArgs {
         match (&self.output_dir, &self.output) {
             (Some(path), _) => {
                 let extension = self.format.map_or(".json.gz", Format::extension);
-                (Output::Dir { path: path.clone(), extension, keep: None }, self.format.unwrap_or(Format::Json))
+                (
+                    Output::Dir {
+                        path: path.clone(),
+                        extension,
+                        keep: None,
+                    },
+                    self.format.unwrap_or(Format::Json),
+                )
             }
-            (None, Some(path)) if path.as_os_str() != "-" => {
-                (Output::File(path.clone()), self.format.or(Format::of_file(path)).unwrap_or(default))
-            }
+            (None, Some(path)) if path.as_os_str() != "-" => (
+                Output::File(path.clone()),
+                self.format.or(Format::of_file(path)).unwrap_or(default),
+            ),
             (None, None) if pushes && self.format.is_none() => (Output::Nowhere, Format::Json),
             _ => (Output::Stdout, self.format.unwrap_or(default)),
         }
@@ -98,7 +123,11 @@ impl OutputArgs {
 
 /// Also under another name, such as `/dev/stdout`.
 pub fn is_stdout(output: &Output) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    let identity = |path: &Path| {
+        path.metadata()
+            .ok()
+            .map(|metadata| (metadata.dev(), metadata.ino()))
+    };
     match output {
         Output::Stdout => true,
         Output::File(path) => {
@@ -110,7 +139,10 @@ pub fn is_stdout(output: &Output) -> bool {
 }
 
 fn format_name(format: &Format) -> String {
-    format.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    format
+        .to_possible_value()
+        .map(|value| value.get_name().into())
+        .unwrap_or_default()
 }
 
 /// Narrows `--format` to a tool's own.
@@ -121,21 +153,28 @@ pub fn only(formats: &'static [Format]) -> impl Fn(Arg) -> Arg {
     }
 }
 
-/// Refuses a file name that promises something else than will be in the file. `-f` overrules any format that the name
-/// has, but it cannot make us compress.
+/// Refuses a file name that promises something else than will be in the file. `-f` overrules any
+/// format that the name has, but it cannot make us compress.
 fn check_extension(path: &Path, chosen: Option<Format>, format: Format) -> Result<()> {
-    let Some(extension) = path.extension().map(|it| it.to_string_lossy().to_lowercase()) else { return Ok(()) };
-    let is_kept = Format::of_file(path) == Some(Format::Json) || (extension == "gz" && format == Format::Pprof);
+    let Some(extension) = path
+        .extension()
+        .map(|it| it.to_string_lossy().to_lowercase())
+    else {
+        return Ok(());
+    };
+    let is_kept = Format::of_file(path) == Some(Format::Json)
+        || (extension == "gz" && format == Format::Pprof);
     if COMPRESSED.contains(&&*extension) && !is_kept {
         return Err(usage(format!(
-            "{} would not be compressed; only .json.gz and .pb.gz are, so use one of those or a pipe",
+            "{} would not be compressed; only .json.gz and .pb.gz are, so use one of those or a \
+             pipe",
             path.display()
         )));
     }
     if chosen.is_none() && FOREIGN_FORMATS.contains(&&*extension) {
         return Err(usage(format!(
-            "there is no {extension} output; choose a format with -f, or by a name such as NAME.txt or NAME.json \
-             (a browser opens the stack tools' NAME.svg)"
+            "there is no {extension} output; choose a format with -f, or by a name such as \
+             NAME.txt or NAME.json (a browser opens the stack tools' NAME.svg)"
         )));
     }
     Ok(())

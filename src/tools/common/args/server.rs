@@ -24,7 +24,10 @@ pub struct LabelArgs {
 }
 
 fn label(text: &str) -> Result<(String, String), String> {
-    let (key, value) = text.split_once('=').filter(|(_, value)| !value.is_empty()).ok_or("write KEY=VALUE")?;
+    let (key, value) = text
+        .split_once('=')
+        .filter(|(_, value)| !value.is_empty())
+        .ok_or("write KEY=VALUE")?;
     let is_name = key.starts_with(|c: char| c.is_ascii_alphabetic())
         && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if !is_name {
@@ -42,12 +45,17 @@ impl LabelArgs {
         let mut labels = self.label.clone();
         labels.sort();
         if let Some(pair) = labels.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return Err(usage(format!("--label {} is given twice; leave one out", pair[0].0)));
+            return Err(usage(format!(
+                "--label {} is given twice; leave one out",
+                pair[0].0
+            )));
         }
         if pushes || run.format == Format::Prometheus {
             run.recall = Recall::Living;
         } else if !labels.is_empty() {
-            return Err(usage("--label is for a server; add -f prometheus or --push, or leave it out"));
+            return Err(usage(
+                "--label is for a server; add -f prometheus or --push, or leave it out",
+            ));
         }
         run.labels = labels;
         Ok(())
@@ -70,7 +78,9 @@ pub struct PushArgs {
 
 impl PushArgs {
     pub fn pusher(&self, run: &Run) -> Result<Option<Pusher>> {
-        let Some(url) = &self.push else { return Ok(None) };
+        let Some(url) = &self.push else {
+            return Ok(None);
+        };
         let token = match (&self.push_token_file, std::env::var(TOKEN_VARIABLE)) {
             (Some(path), _) => Token::File(path.clone()),
             (None, Ok(text)) if !text.is_empty() => Token::Text(text),
@@ -78,12 +88,18 @@ impl PushArgs {
         };
         // Two hosts' or two tools' profiles must not be taken for one series.
         let mut labels = run.labels.clone();
-        for (key, value) in [("tool", Some(run.tool.into())), ("host", target::host_name())] {
+        for (key, value) in [
+            ("tool", Some(run.tool.into())),
+            ("host", target::host_name()),
+        ] {
             if labels.iter().all(|(known, _)| known != key) {
                 labels.extend(value.map(|value: String| (key.into(), value)));
             }
         }
-        Ok(Some(Pusher::new(Server::new(url, &service_name(run), &labels, token, self.push_timeout)?, &run.log)))
+        Ok(Some(Pusher::new(
+            Server::new(url, &service_name(run), &labels, token, self.push_timeout)?,
+            &run.log,
+        )))
     }
 }
 
@@ -91,11 +107,16 @@ fn service_name(run: &Run) -> String {
     let name = match &run.target.selection {
         Selection::Pids { pids, .. } => target::comm(pids[0]).map(|name| from_bytes(&name)),
         Selection::Name(name) => Some(from_bytes(name)),
-        Selection::Cgroup(path) => path.file_name().map(|it| it.to_string_lossy().trim_end_matches(".service").into()),
-        Selection::Command => {
-            run.target.command.as_ref().and_then(|it| Some(file_name(it.text.split_whitespace().next()?).into()))
-        }
+        Selection::Cgroup(path) => path
+            .file_name()
+            .map(|it| it.to_string_lossy().trim_end_matches(".service").into()),
+        Selection::Command => run
+            .target
+            .command
+            .as_ref()
+            .and_then(|it| Some(file_name(it.text.split_whitespace().next()?).into())),
         Selection::All => None,
     };
-    name.filter(|name: &String| !name.is_empty()).unwrap_or(run.tool.into())
+    name.filter(|name: &String| !name.is_empty())
+        .unwrap_or(run.tool.into())
 }

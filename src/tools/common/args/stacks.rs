@@ -69,22 +69,41 @@ impl CaptureArgs {
     pub fn options(&self, run: &mut Run) -> Result<StackOptions> {
         let min_size = self.min_size.unwrap_or(0);
         if self.max_size.is_some_and(|max| max < min_size) {
-            return Err(usage("--max-size is below --min-size, so nothing could be counted"));
+            return Err(usage(
+                "--max-size is below --min-size, so nothing could be counted",
+            ));
         }
-        if self.sample.is_some_and(|sample| !(1..=1 << 32).contains(&sample)) {
+        if self
+            .sample
+            .is_some_and(|sample| !(1..=1 << 32).contains(&sample))
+        {
             return Err(usage("--sample is from 1 byte to 4G"));
         }
         run.limits.stacks = self.max_stacks;
-        let naming = Naming { hurry: hurry_flag(), ..Naming::default() };
-        let sizes = SizeFilter { min: min_size, max: self.max_size, sample: self.sample };
-        Ok(StackOptions { naming, sizes, ..StackOptions::default() })
+        let naming = Naming {
+            hurry: hurry_flag(),
+            ..Naming::default()
+        };
+        let sizes = SizeFilter {
+            min: min_size,
+            max: self.max_size,
+            sample: self.sample,
+        };
+        Ok(StackOptions {
+            naming,
+            sizes,
+            ..StackOptions::default()
+        })
     }
 }
 
-/// For a trace that cannot be of every process. `alternative` is a further choice for the message to list.
+/// For a trace that cannot be of every process. `alternative` is a further choice for the message
+/// to list.
 pub fn require_target(run: &Run, alternative: &str) -> Result<()> {
     if run.target.selection == Selection::All && !run.check {
-        return Err(usage(format!("say what to trace: -p PID, -- COMMAND, --name NAME{alternative} or --cgroup PATH")));
+        return Err(usage(format!(
+            "say what to trace: -p PID, -- COMMAND, --name NAME{alternative} or --cgroup PATH"
+        )));
     }
     Ok(())
 }

@@ -26,7 +26,10 @@ impl PidArgs {
     }
 
     pub fn selection(&self, follow: bool) -> Option<Selection> {
-        (!self.pid.is_empty()).then(|| Selection::Pids { pids: self.sorted(), follow })
+        (!self.pid.is_empty()).then(|| Selection::Pids {
+            pids: self.sorted(),
+            follow,
+        })
     }
 }
 
@@ -40,14 +43,20 @@ pub struct NameArgs {
     cgroup: Option<PathBuf>,
 }
 
-/// The one kind of target that was given, or all processes if none was. `others` are those given by PID or as a command.
+/// The one kind of target that was given, or all processes if none was. `others` are those given by
+/// PID or as a command.
 pub fn select(others: impl IntoIterator<Item = Selection>, names: &NameArgs) -> Result<Selection> {
-    let name = names.name.clone().map(|name| Selection::Name(name.into_vec()));
+    let name = names
+        .name
+        .clone()
+        .map(|name| Selection::Name(name.into_vec()));
     let cgroup = names.cgroup.clone().map(Selection::Cgroup);
     let mut given = others.into_iter().chain(name).chain(cgroup);
     let selection = given.next().unwrap_or_default();
     if given.next().is_some() {
-        return Err(usage("choose one kind of target: -p, --name, --cgroup or a command"));
+        return Err(usage(
+            "choose one kind of target: -p, --name, --cgroup or a command",
+        ));
     }
     Ok(selection)
 }
@@ -92,21 +101,37 @@ impl TargetArgs {
     pub fn target(&self, role: CommandRole) -> Result<Target> {
         let mut command = match &self.command {
             Some(line) => Some(Command::from_line(line)?),
-            None => self.has_command().then(|| Command::from_words(self.words.clone())),
+            None => self
+                .has_command()
+                .then(|| Command::from_words(self.words.clone())),
         };
         match &mut command {
-            Some(command) => (command.user, command.waits_for_all) = (self.user.clone(), self.wait_all),
+            Some(command) => {
+                (command.user, command.waits_for_all) = (self.user.clone(), self.wait_all)
+            }
             None if self.user.is_some() => {
-                return Err(usage("--user is for a started command; add -c 'CMD' or -- CMD"));
+                return Err(usage(
+                    "--user is for a started command; add -c 'CMD' or -- CMD",
+                ));
             }
             None => {}
         }
         if self.wait_all && (command.is_none() || role == CommandRole::Timer) {
-            let cure = if command.is_none() { "-c 'CMD' or -- CMD" } else { "--only" };
-            return Err(usage(format!("--wait-all is for a command that is traced; add {cure}")));
+            let cure = if command.is_none() {
+                "-c 'CMD' or -- CMD"
+            } else {
+                "--only"
+            };
+            return Err(usage(format!(
+                "--wait-all is for a command that is traced; add {cure}"
+            )));
         }
-        let started = (command.is_some() && role == CommandRole::Target).then_some(Selection::Command);
-        let selection = select(self.pids.selection(self.follow).into_iter().chain(started), &self.names)?;
+        let started =
+            (command.is_some() && role == CommandRole::Target).then_some(Selection::Command);
+        let selection = select(
+            self.pids.selection(self.follow).into_iter().chain(started),
+            &self.names,
+        )?;
         Ok(Target { selection, command })
     }
 }
@@ -122,8 +147,14 @@ pub struct Only {
 impl Only {
     pub fn role(&self, target: &TargetArgs) -> Result<CommandRole> {
         if self.only && !target.has_command() {
-            return Err(usage("--only limits the trace to a started command; add -c 'CMD' or -- CMD"));
+            return Err(usage(
+                "--only limits the trace to a started command; add -c 'CMD' or -- CMD",
+            ));
         }
-        Ok(if self.only { CommandRole::Target } else { CommandRole::Timer })
+        Ok(if self.only {
+            CommandRole::Target
+        } else {
+            CommandRole::Timer
+        })
     }
 }

@@ -16,7 +16,8 @@ const MAX_HOLD_VARIABLE: &str = "MEMTAP_MAX_HOLD";
 
 #[derive(Args)]
 pub struct UserArgs {
-    /// A function of the target's own allocator, such as 'alloc:pool_get(_,size)' or 'free:pool_put(_,ptr)'
+    /// A function of the target's own allocator, such as 'alloc:pool_get(_,size)' or
+    /// 'free:pool_put(_,ptr)'
     #[arg(long, value_name = "KIND:NAME(ARGS)", help_heading = TARGETS)]
     pub allocator: Vec<Function>,
     #[command(flatten)]
@@ -24,7 +25,8 @@ pub struct UserArgs {
     /// The frames of a user stack that are kept
     #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), help_heading = LIMITS)]
     max_depth: u32,
-    /// Sample calls with a stub inside the target, for a few percent of its CPU; this changes its code until the tool stops
+    /// Sample calls with a stub inside the target, for a few percent of its CPU; this changes its
+    /// code until the tool stops
     #[arg(long, conflicts_with = "no_hold", help_heading = TARGETS)]
     pub in_process: bool,
     #[command(flatten)]
@@ -39,8 +41,8 @@ impl UserArgs {
         options.no_hold = self.hold.no_hold;
         if self.hold.no_hold {
             run.log.say(
-                "with --no-hold, a new process runs a while before its probes are in, and one that copies its code \
-                 to huge pages is killed by probes in that code",
+                "with --no-hold, a new process runs a while before its probes are in, and one \
+                 that copies its code to huge pages is killed by probes in that code",
             );
         }
         run.limits.depth = self.max_depth;
@@ -59,7 +61,11 @@ pub struct DebugDirArgs {
 impl DebugDirArgs {
     pub fn checked(&self) -> Result<Vec<PathBuf>> {
         for dir in &self.debug_dir {
-            ensure!(dir.is_dir(), "--debug-dir {} is not a directory", dir.display());
+            ensure!(
+                dir.is_dir(),
+                "--debug-dir {} is not a directory",
+                dir.display()
+            );
         }
         Ok(self.debug_dir.clone())
     }
@@ -67,7 +73,8 @@ impl DebugDirArgs {
 
 #[derive(Args, Default)]
 pub struct HoldArgs {
-    /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its probes are in
+    /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its
+    /// probes are in
     #[arg(long, help_heading = TARGETS)]
     no_hold: bool,
     /// The longest that a held process waits for the tool [default: MEMTAP_MAX_HOLD, or 200ms]
@@ -78,12 +85,22 @@ pub struct HoldArgs {
 impl HoldArgs {
     /// Returns whether a target may be held.
     pub fn apply(&self, run: &mut Run) -> Result<bool> {
-        // clap would take the variable for the option itself, and refuse it wherever the option has no use.
+        // clap would take the variable for the option itself, and refuse it wherever the option has
+        // no use.
         let from_environment = || {
-            let text = std::env::var(MAX_HOLD_VARIABLE).ok().filter(|text| !text.is_empty())?;
-            Some(units::period(&text).map_err(|error| usage(format!("{MAX_HOLD_VARIABLE}: {error}"))))
+            let text = std::env::var(MAX_HOLD_VARIABLE)
+                .ok()
+                .filter(|text| !text.is_empty())?;
+            Some(
+                units::period(&text)
+                    .map_err(|error| usage(format!("{MAX_HOLD_VARIABLE}: {error}"))),
+            )
         };
-        run.limits.hold = self.max_hold.map(Ok).or_else(from_environment).unwrap_or(Ok(run.limits.hold))?;
+        run.limits.hold = self
+            .max_hold
+            .map(Ok)
+            .or_else(from_environment)
+            .unwrap_or(Ok(run.limits.hold))?;
         Ok(!self.no_hold)
     }
 }

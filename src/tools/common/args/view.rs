@@ -44,7 +44,8 @@ pub struct ViewArgs {
     all_frames: bool,
     #[command(flatten)]
     weight: WeightArgs,
-    /// List each function's weight, with and without its callees; -t and -m then choose among functions
+    /// List each function's weight, with and without its callees; -t and -m then choose among
+    /// functions
     #[arg(long, help_heading = OUTPUT)]
     by_function: bool,
     /// Show the change against this saved report
@@ -79,20 +80,28 @@ fn split_patterns(lists: &[String]) -> Vec<String> {
             }
             false
         };
-        patterns
-            .extend(list.split(is_separator).map(str::trim).filter(|pattern| !pattern.is_empty()).map(String::from));
+        patterns.extend(
+            list.split(is_separator)
+                .map(str::trim)
+                .filter(|pattern| !pattern.is_empty())
+                .map(String::from),
+        );
     }
     patterns
 }
 
 fn compile(option: &str, patterns: &[String]) -> Result<RegexSet> {
     RegexSet::new(patterns).map_err(|error| {
-        usage(format!("{option}: {error}\nput a backslash before a character that is meant literally"))
+        usage(format!(
+            "{option}: {error}\nput a backslash before a character that is meant literally"
+        ))
     })
 }
 
 fn is_text_on_terminal(run: &Run) -> bool {
-    run.format == Format::Text && matches!(run.output, Output::Stdout) && std::io::stdout().is_terminal()
+    run.format == Format::Text
+        && matches!(run.output, Output::Stdout)
+        && std::io::stdout().is_terminal()
 }
 
 impl ViewArgs {
@@ -101,15 +110,28 @@ impl ViewArgs {
     }
 
     /// `source` is that of the trace to come, which the baseline must share.
-    pub fn output_of_trace(&self, tool: ToolName, source: Source, run: &Run) -> Result<StackOutput> {
+    pub fn output_of_trace(
+        &self,
+        tool: ToolName,
+        source: Source,
+        run: &Run,
+    ) -> Result<StackOutput> {
         let filter = self.filter(tool, source, run)?;
-        filter.check_baseline(&Report { source: Some(source), ..Report::default() })?;
+        filter.check_baseline(&Report {
+            source: Some(source),
+            ..Report::default()
+        })?;
         view_checks::check_trace(&filter, self.min, tool, source)?;
         self.output(filter, tool, run)
     }
 
     /// The checks that depend on the data wait for `render_saved`.
-    pub fn output_of_saved(&self, tool: ToolName, source: Source, run: &Run) -> Result<StackOutput> {
+    pub fn output_of_saved(
+        &self,
+        tool: ToolName,
+        source: Source,
+        run: &Run,
+    ) -> Result<StackOutput> {
         self.output(self.filter(tool, source, run)?, tool, run)
     }
 
@@ -117,9 +139,11 @@ impl ViewArgs {
         let terminal = is_text_on_terminal(run);
         view_checks::check_format(run.format, self.by_function)?;
         self.check_effects(source, run)?;
-        // A few faults on huge pages can outweigh all the others. What scripts read keeps its count.
+        // A few faults on huge pages can outweigh all the others. What scripts read keeps its
+        // count.
         let is_picture = terminal || run.format == Format::Svg;
-        let for_people = (source == Source::Faults && is_picture && self.min.is_none()).then_some(Measure::Bytes);
+        let for_people = (source == Source::Faults && is_picture && self.min.is_none())
+            .then_some(Measure::Bytes);
         let filter = Filter {
             weight: self.weight.measure.or(for_people),
             include: compile("--include", &split_patterns(&self.include))?,
@@ -129,13 +153,22 @@ impl ViewArgs {
             depth: self.depth.map(NonZeroUsize::get),
             merge_processes: self.merge,
             merge_inputs: false,
-            baseline: self.baseline.as_ref().map(|path| report::load(path, tool)).transpose()?,
+            baseline: self
+                .baseline
+                .as_ref()
+                .map(|path| report::load(path, tool))
+                .transpose()?,
             min: self.min.map_or(0, Least::amount),
-            // A terminal's summary and the metrics are of all the stacks, so they apply this for themselves.
-            top: self.top.filter(|_| !terminal && run.format != Format::Prometheus || self.by_function),
+            // A terminal's summary and the metrics are of all the stacks, so they apply this for
+            // themselves.
+            top: self
+                .top
+                .filter(|_| !terminal && run.format != Format::Prometheus || self.by_function),
         };
         if self.baseline.is_some() && run.format == Format::Prometheus {
-            return Err(usage("Prometheus works out changes for itself; leave out --baseline"));
+            return Err(usage(
+                "Prometheus works out changes for itself; leave out --baseline",
+            ));
         }
         if let Some(baseline) = &filter.baseline {
             view_checks::check_whole("the baseline", baseline)?;
@@ -146,35 +179,59 @@ impl ViewArgs {
     fn output(&self, mut filter: Filter, tool: ToolName, run: &Run) -> Result<StackOutput> {
         let terminal = is_text_on_terminal(run);
         let exclude = split_patterns(&self.exclude);
-        let functions = self.by_function.then(|| FunctionFilter::taken_from(&mut filter));
+        let functions = self
+            .by_function
+            .then(|| FunctionFilter::taken_from(&mut filter));
         let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
-        let text = TextOptions { terminal, colour: terminal && !plain, exclude, top: self.top, min: filter.min };
-        let metrics =
-            (run.format == Format::Prometheus).then(|| StackMetrics::new(Exporter::new(tool, &run.labels), self.top));
+        let text = TextOptions {
+            terminal,
+            colour: terminal && !plain,
+            exclude,
+            top: self.top,
+            min: filter.min,
+        };
+        let metrics = (run.format == Format::Prometheus)
+            .then(|| StackMetrics::new(Exporter::new(tool, &run.labels), self.top));
         let pusher = self.push.pusher(run)?;
         let log = run.log.clone();
-        Ok(StackOutput { filter, functions, format: run.format, text, metrics, pusher, fail_over: None, log })
+        Ok(StackOutput {
+            filter,
+            functions,
+            format: run.format,
+            text,
+            metrics,
+            pusher,
+            fail_over: None,
+            log,
+        })
     }
 
     /// Refuses the options that this output, or these stacks, would make nothing of.
     fn check_effects(&self, source: Source, run: &Run) -> Result<()> {
         let is_of_kernel = matches!(source, Source::Kernel | Source::Kmalloc);
-        let shows_stacks = run.format == Format::Json || !(self.by_function || run.format == Format::Prometheus);
+        let shows_stacks =
+            run.format == Format::Json || !(self.by_function || run.format == Format::Prometheus);
         let is_only_pushed = matches!(run.output, Output::Nowhere);
         let useless = if self.all_frames && is_of_kernel {
             "--all-frames is for Python's stacks, and these are the kernel's"
         } else if self.all_frames && !matches!(run.format, Format::Text | Format::Svg) {
             "--all-frames is for text and SVG, since the other formats always have every frame"
         } else if self.merge && is_of_kernel {
-            "--merge has nothing to do, since the kernel's stacks are always merged across processes"
+            "--merge has nothing to do, since the kernel's stacks are always merged across \
+             processes"
         } else if self.merge && self.baseline.is_some() {
             "--merge has nothing to do, since --baseline always merges stacks across processes"
         } else if self.merge && !shows_stacks && self.min.is_none() {
             "--merge has nothing to do, since functions are always added up across processes"
         } else if self.by_function && is_only_pushed {
             "--by-function makes a table, and --push sends stacks"
-        } else if run.check && self.weight.measure.is_some_and(|weight| weight != Measure::Time) {
+        } else if run.check
+            && self
+                .weight
+                .measure
+                .is_some_and(|weight| weight != Measure::Time)
+        {
             "--check prints no report for --weight to sort"
         } else {
             return Ok(());
@@ -201,12 +258,23 @@ impl ViewArgs {
         let destination = Destination::open(run)?;
         let mut reports = report::load_each(files, tool)?;
         if self.baseline.is_some() || self.pushes() || run.format == Format::Prometheus {
-            reports.iter().try_for_each(|report| view_checks::check_whole("an input", report))?;
+            reports
+                .iter()
+                .try_for_each(|report| view_checks::check_whole("an input", report))?;
         }
-        if !debug_dirs.is_empty() || std::env::var_os("DEBUGINFOD_URLS").is_some_and(|urls| !urls.is_empty()) {
+        if !debug_dirs.is_empty()
+            || std::env::var_os("DEBUGINFOD_URLS").is_some_and(|urls| !urls.is_empty())
+        {
             // The baseline is matched by names, so it has to get the same ones.
             reports.extend(output.filter.baseline.take());
-            report::name_saved(&mut reports, &Naming { debug_dirs, ..Naming::default() }, &run.log);
+            report::name_saved(
+                &mut reports,
+                &Naming {
+                    debug_dirs,
+                    ..Naming::default()
+                },
+                &run.log,
+            );
             output.filter.baseline = self.baseline.as_ref().and_then(|_| reports.pop());
         }
         output.filter.merge_inputs = reports.len() > 1;

@@ -3,7 +3,9 @@
 use super::watch::Rising;
 use crate::allocators;
 use crate::allocators::heap::FreeMemory;
-use crate::model::{CgroupPartKind, CgroupUsage, HeapFacts, Part, PartKind, PartName, ProcessUsage, Totals};
+use crate::model::{
+    CgroupPartKind, CgroupUsage, HeapFacts, Part, PartKind, PartName, ProcessUsage, Totals,
+};
 use crate::report::explanation::Advice;
 use crate::text::{counted, human_bytes};
 use std::collections::BTreeMap;
@@ -27,24 +29,36 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
     for part in &usage.parts {
         *sizes.entry(Memory::Part(part.kind)).or_default() += part.bytes;
     }
-    let (memory, bytes) = sizes.into_iter().max_by_key(|&(_, bytes)| bytes).unwrap_or((Memory::PageTables, 0));
+    let (memory, bytes) = sizes
+        .into_iter()
+        .max_by_key(|&(_, bytes)| bytes)
+        .unwrap_or((Memory::PageTables, 0));
     let size = human_bytes(bytes);
-    let next_trace = |is_growing| NextTrace { pid: usage.pid, is_growing };
+    let next_trace = |is_growing| NextTrace {
+        pid: usage.pid,
+        is_growing,
+    };
     let (cause, next) = match memory {
         Memory::Part(kind) => return for_parts(usage, kind, rising),
         Memory::PageTables => (
             format!(
-                "{size} is page tables, which are the kernel's and are not in its RSS. Each page that it touches far from any other needs a table, even if it only reads the page, and the table stays until that memory is unmapped."
+                "{size} is page tables, which are the kernel's and are not in its RSS. Each page \
+                 that it touches far from any other needs a table, even if it only reads the \
+                 page, and the table stays until that memory is unmapped."
             ),
             next_trace(rising.page_tables).faults("touches the pages"),
         ),
         Memory::Swap => (
-            format!("{size} is in swap, and is not in its RSS. The parts above are only what is still resident."),
+            format!(
+                "{size} is in swap, and is not in its RSS. The parts above are only what is still \
+                 resident."
+            ),
             next_trace(rising.anonymous).faults("touches new pages"),
         ),
         Memory::Hugetlb => (
             format!(
-                "{size} is huge pages of hugetlbfs, which are not in its RSS. They come from a pool that nothing else can use."
+                "{size} is huge pages of hugetlbfs, which are not in its RSS. They come from a \
+                 pool that nothing else can use."
             ),
             next_trace(false).faults("touches the pages"),
         ),
@@ -67,7 +81,11 @@ impl NextTrace {
 
     /// `--peak`, because a program may free all that it has as it ends.
     fn blocks(self, filter: &str) -> String {
-        self.step("mem-leak", &format!("mem-leak --peak{filter}"), "the code that asks for the blocks")
+        self.step(
+            "mem-leak",
+            &format!("mem-leak --peak{filter}"),
+            "the code that asks for the blocks",
+        )
     }
 
     fn step(self, attaching: &str, from_start: &str, what: &str) -> String {
@@ -76,44 +94,70 @@ impl NextTrace {
             return format!("It is growing now, so `{attaching} -p {pid} -d 30s` names {what}.");
         }
         format!(
-            "It was not seen to grow, and a trace shows only what happens after it begins. To name {what}, start the program again as `{from_start} -- COMMAND` and give it the same work. Or put -p {pid} in place of the command, and press Ctrl-C once it has grown."
+            "It was not seen to grow, and a trace shows only what happens after it begins. To \
+             name {what}, start the program again as `{from_start} -- COMMAND` and give it the \
+             same work. Or put -p {pid} in place of the command, and press Ctrl-C once it has \
+             grown."
         )
     }
 }
 
 fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
-    let parts: Vec<&Part> = usage.parts.iter().filter(|part| part.kind == kind).collect();
+    let parts: Vec<&Part> = usage
+        .parts
+        .iter()
+        .filter(|part| part.kind == kind)
+        .collect();
     let largest = parts[0];
     let bytes: u64 = parts.iter().map(|part| part.bytes).sum();
     let size = human_bytes(bytes);
     let pid = usage.pid;
-    let next_trace =
-        NextTrace { pid, is_growing: if kind == PartKind::Shared { rising.shared } else { rising.anonymous } };
-    let heap = usage.heaps.iter().find(|heap| largest.name == PartName::Heap(heap.allocator));
+    let next_trace = NextTrace {
+        pid,
+        is_growing: if kind == PartKind::Shared {
+            rising.shared
+        } else {
+            rising.anonymous
+        },
+    };
+    let heap = usage
+        .heaps
+        .iter()
+        .find(|heap| largest.name == PartName::Heap(heap.allocator));
     let (mut cause, next) = match (kind, heap) {
         (PartKind::HeapFree, Some(heap)) => for_free_heap(largest, heap, next_trace),
         (PartKind::HeapUsed | PartKind::HeapFree, _) => for_used_heap(usage, largest, next_trace),
         (PartKind::Stacks, _) => for_stacks(usage, largest, next_trace),
-        (PartKind::Anonymous, _) => (for_anonymous(usage, &size), next_trace.faults("touches new pages")),
+        (PartKind::Anonymous, _) => (
+            for_anonymous(usage, &size),
+            next_trace.faults("touches new pages"),
+        ),
         (PartKind::LazyFree, _) => (
             format!(
-                "{size} has already been given back, with MADV_FREE. It counts as resident until the kernel wants it, and is then dropped at no cost."
+                "{size} has already been given back, with MADV_FREE. It counts as resident until \
+                 the kernel wants it, and is then dropped at no cost."
             ),
-            format!("There is nothing to mend. Without that, it has {}.", human_bytes(usage.rss_bytes - bytes)),
+            format!(
+                "There is nothing to mend. Without that, it has {}.",
+                human_bytes(usage.rss_bytes - bytes)
+            ),
         ),
         (PartKind::Shared, _) => (
             format!(
-                "{size} is shared memory. It counts in the RSS of every process that has touched it, but exists once."
+                "{size} is shared memory. It counts in the RSS of every process that has touched \
+                 it, but exists once."
             ),
             if largest.name.to_string().contains("SYSV") {
-                "`ipcs -m` lists System V's segments, and `ipcs -mp` the processes that made them.".into()
+                "`ipcs -m` lists System V's segments, and `ipcs -mp` the processes that made them."
+                    .into()
             } else {
                 next_trace.faults("touches it")
             },
         ),
         (PartKind::Device, _) => (
             format!(
-                "{size} is {} that the process has mapped ({}). The kernel cannot reclaim that while it is open.",
+                "{size} is {} that the process has mapped ({}). The kernel cannot reclaim that \
+                 while it is open.",
                 if largest.name.to_string().starts_with("socket:") {
                     "a socket's ring"
                 } else {
@@ -122,14 +166,22 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
                 largest.name
             ),
             format!(
-                "The program chose its size, so look at its settings. `cat /proc/{pid}/maps` lists each such mapping."
+                "The program chose its size, so look at its settings. `cat /proc/{pid}/maps` \
+                 lists each such mapping."
             ),
         ),
         (PartKind::File, _) => for_files(usage, bytes),
     };
-    let is_inherited = matches!(kind, PartKind::HeapUsed | PartKind::HeapFree | PartKind::Anonymous);
+    let is_inherited = matches!(
+        kind,
+        PartKind::HeapUsed | PartKind::HeapFree | PartKind::Anonymous
+    );
     if is_inherited {
-        cause += &about_fork(usage, bytes, parts.iter().map(|part| part.private_bytes).sum());
+        cause += &about_fork(
+            usage,
+            bytes,
+            parts.iter().map(|part| part.private_bytes).sum(),
+        );
     }
     Advice { cause, next }
 }
@@ -141,7 +193,8 @@ fn about_fork(usage: &ProcessUsage, bytes: u64, private: u64) -> String {
         format!(" Only {own} of it is private: the rest is shared since a fork, and exists once.")
     } else if usage.is_forked {
         format!(
-            " It was forked, and {own} of that is private. That includes a copy of each page of its parent's that it has written to, if only to change a reference count."
+            " It was forked, and {own} of that is private. That includes a copy of each page of \
+             its parent's that it has written to, if only to change a reference count."
         )
     } else {
         String::new()
@@ -150,14 +203,25 @@ fn about_fork(usage: &ProcessUsage, bytes: u64, private: u64) -> String {
 
 fn for_files(usage: &ProcessUsage, bytes: u64) -> (String, String) {
     let size = human_bytes(bytes);
-    let list = format!("`mem-leak --explain -p {} -f json` lists every file.", usage.pid);
+    let list = format!(
+        "`mem-leak --explain -p {} -f json` lists every file.",
+        usage.pid
+    );
     if usage.locked_file_bytes > bytes / 2 {
         let locked = human_bytes(usage.locked_file_bytes);
-        let cause = format!("{size} is pages of files. It has locked {locked} of them, which cannot be reclaimed.");
-        return (cause, format!("Look for a setting that makes it call mlock or mlockall. {list}"));
+        let cause = format!(
+            "{size} is pages of files. It has locked {locked} of them, which cannot be reclaimed."
+        );
+        return (
+            cause,
+            format!("Look for a setting that makes it call mlock or mlockall. {list}"),
+        );
     }
     (
-        format!("{size} is pages of files. They are shared with the page cache, and the kernel can take them back."),
+        format!(
+            "{size} is pages of files. They are shared with the page cache, and the kernel can \
+             take them back."
+        ),
         format!("That is seldom a problem. {list}"),
     )
 }
@@ -167,74 +231,126 @@ fn for_stacks(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (Stri
     if part.name == PartName::EndedThreads {
         let threads = counted(usage.ended_threads as u64, "thread");
         return (
-            format!("The stacks of {threads} that have ended hold {size}. A stack stays until its thread is joined."),
+            format!(
+                "The stacks of {threads} that have ended hold {size}. A stack stays until its \
+                 thread is joined."
+            ),
             "Call pthread_join or pthread_detach for every thread that the program starts.".into(),
         );
     }
     let threads = counted(usage.threads as u64, "thread");
     (
-        format!("The stacks of {threads} hold {size}, and a stack keeps every page that it has ever used."),
-        format!("Use fewer threads, or find the deep calls. {}", next_trace.faults("touches the pages")),
+        format!(
+            "The stacks of {threads} hold {size}, and a stack keeps every page that it has ever \
+             used."
+        ),
+        format!(
+            "Use fewer threads, or find the deep calls. {}",
+            next_trace.faults("touches the pages")
+        ),
     )
 }
 
 fn for_used_heap(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (String, String) {
     let holds = format!("The program itself holds {}", human_bytes(part.bytes));
     let mut by_size = BTreeMap::<u64, Totals>::new();
-    for group in usage.blocks.iter().filter(|group| part.name == PartName::Heap(group.allocator)) {
+    for group in usage
+        .blocks
+        .iter()
+        .filter(|group| part.name == PartName::Heap(group.allocator))
+    {
         *by_size.entry(group.size).or_default() += Totals::new(group.resident_bytes, group.count);
     }
     let commonest = by_size.into_iter().max_by_key(|(_, totals)| totals.bytes);
-    let Some((group, count)) =
-        commonest.and_then(|(size, totals)| Some((usage.blocks.iter().find(|it| it.size == size)?, totals.count)))
-    else {
+    let Some((group, count)) = commonest.and_then(|(size, totals)| {
+        Some((
+            usage.blocks.iter().find(|it| it.size == size)?,
+            totals.count,
+        ))
+    }) else {
         return (format!("{holds}."), next_trace.blocks(""));
     };
-    let class = group.class.as_ref().map(|class| format!(", such as {class}")).unwrap_or_default();
+    let class = group
+        .class
+        .as_ref()
+        .map(|class| format!(", such as {class}"))
+        .unwrap_or_default();
     (
-        format!("{holds}. The largest share is {} of {} bytes{class}.", counted(count, "block"), group.size),
-        next_trace.blocks(&format!(" --min-size {} --max-size {}", group.smallest_request, group.size)),
+        format!(
+            "{holds}. The largest share is {} of {} bytes{class}.",
+            counted(count, "block"),
+            group.size
+        ),
+        next_trace.blocks(&format!(
+            " --min-size {} --max-size {}",
+            group.smallest_request, group.size
+        )),
     )
 }
 
 fn for_free_heap(part: &Part, heap: &HeapFacts, next_trace: NextTrace) -> (String, String) {
-    let freed = format!("The program has freed {}, which {} keeps", human_bytes(part.bytes), heap.allocator);
+    let freed = format!(
+        "The program has freed {}, which {} keeps",
+        human_bytes(part.bytes),
+        heap.allocator
+    );
     let returnable = human_bytes(heap.returnable_bytes);
     let is_fragmented = heap.returnable_bytes < part.bytes / 2;
     // The blocks may be freed as the program ends, so there are reports on the way.
-    let pins = next_trace.step("mem-leak", "mem-leak -i 1m", "the blocks that pin the pages");
+    let pins = next_trace.step(
+        "mem-leak",
+        "mem-leak -i 1m",
+        "the blocks that pin the pages",
+    );
     let cause = if is_fragmented {
-        format!("{freed}. The heap is fragmented: most of that shares its pages with blocks that are in use.")
+        format!(
+            "{freed}. The heap is fragmented: most of that shares its pages with blocks that are \
+             in use."
+        )
     } else {
         format!("{freed}. {returnable} of it is whole pages, which could be given back.")
     };
-    let free = FreeMemory { heap, bytes: part.bytes, is_fragmented, next_trace: &pins };
+    let free = FreeMemory {
+        heap,
+        bytes: part.bytes,
+        is_fragmented,
+        next_trace: &pins,
+    };
     let reader = allocators::named(heap.allocator).and_then(|allocator| allocator.heap_reader());
-    (cause, reader.map_or_else(|| pins.clone(), |reader| reader.advice(&free)))
+    (
+        cause,
+        reader.map_or_else(|| pins.clone(), |reader| reader.advice(&free)),
+    )
 }
 
 fn for_anonymous(usage: &ProcessUsage, size: &str) -> String {
     match usage.heaps.iter().find(|heap| heap.not_split.is_some()) {
         Some(heap) => format!(
-            "{size} is anonymous memory, which includes {}'s heap. How much of it is that heap, and how much of that is free, is not known.",
+            "{size} is anonymous memory, which includes {}'s heap. How much of it is that heap, \
+             and how much of that is free, is not known.",
             heap.allocator
         ),
         None => format!(
-            "{size} is anonymous memory outside the heaps that can be read: a runtime's own heap, another allocator's, or the program's mappings and variables."
+            "{size} is anonymous memory outside the heaps that can be read: a runtime's own heap, \
+             another allocator's, or the program's mappings and variables."
         ),
     }
 }
 
-/// None if the processes' own memory is the largest part, since each has its advice. `rising` are the kinds that grow.
+/// None if the processes' own memory is the largest part, since each has its advice. `rising` are
+/// the kinds that grow.
 pub fn for_cgroup(cgroup: &CgroupUsage, rising: &[CgroupPartKind]) -> Option<Advice> {
     let part = cgroup.parts.first()?;
     let path = &cgroup.path;
     let trace = |command: &str, names: &str| {
         if rising.contains(&part.kind) {
-            return format!("It is growing now, so `{command} --cgroup {path} -d 30s` names {names}.");
+            return format!(
+                "It is growing now, so `{command} --cgroup {path} -d 30s` names {names}."
+            );
         }
         format!(
-            "It was not seen to grow, so there may be nothing to trace. `cat {path}/memory.stat` divides it further."
+            "It was not seen to grow, so there may be nothing to trace. `cat {path}/memory.stat` \
+             divides it further."
         )
     };
     let (what, next) = match part.kind {
@@ -246,18 +362,28 @@ pub fn for_cgroup(cgroup: &CgroupUsage, rising: &[CgroupPartKind]) -> Option<Adv
             "tmpfs and shared memory, which stays until it is deleted",
             "Look at `df -t tmpfs` and `ipcs -m`, and at the processes' shared parts.".into(),
         ),
-        CgroupPartKind::Slab => ("the kernel's own objects", trace("mem-leak --kernel", "the paths that take them")),
+        CgroupPartKind::Slab => (
+            "the kernel's own objects",
+            trace("mem-leak --kernel", "the paths that take them"),
+        ),
         CgroupPartKind::Kernel => (
             "the kernel's own pages, such as page tables, kernel stacks and the buffers of pipes",
             format!("`cat {path}/memory.stat` divides it further."),
         ),
-        CgroupPartKind::Sockets => ("the buffers of sockets", "`ss -m` shows which are full.".into()),
-        CgroupPartKind::Hugetlb => {
-            ("huge pages of hugetlbfs", "Look at what each process has of them, beside its RSS.".into())
-        }
+        CgroupPartKind::Sockets => (
+            "the buffers of sockets",
+            "`ss -m` shows which are full.".into(),
+        ),
+        CgroupPartKind::Hugetlb => (
+            "huge pages of hugetlbfs",
+            "Look at what each process has of them, beside its RSS.".into(),
+        ),
         CgroupPartKind::Processes | CgroupPartKind::Other => return None,
     };
-    Some(Advice { cause: format!("{} of the cgroup is {what}.", human_bytes(part.bytes)), next })
+    Some(Advice {
+        cause: format!("{} of the cgroup is {what}.", human_bytes(part.bytes)),
+        next,
+    })
 }
 
 #[cfg(test)]
@@ -272,23 +398,56 @@ mod tests {
             private_bytes: 0,
             pss_bytes: 0,
         }];
-        ProcessUsage { pid: 7, rss_bytes: file_bytes, parts, ..ProcessUsage::default() }
+        ProcessUsage {
+            pid: 7,
+            rss_bytes: file_bytes,
+            parts,
+            ..ProcessUsage::default()
+        }
     }
 
     #[test]
     fn what_is_outside_rss_is_weighed_too() {
         let cause = |usage: ProcessUsage| for_process(&usage, Rising::default()).cause;
-        assert!(cause(ProcessUsage { swap_bytes: 999, ..usage_with(1000) }).contains("1000 B is pages of files"));
-        assert!(cause(ProcessUsage { swap_bytes: 1001, ..usage_with(1000) }).contains("1001 B is in swap"));
-        assert!(cause(ProcessUsage { hugetlb_bytes: 1001, ..usage_with(1000) }).contains("1001 B is huge pages"));
+        assert!(
+            cause(ProcessUsage {
+                swap_bytes: 999,
+                ..usage_with(1000)
+            })
+            .contains("1000 B is pages of files")
+        );
+        assert!(
+            cause(ProcessUsage {
+                swap_bytes: 1001,
+                ..usage_with(1000)
+            })
+            .contains("1001 B is in swap")
+        );
+        assert!(
+            cause(ProcessUsage {
+                hugetlb_bytes: 1001,
+                ..usage_with(1000)
+            })
+            .contains("1001 B is huge pages")
+        );
         assert!(cause(ProcessUsage::default()).starts_with("0 B"));
     }
 
     #[test]
     fn only_the_size_that_is_to_blame_decides_whether_to_attach() {
-        let usage = ProcessUsage { page_table_bytes: 2000, ..usage_with(1000) };
+        let usage = ProcessUsage {
+            page_table_bytes: 2000,
+            ..usage_with(1000)
+        };
         let attaches = |rising| for_process(&usage, rising).next.contains("-p 7 -d");
-        assert!(attaches(Rising { page_tables: true, ..Rising::default() }));
-        assert!(!attaches(Rising { anonymous: true, shared: true, page_tables: false }));
+        assert!(attaches(Rising {
+            page_tables: true,
+            ..Rising::default()
+        }));
+        assert!(!attaches(Rising {
+            anonymous: true,
+            shared: true,
+            page_tables: false
+        }));
     }
 }

@@ -29,19 +29,33 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     let (pids, cgroup) = match selection {
         Selection::Cgroup(path) => {
             let dir = target::cgroup_dir(path)?;
-            (target::cgroup_members(&dir), cgroup_usage(&dir).map_err(|error| run.log.warn(error.to_string())).ok())
+            (
+                target::cgroup_members(&dir),
+                cgroup_usage(&dir)
+                    .map_err(|error| run.log.warn(error.to_string()))
+                    .ok(),
+            )
         }
         Selection::All | Selection::Command => {
-            return Err(usage("say what to explain: -p PID, --name NAME or --cgroup PATH"));
+            return Err(usage(
+                "say what to explain: -p PID, --name NAME or --cgroup PATH",
+            ));
         }
         _ => (selection.existing(), None),
     };
 
     let watch = Watch::of(&pids, cgroup.as_ref().map(|cgroup| Path::new(&cgroup.path)));
     let mut processes = Vec::new();
-    for (pid, rising) in pids.into_iter().zip(watch.processes).filter(|&(pid, _)| pid as u32 != std::process::id()) {
+    for (pid, rising) in pids
+        .into_iter()
+        .zip(watch.processes)
+        .filter(|&(pid, _)| pid as u32 != std::process::id())
+    {
         match look_at(pid, may_hold, run).with_context(|| format!("cannot explain process {pid}")) {
-            Ok(usage) => processes.push(Explained { advice: advice::for_process(&usage, rising), usage }),
+            Ok(usage) => processes.push(Explained {
+                advice: advice::for_process(&usage, rising),
+                usage,
+            }),
             Err(error) if selection.is_finite() => return Err(error),
             Err(_) if target::live_thread(pid, 0).is_none() => {}
             Err(error) => run.log.warn(format!("{error:#}")),
@@ -55,8 +69,16 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
     processes.sort_by_key(|process| std::cmp::Reverse(process.usage.rss_bytes));
 
     let warnings = run.log.warnings(false);
-    let cgroup_advice = cgroup.as_ref().and_then(|cgroup| advice::for_cgroup(cgroup, &watch.cgroup));
-    let explanation = Explanation { target, cgroup, cgroup_advice, processes, warnings };
+    let cgroup_advice = cgroup
+        .as_ref()
+        .and_then(|cgroup| advice::for_cgroup(cgroup, &watch.cgroup));
+    let explanation = Explanation {
+        target,
+        cgroup,
+        cgroup_advice,
+        processes,
+        warnings,
+    };
     let render: Render<'_> = Box::new(|out| Ok(explanation.write(run.format, out)?));
     destination.write_only(&render, &run.log)?;
     Ok(0)
@@ -64,17 +86,26 @@ pub fn explain(run: &Run, may_hold: bool) -> Result<u8> {
 
 fn look_at(pid: i32, may_hold: bool, run: &Run) -> Result<ProcessUsage> {
     let tid = target::live_thread(pid, 0).context("it has exited")?;
-    let mappings = target::mappings(tid).context("that needs root, or CAP_SYS_PTRACE, or the process's own user")?;
-    ensure!(!mappings.is_empty(), "it is a kernel thread, and has no memory of its own; try `mem-leak --kernel`");
+    let mappings = target::mappings(tid)
+        .context("that needs root, or CAP_SYS_PTRACE, or the process's own user")?;
+    ensure!(
+        !mappings.is_empty(),
+        "it is a kernel thread, and has no memory of its own; try `mem-leak --kernel`"
+    );
     // A 32-bit program has all its memory down there, and no heap that could be read.
     if may_hold && mappings.iter().any(|mapping| mapping.range.end > 1 << 32) {
         match read_paused(pid, run) {
             Ok((reading, pause)) => {
                 let paused_s = Some(pause.as_micros() as f64 / 1e6);
-                return Ok(ProcessUsage { paused_s, ..reading.finish() });
+                return Ok(ProcessUsage {
+                    paused_s,
+                    ..reading.finish()
+                });
             }
             Err(_) if target::live_thread(pid, 0).is_none() => {}
-            Err(error) => run.log.warn(format!("cannot pause process {pid}: {error:#}; it is read while it runs")),
+            Err(error) => run.log.warn(format!(
+                "cannot pause process {pid}: {error:#}; it is read while it runs"
+            )),
         }
     }
     let mut reading = take_reading(pid, &[])?;
@@ -87,7 +118,10 @@ fn look_at(pid: i32, may_hold: bool, run: &Run) -> Result<ProcessUsage> {
 }
 
 fn take_reading(pid: i32, thread_pointers: &[u64]) -> Result<Reading> {
-    Reading::take(Box::new(Live::of_process(pid).context("it has exited")?), thread_pointers)
+    Reading::take(
+        Box::new(Live::of_process(pid).context("it has exited")?),
+        thread_pointers,
+    )
 }
 
 /// Also returns how long the process stood still in all.
@@ -98,27 +132,39 @@ fn read_paused(pid: i32, run: &Run) -> Result<(Reading, Duration)> {
     let mut read = || {
         let since = Instant::now();
         let threads = ptracer.pause(pid);
-        let thread_pointers: Vec<u64> =
-            threads.iter().filter_map(|it| Some(it.state.as_ref()?.thread_pointer)).collect();
+        let thread_pointers: Vec<u64> = threads
+            .iter()
+            .filter_map(|it| Some(it.state.as_ref()?.thread_pointer))
+            .collect();
         let reading = busy.during(|| take_reading(pid, &thread_pointers));
         let stood_still = ptracer.unpause(pid);
         paused += since.elapsed();
         reading.map(|reading| (reading, stood_still))
     };
-    let result = ptracer.seize(pid, Scope { children: false, scans: false }).and_then(|()| {
-        let (first, stood_still) = read()?;
-        // A thread that is stopped inside the allocator can leave the heap half changed.
-        if first.is_torn() || !stood_still {
-            std::thread::sleep(Duration::from_millis(5));
-            return read();
-        }
-        Ok((first, stood_still))
-    });
+    let result = ptracer
+        .seize(
+            pid,
+            Scope {
+                children: false,
+                scans: false,
+            },
+        )
+        .and_then(|()| {
+            let (first, stood_still) = read()?;
+            // A thread that is stopped inside the allocator can leave the heap half changed.
+            if first.is_torn() || !stood_still {
+                std::thread::sleep(Duration::from_millis(5));
+                return read();
+            }
+            Ok((first, stood_still))
+        });
     ptracer.let_go();
     let (reading, stood_still) = result?;
     if !stood_still {
-        run.log
-            .warn(format!("process {pid} ran for a part of the time that it was read, so its figures may not add up"));
+        run.log.warn(format!(
+            "process {pid} ran for a part of the time that it was read, so its figures may not \
+             add up"
+        ));
     }
     Ok((reading, paused))
 }

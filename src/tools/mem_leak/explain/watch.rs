@@ -5,7 +5,8 @@ use crate::target::{self, Status, cgroup_usage};
 use std::path::Path;
 use std::time::Duration;
 
-/// The sizes are read three times, this far apart. A size has to rise both times, since one step may be its last.
+/// The sizes are read three times, this far apart. A size has to rise both times, since one step
+/// may be its last.
 const STEP: Duration = Duration::from_millis(100);
 
 /// Which of a process's sizes rose.
@@ -34,7 +35,10 @@ impl Watch {
         let looks = [Duration::ZERO, STEP, STEP].map(|wait| {
             std::thread::sleep(wait);
             Look {
-                processes: pids.iter().map(|&pid| Status::of(target::live_thread(pid, 0)?)).collect(),
+                processes: pids
+                    .iter()
+                    .map(|&pid| Status::of(target::live_thread(pid, 0)?))
+                    .collect(),
                 cgroup: cgroup.and_then(|dir| cgroup_usage(dir).ok()),
             }
         });
@@ -43,7 +47,12 @@ impl Watch {
             let sum_rises = |names: &[&str]| {
                 rises(&|look| {
                     let status = look.processes[index].as_ref()?;
-                    Some(names.iter().filter_map(|name| status.number(name)).sum::<i64>() as u64)
+                    Some(
+                        names
+                            .iter()
+                            .filter_map(|name| status.number(name))
+                            .sum::<i64>() as u64,
+                    )
                 })
             };
             Rising {
@@ -53,9 +62,25 @@ impl Watch {
             }
         };
         let part_rises = |kind: &CgroupPartKind| {
-            rises(&|look| Some(look.cgroup.as_ref()?.parts.iter().find(|part| part.kind == *kind)?.bytes))
+            rises(&|look| {
+                Some(
+                    look.cgroup
+                        .as_ref()?
+                        .parts
+                        .iter()
+                        .find(|part| part.kind == *kind)?
+                        .bytes,
+                )
+            })
         };
-        let kinds = looks[0].cgroup.iter().flat_map(|cgroup| &cgroup.parts).map(|part| part.kind);
-        Self { processes: (0..pids.len()).map(of_process).collect(), cgroup: kinds.filter(part_rises).collect() }
+        let kinds = looks[0]
+            .cgroup
+            .iter()
+            .flat_map(|cgroup| &cgroup.parts)
+            .map(|part| part.kind);
+        Self {
+            processes: (0..pids.len()).map(of_process).collect(),
+            cgroup: kinds.filter(part_rises).collect(),
+        }
     }
 }
