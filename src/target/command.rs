@@ -301,9 +301,8 @@ impl Child {
     pub fn check_exit(&mut self) -> Result<()> {
         let mut status = 0;
         // SAFETY: the pointer is to a local. nix's waitpid fails on a real-time signal.
-        if self.status.is_some()
-            || unsafe { libc::waitpid(self.pid.as_raw(), &mut status, libc::WNOHANG) } <= 0
-        {
+        let mut wait = || unsafe { libc::waitpid(self.pid.as_raw(), &mut status, libc::WNOHANG) };
+        if self.status.is_some() || wait() <= 0 {
             return Ok(());
         }
         let status = ExitStatus::from_raw(status);

@@ -214,7 +214,7 @@ impl Arena {
                 chunks,
             });
             heap = previous;
-            total = total + size;
+            total += size;
         }
         ensure!(
             heap == 0 && total == taken,

@@ -139,8 +139,8 @@ fn stacks_in(words: &[u64], version: Version) -> Vec<Range<u64>> {
                 stacks.push(stack);
                 index += BIN_WORDS;
             } else if version == Version::Before5_3 && stacks.len() >= FEWEST_BINS {
-                index = index + 1;
-                gap = gap + 1;
+                index += 1;
+                gap += 1;
             } else {
                 break;
             }

@@ -180,7 +180,7 @@ fn contents_of(
         return Ok(None);
     }
     let free = reader.words(listing.record + BITMAP_OFFSET, count.div_ceil(64) as usize)?;
-    let has_stray_bits = count % 64 != 0 && free[free.len() - 1] >> (count % 64) != 0;
+    let has_stray_bits = !count.is_multiple_of(64) && free[free.len() - 1] >> (count % 64) != 0;
     let blocks = Blocks {
         class: flags.class,
         start,

@@ -136,7 +136,7 @@ impl Probes {
         while let Some(next) = self.plans.get(index)
             && next.first_site < first_site + plan.probes.len() as u32
         {
-            index = index + 1;
+            index += 1;
             first_site = next.first_site + next.plan.probes.len() as u32;
         }
         let loaded = Loaded {

@@ -47,9 +47,8 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
 pub fn erase_from_child(parent: i32, child: i32, breakpoints: &[Breakpoint]) {
     const KCMP_VM: i32 = 1;
     // SAFETY: no pointers.
-    if breakpoints.is_empty()
-        || unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) } <= 0
-    {
+    let compare = || unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) };
+    if breakpoints.is_empty() || compare() <= 0 {
         return;
     }
     let (Ok(mappings), Ok(memory)) = (mappings(child), Memory::writable(child)) else {

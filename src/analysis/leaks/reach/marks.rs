@@ -45,7 +45,7 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
             return marks.lost();
         }
         census = better;
-        passes = passes + 1;
+        passes += 1;
     }
 }
 
