@@ -132,12 +132,18 @@ static __always_inline bool inside_last_call(struct pt_regs *ctx, struct hit *hi
 /*
  * Whether the function that has just been entered works for another allocator function, which has called it or
  * has jumped to it. A jump leaves no frame, so it is known by the return address that the two have in common.
+ * It is global, because on_call has no more room on the stack of Linux 6.1.
  */
-static __always_inline bool is_part_of_another(const struct walk *walk, struct call *call, const struct hit *hit)
+__noinline int is_part_of_another(const struct thread *thread, struct call *call, u32 site)
 {
+	const struct walk *walk;
+
+	if (!thread || !call)
+		return false;
+	walk = &thread->walk;
 	if (walk->flags & STACK_NESTED)
 		return true;
-	if (call->slot != walk->from.sp || !call->tail_calls || call->site == hit->site_index ||
+	if (call->slot != walk->from.sp || !call->tail_calls || call->site == site ||
 	    call->return_address != walk->first_return)
 		return false;
 	count(COUNT_ESCAPES_FOLLOWED, call->has_escaped);
@@ -177,7 +183,7 @@ static __always_inline void begin_string(struct pt_regs *ctx, struct hit *hit, s
 	if (!makes_string(walk->registers, hit->site))
 		return;
 	walk_from_entry(walk, ctx, hit);
-	if (is_part_of_another(walk, call, hit))
+	if (is_part_of_another(thread, call, hit->site_index))
 		return;
 	thread->last.forwards = false;
 	remember_call(thread, slot, 0, true);
@@ -218,7 +224,7 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct hit *hit, str
 		return;
 	}
 	walk_from_entry(walk, ctx, hit);
-	if (is_part_of_another(walk, call, hit))
+	if (is_part_of_another(thread, call, hit->site_index))
 		return;
 	if (forwarded) {
 		if (walk->flags & STACK_FORWARDED && size - thread->last.size <= 0xffff)
