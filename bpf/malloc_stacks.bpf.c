@@ -108,7 +108,8 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_acquire_returned", SKIP_OWN_EVENT,
 	if (!process)
 		return 0;
 	if (settings.weighs_faults) {
-		thread = current_thread();
+		/* A thread takes the lock once more as it exits, when it has been forgotten already. */
+		thread = is_exiting() ? NULL : current_thread();
 		if (thread)
 			start_populating(thread, process->space);
 		return 0;

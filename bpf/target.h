@@ -11,14 +11,18 @@
 /* Each tool defines this, to drop what it keeps for the thread. */
 static __always_inline void forget_thread(u32 tid);
 
+static __always_inline bool is_exiting(void)
+{
+	const u32 PF_EXITING = 4;
+
+	return bpf_get_current_task_btf()->flags & PF_EXITING;
+}
+
 /* A thread can still fault after the tracepoint of its exit, and nothing later would forget it. */
 static __always_inline void forget_if_exiting(void)
 {
-	const u32 PF_EXITING = 4;
-	struct task_struct *task = bpf_get_current_task_btf();
-
-	if (task->flags & PF_EXITING)
-		forget_thread(task->pid);
+	if (is_exiting())
+		forget_thread(bpf_get_current_pid_tgid());
 }
 
 MAP(processes, HASH, u32, struct process, 16384, 0);		/* by global tgid */
