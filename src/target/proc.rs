@@ -49,6 +49,16 @@ pub fn live_thread(pid: i32, except: i32) -> Option<i32> {
         .find(|&tid| tid != except && is_alive(tid))
 }
 
+/// Whether it failed because a thread's files in `/proc` have gone. An exec ends the other threads
+/// some time before the process has its new program.
+pub fn has_lost_thread(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<std::io::Error>();
+    matches!(
+        cause.and_then(|cause| cause.raw_os_error()),
+        Some(libc::ESRCH | libc::ENOENT)
+    )
+}
+
 /// Tells the program that a process runs now from the next one, even if that is the same file at
 /// the same addresses. It is the random bytes that the kernel gives each program, and in the middle
 /// of an exec there are none.

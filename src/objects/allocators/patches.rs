@@ -27,19 +27,19 @@ impl Patch {
         let Calls { code, file } = calls;
         let &Found {
             address: entry,
-            signature,
+            mut signature,
             named_by_user,
             ..
         } = function;
         let body = code.body(entry);
-        let allocates = signature.role.allocates();
-        if allocates && arch::takes_stack_arguments(&body, |address| file.rules.rule_at(address)) {
-            ensure!(
-                !named_by_user && !calls.serves_itself(entry),
-                "it takes arguments on the stack"
-            );
-            return Ok(None);
+        // The stub's frame would come between such a function and its arguments. One that is known
+        // by name is seldom used, so each of its calls is only counted as a loss.
+        let rule_at = |address| file.rules.rule_at(address);
+        if signature.role.allocates() && arch::takes_stack_arguments(&body, rule_at) {
+            ensure!(!named_by_user, "it takes arguments on the stack");
+            signature.role = Role::Unreadable;
         }
+        let allocates = signature.role.allocates();
         let arguments = [signature.size, signature.count, signature.pointer]
             .into_iter()
             .flatten();

@@ -35,7 +35,8 @@ impl Attempt {
             return Ok(());
         };
         let unmapped = self.unmap(tid, ptracer);
-        if ProgramId::of(self.pid) == self.program {
+        let is_in_exec = unmapped.as_ref().is_err_and(target::has_lost_thread);
+        if ProgramId::of(self.pid) == self.program && !is_in_exec {
             unmapped
         } else {
             Ok(())

@@ -109,7 +109,7 @@ impl StubCapture {
             Ok(true) => coverage.note_captured(look),
             Ok(false) => {}
             Err(_) if target::live_thread(pid, 0).is_none() => coverage.joined_late(pid),
-            Err(_) if look.has_executed() => {
+            Err(error) if look.has_executed() || target::has_lost_thread(&error) => {
                 return self.try_later(pid, &Failure::Executed, coverage);
             }
             Err(error) => {
