@@ -5,7 +5,7 @@ use super::file_of;
 use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::bpf::StubHeader;
-use crate::target::ptracer::{Boot, Errand, Ptracer};
+use crate::target::ptracer::{Boot, Edit, Errand, Ptracer};
 use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Result, ensure};
 use std::fs::File;
@@ -61,7 +61,7 @@ impl Attempt {
         ensure!(!had_jumps, "a thread may be inside it");
 
         for mapping in &mappings {
-            spoil(tid, &memory, mapping)?;
+            self.spoil(tid, mapping, ptracer)?;
         }
         for boot in mappings.iter().filter_map(boot_of) {
             ptracer.run_routine(
@@ -74,14 +74,26 @@ impl Attempt {
         }
         Ok(())
     }
-}
 
-/// Keeps any tool from using the stub. If the ptracer is killed, the thread unmaps it by itself, at
-/// whatever time it runs.
-fn spoil(tid: i32, memory: &Memory, mapping: &Mapping) -> Result<()> {
-    let path = file_of(tid, mapping);
-    if path.metadata()?.len() == 0 {
-        return Ok(File::options().write(true).open(path)?.set_len(1)?);
+    /// Keeps any tool from using the stub. If the ptracer is killed, the thread unmaps it by
+    /// itself, at whatever time it runs.
+    fn spoil(&self, tid: i32, mapping: &Mapping, ptracer: &Ptracer) -> Result<()> {
+        let path = file_of(tid, mapping);
+        if path.metadata()?.len() == 0 {
+            return Ok(File::options().write(true).open(path)?.set_len(1)?);
+        }
+        let blank = Edit {
+            address: mapping.range.start + StubHeader::OFFSET,
+            old: Vec::new(),
+            new: vec![0; 8],
+            is_optional: false,
+        };
+        // The header is read-only, and some kernels let only a process's tracer override that. The
+        // ptracer comes second because it needs a pause, which a frozen process does not allow.
+        let written = Memory::writable(tid)?.write(blank.address, &blank.new);
+        if written.is_err() {
+            ptracer.edit_program(self.pid, self.program, vec![blank])?;
+        }
+        Ok(())
     }
-    Ok(memory.write(mapping.range.start + StubHeader::OFFSET, &[0; 8])?)
 }

@@ -18,8 +18,8 @@ pub const LONGEST_STOPPING: Duration = Duration::from_millis(150);
 pub const SLOW: Duration = Duration::from_millis(3);
 /// A thread that has been in an uninterruptible sleep for this long is taken to be stuck.
 const STUCK: Duration = Duration::from_millis(100);
-/// An exec has to take down the old address space, which may be large.
-const LONGEST_EXEC: Duration = Duration::from_secs(1);
+/// An exec has to end every other thread and take down the old address space, which may be large.
+const LONGEST_EXEC: Duration = Duration::from_secs(10);
 
 impl Server {
     pub(super) fn longest_stopping(&self) -> Duration {
