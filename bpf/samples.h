@@ -36,9 +36,6 @@ static __noinline void send_change(const struct process *process, const struct s
 	case STUB_FREED_ALL:
 		count(COUNT_RELEASE_ALL, 1);
 		return;
-	case STUB_UNREAD:
-		count(LOST_RESULT, 1);
-		return;
 	default:
 		count(LOST_SAMPLE, 1);
 		return;
@@ -65,6 +62,10 @@ static __always_inline void take_sample(struct process *process, const struct st
 	/* The program's own call has had its chance of being sampled. */
 	if (walk->flags & STACK_NESTED)
 		return;
+	if (event->kind == STUB_UNREAD) {
+		count(LOST_RESULT, 1);
+		return;
+	}
 	if (!walk->first_return && walk->end == END_UNREADABLE)
 		count(LOST_CALLER, 1);
 	count(COUNT_EVENTS, 1);
@@ -87,7 +88,7 @@ int on_stub(struct pt_regs *ctx)
 		count(LOST_RESULT, 1);
 		return 0;
 	}
-	if (event.kind == STUB_SAMPLED)
+	if (event.kind == STUB_SAMPLED || event.kind == STUB_UNREAD)
 		take_sample(process, &event);
 	else
 		send_change(process, &event);

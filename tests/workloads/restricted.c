@@ -155,6 +155,8 @@ static int exempt_if_libc(struct dl_phdr_info *file, size_t size, void *unused)
 /* As Wine does, it has every system call from outside the C library go to a handler. */
 static void catches_foreign_calls(void)
 {
+	/* Soon after boot, the first malloc reads the clock, and the vDSO may do that by a system call. */
+	KEEP(malloc(1));
 	CHECK(dl_iterate_phdr(exempt_if_libc, NULL));
 	selector = SYSCALL_DISPATCH_FILTER_BLOCK;
 	step();

@@ -246,6 +246,18 @@ static void tell_sample(const struct stub_call *call, const union stub_state *st
 	});
 }
 
+/* The stack goes with it, since nothing is lost if the allocator made this call for one that was seen. */
+static void tell_unread(const struct stub_call *call, const struct stub_function *function)
+{
+	struct stub_event event;
+
+	event.kind = STUB_UNREAD;
+	event.entry = function->entry;
+	event.sp = (u64)call->above;
+	event.registers = (u64)call->registers;
+	memtap_trap(&event);
+}
+
 static u64 argument(const struct stub_call *call, unsigned char number, u64 absent)
 {
 	return number == STUB_NO_REGISTER ? absent : call->registers[number];
@@ -289,8 +301,10 @@ static void note_whole_call(const struct stub_call *call, const struct stub_func
 	} else if (function->role == STUB_RELEASE_CHAIN) {
 		for (u64 block = pointer; block; block = *(u64 *)(block + argument(call, function->count, 0)))
 			release(block);
+	} else if (function->role == STUB_RELEASE_ALL) {
+		tell(STUB_FREED_ALL, 0);
 	} else {
-		tell(function->role == STUB_RELEASE_ALL ? STUB_FREED_ALL : STUB_UNREAD, 0);
+		tell_unread(call, function);
 	}
 }
 
