@@ -113,20 +113,17 @@ fn pauses_cause_no_eintr_and_lose_no_signal() {
     target.advance();
     for _ in 0..300 {
         // SAFETY: no pointers.
-        assert_eq!(
-            unsafe { libc::kill(target.pid() as i32, libc::SIGRTMIN()) },
-            0
-        );
+        let sent = unsafe { libc::kill(target.pid() as i32, libc::SIGRTMIN()) };
+        assert_eq!(sent, 0);
         // Spreads the signals over many pauses.
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
     // Ignored signals reach a traced process too, and would break its wait. The wait cannot be
     // mended if another thread takes the signal, or if the tool lets go before it is taken.
     // SAFETY: no pointers.
-    assert_eq!(
-        unsafe { libc::syscall(libc::SYS_tgkill, target.pid(), target.pid(), libc::SIGWINCH) },
-        0
-    );
+    let sent =
+        unsafe { libc::syscall(libc::SYS_tgkill, target.pid(), target.pid(), libc::SIGWINCH) };
+    assert_eq!(sent, 0);
     until("the signal is taken and the wait goes on", || {
         proc_field(target.pid(), "SigPnd") == "0000000000000000"
             && proc_field(target.pid(), "State").starts_with('S')

@@ -48,8 +48,8 @@ fn every_fault_is_a_row_or_a_counted_loss() {
             own.iter()
                 .all(|row| row["elapsed_us"].parse::<f64>().unwrap() > 0.0)
         );
-        seen = seen + own.len() as u64;
-        expected = expected + faults;
+        seen += own.len() as u64;
+        expected += faults;
     }
     assert!(
         expected == 100_000 && seen <= expected && seen + lost >= expected && lost < 1000,
