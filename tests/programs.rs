@@ -23,18 +23,19 @@ fn valgrind(line: &str, label: &str) -> (u64, u64) {
     )
 }
 
+/// Writes a file that is large enough for `sort` to use threads, and returns its path.
+fn unsorted_numbers(dir: &tempfile::TempDir) -> String {
+    let path = path_in(dir, "data");
+    let lines = (0..300_000).map(|n| format!("{}\n", n * 7919u64 % 300_007));
+    std::fs::write(&path, lines.collect::<String>()).unwrap();
+    path
+}
+
 #[test]
 fn totals_equal_valgrinds() {
     let dir = scratch();
-    let data = path_in(&dir, "data");
+    let data = unsorted_numbers(&dir);
     let sorted = path_in(&dir, "sorted");
-    std::fs::write(
-        &data,
-        (0..300_000)
-            .map(|n| format!("{}\n", n * 7919u64 % 300_007))
-            .collect::<String>(),
-    )
-    .unwrap();
     let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o {sorted} {data}");
     // Perl copies its environment, to which valgrind adds, so both runs get the same.
     let environment = sh(&format!("{VALGRIND} -q /usr/bin/env")).ok().stdout;
@@ -54,15 +55,8 @@ fn totals_equal_valgrinds() {
 #[test]
 fn peaks_equal_massifs() {
     let dir = scratch();
-    let data = path_in(&dir, "data");
+    let data = unsorted_numbers(&dir);
     let profile = path_in(&dir, "profile");
-    std::fs::write(
-        &data,
-        (0..300_000)
-            .map(|n| format!("{}\n", n * 7919u64 % 300_007))
-            .collect::<String>(),
-    )
-    .unwrap();
     let threaded = format!("/usr/bin/sort --parallel=2 -S 64M -o /dev/null {data}");
     for line in [
         real_programs()[0].1.clone(),
