@@ -3,6 +3,7 @@
 mod event;
 mod findings;
 mod frame;
+mod holders;
 mod interval;
 mod losses;
 mod process;
@@ -13,6 +14,7 @@ mod weight;
 pub use event::*;
 pub use findings::*;
 pub use frame::*;
+pub use holders::*;
 pub use interval::*;
 pub use losses::*;
 pub use process::*;

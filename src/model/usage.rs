@@ -1,5 +1,6 @@
 //! What a process's memory is, at one moment. These names are JSON's too.
 
+use super::Holder;
 use serde::{Serialize, Serializer};
 use std::fmt;
 
@@ -120,6 +121,13 @@ pub struct ProcessUsage {
     pub heaps: Vec<HeapFacts>,
     /// Those with the most resident bytes first.
     pub blocks: Vec<BlockGroup>,
+    /// Largest first. With `unplaced_bytes`, they add up to the heap in use. None if they could not
+    /// be found, and a warning then says why.
+    pub holders: Option<Vec<Holder>>,
+    /// The heap in use that has no holder and is not known to be lost, mostly because it changed
+    /// while it was read.
+    pub unplaced_bytes: u64,
+    /// The longest that it stood still.
     pub paused_s: Option<f64>,
 }
 

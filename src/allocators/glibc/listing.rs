@@ -4,7 +4,7 @@ use super::arena::{HEADER, SMALLEST_CHUNK, UNKNOWN_WORD, arenas, library_data};
 use super::cached::{Cached, Finder};
 use super::mapped::{self, Mapped};
 use super::parameters;
-use crate::allocators::heap::{Block, Census, Listing};
+use crate::allocators::heap::{Block, Census, Framing, Listing};
 use crate::image::{self, WordReader};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -23,6 +23,7 @@ fn in_arena(address: u64, chunk_size: u64) -> Block {
     };
     Block {
         extent: address..address + chunk_size,
+        framing: Framing::Chunk,
         size,
         smallest_request,
     }
@@ -36,6 +37,7 @@ fn mapped_alone(address: u64, chunk_size: u64) -> Block {
     let smallest_request = if most_slack > size / 2 { 0 } else { size / 2 };
     Block {
         extent: address..address + chunk_size,
+        framing: Framing::Chunk,
         size,
         smallest_request,
     }
@@ -47,7 +49,11 @@ fn whole_pages(range: &Range<u64>) -> Range<u64> {
 }
 
 /// None if glibc's malloc has never been called.
-pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Chunks>> {
+pub fn list(
+    reader: &mut WordReader,
+    mappings: &[MemoryMap],
+    most_blocks: usize,
+) -> Result<Option<Chunks>> {
     let data = library_data(mappings);
     let arenas = arenas(reader, &data)?;
     let Some(main_arena) = arenas.first() else {
@@ -87,7 +93,7 @@ pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Ch
         .chain(mapped.iter().map(|chunk| &chunk.pages))
         .cloned()
         .collect();
-    let mut census = Census::new(memory, &reader.page_map, mappings)?;
+    let mut census = Census::new(memory, &reader.page_map, mappings, most_blocks)?;
     census.arenas = Some(arenas.len());
     let mut finder = Finder::new(reader, &arenas, &census.split.memory)?;
 

@@ -52,7 +52,11 @@ fn image() -> Bytes {
 }
 
 fn census_of(image: &Bytes) -> Result<Option<Census>> {
-    let listing = list(&mut WordReader::of(image)?, &image.detailed_mappings()?)?;
+    let listing = list(
+        &mut WordReader::of(image)?,
+        &image.detailed_mappings()?,
+        usize::MAX,
+    )?;
     listing
         .map(|listing| Box::new(listing).finish())
         .transpose()

@@ -1,9 +1,9 @@
 //! Adds up what a heap reader lists: how much is resident, what is in use and what is free, and
 //! which blocks are alike.
 //!
-//! This is a type and not a trait, because a GiB can hold tens of millions of blocks and the
-//! process waits meanwhile.
+//! This is a type and not a trait, because a GiB can hold tens of millions of blocks.
 
+use super::blocks::{BlockList, Framing, Place};
 use super::resident::{Amount, Resident};
 use crate::image::{self, PageMap};
 use crate::model::Totals;
@@ -33,6 +33,7 @@ pub struct Kind {
 pub struct Block {
     /// With its header.
     pub extent: Range<u64>,
+    pub framing: Framing,
     /// What the program may use.
     pub size: u64,
     pub smallest_request: u64,
@@ -42,6 +43,7 @@ pub struct Block {
 pub trait Slab {
     fn used_bytes(&self) -> u64;
 
+    /// Each starts at the address that the allocator returned.
     fn in_use(&self) -> impl Iterator<Item = Range<u64>>;
 }
 
@@ -65,16 +67,23 @@ pub struct Census {
     pub arenas: Option<usize>,
     /// The part of `split.free` that is not in the main arena.
     pub free_in_other_arenas: u64,
+    /// The allocator's own structures outside `split.memory`, such as in its static data or in
+    /// threads' storage. What they point to is not held by the program.
+    pub structures: RangeSet<u64>,
+    /// Parts of `split.memory` that could not be made sense of. They count as in use.
+    pub unknown: RangeSet<u64>,
+    /// Every block in use.
+    pub list: BlockList,
+    pub resident: Resident,
     /// The blocks that were listed singly: their number, and their resident bytes.
     blocks: HashMap<Kind, Totals>,
-    resident: Resident,
     /// In order.
     files: Vec<Range<u64>>,
     row: Option<Row>,
 }
 
-/// The latest blocks, which are alike and follow one another. To count them by the row keeps the
-/// pause short.
+/// The latest blocks, which are alike and follow one another. To count them by the row is
+/// quicker.
 struct Row {
     kind: Kind,
     extent: Range<u64>,
@@ -82,8 +91,14 @@ struct Row {
 }
 
 impl Census {
-    /// `memory` is all that is the allocator's, in whole pages.
-    pub fn new(memory: RangeSet<u64>, page_map: &PageMap, mappings: &[MemoryMap]) -> Result<Self> {
+    /// `memory` is all that is the allocator's, in whole pages. Beyond `most_blocks`, blocks are
+    /// counted but not listed.
+    pub fn new(
+        memory: RangeSet<u64>,
+        page_map: &PageMap,
+        mappings: &[MemoryMap],
+        most_blocks: usize,
+    ) -> Result<Self> {
         let files = mappings
             .iter()
             .filter(|it| matches!(it.pathname, MMapPath::Path(_)))
@@ -96,15 +111,23 @@ impl Census {
             },
             arenas: None,
             free_in_other_arenas: 0,
+            structures: RangeSet::new(),
+            unknown: RangeSet::new(),
+            list: BlockList::with_room_for(most_blocks),
             blocks: HashMap::default(),
             files: files.collect::<RangeSet<u64>>().into_iter().collect(),
             row: None,
         })
     }
 
-    // As calls, the steps that each block takes would lengthen the pause by a tenth.
+    // As calls, the steps that each block takes would lengthen the listing by a tenth.
     #[inline(always)]
     pub fn add_block(&mut self, block: Block, first_word: u64) {
+        self.list.add(Place {
+            start: block.extent.start + block.framing.header(),
+            end: block.extent.end,
+            framing: block.framing,
+        });
         let has_room = self.blocks.len() < MOST_KINDS;
         let first_word =
             Some(first_word).filter(|&word| has_room && self.may_lead_to_a_vtable(word));
@@ -155,6 +178,8 @@ impl Census {
     /// For a block that looked as if it were in use, and has turned out to be in one of the
     /// allocator's caches.
     pub fn take_back(&mut self, block: Block) {
+        self.list
+            .remove(block.extent.start + block.framing.header());
         self.end_row();
         let kind = Kind {
             size: block.size,
@@ -170,6 +195,13 @@ impl Census {
 
     /// Whatever part of the pages is not in use is free.
     pub fn add_slab(&mut self, pages: &Range<u64>, slab: &impl Slab) {
+        for block in slab.in_use() {
+            self.list.add(Place {
+                start: block.start,
+                end: block.end,
+                framing: Framing::Bare,
+            });
+        }
         let all = self.resident.amount_in(pages);
         let is_uniform =
             all.bytes == pages.end - pages.start && [0, all.bytes].contains(&all.private);
@@ -206,7 +238,13 @@ impl Census {
     /// For a heap with no slabs, once all else has been listed. The rest is too little to matter
     /// who shares it.
     pub fn take_rest_for_bookkeeping(&mut self) {
-        let used: u64 = self.blocks().map(|(_, alike)| alike.bytes).sum();
+        let in_blocks: u64 = self.blocks().map(|(_, alike)| alike.bytes).sum();
+        let unknown: u64 = self
+            .unknown
+            .iter()
+            .map(|it| self.resident.bytes_in(it))
+            .sum();
+        let used = in_blocks + unknown;
         let all = self.resident.amount();
         self.split.bookkeeping = all.share(all.bytes.saturating_sub(used + self.split.free.bytes));
     }

@@ -17,7 +17,11 @@ use rangemap::RangeSet;
 
 /// The mappings are those of `smaps`, with their sizes. An error is the reason why the heap is not
 /// split.
-pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Census>> {
+pub fn list(
+    reader: &mut WordReader,
+    mappings: &[MemoryMap],
+    most_blocks: usize,
+) -> Result<Option<Census>> {
     let anonymous: RangeSet<u64> = mappings
         .iter()
         .filter(|m| statics::is_anonymous(m))
@@ -66,7 +70,12 @@ pub fn list(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Option<Ce
         memory.insert(neighbours[0].pages.start..neighbours[neighbours.len() - 1].pages.end);
     }
     // A program's hooks can put an arena in a file or in shared memory, which is counted as that.
-    let mut census = Census::new(&memory & &anonymous, &reader.page_map, mappings)?;
+    let mut census = Census::new(
+        &memory & &anonymous,
+        &reader.page_map,
+        mappings,
+        most_blocks,
+    )?;
     census.split.frees_lazily = true;
     for table in tables.iter() {
         census.add_bookkeeping(table);

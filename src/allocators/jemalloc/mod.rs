@@ -70,8 +70,9 @@ impl HeapReader for Jemalloc {
         &self,
         reader: &mut WordReader,
         mappings: &[MemoryMap],
+        most_blocks: usize,
     ) -> Result<Option<Box<dyn Listing>>> {
-        Ok(listing::list(reader, mappings)?.map(|listing| Box::new(listing) as _))
+        Ok(listing::list(reader, mappings, most_blocks)?.map(|listing| Box::new(listing) as _))
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {

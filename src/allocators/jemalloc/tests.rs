@@ -63,7 +63,11 @@ fn image() -> Bytes {
 }
 
 fn census_of(image: &Bytes) -> Result<Option<Census>> {
-    list(&mut WordReader::of(image)?, &image.detailed_mappings()?)
+    list(
+        &mut WordReader::of(image)?,
+        &image.detailed_mappings()?,
+        usize::MAX,
+    )
 }
 
 #[test]

@@ -61,7 +61,7 @@ impl Reading {
         for (allocator, heap_reader) in heap_readers() {
             heaps.extend(
                 heap_reader
-                    .list(reader, &mappings)
+                    .list(reader, &mappings, 0)
                     .transpose()
                     .map(|listing| (allocator, listing)),
             );

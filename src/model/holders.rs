@@ -1,0 +1,45 @@
+//! Who holds a process's heap. These names are JSON's too.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HolderKind {
+    /// A global or static one.
+    Variable,
+    ThreadLocal,
+    /// A function's frames, on any threads' stacks.
+    Stack,
+    /// Memory that is none of those, and no heap's.
+    Mapping,
+    /// Nothing points to the blocks.
+    Lost,
+}
+
+/// A holder, or one step of a path from it. It has all the blocks that are reached through it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    /// A step has the kind of its holder.
+    pub kind: HolderKind,
+    /// For a step, the whole path, such as `server.db.dict`. Siblings differ in this or in the type.
+    pub name: String,
+    /// Where the variable or the function is declared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    /// Resident, with the allocator's headers.
+    pub bytes: u64,
+    pub count: u64,
+    /// For a step, that of its own blocks. For a holder, that of the step which says most about it.
+    #[serde(rename = "type")]
+    pub class: Option<String>,
+    /// The blocks that the step itself leads to, without those under them. A holder has none.
+    pub own_bytes: u64,
+    pub own_count: u64,
+    /// What the program may use of each of its own blocks, if they are all of one size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block_size: Option<u64>,
+    /// Largest first. What is too small or too deep to be listed is still in `bytes` and `count`.
+    pub children: Vec<Holder>,
+}
