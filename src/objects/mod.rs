@@ -6,5 +6,6 @@ pub mod elf;
 mod object;
 pub mod symbols;
 pub mod unwind;
+pub mod variables;
 
 pub use object::{Object, Objects, RuntimeBuild};
