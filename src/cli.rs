@@ -52,7 +52,8 @@ mod tests {
         assert_eq!(allowed_with::<MemLeak>("restore"), "pid quiet verbose");
         assert_eq!(
             allowed_with::<MemLeak>("explain"),
-            "cgroup format max-hold name no-hold output output-dir pid quiet verbose"
+            "cgroup debug-dir format max-hold max-memory name no-hold output output-dir pause pid \
+             quiet verbose"
         );
         assert_eq!(
             allowed_with::<MemLeak>("input"),

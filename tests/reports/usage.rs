@@ -81,7 +81,6 @@ fn explain_takes_nothing_that_is_about_a_trace() {
             "--all-frames",
             "--max-depth 9",
             "--max-stacks 9",
-            "--debug-dir /",
             "--push-timeout 1",
         ],
     );

@@ -1,7 +1,8 @@
 //! mem-leak's command line: every option that it has, and how they become a `Mode`.
 
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
-use super::mode::{Explain, FORMATS, Inside, Memory, Mode, Restore, Trace};
+use super::mode::{Explain, ExplainArgs, FORMATS, Inside, Memory, Mode, Restore, Trace};
+use crate::error::usage;
 use crate::model::ToolName;
 use crate::tools::common::Cli;
 use crate::tools::common::args::modes::{Check, Input, of_check, of_input, only_with, options_of};
@@ -33,6 +34,8 @@ pub struct MemLeak {
     /// nothing
     #[arg(long, help_heading = TARGETS)]
     explain: bool,
+    #[command(flatten)]
+    explaining: ExplainArgs,
     #[command(flatten)]
     memory: MemoryArgs,
     #[command(flatten)]
@@ -77,6 +80,7 @@ impl MemLeak {
         let Self {
             common,
             explain,
+            explaining,
             memory,
             ranking,
             restore,
@@ -101,9 +105,13 @@ impl MemLeak {
                 target,
                 output,
                 log,
+                limits,
                 ..
             } = common.trace;
             Mode::Explain(Explain {
+                own: explaining,
+                memory: limits.memory,
+                debug_dirs: user.debug_dirs,
                 pids: target.pids,
                 names: target.names,
                 hold: user.hold,
@@ -163,6 +171,10 @@ impl Cli for MemLeak {
     const TOOL: ToolName = ToolName::MemLeak;
 
     fn run(self) -> anyhow::Result<u8> {
+        // clap lets a required option be missing if another that was given conflicts with it.
+        if self.explaining.pause && !self.explain {
+            return Err(usage("--pause is for --explain; add that, or leave it out"));
+        }
         self.into_mode().run()
     }
 }

@@ -1,7 +1,7 @@
 //! The five things that mem-leak can be asked to do. Each has the options that it uses, and no
 //! others.
 
-use super::explain::explain;
+use super::explain::{How, explain};
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
 use super::report::LeakPresenter;
 use super::{Options, Reporter};
@@ -14,8 +14,8 @@ use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::modes::{Check, Input};
 use crate::tools::common::args::{
-    CaptureArgs, CommandRole, HoldArgs, LogArgs, NameArgs, OutputArgs, PidArgs, TraceArgs,
-    UserArgs, ViewArgs, require_target, select,
+    CaptureArgs, CommandRole, DebugDirArgs, HoldArgs, LogArgs, MemoryCapArgs, NameArgs, OutputArgs,
+    PidArgs, TARGETS, TraceArgs, UserArgs, ViewArgs, require_target, select,
 };
 use anyhow::Result;
 use clap::Args;
@@ -190,8 +190,22 @@ fn render_saved(files: &[PathBuf], args: &Input, gate: &GateArgs) -> Result<u8> 
         .render_saved(files, TOOL, &run, output, args.debug_dirs.checked()?)
 }
 
+/// The options that only `--explain` has.
+#[derive(Args)]
+pub struct ExplainArgs {
+    /// With --explain: keep the process still for the whole reading, however long that takes
+    #[arg(long, conflicts_with = "no_hold", help_heading = TARGETS)]
+    pub pause: bool,
+}
+
 #[derive(Args)]
 pub struct Explain {
+    #[command(flatten)]
+    pub own: ExplainArgs,
+    #[command(flatten)]
+    pub memory: MemoryCapArgs,
+    #[command(flatten)]
+    pub debug_dirs: DebugDirArgs,
     #[command(flatten)]
     pub pids: PidArgs,
     #[command(flatten)]
@@ -209,8 +223,13 @@ impl Explain {
         let mut run = Run::new(NAME, self.log.log(NAME));
         self.output.apply(&mut run, FORMATS, false)?;
         run.target.selection = select(self.pids.selection(false), &self.names)?;
-        let may_hold = self.hold.apply(&mut run)?;
-        explain(&run, may_hold)
+        run.limits.memory = self.memory.checked()?;
+        let how = How {
+            may_hold: self.hold.apply(&mut run)?,
+            pause: self.own.pause,
+            debug_dirs: self.debug_dirs.checked()?,
+        };
+        explain(&run, &how)
     }
 }
 

@@ -9,10 +9,25 @@ use clap::builder::TypedValueParser;
 use clap::{Args, value_parser};
 
 #[derive(Args)]
-pub struct LimitArgs {
+pub struct MemoryCapArgs {
     /// The tool's memory; at the cap it goes on, and says what it no longer tracks [default: 2G]
     #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
     max_memory: Option<u64>,
+}
+
+impl MemoryCapArgs {
+    pub fn checked(&self) -> Result<u64> {
+        match self.max_memory.unwrap_or(Limits::default().memory) {
+            ..0x10_0000 => Err(usage("--max-memory is at least 1M")),
+            memory => Ok(memory),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct LimitArgs {
+    #[command(flatten)]
+    pub memory: MemoryCapArgs,
     /// The ring buffer from the kernel [default: 2M a CPU, from 4M to 64M]
     #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
     buffer_size: Option<u64>,
@@ -34,12 +49,10 @@ pub fn capacity() -> impl TypedValueParser<Value = u32> {
 impl LimitArgs {
     pub fn limits(&self) -> Result<Limits> {
         let default = Limits::default();
-        let memory = self.max_memory.unwrap_or(default.memory);
+        let memory = self.memory.checked()?;
         let buffer = self.buffer_size.unwrap_or(default.buffer);
-        if !(4096..=1 << 30).contains(&buffer) || memory < 1 << 20 {
-            return Err(usage(
-                "--buffer-size is from 4k to 1G, and --max-memory is at least 1M",
-            ));
+        if !(4096..=1 << 30).contains(&buffer) {
+            return Err(usage("--buffer-size is from 4k to 1G"));
         }
         let processes = self.max_processes;
         let threads = self.max_threads;

@@ -13,7 +13,7 @@ mod user;
 mod view;
 mod view_checks;
 
-pub use limits::LimitArgs;
+pub use limits::{LimitArgs, MemoryCapArgs};
 pub use output::{LogArgs, OutputArgs, only};
 pub use server::LabelArgs;
 pub use stacks::{CaptureArgs, StackArgs, require_target};
