@@ -114,7 +114,21 @@ impl Ptracer {
     /// deadlines, a thread that sleeps in a wait with a time-out is left asleep, and stopped only
     /// if it wakes.
     pub fn pause(&self, pid: i32) -> Vec<Thread> {
-        match self.line.ask(&Order::Pause { pid }) {
+        self.stop_threads(pid, false)
+    }
+
+    /// The same, but no thread is left asleep, so that each has its registers. Without deadlines, a
+    /// wait's time-out then starts again. However many pauses and runs follow, the wait ends at the
+    /// first of them that finds this second time-out over.
+    pub fn pause_all(&self, pid: i32) -> Vec<Thread> {
+        self.stop_threads(pid, true)
+    }
+
+    fn stop_threads(&self, pid: i32, wakes_sleepers: bool) -> Vec<Thread> {
+        match self.line.ask(&Order::Pause {
+            pid,
+            wakes_sleepers,
+        }) {
             Some(Reply::Paused(threads)) => {
                 let with_line = |thread: Thread| Thread {
                     line: thread.state.as_ref().map(|_| self.line.clone()),

@@ -16,6 +16,7 @@ mod ptrace;
 mod seccomp;
 mod server;
 mod sleepers;
+mod time_outs;
 mod tracees;
 mod transfers;
 mod waits;

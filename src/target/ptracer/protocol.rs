@@ -150,6 +150,8 @@ pub enum Order {
     },
     Pause {
         pid: i32,
+        /// Whether to stop even the threads that sleep in a wait with a time-out.
+        wakes_sleepers: bool,
     },
     Unpause {
         pid: i32,

@@ -58,7 +58,7 @@ fn vectors(memory: &Memory, address: u64, count: u64) -> Option<VecDeque<Range<u
 }
 
 /// A copy of one of the process's descriptors.
-fn copy_descriptor(pid: i32, descriptor: u64) -> Option<File> {
+pub fn copy_descriptor(pid: i32, descriptor: u64) -> Option<File> {
     // SAFETY: no pointers, and each descriptor returned is new.
     unsafe {
         let own = |result: i64| (result >= 0).then(|| File::from_raw_fd(result as i32));

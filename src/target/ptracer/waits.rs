@@ -44,7 +44,7 @@ impl Deadlines for WaitDeadlines {
     }
 }
 
-/// Without BPF none is known, and a wait that is restarted has its whole time-out again.
+/// Without BPF none is known, and a wait has its whole time-out again when it is first restarted.
 pub struct NoDeadlines;
 
 impl Deadlines for NoDeadlines {

@@ -439,7 +439,13 @@ impl Server {
                 } = self.waiting.remove(&serial)?;
                 self.resume(pid, tid, reason, then);
             }
-            Order::Pause { pid } => {
+            Order::Pause {
+                pid,
+                wakes_sleepers,
+            } => {
+                if wakes_sleepers {
+                    self.sleepers.remove(&pid);
+                }
                 self.pause(pid);
                 let threads = self
                     .tracees

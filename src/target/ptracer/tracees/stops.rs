@@ -5,7 +5,7 @@ use crate::arch::Registers;
 use crate::target::ptracer::protocol::Reason;
 use crate::target::ptracer::ptrace::{self, Change, Kind, signal_bit};
 use crate::target::ptracer::transfers::{self, Transfer};
-use crate::target::ptracer::{breakpoints, sleepers, waits};
+use crate::target::ptracer::{breakpoints, sleepers, time_outs, waits};
 use crate::target::{Status, proc_path};
 use nix::unistd::Pid;
 
@@ -117,7 +117,12 @@ impl Tracees {
 
     /// For a stop that the thread would not have had untraced.
     fn restart_broken_call(&mut self, pid: i32, tid: i32, registers: Registers) {
-        let deadline = self.deadlines.take(tid);
+        let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
+        let deadline = if self.deadlines.descriptor().is_none() && may_be_broken {
+            time_outs::latest_deadline(pid, tid, &registers)
+        } else {
+            self.deadlines.take(tid)
+        };
         if waits::is_broken(&registers) {
             // This stop has counted as one more sleep.
             let note = self
