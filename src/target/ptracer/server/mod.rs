@@ -447,12 +447,10 @@ impl Server {
                     self.sleepers.remove(&pid);
                 }
                 self.pause(pid);
-                let threads = self
-                    .tracees
-                    .threads_of(pid)
-                    .into_iter()
-                    .filter(|&tid| is_alive(tid));
-                return Some(Reply::Paused(threads.map(read_thread).collect()));
+                let threads = self.tracees.threads_of(pid).into_iter().map(read_thread);
+                // One that has stopped is alive, and to ask `/proc` would take longer than the stop.
+                let living = threads.filter(|it| it.state.is_some() || is_alive(it.tid));
+                return Some(Reply::Paused(living.collect()));
             }
             Order::Unpause { pid } => {
                 let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
