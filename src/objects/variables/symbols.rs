@@ -148,7 +148,7 @@ impl Found {
 }
 
 /// The name that the programmer gave to a symbol's variable.
-fn source_name(symbol: &[u8]) -> Arc<str> {
+pub fn source_name(symbol: &[u8]) -> Arc<str> {
     // `.symtab` spells out versions, as in stdout@GLIBC_2.2.5.
     let mut symbol = symbol.split(|&byte| byte == b'@').next().unwrap_or(symbol);
     // Compilers keep static variables apart with endings such as .0, .lto_priv.0 and .llvm.1234.
@@ -159,6 +159,10 @@ fn source_name(symbol: &[u8]) -> Arc<str> {
         symbol = &symbol[..dot];
     }
     let name = demangle(symbol);
+    // Clang calls a static variable in a function of C function.variable.
+    if name.as_bytes() == symbol && !name.starts_with(['.', '_']) {
+        return name.replace('.', "::").into();
+    }
     // Rust's `thread_local!` keeps the value in a static inside a closure inside the named constant.
     let is_in_macro = name.ends_with("::VAL") || name.ends_with("::__RUST_STD_INTERNAL_VAL");
     let constant = ["::{{constant}}", "::{constant#", "::{K#"]
@@ -167,6 +171,11 @@ fn source_name(symbol: &[u8]) -> Arc<str> {
     let name = match constant {
         Some(end) if is_in_macro => &name[..end],
         _ => &name,
+    };
+    // `lazy_static!` keeps it in a method of a type that has the variable's name.
+    let name = match name.split_once(" as core::ops::deref::Deref>::deref::__stability::LAZY") {
+        Some((type_name, "")) => type_name.trim_start_matches('<'),
+        _ => name,
     };
     name.replace("(anonymous namespace)::", "")
         .replace("[abi:cxx11]", "")

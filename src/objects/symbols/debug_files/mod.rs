@@ -48,6 +48,10 @@ impl DebugFiles {
         Self { hurry, ..self }
     }
 
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
     /// The files at `path` in our debug directories, and then in the target's.
     fn in_debug_dirs<'a>(
         &'a self,

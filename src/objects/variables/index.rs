@@ -1,0 +1,226 @@
+//! What one pass over all entries finds: the variables with fixed addresses, the definitions of
+//! structures, and the scope that each entry is in. Everything else is read when it is asked for.
+
+use super::entries::{Address, Entries, Entry, Offset};
+use foldhash::HashSet;
+use gimli::DwTag;
+use std::hash::BuildHasher;
+
+/// Deeper scopes make a unit count as damaged.
+const DEEPEST: usize = 64;
+const LONGEST_QUALIFIED_NAME: usize = 16 << 10;
+
+pub struct Placed {
+    pub address: Address,
+    pub entry: Offset,
+    /// The bytes of the variable that come before the piece at this address.
+    pub skipped: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Definition {
+    /// A hash of its name, without the scope and the template arguments.
+    stem: u32,
+    /// The same, with the template arguments.
+    name: u32,
+    entry: Offset,
+}
+
+/// A namespace, a structure or a function.
+struct Scope {
+    start: Offset,
+    end: Offset,
+    parent: Option<u32>,
+}
+
+/// Each list is sorted.
+#[derive(Default)]
+pub struct Index {
+    variables: Vec<Placed>,
+    definitions: Vec<Definition>,
+    scopes: Vec<Scope>,
+}
+
+pub fn is_record(tag: DwTag) -> bool {
+    matches!(
+        tag,
+        gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type | gimli::DW_TAG_union_type
+    )
+}
+
+pub fn is_alias(tag: DwTag) -> bool {
+    matches!(
+        tag,
+        gimli::DW_TAG_typedef
+            | gimli::DW_TAG_const_type
+            | gimli::DW_TAG_volatile_type
+            | gimli::DW_TAG_restrict_type
+            | gimli::DW_TAG_atomic_type
+    )
+}
+
+pub fn hash(name: &[u8]) -> u32 {
+    foldhash::quality::FixedState::default().hash_one(name) as u32
+}
+
+fn stem_hash(name: &[u8]) -> u32 {
+    hash(name.split(|&byte| byte == b'<').next().unwrap_or(name))
+}
+
+impl Index {
+    /// Of a damaged unit, it has what comes before the damage.
+    pub fn new(entries: &Entries) -> Self {
+        let mut index = Self::default();
+        for root in entries.roots() {
+            index.add_unit(entries, root);
+        }
+        index.variables.sort_by_key(|it| it.address);
+        index.definitions.sort_unstable();
+        index
+    }
+
+    fn add_unit(&mut self, entries: &Entries, root: Offset) {
+        // The scopes around the current entry, each with its depth.
+        let mut open: Vec<(isize, u32)> = Vec::new();
+        let wanted = |_, tag| tag == gimli::DW_TAG_variable || is_record(tag);
+        entries.walk(root, wanted, |depth, entry| {
+            let Some(tag) = entry.tag else {
+                if let Some((_, scope)) = open.pop_if(|(at, _)| *at + 1 == depth) {
+                    self.scopes[scope as usize].end = entry.offset;
+                }
+                return Some(());
+            };
+            let is_scope = matches!(tag, gimli::DW_TAG_namespace | gimli::DW_TAG_subprogram);
+            if entry.has_children && (is_scope || is_record(tag)) {
+                entries.allowance.keep(size_of::<Scope>())?;
+                let parent = open.last().map(|&(_, scope)| scope);
+                open.push((depth, self.scopes.len() as u32));
+                self.scopes.push(Scope {
+                    start: entry.offset,
+                    end: entry.offset,
+                    parent,
+                });
+            }
+            if tag == gimli::DW_TAG_variable {
+                self.add_variable(entries, entry)?;
+            } else if is_record(tag) && !entry.is_declaration && entry.size.is_some() {
+                self.add_definition(entries, entry);
+            }
+            (open.len() <= DEEPEST).then_some(())
+        });
+    }
+
+    fn add_variable(&mut self, entries: &Entries, entry: &Entry) -> Option<()> {
+        for piece in entries.pieces(entry) {
+            // That is where the linker leaves a variable that it has discarded.
+            if piece.address != Address::Data(0) {
+                entries.allowance.keep(size_of::<Placed>())?;
+                self.variables.push(Placed {
+                    address: piece.address,
+                    entry: entry.offset,
+                    skipped: piece.skipped,
+                });
+            }
+        }
+        Some(())
+    }
+
+    fn add_definition(&mut self, entries: &Entries, entry: &Entry) -> Option<()> {
+        let name = entries.bytes(entry.name?)?;
+        entries.allowance.keep(size_of::<Definition>())?;
+        self.definitions.push(Definition {
+            stem: stem_hash(name),
+            name: hash(name),
+            entry: entry.offset,
+        });
+        Some(())
+    }
+
+    pub fn variables_at(&self, address: Address) -> &[Placed] {
+        equal_range(&self.variables, address, |it| it.address)
+    }
+
+    /// The structures that may have this unqualified name.
+    pub fn definitions_of(&self, name: &[u8]) -> Vec<Offset> {
+        let key = (stem_hash(name), hash(name));
+        let found = equal_range(&self.definitions, key, |it| (it.stem, it.name));
+        found.iter().map(|it| it.entry).collect()
+    }
+
+    /// The same, with any template arguments.
+    pub fn instances_of(&self, stem: &str) -> Vec<Offset> {
+        let found = equal_range(&self.definitions, hash(stem.as_bytes()), |it| it.stem);
+        let mut entries: Vec<Offset> = found.iter().map(|it| it.entry).collect();
+        entries.sort_unstable();
+        entries
+    }
+
+    /// The namespace, structure or function that an entry is in.
+    pub fn scope_of(&self, entry: Offset) -> Option<Offset> {
+        let before = self.scopes.partition_point(|scope| scope.start < entry);
+        let mut scope = &self.scopes[before.checked_sub(1)?];
+        while scope.end <= entry {
+            scope = &self.scopes[scope.parent? as usize];
+        }
+        Some(scope.start)
+    }
+
+    /// The entry's name behind those of its scopes. Scopes without a name are left out.
+    pub fn qualified_name(&self, entries: &Entries, mut entry: Entry) -> Option<String> {
+        let mut names = Vec::new();
+        let mut length = 0;
+        for depth in 0..DEEPEST {
+            // A definition can stand outside the scope that has its declaration.
+            let origins: Vec<Entry> = entries.with_origins(entry).collect();
+            match origins.iter().find_map(|it| entries.name(it)) {
+                Some(name) => {
+                    length += name.len();
+                    names.push(name);
+                }
+                None if depth == 0 => return None,
+                None => {}
+            }
+            match self.scope_of(origins.last()?.offset) {
+                Some(scope) if length < LONGEST_QUALIFIED_NAME => entry = entries.at(scope)?,
+                _ => break,
+            }
+        }
+        names.reverse();
+        Some(names.join("::"))
+    }
+
+    /// Hashes of the names of the types that some structure starts with. A pointer to such a type
+    /// often leads to the larger structure, as one to `PyObject` does.
+    pub fn headers(&self, entries: &Entries) -> HashSet<u32> {
+        let distinct = self.definitions.chunk_by(|a, b| a.name == b.name);
+        // Templates are most of a C++ program's types, and seldom extend a type in this way.
+        let plain = distinct.map(|same| same[0]).filter(|it| it.stem == it.name);
+        let mut records: Vec<Offset> = plain.map(|it| it.entry).collect();
+        records.sort_unstable();
+        let mut headers = HashSet::default();
+        for record in records {
+            let mut first = None;
+            let wanted = |depth, tag| {
+                depth == 1 && matches!(tag, gimli::DW_TAG_member | gimli::DW_TAG_inheritance)
+            };
+            entries.walk(record, wanted, |_, entry| {
+                first = entry.of_type.filter(|_| entry.position == Some(0));
+                first.is_none().then_some(())
+            });
+            let next = |entry: &Entry| match entry.tag? {
+                tag if is_alias(tag) => entries.at(entry.of_type?),
+                _ => entries.at(entry.definition?),
+            };
+            let aliases = std::iter::successors(first.and_then(|it| entries.at(it)), next);
+            let names = aliases.take(8).filter_map(|it| entries.bytes(it.name?));
+            headers.extend(names.map(hash));
+        }
+        headers
+    }
+}
+
+fn equal_range<T, K: Ord>(sorted: &[T], wanted: K, key: impl Fn(&T) -> K) -> &[T] {
+    let start = sorted.partition_point(|it| key(it) < wanted);
+    let end = sorted.partition_point(|it| key(it) <= wanted);
+    &sorted[start..end]
+}
