@@ -33,6 +33,7 @@ struct rss_part {
 };
 
 #define SHARED_PART -1ull
+#define MOST_CPUS 8192
 
 struct rss_counts {
 	s64 pages[RSS_COUNTS];
@@ -59,27 +60,42 @@ static __always_inline s64 read_part(const struct rss_part *part, u32 member)
 	if (part->cpu == SHARED_PART)
 		return BPF_CORE_READ(counter, count);
 	if (bpf_core_field_exists(counter->counters))
-		bpf_probe_read_kernel(&own, sizeof(own), (void *)on_this_cpu((u64)BPF_CORE_READ(counter, counters)));
+		bpf_probe_read_kernel(&own, sizeof(own), (void *)on_cpu((u64)BPF_CORE_READ(counter, counters), part->cpu));
 	return own;
 }
 
-/* From here on, on_rss_change keeps the part up to date. */
+/*
+ * From here on, on_rss_change keeps the part up to date. A CPU's part that is all zeros needs no entry. Returns whether
+ * the part is new.
+ */
 __noinline int remember_part(u64 cpu, u32 space)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct rss_part part = { (u64)BPF_CORE_READ(task, mm), cpu };
 	struct rss_counts *known = bpf_map_lookup_elem(&rss_counts, &part);
 	struct rss_counts now = { .space = space };
+	s64 any = 0;
 
 	if (known && known->space == space)
-		return 0;
-	for (u32 member = 0; member < RSS_COUNTS; member++)
+		return false;
+	for (u32 member = 0; member < RSS_COUNTS; member++) {
 		now.pages[member] = read_part(&part, member);
-	bpf_map_update_elem(&rss_counts, &part, &now, BPF_ANY);
+		any |= now.pages[member];
+	}
+	if (any || cpu == SHARED_PART)
+		bpf_map_update_elem(&rss_counts, &part, &now, BPF_ANY);
+	return true;
+}
+
+static long remember_cpu(u32 cpu, u32 *space)
+{
+	if (!on_cpu(1, cpu))
+		return 1;
+	remember_part(cpu, *space);
 	return 0;
 }
 
-/* This CPU's part. A fault that has slept may go on where the process has never faulted, and so has counted little. */
+/* This CPU's part. If it has no entry, it was all zeros. */
 static __always_inline struct rss_counts *own_part(const struct rss_part *part, u64 space)
 {
 	struct rss_counts *known = bpf_map_lookup_elem(&rss_counts, part);
@@ -171,7 +187,10 @@ static __always_inline void start_counting_pages(struct mapped_pages *mapped, u3
 {
 	struct task_rss_stat *changes = changes_in_thread();
 
-	remember_part(SHARED_PART, space);
+	/* The thread can be moved in the middle of the fault, to a CPU that has counted for it before the trace began. */
+	if (remember_part(SHARED_PART, space) && !bpf_core_field_exists(struct mm_struct___6_1, rss_stat))
+		bpf_loop(MOST_CPUS, remember_cpu, &space, 0);
+	/* The map may have dropped this one. */
 	remember_part(bpf_get_smp_processor_id(), space);
 	mapped->pages = 0;
 	mapped->has_changed = false;

@@ -15,16 +15,11 @@ struct per_cpu_distance {
 };
 MAP(cpu_distance, PERCPU_ARRAY, u32, struct per_cpu_distance, 1, 0);
 
-/* The address of this CPU's copy. */
-__noinline u64 on_this_cpu(u64 variable)
+static __always_inline u64 measured(struct per_cpu_distance *distance)
 {
-	u32 zero = 0;
-	struct per_cpu_distance *distance = bpf_map_lookup_elem(&cpu_distance, &zero);
 	u64 handed_around = 0;
 	struct bpf_array *map;
 
-	if (!distance)
-		return 0;
 	if (!distance->is_known) {
 		distance->map = (u64)&cpu_distance;
 		distance->copy = (u64)distance;
@@ -35,5 +30,23 @@ __noinline u64 on_this_cpu(u64 variable)
 		barrier();
 		distance->is_known = true;
 	}
-	return variable + distance->bytes;
+	return distance->bytes;
+}
+
+/* The address of this CPU's copy. */
+__noinline u64 on_this_cpu(u64 variable)
+{
+	u32 zero = 0;
+	struct per_cpu_distance *distance = bpf_map_lookup_elem(&cpu_distance, &zero);
+
+	return distance ? variable + measured(distance) : 0;
+}
+
+/* The same for any CPU, or 0 if there is none with so high a number. */
+static __always_inline u64 on_cpu(u64 variable, u32 cpu)
+{
+	u32 zero = 0;
+	struct per_cpu_distance *distance = bpf_map_lookup_percpu_elem(&cpu_distance, &zero, cpu);
+
+	return distance ? variable + measured(distance) : 0;
 }

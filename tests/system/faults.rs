@@ -50,13 +50,19 @@ fn a_huge_page_of_a_smaller_size_weighs_that() {
     for &size in &sizes {
         switch(huge_page, "never");
         switch(size, "madvise");
-        let report = trace("sizes");
+        let moved = attached(
+            "malloc-stacks --source faults -f json",
+            "taskset 2 @faulting moves",
+        );
+        let reports = [trace("sizes"), moved.report()];
         switch(size, "never");
         switch(huge_page, "inherit");
-        assert_eq!(
-            report.under("fills_huge"),
-            (4 * huge_page, 4 * huge_page / size)
-        );
+        for report in reports {
+            assert_eq!(
+                report.under("fills_huge"),
+                (4 * huge_page, 4 * huge_page / size)
+            );
+        }
     }
     assert_eq!(trace("sizes").under("fills_huge"), (4 * huge_page, 4));
 }

@@ -1,5 +1,6 @@
 /* Page faults that map more than one page, or none. */
 #include "work.h"
+#include <sched.h>
 #include <setjmp.h>
 
 #define RW (PROT_READ | PROT_WRITE)
@@ -53,6 +54,31 @@ FRAME void sizes(void)
 	fills_small(map_pages(100, RW), 100 * PAGE, PAGE);
 	reads_zeros(map_huge(4 * HUGE), 4 * HUGE, PAGE);
 	reads_zeros(map_pages(100, RW), 100 * PAGE, PAGE);
+}
+
+static void move_to(int cpu)
+{
+	cpu_set_t set = {};
+
+	CPU_SET(cpu, &set);
+	CHECK(!sched_setaffinity(0, sizeof(set), &set));
+}
+
+/*
+ * Started on CPU 1, which has therefore counted some of its pages. It takes its first faults on CPU 0, and the first
+ * thing that CPU 1 counts after that is no fault. Then it fills 4 huge pages there.
+ */
+FRAME void moves(void)
+{
+	char *shared;
+
+	move_to(0);
+	shared = mmap(NULL, PAGE, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CHECK(shared != MAP_FAILED);
+	fills_small(shared, PAGE, PAGE);
+	move_to(1);
+	CHECK(!munmap(shared, PAGE));
+	fills_huge(map_huge(4 * HUGE), 4 * HUGE, PAGE);
 }
 
 /* A child writes to 10 pages of its parent's huge page. */
@@ -143,4 +169,4 @@ FRAME void refused(void)
 	fills_small(map_pages(1, RW), PAGE, PAGE);
 }
 
-SCENARIOS(S(sizes), S(copy_on_write), S(file), S(races), S(reserved), S(on_request), S(refused))
+SCENARIOS(S(sizes), S(moves), S(copy_on_write), S(file), S(races), S(reserved), S(on_request), S(refused))

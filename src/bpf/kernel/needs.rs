@@ -10,13 +10,14 @@ const CURE: &str = "memtap needs Linux 6.1 or later, or a kernel with those part
 
 /// The helpers that came after the ring buffer's. Without one, the verifier would name only its
 /// number.
-const HELPERS: [&str; 6] = [
+const HELPERS: [&str; 7] = [
     "get_current_task_btf",
     "get_func_ip",
     "get_attach_cookie",
     "task_pt_regs",
     "loop",
     "get_func_arg",
+    "map_lookup_percpu_elem",
 ];
 
 /// The newest fields. Any other that a program reads and the kernel lacks is named when loading
