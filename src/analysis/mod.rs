@@ -1,7 +1,21 @@
 //! What is kept of the events: the stacks, and the blocks that are not freed. None of it needs BPF,
 //! and none of it opens a file: what it knows of a process comes from an image.
 
+pub mod classes;
+pub mod heaps;
+pub mod holders;
 pub mod leaks;
 pub mod resident;
 pub mod stacks;
+mod thread_stacks;
 pub mod threads;
+
+use crate::image::ProcessImage;
+use crate::objects::elf::Image;
+use procfs::process::MemoryMap;
+use std::fs::File;
+
+/// None unless it is a mapping of a 64-bit ELF file.
+fn mapped_elf(process: &dyn ProcessImage, mapping: &MemoryMap) -> Option<File> {
+    process.mapped_file(mapping).filter(Image::is_elf64)
+}

@@ -48,7 +48,8 @@ pub struct Stacks {
     /// Of threads that have ended: those that have not been joined, and those that glibc saves for
     /// new threads.
     pub ended: RangeSet<u64>,
-    pub ended_count: usize,
+    /// The thread pointers of those.
+    pub ended_pointers: Vec<u64>,
 }
 
 /// The stacks of the threads with these thread pointers, which are alive, and of all others that
@@ -76,7 +77,7 @@ pub fn stacks(
     };
     let threads = process.thread_ids();
     for list in threads.iter().filter_map(|&tid| process.robust_list(tid)) {
-        for descriptor in search.descriptors_near(list) {
+        for descriptor in descriptors_near(search.reader, list) {
             search.add_with_list(descriptor);
         }
     }
@@ -149,7 +150,8 @@ impl Search<'_> {
     /// Stacks with no guard pages are merged too, so another may end where one begins.
     fn add_from_end(&mut self, mut memory: Range<u64>) {
         while !memory.is_empty() {
-            let found = self.descriptors_in(
+            let found = descriptors_in(
+                self.reader,
                 memory.start.max(memory.end.saturating_sub(NEAR_THE_END))..memory.end,
             );
             let lowest = found
@@ -160,27 +162,6 @@ impl Search<'_> {
                 .filter(|&start| start < memory.end)
                 .unwrap_or(memory.start);
         }
-    }
-
-    /// Those that may have a field at the address.
-    fn descriptors_near(&mut self, address: u64) -> Vec<u64> {
-        const REACH: u64 = 1024;
-        let middle = address - address % REACH;
-        self.descriptors_in(middle.saturating_sub(REACH)..middle.saturating_add(2 * REACH))
-    }
-
-    /// A page that cannot be read, such as a guard, is passed over.
-    fn descriptors_in(&mut self, memory: Range<u64>) -> Vec<u64> {
-        const STEP: usize = 1024;
-        let mut found = Vec::new();
-        for start in memory.step_by(STEP) {
-            found.extend(descriptor::found_in(
-                start,
-                &self.reader.words(start, STEP / 8).unwrap_or_default(),
-            ));
-        }
-        found.truncate(4);
-        found
     }
 
     /// Adds a stack, and returns its start. Adds the others of its list too, which reaches those
@@ -196,7 +177,7 @@ impl Search<'_> {
                 .ok()
                 .and_then(|to| to.checked_sub(LIST))
                 && !self.seen.contains(&next)
-                && self.descriptors_near(next + LIST).contains(&next)
+                && descriptors_near(self.reader, next + LIST).contains(&next)
             {
                 self.add(next);
                 descriptor = next;
@@ -211,7 +192,7 @@ impl Search<'_> {
         let pages = stack_pages(self.reader, thread_pointer)?;
         if is_new && !self.stacks.live.contains(&pages.start) && self.has_ended(descriptor) {
             self.stacks.ended.insert(pages.clone());
-            self.stacks.ended_count += 1;
+            self.stacks.ended_pointers.push(thread_pointer);
         } else if is_new {
             self.stacks.live.insert(pages.clone());
             self.live_count += 1;
@@ -237,4 +218,38 @@ fn stack_pages(reader: &mut WordReader, thread_pointer: u64) -> Option<Range<u64
     let page_size = procfs::page_size();
     Some(block.start.next_multiple_of(page_size)..block.end - block.end % page_size)
         .filter(|pages| !pages.is_empty())
+}
+
+/// The descriptors that may have a field at the address.
+fn descriptors_near(reader: &mut WordReader, address: u64) -> Vec<u64> {
+    const REACH: u64 = 1024;
+    let middle = address - address % REACH;
+    descriptors_in(
+        reader,
+        middle.saturating_sub(REACH)..middle.saturating_add(2 * REACH),
+    )
+}
+
+/// A page that cannot be read, such as a guard, is passed over.
+fn descriptors_in(reader: &mut WordReader, memory: Range<u64>) -> Vec<u64> {
+    const STEP: usize = 1024;
+    let mut found = Vec::new();
+    for start in memory.step_by(STEP) {
+        found.extend(descriptor::found_in(
+            start,
+            &reader.words(start, STEP / 8).unwrap_or_default(),
+        ));
+    }
+    found.truncate(4);
+    found
+}
+
+/// For a thread that is not stopped. Only glibc's can be found this way.
+pub fn thread_pointer_of(
+    process: &dyn ProcessImage,
+    reader: &mut WordReader,
+    tid: i32,
+) -> Option<u64> {
+    let descriptor = *descriptors_near(reader, process.robust_list(tid)?).first()?;
+    descriptor::thread_pointer(reader, descriptor)
 }

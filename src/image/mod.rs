@@ -150,7 +150,7 @@ pub trait SharedMemory {
     fn read(&self, address: u64, bytes: &mut [u8]) -> std::io::Result<()>;
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ThreadState {
     pub cursor: Cursor,
     pub thread_pointer: u64,

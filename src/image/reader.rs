@@ -57,6 +57,11 @@ impl WordReader {
             .collect()
     }
 
+    /// The next word comes from the process, even if its page has been read before.
+    pub fn forget(&mut self) {
+        self.words.clear();
+    }
+
     fn load(&mut self, address: u64) -> Result<u64> {
         let page_size = procfs::page_size();
         let held = size_of_val(&self.words[..]) as u64;

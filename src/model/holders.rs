@@ -43,3 +43,13 @@ pub struct Holder {
     /// Largest first. What is too small or too deep to be listed is still in `bytes` and `count`.
     pub children: Vec<Holder>,
 }
+
+impl Holder {
+    /// Of the steps with a type and half of the bytes: the one with the most blocks, and rather an
+    /// object than the buffer that it points to.
+    pub fn most_telling_step(&self) -> Option<&Self> {
+        let path = std::iter::successors(self.children.first(), |step| step.children.first());
+        let steps = path.filter(|step| step.class.is_some() && 2 * step.bytes >= self.bytes);
+        steps.max_by_key(|step| (!step.children.is_empty(), step.own_count))
+    }
+}

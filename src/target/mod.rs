@@ -8,6 +8,7 @@ mod memory;
 mod proc;
 pub mod ptracer;
 mod selection;
+mod spare_memory;
 
 pub use crate::image::Mapping;
 pub use crate::task::{Status, proc_path, stat};
@@ -18,3 +19,4 @@ pub use live::{Live, LiveProcesses};
 pub use memory::Memory;
 pub use proc::*;
 pub use selection::{Selection, Target, cgroup_dir, cgroup_id, cgroup_members};
+pub use spare_memory::spare_memory;

@@ -13,15 +13,11 @@ use std::ops::Range;
 /// From a chunk's start to its block. It is the alignment of both, too.
 pub const HEADER: u64 = 16;
 pub const SMALLEST_CHUNK: u64 = 32;
-const PREVIOUS_IN_USE: u64 = 1;
 pub const FLAGS: u64 = 7;
-/// Stands for a word that cannot be read. It is not aligned, so it is taken for no link and no
-/// pointer.
-pub const UNKNOWN_WORD: u64 = 1;
-
 /// Every arena but the first lives in heaps of this size and alignment.
 const HEAP_BYTES: u64 = 64 << 20;
 const MOST_ARENAS: usize = 1 << 14;
+const TRIES: usize = 64;
 
 // What comes before an arena's bins differs between versions, so its fields are counted from the
 // bins.
@@ -50,16 +46,7 @@ pub struct Arena {
 pub struct Span {
     pub chunks: Range<u64>,
     /// The arena's last chunk, from which it grows, if that is in this span.
-    top: Option<u64>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Chunk {
-    pub address: u64,
-    pub size: u64,
-    /// A chunk in a fast bin or in a thread's cache is marked as in use.
-    pub is_free: bool,
-    pub first_word: u64,
+    pub top: Option<u64>,
 }
 
 /// The data of the C library, or of the program if that is linked into it.
@@ -177,6 +164,28 @@ impl Arena {
 
     /// Fails unless they add up to what the arena says that it has taken from the kernel.
     pub fn spans(&self, reader: &mut WordReader) -> Result<Vec<Span>> {
+        // The top moves with every call, so it may have moved between two reads.
+        for _ in 0..TRIES {
+            reader.forget();
+            let first = self.spans_now(reader);
+            reader.forget();
+            let same_memory = |one: &Span, other: &Span| {
+                one.chunks == other.chunks && one.chunks.end.is_multiple_of(procfs::page_size())
+            };
+            if let (Ok(first), Ok(second)) = (first, self.spans_now(reader))
+                && first.len() == second.len()
+                && first
+                    .iter()
+                    .zip(&second)
+                    .all(|(one, other)| same_memory(one, other))
+            {
+                return Ok(second);
+            }
+        }
+        self.spans_now(reader)
+    }
+
+    fn spans_now(&self, reader: &mut WordReader) -> Result<Vec<Span>> {
         let top = reader.word(self.bins - TOP_BEFORE_BINS)?;
         let taken = reader.word(self.bins + SYSTEM_BYTES)?;
         if taken == 0 {
@@ -221,55 +230,5 @@ impl Arena {
             "an arena's heaps do not add up to its size"
         );
         Ok(spans)
-    }
-}
-
-impl Span {
-    /// Visits the chunks that start before `until`, in order. Fails, after some of them, unless
-    /// they fit together.
-    pub fn walk(
-        &self,
-        reader: &mut WordReader,
-        until: u64,
-        mut visit: impl FnMut(Chunk),
-    ) -> Result<()> {
-        // A span that the arena has grown out of ends in a header with no size.
-        let last = self.top.unwrap_or(self.chunks.end - HEADER);
-        let mut address = self.chunks.start;
-        let mut size = reader.word(address + 8)? & !FLAGS;
-        while address < last.min(until) {
-            let fits = size >= HEADER && size.is_multiple_of(HEADER) && size <= last - address;
-            ensure!(fits, "its chunks do not fit together");
-            // The program may have protected the block, and not the header before it.
-            let first_word = reader.word(address + HEADER).unwrap_or(UNKNOWN_WORD);
-            let next = address + size;
-            let next_size = reader.word(next + 8)?;
-            let is_free = next_size & PREVIOUS_IN_USE == 0;
-            ensure!(
-                !is_free || reader.word(next)? == size,
-                "a free chunk has two sizes"
-            );
-            visit(Chunk {
-                address,
-                size,
-                is_free,
-                first_word,
-            });
-            address = next;
-            size = next_size & !FLAGS;
-        }
-        if Some(address) == self.top {
-            ensure!(
-                address.checked_add(size) == Some(self.chunks.end),
-                "an arena's top is not at its end"
-            );
-            visit(Chunk {
-                address,
-                size,
-                is_free: true,
-                first_word: 0,
-            });
-        }
-        Ok(())
     }
 }

@@ -1,10 +1,11 @@
 //! The free chunks that are marked as in use: those in the fast bins, and those in the threads'
 //! caches.
 
-use super::arena::{Arena, Chunk, FAST_BINS, FLAGS, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
-use super::links::LinkList;
+use super::arena::{Arena, FAST_BINS, FLAGS, HEADER, SMALLEST_CHUNK, TOP_BEFORE_BINS};
+use super::chunks::Chunk;
+use super::links::{LinkList, LinkTable};
 use crate::image::WordReader;
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use rangemap::RangeSet;
 
 /// A thread's cache has a list for each of this many small sizes.
@@ -81,7 +82,7 @@ fn is_link(link: u64, heaps: &RangeSet<u64>) -> bool {
 pub struct Finder {
     heaps: RangeSet<u64>,
     /// The first chunk of each fast bin that has one.
-    fast_bins: Vec<Cached>,
+    fast_bins: Vec<u64>,
     /// A bit for each size that has such a bin.
     fast_sizes: u32,
     is_scrambled: bool,
@@ -105,10 +106,11 @@ impl Finder {
             let bins = arena.bins - TOP_BEFORE_BINS - 8 * FAST_BINS;
             for index in 0..FAST_BINS {
                 let first = reader.word(bins + 8 * index)?;
-                if first != 0 {
-                    ensure!(is_link(first, heaps), "a fast bin leads out of the heap");
-                    finder.is_scrambled |= !is_link(reader.word(first + HEADER)?, heaps);
-                    finder.fast_bins.push((first, size_of_bin(index)));
+                if first != 0 && is_link(first, heaps) {
+                    let link = reader.word(first + HEADER)?;
+                    finder.is_scrambled |=
+                        !is_link(link, heaps) && is_link(unscrambled(link, first), heaps);
+                    finder.fast_bins.push(first);
                     finder.fast_sizes |= 1 << index;
                 }
             }
@@ -128,7 +130,7 @@ impl Finder {
             // This only keeps the list short, so it does without the search of the heaps that
             // `is_link` makes.
             if next.is_multiple_of(HEADER) && next >> 48 == 0 {
-                self.links.add(chunk.address, next);
+                self.links.add(chunk.address, next | index);
             }
         } else if let Some(cache) = Cache::in_chunk_of(chunk.size) {
             self.caches.push((chunk.address + HEADER, cache));
@@ -136,7 +138,7 @@ impl Finder {
     }
 
     /// A thread's cache is a block like any other, and is known by the fact that all its lists hold
-    /// together. This reads the process, so call it during the pause.
+    /// together.
     pub fn in_caches(&self, reader: &mut WordReader) -> Vec<Cached> {
         let mut found: Vec<_> = self
             .caches
@@ -190,18 +192,29 @@ impl Finder {
         Some(found)
     }
 
-    /// This is slow, and reads nothing, so the process may run.
-    pub fn in_fast_bins(self) -> Result<Vec<Cached>> {
+    pub fn in_fast_bins(self) -> Vec<Cached> {
         let mut links = self.links.into_table();
         let mut found = Vec::new();
-        for (mut chunk, size) in self.fast_bins {
-            while chunk != 0 {
-                found.push((chunk, size));
-                chunk = links
-                    .take(chunk)
-                    .context("a fast bin leads to no free chunk")?;
+        let mut is_torn = false;
+        for first in self.fast_bins {
+            is_torn |= !take_list(&mut links, first, &mut found);
+        }
+        // The first chunks of a bin have been handed out since, and the rest is still there. Only
+        // the allocator has pointers to the starts of chunks.
+        if is_torn {
+            for chunk in links.linked() {
+                take_list(&mut links, chunk, &mut found);
             }
         }
-        Ok(found)
+        found
     }
+}
+
+/// Returns whether it came to the end of the list. A link has the number of its bin in its low bits.
+fn take_list(links: &mut LinkTable, mut chunk: u64, found: &mut Vec<Cached>) -> bool {
+    while let Some(link) = links.take(chunk) {
+        found.push((chunk, size_of_bin(link % HEADER)));
+        chunk = link - link % HEADER;
+    }
+    chunk == 0
 }

@@ -8,8 +8,7 @@ use foldhash::HashMap;
 
 /// A chunk can start at 64 places in this many bytes.
 const STRETCH_BYTES: u64 = 64 * HEADER;
-/// No link has this value, since they are aligned.
-const TAKEN: u64 = 1;
+const TAKEN: u64 = u64::MAX;
 
 struct Stretch {
     /// A bit for each place where one of the chunks starts.
@@ -61,15 +60,35 @@ pub struct LinkTable {
 }
 
 impl LinkTable {
-    /// Each link is given only once, so a list that goes round in a circle comes to an end.
-    pub fn take(&mut self, chunk: u64) -> Option<u64> {
+    fn index_of(&self, chunk: u64) -> Option<usize> {
         let (number, bit) = place_of(chunk);
         let stretch = self
             .stretches
             .get(&number)
-            .filter(|stretch| stretch.places & bit != 0)?;
-        let index = stretch.first + (stretch.places & (bit - 1)).count_ones() as usize;
+            .filter(|it| it.places & bit != 0)?;
+        Some(stretch.first + (stretch.places & (bit - 1)).count_ones() as usize)
+    }
+
+    /// Whether it has been taken or not.
+    fn has(&self, chunk: u64) -> bool {
+        self.index_of(chunk).is_some()
+    }
+
+    /// Each link is given only once, so a list that goes round in a circle comes to an end.
+    pub fn take(&mut self, chunk: u64) -> Option<u64> {
+        let index = self.index_of(chunk)?;
         Some(std::mem::replace(&mut self.links[index], TAKEN)).filter(|&link| link != TAKEN)
+    }
+
+    /// The chunks that have not been taken and lead to another of the table's.
+    pub fn linked(&self) -> Vec<u64> {
+        let starts = self.stretches.keys().map(|number| number * STRETCH_BYTES);
+        let chunks =
+            starts.flat_map(|start| (start..start + STRETCH_BYTES).step_by(HEADER as usize));
+        let link_of = |chunk| Some(self.links[self.index_of(chunk)?]).filter(|&link| link != TAKEN);
+        chunks
+            .filter(|&chunk| link_of(chunk).is_some_and(|link| self.has(link)))
+            .collect()
     }
 }
 

@@ -1,7 +1,8 @@
 //! Goes through the whole of glibc's heap, and lists what is in use and what is free.
 
-use super::arena::{HEADER, SMALLEST_CHUNK, UNKNOWN_WORD, arenas, library_data};
+use super::arena::{HEADER, SMALLEST_CHUNK, arenas, library_data};
 use super::cached::{Cached, Finder};
+use super::chunks::UNKNOWN_WORD;
 use super::mapped::{self, Mapped};
 use super::parameters;
 use crate::allocators::heap::{Block, Census, Framing, Listing};
@@ -72,10 +73,16 @@ pub fn list(
             .filter(|it| it.inode == 0 && it.perms.contains(MMPermissions::PRIVATE))
     };
     let mut room = anonymous().map(image::range_of).collect::<RangeSet<u64>>();
+    let mut taken = mappings
+        .iter()
+        .map(image::range_of)
+        .collect::<RangeSet<u64>>();
+    room.iter().for_each(|range| taken.remove(range.clone()));
     let mut heaps = RangeSet::new();
     for pages in spans.iter().map(|span| whole_pages(&span.chunks)) {
+        // It can have grown since the mappings were listed.
         ensure!(
-            !pages.is_empty() && room.gaps(&pages).next().is_none(),
+            !pages.is_empty() && !taken.overlaps(&pages) && !heaps.overlaps(&pages),
             "an arena is not all in one piece"
         );
         room.remove(pages.clone());
@@ -95,6 +102,9 @@ pub fn list(
         .collect();
     let mut census = Census::new(memory, &reader.page_map, mappings, most_blocks)?;
     census.arenas = Some(arenas.len());
+    census
+        .structures
+        .extend(arenas.iter().map(|arena| arena.range()));
     let mut finder = Finder::new(reader, &arenas, &census.split.memory)?;
 
     let mut mapped_sizes = HashMap::default();
@@ -105,7 +115,7 @@ pub fn list(
     }
     let mut free = Vec::new();
     for span in &spans {
-        span.walk(
+        let passed_over = span.walk(
             reader,
             u64::MAX,
             #[inline(always)]
@@ -118,6 +128,7 @@ pub fn list(
                 }
             },
         )?;
+        census.unknown.extend(passed_over);
     }
     let cached = finder.in_caches(reader);
     Ok(Some(Chunks {
@@ -157,8 +168,9 @@ impl Listing for Chunks {
             mut cached,
             mapped_sizes,
         } = *self;
-        cached.extend(finder.in_fast_bins()?);
+        cached.extend(finder.in_fast_bins());
         cached.sort_unstable();
+        cached.dedup();
         for (address, size) in &mut cached {
             // From 2.43, a thread's cache can keep a mapped chunk too.
             if let Some(&mapped_size) = mapped_sizes.get(address) {

@@ -5,7 +5,7 @@ use super::arena::{Arena, HEADER};
 use super::parameters::Stated;
 use super::subset;
 use crate::image::{Page, WordReader};
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use rangemap::RangeSet;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +14,8 @@ use std::ops::Range;
 const IS_MAPPED: u64 = 2;
 /// Of a block that has been moved. It limits the search for its header.
 const LARGEST_ALIGNMENT: u64 = 4 << 20;
+/// The largest block that a program can keep on mapping anew, before glibc moves such to the heap.
+const MOST_CHANGE: u64 = 32 << 20;
 
 #[derive(Clone)]
 pub struct Mapped {
@@ -93,9 +95,12 @@ pub fn chunks(
             search.try_at(run.start);
         }
     }
-    Err(search
-        .failure
-        .unwrap_or_else(|| anyhow!("its mapped blocks do not add up to what it states")))
+    match search.failure.take() {
+        Some(failure) => Err(failure),
+        None => search
+            .choose_despite_changes()
+            .context("its mapped blocks do not add up to what it states"),
+    }
 }
 
 /// What is done with the pages inside a candidate.
@@ -228,6 +233,26 @@ impl Search<'_> {
             .find_map(|drift| self.choose(drift))
     }
 
+    /// A process that runs can map and unmap a few between our reads. Those that are well placed
+    /// are then taken for real, if they come near to the stated sum.
+    fn choose_despite_changes(&self) -> Option<Vec<Mapped>> {
+        let mut taken = RangeSet::new();
+        let mut chunks = Vec::new();
+        for (_, chunk) in self
+            .ranked()
+            .into_iter()
+            .filter(|&(good_ends, _)| good_ends > 0)
+        {
+            if !taken.overlaps(&chunk.pages) {
+                taken.insert(chunk.pages.clone());
+                chunks.push(chunk.clone());
+            }
+        }
+        let bytes: u64 = taken.iter().map(|pages| pages.end - pages.start).sum();
+        (bytes.abs_diff(self.stated.bytes) <= MOST_CHANGE.max(self.stated.bytes / 20))
+            .then_some(chunks)
+    }
+
     /// The real chunks, if they are all among the candidates. Their sum may be up to `drift` short
     /// of the stated pages.
     fn choose(&self, drift: u64) -> Option<Vec<Mapped>> {
@@ -236,23 +261,7 @@ impl Search<'_> {
         if self.candidates.len() < count {
             return None;
         }
-        // The kernel puts a new mapping against an old one, so a real chunk mostly has a neighbour
-        // or a border at each end.
-        let ends: BTreeSet<u64> = self
-            .candidates
-            .values()
-            .map(|chunk| chunk.pages.end)
-            .collect();
-        let mut candidates: Vec<&Mapped> = self.candidates.values().collect();
-        candidates.sort_by_cached_key(|Mapped { pages, .. }| {
-            let starts_well = self.borders.contains(&pages.start) || ends.contains(&pages.start);
-            let ends_well =
-                self.borders.contains(&pages.end) || self.candidates.contains_key(&pages.end);
-            Reverse((
-                u8::from(starts_well) + u8::from(ends_well),
-                pages.end - pages.start,
-            ))
-        });
+        let candidates: Vec<_> = self.ranked().into_iter().map(|(_, chunk)| chunk).collect();
         let ranges: Vec<_> = candidates.iter().map(|chunk| chunk.pages.clone()).collect();
         let chosen = subset::choose(&ranges, count, bytes.saturating_sub(drift)..=bytes)?;
         Some(
@@ -261,5 +270,26 @@ impl Search<'_> {
                 .map(|index| candidates[index].clone())
                 .collect(),
         )
+    }
+
+    /// The likeliest first. The kernel puts a new mapping against an old one, so a real chunk
+    /// mostly has a neighbour or a border at each end. Each comes with the number of such ends.
+    fn ranked(&self) -> Vec<(u8, &Mapped)> {
+        let ends: BTreeSet<u64> = self
+            .candidates
+            .values()
+            .map(|chunk| chunk.pages.end)
+            .collect();
+        let mut ranked = Vec::new();
+        for chunk @ Mapped { pages, .. } in self.candidates.values() {
+            let starts_well = self.borders.contains(&pages.start) || ends.contains(&pages.start);
+            let ends_well =
+                self.borders.contains(&pages.end) || self.candidates.contains_key(&pages.end);
+            ranked.push((u8::from(starts_well) + u8::from(ends_well), chunk));
+        }
+        ranked.sort_by_key(|&(good_ends, chunk)| {
+            Reverse((good_ends, chunk.pages.end - chunk.pages.start))
+        });
+        ranked
     }
 }

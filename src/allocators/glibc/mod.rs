@@ -2,6 +2,7 @@
 
 mod arena;
 mod cached;
+mod chunks;
 mod free_periods;
 mod links;
 mod listing;

@@ -33,7 +33,7 @@ pub fn add_arenas(
                     free.push(chunk.address + HEADER..chunk.address + chunk.size);
                 }
             });
-            if walked.is_ok() && trusts_free_chunks {
+            if walked.is_ok_and(|passed_over| passed_over.is_empty()) && trusts_free_chunks {
                 dead.extend(free);
             }
         }

@@ -92,8 +92,6 @@ pub struct BlockList {
 }
 
 impl BlockList {
-    pub const BYTES_PER_BLOCK: u64 = size_of::<Entry>() as u64;
-
     pub fn with_room_for(blocks: usize) -> Self {
         Self {
             room: blocks,

@@ -88,6 +88,17 @@ impl Resident {
         Ok(())
     }
 
+    /// The two have no page in common.
+    pub fn append(&mut self, other: Self) {
+        for (runs, more) in [
+            (&mut self.all, other.all),
+            (&mut self.private, other.private),
+        ] {
+            runs.extend(more);
+            runs.sort_by_key(|run| run.start);
+        }
+    }
+
     pub fn amount(&self) -> Amount {
         self.amount_in(&(0..u64::MAX))
     }

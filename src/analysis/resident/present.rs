@@ -1,7 +1,7 @@
 //! Which allocators a process has, whether or not their heaps can be read.
 
-use super::mapped_elf;
 use crate::allocators::{self, ALLOCATORS, Allocator};
+use crate::analysis::mapped_elf;
 use crate::image::ProcessImage;
 use crate::objects::elf::{Image, section};
 use foldhash::HashSet;

@@ -12,7 +12,6 @@ mod marks;
 mod origins;
 mod pointers;
 mod scan;
-mod stacks;
 mod written;
 
 pub use holders::Holders;

@@ -3,13 +3,13 @@
 
 use super::origins::Origin;
 use super::pointers::{CHUNK, Pointers, WORDS};
-use super::stacks::{Revival, ThreadStacks, Unused};
 use super::written::Written;
 use super::{Placed, exited_threads, range_of};
 use crate::allocators::glibc::FreePeriods;
 use crate::allocators::{ALLOCATORS, Arenas, FindTables};
 use crate::analysis::leaks::{Block, Heap};
 use crate::analysis::stacks::StackIndex;
+use crate::analysis::thread_stacks::{Revival, ThreadStacks, Unused};
 use crate::analysis::threads::words_around;
 use crate::arch::as_bytes;
 use crate::arch::descriptor;

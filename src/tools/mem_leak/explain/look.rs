@@ -1,16 +1,24 @@
 //! Reads one process, and decides when it has to stand still for that.
 
-use crate::analysis::resident::Reading;
+use super::pauses::{Pauses, hold, stopped};
+use crate::analysis::classes::Classes;
+use crate::analysis::heaps::Heaps;
+use crate::analysis::holders::{self, Doubt, Files, Running, Threads, TooLarge};
+use crate::analysis::resident;
+use crate::files::Root;
 use crate::image::ProcessImage;
-use crate::model::ProcessUsage;
+use crate::limits::Limits;
+use crate::model::{PartKind, ProcessUsage};
+use crate::objects::symbols::DebugFiles;
 use crate::run::Run;
-use crate::target::ptracer::{Busy, NoDeadlines, Ptracer, Scope};
-use crate::target::{self, Live};
+use crate::target::{self, Live, proc_path};
+use crate::text::human_bytes;
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A heap that changes while it is read does not add up, and is read again.
+/// A heap that has changed too much while it was read does not add up, and is read again.
 const TRIES: usize = 3;
 
 /// What the command line says about the reading.
@@ -31,89 +39,194 @@ pub fn at_process(pid: i32, how: &How, run: &Run) -> Result<ProcessUsage> {
         "it is a kernel thread, and has no memory of its own; try `mem-leak --kernel`"
     );
     // A 32-bit program has all its memory down there, and no heap that could be read.
-    if how.may_hold && mappings.iter().any(|mapping| mapping.range.end > 1 << 32) {
-        match read_paused(pid, run) {
-            Ok((reading, pause)) => {
-                let paused_s = Some(pause.as_micros() as f64 / 1e6);
-                return Ok(ProcessUsage {
-                    paused_s,
-                    ..reading.finish()
-                });
-            }
-            Err(_) if target::live_thread(pid, 0).is_none() => {}
-            Err(error) => run.log.warn(format!(
-                "cannot pause process {pid}: {error:#}; it is read while it runs"
-            )),
-        }
+    let may_hold = how.may_hold && mappings.iter().any(|mapping| mapping.range.end > 1 << 32);
+    let process = Live::of_process(pid).context("it has exited")?;
+    let mut look = Look::new(&process, Root::at(proc_path(tid, "root")).ok(), how, run)?;
+    if how.pause && may_hold {
+        let (reading, pause) =
+            read_paused(pid, &mut look).context("cannot pause it; leave out --pause")?;
+        return Ok(with_pause(look.finish(reading, None), Some(pause)));
     }
-    let mut reading = take_reading(pid, &[])?;
-    for _ in 1..TRIES {
-        if reading.is_torn() {
-            reading = take_reading(pid, &[])?;
-        }
-    }
-    Ok(reading.finish())
+    let mut pauses = Pauses::new(pid, &process, may_hold, run);
+    let threads = pauses.threads(false)?;
+    let reading = look.read(threads, Some(&pauses))?;
+    let usage = look.finish(reading, Some(&mut pauses));
+    ensure!(
+        process.is_intact() || target::live_thread(pid, 0).is_some(),
+        "it has exited"
+    );
+    Ok(with_pause(usage, pauses.longest))
 }
 
 /// For an image that stands still, such as a core file.
-pub fn at_image(image: Box<dyn ProcessImage>, _how: &How, _run: &Run) -> Result<ProcessUsage> {
-    let thread_pointers: Vec<u64> = image
-        .thread_states()
-        .iter()
-        .flatten()
-        .map(|state| state.thread_pointer)
-        .collect();
-    Ok(Reading::take(image, &thread_pointers)?.finish())
+pub fn at_image(image: &dyn ProcessImage, how: &How, run: &Run) -> Result<ProcessUsage> {
+    let mut look = Look::new(image, None, how, run)?;
+    let threads = still_threads(image)?;
+    let reading = look.read(threads, None)?;
+    Ok(look.finish(reading, None))
 }
 
-fn take_reading(pid: i32, thread_pointers: &[u64]) -> Result<Reading> {
-    Reading::take(
-        Box::new(Live::of_process(pid).context("it has exited")?),
-        thread_pointers,
-    )
-}
-
-/// Also returns how long the process stood still in all.
-fn read_paused(pid: i32, run: &Run) -> Result<(Reading, Duration)> {
-    let busy = Busy::default();
-    let ptracer = Ptracer::start(run.limits.hold, Box::new(NoDeadlines), busy.clone())?;
-    let mut paused = Duration::ZERO;
-    let mut read = || {
-        let since = Instant::now();
-        let threads = ptracer.pause(pid);
-        let thread_pointers: Vec<u64> = threads
-            .iter()
-            .filter_map(|it| Some(it.state.as_ref()?.thread_pointer))
-            .collect();
-        let reading = busy.during(|| take_reading(pid, &thread_pointers));
-        let stood_still = ptracer.unpause(pid);
-        paused += since.elapsed();
-        reading.map(|reading| (reading, stood_still))
-    };
-    let result = ptracer
-        .seize(
-            pid,
-            Scope {
-                children: false,
-                scans: false,
-            },
-        )
-        .and_then(|()| {
-            let (first, stood_still) = read()?;
-            // A thread that is stopped inside the allocator can leave the heap half changed.
-            if first.is_torn() || !stood_still {
-                std::thread::sleep(Duration::from_millis(5));
-                return read();
-            }
-            Ok((first, stood_still))
-        });
-    ptracer.let_go();
-    let (reading, stood_still) = result?;
-    if !stood_still {
-        run.log.warn(format!(
-            "process {pid} ran for a part of the time that it was read, so its figures may not \
-             add up"
-        ));
+fn with_pause(usage: ProcessUsage, pause: Option<Duration>) -> ProcessUsage {
+    ProcessUsage {
+        paused_s: pause.map(|pause| pause.as_micros() as f64 / 1e6),
+        ..usage
     }
-    Ok((reading, paused))
+}
+
+fn still_threads(image: &dyn ProcessImage) -> Result<Threads> {
+    let states = image.thread_states();
+    let mut threads = Threads::default();
+    threads.has_all_registers = !states.is_empty() && states.iter().all(Option::is_some);
+    let states = states.into_iter().flatten().map(stopped).collect();
+    threads.add(image, &image.plain_mappings()?, states, || true)?;
+    Ok(threads)
+}
+
+/// Also returns how long the process stood still.
+fn read_paused<'a>(pid: i32, look: &mut Look<'a>) -> Result<(Reading<'a>, Duration)> {
+    let run = look.run;
+    hold(pid, run, |ptracer, busy| {
+        let start = Instant::now();
+        let paused = ptracer.pause_all(pid);
+        let reading = busy.during(|| look.read(still_threads(&Live::paused(pid, &paused))?, None));
+        let stood_still = ptracer.unpause(pid) && !paused.is_empty();
+        ensure!(stood_still, "it ran for a part of the time");
+        Ok((reading?, start.elapsed()))
+    })?
+}
+
+struct Look<'a> {
+    process: &'a dyn ProcessImage,
+    run: &'a Run,
+    classes: Classes<'a>,
+    files: Files,
+    /// What the holders may take.
+    memory: u64,
+}
+
+/// All that a process has to stand still for, if it is to give one still picture.
+struct Reading<'a> {
+    usage: ProcessUsage,
+    /// None if no heap is split.
+    holders: Option<Result<holders::Reading<'a>>>,
+}
+
+impl<'a> Look<'a> {
+    fn new(
+        process: &'a dyn ProcessImage,
+        root: Option<Root>,
+        how: &How,
+        run: &'a Run,
+    ) -> Result<Self> {
+        let mappings = process
+            .plain_mappings()
+            .context("cannot read its mappings")?;
+        // The target may still be growing, and needs its share of what is left.
+        let memory = run.limits.memory.min(target::spare_memory() / 2);
+        Ok(Self {
+            process,
+            run,
+            classes: Classes::new(process, &mappings),
+            files: Files {
+                debug_files: DebugFiles::new(&how.debug_dirs, run.log.clone()),
+                root: root.map(Arc::new),
+                budget: Limits {
+                    memory,
+                    ..run.limits
+                }
+                .file_bytes(),
+            },
+            memory,
+        })
+    }
+
+    fn read(&mut self, threads: Threads, running: Option<&dyn Running>) -> Result<Reading<'a>> {
+        let most_blocks = holders::most_blocks(self.memory);
+        let mut heaps = Heaps::list(self.process, most_blocks)?;
+        for _ in 1..TRIES {
+            if running.is_some() && heaps.is_torn() {
+                drop(heaps);
+                heaps = Heaps::list(self.process, most_blocks)?;
+            }
+        }
+        let classes = &mut self.classes;
+        let usage = resident::usage(
+            self.process,
+            &mut heaps,
+            classes,
+            &threads.thread_pointers(),
+        )?;
+        let has_heap = heaps.split().next().is_some();
+        let files = &mut self.files;
+        let holders = has_heap.then(|| {
+            holders::Reading::take(
+                self.process,
+                heaps,
+                threads,
+                running,
+                classes,
+                files,
+                self.memory,
+            )
+        });
+        Ok(Reading { usage, holders })
+    }
+
+    fn finish(mut self, reading: Reading<'a>, running: Option<&mut dyn Running>) -> ProcessUsage {
+        let Reading { mut usage, holders } = reading;
+        let pid = usage.pid;
+        let finish =
+            |reading: holders::Reading<'_>| reading.finish(running, &self.classes, &mut self.files);
+        match holders.map(|reading| reading.and_then(finish)) {
+            None => {}
+            Some(Ok(found)) => {
+                let parts = usage
+                    .parts
+                    .iter()
+                    .filter(|part| part.kind == PartKind::HeapUsed);
+                let in_use: u64 = parts.map(|part| part.bytes).sum();
+                let placed = found.holders.iter().map(|holder| holder.bytes).sum();
+                usage.unplaced_bytes = in_use.saturating_sub(placed);
+                usage.holders = Some(found.holders);
+                if let Some(doubt) = found.doubt {
+                    self.run.log.warn(format!(
+                        "nothing was seen to point to some blocks of process {pid}, but they are \
+                         not called lost, because {}",
+                        reason(doubt)
+                    ));
+                }
+            }
+            Some(Err(error)) => {
+                let cure = self.cure(&error);
+                self.run.log.warn(format!(
+                    "cannot say who holds the heap of process {pid}: {error:#}{cure}"
+                ));
+            }
+        }
+        usage
+    }
+
+    fn cure(&self, error: &anyhow::Error) -> String {
+        let size = human_bytes(self.memory);
+        if !error.is::<TooLarge>() {
+            String::new()
+        } else if self.memory == self.run.limits.memory {
+            format!(" for {size}; raise --max-memory")
+        } else {
+            format!(
+                " for {size}, which is half of what the machine or the tool's cgroup has left; \
+                 run the tool in another cgroup, or explain a core on another machine"
+            )
+        }
+    }
+}
+
+fn reason(doubt: Doubt) -> &'static str {
+    match doubt {
+        Doubt::HiddenPages => "some pages that may hold pointers are in swap, or cannot be read",
+        Doubt::UnseenRegisters => {
+            "the registers of some threads could not be seen; that takes ptrace"
+        }
+        Doubt::Unsettled => "the process kept moving its pointers; --pause gives one still picture",
+    }
 }

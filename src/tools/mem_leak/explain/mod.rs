@@ -2,6 +2,7 @@
 
 mod advice;
 mod look;
+mod pauses;
 mod watch;
 
 pub use look::How;

@@ -3,15 +3,16 @@
 //! Only what the compiler wrote into a file is ever shown, so none of the target's own data can get
 //! into a report.
 
-use super::mapped_elf;
 use crate::image::{self, Page, ProcessImage, WordReader};
 use crate::objects::elf::Image;
 use crate::objects::symbols::demangle;
 use crate::text::until_nul;
 use foldhash::HashMap;
+use indexmap::IndexSet;
 use object::{Object, ObjectSegment, ObjectSymbol};
-use procfs::process::MemoryMap;
+use procfs::process::{MMPermissions, MemoryMap};
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 const LONGEST_NAME: usize = 1024;
@@ -20,33 +21,76 @@ const MOST_SYMBOL_BYTES: u64 = 512 << 20;
 /// description.
 const BEFORE_FUNCTIONS: u64 = 16;
 
-pub struct TypeNames<'a> {
+/// Blocks can start with any number of different pointers to constants. No more are looked up.
+const MOST_WORDS: usize = 1 << 18;
+
+/// The default is that of a block with no vtable.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct ClassId(u16);
+
+pub struct Classes<'a> {
     process: &'a dyn ProcessImage,
-    mappings: &'a [MemoryMap],
+    /// Those of files.
+    mappings: Vec<MemoryMap>,
+    ranges: Vec<Range<u64>>,
     reader: Option<WordReader>,
-    known: HashMap<u64, Option<String>>,
+    known: HashMap<u64, ClassId>,
+    names: IndexSet<String>,
     /// By inode: the vtables that a file has symbols for, by their offset in it.
     vtables: HashMap<u64, HashMap<u64, Vec<u8>>>,
 }
 
-impl<'a> TypeNames<'a> {
-    pub fn new(process: &'a dyn ProcessImage, mappings: &'a [MemoryMap]) -> Self {
+impl<'a> Classes<'a> {
+    pub fn new(process: &'a dyn ProcessImage, mappings: &[MemoryMap]) -> Self {
+        let is_of_file = |it: &&MemoryMap| it.inode != 0 && !image::is_named_as_shared_memory(it);
+        let mappings: Vec<_> = mappings.iter().filter(is_of_file).cloned().collect();
+        let data = mappings
+            .iter()
+            .filter(|it| !it.perms.contains(MMPermissions::SHARED));
         Self {
             process,
+            ranges: data
+                .map(image::range_of)
+                .collect::<rangemap::RangeSet<u64>>()
+                .into_iter()
+                .collect(),
             mappings,
             reader: WordReader::of(process).ok(),
             known: HashMap::default(),
+            names: IndexSet::new(),
             vtables: HashMap::default(),
         }
     }
 
-    /// None if the address is not a vtable's.
-    pub fn of_vtable(&mut self, address: u64) -> Option<String> {
-        if !self.known.contains_key(&address) {
-            let name = self.look_up(address);
-            self.known.insert(address, name);
+    /// The class of a block that starts with this word.
+    #[inline]
+    pub fn of_first_word(&mut self, word: u64) -> ClassId {
+        let range = || {
+            self.ranges
+                .get(self.ranges.partition_point(|it| it.end <= word))
+        };
+        if word == 0 || !word.is_multiple_of(8) || range().is_none_or(|it| word < it.start) {
+            return ClassId::default();
         }
-        self.known[&address].clone()
+        match self.known.get(&word) {
+            Some(&class) => class,
+            None if self.known.len() == MOST_WORDS => ClassId::default(),
+            None => self.learn(word),
+        }
+    }
+
+    fn learn(&mut self, word: u64) -> ClassId {
+        let number = self
+            .look_up(word)
+            .map_or(0, |name| self.names.insert_full(name).0 + 1);
+        let class = ClassId(number.try_into().unwrap_or(0));
+        self.known.insert(word, class);
+        class
+    }
+
+    /// Demangled, and in full.
+    pub fn name(&self, class: ClassId) -> Option<&str> {
+        Some(&self.names[usize::from(class.0.checked_sub(1)?)])
     }
 
     fn look_up(&mut self, address: u64) -> Option<String> {
@@ -90,18 +134,17 @@ impl<'a> TypeNames<'a> {
             .cloned()
     }
 
-    fn mapping_at(&self, address: u64) -> Option<&'a MemoryMap> {
-        let mapping = self
-            .mappings
-            .get(self.mappings.partition_point(|it| it.address.1 <= address))?;
-        let is_of_file = mapping.inode != 0 && !image::is_named_as_shared_memory(mapping);
-        (is_of_file && mapping.address.0 <= address).then_some(mapping)
+    fn mapping_at(&self, address: u64) -> Option<&MemoryMap> {
+        let after = self.mappings.partition_point(|it| it.address.1 <= address);
+        self.mappings
+            .get(after)
+            .filter(|it| it.address.0 <= address)
     }
 
     fn file_at(&self, address: u64) -> Option<(File, u64)> {
         let mapping = self.mapping_at(address)?;
         Some((
-            mapped_elf(self.process, mapping)?,
+            super::mapped_elf(self.process, mapping)?,
             address - mapping.address.0 + mapping.offset,
         ))
     }

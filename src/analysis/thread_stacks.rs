@@ -154,6 +154,7 @@ impl<'a> ThreadStacks<'a> {
             return None;
         }
         let (frames, end) = self.unwind(thread.cursor, &mut words);
+        let frames: Vec<_> = frames.into_iter().map(|(frame, _)| frame).collect();
         if is_exiting && is_first && self.main_has_returned(&frames) {
             return Some(Unused {
                 range: stack,
@@ -181,7 +182,8 @@ impl<'a> ThreadStacks<'a> {
         })
     }
 
-    fn unwind(&self, at: Cursor, words: &mut [u64]) -> (Vec<RawFrame>, StackEnd) {
+    /// The words start at the stack pointer. Each frame comes with its own.
+    pub fn unwind(&self, at: Cursor, words: &mut [u64]) -> (Vec<(RawFrame, u64)>, StackEnd) {
         let mut copy = StackCopy::default();
         let mut frames = Vec::new();
         copy.add(at.sp, arch::as_bytes(words));
@@ -192,7 +194,7 @@ impl<'a> ThreadStacks<'a> {
             MOST_FRAMES,
             |at| self.code_at(at),
         );
-        (frames.into_iter().map(|(frame, _)| frame).collect(), end)
+        (frames, end)
     }
 
     /// Whether it was the C library that called `exit`. Then nothing of the program is left on the

@@ -1,13 +1,17 @@
 //! The likely cause of a process's size, from the largest of all that it has, and what to do next.
 
+mod cgroup;
+mod heap;
+mod next_trace;
+
+pub use cgroup::for_cgroup;
+
 use super::watch::Rising;
-use crate::allocators;
-use crate::allocators::heap::FreeMemory;
-use crate::model::{
-    CgroupPartKind, CgroupUsage, HeapFacts, Part, PartKind, PartName, ProcessUsage, Totals,
-};
+use crate::model::{Part, PartKind, PartName, ProcessUsage};
 use crate::report::explanation::Advice;
 use crate::text::{counted, human_bytes};
+use heap::{for_free_heap, for_used_heap};
+use next_trace::NextTrace;
 use std::collections::BTreeMap;
 
 /// What a process's memory can be. Only the parts are in its RSS.
@@ -64,42 +68,6 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
         ),
     };
     Advice { cause, next }
-}
-
-/// Chooses a trace that will have something to report.
-#[derive(Clone, Copy)]
-struct NextTrace {
-    pid: i32,
-    is_growing: bool,
-}
-
-impl NextTrace {
-    fn faults(self, does: &str) -> String {
-        let tool = "malloc-stacks --source faults";
-        self.step(tool, tool, &format!("the code that {does}"))
-    }
-
-    /// `--peak`, because a program may free all that it has as it ends.
-    fn blocks(self, filter: &str) -> String {
-        self.step(
-            "mem-leak",
-            &format!("mem-leak --peak{filter}"),
-            "the code that asks for the blocks",
-        )
-    }
-
-    fn step(self, attaching: &str, from_start: &str, what: &str) -> String {
-        let pid = self.pid;
-        if self.is_growing {
-            return format!("It is growing now, so `{attaching} -p {pid} -d 30s` names {what}.");
-        }
-        format!(
-            "It was not seen to grow, and a trace shows only what happens after it begins. To \
-             name {what}, start the program again as `{from_start} -- COMMAND` and give it the \
-             same work. Or put -p {pid} in place of the command, and press Ctrl-C once it has \
-             grown."
-        )
-    }
 }
 
 fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
@@ -251,78 +219,6 @@ fn for_stacks(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (Stri
     )
 }
 
-fn for_used_heap(usage: &ProcessUsage, part: &Part, next_trace: NextTrace) -> (String, String) {
-    let holds = format!("The program itself holds {}", human_bytes(part.bytes));
-    let mut by_size = BTreeMap::<u64, Totals>::new();
-    for group in usage
-        .blocks
-        .iter()
-        .filter(|group| part.name == PartName::Heap(group.allocator))
-    {
-        *by_size.entry(group.size).or_default() += Totals::new(group.resident_bytes, group.count);
-    }
-    let commonest = by_size.into_iter().max_by_key(|(_, totals)| totals.bytes);
-    let Some((group, count)) = commonest.and_then(|(size, totals)| {
-        Some((
-            usage.blocks.iter().find(|it| it.size == size)?,
-            totals.count,
-        ))
-    }) else {
-        return (format!("{holds}."), next_trace.blocks(""));
-    };
-    let class = group
-        .class
-        .as_ref()
-        .map(|class| format!(", such as {class}"))
-        .unwrap_or_default();
-    (
-        format!(
-            "{holds}. The largest share is {} of {} bytes{class}.",
-            counted(count, "block"),
-            group.size
-        ),
-        next_trace.blocks(&format!(
-            " --min-size {} --max-size {}",
-            group.smallest_request, group.size
-        )),
-    )
-}
-
-fn for_free_heap(part: &Part, heap: &HeapFacts, next_trace: NextTrace) -> (String, String) {
-    let freed = format!(
-        "The program has freed {}, which {} keeps",
-        human_bytes(part.bytes),
-        heap.allocator
-    );
-    let returnable = human_bytes(heap.returnable_bytes);
-    let is_fragmented = heap.returnable_bytes < part.bytes / 2;
-    // The blocks may be freed as the program ends, so there are reports on the way.
-    let pins = next_trace.step(
-        "mem-leak",
-        "mem-leak -i 1m",
-        "the blocks that pin the pages",
-    );
-    let cause = if is_fragmented {
-        format!(
-            "{freed}. The heap is fragmented: most of that shares its pages with blocks that are \
-             in use."
-        )
-    } else {
-        format!("{freed}. {returnable} of it is whole pages, which could be given back.")
-    };
-    let free = FreeMemory {
-        heap,
-        bytes: part.bytes,
-        is_fragmented,
-        next_trace: &pins,
-    };
-    let reader = allocators::named(heap.allocator).and_then(|allocator| allocator.heap_reader());
-    (
-        cause,
-        reader.map_or_else(|| pins.clone(), |reader| reader.advice(&free)),
-    )
-}
-
 fn for_anonymous(usage: &ProcessUsage, size: &str) -> String {
     match usage.heaps.iter().find(|heap| heap.not_split.is_some()) {
         Some(heap) => format!(
@@ -335,55 +231,6 @@ fn for_anonymous(usage: &ProcessUsage, size: &str) -> String {
              another allocator's, or the program's mappings and variables."
         ),
     }
-}
-
-/// None if the processes' own memory is the largest part, since each has its advice. `rising` are
-/// the kinds that grow.
-pub fn for_cgroup(cgroup: &CgroupUsage, rising: &[CgroupPartKind]) -> Option<Advice> {
-    let part = cgroup.parts.first()?;
-    let path = &cgroup.path;
-    let trace = |command: &str, names: &str| {
-        if rising.contains(&part.kind) {
-            return format!(
-                "It is growing now, so `{command} --cgroup {path} -d 30s` names {names}."
-            );
-        }
-        format!(
-            "It was not seen to grow, so there may be nothing to trace. `cat {path}/memory.stat` \
-             divides it further."
-        )
-    };
-    let (what, next) = match part.kind {
-        CgroupPartKind::PageCache => (
-            "page cache, which the kernel takes back before it kills anything",
-            trace("mmfilepage --by-file", "the files"),
-        ),
-        CgroupPartKind::Tmpfs => (
-            "tmpfs and shared memory, which stays until it is deleted",
-            "Look at `df -t tmpfs` and `ipcs -m`, and at the processes' shared parts.".into(),
-        ),
-        CgroupPartKind::Slab => (
-            "the kernel's own objects",
-            trace("mem-leak --kernel", "the paths that take them"),
-        ),
-        CgroupPartKind::Kernel => (
-            "the kernel's own pages, such as page tables, kernel stacks and the buffers of pipes",
-            format!("`cat {path}/memory.stat` divides it further."),
-        ),
-        CgroupPartKind::Sockets => (
-            "the buffers of sockets",
-            "`ss -m` shows which are full.".into(),
-        ),
-        CgroupPartKind::Hugetlb => (
-            "huge pages of hugetlbfs",
-            "Look at what each process has of them, beside its RSS.".into(),
-        ),
-        CgroupPartKind::Processes | CgroupPartKind::Other => return None,
-    };
-    Some(Advice {
-        cause: format!("{} of the cgroup is {what}.", human_bytes(part.bytes)),
-        next,
-    })
 }
 
 #[cfg(test)]

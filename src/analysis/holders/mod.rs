@@ -1,0 +1,287 @@
+//! Who holds a heap: a variable, a frame, another mapping, or nobody.
+//!
+//! The heap's blocks are numbered (`table`), and every word that points to one is noted (`graph`).
+//! A walk from the `roots` gives each block a node in the `tree` of paths. What the walk has not
+//! reached is `lost`, if a `second_look` agrees.
+
+mod edges;
+mod graph;
+mod late;
+mod lost;
+mod modules;
+mod pointers;
+mod roots;
+mod second_look;
+mod stack_copies;
+mod structures;
+mod summary;
+mod sweep;
+mod table;
+mod tree;
+mod types;
+mod walk;
+
+pub use modules::Files;
+pub use stack_copies::{Thread, Threads};
+
+use super::classes::Classes;
+use super::heaps::{Blocks, Heaps};
+use crate::allocators::heap::BlockList;
+use crate::image::ProcessImage;
+use crate::model::Holder;
+use anyhow::{Result, ensure};
+use graph::Graph;
+use late::LatePointers;
+use modules::Modules;
+use roots::{HolderNames, Roots, Scene};
+use second_look::Look;
+use summary::Summary;
+use sweep::Sweep;
+use table::Table;
+use tree::{NodeId, Tree};
+use types::Types;
+
+/// The most that a block takes here, apart from its edges: in the table and in a second list, and
+/// for its node, class, checksum and place in a queue.
+const BYTES_PER_BLOCK: u64 = 40;
+
+/// The looks go on until one clears less than this part of the heap.
+const SETTLED: u64 = 5000;
+/// Many small structures cannot all be missed twice, but a large one can. So where a busy process
+/// seems to have lost one with this part of the heap, more looks have to agree.
+const LARGE: u64 = 2000;
+const LOOKS_FOR_LARGE: usize = 6;
+const MOST_LOOKS: usize = 24;
+/// A few registers can hold only a few structures, so they matter only to those of this part.
+const WORTH_A_REGISTER: u64 = 100;
+/// A library's debug information is read if one of its variables holds this part.
+const WORTH_TYPES: u64 = 100;
+
+/// The heap has more blocks or pointers than there is memory for.
+#[derive(Debug)]
+pub struct TooLarge;
+
+impl std::fmt::Display for TooLarge {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("its heap has too many blocks or pointers")
+    }
+}
+
+/// How many blocks can be dealt with in that much memory.
+pub fn most_blocks(memory: u64) -> usize {
+    (memory / BYTES_PER_BLOCK).min(1 << 31) as usize
+}
+
+/// A process that goes on while it is read.
+pub trait Running {
+    /// Takes a short pause. A thread in a wait with a time-out is left asleep unless
+    /// `wakes_sleepers`, since its time-out would start again.
+    fn threads(&mut self, wakes_sleepers: bool) -> Result<Threads>;
+
+    /// Whether it has done any work to speak of since it was first paused.
+    fn is_busy(&self) -> bool;
+}
+
+/// Why blocks that no root reaches are not called lost.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doubt {
+    HiddenPages,
+    UnseenRegisters,
+    Unsettled,
+}
+
+pub struct Found {
+    /// Largest first.
+    pub holders: Vec<Holder>,
+    pub doubt: Option<Doubt>,
+}
+
+/// The first reading. A process that is to give one still picture has to stand still only for this.
+pub struct Reading<'a> {
+    subject: Subject<'a>,
+    graph: Graph,
+}
+
+/// What one look hands on to the next.
+struct Subject<'a> {
+    process: &'a dyn ProcessImage,
+    modules: Modules,
+    threads: Threads,
+    names: HolderNames,
+    /// Without its list, which is in the graph.
+    heaps: Blocks,
+    /// The sum of the blocks' sizes.
+    bytes: u64,
+    most_blocks: usize,
+}
+
+impl<'a> Reading<'a> {
+    /// It takes no more than `memory`, and otherwise fails with `TooLarge`. `running` is None if the
+    /// process stands still.
+    pub fn take(
+        process: &'a dyn ProcessImage,
+        heaps: Heaps,
+        threads: Threads,
+        running: Option<&dyn Running>,
+        classes: &mut Classes<'_>,
+        files: &mut Files,
+        memory: u64,
+    ) -> Result<Self> {
+        let (mappings, mut heaps) = heaps.into_blocks();
+        let count = heaps.list.len();
+        ensure!(
+            !heaps.list.is_cut_short() && count <= most_blocks(memory),
+            TooLarge
+        );
+        let table = Table::new(std::mem::take(&mut heaps.list));
+        let modules = Modules::of(process, &mappings, threads.words(), files);
+        let sweep = &mut Sweep::of(process, &mappings, &heaps.memory)?;
+        let scene = Scene {
+            process,
+            mappings: &mappings,
+            modules: &modules,
+            threads: &threads,
+            heaps: &heaps,
+            table: &table,
+        };
+        let mut names = HolderNames::default();
+        let roots = Roots::of(&scene, sweep, &mut names)?;
+        let subject = Subject {
+            process,
+            modules,
+            threads,
+            names,
+            heaps,
+            bytes: table.blocks.iter().map(|place| place.size()).sum(),
+            most_blocks: most_blocks(memory),
+        };
+        let room = memory - count as u64 * BYTES_PER_BLOCK;
+        let late = running.map(|_| LatePointers::new(&mappings, &subject.heaps.memory, count));
+        let mut graph = Graph::read(
+            table,
+            &roots,
+            late.unwrap_or_default(),
+            sweep,
+            classes,
+            room,
+        )?;
+        let mut now = BlockList::default();
+        if graph.may_have_late_blocks() && running.is_some_and(Running::is_busy) {
+            let (mappings, heaps) = Heaps::list(process, subject.most_blocks)?.into_blocks();
+            *sweep = Sweep::of(process, &mappings, &heaps.memory)?;
+            sweep.reads_ahead = false;
+            now = heaps.list;
+        }
+        graph.add_late_blocks(&Table::new(now), sweep, classes)?;
+        Ok(Self { subject, graph })
+    }
+
+    /// `running` is None if the process has stood still for the reading.
+    pub fn finish(
+        self,
+        running: Option<&mut dyn Running>,
+        classes: &Classes<'_>,
+        files: &mut Files,
+    ) -> Result<Found> {
+        let Self {
+            mut subject,
+            mut graph,
+        } = self;
+        let positions = structures::find(&mut graph);
+        let mut types = Types::default();
+        for (id, _) in subject.modules.iter().filter(|(_, it)| it.is_program) {
+            types.read(id, &subject.modules, files);
+        }
+        let mut tree = Tree::new(&mut types, classes);
+        let mut nodes = walk::walk(&graph, &positions, &subject.names, &mut tree);
+
+        let summary = Summary::of(&tree, &graph, &nodes, &subject.heaps.resident);
+        let mut knows_more = false;
+        for id in summary.modules_holding(subject.bytes / WORTH_TYPES) {
+            knows_more |= tree.types.read(id, &subject.modules, files);
+        }
+        if knows_more {
+            drop(nodes);
+            tree = Tree::new(&mut types, classes);
+            nodes = walk::walk(&graph, &positions, &subject.names, &mut tree);
+        }
+        drop(positions);
+
+        let is_reached = |&block: &u32| nodes[block as usize] != Tree::UNREACHED;
+        let is_blind = graph.is_a_root_hidden || graph.hidden_blocks.iter().any(is_reached);
+        let mut doubt = match running {
+            _ if !nodes.contains(&Tree::UNREACHED) => None,
+            Some(running) => subject.look_again(running, &graph, &mut tree, &mut nodes)?,
+            None => is_blind.then_some(Doubt::HiddenPages),
+        };
+        let too_large = match doubt {
+            Some(_) => 0,
+            None if subject.threads.has_all_registers => u64::MAX,
+            None => subject.bytes / WORTH_A_REGISTER,
+        };
+        let left_out = lost::place(&graph, &mut tree, &mut nodes, too_large);
+        doubt = Some(doubt.unwrap_or(Doubt::UnseenRegisters))
+            .filter(|_| left_out > subject.bytes / LARGE);
+        let holders = Summary::of(&tree, &graph, &nodes, &subject.heaps.resident).holders();
+        Ok(Found { holders, doubt })
+    }
+}
+
+impl Subject<'_> {
+    fn look_again(
+        &mut self,
+        running: &mut dyn Running,
+        graph: &Graph,
+        tree: &mut Tree<'_>,
+        nodes: &mut [NodeId],
+    ) -> Result<Option<Doubt>> {
+        let has_lost = |part: u64, nodes: &[NodeId], all: u64| {
+            lost::largest_structure(graph, nodes) >= all / part
+        };
+        let wakes_sleepers =
+            !self.threads.has_all_registers && has_lost(WORTH_A_REGISTER, nodes, self.bytes);
+        if wakes_sleepers || running.is_busy() {
+            self.threads = running.threads(wakes_sleepers)?;
+        }
+        let mut quiet_looks = 0;
+        for _ in 0..MOST_LOOKS {
+            let mut look = Look::new(graph, tree, nodes);
+            if !self.look(&mut look, &graph.table)? {
+                continue;
+            }
+            if look.is_blind {
+                return Ok(Some(Doubt::HiddenPages));
+            }
+            let is_quiet = look.cleared_bytes <= self.bytes / SETTLED;
+            quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
+            let needs_more = || running.is_busy() && has_lost(LARGE, nodes, self.bytes);
+            if quiet_looks == LOOKS_FOR_LARGE || (is_quiet && !needs_more()) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Doubt::Unsettled))
+    }
+
+    /// Returns false if the heaps could not be listed this time.
+    fn look(&mut self, look: &mut Look<'_, '_>, table: &Table) -> Result<bool> {
+        let heaps = Heaps::list(self.process, self.most_blocks)?;
+        let is_torn = heaps.is_torn();
+        let (mappings, heaps) = heaps.into_blocks();
+        if heaps.list.is_cut_short() || (is_torn && heaps.list.len() < table.len() / 2) {
+            return Ok(false);
+        }
+        let sweep = &mut Sweep::of(self.process, &mappings, &heaps.memory)?;
+        let scene = Scene {
+            process: self.process,
+            mappings: &mappings,
+            modules: &self.modules,
+            threads: &self.threads,
+            heaps: &heaps,
+            table,
+        };
+        let roots = Roots::of(&scene, sweep, &mut self.names)?;
+        look.at_roots(&roots, &self.names, sweep)?;
+        look.at_blocks(&heaps.list, sweep)?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,167 @@
+//! The short pauses in which a process's registers and stacks are copied.
+
+use crate::analysis::holders::{Running, Thread, Threads};
+use crate::analysis::threads::thread_pointer_of;
+use crate::arch::Cursor;
+use crate::image::{ProcessImage, ThreadState, WordReader};
+use crate::run::Run;
+use crate::target::ptracer::{self, Busy, NoDeadlines, Ptracer, Scope};
+use crate::target::{self, proc_path};
+use anyhow::{Context, Result};
+use nix::time::ClockId;
+use nix::unistd::Pid;
+use procfs::process::MemoryMap;
+use std::time::{Duration, Instant};
+
+/// A process is busy if it has worked for this part of the time.
+const BUSY: u32 = 200;
+
+pub struct Pauses<'a> {
+    pid: i32,
+    process: &'a dyn ProcessImage,
+    run: &'a Run,
+    may_hold: bool,
+    /// When the first pause ended, and how much the process had worked by then.
+    since: Option<(Instant, Duration)>,
+    pub longest: Option<Duration>,
+}
+
+/// Takes hold of a process for as long as `work` takes.
+pub fn hold<T>(pid: i32, run: &Run, work: impl FnOnce(&Ptracer, &Busy) -> T) -> Result<T> {
+    let busy = Busy::default();
+    let ptracer = Ptracer::start(run.limits.hold, Box::new(NoDeadlines), busy.clone())?;
+    let scope = Scope {
+        children: false,
+        scans: false,
+    };
+    let result = ptracer.seize(pid, scope).map(|()| work(&ptracer, &busy));
+    ptracer.let_go();
+    result
+}
+
+pub fn stopped(state: &ThreadState) -> Thread {
+    Thread {
+        state: state.clone(),
+        was_stopped: true,
+    }
+}
+
+impl<'a> Pauses<'a> {
+    pub fn new(pid: i32, process: &'a dyn ProcessImage, may_hold: bool, run: &'a Run) -> Self {
+        Self {
+            pid,
+            process,
+            run,
+            may_hold,
+            since: None,
+            longest: None,
+        }
+    }
+
+    fn work_done(&self) -> Duration {
+        let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(self.pid));
+        clock
+            .and_then(ClockId::now)
+            .map_or(Duration::MAX, Duration::from)
+    }
+
+    /// Returns all the threads, and those that have been stopped but not copied.
+    fn pause(
+        &mut self,
+        mappings: &[MemoryMap],
+        threads: &mut Threads,
+        wakes_sleepers: bool,
+    ) -> Result<(Vec<ptracer::Thread>, Vec<Thread>)> {
+        hold(self.pid, self.run, |ptracer, _| {
+            let start = Instant::now();
+            let all = match wakes_sleepers {
+                true => ptracer.pause_all(self.pid),
+                false => ptracer.pause(self.pid),
+            };
+            let states = all
+                .iter()
+                .filter_map(|it| it.state.as_ref())
+                .map(stopped)
+                .collect();
+            let has_time = || start.elapsed() < self.run.limits.hold / 2;
+            let left = threads.add(self.process, mappings, states, has_time);
+            ptracer.unpause(self.pid);
+            self.longest = self.longest.max(Some(start.elapsed()));
+            Ok((all, left?))
+        })?
+    }
+
+    /// What the kernel shows of a thread that is waiting: its arguments, and where it is.
+    fn asleep(&self, tid: i32, reader: &mut WordReader) -> Option<Thread> {
+        let line = std::fs::read_to_string(proc_path(tid, "syscall")).ok()?;
+        let number = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+        let mut words: Vec<u64> = line.split_whitespace().filter_map(number).collect();
+        let ip = words.pop()?;
+        let sp = words.pop()?;
+        let state = ThreadState {
+            cursor: Cursor {
+                ip,
+                sp,
+                ..Cursor::default()
+            },
+            thread_pointer: thread_pointer_of(self.process, reader, tid).unwrap_or(0),
+            words,
+            words_across_call: None,
+        };
+        Some(Thread {
+            state,
+            was_stopped: false,
+        })
+    }
+}
+
+impl Running for Pauses<'_> {
+    fn threads(&mut self, wakes_sleepers: bool) -> Result<Threads> {
+        let mappings = self
+            .process
+            .plain_mappings()
+            .context("cannot read its mappings")?;
+        let mut threads = Threads::default();
+        let mut left = Vec::new();
+        let mut unstopped = target::threads(self.pid);
+        if self.may_hold {
+            match self.pause(&mappings, &mut threads, wakes_sleepers) {
+                Ok((all, uncopied)) => {
+                    left = uncopied;
+                    if !all.is_empty() {
+                        unstopped = all
+                            .iter()
+                            .filter(|it| it.state.is_none())
+                            .map(|it| it.tid)
+                            .collect();
+                    }
+                }
+                Err(error) => {
+                    self.may_hold = false;
+                    target::live_thread(self.pid, 0).context("it has exited")?;
+                    let pid = self.pid;
+                    self.run.log.warn(format!(
+                        "cannot pause process {pid}: {error:#}; it is read while it runs"
+                    ));
+                }
+            }
+        }
+        unstopped.retain(|&tid| target::is_alive(tid));
+        threads.has_all_registers = unstopped.is_empty();
+        let reader = &mut WordReader::of(self.process)?;
+        left.extend(
+            unstopped
+                .into_iter()
+                .filter_map(|tid| self.asleep(tid, reader)),
+        );
+        threads.add(self.process, &mappings, left, || true)?;
+        self.since = self.since.or(Some((Instant::now(), self.work_done())));
+        Ok(threads)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.since.is_none_or(|(time, work)| {
+            work == Duration::MAX || self.work_done().saturating_sub(work) > time.elapsed() / BUSY
+        })
+    }
+}
