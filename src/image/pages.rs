@@ -11,6 +11,11 @@ use std::ops::Range;
 pub struct Page(Flags);
 
 impl Page {
+    /// These are for an image that has no entries of the kernel's.
+    pub const PRIVATE: Self = Self(Flags::PRESENT.union(Flags::MMAP_EXCLUSIVE));
+    pub const OF_FILE: Self = Self(Flags::PRESENT.union(Flags::FILE));
+    pub const SWAPPED: Self = Self(Flags::SWAP);
+
     pub fn of_entry(entry: u64) -> Self {
         Self(Flags::from_bits_retain(entry))
     }

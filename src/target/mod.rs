@@ -2,6 +2,7 @@
 
 mod cgroup_usage;
 mod command;
+pub mod core_file;
 mod freezer;
 mod live;
 mod memory;

@@ -4,6 +4,7 @@ mod call_watch;
 mod cfi;
 mod derive;
 pub mod descriptor;
+pub mod dumped;
 mod glue;
 pub(super) mod instruction;
 mod machine;

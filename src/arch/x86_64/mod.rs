@@ -3,6 +3,7 @@
 mod cfi;
 mod derive;
 pub mod descriptor;
+pub mod dumped;
 mod glue;
 pub(super) mod instruction;
 mod machine;
