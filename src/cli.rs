@@ -52,14 +52,15 @@ mod tests {
         assert_eq!(allowed_with::<MemLeak>("restore"), "pid quiet verbose");
         assert_eq!(
             allowed_with::<MemLeak>("explain"),
-            "cgroup debug-dir format max-hold max-memory name no-hold output output-dir pause pid \
-             quiet verbose"
+            "baseline cgroup core debug-dir depth duration follow format input interval keep \
+             max-hold max-memory min name no-hold output output-dir pause pid quiet sysroot top \
+             verbose"
         );
         assert_eq!(
             allowed_with::<MemLeak>("input"),
-            "all-frames baseline by-function debug-dir depth exclude fail-over format include \
-             label merge min output output-dir push push-timeout push-token-file quiet suppress \
-             top verbose weight"
+            "all-frames baseline by-function debug-dir depth exclude explain fail-over format \
+             include label merge min output output-dir push push-timeout push-token-file quiet \
+             suppress top verbose weight"
         );
         assert_eq!(
             allowed_with::<MemLeak>("check"),

@@ -1,6 +1,8 @@
 //! Formats, filters and saved reports. These need no privileges.
 
 mod common;
+#[path = "reports/explanations.rs"]
+mod explanations;
 #[path = "reports/inputs.rs"]
 mod inputs;
 #[path = "reports/usage.rs"]

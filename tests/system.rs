@@ -2,6 +2,8 @@
 //! runs them.
 
 mod common;
+#[path = "system/cores.rs"]
+mod cores;
 #[path = "system/faults.rs"]
 mod faults;
 

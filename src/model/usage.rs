@@ -1,10 +1,39 @@
 //! What a process's memory is, at one moment. These names are JSON's too.
 
 use super::Holder;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// With an alias, serde does not try to borrow it from the text that it reads.
+type AllocatorName = &'static str;
+
+/// A saved name may be one that this release does not know. There are only a few in a file.
+fn leaked<'de, D: Deserializer<'de>>(deserializer: D) -> Result<AllocatorName, D::Error> {
+    Ok(String::deserialize(deserializer)?.leak())
+}
+
+/// A figure that early releases did not save. It is then unknown, which is not the same as zero.
+pub trait Figure: PartialEq + Sized {
+    fn unknown() -> Self;
+
+    fn is_unknown(&self) -> bool {
+        *self == Self::unknown()
+    }
+}
+
+impl Figure for u64 {
+    fn unknown() -> Self {
+        Self::MAX
+    }
+}
+
+impl Figure for usize {
+    fn unknown() -> Self {
+        Self::MAX
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PartKind {
     HeapUsed,
@@ -51,22 +80,37 @@ impl Serialize for PartName {
     }
 }
 
-#[derive(Serialize)]
+/// What has been saved is only shown, so its words will do.
+impl<'de> Deserialize<'de> for PartName {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer).map(Self::Mappings)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Part {
     pub kind: PartKind,
     pub name: PartName,
     pub bytes: u64,
     /// What no other process has mapped.
+    #[serde(
+        default = "Figure::unknown",
+        skip_serializing_if = "Figure::is_unknown"
+    )]
     pub private_bytes: u64,
     /// With each shared page divided among the processes that have it mapped.
+    #[serde(
+        default = "Figure::unknown",
+        skip_serializing_if = "Figure::is_unknown"
+    )]
     pub pss_bytes: u64,
 }
 
 /// Blocks in use of one size and type.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct BlockGroup {
     #[serde(skip)]
-    pub allocator: &'static str,
+    pub allocator: AllocatorName,
     /// What the program may use of each, which is a little more than it may have asked for.
     pub size: u64,
     pub count: u64,
@@ -79,13 +123,14 @@ pub struct BlockGroup {
     pub smallest_request: u64,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct HeapFacts {
-    pub allocator: &'static str,
+    #[serde(deserialize_with = "leaked")]
+    pub allocator: AllocatorName,
     /// Why it is not split, if it is not.
     pub not_split: Option<String>,
     /// It may be that it is not split only because it changed while it was read.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_have_changed: bool,
     /// Of what is free: the whole pages.
     pub returnable_bytes: u64,
@@ -95,18 +140,33 @@ pub struct HeapFacts {
     pub free_in_other_arenas: u64,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct ProcessUsage {
     pub pid: i32,
     pub comm: String,
+    /// It was read from a core file, which does not tell what was shared, swapped or of files.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub from_core: bool,
     pub threads: usize,
     /// Those that have ended, and whose stacks are still mapped.
+    #[serde(
+        default = "Figure::unknown",
+        skip_serializing_if = "Figure::is_unknown"
+    )]
     pub ended_threads: usize,
     /// It was forked, and has not called exec since.
     #[serde(skip)]
     pub is_forked: bool,
     pub rss_bytes: u64,
+    #[serde(
+        default = "Figure::unknown",
+        skip_serializing_if = "Figure::is_unknown"
+    )]
     pub private_bytes: u64,
+    #[serde(
+        default = "Figure::unknown",
+        skip_serializing_if = "Figure::is_unknown"
+    )]
     pub pss_bytes: u64,
     /// Largest first. They add up to `rss_bytes`.
     pub parts: Vec<Part>,
@@ -126,12 +186,21 @@ pub struct ProcessUsage {
     pub holders: Option<Vec<Holder>>,
     /// The heap in use that has no holder and is not known to be lost, mostly because it changed
     /// while it was read.
+    #[serde(default)]
     pub unplaced_bytes: u64,
     /// The longest that it stood still.
     pub paused_s: Option<f64>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+impl ProcessUsage {
+    pub fn heap_used_bytes(&self) -> u64 {
+        let parts = self.parts.iter();
+        let used = parts.filter(|part| part.kind == PartKind::HeapUsed);
+        used.map(|part| part.bytes).sum()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CgroupPartKind {
     /// Their anonymous memory.
@@ -146,13 +215,13 @@ pub enum CgroupPartKind {
     Other,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct CgroupPart {
     pub kind: CgroupPartKind,
     pub bytes: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct CgroupUsage {
     pub path: String,
     pub current_bytes: u64,

@@ -21,7 +21,7 @@ mod transform;
 pub use build::{Builder, StackSnapshot};
 pub use data::*;
 pub use frames::own_code;
-pub use load::{load, load_each, name_saved};
+pub use load::{SavedFiles, load, load_each, load_explanations, name_saved};
 pub use sink::{Archive, Pusher, Render, Series, Server, Sink, Token};
 pub use transform::{
     Filter, FunctionFilter, FunctionRow, FunctionTable, Sameness, Suppressions, merge_reports,

@@ -39,6 +39,15 @@ impl Occasion {
             is_alone: true,
         }
     }
+
+    /// The same, if others may follow it.
+    pub fn one_of_several() -> Self {
+        Self {
+            time: SystemTime::now(),
+            is_last: false,
+            is_alone: false,
+        }
+    }
 }
 
 impl Destination {

@@ -3,6 +3,7 @@
 mod blind_spots;
 mod destination;
 mod overhead;
+mod repeat;
 mod session;
 mod settings;
 mod signals;
@@ -11,6 +12,7 @@ mod tool;
 mod writer;
 
 pub use destination::Destination;
+pub use repeat::{Round, repeat};
 pub use session::{Blueprint, Session, TICK};
 pub use settings::{Output, Run};
 pub use signals::hurry_flag;

@@ -3,6 +3,7 @@
 
 mod cgroup;
 mod code;
+pub mod dumped;
 mod programs;
 mod report;
 

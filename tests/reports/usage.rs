@@ -74,10 +74,26 @@ fn check_takes_nothing_that_is_about_a_report() {
 #[test]
 fn explain_takes_nothing_that_is_about_a_trace() {
     let line = "mem-leak --explain -p 2147483647";
-    assert_refused(line, &[&OF_FILTERS[..], &OF_LIMITS].concat());
+    assert_refused(line, &OF_LIMITS);
+    assert_refused(
+        line,
+        &["--duration 1", "--sysroot /", "--core x", "--delta"],
+    );
+    assert_refused(&format!("{line} --output-dir x"), &["--keep 1"]);
+    assert_refused(&format!("{line} --pause"), &["--no-hold", "--max-hold 1"]);
+    assert_refused(
+        "mem-leak --explain --core x",
+        &["--interval 1", "--pause", "--follow", "--input x"],
+    );
+    assert_refused("mem-leak --explain --name x", &["--follow"]);
+    for trace in ["mem-leak -p 2147483647", "mem-leak -c true"] {
+        assert_refused(trace, &["--pause", "--core x", "--sysroot /"]);
+    }
     assert_refused(
         line,
         &[
+            "--exclude x",
+            "--by-function",
             "--all-frames",
             "--max-depth 9",
             "--max-stacks 9",

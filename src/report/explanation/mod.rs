@@ -1,64 +1,144 @@
 //! The report of `mem-leak --explain`: why each process is big, and what to do next.
 
+mod change;
+mod change_text;
+mod cut;
+mod holders_text;
+mod picture;
+mod sums;
 mod text;
+
+pub use cut::Cut;
 
 use super::SCHEMA;
 use super::format::{Format, json_line};
-use crate::model::{CgroupUsage, ProcessUsage};
-use serde::Serialize;
+use crate::model::{CgroupPartKind, CgroupUsage, ProcessUsage};
+use anyhow::Result;
+use change::{Change, ProcessChange};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 use std::io::Write;
 
-#[derive(Serialize)]
+/// What JSON has for its `tool`, by which `--input` tells it from a report of stacks.
+pub const TOOL: &str = "mem-leak --explain";
+
+pub const FORMATS: &[Format] = &[
+    Format::Text,
+    Format::Json,
+    Format::Folded,
+    Format::Svg,
+    Format::Pprof,
+];
+
+#[derive(Serialize, Deserialize)]
 pub struct Advice {
     pub cause: String,
     pub next: String,
 }
 
-#[derive(Serialize)]
+/// The processes under one that is explained, where they are large and are not explained too.
+#[derive(Serialize, Deserialize)]
+pub struct Descendants {
+    pub count: u64,
+    pub rss_bytes: u64,
+    pub largest: Descendant,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Descendant {
+    pub pid: i32,
+    pub comm: String,
+    pub rss_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Explained {
     #[serde(flatten)]
     pub usage: ProcessUsage,
+    /// What the holders have that a cut has left out.
+    #[serde(default)]
+    pub omitted_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub descendants: Option<Descendants>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<ProcessChange>,
     #[serde(flatten)]
     pub advice: Advice,
 }
 
-#[derive(Serialize)]
+impl Explained {
+    pub fn new(usage: ProcessUsage, advice: Advice) -> Self {
+        Self {
+            usage,
+            omitted_bytes: 0,
+            descendants: None,
+            change: None,
+            advice,
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct Explanation {
     pub target: String,
+    /// Where and when the processes were read, if they were running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<String>,
+    /// Its place in a series, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub number: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cut: Option<Cut>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup: Option<CgroupUsage>,
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup_advice: Option<Advice>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cgroup_change: Vec<Change<CgroupPartKind>>,
     /// Largest first.
     pub processes: Vec<Explained>,
+    #[serde(default)]
     pub warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
 struct Json<'a> {
     schema: u32,
-    /// It is not `mem-leak`, since `--input` must not take this for a report of stacks.
     tool: &'static str,
     #[serde(flatten)]
     explanation: &'a Explanation,
 }
 
 impl Explanation {
-    pub fn has_format(format: Format) -> bool {
-        matches!(format, Format::Text | Format::Json)
+    pub fn write(&self, format: Format, out: &mut dyn Write) -> Result<()> {
+        let json = Json {
+            schema: SCHEMA,
+            tool: TOOL,
+            explanation: self,
+        };
+        match format {
+            Format::Json => Ok(json_line(&json, out)?),
+            Format::Text => Ok(text::write(self, out)?),
+            _ => picture::write(self, format, out),
+        }
     }
 
-    pub fn write(&self, format: Format, out: &mut dyn Write) -> std::io::Result<()> {
-        match format {
-            Format::Json => json_line(
-                &Json {
-                    schema: SCHEMA,
-                    tool: "mem-leak --explain",
-                    explanation: self,
-                },
-                out,
-            ),
-            _ => text::write(self, out),
+    /// For a format that has room for only one: the latest of each target, side by side.
+    pub fn combined(all: Vec<Self>) -> Self {
+        let mut latest = IndexMap::new();
+        for one in all {
+            latest.insert((one.host.clone(), one.target.clone()), one);
         }
+        let combined = latest.into_values().reduce(|mut sum, mut one| {
+            sum.target = format!("{}, {}", sum.target, one.target);
+            sum.host.take_if(|host| Some(&*host) != one.host.as_ref());
+            sum.time = None;
+            sum.processes.append(&mut one.processes);
+            sum.warnings.append(&mut one.warnings);
+            sum
+        });
+        combined.unwrap_or_default()
     }
 }

@@ -1,7 +1,7 @@
 //! An explanation as text.
 
-use super::{Advice, Explained, Explanation};
-use crate::model::{CgroupPartKind, CgroupUsage, Part, PartKind, PartName, ProcessUsage};
+use super::{Advice, Cut, Descendants, Explained, Explanation, change_text, holders_text};
+use crate::model::{CgroupPartKind, CgroupUsage, Figure, Part, PartKind, PartName, ProcessUsage};
 use crate::text::{counted, human_bytes, printable};
 use std::io::{Result, Write};
 
@@ -9,12 +9,21 @@ use std::io::{Result, Write};
 const MOST_PROCESSES: usize = 3;
 const MOST_PARTS: usize = 10;
 const MOST_BLOCKS: usize = 8;
-const WIDTH: usize = 80;
+pub const WIDTH: usize = 80;
 
 pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
     let processes = &explanation.processes;
+    let cut = explanation.cut.unwrap_or_default();
+    if let Some(time) = explanation
+        .time
+        .as_ref()
+        .filter(|_| explanation.number.is_some())
+    {
+        writeln!(out, "===== at {}", printable(time))?;
+    }
     if let Some(cgroup) = &explanation.cgroup {
         write_cgroup(cgroup, out)?;
+        change_text::write_cgroup(&explanation.cgroup_change, out)?;
     }
     if processes.len() > 1 {
         writeln!(
@@ -38,13 +47,57 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
         if index > 0 {
             writeln!(out)?;
         }
-        write_process(&process.usage, out)?;
-        write_advice(&process.advice, out)?;
+        write_process(process, cut, out)?;
     }
     if let Some(advice) = &explanation.cgroup_advice {
         write_advice(advice, out)?;
     }
+    if explanation.number.is_some() {
+        writeln!(out)?;
+    }
     Ok(())
+}
+
+fn write_process(process: &Explained, cut: Cut, out: &mut dyn Write) -> Result<()> {
+    write_parts(&process.usage, out)?;
+    write_unsplit_heaps(&process.usage, out)?;
+    write_blocks(&process.usage, out)?;
+    holders_text::write(process, cut, out)?;
+    if let Some(change) = &process.change {
+        change_text::write(&process.usage, change, cut, out)?;
+    }
+    write_advice(&process.advice, out)?;
+    match &process.descendants {
+        Some(descendants) => write_descendants(process.usage.pid, descendants, out),
+        None => Ok(()),
+    }
+}
+
+fn write_descendants(pid: i32, descendants: &Descendants, out: &mut dyn Write) -> Result<()> {
+    let largest = &descendants.largest;
+    let text = format!(
+        "Also: {} under it, with {} resident in all. The largest is pid {} ({}), with {}. \
+         `mem-leak --explain -p {pid} --follow` includes them.",
+        counted(descendants.count, "process"),
+        human_bytes(descendants.rss_bytes),
+        largest.pid,
+        largest.comm,
+        human_bytes(largest.rss_bytes)
+    );
+    write_wrapped(&text, out)
+}
+
+pub fn describe_cgroup_part(kind: CgroupPartKind) -> &'static str {
+    match kind {
+        CgroupPartKind::Processes => "the processes' anonymous memory",
+        CgroupPartKind::PageCache => "page cache",
+        CgroupPartKind::Tmpfs => "tmpfs and shared memory",
+        CgroupPartKind::Kernel => "page tables and other kernel memory",
+        CgroupPartKind::Slab => "slab",
+        CgroupPartKind::Sockets => "sockets",
+        CgroupPartKind::Hugetlb => "hugetlb",
+        CgroupPartKind::Other => "other",
+    }
 }
 
 fn write_share(bytes: u64, whole: u64, what: &str, out: &mut dyn Write) -> Result<()> {
@@ -69,50 +122,42 @@ fn write_cgroup(cgroup: &CgroupUsage, out: &mut dyn Write) -> Result<()> {
         human_bytes(cgroup.current_bytes)
     )?;
     for part in cgroup.parts.iter().filter(|part| part.bytes > 0) {
-        let what = match part.kind {
-            CgroupPartKind::Processes => "the processes' anonymous memory",
-            CgroupPartKind::PageCache => "page cache",
-            CgroupPartKind::Tmpfs => "tmpfs and shared memory",
-            CgroupPartKind::Kernel => "page tables and other kernel memory",
-            CgroupPartKind::Slab => "slab",
-            CgroupPartKind::Sockets => "sockets",
-            CgroupPartKind::Hugetlb => "hugetlb",
-            CgroupPartKind::Other => "other",
-        };
+        let what = describe_cgroup_part(part.kind);
         write_share(part.bytes, cgroup.current_bytes, what, out)?;
     }
     writeln!(out)
 }
 
-fn describe(
-    &Part {
-        kind,
-        ref name,
-        bytes,
-        private_bytes,
-        ..
-    }: &Part,
-) -> String {
-    let what = match kind {
+pub fn describe_part(kind: PartKind, name: &str) -> String {
+    match kind {
         PartKind::HeapUsed => format!("heap in use ({name})"),
         PartKind::HeapFree => format!("heap that is free but resident ({name})"),
-        PartKind::Stacks if *name == PartName::EndedThreads => "stacks of ended threads".into(),
+        PartKind::Stacks if name == PartName::EndedThreads.to_string() => {
+            "stacks of ended threads".into()
+        }
         PartKind::Stacks => "thread stacks".into(),
         PartKind::Anonymous => format!("other anonymous memory: {name}"),
         PartKind::LazyFree => format!("already given back (MADV_FREE): {name}"),
-        // Nobody expects these to be private.
-        PartKind::Shared => return format!("shared memory: {name}"),
-        PartKind::Device => return format!("device or socket: {name}"),
-        PartKind::File => return format!("file {name}"),
-    };
-    if private_bytes < bytes - bytes / 20 {
-        format!("{what}; {} private", human_bytes(private_bytes))
+        PartKind::Shared => format!("shared memory: {name}"),
+        PartKind::Device => format!("device or socket: {name}"),
+        PartKind::File => format!("file {name}"),
+    }
+}
+
+fn describe(part: &Part) -> String {
+    let what = describe_part(part.kind, &part.name.to_string());
+    let may_be_private = !matches!(
+        part.kind,
+        PartKind::Shared | PartKind::Device | PartKind::File
+    );
+    if may_be_private && part.private_bytes < part.bytes - part.bytes / 20 {
+        format!("{what}; {} private", human_bytes(part.private_bytes))
     } else {
         what
     }
 }
 
-fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
+fn write_parts(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     let rss = usage.rss_bytes;
     let threads = counted(usage.threads as u64, "thread");
     let pause = usage
@@ -144,11 +189,19 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
             out,
         )?;
     }
-    let [private, pss] = [usage.private_bytes, usage.pss_bytes].map(human_bytes);
-    writeln!(
-        out,
-        "Private {private}; with its share of the rest (PSS) {pss}"
-    )?;
+    if usage.from_core {
+        return writeln!(
+            out,
+            "From a core file, which counts swap as resident, and has no pages of files"
+        );
+    }
+    if !usage.pss_bytes.is_unknown() {
+        let [private, pss] = [usage.private_bytes, usage.pss_bytes].map(human_bytes);
+        writeln!(
+            out,
+            "Private {private}; with its share of the rest (PSS) {pss}"
+        )?;
+    }
     let [swap, huge, hugetlb, tables] = [
         usage.swap_bytes,
         usage.huge_page_bytes,
@@ -159,7 +212,10 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     writeln!(
         out,
         "Swap {swap}; huge pages {huge} in RSS and {hugetlb} beside it; page tables {tables}"
-    )?;
+    )
+}
+
+fn write_unsplit_heaps(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
     for heap in &usage.heaps {
         if let Some(reason) = &heap.not_split {
             let cure = if heap.may_have_changed {
@@ -176,7 +232,7 @@ fn write_process(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
             )?;
         }
     }
-    write_blocks(usage, out)
+    Ok(())
 }
 
 fn write_blocks(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {

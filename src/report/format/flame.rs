@@ -139,7 +139,9 @@ fn subtitle(report: &Report) -> String {
         .flatten()
         .cloned()
         .collect();
-    parts.push(format!("{:.1} s", report.duration_s));
+    if report.duration_s > 0.0 {
+        parts.push(format!("{:.1} s", report.duration_s));
+    }
     if report.baseline.is_none() && kernel_frames(report).next().is_some() {
         parts.push("kernel frames are orange".into());
     }
@@ -199,9 +201,18 @@ fn swap_weights(line: &str) -> Option<String> {
 }
 
 pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
+    draw(report, &title(report), &short_labels(report), out)
+}
+
+pub fn draw(
+    report: &Report,
+    title: &str,
+    short_labels: &HashMap<String, String>,
+    out: &mut dyn Write,
+) -> Result<()> {
     let mut palette = kernel_palette(report);
     let mut options = Options::default();
-    options.title = printable(&title(report)).chars().take(120).collect();
+    options.title = printable(title).chars().take(120).collect();
     options.subtitle = Some(printable(&subtitle(report)).into());
     options.count_name = unit(report);
     options.colors = Palette::Basic(BasicPalette::Mem);
@@ -234,5 +245,5 @@ pub fn svg(report: &Report, out: &mut dyn Write) -> Result<()> {
     }
     let mut image = Vec::new();
     from_lines(&mut options, lines.iter().map(String::as_str), &mut image)?;
-    labels::shorten(&String::from_utf8(image)?, &short_labels(report), out)
+    labels::shorten(&String::from_utf8(image)?, short_labels, out)
 }

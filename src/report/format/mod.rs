@@ -97,7 +97,7 @@ pub fn render(
         Format::Json => json_line(report, out)?,
         Format::Folded => flame::folded(report, out)?,
         Format::Svg => flame::svg(report, out)?,
-        Format::Pprof => pprof::write(report, out)?,
+        Format::Pprof => pprof::write(report, &title(report), out)?,
         Format::Stap => classic::stap(report, out)?,
         Format::Bpftrace => classic::bpftrace(report, out)?,
         Format::Text if options.terminal => terminal::write(report, options, out)?,
@@ -105,6 +105,20 @@ pub fn render(
         Format::Text | Format::Csv | Format::Prometheus => text::write(report, options, out)?,
     }
     Ok(())
+}
+
+/// For a report whose stacks are the paths of some other tree, and whose frames are no functions.
+pub fn render_tree(
+    report: &Report,
+    title: &str,
+    format: Format,
+    out: &mut dyn Write,
+) -> Result<()> {
+    match format {
+        Format::Svg => flame::draw(report, title, &Default::default(), out),
+        Format::Pprof => Ok(pprof::write(report, title, out)?),
+        _ => Ok(flame::folded(report, out)?),
+    }
 }
 
 /// Also escapes the controls that JSON allows bare, since a terminal would act on them.

@@ -217,7 +217,7 @@ fn start_time_ns(report: &Report) -> Option<u64> {
 }
 
 /// A profile that says what was measured and when, and has no samples yet.
-fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
+fn empty_profile(report: &Report, title: &str, tables: &mut Tables) -> Profile {
     // The names for memory are those in Go's heap profiles, which viewers know.
     let names = match (report.weight(), report.tool) {
         (Measure::Time, _) => ["faults", "fault_time", "nanoseconds", "fault_time"],
@@ -227,7 +227,7 @@ fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
     let [events, amount, unit, period] = names.map(|name| tables.string(name));
     let count = tables.string("count");
     let comments = [
-        vec![title(report)],
+        vec![title.into()],
         report.provisos(),
         report.warnings.clone(),
     ]
@@ -254,8 +254,8 @@ fn empty_profile(report: &Report, tables: &mut Tables) -> Profile {
     }
 }
 
-pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
-    compress(&encode(report), out)
+pub fn write(report: &Report, title: &str, out: &mut dyn Write) -> Result<()> {
+    compress(&encode_titled(report, title), out)
 }
 
 pub fn compress(encoded: &[u8], out: &mut dyn Write) -> Result<()> {
@@ -266,8 +266,12 @@ pub fn compress(encoded: &[u8], out: &mut dyn Write) -> Result<()> {
 }
 
 pub fn encode(report: &Report) -> Vec<u8> {
+    encode_titled(report, &title(report))
+}
+
+fn encode_titled(report: &Report, title: &str) -> Vec<u8> {
     let mut tables = Tables::default();
-    let mut profile = empty_profile(report, &mut tables);
+    let mut profile = empty_profile(report, title, &mut tables);
 
     // Viewers take the first mapping for the program's, so a frame of the program is numbered
     // before any other.

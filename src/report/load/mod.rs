@@ -1,16 +1,19 @@
 //! Reads files of saved reports, as streams.
 
 mod deltas;
+mod explanations;
+mod files;
 mod inputs;
 mod rename;
 mod saved;
 mod sharing;
 
+pub use explanations::load_explanations;
+pub use files::SavedFiles;
 pub use rename::name_saved;
 
 use crate::model::ToolName;
 use crate::report::data::Report;
-use crate::report::text_file::open_text;
 use crate::report::transform::merge_reports;
 use anyhow::{Context, Result, anyhow, ensure};
 use inputs::Inputs;
@@ -18,21 +21,18 @@ use saved::ReportOf;
 use serde::Deserializer;
 use serde_json::error::Category;
 use std::io::{BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// One report for each thing that was traced. Every one must be from `tool`.
-pub fn load_each(paths: &[PathBuf], tool: ToolName) -> Result<Vec<Report>> {
+pub fn load_each(files: SavedFiles<'_>, tool: ToolName) -> Result<Vec<Report>> {
     let mut inputs = Inputs::default();
-    for path in paths {
-        parse(open_text(path)?, path, tool, &mut inputs)
-            .map_err(|error| anyhow!("{}: {error}", path.display()))?;
-    }
+    files.read_each(|text, path| parse(text, path, tool, &mut inputs))?;
     inputs.into_reports().context("cannot merge the inputs")
 }
 
 /// All that one file has, as one report.
 pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
-    merge_reports(load_each(&[path.into()], tool)?)
+    merge_reports(load_each(SavedFiles::at(&[path.into()]), tool)?)
 }
 
 /// A file can have the reports of one trace, or those of several, one after another.

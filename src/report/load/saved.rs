@@ -7,6 +7,7 @@
 use super::sharing::SharedStacks;
 use crate::model::ToolName;
 use crate::report::data::{Report, SCHEMA, Stack};
+use crate::report::explanation;
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqDeserializer};
 use serde::de::{DeserializeSeed, Error, IntoDeserializer, MapAccess, Visitor};
@@ -16,7 +17,7 @@ const STACK_TOOLS: [ToolName; 3] = [
     ToolName::MemLeak,
     ToolName::KmallocTop,
 ];
-const NOT_A_REPORT: &str = "this is not a memtap report, as it has no \"schema\" and \"tool\"";
+pub const NOT_A_REPORT: &str = "this is not a memtap report, as it has no \"schema\" and \"tool\"";
 
 /// Accepts a report that this tool saved.
 pub struct ReportOf(pub ToolName);
@@ -103,7 +104,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Fields<A> {
     }
 }
 
-fn check_schema(schema: u64) -> Result<(), String> {
+pub fn check_schema(schema: u64) -> Result<(), String> {
     if schema == 0 {
         return Err("this is not a memtap report, as there is no schema 0".into());
     }
@@ -118,6 +119,12 @@ fn check_schema(schema: u64) -> Result<(), String> {
 fn check_tool(from: &str, tool: ToolName) -> Result<(), String> {
     if from == tool.as_str() {
         return Ok(());
+    }
+    if from == explanation::TOOL {
+        return Err(format!(
+            "the report is from {from}, and does not go with reports of stacks; open it alone, \
+             with `mem-leak --input`"
+        ));
     }
     if STACK_TOOLS.iter().any(|known| from == known.as_str()) {
         return Err(format!(

@@ -1,7 +1,8 @@
 //! mem-leak's command line: every option that it has, and how they become a `Mode`.
 
+use super::explain::{Explain, ExplainArgs};
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
-use super::mode::{Explain, ExplainArgs, FORMATS, Inside, Memory, Mode, Restore, Trace};
+use super::mode::{FORMATS, Inside, Memory, Mode, Restore, Trace};
 use crate::error::usage;
 use crate::model::ToolName;
 use crate::tools::common::Cli;
@@ -10,7 +11,9 @@ use crate::tools::common::args::{Common, StackArgs, TARGETS, TraceArgs, UserArgs
 
 const EXAMPLES: &str = "\
 Examples:
-  mem-leak --explain -p 812                        why a process is big, at once and with no trace
+  mem-leak --explain -p 812                        why a process is big, and who holds its heap
+  mem-leak --explain --core core.812               the same from a core file
+  mem-leak --explain -p 812 --baseline old.json    which holder has grown since -o old.json
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
   mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for a few percent of its CPU
   mem-leak -p 812 -d 60s --by-function -t 20       the functions that hold it, where many stacks share it
@@ -25,8 +28,8 @@ Examples:
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_args(of_check(&[options_of::<MemoryArgs>(), options_of::<UserArgs>()])))]
-#[command(mut_args(of_input(&[options_of::<GateArgs>()])))]
-#[command(mut_args(only_with::<Explain>("explain", &[])), mut_args(only_with::<Restore>("restore", &[])))]
+#[command(mut_args(of_input(&[options_of::<GateArgs>(), vec!["explain".into()]])))]
+#[command(mut_args(only_with::<Explain>("explain", &[Explain::other_options()])), mut_args(only_with::<Restore>("restore", &[])))]
 pub struct MemLeak {
     #[command(flatten)]
     common: Common,
@@ -100,15 +103,23 @@ impl MemLeak {
                 pids: target.pids,
                 log,
             })
-        } else if explain {
+        } else if explain && input.is_empty() {
             let TraceArgs {
                 target,
                 output,
                 log,
                 limits,
+                duration,
+                interval,
+                keep,
                 ..
             } = common.trace;
-            Mode::Explain(Explain {
+            Mode::Explain(Box::new(Explain {
+                follow: target.follow,
+                duration,
+                interval,
+                keep,
+                view: Some(view),
                 own: explaining,
                 memory: limits.memory,
                 debug_dirs: user.debug_dirs,
@@ -117,7 +128,7 @@ impl MemLeak {
                 hold: user.hold,
                 output,
                 log,
-            })
+            }))
         } else if !input.is_empty() {
             let TraceArgs {
                 output,
@@ -136,6 +147,7 @@ impl MemLeak {
                 files: input,
                 args,
                 gate,
+                are_explanations: explain,
             }
         } else if common.check {
             let TraceArgs {
@@ -172,8 +184,10 @@ impl Cli for MemLeak {
 
     fn run(self) -> anyhow::Result<u8> {
         // clap lets a required option be missing if another that was given conflicts with it.
-        if self.explaining.pause && !self.explain {
-            return Err(usage("--pause is for --explain; add that, or leave it out"));
+        if let Some(option) = self.explaining.given().filter(|_| !self.explain) {
+            return Err(usage(format!(
+                "{option} is for --explain; add that, or leave it out"
+            )));
         }
         self.into_mode().run()
     }

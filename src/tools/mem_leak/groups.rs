@@ -54,6 +54,12 @@ pub struct GateArgs {
 }
 
 impl GateArgs {
+    /// One of these options, if any was given.
+    pub fn given(&self) -> Option<&'static str> {
+        let suppress = (!self.suppress.is_empty()).then_some("--suppress");
+        suppress.or(self.fail_over.map(|_| "--fail-over"))
+    }
+
     pub fn apply(&self, run: &mut Run, output: &mut StackOutput) -> Result<()> {
         // What a process leaked counts after it has exited, too.
         if self.fail_over.is_some() {

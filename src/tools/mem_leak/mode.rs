@@ -1,12 +1,13 @@
 //! The five things that mem-leak can be asked to do. Each has the options that it uses, and no
 //! others.
 
-use super::explain::{How, explain};
+use super::explain::{self, Explain};
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
 use super::report::LeakPresenter;
 use super::{Options, Reporter};
 use crate::error::usage;
 use crate::model::{Recall, Source, ToolName};
+use crate::report::SavedFiles;
 use crate::report::format::Format::{self, *};
 use crate::run::{self, Run};
 use crate::source::{relatives, restore_process};
@@ -14,8 +15,8 @@ use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::modes::{Check, Input};
 use crate::tools::common::args::{
-    CaptureArgs, CommandRole, DebugDirArgs, HoldArgs, LogArgs, MemoryCapArgs, NameArgs, OutputArgs,
-    PidArgs, TARGETS, TraceArgs, UserArgs, ViewArgs, require_target, select,
+    CaptureArgs, CommandRole, HoldArgs, LogArgs, PidArgs, TraceArgs, UserArgs, ViewArgs,
+    require_target,
 };
 use anyhow::Result;
 use clap::Args;
@@ -33,8 +34,10 @@ pub enum Mode {
         files: Vec<PathBuf>,
         args: Input,
         gate: GateArgs,
+        /// Otherwise the first file tells what they are.
+        are_explanations: bool,
     },
-    Explain(Explain),
+    Explain(Box<Explain>),
     Restore(Restore),
 }
 
@@ -44,7 +47,19 @@ impl Mode {
         match self {
             Self::Trace(trace, memory) => trace.run(&memory),
             Self::Check(args, memory) => check(&args, &memory),
-            Self::Input { files, args, gate } => render_saved(&files, &args, &gate),
+            Self::Input {
+                files,
+                args,
+                gate,
+                are_explanations,
+            } => {
+                let mut files = SavedFiles::at(&files);
+                if are_explanations || files.start_with_explanation() {
+                    explain::render_saved(files, &args, &gate)
+                } else {
+                    render_saved(files, &args, &gate)
+                }
+            }
             Self::Explain(explain) => explain.run(),
             Self::Restore(restore) => restore.run(),
         }
@@ -180,57 +195,14 @@ fn check(args: &Check, memory: &Memory) -> Result<u8> {
     run::check(run, &options)
 }
 
-fn render_saved(files: &[PathBuf], args: &Input, gate: &GateArgs) -> Result<u8> {
+fn render_saved(files: SavedFiles<'_>, args: &Input, gate: &GateArgs) -> Result<u8> {
     let mut run = Run::new(NAME, args.log.log(NAME));
     args.output.apply(&mut run, FORMATS, args.view.pushes())?;
     args.labels.apply(&mut run, args.view.pushes())?;
     let mut output = args.view.output_of_saved(TOOL, Source::Heap, &run)?;
     gate.apply(&mut run, &mut output)?;
     args.view
-        .render_saved(files, TOOL, &run, output, args.debug_dirs.checked()?)
-}
-
-/// The options that only `--explain` has.
-#[derive(Args)]
-pub struct ExplainArgs {
-    /// With --explain: keep the process still for the whole reading, however long that takes
-    #[arg(long, conflicts_with = "no_hold", help_heading = TARGETS)]
-    pub pause: bool,
-}
-
-#[derive(Args)]
-pub struct Explain {
-    #[command(flatten)]
-    pub own: ExplainArgs,
-    #[command(flatten)]
-    pub memory: MemoryCapArgs,
-    #[command(flatten)]
-    pub debug_dirs: DebugDirArgs,
-    #[command(flatten)]
-    pub pids: PidArgs,
-    #[command(flatten)]
-    pub names: NameArgs,
-    #[command(flatten)]
-    pub hold: HoldArgs,
-    #[command(flatten)]
-    pub output: OutputArgs,
-    #[command(flatten)]
-    pub log: LogArgs,
-}
-
-impl Explain {
-    fn run(self) -> Result<u8> {
-        let mut run = Run::new(NAME, self.log.log(NAME));
-        self.output.apply(&mut run, FORMATS, false)?;
-        run.target.selection = select(self.pids.selection(false), &self.names)?;
-        run.limits.memory = self.memory.checked()?;
-        let how = How {
-            may_hold: self.hold.apply(&mut run)?,
-            pause: self.own.pause,
-            debug_dirs: self.debug_dirs.checked()?,
-        };
-        explain(&run, &how)
-    }
+        .render_files(files, TOOL, &run, output, args.debug_dirs.checked()?)
 }
 
 #[derive(Args)]

@@ -71,10 +71,10 @@ pub struct TraceArgs {
     pub target: TargetArgs,
     /// Stop after this long: 30s, 500ms, 5m, 2h
     #[arg(short, long, value_name = "TIME", value_parser = units::period, help_heading = TARGETS)]
-    duration: Option<Duration>,
+    pub duration: Option<Duration>,
     /// Also report this often; SIGUSR1 asks for one report now
     #[arg(short, long, value_name = "TIME", value_parser = units::period, help_heading = OUTPUT)]
-    interval: Option<Duration>,
+    pub interval: Option<Duration>,
     /// Report only what has happened since the report before
     #[arg(long, help_heading = SERVICE)]
     delta: bool,
@@ -82,7 +82,7 @@ pub struct TraceArgs {
     pub output: OutputArgs,
     /// Remove the oldest files that this run has written, so that N are left
     #[arg(long, value_name = "N", requires = "output_dir", conflicts_with = "output", help_heading = SERVICE)]
-    keep: Option<NonZeroUsize>,
+    pub keep: Option<NonZeroUsize>,
     /// Also report when a target's RSS passes this size, and at each further tenth of it
     #[arg(long, value_name = "SIZE", value_parser = nonzero_size, help_heading = SERVICE)]
     when_rss: Option<u64>,

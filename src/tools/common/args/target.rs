@@ -65,9 +65,9 @@ pub fn select(others: impl IntoIterator<Item = Selection>, names: &NameArgs) -> 
 pub struct TargetArgs {
     #[command(flatten)]
     pub pids: PidArgs,
-    /// With -p: also the children that it starts from now on
+    /// With -p: also the children that it starts from now on; with --explain, those that it has
     #[arg(long, requires = "pid", help_heading = TARGETS)]
-    follow: bool,
+    pub follow: bool,
     /// Start this command line, and trace until it exits; a shell runs it if it has shell syntax
     #[arg(short, long, value_name = "CMD", conflicts_with = "words", help_heading = TARGETS)]
     command: Option<String>,

@@ -6,10 +6,11 @@ use super::{FILTERS, OUTPUT, SAVED};
 use crate::error::usage;
 use crate::model::{Measure, Source, ToolName};
 use crate::objects::symbols::Naming;
+use crate::report::explanation::Cut;
 use crate::report::format::metrics::Exporter;
 use crate::report::format::stack_metrics::StackMetrics;
 use crate::report::format::{Format, TextOptions};
-use crate::report::{self, Filter, FunctionFilter, Report, Suppressions};
+use crate::report::{self, Filter, FunctionFilter, Report, SavedFiles, Suppressions};
 use crate::run::{Destination, Finished, Output, Run};
 use crate::tools::common::presenter::StackOutput;
 use anyhow::{Context, Result};
@@ -21,10 +22,10 @@ use std::path::PathBuf;
 
 #[derive(Args)]
 pub struct ViewArgs {
-    /// Only the first N stacks, after filtering [default: 10 on a terminal, or else all]
+    /// Only the first N stacks or holders, after filtering [default: 10 on a terminal, or else all]
     #[arg(short, long, value_name = "N", help_heading = FILTERS)]
     top: Option<usize>,
-    /// Only stacks that weigh N or more
+    /// Only stacks or holders that weigh N or more
     #[arg(short, long, value_name = "N", value_parser = Least::parse, help_heading = FILTERS)]
     min: Option<Least>,
     /// Drop stacks in which a frame or its module matches one of these regular expressions
@@ -33,7 +34,8 @@ pub struct ViewArgs {
     /// Keep only stacks in which a frame or its module matches one of these
     #[arg(long, value_name = "A,B", help_heading = FILTERS)]
     include: Vec<String>,
-    /// Merge stacks by their innermost N frames, before ranking
+    /// Merge stacks by their innermost N frames, before ranking; with --explain, show N levels of
+    /// holders
     #[arg(long, value_name = "N", help_heading = FILTERS)]
     depth: Option<NonZeroUsize>,
     /// Merge the same stack across processes, such as a server's workers
@@ -50,7 +52,7 @@ pub struct ViewArgs {
     by_function: bool,
     /// Show the change against this saved report
     #[arg(long, value_name = "FILE", conflicts_with = "delta", help_heading = SAVED)]
-    baseline: Option<PathBuf>,
+    pub baseline: Option<PathBuf>,
     #[command(flatten)]
     push: PushArgs,
 }
@@ -105,6 +107,35 @@ fn is_text_on_terminal(run: &Run) -> bool {
 }
 
 impl ViewArgs {
+    /// Those that also apply to an explanation's holders.
+    pub const OF_HOLDERS: [&str; 4] = ["top", "min", "depth", "baseline"];
+
+    /// One of the others, if any was given.
+    pub fn option_of_stacks(&self) -> Option<&'static str> {
+        let given = [
+            ("--exclude", !self.exclude.is_empty()),
+            ("--include", !self.include.is_empty()),
+            ("--merge", self.merge),
+            ("--all-frames", self.all_frames),
+            ("--weight", self.weight.measure.is_some()),
+            ("--by-function", self.by_function),
+            ("--push", self.pushes()),
+        ];
+        let mut given = given.into_iter();
+        given.find_map(|(name, is_given)| is_given.then_some(name))
+    }
+
+    pub fn cut_of_holders(&self) -> Result<Cut> {
+        if let Some(Least::Nanoseconds(_)) = self.min {
+            return Err(usage("-m is a time, but holders have sizes; give a size"));
+        }
+        Ok(Cut {
+            top: self.top,
+            min: self.min.map(Least::amount),
+            depth: self.depth.map(NonZeroUsize::get),
+        })
+    }
+
     pub fn pushes(&self) -> bool {
         self.push.push.is_some()
     }
@@ -250,6 +281,17 @@ impl ViewArgs {
     pub fn render_saved(
         &self,
         files: &[PathBuf],
+        tool: ToolName,
+        run: &Run,
+        output: StackOutput,
+        debug_dirs: Vec<PathBuf>,
+    ) -> Result<u8> {
+        self.render_files(SavedFiles::at(files), tool, run, output, debug_dirs)
+    }
+
+    pub fn render_files(
+        &self,
+        files: SavedFiles<'_>,
         tool: ToolName,
         run: &Run,
         mut output: StackOutput,

@@ -1,0 +1,191 @@
+//! The options of `--explain`, and of `--input` where that is given explanations.
+
+use super::core;
+use super::look::How;
+use super::running::Running;
+use super::view::View;
+use crate::error::usage;
+use crate::model::ToolName;
+use crate::report::explanation::{Explanation, FORMATS};
+use crate::report::{Render, SavedFiles, load_explanations};
+use crate::run::{self, Destination, Output, Round, Run};
+use crate::tools::common::args::modes::Input;
+use crate::tools::common::args::{
+    DebugDirArgs, HoldArgs, LogArgs, MemoryCapArgs, NameArgs, OutputArgs, PidArgs, TARGETS,
+    ViewArgs, select,
+};
+use crate::tools::mem_leak::groups::GateArgs;
+use anyhow::Result;
+use clap::{Args, Id};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const NAME: &str = ToolName::MemLeak.as_str();
+
+/// The options that need a process which is running.
+const OF_THE_LIVING: [&str; 10] = [
+    "pid", "name", "cgroup", "follow", "pause", "no_hold", "max_hold", "interval", "duration",
+    "keep",
+];
+
+/// The options that only `--explain` has.
+#[derive(Args)]
+pub struct ExplainArgs {
+    /// With --explain: keep the process still for the whole reading, however long that takes
+    #[arg(long, conflicts_with_all = ["no_hold", "max_hold"], help_heading = TARGETS)]
+    pause: bool,
+    /// With --explain: read this core file, from the kernel or gcore, without privileges
+    #[arg(long, value_name = "FILE", conflicts_with_all = OF_THE_LIVING, help_heading = TARGETS)]
+    core: Option<PathBuf>,
+    /// With --core: the program and its libraries are under this directory
+    #[arg(long, value_name = "DIR", help_heading = TARGETS)]
+    sysroot: Option<PathBuf>,
+}
+
+impl ExplainArgs {
+    /// One of these options, if any was given.
+    pub fn given(&self) -> Option<&'static str> {
+        let core = self.core.as_ref().map(|_| "--core");
+        let sysroot = self.sysroot.as_ref().map(|_| "--sysroot");
+        core.or(sysroot).or(self.pause.then_some("--pause"))
+    }
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub own: ExplainArgs,
+    #[command(flatten)]
+    pub memory: MemoryCapArgs,
+    #[command(flatten)]
+    pub debug_dirs: DebugDirArgs,
+    #[command(flatten)]
+    pub pids: PidArgs,
+    #[command(flatten)]
+    pub names: NameArgs,
+    #[command(flatten)]
+    pub hold: HoldArgs,
+    #[command(flatten)]
+    pub output: OutputArgs,
+    #[command(flatten)]
+    pub log: LogArgs,
+    // The rest are from groups that it uses only a part of.
+    #[arg(skip)]
+    pub view: Option<ViewArgs>,
+    #[arg(skip)]
+    pub follow: bool,
+    #[arg(skip)]
+    pub interval: Option<Duration>,
+    #[arg(skip)]
+    pub duration: Option<Duration>,
+    #[arg(skip)]
+    pub keep: Option<NonZeroUsize>,
+}
+
+impl Explain {
+    /// Those that it takes beside its groups.
+    pub fn other_options() -> Vec<Id> {
+        let others = ["input", "follow", "interval", "duration", "keep"];
+        let all = others.into_iter().chain(ViewArgs::OF_HOLDERS);
+        all.map(Id::from).collect()
+    }
+
+    fn check_effects(&self) -> Result<()> {
+        let useless = if self.own.sysroot.is_some() && self.own.core.is_none() {
+            "--sysroot is for --core"
+        } else if self.duration.is_some() && self.interval.is_none() {
+            "--explain answers at once, so --duration is only for -i"
+        } else if self.keep.is_some() && self.interval.is_none() {
+            "--explain writes one file, so --keep is only for -i"
+        } else {
+            return Ok(());
+        };
+        Err(usage(format!("{useless}; add that, or leave it out")))
+    }
+
+    /// Each reading has a run of its own, so that it has only its own warnings.
+    fn settings(&self) -> Result<(Run, How)> {
+        let mut run = Run::new(NAME, self.log.log(NAME));
+        self.output.apply(&mut run, FORMATS, false)?;
+        if let Output::Dir { keep, .. } = &mut run.output {
+            *keep = self.keep;
+        }
+        run.target.selection = select(self.pids.selection(false), &self.names)?;
+        run.limits.memory = self.memory.checked()?;
+        run.interval = self.interval;
+        run.duration = self.duration;
+        let how = How {
+            may_hold: self.hold.apply(&mut run)?,
+            pause: self.own.pause,
+            debug_dirs: self.debug_dirs.checked()?,
+        };
+        Ok((run, how))
+    }
+
+    pub fn run(self) -> Result<u8> {
+        self.check_effects()?;
+        let (run, how) = self.settings()?;
+        if let Some(path) = &self.own.core {
+            let view = View::of(self.view.as_ref())?;
+            let destination = Destination::open(&run)?;
+            let explanation = core::explain(path, self.own.sysroot.as_deref(), how, &run)?;
+            destination.write_only(&view.render(explanation, &run)?, &run.log)?;
+            return Ok(0);
+        }
+        let running = Running::new(&run, self.follow)?;
+        let view = View::of(self.view.as_ref())?;
+        let Some(interval) = self.interval else {
+            let destination = Destination::open(&run)?;
+            destination.write_only(&view.render(running.first(&how, &run)?, &run)?, &run.log)?;
+            return Ok(0);
+        };
+        let mut number = 0;
+        run::repeat(&run, interval, || {
+            let (run, how) = self.settings()?;
+            let found = match number {
+                0 => Some(running.first(&how, &run)?),
+                _ => running.again(&how, &run)?,
+            };
+            let Some(mut explanation) = found else {
+                return Ok(if running.has_ended(&run) {
+                    Round::End
+                } else {
+                    Round::Nothing
+                });
+            };
+            number += 1;
+            explanation.number = Some(number);
+            view.render(explanation, &run).map(Round::Report)
+        })?;
+        Ok(0)
+    }
+}
+
+/// `--input`.
+pub fn render_saved(files: SavedFiles<'_>, args: &Input, gate: &GateArgs) -> Result<u8> {
+    let debug_dir = (!args.debug_dirs.checked()?.is_empty()).then_some("--debug-dir");
+    let label = args.labels.is_given().then_some("--label");
+    let of_stacks = args.view.option_of_stacks().or(gate.given());
+    if let Some(option) = of_stacks.or(debug_dir).or(label) {
+        return Err(usage(format!(
+            "{option} is for a report of stacks, and the input is an explanation; leave it out"
+        )));
+    }
+    let mut run = Run::new(NAME, args.log.log(NAME));
+    args.output.apply(&mut run, FORMATS, false)?;
+    let view = View::of(Some(&args.view))?;
+    let destination = Destination::open(&run)?;
+    let mut all = load_explanations(files)?;
+    for one in &mut all {
+        one.warnings.iter().for_each(|it| run.log.print_warning(it));
+        view.apply(one, &run)?;
+    }
+    if !run.format.can_repeat() {
+        all = vec![Explanation::combined(all)];
+    }
+    let render: Render<'_> =
+        Box::new(|out| all.iter().try_for_each(|it| it.write(run.format, out)));
+    destination.write_only(&render, &run.log)?;
+    Ok(0)
+}
