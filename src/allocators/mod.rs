@@ -12,6 +12,7 @@ mod mimalloc;
 mod musl;
 mod rpmalloc;
 mod rust;
+mod slabs;
 mod snmalloc;
 mod tcmalloc;
 

@@ -1,5 +1,7 @@
 //! Reads an image word by word, and brings in no page that is not in memory.
 
+mod afresh;
+
 use super::{Memory, Page, PageMap, ProcessImage};
 use crate::arch::{Words, as_bytes};
 use anyhow::{Context, Result, ensure};

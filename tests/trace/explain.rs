@@ -3,6 +3,7 @@
 mod advice;
 mod kinds;
 mod releases;
+mod slabs;
 mod unreadable;
 
 use crate::common::*;
@@ -240,10 +241,9 @@ fn a_memfd_is_shared_memory_however_it_is_mapped() {
 
 #[test]
 fn a_heap_that_is_damaged_or_foreign_is_not_split() {
-    for (line, reason) in [
-        ("@big-glibc damaged", "chunk"),
-        ("@big-tcmalloc objects", "only glibc's"),
-    ] {
+    let snmalloc = workload("fetched/crates-snmalloc.so");
+    let foreign = format!("env LD_PRELOAD={snmalloc} @big-glibc objects");
+    for (line, reason) in [("@big-glibc damaged", "chunk"), (&foreign, "only glibc's")] {
         let target = big(line);
         let process = explain(target.pid(), "");
         assert_eq!(
@@ -261,7 +261,7 @@ fn a_heap_that_is_damaged_or_foreign_is_not_split() {
             .replace("\n ", "");
         assert_eq!(
             text.contains("another try may work"),
-            line.contains("glibc"),
+            line.contains("damaged"),
             "{text}"
         );
     }

@@ -117,8 +117,9 @@ $(OUT)/pure: pure.go
 $(OUT)/rust-system: rust/src/main.rs
 	$(RUST_COMPILER) -O -Cdebuginfo=1 --crate-name workload -o $@ $<
 # The package is put together here, because `cargo install --git` would find any Cargo.toml in the repository.
-$(OUT)/rust-jemalloc: rust/src/main.rs rust/manifest.toml rust/manifest.lock
+$(OUT)/rust-jemalloc: rust/src/main.rs rust/src/holding.rs rust/manifest.toml rust/manifest.lock
 	install -Dm644 rust/src/main.rs $(OUT).package/src/main.rs
+	install -Dm644 rust/src/holding.rs $(OUT).package/src/bin/holding.rs
 	cp rust/manifest.toml $(OUT).package/Cargo.toml
 	cp rust/manifest.lock $(OUT).package/Cargo.lock
 	env -u MAKEFLAGS -u CC -u CXX -u CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS \

@@ -7,11 +7,10 @@
 //! both are found by their shape.
 
 use super::extents::{Contents, Extent};
-use super::metadata::Version;
-use super::statics;
-use super::words::ADDRESS_LIMIT;
+use super::metadata::{Metadata, Version};
+use super::tree::Tree;
+use crate::allocators::slabs::{ADDRESS_LIMIT, is_address, statics};
 use crate::image::WordReader;
-use anyhow::Result;
 use rangemap::RangeSet;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -25,92 +24,146 @@ const FEWEST_BINS: usize = 8;
 const LONGEST_GAP_WORDS: usize = 24;
 const LARGEST_STACK: u64 = 64 << 10;
 const MOST_THREADS: usize = 1 << 16;
+/// The table of explicit caches has room for 4,094, but the first free place is always reused.
+const EXPLICIT_CACHES: usize = 256;
 
-/// The extents are in order. A cache that cannot be found or read is no error: its blocks stay in
-/// use.
-pub fn mark_as_free(
-    reader: &mut WordReader,
-    data: &Range<u64>,
-    anonymous: &RangeSet<u64>,
-    version: Version,
-    extents: &mut [Extent],
-) -> Result<()> {
-    // Most pointers in a program's data lead to its blocks. The first thread's state is not in one.
-    let pointers = statics::pointers(reader, data, |to| {
-        anonymous.contains(&to) && index_of(extents, to).is_none()
-    })?;
-    let firsts: BTreeSet<u64> = pointers.iter().map(|pointer| pointer.to).collect();
-    let mut done = BTreeSet::new();
-    for first in firsts {
-        let Ok(words) = reader.words(first, STATE_WORDS) else {
-            continue;
+/// Marks the blocks in caches as free. A cache that cannot be found or read is no error: its blocks
+/// stay in use.
+pub struct Caches<'a> {
+    tree: &'a Tree,
+    /// In order.
+    extents: &'a mut [Extent],
+    /// The blocks that jemalloc has allocated to hold the stacks. They are marked as free too.
+    pub own_blocks: Vec<Range<u64>>,
+    pub structures: RangeSet<u64>,
+}
+
+impl<'a> Caches<'a> {
+    pub fn new(tree: &'a Tree, extents: &'a mut [Extent]) -> Self {
+        Self {
+            tree,
+            extents,
+            own_blocks: Vec::new(),
+            structures: RangeSet::new(),
+        }
+    }
+
+    pub fn empty_those_of_threads(
+        &mut self,
+        reader: &mut WordReader,
+        data: &Range<u64>,
+        anonymous: &RangeSet<u64>,
+    ) {
+        // Most pointers in a program's data lead to its blocks. The first thread's state is not in
+        // one.
+        let pointers = statics::pointers(reader, data, |to| {
+            anonymous.contains(&to) && self.index_of(to).is_none()
+        });
+        let firsts: BTreeSet<u64> = pointers.iter().map(|pointer| pointer.to).collect();
+        let mut states = BTreeSet::new();
+        for first in firsts {
+            let words = reader.words(first, STATE_WORDS).unwrap_or_default();
+            if !stacks_in(&words, self.tree.build.version).is_empty() {
+                states.extend(ring_from(reader, first, &words));
+            }
+        }
+        for state in states {
+            self.empty(reader, state);
+        }
+    }
+
+    /// Those that the program has made with `tcache.create`. Each is in a block of its own, to which
+    /// only a table in the metadata points.
+    pub fn empty_explicit_ones(
+        &mut self,
+        reader: &mut WordReader,
+        data: &Range<u64>,
+        metadata: &Metadata,
+    ) {
+        let tables = statics::pointers(reader, data, |to| metadata.area_of(to).is_some());
+        let mut caches = BTreeSet::new();
+        for table in tables {
+            let entries = reader.words(table.to, EXPLICIT_CACHES).unwrap_or_default();
+            // A place that is free links to another, and one whose cache was flushed has a 1.
+            let is_vacant = |entry: u64| entry <= 1 || entry.wrapping_sub(table.to) < 8 << 12;
+            let taken = entries.into_iter().filter(|&entry| !is_vacant(entry));
+            caches.extend(taken.take_while(|&entry| self.index_of(entry).is_some()));
+        }
+        for cache in caches {
+            self.empty(reader, cache);
+        }
+    }
+
+    fn index_of(&self, address: u64) -> Option<usize> {
+        let index = self.extents.partition_point(|it| it.pages.end <= address);
+        let extent = self.extents.get(index)?;
+        extent.pages.contains(&address).then_some(index)
+    }
+
+    /// Marks only what is a block of its bin's class, so a bin that was misread or is changing does
+    /// no harm.
+    fn empty(&mut self, reader: &mut WordReader, state: u64) {
+        let words = reader.fresh_words(state, STATE_WORDS).unwrap_or_default();
+        let stacks = stacks_in(&words, self.tree.build.version);
+        let (Some(first), Some(last)) = (stacks.first(), stacks.last()) else {
+            return;
         };
-        if stacks_in(&words, version).is_empty() {
-            continue;
-        }
-        for state in ring_from(reader, first, &words) {
-            if done.insert(state) {
-                empty_cache(reader, state, version, extents);
+        reader.fetch(&(first.start..last.end));
+        for (bin, stack) in stacks.iter().enumerate() {
+            let count = ((stack.end - stack.start) / 8) as usize;
+            for block in reader.words(stack.start, count).unwrap_or_default() {
+                if let Some(index) = self.index_of(block)
+                    && let Contents::Blocks { class, slots } = &mut self.extents[index].contents
+                    && *class == bin as u64
+                {
+                    slots.mark_as_free(block);
+                }
             }
         }
-    }
-    Ok(())
-}
-
-fn index_of(extents: &[Extent], address: u64) -> Option<usize> {
-    let index = extents.partition_point(|extent| extent.pages.end <= address);
-    extents
-        .get(index)?
-        .pages
-        .contains(&address)
-        .then_some(index)
-}
-
-/// Marks only what is a block of its bin's class, so a bin that was misread or is changing does no
-/// harm.
-fn empty_cache(reader: &mut WordReader, state: u64, version: Version, extents: &mut [Extent]) {
-    let words = reader.words(state, STATE_WORDS).unwrap_or_default();
-    for (class, stack) in stacks_in(&words, version).into_iter().enumerate() {
-        for block in reader
-            .words(stack.start, ((stack.end - stack.start) / 8) as usize)
-            .unwrap_or_default()
+        if let Some(index) = self.index_of(first.end - 8)
+            && let Contents::Blocks { slots, .. } = &mut self.extents[index].contents
+            && let Some(block) = slots.around(first.end - 8)
+            && slots.mark_as_free(block.start)
         {
-            if let Some(index) = index_of(extents, block)
-                && let Contents::Blocks(blocks) = &mut extents[index].contents
-            {
-                blocks.mark_as_free(block, class as u64);
+            self.own_blocks.push(block);
+        }
+        // A thread remembers leaves of the tree, each after the first address that it covers. That
+        // looks like a pointer to whatever block lies there.
+        for (pair, at) in words.windows(2).zip((state..).step_by(8)) {
+            if is_address(pair[0]) && self.tree.has_leaf_at(pair[1]) {
+                self.structures.insert(at..at + 16);
             }
         }
     }
 }
 
-/// The states of all threads, given the words of the first. The list is empty if it is in no ring.
-fn ring_from(reader: &mut WordReader, first: u64, words: &[u64]) -> Vec<u64> {
-    let is_address =
-        |word: u64| (LARGEST_STACK..ADDRESS_LIMIT).contains(&word) && word.is_multiple_of(8);
+/// The states of all threads, given the words of the first. The list is empty if it is linked to
+/// none. Where a thread has just come or gone, the ring is followed as far as it goes each way.
+fn ring_from(reader: &mut WordReader, first: u64, words: &[u64]) -> BTreeSet<u64> {
     let may_be_links = |&index: &usize| is_address(words[index]) && is_address(words[index + 1]);
+    let mut ring = BTreeSet::new();
     for offset in (0..words.len() - 1)
         .filter(may_be_links)
         .map(|index| 8 * index as u64)
     {
         // The link to the next state comes first, and then the link back.
-        let mut ring = vec![first];
-        let mut state = first;
-        while ring.len() < MOST_THREADS
-            && let Ok(next) = reader.word(state + offset)
-            && is_address(next)
-            && reader
-                .word(next + offset + 8)
-                .is_ok_and(|back| back == state)
-        {
-            if next == first {
-                return ring;
+        for (onward, back) in [(offset, offset + 8), (offset + 8, offset)] {
+            let mut state = first;
+            while ring.len() < MOST_THREADS
+                && let Ok(next) = reader.word(state + onward)
+                && is_address(next)
+                && reader.word(next + back).is_ok_and(|it| it == state)
+                && ring.insert(next)
+            {
+                state = next;
             }
-            ring.push(next);
-            state = next;
+        }
+        if !ring.is_empty() {
+            ring.insert(first);
+            break;
         }
     }
-    Vec::new()
+    ring
 }
 
 /// Where each bin's stack ends, if the words have the bins of a thread's cache.

@@ -5,9 +5,10 @@
 
 use super::metadata::{Metadata, Version};
 use super::tree::{Listing, Tree};
-use crate::allocators::heap::Slab;
+use crate::allocators::slabs::{ADDRESS_LIMIT, Slots, TRIES, joined, without};
 use crate::image::WordReader;
 use anyhow::{Result, ensure};
+use rangemap::RangeSet;
 use std::ops::Range;
 
 const BITMAP_OFFSET: u64 = 64;
@@ -15,11 +16,10 @@ const SLAB_FLAG: u64 = 1 << 12;
 /// The state of an extent that is not dirty, muzzy or retained, nor on its way to one of those.
 const ACTIVE: u64 = 0;
 
-// A thread can be stopped halfway through a change, and one that is not stopped makes changes
-// between our reads. So a few extents may fail the checks. They are left out of the heap. More than
-// a few are a reason to give up.
-const DOUBTS_ALWAYS_ALLOWED: usize = 4;
-const EXTENTS_PER_DOUBT: usize = 20;
+/// A thread can be stopped halfway through a change, and one that is not stopped makes changes
+/// between our reads. So some extents may fail the checks every time. The heap is refused only if
+/// they are more than these, and more than those that pass.
+const DOUBTS_ALWAYS_ALLOWED: usize = 64;
 
 pub struct Extent {
     pub pages: Range<u64>,
@@ -28,49 +28,11 @@ pub struct Extent {
 
 pub enum Contents {
     Unused,
-    Blocks(Blocks),
-}
-
-/// Blocks of one size that lie end to end: those of a slab, or a single large one.
-pub struct Blocks {
-    class: u64,
-    start: u64,
-    size: u64,
-    count: u64,
-    /// A bit for each block, set if it is free.
-    free: Vec<u64>,
-}
-
-impl Blocks {
-    fn free_count(&self) -> u64 {
-        self.free
-            .iter()
-            .map(|bits| u64::from(bits.count_ones()))
-            .sum()
-    }
-
-    /// Does nothing unless a block of this class starts at the address.
-    pub fn mark_as_free(&mut self, address: u64, class: u64) {
-        let Some(offset) = address.checked_sub(self.start) else {
-            return;
-        };
-        let index = offset / self.size;
-        if class == self.class && offset.is_multiple_of(self.size) && index < self.count {
-            self.free[(index / 64) as usize] |= 1 << (index % 64);
-        }
-    }
-}
-
-impl Slab for Blocks {
-    fn used_bytes(&self) -> u64 {
-        (self.count - self.free_count()) * self.size
-    }
-
-    fn in_use(&self) -> impl Iterator<Item = Range<u64>> {
-        let indexes = (0..self.count)
-            .filter(|index| self.free[(index / 64) as usize] >> (index % 64) & 1 == 0);
-        indexes.map(|index| self.start + index * self.size..self.start + (index + 1) * self.size)
-    }
+    /// Those of a slab, or a single large one.
+    Blocks {
+        class: u64,
+        slots: Slots,
+    },
 }
 
 struct Flags {
@@ -101,32 +63,48 @@ fn most_blocks(tree: &Tree) -> u64 {
     tree.page_size() / 8
 }
 
-/// In the order of their pages.
-pub fn read(reader: &mut WordReader, tree: &Tree, metadata: &Metadata) -> Result<Vec<Extent>> {
-    let mut listings = tree.listings(reader)?;
+/// The extents in the order of their pages, and the pages of those that do not add up.
+pub fn read(
+    reader: &mut WordReader,
+    tree: &Tree,
+    metadata: &Metadata,
+) -> Result<(Vec<Extent>, RangeSet<u64>)> {
     let sizes = tree.build.sizes();
-    // In this order each page of records is read only once.
-    listings.sort_unstable_by_key(|listing| listing.record);
-    let mut extents = Vec::with_capacity(listings.len());
-    for listing in listings
-        .iter()
-        .filter(|listing| metadata.area_of(listing.record).is_some())
-    {
-        if let Some(contents) = contents_of(reader, tree, &sizes, listing)? {
-            extents.push(Extent {
-                pages: listing.pages.clone(),
-                contents,
-            });
+    let mut extents = Vec::new();
+    let mut doubtful = Vec::new();
+    let mut unknown = RangeSet::new();
+    let mut to_read = joined(std::iter::once(0..ADDRESS_LIMIT));
+    for _ in 0..TRIES {
+        doubtful.clear();
+        for among in to_read {
+            reader.forget();
+            let mut listings = tree.listings(reader, &among)?;
+            // In this order each page of records is read only once.
+            listings.sort_unstable_by_key(|listing| listing.record);
+            for listing in listings {
+                let contents = match metadata.area_of(listing.record) {
+                    Some(_) => contents_of(reader, tree, &sizes, &listing)?,
+                    None => None,
+                };
+                let pages = listing.pages;
+                match contents {
+                    Some(contents) => extents.push(Extent { pages, contents }),
+                    None => doubtful.push(pages),
+                }
+            }
         }
+        to_read = doubtful.iter().cloned().collect();
+        unknown.extend(doubtful.iter().cloned());
     }
-    let listed = listings.len();
-    let doubts = listings.len() - extents.len();
+    let doubts = doubtful.len();
+    let listed = extents.len() + doubts;
     ensure!(
-        !extents.is_empty() && doubts <= DOUBTS_ALWAYS_ALLOWED + listed / EXTENTS_PER_DOUBT,
+        !extents.is_empty() && doubts <= DOUBTS_ALWAYS_ALLOWED.max(extents.len()),
         "{doubts} of jemalloc's {listed} extents do not add up, or changed while they were read"
     );
     extents.sort_unstable_by_key(|extent| extent.pages.start);
-    Ok(extents)
+    let known = joined(extents.iter().map(|extent| extent.pages.clone()));
+    Ok((extents, without(&unknown, &known)))
 }
 
 /// None if the record fails a check.
@@ -166,14 +144,11 @@ fn contents_of(
             size.min(bytes - tree.page_size())
         };
         let is_of_class = flags.class > 0 && size >= sizes[flags.class as usize - 1];
-        let block = Blocks {
+        let block = Contents::Blocks {
             class: flags.class,
-            start,
-            size,
-            count: 1,
-            free: vec![0],
+            slots: Slots::all_in_use(start, size, 1),
         };
-        return Ok(is_of_class.then_some(Contents::Blocks(block)));
+        return Ok(is_of_class.then_some(block));
     }
     let count = bytes / size;
     if start != first_page || count == 0 || count > most_blocks(tree) {
@@ -181,13 +156,8 @@ fn contents_of(
     }
     let free = reader.words(listing.record + BITMAP_OFFSET, count.div_ceil(64) as usize)?;
     let has_stray_bits = !count.is_multiple_of(64) && free[free.len() - 1] >> (count % 64) != 0;
-    let blocks = Blocks {
-        class: flags.class,
-        start,
-        size,
-        count,
-        free,
-    };
-    Ok((!has_stray_bits && blocks.free_count() == flags.free_count)
-        .then_some(Contents::Blocks(blocks)))
+    let slots = Slots::with_free(start, size, count, free);
+    let adds_up = !has_stray_bits && slots.free_count() == flags.free_count;
+    let class = flags.class;
+    Ok(adds_up.then_some(Contents::Blocks { class, slots }))
 }

@@ -5,12 +5,13 @@
 //! its pages to that record. The search starts in the static data of the library or program, which
 //! points to the metadata and to the threads' caches, and holds the root of the tree.
 
+use super::caches::Caches;
 use super::extents::{self, Contents, Extent};
 use super::metadata::Metadata;
 use super::tree::Tree;
-use super::{caches, statics};
 use crate::allocators::heap::Census;
-use crate::image::{self, Unreadable, WordReader};
+use crate::allocators::slabs::{joined, statics, without};
+use crate::image::{Unreadable, WordReader};
 use anyhow::{Result, ensure};
 use procfs::process::MemoryMap;
 use rangemap::RangeSet;
@@ -22,13 +23,12 @@ pub fn list(
     mappings: &[MemoryMap],
     most_blocks: usize,
 ) -> Result<Option<Census>> {
-    let anonymous: RangeSet<u64> = mappings
-        .iter()
-        .filter(|m| statics::is_anonymous(m))
-        .map(image::range_of)
-        .collect();
+    let anonymous = statics::anonymous(mappings);
     let mut extents = Vec::new();
     let mut tables = RangeSet::new();
+    let mut structures = RangeSet::new();
+    let mut own_blocks = Vec::new();
+    let mut unknown = RangeSet::new();
     let mut tables_with_no_tree = Vec::new();
     // A program may have one copy of jemalloc linked in, and another in a library.
     for data in statics::large_enough(mappings) {
@@ -40,8 +40,14 @@ pub fn list(
             tables_with_no_tree.extend(metadata.ranges());
             continue;
         };
-        let mut found = extents::read(reader, &tree, &metadata)?;
-        caches::mark_as_free(reader, &data, &anonymous, tree.build.version, &mut found)?;
+        let (mut found, doubtful) = extents::read(reader, &tree, &metadata)?;
+        let mut caches = Caches::new(&tree, &mut found);
+        caches.empty_those_of_threads(reader, &data, &anonymous);
+        caches.empty_explicit_ones(reader, &data, &metadata);
+        structures.extend(caches.structures);
+        structures.insert(tree.root.clone());
+        own_blocks.extend(caches.own_blocks);
+        unknown.extend(doubtful);
         extents.append(&mut found);
         tables.extend(metadata.ranges());
     }
@@ -59,32 +65,41 @@ pub fn list(
         return Ok(None);
     }
     extents.sort_unstable_by_key(|extent| extent.pages.start);
-    let overlap = extents
-        .windows(2)
-        .any(|pair| pair[0].pages.end > pair[1].pages.start)
-        || extents.iter().any(|extent| tables.overlaps(&extent.pages));
-    ensure!(!overlap, "jemalloc's extents overlap");
+    // Only a record that was read in the middle of a change can claim what is another's.
+    let mut end = 0;
+    extents.retain(|Extent { pages, .. }| {
+        let is_clear = end <= pages.start && !tables.overlaps(pages);
+        if is_clear {
+            end = pages.end;
+        } else {
+            unknown.insert(pages.clone());
+        }
+        is_clear
+    });
 
-    let mut memory = tables.clone();
-    for neighbours in extents.chunk_by(|before, after| before.pages.end == after.pages.start) {
-        memory.insert(neighbours[0].pages.start..neighbours[neighbours.len() - 1].pages.end);
-    }
+    let known = &joined(extents.iter().map(|extent| extent.pages.clone())) | &tables;
     // A program's hooks can put an arena in a file or in shared memory, which is counted as that.
-    let mut census = Census::new(
-        &memory & &anonymous,
-        &reader.page_map,
-        mappings,
-        most_blocks,
-    )?;
+    let memory = &(&known | &unknown) & &anonymous;
+    let mut census = Census::new(memory, &reader.page_map, mappings, most_blocks)?;
     census.split.frees_lazily = true;
+    census.unknown = without(&census.split.memory, &known);
+    census.structures = without(&structures, &census.split.memory);
     for table in tables.iter() {
         census.add_bookkeeping(table);
     }
     for Extent { pages, contents } in &extents {
         match contents {
             Contents::Unused => _ = census.add_free(pages, pages),
-            Contents::Blocks(blocks) => census.add_slab(pages, blocks),
+            Contents::Blocks { slots, .. } => census.add_slab(pages, slots),
         }
+    }
+    // Their slabs have counted them as free.
+    for block in own_blocks {
+        let amount = census.resident.amount_in(&block);
+        let free = &mut census.split.free;
+        free.bytes = free.bytes.saturating_sub(amount.bytes);
+        free.private = free.private.saturating_sub(amount.private);
+        census.add_bookkeeping(&block);
     }
     Ok(Some(census))
 }

@@ -4,8 +4,7 @@
 //! start and never frees. An area begins with its size, a link to the one before, and the record of
 //! an extent: its unused rest.
 
-use super::statics;
-use super::words::ADDRESS_LIMIT;
+use crate::allocators::slabs::{ADDRESS_LIMIT, statics};
 use crate::image::WordReader;
 use anyhow::Result;
 use rangemap::RangeSet;
@@ -120,7 +119,7 @@ impl Metadata {
                 && to % HUGE_PAGE < ARENA_WITHIN
                 && anonymous.contains(&to)
         };
-        let pointers = statics::pointers(reader, data, may_be_arena)?;
+        let pointers = statics::pointers(reader, data, may_be_arena);
         let starts: BTreeSet<u64> = pointers
             .iter()
             .map(|pointer| pointer.to - pointer.to % HUGE_PAGE)

@@ -5,11 +5,9 @@ mod extents;
 mod listing;
 mod metadata;
 mod stale;
-mod statics;
 #[cfg(test)]
 mod tests;
 mod tree;
-mod words;
 
 use super::heap::{FreeMemory, HeapReader, Listing};
 use super::interface::{Allocator, FindTables};

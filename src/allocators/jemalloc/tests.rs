@@ -1,8 +1,9 @@
 //! A small heap of jemalloc 5.3, built as bytes. Its pages are of 64 KiB, which suits any kernel's.
 
-use super::listing::list;
+use super::Jemalloc;
 use crate::allocators::heap::Census;
-use crate::image::{Bytes, ProcessImage, Unreadable, WordReader};
+use crate::allocators::slabs::garbage;
+use crate::image::{Bytes, Unreadable};
 use anyhow::Result;
 
 const PAGE: u64 = 64 << 10;
@@ -63,11 +64,7 @@ fn image() -> Bytes {
 }
 
 fn census_of(image: &Bytes) -> Result<Option<Census>> {
-    list(
-        &mut WordReader::of(image)?,
-        &image.detailed_mappings()?,
-        usize::MAX,
-    )
+    garbage::census_of(&Jemalloc, image)
 }
 
 #[test]
@@ -89,4 +86,22 @@ fn tables_with_no_tree_are_refused() {
     let error = census_of(&image).err().unwrap();
     assert!(error.is::<Unreadable>() && error.to_string().contains("map of its pages is missing"));
     assert!(census_of(&Bytes::default()).unwrap().is_none());
+}
+
+#[test]
+fn an_extent_that_does_not_add_up_is_unknown_and_the_rest_is_listed() {
+    let mut image = image();
+    image.write(RECORDS + 64, &[1]);
+    let census = census_of(&image).unwrap().unwrap();
+    assert_eq!(garbage::blocks_of(&census), [(HEAP + 3 * PAGE, PAGE)]);
+    assert!(census.unknown.iter().eq([&(HEAP..HEAP + PAGE)]));
+    assert!(census.structures.contains(&ROOT));
+}
+
+#[test]
+fn damage_is_survived() {
+    let entries = LEAF + 8 * (HEAP / PAGE % (1 << 16));
+    let records = [0, 1024, 2048].map(|offset| RECORDS + offset..RECORDS + offset + 72);
+    let places = [&records[..], &[AREA..AREA + 40, entries..entries + 40]].concat();
+    garbage::survives_damage(&Jemalloc, &image(), &places);
 }

@@ -6,15 +6,14 @@
 //! of a slab.
 
 use super::metadata::{Build, CACHE_LINE, Metadata, Version};
-use super::statics;
-use super::words::{ADDRESS_LIMIT, each_word};
-use crate::image::{Page, WordReader};
-use anyhow::{Result, ensure};
+use crate::allocators::slabs::{ADDRESS_LIMIT, each_word, has_entries, statics};
+use crate::image::WordReader;
+use anyhow::Result;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// The first entry of a leaf may be for the end of an extent, and others may be changing.
-const ENTRIES_TO_TRY: usize = 8;
+const ENTRIES_TO_TRY: usize = 64;
 /// jemalloc has about ten static pointers to tables that are not the tree's.
 const MOST_TABLES_TO_TRY: usize = 256;
 
@@ -79,6 +78,7 @@ impl Shape {
 pub struct Tree {
     pub build: Build,
     shape: Shape,
+    pub root: Range<u64>,
     /// The number of the first page that each leaf covers, and where that leaf is. In order.
     leaves: Vec<(u64, u64)>,
 }
@@ -96,12 +96,6 @@ fn record_of(entry: u64) -> u64 {
     entry % ADDRESS_LIMIT / CACHE_LINE * CACHE_LINE
 }
 
-/// A page in swap is wanted, so that the reader refuses it. To skip it would lose extents without a
-/// word.
-fn has_entries(page: Page) -> bool {
-    page.is_present() || page.is_swapped()
-}
-
 impl Tree {
     /// Nothing marks the root. But the extents under a table tell which addresses it covers, and so
     /// how far into the root the pointer to that table must be.
@@ -113,7 +107,7 @@ impl Tree {
         for shape in Shape::all() {
             let tables = Tables { metadata, shape };
             let level = shape.root_level();
-            let pointers = statics::pointers(reader, data, |to| tables.has_room(to, level - 1))?;
+            let pointers = statics::pointers(reader, data, |to| tables.has_room(to, level - 1));
             for pointer in pointers.iter().take(MOST_TABLES_TO_TRY) {
                 let Some(build) = metadata.area_of(pointer.to).and_then(|area| area.build) else {
                     continue;
@@ -134,6 +128,7 @@ impl Tree {
                     return Ok(Some(Self {
                         build,
                         shape,
+                        root: shape.table_at(root, level),
                         leaves,
                     }));
                 }
@@ -146,12 +141,22 @@ impl Tree {
         1 << self.shape.page_bits
     }
 
-    /// In the order of their pages, which cannot overlap. Entries in a row that lead to one record
-    /// are one extent.
-    pub fn listings(&self, reader: &mut WordReader) -> Result<Vec<Listing>> {
+    pub fn has_leaf_at(&self, address: u64) -> bool {
+        self.leaves.iter().any(|&(_, leaf)| leaf == address)
+    }
+
+    /// The extents among these addresses, in the order of their pages, which cannot overlap.
+    /// Entries in a row that lead to one record are one extent.
+    pub fn listings(&self, reader: &mut WordReader, among: &Range<u64>) -> Result<Vec<Listing>> {
         let mut listings = Vec::<Listing>::new();
         for &(first_page, leaf) in &self.leaves {
-            for (index, entry) in entries_of(reader, self.shape, leaf, 0)? {
+            let index_of = |address: u64| {
+                (address / self.page_size())
+                    .saturating_sub(first_page)
+                    .min(self.shape.entries(0))
+            };
+            let indexes = index_of(among.start)..index_of(among.end);
+            for (index, entry) in entries_among(reader, self.shape, leaf, 0, indexes)? {
                 let record = record_of(entry);
                 let page = (first_page + index) * self.page_size();
                 let pages = page..page + self.page_size();
@@ -170,7 +175,6 @@ impl Tree {
                 }
             }
         }
-        ensure!(!listings.is_empty(), "jemalloc's map of its pages is empty");
         Ok(listings)
     }
 
@@ -200,11 +204,24 @@ fn entries_of(
     table: u64,
     level: u32,
 ) -> Result<Vec<(u64, u64)>> {
+    entries_among(reader, shape, table, level, 0..shape.entries(level))
+}
+
+fn entries_among(
+    reader: &mut WordReader,
+    shape: Shape,
+    table: u64,
+    level: u32,
+    indexes: Range<u64>,
+) -> Result<Vec<(u64, u64)>> {
+    if indexes.is_empty() {
+        return Ok(Vec::new());
+    }
     let step = shape.entry_bytes(level);
     let mut entries = Vec::new();
     each_word(
         reader,
-        &shape.table_at(table, level),
+        &(table + step * indexes.start..table + step * indexes.end),
         has_entries,
         |at, word| {
             if (at - table).is_multiple_of(step) {

@@ -1,7 +1,21 @@
 //! mimalloc.
 
+mod page_map;
+mod pages;
+mod segments;
+#[cfg(test)]
+mod tests;
+
+use super::heap::{FreeMemory, HeapReader, Listing};
 use super::interface::{Allocator, Links};
+use super::slabs::{self, statics};
+use crate::image::WordReader;
 use crate::objects::allocators::{Family, Rows};
+use crate::text::human_bytes;
+use anyhow::Result;
+use procfs::process::MemoryMap;
+
+const UNKNOWN_BUILD: &str = "mimalloc's pages are of a version or build that is not known";
 
 pub struct Mimalloc;
 
@@ -26,12 +40,51 @@ impl Allocator for Mimalloc {
         Some("mimalloc: warning: ")
     }
 
+    fn heap_reader(&self) -> Option<&dyn HeapReader> {
+        Some(self)
+    }
+
     fn links(&self) -> Links {
         Links::Single
     }
 
     fn is_behind_new(&self, function: &[u8]) -> bool {
         function.starts_with(b"mi_new")
+    }
+}
+
+impl HeapReader for Mimalloc {
+    fn list(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+        most_blocks: usize,
+    ) -> Result<Option<Box<dyn Listing>>> {
+        let anonymous = statics::anonymous(mappings);
+        let mut surveys = Vec::new();
+        for data in statics::of_each_file(mappings) {
+            surveys.extend(match page_map::survey(reader, &anonymous, &data)? {
+                None => segments::survey(reader, mappings, &data)?,
+                survey => survey,
+            });
+        }
+        let census = slabs::census_of(surveys, reader, mappings, most_blocks)?;
+        Ok(census.map(|census| Box::new(census) as _))
+    }
+
+    fn advice(&self, free: &FreeMemory<'_>) -> String {
+        if !free.is_fragmented {
+            return "mimalloc gives pages back after a delay, and only as the program allocates or \
+                    frees. Call mi_collect(true), or start it with MIMALLOC_PURGE_DELAY=0 \
+                    (MIMALLOC_DECOMMIT_DELAY=0 before release 2.1)."
+                .into();
+        }
+        format!(
+            "mi_collect(true) is sure to give back only {}. The rest is in pages that a few blocks \
+             keep, or whose thread has not yet taken in what other threads freed. {}",
+            human_bytes(free.heap.returnable_bytes),
+            free.next_trace
+        )
     }
 }
 

@@ -1,7 +1,16 @@
 //! musl's malloc.
 
+mod groups;
+mod listing;
+#[cfg(test)]
+mod tests;
+
+use super::heap::{FreeMemory, HeapReader, Listing};
 use super::interface::Allocator;
+use crate::image::WordReader;
 use crate::objects::allocators::Family;
+use anyhow::Result;
+use procfs::process::MemoryMap;
 
 pub struct Musl;
 
@@ -26,5 +35,29 @@ impl Allocator for Musl {
 
     fn telltale_string(&self) -> Option<&'static str> {
         Some("No error information")
+    }
+
+    fn heap_reader(&self) -> Option<&dyn HeapReader> {
+        Some(self)
+    }
+}
+
+impl HeapReader for Musl {
+    fn list(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+        most_blocks: usize,
+    ) -> Result<Option<Box<dyn Listing>>> {
+        let census = listing::list(reader, mappings, most_blocks)?;
+        Ok(census.map(|census| Box::new(census) as _))
+    }
+
+    fn advice(&self, free: &FreeMemory<'_>) -> String {
+        format!(
+            "musl unmaps a group of up to 32 blocks as soon as all are free, and has no setting \
+             that gives back more. The rest is in groups that a few blocks keep. {}",
+            free.next_trace
+        )
     }
 }

@@ -1,8 +1,19 @@
 //! The tcmalloc of gperftools.
 
+mod caches;
+mod classes;
+mod listing;
+mod page_map;
+mod spans;
+#[cfg(test)]
+mod tests;
+
+use super::heap::{FreeMemory, HeapReader, Listing};
 use super::interface::{Allocator, Links};
-use crate::image;
+use crate::image::{self, WordReader};
 use crate::objects::allocators::{Family, Rows};
+use crate::text::human_bytes;
+use anyhow::Result;
 use procfs::process::{MMapPath, MemoryMap};
 use rangemap::RangeSet;
 
@@ -28,6 +39,10 @@ impl Allocator for Tcmalloc {
         Some("TCMALLOC_RELEASE_RATE")
     }
 
+    fn heap_reader(&self) -> Option<&dyn HeapReader> {
+        Some(self)
+    }
+
     fn links(&self) -> Links {
         Links::Single
     }
@@ -48,6 +63,34 @@ impl Allocator for Tcmalloc {
     /// This one runs as it starts.
     fn allocates_for_itself_in(&self, function: &[u8]) -> bool {
         function.starts_with(b"_ZN15MallocExtension8Register")
+    }
+}
+
+impl HeapReader for Tcmalloc {
+    fn list(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+        most_blocks: usize,
+    ) -> Result<Option<Box<dyn Listing>>> {
+        let census = listing::list(reader, mappings, most_blocks)?;
+        Ok(census.map(|census| Box::new(census) as _))
+    }
+
+    fn advice(&self, free: &FreeMemory<'_>) -> String {
+        let release = "MallocExtension_ReleaseFreeMemory()";
+        if !free.is_fragmented {
+            return format!(
+                "tcmalloc gives pages back slowly, and only as the program frees. Call {release}, \
+                 or start it with TCMALLOC_RELEASE_RATE=10 or TCMALLOC_AGGRESSIVE_DECOMMIT=1."
+            );
+        }
+        format!(
+            "{release} gives back only {}. The rest is in spans that a few blocks keep, or in \
+             threads' caches, which TCMALLOC_MAX_TOTAL_THREAD_CACHE_BYTES limits. {}",
+            human_bytes(free.heap.returnable_bytes),
+            free.next_trace
+        )
     }
 }
 

@@ -122,7 +122,7 @@ fn every_jemalloc_is_split() {
 }
 
 #[test]
-fn an_allocator_that_is_not_split_is_named() {
+fn each_allocator_is_named_whether_or_not_it_is_split() {
     let snmalloc = format!(
         "env LD_PRELOAD={} @known idle_threads",
         workload("fetched/crates-snmalloc.so")
@@ -138,12 +138,20 @@ fn an_allocator_that_is_not_split_is_named() {
     for (line, allocator) in programs {
         let target = big(&line);
         let process = explain(target.pid(), "");
-        let not_split = list(&process["heaps"])
+        let mut heaps = list(&process["heaps"]).iter();
+        assert!(heaps.any(|it| it["allocator"] == allocator), "{process}");
+        // The last of these never calls malloc.
+        let mut not_split = list(&process["heaps"])
             .iter()
-            .filter(|heap| !heap["not_split"].is_null());
+            .filter(|it| !it["not_split"].is_null());
+        let expected = ["snmalloc", "musl"].contains(&allocator);
         assert_eq!(
-            not_split.map(|heap| &heap["allocator"]).collect::<Vec<_>>(),
-            [allocator],
+            not_split.clone().count(),
+            usize::from(expected),
+            "{process}"
+        );
+        assert!(
+            not_split.all(|it| it["allocator"] == allocator),
             "{process}"
         );
         assert!(
