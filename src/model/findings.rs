@@ -1,6 +1,6 @@
 //! What the analysis finds. A report holds much of it as it is, so these names are JSON's too.
 
-use super::{Hex, Rate, RawStack, Totals};
+use super::{Hex, Rate, RawStack, StackHolder, Totals};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -72,6 +72,7 @@ pub struct Row {
     /// What the `held_by` of other rows calls its stack.
     pub id: Option<Hex>,
     pub held_by: Vec<HeldPart>,
+    pub holders: Vec<StackHolder>,
 }
 
 /// Those of a stack's lost blocks to which lost blocks of these stacks lead, at any remove.

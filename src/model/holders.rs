@@ -53,3 +53,43 @@ impl Holder {
         steps.max_by_key(|step| (!step.children.is_empty(), step.own_count))
     }
 }
+
+/// Those of a stack's blocks that one holder has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StackHolder {
+    pub kind: HolderKind,
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    /// The way to the largest share of them, such as `server.db.dict`.
+    pub path: String,
+    /// As the stack counts them.
+    pub bytes: u64,
+    pub count: u64,
+}
+
+impl StackHolder {
+    /// Leaves one for each holder, with the largest first.
+    pub fn merge(holders: &mut Vec<Self>) {
+        holders.sort_by(|one, other| {
+            one.identity()
+                .cmp(&other.identity())
+                .then(other.bytes.cmp(&one.bytes))
+        });
+        holders.dedup_by(|other, kept| {
+            let is_same = other.identity() == kept.identity();
+            if is_same {
+                kept.bytes = kept.bytes.saturating_add(other.bytes);
+                kept.count = kept.count.saturating_add(other.count);
+            }
+            is_same
+        });
+        holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+    }
+
+    fn identity(&self) -> (HolderKind, &str) {
+        (self.kind, &self.name)
+    }
+}

@@ -228,6 +228,7 @@ impl Builder {
                 id: row.id,
                 pinned_bytes: row.pinned_bytes,
                 held_by: row.held_by,
+                holders: row.holders,
                 may_be_overstated: row.may_be_overstated,
                 ..Stack::default()
             };

@@ -18,6 +18,7 @@ mod gate;
 mod generated;
 mod growth;
 mod harm;
+mod holders;
 mod holding;
 mod in_process;
 mod kernel;

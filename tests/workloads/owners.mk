@@ -1,4 +1,8 @@
 PROGRAMS += $(addprefix owners-,$(ALLOCATORS) musl musl-static static unnamed)
+ifndef ARM64_ROOT
+PROGRAMS += owners-lsan
+endif
+LINK_lsan := -fsanitize=leak
 LINK_unnamed := -s
 
 $(OUT)/owners-%: owners.c work.h owners.mk

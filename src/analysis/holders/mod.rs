@@ -9,6 +9,7 @@ mod graph;
 mod late;
 mod lost;
 mod modules;
+mod placement;
 mod pointers;
 mod roots;
 mod second_look;
@@ -22,6 +23,7 @@ mod types;
 mod walk;
 
 pub use modules::Files;
+pub use placement::{HoldersByStack, Placement, TrackedBlock};
 pub use stack_copies::{Thread, Threads};
 
 use super::classes::Classes;
@@ -74,9 +76,9 @@ pub fn most_blocks(memory: u64) -> usize {
 
 /// A process that goes on while it is read.
 pub trait Running {
-    /// Takes a short pause. A thread in a wait with a time-out is left asleep unless
-    /// `wakes_sleepers`, since its time-out would start again.
-    fn threads(&mut self, wakes_sleepers: bool) -> Result<Threads>;
+    /// Takes a short pause, if it can take any more. A thread in a wait with a time-out is left
+    /// asleep unless `wakes_sleepers`, since its time-out would start again.
+    fn renew(&mut self, threads: &mut Threads, wakes_sleepers: bool) -> Result<()>;
 
     /// Whether it has done any work to speak of since it was first paused.
     fn is_busy(&self) -> bool;
@@ -93,6 +95,7 @@ pub enum Doubt {
 pub struct Found {
     /// Largest first.
     pub holders: Vec<Holder>,
+    pub placement: Placement,
     pub doubt: Option<Doubt>,
 }
 
@@ -222,8 +225,16 @@ impl<'a> Reading<'a> {
         let left_out = lost::place(&graph, &mut tree, &mut nodes, too_large);
         doubt = Some(doubt.unwrap_or(Doubt::UnseenRegisters))
             .filter(|_| left_out > subject.bytes / LARGE);
-        let holders = Summary::of(&tree, &graph, &nodes, &subject.heaps.resident).holders();
-        Ok(Found { holders, doubt })
+        let summary = Summary::of(&tree, &graph, &nodes, &subject.heaps.resident);
+        Ok(Found {
+            holders: summary.holders(),
+            placement: Placement {
+                paths: summary.paths(),
+                table: graph.table,
+                nodes,
+            },
+            doubt,
+        })
     }
 }
 
@@ -241,7 +252,7 @@ impl Subject<'_> {
         let wakes_sleepers =
             !self.threads.has_all_registers && has_lost(WORTH_A_REGISTER, nodes, self.bytes);
         if wakes_sleepers || running.is_busy() {
-            self.threads = running.threads(wakes_sleepers)?;
+            running.renew(&mut self.threads, wakes_sleepers)?;
         }
         let mut quiet_looks = 0;
         for _ in 0..MOST_LOOKS {

@@ -26,7 +26,28 @@ pub struct Thread {
     pub was_stopped: bool,
 }
 
+impl Thread {
+    pub fn stopped(state: &ThreadState) -> Self {
+        Self {
+            state: state.clone(),
+            was_stopped: true,
+        }
+    }
+}
+
 impl Threads {
+    /// For a process that stands still.
+    pub fn of(process: &dyn ProcessImage) -> Result<Self> {
+        let states = process.thread_states();
+        let mut threads = Self {
+            has_all_registers: !states.is_empty() && states.iter().all(Option::is_some),
+            ..Self::default()
+        };
+        let stopped = states.into_iter().flatten().map(Thread::stopped).collect();
+        threads.add(process, &process.plain_mappings()?, stopped, || true)?;
+        Ok(threads)
+    }
+
     /// Copies the stacks of these threads for as long as `has_time` says so. Returns the others.
     pub fn add(
         &mut self,

@@ -4,7 +4,7 @@ use super::graph::Graph;
 use super::modules::ModuleId;
 use super::tree::{Head, Node, NodeId, Role, Tree};
 use crate::allocators::heap::Resident;
-use crate::model::{Holder, HolderKind};
+use crate::model::{Holder, HolderKind, StackHolder};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -42,8 +42,9 @@ pub struct Summary<'a> {
 impl<'a> Summary<'a> {
     pub fn of(tree: &'a Tree<'_>, graph: &Graph, node_of: &[NodeId], resident: &Resident) -> Self {
         let mut own = vec![Sum::default(); tree.nodes.len()];
-        for (place, &node) in graph.table.places().zip(node_of) {
-            if node != Tree::UNREACHED && place.size() > 0 {
+        // Late blocks are left out, as they are from the heap in use.
+        for (place, &node) in graph.table.blocks.iter().zip(node_of) {
+            if node != Tree::UNREACHED {
                 own[node as usize].add(Sum {
                     bytes: resident.bytes_in(&place.extent()),
                     count: 1,
@@ -106,6 +107,31 @@ impl<'a> Summary<'a> {
         }
         holders.sort_by_key(|holder| Reverse(holder.bytes));
         holders
+    }
+
+    /// For each node: its holder and its path, with no blocks yet.
+    pub fn paths(&self) -> Vec<Option<StackHolder>> {
+        let mut paths = Vec::<Option<StackHolder>>::new();
+        for node in self.nodes {
+            paths.push(match (&node.role, node.parent) {
+                (Role::Holder(head), _) => Some(StackHolder {
+                    kind: head.kind,
+                    name: head.name.clone(),
+                    file: head.file.clone(),
+                    line: head.line,
+                    path: head.name.clone(),
+                    bytes: 0,
+                    count: 0,
+                }),
+                (_, None) => None,
+                (_, Some(parent)) => paths[parent as usize].clone().map(|above| StackHolder {
+                    path: path_of(node, &self.nodes[parent as usize], &above.path)
+                        .unwrap_or(above.path),
+                    ..above
+                }),
+            });
+        }
+        paths
     }
 
     fn sum(&self, sums: &[Sum], ids: &[NodeId]) -> Sum {

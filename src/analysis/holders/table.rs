@@ -76,10 +76,6 @@ impl Table {
         self.blocks.len() + self.late.len()
     }
 
-    pub fn places(&self) -> impl Iterator<Item = Place> {
-        self.blocks.iter().chain(self.late.iter().copied())
-    }
-
     pub fn ids(&self) -> Range<BlockId> {
         0..self.len() as BlockId
     }

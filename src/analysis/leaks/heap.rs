@@ -317,11 +317,16 @@ impl Heap {
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = (Block, Weight)> {
+        let placed = self.placed().map(|(_, block, weight)| (block, weight));
+        placed.chain(self.resizing.values().copied())
+    }
+
+    /// With their addresses, and so without those that a realloc is moving.
+    pub fn placed(&self) -> impl Iterator<Item = (u64, Block, Weight)> {
         let weight = |address| self.weights.get(address).copied().unwrap_or(Weight::EXACT);
         self.blocks
             .iter()
-            .map(move |(address, &block)| (block, weight(address)))
-            .chain(self.resizing.values().copied())
+            .map(move |(address, &block)| (*address, block, weight(address)))
     }
 
     pub fn mappings(&self) -> impl Iterator<Item = (u64, Block)> {

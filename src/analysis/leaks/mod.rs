@@ -1,5 +1,6 @@
 //! The blocks that are not freed, and the ways to tell a leak from a cache.
 
+mod deferred;
 mod freed_pages;
 mod growth;
 mod heap;
@@ -14,6 +15,7 @@ mod tracker;
 mod unexplained;
 mod usage;
 
+pub use deferred::Deferred;
 pub use reach::Paused;
 pub use space::SpaceSnapshot;
 pub use tracker::{LeakOptions, PeakSnapshot, Tracker};

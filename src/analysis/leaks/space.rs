@@ -1,10 +1,11 @@
 //! One address space: its heap while it lives, and what a report needs of it.
 
-use super::Heap;
 use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
 use super::unexplained::{Inherited, NOTABLE_GROWTH, NewPages, Size, used_pages};
 use super::usage::SpaceUsage;
+use super::{Deferred, Heap};
+use crate::analysis::holders::HoldersByStack;
 use crate::analysis::stacks::StackIndex;
 use crate::image::{ProcessImage, Processes};
 use crate::model::{
@@ -13,12 +14,11 @@ use crate::model::{
 use foldhash::HashMap;
 use rangemap::RangeSet;
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-/// The blocks that a scan shows to be lost. Following its pointers is slow, so that is left to
-/// whoever asks first: mostly the thread that writes reports.
-type LostBlocks = Arc<LazyLock<Vec<LostBlock>, Box<dyn FnOnce() -> Vec<LostBlock> + Send>>>;
+/// The blocks that a scan shows to be lost.
+type LostBlocks = Deferred<Vec<LostBlock>>;
 
 pub struct LiveSpace {
     /// None for the kernel's.
@@ -28,6 +28,8 @@ pub struct LiveSpace {
     /// How long its last scan took.
     pub paused: Option<Duration>,
     pub ending: Option<ProcessEnd>,
+    /// As of its last pause.
+    pub holders: Option<Deferred<HoldersByStack>>,
     since: Duration,
     lost: Option<LostBlocks>,
     /// Whether it has run on since `lost` was found, and may have lost more.
@@ -64,6 +66,7 @@ impl LiveSpace {
             heap,
             paused: None,
             ending: None,
+            holders: None,
             since,
             lost: None,
             is_scan_old: false,
@@ -181,8 +184,7 @@ impl LiveSpace {
     }
 
     pub fn set_scan(&mut self, scan: Option<Scan>) {
-        self.lost =
-            scan.map(|scan| Arc::new(LazyLock::new(Box::new(|| lost_blocks(scan)) as Box<_>)));
+        self.lost = scan.map(|scan| Deferred::new(|| lost_blocks(scan)));
         self.is_scan_old = false;
     }
 
@@ -232,6 +234,7 @@ impl LiveSpace {
             totals,
             pending,
             pinned,
+            holders: self.holders.clone(),
             life: self.since..now.max(self.since),
             process,
         }
@@ -245,6 +248,7 @@ pub struct SpaceTotals {
     pending: Option<(Option<LostBlocks>, BlockFilter)>,
     /// The freed bytes that each stack's blocks keep resident.
     pinned: HashMap<StackIndex, u64>,
+    holders: Option<Deferred<HoldersByStack>>,
     /// When it was traced.
     pub life: Range<Duration>,
     pub process: Option<ProcessGrowth>,
@@ -256,7 +260,7 @@ impl SpaceTotals {
             return;
         };
         self.totals = StackTotals::default();
-        for block in lost.iter().flat_map(|lost| lost.iter()) {
+        for block in lost.iter().flat_map(Deferred::get) {
             self.totals.add_lost(block, &filter);
         }
     }
@@ -292,6 +296,12 @@ impl SpaceSnapshot {
             row.stack = facts.stack.clone();
             row.may_be_overstated = facts.may_be_overstated;
             row.pinned_bytes = self.totals.pinned.remove(&index);
+            let holders = self
+                .totals
+                .holders
+                .as_ref()
+                .and_then(|it| it.get().get(&index));
+            row.holders = holders.cloned().unwrap_or_default();
             row.trend = facts.trend.clone();
             if row.leak.is_some() {
                 row.trend = row

@@ -94,7 +94,7 @@ impl StackTotal {
 
 impl BlockFilter {
     /// The block's age, if it is to be reported.
-    fn age_of(&self, block: Block) -> Option<Time> {
+    pub fn age_of(&self, block: Block) -> Option<Time> {
         let age = self.now.saturating_sub(block.born);
         (age >= self.older && self.sizes.contains(&block.size())).then_some(age)
     }

@@ -10,7 +10,8 @@ use super::reach::{Origins, Paused, Scan};
 use super::space::{LiveSpace, SpaceSnapshot, SpaceTotals, StackFacts};
 use super::totals::BlockFilter;
 use super::unexplained::NOTABLE_GROWTH;
-use super::{Heap, Usage, time_of};
+use super::{Deferred, Heap, Usage, time_of};
+use crate::analysis::holders::{HoldersByStack, TrackedBlock};
 use crate::analysis::stacks::{OVERFLOW, StackIndex, StackStore};
 use crate::image::Processes;
 use crate::limits::Limits;
@@ -63,6 +64,7 @@ pub struct Tracker {
     most_scan_bytes: u64,
     origins: Origins,
     has_begun: bool,
+    now: Duration,
     peak_before_exec: u64,
     next_examination: Instant,
     /// The samples so far. A hash of this and its address deals each into a fold.
@@ -95,6 +97,7 @@ impl Tracker {
             freed_unseen: HashSet::default(),
             unscanned: 0,
             has_begun: false,
+            now: Duration::ZERO,
             peak_before_exec: 0,
             next_examination: Instant::now(),
             samples: 0,
@@ -113,8 +116,9 @@ impl Tracker {
         }
     }
 
-    /// Tells it the time, for the stacks' growth.
+    /// Tells it the time.
     pub fn advance(&mut self, at: Duration) {
+        self.now = at;
         if let Some(growth) = &mut self.usage.growth {
             growth.advance(at);
         }
@@ -240,12 +244,39 @@ impl Tracker {
     }
 
     fn summarise(&self, live: &LiveSpace, now: Duration) -> SpaceTotals {
-        let filter = BlockFilter {
+        live.summarise(now, self.filter(now), self.options.unreachable)
+    }
+
+    fn filter(&self, now: Duration) -> BlockFilter {
+        BlockFilter {
             older: time_of(self.options.older),
             sizes: self.options.sizes.clone(),
             now: time_of(now),
+        }
+    }
+
+    /// `find` is given the space's blocks that would be reported now, if it has any.
+    pub fn find_holders(
+        &mut self,
+        space: SpaceId,
+        find: impl FnOnce(Vec<TrackedBlock>) -> Deferred<HoldersByStack>,
+    ) {
+        let filter = self.filter(self.now);
+        let Some(live) = self.live.get_mut(&space) else {
+            return;
         };
-        live.summarise(now, filter, self.options.unreachable)
+        let reported = live
+            .heap
+            .placed()
+            .filter(|&(_, block, _)| filter.age_of(block).is_some());
+        let tracked = reported.map(|(address, block, weight)| TrackedBlock {
+            address,
+            stack: block.stack,
+            bytes: weight.bytes(block.size()),
+            count: weight.count() as f32,
+        });
+        let blocks: Vec<_> = tracked.collect();
+        live.holders = (!blocks.is_empty()).then(|| find(blocks));
     }
 
     /// The probes are live, and growth counts from now.

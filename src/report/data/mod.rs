@@ -8,8 +8,8 @@ pub use heading::Heading;
 pub(super) use span::Span;
 
 use crate::model::{
-    Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, ToolName, Totals,
-    Trend, dateline, interval,
+    Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, StackHolder,
+    ToolName, Totals, Trend, dateline, interval,
 };
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,9 @@ pub struct Stack {
     /// For a stack that is lost indirectly: its blocks, by what leads to them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held_by: Vec<HeldPart>,
+    /// Set by `--holders`. Largest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<StackHolder>,
     /// The freed memory beside its blocks that stays resident. Set only if the process's growth is
     /// unexplained.
     #[serde(default, skip_serializing_if = "Option::is_none")]

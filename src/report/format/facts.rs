@@ -1,9 +1,9 @@
 //! The sentences that text has beside its figures, both piped and on a terminal.
 
 use super::noun;
-use crate::model::{Leak, ProcessEnd, ProcessGrowth, Rate};
+use crate::model::{HolderKind, Leak, ProcessEnd, ProcessGrowth, Rate, StackHolder};
 use crate::report::{Report, Stack};
-use crate::text::{counted, human_bytes};
+use crate::text::{counted, file_name, human_bytes};
 use nix::sys::signal::Signal;
 
 const MOST_PROCESSES: usize = 10;
@@ -38,6 +38,7 @@ pub fn findings(stack: &Stack) -> Vec<String> {
             .as_ref()
             .map(|growth| describe_rate(growth.rate)),
     );
+    facts.extend(holders(&stack.holders, stack.bytes));
     if let Some(bytes) = stack.pinned_bytes {
         facts.push(format!("pins {} of freed memory", human_bytes(bytes)));
     }
@@ -45,6 +46,35 @@ pub fn findings(stack: &Stack) -> Vec<String> {
         facts.push("may be overstated: some of its frees cannot be seen".into());
     }
     facts
+}
+
+/// Those with a tenth of the bytes or more, or else the largest.
+pub fn holders(holders: &[StackHolder], all_bytes: u64) -> Option<String> {
+    let large = holders
+        .iter()
+        .skip(1)
+        .take_while(|it| it.bytes >= all_bytes / 10);
+    let describe = |holder: &StackHolder| {
+        let path = &holder.path;
+        let place = holder.file.as_deref().zip(holder.line);
+        let place = place.map(|(file, line)| format!(" ({}:{line})", file_name(file)));
+        let what = match holder.kind {
+            HolderKind::Lost => "lost".into(),
+            HolderKind::Stack => format!("held by a local variable of {}", holder.name),
+            HolderKind::Mapping => format!("held from {}", holder.name),
+            HolderKind::Variable | HolderKind::ThreadLocal => {
+                format!("held by {path}{}", place.unwrap_or_default())
+            }
+        };
+        let percent = 100.0 * holder.bytes as f64 / all_bytes.max(holder.bytes).max(1) as f64;
+        format!("{percent:.0}% {what}")
+    };
+    let described: Vec<_> = [holders.first()?]
+        .into_iter()
+        .chain(large)
+        .map(describe)
+        .collect();
+    Some(described.join(", "))
 }
 
 fn describe_rate(rate: Rate) -> String {

@@ -1,6 +1,6 @@
 //! Makes one stack of several, and one report of several.
 
-use crate::model::{Bucket, Frame, Leak, Totals, Trend};
+use crate::model::{Bucket, Frame, Leak, StackHolder, Totals, Trend};
 use crate::report::data::{GrandTotal, Report, Span, Stack};
 use crate::text::file_name;
 use anyhow::{Result, ensure};
@@ -167,6 +167,10 @@ fn add_stack(stack: &mut Stack, other: Stack) {
     stack.pinned_bytes = combine(stack.pinned_bytes, other.pinned_bytes, u64::saturating_add);
     stack.id = stack.id.or(other.id);
     stack.held_by.extend(other.held_by);
+    if !only_other_is_from_baseline {
+        stack.holders.extend(other.holders);
+        StackHolder::merge(&mut stack.holders);
+    }
     stack.may_be_overstated |= other.may_be_overstated;
     stack.oldest_s = combine(stack.oldest_s, other.oldest_s, f64::max);
     stack.baseline = combine(stack.baseline, other.baseline, Totals::add);

@@ -40,6 +40,9 @@ pub struct RankingArgs {
     /// The stacks that held memory when the tracked total was highest
     #[arg(long, conflicts_with_all = ["older", "growing", "unreachable", "delta"], display_order = 4, help_heading = LEAK_OR_CACHE)]
     pub peak: bool,
+    /// Give each stack the variable that holds its blocks; reads the whole heap for each report
+    #[arg(long, conflicts_with_all = ["kernel", "peak", "unreachable", "no_hold", "by_function"], display_order = 5, help_heading = LEAK_OR_CACHE)]
+    pub holders: bool,
 }
 
 /// What makes a report fail a build.

@@ -5,6 +5,7 @@ mod changes;
 mod explain;
 mod groups;
 mod growth;
+mod holders;
 mod mode;
 mod report;
 
@@ -33,6 +34,7 @@ pub struct Options {
     pub growing: bool,
     pub peak: bool,
     pub unreachable: bool,
+    pub holders: bool,
     pub mmap: bool,
     pub kernel: bool,
 }
@@ -67,6 +69,8 @@ impl Blueprint for Options {
         }
         let (purpose, ptrace_policy) = if self.unreachable {
             (Purpose::Pointers, PtracePolicy::Always)
+        } else if self.holders {
+            (Purpose::Blocks, PtracePolicy::Always)
         } else {
             (Purpose::Blocks, PtracePolicy::Children)
         };
@@ -108,6 +112,11 @@ impl Blueprint for Options {
         let tracker = Tracker::new(options, limits, &LiveProcesses);
         Ok(LeakTool {
             tracker,
+            holders: self.holders.then(|| holders::Settings {
+                limits: *limits,
+                debug_dirs: self.stacks.naming.debug_dirs.clone(),
+                log: log.clone(),
+            }),
             of_kernel: kernel,
             log: log.clone(),
             ticks: 0,
@@ -118,6 +127,7 @@ impl Blueprint for Options {
 
 pub struct LeakTool {
     tracker: Tracker,
+    holders: Option<holders::Settings>,
     of_kernel: bool,
     log: Log,
     ticks: usize,
@@ -142,6 +152,11 @@ impl Observer for LeakTool {
     }
 
     fn paused(&mut self, pause: &Pause, objects: &Objects) -> bool {
+        if let Some(settings) = &self.holders {
+            let find = |blocks| holders::of_paused(pause, blocks, settings.clone());
+            self.tracker.find_holders(pause.space, find);
+            return true;
+        }
         if pause.may_retry && self.tracker.is_resizing(pause.space) {
             return false;
         }

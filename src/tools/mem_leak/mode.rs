@@ -138,6 +138,7 @@ impl Trace {
             older,
             growing,
             peak,
+            holders,
         } = ranking;
         common.pushes = view.pushes();
         let mut run = common.into_run(NAME, FORMATS, CommandRole::Target)?;
@@ -157,6 +158,13 @@ impl Trace {
                 "--growing ranks stacks, and this output has no order; use text or JSON, or add -t",
             ));
         }
+        if holders
+            && (!matches!(run.format, Text | Json) || matches!(run.output, run::Output::Nowhere))
+        {
+            return Err(usage(
+                "--holders shows only in text and JSON; `--explain` draws the holders in other formats",
+            ));
+        }
         gate.apply(&mut run, &mut output)?;
 
         let older = older.unwrap_or_default();
@@ -164,6 +172,7 @@ impl Trace {
             older,
             growing,
             peak,
+            holders,
             ..memory.options(&capture, &mut run)?
         };
         let is_finite = run.target.selection.is_finite();

@@ -2,7 +2,7 @@
 //! warnings.
 
 use super::{amount, describe_totals};
-use crate::model::Frame;
+use crate::model::{Frame, StackHolder};
 use crate::report::format::screen::{Screen, Style, wrap};
 use crate::report::format::{facts, title};
 use crate::report::own_code::{self, Owner};
@@ -15,6 +15,7 @@ use std::sync::Arc;
 /// Of 24, which leaves room for a verdict and the prompt.
 const HEIGHT: usize = 21;
 const MOST_PLACES: usize = 5;
+const HOLDERS_INDENT: &str = "         ";
 /// A function is said to account for a report if this much is under it.
 const NEARLY_ALL: f64 = 0.9;
 
@@ -34,7 +35,8 @@ pub fn write(report: &Report, stacks: usize, shown: usize, screen: &mut Screen<'
     let notes: Vec<String> = notes.iter().flat_map(|note| wrap(note)).collect();
 
     // What has no room here goes above, where it can be scrolled to. Warnings have the first claim.
-    let mut room = HEIGHT.saturating_sub(head.len() + total.len() + places.len() + notes.len() + 3);
+    let of_places: usize = places.iter().map(|place| 1 + place.holders.len()).sum();
+    let mut room = HEIGHT.saturating_sub(head.len() + total.len() + of_places + notes.len() + 3);
     let warnings: Vec<Vec<String>> = report
         .warnings
         .iter()
@@ -65,6 +67,9 @@ pub fn write(report: &Report, stacks: usize, shown: usize, screen: &mut Screen<'
             shares.amount(place.weight)
         );
         screen.frame(&lead, (Style::Bold, &place.name), &place.place)?;
+        for line in &place.holders {
+            screen.line(&[(Style::Plain, &format!("{HOLDERS_INDENT}{line}"))])?;
+        }
     }
     notes
         .iter()
@@ -105,6 +110,16 @@ fn describe_total(report: &Report) -> String {
     text
 }
 
+fn describe_holders(stacks: &[&Stack]) -> Vec<String> {
+    let mut holders = stacks.iter().flat_map(|it| it.holders.clone()).collect();
+    StackHolder::merge(&mut holders);
+    let text = facts::holders(&holders, stacks.iter().map(|it| it.bytes).sum());
+    let lines = text
+        .iter()
+        .flat_map(|it| textwrap::wrap(it, 80 - HOLDERS_INDENT.len()));
+    lines.map(String::from).collect()
+}
+
 fn describe_hidden(stacks: usize, shown: usize) -> Option<String> {
     let left = stacks.checked_sub(shown).filter(|&left| left > 0)?;
     Some(format!(
@@ -118,6 +133,8 @@ struct Place {
     name: String,
     place: String,
     weight: f64,
+    /// The lines that say who holds its blocks.
+    holders: Vec<String>,
 }
 
 struct Shares<'a> {
@@ -184,24 +201,26 @@ impl<'a> Shares<'a> {
 
     /// The heaviest first.
     fn places(&mut self) -> Vec<Place> {
-        let mut by_line = HashMap::<_, (&Frame, f64)>::default();
+        let mut by_line = HashMap::<_, (&Frame, f64, Vec<&Stack>)>::default();
         for stack in &self.report.stacks {
             if let Some(frame) = own_code::own_frame(stack, |frame| self.owner(frame)) {
-                by_line
+                let (_, weight, stacks) = by_line
                     .entry((frame.name(), &frame.file, frame.line))
-                    .or_insert((frame, 0.0))
-                    .1 += self.weight(stack);
+                    .or_insert((frame, 0.0, Vec::new()));
+                *weight += self.weight(stack);
+                stacks.push(stack);
             }
         }
         let mut lines: Vec<_> = by_line
             .into_values()
-            .filter(|(_, weight)| *weight > 0.0)
+            .filter(|(_, weight, _)| *weight > 0.0)
             .collect();
         lines.sort_by(|one, other| other.1.total_cmp(&one.1).then(one.0.cmp(other.0)));
-        let place = |(frame, weight)| Place {
+        let place = |(frame, weight, stacks): (_, _, Vec<_>)| Place {
             name: short::name(frame),
             place: short::place(frame),
             weight,
+            holders: describe_holders(&stacks),
         };
         lines.into_iter().take(MOST_PLACES).map(place).collect()
     }

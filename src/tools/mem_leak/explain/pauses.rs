@@ -7,22 +7,18 @@ use crate::image::{ProcessImage, ThreadState, WordReader};
 use crate::run::Run;
 use crate::target::ptracer::{self, Busy, NoDeadlines, Ptracer, Scope};
 use crate::target::{self, proc_path};
+use crate::tools::mem_leak::holders::Work;
 use anyhow::{Context, Result};
-use nix::time::ClockId;
-use nix::unistd::Pid;
 use procfs::process::MemoryMap;
 use std::time::{Duration, Instant};
-
-/// A process is busy if it has worked for this part of the time.
-const BUSY: u32 = 200;
 
 pub struct Pauses<'a> {
     pid: i32,
     process: &'a dyn ProcessImage,
     run: &'a Run,
     may_hold: bool,
-    /// When the first pause ended, and how much the process had worked by then.
-    since: Option<(Instant, Duration)>,
+    /// Since the first pause.
+    work: Option<Work>,
     pub longest: Option<Duration>,
 }
 
@@ -39,13 +35,6 @@ pub fn hold<T>(pid: i32, run: &Run, work: impl FnOnce(&Ptracer, &Busy) -> T) -> 
     result
 }
 
-pub fn stopped(state: &ThreadState) -> Thread {
-    Thread {
-        state: state.clone(),
-        was_stopped: true,
-    }
-}
-
 impl<'a> Pauses<'a> {
     pub fn new(pid: i32, process: &'a dyn ProcessImage, may_hold: bool, run: &'a Run) -> Self {
         Self {
@@ -53,16 +42,9 @@ impl<'a> Pauses<'a> {
             process,
             run,
             may_hold,
-            since: None,
+            work: None,
             longest: None,
         }
-    }
-
-    fn work_done(&self) -> Duration {
-        let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(self.pid));
-        clock
-            .and_then(ClockId::now)
-            .map_or(Duration::MAX, Duration::from)
     }
 
     /// Returns all the threads, and those that have been stopped but not copied.
@@ -81,7 +63,7 @@ impl<'a> Pauses<'a> {
             let states = all
                 .iter()
                 .filter_map(|it| it.state.as_ref())
-                .map(stopped)
+                .map(Thread::stopped)
                 .collect();
             let has_time = || start.elapsed() < self.run.limits.hold / 2;
             let left = threads.add(self.process, mappings, states, has_time);
@@ -116,16 +98,16 @@ impl<'a> Pauses<'a> {
 }
 
 impl Running for Pauses<'_> {
-    fn threads(&mut self, wakes_sleepers: bool) -> Result<Threads> {
+    fn renew(&mut self, threads: &mut Threads, wakes_sleepers: bool) -> Result<()> {
         let mappings = self
             .process
             .plain_mappings()
             .context("cannot read its mappings")?;
-        let mut threads = Threads::default();
+        *threads = Threads::default();
         let mut left = Vec::new();
         let mut unstopped = target::threads(self.pid);
         if self.may_hold {
-            match self.pause(&mappings, &mut threads, wakes_sleepers) {
+            match self.pause(&mappings, threads, wakes_sleepers) {
                 Ok((all, uncopied)) => {
                     left = uncopied;
                     if !all.is_empty() {
@@ -155,13 +137,11 @@ impl Running for Pauses<'_> {
                 .filter_map(|tid| self.asleep(tid, reader)),
         );
         threads.add(self.process, &mappings, left, || true)?;
-        self.since = self.since.or(Some((Instant::now(), self.work_done())));
-        Ok(threads)
+        self.work.get_or_insert_with(|| Work::from_now(self.pid));
+        Ok(())
     }
 
     fn is_busy(&self) -> bool {
-        self.since.is_none_or(|(time, work)| {
-            work == Duration::MAX || self.work_done().saturating_sub(work) > time.elapsed() / BUSY
-        })
+        self.work.as_ref().is_none_or(Work::is_busy)
     }
 }

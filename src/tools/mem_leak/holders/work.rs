@@ -1,0 +1,40 @@
+//! Whether a process is at work. One that is not moves no pointers, and needs fewer looks.
+
+use nix::time::ClockId;
+use nix::unistd::Pid;
+use std::time::{Duration, Instant};
+
+/// A process is busy if it has worked for this part of the time.
+const BUSY: u32 = 200;
+
+pub struct Work {
+    pid: i32,
+    start: Instant,
+    before: Option<Duration>,
+}
+
+impl Work {
+    pub fn from_now(pid: i32) -> Self {
+        Self {
+            pid,
+            start: Instant::now(),
+            before: cpu_time(pid),
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        let both = cpu_time(self.pid).zip(self.before);
+        both.is_none_or(|(now, before)| now.saturating_sub(before) > self.start.elapsed() / BUSY)
+    }
+}
+
+/// `/proc` has it only in hundredths of a second.
+fn cpu_time(pid: i32) -> Option<Duration> {
+    Some(
+        ClockId::pid_cpu_clock_id(Pid::from_raw(pid))
+            .ok()?
+            .now()
+            .ok()?
+            .into(),
+    )
+}
