@@ -4,6 +4,7 @@
 mod common;
 mod floor;
 mod growth;
+mod holders;
 mod in_process;
 mod overhead;
 mod race;
@@ -11,7 +12,7 @@ mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 21] = [
+const SECTIONS: [(&str, fn()); 22] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -26,7 +27,8 @@ const SECTIONS: [(&str, fn()); 21] = [
     ("pause", scale::pause),
     ("missed", verdicts::missed_leaks),
     ("suppressions", verdicts::suppressions),
-    ("explain", verdicts::explain),
+    ("explain", holders::large_heaps),
+    ("moving", holders::moving_pointers),
     ("size", growth::size_of_target),
     ("processes", growth::processes),
     ("stub", in_process::pairs),

@@ -1,4 +1,4 @@
-//! What `--unreachable` misses, and what suppressions, `--peak` and `--explain` cost.
+//! What `--unreachable` misses, and what suppressions cost.
 
 use crate::common::*;
 use crate::race::at_most;
@@ -57,25 +57,4 @@ pub fn suppressions() {
     });
     at_most("10,000 rules", few, 1.0);
     println!("  100,000 rules: {many:.2}");
-}
-
-pub fn explain() {
-    println!("\nthe pause of --explain (s a GiB)");
-    // The smallest blocks go to the fast bins, in a random order.
-    for (size, mebibytes) in [(5000, 1024), (5000, 10240), (200, 1024), (24, 768)] {
-        let mut target = Gated::start(&format!("@big-glibc arenas {mebibytes} {size}"));
-        target.advance();
-        let per_gibibyte = (0..3).map(|_| {
-            let report = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
-            let process = report.process(target.pid());
-            assert_eq!(process["parts"][0]["kind"], "heap_free");
-            process["paused_s"].as_f64().unwrap() * f64::from(1 << 30)
-                / number(&process["rss_bytes"]) as f64
-        });
-        at_most(
-            &format!("{mebibytes} MiB in blocks of {size} bytes"),
-            median(per_gibibyte.collect()),
-            1.0,
-        );
-    }
 }

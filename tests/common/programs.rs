@@ -69,15 +69,19 @@ pub struct Nginx {
 
 impl Nginx {
     pub fn start(processes: &str) -> Self {
+        Self::with_connections(processes, 512)
+    }
+
+    pub fn with_connections(processes: &str, connections: u32) -> Self {
         let dir = scratch();
         let port = free_port();
         let paths: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path tmp;"))
             .concat();
         let config = format!(
-            "daemon off; {processes} pid pid; events {{}} http {{ access_log off; \
-             keepalive_requests 1000000; {paths} server {{ listen 127.0.0.1:{port}; return 200 \
-             fine; }} }}"
+            "daemon off; {processes} pid pid; events {{ worker_connections {connections}; }} http \
+             {{ access_log off; keepalive_requests 1000000; {paths} server {{ listen \
+             127.0.0.1:{port}; return 200 fine; }} }}"
         );
         std::fs::write(path_in(&dir, "nginx.conf"), config).unwrap();
         let server = Running::start(&mut command(&format!(

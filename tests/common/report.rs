@@ -151,3 +151,11 @@ pub fn warned_losses(stderr: &str) -> u64 {
         })
         .sum()
 }
+
+#[track_caller]
+pub fn assert_near(found: u64, expected: u64, percent: u64) {
+    assert!(
+        found.abs_diff(expected) * 100 <= expected * percent,
+        "{found} is not within {percent}% of {expected}"
+    );
+}

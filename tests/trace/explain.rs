@@ -78,14 +78,6 @@ fn assert_cause(process: &Value, words: &str) {
     );
 }
 
-#[track_caller]
-fn assert_near(found: u64, expected: u64, percent: u64) {
-    assert!(
-        found.abs_diff(expected) * 100 <= expected * percent,
-        "{found} is not within {percent}% of {expected}"
-    );
-}
-
 #[test]
 fn the_arenas_agree_with_mallinfo() {
     // The small blocks end up in the fast bins and the threads' caches, where they are marked as in

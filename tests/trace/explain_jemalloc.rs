@@ -42,14 +42,6 @@ fn explain(options: &str, pid: u32) -> Heap {
     heap
 }
 
-#[track_caller]
-fn assert_near(found: u64, wanted: u64, percent: u64) {
-    assert!(
-        found.abs_diff(wanted) * 100 <= wanted * percent,
-        "{found} is not within {percent}% of {wanted}"
-    );
-}
-
 /// The heap of a scenario of extents.c, and the bytes that jemalloc says are allocated.
 fn heap_of(program: &str, scenario: &str, malloc_conf: &str, options: &str) -> (Heap, u64) {
     let dir = scratch();

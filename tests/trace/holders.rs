@@ -1,10 +1,12 @@
 //! Who holds a heap, against what the workload has built and what LeakSanitizer finds.
 //! `MEMTAP_SEEDS=200` tries more heaps.
 
+mod programs;
+
 use crate::common::*;
 use serde_json::Value;
 
-const ALLOCATORS: [&str; 2] = ["glibc", "jemalloc"];
+const ALLOCATORS: [&str; 5] = ["glibc", "jemalloc", "tcmalloc", "mimalloc", "musl"];
 /// What the scenario `moving` loses.
 const LOST_BLOCKS: u64 = 1000;
 
@@ -20,7 +22,7 @@ fn explain(target: &Gated, options: &str) -> Value {
     sh(&line).report().process(pid).clone()
 }
 
-fn sum(values: &Value, is_wanted: impl Fn(&Value) -> bool, field: &str) -> u64 {
+fn total(values: &Value, is_wanted: impl Fn(&Value) -> bool, field: &str) -> u64 {
     let wanted = list(values).iter().filter(|it| is_wanted(it));
     wanted.map(|it| number(&it[field])).sum()
 }
@@ -29,11 +31,11 @@ fn sum(values: &Value, is_wanted: impl Fn(&Value) -> bool, field: &str) -> u64 {
 fn held(process: &Value, kind: &str, name: &str, field: &str) -> u64 {
     let is_wanted =
         |it: &Value| it["kind"] == kind && it["name"].as_str().unwrap().starts_with(name);
-    sum(&process["holders"], is_wanted, field)
+    total(&process["holders"], is_wanted, field)
 }
 
 fn in_use(process: &Value) -> u64 {
-    sum(&process["parts"], |it| it["kind"] == "heap_used", "bytes")
+    total(&process["parts"], |it| it["kind"] == "heap_used", "bytes")
 }
 
 struct Built {
@@ -74,16 +76,22 @@ fn assert_as_built(process: &Value, truth: &[Built], what: &str) {
         count,
     } in truth
     {
-        for (field, expected) in [("bytes", usable_bytes), ("count", count)] {
+        // musl alone does not count its rounding, of up to a quarter, as usable.
+        let rounding = if what.starts_with("musl") {
+            usable_bytes / 4
+        } else {
+            0
+        };
+        for (field, expected, more) in [("bytes", usable_bytes, rounding), ("count", count, 0)] {
             let found = held(process, kind, name, field);
             assert!(
-                found.abs_diff(*expected) <= expected / 20,
+                (expected - expected / 20..=expected + expected / 20 + more).contains(&found),
                 "{what}: {name} has {field} {found}, not {expected}: {:#}",
                 process["holders"]
             );
         }
     }
-    let placed = sum(&process["holders"], |_| true, "bytes");
+    let placed = total(&process["holders"], |_| true, "bytes");
     assert_eq!(
         placed + number(&process["unplaced_bytes"]),
         in_use(process),
@@ -156,12 +164,15 @@ fn a_program_that_keeps_moving_its_pointers_loses_only_what_it_has_lost() {
                 .iter()
                 .find(|it| it["kind"] == "lost")
                 .expect(&what);
-            let planted = &lost["children"][0];
+            let is_planted = |it: &Value| {
+                it["block_size"].as_u64() >= Some(5000) && it["count"] == it["own_count"]
+            };
+            let planted = |field| total(&lost["children"], is_planted, field);
             assert!(
-                (LOST_BLOCKS - 10..=LOST_BLOCKS).contains(&number(&planted["count"])),
+                (LOST_BLOCKS - 10..=LOST_BLOCKS).contains(&planted("count")),
                 "{what}"
             );
-            let others = number(&lost["bytes"]) - number(&planted["bytes"]);
+            let others = number(&lost["bytes"]) - planted("bytes");
             assert!(others < in_use(&process) / 1000, "{what}");
         }
     }
@@ -239,7 +250,7 @@ fn of_stacks(report: &Report, name: &str) -> u64 {
         .iter()
         .filter(|it| it["holders"].is_array());
     stacks
-        .map(|stack| sum(&stack["holders"], |it| it["name"] == name, "count"))
+        .map(|stack| total(&stack["holders"], |it| it["name"] == name, "count"))
         .sum()
 }
 
@@ -261,6 +272,9 @@ fn a_trace_gives_each_stack_the_holder_of_its_blocks() {
         assert_eq!(of_stacks(report, "accounts"), 2000);
         assert_near(of_stacks(report, "lost"), 2000, 1);
     }
-    let screen = last_screen(&on_terminal(&format!("mem-leak --holders -- {work}")));
+    let screen = last_screen(&on_terminal(&format!(
+        "mem-leak --holders -- {}",
+        work.replace("@owners-glibc", &workload("owners-glibc"))
+    )));
     assert!(screen.contains("% held by registry"), "{screen}");
 }

@@ -204,6 +204,9 @@ FRAME void *worker(void *unused)
 		pause();
 }
 
+/* LeakSanitizer does not look in the program's own mappings by itself. */
+__attribute__((weak)) void __lsan_register_root_region(const volatile void *start, size_t size);
+
 /* SEED FILE: writes each holder's kind and name to the file, with its usable and requested bytes and its blocks. */
 FRAME void mixed(void)
 {
@@ -213,6 +216,8 @@ FRAME void mixed(void)
 	pthread_t thread;
 	char byte;
 
+	if (__lsan_register_root_region)
+		__lsan_register_root_region(mapped, PAGE);
 	state = NUMBER(0);
 	truth = open(args[1], O_WRONLY | O_CREAT | O_TRUNC, 0644);
 	fill(&accounts, &mark_a, "variable", "accounts");

@@ -144,7 +144,7 @@ fn not_read(allocator: &'static str) -> HeapFacts {
     let reason = if readable.contains(&allocator) {
         "it is not of a version or build that is known, or has not been used".into()
     } else {
-        format!("only {}'s can be read", readable.join("'s and "))
+        format!("only {}'s can be read", readable.join("'s, "))
     };
     HeapFacts {
         allocator,

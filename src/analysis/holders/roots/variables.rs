@@ -9,7 +9,7 @@ use anyhow::Result;
 use rangemap::RangeSet;
 use std::ops::Range;
 
-/// This many pointers, with nothing but zeros between them, are taken for one array.
+/// This many pointers, with only zeros and stale ones between them, are taken for one array.
 const FEWEST_IN_ARRAY: usize = 64;
 
 pub fn add(roots: &mut Builder<'_>, scene: &Scene<'_>, sweep: &mut Sweep) -> Result<()> {
@@ -82,7 +82,7 @@ fn pointers_and_arrays(
                     found[row].end = place + 8;
                     found.truncate(row + 1);
                 }
-            } else if word != 0 {
+            } else if word != 0 && !scene.heaps.memory.contains(&word) {
                 row = found.len();
                 count = 0;
             }

@@ -5,7 +5,7 @@ use crate::analysis::holders::{self, Running, Threads};
 use crate::analysis::resident;
 use crate::files::Root;
 use crate::image::ProcessImage;
-use crate::model::{PartKind, ProcessUsage};
+use crate::model::ProcessUsage;
 use crate::run::Run;
 use crate::target::{self, Live, ProgramId, proc_path};
 use crate::tools::mem_leak::holders::{Finder, Settings};
@@ -113,13 +113,8 @@ impl<'a> Reading<'a> {
     fn finish(self, finder: Finder<'_>, running: Option<&mut dyn Running>) -> ProcessUsage {
         let Self { mut usage, holders } = self;
         if let Some(found) = holders.and_then(|it| finder.finish(usage.pid, it, running)) {
-            let parts = usage
-                .parts
-                .iter()
-                .filter(|part| part.kind == PartKind::HeapUsed);
-            let in_use: u64 = parts.map(|part| part.bytes).sum();
             let placed = found.holders.iter().map(|holder| holder.bytes).sum();
-            usage.unplaced_bytes = in_use.saturating_sub(placed);
+            usage.unplaced_bytes = usage.heap_used_bytes().saturating_sub(placed);
             usage.holders = Some(found.holders);
         }
         usage

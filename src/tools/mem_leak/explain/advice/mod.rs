@@ -39,7 +39,7 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
         .unwrap_or((Memory::PageTables, 0));
     let size = human_bytes(bytes);
     let next_trace = |is_growing| NextTrace {
-        pid: usage.pid,
+        pid: running_pid(usage),
         is_growing,
     };
     let (cause, next) = match memory {
@@ -70,6 +70,10 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
     Advice { cause, next }
 }
 
+fn running_pid(usage: &ProcessUsage) -> Option<i32> {
+    (!usage.from_core).then_some(usage.pid)
+}
+
 fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
     let parts: Vec<&Part> = usage
         .parts
@@ -79,7 +83,7 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
     let largest = parts[0];
     let bytes: u64 = parts.iter().map(|part| part.bytes).sum();
     let size = human_bytes(bytes);
-    let pid = usage.pid;
+    let pid = running_pid(usage);
     let next_trace = NextTrace {
         pid,
         is_growing: if kind == PartKind::Shared {
@@ -134,8 +138,9 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
                 largest.name
             ),
             format!(
-                "The program chose its size, so look at its settings. `cat /proc/{pid}/maps` \
-                 lists each such mapping."
+                "The program chose its size, so look at its settings.{}",
+                pid.map(|pid| format!(" `cat /proc/{pid}/maps` lists each such mapping."))
+                    .unwrap_or_default()
             ),
         ),
         (PartKind::File, _) => for_files(usage, bytes),
@@ -171,10 +176,10 @@ fn about_fork(usage: &ProcessUsage, bytes: u64, private: u64) -> String {
 
 fn for_files(usage: &ProcessUsage, bytes: u64) -> (String, String) {
     let size = human_bytes(bytes);
-    let list = format!(
-        "`mem-leak --explain -p {} -f json` lists every file.",
-        usage.pid
-    );
+    let list = match running_pid(usage) {
+        Some(pid) => format!("`mem-leak --explain -p {pid} -f json` lists every file."),
+        None => "`-f json` lists every file.".into(),
+    };
     if usage.locked_file_bytes > bytes / 2 {
         let locked = human_bytes(usage.locked_file_bytes);
         let cause = format!(

@@ -2,7 +2,8 @@
 
 #[derive(Clone, Copy)]
 pub struct NextTrace {
-    pub pid: i32,
+    /// None for a core.
+    pub pid: Option<i32>,
     pub is_growing: bool,
 }
 
@@ -22,7 +23,12 @@ impl NextTrace {
     }
 
     pub fn step(self, attaching: &str, from_start: &str, what: &str) -> String {
-        let pid = self.pid;
+        let Some(pid) = self.pid else {
+            return format!(
+                "To name {what}, start the program again as `{from_start} -- COMMAND` and give it \
+                 the same work."
+            );
+        };
         if self.is_growing {
             return format!("It is growing now, so `{attaching} -p {pid} -d 30s` names {what}.");
         }
