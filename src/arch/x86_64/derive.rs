@@ -392,11 +392,19 @@ pub fn derive_rules(
         return Default::default();
     }
     let called = sweep().filter_map(|at| function_named_by(&at));
-    let functions = called
+    let mut functions: BTreeSet<_> = called
         .chain(known.iter().copied())
         .chain([entry])
         .filter(|address| range.contains(address))
         .collect();
+    // A function that is nothing but a jump leads to another.
+    let jumps = sweep().filter(|at| at.is_jmp_near() && functions.contains(&at.ip()));
+    let targets: Vec<_> = jumps.map(|at| at.near_branch_target()).collect();
+    functions.extend(
+        targets
+            .into_iter()
+            .filter(|address| range.contains(address)),
+    );
     let mut gap = Gap {
         start,
         bytes,
