@@ -38,7 +38,10 @@ struct pair {
 	char *other;
 };
 
+typedef struct buffer_s { wchar_t *wide; } buffer_t;
+
 struct server {
+	buffer_t *buffer;
 	unsigned ready : 1;
 	void (*on_close)(void);
 	struct db *db;

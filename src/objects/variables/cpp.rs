@@ -1,6 +1,6 @@
 //! Sees through the containers of the C++ library. Their pointers are declared as leading to a
 //! node's links, and say nothing of the value behind those. Offsets within a container come from
-//! the debug information. Those within a node are fixed by libstdc++'s ABI.
+//! the debug information. Those within a node are fixed by the ABIs of libstdc++ and libc++.
 
 use super::records::{Pointer, Record};
 use super::type_names::short_type_name;
@@ -8,11 +8,42 @@ use super::types::{Field, POINTER_SIZE, Shape, Type, TypeId, Types};
 
 const STRING_SIZE: u64 = 32;
 
+/// What a node has before its value.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Header {
+    /// The words that point to other nodes.
+    links: &'static [u64],
+    size: u64,
+}
+
+const ONE_LINK: Header = Header {
+    links: &[0],
+    size: 8,
+};
+const TWO_LINKS: Header = Header {
+    links: &[0, 1],
+    size: 16,
+};
+/// The first word has the node's colour.
+const TREE: Header = Header {
+    links: &[1, 2, 3],
+    size: 32,
+};
+/// Here the colour is a byte after the links.
+const LLVM_TREE: Header = Header {
+    links: &[0, 1, 2],
+    size: 25,
+};
+/// The second word is the key's hash.
+const LLVM_HASH: Header = Header {
+    links: &[0],
+    size: 16,
+};
+
 /// A block that has some links to its like, and then one element of a container.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Node {
-    /// The words that are links. The value comes after the last.
-    links: &'static [u64],
+    header: Header,
     value: TypeId,
     is_of_map: bool,
 }
@@ -37,13 +68,33 @@ pub fn fields(types: &mut Types, mut record: Record<'_>) -> Option<Vec<Field>> {
         "vector" => vector(types, &record).or(Some(record.fields)),
         "basic_string" => string(types, &record),
         "_Deque_base" => deque(types, &record),
-        "_List_base" => nodes(types, &record, &[0, 1], 0),
-        "_Fwd_list_base" => nodes(types, &record, &[0], 0),
-        // The first word has the node's colour.
-        "_Rb_tree" => nodes(types, &record, &[1, 2, 3], 1),
-        "_Hashtable" => nodes(types, &record, &[0], 1),
+        "__deque_base" | "deque" => llvm_deque(types, &record).or(Some(record.fields)),
+        "_List_base" | "__list_imp" => nodes(types, &record, TWO_LINKS, 0),
+        "_Fwd_list_base" | "__forward_list_base" => nodes(types, &record, ONE_LINK, 0),
+        "_Rb_tree" => nodes(types, &record, TREE, 1),
+        "__tree" => nodes(types, &record, LLVM_TREE, 0),
+        "_Hashtable" => nodes(types, &record, ONE_LINK, 1),
+        "__hash_table" => nodes(types, &record, LLVM_HASH, 0),
         // Only its table of virtual functions tells what a control block is.
         "__shared_count" | "__weak_count" => Some(vec![Field::new(0, "", types.pointer_to(None)?)]),
+        "shared_ptr" | "weak_ptr" => {
+            let untyped = types.pointer_to(None)?;
+            let control = record
+                .fields
+                .iter_mut()
+                .filter(|it| &*it.name == "__cntrl_");
+            control.for_each(|field| field.type_id = untyped);
+            Some(record.fields)
+        }
+        // libc++'s block from `std::make_shared` declares only bytes where the object is.
+        "__shared_ptr_emplace" => {
+            let storage = record.fields.iter().find(|it| &*it.name == "__storage_")?;
+            Some(vec![Field::new(
+                storage.offset,
+                "",
+                types.argument(&record, 0)?,
+            )])
+        }
         "__aligned_buffer" | "__aligned_membuf" => {
             Some(vec![Field::new(0, "", types.argument(&record, 0)?)])
         }
@@ -131,6 +182,15 @@ fn deque(types: &mut Types, record: &Record<'_>) -> Option<Vec<Field>> {
     Some(fields)
 }
 
+/// libc++ has only the map.
+fn llvm_deque(types: &mut Types, record: &Record<'_>) -> Option<Vec<Field>> {
+    let first = find(types, record, &["__first_"])?;
+    let element = types.argument(record, 0)?;
+    let chunk = types.array_of(element, None)?;
+    let map = table(types, "deque index", "", chunk)?;
+    Some(vec![types.retarget(&first, "", map)?])
+}
+
 /// A block that is full of pointers.
 fn table(types: &mut Types, name: &str, label: &'static str, to: TypeId) -> Option<TypeId> {
     let element = types.pointer_to(Some(to))?;
@@ -141,30 +201,42 @@ fn table(types: &mut Types, name: &str, label: &'static str, to: TypeId) -> Opti
 fn nodes(
     types: &mut Types,
     record: &Record<'_>,
-    links: &'static [u64],
+    header: Header,
     position: usize,
 ) -> Option<Vec<Field>> {
-    let value = types.argument(record, position)?;
-    let node = Node {
-        links,
-        value,
-        // The first argument is the key, and a set has nothing else.
-        is_of_map: types.argument(record, 0) != Some(value),
-    };
+    let mut value = types.argument(record, position)?;
+    // In libstdc++ the first argument is the key, and a set has nothing else.
+    let mut is_of_map = types.argument(record, 0) != Some(value);
+    // libc++ wraps the pair of a map.
+    let name = types[value].name.clone().unwrap_or_default();
+    if name.starts_with("std::__value_type<") || name.starts_with("std::__hash_value_type<") {
+        value = types.fields(value).first()?.type_id;
+        is_of_map = true;
+    }
     let name = types[value].name.clone();
-    let node = types.add(Type::new(name.as_deref(), None, Shape::Node(node)))?;
+    let shape = Shape::Node(Node {
+        header,
+        value,
+        is_of_map,
+    });
+    let node = types.add(Type::new(name.as_deref(), None, shape))?;
     let mut fields = Vec::new();
     for pointer in types.pointers(&record.fields) {
-        match &*pointer.name {
-            "_M_buckets" => {
-                let buckets = table(types, "hash buckets", "[]", node)?;
-                fields.push(types.retarget(&pointer, "", buckets)?);
-            }
-            "_M_next" | "_M_prev" | "_M_nxt" | "_M_parent" | "_M_left" | "_M_right" => {
-                fields.push(types.retarget(&pointer, "[]", node)?);
-            }
-            _ => {}
+        let pointee = pointer.pointee.map(|it| &types[it]);
+        let is_table = pointee.is_some_and(|it| it.is_guessed_table);
+        let name = pointee
+            .and_then(|it| it.name.as_deref())
+            .unwrap_or_default();
+        // Any other pointer is the comparator's or the allocator's.
+        if !(name.starts_with("std::_") && name.contains("_node")) {
+            continue;
         }
+        fields.push(if is_table {
+            let buckets = table(types, "hash buckets", "[]", node)?;
+            types.retarget(&pointer, "", buckets)?
+        } else {
+            types.retarget(&pointer, "[]", node)?
+        });
     }
     Some(fields)
 }
@@ -174,10 +246,12 @@ impl Types {
     /// read, as in `struct Tree { std::list<Tree> children; }`.
     pub fn lay_out_node(&mut self, id: TypeId, node: Node) -> Option<Vec<Field>> {
         let link = self.pointer_to(Some(id))?;
-        let links = node.links.iter().map(|word| word * POINTER_SIZE);
+        let links = node.header.links.iter().map(|word| word * POINTER_SIZE);
         let mut fields: Vec<Field> = links.map(|offset| Field::new(offset, "", link)).collect();
-        let end = fields.last()?.offset + POINTER_SIZE;
-        let offset = end.checked_next_multiple_of(self.alignment(node.value))?;
+        let offset = node
+            .header
+            .size
+            .checked_next_multiple_of(self.alignment(node.value))?;
         let value = if node.is_of_map {
             self.map_entry(node.value)?
         } else {

@@ -4,7 +4,7 @@
 use super::entries::{Address, Entries, Entry, Offset};
 use foldhash::HashSet;
 use gimli::DwTag;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
 /// Deeper scopes make a unit count as damaged.
 const DEEPEST: usize = 64;
@@ -33,6 +33,15 @@ struct Scope {
     parent: Option<u32>,
 }
 
+/// A scope that the pass is in.
+struct OpenScope {
+    depth: isize,
+    /// Its index in `Index::scopes`.
+    number: u32,
+    /// A hash of its qualified name.
+    path: u64,
+}
+
 /// Each list is sorted.
 #[derive(Default)]
 pub struct Index {
@@ -59,8 +68,12 @@ pub fn is_alias(tag: DwTag) -> bool {
     )
 }
 
+fn long_hash(value: impl Hash) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(value)
+}
+
 pub fn hash(name: &[u8]) -> u32 {
-    foldhash::quality::FixedState::default().hash_one(name) as u32
+    long_hash(name) as u32
 }
 
 fn stem_hash(name: &[u8]) -> u32 {
@@ -71,40 +84,62 @@ impl Index {
     /// Of a damaged unit, it has what comes before the damage.
     pub fn new(entries: &Entries) -> Self {
         let mut index = Self::default();
+        let mut seen = HashSet::default();
         for root in entries.roots() {
-            index.add_unit(entries, root);
+            index.add_unit(entries, root, &mut seen);
         }
         index.variables.sort_by_key(|it| it.address);
         index.definitions.sort_unstable();
         index
     }
 
-    fn add_unit(&mut self, entries: &Entries, root: Offset) {
-        // The scopes around the current entry, each with its depth.
-        let mut open: Vec<(isize, u32)> = Vec::new();
-        let wanted = |_, tag| tag == gimli::DW_TAG_variable || is_record(tag);
+    /// `seen` has a hash of each distinct definition. Every unit that includes a header describes
+    /// its structures again, and the index keeps the first.
+    fn add_unit(&mut self, entries: &Entries, root: Offset, seen: &mut HashSet<u64>) {
+        let mut open: Vec<OpenScope> = Vec::new();
+        let is_named = |tag| tag == gimli::DW_TAG_namespace || is_record(tag);
+        let wanted = |_, tag| tag == gimli::DW_TAG_variable || is_named(tag);
         entries.walk(root, wanted, |depth, entry| {
             let Some(tag) = entry.tag else {
-                if let Some((_, scope)) = open.pop_if(|(at, _)| *at + 1 == depth) {
-                    self.scopes[scope as usize].end = entry.offset;
+                if let Some(scope) = open.pop_if(|it| it.depth + 1 == depth) {
+                    self.scopes[scope.number as usize].end = entry.offset;
                 }
                 return Some(());
             };
-            let is_scope = matches!(tag, gimli::DW_TAG_namespace | gimli::DW_TAG_subprogram);
-            if entry.has_children && (is_scope || is_record(tag)) {
+            if tag == gimli::DW_TAG_variable {
+                return self.add_variable(entries, entry);
+            }
+            if !is_named(tag) && tag != gimli::DW_TAG_subprogram {
+                return Some(());
+            }
+            let name = entry.name.and_then(|it| entries.bytes(it));
+            // Without a name, or with its scope elsewhere, an entry is taken to be like no other.
+            let unique = (name.is_none() || entry.origin.is_some()).then_some(entry.offset);
+            let path = long_hash((open.last().map(|it| it.path), name, unique));
+            if let Some(name) = name
+                && let Some(size) = entry.size.filter(|_| !entry.is_declaration)
+                && seen.insert(long_hash((path, size, entry.line)))
+            {
+                entries.allowance.keep(4 * size_of::<Definition>())?;
+                self.definitions.push(Definition {
+                    stem: stem_hash(name),
+                    name: hash(name),
+                    entry: entry.offset,
+                });
+            }
+            if entry.has_children {
                 entries.allowance.keep(size_of::<Scope>())?;
-                let parent = open.last().map(|&(_, scope)| scope);
-                open.push((depth, self.scopes.len() as u32));
+                let number = self.scopes.len() as u32;
                 self.scopes.push(Scope {
                     start: entry.offset,
                     end: entry.offset,
-                    parent,
+                    parent: open.last().map(|it| it.number),
                 });
-            }
-            if tag == gimli::DW_TAG_variable {
-                self.add_variable(entries, entry)?;
-            } else if is_record(tag) && !entry.is_declaration && entry.size.is_some() {
-                self.add_definition(entries, entry);
+                open.push(OpenScope {
+                    depth,
+                    number,
+                    path,
+                });
             }
             (open.len() <= DEEPEST).then_some(())
         });
@@ -122,17 +157,6 @@ impl Index {
                 });
             }
         }
-        Some(())
-    }
-
-    fn add_definition(&mut self, entries: &Entries, entry: &Entry) -> Option<()> {
-        let name = entries.bytes(entry.name?)?;
-        entries.allowance.keep(size_of::<Definition>())?;
-        self.definitions.push(Definition {
-            stem: stem_hash(name),
-            name: hash(name),
-            entry: entry.offset,
-        });
         Some(())
     }
 

@@ -80,6 +80,13 @@ impl Types {
                 });
             }
         }
+        // An anonymous union in a library's class is the library's too.
+        let scope = self.index.scope_of(offset).filter(|_| name.is_empty());
+        let scope = scope.and_then(|it| {
+            self.index
+                .qualified_name(&self.entries, self.entries.at(it)?)
+        });
+        let name = &scope.map_or(name.into(), |it| it + "::");
         let record = Record {
             id,
             entry,

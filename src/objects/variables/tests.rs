@@ -150,6 +150,8 @@ const C_PATHS: &str = "server.db: db
     server.either.text: char
     server.unsure: ?
     server.context: ?
+    server.buffer: buffer_t
+    server.buffer.wide: wchar_t
     server.last_link: ?
     remember::cache[]: char
     scratch[]: char

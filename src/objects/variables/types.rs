@@ -231,7 +231,8 @@ impl Types {
         }
     }
 
-    /// A structure with no name of its own takes that of its typedef.
+    /// A structure with no name of its own takes that of its typedef, and so does a number, such as
+    /// C's `wchar_t`.
     fn read_typedef(&mut self, entry: Entry, depth: usize) -> Option<TypeId> {
         let mut target = self.entries.at(entry.of_type?)?;
         if let Some(definition) = target.definition {
@@ -240,7 +241,24 @@ impl Types {
         if is_record(target.tag?) && target.name.is_none() && target.origin.is_none() {
             return self.read_record(target, entry);
         }
-        self.resolve(target.offset, depth)
+        let id = self.resolve(target.offset, depth)?;
+        let is_global = self.index.scope_of(entry.offset).is_none();
+        let name = self.entries.name(&entry);
+        let Some(name) = name.filter(|it| is_global && !it.starts_with('_')) else {
+            return Some(id);
+        };
+        if target.tag == Some(gimli::DW_TAG_base_type) {
+            return self.add(Type {
+                name: Some(name.into()),
+                ..self[id].clone()
+            });
+        }
+        // Programs write `PyObject` and `ngx_pool_t`, and not `_object` and `ngx_pool_s`.
+        let is_private = |tag: &str| tag.starts_with('_') || tag.ends_with("_s");
+        if target.tag.is_some_and(is_record) && self[id].name.as_deref().is_some_and(is_private) {
+            self.types[id.index()].name = Some(name.into());
+        }
+        Some(id)
     }
 
     fn read_pointer(&mut self, entry: Entry, depth: usize) -> Option<TypeId> {
