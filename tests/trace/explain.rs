@@ -2,6 +2,7 @@
 
 mod advice;
 mod kinds;
+mod paths;
 mod releases;
 mod slabs;
 mod unreadable;

@@ -14,6 +14,16 @@
 #include <unordered_set>
 #include <vector>
 
+/* A pointer that is left over in a reused block would be a second path to some payload. */
+void *operator new(size_t size)
+{
+	void *block = malloc(size);
+
+	return memset(block, 0, malloc_usable_size(block));
+}
+void operator delete(void *block) noexcept { free(block); }
+void operator delete(void *block, size_t) noexcept { free(block); }
+
 static std::string text(int index) { return std::string(PAYLOAD, 'A' + index); }
 
 struct Order {

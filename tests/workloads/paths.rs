@@ -2,6 +2,7 @@
 //! `ITEMS` blocks of `PAYLOAD` bytes.
 #![allow(dead_code)]
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, LinkedList, VecDeque};
 use std::io::{Read, Write};
@@ -10,6 +11,22 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, RwLock};
 
 const ITEMS: usize = 40;
 const PAYLOAD: usize = 50_000;
+
+/// A pointer that is left over in a reused block would be a second path to some payload.
+struct NeverReused;
+
+unsafe impl GlobalAlloc for NeverReused {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        System.alloc(layout)
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        block.write_bytes(0, layout.size());
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: NeverReused = NeverReused;
 
 struct Order {
     id: usize,
@@ -34,7 +51,7 @@ struct Shop {
     slice: Box<[Order]>,
     shared_slice: Arc<[Order]>,
     events: Vec<Event>,
-    pairs: Vec<(u8, Box<str>)>,
+    pairs: Vec<(usize, Box<str>)>,
     wrapped: Wrapper,
 }
 

@@ -163,7 +163,7 @@ impl<'a> Tree<'a> {
         let member = parent.declared.and_then(|of| self.member(of, edge.offset));
         let declared = member
             .as_ref()
-            .and_then(|(_, member)| type_of_block(member, edge.inset));
+            .and_then(|(_, member)| self.types.of_block(member.pointee?, edge.inset));
         if edge.is_link && declared.is_none() {
             return from;
         }
@@ -284,14 +284,4 @@ impl Node {
             declared: None,
         }
     }
-}
-
-/// A pointer into the middle of a block has the block's type only if that is an array. Otherwise it
-/// points to a member, such as an embedded link, and those are small and near the start.
-#[inline]
-fn type_of_block(member: &Member, inset: u64) -> Option<Type> {
-    let is_element = |size: u64| inset.is_multiple_of(size) && (size > 32 || inset >= 256);
-    member
-        .pointee
-        .filter(|_| inset == 0 || member.pointee_size.is_some_and(is_element))
 }

@@ -13,7 +13,6 @@ pub struct Type {
 pub struct Member {
     pub path: String,
     pub pointee: Option<Type>,
-    pub pointee_size: Option<u64>,
 }
 
 /// None stands for a module that has turned out to have no debug information.
@@ -66,13 +65,22 @@ impl Types {
             .map_or(offset, |it| it.fold_offset(of.id, offset))
     }
 
+    /// The type of the block that a pointer leads into, `inset` bytes from its start.
+    #[inline]
+    pub fn of_block(&mut self, pointee: Type, inset: u64) -> Option<Type> {
+        if inset == 0 {
+            return Some(pointee);
+        }
+        let id = self.of(pointee.module)?.entered_at(pointee.id, inset)?;
+        Some(Type { id, ..pointee })
+    }
+
     pub fn member(&mut self, of: Type, offset: u64) -> Option<Member> {
         let declarations = self.of(of.module)?;
         let member = declarations.member(of.id, offset)?;
         Some(Member {
             path: member.path,
             pointee: member.pointee.map(|id| Type { id, ..of }),
-            pointee_size: member.pointee.and_then(|id| declarations.size(id)),
         })
     }
 }

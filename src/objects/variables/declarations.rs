@@ -162,6 +162,7 @@ impl Declarations {
     }
 
     /// None for a type that fills its block, such as the elements of a vector, and for a node.
+    #[cfg(test)]
     pub fn size(&mut self, of: TypeId) -> Option<u64> {
         self.types[of].size
     }

@@ -342,7 +342,7 @@ const RUST_PATHS: &str = "paths::SHOP.by_name: (String, Order)[]
     paths::SHOP.events: Event[]
     paths::SHOP.events[].Placed: Order
     paths::SHOP.events[].Placed.note: String
-    paths::SHOP.pairs: (u8, Box<str>)[]
+    paths::SHOP.pairs: (usize, Box<str>)[]
     paths::SHOP.pairs[].1: str
     paths::SHOP.wrapped: Order[]
     paths::SHOP.wrapped[].note: String
