@@ -3,7 +3,7 @@
 //! the debug information. Those within a node are fixed by the ABIs of libstdc++ and libc++.
 
 use super::records::{Pointer, Record};
-use super::type_names::short_type_name;
+use super::type_names::{is_outermost_template, short_type_name};
 use super::types::{Field, POINTER_SIZE, Shape, Type, TypeId, Types};
 
 const STRING_SIZE: u64 = 32;
@@ -60,7 +60,7 @@ pub fn fields(types: &mut Types, mut record: Record<'_>) -> Option<Vec<Field>> {
         }
     }
     // A class within a container, such as `std::vector<int>::iterator`, is not that container.
-    if !super::type_names::is_outermost_template(record.name) {
+    if !is_outermost_template(record.name) {
         return Some(record.fields);
     }
     let template = record.template.rsplit("::").next()?;

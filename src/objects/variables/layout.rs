@@ -2,6 +2,7 @@
 
 use super::types::{DEEPEST, Field, Shape, Type, TypeId, Types};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// How many fields one question may look into. Unions within unions multiply them.
 const MOST_VISITS: usize = 4096;
@@ -20,7 +21,7 @@ pub struct Member {
 
 /// A `Member` whose path is still in its steps, the last one first.
 struct Found {
-    labels: Vec<std::sync::Arc<str>>,
+    labels: Vec<Arc<str>>,
     pointee: Option<TypeId>,
     /// It is one of several members of a union, and the path stops short of them.
     is_unsure: bool,

@@ -2,8 +2,9 @@
 //! paths by which a heap is held, such as `server.db.dict`.
 //!
 //! `symbols` needs no debug information. The rest is in layers over DWARF: `sections`, `units` and
-//! `entries` read it, `index` finds things in it, `types` and `records` make a table of types from
-//! it, and `layout` answers what is at an offset. `cpp` and `rust` know the standard libraries.
+//! `entries` read it, `index` finds things in it, `resolve` and `records` fill the table of
+//! `types` from it, and `layout` answers what is at an offset. `cpp` and `rust` know the standard
+//! libraries.
 
 mod cpp;
 mod declarations;
@@ -11,6 +12,7 @@ mod entries;
 mod index;
 mod layout;
 mod records;
+mod resolve;
 mod rust;
 mod sections;
 mod symbols;

@@ -1,11 +1,13 @@
 //! The members of structures, read when a path first leads through them.
 
 use super::entries::{Entry, Offset};
-use super::types::{DEEPEST, Field, Shape, TypeId, Types};
+use super::types::{DEEPEST, Field, Shape, Type, TypeId, Types};
 use super::{cpp, rust};
+use std::sync::Arc;
 
-/// No container has more pointers than this in its own bytes, apart from those of its comparator.
-const MOST_POINTERS: usize = 64;
+/// A search for pointers looks at so many fields of a structure, and at so many in all.
+const MOST_FIELDS: usize = 64;
+const MOST_FIELDS_IN_ALL: usize = 1024;
 
 /// A structure as it is declared.
 pub struct Record<'a> {
@@ -22,7 +24,7 @@ pub struct Record<'a> {
 pub struct Pointer {
     pub offset: u64,
     /// The declared name of the innermost member.
-    pub name: std::sync::Arc<str>,
+    pub name: Arc<str>,
     pub pointee: Option<TypeId>,
 }
 
@@ -138,7 +140,7 @@ impl Types {
     pub fn pointers(&mut self, fields: &[Field]) -> Vec<Pointer> {
         let mut pointers = Vec::new();
         let mut pending: Vec<Field> = fields.iter().rev().cloned().collect();
-        for _ in 0..16 * MOST_POINTERS {
+        for _ in 0..MOST_FIELDS_IN_ALL {
             let Some(field) = pending.pop() else { break };
             match self.shape(field.type_id) {
                 Shape::Pointer(pointee) => pointers.push(Pointer {
@@ -147,7 +149,7 @@ impl Types {
                     pointee,
                 }),
                 Shape::Record(inner) => {
-                    pending.extend(inner.iter().take(MOST_POINTERS).rev().map(|it| Field {
+                    pending.extend(inner.iter().take(MOST_FIELDS).rev().map(|it| Field {
                         offset: field.offset.saturating_add(it.offset),
                         ..it.clone()
                     }));
@@ -180,7 +182,7 @@ impl Types {
             Field::new(key.offset, key_label(is_set), key.type_id),
             Field::new(value.offset, "", value.type_id),
         ];
-        self.add(super::types::Type {
+        self.add(Type {
             name: self[named_after].name.clone(),
             shape: Shape::Record(fields.into()),
             ..self[pair].clone()
