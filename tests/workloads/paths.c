@@ -57,6 +57,12 @@ struct server {
 	struct item **last_link;
 } server;
 
+/* Each value is a block of a cell's size, so without types it looks like one more cell. */
+struct cell {
+	struct cell *next;
+	void *value;
+} *cells;
+
 struct node *node;
 struct object *object;
 struct pair *pair;
@@ -72,6 +78,16 @@ static FRAME void remember(int index)
 	static char *cache[ITEMS];
 
 	KEEP(&cache[0])[index] = payload();
+}
+
+static FRAME void add_cell(void)
+{
+	struct cell *cell = malloc(sizeof(*cell));
+	char **value = calloc(1, sizeof(*cell));
+
+	value[1] = payload();
+	*cell = (struct cell){ cells, value };
+	cells = cell;
 }
 
 static FRAME void fill(void)
@@ -91,6 +107,7 @@ static FRAME void fill(void)
 		KEEP(&server.old_row->cells[0])[i] = payload();
 		server.slots[i % 2][i / 2].name = payload();
 		scratch[i] = payload();
+		add_cell();
 		remember(i);
 	}
 }

@@ -164,7 +164,8 @@ impl<'a> Tree<'a> {
         let declared = member
             .as_ref()
             .and_then(|(_, member)| self.types.of_block(member.pointee?, edge.inset));
-        if edge.is_link && declared.is_none() {
+        // A link is only a guess from the sizes of blocks, so it passes on no declared type.
+        if edge.is_link && parent.declared.is_none() {
             return from;
         }
         let vtable = graph.classes[edge.target as usize];

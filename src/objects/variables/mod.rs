@@ -24,7 +24,6 @@ mod units;
 
 pub use declarations::{Declarations, Declared};
 pub use entries::Address;
-pub use layout::Member;
-pub use symbols::{Storage, Variable, Variables};
+pub use symbols::Variables;
 pub use type_names::short_type_name;
 pub use types::TypeId;

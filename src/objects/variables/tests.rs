@@ -1,5 +1,7 @@
 //! The variables and types of small programs, built in each of the ways that DWARF differs.
 
+use super::layout::Member;
+use super::symbols::Variable;
 use super::*;
 use crate::objects::elf::Image;
 use object::{Object, ObjectSection};

@@ -108,3 +108,13 @@ fn a_path_in_rust_leads_through_the_collections_and_their_wrappers() {
     ];
     assert_paths("@paths-rust", "String", &payloads, &containers);
 }
+
+#[test]
+fn a_block_behind_a_void_pointer_does_not_take_the_type_of_its_list() {
+    let target = big("@paths-c");
+    let process = explain(target.pid(), "--pause");
+    let steps = steps(&process["holders"]);
+    let cells = steps.iter().filter(|it| it["type"] == "cell");
+    let count: u64 = cells.map(|it| number(&it["own_count"])).sum();
+    assert_eq!(count, ITEMS, "{}", process["holders"]);
+}
