@@ -160,12 +160,13 @@ impl<'a> Tree<'a> {
             Role::Holder(head) => head.has_members,
             _ => false,
         };
-        let member = parent.declared.and_then(|of| self.member(of, edge.offset));
+        let source_type = parent.declared;
+        let member = source_type.and_then(|of| self.member(of, edge.offset));
         let declared = member
             .as_ref()
             .and_then(|(_, member)| self.types.of_block(member.pointee?, edge.inset));
         // A link is only a guess from the sizes of blocks, so it passes on no declared type.
-        if edge.is_link && parent.declared.is_none() {
+        if edge.is_link && source_type.is_none() {
             return from;
         }
         let vtable = graph.classes[edge.target as usize];
