@@ -233,31 +233,30 @@ fn a_memfd_is_shared_memory_however_it_is_mapped() {
 }
 
 #[test]
-fn a_heap_that_is_damaged_or_foreign_is_not_split() {
+fn a_foreign_heap_is_not_split() {
     let snmalloc = workload("fetched/crates-snmalloc.so");
-    let foreign = format!("env LD_PRELOAD={snmalloc} @big-glibc objects");
-    for (line, reason) in [("@big-glibc damaged", "chunk"), (&foreign, "only glibc's")] {
-        let target = big(line);
-        let process = explain(target.pid(), "");
-        assert_eq!(
-            bytes_of(&process, "heap_used") + bytes_of(&process, "heap_free"),
-            0
-        );
-        assert!(
-            process["heaps"].to_string().contains(reason)
-                && bytes_of(&process, "anonymous") > 9 * MIB,
-            "{process}"
-        );
-        let text = sh(&format!("mem-leak --explain -p {}", target.pid()))
-            .ok()
-            .stdout
-            .replace("\n ", "");
-        assert_eq!(
-            text.contains("another try may work"),
-            line.contains("damaged"),
-            "{text}"
-        );
-    }
+    let target = big(&format!("env LD_PRELOAD={snmalloc} @big-glibc objects"));
+    let process = explain(target.pid(), "");
+    assert_eq!(
+        bytes_of(&process, "heap_used") + bytes_of(&process, "heap_free"),
+        0
+    );
+    assert!(
+        process["heaps"].to_string().contains("only glibc's")
+            && bytes_of(&process, "anonymous") > 9 * MIB,
+        "{process}"
+    );
+}
+
+/// The program keeps all its blocks, and has overwritten the header of one.
+#[test]
+fn damage_to_a_heap_is_left_unplaced_and_is_not_called_lost() {
+    let target = big("@big-glibc damaged");
+    let process = explain(target.pid(), "");
+    assert_near(bytes_of(&process, "heap_used"), 10_000 * 1008, 1);
+    assert!(number(&process["unplaced_bytes"]) >= 1000, "{process}");
+    let mut holders = list(&process["holders"]).iter();
+    assert!(holders.all(|holder| holder["kind"] != "lost"), "{process}");
 }
 
 #[test]
@@ -298,7 +297,7 @@ fn it_needs_no_privileges_beyond_the_targets_own() {
 #[test]
 fn what_cannot_be_explained_is_refused() {
     sh("mem-leak --explain").fails(2, "say what to explain");
-    sh("mem-leak --explain -p 1 -f svg").fails(2, "text or json");
+    sh("mem-leak --explain -p 1 -f prometheus").fails(2, "no prometheus output");
     sh("mem-leak --explain --name nobody-has-it").fails(1, "nothing to explain");
     sh("mem-leak --explain -p 1 --unreachable").fails(2, "cannot be used with");
 }

@@ -6,6 +6,7 @@
 
 use super::caches::{CACHE_BYTES, Caches};
 use super::classes::Classes;
+use super::own_block;
 use super::page_map::PageMap;
 use super::spans::{RECORD_BYTES, Records, Span, Spans};
 use crate::allocators::heap::Census;
@@ -83,6 +84,8 @@ fn survey(
         !is_doubtful
     });
     survey.cached = caches.blocks;
+    let own = own_block::find(reader, mappings, data.start, &survey.slabs);
+    survey.cached.extend(own);
     Ok(survey)
 }
 

@@ -3,6 +3,7 @@
 mod caches;
 mod classes;
 mod listing;
+mod own_block;
 mod page_map;
 mod spans;
 #[cfg(test)]
