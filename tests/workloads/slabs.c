@@ -124,6 +124,9 @@ static void busy(void)
 	scattered();
 	for (long i = 0; i < 2; i++)
 		start_thread(churn, i, &thread);
+	step();
+	/* An allocator's destructor need not expect threads that still allocate. */
+	_exit(0);
 }
 
 /* Of so many blocks of 100 bytes, in a list, every third is freed. */

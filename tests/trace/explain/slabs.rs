@@ -115,7 +115,7 @@ fn a_busy_heap_is_split_without_a_pause() {
         (&fetched("sid", "crates-mimalloc"), "mimalloc"),
         ("@slabs-musl", "musl"),
     ] {
-        let target = big(&format!("nice -n 19 {program} busy"));
+        let target = big(&format!("{program} busy"));
         let pid = target.pid();
         let report = sh(&format!("mem-leak --explain --no-hold -f json -p {pid}")).report();
         let process = report.process(pid);
