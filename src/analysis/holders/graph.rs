@@ -23,7 +23,7 @@ pub struct Graph {
     pub edges: Edges,
     /// For each block.
     pub classes: Vec<ClassId>,
-    pub checksums: Vec<u8>,
+    pub checksums: Vec<u32>,
     /// The edges of the roots' pieces, and the root of each piece.
     pub root_edges: Edges,
     pub pieces: Vec<Root>,

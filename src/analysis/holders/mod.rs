@@ -45,7 +45,7 @@ use types::Types;
 
 /// The most that a block takes here, apart from its edges: in the table and in a second list, and
 /// for its node, class, checksum and place in a queue.
-const BYTES_PER_BLOCK: u64 = 40;
+const BYTES_PER_BLOCK: u64 = 42;
 
 /// The looks go on until one clears less than this part of the heap.
 const SETTLED: u64 = 5000;

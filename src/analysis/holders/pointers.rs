@@ -98,25 +98,33 @@ impl<'a> Pointers<'a> {
     }
 }
 
-/// Tells whether a block has been written to since it was last read, 255 times in 256.
+/// Tells whether a block has been written to since it was last read.
 #[derive(Default)]
 pub struct Checksum(u64);
 
 impl Checksum {
-    /// The last word is left out, since it can be the header of the next block.
     #[inline]
     pub fn add(&mut self, place: Place, address: u64, words: &[u64]) {
-        let has_last = address + 8 * words.len() as u64 == place.usable().end;
-        let words = &words[..words.len() - usize::from(has_last)];
+        let Some((&last, others)) = words.split_last() else {
+            return;
+        };
+        // A block's last four bytes can be the header of the next.
+        let is_end = address + 8 * words.len() as u64 == place.usable().end;
+        let last = if is_end {
+            last & u64::from(u32::MAX)
+        } else {
+            last
+        };
         let mut factor = address;
-        for word in words {
+        for word in others.iter().chain([&last]) {
             factor += 8;
-            self.0 = self.0.wrapping_add(word.wrapping_mul(factor | 1));
+            let product = u128::from(*word) * u128::from(factor ^ 0x9e37_79b9_7f4a_7c15);
+            self.0 = self.0.wrapping_add(product as u64 ^ (product >> 64) as u64);
         }
     }
 
     #[inline]
-    pub fn finish(self) -> u8 {
-        (self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8
+    pub fn finish(self) -> u32 {
+        (self.0 ^ self.0 >> 32) as u32
     }
 }

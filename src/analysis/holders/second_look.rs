@@ -70,10 +70,7 @@ impl<'a, 't> Look<'a, 't> {
                 self.forget(freed);
             }
             match old.next_if(|&id| table.place(id) == place) {
-                Some(id) if self.nodes[id as usize] == Tree::UNREACHED => {
-                    self.at_suspect(id, sweep)?
-                }
-                Some(id) => self.at_source(place, self.nodes[id as usize], sweep)?,
+                Some(id) => self.at_old_block(id, place, sweep)?,
                 None => self.at_source(place, Tree::UNPLACED, sweep)?,
             }
         }
@@ -87,21 +84,27 @@ impl<'a, 't> Look<'a, 't> {
         }
     }
 
-    fn at_suspect(&mut self, id: BlockId, sweep: &mut Sweep) -> Result<()> {
-        let place = self.graph.table.place(id);
+    /// If it has not been written to, its pointers have been followed already.
+    #[inline]
+    fn at_old_block(&mut self, id: BlockId, place: Place, sweep: &mut Sweep) -> Result<()> {
         let mut checksum = Checksum::default();
         let sight = sweep.read(place.usable(), |address, words| {
             checksum.add(place, address, words)
         })?;
-        if sight == Sight::Whole && checksum.finish() != self.graph.checksums[id as usize] {
-            let edge = Edge {
-                target: id,
-                ..Edge::default()
-            };
-            self.clear(Tree::UNPLACED, edge);
-            self.at_source(place, Tree::UNPLACED, sweep)?;
+        let is_same = checksum.finish() == self.graph.checksums[id as usize];
+        match (self.nodes[id as usize], sight) {
+            (_, Sight::Whole) if is_same => return Ok(()),
+            (Tree::UNREACHED, Sight::Blind) => return Ok(()),
+            (Tree::UNREACHED, Sight::Whole) => {
+                let edge = Edge {
+                    target: id,
+                    ..Edge::default()
+                };
+                self.clear(Tree::UNPLACED, edge);
+            }
+            _ => {}
         }
-        Ok(())
+        self.at_source(place, self.nodes[id as usize], sweep)
     }
 
     fn at_source(&mut self, place: Place, node: NodeId, sweep: &mut Sweep) -> Result<()> {

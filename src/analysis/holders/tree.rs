@@ -198,6 +198,12 @@ impl<'a> Tree<'a> {
         node
     }
 
+    /// Whether the node's blocks have a declared type, and that has no pointer at the offset.
+    pub fn declares_no_pointer(&mut self, node: NodeId, offset: u64) -> bool {
+        let declared = self.nodes[node as usize].declared;
+        declared.is_some_and(|of| self.member(of, offset).is_none())
+    }
+
     /// With its offset in the first element, if it is in an array.
     #[inline]
     fn member(&mut self, of: Type, offset: u64) -> Option<(u64, Rc<Member>)> {

@@ -11,9 +11,11 @@ use super::roots::{HolderNames, Rank};
 use super::structures::Position;
 use super::table::BlockId;
 use super::tree::{NodeId, Tree};
+use std::hint::black_box;
 
 /// One more than the most that an edge can cost.
 const ROUNDS: usize = 8;
+const BATCH: usize = 32;
 const RANKS: usize = Rank::ALL.len();
 
 /// What is done with an edge: it is followed after so many rounds, or left for a later rank.
@@ -44,6 +46,7 @@ pub fn walk(
         rounds: Default::default(),
         later: Default::default(),
         linked: Vec::new(),
+        batch: Vec::new(),
     };
     let late = graph.table.blocks.len()..graph.table.len();
     for id in late
@@ -86,6 +89,7 @@ struct Walk<'a, 't> {
     later: [Vec<Source>; RANKS],
     /// The nodes of the structure that is being claimed, whose links have yet to be followed.
     linked: Vec<BlockId>,
+    batch: Vec<BlockId>,
 }
 
 impl<'a> Walk<'a, '_> {
@@ -95,7 +99,10 @@ impl<'a> Walk<'a, '_> {
             self.round = (self.round + 1) % ROUNDS;
             idle_rounds += 1;
             for cost in 1..ROUNDS {
-                for source in std::mem::take(&mut self.rounds[self.round][cost]) {
+                let mut sources = std::mem::take(&mut self.rounds[self.round][cost]);
+                // In this order the tables are read from end to end.
+                sources.sort_unstable();
+                for source in sources {
                     idle_rounds = 0;
                     self.follow(source, Turn::After(cost as u8));
                 }
@@ -108,6 +115,7 @@ impl<'a> Walk<'a, '_> {
         source.checked_sub(self.graph.table.len() as Source)
     }
 
+    #[inline]
     fn edges(&self, source: Source) -> Reader<'a> {
         match self.piece(source) {
             Some(piece) => self.graph.root_edges.of(piece),
@@ -116,7 +124,7 @@ impl<'a> Walk<'a, '_> {
     }
 
     #[inline]
-    fn turn(&self, source: Source, edge: Edge) -> Turn {
+    fn turn(&mut self, source: Source, edge: Edge) -> Turn {
         if edge.is_weak && self.rank < Rank::Weak {
             return Turn::Later(Rank::Weak);
         }
@@ -127,7 +135,19 @@ impl<'a> Walk<'a, '_> {
             Position::Middle if self.rank < Rank::Cursor => return Turn::Later(Rank::Cursor),
             Position::Middle => 3 + root.map_or(0, |root| root.likeness_to_a_cursor),
         };
-        Turn::After(1 + u8::from(edge.inset > 0) + for_position)
+        // A stale word mostly leads into the middle of whatever is there now.
+        let for_inset = match edge.inset {
+            0 => 0,
+            _ if root.is_none()
+                && self
+                    .tree
+                    .declares_no_pointer(self.nodes[source as usize], edge.offset) =>
+            {
+                4
+            }
+            _ => 1,
+        };
+        Turn::After((1 + for_inset + for_position).min(ROUNDS as u8 - 1))
     }
 
     /// Claims what the source has links to, and notes when its other edges are due.
@@ -154,15 +174,50 @@ impl<'a> Walk<'a, '_> {
     }
 
     fn follow(&mut self, source: Source, turn: Turn) {
-        for edge in self.edges(source) {
-            if self.nodes[edge.target as usize] == Tree::UNREACHED
-                && self.turn(source, edge) == turn
-            {
-                self.claim(source, edge);
-                while let Some(block) = self.linked.pop() {
-                    self.schedule(block);
+        let mut edges = self.edges(source);
+        while !edges.is_empty() {
+            if edges.has_about(BATCH) {
+                self.fetch(edges.clone().take(BATCH).map(|edge| edge.target));
+            }
+            for edge in edges.by_ref().take(BATCH) {
+                if self.nodes[edge.target as usize] == Tree::UNREACHED
+                    && self.turn(source, edge) == turn
+                {
+                    self.claim(source, edge);
                 }
             }
+            // A breadth of links can be fetched together, and one long list cannot.
+            while !self.linked.is_empty() {
+                let first = self.linked.len().saturating_sub(BATCH);
+                let mut batch = std::mem::take(&mut self.batch);
+                batch.extend(self.linked.drain(first..));
+                self.fetch_targets(&batch);
+                batch.drain(..).for_each(|block| self.schedule(block));
+                self.batch = batch;
+            }
+        }
+    }
+
+    fn fetch_targets(&self, sources: &[Source]) {
+        if sources.len() > 1 {
+            let firsts = sources.iter().filter_map(|&it| self.edges(it).next());
+            self.fetch(firsts.map(|edge| edge.target));
+        }
+    }
+
+    /// The blocks of a hash table are all over the heap, so each of the tables misses the cache for
+    /// each block. In a loop with no branches the processor waits for many of those at once.
+    #[inline]
+    fn fetch(&self, blocks: impl Iterator<Item = BlockId>) {
+        for block in blocks {
+            let index = block as usize;
+            black_box((
+                self.nodes[index],
+                self.positions[index],
+                self.graph.classes[index],
+                self.graph.table.place(block).start,
+                self.graph.edges.of(block).position(),
+            ));
         }
     }
 
