@@ -236,6 +236,26 @@ impl Gap<'_> {
     /// Gives a rule to all that can be reached from `first`. A return from the wrong depth
     /// shows that the assumed frame was wrong, and then nothing reached is trusted.
     fn follow(&mut self, first: u64, frame: Frame) {
+        let Err(reached) = self.try_to_follow(first, frame, true) else {
+            return;
+        };
+        // The path may have run on from a call that never returns, into the next function.
+        for (address, _) in reached {
+            let index = self.index_of(address);
+            let length = self.decode(address).map_or(0, |at| at.len());
+            self.seen[index..index + length].fill(false);
+        }
+        let _ = self.try_to_follow(first, frame, false);
+    }
+
+    /// `passes_padding` is whether to go on from a call that padding follows. The error has what was
+    /// reached.
+    fn try_to_follow(
+        &mut self,
+        first: u64,
+        frame: Frame,
+        passes_padding: bool,
+    ) -> Result<(), Vec<(u64, Rule)>> {
         let mut pending = vec![(first, frame)];
         let mut reached = Vec::new();
         let mut returns_are_sound = true;
@@ -269,7 +289,10 @@ impl Gap<'_> {
                     FlowControl::Call | FlowControl::IndirectCall
                         if at.mnemonic() == Mnemonic::Call =>
                     {
-                        after_calls.push((at.next_ip(), frame));
+                        let next = self.decode(at.next_ip());
+                        if passes_padding || !next.is_some_and(|it| is_padding(&it)) {
+                            after_calls.push((at.next_ip(), frame));
+                        }
                         break;
                     }
                     FlowControl::IndirectBranch => {
@@ -289,9 +312,11 @@ impl Gap<'_> {
                 previous = at;
             }
         }
-        if returns_are_sound {
-            self.rules.extend(reached);
+        if !returns_are_sound {
+            return Err(reached);
         }
+        self.rules.extend(reached);
+        Ok(())
     }
 
     /// Follows the code that no known function leads to. Each piece is a case of a switch, or else
@@ -392,19 +417,11 @@ pub fn derive_rules(
         return Default::default();
     }
     let called = sweep().filter_map(|at| function_named_by(&at));
-    let mut functions: BTreeSet<_> = called
+    let functions = called
         .chain(known.iter().copied())
         .chain([entry])
         .filter(|address| range.contains(address))
         .collect();
-    // A function that is nothing but a jump leads to another.
-    let jumps = sweep().filter(|at| at.is_jmp_near() && functions.contains(&at.ip()));
-    let targets: Vec<_> = jumps.map(|at| at.near_branch_target()).collect();
-    functions.extend(
-        targets
-            .into_iter()
-            .filter(|address| range.contains(address)),
-    );
     let mut gap = Gap {
         start,
         bytes,
