@@ -48,8 +48,10 @@ pub struct Stacks {
     /// Of threads that have ended: those that have not been joined, and those that glibc saves for
     /// new threads.
     pub ended: RangeSet<u64>,
-    /// The thread pointers of those.
-    pub ended_pointers: Vec<u64>,
+    pub ended_count: usize,
+    /// Those of them that are still glibc's, each with its thread pointer. A stack that the program
+    /// had supplied is the program's to use again once its thread has been joined.
+    pub unused: Vec<(u64, Range<u64>)>,
 }
 
 /// The stacks of the threads with these thread pointers, which are alive, and of all others that
@@ -192,7 +194,10 @@ impl Search<'_> {
         let pages = stack_pages(self.reader, thread_pointer)?;
         if is_new && !self.stacks.live.contains(&pages.start) && self.has_ended(descriptor) {
             self.stacks.ended.insert(pages.clone());
-            self.stacks.ended_pointers.push(thread_pointer);
+            self.stacks.ended_count += 1;
+            if is_listed(self.reader, descriptor) {
+                self.stacks.unused.push((thread_pointer, pages.clone()));
+            }
         } else if is_new {
             self.stacks.live.insert(pages.clone());
             self.live_count += 1;
@@ -252,4 +257,13 @@ pub fn thread_pointer_of(
 ) -> Option<u64> {
     let descriptor = *descriptors_near(reader, process.robust_list(tid)?).first()?;
     descriptor::thread_pointer(reader, descriptor)
+}
+
+/// Whether glibc has the thread's stack in its list of those in use, or in that of the saved ones.
+pub fn is_listed(reader: &mut WordReader, descriptor: u64) -> bool {
+    let list = descriptor + LIST;
+    let back = reader
+        .word(list)
+        .and_then(|next| reader.word(next.wrapping_add(8)));
+    back.is_ok_and(|back| back == list)
 }

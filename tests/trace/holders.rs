@@ -207,6 +207,19 @@ fn what_only_a_register_holds_is_not_lost() {
 }
 
 #[test]
+fn what_lies_beside_a_root_is_lost_and_what_is_in_unusual_memory_is_not() {
+    let process = explain(&built("@owners-glibc corners"), "");
+    let holders = &process["holders"];
+    assert_eq!(held(&process, "lost", "", "count"), 2001, "{holders:#}");
+    assert_eq!(
+        held(&process, "mapping", "[shmem]", "count"),
+        400,
+        "{holders:#}"
+    );
+    assert_near(held(&process, "mapping", "unnamed", "count"), 600, 1);
+}
+
+#[test]
 fn short_of_memory_it_gives_the_sizes_and_says_why() {
     let target = built("@owners-glibc large 200000 100 0");
     let line = format!(

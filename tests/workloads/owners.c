@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <time.h>
+#include <ucontext.h>
 
 struct node {
 	struct node *next, *previous, *parent;
@@ -376,6 +377,66 @@ FRAME void in_register(void)
 	CHECK(read(ready[0], &byte, 1) == 1);
 }
 
+/* musl has no fibers. */
+#ifdef __GLIBC__
+static ucontext_t fiber;
+
+FRAME void in_fiber(void)
+{
+	CHECK(write(ready[1], "", 1) == 1);
+	for (;;)
+		pause();
+}
+
+FRAME void *run_fiber(void *unused)
+{
+	void *cursor;
+
+	getcontext(&fiber);
+	fiber.uc_stack = (stack_t){ .ss_sp = block(65536), .ss_size = 65536 };
+	makecontext(&fiber, in_fiber, 0);
+	single_list(1000, &cursor);
+	KEEP(&cursor)[0] = NULL;
+	wipe_stack();
+	setcontext(&fiber);
+	return NULL;
+}
+
+FRAME void *nothing(void *unused) { return NULL; }
+
+char *volatile region;
+
+/*
+ * It loses a list of 2,000 blocks, just after a fiber's stack, and one block that is mapped just below `region`. A list
+ * of 600 is held from what was a thread's stack, and one of 400 from shared memory that it no longer has mapped.
+ */
+FRAME void corners(void)
+{
+	void *volatile *shared = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	void *volatile *stack = (void *)map_pages(256, PROT_READ | PROT_WRITE);
+	pthread_attr_t supplied;
+	pthread_t thread;
+	void *cursor;
+	char byte;
+
+	CHECK(shared != MAP_FAILED && !pipe(ready));
+	region = map_pages(1024, PROT_READ | PROT_WRITE);
+	block(4 << 20);
+	in_background(run_fiber);
+	CHECK(read(ready[0], &byte, 1) == 1);
+	pthread_attr_init(&supplied);
+	pthread_attr_setstack(&supplied, (void *)stack, 256 * PAGE);
+	CHECK(!pthread_create(&thread, &supplied, nothing, NULL) && !pthread_join(thread, NULL));
+	*stack = single_list(300, &cursor);
+	*shared = single_list(200, &cursor);
+	CHECK(!madvise((void *)shared, PAGE, MADV_DONTNEED));
+	KEEP(&cursor)[0] = NULL;
+	wipe_stack();
+}
+#else
+FRAME void corners(void) {}
+#endif
+
 static double now(void)
 {
 	struct timespec time;
@@ -435,4 +496,4 @@ FRAME void large(void)
 	dprintf(2, "%.0f\n", longest_gap * 1e6);
 }
 
-SCENARIOS(S(mixed), S(moving), S(growing), S(in_register), S(large))
+SCENARIOS(S(mixed), S(moving), S(growing), S(in_register), S(corners), S(large))

@@ -38,7 +38,7 @@ fn mapped_alone(address: u64, chunk_size: u64) -> Block {
     let smallest_request = if most_slack > size / 2 { 0 } else { size / 2 };
     Block {
         extent: address..address + chunk_size,
-        framing: Framing::Chunk,
+        framing: Framing::LoneChunk,
         size,
         smallest_request,
     }

@@ -3,7 +3,8 @@
 use foldhash::HashMap;
 use std::ops::Range;
 
-const SIZE_BITS: u32 = 18;
+const SIZE_BITS: u32 = 17;
+const FRAMING_BITS: u32 = 2;
 /// In words. It stands for any larger size too.
 const LARGE: u64 = (1 << SIZE_BITS) - 1;
 /// No allocator asks the kernel for addresses beyond this.
@@ -15,18 +16,20 @@ pub enum Framing {
     Bare,
     /// Two words come before the block, and the block may use the first word of the next such pair.
     Chunk,
+    /// Two words come before the block, and nothing after.
+    LoneChunk,
 }
 
 impl Framing {
     pub fn header(self) -> u64 {
         match self {
             Self::Bare => 0,
-            Self::Chunk => 16,
+            Self::Chunk | Self::LoneChunk => 16,
         }
     }
 
     pub fn overhang(self) -> u64 {
-        self.header() / 2
+        if self == Self::Chunk { 8 } else { 0 }
     }
 }
 
@@ -37,15 +40,15 @@ struct Entry(u64);
 impl Entry {
     #[inline]
     fn start(self) -> u64 {
-        self.0 >> (SIZE_BITS + 1) << 3
+        self.0 >> (SIZE_BITS + FRAMING_BITS) << 3
     }
 
     #[inline]
     fn framing(self) -> Framing {
-        if self.0 >> SIZE_BITS & 1 == 1 {
-            Framing::Chunk
-        } else {
-            Framing::Bare
+        match self.0 >> SIZE_BITS & 3 {
+            0 => Framing::Bare,
+            1 => Framing::Chunk,
+            _ => Framing::LoneChunk,
         }
     }
 }
@@ -120,8 +123,7 @@ impl BlockList {
         if words >= LARGE {
             self.large.insert(start / 8 * 8, 8 * words);
         }
-        let is_chunk = u64::from(framing == Framing::Chunk);
-        let address_and_framing = (start / 8) << 1 | is_chunk;
+        let address_and_framing = (start / 8) << FRAMING_BITS | framing as u64;
         self.entries
             .push(Entry(address_and_framing << SIZE_BITS | words.min(LARGE)));
     }

@@ -22,7 +22,7 @@ mod tree;
 mod types;
 mod walk;
 
-pub use modules::Files;
+pub use modules::{Files, Modules};
 pub use placement::{HoldersByStack, Placement, TrackedBlock};
 pub use stack_copies::{Thread, Threads};
 
@@ -34,8 +34,7 @@ use crate::model::Holder;
 use anyhow::{Result, ensure};
 use graph::Graph;
 use late::LatePointers;
-use modules::Modules;
-use roots::{HolderNames, Roots, Scene};
+use roots::{Copies, HolderNames, Roots, Scene};
 use second_look::Look;
 use summary::Summary;
 use sweep::Sweep;
@@ -76,9 +75,9 @@ pub fn most_blocks(memory: u64) -> usize {
 
 /// A process that goes on while it is read.
 pub trait Running {
-    /// Takes a short pause, if it can take any more. A thread in a wait with a time-out is left
-    /// asleep unless `wakes_sleepers`, since its time-out would start again.
-    fn renew(&mut self, threads: &mut Threads, wakes_sleepers: bool) -> Result<()>;
+    /// Takes a short pause, or returns false if it can take no more. A thread in a wait with a
+    /// time-out is left asleep unless `wakes_sleepers`, since its time-out would start again.
+    fn renew(&mut self, threads: &mut Threads, wakes_sleepers: bool) -> Result<bool>;
 
     /// Whether it has done any work to speak of since it was first paused.
     fn is_busy(&self) -> bool;
@@ -127,7 +126,7 @@ impl<'a> Reading<'a> {
         threads: Threads,
         running: Option<&dyn Running>,
         classes: &mut Classes<'_>,
-        files: &mut Files,
+        modules: Modules,
         memory: u64,
     ) -> Result<Self> {
         let (mappings, mut heaps) = heaps.into_blocks();
@@ -137,13 +136,13 @@ impl<'a> Reading<'a> {
             TooLarge
         );
         let table = Table::new(std::mem::take(&mut heaps.list));
-        let modules = Modules::of(process, &mappings, threads.words(), files);
         let sweep = &mut Sweep::of(process, &mappings, &heaps.memory)?;
         let scene = Scene {
             process,
             mappings: &mappings,
             modules: &modules,
             threads: &threads,
+            copies: Copies::Current,
             heaps: &heaps,
             table: &table,
         };
@@ -246,18 +245,19 @@ impl Subject<'_> {
         tree: &mut Tree<'_>,
         nodes: &mut [NodeId],
     ) -> Result<Option<Doubt>> {
-        let has_lost = |part: u64, nodes: &[NodeId], all: u64| {
-            lost::largest_structure(graph, nodes) >= all / part
+        let all = self.bytes;
+        let largest = lost::largest_structure(graph, nodes);
+        let mut has_large = largest >= all / LARGE;
+        let wakes_sleepers = !self.threads.has_all_registers && largest >= all / WORTH_A_REGISTER;
+        let needs_threads = has_large || running.is_busy();
+        let copies = match needs_threads && !running.renew(&mut self.threads, wakes_sleepers)? {
+            true => Copies::Old,
+            false => Copies::Recent,
         };
-        let wakes_sleepers =
-            !self.threads.has_all_registers && has_lost(WORTH_A_REGISTER, nodes, self.bytes);
-        if wakes_sleepers || running.is_busy() {
-            running.renew(&mut self.threads, wakes_sleepers)?;
-        }
         let mut quiet_looks = 0;
         for _ in 0..MOST_LOOKS {
             let mut look = Look::new(graph, tree, nodes);
-            if !self.look(&mut look, &graph.table)? {
+            if !self.look(&mut look, &graph.table, copies)? {
                 continue;
             }
             if look.is_blind {
@@ -265,8 +265,10 @@ impl Subject<'_> {
             }
             let is_quiet = look.cleared_bytes <= self.bytes / SETTLED;
             quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
-            let needs_more = || running.is_busy() && has_lost(LARGE, nodes, self.bytes);
-            if quiet_looks == LOOKS_FOR_LARGE || (is_quiet && !needs_more()) {
+            if has_large && look.cleared_bytes > 0 {
+                has_large = lost::largest_structure(graph, nodes) >= all / LARGE;
+            }
+            if quiet_looks == LOOKS_FOR_LARGE || (is_quiet && !(has_large && running.is_busy())) {
                 return Ok(None);
             }
         }
@@ -274,7 +276,7 @@ impl Subject<'_> {
     }
 
     /// Returns false if the heaps could not be listed this time.
-    fn look(&mut self, look: &mut Look<'_, '_>, table: &Table) -> Result<bool> {
+    fn look(&mut self, look: &mut Look<'_, '_>, table: &Table, copies: Copies) -> Result<bool> {
         let heaps = Heaps::list(self.process, self.most_blocks)?;
         let is_torn = heaps.is_torn();
         let (mappings, heaps) = heaps.into_blocks();
@@ -287,6 +289,7 @@ impl Subject<'_> {
             mappings: &mappings,
             modules: &self.modules,
             threads: &self.threads,
+            copies,
             heaps: &heaps,
             table,
         };

@@ -1,5 +1,6 @@
 //! The program and its libraries: where each is loaded, its variables and its functions.
 
+use super::stack_copies::Threads;
 use crate::allocators::ALLOCATORS;
 use crate::analysis::mapped_elf;
 use crate::files::Root;
@@ -78,11 +79,11 @@ pub struct Files {
 pub struct Modules(pub Vec<Module>);
 
 impl Modules {
-    /// Only those that one of `stack_words` points into are made ready for unwinding.
+    /// Only those that the threads may be in are made ready for unwinding. This can take seconds.
     pub fn of(
         process: &dyn ProcessImage,
         mappings: &[MemoryMap],
-        stack_words: impl Iterator<Item = u64>,
+        threads: &Threads,
         files: &mut Files,
     ) -> Self {
         let file_of = |mapping: &MemoryMap| (mapping.dev, mapping.inode);
@@ -93,7 +94,7 @@ impl Modules {
             let mapping = code.get(code.partition_point(|it| it.address.1 <= address))?;
             (mapping.address.0 <= address).then(|| file_of(mapping))
         };
-        let on_stacks: HashSet<_> = stack_words.filter_map(file_at).collect();
+        let on_stacks: HashSet<_> = threads.words().filter_map(file_at).collect();
         let program = process.program();
 
         // A file can also be mapped just to be read, so a module is known by its code. It starts at

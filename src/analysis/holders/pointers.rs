@@ -57,14 +57,16 @@ impl<'a> Pointers<'a> {
             };
             let inset = word - place.start;
             let is_embedded_link = offset.wrapping_sub(inset) <= LINK_BYTES;
+            let is_alike = place.size() == self.size && (inset == 0 || is_embedded_link);
+            // glibc's own links lead to the header after a block, which the block may use.
+            let may_be_allocators = word == place.end && !(is_alike && offset == inset);
             let edge = Edge {
                 offset,
                 target,
                 inset,
-                is_alike: place.size() == self.size && (inset == 0 || is_embedded_link),
+                is_alike,
                 is_link: false,
-                // glibc's own links lead to the header after a block, which the block may use.
-                is_weak: word == place.end || (inset == 0 && self.is_end(words, index, target)),
+                is_weak: may_be_allocators || (inset == 0 && self.is_end(words, index, target)),
             };
             let adds_nothing = self.previous.is_some_and(|it| {
                 it.target == target && !it.is_weak && (it.inset == 0 || inset > 0)

@@ -9,6 +9,8 @@ use std::collections::BTreeMap;
 
 /// The rest of a deeper stack is read later, and its frames are not named.
 const MOST_BYTES: u64 = 1 << 20;
+/// The copies together may take this part of the memory.
+const SHARE: u64 = 16;
 
 #[derive(Default)]
 pub struct Threads {
@@ -16,6 +18,8 @@ pub struct Threads {
     pub list: Vec<Thread>,
     /// Whether every thread's registers are.
     pub has_all_registers: bool,
+    /// Of each copy.
+    most_bytes: u64,
     /// By the address of the first word.
     copies: BTreeMap<u64, Vec<u64>>,
 }
@@ -36,12 +40,20 @@ impl Thread {
 }
 
 impl Threads {
+    /// It has none yet. `memory` is all that the holders may take.
+    pub fn with_room_for(count: usize, memory: u64) -> Self {
+        Self {
+            most_bytes: (memory / SHARE / count.max(1) as u64).min(MOST_BYTES),
+            ..Self::default()
+        }
+    }
+
     /// For a process that stands still.
-    pub fn of(process: &dyn ProcessImage) -> Result<Self> {
+    pub fn of(process: &dyn ProcessImage, memory: u64) -> Result<Self> {
         let states = process.thread_states();
         let mut threads = Self {
             has_all_registers: !states.is_empty() && states.iter().all(Option::is_some),
-            ..Self::default()
+            ..Self::with_room_for(states.len(), memory)
         };
         let stopped = states.into_iter().flatten().map(Thread::stopped).collect();
         threads.add(process, &process.plain_mappings()?, stopped, || true)?;
@@ -74,7 +86,7 @@ impl Threads {
                     .address
                     .1
                     .min(top.unwrap_or(u64::MAX))
-                    .min(start + MOST_BYTES);
+                    .min(start + self.most_bytes);
                 let mut copy = vec![0; ((end - start) / 8) as usize];
                 sweep.read(start..end, |address, words| {
                     copy[((address - start) / 8) as usize..][..words.len()].copy_from_slice(words);

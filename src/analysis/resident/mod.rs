@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 use parts::Parts;
 
-/// All of it but the holders. `thread_pointers` are those of the threads that are known to be
+/// All of it but the holders and the other heaps. `thread_pointers` are those of the threads that are known to be
 /// alive.
 pub fn usage(
     process: &dyn ProcessImage,
@@ -56,7 +56,7 @@ pub fn usage(
         .flat_map(|(_, memory)| memory.iter().cloned())
         .collect();
     let stacks = threads::stacks(process, reader, mappings, &of_any_heap, thread_pointers);
-    usage.ended_threads = stacks.ended_pointers.len();
+    usage.ended_threads = stacks.ended_count;
     let mut parts = Parts::measure(process, mappings, &memories, &stacks, &reader.page_map)?;
 
     for (allocator, census) in &mut heaps.censuses {
@@ -77,16 +77,21 @@ pub fn usage(
     usage.blocks.sort_by(|a, b| {
         (b.resident_bytes, b.size, &a.class).cmp(&(a.resident_bytes, a.size, &b.class))
     });
-    for allocator in present::present(process, mappings) {
-        if !usage.heaps.iter().any(|heap| heap.allocator == allocator) {
-            usage.heaps.push(not_read(allocator));
-        }
-    }
     usage.locked_file_bytes = parts.locked_file_bytes;
     usage.parts = parts.into_list();
     usage.private_bytes = usage.parts.iter().map(|part| part.private_bytes).sum();
     usage.pss_bytes = usage.parts.iter().map(|part| part.pss_bytes).sum();
     Ok(usage)
+}
+
+/// Names the allocators whose code is there, and whose heap has not been read. This reads only
+/// files, so the process need not stand still.
+pub fn add_other_heaps(usage: &mut ProcessUsage, process: &dyn ProcessImage) {
+    for allocator in present::present(process, &process.plain_mappings().unwrap_or_default()) {
+        if !usage.heaps.iter().any(|heap| heap.allocator == allocator) {
+            usage.heaps.push(not_read(allocator));
+        }
+    }
 }
 
 fn block_groups(

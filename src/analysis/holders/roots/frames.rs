@@ -1,6 +1,6 @@
 //! The threads' stacks, frame by frame, and their registers.
 
-use super::{Builder, HolderName, Rank, Scene, plain};
+use super::{Builder, Copies, HolderName, Rank, Scene, plain};
 use crate::analysis::holders::modules::Modules;
 use crate::analysis::holders::stack_copies::Thread;
 use crate::analysis::thread_stacks::{Revival, ThreadStacks};
@@ -9,6 +9,7 @@ use crate::arch::{RED_ZONE, descriptor};
 use crate::image::WordReader;
 use crate::model::{HolderKind, RawFrame, StackEnd};
 use anyhow::Result;
+use std::collections::BTreeSet;
 
 const UNNAMED: &str = "a thread's stack";
 
@@ -25,11 +26,12 @@ pub fn add(
             Rank::Stack,
         );
     }
-    for range in stacks.ended.iter() {
-        roots.areas.remove(range.clone());
-    }
-    // glibc keeps an ended thread's result there, and a table for the next thread.
-    for &pointer in &stacks.ended_pointers {
+    for &(pointer, ref pages) in &stacks.unused {
+        if stacks.live.overlaps(pages) {
+            continue;
+        }
+        roots.areas.remove(pages.clone());
+        // glibc keeps an ended thread's result there, and a table for the next thread.
         let fields = descriptor::FIELDS;
         let end = pointer
             .saturating_add_signed(fields.end)
@@ -44,16 +46,29 @@ pub fn add(
 
     let objects = scene.modules.objects();
     let unwinder = ThreadStacks::new(scene.process, scene.threads, &objects)?;
+    let tids = Some(scene.process)
+        .filter(|_| scene.copies != Copies::Current)
+        .map(|it| it.thread_ids());
+    let waiting = tids
+        .into_iter()
+        .flatten()
+        .filter_map(|tid| scene.process.waiting_stack_pointer(tid));
+    let waiting: BTreeSet<u64> = waiting.collect();
     for thread in &scene.threads.list {
         add_thread(roots, scene, &unwinder, thread);
         let Some(unused) = unwinder.unused(reader, &thread.state, false) else {
             continue;
         };
         // If it runs a coroutine whose stack is an array in its own, its own frames wait below.
-        if unused.revival == Revival::ByAnyPointer && thread.was_stopped {
-            roots.add_doubtful(unused.range);
-        } else if !unused.range.is_empty() {
-            roots.areas.remove(unused.range);
+        let may_be_in_coroutine = unused.revival == Revival::ByAnyPointer && thread.was_stopped;
+        let mut dead = unused.range;
+        let deeper = waiting.range(dead.start..dead.end.max(dead.start)).next();
+        let is_known = deeper.is_some() || waiting.contains(&thread.state.cursor.sp);
+        dead.end = deeper.map_or(dead.end, |sp| sp.saturating_sub(RED_ZONE));
+        if may_be_in_coroutine || (scene.copies == Copies::Old && !is_known) {
+            roots.add_doubtful(dead);
+        } else if !dead.is_empty() {
+            roots.areas.remove(dead);
         }
     }
     Ok(())
@@ -71,12 +86,14 @@ fn add_thread(
     let (frames, end) = unwinder.unwind(cursor, &mut words);
     let mut owner = plain(HolderKind::Stack, UNNAMED);
     let mut is_programs = false;
-    let mut above = u64::MAX;
+    // A fiber's stack can be a block, and the copy then goes on into its neighbours.
+    let block = scene.table.find(cursor.sp);
+    let mut above = block.map_or(u64::MAX, |(_, place)| place.usable().end);
     for (index, (frame, sp)) in frames.iter().enumerate().rev() {
         // The C library saves its caller's registers, and has little of its own.
         let in_library = is_in_c_library(scene.modules, frame);
         if !(in_library && is_programs) {
-            let has_callers_too = above == u64::MAX && end != StackEnd::Complete;
+            let has_callers_too = index + 1 == frames.len() && end != StackEnd::Complete;
             owner = name_of(scene.modules, frame, has_callers_too);
             is_programs = !in_library;
         }
@@ -87,10 +104,10 @@ fn add_thread(
         };
         let words = scene.threads.copied_from(start);
         let count = words.len().min((above.saturating_sub(start) / 8) as usize);
-        roots.add_copy(start, words[..count].to_vec(), owner.clone(), Rank::Stack);
+        roots.add_copy(start, &words[..count], owner.clone(), Rank::Stack);
         above = start;
     }
-    let registers = unwinder.live_registers(&thread.state).to_vec();
+    let registers = unwinder.live_registers(&thread.state);
     roots.add_copy(0, registers, owner, Rank::Stack);
 }
 

@@ -1,6 +1,7 @@
 //! All the memory outside the heaps, cut into pieces that each belong to one holder.
 
 mod frames;
+mod shared;
 mod storage;
 mod variables;
 
@@ -77,20 +78,31 @@ pub struct Piece {
 
 enum Contents {
     Memory(Range<u64>),
-    /// Registers, or a frame as it was during the pause.
-    Copy(Vec<u64>),
+    /// Registers, or a part of a frame as it was during the pause, with its address.
+    Copy(u64, Vec<u64>),
 }
 
 impl Piece {
     pub fn read(&self, sweep: &mut Sweep, mut visit: impl FnMut(u64, &[u64])) -> Result<Sight> {
         match &self.contents {
             Contents::Memory(range) => sweep.read(range.clone(), visit),
-            Contents::Copy(words) => {
-                visit(self.root.start, words);
+            Contents::Copy(address, words) => {
+                visit(*address, words);
                 Ok(Sight::Whole)
             }
         }
     }
+}
+
+/// How far the copies of the threads can be trusted to say which part of a stack is dead.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Copies {
+    /// Any mistake is for a later look to find.
+    Current,
+    /// They are a second set, or not much hangs on them.
+    Recent,
+    /// The first reading has used the same, and would have made the same mistake.
+    Old,
 }
 
 /// What the roots are worked out from.
@@ -99,6 +111,7 @@ pub struct Scene<'a> {
     pub mappings: &'a [MemoryMap],
     pub modules: &'a Modules,
     pub threads: &'a Threads,
+    pub copies: Copies,
     /// Its list is not used.
     pub heaps: &'a Blocks,
     pub table: &'a Table,
@@ -125,6 +138,7 @@ impl Roots {
         };
         for mapping in scene.mappings.iter().filter(|it| has_data(it)) {
             roots.add_area(image::range_of(mapping), name_of(mapping), Rank::Mapping);
+            shared::add(&mut roots, scene, mapping);
         }
         let reader = &mut WordReader::of(scene.process)?;
         let pointers = scene.threads.thread_pointers();
@@ -141,7 +155,7 @@ impl Roots {
         let events = plain(HolderKind::Mapping, "epoll's events, in the kernel");
         roots.add_copy(
             0,
-            scene.process.words_left_with_kernel(),
+            &scene.process.words_left_with_kernel(),
             events,
             Rank::Mapping,
         );
@@ -182,12 +196,16 @@ impl Builder<'_> {
         self.add_area(range, plain(HolderKind::Mapping, ""), Rank::Doubtful);
     }
 
-    fn add_copy(&mut self, start: u64, words: Vec<u64>, name: HolderName, rank: Rank) {
+    /// A frame can have a large buffer that has never been touched.
+    fn add_copy(&mut self, start: u64, words: &[u64], name: HolderName, rank: Rank) {
+        const WORDS: usize = 512;
         let root = self.root(start / 8 * 8, name, rank);
-        self.copies.push(Piece {
-            root,
-            contents: Contents::Copy(words),
-        });
+        for (address, words) in (root.start..).step_by(8 * WORDS).zip(words.chunks(WORDS)) {
+            if words.iter().any(|&word| word != 0) {
+                let contents = Contents::Copy(address, words.to_vec());
+                self.copies.push(Piece { root, contents });
+            }
+        }
     }
 }
 

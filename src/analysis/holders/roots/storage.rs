@@ -14,6 +14,7 @@ use std::ops::Range;
 
 /// Of the table. It may have two words for each module.
 const MOST_WORDS: usize = 256;
+const MOST_MODULES: u64 = 4096;
 
 pub fn add(
     roots: &mut Builder<'_>,
@@ -35,9 +36,20 @@ pub fn add(
         );
         roots.add_area(
             around(FIELDS.start..FIELDS.end.max(8)),
-            keys,
+            keys.clone(),
             Rank::Variable,
         );
+        // glibc's table has its length before it. The first thread's is in no block.
+        let table = reader
+            .word(pointer.wrapping_add(STORAGE_TABLE))
+            .unwrap_or(0);
+        if let Ok(length @ 1..MOST_MODULES) = reader.word(table.wrapping_sub(16)) {
+            roots.add_area(
+                table..table.saturating_add(16 * (length + 1)),
+                keys,
+                Rank::Variable,
+            );
+        }
         for &(id, module, distance) in &layout {
             let rank = if module.is_allocator() {
                 Rank::Weak

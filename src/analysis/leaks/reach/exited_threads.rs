@@ -2,8 +2,8 @@
 //! each of those still holds its last frames, its thread-local storage, and its descriptor with the
 //! argument and the result.
 
-use crate::analysis::threads::{EXITING, stack_block};
-use crate::arch::descriptor::{self, FLAGS, LIST, STORAGE_TABLE};
+use crate::analysis::threads::{EXITING, is_listed, stack_block};
+use crate::arch::descriptor::{self, FLAGS, STORAGE_TABLE};
 use crate::image::WordReader;
 use std::ops::Range;
 
@@ -24,10 +24,7 @@ pub fn examine(reader: &mut WordReader, descriptor: u64) -> Option<ExitedThread>
     let flags = reader.word(descriptor + FLAGS).ok()? & u64::from(u32::MAX);
     // A stack that the program had supplied is taken off glibc's lists, and is then the program's
     // to use again.
-    let list = descriptor + LIST;
-    let next = reader.word(list).ok()?;
-    let is_listed = reader.word(next.wrapping_add(8)).ok()? == list;
-    if flags & EXITING == 0 || flags > 0xff || !is_listed {
+    if flags & EXITING == 0 || flags > 0xff || !is_listed(reader, descriptor) {
         return None;
     }
     let thread_pointer = descriptor::thread_pointer(reader, descriptor)?;

@@ -1,7 +1,7 @@
 //! Reads one process, and decides when it has to stand still for that.
 
 use super::pauses::{Pauses, hold};
-use crate::analysis::holders::{self, Running, Threads};
+use crate::analysis::holders::{self, Modules, Running, Threads};
 use crate::analysis::resident;
 use crate::files::Root;
 use crate::image::ProcessImage;
@@ -36,22 +36,22 @@ pub fn at_process(pid: i32, how: &How, run: &Run) -> Result<ProcessUsage> {
     let program = ProgramId::of(pid);
     let root = Root::at(proc_path(tid, "root")).ok();
     let mut finder = Finder::new(&process, root, settings(how, run))?;
+    let mut pauses = Pauses::new(pid, &process, may_hold, finder.memory, run);
+    let mut threads = Threads::default();
+    pauses.renew(&mut threads, false)?;
+    let modules = finder.modules(&threads)?;
     let (usage, pause) = if how.pause && may_hold {
-        let (reading, pause) =
-            read_paused(pid, &mut finder, run).context("cannot pause it; leave out --pause")?;
+        let (reading, pause) = read_paused(pid, &mut finder, modules, run)
+            .context("cannot pause it; leave out --pause")?;
         (reading.finish(finder, None), Some(pause))
     } else {
-        let mut pauses = Pauses::new(pid, &process, may_hold, run);
-        let mut threads = Threads::default();
-        pauses.renew(&mut threads, false)?;
-        let reading = Reading::take(&mut finder, threads, Some(&pauses))?;
-        let usage = reading.finish(finder, Some(&mut pauses));
-        ensure!(
-            ProgramId::of(pid) == program,
-            "it has exited, or called exec, while it was read"
-        );
-        (usage, pauses.longest)
+        let reading = Reading::take(&mut finder, threads, modules, Some(&pauses))?;
+        (reading.finish(finder, Some(&mut pauses)), pauses.longest)
     };
+    ensure!(
+        ProgramId::of(pid) == program,
+        "it has exited, or called exec, while it was read"
+    );
     Ok(ProcessUsage {
         paused_s: pause.map(|pause| pause.as_micros() as f64 / 1e6),
         ..usage
@@ -61,7 +61,9 @@ pub fn at_process(pid: i32, how: &How, run: &Run) -> Result<ProcessUsage> {
 /// For an image that stands still, such as a core file.
 pub fn at_image(image: &dyn ProcessImage, how: &How, run: &Run) -> Result<ProcessUsage> {
     let mut finder = Finder::new(image, None, settings(how, run))?;
-    let reading = Reading::take(&mut finder, Threads::of(image)?, None)?;
+    let threads = Threads::of(image, finder.memory)?;
+    let modules = finder.modules(&threads)?;
+    let reading = Reading::take(&mut finder, threads, modules, None)?;
     Ok(reading.finish(finder, None))
 }
 
@@ -77,13 +79,16 @@ fn settings(how: &How, run: &Run) -> Settings {
 fn read_paused<'a>(
     pid: i32,
     finder: &mut Finder<'a>,
+    modules: Modules,
     run: &Run,
 ) -> Result<(Reading<'a>, Duration)> {
     hold(pid, run, |ptracer, busy| {
         let start = Instant::now();
         let paused = ptracer.pause_all(pid);
-        let reading =
-            busy.during(|| Reading::take(finder, Threads::of(&Live::paused(pid, &paused))?, None));
+        let reading = busy.during(|| {
+            let threads = Threads::of(&Live::paused(pid, &paused), finder.memory)?;
+            Reading::take(finder, threads, modules, None)
+        });
         let stood_still = ptracer.unpause(pid) && !paused.is_empty();
         ensure!(stood_still, "it ran for a part of the time");
         Ok((reading?, start.elapsed()))
@@ -100,18 +105,20 @@ impl<'a> Reading<'a> {
     fn take(
         finder: &mut Finder<'a>,
         threads: Threads,
+        modules: Modules,
         running: Option<&dyn Running>,
     ) -> Result<Self> {
         let mut heaps = finder.list_heaps(running.is_some())?;
         let pointers = threads.thread_pointers();
         let usage = resident::usage(finder.process, &mut heaps, &mut finder.classes, &pointers)?;
         let has_heap = heaps.split().next().is_some();
-        let holders = has_heap.then(|| finder.read(heaps, threads, running));
+        let holders = has_heap.then(|| finder.read(heaps, threads, modules, running));
         Ok(Self { usage, holders })
     }
 
     fn finish(self, finder: Finder<'_>, running: Option<&mut dyn Running>) -> ProcessUsage {
         let Self { mut usage, holders } = self;
+        resident::add_other_heaps(&mut usage, finder.process);
         if let Some(found) = holders.and_then(|it| finder.finish(usage.pid, it, running)) {
             let placed = found.holders.iter().map(|holder| holder.bytes).sum();
             usage.unplaced_bytes = usage.heap_used_bytes().saturating_sub(placed);

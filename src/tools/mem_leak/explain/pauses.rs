@@ -17,6 +17,7 @@ pub struct Pauses<'a> {
     process: &'a dyn ProcessImage,
     run: &'a Run,
     may_hold: bool,
+    memory: u64,
     /// Since the first pause.
     work: Option<Work>,
     pub longest: Option<Duration>,
@@ -36,12 +37,19 @@ pub fn hold<T>(pid: i32, run: &Run, work: impl FnOnce(&Ptracer, &Busy) -> T) -> 
 }
 
 impl<'a> Pauses<'a> {
-    pub fn new(pid: i32, process: &'a dyn ProcessImage, may_hold: bool, run: &'a Run) -> Self {
+    pub fn new(
+        pid: i32,
+        process: &'a dyn ProcessImage,
+        may_hold: bool,
+        memory: u64,
+        run: &'a Run,
+    ) -> Self {
         Self {
             pid,
             process,
             run,
             may_hold,
+            memory,
             work: None,
             longest: None,
         }
@@ -98,14 +106,14 @@ impl<'a> Pauses<'a> {
 }
 
 impl Running for Pauses<'_> {
-    fn renew(&mut self, threads: &mut Threads, wakes_sleepers: bool) -> Result<()> {
+    fn renew(&mut self, threads: &mut Threads, wakes_sleepers: bool) -> Result<bool> {
         let mappings = self
             .process
             .plain_mappings()
             .context("cannot read its mappings")?;
-        *threads = Threads::default();
         let mut left = Vec::new();
         let mut unstopped = target::threads(self.pid);
+        *threads = Threads::with_room_for(unstopped.len(), self.memory);
         if self.may_hold {
             match self.pause(&mappings, threads, wakes_sleepers) {
                 Ok((all, uncopied)) => {
@@ -138,7 +146,7 @@ impl Running for Pauses<'_> {
         );
         threads.add(self.process, &mappings, left, || true)?;
         self.work.get_or_insert_with(|| Work::from_now(self.pid));
-        Ok(())
+        Ok(true)
     }
 
     fn is_busy(&self) -> bool {

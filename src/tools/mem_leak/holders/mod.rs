@@ -9,7 +9,9 @@ pub use work::Work;
 
 use crate::analysis::classes::Classes;
 use crate::analysis::heaps::Heaps;
-use crate::analysis::holders::{self, Doubt, Files, Found, Reading, Running, Threads, TooLarge};
+use crate::analysis::holders::{
+    self, Doubt, Files, Found, Modules, Reading, Running, Threads, TooLarge,
+};
 use crate::files::Root;
 use crate::image::ProcessImage;
 use crate::limits::Limits;
@@ -31,12 +33,19 @@ pub struct Settings {
     pub log: Log,
 }
 
+impl Settings {
+    /// What may be taken now. The target may still be growing, and needs its share of what is left.
+    pub fn memory(&self) -> u64 {
+        self.limits.memory.min(target::spare_memory() / 2)
+    }
+}
+
 pub struct Finder<'a> {
     pub process: &'a dyn ProcessImage,
     pub classes: Classes<'a>,
     settings: Settings,
     files: Files,
-    memory: u64,
+    pub memory: u64,
 }
 
 impl<'a> Finder<'a> {
@@ -49,8 +58,7 @@ impl<'a> Finder<'a> {
         let mappings = process
             .plain_mappings()
             .context("cannot read its mappings")?;
-        // The target may still be growing, and needs its share of what is left.
-        let memory = settings.limits.memory.min(target::spare_memory() / 2);
+        let memory = settings.memory();
         Ok(Self {
             process,
             classes: Classes::new(process, &mappings),
@@ -79,11 +87,22 @@ impl<'a> Finder<'a> {
         Heaps::list(self.process, most_blocks)
     }
 
-    /// This is all that a process has to stand still for, if it is to give one still picture.
+    pub fn modules(&mut self, threads: &Threads) -> Result<Modules> {
+        let mappings = self.process.plain_mappings()?;
+        Ok(Modules::of(
+            self.process,
+            &mappings,
+            threads,
+            &mut self.files,
+        ))
+    }
+
+    /// This and `list_heaps` are all that a process has to stand still for, if it is to give one still picture.
     pub fn read(
         &mut self,
         heaps: Heaps,
         threads: Threads,
+        modules: Modules,
         running: Option<&dyn Running>,
     ) -> Result<Reading<'a>> {
         ensure!(
@@ -97,7 +116,7 @@ impl<'a> Finder<'a> {
             threads,
             running,
             classes,
-            &mut self.files,
+            modules,
             self.memory,
         )
     }

@@ -13,8 +13,8 @@ use anyhow::{Context, Result, ensure};
 struct Traced(Work);
 
 impl Running for Traced {
-    fn renew(&mut self, _threads: &mut Threads, _wakes_sleepers: bool) -> Result<()> {
-        Ok(())
+    fn renew(&mut self, _threads: &mut Threads, _wakes_sleepers: bool) -> Result<bool> {
+        Ok(false)
     }
 
     fn is_busy(&self) -> bool {
@@ -31,7 +31,7 @@ pub fn of_paused(
 ) -> Deferred<HoldersByStack> {
     let pid = pause.pid;
     let paused = Live::paused(pid, &pause.threads);
-    let threads = Threads::of(&paused);
+    let threads = Threads::of(&paused, settings.memory());
     let log = settings.log.clone();
     let or_warn = move |found: Result<HoldersByStack>| {
         found.unwrap_or_else(|error| {
@@ -71,8 +71,9 @@ fn find(
 ) -> Result<HoldersByStack> {
     let root = Root::at(proc_path(pid, "root")).ok();
     let mut finder = Finder::new(process, root, settings)?;
+    let modules = finder.modules(&threads)?;
     let heaps = finder.list_heaps(running.is_some())?;
-    let reading = finder.read(heaps, threads, running.as_deref());
+    let reading = finder.read(heaps, threads, modules, running.as_deref());
     let found = finder.finish(pid, reading, running);
     Ok(found
         .map(|it| it.placement.by_stack(blocks))
