@@ -92,7 +92,7 @@ fn an_area_with_another_secret_is_not_musls() {
 
 #[test]
 fn damage_is_survived() {
-    let mut places = vec![AREA..INNER_RECORD + 40];
+    let mut places = vec![AREA..OUTER_RECORD, OUTER_RECORD..INNER_RECORD + 40];
     places.extend((0..4).map(|index| slot(index) - 8..slot(index) + 8));
     garbage::survives_damage(&Musl, &image(), &places);
 }
