@@ -37,11 +37,11 @@ struct Request {
 /// It needs the same privileges as `mem-leak`. It runs on threads of its own, installs no
 /// signal handler, and prints nothing.
 ///
-/// Where it needs ptrace, it starts one helper process, which lasts as long as the check. The
+/// It needs ptrace, and starts one helper process for that, which lasts as long as the check. The
 /// helper is a new run of your program, which this library takes over before `main` and before the
 /// program's own constructors, so the library has to be linked into the program and not into a
-/// shared library. [`attach`](Self::attach) needs the helper only if the target's allocator is
-/// linked into its program, or if the target can move its code to huge pages.
+/// shared library. [`attach`](Self::attach) holds the target with ptrace for the whole check, so
+/// no debugger can attach to it meanwhile.
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,

@@ -1,5 +1,9 @@
 //! Opens files by paths that the target chose, without leaving its root or blocking.
 
+mod answers;
+
+pub use answers::{KeptFile, is_on_disk, leave_closing_to_child};
+
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::statfs::{self, fstatfs};
 use std::fs::{File, OpenOptions};
@@ -54,6 +58,7 @@ fn reopen(located: &File) -> Result<File> {
         statfs::DEBUGFS_MAGIC,
         statfs::TRACEFS_MAGIC,
     ];
+    answers::check(located)?;
     if !located.metadata()?.is_file() || pseudo.contains(&fstatfs(located)?.filesystem_type()) {
         return Err(Error::other("not a regular file"));
     }

@@ -3,6 +3,7 @@
 
 pub mod allocators;
 pub mod elf;
+mod moves;
 mod object;
 pub mod symbols;
 pub mod unwind;

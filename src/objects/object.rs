@@ -26,6 +26,8 @@ pub struct Object {
     pub plan: Arc<Plan>,
     /// It has LeakSanitizer, which stops the process's threads with ptrace.
     pub has_leak_sanitizer: bool,
+    /// See `is_loader`.
+    pub has_loaders_symbols: bool,
     pub runtime: Option<RuntimeBuild>,
 }
 
@@ -40,9 +42,12 @@ impl Object {
     /// Fills in an object that has only its path and its root. With a `policy`, also plans the
     /// probes of any allocator in it, which may be named only in its debug file.
     pub fn parse(self, mut image: Image, policy: Option<(&Policy, &DebugFiles)>) -> Self {
+        // A static program has much of the loader in it, but the C library too.
+        let defines = |name: &[u8]| image.symbols.iter().any(|it| it.name == name);
+        let has_loaders_symbols = defines(b"_dl_rtld_di_serinfo") && !defines(b"__libc_start_main");
         // The loader's own `malloc` serves only its start, or calls the program's.
         if let Some((policy, debug_files)) = policy
-            && !self.is_loader()
+            && !has_loaders_symbols
             && policy.needs_debug_file(&image.symbols)
             && let Some(debug) = debug_files.find_on_disk(&self, &image)
             && policy.has_work_in(&debug.symbols)
@@ -65,6 +70,7 @@ impl Object {
         Self {
             image: Some(image),
             has_leak_sanitizer,
+            has_loaders_symbols,
             damage,
             table,
             plan: Arc::new(plan),
@@ -82,17 +88,27 @@ impl Object {
                     .is_some_and(|it| it.symbols.imports("ptrace")))
     }
 
-    /// Whether it has what it takes to put a copy of some code in that code's place. One way is to
-    /// move the copy there. The other is to find the code, map huge pages over it, and fill them.
-    /// What a static program uses cannot be told.
+    /// Whether it has the usual means to put a copy of some code in that code's place. One way is
+    /// to move the copy there. The other is to find the code, map huge pages over it, and fill
+    /// them. What a static program uses cannot be told. There are other means, so this can only be
+    /// a reason to refuse.
     pub fn can_move_code(&self, is_program: bool) -> bool {
         let Some(Image { symbols, .. }) = &self.image else {
             return false;
         };
         let imports_all = |names: &[&str]| names.iter().all(|name| symbols.imports(name));
-        imports_all(&["mprotect", "mremap"])
-            || imports_all(&["dl_iterate_phdr", "madvise", "mprotect"])
-            || (is_program && !symbols.has_imports && !self.is_loader())
+        let can_protect = symbols.imports("mprotect") || symbols.imports("pkey_mprotect");
+        let can_replace = symbols.imports("mremap") || imports_all(&["dl_iterate_phdr", "madvise"]);
+        (can_protect && can_replace) || (is_program && !symbols.has_imports && !self.is_loader())
+    }
+
+    /// Whether it makes such system calls by itself, as only a C library has reason to. This reads
+    /// all of its code.
+    pub fn has_own_calls_to_move_code(&self) -> bool {
+        let is_c_library = |image: &Image| image.symbols.iter().any(|it| it.name == b"mprotect");
+        self.image.as_ref().is_some_and(|image| {
+            !self.is_loader() && !is_c_library(image) && super::moves::has_own_calls(image)
+        })
     }
 
     /// Whether it has the routine by which C++ or Rust code catches an exception, or cleans up
@@ -111,10 +127,8 @@ impl Object {
     /// Whether it is the file that `/proc/PID/maps` lists with this path and inode.
     pub fn is_mapped_by(&self, path: &[u8], inode: u64) -> bool {
         let has_inode = |image: &Image| {
-            image
-                .file
-                .metadata()
-                .is_ok_and(|it| it.ino() as u32 == inode as u32)
+            let metadata = image.file.check().and_then(|()| image.file.metadata());
+            metadata.is_ok_and(|it| it.ino() as u32 == inode as u32)
         };
         path.ends_with(&self.path) && self.image.as_ref().is_some_and(has_inode)
     }
@@ -173,7 +187,8 @@ impl Object {
         })
     }
 
+    /// Whether it is glibc's dynamic loader, which a bundled program may have under any name.
     pub fn is_loader(&self) -> bool {
-        self.file_name().starts_with(b"ld-linux")
+        self.has_loaders_symbols || self.file_name().starts_with(b"ld-linux")
     }
 }

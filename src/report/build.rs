@@ -193,7 +193,7 @@ impl Builder {
         report
     }
 
-    fn name_stacks(
+    pub fn name_stacks(
         &mut self,
         StackSnapshot {
             rows,

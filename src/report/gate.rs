@@ -10,6 +10,26 @@ use anyhow::{Result, anyhow};
 pub const CUT_SHORT: &str = "the work was cut short";
 pub const NOT_FOLLOWED: &str = "the target has children that were not traced";
 
+/// Blocks that only doubtful words keep, and that may have leaked.
+pub struct Doubt {
+    pub bytes: u64,
+    /// The function that has allocated most of them.
+    pub caller: Option<String>,
+}
+
+impl std::fmt::Display for Doubt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes", self.bytes)?;
+        if let Some(caller) = &self.caller {
+            write!(f, ", chiefly from {caller},")?;
+        }
+        f.write_str(
+            " may have leaked: all that keeps them is a word that may be left over from the \
+             allocator, or a vector register",
+        )
+    }
+}
+
 /// What the filters have made of a report.
 pub struct Filtered {
     /// What has passed them.
@@ -18,6 +38,7 @@ pub struct Filtered {
     pub undecided_bytes: u64,
     /// Whether a saved report had lost stacks to filters before.
     pub was_partial: bool,
+    pub doubt: Option<Doubt>,
 }
 
 pub fn judge(
@@ -26,6 +47,7 @@ pub fn judge(
         bytes,
         undecided_bytes,
         was_partial,
+        doubt,
     }: Filtered,
     limit: u64,
 ) -> Result<()> {
@@ -35,6 +57,9 @@ pub fn judge(
             format!("{bytes} bytes are reported, more than --fail-over {limit}"),
         ));
     }
+    let doubt = doubt
+        .filter(|doubt| doubt.bytes.saturating_add(undecided_bytes) > limit - bytes)
+        .map(|doubt| doubt.to_string());
     let (cause, cure) = if report.stopped_early {
         (
             "the trace was stopped early",
@@ -58,6 +83,12 @@ pub fn judge(
         (
             "--include has left out stacks that are not whole",
             "raise --max-stacks or --max-depth, or use --exclude",
+        )
+    } else if let Some(doubt) = &doubt {
+        (
+            doubt.as_str(),
+            "JSON lists their stacks under `doubtful`; --suppress those that are in use, or run \
+             the test on jemalloc, which leaves no links in its blocks",
         )
     } else {
         return Ok(());

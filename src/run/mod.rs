@@ -9,6 +9,7 @@ mod settings;
 mod signals;
 mod size_watch;
 mod tool;
+mod watchdog;
 mod writer;
 
 pub use destination::Destination;
@@ -29,6 +30,7 @@ use overhead::Overhead;
 use signals::Signals;
 use size_watch::SizeWatch;
 use std::time::{Duration, Instant};
+use watchdog::Watchdog;
 use writer::{Job, Writer};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(500);
@@ -41,6 +43,7 @@ struct Runner<'a, T: Tool> {
     session: Session<T>,
     writer: Writer<T::Snapshot>,
     signals: Signals,
+    watchdog: &'a Watchdog,
     size_watch: Option<SizeWatch>,
     /// None unless the reports can be judged.
     blind_spots: Option<BlindSpots>,
@@ -81,6 +84,7 @@ pub fn trace<T: Tool>(
 ) -> Result<u8> {
     let destination = Destination::open(run)?;
     let signals = Signals::install()?;
+    let watchdog = Watchdog::start(run.duration, &run.log)?;
     // There is a descriptor for each probed file of each process.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
@@ -99,6 +103,7 @@ pub fn trace<T: Tool>(
         session,
         writer,
         signals,
+        watchdog: &watchdog,
         size_watch,
         blind_spots: None,
         has_reported: false,
@@ -159,6 +164,7 @@ impl<T: Tool> Runner<'_, T> {
 
         // Whatever goes wrong from here on, what was gathered is still reported.
         let watched = self.watch();
+        self.watchdog.end_is_due();
         let mut status = self.command_status();
         if watched.is_err() && status == Some(127) {
             // It never started, so there is nothing to report.

@@ -19,6 +19,11 @@ pub fn hurry_flag() -> Arc<AtomicBool> {
     HURRY.clone()
 }
 
+/// Whether a signal has asked for the end.
+pub fn is_stopping() -> bool {
+    STOP.load(Relaxed)
+}
+
 pub struct Signals(());
 
 impl Signals {
@@ -60,7 +65,7 @@ impl Signals {
     }
 
     pub fn stop_requested(&self) -> bool {
-        STOP.load(Relaxed)
+        is_stopping()
     }
 
     pub fn take_report_request(&self) -> bool {

@@ -28,6 +28,11 @@ pub trait Capture {
     /// Takes all that it has put into any process out again.
     fn end(&mut self);
 
+    /// Whether some of that is not out yet, in a process that has to stay held until it is.
+    fn is_ending(&self) -> bool {
+        false
+    }
+
     /// Whether the process goes on being captured after an exec, before anyone has looked at it.
     fn outlasts_exec(&self, _pid: i32) -> bool {
         false

@@ -13,7 +13,7 @@ use crate::model::{Description, Process, ProcessTable, Region, SeenFile, SpaceEv
 use crate::objects::Object;
 use crate::runtimes::{Loaded, Watchers};
 use crate::target::ptracer::Missed;
-use crate::target::{self, Mapping, ProgramId, Status};
+use crate::target::{self, MapUse, Mapping, ProgramId, Status};
 use crate::text::from_bytes;
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
@@ -27,6 +27,7 @@ struct Watched {
     /// The device, inode and address of each file that has been looked at.
     files: HashSet<(Vec<u8>, u64, u64)>,
     needs_ptrace: bool,
+    has_loader: bool,
     /// Its name when its files were last looked at.
     comm: String,
 }
@@ -217,6 +218,9 @@ impl CodeWatcher {
         let Some(tid) = target::live_thread(pid, 0) else {
             return Ok(());
         };
+        if !held && self.skips_if_locked(pid, tid) {
+            return Ok(());
+        }
         let program = if self.allocators.is_some() {
             ProgramId::of(pid)
         } else {
@@ -251,6 +255,24 @@ impl CodeWatcher {
             return Ok(());
         };
         capture.add(&look, code, coverage, &mut self.loader)
+    }
+
+    /// Returns whether the process cannot be looked at now. It is then tried again.
+    fn skips_if_locked(&mut self, pid: i32, tid: i32) -> bool {
+        let map_use = match self.allocators {
+            Some(_) => MapUse::Write,
+            None => MapUse::Read,
+        };
+        let Err(cause) = target::check_map_lock(tid, map_use) else {
+            return false;
+        };
+        self.log
+            .warn(format!("process {pid} is skipped for now: {cause}"));
+        if let Some(allocators) = &mut self.allocators {
+            allocators.coverage.note_skipped(pid);
+        }
+        self.changed.insert(pid, false);
+        true
     }
 
     fn find_new_code<'a>(
@@ -309,7 +331,7 @@ impl CodeWatcher {
     }
 
     fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
-        match target::mappings(tid) {
+        match target::mappings_of_stopped(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
                     "cannot look inside process {pid}: that needs CAP_SYS_PTRACE and \
@@ -352,11 +374,9 @@ impl CodeWatcher {
             .add_mapped(tid, mapping, description.root.clone())
         {
             Ok((object, file)) => {
-                self.watched
-                    .entry(process.pid)
-                    .or_default()
-                    .files
-                    .insert(identity);
+                let watched = self.watched.entry(process.pid).or_default();
+                watched.files.insert(identity);
+                watched.has_loader |= object.is_loader();
                 self.note_use_of_ptrace(process.pid, &object, is_program, &description.comm);
                 if let Some(bias) = object.bias_of(mapping.range.start, mapping.offset)
                     && let Some(runtime) = self.runtimes.attach(&Loaded {
@@ -385,9 +405,13 @@ impl CodeWatcher {
                     .is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
             Err(error) => {
                 let path = from_bytes(&mapping.path);
+                let hint = if is_timed_out(&error) {
+                    ""
+                } else {
+                    " (a deleted file needs CAP_CHECKPOINT_RESTORE)"
+                };
                 self.log.warn(format!(
-                    "cannot open {path}: {error:#}; an allocator in it would go untraced (a \
-                     deleted file needs CAP_CHECKPOINT_RESTORE)"
+                    "cannot open {path}: {error:#}; an allocator in it would go untraced{hint}"
                 ));
                 self.note_unwatched(format!("{path} cannot be opened"));
             }
@@ -470,6 +494,12 @@ impl CodeWatcher {
             .is_some_and(|watched| watched.needs_ptrace)
     }
 
+    pub fn has_loader(&self, pid: i32) -> bool {
+        self.watched
+            .get(&pid)
+            .is_some_and(|watched| watched.has_loader)
+    }
+
     pub fn warn_if_unprobed(&mut self, process: &Process) {
         if let Some(watched) = self
             .watched
@@ -490,6 +520,11 @@ impl CodeWatcher {
             allocators.capture.end();
         }
     }
+}
+
+fn is_timed_out(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<std::io::Error>();
+    cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::TimedOut)
 }
 
 /// If other code has taken the place of the middle of a mapped file, or of its start: a mapping of

@@ -34,6 +34,8 @@ pub struct Coverage {
     late_count: u64,
     /// Whether any was late because the ptracer could not wait for the tool.
     has_missed: bool,
+    /// Whether any could not even be looked at, and so may have an allocator that is not known.
+    has_skipped: bool,
     unwatched: Vec<String>,
 }
 
@@ -56,6 +58,7 @@ impl Coverage {
             late: HashSet::default(),
             late_count: 0,
             has_missed: false,
+            has_skipped: false,
             unwatched: Vec::new(),
         }
     }
@@ -166,6 +169,11 @@ impl Coverage {
         }
     }
 
+    pub fn note_skipped(&mut self, pid: i32) {
+        self.has_skipped = true;
+        self.note_unwatched(format!("process {pid} was stuck"));
+    }
+
     /// Keeps a gate from passing. The caller gives the warning.
     pub fn note_unwatched(&mut self, what: String) {
         if !self.unwatched.contains(&what) && self.unwatched.len() < 100 {
@@ -212,6 +220,7 @@ impl Coverage {
 
     /// Names the allocators and their files. If `certain`, finding none is an error.
     pub fn describe(&self, certain: bool) -> Result<String> {
+        let certain = certain && !self.has_skipped;
         let missing = self.wanted.iter().find(|name| {
             !self
                 .found
@@ -259,7 +268,7 @@ impl Coverage {
         } else if !self.may_hold {
             "with --no-hold, a new process does not wait for its probes"
         } else {
-            "-c and --follow hold a new process until its probes are in"
+            "a process waits for its probes only if its parent is held, as with -c and --follow"
         };
         let what = format!("joined late, so some allocator calls were not seen; {cure}");
         losses.tally(self.late_count, Some("process"), &what);

@@ -12,12 +12,13 @@ use crate::objects::unwind::Table;
 use crate::objects::{Object, Objects};
 use crate::runtimes;
 use crate::target::ptracer::Busy;
-use crate::target::{self, Mapping, proc_path};
+use crate::target::{self, MapUse, Mapping, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -78,7 +79,8 @@ fn is_deleted(object: &Object) -> bool {
     object.image.as_ref().is_some_and(|image| {
         image
             .file
-            .metadata()
+            .check()
+            .and_then(|()| image.file.metadata())
             .is_ok_and(|metadata| metadata.nlink() == 0)
     })
 }
@@ -128,7 +130,7 @@ impl Loader {
                 path: b"[vdso]".into(),
                 root: None,
             };
-            loader.load(vdso, Ok(image.file));
+            loader.load(vdso, image.file.try_clone().map_err(Into::into));
         }
         Ok(loader)
     }
@@ -146,7 +148,9 @@ impl Loader {
         }
         // Whatever a path leads to, only the very file that the process had mapped is read.
         let is_it = |file: &File| FileKey::of(file).is_ok_and(|key| key == code.key);
-        let mapped = || open_mapped(target::live_thread(code.pid, 0)?, &code.range).ok();
+        let mapped = target::live_thread(code.pid, 0).map(|tid| {
+            target::check_map_lock(tid, MapUse::Read).and_then(|()| open_mapped(tid, &code.range))
+        });
         let in_its_root = || {
             root.as_ref()?
                 .open(OsStr::from_bytes(&seen.path_in_root))
@@ -163,10 +167,17 @@ impl Loader {
                 .find(|it| it.inode as u32 == seen.inode as u32)?;
             open_mapped(tid, &mapping.range).ok()
         };
-        let ways: [&dyn Fn() -> Option<File>; 5] =
-            [&mapped, &in_its_root, &in_ours, &as_program, &by_search];
-        let file = ways.iter().find_map(|open| open().filter(is_it));
-        let file = file.context("it was gone or replaced before it could be opened");
+        let ways: [&dyn Fn() -> Option<File>; 4] =
+            [&in_its_root, &in_ours, &as_program, &by_search];
+        let file = match mapped {
+            // Its path would lead to the same wait.
+            Some(Err(error)) if error.kind() == ErrorKind::TimedOut => Err(error.into()),
+            Some(Ok(file)) if is_it(&file) => Ok(file),
+            _ => ways
+                .iter()
+                .find_map(|open| open().filter(is_it))
+                .context("it was gone or replaced before it could be opened"),
+        };
         self.load(
             Found {
                 region,
@@ -191,8 +202,12 @@ impl Loader {
             file.metadata()
                 .is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32)
         };
-        let file = open_mapped(tid, &mapping.range)
-            .or_else(|error| by_path().filter(is_it).ok_or(error))?;
+        let file = match open_mapped(tid, &mapping.range) {
+            Err(error) if error.kind() != ErrorKind::TimedOut => {
+                by_path().filter(is_it).ok_or(error)
+            }
+            opened => opened,
+        }?;
         Ok((self.add(&file, path, root)?, file))
     }
 

@@ -21,7 +21,7 @@ mod tidying;
 mod tracer;
 
 pub use ptracing::PtracePolicy;
-pub use stub::{StubOptions, relatives, restore_process};
+pub use stub::{StubOptions, relatives, rescue, restore_process};
 pub use tracer::Tracer;
 
 use crate::bpf;

@@ -18,7 +18,7 @@ pub enum PtracePolicy {
     /// before its code runs.
     UntilLoaded,
     /// A started command and the targets of `--follow`, with their children, so that probes are in
-    /// before they allocate.
+    /// before they allocate. Any other process is held from when it gets probes.
     Children,
     /// Every target, so that it can be paused and scanned.
     Always,
@@ -28,8 +28,12 @@ pub enum PtracePolicy {
 pub struct Ptracing {
     pub policy: PtracePolicy,
     pub busy: Busy,
-    /// Whether the children of running targets are traced too.
+    /// Whether the children of running targets are traced too, by `--follow`.
     pub follows: bool,
+    /// The same by any means: a child also has its parent's name and cgroup.
+    pub selects_children: bool,
+    /// Whether a process can leave the selection and run on.
+    pub can_leave: bool,
     is_of_command: bool,
     ptracer: OnceCell<Ptracer>,
     patience: Duration,
@@ -50,6 +54,8 @@ impl Ptracing {
             policy,
             busy: Busy::default(),
             follows: matches!(selection, Selection::Pids { follow: true, .. }),
+            selects_children: !matches!(selection, Selection::Pids { follow: false, .. }),
+            can_leave: matches!(selection, Selection::Name(_) | Selection::Cgroup(_)),
             is_of_command: *selection == Selection::Command,
             ptracer: OnceCell::new(),
             patience,
@@ -59,9 +65,13 @@ impl Ptracing {
         }
     }
 
-    /// There can be some even after the ptracer has let go.
-    pub fn next_news(&self) -> Option<News> {
-        self.ptracer.get()?.next()
+    /// There can be some even after the ptracer has let go. It fails, once, if the ptracer has died,
+    /// since the processes must not keep their probes then.
+    pub fn next_news(&self) -> Result<Option<News>> {
+        match self.ptracer.get().map_or(Ok(None), Ptracer::next) {
+            Err(_) if self.has_let_go.replace(true) => Ok(None),
+            news => news,
+        }
     }
 
     /// None before it is started, and after it has let go.
@@ -124,7 +134,7 @@ impl Ptracing {
         };
         let must_hold = self.policy == PtracePolicy::Always && !self.is_of_command;
         if must_hold && !self.holds(pid) {
-            self.try_seize(pid, self.follows)?;
+            self.try_seize(pid, self.selects_children)?;
         }
         Ok(())
     }

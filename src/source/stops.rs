@@ -6,8 +6,8 @@ use super::reader::Reader;
 use super::{Observer, Pause, PtracePolicy};
 use crate::log::Log;
 use crate::model::{Event, Process, SpaceEvent};
-use crate::target;
 use crate::target::ptracer::{Failure, News, Reason, Stop, Then};
+use crate::target::{self, MapUse};
 use anyhow::Result;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -75,7 +75,7 @@ impl Stops {
     /// Deals with the threads that have stopped for us.
     pub fn serve(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
         let deadline = Instant::now() + LONGEST_TURN;
-        while let Some(news) = self.ptracing.next_news() {
+        while let Some(news) = self.ptracing.next_news()? {
             // The scan at an exit has no second chance, and to work through the events before it is
             // a part of it.
             let is_last_scan = self.ptracing.policy == PtracePolicy::Always
@@ -96,6 +96,7 @@ impl Stops {
             }
             match news {
                 News::Stopped(_) if self.ptracing.ptracer().is_none() => {}
+                News::Stopped(stop) if reader.stopped.is_some() => self.resume(stop, reader),
                 News::Stopped(stop) => self.serve_stop(stop, reader, observer)?,
                 News::Missed(missed) => {
                     if matches!(self.start, Start::Loading(pid) if pid == missed.pid) {
@@ -141,7 +142,8 @@ impl Stops {
                 return Ok(());
             }
             Reason::NewCode if is_command => {
-                ptracer.resume(stop, Then::StopWhenLoaded);
+                let then = until_loaded(stop.pid, reader);
+                ptracer.resume(stop, then);
                 return Ok(());
             }
             Reason::ThreadExit => {
@@ -197,9 +199,14 @@ impl Stops {
             .code
             .as_ref()
             .is_some_and(|code| code.needs_ptrace(stop.pid));
+        // It is the child of a process that has left the selection, and is yet to be let go.
+        let is_stray = self.ptracing.can_leave
+            && stop.reason == Reason::Born
+            && reader.processes.get(stop.pid).is_none();
         let then = match stop.reason {
+            _ if is_stray => Then::Release,
             _ if !needs_ptrace || self.ptracing.policy == PtracePolicy::Always => Then::Run,
-            Reason::NewCode => Then::StopWhenLoaded,
+            Reason::NewCode => until_loaded(stop.pid, reader),
             _ => Then::Release,
         };
         ptracer.resume(stop, then);
@@ -221,6 +228,13 @@ impl Stops {
             return Ok(true);
         };
         if process.space.pid != pid {
+            return Ok(true);
+        }
+        if let Some(tid) = target::live_thread(pid, 0).filter(|_| !exiting)
+            && let Err(cause) = target::check_map_lock(tid, MapUse::Read)
+        {
+            self.log
+                .warn(format!("process {pid} is not scanned: {cause}"));
             return Ok(true);
         }
         let since = Instant::now();
@@ -276,5 +290,16 @@ impl Stops {
             }
         }
         Ok(())
+    }
+}
+
+/// For a thread that has just called exec or mapped a library. If its process has a loader, the
+/// thread is in it.
+fn until_loaded(pid: i32, reader: &Reader) -> Then {
+    Then::StopWhenLoaded {
+        is_in_loader: reader
+            .code
+            .as_ref()
+            .is_some_and(|code| code.has_loader(pid)),
     }
 }

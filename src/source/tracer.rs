@@ -25,6 +25,8 @@ use std::time::{Duration, Instant};
 
 /// How long the start waits for a process that is in an exec, or is slow to stop.
 const LONGEST_SETTLING: Duration = Duration::from_secs(1);
+/// How long processes stay held after the trace, for the kernel to take their probes out.
+const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
 
 pub struct Tracer {
     pub program: Rc<Program>,
@@ -269,6 +271,13 @@ impl Tracer {
     pub fn let_go(&mut self, observer: &mut dyn Observer) -> Result<()> {
         if let Some(code) = &mut self.reader.code {
             code.end();
+        }
+        let end = Instant::now() + LONGEST_REMOVAL;
+        let is_ending =
+            |reader: &Reader| reader.allocators().is_some_and(|it| it.capture.is_ending());
+        while self.has_stopped() && is_ending(&self.reader) && Instant::now() < end {
+            self.serve(observer)?;
+            std::thread::park_timeout(Duration::from_millis(1));
         }
         self.reader.ptracing.let_go();
         self.serve(observer)

@@ -5,7 +5,14 @@ use crate::task::{Status, proc_path, stat};
 use procfs::process::StatM;
 use std::time::Duration;
 
+/// Fails with `ErrorKind::TimedOut` where the read, or one of its memory, might never end.
 pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
+    super::check_map_lock(tid, super::MapUse::Read)?;
+    mappings_of_stopped(tid)
+}
+
+/// For a thread that has just stopped for us, and so is unlikely to be stuck.
+pub fn mappings_of_stopped(tid: i32) -> std::io::Result<Vec<Mapping>> {
     Ok(std::fs::read(proc_path(tid, "maps"))?
         .split(|&byte| byte == b'\n')
         .filter_map(Mapping::parse)

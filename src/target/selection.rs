@@ -112,7 +112,7 @@ fn check_pid(pid: i32, user_code: bool) -> Result<()> {
              `mem-leak --kernel -p {pid}`"
         );
         let mut magic = [0; 5];
-        let read = std::fs::File::open(proc_path(thread, "exe"))
+        let read = crate::files::open_regular(proc_path(thread, "exe"))
             .and_then(|exe| exe.read_exact_at(&mut magic, 0));
         ensure!(
             read.is_err() || magic != *b"\x7fELF\x01",
@@ -140,7 +140,8 @@ fn has_name(pid: i32, name: &[u8]) -> bool {
     name.len() < 15
         || std::fs::read_link(proc_path(thread, "exe"))
             .is_ok_and(|exe| ends_in_name(exe.as_os_str().as_bytes()))
-        || std::fs::read(proc_path(thread, "cmdline"))
+        || super::check_map_lock(thread, super::MapUse::Read)
+            .and_then(|()| std::fs::read(proc_path(thread, "cmdline")))
             .is_ok_and(|line| line.split(|&byte| byte == 0).take(3).any(ends_in_name))
 }
 

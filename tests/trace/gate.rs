@@ -1,6 +1,7 @@
 //! The verdict of `--fail-over`.
 
 mod blind_spots;
+mod doubts;
 
 use crate::common::*;
 use nix::sys::signal::Signal;

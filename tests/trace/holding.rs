@@ -1,7 +1,9 @@
 //! A process that is held with ptrace behaves as one that is not.
 
+mod copies;
 mod execs;
 mod rivals;
+mod silent;
 mod stuck;
 mod waits;
 
@@ -59,7 +61,7 @@ fn some_runs_hold_nothing() {
 #[test]
 fn a_sanitizer_runs_its_own_leak_check() {
     for tool in TOOLS {
-        let outcome = sh(&format!("{tool} -- @delicate-asan nothing")).ok();
+        let outcome = sh(&format!("{tool} -- @sanitized")).ok();
         assert_eq!(
             outcome.stderr.contains("--no-hold"),
             tool != "malloc-stacks",

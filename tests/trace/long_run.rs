@@ -80,6 +80,12 @@ fn deltas_of_blocks_rise_and_fall_and_add_up() {
         "{text:?}"
     );
     assert!(text.stdout.contains("# only the interval up to 20"));
+    let sum = sh(&format!("mem-leak --input {}", files.join(" "))).ok();
+    assert!(
+        sum.stdout
+            .contains("# the sum of several intervals, until 20"),
+        "{sum:?}"
+    );
 
     let [first, second, third, ..] = &files[..] else {
         panic!("{files:?}")
@@ -446,6 +452,11 @@ fn idle_stacks_make_room_for_new_ones() {
             while released_stacks(&tool.stderr) < round * 510 {
                 tool = tool.wait_for("idle stacks");
             }
+            assert!(
+                released_stacks(&tool.stderr) < round * 520,
+                "{}",
+                tool.stderr
+            );
         }
         let reports = tool.interrupt().ok().reports();
         assert!(reports.iter().all(|report| report["lost"]["stacks"] == 0));

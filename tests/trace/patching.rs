@@ -148,7 +148,8 @@ fn the_tool_can_be_killed_after_each_step() {
             proc_field(pid, "TracerPid") == "0" && proc_field(pid, "SigBlk") == blocked
         });
         // The next run takes over, or --restore mends it.
-        let takes_over = !emulated() && steps % 3 == 0;
+        // Under emulation each start of a trace takes seconds, so fewer do.
+        let takes_over = steps % if emulated() { 9 } else { 3 } == 0;
         let next = if takes_over {
             "--in-process -d 1ms"
         } else {

@@ -190,5 +190,49 @@ FRAME void owners(void)
 	}
 }
 
-SCENARIOS(S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
+FRAME void *makes_the_holder(void) { return KEEP(malloc(400)); }
+FRAME void makes_the_leak(void) { *(void **)KEEP(malloc(400)) = KEEP(calloc(1, 3000)); }
+
+/* The holder is never written, unless args[0] is set, so it keeps the link to the next block. That one leaks. */
+FRAME void first_link(void)
+{
+	void *one = KEEP(malloc(400)), *other = KEEP(malloc(400));
+
+	free(one);
+	free(other);
+	held[0] = makes_the_holder();
+	makes_the_leak();
+	if (args[0])
+		memset(held[0], 0, 400);
+	scrub();
+}
+
+FRAME uintptr_t hidden_block(void) { return ~(uintptr_t)calloc(1, 805); }
+
+static void *spin_with_vector(void *unused)
+{
+	uintptr_t hidden = hidden_block();
+
+	scrub();
+	CLEAR_REGISTERS();
+#ifdef __aarch64__
+	__asm__ volatile("fmov d7, %0; mvn v7.8b, v7.8b; str %0, %1; 1: yield; b 1b" :: "r"(hidden), "Q"(sink) : "memory");
+#else
+	__asm__ volatile("movq %0, %%xmm7; pcmpeqd %%xmm6, %%xmm6; pxor %%xmm6, %%xmm7; mov %0, %1; 1: pause; jmp 1b"
+			 :: "r"(hidden), "m"(sink) : "memory");
+#endif
+	return unused;
+}
+
+/* The only copy of a block's address is in a vector register of a thread that runs. */
+FRAME void in_a_vector(void)
+{
+	pthread_t thread;
+
+	CHECK(!pthread_create(&thread, NULL, spin_with_vector, NULL));
+	while (!sink)
+		usleep(1000);
+}
+
+SCENARIOS(S(first_link), S(in_a_vector), S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
 	  S(own_thread_stack), S(in_old_heap), S(records), S(owners))

@@ -9,6 +9,10 @@ pub const RED_ZONE: u64 = 16;
 /// from.
 pub const SAVED_ADDRESS_AT: [i64; 2] = [8, -16];
 
+/// How many of a thread's words are not from its vector registers: x0 to x30, the stack pointer and
+/// the thread pointer.
+pub const GENERAL_WORDS: usize = 33;
+
 /// What a probe puts in the code, and each `si_code` that its SIGTRAP can have.
 pub const BREAKPOINT: [u8; 4] = 0xd420_00a0u32.to_le_bytes();
 pub const BREAKPOINT_CODES: [i32; 2] = [libc::SI_KERNEL, libc::TRAP_BRKPT];
@@ -97,4 +101,12 @@ pub extern "C" fn starts_emulated() {
 #[unsafe(naked)]
 pub extern "C" fn starts_stepped() {
     std::arch::naked_asm!("cmp x0, x0", "ret")
+}
+
+/// The instruction that makes a system call.
+pub const CALL_BYTES: [u8; 4] = super::instruction::SYSTEM_CALL.to_le_bytes();
+
+/// The usual instructions that choose this system call: `mov w8`, and `mov x8`.
+pub fn loads_of_call_number(number: i64) -> [Vec<u8>; 2] {
+    [0x5280_0008u32, 0xd280_0008].map(|mov| (mov | (number as u32) << 5).to_le_bytes().to_vec())
 }

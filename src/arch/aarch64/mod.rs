@@ -23,5 +23,5 @@ pub use glue::*;
 pub use machine::*;
 pub use placement::{entry_spot, exits};
 pub use references::references;
-pub use registers::{Registers, Vectors};
+pub use registers::Registers;
 pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule};

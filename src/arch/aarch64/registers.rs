@@ -202,10 +202,12 @@ impl Registers {
 
     /// Whether `memtap_boot` could go back to these registers from this address. With every
     /// register in use, only a direct branch can do that. A system call would also end the
-    /// processor's streaming mode.
+    /// processor's streaming mode and clear most of SVE's registers, which the routine has no room
+    /// to save.
     pub fn can_boot_at(&self, tid: Pid, address: u64) -> bool {
         address.abs_diff(self.ip()) < instruction::BRANCH_REACH - 4096
             && live_scalable_set(tid, STREAMING).is_none()
+            && !has_state_that_a_call_clears(tid)
     }
 
     /// What `memtap_boot` needs to go back by itself: the registers that it changes, and then its
@@ -255,13 +257,14 @@ impl Registers {
             && self.words[2] & libc::PROT_EXEC as u64 != 0
     }
 
-    /// Every word that could hold a pointer, vector registers included.
+    /// Every word that could hold a pointer: the vector registers, and then `GENERAL_WORDS` more.
     pub fn words(&self, tid: Pid) -> Vec<u64> {
         let mut words = live_scalable_set(tid, SCALABLE).unwrap_or_else(|| {
             let mut words = vec![0; 66];
             read(tid, FLOATING_POINT, as_bytes(&mut words));
             words
         });
+        words.retain(|&word| word != 0);
         words.extend(&self.words[..=SP]);
         words.push(self.thread_pointer);
         words
@@ -302,18 +305,21 @@ fn live_scalable_set(tid: Pid, set: i32) -> Option<Vec<u64>> {
     (words.len() > HEADER_WORDS && words[1] & HAS_WHOLE_VECTORS != 0).then_some(words)
 }
 
-/// The registers that a system call would spoil, beyond the general ones: all of SVE's but their
-/// first 128 bits.
-pub struct Vectors(Option<Vec<u64>>);
-
-impl Vectors {
-    pub fn of(tid: Pid) -> Self {
-        Self(live_scalable_set(tid, SCALABLE))
-    }
-
-    pub fn restore(self, tid: Pid) {
-        if let Some(mut words) = self.0 {
-            write(tid, SCALABLE, as_bytes(&mut words));
-        }
-    }
+/// Whether the thread has anything in the registers that a system call clears: all of SVE's but the
+/// first 128 bits of each vector.
+fn has_state_that_a_call_clears(tid: Pid) -> bool {
+    const HEADER_BYTES: usize = 16;
+    const VECTORS: usize = 32;
+    // With the first-fault register. Each has a bit for every byte of a vector.
+    const PREDICATES: usize = 17;
+    let Some(mut words) = live_scalable_set(tid, SCALABLE) else {
+        return false;
+    };
+    let vector_bytes = usize::from(words[1] as u16);
+    let registers = as_bytes(&mut words).iter().skip(HEADER_BYTES);
+    let is_cleared = |index: usize| index >= VECTORS * vector_bytes || index % vector_bytes >= 16;
+    registers
+        .take(VECTORS * vector_bytes + PREDICATES * vector_bytes / 8)
+        .enumerate()
+        .any(|(index, &byte)| byte != 0 && is_cleared(index))
 }

@@ -13,6 +13,9 @@ pub const RED_ZONE: u64 = 128;
 /// from.
 pub const SAVED_ADDRESS_AT: [i64; 1] = [8];
 
+/// How many of a thread's words are not from its vector registers.
+pub const GENERAL_WORDS: usize = 18;
+
 /// What a probe puts in the code, and each `si_code` that its SIGTRAP can have.
 pub const BREAKPOINT: [u8; 1] = [0xcc];
 pub const BREAKPOINT_CODES: [i32; 1] = [libc::SI_KERNEL];
@@ -48,6 +51,15 @@ pub const SYMBOL_SLOTS: [RelocationType; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X
 pub const RESOLVED_SLOT: RelocationType = elf::R_X86_64_IRELATIVE;
 /// The relocation that fills a slot with an address in the same file.
 pub const RELATIVE_SLOT: RelocationType = elf::R_X86_64_RELATIVE;
+
+/// The instruction that makes a system call.
+pub const CALL_BYTES: [u8; 2] = [0x0f, 0x05];
+
+/// The usual instructions that choose this system call: `mov eax`, and `mov rax`.
+pub fn loads_of_call_number(number: i64) -> [Vec<u8>; 2] {
+    let number = (number as u32).to_le_bytes();
+    [&[0xb8][..], &[0x48, 0xc7, 0xc0]].map(|opcode| [opcode, &number].concat())
+}
 
 /// The bits of a saved return address that are the address.
 pub fn code_address_mask() -> u64 {
@@ -103,17 +115,6 @@ impl CallWatch {
     pub fn before_signal(&mut self, _tid: Pid, _registers: Registers, _signal: i32) {}
 
     pub fn after_detour(&mut self, _tid: Pid) {}
-}
-
-/// The registers that a system call would spoil, beyond the general ones. Here there are none.
-pub struct Vectors;
-
-impl Vectors {
-    pub fn of(_tid: Pid) -> Self {
-        Self
-    }
-
-    pub fn restore(self, _tid: Pid) {}
 }
 
 /// A stopped thread's registers.
@@ -225,10 +226,10 @@ impl Registers {
             && self.0.rdx & libc::PROT_EXEC as u64 != 0
     }
 
-    /// Every word that could hold a pointer, vector registers included.
+    /// Every word that could hold a pointer: the vector registers, and then `GENERAL_WORDS` more.
     pub fn words(&self, tid: Pid) -> Vec<u64> {
         const NT_X86_XSTATE: usize = 0x202;
-        let mut words = vec![0u64; 2048];
+        let mut words = [0u64; 2048];
         let mut buffer = libc::iovec {
             iov_base: words.as_mut_ptr().cast(),
             iov_len: words.len() * 8,
@@ -240,8 +241,11 @@ impl Registers {
         if read(NT_X86_XSTATE) != 0 {
             read(libc::NT_PRFPREG as usize);
         }
-        words.extend(self.general_words());
-        words
+        let vectors = words[..buffer.iov_len / 8].iter().copied();
+        vectors
+            .filter(|&word| word != 0)
+            .chain(self.general_words())
+            .collect()
     }
 
     /// If it is in a system call: those of `words` that an ordinary call would keep, or that hold

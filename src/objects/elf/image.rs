@@ -3,6 +3,7 @@
 use super::loaded::Loaded;
 use super::reader::{Elf, Reader};
 use super::symbols::Symbols;
+use crate::files::KeptFile;
 use anyhow::{Result, ensure};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, elf};
@@ -32,7 +33,7 @@ pub struct DebugLink {
 }
 
 pub struct Image {
-    pub file: File,
+    pub file: KeptFile,
     pub segments: Vec<Segment>,
     /// The addresses that hold instructions, sorted.
     pub code: Vec<Range<u64>>,
@@ -57,7 +58,8 @@ struct Version {
     modified_ns: i64,
 }
 
-fn version(file: &File) -> std::io::Result<Version> {
+fn version(file: &KeptFile) -> std::io::Result<Version> {
+    file.check()?;
     let metadata = file.metadata()?;
     Ok(Version {
         size: metadata.size(),
@@ -74,6 +76,7 @@ impl Image {
     }
 
     pub fn open(file: File, budget: u64) -> Result<Self> {
+        let file = KeptFile::new(file);
         let version = version(&file)?;
         let reader = Reader::new(&file, budget);
         let header = elf::FileHeader64::<LE>::parse(&reader)?;
@@ -174,7 +177,8 @@ impl Image {
         let mut bytes = vec![0; length.min(segment.size - skipped) as usize];
         let read = self
             .file
-            .read_at(&mut bytes, segment.offset + skipped)
+            .check()
+            .and_then(|()| self.file.read_at(&mut bytes, segment.offset + skipped))
             .unwrap_or(0);
         bytes.truncate(read);
         bytes

@@ -28,7 +28,14 @@ pub struct Symbol<'a> {
 }
 
 /// The functions of other files whose use says something about a file.
-const TELLING_IMPORTS: [&str; 5] = ["ptrace", "mprotect", "mremap", "madvise", "dl_iterate_phdr"];
+const TELLING_IMPORTS: [&str; 6] = [
+    "ptrace",
+    "mprotect",
+    "pkey_mprotect",
+    "mremap",
+    "madvise",
+    "dl_iterate_phdr",
+];
 
 /// Sorted by address.
 #[derive(Default)]

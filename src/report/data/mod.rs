@@ -227,6 +227,10 @@ pub struct Report {
     pub processes: Vec<ProcessGrowth>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub suppressed: Vec<Suppressed>,
+    /// With `--unreachable`: the stacks of blocks that only a doubtful word keeps, each with all
+    /// that its blocks lead to. They are in no total, and no filter removes them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub doubtful: Vec<Stack>,
     /// What its source of events cannot show.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
@@ -282,11 +286,13 @@ impl Report {
     pub fn provisos(&self) -> Vec<String> {
         let mut provisos = self.scope.clone();
         provisos.extend(self.note_on_source());
-        provisos.extend(
-            self.end_time
-                .as_ref()
-                .map(|time| dateline(time, self.delta, self.occasion.as_deref())),
-        );
+        provisos.extend(self.end_time.as_ref().map(|time| {
+            if self.delta && !self.merged_from.is_empty() {
+                format!("the sum of several intervals, until {time}")
+            } else {
+                dateline(time, self.delta, self.occasion.as_deref())
+            }
+        }));
         if let Some(size) = self.sample {
             provisos.push(format!(
                 "figures are estimates, from one sample in {}",

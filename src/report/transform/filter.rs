@@ -4,6 +4,8 @@ use super::merge::{Sameness, check_comparable, merge_stacks, scope_warning};
 use super::suppress::Suppressions;
 use crate::model::{Frame, Measure, Totals};
 use crate::report::data::{Report, Stack, Suppressed};
+use crate::report::frames::callers;
+use crate::report::gate::Doubt;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use regex::RegexSet;
@@ -209,6 +211,24 @@ impl Filter {
             return 0;
         }
         bytes_in(report).saturating_sub(self.baseline.as_ref().map_or(0, bytes_in))
+    }
+
+    /// What is in doubt and would have passed the filters, if any is. With a baseline, it is how
+    /// much that grew.
+    pub fn doubt(&self, report: &Report) -> Option<Doubt> {
+        let chosen = |report: &Report| {
+            let mut stacks = report.doubtful.clone();
+            self.choose(&mut stacks);
+            stacks
+        };
+        let bytes_in = |stacks: &[Stack]| stacks.iter().map(Stack::totals).sum::<Totals>().bytes;
+        let stacks = chosen(report);
+        let before = self.baseline.as_ref().map_or(0, |it| bytes_in(&chosen(it)));
+        let largest = stacks.iter().max_by_key(|it| (it.bytes, &it.frames))?;
+        Some(Doubt {
+            bytes: bytes_in(&stacks).checked_sub(before).filter(|&it| it > 0)?,
+            caller: callers(largest).first().map(|frame| frame.name()),
+        })
     }
 
     /// Removes what the patterns and the suppressions leave out, and returns what each of the

@@ -337,6 +337,7 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         all.processes.extend(report.processes);
         all.suppressed.extend(report.suppressed);
         all.stacks.extend(report.stacks);
+        all.doubtful.extend(report.doubtful);
         add_new_lines(&mut all.warnings, report.warnings);
         add_new_lines(&mut all.scope, report.scope);
     }

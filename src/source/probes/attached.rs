@@ -1,6 +1,7 @@
 //! Keeps each traced process's probes in place, through exec and the exit of its threads.
 
 use crate::bpf::{Hook, Program, Sites, Uprobes};
+use crate::files::KeptFile;
 use crate::objects::allocators::Plan;
 use crate::source::cost::Costs;
 use crate::source::links::{self, Closer, Handle, Point};
@@ -10,11 +11,11 @@ use foldhash::HashMap;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// The probes of one file in one process.
 struct Attached {
-    file: File,
+    file: KeptFile,
     plan: Arc<Plan>,
     links: Vec<Handle>,
     /// What depends on the anchor thread.
@@ -35,6 +36,16 @@ struct Loaded {
     /// How many processes have its probes, and for how many the sites' costs were last worked out.
     processes: u32,
     costed_for: u32,
+}
+
+/// Probes that other threads are removing.
+#[derive(Default)]
+pub struct Removal(Weak<()>);
+
+impl Removal {
+    pub fn is_done(&self) -> bool {
+        self.0.strong_count() == 0
+    }
 }
 
 pub struct Probes {
@@ -71,7 +82,7 @@ impl Probes {
             None => live_thread(pid, 0).context("it has exited")?,
         };
         let mut attached = Attached {
-            file,
+            file: KeptFile::new(file),
             plan: plan.clone(),
             links: Vec::new(),
             anchored: Vec::new(),
@@ -215,15 +226,20 @@ impl Probes {
         Closer::new().close(self.take(pid));
     }
 
-    pub fn detach(&mut self, pid: i32) {
-        let handles = self.take(pid);
+    pub fn detach(&mut self, pid: i32) -> Removal {
+        let token = Arc::new(());
+        // The fields of a tuple are dropped in order.
+        let with_token = |handle| Box::new((handle, token.clone())) as Handle;
+        let handles = self.take(pid).into_iter().map(with_token).collect();
         self.closer.close(handles);
+        Removal(Arc::downgrade(&token))
     }
 
-    pub fn detach_all(&mut self) {
-        for pid in self.processes.keys().copied().collect::<Vec<_>>() {
-            self.detach(pid);
-        }
+    pub fn detach_all(&mut self) -> Vec<(i32, Removal)> {
+        let pids: Vec<i32> = self.processes.keys().copied().collect();
+        pids.into_iter()
+            .map(|pid| (pid, self.detach(pid)))
+            .collect()
     }
 
     fn take(&mut self, pid: i32) -> Vec<Handle> {

@@ -15,11 +15,12 @@ use super::stub;
 use crate::arch;
 use crate::bpf::{Hook, Program};
 use crate::log::Log;
+use crate::model::HeapEvent;
 use crate::objects::Object;
 use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
-use attached::Probes;
+use attached::{Probes, Removal};
 use foldhash::HashMap;
 use guards::Guard;
 use std::rc::Rc;
@@ -30,6 +31,8 @@ pub struct ProbeCapture {
     /// By process. These are dropped after the probes.
     claims: HashMap<i32, Claim>,
     guards: HashMap<i32, Guard>,
+    /// The live processes that are traced no longer. Each stays held until its probes are out.
+    leaving: HashMap<i32, Removal>,
     ptracing: Rc<Ptracing>,
     program: Rc<Program>,
     log: Log,
@@ -45,6 +48,7 @@ impl ProbeCapture {
             probes,
             claims: HashMap::default(),
             guards: HashMap::default(),
+            leaving: HashMap::default(),
             ptracing,
             program,
             log: log.clone(),
@@ -98,7 +102,8 @@ impl ProbeCapture {
         coverage: &mut Coverage,
     ) -> Result<()> {
         let pid = look.process.pid;
-        self.probes.detach(pid);
+        // It may be let go next, and must have no breakpoints by then.
+        self.probes.detach_now(pid);
         // The warning says why that is not probed.
         coverage.note_has_allocator(pid);
         coverage.refuse(
@@ -156,6 +161,7 @@ impl ProbeCapture {
 impl Capture for ProbeCapture {
     fn claim(&mut self, look: &Look<'_>, mappings: &[Mapping]) -> Result<()> {
         let pid = look.process.pid;
+        self.leaving.remove(&pid);
         let claim = self
             .claims
             .remove(&pid)
@@ -187,7 +193,7 @@ impl Capture for ProbeCapture {
         for mapped in &code.mapped {
             guard.note(mapped);
         }
-        if let Err(error) = guard.protect(pid, &self.ptracing) {
+        if let Err(error) = guard.protect(pid, &self.ptracing, &self.log) {
             return self.give_up(look, error, coverage);
         }
         for mapped in code.mapped {
@@ -202,14 +208,35 @@ impl Capture for ProbeCapture {
     }
 
     fn forget(&mut self, pid: i32) {
-        self.probes.detach(pid);
+        let removal = self.probes.detach(pid);
+        if self.ptracing.can_leave && target::live_thread(pid, 0).is_some() {
+            self.leaving.insert(pid, removal);
+        }
         self.claims.remove(&pid);
         self.guards.remove(&pid);
     }
 
     fn end(&mut self) {
-        self.probes.detach_all();
+        self.leaving.extend(self.probes.detach_all());
         self.claims.clear();
+    }
+
+    fn is_ending(&self) -> bool {
+        let needs_hold =
+            |(&pid, removal): (&i32, &Removal)| !removal.is_done() && self.ptracing.holds(pid);
+        self.leaving.iter().any(needs_hold)
+    }
+
+    fn tick(&mut self) -> Vec<HeapEvent> {
+        for (pid, _) in self.leaving.extract_if(|_, removal| removal.is_done()) {
+            if let Some(ptracer) = self.ptracing.ptracer() {
+                ptracer.release(pid);
+            }
+        }
+        for (&pid, guard) in &mut self.guards {
+            guard.try_again(pid, &self.ptracing);
+        }
+        Vec::new()
     }
 
     fn outlasts_exec(&self, pid: i32) -> bool {

@@ -113,7 +113,9 @@ impl StubCapture {
                 return self.try_later(pid, &Failure::Executed, coverage);
             }
             Err(error) => {
-                if let Some(failure @ (Failure::Stuck | Failure::Executed)) = error.downcast_ref() {
+                if let Some(failure @ (Failure::Stuck | Failure::NoThread | Failure::Executed)) =
+                    error.downcast_ref()
+                {
                     return self.try_later(pid, failure, coverage);
                 }
                 let error = anyhow!("cannot put the stub into process {pid}: {error:#}");

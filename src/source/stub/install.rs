@@ -6,6 +6,7 @@ use super::checks::{check_allocator, check_process};
 use super::image::{Stub, Template};
 use super::mapper::Mapper;
 use super::rate::{BURST, Rate};
+use super::rescue;
 use super::restore::{Found, find_stubs, undo};
 use super::watch::JumpWatch;
 use super::{Allocator, StubOptions, file_of, is_stub};
@@ -308,6 +309,7 @@ impl Stubs {
             links::attach_to_stub(&self.program, &file, point)?,
         );
         self.used.insert(mapping.inode);
+        rescue::note(self.ptracing.start()?, &self.used);
         self.first_used = self.first_used.or(target::ticks_since_boot());
         Ok(())
     }
@@ -486,19 +488,29 @@ impl Stubs {
             }
             Err(_) if target::live_thread(pid, 0).is_none() => false,
             Err(error) => {
-                self.log.warn(format!(
-                    "cannot restore the code of process {pid}: {error:#}; it runs on correctly, \
-                     and `mem-leak --restore -p {pid}` tries again"
-                ));
+                self.warn_not_restored(pid, &error);
                 false
             }
         }
+    }
+
+    fn warn_not_restored(&self, pid: i32, error: &anyhow::Error) {
+        self.log.warn(format!(
+            "cannot restore the code of process {pid}: {error:#}; it runs on correctly, and \
+             `mem-leak --restore -p {pid}` tries again"
+        ));
     }
 
     /// Puts back the code of every process that has one of this trace's stubs.
     pub fn end(&mut self) {
         self.tick();
         for mut sampling in std::mem::take(&mut self.spaces).into_values() {
+            let pid = sampling.pid;
+            let tid = target::live_thread(pid, 0).unwrap_or(pid);
+            if let Err(cause) = target::check_map_lock(tid, target::MapUse::Read) {
+                self.warn_not_restored(pid, &cause.into());
+                continue;
+            }
             self.has_lost_jump |= sampling.watch.has_lost_one(&sampling.data.memory);
             self.restore(sampling.pid, &self.used);
             let _ = sampling.data.stop();
@@ -524,6 +536,7 @@ impl Stubs {
                 break;
             }
         }
+        rescue::forget();
         self.closer
             .close(std::mem::take(&mut self.probes).into_values().collect());
     }

@@ -10,6 +10,7 @@ mod install;
 mod mapper;
 mod placement;
 mod rate;
+mod rescue;
 mod restore;
 mod retries;
 mod watch;
@@ -17,6 +18,7 @@ mod watch;
 use allocator::Allocator;
 pub use capture::StubCapture;
 pub use checks::is_in_use;
+pub use rescue::rescue;
 pub use restore::{is_patched, relatives, restore_process};
 
 use crate::target::{Mapping, proc_path};

@@ -127,6 +127,8 @@ pub fn restore_process(pid: i32) -> Result<usize> {
     let tid = target::live_thread(pid, 0).with_context(|| format!("there is no process {pid}"))?;
     // No tool may take the stub over meanwhile.
     let _claim = Claim::take(pid, false)?;
+    target::check_map_lock(tid, target::MapUse::Read)
+        .with_context(|| format!("cannot restore process {pid} now"))?;
     let cannot_look = || format!("cannot look inside process {pid}: that needs CAP_SYS_PTRACE");
     let memory = Memory::writable(tid).with_context(cannot_look)?;
     let stubs = find_stubs(&memory, &target::mappings(tid).with_context(cannot_look)?);

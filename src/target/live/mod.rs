@@ -30,11 +30,13 @@ pub struct Live<'a> {
 }
 
 impl<'a> Live<'a> {
-    /// None if it has exited.
+    /// None if it has exited, or if its memory map is locked for good.
     pub fn of_process(pid: i32) -> Option<Self> {
+        let tid = proc::live_thread(pid, 0)?;
+        super::check_map_lock(tid, super::MapUse::Read).ok()?;
         Some(Self {
             pid,
-            tid: proc::live_thread(pid, 0)?,
+            tid,
             threads: &[],
         })
     }

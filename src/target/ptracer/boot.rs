@@ -5,7 +5,7 @@ use super::patching::write_code;
 use super::protocol::{Boot, Errand, Failure};
 use super::ptrace::{self, Change, Kind, signal_bit};
 use super::seccomp;
-use crate::arch::{BootCall, Registers, UNMAP_ENTRY, Vectors};
+use crate::arch::{BootCall, Registers, UNMAP_ENTRY};
 use crate::target::{Memory, Status};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::errno::Errno;
@@ -138,7 +138,6 @@ impl<'a> Detour<'a> {
             spare,
             &place.routine(&boot.routine, spare, &registers, blocked, unlocks),
         )?;
-        let vectors = Vectors::of(thread);
 
         // From here until the registers are put back, the routine would put them back itself, and
         // the mask too.
@@ -163,7 +162,6 @@ impl<'a> Detour<'a> {
         if !matches!(self.ending, Ending::OnItsOwn) {
             ptrace::set_blocked_signals(tid, blocked);
             registers.set(thread);
-            vectors.restore(thread);
             let _ = memory.write(spare, &spare_bytes);
         }
         result

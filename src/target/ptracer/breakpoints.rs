@@ -6,8 +6,35 @@
 
 use super::Breakpoint;
 use crate::arch::{self, Registers};
-use crate::target::{Memory, mappings};
+use crate::target::{Memory, mappings_of_stopped};
 use nix::unistd::Pid;
+
+impl Breakpoint {
+    pub(super) fn is_same_probe(&self, other: &Self) -> bool {
+        (self.inode, self.offset) == (other.inode, other.offset)
+    }
+}
+
+/// The breakpoints, at the addresses at which the thread has their files' code now.
+pub fn where_mapped(tid: i32, breakpoints: &[Breakpoint]) -> Vec<Breakpoint> {
+    if breakpoints.is_empty() {
+        return Vec::new();
+    }
+    let mut found = Vec::new();
+    let mappings = mappings_of_stopped(tid).unwrap_or_default();
+    for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
+        for breakpoint in breakpoints.iter().filter(|it| it.inode == mapping.inode) {
+            let from_start = breakpoint.offset.wrapping_sub(mapping.offset);
+            if from_start < mapping.range.end - mapping.range.start {
+                found.push(Breakpoint {
+                    address: mapping.range.start + from_start,
+                    ..*breakpoint
+                });
+            }
+        }
+    }
+    found
+}
 
 /// Puts back the original code wherever one of the breakpoints is no longer in its file's mapping.
 /// Returns the addresses at which there now is no copied breakpoint.
@@ -15,7 +42,7 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
     if breakpoints.is_empty() {
         return Vec::new();
     }
-    let (Ok(mappings), Ok(memory)) = (mappings(tid), Memory::writable(tid)) else {
+    let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(tid), Memory::writable(tid)) else {
         return Vec::new();
     };
     let mut repaired = Vec::new();
@@ -23,6 +50,7 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
         address,
         original,
         inode,
+        ..
     } in breakpoints
     {
         let mapping = mappings
@@ -51,13 +79,14 @@ pub fn erase_from_child(parent: i32, child: i32, breakpoints: &[Breakpoint]) {
     if breakpoints.is_empty() || compare() <= 0 {
         return;
     }
-    let (Ok(mappings), Ok(memory)) = (mappings(child), Memory::writable(child)) else {
+    let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(child), Memory::writable(child)) else {
         return;
     };
     for &Breakpoint {
         address,
         original,
         inode,
+        ..
     } in breakpoints
     {
         let is_in_its_file = mappings

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -99,8 +99,21 @@ impl Ptracer {
         tracer == Some(self.pid.as_raw())
     }
 
-    pub fn next(&self) -> Option<News> {
-        self.news.try_recv().ok()
+    /// For another thread. It gets no news.
+    pub fn second_handle(&self) -> Self {
+        Self {
+            pid: self.pid,
+            line: self.line.clone(),
+            news: channel().1,
+        }
+    }
+
+    /// Fails once the ptracer has gone, and all its news has been read.
+    pub fn next(&self) -> Result<Option<News>> {
+        match self.news.try_recv() {
+            Err(TryRecvError::Disconnected) => bail!(DEAD),
+            news => Ok(news.ok()),
+        }
     }
 
     pub fn resume(&self, stop: Stop, then: Then) {
@@ -149,8 +162,14 @@ impl Ptracer {
         )
     }
 
-    pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) {
-        self.line.order(&Order::Guard { pid, breakpoints });
+    /// Returns once the ptracer knows them, so that none can be hit before.
+    pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) -> Result<()> {
+        let order = Order::Guard { pid, breakpoints };
+        self.line.ask(&order).map(drop).context(DEAD)
+    }
+
+    pub fn release(&self, pid: i32) {
+        self.line.order(&Order::Release { pid });
     }
 
     /// These three return how long the process was paused. The error can be a `Failure`.

@@ -8,6 +8,7 @@ mod alarm;
 mod boot;
 mod breakpoints;
 mod client;
+mod dead_man;
 mod handover;
 mod launch;
 mod patching;

@@ -51,7 +51,10 @@ pub struct Stop {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Then {
     Run,
-    StopWhenLoaded,
+    /// `is_in_loader` if the tool knows that the thread runs glibc's loader, whatever its name.
+    StopWhenLoaded {
+        is_in_loader: bool,
+    },
     /// It is exiting. Take no further order until it has left its address space.
     FinishExit,
     /// Hold its process no longer.
@@ -72,8 +75,9 @@ pub struct Missed {
 pub struct Breakpoint {
     pub address: u64,
     pub original: [u8; BREAKPOINT.len()],
-    /// Of the file that is mapped there.
+    /// Of the file that is mapped there, and the place in that file.
     pub inode: u64,
+    pub offset: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,6 +124,8 @@ pub struct Edit {
 pub enum Failure {
     /// It may work later.
     Stuck,
+    /// So may this: each of its threads is at a place from which it cannot be sent elsewhere.
+    NoThread,
     /// The process runs another program by now.
     Executed,
     Other(String),
@@ -129,6 +135,7 @@ impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Stuck => "it is frozen, stuck in the kernel, or starved of CPU",
+            Self::NoThread => "none of its threads is at a place from which it can map the stub",
             Self::Executed => "it has just called exec",
             Self::Other(cause) => cause,
         })
@@ -168,6 +175,10 @@ pub enum Order {
         pid: i32,
         breakpoints: Vec<Breakpoint>,
     },
+    /// Hold the process no longer.
+    Release {
+        pid: i32,
+    },
     /// These two hold a process that is not held for just as long as they take.
     RunRoutine {
         pid: i32,
@@ -194,6 +205,7 @@ pub enum News {
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     Seized(Result<(), String>),
+    Guarded,
     Paused(Vec<Thread>),
     Peeked(Option<Vec<u64>>),
     /// Whether the process had stayed paused until then.

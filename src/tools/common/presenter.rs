@@ -43,10 +43,15 @@ impl StackOutput {
         let undecided_bytes = self
             .fail_over
             .map_or(0, |_| self.filter.undecided_bytes(&report));
+        let doubt = self.filter.doubt(&report);
+        if let Some(doubt) = &doubt {
+            self.log.say(&doubt.to_string());
+        }
         let filtered = Filtered {
             bytes: self.filter.apply(&mut report).bytes,
             undecided_bytes,
             was_partial,
+            doubt,
         };
         if had_stacks && report.stacks.is_empty() {
             report

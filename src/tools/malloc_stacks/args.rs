@@ -5,6 +5,7 @@ use crate::error::usage;
 use crate::model::{Measure, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::trace;
+use crate::target::Selection;
 use crate::tools::common::args::modes::{of_check, of_input, options_of};
 use crate::tools::common::args::{
     CommandRole, Common, StackArgs, TARGETS, UserArgs, WeightArgs, only, require_target,
@@ -99,6 +100,15 @@ impl Cli for MallocStacks {
         run.count_by_intervals_if_forgetting();
         if stacks.input.is_empty() {
             require_target(&run, "")?;
+        }
+        if let Some(option) = user.hold.given()
+            && source != Counted::Calls
+            && run.target.selection != Selection::Command
+        {
+            return Err(usage(format!(
+                "{option} would have no effect, since this trace holds no process; it is for \
+                 --source calls, or for a command that is traced"
+            )));
         }
         let output = stacks.output(Self::TOOL, source.into(), &run)?;
         if !stacks.input.is_empty() {

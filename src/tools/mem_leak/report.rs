@@ -4,10 +4,12 @@ use super::changes::Changes;
 use super::{Options, growth};
 use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
 use crate::log::Log;
-use crate::model::{Descriptions, ProcessEnd, ProcessGrowth, Source, Summary, ToolName, interval};
+use crate::model::{
+    Descriptions, ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName, interval,
+};
 use crate::objects::Objects;
 use crate::report::gate::CUT_SHORT;
-use crate::report::{Builder, Report, StackSnapshot};
+use crate::report::{Builder, Report, Stack, StackSnapshot};
 use crate::run::{Finished, Presenter};
 use crate::text::human_bytes;
 use crate::tools::common::presenter::StackOutput;
@@ -115,7 +117,7 @@ impl Reporter {
             && spaces.iter().any(|space| space.has_exited);
         let peak_s = peak.as_ref().map(|peak| peak.time.as_secs_f64());
         let peak_bound = peak.as_ref().and_then(|peak| peak.upper_bound);
-        let (rows, objects) = match peak {
+        let (mut rows, objects) = match peak {
             Some(PeakSnapshot { rows, .. }) => (rows, objects),
             None if summary.is_delta() => {
                 self.changes.next(spaces, objects, summary.forgets_the_dead)
@@ -128,6 +130,7 @@ impl Reporter {
                 objects,
             ),
         };
+        let doubtful = self.take_doubtful(&mut rows, &objects, &descriptions);
         let stacks = StackSnapshot {
             rows,
             objects,
@@ -185,8 +188,35 @@ impl Reporter {
         Report {
             processes,
             peak_s,
+            doubtful,
             ..report
         }
+    }
+
+    /// With `--unreachable`, a row that is lost in neither way is of blocks that are in doubt.
+    fn take_doubtful(
+        &mut self,
+        rows: &mut Vec<Row>,
+        objects: &Objects,
+        descriptions: &Descriptions,
+    ) -> Vec<Stack> {
+        let rows: Vec<Row> = rows
+            .extract_if(.., |row| self.options.unreachable && row.leak.is_none())
+            .filter(|row| row.totals.count > 0)
+            .map(|row| Row {
+                stack: row.stack,
+                totals: row.totals,
+                ..Row::default()
+            })
+            .collect();
+        if rows.is_empty() {
+            return Vec::new();
+        }
+        self.builder.name_stacks(StackSnapshot {
+            rows,
+            objects: objects.clone(),
+            descriptions: descriptions.clone(),
+        })
     }
 
     fn if_empty(&self, summary: &Summary) -> String {

@@ -15,8 +15,13 @@ fn race(first: &str, second: &str, delay: Duration) -> usize {
     let first = start(first);
     std::thread::sleep(delay);
     let second = start(second);
-    // The first line of each is its refusal, or says that it is tracing.
-    let tools = [first, second].map(|tool| tool.wait_for(""));
+    // After any warnings, each gives its refusal, or says that it is tracing.
+    let tools = [first, second].map(|mut tool| {
+        while tool.stderr.lines().all(|line| line.contains(": warning: ")) {
+            tool = tool.wait_for("");
+        }
+        tool
+    });
     target.finish();
     let mut traces = 0;
     for outcome in tools.map(Running::finish) {

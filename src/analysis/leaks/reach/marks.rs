@@ -1,10 +1,11 @@
 //! Marks what can be reached, as LeakSanitizer does: conservatively, with interior pointers.
 
 use super::holders::{Holders, holders};
-use super::links::{Census, Inward, is_in_old_batch};
+use super::links::{Census, Inward, is_in_old_batch, may_be_first_link};
 use super::pointers::untagged;
 use super::scan::Scan;
 use super::{Block, index_containing, range_of};
+use crate::analysis::stacks::StackIndex;
 use crate::analysis::thread_stacks::Revival;
 use crate::arch::{RED_ZONE, SAVED_ADDRESS_AT};
 use crate::model::Leak;
@@ -15,12 +16,15 @@ const MOST_PASSES: u32 = 4;
 
 pub struct LostBlock {
     pub block: Block,
-    pub leak: Leak,
+    /// None if it is kept, but only by doubtful words. It then has the stack of the block that such
+    /// a word leads to, so that one rule can suppress all that lies behind the word.
+    pub leak: Option<Leak>,
     pub holders: Holders,
 }
 
 /// The blocks, and then the mappings, that nothing reaches. One that another lost block
-/// points to is lost indirectly, and so is every member of a cycle.
+/// points to is lost indirectly, and so is every member of a cycle. Last come the blocks that are
+/// in doubt.
 pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     scan.blocks.sort_unstable_by_key(|&(address, _)| address);
     // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are
@@ -30,7 +34,7 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     let mut passes = 1;
     let mut surely_lost = HashMap::default();
     loop {
-        let marks = Marks::of(&scan, &census);
+        let marks = Marks::of(&scan, &census, Doubts::Trusted);
         for ((_, block), _) in scan
             .blocks
             .iter()
@@ -42,7 +46,12 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
         doubtful.extend(&marks.inward);
         let better = Census::of(&scan, &mut doubtful, &surely_lost);
         if better.links() == census.links() || passes == MOST_PASSES {
-            return marks.lost();
+            let has_met_doubt = marks.has_met_doubt;
+            let mut found = marks.lost();
+            if has_met_doubt {
+                found.extend(Marks::of(&scan, &census, Doubts::PutOff(Vec::new())).in_doubt());
+            }
+            return found;
         }
         census = better;
         passes += 1;
@@ -58,7 +67,19 @@ enum Held {
     Surely,
 }
 
+/// What is done with a word that may be left over from the allocator, or in a vector register.
+enum Doubts {
+    Trusted,
+    /// It is noted with the index of its block, and not followed.
+    PutOff(Vec<usize>),
+    /// It is followed, and every block that is reached from now on is noted.
+    Noted(Vec<usize>),
+}
+
 struct Marks<'a> {
+    doubts: Doubts,
+    /// Whether any block was first reached by such a word.
+    has_met_doubt: bool,
     scan: &'a Scan,
     census: &'a Census,
     blocks: Vec<Held>,
@@ -76,8 +97,10 @@ struct Marks<'a> {
 }
 
 impl<'a> Marks<'a> {
-    fn of(scan: &'a Scan, census: &'a Census) -> Self {
+    fn of(scan: &'a Scan, census: &'a Census, doubts: Doubts) -> Self {
         let mut marks = Self {
+            doubts,
+            has_met_doubt: false,
             scan,
             census,
             blocks: vec![Held::No; scan.blocks.len()],
@@ -93,6 +116,7 @@ impl<'a> Marks<'a> {
         };
         marks.follow_roots();
         marks.follow_pending();
+        marks.follow_vectors();
         marks.keep_idle_storage();
         marks
     }
@@ -113,6 +137,28 @@ impl<'a> Marks<'a> {
             }
         }
         self.follow_roots_in(gap_start..u64::MAX);
+    }
+
+    /// These come last, so that they matter only for blocks that nothing else has reached.
+    fn follow_vectors(&mut self) {
+        let scan = self.scan;
+        for &word in &scan.in_vectors {
+            for index in self
+                .targets(word)
+                .filter(|&index| self.blocks[index] == Held::No)
+            {
+                self.has_met_doubt = true;
+                if let Doubts::PutOff(indices) = &mut self.doubts {
+                    indices.push(index);
+                }
+            }
+            if matches!(self.doubts, Doubts::Trusted) {
+                self.follow(None, word);
+            } else {
+                self.revive(None, word);
+            }
+        }
+        self.follow_pending();
     }
 
     fn follow_roots_in(&mut self, gap: Range<u64>) {
@@ -195,6 +241,63 @@ impl<'a> Marks<'a> {
         if is_stale { Held::No } else { Held::Inwardly }
     }
 
+    /// For the first word that holds a block: whether it is not to be followed now.
+    fn puts_off(&mut self, place: Option<u64>, pointer: u64, index: usize) -> bool {
+        let scan = self.scan;
+        let target = &scan.blocks[index];
+        let is_doubtful = |place: u64| {
+            may_be_first_link(scan, place, target)
+                || (Inward::is(scan, place, pointer, target)
+                    && self
+                        .census
+                        .is_doubtful(&Inward::new(scan, place, pointer, target)))
+        };
+        match &mut self.doubts {
+            Doubts::Trusted => {
+                self.has_met_doubt = self.has_met_doubt || place.is_some_and(is_doubtful);
+            }
+            Doubts::PutOff(indices) if place.is_some_and(is_doubtful) => {
+                indices.push(index);
+                return true;
+            }
+            Doubts::PutOff(_) => {}
+            Doubts::Noted(indices) => indices.push(index),
+        }
+        false
+    }
+
+    /// Follows the words that were put off, and returns the blocks that only they lead to.
+    fn in_doubt(mut self) -> Vec<LostBlock> {
+        let mut found = Vec::new();
+        let Doubts::PutOff(heads) = std::mem::replace(&mut self.doubts, Doubts::Trusted) else {
+            return found;
+        };
+        for head in heads {
+            if self.blocks[head] != Held::No {
+                continue;
+            }
+            self.blocks[head] = Held::Surely;
+            self.pending.push(head);
+            self.doubts = Doubts::Noted(vec![head]);
+            self.follow_pending();
+            let stack = self.scan.blocks[head].1.stack;
+            if let Doubts::Noted(indices) = &self.doubts {
+                found.extend(indices.iter().map(|&it| self.doubtful_block(it, stack)));
+            }
+        }
+        found
+    }
+
+    fn doubtful_block(&self, index: usize, stack: StackIndex) -> LostBlock {
+        let mut block = self.scan.blocks[index].1;
+        block.stack = stack;
+        LostBlock {
+            block,
+            leak: None,
+            holders: Holders::default(),
+        }
+    }
+
     /// Marks what the pointer points into. `place` is where the pointer is stored, if that is in
     /// memory.
     fn follow(&mut self, place: Option<u64>, pointer: u64) {
@@ -207,6 +310,9 @@ impl<'a> Marks<'a> {
                 continue;
             }
             let held = self.hold_by(place, pointer, index);
+            if before == Held::No && held != Held::No && self.puts_off(place, pointer, index) {
+                continue;
+            }
             if held == Held::Inwardly {
                 self.inward.extend(place.map(|place| (place, pointer)));
             }
@@ -292,7 +398,7 @@ impl<'a> Marks<'a> {
         for ((index, leak), holders) in lost.into_iter().zip(leaks).zip(holders(&stacks, &edges)) {
             found.push(LostBlock {
                 block: scan.blocks[index].1,
-                leak,
+                leak: Some(leak),
                 holders,
             });
         }
@@ -300,7 +406,7 @@ impl<'a> Marks<'a> {
             if !reached {
                 found.push(LostBlock {
                     block,
-                    leak: Leak::Direct,
+                    leak: Some(Leak::Direct),
                     holders: Holders::default(),
                 });
             }
@@ -333,7 +439,7 @@ mod tests {
             }
             let kind = |n| if edges.iter().any(|&(from, to)| to == n && from != Some(n)) { Leak::Indirect } else { Leak::Direct };
             let lost = blocks.iter().enumerate().filter(|&(n, _)| !reached[n]);
-            let expected: Vec<_> = lost.map(|(n, &(_, block))| (block, kind(n))).collect();
+            let expected: Vec<_> = lost.map(|(n, &(_, block))| (block, Some(kind(n)))).collect();
             let found = lost_blocks(Scan::of_words(blocks.clone(), &words));
             prop_assert_eq!(found.into_iter().map(|lost| (lost.block, lost.leak)).collect::<Vec<_>>(), expected);
         }

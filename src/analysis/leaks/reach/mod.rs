@@ -2,7 +2,8 @@
 //!
 //! A `Scan` copies whatever might be a pointer out of a paused process, and notes which memory is
 //! dead. The rest waits until the process runs again. Every doubt is settled in favour of the
-//! block: to miss a leak is better than to blame a block that is in use.
+//! block: to miss a leak is better than to blame a block that is in use. But a block that only a
+//! doubtful word keeps is told apart, so that no gate vouches for it.
 
 mod evidence;
 mod exited_threads;

@@ -11,8 +11,7 @@ use crate::analysis::leaks::{Block, Heap};
 use crate::analysis::stacks::StackIndex;
 use crate::analysis::thread_stacks::{Revival, ThreadStacks, Unused};
 use crate::analysis::threads::words_around;
-use crate::arch::as_bytes;
-use crate::arch::descriptor;
+use crate::arch::{GENERAL_WORDS, as_bytes, descriptor};
 use crate::image::{
     self, BYTES_PER_READ, Memory, Page, PageMap, ProcessImage, ThreadState, WordReader,
 };
@@ -40,6 +39,8 @@ pub struct Scan {
     pub(super) pointers: Pointers,
     /// Roots that are in registers, or were left with the kernel.
     pub(super) outside_memory: Vec<u64>,
+    /// Roots too, but a vector register keeps whatever was last copied through it.
+    pub(super) in_vectors: Vec<u64>,
     /// Not roots: freed memory, the allocator's own, and what is left of threads that have exited.
     pub(super) dead: RangeSet<u64>,
     /// Sorted.
@@ -194,7 +195,17 @@ impl Scan {
                 .as_ref()
                 .is_none_or(|unused| unused.revival != Revival::Never)
             {
-                self.outside_memory.extend(stacks.live_registers(state));
+                let live = stacks.live_registers(state);
+                // A thread that waits in the C library has only those that a call keeps.
+                let has_vectors = std::ptr::eq(live, &state.words[..]);
+                let general = if has_vectors {
+                    GENERAL_WORDS
+                } else {
+                    live.len()
+                };
+                let (vectors, others) = live.split_at(live.len().saturating_sub(general));
+                self.in_vectors.extend(vectors);
+                self.outside_memory.extend(others);
             }
             self.unused_stacks
                 .extend(unused.filter(|unused| !unused.range.is_empty()));

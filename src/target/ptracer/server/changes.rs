@@ -198,7 +198,7 @@ impl Server {
             }
             self.stop_threads(pid, SLOW);
         }
-        bail!("none of its threads is at a place from which it can map the stub; try again")
+        bail!(Failure::NoThread)
     }
 
     fn send_through(&mut self, tid: i32, boot: &Boot, spare: u64) -> Result<()> {

@@ -11,7 +11,7 @@ use super::waits::Wait;
 use super::{Deadlines, handover, patching, transfers};
 use crate::arch::Registers;
 use crate::image::ThreadState;
-use crate::target::{is_alive, is_frozen, mappings, monotonic_time};
+use crate::target::{is_alive, is_frozen, mappings_of_stopped, monotonic_time};
 use crate::text::from_bytes;
 use anyhow::Result;
 use changes::{LONGEST_STOPPING, SLOW};
@@ -87,6 +87,7 @@ pub fn run(tool: UnixStream, patience: Duration, deadlines: Box<dyn Deadlines>) 
                 .flatten()
                 .collect(),
         )?;
+        super::dead_man::start();
         Server::new(tool, patience, deadlines)?.serve();
         Ok(())
     }));
@@ -360,6 +361,9 @@ impl Server {
                 })
                 .at_birth |= reason == Reason::Born;
         }
+        if reason == Reason::NewCode {
+            self.tracees.guard_new_code(pid, tid);
+        }
         // The tool would have seen that it needs ptrace for itself.
         let must_release = matches!(reason, Reason::NewCode | Reason::Loaded)
             && !self.tracees.is_scanned(pid)
@@ -473,7 +477,11 @@ impl Server {
                 address,
                 count,
             } => return Some(Reply::Peeked(ptrace::peek(tid, address, count))),
-            Order::Guard { pid, breakpoints } => self.tracees.guard(pid, breakpoints),
+            Order::Guard { pid, breakpoints } => {
+                self.tracees.guard(pid, breakpoints);
+                return Some(Reply::Guarded);
+            }
+            Order::Release { pid } => self.tracees.release(pid),
             Order::RunRoutine { pid, boot } => {
                 return Some(self.change(pid, Some(boot.program), |server| {
                     server.run_routine(pid, &boot)
@@ -535,7 +543,7 @@ fn has_sanitizer(pid: i32) -> bool {
             .iter()
             .any(|name| path.contains(name))
     };
-    mappings(pid)
+    mappings_of_stopped(pid)
         .unwrap_or_default()
         .iter()
         .any(|mapping| is_sanitizer(&from_bytes(&mapping.path)))
@@ -543,15 +551,11 @@ fn has_sanitizer(pid: i32) -> bool {
 
 fn read_thread(tid: i32) -> Thread {
     let thread = Pid::from_raw(tid);
-    let state = Registers::of(thread).map(|registers| {
-        let mut words = registers.words(thread);
-        words.retain(|&word| word != 0);
-        ThreadState {
-            cursor: registers.cursor(),
-            thread_pointer: registers.thread_pointer(),
-            words,
-            words_across_call: registers.words_across_call(thread),
-        }
+    let state = Registers::of(thread).map(|registers| ThreadState {
+        cursor: registers.cursor(),
+        thread_pointer: registers.thread_pointer(),
+        words: registers.words(thread),
+        words_across_call: registers.words_across_call(thread),
     });
     Thread {
         tid,

@@ -10,7 +10,7 @@ use super::ptrace;
 use super::transfers::Transfer;
 use super::waits::{Deadlines, Wait};
 use crate::arch::{self, CallWatch, Registers};
-use crate::target::{Status, is_alive, live_thread, mappings, threads, tracer_of};
+use crate::target::{Status, is_alive, live_thread, mappings_of_stopped, threads, tracer_of};
 use anyhow::{Result, bail};
 use foldhash::{HashMap, HashSet};
 use nix::errno::Errno;
@@ -73,7 +73,11 @@ struct Process {
     /// Each thread is detached at its next stop.
     released: bool,
     exiting: bool,
+    /// The thread that was last found to be in an exec.
+    in_exec: Option<i32>,
     breakpoints: Vec<Breakpoint>,
+    /// One for each place in a file at which it has ever had a breakpoint. A probe outlasts an exec.
+    probed: Vec<Breakpoint>,
 }
 
 impl Process {
@@ -85,7 +89,9 @@ impl Process {
             paused: false,
             released: false,
             exiting: false,
+            in_exec: None,
             breakpoints: Vec::new(),
+            probed: Vec::new(),
         }
     }
 }
@@ -300,12 +306,12 @@ impl Tracees {
         tracee.awaits_tool = false;
         match then {
             Then::Run => {}
-            Then::StopWhenLoaded => {
+            Then::StopWhenLoaded { is_in_loader } => {
                 match (&mut tracee.loading, Registers::of(Pid::from_raw(tid))) {
                     (Some(loading), _) => loading.is_awaited = true,
                     (None, Some(at)) => {
                         tracee.loading = Some(Loading {
-                            loader: loader_at(tid, at.ip()),
+                            loader: loader_at(tid, at.ip(), is_in_loader),
                             is_awaited: true,
                         })
                     }
@@ -441,7 +447,20 @@ impl Tracees {
         process
             .breakpoints
             .retain(|known| !breakpoints.iter().any(|new| new.address == known.address));
+        for new in &breakpoints {
+            if !process.probed.iter().any(|known| known.is_same_probe(new)) {
+                process.probed.push(*new);
+            }
+        }
         process.breakpoints.extend(breakpoints);
+    }
+
+    /// For new code that the tool has not looked at. The kernel puts the breakpoints back into a
+    /// file that was probed before.
+    pub fn guard_new_code(&mut self, pid: i32, tid: i32) {
+        if let Some(process) = self.processes.get(&pid) {
+            self.guard(pid, breakpoints::where_mapped(tid, &process.probed));
+        }
     }
 
     /// Prepares for the ptracer's exit, at which the kernel detaches the threads that run without
@@ -474,8 +493,8 @@ fn detaching_breaks_call(tid: i32) -> bool {
 }
 
 /// musl's loader is its whole C library, so there is nothing to wait for.
-fn loader_at(tid: i32, ip: u64) -> Range<u64> {
-    let mapping = mappings(tid)
+fn loader_at(tid: i32, ip: u64, is_known: bool) -> Range<u64> {
+    let mapping = mappings_of_stopped(tid)
         .unwrap_or_default()
         .into_iter()
         .find(|mapping| mapping.range.contains(&ip));
@@ -484,7 +503,7 @@ fn loader_at(tid: i32, ip: u64) -> Range<u64> {
         name.starts_with(b"ld-") && !name.starts_with(b"ld-musl")
     };
     mapping
-        .filter(|mapping| is_loader(&mapping.path))
+        .filter(|mapping| is_known || is_loader(&mapping.path))
         .map(|mapping| mapping.range)
         .unwrap_or_default()
 }

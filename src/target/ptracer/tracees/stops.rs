@@ -211,7 +211,7 @@ impl Tracees {
         let both = signal_bit(libc::SIGURG) | signal_bit(libc::SIGWINCH);
         let must_step = ptrace::blocked_signals(pid)? & both == both;
         let loading = must_step.then(|| Loading {
-            loader: loader_at(pid, registers.ip()),
+            loader: loader_at(pid, registers.ip(), false),
             is_awaited: false,
         });
         self.threads.get_mut(&pid)?.loading = loading;
@@ -226,10 +226,17 @@ impl Tracees {
         }
         let others = || process.threads.iter().filter(|&&other| other != tid);
         let is_alone = registers.syscall() == Some(libc::SYS_exit) && others().next().is_some();
-        if is_alone
-            || (registers.syscall() != Some(libc::SYS_exit_group)
-                && others().any(|&other| is_in_exec(other)))
-        {
+        // An exec ends every other thread, and to search anew for each would be quadratic.
+        let may_be_killed = !is_alone && registers.syscall() != Some(libc::SYS_exit_group);
+        let likeliest = process
+            .in_exec
+            .filter(|&it| it != tid && process.threads.contains(&it));
+        let mut candidates = likeliest.into_iter().chain(others().copied());
+        let in_exec = may_be_killed
+            .then(|| candidates.find(|&it| is_in_exec(it)))
+            .flatten();
+        if is_alone || in_exec.is_some() {
+            process.in_exec = in_exec;
             // Probes can depend on the first thread, or on the one that has taken its place.
             let matters = !process.threads.contains(&pid) || tid == pid;
             process.threads.remove(&tid);

@@ -73,8 +73,8 @@ impl DebugDirArgs {
 
 #[derive(Args, Default)]
 pub struct HoldArgs {
-    /// Use no ptrace, for a target that needs it itself; a new process then runs a while before its
-    /// probes are in
+    /// Use no ptrace, for a target that needs it itself; a new process then runs
+    /// a while before its probes are in, and one that copies its probed code can die
     #[arg(long, help_heading = TARGETS)]
     no_hold: bool,
     /// The longest that a held process waits for the tool [default: MEMTAP_MAX_HOLD, or 200ms]
@@ -83,6 +83,15 @@ pub struct HoldArgs {
 }
 
 impl HoldArgs {
+    /// The option that was given, if one was.
+    pub fn given(&self) -> Option<&'static str> {
+        if self.no_hold {
+            Some("--no-hold")
+        } else {
+            self.max_hold.map(|_| "--max-hold")
+        }
+    }
+
     /// Returns whether a target may be held.
     pub fn apply(&self, run: &mut Run) -> Result<bool> {
         // clap would take the variable for the option itself, and refuse it wherever the option has

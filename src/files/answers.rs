@@ -1,0 +1,251 @@
+//! Keeps the tool away from a FUSE or network file system that no longer answers.
+//!
+//! A thread that waits for such a file system may not even be killable, and then the tool could
+//! never exit. So the first question is put by a child process, which can be left behind. Even to
+//! close a file there waits for the answer, so that too is left to a child.
+
+use crate::sync::lock;
+use foldhash::HashMap;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{Error, ErrorKind, Read, Result, Seek, SeekFrom};
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::sync::{LazyLock, Mutex, Once};
+use std::time::{Duration, Instant};
+
+/// A file system that takes longer than this is taken to be silent, until it does answer.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// How long an answer is trusted.
+const FRESH: Duration = Duration::from_millis(100);
+
+/// The kinds that have no device of their own, and no server either.
+const LOCAL_KINDS: [&str; 9] = [
+    "btrfs",
+    "devtmpfs",
+    "hugetlbfs",
+    "overlay",
+    "proc",
+    "ramfs",
+    "rootfs",
+    "tmpfs",
+    "zfs",
+];
+/// The same, as `statfs` gives them.
+const LOCAL_MAGICS: [u32; 7] = [
+    0x9123_683e,
+    0x9584_58f6,
+    0x794c_7630,
+    0x9fa0,
+    0x8584_58f6,
+    0x0102_1994,
+    0x2fc1_2fc1,
+];
+
+/// One mount of a file system that has no device.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Mount {
+    id: u64,
+    minor: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Health {
+    Local,
+    Answered(Instant),
+    /// This child is waiting for the answer.
+    Asked(Pid, Instant),
+}
+
+static MOUNTS: LazyLock<Mutex<HashMap<Mount, Health>>> = LazyLock::new(Mutex::default);
+
+/// What the kernel knows of the file without asking its file system.
+fn cached_facts(descriptor: RawFd) -> Option<libc::statx> {
+    // SAFETY: all zeros are a `statx`, and the kernel writes no more than one.
+    unsafe {
+        let mut facts: libc::statx = std::mem::zeroed();
+        let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
+        let wanted = libc::STATX_TYPE | libc::STATX_MNT_ID;
+        (libc::statx(descriptor, c"".as_ptr(), flags, wanted, &mut facts) == 0).then_some(facts)
+    }
+}
+
+fn mount_of(descriptor: RawFd) -> Option<Mount> {
+    let facts = cached_facts(descriptor).filter(|facts| facts.stx_dev_major == 0)?;
+    Some(Mount {
+        id: facts.stx_mnt_id,
+        minor: facts.stx_dev_minor,
+    })
+}
+
+/// Whether the file is on a disk of this machine.
+pub fn is_on_disk(descriptor: RawFd) -> bool {
+    cached_facts(descriptor).is_some_and(|facts| facts.stx_dev_major != 0)
+}
+
+fn is_listed_as_local(mount: Mount) -> bool {
+    let listed = procfs::process::Process::myself().and_then(|own| own.mountinfo());
+    let is_it = |it: procfs::process::MountInfo| {
+        it.mnt_id as u64 == mount.id && LOCAL_KINDS.contains(&&*it.fs_type)
+    };
+    listed.is_ok_and(|mounts| mounts.into_iter().any(is_it))
+}
+
+/// Starts a child that shares our descriptors, and sends no signal when it ends. `work` may neither
+/// allocate nor lock, and returns the child's status.
+fn start_child(work: impl FnOnce() -> i32) -> Option<Pid> {
+    // SAFETY: the child has a copy of the memory, as after a fork, and never returns.
+    unsafe {
+        match libc::syscall(libc::SYS_clone, libc::CLONE_FILES, 0, 0, 0, 0) {
+            0 => libc::_exit(work()),
+            pid => (pid > 0).then(|| Pid::from_raw(pid as i32)),
+        }
+    }
+}
+
+/// The child's status is whether the file system is local.
+fn ask(file: &File) -> Option<Pid> {
+    // `/proc` may be of another PID namespace.
+    let own = std::fs::read_link("/proc/self").ok()?;
+    let path = CString::new(format!("/proc/{}/fd/{}", own.display(), file.as_raw_fd())).ok()?;
+    // SAFETY: the pointers are to locals. The child drops the descriptors without closing them.
+    start_child(|| unsafe {
+        let flags = libc::CLOSE_RANGE_UNSHARE;
+        libc::syscall(libc::SYS_close_range, 0, u32::MAX, flags);
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+        let mut facts: libc::statfs = std::mem::zeroed();
+        libc::statfs(path.as_ptr(), &mut facts);
+        LOCAL_MAGICS.contains(&(facts.f_type as u32)).into()
+    })
+}
+
+/// None as long as the child waits.
+fn answer_of(child: Pid) -> Option<Health> {
+    match waitpid(child, Some(WaitPidFlag::WNOHANG | WaitPidFlag::__WALL)) {
+        Ok(WaitStatus::StillAlive) => None,
+        Ok(WaitStatus::Exited(_, 1)) => Some(Health::Local),
+        _ => Some(Health::Answered(Instant::now())),
+    }
+}
+
+/// Fails if the file's file system does not answer. Returns whether it has a server at all. The file
+/// may be open for its path only.
+pub fn check(file: &File) -> Result<bool> {
+    let Some(mount) = mount_of(file.as_raw_fd()) else {
+        return Ok(false);
+    };
+    let mut mounts = lock(&MOUNTS);
+    let mut health = match mounts.get(&mount) {
+        None if is_listed_as_local(mount) => Health::Local,
+        Some(&Health::Answered(time)) if time.elapsed() < FRESH => return Ok(true),
+        None | Some(Health::Answered(_)) => match ask(file) {
+            Some(child) => Health::Asked(child, Instant::now()),
+            None => return Ok(true),
+        },
+        Some(&known) => known,
+    };
+    while let Health::Asked(child, since) = health {
+        // A child that is only waiting for a processor says nothing about the file system.
+        let is_asleep = || crate::task::stat(child.as_raw()).is_none_or(|it| it.state != 'R');
+        let is_late = since.elapsed() > PATIENCE && is_asleep();
+        match answer_of(child) {
+            Some(answer) => health = answer,
+            None if is_late => break,
+            None => std::thread::sleep(Duration::from_micros(200)),
+        }
+    }
+    mounts.insert(mount, health);
+    match health {
+        Health::Local => Ok(false),
+        Health::Answered(_) => Ok(true),
+        Health::Asked(..) => Err(Error::new(
+            ErrorKind::TimedOut,
+            "its file system does not answer",
+        )),
+    }
+}
+
+/// Lets the process exit without closing its files. A child keeps them, and closes them afterwards,
+/// but first all that someone may be waiting for: pipes, sockets and probes.
+pub fn leave_closing_to_child() {
+    const MOST_DESCRIPTORS: RawFd = 1 << 20;
+    static STARTED: Once = Once::new();
+    // SAFETY: the pointer is to a local, and what the child closes has no other user by then.
+    STARTED.call_once(|| unsafe {
+        let parent = libc::syscall(libc::SYS_pidfd_open, std::process::id(), 0) as RawFd;
+        if parent < 0 {
+            return;
+        }
+        start_child(|| {
+            libc::setsid();
+            let mut exit = libc::pollfd {
+                fd: parent,
+                events: libc::POLLIN,
+                revents: 0,
+            };
+            while libc::poll(&mut exit, 1, -1) != 1 {}
+            for descriptor in 0..MOST_DESCRIPTORS {
+                let is_regular =
+                    |it: libc::statx| u32::from(it.stx_mode) & libc::S_IFMT == libc::S_IFREG;
+                if cached_facts(descriptor).is_some_and(|it| !is_regular(it)) {
+                    libc::close(descriptor);
+                }
+            }
+            0
+        });
+    });
+}
+
+/// A file of a target's that stays open for long, during which its file system may fall silent.
+pub struct KeptFile {
+    /// None only while it is dropped.
+    file: Option<File>,
+    has_server: bool,
+}
+
+impl KeptFile {
+    pub fn new(file: File) -> Self {
+        Self {
+            has_server: check(&file).unwrap_or(true),
+            file: Some(file),
+        }
+    }
+
+    /// Call it before a read that comes long after the last.
+    pub fn check(&self) -> Result<()> {
+        if self.has_server {
+            check(self)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::ops::Deref for KeptFile {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        self.file.as_ref().expect("it is open until it is dropped")
+    }
+}
+
+impl Read for &KeptFile {
+    fn read(&mut self, bytes: &mut [u8]) -> Result<usize> {
+        (&***self).read(bytes)
+    }
+}
+
+impl Seek for &KeptFile {
+    fn seek(&mut self, place: SeekFrom) -> Result<u64> {
+        (&***self).seek(place)
+    }
+}
+
+impl Drop for KeptFile {
+    fn drop(&mut self) {
+        if self.check().is_err() {
+            leave_closing_to_child();
+            self.file.take().map(File::into_raw_fd);
+        }
+    }
+}

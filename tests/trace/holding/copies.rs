@@ -1,0 +1,103 @@
+//! A probed process is held, whatever it seems able to do.
+
+use crate::common::*;
+use nix::sys::signal::Signal;
+
+#[test]
+fn a_program_that_shows_no_sign_of_copying_its_code_survives_the_copy() {
+    for scenario in ["copies", "loads_a_copier @copying.so", "execs_a_copier"] {
+        attached("mem-leak --fail-over 1M", &format!("@copying {scenario}"))
+            .fails(1, "has moved its code");
+    }
+}
+
+#[test]
+fn a_copy_after_an_exec_is_repaired_even_if_the_tool_is_stopped() {
+    let target = Gated::start("@copying execs_a_copier");
+    let tool = tracer(&format!("mem-leak --max-hold 50ms -p {}", target.pid()));
+    tool.signal(Signal::SIGSTOP);
+    target.finish();
+}
+
+#[test]
+fn a_copier_that_cannot_be_held_gets_no_breakpoints() {
+    let sanitized = Gated::start("env ASAN_OPTIONS=exitcode=0 @delicate-asan moves_its_library");
+    sh(&format!("mem-leak -p {}", sanitized.pid())).fails(1, "uses ptrace itself");
+    assert_eq!(patched_bytes(sanitized.pid()), 0);
+    sanitized.finish();
+
+    let target = Gated::start("@copying copies");
+    let _first = tracer(&format!("mem-leak -p {}", target.pid()));
+    sh(&format!("mem-leak -p {}", target.pid()))
+        .fails(1, "already holds it")
+        .fails(1, "copying can move code");
+    target.finish();
+}
+
+#[test]
+fn a_second_tool_takes_hold_when_the_first_has_gone() {
+    let target = Gated::start("@heap-glibc family");
+    let line = format!("mem-leak -f json -p {}", target.pid());
+    let first = tracer(&line);
+    let first_ptracer = proc_field(target.pid(), "TracerPid");
+    let second = tracer(&line);
+    first.interrupt().ok();
+    until("the second holds it", || {
+        !["0", &first_ptracer].contains(&&*proc_field(target.pid(), "TracerPid"))
+    });
+    target.finish();
+    assert_eq!(second.finish().report().totals(), (5624, 7));
+}
+
+#[test]
+fn the_trace_ends_if_its_ptracer_dies() {
+    let target = Gated::start("@copying copies");
+    let tool = tracer(&format!("mem-leak -p {}", target.pid()));
+    let ptracer = proc_field(target.pid(), "TracerPid").parse().unwrap();
+    assert!(ptracer > 0);
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(ptracer), Signal::SIGKILL).unwrap();
+    tool.finish().fails(1, "has died");
+    assert_eq!(patched_bytes(target.pid()), 0);
+    target.finish();
+}
+
+#[test]
+fn a_process_that_leaves_the_selection_is_let_go_without_its_breakpoints() {
+    let cgroup = Cgroup::new("left");
+    let elsewhere = Cgroup::new("entered");
+    let target = Gated::start("@copying copies");
+    cgroup.add(target.pid());
+    let _tool = tracer(&format!("mem-leak --cgroup {}", cgroup.0));
+    assert_ne!(proc_field(target.pid(), "TracerPid"), "0");
+    elsewhere.add(target.pid());
+    until("it is let go", || {
+        proc_field(target.pid(), "TracerPid") == "0"
+    });
+    target.finish();
+}
+
+#[test]
+fn options_about_holding_are_refused_by_a_trace_that_holds_nothing() {
+    for option in ["--no-hold", "--max-hold 1s"] {
+        for source in ["syscalls", "faults"] {
+            sh(&format!(
+                "malloc-stacks --source {source} {option} -d 1ms --name nobody-has-it"
+            ))
+            .fails(2, "holds no process");
+        }
+    }
+}
+
+#[test]
+fn a_loader_is_known_under_any_name() {
+    let mappings = procfs::process::Process::myself().unwrap().maps().unwrap();
+    let loader = mappings.into_iter().find_map(|it| match it.pathname {
+        procfs::process::MMapPath::Path(path) if path.to_str()?.contains("/ld-") => Some(path),
+        _ => None,
+    });
+    let dir = scratch();
+    let renamed = path_in(&dir, "starter");
+    sh(&format!("cp {} {renamed}", loader.unwrap().display())).ok();
+    let report = sh(&format!("mem-leak -f json -- {renamed} @heap-glibc family")).report();
+    assert_eq!(report.lossless().under("family"), (5624, 7));
+}

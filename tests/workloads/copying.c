@@ -1,0 +1,57 @@
+/* A program that replaces the C library's code by a copy, and shows no sign of that in what it imports. */
+#include "work.h"
+#include <dlfcn.h>
+#include <link.h>
+
+static long raw_call(long number, long a, long b, long c, long d, long e)
+{
+#ifdef __aarch64__
+	register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b;
+	register long x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e;
+
+	__asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4) : "memory");
+	return x0;
+#else
+	register long r10 __asm__("r10") = d, r8 __asm__("r8") = e;
+
+	__asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8) : "rcx", "r11", "memory");
+	return number;
+#endif
+}
+
+static int copy_if_libc(struct dl_phdr_info *file, size_t size, void *unused)
+{
+	for (int i = 0; i < file->dlpi_phnum && strstr(file->dlpi_name, "/libc."); i++) {
+		const ElfW(Phdr) *segment = &file->dlpi_phdr[i];
+		long start = (file->dlpi_addr + segment->p_vaddr) & -PAGE;
+		long bytes = (file->dlpi_addr + segment->p_vaddr + segment->p_memsz - start + PAGE - 1) & -PAGE;
+		char *copy;
+
+		if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_X))
+			continue;
+		copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		memcpy(copy, (void *)start, bytes);
+		CHECK(!raw_call(SYS_mprotect, (long)copy, bytes, PROT_READ | PROT_EXEC, 0, 0));
+		CHECK(raw_call(SYS_mremap, (long)copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
+		return 1;
+	}
+	return 0;
+}
+
+#ifdef AS_LIBRARY
+__attribute__((constructor))
+#endif
+static void copies(void)
+{
+	CHECK(dl_iterate_phdr(copy_if_libc, NULL));
+	free(KEEP(malloc(100)));
+}
+
+#ifndef AS_LIBRARY
+/* args[0] is this file, built as a library. */
+static void loads_a_copier(void) { CHECK(dlopen(args[0], RTLD_NOW)); }
+
+static void execs_a_copier(void) { CHECK(!execle("/proc/self/exe", "copying", "copies", NULL, (char *[]){ NULL })); }
+
+SCENARIOS(S(copies), S(loads_a_copier), S(execs_a_copier))
+#endif
