@@ -87,8 +87,7 @@ pub fn judge(
     } else if let Some(doubt) = &doubt {
         (
             doubt.as_str(),
-            "JSON lists their stacks under `doubtful`; --suppress those that are in use, or run \
-             the test on jemalloc, which leaves no links in its blocks",
+            "JSON lists their stacks under `doubtful`; --suppress those that are in use",
         )
     } else {
         return Ok(());

@@ -190,23 +190,6 @@ FRAME void owners(void)
 	}
 }
 
-FRAME void *makes_the_holder(void) { return KEEP(malloc(400)); }
-FRAME void makes_the_leak(void) { *(void **)KEEP(malloc(400)) = KEEP(calloc(1, 3000)); }
-
-/* The holder is never written, unless args[0] is set, so it keeps the link to the next block. That one leaks. */
-FRAME void first_link(void)
-{
-	void *one = KEEP(malloc(400)), *other = KEEP(malloc(400));
-
-	free(one);
-	free(other);
-	held[0] = makes_the_holder();
-	makes_the_leak();
-	if (args[0])
-		memset(held[0], 0, 400);
-	scrub();
-}
-
 FRAME uintptr_t hidden_block(void) { return ~(uintptr_t)calloc(1, 805); }
 
 static void *spin_with_vector(void *unused)
@@ -234,5 +217,5 @@ FRAME void in_a_vector(void)
 		usleep(1000);
 }
 
-SCENARIOS(S(first_link), S(in_a_vector), S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
+SCENARIOS(S(in_a_vector), S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
 	  S(own_thread_stack), S(in_old_heap), S(records), S(owners))

@@ -60,6 +60,12 @@ impl Inward {
         pointer != target.0 && range_of(target).contains(&pointer) && is_in_heap()
     }
 
+    /// Whether there is more than a shape to say that it is a link. If it is not ignored, it is in
+    /// doubt. A shape alone is no reason for that, since clean programs are full of such words.
+    pub fn is_backed(&self) -> bool {
+        self.evidence.is_backed
+    }
+
     pub fn new(scan: &Scan, place: u64, pointer: u64, target: &Placed) -> Self {
         let holder = index_containing(&scan.blocks, place).map(|index| &scan.blocks[index]);
         let word = evidence::Word {
@@ -185,15 +191,6 @@ impl Census {
         self.by_target.contains_key(&stack)
     }
 
-    /// For a pointer that is not stale: whether it has marks of a link all the same. Where many
-    /// of one stack's blocks are held by words that have only a link's shape, those are the
-    /// program's records.
-    pub fn is_doubtful(&self, pointer: &Inward) -> bool {
-        let Evidence { is_backed, count } = pointer.evidence;
-        let tally = self.by_target.get(&pointer.target);
-        is_backed || (count >= 2 && tally.is_none_or(|tally| tally.links < MANY_LINKS))
-    }
-
     pub fn is_stale(&self, pointer: &Inward) -> bool {
         let Evidence { is_backed, count } = pointer.evidence;
         // Real pointers are backed only by chance, so of those from one stack to another only a few
@@ -249,22 +246,4 @@ pub fn is_in_old_batch(scan: &Scan, place: u64, pointer: u64, target: &Placed) -
         && scan.origin(target.1).links == Links::Single
         && scan.batch_tables.contains(&place)
         && is_beside_another()
-}
-
-/// Whether the word may be the link from a block to the one that was handed out after it, left
-/// because the program has not written all of its first word. A program's own pointer there has the
-/// same value, so this is never enough to blame a block. Blocks of one stack are taken for a list.
-pub fn may_be_first_link(scan: &Scan, place: u64, &(_, target): &Placed) -> bool {
-    if !scan.origin(target).links_plainly {
-        return false;
-    }
-    let Ok(index) = scan.blocks.binary_search_by_key(&place, |it| it.0) else {
-        return false;
-    };
-    let holder = scan.blocks[index].1;
-    // The sizes of one class differ by no more than this.
-    let widest_class = holder.size().min(target.size()) / 4 + 16;
-    holder.stack != target.stack
-        && holder.born <= target.born
-        && holder.size().abs_diff(target.size()) < widest_class
 }

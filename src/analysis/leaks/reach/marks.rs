@@ -1,7 +1,7 @@
 //! Marks what can be reached, as LeakSanitizer does: conservatively, with interior pointers.
 
 use super::holders::{Holders, holders};
-use super::links::{Census, Inward, is_in_old_batch, may_be_first_link};
+use super::links::{Census, Inward, is_in_old_batch};
 use super::pointers::untagged;
 use super::scan::Scan;
 use super::{Block, index_containing, range_of};
@@ -246,11 +246,8 @@ impl<'a> Marks<'a> {
         let scan = self.scan;
         let target = &scan.blocks[index];
         let is_doubtful = |place: u64| {
-            may_be_first_link(scan, place, target)
-                || (Inward::is(scan, place, pointer, target)
-                    && self
-                        .census
-                        .is_doubtful(&Inward::new(scan, place, pointer, target)))
+            Inward::is(scan, place, pointer, target)
+                && Inward::new(scan, place, pointer, target).is_backed()
         };
         match &mut self.doubts {
             Doubts::Trusted => {

@@ -11,27 +11,19 @@ use std::ops::Range;
 pub struct Origin {
     pub allocator: Option<&'static str>,
     pub links: Links,
-    /// Its allocator leaves the plain address of the next free block in a block's first word.
-    pub links_plainly: bool,
     /// It is from C++'s `new[]`, or from a `new` that cannot be told from that.
     pub may_be_array: bool,
     /// The allocator has taken it for itself.
     pub is_allocators: bool,
 }
 
-/// Remembers what it has found in each file, since that takes a pass over the symbols.
+/// Remembers each file's `array_functions`, since to find them takes a pass over its symbols.
 #[derive(Default)]
-pub struct Origins {
-    array_functions: HashMap<Region, Vec<Range<u64>>>,
-    is_old_glibc: HashMap<Region, bool>,
-}
+pub struct Origins(HashMap<Region, Vec<Range<u64>>>);
 
 impl Origins {
     pub fn keep_only(&mut self, objects: &Objects) {
-        self.array_functions
-            .retain(|file, _| objects.contains_key(file));
-        self.is_old_glibc
-            .retain(|file, _| objects.contains_key(file));
+        self.0.retain(|file, _| objects.contains_key(file));
     }
 
     pub fn of(&mut self, stack: StackIndex, stacks: &StackStore, objects: &Objects) -> Origin {
@@ -45,29 +37,14 @@ impl Origins {
             .iter()
             .take(2)
             .any(|frame| self.serves_arrays(frame, objects));
-        let links = allocator
-            .and_then(allocators::named)
-            .map_or(Links::None, |allocator| allocator.links());
-        let links_plainly = match links {
-            Links::None => false,
-            Links::Single => true,
-            Links::Paired => self.is_old_glibc(&frames[0], objects),
-        };
         Origin {
             allocator,
-            links,
-            links_plainly,
+            links: allocator
+                .and_then(allocators::named)
+                .map_or(Links::None, |allocator| allocator.links()),
             may_be_array,
             is_allocators: is_allocators(frames, objects),
         }
-    }
-
-    /// glibc scrambles the links of its small blocks from 2.32, which also brought this function.
-    fn is_old_glibc(&mut self, frame: &RawFrame, objects: &Objects) -> bool {
-        *self.is_old_glibc.entry(frame.region).or_insert_with(|| {
-            let image = objects.get(&frame.region).and_then(|it| it.image.as_ref());
-            image.is_some_and(|it| it.symbols.iter().all(|it| it.name != b"__libc_early_init"))
-        })
     }
 
     fn serves_arrays(&mut self, frame: &RawFrame, objects: &Objects) -> bool {
@@ -75,7 +52,7 @@ impl Origins {
             return false;
         };
         let functions = self
-            .array_functions
+            .0
             .entry(frame.region)
             .or_insert_with(|| array_functions(object));
         functions
