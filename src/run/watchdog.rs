@@ -128,8 +128,8 @@ fn awaited_by(tid: i32) -> Option<String> {
 
 fn text_at(tid: i32, address: u64) -> Option<String> {
     let mut bytes = [0; 4096];
-    crate::image::Memory::read_some(&Memory::of(tid).ok()?, address, &mut bytes);
-    Some(from_bytes(until_nul(&bytes)))
+    let read = crate::image::Memory::read_some(&Memory::of(tid).ok()?, address, &mut bytes);
+    Some(from_bytes(until_nul(&bytes[..read])))
 }
 
 fn give_up(what: &str, log: &Log) -> ! {

@@ -23,7 +23,6 @@ pub fn latest_deadline(pid: i32, tid: i32, registers: &Registers) -> Option<Inst
 }
 
 fn of_call(pid: i32, tid: i32, number: i64, arguments: [u64; 6]) -> Option<Duration> {
-    use libc::*;
     let of_socket = |time_out: nix::Result<TimeVal>| {
         let microseconds = u64::try_from(time_out.ok()?.num_microseconds()).ok()?;
         (microseconds > 0).then(|| Duration::from_micros(microseconds))
@@ -37,18 +36,23 @@ fn of_call(pid: i32, tid: i32, number: i64, arguments: [u64; 6]) -> Option<Durat
         of_socket(socket::getsockopt(&file, sockopt::SendTimeout))
     };
     match number {
-        SYS_rt_sigtimedwait => timespec_at(tid, arguments[2]),
-        SYS_semtimedop | SYS_epoll_pwait2 => timespec_at(tid, arguments[3]),
-        SYS_io_getevents | arch::SYS_IO_PGETEVENTS => timespec_at(tid, arguments[4]),
-        SYS_io_uring_enter => of_ring(tid, arguments[3], arguments[4]),
-        SYS_semop => None,
+        libc::SYS_rt_sigtimedwait => timespec_at(tid, arguments[2]),
+        libc::SYS_semtimedop | libc::SYS_epoll_pwait2 => timespec_at(tid, arguments[3]),
+        libc::SYS_io_getevents | arch::SYS_IO_PGETEVENTS => timespec_at(tid, arguments[4]),
+        libc::SYS_io_uring_enter => of_ring(tid, arguments[3], arguments[4]),
+        libc::SYS_semop => None,
         // What is left of these is epoll with milliseconds.
         _ if arch::counts_events(number) => u64::try_from(arguments[3] as i32)
             .ok()
             .map(Duration::from_millis),
-        SYS_splice => receiving(arguments[0]).or_else(|| sending(arguments[2])),
-        SYS_accept | SYS_accept4 | SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg
-        | SYS_recvmmsg => receiving(arguments[0]),
+        libc::SYS_splice => receiving(arguments[0]).or_else(|| sending(arguments[2])),
+        libc::SYS_accept
+        | libc::SYS_accept4
+        | libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_recvmmsg => receiving(arguments[0]),
         _ => sending(arguments[0]),
     }
 }
