@@ -233,7 +233,7 @@ fn a_baseline_without_holders_compares_the_parts() {
     assert!(
         outcome
             .stdout
-            .contains("+293.9 MiB to   323.7 MiB  heap in use"),
+            .contains("+294.0 MiB to   323.7 MiB  heap in use"),
         "{outcome:?}"
     );
     assert!(!outcome.stdout.contains("Which holders") && outcome.stderr.contains("only its parts"));

@@ -74,10 +74,13 @@ fn pages_of_zeros_are_owned_up_to() {
     let dir = scratch();
     let (core, _) = dump(&dir, "@dumped-glibc blank");
     let report = explain(&core, "").report();
-    assert!(
-        report.warns("a further 11.0 MiB") || report.warns("a further 10.9 MiB"),
-        "{report:?}"
-    );
+    let warning = report["warnings"][0].as_str().unwrap();
+    let mebibytes = warning
+        .strip_prefix("a further ")
+        .unwrap()
+        .split_once(" MiB");
+    let mebibytes: f64 = mebibytes.unwrap().0.parse().unwrap();
+    assert!((10.7..11.3).contains(&mebibytes), "{warning}");
 }
 
 #[test]

@@ -196,10 +196,24 @@ fn has_telling_path(step: &Holder, holder: &Holder) -> bool {
     names_member(&step.name, &holder.name) || (step.name.contains("[+") && !has_type(step))
 }
 
+/// None for a buffer, since "9 x char" would be taken for nine bytes.
+fn object_type(step: &Holder) -> Option<&str> {
+    const BYTES: [&str; 6] = [
+        "char",
+        "unsigned char",
+        "signed char",
+        "uint8_t",
+        "u8",
+        "void",
+    ];
+    let class = step.class.as_deref()?;
+    (!BYTES.contains(&class.trim_end_matches("[]"))).then_some(class)
+}
+
 /// What a step's blocks are, and unless `goes_on`, what is under them.
 fn phrase(step: &Holder, goes_on: bool) -> String {
     const LONGEST_TYPE: usize = 44;
-    let own = match (&step.class, step.block_size) {
+    let own = match (object_type(step), step.block_size) {
         (Some(class), _) => format!(
             "{} x {}",
             with_commas(step.own_count),

@@ -18,12 +18,12 @@ const MOST_SEGMENTS: u32 = 1 << 22;
 /// What lies above is the kernel's.
 const ADDRESS_LIMIT: u64 = 1 << 56;
 
-/// How compressed files begin, and the programs that unpack them.
+/// How compressed files begin, and the commands that unpack them.
 const COMPRESSED: [(&[u8], &str); 4] = [
-    (b"\x28\xb5\x2f\xfd", "zstd"),
-    (b"\xfd7zXZ\0", "xz"),
-    (b"\x04\x22\x4d\x18", "lz4"),
-    (b"\x1f\x8b", "gzip"),
+    (b"\x28\xb5\x2f\xfd", "zstd -dc --sparse"),
+    (b"\xfd7zXZ\0", "xz -dc"),
+    (b"\x04\x22\x4d\x18", "lz4 -dc --sparse"),
+    (b"\x1f\x8b", "gzip -dc"),
 ];
 
 /// One of the process's mappings.
@@ -59,13 +59,13 @@ fn check_start(file: &File, path: &Path) -> Result<()> {
     let mut start = [0; 6];
     let read = file.read_at(&mut start, 0)?;
     ensure!(read > 0, "it is empty; `ulimit -c` may have been 0");
-    if let Some((_, program)) = COMPRESSED
+    if let Some((_, command)) = COMPRESSED
         .iter()
         .find(|(magic, _)| start.starts_with(magic))
     {
         let path = path.to_string_lossy();
         bail!(
-            "it is compressed; unpack it with `{program} -dc {} > unpacked.core`",
+            "it is compressed; unpack it with `{command} {} > unpacked.core`",
             shlex::try_quote(&path)?
         );
     }
