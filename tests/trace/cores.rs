@@ -13,12 +13,16 @@ fn dump(dir: &tempfile::TempDir, line: &str) -> (String, Value) {
     target.advance();
     let pid = target.pid();
     let live = sh(&format!("mem-leak --explain --pause -f json -p {pid}")).report();
+    (gcore(dir, pid), live.process(pid).clone())
+}
+
+fn gcore(dir: &tempfile::TempDir, pid: u32) -> String {
     let core = path_in(dir, "core");
     sh(&format!(
         "gdb -nx -batch -readnever -p {pid} -ex 'gcore {core}'"
     ))
     .ok();
-    (core, live.process(pid).clone())
+    core
 }
 
 fn explain(core: &str, options: &str) -> Outcome {
@@ -81,6 +85,16 @@ fn pages_of_zeros_are_owned_up_to() {
         .split_once(" MiB");
     let mebibytes: f64 = mebibytes.unwrap().0.parse().unwrap();
     assert!((10.7..11.3).contains(&mebibytes), "{warning}");
+}
+
+#[test]
+fn what_epoll_may_hold_is_owned_up_to() {
+    let dir = scratch();
+    let target = Running::start(&mut command("@dumped-glibc polling")).wait_for("polling");
+    let pid = target.pid();
+    until("it waits", || proc_field(pid, "State").starts_with('S'));
+    let report = explain(&gcore(&dir, pid), "").report();
+    assert!(report.warns("used epoll"), "{report:?}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 /* Processes to explain from a core file, to explain more than once, and to explain as a family. */
 #include "work.h"
+#include <sys/epoll.h>
 
 #define MIB (1L << 20)
 
@@ -114,4 +115,19 @@ static void family(void)
 	CHECK(read(grown[0], &byte, 1) == 1);
 }
 
-SCENARIOS(S(holders), S(blank), S(secret), S(growing), S(family))
+/* The only pointer to 4 MiB is with epoll, in which it waits until it is killed. */
+static void polling(void)
+{
+	static struct epoll_event event;
+	int events = epoll_create1(0), never[2];
+
+	event.data.ptr = grow(NULL, 4);
+	CHECK(!pipe(never) && !epoll_ctl(events, EPOLL_CTL_ADD, never[0], &event));
+	event.data.ptr = NULL;
+	wipe_stack();
+	say("polling\n");
+	for (;;)
+		epoll_wait(events, &event, 1, -1);
+}
+
+SCENARIOS(S(polling), S(holders), S(blank), S(secret), S(growing), S(family))

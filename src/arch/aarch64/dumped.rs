@@ -29,6 +29,11 @@ pub fn general_words(general: &General) -> Vec<u64> {
     general[..IP].to_vec()
 }
 
+/// For a thread that is in a system call.
+pub fn call_number(general: &General) -> i64 {
+    general[8] as i64
+}
+
 /// If the thread is in a system call: the vector registers' words that an ordinary call would keep,
 /// which are the low halves of v8 to v15.
 pub fn vectors_across_call(

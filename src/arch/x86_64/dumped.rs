@@ -36,6 +36,11 @@ pub fn general_words(general: &General) -> Vec<u64> {
     [&general[..CALL_NUMBER], &others].concat()
 }
 
+/// For a thread that is in a system call.
+pub fn call_number(general: &General) -> i64 {
+    general[CALL_NUMBER] as i64
+}
+
 /// If the thread is in a system call: the vector registers' words that an ordinary call would keep.
 pub fn vectors_across_call(
     general: &General,

@@ -12,7 +12,7 @@ mod tests;
 
 pub use modules::Places;
 
-use crate::arch::dumped;
+use crate::arch::{counts_events, dumped};
 use crate::files::open_regular;
 use crate::image::{
     self, Mapping, Memory, Page, PageStates, ProcessImage, SharedMemory, Summary, ThreadState,
@@ -99,6 +99,14 @@ impl Core {
         self.dump.contents.is_exact
     }
 
+    /// Whether a thread was waiting for events, whose pointers only the kernel has.
+    pub fn waits_for_events(&self) -> bool {
+        let mut threads = self.dump.notes.threads.iter().zip(&*self.threads);
+        threads.any(|(thread, state)| {
+            state.words_across_call.is_some() && counts_events(dumped::call_number(&thread.general))
+        })
+    }
+
     /// Whether it says which files were the program and its libraries.
     pub fn identifies_files(&self) -> bool {
         !self.dump.layout.modules.is_empty()
@@ -157,16 +165,19 @@ impl Dump {
         let length = (end - address).min(bytes.len() as u64) as usize;
         let bytes = &mut bytes[..length];
         if dumped.is_some() {
-            return self
-                .file
-                .read_at(bytes, area.place.start + (address - start))
-                .ok();
+            let offset = area.place.start + (address - start);
+            return self.file.read_exact_at(bytes, offset).ok().map(|()| length);
         }
         match known {
             Some((_, State::OfFile)) => {
                 let file = self.layout.modules[area.module?].file.as_ref()?;
-                file.read_at(bytes, area.mapping.offset + (address - start))
-                    .ok()
+                let read = file.read_at(bytes, area.mapping.offset + (address - start));
+                let read = read.ok().filter(|&read| read > 0)?;
+                // In memory, zeros follow the end of a file to the end of its page.
+                let page_end = (address + read as u64).next_multiple_of(procfs::page_size());
+                let padded = length.min((page_end - address) as usize);
+                bytes[read..padded].fill(0);
+                Some(padded)
             }
             None if area.path.is_empty() => {
                 bytes.fill(0);

@@ -49,14 +49,14 @@ fn elf_headers(kind: elf::FileType, segments: &[[u64; 6]]) -> Vec<u8> {
     bytes_of(&words)
 }
 
-/// A page of headers, and a page of code.
+/// A page of headers, and some code.
 fn program(build_id: [u8; 4], code: u8) -> Vec<u8> {
     let id = note(b"GNU", elf::NT_GNU_BUILD_ID, &build_id);
     let notes = [4, 4, 176, 176, id.len() as u64, id.len() as u64];
     let mut bytes = elf_headers(elf::ET_DYN, &[[1, 5, 0, 0, page(2), page(2)], notes]);
     bytes.extend(id);
     bytes.resize(page(1) as usize, 0);
-    bytes.resize(page(2) as usize, code);
+    bytes.resize(page(1) as usize + 100, code);
     bytes
 }
 
@@ -175,8 +175,9 @@ fn a_file_is_used_only_if_it_has_the_build_id() {
             std::fs::write(path, bytes).unwrap();
         }
         let core = open_in(dir.path(), &pieces(), page(8)).unwrap();
-        let mut code = [0];
-        let is_found = core.read_some(page(PROGRAM + 1), &mut code) == 1;
+        let mut code = [9; 200];
+        let is_found = core.read_some(page(PROGRAM + 1), &mut code) == code.len();
+        assert!(!is_found || code[100..] == [0; 100]);
         assert_eq!(core.files_not_found().is_empty(), is_found);
         is_found.then_some(code[0])
     };

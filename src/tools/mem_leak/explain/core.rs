@@ -38,6 +38,7 @@ pub fn explain(
     let mut usage = look::at_image(&core, &how, run).with_context(cannot_read)?;
     usage.from_core = true;
     allow_for_missing_memory(&core, &mut usage, run);
+    warn_of_events(&core, &usage, run);
     let mut advice = advice::for_process(&usage, Rising::default());
     if !core.knows_what_was_resident() {
         allow_for_zeros(&usage, &mut advice, run);
@@ -109,6 +110,18 @@ fn allow_for_missing_memory(core: &Core, usage: &mut ProcessUsage, run: &Run) {
     if let Some(holders) = usage.holders.as_mut().filter(|_| missing > 0) {
         let lost = holders.extract_if(.., |holder| holder.kind == HolderKind::Lost);
         usage.unplaced_bytes += lost.map(|holder| holder.bytes).sum::<u64>();
+    }
+}
+
+fn warn_of_events(core: &Core, usage: &ProcessUsage, run: &Run) {
+    let mut holders = usage.holders.iter().flatten();
+    let lost = holders.find(|holder| holder.kind == HolderKind::Lost);
+    if core.waits_for_events() && lost.is_some_and(|it| it.bytes > usage.heap_used_bytes() / 100) {
+        run.log.warn(
+            "the process used epoll, and a core lacks the pointers that were left with that; if \
+             the lost blocks are its connections, they may not be lost, which `--explain -p PID` \
+             can tell",
+        );
     }
 }
 
