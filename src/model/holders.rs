@@ -45,11 +45,17 @@ pub struct Holder {
 }
 
 impl Holder {
+    /// Its type, unless that says less than the size of its blocks does.
+    pub fn telling_class(&self) -> Option<&str> {
+        let is_bytes = |class: &str| ["char[]", "u8[]", "int8_t[]"].iter().any(|end| class.ends_with(end));
+        self.class.as_deref().filter(|class| !is_bytes(class))
+    }
+
     /// Of the steps with a type and half of the bytes: the one with the most blocks, and rather an
     /// object than the buffer that it points to.
     pub fn most_telling_step(&self) -> Option<&Self> {
         let path = std::iter::successors(self.children.first(), |step| step.children.first());
-        let steps = path.filter(|step| step.class.is_some() && 2 * step.bytes >= self.bytes);
+        let steps = path.filter(|step| step.telling_class().is_some() && 2 * step.bytes >= self.bytes);
         steps.max_by_key(|step| (!step.children.is_empty(), step.own_count))
     }
 }

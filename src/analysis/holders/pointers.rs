@@ -60,6 +60,10 @@ impl<'a> Pointers<'a> {
             let is_alike = place.size() == self.size && (inset == 0 || is_embedded_link);
             // glibc's own links lead to the header after a block, which the block may use.
             let may_be_allocators = word == place.end && !(is_alike && offset == inset);
+            // A large free chunk that is alone in its bin has two links to itself, past the usual two.
+            if may_be_allocators && word + 16 == self.start && (16..32).contains(&offset) {
+                continue;
+            }
             let edge = Edge {
                 offset,
                 target,

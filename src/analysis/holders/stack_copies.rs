@@ -69,17 +69,18 @@ impl Threads {
         has_time: impl Fn() -> bool,
     ) -> Result<Vec<Thread>> {
         // The mappings have no sizes, which take long to get for a large process.
-        let writable = mappings
-            .iter()
-            .filter(|it| it.perms.contains(MMPermissions::WRITE));
-        let mut sweep = Sweep::of(process, &[], &writable.map(image::range_of).collect())?;
+        let mapping_at = |sp: u64| {
+            let mapping = mappings.get(mappings.partition_point(|it| it.address.1 <= sp));
+            mapping.filter(|it| it.address.0 <= sp && it.perms.contains(MMPermissions::WRITE))
+        };
+        let stacks = threads.iter().filter_map(|it| mapping_at(it.state.cursor.sp));
+        let mut sweep = Sweep::of(process, &[], &stacks.map(image::range_of).collect())?;
         sweep.reads_ahead = false;
         // A thread in a system call is likely to be there still after the pause.
         threads.sort_by_key(|thread| thread.state.words_across_call.is_none());
         while let Some(thread) = threads.pop_if(|_| has_time()) {
             let sp = thread.state.cursor.sp;
-            let mapping = mappings.get(mappings.partition_point(|it| it.address.1 <= sp));
-            if let Some(mapping) = mapping.filter(|it| it.address.0 <= sp) {
+            if let Some(mapping) = mapping_at(sp) {
                 let start = (sp.saturating_sub(RED_ZONE) / 8 * 8).max(mapping.address.0);
                 let top = Some(thread.state.thread_pointer).filter(|&top| top > sp);
                 let end = mapping

@@ -235,7 +235,7 @@ impl<'a> Tree<'a> {
             .or(key.declared);
         let class = class
             .map(short_type_name)
-            .or_else(|| self.types.name(declared?));
+            .or_else(|| self.types.name_of_block(declared?));
         let node = match self.ancestor_like(key, declared) {
             Some(ancestor) => ancestor,
             None if depth > DEEPEST => self.rest_of(key.parent),

@@ -162,9 +162,9 @@ fn wrap(text: &str, room: usize, first_indent: &str) -> Vec<String> {
 fn past_plumbing(mut step: &Holder) -> &Holder {
     while let Some(next) = step.children.first() {
         let has_nearly_all = next.bytes >= step.bytes - step.bytes / 10;
-        let loses_no_type = step.class.is_none() || has_type(next);
+        let loses_no_type = step.telling_class().is_none() || has_type(next);
         let leads_to_many = step.own_count <= next.count / 16 && loses_no_type;
-        let leads_to_objects = step.class.is_none() && next.class.is_some();
+        let leads_to_objects = step.telling_class().is_none() && next.telling_class().is_some();
         if !(has_nearly_all && (step.own_count <= 1 || leads_to_many || leads_to_objects)) {
             break;
         }
@@ -175,7 +175,7 @@ fn past_plumbing(mut step: &Holder) -> &Holder {
 
 /// Whether it, or the largest step at any depth under it, has one.
 fn has_type(step: &Holder) -> bool {
-    step.class.is_some() || step.children.first().is_some_and(has_type)
+    step.telling_class().is_some() || step.children.first().is_some_and(has_type)
 }
 
 /// Whether the path has a member's name beyond those of `from`, and not only offsets.
@@ -196,24 +196,10 @@ fn has_telling_path(step: &Holder, holder: &Holder) -> bool {
     names_member(&step.name, &holder.name) || (step.name.contains("[+") && !has_type(step))
 }
 
-/// None for a buffer, since "9 x char" would be taken for nine bytes.
-fn object_type(step: &Holder) -> Option<&str> {
-    const BYTES: [&str; 6] = [
-        "char",
-        "unsigned char",
-        "signed char",
-        "uint8_t",
-        "u8",
-        "void",
-    ];
-    let class = step.class.as_deref()?;
-    (!BYTES.contains(&class.trim_end_matches("[]"))).then_some(class)
-}
-
 /// What a step's blocks are, and unless `goes_on`, what is under them.
 fn phrase(step: &Holder, goes_on: bool) -> String {
     const LONGEST_TYPE: usize = 44;
-    let own = match (object_type(step), step.block_size) {
+    let own = match (step.telling_class(), step.block_size) {
         (Some(class), _) => format!(
             "{} x {}",
             with_commas(step.own_count),

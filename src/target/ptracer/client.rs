@@ -124,24 +124,24 @@ impl Ptracer {
     }
 
     /// Stops every thread of a process. The list is empty if the process is not held. Without
-    /// deadlines, a thread that sleeps in a wait with a time-out is left asleep, and stopped only
-    /// if it wakes.
+    /// deadlines, a wait's time-out then starts again. However many pauses and runs follow, the wait
+    /// ends at the first of them that finds this second time-out over.
     pub fn pause(&self, pid: i32) -> Vec<Thread> {
-        self.stop_threads(pid, false)
+        self.stop_threads(&Order::Pause { pid })
     }
 
-    /// The same, but no thread is left asleep, so that each has its registers. Without deadlines, a
-    /// wait's time-out then starts again. However many pauses and runs follow, the wait ends at the
-    /// first of them that finds this second time-out over.
-    pub fn pause_all(&self, pid: i32) -> Vec<Thread> {
-        self.stop_threads(pid, true)
-    }
-
-    fn stop_threads(&self, pid: i32, wakes_sleepers: bool) -> Vec<Thread> {
-        match self.line.ask(&Order::Pause {
+    /// Stops only these threads, and waits no more than half of the patience for them. One that
+    /// sleeps in a wait with a time-out is left asleep, unless `wakes_sleepers`.
+    pub fn pause_some(&self, pid: i32, tids: &[i32], wakes_sleepers: bool) -> Vec<Thread> {
+        self.stop_threads(&Order::PauseSome {
             pid,
+            tids: tids.to_vec(),
             wakes_sleepers,
-        }) {
+        })
+    }
+
+    fn stop_threads(&self, order: &Order) -> Vec<Thread> {
+        match self.line.ask(order) {
             Some(Reply::Paused(threads)) => {
                 let with_line = |thread: Thread| Thread {
                     line: thread.state.as_ref().map(|_| self.line.clone()),
@@ -153,8 +153,7 @@ impl Ptracer {
         }
     }
 
-    /// Returns false if the process has run meanwhile: the ptracer had to let it go on, or a thread
-    /// has woken.
+    /// Returns false if the process has run meanwhile, because the ptracer had to let it go on.
     pub fn unpause(&self, pid: i32) -> bool {
         matches!(
             self.line.ask(&Order::Unpause { pid }),

@@ -157,7 +157,11 @@ pub enum Order {
     },
     Pause {
         pid: i32,
-        /// Whether to stop even the threads that sleep in a wait with a time-out.
+    },
+    PauseSome {
+        pid: i32,
+        tids: Vec<i32>,
+        /// Whether to stop even those that sleep in a wait with a time-out.
         wakes_sleepers: bool,
     },
     Unpause {

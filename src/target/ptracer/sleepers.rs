@@ -1,10 +1,9 @@
 //! Threads that a pause leaves asleep.
 //!
 //! A stop breaks a wait such as `epoll_wait`, and without BPF nothing tells how much of its
-//! time-out was left. To restart it at every pause would keep it from ever timing out. But a thread
-//! that is asleep changes no memory, so it need not be stopped unless it wakes.
+//! time-out was left. To restart it at every pause would keep it from ever timing out. But the
+//! stack of a thread that is asleep can be read as it is.
 
-use super::ptrace;
 use crate::arch::{self, TimeOut};
 use crate::target::{Status, proc_path, threads};
 use foldhash::HashMap;
@@ -13,16 +12,12 @@ use std::time::{Duration, Instant};
 /// A thread that has slept for less than this is likely to wake during the pause, and loses little
 /// by a restart.
 const SOUND_SLEEP: Duration = Duration::from_millis(10);
-const SHORTEST_BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 
 /// The sleepers of one process.
 pub struct Sleepers {
     /// Each thread, with the count of its sleeps.
     asleep: HashMap<i32, u64>,
     found_at: Instant,
-    pub next_look: Instant,
-    /// Whether one has woken since the pause began.
-    has_woken: bool,
 }
 
 /// How many times the thread has gone to sleep or stopped. As long as this stays the same, it is in
@@ -65,13 +60,10 @@ impl Sleepers {
         let in_timed_wait =
             |tid| Some((tid, current_sleep(tid)?)).filter(|_| may_time_out(tid) == Some(true));
         let asleep = threads(pid).into_iter().filter_map(in_timed_wait).collect();
-        let now = Instant::now();
         Self {
-            asleep,
-            found_at: now,
-            next_look: now,
-            has_woken: false,
-        }
+ asleep,
+ found_at: Instant::now(),
+}
     }
 
     /// Whether they have been watched for long enough to tell those that sleep soundly.
@@ -79,40 +71,9 @@ impl Sleepers {
         self.asleep.is_empty() || self.found_at.elapsed() >= SOUND_SLEEP
     }
 
-    pub fn begin_pause(&mut self) {
-        self.asleep
-            .retain(|&tid, &mut count| current_sleep(tid) == Some(count));
-        self.has_woken = false;
-    }
-
-    /// Returns whether any has woken during the pause. None is stopped for it now.
-    pub fn end_pause(&self) -> bool {
-        self.has_woken
-            || self
-                .asleep
-                .iter()
-                .any(|(&tid, &count)| current_sleep(tid) != Some(count))
-    }
-
-    pub fn contains(&self, tid: i32) -> bool {
-        self.asleep.contains_key(&tid)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.asleep.is_empty()
-    }
-
-    /// Stops those that have woken. With thousands of threads, this gets a fifth of the time at
-    /// most.
-    pub fn look(&mut self) {
-        let start = Instant::now();
-        for (tid, _) in self
-            .asleep
-            .extract_if(|&tid, &mut count| current_sleep(tid) != Some(count))
-        {
-            ptrace::interrupt(tid);
-            self.has_woken = true;
-        }
-        self.next_look = Instant::now() + SHORTEST_BETWEEN_LOOKS.max(4 * start.elapsed());
+    /// Whether the thread is still in the wait in which it was found.
+    pub fn sleeps_on(&self, tid: i32) -> bool {
+        let count = self.asleep.get(&tid);
+        count.is_some_and(|&count| current_sleep(tid) == Some(count))
     }
 }

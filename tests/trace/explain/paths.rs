@@ -51,7 +51,7 @@ fn a_path_in_c_has_the_names_of_the_members() {
         "remember::cache[]",
     ];
     let containers = [("server.db.dict", "dict"), ("server.store.items", "item")];
-    assert_paths("@paths-c", "char", &payloads, &containers);
+    assert_paths("@paths-c", "char[]", &payloads, &containers);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use crate::target::{ProgramId, is_alive, is_frozen, stat};
 use anyhow::{Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use std::os::fd::AsFd;
+use foldhash::HashSet;
 use std::time::{Duration, Instant};
 
 /// The least that a thread is given to stop.
@@ -63,24 +64,19 @@ impl Server {
         Ok(())
     }
 
-    /// Waits for them all to stop, but only for `sleepers_time` if one is asleep in the kernel, and
-    /// not for long if one gets no processor. Once it is interrupted, such a thread runs no code of
-    /// its own before it stops.
-    fn stop_threads(&mut self, pid: i32, sleepers_time: Duration) {
+    /// Stops those that are wanted, and waits for them. It waits only for `sleepers_time` if one is
+    /// asleep in the kernel, and for `longest` if one gets no processor. Once it is interrupted,
+    /// such a thread runs no code of its own before it stops.
+    fn stop_threads(&mut self, pid: i32, is_wanted: impl Fn(i32) -> bool, sleepers_time: Duration, longest: Duration) {
         let start = Instant::now();
         let must_stop = |server: &Self| {
             let mut running = server.tracees.running(pid);
-            running.retain(|&tid| {
-                !server
-                    .sleepers
-                    .get(&pid)
-                    .is_some_and(|sleepers| sleepers.contains(tid))
-            });
+            running.retain(|&tid| is_wanted(tid));
             running
         };
         self.tracees.pause(pid);
         must_stop(self).into_iter().for_each(ptrace::interrupt);
-        let have_stopped = self.serve_until(self.longest_stopping(), |server| {
+        let have_stopped = self.serve_until(longest, |server| {
             for tid in must_stop(server) {
                 if let Some(change) = ptrace::next_change(Some(tid)) {
                     server.handle(change);
@@ -105,15 +101,24 @@ impl Server {
     }
 
     /// For the tool to read the process.
-    pub(super) fn pause(&mut self, pid: i32) {
-        self.serve_until(LONGEST_STOPPING, |server| {
-            server.sleepers.get(&pid).is_none_or(|it| it.are_known())
-        });
-        if let Some(sleepers) = self.sleepers.get_mut(&pid) {
-            sleepers.begin_pause();
-        }
-        self.stop_threads(pid, STUCK);
+    pub(super) fn pause(&mut self, pid: i32) -> Reply {
+        self.stop_threads(pid, |_| true, STUCK, self.longest_stopping());
+        self.begin_pause(pid, self.tracees.threads_of(pid))
+    }
+
+    pub(super) fn pause_some(&mut self, pid: i32, tids: &[i32], wakes_sleepers: bool) -> Reply {
+        let sleepers = self.sleepers.get(&pid).filter(|_| !wakes_sleepers);
+        let is_awake = |&tid: &i32| !sleepers.is_some_and(|it| it.sleeps_on(tid));
+        let awake: HashSet<i32> = tids.iter().copied().filter(is_awake).collect();
+        self.stop_threads(pid, |tid| awake.contains(&tid), SLOW, self.patience / 2);
+        self.begin_pause(pid, tids.to_vec())
+    }
+
+    fn begin_pause(&mut self, pid: i32, tids: Vec<i32>) -> Reply {
         self.paused.insert(pid, Instant::now());
+        let threads = tids.into_iter().map(read_thread);
+        // One that has stopped is alive, and to ask `/proc` would take longer than the stop.
+        Reply::Paused(threads.filter(|it| it.state.is_some() || is_alive(it.tid)).collect())
     }
 
     /// Does `work` with every thread of the process stopped, or bound to stop. If the work is meant
@@ -141,9 +146,8 @@ impl Server {
         if !was_held {
             self.tracees.release(pid);
         }
-        self.sleepers.remove(&pid);
         let result = seized.and_then(|()| {
-            self.stop_threads(pid, SLOW);
+            self.stop_threads(pid, |_| true, SLOW, self.longest_stopping());
             ensure!(
                 program.is_none_or(|program| program == ProgramId::of(pid)),
                 Failure::Executed

@@ -191,12 +191,6 @@ impl Server {
             .map(|it| it.deadline)
             .collect();
         times.extend(self.end_of_patience());
-        let watched = self.paused.keys().filter_map(|pid| self.sleepers.get(pid));
-        times.extend(
-            watched
-                .filter(|sleepers| !sleepers.is_empty())
-                .map(|sleepers| sleepers.next_look),
-        );
         if self.needs_sweep {
             times.push(self.next_sweep);
         }
@@ -221,11 +215,6 @@ impl Server {
             }
         }
         // A paused process's memory must not change.
-        for (pid, sleepers) in &mut self.sleepers {
-            if self.paused.contains_key(pid) && now >= sleepers.next_look {
-                sleepers.look();
-            }
-        }
         let paused: Vec<i32> = self
             .paused
             .keys()
@@ -434,6 +423,7 @@ impl Server {
                     self.tracees.release(pid);
                 } else if !self.has_deadlines {
                     self.sleepers.insert(pid, Sleepers::of(pid));
+                    self.serve_until(LONGEST_STOPPING, |server| server.sleepers.get(&pid).is_none_or(Sleepers::are_known));
                 }
                 return Some(Reply::Seized(seized.map_err(|error| error.to_string())));
             }
@@ -443,25 +433,10 @@ impl Server {
                 } = self.waiting.remove(&serial)?;
                 self.resume(pid, tid, reason, then);
             }
-            Order::Pause {
-                pid,
-                wakes_sleepers,
-            } => {
-                if wakes_sleepers {
-                    self.sleepers.remove(&pid);
-                }
-                self.pause(pid);
-                let threads = self.tracees.threads_of(pid).into_iter().map(read_thread);
-                // One that has stopped is alive, and to ask `/proc` would take longer than the stop.
-                let living = threads.filter(|it| it.state.is_some() || is_alive(it.tid));
-                return Some(Reply::Paused(living.collect()));
-            }
+            Order::Pause { pid } => return Some(self.pause(pid)),
+            Order::PauseSome { pid, tids, wakes_sleepers } => return Some(self.pause_some(pid, &tids, wakes_sleepers)),
             Order::Unpause { pid } => {
                 let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
-                let has_woken = self
-                    .sleepers
-                    .get_mut(&pid)
-                    .is_some_and(|sleepers| sleepers.end_pause());
                 // A process that is exiting stays as it is until the tool has dealt with that.
                 if !self
                     .waiting
@@ -470,7 +445,7 @@ impl Server {
                 {
                     self.tracees.unpause(pid);
                 }
-                return Some(Reply::Unpaused(was_paused && !has_woken));
+                return Some(Reply::Unpaused(was_paused));
             }
             Order::Peek {
                 tid,

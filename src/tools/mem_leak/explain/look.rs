@@ -84,7 +84,7 @@ fn read_paused<'a>(
 ) -> Result<(Reading<'a>, Duration)> {
     hold(pid, run, |ptracer, busy| {
         let start = Instant::now();
-        let paused = ptracer.pause_all(pid);
+        let paused = ptracer.pause(pid);
         let reading = busy.during(|| {
             let threads = Threads::of(&Live::paused(pid, &paused), finder.memory)?;
             Reading::take(finder, threads, modules, None)

@@ -5,12 +5,15 @@ use crate::analysis::threads::thread_pointer_of;
 use crate::arch::Cursor;
 use crate::image::{ProcessImage, ThreadState, WordReader};
 use crate::run::Run;
-use crate::target::ptracer::{self, Busy, NoDeadlines, Ptracer, Scope};
+use crate::target::ptracer::{Busy, NoDeadlines, Ptracer, Scope};
 use crate::target::{self, proc_path};
 use crate::tools::mem_leak::holders::Work;
 use anyhow::{Context, Result};
 use procfs::process::MemoryMap;
 use std::time::{Duration, Instant};
+
+/// So a pause is short however many threads there are.
+const THREADS_AT_ONCE: usize = 64;
 
 pub struct Pauses<'a> {
     pid: i32,
@@ -55,29 +58,24 @@ impl<'a> Pauses<'a> {
         }
     }
 
-    /// Returns all the threads, and those that have been stopped but not copied.
-    fn pause(
-        &mut self,
-        mappings: &[MemoryMap],
-        threads: &mut Threads,
-        wakes_sleepers: bool,
-    ) -> Result<(Vec<ptracer::Thread>, Vec<Thread>)> {
+    /// Takes the threads out of `unstopped` as it stops them, and returns those that there was no
+    /// time to copy.
+    fn pause(&mut self, mappings: &[MemoryMap], unstopped: &mut Vec<i32>, threads: &mut Threads, wakes_sleepers: bool) -> Result<Vec<Thread>> {
         hold(self.pid, self.run, |ptracer, _| {
-            let start = Instant::now();
-            let all = match wakes_sleepers {
-                true => ptracer.pause_all(self.pid),
-                false => ptracer.pause(self.pid),
-            };
-            let states = all
-                .iter()
-                .filter_map(|it| it.state.as_ref())
-                .map(Thread::stopped)
-                .collect();
-            let has_time = || start.elapsed() < self.run.limits.hold / 2;
-            let left = threads.add(self.process, mappings, states, has_time);
-            ptracer.unpause(self.pid);
-            self.longest = self.longest.max(Some(start.elapsed()));
-            Ok((all, left?))
+            let mut uncopied = Vec::new();
+            for tids in std::mem::take(unstopped).chunks(THREADS_AT_ONCE) {
+                let start = Instant::now();
+                let batch = ptracer.pause_some(self.pid, tids, wakes_sleepers);
+                let states = batch.iter().filter_map(|it| it.state.as_ref());
+                let has_time = || start.elapsed() < self.run.limits.hold / 2;
+                let left = threads.add(self.process, mappings, states.map(Thread::stopped).collect(), has_time);
+                ptracer.unpause(self.pid);
+                self.longest = self.longest.max(Some(start.elapsed()));
+                uncopied.extend(left?);
+                let has_stopped = |tid: &i32| batch.iter().any(|it| it.tid == *tid && it.state.is_some());
+                unstopped.extend(tids.iter().filter(|tid| !has_stopped(tid)));
+            }
+            Ok(uncopied)
         })?
     }
 
@@ -115,19 +113,11 @@ impl Running for Pauses<'_> {
         let mut unstopped = target::threads(self.pid);
         *threads = Threads::with_room_for(unstopped.len(), self.memory);
         if self.may_hold {
-            match self.pause(&mappings, threads, wakes_sleepers) {
-                Ok((all, uncopied)) => {
-                    left = uncopied;
-                    if !all.is_empty() {
-                        unstopped = all
-                            .iter()
-                            .filter(|it| it.state.is_none())
-                            .map(|it| it.tid)
-                            .collect();
-                    }
-                }
+            match self.pause(&mappings, &mut unstopped, threads, wakes_sleepers) {
+                Ok(uncopied) => left = uncopied,
                 Err(error) => {
                     self.may_hold = false;
+                    unstopped = target::threads(self.pid);
                     target::live_thread(self.pid, 0).context("it has exited")?;
                     let pid = self.pid;
                     self.run.log.warn(format!(
