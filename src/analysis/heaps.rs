@@ -1,6 +1,6 @@
 //! All of a process's heaps, as their allocators' readers list them.
 
-use crate::allocators::heap::{BlockList, Census, Listing, Resident};
+use crate::allocators::heap::{BlockList, Census, Resident};
 use crate::allocators::heap_readers;
 use crate::image::{ProcessImage, Unreadable, WordReader};
 use anyhow::{Context, Result};
@@ -35,8 +35,8 @@ impl Heaps {
         let reader = &mut WordReader::of(process)?;
         let mut censuses = Vec::new();
         for (allocator, heap_reader) in heap_readers() {
-            let listing = heap_reader.list(reader, &mappings, most_blocks).transpose();
-            censuses.extend(listing.map(|listing| (allocator, listing.and_then(Listing::finish))));
+            let census = heap_reader.list(reader, &mappings, most_blocks).transpose();
+            censuses.extend(census.map(|census| (allocator, census)));
         }
         Ok(Self { mappings, censuses })
     }

@@ -47,7 +47,11 @@ pub struct Holder {
 impl Holder {
     /// Its type, unless that says less than the size of its blocks does.
     pub fn telling_class(&self) -> Option<&str> {
-        let is_bytes = |class: &str| ["char[]", "u8[]", "int8_t[]"].iter().any(|end| class.ends_with(end));
+        let is_bytes = |class: &str| {
+            ["char[]", "u8[]", "int8_t[]"]
+                .iter()
+                .any(|end| class.ends_with(end))
+        };
         self.class.as_deref().filter(|class| !is_bytes(class))
     }
 
@@ -55,7 +59,8 @@ impl Holder {
     /// object than the buffer that it points to.
     pub fn most_telling_step(&self) -> Option<&Self> {
         let path = std::iter::successors(self.children.first(), |step| step.children.first());
-        let steps = path.filter(|step| step.telling_class().is_some() && 2 * step.bytes >= self.bytes);
+        let steps =
+            path.filter(|step| step.telling_class().is_some() && 2 * step.bytes >= self.bytes);
         steps.max_by_key(|step| (!step.children.is_empty(), step.own_count))
     }
 }

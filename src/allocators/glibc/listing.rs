@@ -5,7 +5,7 @@ use super::cached::{Cached, Finder};
 use super::chunks::UNKNOWN_WORD;
 use super::mapped::{self, Mapped};
 use super::parameters;
-use crate::allocators::heap::{Block, Census, Framing, Listing};
+use crate::allocators::heap::{Block, Census, Framing};
 use crate::image::{self, WordReader};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -54,7 +54,7 @@ pub fn list(
     reader: &mut WordReader,
     mappings: &[MemoryMap],
     most_blocks: usize,
-) -> Result<Option<Chunks>> {
+) -> Result<Option<Census>> {
     let data = library_data(mappings);
     let arenas = arenas(reader, &data)?;
     let Some(main_arena) = arenas.first() else {
@@ -130,71 +130,37 @@ pub fn list(
         )?;
         census.unknown.extend(passed_over);
     }
-    let cached = finder.in_caches(reader);
-    Ok(Some(Chunks {
-        census,
-        main: main.unwrap_or_default(),
-        finder,
-        free,
-        cached,
-        mapped_sizes,
-    }))
-}
-
-/// All that has to be read from the process. The rest of the work waits until that runs again.
-pub struct Chunks {
-    census: Census,
-    /// The main arena's chunks.
-    main: Range<u64>,
-    finder: Finder,
-    free: Vec<Cached>,
-    /// These have been listed as in use.
-    cached: Vec<Cached>,
-    /// By the address of the header.
-    mapped_sizes: HashMap<u64, u64>,
-}
-
-impl Listing for Chunks {
-    fn memory(&self) -> &RangeSet<u64> {
-        &self.census.split.memory
+    // These have been listed as in use.
+    let mut cached = finder.in_caches(reader);
+    cached.extend(finder.in_fast_bins());
+    cached.sort_unstable();
+    cached.dedup();
+    for (address, mut size) in cached {
+        // From 2.43, a thread's cache can keep a mapped chunk too.
+        if let Some(&mapped_size) = mapped_sizes.get(&address) {
+            size = mapped_size;
+            census.take_back(mapped_alone(address, size));
+        } else {
+            census.take_back(in_arena(address, size));
+        }
+        free.push((address, size));
     }
+    add_free(&mut census, free, &main.unwrap_or_default());
+    // What is left is the arenas' own structures and some padding.
+    census.take_rest_for_bookkeeping();
+    Ok(Some(census))
+}
 
-    fn finish(self: Box<Self>) -> Result<Census> {
-        let Self {
-            mut census,
-            main,
-            finder,
-            mut free,
-            mut cached,
-            mapped_sizes,
-        } = *self;
-        cached.extend(finder.in_fast_bins());
-        cached.sort_unstable();
-        cached.dedup();
-        for (address, size) in &mut cached {
-            // From 2.43, a thread's cache can keep a mapped chunk too.
-            if let Some(&mapped_size) = mapped_sizes.get(address) {
-                *size = mapped_size;
-                census.take_back(mapped_alone(*address, *size));
-            } else {
-                census.take_back(in_arena(*address, *size));
-            }
-        }
-
-        // malloc_trim first merges the chunks of the fast bins with their neighbours.
-        free.extend(cached);
-        free.sort_unstable();
-        let page_size = procfs::page_size();
-        for neighbours in free.chunk_by(|&(address, size), &(next, _)| address + size == next) {
-            let start = neighbours[0].0;
-            let end = start + neighbours.iter().map(|&(_, size)| size).sum::<u64>();
-            let returnable =
-                (start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size;
-            let resident = census.add_free(&(start..end), &returnable);
-            census.free_in_other_arenas += if main.contains(&start) { 0 } else { resident };
-        }
-        // What is left is the arenas' own structures and some padding.
-        census.take_rest_for_bookkeeping();
-        Ok(census)
+/// `main` has the main arena's chunks.
+fn add_free(census: &mut Census, mut free: Vec<Cached>, main: &Range<u64>) {
+    // malloc_trim first merges the chunks of the fast bins with their neighbours.
+    free.sort_unstable();
+    let page_size = procfs::page_size();
+    for neighbours in free.chunk_by(|&(address, size), &(next, _)| address + size == next) {
+        let start = neighbours[0].0;
+        let end = start + neighbours.iter().map(|&(_, size)| size).sum::<u64>();
+        let returnable = (start + 3 * HEADER).next_multiple_of(page_size)..end - end % page_size;
+        let resident = census.add_free(&(start..end), &returnable);
+        census.free_in_other_arenas += if main.contains(&start) { 0 } else { resident };
     }
 }

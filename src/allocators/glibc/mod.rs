@@ -17,7 +17,7 @@ pub use arena::{HEADER, arena_memory};
 pub use free_periods::FreePeriods;
 pub use stale::could_be_free_size;
 
-use super::heap::{FreeMemory, HeapReader, Listing};
+use super::heap::{Census, FreeMemory, HeapReader};
 use super::interface::{Allocator, Arenas, Links};
 use crate::image::WordReader;
 use crate::objects::allocators::Family;
@@ -73,8 +73,8 @@ impl HeapReader for Glibc {
         reader: &mut WordReader,
         mappings: &[MemoryMap],
         most_blocks: usize,
-    ) -> Result<Option<Box<dyn Listing>>> {
-        Ok(listing::list(reader, mappings, most_blocks)?.map(|listing| Box::new(listing) as _))
+    ) -> Result<Option<Census>> {
+        listing::list(reader, mappings, most_blocks)
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {

@@ -1,7 +1,7 @@
 //! A small heap, built as bytes.
 
 use super::listing::list;
-use crate::allocators::heap::{Census, Listing};
+use crate::allocators::heap::Census;
 use crate::image::{Bytes, ProcessImage, WordReader};
 use anyhow::Result;
 
@@ -52,14 +52,11 @@ fn image() -> Bytes {
 }
 
 fn census_of(image: &Bytes) -> Result<Option<Census>> {
-    let listing = list(
+    list(
         &mut WordReader::of(image)?,
         &image.detailed_mappings()?,
         usize::MAX,
-    )?;
-    listing
-        .map(|listing| Box::new(listing).finish())
-        .transpose()
+    )
 }
 
 #[test]
@@ -91,9 +88,22 @@ fn every_chunk_is_in_use_or_free() {
 }
 
 #[test]
-fn a_heap_that_does_not_add_up_is_refused() {
+fn a_chunk_that_does_not_fit_is_passed_over() {
     let mut image = image();
     image.write(HEAP + 48, &[0, HEAP_BYTES | 1]);
+    let census = census_of(&image).unwrap().unwrap();
+    assert_eq!(
+        Vec::from_iter(census.unknown),
+        Vec::from_iter(Some(HEAP + 48..HEAP + 96))
+    );
+    assert_eq!(census.list.len(), 3);
+    assert_eq!(census.split.free.bytes, HEAP_BYTES - 96 - 112);
+}
+
+#[test]
+fn a_heap_that_does_not_add_up_is_refused() {
+    let mut image = image();
+    image.write(HEAP + 128, &[0, HEAP_BYTES | 1]);
     assert_eq!(
         census_of(&image).err().unwrap().to_string(),
         "its chunks do not fit together"

@@ -13,7 +13,6 @@ use crate::image::WordReader;
 use crate::model::HeapFacts;
 use anyhow::Result;
 use procfs::process::MemoryMap;
-use rangemap::RangeSet;
 
 /// Reads an allocator's own structures out of an image. No symbols are needed: each is found by its
 /// shape.
@@ -26,30 +25,10 @@ pub trait HeapReader {
         reader: &mut WordReader,
         mappings: &[MemoryMap],
         most_blocks: usize,
-    ) -> Result<Option<Box<dyn Listing>>>;
+    ) -> Result<Option<Census>>;
 
     /// What to do if most of a process is this heap's free memory.
     fn advice(&self, free: &FreeMemory<'_>) -> String;
-}
-
-/// All that had to be read of a heap.
-pub trait Listing {
-    /// The addresses that are the allocator's, in whole pages.
-    fn memory(&self) -> &RangeSet<u64>;
-
-    /// Does whatever can wait until the process runs again.
-    fn finish(self: Box<Self>) -> Result<Census>;
-}
-
-/// For a reader that leaves nothing for later.
-impl Listing for Census {
-    fn memory(&self) -> &RangeSet<u64> {
-        &self.split.memory
-    }
-
-    fn finish(self: Box<Self>) -> Result<Census> {
-        Ok(*self)
-    }
 }
 
 pub struct FreeMemory<'a> {

@@ -9,7 +9,7 @@ mod stale;
 mod tests;
 mod tree;
 
-use super::heap::{FreeMemory, HeapReader, Listing};
+use super::heap::{Census, FreeMemory, HeapReader};
 use super::interface::{Allocator, FindTables};
 use crate::image::WordReader;
 use crate::objects::allocators::{Family, Rows};
@@ -69,8 +69,8 @@ impl HeapReader for Jemalloc {
         reader: &mut WordReader,
         mappings: &[MemoryMap],
         most_blocks: usize,
-    ) -> Result<Option<Box<dyn Listing>>> {
-        Ok(listing::list(reader, mappings, most_blocks)?.map(|listing| Box::new(listing) as _))
+    ) -> Result<Option<Census>> {
+        listing::list(reader, mappings, most_blocks)
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {

@@ -6,7 +6,7 @@ mod segments;
 #[cfg(test)]
 mod tests;
 
-use super::heap::{FreeMemory, HeapReader, Listing};
+use super::heap::{Census, FreeMemory, HeapReader};
 use super::interface::{Allocator, Links};
 use super::slabs::{self, statics};
 use crate::image::WordReader;
@@ -59,7 +59,7 @@ impl HeapReader for Mimalloc {
         reader: &mut WordReader,
         mappings: &[MemoryMap],
         most_blocks: usize,
-    ) -> Result<Option<Box<dyn Listing>>> {
+    ) -> Result<Option<Census>> {
         let anonymous = statics::anonymous(mappings);
         let mut surveys = Vec::new();
         for data in statics::of_each_file(mappings) {
@@ -68,8 +68,7 @@ impl HeapReader for Mimalloc {
                 survey => survey,
             });
         }
-        let census = slabs::census_of(surveys, reader, mappings, most_blocks)?;
-        Ok(census.map(|census| Box::new(census) as _))
+        slabs::census_of(surveys, reader, mappings, most_blocks)
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {

@@ -5,7 +5,7 @@ mod listing;
 #[cfg(test)]
 mod tests;
 
-use super::heap::{FreeMemory, HeapReader, Listing};
+use super::heap::{Census, FreeMemory, HeapReader};
 use super::interface::Allocator;
 use crate::image::WordReader;
 use crate::objects::allocators::Family;
@@ -48,9 +48,8 @@ impl HeapReader for Musl {
         reader: &mut WordReader,
         mappings: &[MemoryMap],
         most_blocks: usize,
-    ) -> Result<Option<Box<dyn Listing>>> {
-        let census = listing::list(reader, mappings, most_blocks)?;
-        Ok(census.map(|census| Box::new(census) as _))
+    ) -> Result<Option<Census>> {
+        listing::list(reader, mappings, most_blocks)
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {

@@ -11,10 +11,9 @@ use std::ops::Range;
 /// Its list is sorted.
 pub fn census_of(heap: &dyn HeapReader, image: &Bytes) -> Result<Option<Census>> {
     let reader = &mut WordReader::of(image)?;
-    let Some(listing) = heap.list(reader, &image.detailed_mappings()?, usize::MAX)? else {
+    let Some(mut census) = heap.list(reader, &image.detailed_mappings()?, usize::MAX)? else {
         return Ok(None);
     };
-    let mut census = listing.finish()?;
     census.list.sort();
     Ok(Some(census))
 }

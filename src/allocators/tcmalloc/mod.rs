@@ -9,7 +9,7 @@ mod spans;
 #[cfg(test)]
 mod tests;
 
-use super::heap::{FreeMemory, HeapReader, Listing};
+use super::heap::{Census, FreeMemory, HeapReader};
 use super::interface::{Allocator, Links};
 use crate::image::{self, WordReader};
 use crate::objects::allocators::{Family, Rows};
@@ -73,9 +73,8 @@ impl HeapReader for Tcmalloc {
         reader: &mut WordReader,
         mappings: &[MemoryMap],
         most_blocks: usize,
-    ) -> Result<Option<Box<dyn Listing>>> {
-        let census = listing::list(reader, mappings, most_blocks)?;
-        Ok(census.map(|census| Box::new(census) as _))
+    ) -> Result<Option<Census>> {
+        listing::list(reader, mappings, most_blocks)
     }
 
     fn advice(&self, free: &FreeMemory<'_>) -> String {

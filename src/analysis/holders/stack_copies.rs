@@ -73,7 +73,9 @@ impl Threads {
             let mapping = mappings.get(mappings.partition_point(|it| it.address.1 <= sp));
             mapping.filter(|it| it.address.0 <= sp && it.perms.contains(MMPermissions::WRITE))
         };
-        let stacks = threads.iter().filter_map(|it| mapping_at(it.state.cursor.sp));
+        let stacks = threads
+            .iter()
+            .filter_map(|it| mapping_at(it.state.cursor.sp));
         let mut sweep = Sweep::of(process, &[], &stacks.map(image::range_of).collect())?;
         sweep.reads_ahead = false;
         // A thread in a system call is likely to be there still after the pause.

@@ -58,8 +58,14 @@ impl Types {
     pub fn name_of_block(&mut self, of: Type) -> Option<String> {
         let declarations = self.of(of.module)?;
         let name = declarations.name(of.id)?;
-        let is_byte = ["char", "u8", "int8_t"].iter().any(|end| name.ends_with(end));
-        Some(if is_byte && declarations.size(of.id) == Some(1) { format!("{name}[]") } else { name })
+        let is_byte = ["char", "u8", "int8_t"]
+            .iter()
+            .any(|end| name.ends_with(end));
+        Some(if is_byte && declarations.size(of.id) == Some(1) {
+            format!("{name}[]")
+        } else {
+            name
+        })
     }
 
     /// All the offsets that have the same member give the same result.

@@ -61,9 +61,9 @@ impl Sleepers {
             |tid| Some((tid, current_sleep(tid)?)).filter(|_| may_time_out(tid) == Some(true));
         let asleep = threads(pid).into_iter().filter_map(in_timed_wait).collect();
         Self {
- asleep,
- found_at: Instant::now(),
-}
+            asleep,
+            found_at: Instant::now(),
+        }
     }
 
     /// Whether they have been watched for long enough to tell those that sleep soundly.

@@ -2,15 +2,15 @@
 //! all along, and none of these waits for long, so that a process that is frozen or stuck keeps
 //! nobody else waiting.
 
-use super::Server;
+use super::{Server, read_thread};
 use crate::target::ptracer::boot::{self, Detour, Ending};
 use crate::target::ptracer::protocol::{Boot, Failure, Reply, Scope};
 use crate::target::ptracer::ptrace::{self, Change};
 use crate::target::{ProgramId, is_alive, is_frozen, stat};
 use anyhow::{Result, bail, ensure};
+use foldhash::HashSet;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use std::os::fd::AsFd;
-use foldhash::HashSet;
 use std::time::{Duration, Instant};
 
 /// The least that a thread is given to stop.
@@ -67,7 +67,13 @@ impl Server {
     /// Stops those that are wanted, and waits for them. It waits only for `sleepers_time` if one is
     /// asleep in the kernel, and for `longest` if one gets no processor. Once it is interrupted,
     /// such a thread runs no code of its own before it stops.
-    fn stop_threads(&mut self, pid: i32, is_wanted: impl Fn(i32) -> bool, sleepers_time: Duration, longest: Duration) {
+    fn stop_threads(
+        &mut self,
+        pid: i32,
+        is_wanted: impl Fn(i32) -> bool,
+        sleepers_time: Duration,
+        longest: Duration,
+    ) {
         let start = Instant::now();
         let must_stop = |server: &Self| {
             let mut running = server.tracees.running(pid);
@@ -118,7 +124,11 @@ impl Server {
         self.paused.insert(pid, Instant::now());
         let threads = tids.into_iter().map(read_thread);
         // One that has stopped is alive, and to ask `/proc` would take longer than the stop.
-        Reply::Paused(threads.filter(|it| it.state.is_some() || is_alive(it.tid)).collect())
+        Reply::Paused(
+            threads
+                .filter(|it| it.state.is_some() || is_alive(it.tid))
+                .collect(),
+        )
     }
 
     /// Does `work` with every thread of the process stopped, or bound to stop. If the work is meant
@@ -187,7 +197,7 @@ impl Server {
                 stopped.find_map(|tid| Some((tid, boot::spare_for(tid, boot)?)))
             {
                 let result = self.send_through(tid, boot, spare);
-                self.stop_threads(pid, SLOW);
+                self.stop_threads(pid, |_| true, SLOW, self.longest_stopping());
                 return result;
             }
             ensure!(
@@ -200,7 +210,7 @@ impl Server {
             for tid in threads {
                 self.tracees.stop_again(tid);
             }
-            self.stop_threads(pid, SLOW);
+            self.stop_threads(pid, |_| true, SLOW, self.longest_stopping());
         }
         bail!(Failure::NoThread)
     }

@@ -423,7 +423,9 @@ impl Server {
                     self.tracees.release(pid);
                 } else if !self.has_deadlines {
                     self.sleepers.insert(pid, Sleepers::of(pid));
-                    self.serve_until(LONGEST_STOPPING, |server| server.sleepers.get(&pid).is_none_or(Sleepers::are_known));
+                    self.serve_until(LONGEST_STOPPING, |server| {
+                        server.sleepers.get(&pid).is_none_or(Sleepers::are_known)
+                    });
                 }
                 return Some(Reply::Seized(seized.map_err(|error| error.to_string())));
             }
@@ -434,7 +436,11 @@ impl Server {
                 self.resume(pid, tid, reason, then);
             }
             Order::Pause { pid } => return Some(self.pause(pid)),
-            Order::PauseSome { pid, tids, wakes_sleepers } => return Some(self.pause_some(pid, &tids, wakes_sleepers)),
+            Order::PauseSome {
+                pid,
+                tids,
+                wakes_sleepers,
+            } => return Some(self.pause_some(pid, &tids, wakes_sleepers)),
             Order::Unpause { pid } => {
                 let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
                 // A process that is exiting stays as it is until the tool has dealt with that.

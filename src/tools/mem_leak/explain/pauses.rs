@@ -60,7 +60,13 @@ impl<'a> Pauses<'a> {
 
     /// Takes the threads out of `unstopped` as it stops them, and returns those that there was no
     /// time to copy.
-    fn pause(&mut self, mappings: &[MemoryMap], unstopped: &mut Vec<i32>, threads: &mut Threads, wakes_sleepers: bool) -> Result<Vec<Thread>> {
+    fn pause(
+        &mut self,
+        mappings: &[MemoryMap],
+        unstopped: &mut Vec<i32>,
+        threads: &mut Threads,
+        wakes_sleepers: bool,
+    ) -> Result<Vec<Thread>> {
         hold(self.pid, self.run, |ptracer, _| {
             let mut uncopied = Vec::new();
             for tids in std::mem::take(unstopped).chunks(THREADS_AT_ONCE) {
@@ -68,11 +74,17 @@ impl<'a> Pauses<'a> {
                 let batch = ptracer.pause_some(self.pid, tids, wakes_sleepers);
                 let states = batch.iter().filter_map(|it| it.state.as_ref());
                 let has_time = || start.elapsed() < self.run.limits.hold / 2;
-                let left = threads.add(self.process, mappings, states.map(Thread::stopped).collect(), has_time);
+                let left = threads.add(
+                    self.process,
+                    mappings,
+                    states.map(Thread::stopped).collect(),
+                    has_time,
+                );
                 ptracer.unpause(self.pid);
                 self.longest = self.longest.max(Some(start.elapsed()));
                 uncopied.extend(left?);
-                let has_stopped = |tid: &i32| batch.iter().any(|it| it.tid == *tid && it.state.is_some());
+                let has_stopped =
+                    |tid: &i32| batch.iter().any(|it| it.tid == *tid && it.state.is_some());
                 unstopped.extend(tids.iter().filter(|tid| !has_stopped(tid)));
             }
             Ok(uncopied)
