@@ -44,14 +44,23 @@ pub struct Holder {
     pub children: Vec<Holder>,
 }
 
+pub fn is_byte(class: &str) -> bool {
+    [
+        "char",
+        "signed char",
+        "unsigned char",
+        "u_char",
+        "int8_t",
+        "uint8_t",
+        "u8",
+    ]
+    .contains(&class)
+}
+
 impl Holder {
     /// Its type, unless that says less than the size of its blocks does.
     pub fn telling_class(&self) -> Option<&str> {
-        let is_bytes = |class: &str| {
-            ["char[]", "u8[]", "int8_t[]"]
-                .iter()
-                .any(|end| class.ends_with(end))
-        };
+        let is_bytes = |class: &str| class.strip_suffix("[]").is_some_and(is_byte);
         self.class.as_deref().filter(|class| !is_bytes(class))
     }
 

@@ -1,6 +1,7 @@
 //! The declared types of the modules that have debug information.
 
 use super::modules::{Files, ModuleId, Modules};
+use crate::model::is_byte;
 use crate::objects::variables::{Address, Declarations, Declared, TypeId};
 use std::collections::BTreeMap;
 
@@ -56,16 +57,9 @@ impl Types {
 
     /// A block of single bytes is always an array of them.
     pub fn name_of_block(&mut self, of: Type) -> Option<String> {
-        let declarations = self.of(of.module)?;
-        let name = declarations.name(of.id)?;
-        let is_byte = ["char", "u8", "int8_t"]
-            .iter()
-            .any(|end| name.ends_with(end));
-        Some(if is_byte && declarations.size(of.id) == Some(1) {
-            format!("{name}[]")
-        } else {
-            name
-        })
+        let name = self.of(of.module)?.name(of.id)?;
+        let brackets = if is_byte(&name) { "[]" } else { "" };
+        Some(name + brackets)
     }
 
     /// All the offsets that have the same member give the same result.
