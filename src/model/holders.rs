@@ -58,7 +58,7 @@ pub fn is_byte(class: &str) -> bool {
 }
 
 impl Holder {
-    /// Its type, unless that says less than the size of its blocks does.
+    /// Its type, unless it is a buffer: "9 x char[]" says less than the size of the blocks does.
     pub fn telling_class(&self) -> Option<&str> {
         let is_bytes = |class: &str| class.strip_suffix("[]").is_some_and(is_byte);
         self.class.as_deref().filter(|class| !is_bytes(class))

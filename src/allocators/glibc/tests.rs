@@ -91,7 +91,8 @@ fn every_chunk_is_in_use_or_free() {
 fn a_chunk_that_does_not_fit_is_passed_over() {
     let mut image = image();
     image.write(HEAP + 48, &[0, HEAP_BYTES | 1]);
-    let census = census_of(&image).unwrap().unwrap();
+    let mut census = census_of(&image).unwrap().unwrap();
+    census.list.sort();
     assert_eq!(
         Vec::from_iter(census.unknown),
         Vec::from_iter(Some(HEAP + 48..HEAP + 96))

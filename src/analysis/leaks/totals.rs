@@ -132,7 +132,7 @@ impl StackTotals {
         let Some(age) = filter.age_of(block) else {
             return;
         };
-        self.add_to_row(block, Weight::EXACT, leak.into(), age);
+        self.add_to_row(block, Weight::EXACT, leak, age);
         if !holders.is_empty() {
             let part = self
                 .held
