@@ -6,6 +6,9 @@ use crate::analysis::stacks::StackIndex;
 use crate::model::StackHolder;
 use foldhash::HashMap;
 
+/// Rounding can double a block, and an alignment can add about this much.
+const SLACK: u64 = 4096;
+
 pub struct Placement {
     pub(super) table: Table,
     pub(super) nodes: Vec<NodeId>,
@@ -17,6 +20,8 @@ pub struct Placement {
 pub struct TrackedBlock {
     pub address: u64,
     pub stack: StackIndex,
+    /// What was asked for.
+    pub size: u64,
     pub bytes: u64,
     pub count: f32,
 }
@@ -28,7 +33,12 @@ impl Placement {
     pub fn by_stack(&self, blocks: &[TrackedBlock]) -> HoldersByStack {
         let mut sums = HashMap::<_, (u64, f64)>::default();
         for block in blocks {
-            if let Some((id, _)) = self.table.find(block.address) {
+            // The heap is read a moment after the trace has listed these, and by then the address
+            // can be that of another block.
+            let sizes = block.size..=block.size.saturating_mul(2).saturating_add(SLACK);
+            if let Some((id, place)) = self.table.find(block.address)
+                && sizes.contains(&place.size())
+            {
                 let (bytes, count) = sums
                     .entry((block.stack, self.nodes[id as usize]))
                     .or_default();

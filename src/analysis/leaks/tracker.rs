@@ -272,6 +272,7 @@ impl Tracker {
         let tracked = reported.map(|(address, block, weight)| TrackedBlock {
             address,
             stack: block.stack,
+            size: block.size(),
             bytes: weight.bytes(block.size()),
             count: weight.count() as f32,
         });

@@ -209,7 +209,10 @@ fn phrase(step: &Holder, goes_on: bool) -> String {
         (None, None) => blocks(step.own_count),
     };
     let below = step.count - step.own_count;
-    if goes_on || below == 0 {
+    // Stale words add a few blocks to nearly any step.
+    let is_negligible =
+        below <= step.own_count / 100 && step.own_bytes >= step.bytes - step.bytes / 100;
+    if goes_on || is_negligible {
         return own;
     }
     let one_each = step
