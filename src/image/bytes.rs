@@ -1,7 +1,7 @@
 //! An image that a test builds. A page is resident and private once it has been written.
 
 use super::{Mapping, Memory, Page, PageStates, ProcessImage, Processes};
-use anyhow::{Result, bail};
+use anyhow::Result;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryPageFlags};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -98,7 +98,7 @@ impl ProcessImage for Bytes {
     }
 
     fn exact_mappings(&self) -> Result<Vec<Mapping>> {
-        bail!("a test's image has no code to unwind")
+        Ok(Vec::new())
     }
 }
 

@@ -18,6 +18,8 @@ mod structures;
 mod summary;
 mod sweep;
 mod table;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod types;
 mod walk;

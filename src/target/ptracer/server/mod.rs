@@ -11,7 +11,7 @@ use super::waits::Wait;
 use super::{Deadlines, handover, patching, transfers};
 use crate::arch::Registers;
 use crate::image::ThreadState;
-use crate::target::{is_alive, is_frozen, mappings_of_stopped, monotonic_time};
+use crate::target::{is_frozen, mappings_of_stopped, monotonic_time};
 use crate::text::from_bytes;
 use anyhow::Result;
 use changes::{LONGEST_STOPPING, SLOW};
