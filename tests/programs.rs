@@ -216,7 +216,8 @@ fn stacks_are_whole_from_the_first_instruction() {
 fn a_busy_redis_shows_its_keys_and_no_false_leak() {
     let redis = Redis::start();
     let background = redis.benchmark("-t set,get,lpush,lpop,sadd,hset,zadd -r 500 -n 30000");
-    let tools = ["", "--unreachable -i 300ms"].map(|option| {
+    // The first run holds the process, and the scans need that.
+    let tools = ["--unreachable -i 300ms", ""].map(|option| {
         tracer(&format!(
             "mem-leak {option} -f json -p {}",
             redis.server.pid()
@@ -224,7 +225,7 @@ fn a_busy_redis_shows_its_keys_and_no_false_leak() {
     });
     redis.load("-n 500 -r 100000000 append big:__rand_int__ value");
     background.finish().ok();
-    let [all, unreachable] = tools.map(|tool| tool.interrupt().ok());
+    let [unreachable, all] = tools.map(|tool| tool.interrupt().ok());
     assert!(all.stderr.contains("jemalloc"));
     assert!(all.report().lossless().under("appendCommand").1 >= 495);
     for report in unreachable.reports() {
