@@ -167,7 +167,10 @@ impl Tracees {
                     Err(_) if alarm.has_cancelled() => return Ok(false),
                     Err((_, Some(tracer))) if tracer as u32 == std::process::id() => {}
                     Err((_, Some(tracer))) => {
-                        bail!("process {tracer}, a debugger or another tracer, already holds it")
+                        bail!(
+                            "process {tracer}, a debugger or another tracer, already holds it (stop \
+                             that one to free it)"
+                        )
                     }
                     Err((error, _)) if error == Errno::ESRCH || !is_alive(tid) => continue,
                     // A first thread that has died is refused too, and one that called exec may

@@ -7,11 +7,15 @@ use crate::files::Root;
 use crate::image::ProcessImage;
 use crate::model::ProcessUsage;
 use crate::run::Run;
-use crate::target::{self, Live, ProgramId, proc_path};
+use crate::target::{self, Live, MapUse, ProgramId, proc_path};
 use crate::tools::mem_leak::holders::{Finder, Settings};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+
+const TRIES: usize = 4;
+/// About as long as a new program takes to load its libraries.
+const LOADING: Duration = Duration::from_millis(50);
 
 /// What the command line says about the reading.
 pub struct How {
@@ -22,7 +26,23 @@ pub struct How {
     pub debug_dirs: Vec<PathBuf>,
 }
 
+/// An exec makes all that has been read worthless, so the process is then read again.
 pub fn at_process(pid: i32, how: &How, run: &Run) -> Result<ProcessUsage> {
+    for _ in 0..TRIES {
+        let tid = target::live_thread(pid, 0).context("it has exited")?;
+        target::check_map_lock(tid, MapUse::Read)?;
+        let program = ProgramId::of(pid);
+        let answer = at_program(pid, how, run);
+        target::live_thread(pid, 0).context("it has exited")?;
+        if ProgramId::of(pid) == program {
+            return Ok(answer?.give(run));
+        }
+        std::thread::sleep(LOADING);
+    }
+    bail!("it keeps calling exec")
+}
+
+fn at_program(pid: i32, how: &How, run: &Run) -> Result<Answer> {
     let tid = target::live_thread(pid, 0).context("it has exited")?;
     let mappings = target::mappings(tid)
         .context("that needs root, or CAP_SYS_PTRACE, or the process's own user")?;
@@ -33,14 +53,13 @@ pub fn at_process(pid: i32, how: &How, run: &Run) -> Result<ProcessUsage> {
     // A 32-bit program has all its memory down there, and no heap that could be read.
     let may_hold = how.may_hold && mappings.iter().any(|mapping| mapping.range.end > 1 << 32);
     let process = Live::of_process(pid).context("it has exited")?;
-    let program = ProgramId::of(pid);
     let root = Root::at(proc_path(tid, "root")).ok();
     let mut finder = Finder::new(&process, root, settings(how, run))?;
     let mut pauses = Pauses::new(pid, &process, may_hold, finder.memory, run);
     let mut threads = Threads::default();
     pauses.renew(&mut threads, false)?;
     let modules = finder.modules(&threads)?;
-    let (usage, pause) = if how.pause && may_hold {
+    let (mut answer, pause) = if how.pause && may_hold {
         let (reading, pause) = read_paused(pid, &mut finder, modules, run)
             .context("cannot pause it; leave out --pause")?;
         (reading.finish(finder, None), Some(pause))
@@ -48,14 +67,8 @@ pub fn at_process(pid: i32, how: &How, run: &Run) -> Result<ProcessUsage> {
         let reading = Reading::take(&mut finder, threads, modules, Some(&pauses))?;
         (reading.finish(finder, Some(&mut pauses)), pauses.longest)
     };
-    ensure!(
-        ProgramId::of(pid) == program,
-        "it has exited, or called exec, while it was read"
-    );
-    Ok(ProcessUsage {
-        paused_s: pause.map(|pause| pause.as_micros() as f64 / 1e6),
-        ..usage
-    })
+    answer.usage.paused_s = pause.map(|pause| pause.as_micros() as f64 / 1e6);
+    Ok(answer)
 }
 
 /// For an image that stands still, such as a core file.
@@ -64,7 +77,7 @@ pub fn at_image(image: &dyn ProcessImage, how: &How, run: &Run) -> Result<Proces
     let threads = Threads::of(image, finder.memory)?;
     let modules = finder.modules(&threads)?;
     let reading = Reading::take(&mut finder, threads, modules, None)?;
-    Ok(reading.finish(finder, None))
+    Ok(reading.finish(finder, None).give(run))
 }
 
 fn settings(how: &How, run: &Run) -> Settings {
@@ -116,14 +129,30 @@ impl<'a> Reading<'a> {
         Ok(Self { usage, holders })
     }
 
-    fn finish(self, finder: Finder<'_>, running: Option<&mut dyn Running>) -> ProcessUsage {
+    fn finish(self, finder: Finder<'_>, running: Option<&mut dyn Running>) -> Answer {
         let Self { mut usage, holders } = self;
         resident::add_other_heaps(&mut usage, finder.process);
-        if let Some(found) = holders.and_then(|it| finder.finish(usage.pid, it, running)) {
+        let finished = holders.map(|it| finder.finish(usage.pid, it, running));
+        let (found, warning) = finished.unwrap_or_default();
+        if let Some(found) = found {
             let placed = found.holders.iter().map(|holder| holder.bytes).sum();
             usage.unplaced_bytes = usage.heap_used_bytes().saturating_sub(placed);
             usage.holders = Some(found.holders);
         }
-        usage
+        Answer { usage, warning }
+    }
+}
+
+struct Answer {
+    usage: ProcessUsage,
+    warning: Option<String>,
+}
+
+impl Answer {
+    fn give(self, run: &Run) -> ProcessUsage {
+        if let Some(warning) = self.warning {
+            run.log.warn(warning);
+        }
+        self.usage
     }
 }

@@ -121,13 +121,13 @@ impl<'a> Finder<'a> {
         )
     }
 
-    /// If there is no answer, a warning says why.
+    /// Also returns the warning that is due, if any is. One is if there is no answer.
     pub fn finish(
         mut self,
         pid: i32,
         reading: Result<Reading<'_>>,
         running: Option<&mut dyn Running>,
-    ) -> Option<Found> {
+    ) -> (Option<Found>, Option<String>) {
         let found = reading.and_then(|it| it.finish(running, &self.classes, &mut self.files));
         let warning = match &found {
             Ok(Found { doubt: None, .. }) => None,
@@ -143,10 +143,7 @@ impl<'a> Finder<'a> {
                 self.cure(error)
             )),
         };
-        if let Some(warning) = warning {
-            self.settings.log.warn(warning);
-        }
-        found.ok()
+        (found.ok(), warning)
     }
 
     fn cure(&self, error: &anyhow::Error) -> String {

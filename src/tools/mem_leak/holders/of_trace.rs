@@ -70,11 +70,15 @@ fn find(
     settings: Settings,
 ) -> Result<HoldersByStack> {
     let root = Root::at(proc_path(pid, "root")).ok();
+    let log = settings.log.clone();
     let mut finder = Finder::new(process, root, settings)?;
     let modules = finder.modules(&threads)?;
     let heaps = finder.list_heaps(running.is_some())?;
     let reading = finder.read(heaps, threads, modules, running.as_deref());
-    let found = finder.finish(pid, reading, running);
+    let (found, warning) = finder.finish(pid, reading, running);
+    if let Some(warning) = warning {
+        log.warn(warning);
+    }
     Ok(found
         .map(|it| it.placement.by_stack(blocks))
         .unwrap_or_default())
