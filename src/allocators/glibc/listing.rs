@@ -107,12 +107,6 @@ pub fn list(
         .extend(arenas.iter().map(|arena| arena.range()));
     let mut finder = Finder::new(reader, &arenas, &census.split.memory)?;
 
-    let mut mapped_sizes = HashMap::default();
-    for Mapped { pages, header } in mapped {
-        let first_word = reader.word(header + HEADER).unwrap_or(UNKNOWN_WORD);
-        census.add_block(mapped_alone(header, pages.end - header), first_word);
-        mapped_sizes.insert(header, pages.end - header);
-    }
     let mut free = Vec::new();
     for span in &spans {
         let passed_over = span.walk(
@@ -130,6 +124,14 @@ pub fn list(
         )?;
         census.unknown.extend(passed_over);
     }
+    // They mostly lie above the arenas, and the list is then in order already.
+    let mut mapped_sizes = HashMap::default();
+    for Mapped { pages, header } in mapped {
+        let first_word = reader.word(header + HEADER).unwrap_or(UNKNOWN_WORD);
+        census.add_block(mapped_alone(header, pages.end - header), first_word);
+        mapped_sizes.insert(header, pages.end - header);
+    }
+
     // These have been listed as in use.
     let mut cached = finder.in_caches(reader);
     cached.extend(finder.in_fast_bins());

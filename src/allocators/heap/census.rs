@@ -16,6 +16,7 @@ use std::ops::Range;
 /// Blocks can start with any number of different pointers to constants. Beyond this many, those are
 /// not told apart.
 const MOST_KINDS: usize = 1 << 18;
+const RECENT_KINDS: usize = 64;
 
 /// Blocks that are alike.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -79,15 +80,11 @@ pub struct Census {
     blocks: HashMap<Kind, Totals>,
     /// In order.
     files: Vec<Range<u64>>,
-    row: Option<Row>,
-}
-
-/// The latest blocks, which are alike and follow one another. To count them by the row is
-/// quicker.
-struct Row {
-    kind: Kind,
-    extent: Range<u64>,
-    count: u64,
+    /// What has yet to be added to `blocks`, by a hash of the size. Most blocks are like one of the
+    /// last few, and this spares them the map.
+    recent: [Option<(Kind, Totals)>; RECENT_KINDS],
+    /// The resident run that the last block was in.
+    run: Range<u64>,
 }
 
 impl Census {
@@ -116,7 +113,8 @@ impl Census {
             list: BlockList::with_room_for(most_blocks),
             blocks: HashMap::default(),
             files: files.collect::<RangeSet<u64>>().into_iter().collect(),
-            row: None,
+            recent: [None; RECENT_KINDS],
+            run: 0..0,
         })
     }
 
@@ -136,18 +134,19 @@ impl Census {
             first_word,
             smallest_request: block.smallest_request,
         };
-        match &mut self.row {
-            Some(row) if row.kind == kind && row.extent.end == block.extent.start => {
-                row.extent.end = block.extent.end;
-                row.count += 1;
-            }
-            _ => {
-                self.end_row();
-                self.row = Some(Row {
-                    kind,
-                    extent: block.extent,
-                    count: 1,
-                });
+        let extent = &block.extent;
+        let bytes = if self.run.start <= extent.start && extent.end <= self.run.end {
+            extent.end - extent.start
+        } else {
+            self.run = self.resident.run_at(extent.end - 1);
+            self.resident.bytes_in(extent)
+        };
+        match &mut self.recent[slot_of(kind)] {
+            Some((known, totals)) if *known == kind => *totals += Totals::new(bytes, 1),
+            other => {
+                if let Some((kind, totals)) = other.replace((kind, Totals::new(bytes, 1))) {
+                    *self.blocks.entry(kind).or_default() += totals;
+                }
             }
         }
     }
@@ -159,19 +158,12 @@ impl Census {
             self.files
                 .get(self.files.partition_point(|file| file.end <= word))
         };
-        word.is_multiple_of(8) && file().is_some_and(|file| file.start <= word)
+        word != 0 && word.is_multiple_of(8) && file().is_some_and(|file| file.start <= word)
     }
 
-    #[inline]
-    fn end_row(&mut self) {
-        if let Some(Row {
-            kind,
-            extent,
-            count,
-        }) = self.row.take()
-        {
-            *self.blocks.entry(kind).or_default() +=
-                Totals::new(self.resident.bytes_in(&extent), count);
+    fn add_recent(&mut self) {
+        for (kind, totals) in self.recent.iter_mut().filter_map(Option::take) {
+            *self.blocks.entry(kind).or_default() += totals;
         }
     }
 
@@ -180,13 +172,15 @@ impl Census {
     pub fn take_back(&mut self, block: Block) {
         self.list
             .remove(block.extent.start + block.framing.header());
-        self.end_row();
         let kind = Kind {
             size: block.size,
             first_word: None,
             smallest_request: block.smallest_request,
         };
         let alike = self.blocks.entry(kind).or_default();
+        if let Some((_, totals)) = self.recent[slot_of(kind)].take_if(|it| it.0 == kind) {
+            *alike += totals;
+        }
         alike.count = alike.count.saturating_sub(1);
         alike.bytes = alike
             .bytes
@@ -251,10 +245,14 @@ impl Census {
 
     /// The blocks in use that were listed singly: their number, and their resident bytes.
     pub fn blocks(&mut self) -> impl Iterator<Item = (Kind, Totals)> {
-        self.end_row();
+        self.add_recent();
         self.blocks
             .iter()
             .map(|(&kind, &alike)| (kind, alike))
             .filter(|(_, alike)| alike.count > 0)
     }
+}
+
+fn slot_of(kind: Kind) -> usize {
+    (kind.size / 16) as usize % RECENT_KINDS
 }

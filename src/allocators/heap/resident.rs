@@ -111,6 +111,16 @@ impl Resident {
         }
     }
 
+    /// Empty if the address is not resident.
+    pub fn run_at(&self, address: u64) -> Range<u64> {
+        let run = self
+            .all
+            .get(self.all.partition_point(|run| run.end <= address));
+        run.filter(|run| run.start <= address)
+            .cloned()
+            .unwrap_or(0..0)
+    }
+
     pub fn bytes_in(&self, range: &Range<u64>) -> u64 {
         length_in(&self.all, range)
     }

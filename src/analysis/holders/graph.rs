@@ -128,7 +128,8 @@ impl Graph {
         let mut pointers = Pointers::in_block(&self.table, place);
         let mut checksum = Checksum::default();
         let mut first_word = 0;
-        let sight = sweep.read(place.usable(), |address, words| {
+        let preview = |address, words: &[u64]| self.table.fetch(address, words);
+        let sight = sweep.read_with_preview(place.usable(), preview, |address, words| {
             if address == place.start {
                 first_word = words[0];
             }

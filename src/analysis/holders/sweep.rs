@@ -103,13 +103,28 @@ impl Sweep {
 
     /// Visits the aligned words of the range in pieces, each with its address.
     #[inline]
-    pub fn read(&mut self, range: Range<u64>, mut visit: impl FnMut(u64, &[u64])) -> Result<Sight> {
+    pub fn read(&mut self, range: Range<u64>, visit: impl FnMut(u64, &[u64])) -> Result<Sight> {
+        self.read_with_preview(range, |_, _| {}, visit)
+    }
+
+    /// `preview` is first shown each stretch that is loaded, however much of it is in the range.
+    #[inline]
+    pub fn read_with_preview(
+        &mut self,
+        range: Range<u64>,
+        preview: impl Fn(u64, &[u64]),
+        mut visit: impl FnMut(u64, &[u64]),
+    ) -> Result<Sight> {
         let mut sight = Sight::Whole;
         let mut address = range.start.next_multiple_of(8);
         let end = range.end / 8 * 8;
         while address < end {
             if !self.stretch.contains(&address) {
                 self.load(address, end)?;
+                if let Contents::Words = self.contents {
+                    let count = (self.stretch.end - self.stretch.start) / 8;
+                    preview(self.stretch.start, &self.words[..count as usize]);
+                }
             }
             let until = end.min(self.stretch.end);
             let index = |address| ((address - self.stretch.start) / 8) as usize;

@@ -1,6 +1,7 @@
 //! Finds the block that an address is in.
 
 use crate::allocators::heap::{BlockList, Place};
+use std::hint::black_box;
 use std::ops::Range;
 
 /// Blocks that are further apart than this are in different regions.
@@ -96,15 +97,34 @@ impl Table {
         self.search(address)
     }
 
+    /// Brings what `find` will need for these words into the cache. Left to itself it would wait for
+    /// each miss in turn, and here the processor waits for many at once.
+    pub fn fetch(&self, address: u64, words: &[u64]) {
+        const NEAR: u64 = 1 << 20;
+        let is_far = |word: &&u64| self.span.contains(word) && word.abs_diff(address) > NEAR;
+        let buckets = words
+            .iter()
+            .filter(is_far)
+            .filter_map(|&word| self.bucket_of(word));
+        let buckets: Vec<_> = buckets.collect();
+        let firsts: Vec<_> = buckets.iter().map(|&bucket| self.buckets[bucket]).collect();
+        for first in firsts {
+            black_box(self.blocks.start(first.saturating_sub(1) as usize));
+        }
+    }
+
+    /// The address is in the span.
     #[inline]
-    fn search(&self, address: u64) -> Option<(BlockId, Place)> {
+    fn bucket_of(&self, address: u64) -> Option<usize> {
         let after = self.regions.partition_point(|it| it.range.start <= address);
         let region = &self.regions[after - 1];
-        if address >= region.range.end {
-            return None;
-        }
         let bucket = (address - region.range.start) >> region.bucket_bits;
-        let bucket = region.first_bucket + bucket as usize;
+        (address < region.range.end).then(|| region.first_bucket + bucket as usize)
+    }
+
+    #[inline]
+    fn search(&self, address: u64) -> Option<(BlockId, Place)> {
+        let bucket = self.bucket_of(address)?;
         let among = self.buckets[bucket] as usize..self.buckets[bucket + 1] as usize;
         let id = self.blocks.first_after(among, address) - 1;
         let place = self.blocks.get(id);
