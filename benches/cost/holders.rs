@@ -35,10 +35,12 @@ fn holder<'a>(process: &'a Value, name: &str) -> &'a Value {
     holders.find(|it| it["name"] == name).unwrap()
 }
 
-fn cost(allocator: &str, blocks: u64, threads: u64) -> Cost {
-    let mut target = Gated::start(&format!(
+/// A target that is `at_work` measures its own pauses, and is read once more than an idle one.
+fn cost(allocator: &str, blocks: u64, threads: u64, at_work: bool) -> Cost {
+    let mut work = command(&format!(
         "@owners-{allocator} large {blocks} {PAYLOAD} {threads}"
     ));
+    let mut target = Gated::of(work.envs(at_work.then_some(("BEAT", "1"))));
     target.advance();
     let start = Instant::now();
     let (process, peak_bytes) = explain(target.pid());
@@ -51,13 +53,13 @@ fn cost(allocator: &str, blocks: u64, threads: u64) -> Cost {
     assert_near(number(&holder(&process, "lost")["count"]), blocks / 4, 1);
     target.advance();
     let longest_pause_s = target.finish().stderr.trim().parse::<f64>().unwrap() / 1e6;
+    let state = if at_work { "at work" } else { "idle" };
     println!(
-        "  {allocator}, {blocks} blocks in {} MiB, {threads} more threads: {seconds:.1} s, {:.0} MB, \
-         paused for {:.0} ms by its own account and {:.0} ms by the target's",
+        "  {allocator}, {state}, {blocks} blocks in {} MiB, {threads} more threads: {seconds:.1} s, \
+         {:.0} MB, paused for {:.0} ms by its own account",
         number(&process["rss_bytes"]) >> 20,
         peak_bytes / 1e6,
         process["paused_s"].as_f64().unwrap() * 1e3,
-        longest_pause_s * 1e3
     );
     Cost {
         seconds,
@@ -68,29 +70,23 @@ fn cost(allocator: &str, blocks: u64, threads: u64) -> Cost {
 
 pub fn large_heaps() {
     println!("\n--explain on a large heap");
-    let usual = cost("glibc", 10_000_000, 0);
-    let tenfold = cost("glibc", 100_000_000, 0);
-    let crowded = cost("glibc", 1_000_000, 2000);
-    for allocator in ["jemalloc", "tcmalloc", "mimalloc", "musl"] {
-        cost(allocator, 10_000_000, 0);
+    let mut pauses = Vec::new();
+    for at_work in [false, true] {
+        let usual = cost("glibc", 10_000_000, 0, at_work);
+        let tenfold = cost("glibc", 100_000_000, 0, at_work);
+        at_most("seconds for 10 million blocks", usual.seconds, 6.0);
+        at_most("MB for them", usual.peak_bytes / 1e6, 400.0);
+        let times = tenfold.seconds / usual.seconds;
+        at_most("ten times the blocks, in times the time", times, 11.0);
+        pauses = vec![("1 GiB", usual), ("10 GiB", tenfold)];
     }
-    at_most("seconds for 10 million blocks", usual.seconds, 6.0);
-    at_most("MB for them", usual.peak_bytes / 1e6, 400.0);
-    at_most(
-        "ten times the blocks, in times the time",
-        tenfold.seconds / usual.seconds,
-        11.0,
-    );
-    for (what, cost) in [
-        ("1 GiB", usual),
-        ("10 GiB", tenfold),
-        ("2,000 threads", crowded),
-    ] {
-        at_most(
-            &format!("the longest pause with {what}, in ms"),
-            cost.longest_pause_s * 1e3,
-            200.0,
-        );
+    pauses.push(("2,000 threads", cost("glibc", 1_000_000, 2000, true)));
+    for (what, cost) in pauses {
+        let what = format!("the longest pause with {what}, in ms");
+        at_most(&what, cost.longest_pause_s * 1e3, 200.0);
+    }
+    for allocator in ["jemalloc", "tcmalloc", "mimalloc", "musl"] {
+        cost(allocator, 10_000_000, 0, true);
     }
 }
 

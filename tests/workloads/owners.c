@@ -469,7 +469,8 @@ FRAME void *idle(void *unused)
 
 /*
  * BLOCKS SIZE THREADS: a quarter of the blocks are lost, and the rest are in a hash table and in a list. A node has 24
- * bytes, and its payload has the size. After the next step, it prints the longest that it has stood still, in µs.
+ * bytes, and its payload has the size. With BEAT set, one thread stays at work. After the next step it
+ * prints the longest that this thread has stood still, in µs.
  */
 FRAME void large(void)
 {
@@ -491,7 +492,8 @@ FRAME void large(void)
 	pthread_attr_setstacksize(&small, 256 << 10);
 	for (long i = 0; i < NUMBER(2); i++)
 		CHECK(!pthread_create(&thread, &small, idle, NULL));
-	in_background(beat);
+	if (getenv("BEAT"))
+		in_background(beat);
 	step();
 	dprintf(2, "%.0f\n", longest_gap * 1e6);
 }
