@@ -36,6 +36,7 @@ use crate::model::Holder;
 use anyhow::{Result, ensure};
 use graph::Graph;
 use late::LatePointers;
+use procfs::process::MemoryMap;
 use roots::{Copies, HolderNames, Roots, Scene};
 use second_look::Look;
 use summary::Summary;
@@ -83,6 +84,11 @@ pub trait Running {
 
     /// Whether it has done any work to speak of since it was first paused.
     fn is_busy(&self) -> bool;
+
+    /// Whether it is certain that no thread has run at all since its heaps were first listed.
+    fn has_stood_still(&self) -> bool {
+        false
+    }
 }
 
 /// Why blocks that no root reaches are not called lost.
@@ -215,7 +221,9 @@ impl<'a> Reading<'a> {
         let is_blind = graph.is_a_root_hidden || graph.hidden_blocks.iter().any(is_reached);
         let mut doubt = match running {
             _ if !nodes.contains(&Tree::UNREACHED) => None,
-            Some(running) => subject.look_again(running, &graph, &mut tree, &mut nodes)?,
+            Some(running) => {
+                subject.look_again(running, &graph, &mut tree, &mut nodes, is_blind)?
+            }
             None => is_blind.then_some(Doubt::HiddenPages),
         };
         let too_large = match doubt {
@@ -246,7 +254,9 @@ impl Subject<'_> {
         graph: &Graph,
         tree: &mut Tree<'_>,
         nodes: &mut [NodeId],
+        is_blind: bool,
     ) -> Result<Option<Doubt>> {
+        let is_unchanged = running.has_stood_still() && !is_blind;
         let all = self.bytes;
         let largest = lost::largest_structure(graph, nodes);
         let mut has_large = largest >= all / LARGE;
@@ -256,6 +266,15 @@ impl Subject<'_> {
             true => Copies::Old,
             false => Copies::Recent,
         };
+        if is_unchanged {
+            // Only the threads were copied before that.
+            let mappings = self.process.detailed_mappings()?;
+            let mut look = Look::new(graph, tree, nodes);
+            self.look_at_roots(&mut look, &graph.table, copies, &mappings, None)?;
+            if look.cleared_bytes == 0 && !look.is_blind {
+                return Ok(None);
+            }
+        }
         let mut quiet_looks = 0;
         for _ in 0..MOST_LOOKS {
             let mut look = Look::new(graph, tree, nodes);
@@ -285,19 +304,33 @@ impl Subject<'_> {
         if heaps.list.is_cut_short() || (is_torn && heaps.list.len() < table.len() / 2) {
             return Ok(false);
         }
-        let sweep = &mut Sweep::of(self.process, &mappings, &heaps.memory)?;
+        let mut sweep = self.look_at_roots(look, table, copies, &mappings, Some(&heaps))?;
+        look.at_blocks(&heaps.list, &mut sweep)?;
+        Ok(true)
+    }
+
+    /// Without `heaps`, they are as they were first listed.
+    fn look_at_roots(
+        &mut self,
+        look: &mut Look<'_, '_>,
+        table: &Table,
+        copies: Copies,
+        mappings: &[MemoryMap],
+        heaps: Option<&Blocks>,
+    ) -> Result<Sweep> {
+        let heaps = heaps.unwrap_or(&self.heaps);
+        let mut sweep = Sweep::of(self.process, mappings, &heaps.memory)?;
         let scene = Scene {
             process: self.process,
-            mappings: &mappings,
+            mappings,
             modules: &self.modules,
             threads: &self.threads,
             copies,
-            heaps: &heaps,
+            heaps,
             table,
         };
-        let roots = Roots::of(&scene, sweep, &mut self.names)?;
-        look.at_roots(&roots, &self.names, sweep)?;
-        look.at_blocks(&heaps.list, sweep)?;
-        Ok(true)
+        let roots = Roots::of(&scene, &mut sweep, &mut self.names)?;
+        look.at_roots(&roots, &self.names, &mut sweep)?;
+        Ok(sweep)
     }
 }

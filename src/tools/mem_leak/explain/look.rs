@@ -8,7 +8,7 @@ use crate::image::ProcessImage;
 use crate::model::ProcessUsage;
 use crate::run::Run;
 use crate::target::{self, Live, MapUse, ProgramId, proc_path};
-use crate::tools::mem_leak::holders::{Finder, Settings};
+use crate::tools::mem_leak::holders::{Finder, Settings, Work};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -64,6 +64,7 @@ fn at_program(pid: i32, how: &How, run: &Run) -> Result<Answer> {
             .context("cannot pause it; leave out --pause")?;
         (reading.finish(finder, None), Some(pause))
     } else {
+        pauses.work_while_read = Some(Work::from_now(pid));
         let reading = Reading::take(&mut finder, threads, modules, Some(&pauses))?;
         (reading.finish(finder, Some(&mut pauses)), pauses.longest)
     };

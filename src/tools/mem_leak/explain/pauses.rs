@@ -23,6 +23,8 @@ pub struct Pauses<'a> {
     memory: u64,
     /// Since the first pause.
     work: Option<Work>,
+    /// Since its heaps were first listed.
+    pub work_while_read: Option<Work>,
     pub longest: Option<Duration>,
 }
 
@@ -54,6 +56,7 @@ impl<'a> Pauses<'a> {
             may_hold,
             memory,
             work: None,
+            work_while_read: None,
             longest: None,
         }
     }
@@ -149,6 +152,10 @@ impl Running for Pauses<'_> {
         threads.add(self.process, &mappings, left, || true)?;
         self.work.get_or_insert_with(|| Work::from_now(self.pid));
         Ok(true)
+    }
+
+    fn has_stood_still(&self) -> bool {
+        self.work_while_read.as_ref().is_some_and(Work::is_none)
     }
 
     fn is_busy(&self) -> bool {

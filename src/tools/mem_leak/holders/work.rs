@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 /// A process is busy if it has worked for this part of the time.
 const BUSY: u32 = 200;
+/// On a processor that has no tick it is a second.
+const RAREST_UPDATE: Duration = Duration::from_millis(1500);
 
 pub struct Work {
     pid: i32,
@@ -20,6 +22,14 @@ impl Work {
             start: Instant::now(),
             before: cpu_time(pid),
         }
+    }
+
+    /// The kernel brings a running thread's time up to date only now and then, so this can be told
+    /// only after a while.
+    pub fn is_none(&self) -> bool {
+        self.start.elapsed() > RAREST_UPDATE
+            && self.before.is_some()
+            && cpu_time(self.pid) == self.before
     }
 
     pub fn is_busy(&self) -> bool {
