@@ -109,6 +109,10 @@ impl StubCapture {
             Ok(true) => coverage.note_captured(look),
             Ok(false) => {}
             Err(_) if target::live_thread(pid, 0).is_none() => coverage.joined_late(pid),
+            // An exec ends the other threads first, and an ended thread shows no mappings.
+            Err(_) if !target::is_alive(look.tid) => {
+                return self.try_later(pid, &Failure::Executed, coverage);
+            }
             Err(error) if look.has_executed() || target::has_lost_thread(&error) => {
                 return self.try_later(pid, &Failure::Executed, coverage);
             }

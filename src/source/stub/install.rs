@@ -167,6 +167,7 @@ impl Stubs {
         let pid = process.pid;
         let memory = Memory::writable(tid)?;
         let mut mappings = target::mappings(tid)?;
+        ensure!(!mappings.is_empty(), Failure::Executed);
         let found = find_stubs(&memory, &mappings);
         let foreign: Vec<&Found> = found
             .iter()

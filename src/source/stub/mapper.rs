@@ -9,9 +9,9 @@ use crate::bpf::{StubData, StubHeader};
 use crate::log::Log;
 use crate::objects::Objects;
 use crate::source::ptracing::Ptracing;
-use crate::target::ptracer::{Boot, Errand};
+use crate::target::ptracer::{Boot, Errand, Failure};
 use crate::target::{self, Mapping, Memory};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 pub struct Mapper<'a> {
     pub template: &'a Template,
@@ -116,6 +116,8 @@ impl Mapper<'_> {
         let index = mappings
             .iter()
             .position(|mapping| is_stub(mapping) && mapping.range.start == address);
-        Ok((index.context("the stub is gone")?, stub))
+        // A thread that another's exec has ended shows no mappings, though the process still has
+        // its old program.
+        Ok((index.ok_or(Failure::Executed)?, stub))
     }
 }
