@@ -149,13 +149,17 @@ impl Tracer {
         self.program.select(existing, command)?;
         self.catch_up(observer)?;
         let end = Instant::now() + LONGEST_SETTLING;
-        while self.is_unsettled() && Instant::now() < end {
+        loop {
+            // It is asked on both sides of a look. Before it, a process may have loaded its
+            // allocator and gone to sleep. During it, the process may have called exec again.
+            let was_settled = !self.is_unsettled();
+            self.catch_up(observer)?;
+            if (was_settled && !self.is_unsettled()) || Instant::now() >= end {
+                break;
+            }
             std::thread::park_timeout(Duration::from_millis(2));
             self.serve(observer)?;
-            self.catch_up(observer)?;
         }
-        // A process may have loaded its allocator and gone to sleep since the last look.
-        self.catch_up(observer)?;
         if let Some(Allocators { capture, coverage }) = self.reader.allocators_mut() {
             capture.warn_of_skipped(coverage);
         }
