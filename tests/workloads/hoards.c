@@ -238,28 +238,38 @@ FRAME void add_to_epoll(int loop, int fd)
 	CHECK(!epoll_ctl(loop, EPOLL_CTL_ADD, fd, &wanted));
 }
 
-/* Returns the first of the descriptors that it opens, which are consecutive. */
-static int make_loops(long loops, long watched)
+/* What `epoll` and `inotify` have opened. */
+static int opened[16384];
+static size_t opened_count;
+
+static int remember(int fd)
 {
-	int first = eventfd(0, 0);
+	CHECK(fd >= 0 && opened_count < sizeof(opened) / sizeof(*opened));
+	return opened[opened_count++] = fd;
+}
 
-	allow_many_descriptors();
-	for (long i = 1; i < watched; i++)
-		CHECK(eventfd(0, 0) == first + i);
-	for (long i = 0; i < loops; i++) {
-		int loop = epoll_create1(0);
-
-		for (long j = 0; j < watched; j++)
-			add_to_epoll(loop, first + j);
-		pace();
-	}
-	return first;
+static void close_opened(void)
+{
+	while (opened_count)
+		CHECK(!close(opened[--opened_count]));
 }
 
 /* epoll LOOPS WATCHED: each of the epoll instances watches the same WATCHED descriptors. */
-static void epoll(void) { make_loops(NUMBER(0), NUMBER(1)); }
+static void epoll(void)
+{
+	allow_many_descriptors();
+	for (long i = 0; i < NUMBER(1); i++)
+		remember(eventfd(0, 0));
+	for (long i = 0; i < NUMBER(0); i++) {
+		int loop = remember(epoll_create1(0));
 
-FRAME void watch_directory(const char *path) { CHECK(inotify_add_watch(inotify_init(), path, IN_OPEN | IN_CLOSE) >= 0); }
+		for (long j = 0; j < NUMBER(1); j++)
+			add_to_epoll(loop, opened[j]);
+		pace();
+	}
+}
+
+FRAME void watch_directory(const char *path) { CHECK(inotify_add_watch(remember(inotify_init()), path, IN_OPEN | IN_CLOSE) >= 0); }
 FRAME void raise_events(const char *path) { CHECK(!close(open(path, O_CREAT | O_RDONLY, 0600))); }
 
 /*
@@ -270,9 +280,7 @@ static void inotify(void)
 {
 	char path[4096];
 	pid_t neighbour;
-	int first = dup(0);
 
-	close(first);
 	snprintf(path, sizeof(path), "%s/%0200d", args[0], 0);
 	for (long i = 0; i < NUMBER(1); i++)
 		watch_directory(args[0]);
@@ -281,8 +289,7 @@ static void inotify(void)
 		reap(neighbour);
 		return;
 	}
-	for (long i = 0; i < NUMBER(1); i++)
-		close(first + i);
+	close_opened();
 	for (long i = 0; i < NUMBER(2) / 2; i++) {
 		raise_events(path);
 		if (i % 64 == 63)
@@ -318,13 +325,8 @@ static void threads(void)
 /* closed_epoll LOOPS WATCHED: a control. It makes what `epoll` does, and closes all of it. */
 static void closed_epoll(void)
 {
-	int first = make_loops(NUMBER(0), NUMBER(1));
-
-	for (long i = NUMBER(0) + NUMBER(1) - 1; i >= 0; i--) {
-		CHECK(!close(first + i));
-		if (i >= NUMBER(1))
-			pace();
-	}
+	epoll();
+	close_opened();
 }
 
 /* drained_pipe MIB: a control. A child reads all that is written. */
