@@ -20,6 +20,10 @@ use foldhash::{HashMap, HashSet};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// How long after an exec a program may be taken to be loading its libraries still.
+const LONGEST_LOADING: Duration = Duration::from_secs(1);
 
 /// What is known of the program that a process runs now.
 #[derive(Default)]
@@ -30,6 +34,10 @@ struct Watched {
     has_loader: bool,
     /// Its name when its files were last looked at.
     comm: String,
+    /// When the tool heard of its exec, and whether it was held then. None if it was running.
+    exec: Option<(Instant, bool)>,
+    /// The last look was cut short, so another is to come.
+    was_cut: bool,
 }
 
 pub struct CodeWatcher {
@@ -40,6 +48,8 @@ pub struct CodeWatcher {
     /// Processes whose mappings have to be read, and whether each waits for us.
     changed: HashMap<i32, bool>,
     watched: HashMap<i32, Watched>,
+    /// Whether a look has found no allocator, since `take_doubts` was last called.
+    has_looked_in_vain: bool,
     roots: Roots,
     ptracing: Rc<Ptracing>,
     program: Rc<Program>,
@@ -61,6 +71,7 @@ impl CodeWatcher {
             runtimes: Watchers::new(&program, log),
             changed: HashMap::default(),
             watched: HashMap::default(),
+            has_looked_in_vain: false,
             roots: Roots::default(),
             ptracing,
             program,
@@ -124,16 +135,20 @@ impl CodeWatcher {
                 _ => coverage.started(pid, held),
             }
         }
-        self.watched.insert(pid, Watched::default());
+        let is_exec = matches!(transition, Transition::Executed { .. });
+        let watched = Watched {
+            exec: is_exec.then(|| (Instant::now(), held)),
+            ..Watched::default()
+        };
+        self.watched.insert(pid, watched);
         self.changed.insert(pid, held);
     }
 
     fn forget(&mut self, pid: i32) {
-        let was_looked_at = self.changed.remove(&pid).is_none_or(|held| held);
-        let watched = self
-            .watched
-            .remove(&pid)
-            .filter(|watched| !watched.files.is_empty());
+        let watched = self.watched.remove(&pid);
+        let was_looked_at = self.changed.remove(&pid).is_none_or(|held| held)
+            && !watched.as_ref().is_some_and(|watched| watched.was_cut);
+        let watched = watched.filter(|watched| !watched.files.is_empty());
         let Some(Allocators { capture, coverage }) = &mut self.allocators else {
             return;
         };
@@ -143,6 +158,7 @@ impl CodeWatcher {
         }
         // One that was late may have had an allocator by the time that it went.
         if let Some(watched) = watched
+            && was_looked_at
             && !self.ended
             && !coverage.is_late(pid)
         {
@@ -233,13 +249,56 @@ impl CodeWatcher {
             program,
         };
         let mappings = self.read_mappings(pid, tid)?;
+        self.look_through(&look, mappings.as_deref().unwrap_or_default(), processes)?;
+        self.note_outcome(&look, mappings.is_some_and(|mappings| mappings.is_empty()));
+        Ok(())
+    }
+
+    /// Sees to it that a look that was cut short is followed by another.
+    fn note_outcome(&mut self, look: &Look<'_>, saw_nothing: bool) {
+        let pid = look.process.pid;
+        let Some(Allocators { coverage, .. }) = &self.allocators else {
+            return;
+        };
+        let is_in_vain = !coverage.has_allocator(pid);
+        self.has_looked_in_vain |= is_in_vain;
+        let watched = self.watched.entry(pid).or_default();
+        // A process that waits for us, and has shown its allocator, is spared the time to check.
+        watched.was_cut = (is_in_vain || !look.held) && (saw_nothing || look.was_cut());
+        if watched.was_cut {
+            watched.files.clear();
+            if !look.has_new_program() {
+                self.changed.insert(pid, false);
+            }
+        }
+    }
+
+    /// Whether a process may have an allocator that has not been found yet: a look has found none
+    /// since the last call, or one that was cut short has yet to be repeated.
+    pub fn take_doubts(&mut self) -> bool {
+        let awaits_look = self.allocators.as_ref().is_some_and(|allocators| {
+            self.watched
+                .iter()
+                .any(|(&pid, watched)| watched.was_cut && !allocators.coverage.has_allocator(pid))
+        });
+        std::mem::take(&mut self.has_looked_in_vain) || awaits_look
+    }
+
+    fn look_through(
+        &mut self,
+        look: &Look<'_>,
+        mappings: &[Mapping],
+        processes: &mut ProcessTable,
+    ) -> Result<()> {
+        let &Look { process, tid, .. } = look;
+        let pid = process.pid;
         if let Some(root) = self.roots.of(tid) {
             processes.describe(process.space.id, |description| {
                 description.root = Some(root)
             });
         }
         if let Some(Allocators { capture, coverage }) = &mut self.allocators
-            && let Err(error) = capture.claim(&look, &mappings)
+            && let Err(error) = capture.claim(look, mappings)
         {
             return coverage.refuse(
                 error,
@@ -249,12 +308,12 @@ impl CodeWatcher {
         }
         let mut code = NewCode::default();
         processes.describe(process.space.id, |description| {
-            code = self.find_new_code(&look, &mappings, description)
+            code = self.find_new_code(look, mappings, description)
         });
         let Some(Allocators { capture, coverage }) = &mut self.allocators else {
             return Ok(());
         };
-        capture.add(&look, code, coverage, &mut self.loader)
+        capture.add(look, code, coverage, &mut self.loader)
     }
 
     /// Returns whether the process cannot be looked at now. It is then tried again.
@@ -330,7 +389,8 @@ impl CodeWatcher {
         code
     }
 
-    fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Vec<Mapping>> {
+    /// None if they are closed to us. A thread that has ended shows an empty list.
+    fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Option<Vec<Mapping>>> {
         match target::mappings_of_stopped(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
@@ -342,9 +402,9 @@ impl CodeWatcher {
                 }
                 self.log.warn(message);
                 self.note_unwatched(format!("process {pid} cannot be looked into"));
-                Ok(Vec::new())
+                Ok(None)
             }
-            mappings => Ok(mappings.unwrap_or_default()),
+            mappings => Ok(Some(mappings.unwrap_or_default())),
         }
     }
 
@@ -401,8 +461,9 @@ impl CodeWatcher {
             }
             // The process may have moved on since its mappings were read.
             Err(_)
-                if !target::mappings(tid)
-                    .is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
+                if (self.allocators.is_some() && look.was_cut())
+                    || !target::mappings(tid)
+                        .is_ok_and(|now| now.iter().any(|it| it.range == mapping.range)) => {}
             Err(error) => {
                 let path = from_bytes(&mapping.path);
                 let hint = if is_timed_out(&error) {
@@ -501,15 +562,24 @@ impl CodeWatcher {
     }
 
     pub fn warn_if_unprobed(&mut self, process: &Process) {
-        if let Some(watched) = self
-            .watched
-            .get(&process.pid)
-            .filter(|watched| !watched.files.is_empty())
-            && let Some(allocators) = &mut self.allocators
-        {
-            allocators
-                .coverage
-                .expect_allocator(process.pid, &watched.comm);
+        let pid = process.pid;
+        let Some(Allocators { capture, coverage }) = &mut self.allocators else {
+            return;
+        };
+        let Some(watched) = self.watched.get(&pid) else {
+            return;
+        };
+        let recent_exec = watched
+            .exec
+            .filter(|(time, _)| watched.has_loader && time.elapsed() < LONGEST_LOADING);
+        match recent_exec {
+            _ if watched.files.is_empty() || coverage.has_allocator(pid) => {}
+            // It would have waited for us if it had come as far as its allocator.
+            Some((_, true)) if target::is_awake(pid) => {}
+            // It may have loaded one since the last look.
+            Some((_, false)) if capture.outlasts_exec(pid) => {}
+            Some((_, false)) => coverage.joined_late(pid),
+            _ => coverage.expect_allocator(pid, &watched.comm),
         }
     }
 

@@ -2,7 +2,8 @@
 
 use crate::model::Process;
 use crate::objects::Object;
-use crate::target::{Mapping, ProgramId};
+use crate::target::ptracer::Failure;
+use crate::target::{self, MapUse, Mapping, ProgramId};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,9 +19,28 @@ pub struct Look<'a> {
 }
 
 impl Look<'_> {
-    /// If so, whatever has failed may have failed for that.
-    pub fn has_executed(&self) -> bool {
-        ProgramId::of(self.process.pid) != self.program
+    /// Whether the thread has ended or the program been replaced since the look began, as by an
+    /// exec. If so, what the look did not find may be there all the same.
+    pub fn was_cut(&self) -> bool {
+        // The kernel notes where a program's code is only at the end of the exec.
+        let is_in_exec = || target::stat(self.tid).is_none_or(|stat| stat.startcode == 0);
+        !target::is_alive(self.tid) || is_in_exec() || self.has_new_program()
+    }
+
+    /// Whether `error` may have come of that alone.
+    pub fn was_cut_with(&self, error: &anyhow::Error) -> bool {
+        // A thread that calls exec takes over the first one's id some time before the process has
+        // its new program. In between, only the error tells.
+        target::has_lost_thread(error)
+            || matches!(error.downcast_ref(), Some(Failure::Executed))
+            || self.was_cut()
+    }
+
+    /// If so, a notice of the exec is on its way.
+    pub fn has_new_program(&self) -> bool {
+        // Reading a stuck process would never end, and such a one cannot finish an exec either.
+        target::check_map_lock(self.tid, MapUse::Read).is_ok()
+            && ProgramId::of(self.process.pid) != self.program
     }
 }
 

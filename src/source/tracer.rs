@@ -148,13 +148,15 @@ impl Tracer {
         self.stops.hold_first(existing, command)?;
         self.program.select(existing, command)?;
         self.catch_up(observer)?;
+        self.take_doubts();
         let end = Instant::now() + LONGEST_SETTLING;
         loop {
-            // It is asked on both sides of a look. Before it, a process may have loaded its
-            // allocator and gone to sleep. During it, the process may have called exec again.
+            // A process that sleeps has loaded its allocator, and the notice of that is read next.
+            // But a look that then finds none may have been at the program after that one.
             let was_settled = !self.is_unsettled();
             self.catch_up(observer)?;
-            if (was_settled && !self.is_unsettled()) || Instant::now() >= end {
+            let has_doubts = self.take_doubts();
+            if (was_settled && !has_doubts && !self.is_unsettled()) || Instant::now() >= end {
                 break;
             }
             std::thread::park_timeout(Duration::from_millis(2));
@@ -166,19 +168,20 @@ impl Tracer {
         Ok(())
     }
 
+    fn take_doubts(&mut self) -> bool {
+        let code = self.reader.code.as_mut();
+        code.is_some_and(CodeWatcher::take_doubts) && self.is_finite
+    }
+
     /// Whether to wait a moment for some process. One that has just called exec has yet to load its
     /// allocator, and does not sleep until it has.
     fn is_unsettled(&self) -> bool {
         let Some(Allocators { capture, coverage }) = self.reader.allocators() else {
             return false;
         };
-        let is_awake =
-            |tid| target::stat(tid).is_some_and(|stat| matches!(stat.state, 'R' | 'D' | 't'));
         let may_be_loading = |process: &Process| {
             let pid = process.pid;
-            !coverage.has_allocator(pid)
-                && target::live_thread(pid, 0).is_some_and(is_awake)
-                && !target::is_frozen(pid)
+            !coverage.has_allocator(pid) && target::is_awake(pid) && !target::is_frozen(pid)
         };
         capture.may_soon_succeed()
             || (self.is_finite && self.reader.processes.live().any(may_be_loading))

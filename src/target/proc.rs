@@ -56,6 +56,12 @@ pub fn live_thread(pid: i32, except: i32) -> Option<i32> {
         .find(|&tid| tid != except && is_alive(tid))
 }
 
+/// Whether the process's first thread is busy, as against waiting for something to happen.
+pub fn is_awake(pid: i32) -> bool {
+    let state = live_thread(pid, 0).and_then(stat).map(|stat| stat.state);
+    matches!(state, Some('R' | 'D' | 't'))
+}
+
 /// Whether it failed because a thread's files in `/proc` have gone. An exec ends the other threads
 /// some time before the process has its new program.
 pub fn has_lost_thread(error: &anyhow::Error) -> bool {

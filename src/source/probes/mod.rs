@@ -133,9 +133,12 @@ impl ProbeCapture {
                 }
             }
             Err(_) if target::live_thread(pid, 0).is_none() => {}
-            // The notice of the exec brings another look.
-            Err(_) if look.has_executed() && self.program.is_tracing() => coverage.joined_late(pid),
-            Err(_) if look.has_executed() => {}
+            // Another look follows.
+            Err(_) if look.was_cut() => {
+                if self.program.is_tracing() {
+                    coverage.joined_late(pid);
+                }
+            }
             Err(error) => {
                 let denied = error
                     .downcast_ref::<libbpf_rs::Error>()

@@ -109,17 +109,11 @@ impl StubCapture {
             Ok(true) => coverage.note_captured(look),
             Ok(false) => {}
             Err(_) if target::live_thread(pid, 0).is_none() => coverage.joined_late(pid),
-            // An exec ends the other threads first, and an ended thread shows no mappings.
-            Err(_) if !target::is_alive(look.tid) => {
-                return self.try_later(pid, &Failure::Executed, coverage);
-            }
-            Err(error) if look.has_executed() || target::has_lost_thread(&error) => {
+            Err(error) if look.was_cut_with(&error) => {
                 return self.try_later(pid, &Failure::Executed, coverage);
             }
             Err(error) => {
-                if let Some(failure @ (Failure::Stuck | Failure::NoThread | Failure::Executed)) =
-                    error.downcast_ref()
-                {
+                if let Some(failure @ (Failure::Stuck | Failure::NoThread)) = error.downcast_ref() {
                     return self.try_later(pid, failure, coverage);
                 }
                 let error = anyhow!("cannot put the stub into process {pid}: {error:#}");
