@@ -20,12 +20,13 @@
  * that, so this frame needs no place. And an exception may align the stack, which moves all the frames
  * beyond it; then some frame is left with no place, and the stack is not learnt.
  *
- * This rests on how kernels are built, and not on any promise of theirs. So kernel_stack_id unwinds one
+ * This rests on how kernels are built, and not on any promise of theirs. So identify_kernel_stack unwinds one
  * recognised stack in 256 all the same, and gives up recognition for good if the two answers differ.
  */
 #pragma once
 
 #include "arch.h"
+#include "landmarks.h"
 #include "memo.h"
 #include "stacks.h"
 
@@ -44,7 +45,11 @@ struct places {
 struct kernel_stack {
 	struct stack_record record;
 	u64 frames[KERNEL_DEPTH + 1];
-	u64 depth;
+	u64 depth;		/* 0 if the stack was recognised, and not unwound */
+	struct stack_key key;	/* of the kernel's frames */
+	union meaning meaning;
+	struct weight weight;	/* these three describe the allocation, for whole_stacks.h */
+	u64 kind, cache;
 	struct memo memo;
 	u64 words;		/* the stack's size, up to the registers saved on entry to the kernel */
 	u64 filter;		/* a Bloom filter of the frames, which rules out most words at once */
@@ -219,39 +224,52 @@ __noinline int recall_kernel_stack(struct kernel_stack *stack, u64 caller)
 	return suits_memo(stack) && recall(memo, true);
 }
 
-/* The id of the current kernel stack, which belongs to no process. A tracepoint's `ctx` lies on it. */
-static __always_inline u32 kernel_stack_id(void *ctx, u32 slot, u64 caller, const struct weight *weight)
+static long read_frame(u32 index, struct kernel_stack **context)
 {
-	struct kernel_stack *stack = kernel_scratch(slot);
-	struct stack_key key;
-	bool recalled;
-	u32 id;
+	struct kernel_stack *stack = *context;
+
+	add_to_meaning(&stack->meaning, stack->frames[index & KERNEL_DEPTH]);
+	return stack->meaning.context != 0;
+}
+
+__noinline int read_meaning(struct kernel_stack *stack)
+{
+	struct kernel_stack *context;
 
 	if (!stack)
-		return overflow(weight);
+		return 0;
+	context = stack;
+	stack->meaning.bits = 0;
+	bpf_loop(stack->depth, read_frame, &context, 0);
+	return 0;
+}
+
+/* Sets stack->key and stack->meaning for the current kernel stack. A tracepoint's `ctx` lies on that stack. */
+static __always_inline void identify_kernel_stack(void *ctx, struct kernel_stack *stack, u64 caller)
+{
+	struct outcome *outcome = &stack->memo.outcome;
+	bool recalled;
+
 	stack->memo.base = (u64)ctx;
 	recalled = recall_kernel_stack(stack, caller);
-	key = stack->memo.outcome.key;
 	/* One recognised stack in 256 goes on to be unwound, as a spot check. */
-	if (recalled && !one_in(&stack->memo, 256) && (id = known_stack(&key, weight)))
-		return id;
-
+	if (recalled && !one_in(&stack->memo, 256)) {
+		stack->key = outcome->key;
+		stack->meaning.bits = outcome->mark;
+		stack->depth = 0;
+		return;
+	}
 	unwind_kernel(ctx, stack);
-	start_hash(&key, 0);
+	read_meaning(stack);
+	start_hash(&stack->key, 0);
 	/* Older kernels give the first frame twice. */
-	hash_kernel_frames(stack, OWN_FRAMES + (stack->frames[0] == stack->frames[1]), &key);
-	if (recalled && key.hash[0] != stack->memo.outcome.key.hash[0] && stack->depth) {
+	hash_kernel_frames(stack, OWN_FRAMES + (stack->frames[0] == stack->frames[1]), &stack->key);
+	if (recalled && stack->key.hash[0] != outcome->key.hash[0] && stack->depth) {
 		memo_distrusted = true;
 		count(LOST_AUDIT, 1);
 	} else if (!recalled && suits_memo(stack) && begin_draft(&stack->memo)) {
-		stack->memo.outcome.key = key;
+		outcome->key = stack->key;
+		outcome->mark = stack->meaning.bits;
 		learn_kernel_stack(stack);
 	}
-	id = known_stack(&key, weight);
-	if (id)
-		return id;
-	if (gate.stacks_full)
-		return overflow(weight);
-	stack->record = (struct stack_record){ .key = key, .end = stack->depth ? END_COMPLETE : END_UNREADABLE };
-	return send_with_kernel_frames(stack, weight);
 }

@@ -7,8 +7,8 @@
 #include "calls.h"
 #include "code_changes.h"
 #include "leak_blocks.h"
+#include "leak_kernel.h"
 #include "leak_mappings.h"
-#include "leak_slab.h"
 #include "samples.h"
 
 struct chain { u64 block, link, space; };

@@ -21,6 +21,7 @@ struct settings {
 	u32 max_depth;
 	u32 name_length;
 	u32 page_shift;
+	u64 possible_cpus;
 	u8 count_in_kernel;	/* add weights to the stack table; no record per event */
 	u8 times_faults;	/* malloc-stacks: also add up each stack's time in faults */
 	u8 major_only, mappings, events_as_one, by_file;
@@ -29,7 +30,8 @@ struct settings {
 	u8 in_process;		/* calls are sampled by a stub, and not seen one by one */
 	u8 has_spares;		/* see skips.h */
 	u8 weighs_faults;	/* malloc-stacks: that is the source */
-	u8 reserved[5];
+	u8 user_stacks;		/* a kernel allocation's stack goes on into the process */
+	u8 reserved[4];
 	u8 name[256];
 };
 
@@ -298,6 +300,54 @@ struct stack_record {
 	struct stack_key key;
 	struct stack_value first;	/* the id, and the weight of the event that sent this */
 	struct cursor cursor;
+	u32 memory;			/* a memory_kind */
+	u8 cache[44];			/* its name */
+};
+
+/* Kernel memory */
+
+/* Those from MEMORY_PAGES on are whole pages. */
+enum memory_kind {
+	MEMORY_NONE,
+	MEMORY_SLAB,
+	MEMORY_VMALLOC,
+	MEMORY_PERCPU,
+	MEMORY_PAGES,
+	MEMORY_PAGE_TABLES,
+	MEMORY_SHARED,
+	MEMORY_PIPES,
+	MEMORY_SOCKETS,
+	MEMORY_HUGETLB,
+	MEMORY_COMPRESSED,
+};
+
+/* What a landmark can mean, besides a kind of memory. */
+enum landmark_meaning {
+	LANDMARK_NOT_TRACKED = 32,	/* its pages are tracked in another form, or are not the kernel's */
+	LANDMARK_OTHER_WORK,		/* the frames beyond it say nothing of the page */
+	LANDMARK_NO_PROCESS,		/* an interrupt, or other work that is not for the running process */
+	LANDMARK_THREAD,		/* the interrupt is over, and this is the thread's own work */
+};
+
+enum kernel_memory_limit { MOST_LANDMARKS = 256, MOST_QUESTIONS = 256, MOST_FREE_OBJECTS = 8192 };
+
+struct landmark { u64 start; u32 bytes, meaning; };
+struct landmarks { struct landmark functions[MOST_LANDMARKS]; };
+
+enum slab_topic { TOPIC_PAGE, TOPIC_CPU, TOPIC_NODE };
+
+struct slab_question {
+	u64 subject;		/* a page's address, or a cache */
+	u32 topic, index;	/* of the CPU or the node */
+	u64 cache, first_object;	/* these four are the answer for a page */
+	u32 stride, is_no_slab;
+};
+
+struct slab_audit {
+	u32 asked, answered;
+	u64 found, last_slab;
+	struct slab_question questions[MOST_QUESTIONS];
+	u64 free_objects[MOST_FREE_OBJECTS];
 };
 
 /* Python */
@@ -369,6 +419,7 @@ enum block_event {
 	BLOCK_RESIZED,
 	BLOCK_KEPT,		/* the resize failed */
 	BLOCK_MEASURED,
+	BLOCK_PAGES_FREED,	/* the kernel's */
 };
 
 enum range_event {
@@ -435,6 +486,10 @@ EXPORT(enum, stack_flag);
 EXPORT(enum, stack_id);
 EXPORT(enum, frame_flag);
 EXPORT(enum, kernel_limit);
+EXPORT(enum, memory_kind);
+EXPORT(enum, landmark_meaning);
+EXPORT(enum, kernel_memory_limit);
+EXPORT(enum, slab_topic);
 EXPORT(enum, role);
 EXPORT(enum, sizing);
 EXPORT(enum, site_register);

@@ -66,7 +66,8 @@ mod tests {
             allowed_with::<MemLeak>("check"),
             "allocator buffer-size cgroup command debug-dir follow in-process kernel max-depth \
              max-files max-hold max-memory max-processes max-size max-stacks max-threads min-size \
-             mmap name no-hold no-return-probes pid quiet sample unreachable user verbose"
+             mmap name no-hold no-return-probes no-user-stacks pid quiet sample unreachable user \
+             user-stacks verbose"
         );
     }
 

@@ -6,18 +6,20 @@ mod floor;
 mod growth;
 mod holders;
 mod in_process;
+mod kernel_pages;
 mod overhead;
 mod race;
 mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 22] = [
+const SECTIONS: [(&str, fn()); 23] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
     ("faults", overhead::faults),
     ("kernel", overhead::kernel),
+    ("kernel-pages", kernel_pages::with_both_stacks),
     ("sqlite", overhead::sqlite),
     ("redis", overhead::redis),
     ("python", overhead::python),

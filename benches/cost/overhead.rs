@@ -46,7 +46,7 @@ pub fn memtap(tool: &str, workload: &str, check: impl FnOnce(Report)) -> f64 {
 }
 
 /// The peers need tracefs, which is mounted for them alone.
-fn with_tracefs(line: &str) -> Running {
+pub fn with_tracefs(line: &str) -> Running {
     let mut peer = command("unshare -m sh -c");
     Running::start(peer.arg(format!(
         "mount -t tracefs none /sys/kernel/tracing && exec {line}"

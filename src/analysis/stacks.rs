@@ -227,6 +227,7 @@ impl StackStore {
             .values_mut()
             .flat_map(|stacks| stacks.extract_if(.., is_unused))
             .collect();
+        self.by_space.retain(|_, stacks| !stacks.is_empty());
         let idle = self
             .ids
             .iter()
@@ -328,6 +329,7 @@ pub(super) mod tests {
             interpreted: [].into(),
             end: StackEnd::Complete,
             at_entry: false,
+            memory: None,
         };
         StackEvent::New {
             id,

@@ -155,6 +155,9 @@ fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
     let what = match block_event(record.event.into()) {
         block_event::BLOCK_ALLOCATED => HeapChange::Allocated { address, block },
         block_event::BLOCK_FREED => HeapChange::Freed { address },
+        block_event::BLOCK_PAGES_FREED => HeapChange::PagesFreed {
+            range: address..address.saturating_add(size),
+        },
         block_event::BLOCK_RESIZING => HeapChange::Resizing { tid, address },
         block_event::BLOCK_RESIZED => HeapChange::Resized {
             tid,
@@ -379,6 +382,24 @@ fn raw_frame(frame: &frame) -> RawFrame {
     }
 }
 
+fn kernel_memory(record: &stack_record) -> Option<KernelMemory> {
+    let kind = match memory_kind(record.memory) {
+        memory_kind::MEMORY_SLAB => KernelKind::Slab,
+        memory_kind::MEMORY_VMALLOC => KernelKind::Vmalloc,
+        memory_kind::MEMORY_PERCPU => KernelKind::Percpu,
+        memory_kind::MEMORY_PAGES => KernelKind::Pages,
+        memory_kind::MEMORY_PAGE_TABLES => KernelKind::PageTables,
+        memory_kind::MEMORY_SHARED => KernelKind::Shared,
+        memory_kind::MEMORY_PIPES => KernelKind::Pipes,
+        memory_kind::MEMORY_SOCKETS => KernelKind::Sockets,
+        memory_kind::MEMORY_HUGETLB => KernelKind::Hugetlb,
+        memory_kind::MEMORY_COMPRESSED => KernelKind::Compressed,
+        _ => return None,
+    };
+    let cache = Some(from_c_string(&record.cache)).filter(|name| !name.is_empty());
+    Some(KernelMemory { kind, cache })
+}
+
 fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
     let has = |flag: stack_flag| record.flags & flag.0 != 0;
     let ending = match stack_end(record.end) {
@@ -405,6 +426,7 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         is_interpreted_cut: has(stack_flag::STACK_INTERPRETED_CUT),
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),
+        memory: kernel_memory(&record),
         first: Totals {
             bytes: record.first.bytes,
             count: record.first.count,

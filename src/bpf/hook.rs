@@ -38,6 +38,13 @@ pub enum Hook {
     SlabFree,
     BulkFree,
     RcuFree,
+    PageAlloc,
+    PageFree,
+    PercpuAlloc,
+    PercpuFree,
+    /// The tool runs these two itself.
+    FindPageOrigin,
+    AuditSlabs,
 }
 
 impl Hook {
@@ -77,6 +84,12 @@ impl Hook {
             Self::SlabFree => "on_slab_free",
             Self::BulkFree => "on_bulk_free",
             Self::RcuFree => "on_rcu_free",
+            Self::PageAlloc => "on_page_alloc",
+            Self::PageFree => "on_page_free",
+            Self::PercpuAlloc => "on_percpu_alloc",
+            Self::PercpuFree => "on_percpu_free",
+            Self::FindPageOrigin => "find_page_origin",
+            Self::AuditSlabs => "audit_slabs",
         }
     }
 

@@ -6,6 +6,7 @@ mod decode;
 mod failures;
 mod hook;
 mod kernel;
+mod landmarks;
 mod losses;
 mod map;
 mod maps;
@@ -16,10 +17,12 @@ mod record;
 mod ring;
 mod setup;
 mod skips;
+mod slabs;
 mod stub;
 
 pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};
+pub use landmarks::Landmarks;
 pub use maps::{FileKey, Sites, StackTable, Tables, WaitDeadlines};
 pub use pages::{FileCounts, FileNames, FileNumbers, PageCounts};
 pub use perf::open_event;
@@ -27,6 +30,7 @@ pub use program::{Activity, Program};
 pub use record::{CodeFile, CodeRange, Ending, Record, Sample, StackHead};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
+pub use slabs::Slabs;
 pub use stub::{StubData, StubFunction, StubHeader, StubState};
 
 /// One module for each file `bpf/NAME.bpf.c`, and the builder that opens it.
@@ -92,6 +96,7 @@ pub mod types {
         stub_control,
         fault_record
     );
+    plain!(landmarks, slab_audit);
     plain!(file_pages, file_and_command, file_name, skips);
 }
 

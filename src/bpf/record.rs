@@ -98,6 +98,7 @@ pub struct StackHead {
     pub is_interpreted_cut: bool,
     pub kernel: Vec<u64>,
     pub at_entry: bool,
+    pub memory: Option<KernelMemory>,
     /// The weight of the event that sent it.
     pub first: Totals,
     /// Its key in the kernel's stack table, if BPF tried to enter it.

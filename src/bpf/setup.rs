@@ -50,6 +50,8 @@ pub struct Setup {
     pub counts_in_kernel: bool,
     /// Kernel allocations are traced, so the stack table must make none of its own.
     pub preallocate_stacks: bool,
+    /// The stack of a kernel allocation goes on into the process.
+    pub user_stacks: bool,
 }
 
 fn load<B>(configure: Configure<'_>) -> Result<Loaded>
@@ -83,6 +85,7 @@ impl Setup {
             pages: PageOptions::default(),
             counts_in_kernel: false,
             preallocate_stacks: false,
+            user_stacks: false,
         }
     }
 
@@ -118,6 +121,7 @@ impl Setup {
             odd: std::array::from_fn(|_| random() | 1),
             code_address_mask: crate::arch::code_address_mask(),
             page_shift: procfs::page_size().ilog2(),
+            possible_cpus: libbpf_rs::num_possible_cpus()? as u64,
             tick_ns: Duration::from(ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_nanos() as u64,
             ring_size: limits.buffer,
             // All CPUs together can then take only an eighth of the room that is kept for notices.
@@ -130,6 +134,7 @@ impl Setup {
             has_spares: kernel.preempts_tracepoints().into(),
             count_in_kernel: self.counts_in_kernel.into(),
             in_process: self.hooks.contains(&Hook::Stub).into(),
+            user_stacks: self.user_stacks.into(),
             min_size: self.sizes.min,
             max_size: self.sizes.max.unwrap_or(u64::MAX),
             sample: self.sizes.sample.unwrap_or(0),
@@ -189,6 +194,9 @@ impl Setup {
                 }
                 // The least used make room, at the price of a fault or two that weigh one page.
                 "rss_counts" if self.pages.weighs_faults => map.set_max_entries(1 << 14)?,
+                // Each of the four hooks on the kernel's allocators has a slot, as has its spare.
+                "kernel_stacks" if self.hooks.contains(&Hook::Kmalloc) => map.set_max_entries(8)?,
+                "kernel_walks" if self.hooks.contains(&Hook::Kmalloc) => map.set_max_entries(8)?,
                 "wanted" => map.set_max_entries(existing as u32 + 1)?,
                 "stacks" => {
                     map.set_max_entries(limits.stacks)?;

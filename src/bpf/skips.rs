@@ -48,7 +48,14 @@ fn kind_of(name: &OsStr, section: &OsStr) -> Option<skip_kind> {
         return None;
     }
     // Any process can free what a target has allocated, or take its pages away, or become a target.
-    let frees = [Hook::Kfree, Hook::SlabFree, Hook::BulkFree, Hook::RcuFree];
+    let frees = [
+        Hook::Kfree,
+        Hook::SlabFree,
+        Hook::BulkFree,
+        Hook::RcuFree,
+        Hook::PageFree,
+        Hook::PercpuFree,
+    ];
     let unmaps = [Hook::UnmapPages, Hook::UnmapHuge, Hook::UnmapPage];
     Some(
         if is_among(&frees)

@@ -100,6 +100,10 @@ pub enum HeapChange {
     Freed {
         address: u64,
     },
+    /// Whole pages of the kernel's, which need not have been allocated together.
+    PagesFreed {
+        range: Range<u64>,
+    },
     /// A realloc has begun. Another thread may be given the address before it ends.
     Resizing {
         tid: u32,

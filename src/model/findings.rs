@@ -67,7 +67,6 @@ pub struct Row {
     pub oldest_s: Option<f64>,
     pub trend: Option<Trend>,
     pub leak: Option<Leak>,
-    pub may_be_overstated: bool,
     pub pinned_bytes: Option<u64>,
     /// What the `held_by` of other rows calls its stack.
     pub id: Option<Hex>,

@@ -1,6 +1,6 @@
 //! Stacks and their frames: raw, as they are unwound, and then named.
 
-use super::{Region, Space};
+use super::{KernelMemory, Region, Space};
 use crate::text::file_name;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::sync::Arc;
@@ -73,6 +73,8 @@ pub struct RawStack {
     pub end: StackEnd,
     /// The innermost frame is a probed function, at its first instruction.
     pub at_entry: bool,
+    /// What it has allocated, if that is the kernel's memory and is tracked.
+    pub memory: Option<KernelMemory>,
 }
 
 impl RawStack {

@@ -203,7 +203,7 @@ impl Builder {
     ) -> Vec<Stack> {
         let raw_stacks: Vec<&RawStack> =
             rows.iter().filter_map(|row| row.stack.as_deref()).collect();
-        let is_of_kernel = raw_stacks.iter().all(|stack| stack.space.is_none());
+        let is_of_kernel = matches!(self.template.source(), Source::Kernel | Source::Kmalloc);
         // This has one list of frames for each row that has a stack, in the order of the rows.
         let mut named_frames = self
             .namer
@@ -229,7 +229,6 @@ impl Builder {
                 pinned_bytes: row.pinned_bytes,
                 held_by: row.held_by,
                 holders: row.holders,
-                may_be_overstated: row.may_be_overstated,
                 ..Stack::default()
             };
             if let Some(raw) = row.stack {
@@ -239,6 +238,8 @@ impl Builder {
                     .as_ref()
                     .and_then(|space| descriptions.get(&space.id));
                 stack.comm = process.map(|process| process.comm.clone());
+                stack.kind = raw.memory.as_ref().map(|memory| memory.kind);
+                stack.cache = raw.memory.as_ref().and_then(|memory| memory.cache.clone());
                 stack.frames = named_frames.next().unwrap_or_default();
                 let mut in_use = process.iter().flat_map(|process| &process.runtimes);
                 let shortfall =

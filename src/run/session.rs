@@ -54,7 +54,13 @@ impl<T: Tool> Session<T> {
             request.stacks,
             Stacks::User | Stacks::OfAllocators(..)
         ))?;
-        let existing = target.selection.existing();
+        let existing = match target.selection {
+            // Their unwind tables are then loaded before their first event.
+            Selection::All if request.setup.user_stacks => target::all_pids()
+                .filter(|&pid| !target::is_closed(pid))
+                .collect(),
+            _ => target.selection.existing(),
+        };
         let tracer = Tracer::load(
             request,
             &kernel,
@@ -229,6 +235,9 @@ impl<T: Tool> Session<T> {
         self.tracer.let_go(&mut self.tool)?;
         self.tool.read_counts()?;
         self.tracer.catch_up(&mut self.tool)?;
+        while self.tool.settle() {
+            self.tracer.catch_up(&mut self.tool)?;
+        }
         self.tool.tick(self.tracer.elapsed());
         scanned
     }

@@ -35,6 +35,11 @@ pub trait Tool: Observer {
     /// Tracing is over, and the probes are about to be removed.
     fn end(&mut self, _at: Duration) {}
 
+    /// After the end, returns whether to read the events that have come since, and be asked again.
+    fn settle(&mut self) -> bool {
+        false
+    }
+
     fn add_losses(&self, _losses: &mut Losses) {}
 
     /// Gathers what a report needs. That may mean reading the kernel's maps and the targets'

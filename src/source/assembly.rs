@@ -133,6 +133,7 @@ impl Assembler {
             interpreted,
             end,
             at_entry: head.at_entry,
+            memory: head.memory.clone(),
         })
     }
 }
@@ -200,6 +201,7 @@ mod tests {
             is_interpreted_cut: false,
             kernel,
             at_entry: false,
+            memory: None,
             first,
             key: None,
         };

@@ -1,9 +1,11 @@
 //! Which processes are traced, and how they are started and held.
 
+mod access;
 mod cgroup_usage;
 mod command;
 pub mod core_file;
 mod freezer;
+mod kernel_usage;
 mod live;
 mod map_lock;
 mod memory;
@@ -14,9 +16,11 @@ mod spare_memory;
 
 pub use crate::image::Mapping;
 pub use crate::task::{Status, proc_path, stat};
+pub use access::is_closed;
 pub use cgroup_usage::cgroup_usage;
 pub use command::{Child, Command, is_ignored};
 pub use freezer::is_frozen;
+pub use kernel_usage::kernel_usage;
 pub use live::{Live, LiveProcesses};
 pub use map_lock::{MapUse, check_map_lock};
 pub use memory::Memory;

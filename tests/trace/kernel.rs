@@ -1,3 +1,4 @@
+mod hoards;
 mod skips;
 
 use crate::common::*;
@@ -125,7 +126,7 @@ fn pipes_are_held_and_then_gone() {
 }
 
 #[test]
-fn socket_churn_shows_no_growth_that_is_not_marked() {
+fn socket_churn_shows_no_growth() {
     const KEPT: u64 = 50;
     let dir = scratch();
     let mut target = Gated::start(&format!("@pages-glibc sockets 1000 {KEPT}"));
@@ -139,15 +140,13 @@ fn socket_churn_shows_no_growth_that_is_not_marked() {
     // Files and sockets are freed after an RCU grace period, and only the report shows when that
     // has happened.
     let deadline = Instant::now() + Duration::from_secs(60);
-    let report = loop {
+    loop {
         let report = next_report(&tool, &log);
         let lost = number(&report["lost"]["events"]);
-        let unmarked_growth: Vec<_> = report
+        let growth: Vec<_> = report
             .stacks()
             .iter()
-            .filter(|stack| {
-                figures(stack).1 > 2 * KEPT + lost && stack["may_be_overstated"] != true
-            })
+            .filter(|stack| figures(stack).1 > 2 * KEPT + lost)
             .map(|stack| (figures(stack), functions(stack)))
             .collect();
         // The kept sockets come from the same path as the closed ones, so the report is seen to
@@ -157,41 +156,19 @@ fn socket_churn_shows_no_growth_that_is_not_marked() {
             .into_iter()
             .filter(|stack| is_socket(stack));
         let sockets = sum(sockets).1;
-        if unmarked_growth.is_empty() && sockets.abs_diff(KEPT) <= lost {
+        if growth.is_empty() && sockets.abs_diff(KEPT) <= lost {
             assert!(
                 sockets > 0 && lost < 500,
                 "too little was seen: {sockets} sockets, {lost} events lost"
             );
-            break report;
+            break;
         }
         assert!(
             Instant::now() < deadline,
-            "{sockets} sockets, {lost} events lost, growth in {unmarked_growth:?}"
+            "{sockets} sockets, {lost} events lost, growth in {growth:?}"
         );
-    };
+    }
     tool.interrupt().ok();
-
-    let marked = report
-        .stacks()
-        .iter()
-        .filter(|stack| stack["may_be_overstated"] == true)
-        .count();
-    assert!(
-        marked == 0 || report.warns(&format!("{marked} stacks are marked")),
-        "{}",
-        report["warnings"]
-    );
-    let has_fentry = sh("mem-leak --kernel --check")
-        .ok()
-        .stdout
-        .contains("fentry/kmem_cache_free_bulk");
-    assert_eq!(
-        (
-            report.warns("kmem_cache_free_bulk"),
-            has_fentry || !guest_has_fentry()
-        ),
-        (!has_fentry, true)
-    );
 }
 
 #[test]

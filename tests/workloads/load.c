@@ -73,6 +73,19 @@ FRAME void *open_pipes(void *unused)
 
 FRAME void pipes(void) { timed(NUMBER(0), open_pipes); }
 
+/* Each page of shared memory is allocated by the write, and freed when the file is next emptied. */
+FRAME void *spool_pages(void *unused)
+{
+	static char zeros[64 * 65536];
+	int fd = memfd_create("spool", 0);
+
+	for (long i = 0; i < NUMBER(1); i += 64)
+		CHECK(!ftruncate(fd, 0) && pwrite(fd, zeros, 64 * PAGE, 0) == 64 * PAGE);
+	return unused;
+}
+
+FRAME void spool(void) { timed(NUMBER(0), spool_pages); }
+
 void *list;
 
 /* BLOCKS: a list of 200-byte blocks, and one of 100 bytes that is lost. */
@@ -170,5 +183,5 @@ static void *run_true(void *unused)
 
 FRAME void spawn(void) { timed(1, run_true); }
 
-SCENARIOS(S(loop), S(loop_on_heap), S(touch), S(pipes), S(big_heap), S(churn), S(beside_workers), S(idle_threads),
+SCENARIOS(S(loop), S(loop_on_heap), S(touch), S(pipes), S(spool), S(big_heap), S(churn), S(beside_workers), S(idle_threads),
 	  S(libraries), S(spawn))

@@ -145,6 +145,12 @@ impl Heap {
         }
     }
 
+    pub fn block_at(&self, address: u64) -> Option<(Block, Weight)> {
+        let block = *self.blocks.get(&address)?;
+        let weight = self.weights.get(&address).copied();
+        Some((block, weight.unwrap_or(Weight::EXACT)))
+    }
+
     fn note_freed(&mut self, address: u64, block: Block) {
         if let Some(pages) = &mut self.freed_pages {
             pages.add(address, block.size());

@@ -270,7 +270,6 @@ impl SpaceTotals {
 pub struct StackFacts {
     pub stack: Option<Arc<RawStack>>,
     pub trend: Option<Trend>,
-    pub may_be_overstated: bool,
 }
 
 /// A space at one moment. Later events do not change it, so another thread can make the report.
@@ -294,7 +293,6 @@ impl SpaceSnapshot {
                 continue;
             };
             row.stack = facts.stack.clone();
-            row.may_be_overstated = facts.may_be_overstated;
             row.pinned_bytes = self.totals.pinned.remove(&index);
             let holders = self
                 .totals

@@ -1,6 +1,7 @@
 //! Follows the blocks and mappings of every traced address space, or of the kernel.
 
 mod heap_changes;
+mod kernel;
 #[cfg(test)]
 mod tests;
 
@@ -57,8 +58,9 @@ pub struct Tracker {
     exited: Vec<SpaceTotals>,
     /// The stacks that `exited` refers to, until their space is retired.
     needed: HashSet<StackIndex>,
-    /// Stacks of blocks whose address was handed out again with no free in between.
-    freed_unseen: HashSet<StackIndex>,
+    /// The size of the largest block of the kernel's pages so far.
+    largest_pages: u64,
+    page_size: u64,
     /// Exited processes for which reachability could not be judged.
     unscanned: u64,
     most_scan_bytes: u64,
@@ -94,7 +96,8 @@ impl Tracker {
             live,
             exited: Vec::new(),
             needed: HashSet::default(),
-            freed_unseen: HashSet::default(),
+            largest_pages: 0,
+            page_size: procfs::page_size(),
             unscanned: 0,
             has_begun: false,
             now: Duration::ZERO,
@@ -109,6 +112,10 @@ impl Tracker {
     pub fn apply(&mut self, event: Event, at: Duration, objects: &Objects) {
         self.advance(at);
         match event {
+            Event::Heap(HeapEvent {
+                change: HeapChange::PagesFreed { range },
+                ..
+            }) => self.free_pages(range),
             Event::Heap(event) => self.change_heap(event, at, objects),
             Event::Stack(event) => self.stacks.apply(event),
             Event::Space(event) if !self.options.kernel => self.change_space(event, at),
@@ -186,9 +193,6 @@ impl Tracker {
     fn forget_stacks(&mut self, dropped: &[StackIndex]) {
         if let Some(growth) = &mut self.usage.growth {
             growth.forget(dropped);
-        }
-        for stack in dropped {
-            self.freed_unseen.remove(stack);
         }
     }
 
@@ -362,7 +366,6 @@ impl Tracker {
                     .growth
                     .as_ref()
                     .map(|growth| growth.trend(index, totals.life.clone())),
-                may_be_overstated: self.freed_unseen.contains(&index),
             };
             SpaceSnapshot {
                 stacks: totals

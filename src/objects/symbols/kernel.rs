@@ -53,6 +53,16 @@ impl KernelSymbols {
         symbols
     }
 
+    /// Whether the list has addresses. It reads only the start, where per-CPU variables can be at 0.
+    pub fn are_shown() -> bool {
+        let Ok(file) = std::fs::File::open("/proc/kallsyms") else {
+            return false;
+        };
+        let mut lines = std::io::BufReader::new(file).lines().map_while(Result::ok);
+        let first_function = lines.find(|line| line.contains(" T "));
+        first_function.is_some_and(|line| !Self::parse(line.as_bytes()).is_empty())
+    }
+
     fn parse(list: impl BufRead) -> Self {
         let mut symbols = Self {
             entries: Vec::new(),
@@ -99,6 +109,17 @@ impl KernelSymbols {
     /// True when the kernel shows every address as zero.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    /// The name and the addresses of each function whose end is known, in order.
+    pub fn functions(&self) -> impl Iterator<Item = (&str, std::ops::Range<u64>)> {
+        self.entries.windows(2).filter_map(|pair| {
+            let name = &self.names[pair[0].name.start as usize..pair[0].name.end as usize];
+            let code = pair[0].address..pair[1].address;
+            let is_function =
+                !name.is_empty() && (1..LARGEST_FUNCTION).contains(&(code.end - code.start));
+            is_function.then_some((name, code))
+        })
     }
 
     /// A frame's address is a return address, so the call is the byte before.

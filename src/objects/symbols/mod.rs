@@ -14,4 +14,5 @@ pub use debug_files::DebugFiles;
 pub use demangle::{demangle, demangle_bare};
 #[cfg(test)]
 pub use dwarf::calls_at;
+pub use kernel::KernelSymbols;
 pub use namer::{Namer, Naming};

@@ -8,8 +8,8 @@ pub use heading::Heading;
 pub(super) use span::Span;
 
 use crate::model::{
-    Bucket, Frame, HeldPart, Hex, Leak, Lost, Measure, ProcessGrowth, Source, StackHolder,
-    ToolName, Totals, Trend, dateline, interval,
+    Bucket, Frame, HeldPart, Hex, KernelCounter, KernelKind, Leak, Lost, Measure, ProcessGrowth,
+    Source, StackHolder, ToolName, Totals, Trend, dateline, interval,
 };
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ pub const OVERFLOW_LABEL: &str = "[stack table full]";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stack {
-    /// None for the kernel's stacks, and where stacks of several processes were merged.
+    /// None for a stack of the kernel alone, and where stacks of several processes were merged.
     pub pid: Option<i32>,
     pub comm: Option<String>,
     pub bytes: u64,
@@ -65,7 +65,13 @@ pub struct Stack {
     /// unexplained.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned_bytes: Option<u64>,
-    /// Whether some of this stack's frees cannot be seen.
+    /// Set by `--kernel`: what kind of memory it is, and for slab objects, from which cache. Each is
+    /// None where stacks that differ in it were merged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<KernelKind>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<String>,
+    /// Whether some of this stack's frees could not be seen. Only earlier releases set it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_be_overstated: bool,
     /// This stack's totals in the baseline, if the report was compared with one.
@@ -225,6 +231,9 @@ pub struct Report {
     pub baseline: Option<Totals>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub processes: Vec<ProcessGrowth>,
+    /// Set by `--kernel`: what is tracked, beside the growth of the whole machine.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernel_counters: Vec<KernelCounter>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub suppressed: Vec<Suppressed>,
     /// With `--unreachable`: the stacks of blocks that only a doubtful word keeps, each with all
@@ -278,8 +287,17 @@ impl Report {
     }
 
     pub(super) fn note_on_source(&self) -> Option<String> {
-        let note = "these stacks touched each page first, and need not be the code that keeps it";
-        (self.source() == Source::Faults).then(|| note.into())
+        let note = match self.source() {
+            Source::Faults => {
+                "these stacks touched each page first, and need not be the code that keeps it"
+            }
+            Source::Kernel => {
+                "these stacks allocated the memory; another process may hold it, which `mem-leak \
+                 --explain` shows"
+            }
+            _ => return None,
+        };
+        Some(note.into())
     }
 
     /// What a reader must know before trusting the totals.

@@ -1,7 +1,7 @@
 //! The sentences that text has beside its figures, both piped and on a terminal.
 
 use super::noun;
-use crate::model::{HolderKind, Leak, ProcessEnd, ProcessGrowth, Rate, StackHolder};
+use crate::model::{HolderKind, KernelCounter, Leak, ProcessEnd, ProcessGrowth, Rate, StackHolder};
 use crate::report::{Report, Stack};
 use crate::text::{counted, file_name, human_bytes};
 use nix::sys::signal::Signal;
@@ -21,9 +21,18 @@ pub fn interval(low: Option<u64>, high: Option<u64>) -> Option<String> {
     Some(format!("95% interval {} to {} bytes", low?, high?))
 }
 
+/// The cache of a stack's slab objects, or else its kind of kernel memory.
+pub fn kernel_memory(stack: &Stack) -> Option<String> {
+    match &stack.cache {
+        Some(cache) => Some(format!("slab cache {cache}")),
+        None => stack.kind.map(|kind| kind.words().into()),
+    }
+}
+
 /// What is known of a stack besides its process and its totals.
 pub fn findings(stack: &Stack) -> Vec<String> {
-    let mut facts = Vec::from_iter(interval(stack.bytes_low, stack.bytes_high));
+    let mut facts = Vec::from_iter(kernel_memory(stack));
+    facts.extend(interval(stack.bytes_low, stack.bytes_high));
     if let Some(age) = stack.oldest_s {
         facts.push(format!("oldest {age:.1} s"));
     }
@@ -107,9 +116,34 @@ pub fn suppressed(report: &Report) -> Vec<String> {
         .collect()
 }
 
-/// For each process, what was tracked and what the kernel says that it gained.
+/// What was tracked of the kernel's memory, and what its own counters say that it gained.
+fn kernel_counters(counters: &[KernelCounter]) -> Vec<String> {
+    if counters.is_empty() {
+        return Vec::new();
+    }
+    let (tracked, growth) = KernelCounter::sum(counters);
+    let whole = format!(
+        "kernel memory: {} tracked; the whole machine's grew by {}",
+        human_bytes(tracked),
+        human_bytes(growth)
+    );
+    let notable = counters
+        .iter()
+        .filter(|it| it.tracked_bytes.max(it.growth_bytes.unsigned_abs()) >= 1 << 20);
+    let parts = notable.map(|it| {
+        format!(
+            "  {}: {} tracked; grew by {}",
+            it.kind.words(),
+            human_bytes(it.tracked_bytes),
+            human_bytes(it.growth_bytes)
+        )
+    });
+    [whole].into_iter().chain(parts).collect()
+}
+
+/// For each process, or for the kernel, what was tracked and what the kernel says that it gained.
 pub fn processes(report: &Report) -> Vec<String> {
-    let mut facts = Vec::new();
+    let mut facts = kernel_counters(&report.kernel_counters);
     for process in report.processes.iter().take(MOST_PROCESSES) {
         let growth = process
             .rss_growth_bytes

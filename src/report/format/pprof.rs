@@ -155,14 +155,16 @@ impl Tables {
                 "indirect"
             }
         });
+        let kernel_memory = super::facts::kernel_memory(stack);
         let mut sample = Sample::default();
         for (key, text) in [
             ("pid", pid.as_deref()),
             ("comm", stack.comm.as_deref()),
             ("leak", leak),
+            ("kernel_memory", kernel_memory.as_deref()),
         ] {
-            let key = self.string(key);
             if let Some(text) = text {
+                let key = self.string(key);
                 sample.labels.push(Label {
                     key,
                     text: self.string(text),

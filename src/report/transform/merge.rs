@@ -1,6 +1,6 @@
 //! Makes one stack of several, and one report of several.
 
-use crate::model::{Bucket, Frame, Leak, StackHolder, Totals, Trend};
+use crate::model::{Bucket, Frame, KernelKind, Leak, StackHolder, Totals, Trend};
 use crate::report::data::{GrandTotal, Report, Span, Stack};
 use crate::text::file_name;
 use anyhow::{Result, ensure};
@@ -27,6 +27,9 @@ struct Key {
     /// None if stacks of different processes may be merged.
     pid: Option<i32>,
     leak: Option<Leak>,
+    /// The kind of kernel memory, and its cache. They part only stacks of the same trace, since
+    /// another kernel has other caches, and an older report has none.
+    memory: Option<(Option<KernelKind>, Option<String>)>,
     /// Whether unwinding stopped before the wanted depth.
     is_cut: bool,
     /// Numbers from `FrameNumbers`.
@@ -38,6 +41,8 @@ impl Key {
         Self {
             pid: if by_process { stack.pid } else { None },
             leak: stack.leak,
+            memory: (numbers.sameness == Sameness::Address)
+                .then(|| (stack.kind, stack.cache.clone())),
             is_cut: !stack.complete && stack.frames.len() < depth,
             frames: stack
                 .frames
@@ -182,6 +187,8 @@ fn add_stack(stack: &mut Stack, other: Stack) {
 fn keep_common_details(stack: &mut Stack, other: &Stack) {
     stack.pid = if_equal(&stack.pid, &other.pid);
     stack.comm = if_equal(&stack.comm, &other.comm);
+    stack.kind = if_equal(&stack.kind, &other.kind);
+    stack.cache = if_equal(&stack.cache, &other.cache);
     for (frame, other) in stack.frames.iter_mut().zip(&other.frames) {
         if frame == other {
             continue;
@@ -314,6 +321,8 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         );
         // The peaks were at different times.
         all.peak_s = None;
+        // Two traces of one machine have each seen the same growth.
+        all.kernel_counters.clear();
         add_new_lines(&mut all.unwatched, report.unwatched);
         all.baseline = combine(all.baseline, report.baseline, Totals::add);
         all.lost.events = all.lost.events.saturating_add(report.lost.events);

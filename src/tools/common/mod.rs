@@ -2,6 +2,7 @@
 
 pub mod args;
 pub mod counted_stacks;
+pub mod kernel_stacks;
 pub mod presenter;
 pub mod stack_options;
 pub mod units;

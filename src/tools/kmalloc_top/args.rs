@@ -1,15 +1,14 @@
 //! kmalloc-top's command line.
 
 use super::Options;
-use crate::error::usage;
-use crate::limits::Limits;
 use crate::model::{Source, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::trace;
 use crate::tools::common::Cli;
 use crate::tools::common::args::modes::{of_check, of_input, options_of};
-use crate::tools::common::args::{Common, Only, StackArgs, only};
+use crate::tools::common::args::{Common, DebugDirArgs, HoldArgs, Only, StackArgs, TARGETS, only};
 use crate::tools::common::counted_stacks::CountedPresenter;
+use crate::tools::common::kernel_stacks::FrameOptions;
 
 const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
 
@@ -18,13 +17,14 @@ Examples:
   kmalloc-top -t 20 -e ext4,xfs                    the top 20 paths outside two file systems, until Ctrl-C
   kmalloc-top -c 'sleep 1' -m 100                  the whole system, for a second
   kmalloc-top --only --weight bytes -- make        the bytes that one command asks for
+  kmalloc-top -p 812 --user-stacks -t 5            the lines of a process that make the kernel allocate
   kmalloc-top -d 10s -o kmalloc.svg";
 
 /// Shows the kernel's busiest paths to kmalloc
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_arg("output", |arg| arg.allow_hyphen_values(true)))]
-#[command(mut_args(of_check(&[options_of::<Only>()])), mut_args(of_input(&[])))]
+#[command(mut_args(of_check(&[options_of::<Only>(), options_of::<ProcessFrameArgs>()])), mut_args(of_input(&[])))]
 pub struct KmallocTop {
     #[command(flatten)]
     common: Common,
@@ -32,6 +32,19 @@ pub struct KmallocTop {
     only: Only,
     #[command(flatten)]
     stacks: StackArgs,
+    #[command(flatten)]
+    user: ProcessFrameArgs,
+}
+
+#[derive(clap::Args)]
+struct ProcessFrameArgs {
+    /// Follow each stack from the kernel into the process, down to its line
+    #[arg(long, help_heading = TARGETS)]
+    user_stacks: bool,
+    #[command(flatten)]
+    debug_dirs: DebugDirArgs,
+    #[command(flatten)]
+    hold: HoldArgs,
 }
 
 impl Cli for KmallocTop {
@@ -42,6 +55,7 @@ impl Cli for KmallocTop {
             mut common,
             only,
             stacks,
+            user,
         } = self;
         // The classic script passed -o on to SystemTap, where -p4 means "compile only".
         let for_stap = common.trace.output.output.take_if(|value| {
@@ -59,12 +73,6 @@ impl Cli for KmallocTop {
         let role = only.role(&common.trace.target)?;
         common.trace.pushes = stacks.view.pushes();
         let mut run = common.into_run(Self::NAME, FORMATS, role)?;
-        if run.limits.files != Limits::default().files {
-            return Err(usage(
-                "--max-files is for the tools that look at files, and this one does not; leave it \
-                 out",
-            ));
-        }
         run.count_by_intervals_if_forgetting();
         if !ignored.is_empty() {
             run.log.print_warning(&format!(
@@ -74,17 +82,28 @@ impl Cli for KmallocTop {
         }
         let output = stacks.output(Self::TOOL, Source::Kmalloc, &run)?;
         if !stacks.input.is_empty() {
-            return stacks
-                .view
-                .render_saved(&stacks.input, Self::TOOL, &run, output, Vec::new());
+            return stacks.view.render_saved(
+                &stacks.input,
+                Self::TOOL,
+                &run,
+                output,
+                user.debug_dirs.checked()?,
+            );
         }
-        let options = stacks.options(&mut run)?;
+        let mut options = stacks.options(&mut run)?;
+        let frames = FrameOptions {
+            debug_dirs: user.debug_dirs,
+            hold: user.hold,
+            of_view: stacks.view.about_processes(),
+        };
+        frames.apply(user.user_stacks, &mut options, &mut run)?;
         let builder = options.builder(Self::TOOL, Source::Kmalloc, Vec::new(), &run.log);
         let if_empty = options.if_empty("nothing that was traced called kmalloc; trace for longer");
         trace(
             &run,
             &Options {
-                sizes: options.sizes,
+                stacks: options,
+                user_stacks: user.user_stacks,
             },
             CountedPresenter {
                 builder,

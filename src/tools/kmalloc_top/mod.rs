@@ -5,15 +5,19 @@ mod args;
 pub use args::KmallocTop;
 
 use super::common::counted_stacks::CountedStacks;
-use crate::bpf::{Kernel, Setup, SizeFilter, skeleton};
+use super::common::kernel_stacks;
+use super::common::stack_options::StackOptions;
+use crate::bpf::{Kernel, Landmarks, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
+use crate::objects::symbols::KernelSymbols;
 use crate::run::Blueprint;
-use crate::source::{PtracePolicy, Request, Stacks, Tracer};
+use crate::source::{Request, Tracer};
 use anyhow::Result;
 
 struct Options {
-    sizes: SizeFilter,
+    stacks: StackOptions,
+    user_stacks: bool,
 }
 
 impl Blueprint for Options {
@@ -22,17 +26,20 @@ impl Blueprint for Options {
     fn request(&self, kernel: &Kernel) -> Result<Request> {
         kernel.check_kmalloc_tracepoint()?;
         let mut setup = Setup::new::<skeleton::KmallocTopSkelBuilder>();
-        setup.sizes = self.sizes;
+        setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = true;
-        setup.preallocate_stacks = true;
-        Ok(Request {
+        Ok(kernel_stacks::request(
             setup,
-            stacks: Stacks::Kernel,
-            ptrace_policy: PtracePolicy::Never,
-        })
+            &self.stacks,
+            self.user_stacks,
+        ))
     }
 
-    fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
+    fn build(&self, tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {
+        // They keep an interrupt's allocations off the line that it has interrupted.
+        if self.user_stacks {
+            Landmarks::among(&KernelSymbols::load()).load(&tracer.program)?;
+        }
         Ok(CountedStacks::new(Some("kmalloc calls"), true, limits))
     }
 }

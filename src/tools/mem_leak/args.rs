@@ -2,12 +2,16 @@
 
 use super::explain::{Explain, ExplainArgs};
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
+use super::kernel::KernelMode;
 use super::mode::{FORMATS, Inside, Memory, Mode, Restore, Trace};
 use crate::error::usage;
 use crate::model::ToolName;
 use crate::tools::common::Cli;
 use crate::tools::common::args::modes::{Check, Input, of_check, of_input, only_with, options_of};
-use crate::tools::common::args::{Common, StackArgs, TARGETS, TraceArgs, UserArgs, only};
+use crate::tools::common::args::{
+    Common, DebugDirArgs, HoldArgs, StackArgs, TARGETS, TraceArgs, UserArgs, ViewArgs, only,
+};
+use crate::tools::common::kernel_stacks::FrameOptions;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,7 +25,8 @@ Examples:
   mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
   mem-leak --unreachable --fail-over 0 -- ./test   fail a build on any leak
   mem-leak --name app -i 5m --delta --output-dir reports --keep 2000
-  mem-leak --kernel -d 60s --older 30s -t 10       kernel objects that stay
+  mem-leak --kernel -d 60s --older 30s -t 10       kernel memory that stays
+  mem-leak --kernel -p 812 -d 60s -t 5             the lines of a process that it stays for
   mem-leak --input new.json --baseline old.json -o change.svg";
 
 /// Shows what was allocated while tracing and never freed, and why a process is big
@@ -58,15 +63,37 @@ pub struct MemLeak {
 struct MemoryArgs {
     #[command(flatten)]
     heap: HeapArgs,
-    /// The kernel's kmalloc and slab objects: all, or those that the target allocates
-    #[arg(long, conflicts_with_all = options_of::<Inside>(), conflicts_with = "max_files", help_heading = TARGETS)]
+    /// The kernel's slab objects, pages, vmalloc and per-CPU memory: all, or what the target
+    /// allocates
+    #[arg(long, conflicts_with_all = of_heaps_only(), help_heading = TARGETS)]
     kernel: bool,
+    /// With --kernel, follow each stack into the process, down to its line [default: with a target]
+    #[arg(long, requires = "kernel", help_heading = TARGETS)]
+    user_stacks: bool,
+    /// With --kernel and a target, keep only the kernel's frames
+    #[arg(long, requires = "kernel", conflicts_with = "user_stacks", help_heading = TARGETS)]
+    no_user_stacks: bool,
+}
+
+/// The options about the inside of a process, less those that its stacks need.
+fn of_heaps_only() -> Vec<clap::Id> {
+    let for_stacks = [options_of::<DebugDirArgs>(), options_of::<HoldArgs>()].concat();
+    let mut options = options_of::<Inside>();
+    options.retain(|option| !for_stacks.contains(option));
+    options
 }
 
 impl MemoryArgs {
-    fn with(self, user: UserArgs) -> Memory {
+    fn with(self, user: UserArgs, view: &ViewArgs) -> Memory {
         if self.kernel {
-            Memory::Kernel
+            Memory::Kernel(KernelMode {
+                user_stacks: (self.user_stacks || self.no_user_stacks).then_some(self.user_stacks),
+                frames: FrameOptions {
+                    debug_dirs: user.debug_dirs,
+                    hold: user.hold,
+                    of_view: view.about_processes(),
+                },
+            })
         } else {
             Memory::Processes(Inside {
                 heap: self.heap,
@@ -163,9 +190,10 @@ impl MemLeak {
                     limits,
                     log,
                 },
-                memory.with(user),
+                memory.with(user, &view),
             )
         } else {
+            let memory = memory.with(user, &view);
             let trace = Trace {
                 common: common.trace,
                 capture,
@@ -174,7 +202,7 @@ impl MemLeak {
                 view,
                 gate,
             };
-            Mode::Trace(Box::new(trace), memory.with(user))
+            Mode::Trace(Box::new(trace), memory)
         }
     }
 }
@@ -188,6 +216,11 @@ impl Cli for MemLeak {
             return Err(usage(format!(
                 "{option} is for --explain; add that, or leave it out"
             )));
+        }
+        if (self.memory.user_stacks || self.memory.no_user_stacks) && !self.memory.kernel {
+            return Err(usage(
+                "--user-stacks and --no-user-stacks are for --kernel; add that, or leave them out",
+            ));
         }
         self.into_mode().run()
     }

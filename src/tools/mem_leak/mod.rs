@@ -6,6 +6,7 @@ mod explain;
 mod groups;
 mod growth;
 mod holders;
+mod kernel;
 mod mode;
 mod report;
 
@@ -21,10 +22,11 @@ use crate::model::{Event, Losses, Region, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
-use crate::source::{Observer, Pause, PtracePolicy, Request, Stacks, Tracer};
+use crate::source::{Observer, Pause, PtracePolicy, Request, Tracer};
 use crate::target::{Live, LiveProcesses};
 use anyhow::Result;
 use foldhash::HashSet;
+use kernel::KernelWatch;
 use std::time::Duration;
 
 #[derive(Clone, Default)]
@@ -37,6 +39,9 @@ pub struct Options {
     pub holders: bool,
     pub mmap: bool,
     pub kernel: bool,
+    /// With `kernel`: whether its stacks go on into the process.
+    pub user_stacks: bool,
+    pub has_target: bool,
 }
 
 impl Blueprint for Options {
@@ -49,19 +54,7 @@ impl Blueprint for Options {
             setup.sizes = self.stacks.sizes;
         }
         if self.kernel {
-            kernel.check_kmalloc_tracepoint()?;
-            setup.preallocate_stacks = true;
-            setup.hooks = vec![Hook::Kmalloc, Hook::SlabAlloc, Hook::Kfree, Hook::SlabFree];
-            setup.hooks.extend(
-                [Hook::BulkFree, Hook::RcuFree]
-                    .into_iter()
-                    .filter(|&hook| kernel.allows_fentry(hook)),
-            );
-            return Ok(Request {
-                setup,
-                stacks: Stacks::Kernel,
-                ptrace_policy: PtracePolicy::Never,
-            });
+            return kernel::request(setup, self, kernel);
         }
         setup.hooks = vec![Hook::CodeChange];
         if self.mmap || self.unreachable {
@@ -81,7 +74,7 @@ impl Blueprint for Options {
         })
     }
 
-    fn build(&self, _tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {
+    fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {
         let Self {
             older,
             growing,
@@ -117,7 +110,9 @@ impl Blueprint for Options {
                 debug_dirs: self.stacks.naming.debug_dirs.clone(),
                 log: log.clone(),
             }),
-            of_kernel: kernel,
+            kernel: kernel
+                .then(|| KernelWatch::new(&tracer.program, log))
+                .transpose()?,
             log: log.clone(),
             ticks: 0,
             ended: false,
@@ -128,7 +123,7 @@ impl Blueprint for Options {
 pub struct LeakTool {
     tracker: Tracker,
     holders: Option<holders::Settings>,
-    of_kernel: bool,
+    kernel: Option<KernelWatch>,
     log: Log,
     ticks: usize,
     ended: bool,
@@ -203,8 +198,8 @@ impl Tool for LeakTool {
     type Snapshot = LeakSnapshot;
 
     fn describe(&self, tracer: &Tracer, certain: bool) -> Result<String> {
-        if self.of_kernel {
-            return Ok("the kernel's kmalloc and slab objects".into());
+        if self.kernel.is_some() {
+            return Ok("the kernel's slab objects, pages, vmalloc and per-CPU memory".into());
         }
         Ok(format!(
             "blocks of {}",
@@ -214,10 +209,16 @@ impl Tool for LeakTool {
 
     fn begin(&mut self, _monotonic: Duration) {
         self.tracker.begin();
+        if let Some(kernel) = &mut self.kernel {
+            kernel.begin();
+        }
     }
 
     fn tick(&mut self, at: Duration) {
         self.tracker.advance(at);
+        if let Some(kernel) = &mut self.kernel {
+            kernel.audit_if_due(&mut self.tracker);
+        }
         // A process that is not held can exit at any moment, so its size is read often; less so if
         // there are many.
         self.ticks += 1;
@@ -236,6 +237,12 @@ impl Tool for LeakTool {
         self.ended = true;
     }
 
+    fn settle(&mut self) -> bool {
+        self.kernel
+            .as_mut()
+            .is_some_and(|kernel| kernel.settle(&mut self.tracker))
+    }
+
     fn add_losses(&self, losses: &mut Losses) {
         self.tracker.add_losses(losses, self.ended);
     }
@@ -247,6 +254,10 @@ impl Tool for LeakTool {
             self.tracker.examine();
             self.tracker.outdate_scans();
         }
+        let kernel_counters = match &mut self.kernel {
+            Some(kernel) => kernel.before_report(&mut self.tracker),
+            None => Vec::new(),
+        };
         let spaces = self.tracker.snapshot(now);
         if summary.forgets_the_dead {
             self.tracker.forget_exited();
@@ -256,7 +267,7 @@ impl Tool for LeakTool {
             peak: self.tracker.peak(),
             objects: tracer.objects().clone(),
             descriptions: tracer.processes().descriptions().clone(),
-            sees_bulk_frees: tracer.program.has(Hook::BulkFree),
+            kernel_counters,
         })
     }
 }

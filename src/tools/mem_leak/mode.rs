@@ -3,6 +3,7 @@
 
 use super::explain::{self, Explain};
 use super::groups::{GateArgs, HeapArgs, RankingArgs};
+use super::kernel::KernelMode;
 use super::report::LeakPresenter;
 use super::{Options, Reporter};
 use crate::error::usage;
@@ -15,8 +16,7 @@ use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::modes::{Check, Input};
 use crate::tools::common::args::{
-    CaptureArgs, CommandRole, HoldArgs, LogArgs, PidArgs, TraceArgs, UserArgs, ViewArgs,
-    require_target,
+    CaptureArgs, CommandRole, LogArgs, PidArgs, TraceArgs, UserArgs, ViewArgs, require_target,
 };
 use anyhow::Result;
 use clap::Args;
@@ -68,7 +68,7 @@ impl Mode {
 
 /// Whose allocations are traced.
 pub enum Memory {
-    Kernel,
+    Kernel(KernelMode),
     Processes(Inside),
 }
 
@@ -84,7 +84,7 @@ pub struct Inside {
 impl Memory {
     fn source(&self) -> Source {
         match self {
-            Self::Kernel => Source::Kernel,
+            Self::Kernel(_) => Source::Kernel,
             Self::Processes(_) => Source::Heap,
         }
     }
@@ -93,15 +93,7 @@ impl Memory {
     fn options(&self, capture: &CaptureArgs, run: &mut Run) -> Result<Options> {
         let mut stacks = capture.options(run)?;
         match self {
-            Self::Kernel => {
-                // The environment can set the limit without any option.
-                HoldArgs::default().apply(run)?;
-                Ok(Options {
-                    stacks,
-                    kernel: true,
-                    ..Options::default()
-                })
-            }
+            Self::Kernel(mode) => mode.options(stacks, run),
             Self::Processes(Inside { heap, user }) => {
                 user.apply(&mut stacks, run)?;
                 Ok(Options {

@@ -1,11 +1,12 @@
 //! mem-leak's report, with the warnings that keep it from looking like a clean bill of health.
 
 use super::changes::Changes;
-use super::{Options, growth};
+use super::{Options, growth, kernel};
 use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
 use crate::log::Log;
 use crate::model::{
-    Descriptions, ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName, interval,
+    Descriptions, KernelCounter, ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName,
+    interval,
 };
 use crate::objects::Objects;
 use crate::report::gate::CUT_SHORT;
@@ -13,9 +14,6 @@ use crate::report::{Builder, Report, Stack, StackSnapshot};
 use crate::run::{Finished, Presenter};
 use crate::text::human_bytes;
 use crate::tools::common::presenter::StackOutput;
-
-/// Kernel objects that are known to be freed in bulk, by a function in their stack.
-const FREED_IN_BULK: [&str; 4] = ["skb", "mas_", "mt_", "io_alloc_req"];
 
 const SAMPLES_FOR_A_TREND: u64 = 16;
 
@@ -25,7 +23,8 @@ pub struct LeakSnapshot {
     pub peak: Option<PeakSnapshot>,
     pub objects: Objects,
     pub descriptions: Descriptions,
-    pub sees_bulk_frees: bool,
+    /// Empty unless it is of the kernel.
+    pub kernel_counters: Vec<KernelCounter>,
 }
 
 pub struct LeakPresenter {
@@ -106,7 +105,7 @@ impl Reporter {
             peak,
             objects,
             descriptions,
-            sees_bulk_frees,
+            kernel_counters,
         } = snapshot;
         let mut processes: Vec<ProcessGrowth> =
             spaces.iter().filter_map(SpaceSnapshot::process).collect();
@@ -177,9 +176,7 @@ impl Reporter {
                 process.comm, process.pid
             ));
         }
-        if self.options.kernel {
-            warnings.extend(unseen_frees(&mut report, sees_bulk_frees));
-        }
+        warnings.extend(kernel::unexplained_growth(&kernel_counters, &self.options));
         warnings.extend(self.unseen_growth(report.sample));
         warnings.extend(unseen_peak(&report));
         for warning in warnings {
@@ -187,6 +184,7 @@ impl Reporter {
         }
         Report {
             processes,
+            kernel_counters,
             peak_s,
             doubtful,
             ..report
@@ -270,42 +268,4 @@ fn unseen_peak(report: &Report) -> Option<String> {
          smaller --sample",
         human_bytes(most)
     ))
-}
-
-/// Marks the kernel's stacks whose objects may have been freed unseen, and returns the warning for
-/// them.
-fn unseen_frees(report: &mut Report, is_hooked: bool) -> Option<String> {
-    if !is_hooked {
-        for stack in &mut report.stacks {
-            let mut callers = stack
-                .frames
-                .iter()
-                .take(4)
-                .filter_map(|frame| frame.function.as_deref());
-            stack.may_be_overstated |=
-                callers.any(|name| FREED_IN_BULK.iter().any(|part| name.contains(part)));
-        }
-    }
-    let marked = report.stacks.iter().filter(|stack| stack.may_be_overstated);
-    let mut callers: Vec<String> = marked
-        .filter_map(|stack| Some(stack.frames.get(1)?.name()))
-        .collect();
-    let stacks = callers.len();
-    callers.sort();
-    callers.dedup();
-    callers.truncate(8);
-    let which = format!(
-        "{stacks} stacks are marked as perhaps overstated{}{}",
-        if stacks > 0 { ": " } else { "" },
-        callers.join(", ")
-    );
-    if !is_hooked {
-        return Some(format!(
-            "this kernel allows no fentry, so bulk frees (kmem_cache_free_bulk: socket buffers, \
-             kfree_rcu) are seen only when the address is used again; {which}"
-        ));
-    }
-    (stacks > 0).then(|| {
-        format!("some objects were freed with no trace, and their address used again; {which}")
-    })
 }

@@ -1,9 +1,10 @@
 //! Applies each allocation, release and mapping to the heap of its address space.
 
 use super::Tracker;
+use super::kernel::kind_of;
 use crate::analysis::leaks::space::LiveSpace;
 use crate::analysis::leaks::{Block, Owner, time_of};
-use crate::model::{Allocation, HeapChange, HeapEvent, Mapped, RawFrame};
+use crate::model::{Allocation, HeapChange, HeapEvent, KernelKind, Mapped, RawFrame};
 use crate::objects::Objects;
 use crate::objects::unwind::Mark;
 use foldhash::quality::FixedState;
@@ -54,13 +55,18 @@ impl Tracker {
                         )
                     },
                 );
-                if address != 0
-                    && let Some(stale) = heap.allocate(address, block, usage)
+                if let Some((block, _)) = block
                     && self.options.kernel
+                    && kind_of(&self.stacks, block).is_some_and(KernelKind::is_whole_pages)
                 {
-                    self.freed_unseen.insert(stale.stack);
+                    self.largest_pages = self.largest_pages.max(block.size());
+                }
+                if address != 0 {
+                    heap.allocate(address, block, usage);
                 }
             }
+            // `free_pages` takes these.
+            HeapChange::PagesFreed { .. } => {}
             HeapChange::Resizing { tid, address } => heap.begin_resize(tid, address, usage),
             HeapChange::Thinned { floor } => heap.thin(floor, usage),
             HeapChange::Measured { address, usable } => heap.set_usable_size(address, usable),

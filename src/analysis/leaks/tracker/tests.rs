@@ -2,27 +2,28 @@ use super::*;
 use crate::analysis::stacks::tests::new_stack;
 use crate::image::NoProcesses;
 
+pub fn plain_options() -> LeakOptions {
+    LeakOptions {
+        older: Duration::ZERO,
+        sizes: 0..=u64::MAX,
+        growing: false,
+        peak: false,
+        unreachable: false,
+        mmap: false,
+        kernel: false,
+        has_every_block: true,
+        least_interval: None,
+    }
+}
+
 /// The process table and the tracker, wired as a source would.
 struct Trace(ProcessTable, Tracker);
 
 impl Trace {
     fn new() -> Self {
-        let older = Duration::ZERO;
-        let sizes = 0..=u64::MAX;
-        let options = LeakOptions {
-            older,
-            sizes,
-            growing: false,
-            peak: false,
-            unreachable: false,
-            mmap: false,
-            kernel: false,
-            has_every_block: true,
-            least_interval: None,
-        };
         Self(
             ProcessTable::default(),
-            Tracker::new(options, &Limits::default(), &NoProcesses),
+            Tracker::new(plain_options(), &Limits::default(), &NoProcesses),
         )
     }
 

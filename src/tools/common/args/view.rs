@@ -169,7 +169,7 @@ impl ViewArgs {
     fn filter(&self, tool: ToolName, source: Source, run: &Run) -> Result<Filter> {
         let terminal = is_text_on_terminal(run);
         view_checks::check_format(run.format, self.by_function)?;
-        self.check_effects(source, run)?;
+        self.check_effects(run)?;
         // A few faults on huge pages can outweigh all the others. What scripts read keeps its
         // count.
         let is_picture = terminal || run.format == Format::Svg;
@@ -238,19 +238,19 @@ impl ViewArgs {
         })
     }
 
-    /// Refuses the options that this output, or these stacks, would make nothing of.
-    fn check_effects(&self, source: Source, run: &Run) -> Result<()> {
-        let is_of_kernel = matches!(source, Source::Kernel | Source::Kmalloc);
+    /// One of the options that were given, if it is of use only where stacks have a process.
+    pub fn about_processes(&self) -> Option<&'static str> {
+        let merge = self.merge.then_some("--merge");
+        merge.or(self.all_frames.then_some("--all-frames"))
+    }
+
+    /// Refuses the options that this output would make nothing of.
+    fn check_effects(&self, run: &Run) -> Result<()> {
         let shows_stacks =
             run.format == Format::Json || !(self.by_function || run.format == Format::Prometheus);
         let is_only_pushed = matches!(run.output, Output::Nowhere);
-        let useless = if self.all_frames && is_of_kernel {
-            "--all-frames is for Python's stacks, and these are the kernel's"
-        } else if self.all_frames && !matches!(run.format, Format::Text | Format::Svg) {
+        let useless = if self.all_frames && !matches!(run.format, Format::Text | Format::Svg) {
             "--all-frames is for text and SVG, since the other formats always have every frame"
-        } else if self.merge && is_of_kernel {
-            "--merge has nothing to do, since the kernel's stacks are always merged across \
-             processes"
         } else if self.merge && self.baseline.is_some() {
             "--merge has nothing to do, since --baseline always merges stacks across processes"
         } else if self.merge && !shows_stacks && self.min.is_none() {
