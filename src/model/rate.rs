@@ -3,9 +3,10 @@
 use super::interval_of_sum;
 use serde::{Deserialize, Serialize};
 
-/// Fewer samples than this show no rate. Three count as a little less than three if their weights
-/// differ.
-const FEWEST_SAMPLES: f64 = 2.4;
+/// Fewer samples than this show no rate. Of many slow leaks, those that have three or four are mostly
+/// those that had luck, so their rates would be far too high. Five count as a little less than five
+/// if their weights differ.
+const FEWEST_SAMPLES: f64 = 4.4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,7 +43,12 @@ impl RateEstimate {
     }
 
     pub fn shows_a_rate(self) -> bool {
-        self.mean > 0.0 && self.mean.powi(2) >= FEWEST_SAMPLES * self.variance
+        self.rests_on(FEWEST_SAMPLES)
+    }
+
+    /// Whether it is as sure as a sum of so many equal samples.
+    pub fn rests_on(self, samples: f64) -> bool {
+        self.mean > 0.0 && self.mean.powi(2) >= samples * self.variance
     }
 }
 
@@ -135,13 +141,23 @@ mod tests {
     }
 
     #[test]
+    fn three_or_four_samples_give_only_a_bound() {
+        for samples in [3.0, 4.0] {
+            let rate = of_samples(samples);
+            assert_eq!(rate.bytes_per_s, None);
+            assert!(rate.bytes_per_s_high.unwrap() > 2.0 * samples * 100.0);
+        }
+        assert_eq!(of_samples(5.0).bytes_per_s, Some(500.0));
+    }
+
+    #[test]
     fn stacks_that_show_no_rate_alone_show_one_together() {
         assert_eq!(of_samples(1.0).bytes_per_s, None);
         assert_eq!(
-            of_samples(1.0) + of_samples(2.0) + of_samples(1.0),
-            of_samples(4.0)
+            of_samples(1.0) + of_samples(2.0) + of_samples(3.0),
+            of_samples(6.0)
         );
-        assert_eq!(of_samples(4.0).bytes_per_s, Some(400.0));
+        assert_eq!(of_samples(6.0).bytes_per_s, Some(600.0));
     }
 
     #[test]

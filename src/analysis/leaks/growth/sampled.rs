@@ -16,6 +16,8 @@ use std::ops::Range;
 
 /// Growth is not steady if a steady leak would have so long a pause less often than this.
 const LEAST_CHANCE_OF_PAUSE: f64 = 0.005;
+/// It takes about three samples to tell a burst from steady growth.
+const FEWEST_FOR_A_BURST: f64 = 2.4;
 /// Neighbouring readings are alike, so a line goes through the means of this many stretches of
 /// them.
 const STRETCHES: usize = 2 * (PARTS - 1);
@@ -121,7 +123,8 @@ impl Record<'_> {
         let samples = (gained.samples as f64).min(gained.bytes / self.interval);
         Finding {
             estimate,
-            is_steady: !estimate.shows_a_rate() || self.is_spread_over(window, samples),
+            is_steady: !estimate.rests_on(FEWEST_FOR_A_BURST)
+                || self.is_spread_over(window, samples),
         }
     }
 
