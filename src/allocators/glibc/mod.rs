@@ -13,7 +13,7 @@ mod subset;
 #[cfg(test)]
 mod tests;
 
-pub use arena::{HEADER, arena_memory};
+pub use arena::{HEADER, arena_memory, chunk_size};
 pub use free_periods::FreePeriods;
 pub use stale::could_be_free_size;
 

@@ -1,6 +1,7 @@
 //! The outstanding blocks and mappings of one address space.
 
 use super::freed_pages::FreedPages;
+use super::reach::Births;
 use super::{Time, Usage};
 use crate::allocators::glibc::FreePeriods;
 use crate::analysis::stacks::StackIndex;
@@ -77,6 +78,7 @@ pub(super) struct History {
     /// Its contents mean nothing.
     pub dead: RangeSet<u64>,
     pub free_periods: FreePeriods,
+    pub births: Births,
 }
 
 fn piece(range: &Range<u64>, &(_, stack, born): &Mapping) -> Block {
@@ -127,6 +129,8 @@ impl Heap {
     ) -> Option<Block> {
         if let (Some(history), Some((block, _))) = (&mut self.history, block) {
             history.free_periods.allocated(address, block.size());
+            let is_reuse = history.dead.contains(&address);
+            history.births.allocated(address, is_reuse);
         }
         let (stale, weight) = match block {
             Some((block, weight)) if usage.admit(block, weight) => {
@@ -155,9 +159,15 @@ impl Heap {
         if let Some(pages) = &mut self.freed_pages {
             pages.add(address, block.size());
         }
-        let Some(History { dead, free_periods }) = &mut self.history else {
+        let Some(History {
+            dead,
+            free_periods,
+            births,
+        }) = &mut self.history
+        else {
             return;
         };
+        births.freed(address);
         free_periods.freed(address, block.size());
         let range = address..address.saturating_add(block.extent());
         if !range.is_empty() && dead.get(&address).is_none_or(|known| known.end < range.end) {

@@ -40,3 +40,17 @@ fn a_clean_program_raises_no_doubt() {
         assert!(report["doubtful"].is_null(), "{library}: {}", report.0);
     }
 }
+
+#[test]
+fn a_leak_behind_a_link_in_a_first_word_is_no_pass() {
+    let old = workload("fetched/glibc-bullseye");
+    for start in [
+        "env LD_PRELOAD=libtcmalloc_minimal.so.4",
+        "env LD_PRELOAD=libmimalloc.so.2",
+        &format!("{old}/ld-linux.so --library-path {old}"),
+    ] {
+        let judge = |scenario| attached(GATE, &format!("{start} @linked {scenario}"));
+        judge("leaks").fails(1, "208 bytes, chiefly from hidden_by_link, may have leaked");
+        judge("is_clean").ok();
+    }
+}

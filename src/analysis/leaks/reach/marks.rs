@@ -1,5 +1,6 @@
 //! Marks what can be reached, as LeakSanitizer does: conservatively, with interior pointers.
 
+use super::first_words::FirstWords;
 use super::holders::{Holders, holders};
 use super::links::{Census, Inward, is_in_old_batch};
 use super::pointers::untagged;
@@ -30,11 +31,12 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     // The first pass trusts every pointer, and gathers the doubtful ones. Once some of those are
     // ignored, blocks are reached in other ways, which can bring more to light.
     let mut census = Census::default();
+    let first_words = FirstWords::of(&scan);
     let mut doubtful = Vec::new();
     let mut passes = 1;
     let mut surely_lost = HashMap::default();
     loop {
-        let marks = Marks::of(&scan, &census, Doubts::Trusted);
+        let marks = Marks::of(&scan, &census, &first_words, Doubts::Trusted);
         for ((_, block), _) in scan
             .blocks
             .iter()
@@ -49,7 +51,9 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
             let has_met_doubt = marks.has_met_doubt;
             let mut found = marks.lost();
             if has_met_doubt {
-                found.extend(Marks::of(&scan, &census, Doubts::PutOff(Vec::new())).in_doubt());
+                found.extend(
+                    Marks::of(&scan, &census, &first_words, Doubts::PutOff(Vec::new())).in_doubt(),
+                );
             }
             return found;
         }
@@ -82,6 +86,7 @@ struct Marks<'a> {
     has_met_doubt: bool,
     scan: &'a Scan,
     census: &'a Census,
+    first_words: &'a FirstWords,
     blocks: Vec<Held>,
     /// A mapping is always a root too, since a runtime may find its own heap without a pointer.
     mapping_reached: Vec<bool>,
@@ -97,12 +102,13 @@ struct Marks<'a> {
 }
 
 impl<'a> Marks<'a> {
-    fn of(scan: &'a Scan, census: &'a Census, doubts: Doubts) -> Self {
+    fn of(scan: &'a Scan, census: &'a Census, first_words: &'a FirstWords, doubts: Doubts) -> Self {
         let mut marks = Self {
             doubts,
             has_met_doubt: false,
             scan,
             census,
+            first_words,
             blocks: vec![Held::No; scan.blocks.len()],
             mapping_reached: vec![false; scan.mappings.len()],
             dead_until: scan
@@ -245,9 +251,11 @@ impl<'a> Marks<'a> {
     fn puts_off(&mut self, place: Option<u64>, pointer: u64, index: usize) -> bool {
         let scan = self.scan;
         let target = &scan.blocks[index];
+        let first_words = self.first_words;
         let is_doubtful = |place: u64| {
-            Inward::is(scan, place, pointer, target)
-                && Inward::new(scan, place, pointer, target).is_backed()
+            first_words.may_be_link(scan, place, pointer, target)
+                || (Inward::is(scan, place, pointer, target)
+                    && Inward::new(scan, place, pointer, target).is_backed())
         };
         match &mut self.doubts {
             Doubts::Trusted => {

@@ -7,6 +7,7 @@
 
 mod evidence;
 mod exited_threads;
+mod first_words;
 mod holders;
 mod links;
 mod marks;
@@ -15,6 +16,7 @@ mod pointers;
 mod scan;
 mod written;
 
+pub use first_words::Births;
 pub use holders::Holders;
 pub use marks::{LostBlock, lost_blocks};
 pub use origins::Origins;

@@ -4,7 +4,7 @@
 use super::origins::Origin;
 use super::pointers::{CHUNK, Pointers, WORDS};
 use super::written::Written;
-use super::{Placed, exited_threads, range_of};
+use super::{Births, Placed, exited_threads, range_of};
 use crate::allocators::glibc::FreePeriods;
 use crate::allocators::{ALLOCATORS, Arenas, FindTables};
 use crate::analysis::leaks::{Block, Heap};
@@ -53,6 +53,8 @@ pub struct Scan {
     pub(super) empty_arrays: Vec<u64>,
     pub(super) arenas: Arenas,
     pub(super) free_periods: FreePeriods,
+    /// Empty unless some block may have kept a link in its first word.
+    pub(super) births: Births,
     pub(super) batch_tables: RangeSet<u64>,
     tables_finders: Vec<FindTables>,
     /// Why a block that is in use may be blamed.
@@ -108,6 +110,9 @@ impl Scan {
         let is_trusted = paused.has_every_block && !heap.is_resizing();
         if let Some(history) = &heap.history {
             scan.free_periods = history.free_periods.clone();
+            if scan.origins.values().any(|origin| origin.may_keep_link) {
+                scan.births = history.births.clone();
+            }
             scan.dead = if is_trusted {
                 history.dead.clone()
             } else {

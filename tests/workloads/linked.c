@@ -1,0 +1,51 @@
+/* Blocks whose first words are, or only look like, the links that they had while they were free. */
+#include "work.h"
+
+static void **volatile kept;
+
+/* An old glibc passes the first call on through a hook. */
+__attribute__((constructor)) static void warms_up(void) { free(KEEP(malloc(1))); }
+
+FRAME static void *hidden_by_link(void) { return KEEP(malloc(208)); }
+
+FRAME static void frees_two(void)
+{
+	void *first = KEEP(malloc(208));
+	void *second = KEEP(malloc(208));
+
+	free(first);
+	free(second);
+}
+
+FRAME static void wipe_stack(void)
+{
+	char used[16384];
+
+	memset(KEEP(&used[0]), 0, sizeof(used));
+	NO_TAIL();
+}
+
+/* The program never writes the block that it keeps, whose link leads to the one that it loses. */
+static void leaks(void)
+{
+	frees_two();
+	kept = malloc(208);
+	hidden_by_link();
+	CLEAR_REGISTERS();
+	wipe_stack();
+}
+
+/* No link leads to an older block, or to one of another size, or is left in a block that was cleared. */
+static void is_clean(void)
+{
+	void **older;
+
+	frees_two();
+	older = calloc(1, 208);
+	older[0] = malloc(208);
+	*(void **)older[0] = malloc(1000);
+	kept = malloc(208);
+	kept[0] = older;
+}
+
+SCENARIOS(S(leaks), S(is_clean))
