@@ -100,12 +100,11 @@ fn stacks_and_shared_memory_are_named() {
             "{options}"
         );
     }
-    let report = sh("mem-leak -f json -- @big-glibc shared").report();
-    // A guest's programs and libraries are in tmpfs, so they are shared memory too.
+    // A guest's programs and libraries are shared memory too, so they have to be loaded by then.
+    let report = attached("mem-leak -f json", "@big-glibc shared").report();
     let shared = unexplained(&report, "shared_bytes") / MIB;
-    let most = if in_guest() { 29 } else { 24 };
     assert!(
-        (24..=most).contains(&shared) && report.warns("is shared memory; `mem-leak --mmap"),
+        shared == 24 && report.warns("is shared memory; `mem-leak --mmap"),
         "{shared}"
     );
 }
