@@ -3,6 +3,7 @@
 //! Only what the compiler wrote into a file is ever shown, so none of the target's own data can get
 //! into a report.
 
+use crate::files::KeptFile;
 use crate::image::{self, Page, ProcessImage, WordReader};
 use crate::objects::elf::Image;
 use crate::objects::symbols::demangle;
@@ -11,7 +12,6 @@ use foldhash::HashMap;
 use indexmap::IndexSet;
 use object::{Object, ObjectSegment, ObjectSymbol};
 use procfs::process::{MMPermissions, MemoryMap};
-use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -141,7 +141,7 @@ impl<'a> Classes<'a> {
             .filter(|it| it.address.0 <= address)
     }
 
-    fn file_at(&self, address: u64) -> Option<(File, u64)> {
+    fn file_at(&self, address: u64) -> Option<(KeptFile, u64)> {
         let mapping = self.mapping_at(address)?;
         Some((
             super::mapped_elf(self.process, mapping)?,
@@ -170,7 +170,7 @@ impl<'a> Classes<'a> {
     }
 }
 
-fn vtables_in(file: File) -> anyhow::Result<HashMap<u64, Vec<u8>>> {
+fn vtables_in(file: KeptFile) -> anyhow::Result<HashMap<u64, Vec<u8>>> {
     Image::open(file, MOST_SYMBOL_BYTES)?.read(|elf| {
         let offset_of = |address: u64| {
             let segment = elf

@@ -10,12 +10,12 @@ pub mod stacks;
 mod thread_stacks;
 pub mod threads;
 
+use crate::files::KeptFile;
 use crate::image::ProcessImage;
 use crate::objects::elf::Image;
 use procfs::process::MemoryMap;
-use std::fs::File;
 
 /// None unless it is a mapping of a 64-bit ELF file.
-fn mapped_elf(process: &dyn ProcessImage, mapping: &MemoryMap) -> Option<File> {
+fn mapped_elf(process: &dyn ProcessImage, mapping: &MemoryMap) -> Option<KeptFile> {
     process.mapped_file(mapping).filter(Image::is_elf64)
 }

@@ -4,13 +4,13 @@ use super::map::Map;
 use super::types::*;
 use super::{Program, arch};
 use crate::arch::Saved;
+use crate::files::KeptFile;
 use crate::model::{FileId, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::objects::unwind::Mark;
 pub use crate::target::ptracer::WaitDeadlines;
 use anyhow::{Context, Result};
-use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 
@@ -31,7 +31,7 @@ impl FileKey {
         modified: (0, 0),
     };
 
-    pub fn of(file: &File) -> std::io::Result<Self> {
+    pub fn of(file: &KeptFile) -> std::io::Result<Self> {
         let metadata = file.metadata()?;
         let modified = (metadata.mtime(), metadata.mtime_nsec() as u32);
         Ok(Self {

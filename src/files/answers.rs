@@ -1,24 +1,24 @@
 //! Keeps the tool away from a FUSE or network file system that no longer answers.
 //!
 //! A thread that waits for such a file system may not even be killable, and then the tool could
-//! never exit. So the first question is put by a child process, which can be left behind. Even to
-//! close a file there waits for the answer, so that too is left to a child.
+//! never exit. So every question is put by a child process, which can be left behind, and none is put
+//! while an earlier one is unanswered. Even to close a file there waits for the answer.
 
+use super::apart;
 use crate::sync::lock;
 use foldhash::HashMap;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use std::ffi::CString;
-use std::fs::File;
-use std::io::{Error, ErrorKind, Read, Result, Seek, SeekFrom};
-use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::fs::{DirEntry, File};
+use std::io::{Error, ErrorKind, Result};
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
 use std::sync::{LazyLock, Mutex, Once};
 use std::time::{Duration, Instant};
 
 /// A file system that takes longer than this is taken to be silent, until it does answer.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// How long an answer is trusted.
-const FRESH: Duration = Duration::from_millis(100);
 
 /// The kinds that have no device of their own, and no server either.
 const LOCAL_KINDS: [&str; 9] = [
@@ -53,7 +53,7 @@ struct Mount {
 #[derive(Clone, Copy)]
 enum Health {
     Local,
-    Answered(Instant),
+    Answered,
     /// This child is waiting for the answer.
     Asked(Pid, Instant),
 }
@@ -66,7 +66,7 @@ fn cached_facts(descriptor: RawFd) -> Option<libc::statx> {
     unsafe {
         let mut facts: libc::statx = std::mem::zeroed();
         let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
-        let wanted = libc::STATX_TYPE | libc::STATX_MNT_ID;
+        let wanted = libc::STATX_TYPE | libc::STATX_INO | libc::STATX_MNT_ID;
         (libc::statx(descriptor, c"".as_ptr(), flags, wanted, &mut facts) == 0).then_some(facts)
     }
 }
@@ -92,12 +92,12 @@ fn is_listed_as_local(mount: Mount) -> bool {
     listed.is_ok_and(|mounts| mounts.into_iter().any(is_it))
 }
 
-/// Starts a child that shares our descriptors, and sends no signal when it ends. `work` may neither
-/// allocate nor lock, and returns the child's status.
-fn start_child(work: impl FnOnce() -> i32) -> Option<Pid> {
+/// Starts a child that sends no signal when it ends. `flags` say whether it shares our descriptors.
+/// `work` may neither allocate nor lock, and returns the child's status.
+fn start_child(flags: i32, work: impl FnOnce() -> i32) -> Option<Pid> {
     // SAFETY: the child has a copy of the memory, as after a fork, and never returns.
     unsafe {
-        match libc::syscall(libc::SYS_clone, libc::CLONE_FILES, 0, 0, 0, 0) {
+        match libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) {
             0 => libc::_exit(work()),
             pid => (pid > 0).then(|| Pid::from_raw(pid as i32)),
         }
@@ -110,7 +110,7 @@ fn ask(file: &File) -> Option<Pid> {
     let own = std::fs::read_link("/proc/self").ok()?;
     let path = CString::new(format!("/proc/{}/fd/{}", own.display(), file.as_raw_fd())).ok()?;
     // SAFETY: the pointers are to locals. The child drops the descriptors without closing them.
-    start_child(|| unsafe {
+    start_child(libc::CLONE_FILES, || unsafe {
         let flags = libc::CLOSE_RANGE_UNSHARE;
         libc::syscall(libc::SYS_close_range, 0, u32::MAX, flags);
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
@@ -125,11 +125,11 @@ fn answer_of(child: Pid) -> Option<Health> {
     match waitpid(child, Some(WaitPidFlag::WNOHANG | WaitPidFlag::__WALL)) {
         Ok(WaitStatus::StillAlive) => None,
         Ok(WaitStatus::Exited(_, 1)) => Some(Health::Local),
-        _ => Some(Health::Answered(Instant::now())),
+        _ => Some(Health::Answered),
     }
 }
 
-/// Fails if the file's file system does not answer. Returns whether it has a server at all. The file
+/// Fails if the file's file system has left a question unanswered. Returns whether it has a server at all. The file
 /// may be open for its path only.
 pub fn check(file: &File) -> Result<bool> {
     let Some(mount) = mount_of(file.as_raw_fd()) else {
@@ -138,8 +138,7 @@ pub fn check(file: &File) -> Result<bool> {
     let mut mounts = lock(&MOUNTS);
     let mut health = match mounts.get(&mount) {
         None if is_listed_as_local(mount) => Health::Local,
-        Some(&Health::Answered(time)) if time.elapsed() < FRESH => return Ok(true),
-        None | Some(Health::Answered(_)) => match ask(file) {
+        None => match ask(file) {
             Some(child) => Health::Asked(child, Instant::now()),
             None => return Ok(true),
         },
@@ -158,12 +157,60 @@ pub fn check(file: &File) -> Result<bool> {
     mounts.insert(mount, health);
     match health {
         Health::Local => Ok(false),
-        Health::Answered(_) => Ok(true),
-        Health::Asked(..) => Err(Error::new(
-            ErrorKind::TimedOut,
-            "its file system does not answer",
-        )),
+        Health::Answered => Ok(true),
+        Health::Asked(..) => Err(silence()),
     }
+}
+
+fn silence() -> Error {
+    Error::new(ErrorKind::TimedOut, "its file system does not answer")
+}
+
+/// Makes a request that concerns the file, as `apart::ask` does. If no answer comes, the next ones
+/// to that file system fail at once, until it does.
+pub fn ask_about<S: 'static, T: 'static>(
+    file: &File,
+    state: S,
+    request: impl FnMut(&mut S) -> T,
+) -> Result<(T, S)> {
+    check(file)?;
+    let mount = mount_of(file.as_raw_fd());
+    let since = Instant::now();
+    apart::ask(state, request).map_err(|apart::LeftBehind(child)| {
+        lock(&MOUNTS).extend(mount.map(|mount| (mount, Health::Asked(child, since))));
+        leave_closing_to_child();
+        silence()
+    })
+}
+
+/// The same for the walk along a path from `root`, which may lead into any file system. After one
+/// has had no answer, the next ones from there fail at once, until it has.
+pub fn ask_along_path<T: 'static>(root: &File, mut request: impl FnMut() -> T) -> Result<T> {
+    static WAITING: LazyLock<Mutex<HashMap<(u64, u64), Pid>>> = LazyLock::new(Mutex::default);
+    check(root)?;
+    let facts = cached_facts(root.as_raw_fd());
+    let place = facts.map_or((0, 0), |facts| (facts.stx_mnt_id, facts.stx_ino));
+    let mut waiting = lock(&WAITING);
+    waiting.retain(|_, child| answer_of(*child).is_none());
+    if waiting.contains_key(&place) {
+        return Err(silence());
+    }
+    drop(waiting);
+    match apart::ask((), |()| request()) {
+        Ok((answer, ())) => Ok(answer),
+        Err(apart::LeftBehind(child)) => {
+            lock(&WAITING).insert(place, child);
+            leave_closing_to_child();
+            Err(silence())
+        }
+    }
+}
+
+/// Without asking the file system.
+pub fn identity(file: &File) -> Result<(u64, u64)> {
+    let facts = cached_facts(file.as_raw_fd()).ok_or_else(Error::last_os_error)?;
+    let device = libc::makedev(facts.stx_dev_major, facts.stx_dev_minor);
+    Ok((device, facts.stx_ino))
 }
 
 /// Lets the process exit without closing its files. A child keeps them, and closes them afterwards,
@@ -177,7 +224,7 @@ pub fn leave_closing_to_child() {
         if parent < 0 {
             return;
         }
-        start_child(|| {
+        start_child(libc::CLONE_FILES, || {
             libc::setsid();
             let mut exit = libc::pollfd {
                 fd: parent,
@@ -197,55 +244,36 @@ pub fn leave_closing_to_child() {
     });
 }
 
-/// A file of a target's that stays open for long, during which its file system may fall silent.
-pub struct KeptFile {
-    /// None only while it is dropped.
-    file: Option<File>,
-    has_server: bool,
-}
-
-impl KeptFile {
-    pub fn new(file: File) -> Self {
-        Self {
-            has_server: check(&file).unwrap_or(true),
-            file: Some(file),
+/// Has a child keep every probe that is open now, until it can read `awaited`. To close our own
+/// descriptors then removes no probe, and so waits for nothing.
+pub fn leave_links_to_child(awaited: &Path) {
+    let is_link = |entry: &DirEntry| {
+        let kind = std::fs::read_link(entry.path()).unwrap_or_default();
+        let kind = kind.to_string_lossy();
+        kind.starts_with("anon_inode:") && (kind.ends_with("link") || kind.contains("perf_event"))
+    };
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten();
+    let links = entries.flatten().filter(is_link);
+    let mut kept: Vec<u32> = links
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    let Ok(awaited) = File::open(awaited) else {
+        return;
+    };
+    kept.push(awaited.as_raw_fd() as u32);
+    kept.sort_unstable();
+    // SAFETY: the pointer is to a local, and the child uses nothing that it closes.
+    start_child(0, || unsafe {
+        libc::setsid();
+        libc::prctl(libc::PR_SET_NAME, c"memtap-probes".as_ptr());
+        let mut first = 0;
+        for &end in kept.iter().chain([&u32::MAX]) {
+            if first < end {
+                libc::syscall(libc::SYS_close_range, first, end - 1, 0);
+            }
+            first = end.saturating_add(1);
         }
-    }
-
-    /// Call it before a read that comes long after the last.
-    pub fn check(&self) -> Result<()> {
-        if self.has_server {
-            check(self)?;
-        }
-        Ok(())
-    }
-}
-
-impl std::ops::Deref for KeptFile {
-    type Target = File;
-
-    fn deref(&self) -> &File {
-        self.file.as_ref().expect("it is open until it is dropped")
-    }
-}
-
-impl Read for &KeptFile {
-    fn read(&mut self, bytes: &mut [u8]) -> Result<usize> {
-        (&***self).read(bytes)
-    }
-}
-
-impl Seek for &KeptFile {
-    fn seek(&mut self, place: SeekFrom) -> Result<u64> {
-        (&***self).seek(place)
-    }
-}
-
-impl Drop for KeptFile {
-    fn drop(&mut self) {
-        if self.check().is_err() {
-            leave_closing_to_child();
-            self.file.take().map(File::into_raw_fd);
-        }
-    }
+        libc::read(awaited.as_raw_fd(), [0u8; 8].as_mut_ptr().cast(), 8);
+        0
+    });
 }

@@ -16,10 +16,10 @@ pub use pages::{Page, PageMap, PageStates};
 pub use reader::{BYTES_PER_READ, Unreadable, WordReader};
 
 use crate::arch::Cursor;
+use crate::files::KeptFile;
 use anyhow::Result;
 use procfs::process::MemoryMap;
 use serde::{Deserialize, Serialize};
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -94,7 +94,7 @@ pub trait ProcessImage {
         None
     }
 
-    fn mapped_file(&self, _mapping: &MemoryMap) -> Option<File> {
+    fn mapped_file(&self, _mapping: &MemoryMap) -> Option<KeptFile> {
         None
     }
 

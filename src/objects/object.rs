@@ -127,7 +127,7 @@ impl Object {
     /// Whether it is the file that `/proc/PID/maps` lists with this path and inode.
     pub fn is_mapped_by(&self, path: &[u8], inode: u64) -> bool {
         let has_inode = |image: &Image| {
-            let metadata = image.file.check().and_then(|()| image.file.metadata());
+            let metadata = image.file.metadata();
             metadata.is_ok_and(|it| it.ino() as u32 == inode as u32)
         };
         path.ends_with(&self.path) && self.image.as_ref().is_some_and(has_inode)

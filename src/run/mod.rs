@@ -18,6 +18,7 @@ pub use session::{Blueprint, Session, TICK};
 pub use settings::{Output, Run};
 pub use signals::hurry_flag;
 pub use tool::{Finished, Presenter, Tool};
+pub use watchdog::Watchdog;
 
 use crate::error::{FAILED, status_of};
 use crate::log::Level;
@@ -30,7 +31,6 @@ use overhead::Overhead;
 use signals::Signals;
 use size_watch::SizeWatch;
 use std::time::{Duration, Instant};
-use watchdog::Watchdog;
 use writer::{Job, Writer};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(500);

@@ -1,7 +1,8 @@
 //! Ends a trace on time even if one of its threads is stuck in the kernel.
 //!
-//! The tool asks first whether a target's file system answers and whether its memory map can be
-//! locked. Either can change just afterwards, and this is for that case.
+//! What might wait for a target's file system or for its memory map is left to a child or a thread
+//! that can be left behind. That would be too slow for the many reads of a heap, before which the
+//! tool only asks whether the map can be locked. This is for a lock that is taken just afterwards.
 
 use super::signals;
 use crate::error::FAILED;
@@ -35,8 +36,14 @@ impl Watchdog {
         let end = Arc::new(Mutex::new(end));
         let shared = Arc::downgrade(&end);
         let log = log.clone();
+        target::never_wait_for_map_locks();
         spawn("memtap-watchdog", move || watch(&shared, &log))?;
         Ok(Self { end })
+    }
+
+    /// For work that has no time of its own to fill, and so is given up as soon as it is stuck.
+    pub fn for_one_look(log: &Log) -> Result<Self> {
+        Self::start(Some(Duration::ZERO), log)
     }
 
     pub fn end_is_due(&self) {
@@ -45,6 +52,8 @@ impl Watchdog {
 }
 
 fn watch(end: &Weak<Mutex<Option<Instant>>>, log: &Log) {
+    // It may have been started before the thread that takes the signals.
+    let _ = nix::sys::signal::SigSet::all().thread_block();
     // By thread: the count of its sleeps, and when that was first seen.
     let mut sleeps = HashMap::<i32, (i64, Instant)>::default();
     loop {

@@ -354,8 +354,8 @@ impl CodeWatcher {
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             // A program that has been upgraded has no name either.
             let is_original = || {
-                target::proc_path(tid, "exe")
-                    .metadata()
+                crate::files::open_kept(target::proc_path(tid, "exe"))
+                    .and_then(|exe| exe.metadata())
                     .is_ok_and(|exe| exe.ino() as u32 == mapping.inode as u32)
             };
             if is_program(mapping) && mapping.may_be_copied_code() && !is_original() {
@@ -391,7 +391,7 @@ impl CodeWatcher {
 
     /// None if they are closed to us. A thread that has ended shows an empty list.
     fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Option<Vec<Mapping>>> {
-        match target::mappings_of_stopped(tid) {
+        match target::mappings(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
                     "cannot look inside process {pid}: that needs CAP_SYS_PTRACE and \

@@ -94,7 +94,7 @@ impl Coverage {
             .last_probed
             .get(&missed.pid)
             .is_some_and(|&time| time >= missed.since);
-        if missed.at_birth || was_probed_since || !is_live {
+        if missed.is_loss || was_probed_since || !is_live {
             self.has_missed = true;
             self.joined_late(missed.pid);
         }
@@ -167,6 +167,16 @@ impl Coverage {
             ));
             self.note_unwatched(what);
         }
+    }
+
+    /// The process has run a copy of a probed function's code, which has been repaired.
+    pub fn note_copied(&mut self, pid: i32) {
+        let what = format!("process {pid} runs a copy of its allocator's code");
+        self.log.warn(format!(
+            "{what}, as a library that hooks it does, and those calls are not counted; try \
+             `malloc-stacks --source faults`"
+        ));
+        self.note_unwatched(what);
     }
 
     pub fn note_skipped(&mut self, pid: i32) {

@@ -2,7 +2,7 @@
 //! their unwind tables into the kernel. Lets go of both once nothing uses them.
 
 use crate::bpf::{CodeFile, FileKey, Program, Tables};
-use crate::files::{Root, open_regular};
+use crate::files::{KeptFile, Root, open_kept};
 use crate::log::Log;
 use crate::model::{FileId, Region, SeenFile};
 use crate::objects::allocators::{Plan, Policy};
@@ -17,7 +17,6 @@ use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -59,8 +58,8 @@ struct Found {
 }
 
 /// Works for a deleted file too, but needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
-fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<File> {
-    open_regular(proc_path(
+fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<KeptFile> {
+    open_kept(proc_path(
         tid,
         &format!("map_files/{:x}-{:x}", range.start, range.end),
     ))
@@ -79,8 +78,7 @@ fn is_deleted(object: &Object) -> bool {
     object.image.as_ref().is_some_and(|image| {
         image
             .file
-            .check()
-            .and_then(|()| image.file.metadata())
+            .metadata()
             .is_ok_and(|metadata| metadata.nlink() == 0)
     })
 }
@@ -147,7 +145,7 @@ impl Loader {
             return;
         }
         // Whatever a path leads to, only the very file that the process had mapped is read.
-        let is_it = |file: &File| FileKey::of(file).is_ok_and(|key| key == code.key);
+        let is_it = |file: &KeptFile| FileKey::of(file).is_ok_and(|key| key == code.key);
         let mapped = target::live_thread(code.pid, 0).map(|tid| {
             target::check_map_lock(tid, MapUse::Read).and_then(|()| open_mapped(tid, &code.range))
         });
@@ -157,7 +155,7 @@ impl Loader {
                 .ok()
         };
         let in_ours = || Root::at("/").ok()?.open(OsStr::from_bytes(&seen.path)).ok();
-        let as_program = || open_regular(proc_path(target::live_thread(code.pid, 0)?, "exe")).ok();
+        let as_program = || open_kept(proc_path(target::live_thread(code.pid, 0)?, "exe")).ok();
         // BPF does not know where a file is being mapped unless the address is fixed.
         let by_search = || {
             let tid = target::live_thread(code.pid, 0)?;
@@ -167,7 +165,7 @@ impl Loader {
                 .find(|it| it.inode as u32 == seen.inode as u32)?;
             open_mapped(tid, &mapping.range).ok()
         };
-        let ways: [&dyn Fn() -> Option<File>; 4] =
+        let ways: [&dyn Fn() -> Option<KeptFile>; 4] =
             [&in_its_root, &in_ours, &as_program, &by_search];
         let file = match mapped {
             // Its path would lead to the same wait.
@@ -195,10 +193,10 @@ impl Loader {
         tid: i32,
         mapping: &Mapping,
         root: Option<Arc<Root>>,
-    ) -> Result<(Arc<Object>, File)> {
+    ) -> Result<(Arc<Object>, KeptFile)> {
         let path = || path_in_root(tid, &mapping.path);
         let by_path = || root.as_ref()?.open(OsStr::from_bytes(&path())).ok();
-        let is_it = |file: &File| {
+        let is_it = |file: &KeptFile| {
             file.metadata()
                 .is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32)
         };
@@ -216,7 +214,7 @@ impl Loader {
         let link = proc_path(tid, "exe");
         let path = std::fs::read_link(&link)?;
         self.add(
-            &open_regular(link)?,
+            &open_kept(link)?,
             || path_in_root(tid, path.as_os_str().as_bytes()),
             root,
         )
@@ -224,7 +222,7 @@ impl Loader {
 
     fn add(
         &mut self,
-        file: &File,
+        file: &KeptFile,
         path: impl FnOnce() -> Vec<u8>,
         root: Option<Arc<Root>>,
     ) -> Result<Arc<Object>> {
@@ -246,7 +244,7 @@ impl Loader {
     }
 
     /// None if it is not a 64-bit ELF file.
-    fn open(&self, file: File) -> Result<Option<Image>> {
+    fn open(&self, file: KeptFile) -> Result<Option<Image>> {
         ensure!(
             self.bytes_used < self.budget,
             "the tables of other files fill their share of memory; raise --max-memory"
@@ -257,7 +255,7 @@ impl Loader {
         Image::open(file, self.budget).map(Some)
     }
 
-    fn load(&mut self, found: Found, file: Result<File>) -> Arc<Object> {
+    fn load(&mut self, found: Found, file: Result<KeptFile>) -> Arc<Object> {
         // A large library takes longer than a held process would otherwise wait.
         self.busy
             .clone()
@@ -272,7 +270,7 @@ impl Loader {
             path,
             root,
         }: Found,
-        file: Result<File>,
+        file: Result<KeptFile>,
     ) -> Arc<Object> {
         let name = from_bytes(&path);
         let blank = Object {

@@ -1,10 +1,10 @@
 //! One look at a process's code, and what it finds.
 
+use crate::files::KeptFile;
 use crate::model::Process;
 use crate::objects::Object;
 use crate::target::ptracer::Failure;
 use crate::target::{self, MapUse, Mapping, ProgramId};
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ impl Look<'_> {
 /// A process's mapping of a file's code.
 pub struct Mapped<'a> {
     pub object: Arc<Object>,
-    pub file: File,
+    pub file: KeptFile,
     pub mapping: &'a Mapping,
     /// As against a library.
     pub is_program: bool,

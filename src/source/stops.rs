@@ -166,6 +166,11 @@ impl Stops {
                 }
                 reader.look_at_changed_code(observer)?;
             }
+            Reason::CodeCopied => {
+                if let Some(Allocators { coverage, .. }) = reader.allocators_mut() {
+                    coverage.note_copied(process.pid);
+                }
+            }
             Reason::Exit => {
                 if let Some(code) = &mut reader.code {
                     code.warn_if_unprobed(&process);

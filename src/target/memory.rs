@@ -1,22 +1,24 @@
 //! Reads and writes another process's memory.
 
+use super::map_lock::{by_deputy, is_impatient};
 use super::proc_path;
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 use std::fs::File;
 use std::io::{ErrorKind, IoSlice, Result};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 pub struct Memory {
     thread: Pid,
-    file: File,
+    file: Arc<File>,
 }
 
 impl Memory {
     pub fn of(tid: i32) -> Result<Self> {
         Ok(Self {
             thread: Pid::from_raw(tid),
-            file: File::open(proc_path(tid, "mem"))?,
+            file: File::open(proc_path(tid, "mem"))?.into(),
         })
     }
 
@@ -27,18 +29,32 @@ impl Memory {
             .open(proc_path(tid, "mem"))?;
         Ok(Self {
             thread: Pid::from_raw(tid),
-            file,
+            file: file.into(),
         })
     }
 
     /// This and `write` go to the address space that was opened, even after an exec. They ignore a
     /// page's protection, but on some kernels only for the process that is the thread's tracer.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(bytes, address)
+        if !is_impatient() {
+            return self.file.read_exact_at(bytes, address);
+        }
+        let file = self.file.clone();
+        let mut buffer = vec![0; bytes.len()];
+        let read = move || file.read_exact_at(&mut buffer, address).map(|()| buffer);
+        bytes.copy_from_slice(&by_deputy(self.thread.as_raw(), read)?);
+        Ok(())
     }
 
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.file.write_all_at(bytes, address)
+        if !is_impatient() {
+            return self.file.write_all_at(bytes, address);
+        }
+        let file = self.file.clone();
+        let bytes = bytes.to_vec();
+        by_deputy(self.thread.as_raw(), move || {
+            file.write_all_at(&bytes, address)
+        })
     }
 
     pub fn has(&self, address: u64, expected: &[u8]) -> bool {

@@ -3,12 +3,17 @@
 use crate::image::Mapping;
 use crate::task::{Status, proc_path, stat};
 use procfs::process::StatM;
+use std::fs::File;
+use std::io::Read;
 use std::time::Duration;
 
 /// Fails with `ErrorKind::TimedOut` where the read, or one of its memory, might never end.
 pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
-    super::check_map_lock(tid, super::MapUse::Read)?;
-    mappings_of_stopped(tid)
+    super::map_lock::by_deputy(tid, move || {
+        // Newer kernels list the mappings without the lock, which a read of the memory then needs.
+        let _ = File::open(proc_path(tid, "pagemap")).and_then(|mut it| it.read(&mut [0; 8]));
+        mappings_of_stopped(tid)
+    })
 }
 
 /// For a thread that has just stopped for us, and so is unlikely to be stuck.

@@ -112,7 +112,7 @@ fn check_pid(pid: i32, user_code: bool) -> Result<()> {
              `mem-leak --kernel -p {pid}`"
         );
         let mut magic = [0; 5];
-        let read = crate::files::open_regular(proc_path(thread, "exe"))
+        let read = crate::files::open_kept(proc_path(thread, "exe"))
             .and_then(|exe| exe.read_exact_at(&mut magic, 0));
         ensure!(
             read.is_err() || magic != *b"\x7fELF\x01",

@@ -19,7 +19,7 @@ static long raw_call(long number, long a, long b, long c, long d, long e)
 #endif
 }
 
-static int copy_if_libc(struct dl_phdr_info *file, size_t size, void *unused)
+static int copy_if_libc(struct dl_phdr_info *file, size_t size, void *has_step)
 {
 	for (int i = 0; i < file->dlpi_phnum && strstr(file->dlpi_name, "/libc."); i++) {
 		const ElfW(Phdr) *segment = &file->dlpi_phdr[i];
@@ -31,6 +31,8 @@ static int copy_if_libc(struct dl_phdr_info *file, size_t size, void *unused)
 			continue;
 		copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 		memcpy(copy, (void *)start, bytes);
+		if (has_step)
+			step();
 		CHECK(!raw_call(SYS_mprotect, (long)copy, bytes, PROT_READ | PROT_EXEC, 0, 0));
 		CHECK(raw_call(SYS_mremap, (long)copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
 		return 1;
@@ -53,5 +55,12 @@ static void loads_a_copier(void) { CHECK(dlopen(args[0], RTLD_NOW)); }
 
 static void execs_a_copier(void) { CHECK(!execle("/proc/self/exe", "copying", "copies", NULL, (char *[]){ NULL })); }
 
-SCENARIOS(S(copies), S(loads_a_copier), S(execs_a_copier))
+/* The step comes between the copy and its move. */
+static void copies_in_two_steps(void)
+{
+	CHECK(dl_iterate_phdr(copy_if_libc, "with a step"));
+	free(KEEP(malloc(100)));
+}
+
+SCENARIOS(S(copies), S(copies_in_two_steps), S(loads_a_copier), S(execs_a_copier))
 #endif

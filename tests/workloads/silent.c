@@ -1,6 +1,7 @@
 /*
  * A program that has mapped a file from a FUSE file system of its own, whose server falls silent.
- * args[0] is an empty folder to mount it on, and args[1] is the file that it serves under any name.
+ * args[0] is an empty folder to mount it on, and args[1] is the file that it serves under any name. With an args[2], the
+ * server still says that it is there when it is asked, as one does whose storage has hung.
  */
 #include "work.h"
 #include <linux/fuse.h>
@@ -36,7 +37,7 @@ static void serve(int device)
 	while (read(device, buffer, sizeof(buffer)) > 0) {
 		if (shared->is_silent && request->opcode == FUSE_READ && !failed_reads++)
 			reply(device, request->unique, EIO, NULL, 0);
-		else if (shared->is_silent)
+		else if (shared->is_silent && !(args[2] && request->opcode == FUSE_STATFS))
 			shared->unanswered++;
 		else if (request->opcode == FUSE_INIT)
 			REPLY((struct fuse_init_out){ .major = 7, .minor = 31, .max_write = 4096 });

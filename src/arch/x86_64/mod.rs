@@ -3,6 +3,7 @@
 mod cfi;
 mod derive;
 pub mod descriptor;
+mod detour;
 pub mod dumped;
 mod glue;
 pub(super) mod instruction;
@@ -21,6 +22,7 @@ pub(super) mod values;
 
 pub use cfi::{VENDOR, rule_of_row};
 pub use derive::derive_rules;
+pub use detour::{any_jump, detour, runs_anywhere};
 pub use glue::*;
 pub use machine::*;
 pub use placement::{entry_spot, exits};

@@ -59,7 +59,6 @@ struct Version {
 }
 
 fn version(file: &KeptFile) -> std::io::Result<Version> {
-    file.check()?;
     let metadata = file.metadata()?;
     Ok(Version {
         size: metadata.size(),
@@ -70,13 +69,13 @@ fn version(file: &KeptFile) -> std::io::Result<Version> {
 
 impl Image {
     /// False for a JIT's file, or one of 32-bit code.
-    pub fn is_elf64(file: &File) -> bool {
+    pub fn is_elf64(file: &impl FileExt) -> bool {
         let mut magic = [0; 5];
         file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"\x7fELF\x02"
     }
 
-    pub fn open(file: File, budget: u64) -> Result<Self> {
-        let file = KeptFile::new(file);
+    pub fn open(file: impl Into<KeptFile>, budget: u64) -> Result<Self> {
+        let file = file.into();
         let version = version(&file)?;
         let reader = Reader::new(&file, budget);
         let header = elf::FileHeader64::<LE>::parse(&reader)?;
@@ -175,12 +174,14 @@ impl Image {
         };
         let skipped = address - segment.address;
         let mut bytes = vec![0; length.min(segment.size - skipped) as usize];
-        let read = self
-            .file
-            .check()
-            .and_then(|()| self.file.read_at(&mut bytes, segment.offset + skipped))
-            .unwrap_or(0);
-        bytes.truncate(read);
+        let mut done = 0;
+        let start = segment.offset + skipped;
+        while done < bytes.len()
+            && let Ok(count @ 1..) = self.file.read_at(&mut bytes[done..], start + done as u64)
+        {
+            done += count;
+        }
+        bytes.truncate(done);
         bytes
     }
 }

@@ -1,23 +1,23 @@
 //! Reads an ELF file piece by piece, within a budget. It is never mapped, because a file
 //! that shrinks under a mapping kills the reader with SIGBUS.
 
+use crate::files::KeptFile;
 use anyhow::{Result, anyhow, ensure};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ReadCache, ReadRef};
 use std::borrow::Cow;
 use std::cell::Cell;
-use std::fs::File;
 use std::ops::Range;
 
 pub struct Reader<'file> {
-    file: &'file File,
-    cache: ReadCache<&'file File>,
+    file: &'file KeptFile,
+    cache: ReadCache<&'file KeptFile>,
     /// The bytes that may still be read.
     budget: Cell<u64>,
 }
 
 impl<'file> Reader<'file> {
-    pub fn new(file: &'file File, budget: u64) -> Self {
+    pub fn new(file: &'file KeptFile, budget: u64) -> Self {
         Self {
             file,
             cache: ReadCache::new(file),

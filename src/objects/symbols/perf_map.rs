@@ -1,9 +1,9 @@
 //! The names that a JIT writes to `/tmp/perf-PID.map`.
 
+use crate::files::KeptFile;
 use crate::model::Description;
 use crate::text::from_bytes;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -23,11 +23,11 @@ pub struct JitFunction {
 /// Fills in the functions at the addresses that are the map's keys.
 pub fn look_up(process: &Description, wanted: &mut BTreeMap<u64, Option<JitFunction>>) {
     if let Some(file) = open_map(process) {
-        parse(BufReader::new(file.take(LARGEST_FILE)), wanted);
+        parse(BufReader::new((&file).take(LARGEST_FILE)), wanted);
     }
 }
 
-fn open_map(process: &Description) -> Option<File> {
+fn open_map(process: &Description) -> Option<KeptFile> {
     let (pid, started) = process.identity?;
     let file = process
         .root

@@ -82,7 +82,7 @@ impl<'a> Statics<'a> {
         let (start, offset, _) = segment.context("its data is not where its symbols say")?;
         let mut bytes = [0; 8];
         std::os::unix::fs::FileExt::read_exact_at(
-            &*self.image.file,
+            &self.image.file,
             &mut bytes,
             offset.wrapping_add(address - start),
         )?;

@@ -1,14 +1,16 @@
 //! Keeps each traced process's probes in place, through exec and the exit of its threads.
 
+use super::Unprobeable;
+use super::neighbours::Neighbours;
 use crate::bpf::{Hook, Program, Sites, Uprobes};
 use crate::files::KeptFile;
+use crate::log::Log;
 use crate::objects::allocators::Plan;
 use crate::source::cost::Costs;
 use crate::source::links::{self, Closer, Handle, Point};
 use crate::target::live_thread;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use foldhash::HashMap;
-use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
@@ -39,10 +41,15 @@ struct Loaded {
 }
 
 /// Probes that other threads are removing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Removal(Weak<()>);
 
 impl Removal {
+    /// It is done once the token and its clones have been dropped.
+    pub fn until_dropped(token: &Arc<()>) -> Self {
+        Self(Arc::downgrade(token))
+    }
+
     pub fn is_done(&self) -> bool {
         self.0.strong_count() == 0
     }
@@ -55,10 +62,12 @@ pub struct Probes {
     costs: Costs,
     processes: HashMap<i32, Process>,
     closer: Closer,
+    neighbours: Neighbours,
+    log: Log,
 }
 
 impl Probes {
-    pub fn new(program: Rc<Program>, costs: Costs, closer: Closer) -> Result<Self> {
+    pub fn new(program: Rc<Program>, costs: Costs, closer: Closer, log: &Log) -> Result<Self> {
         let sites = Sites::of(&program)?;
         Ok(Self {
             program,
@@ -67,12 +76,14 @@ impl Probes {
             costs,
             processes: HashMap::default(),
             closer,
+            neighbours: Neighbours::default(),
+            log: log.clone(),
         })
     }
 
     /// Returns whether the probes are new. They outlast exec, and fire again when the file is
     /// mapped again.
-    pub fn attach(&mut self, pid: i32, file: File, plan: &Arc<Plan>) -> Result<bool> {
+    pub fn attach(&mut self, pid: i32, file: KeptFile, plan: &Arc<Plan>) -> Result<bool> {
         let key = file
             .metadata()
             .map(|metadata| (metadata.dev(), metadata.ino()))?;
@@ -81,8 +92,11 @@ impl Probes {
             Some(process) => process.anchor,
             None => live_thread(pid, 0).context("it has exited")?,
         };
+        if let Some(neighbour) = self.neighbours.stuck_with(key.1) {
+            bail!(Unprobeable::StuckNeighbour(neighbour));
+        }
         let mut attached = Attached {
-            file: KeptFile::new(file),
+            file,
             plan: plan.clone(),
             links: Vec::new(),
             anchored: Vec::new(),
@@ -232,10 +246,11 @@ impl Probes {
         let with_token = |handle| Box::new((handle, token.clone())) as Handle;
         let handles = self.take(pid).into_iter().map(with_token).collect();
         self.closer.close(handles);
-        Removal(Arc::downgrade(&token))
+        Removal::until_dropped(&token)
     }
 
     pub fn detach_all(&mut self) -> Vec<(i32, Removal)> {
+        self.neighbours.forget();
         let pids: Vec<i32> = self.processes.keys().copied().collect();
         pids.into_iter()
             .map(|pid| (pid, self.detach(pid)))
@@ -247,7 +262,13 @@ impl Probes {
         let Some(process) = self.processes.remove(&pid) else {
             return handles;
         };
-        for attached in process.files.into_values() {
+        for ((_, inode), attached) in process.files {
+            if let Some(neighbour) = self.neighbours.put_off_removal(inode) {
+                self.log.warn(format!(
+                    "the probes stay, unused, until a stuck thread of process {neighbour} has \
+                     unlocked its memory map; a child process of the tool then removes them"
+                ));
+            }
             self.count_process(&attached.plan, -1);
             handles.extend(attached.links.into_iter().chain(attached.anchored));
         }

@@ -2,18 +2,25 @@
 //!
 //! The ptracer repairs such a copy. Nothing in a program's files shows that it will never make one:
 //! `mmap` is all that it takes, and it may load or exec the code that does. So every probed process
-//! is held. One that cannot be is probed only if none of its files shows a sign of moving code.
+//! is held, by us or by another run. One that is not is probed only if the user has asked for that,
+//! and none of its files shows a sign of moving code.
 
+use super::Unprobeable;
+use super::sweep::Sweep;
+use crate::arch::BREAKPOINT;
+use crate::image::Memory as _;
 use crate::log::Log;
 use crate::objects::Object;
 use crate::objects::allocators::Probe;
+use crate::objects::elf::Image;
 use crate::source::PtracePolicy;
 use crate::source::look::Mapped;
 use crate::source::ptracing::Ptracing;
 use crate::target::ptracer::Breakpoint;
-use crate::target::{live_thread, tracer_of};
+use crate::target::{self, Mapping, Memory, live_thread, tracer_of};
 use crate::text::from_bytes;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
+use rangemap::RangeSet;
 use std::sync::{Arc, Weak};
 
 /// What is known of the program that one process runs.
@@ -29,9 +36,59 @@ pub struct Guard {
     uses_ptrace: bool,
     /// It has probes, and something that may not last keeps it from being held.
     awaits_hold: bool,
+    /// What it had mapped before its first breakpoint. A copy of code needs memory of its own, so
+    /// that is searched for one only if the process has the usual means to move code.
+    older_memory: RangeSet<u64>,
+    can_move_code: bool,
 }
 
 impl Guard {
+    pub fn note_mappings(&mut self, mappings: &[Mapping]) {
+        if self.breakpoints.is_empty() {
+            self.older_memory = mappings.iter().map(|it| it.range.clone()).collect();
+        }
+    }
+
+    /// Fails if the process has changed the code that leads to one of the file's probes. Call it
+    /// after `note`.
+    pub fn check_unchanged(&self, tid: i32, mapped: &Mapped<'_>) -> Result<(), Unprobeable> {
+        let probes = &mapped.object.plan.probes;
+        let Some(memory) = probes.first().and_then(|_| Memory::of(tid).ok()) else {
+            return Ok(());
+        };
+        let is_changed = |probe: &&Probe| {
+            let address = address_of(probe, mapped.mapping);
+            let Some(known) = self.breakpoints.iter().find(|it| it.address == address) else {
+                return false;
+            };
+            let back = known.before.len().min(probe.site.entry_distance.into());
+            let original = [&known.before[known.before.len() - back..], known.original()].concat();
+            let mut now = vec![0; original.len()];
+            let is_read = memory.read_some(address - back as u64, &mut now) == now.len();
+            let mut units = std::iter::zip(
+                now.chunks(BREAKPOINT.len()),
+                original.chunks(BREAKPOINT.len()),
+            );
+            is_read && units.any(|(now, original)| now != original && now != BREAKPOINT)
+        };
+        match probes.iter().find(is_changed) {
+            Some(probe) => Err(Unprobeable::Hooked(probe.function.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// What has to be done when the probes are out, if there were any.
+    pub fn into_sweep(mut self, pid: i32) -> Option<Sweep> {
+        if self.can_move_code {
+            self.older_memory.clear();
+        }
+        (!self.breakpoints.is_empty()).then_some(Sweep {
+            pid,
+            breakpoints: self.breakpoints,
+            spared: self.older_memory,
+        })
+    }
+
     pub fn note(&mut self, mapped: &Mapped<'_>) {
         let object = &mapped.object;
         self.uses_ptrace |= object.uses_ptrace(mapped.is_program);
@@ -45,24 +102,10 @@ impl Guard {
             self.unsearched
                 .push((Arc::downgrade(object), mapped.is_program));
         }
+        self.can_move_code |= !object.has_leak_sanitizer && object.can_move_code(mapped.is_program);
         let Some(image) = &object.image else { return };
-        let bias = mapped
-            .mapping
-            .range
-            .start
-            .wrapping_sub(mapped.mapping.offset);
-        let breakpoint = |probe: &Probe| {
-            let original = *image
-                .bytes(image.address_of(probe.offset)?, 4)
-                .first_chunk()?;
-            Some(Breakpoint {
-                address: bias.wrapping_add(probe.offset),
-                original,
-                inode: mapped.mapping.inode,
-                offset: probe.offset,
-            })
-        };
-        for new in object.plan.probes.iter().filter_map(breakpoint) {
+        let probes = object.plan.probes.iter();
+        for new in probes.filter_map(|probe| breakpoint(probe, image, mapped.mapping)) {
             self.breakpoints
                 .retain(|known| known.address != new.address);
             self.breakpoints.push(new);
@@ -80,18 +123,29 @@ impl Guard {
         let Err(cause) = held else { return Ok(()) };
         if let Some(mover) = ptracing.busy.during(|| self.find_mover()) {
             self.awaits_hold = false;
-            bail!(
+            return Err(cause.context(format!(
                 "process {pid} has to be held to be probed, since {mover} can move code, as for \
-                 huge pages, and a breakpoint in the copy would kill it: {cause:#}"
-            );
+                 huge pages, and a breakpoint in the copy would kill it"
+            )));
         }
-        if self.awaits_hold {
+        if !self.awaits_hold {
+            return Ok(());
+        }
+        if is_held_by_another_run(pid) {
             log.warn(format!(
-                "cannot hold process {pid}: {cause:#}; it shows no sign of copying its code, which \
-                 it would not survive, so it is probed all the same"
+                "cannot hold process {pid}: {cause:#}; that is another run of memtap, so it is \
+                 probed all the same"
             ));
+            return Ok(());
         }
-        Ok(())
+        // Its tracer may have gone just now.
+        self.awaits_hold = false;
+        self.hold(pid, ptracing).map_err(|cause| {
+            cause.context(format!(
+                "process {pid} would not survive a copy of its probed code unless it is held; if \
+                 it makes none, add --no-hold; cannot hold it"
+            ))
+        })
     }
 
     /// Takes hold of the process if its other tracer has gone.
@@ -123,13 +177,47 @@ impl Guard {
         );
         let must_let_go = self.uses_ptrace && ptracing.policy != PtracePolicy::Always;
         if !must_let_go && !ptracing.holds(pid) {
-            ptracing.seize(pid, ptracing.selects_children)?;
+            ptracing
+                .seize(pid, ptracing.selects_children)
+                .map_err(|cause| Unprobeable::NotHeld(format!("{cause:#}")))?;
         }
         // One that has to be let go may be held until it is loaded.
         if let Some(ptracer) = ptracing.ptracer() {
             ptracer.guard(pid, self.breakpoints.clone())?;
         }
-        ensure!(!must_let_go, "it uses ptrace itself, so use --in-process");
+        ensure!(!must_let_go, Unprobeable::UsesPtrace);
         Ok(())
     }
+}
+
+fn is_held_by_another_run(pid: i32) -> bool {
+    let tracer = live_thread(pid, 0).and_then(tracer_of);
+    tracer.and_then(target::comm).as_deref() == Some(b"memtap-holder")
+}
+
+fn address_of(probe: &Probe, mapping: &Mapping) -> u64 {
+    let start_of_file = mapping.range.start.wrapping_sub(mapping.offset);
+    start_of_file.wrapping_add(probe.offset)
+}
+
+fn breakpoint(probe: &Probe, image: &Image, mapping: &Mapping) -> Option<Breakpoint> {
+    let mut segments = image.segments.iter();
+    let segment = segments.find(|it| probe.offset.wrapping_sub(it.offset) < it.size)?;
+    let mut breakpoint = Breakpoint {
+        address: address_of(probe, mapping),
+        end_of_code: segment.offset + segment.size,
+        inode: mapping.inode,
+        offset: probe.offset,
+        ..Breakpoint::default()
+    };
+    let Breakpoint { before, after, .. } = &mut breakpoint;
+    let into_segment = probe.offset - segment.offset;
+    let back = before.len().min(into_segment as usize);
+    let start = segment.address + into_segment - back as u64;
+    let code = image.bytes(start, (back + after.len()) as u64);
+    let (earlier, later) = code.split_at_checked(back)?;
+    let missing = before.len() - back;
+    before[missing..].copy_from_slice(earlier);
+    after[..later.len()].copy_from_slice(later);
+    (later.len() >= BREAKPOINT.len()).then_some(breakpoint)
 }

@@ -2,6 +2,11 @@
 
 mod attached;
 mod guards;
+mod neighbours;
+mod refusal;
+mod sweep;
+
+pub use refusal::Unprobeable;
 
 use super::capture::Capture;
 use super::claims::Claim;
@@ -25,6 +30,7 @@ use foldhash::HashMap;
 use guards::Guard;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub struct ProbeCapture {
     probes: Probes,
@@ -43,7 +49,7 @@ impl ProbeCapture {
         let mut closer = Closer::new();
         // If probes do not work at all, the first real one says why.
         let costs = Costs::measure(&program, Hook::Call, &mut closer).unwrap_or_default();
-        let probes = Probes::new(program.clone(), costs, closer)?;
+        let probes = Probes::new(program.clone(), costs, closer, log)?;
         Ok(Self {
             probes,
             claims: HashMap::default(),
@@ -104,6 +110,13 @@ impl ProbeCapture {
         let pid = look.process.pid;
         // It may be let go next, and must have no breakpoints by then.
         self.probes.detach_now(pid);
+        // Another look follows.
+        if look.was_cut() {
+            if self.program.is_tracing() {
+                coverage.joined_late(pid);
+            }
+            return Ok(());
+        }
         // The warning says why that is not probed.
         coverage.note_has_allocator(pid);
         coverage.refuse(
@@ -111,6 +124,36 @@ impl ProbeCapture {
             format!("process {pid} is not probed"),
             coverage.is_first(look),
         )
+    }
+
+    /// Has each process stay held until its probes are out, and its copies of them too.
+    fn sweep_after(&mut self, removals: Vec<(i32, Removal)>) {
+        let mut jobs = Vec::new();
+        for (pid, mut removal) in removals {
+            let guard = self
+                .guards
+                .remove(&pid)
+                .filter(|_| self.ptracing.holds(pid));
+            if let Some(sweep) = guard.and_then(|guard| guard.into_sweep(pid)) {
+                let token = Arc::new(());
+                let of_probes = std::mem::replace(&mut removal, Removal::until_dropped(&token));
+                jobs.push((of_probes, sweep, token));
+            }
+            self.leaving.insert(pid, removal);
+        }
+        let Some(ptracer) = self.ptracing.ptracer().filter(|_| !jobs.is_empty()) else {
+            return;
+        };
+        let ptracer = ptracer.second_handle();
+        let _ = crate::sync::spawn("memtap-sweep", move || {
+            for (of_probes, sweep, _token) in jobs {
+                while !of_probes.is_done() {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                // It fails only for a process that has gone, or is stuck.
+                let _ = sweep.run(&ptracer);
+            }
+        });
     }
 
     fn probe(
@@ -148,7 +191,13 @@ impl ProbeCapture {
                 } else {
                     ""
                 };
-                let error = anyhow!("cannot probe {path} in process {pid}: {error:#}{cure}");
+                let error = if error.is::<Unprobeable>() {
+                    error.context(format!("cannot probe {path} in process {pid}"))
+                } else {
+                    anyhow!("cannot probe {path} in process {pid}: {error:#}{cure}")
+                };
+                // The warning says why that is not probed.
+                coverage.note_has_allocator(pid);
                 coverage.refuse(
                     error,
                     format!("{path} is not probed"),
@@ -174,6 +223,7 @@ impl Capture for ProbeCapture {
             patched_by_another(pid)
         );
         self.claims.insert(pid, claim);
+        self.guards.entry(pid).or_default().note_mappings(mappings);
         Ok(())
     }
 
@@ -196,6 +246,15 @@ impl Capture for ProbeCapture {
         for mapped in &code.mapped {
             guard.note(mapped);
         }
+        let mut files = code.mapped.iter();
+        if let Err(cause) = files.try_for_each(|mapped| guard.check_unchanged(look.tid, mapped)) {
+            let error = if stub::is_in_use(pid) {
+                patched_by_another(pid)
+            } else {
+                anyhow!(cause).context(format!("cannot probe process {pid}"))
+            };
+            return self.give_up(look, error, coverage);
+        }
         if let Err(error) = guard.protect(pid, &self.ptracing, &self.log) {
             return self.give_up(look, error, coverage);
         }
@@ -213,14 +272,15 @@ impl Capture for ProbeCapture {
     fn forget(&mut self, pid: i32) {
         let removal = self.probes.detach(pid);
         if self.ptracing.can_leave && target::live_thread(pid, 0).is_some() {
-            self.leaving.insert(pid, removal);
+            self.sweep_after(vec![(pid, removal)]);
         }
         self.claims.remove(&pid);
         self.guards.remove(&pid);
     }
 
     fn end(&mut self) {
-        self.leaving.extend(self.probes.detach_all());
+        let removals = self.probes.detach_all();
+        self.sweep_after(removals);
         self.claims.clear();
     }
 

@@ -508,8 +508,10 @@ impl Stubs {
         for mut sampling in std::mem::take(&mut self.spaces).into_values() {
             let pid = sampling.pid;
             let tid = target::live_thread(pid, 0).unwrap_or(pid);
-            if let Err(cause) = target::check_map_lock(tid, target::MapUse::Read) {
+            if let Err(cause) = target::check_map_lock(tid, target::MapUse::Write) {
                 self.warn_not_restored(pid, &cause.into());
+                // To remove the stub's probe, the kernel would wait for that lock too.
+                crate::files::leave_links_to_child(&target::proc_path(tid, "mem"));
                 continue;
             }
             self.has_lost_jump |= sampling.watch.has_lost_one(&sampling.data.memory);

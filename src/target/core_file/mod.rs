@@ -13,7 +13,7 @@ mod tests;
 pub use modules::Places;
 
 use crate::arch::{counts_events, dumped};
-use crate::files::open_regular;
+use crate::files::{KeptFile, open_regular};
 use crate::image::{
     self, Mapping, Memory, Page, PageStates, ProcessImage, SharedMemory, Summary, ThreadState,
 };
@@ -302,7 +302,7 @@ impl ProcessImage for Core {
         Some(OsString::from_vec(path.clone()).into())
     }
 
-    fn mapped_file(&self, mapping: &MemoryMap) -> Option<File> {
+    fn mapped_file(&self, mapping: &MemoryMap) -> Option<KeptFile> {
         let module = self.dump.layout.module_at(mapping.address.0)?;
         modules::reopened(module.file.as_ref()?)
     }

@@ -4,7 +4,7 @@
 //! disk is used only if it agrees with those.
 
 use super::headers::permissions;
-use crate::files::{Root, open_regular};
+use crate::files::{KeptFile, Root, open_kept};
 use crate::text::hex;
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, elf};
@@ -137,12 +137,13 @@ impl Places {
         in_roots
             .chain(in_dirs)
             .flatten()
+            .map(KeptFile::into_plain)
             .find(|file| head.is_of(file))
     }
 }
 
 /// The same file, with a position of its own.
-pub fn reopened(file: &File) -> Option<File> {
+pub fn reopened(file: &File) -> Option<KeptFile> {
     use std::os::fd::AsRawFd;
-    open_regular(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    open_kept(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }

@@ -5,7 +5,7 @@ mod shared;
 
 use super::ptracer::Thread;
 use super::{Memory, proc};
-use crate::files::{Root, open_regular};
+use crate::files::{KeptFile, Root, open_kept};
 use crate::image::{
     self, Mapping, OwnMemory, PageStates, ProcessImage, Processes, SharedMemory, Summary,
     ThreadState,
@@ -17,7 +17,6 @@ use page_map::PageMapFile;
 use procfs::FromBufRead;
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Process};
 use shared::SharedFile;
-use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -179,14 +178,14 @@ impl ProcessImage for Live<'_> {
         std::fs::read_link(proc_path(self.tid, "exe")).ok()
     }
 
-    fn mapped_file(&self, mapping: &MemoryMap) -> Option<File> {
+    fn mapped_file(&self, mapping: &MemoryMap) -> Option<KeptFile> {
         let MMapPath::Path(path) = &mapping.pathname else {
             return None;
         };
         let (start, end) = mapping.address;
         // Only root may open the very file, which a process's own user has to find by its path.
         let in_root = || Root::at(proc_path(self.tid, "root"))?.open(path);
-        open_regular(proc_path(self.tid, &format!("map_files/{start:x}-{end:x}")))
+        open_kept(proc_path(self.tid, &format!("map_files/{start:x}-{end:x}")))
             .or_else(|_| in_root())
             .ok()
     }

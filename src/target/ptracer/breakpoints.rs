@@ -4,7 +4,7 @@
 //! probe by its file, so it takes a breakpoint in the copy for the program's own, and sends the
 //! thread a SIGTRAP.
 
-use super::Breakpoint;
+use super::{Breakpoint, Reason, copies, patching};
 use crate::arch::{self, Registers};
 use crate::target::{Memory, mappings_of_stopped};
 use nix::unistd::Pid;
@@ -46,13 +46,8 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
         return Vec::new();
     };
     let mut repaired = Vec::new();
-    for &Breakpoint {
-        address,
-        original,
-        inode,
-        ..
-    } in breakpoints
-    {
+    for breakpoint @ &Breakpoint { address, inode, .. } in breakpoints {
+        let original = breakpoint.original();
         let mapping = mappings
             .iter()
             .find(|mapping| mapping.range.contains(&address));
@@ -60,8 +55,8 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
         if !mapping.is_some_and(|mapping| mapping.inode != inode && mapping.may_be_copied_code()) {
             continue;
         }
-        let is_repaired = memory.has(address, &original)
-            || (memory.has(address, &arch::BREAKPOINT) && memory.write(address, &original).is_ok());
+        let is_repaired = memory.has(address, original)
+            || (memory.has(address, &arch::BREAKPOINT) && memory.write(address, original).is_ok());
         if is_repaired {
             repaired.push(address);
         }
@@ -82,38 +77,56 @@ pub fn erase_from_child(parent: i32, child: i32, breakpoints: &[Breakpoint]) {
     let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(child), Memory::writable(child)) else {
         return;
     };
-    for &Breakpoint {
-        address,
-        original,
-        inode,
-        ..
-    } in breakpoints
-    {
+    for breakpoint @ &Breakpoint { address, inode, .. } in breakpoints {
+        let original = breakpoint.original();
         let is_in_its_file = mappings
             .iter()
             .any(|it| it.inode == inode && it.range.contains(&address));
         if is_in_its_file && memory.has(address, &arch::BREAKPOINT) {
-            let _ = memory.write(address, &original);
+            let _ = memory.write(address, original);
         }
     }
 }
 
 /// For a thread that is about to take a SIGTRAP. If a copied breakpoint is the cause, sets the
-/// thread to run the original instruction, and returns true: the signal must not be delivered.
-pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint]) -> bool {
+/// thread to run what was there, and says which kind of copy it is: the signal must not be
+/// delivered. `repaired` has the addresses of the copies elsewhere that have been repaired, since
+/// other threads may have run into one just before that.
+pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint], repaired: &mut Vec<u64>) -> Option<Reason> {
     let thread = Pid::from_raw(tid);
     let is_from_breakpoint = nix::sys::ptrace::getsiginfo(thread)
         .is_ok_and(|info| arch::BREAKPOINT_CODES.contains(&info.si_code));
-    let Some(registers) = Registers::of(thread) else {
+    if !is_from_breakpoint || breakpoints.is_empty() {
+        return None;
+    }
+    let registers = Registers::of(thread)?;
+    let address = registers.breakpoint_address();
+    let reason = if breakpoints.iter().any(|it| it.address == address) {
+        let is_ours = repair(tid, breakpoints).contains(&address);
+        is_ours.then_some(Reason::CodeMoved)
+    } else {
+        repair_elsewhere(tid, address, breakpoints, repaired).then_some(Reason::CodeCopied)
+    }?;
+    registers.set_ip(thread, address);
+    Some(reason)
+}
+
+fn repair_elsewhere(
+    tid: i32,
+    address: u64,
+    breakpoints: &[Breakpoint],
+    repaired: &mut Vec<u64>,
+) -> bool {
+    let Ok(memory) = Memory::of(tid) else {
         return false;
     };
-    let address = registers.breakpoint_address();
-    if !is_from_breakpoint || !breakpoints.iter().any(|it| it.address == address) {
-        return false;
+    if !memory.has(address, &arch::BREAKPOINT) {
+        return repaired.contains(&address);
     }
-    let is_ours = repair(tid, breakpoints).contains(&address);
-    if is_ours {
-        registers.set_ip(thread, address);
+    let is_repaired = copies::repairs(&memory, address, breakpoints)
+        .is_some_and(|edits| patching::edit(&[tid], &edits).is_ok());
+    if is_repaired {
+        repaired.push(address);
     }
-    is_ours
+    is_repaired
 }

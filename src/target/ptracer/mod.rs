@@ -8,6 +8,7 @@ mod alarm;
 mod boot;
 mod breakpoints;
 mod client;
+mod copies;
 mod dead_man;
 mod handover;
 mod launch;
@@ -23,6 +24,7 @@ mod transfers;
 mod waits;
 
 pub use client::{Busy, Ptracer};
+pub use copies::repairs;
 pub use launch::allow_fork;
 pub use protocol::{
     Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread,

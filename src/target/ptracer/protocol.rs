@@ -33,6 +33,8 @@ pub enum Reason {
     Loaded,
     /// It has run into a copy of a breakpoint, so the probes no longer see that code.
     CodeMoved,
+    /// The same, in a copy at another address, as a library that hooks a function makes.
+    CodeCopied,
     /// One thread is exiting, and others go on.
     ThreadExit,
     Exit,
@@ -65,19 +67,36 @@ pub enum Then {
 #[derive(Serialize, Deserialize)]
 pub struct Missed {
     pub pid: i32,
-    pub at_birth: bool,
+    /// Whether calls went unseen even if it has needed no probes since.
+    pub is_loss: bool,
     /// When it first stopped in vain, on the monotonic clock.
     pub since: Duration,
 }
 
 /// Where a probe has replaced some code, and that code.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Breakpoint {
     pub address: u64,
-    pub original: [u8; BREAKPOINT.len()],
+    /// The file's code up to that address, and from it on.
+    pub before: [u8; super::copies::BEFORE],
+    pub after: [u8; super::copies::AFTER],
+    /// The offset in the file at which its code ends. The rest of that page is never run.
+    pub end_of_code: u64,
     /// Of the file that is mapped there, and the place in that file.
     pub inode: u64,
     pub offset: u64,
+}
+
+impl Breakpoint {
+    pub fn original(&self) -> &[u8] {
+        &self.after[..BREAKPOINT.len()]
+    }
+
+    /// Executable bytes near it that nothing uses.
+    pub(super) fn spare(&self) -> std::ops::Range<u64> {
+        let start = self.address + self.end_of_code.saturating_sub(self.offset);
+        start..start.next_multiple_of(procfs::page_size())
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -101,3 +101,65 @@ fn a_loader_is_known_under_any_name() {
     let report = sh(&format!("mem-leak -f json -- {renamed} @heap-glibc family")).report();
     assert_eq!(report.lossless().under("family"), (5624, 7));
 }
+
+const POOL: &str = "--allocator 'alloc:pool_get(size)' --allocator 'free:pool_put(ptr)'";
+
+#[test]
+fn a_program_that_hooks_its_allocator_during_the_trace_survives() {
+    let report = attached(&format!("mem-leak -f json {POOL}"), "@hooking hooks").report();
+    assert!(
+        report.warns("runs a copy of its allocator's"),
+        "{}",
+        report.0
+    );
+}
+
+#[test]
+fn copies_that_are_first_run_after_the_trace_have_no_breakpoints() {
+    for (options, program) in [
+        (POOL, "@hooking hooks"),
+        ("", "@copying copies_in_two_steps"),
+    ] {
+        let mut target = Gated::start(program);
+        let tool = tracer(&format!("mem-leak {options} -p {}", target.pid()));
+        target.advance();
+        tool.interrupt().ok();
+        target.finish();
+    }
+}
+
+#[test]
+fn a_function_that_is_hooked_already_is_not_probed() {
+    let mut target = Gated::start("@hooking hooks");
+    target.advance();
+    let tool = Running::start(&mut command(&format!(
+        "mem-leak {POOL} -p {}",
+        target.pid()
+    )));
+    let tool = tool.wait_for("");
+    target.finish();
+    tool.finish()
+        .fails(1, "has changed the first instructions of pool_");
+}
+
+#[test]
+fn a_programs_own_breakpoint_reaches_it() {
+    let mut target = Gated::start("@hooking traps");
+    let _tool = tracer(&format!("mem-leak {POOL} -p {}", target.pid()));
+    target.release();
+    assert_eq!(target.0.finish().status, 7);
+}
+
+#[test]
+fn a_process_that_another_tracer_holds_is_probed_only_on_request() {
+    let target = Gated::start("@heap-glibc family");
+    let pid = nix::unistd::Pid::from_raw(target.pid() as i32);
+    // The end of the thread lets it go.
+    let with_rival = move || {
+        nix::sys::ptrace::seize(pid, nix::sys::ptrace::Options::empty()).unwrap();
+        sh(&format!("mem-leak -d 1ms -p {pid}")).fails(1, "add --no-hold");
+        sh(&format!("mem-leak --no-hold -d 1ms -p {pid}")).ok();
+    };
+    std::thread::spawn(with_rival).join().unwrap();
+    target.finish();
+}

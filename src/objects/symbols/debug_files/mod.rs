@@ -3,13 +3,12 @@
 mod dwz;
 
 use super::debuginfod::{Debuginfod, Wanted};
-use crate::files::Root;
+use crate::files::{KeptFile, Root};
 use crate::log::Log;
 use crate::objects::Object;
 use crate::objects::elf::{Image, section};
 use crate::text::{from_bytes, hex};
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -57,7 +56,7 @@ impl DebugFiles {
         &'a self,
         object: &'a Object,
         path: PathBuf,
-    ) -> impl Iterator<Item = File> + 'a {
+    ) -> impl Iterator<Item = KeptFile> + 'a {
         let path_in_target = Path::new(SYSTEM_DIR).join(path.strip_prefix("/").unwrap_or(&path));
         let ours = self.dirs.iter().filter_map(move |dir| dir.open(&path).ok());
         let targets =
@@ -205,7 +204,7 @@ fn path_of_id(id: &[u8]) -> Option<PathBuf> {
 }
 
 /// Opens a path as the process that mapped the object sees it.
-fn open_in_target(object: &Object, path: &Path) -> Option<File> {
+fn open_in_target(object: &Object, path: &Path) -> Option<KeptFile> {
     object.root.as_ref()?.open(path).ok()
 }
 

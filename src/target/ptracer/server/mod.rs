@@ -338,17 +338,21 @@ impl Server {
     ) {
         if matches!(
             reason,
-            Reason::Born | Reason::NewCode | Reason::Loaded | Reason::CodeMoved
+            Reason::Born
+                | Reason::NewCode
+                | Reason::Loaded
+                | Reason::CodeMoved
+                | Reason::CodeCopied
         ) {
             let since = monotonic_time().saturating_sub(since.elapsed());
             self.missed
                 .entry(pid)
                 .or_insert(Missed {
                     pid,
-                    at_birth: false,
+                    is_loss: false,
                     since,
                 })
-                .at_birth |= reason == Reason::Born;
+                .is_loss |= matches!(reason, Reason::Born | Reason::CodeCopied);
         }
         if reason == Reason::NewCode {
             self.tracees.guard_new_code(pid, tid);
@@ -473,8 +477,10 @@ impl Server {
                 program,
                 edits,
             } => {
-                let edit =
-                    |server: &mut Self| patching::edit(&server.tracees.threads_of(pid), &edits);
+                let edit = |server: &mut Self| {
+                    server.tracees.note_edits(pid, &edits);
+                    patching::edit(&server.tracees.threads_of(pid), &edits)
+                };
                 return Some(self.change(pid, program, edit));
             }
             Order::StillBusy => self.last_heartbeat = Instant::now(),

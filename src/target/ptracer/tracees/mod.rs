@@ -5,7 +5,7 @@ mod stops;
 use super::alarm::Alarm;
 use super::breakpoints;
 use super::handover::{self, Note};
-use super::protocol::{Breakpoint, Scope, Then};
+use super::protocol::{Breakpoint, Edit, Scope, Then};
 use super::ptrace;
 use super::transfers::Transfer;
 use super::waits::{Deadlines, Wait};
@@ -78,6 +78,8 @@ struct Process {
     breakpoints: Vec<Breakpoint>,
     /// One for each place in a file at which it has ever had a breakpoint. A probe outlasts an exec.
     probed: Vec<Breakpoint>,
+    /// Where copies of breakpoints were, away from their originals.
+    repaired: Vec<u64>,
 }
 
 impl Process {
@@ -92,6 +94,7 @@ impl Process {
             in_exec: None,
             breakpoints: Vec::new(),
             probed: Vec::new(),
+            repaired: Vec::new(),
         }
     }
 }
@@ -456,6 +459,17 @@ impl Tracees {
             }
         }
         process.breakpoints.extend(breakpoints);
+    }
+
+    /// A thread may have run into a breakpoint that one of these is about to replace, and have yet
+    /// to take its signal.
+    pub fn note_edits(&mut self, pid: i32, edits: &[Edit]) {
+        if let Some(process) = self.processes.get_mut(&pid) {
+            let repairs = edits
+                .iter()
+                .filter(|it| it.old.starts_with(&arch::BREAKPOINT));
+            process.repaired.extend(repairs.map(|it| it.address));
+        }
     }
 
     /// For new code that the tool has not looked at. The kernel puts the breakpoints back into a

@@ -70,13 +70,13 @@ impl Tracees {
     }
 
     fn on_signal(&mut self, pid: i32, tid: i32, signal: i32) -> (Parked, Option<Reason>) {
-        let breakpoints = self
-            .processes
-            .get(&pid)
-            .map_or(&[][..], |process| &process.breakpoints);
-        if signal == libc::SIGTRAP && breakpoints::undo_trap(tid, breakpoints) {
+        if signal == libc::SIGTRAP
+            && let Some(process) = self.processes.get_mut(&pid)
+            && let Some(reason) =
+                breakpoints::undo_trap(tid, &process.breakpoints, &mut process.repaired)
+        {
             ptrace::collect(tid);
-            return (Parked::Run(0), Some(Reason::CodeMoved));
+            return (Parked::Run(0), Some(reason));
         }
         let Some(registers) = self.registers(tid) else {
             return (Parked::Run(signal), None);
@@ -206,6 +206,7 @@ impl Tracees {
         let process = self.processes.get_mut(&pid)?;
         process.threads = [pid].into_iter().collect();
         process.breakpoints.clear();
+        process.repaired.clear();
         process.exiting = false;
         // BPF cannot stop a thread at a new library if it has blocked both signals.
         let both = signal_bit(libc::SIGURG) | signal_bit(libc::SIGWINCH);

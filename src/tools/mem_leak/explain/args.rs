@@ -133,6 +133,7 @@ impl Explain {
             destination.write_only(&view.render(explanation, &run)?, &run.log)?;
             return Ok(0);
         }
+        let _watchdog = run::Watchdog::for_one_look(&run.log)?;
         let running = Running::new(&run, self.follow)?;
         let view = View::of(self.view.as_ref())?;
         let Some(interval) = self.interval else {

@@ -1,0 +1,113 @@
+/*
+ * A program that hooks its own allocator as the libraries for that do: it copies a function's first instructions to a
+ * trampoline, and writes a jump over them. The probes on pool_get and pool_put lie among those instructions.
+ */
+#include "work.h"
+
+void *pool_get(size_t size);
+/* Returns whether there was a block. */
+long pool_put(void *block);
+char pool[64];
+
+#define FUNCTION(name, code) \
+	".text; .p2align 4; .globl " #name "; .type " #name ", %function\n" #name ": .cfi_startproc\n" code \
+	"\n.cfi_endproc; .size " #name ", . - " #name "\n"
+
+#ifdef __aarch64__
+#define COPIED 12
+__asm__(FUNCTION(pool_get, "mov x1, x0; mov x2, x0; mov x3, x0; adrp x0, pool; add x0, x0, :lo12:pool; ret")
+	FUNCTION(pool_put, "cbz x0, 1f; mov x1, x0; mov x2, x0; mov x0, 1; ret; 1: mov x0, 0; ret"));
+
+static void put_jump(char *at, char *to)
+{
+	*(uint32_t *)at = 0x14000000 | ((to - at) / 4 & 0x3ffffff);
+}
+
+static void adjust_branch(char *copy, char *original)
+{
+	uint32_t *word = (uint32_t *)copy;
+
+	if (*word >> 24 == 0xb4)
+		*word = (*word & 0xff00001f) | (((*word >> 5) + (original - copy) / 4) & 0x7ffff) << 5;
+}
+#else
+#define COPIED 9
+__asm__(FUNCTION(pool_get, "push %rbx; .cfi_adjust_cfa_offset 8; mov %rdi, %rbx; mov $1, %ecx;"
+			   "lea pool(%rip), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret")
+	FUNCTION(pool_put, "test %rdi, %rdi; .byte 0x0f, 0x84; .long 1f - . - 4; mov $1, %eax; ret; 1: xor %eax, %eax; ret"));
+
+static void put_jump(char *at, char *to)
+{
+	int distance = to - (at + 5);
+
+	at[0] = 0xe9;
+	memcpy(at + 1, &distance, 4);
+}
+
+static void adjust_branch(char *copy, char *original)
+{
+	int distance;
+
+	if (memcmp(copy + 3, "\x0f\x84", 2))
+		return;
+	memcpy(&distance, copy + 5, 4);
+	distance += original - copy;
+	memcpy(copy + 5, &distance, 4);
+}
+#endif
+
+/* It is within a branch's reach of the functions. */
+static char room[2 << 16];
+static void *(*original_get)(size_t);
+static long (*original_put)(void *);
+static int hooked_calls;
+
+static void *hook_of_get(size_t size) { return hooked_calls++, original_get(size); }
+
+static long hook_of_put(void *block) { return hooked_calls++, original_put(block); }
+
+static char *page_of(char *address) { return (char *)((uintptr_t)address & -PAGE); }
+
+/* Returns the trampoline. */
+static void *hook(void *function, void *replacement, int index)
+{
+	char *code = KEEP((char *)function);
+	char *trampoline = page_of(room + (1 << 16)) + 64 * index;
+
+	CHECK(!mprotect(page_of(trampoline), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	memcpy(trampoline, code, COPIED);
+	adjust_branch(trampoline, code);
+	put_jump(trampoline + COPIED, code + COPIED);
+	__builtin___clear_cache(trampoline, trampoline + 64);
+
+	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	put_jump(code, replacement);
+	__builtin___clear_cache(code, code + COPIED);
+	return trampoline;
+}
+
+/* It has a step once the hooks are in, and before they are first called. */
+static void hooks(void)
+{
+	original_get = hook(pool_get, hook_of_get, 0);
+	original_put = hook(pool_put, hook_of_put, 1);
+	step();
+	for (int round = 0; round < 2; round++)
+		CHECK(pool_get(10) == pool && pool_put(pool) == 1 && pool_put(NULL) == 0);
+	CHECK(hooked_calls == 6);
+}
+
+static void on_trap(int signal) { _exit(7); }
+
+/* Its own breakpoint must still reach it. */
+static void traps(void)
+{
+	signal(SIGTRAP, on_trap);
+#ifdef __aarch64__
+	__asm__ volatile("brk 5");
+#else
+	__asm__ volatile("int3");
+#endif
+}
+
+SCENARIOS(S(hooks), S(traps))

@@ -1,0 +1,4 @@
+PROGRAMS += hooking
+
+$(OUT)/hooking: hooking.c work.h Makefile
+	$(CC) $(FLAGS) -o $@ $<
