@@ -9,6 +9,7 @@ use crate::objects::allocators::Plan;
 use crate::source::cost::Costs;
 use crate::source::links::{self, Closer, Handle, Point};
 use crate::target::live_thread;
+use crate::target::ptracer::Busy;
 use anyhow::{Context, Result, bail};
 use foldhash::HashMap;
 use std::os::unix::fs::MetadataExt;
@@ -67,7 +68,13 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(program: Rc<Program>, costs: Costs, closer: Closer, log: &Log) -> Result<Self> {
+    pub fn new(
+        program: Rc<Program>,
+        costs: Costs,
+        closer: Closer,
+        busy: Busy,
+        log: &Log,
+    ) -> Result<Self> {
         let sites = Sites::of(&program)?;
         Ok(Self {
             program,
@@ -76,7 +83,7 @@ impl Probes {
             costs,
             processes: HashMap::default(),
             closer,
-            neighbours: Neighbours::default(),
+            neighbours: Neighbours::new(busy),
             log: log.clone(),
         })
     }

@@ -49,7 +49,7 @@ impl ProbeCapture {
         let mut closer = Closer::new();
         // If probes do not work at all, the first real one says why.
         let costs = Costs::measure(&program, Hook::Call, &mut closer).unwrap_or_default();
-        let probes = Probes::new(program.clone(), costs, closer, log)?;
+        let probes = Probes::new(program.clone(), costs, closer, ptracing.busy.clone(), log)?;
         Ok(Self {
             probes,
             claims: HashMap::default(),

@@ -4,6 +4,7 @@
 //! not. If one is locked for good, no signal ends the wait, and no process can fork meanwhile.
 
 use crate::files::{leave_links_to_child, open_kept};
+use crate::target::ptracer::Busy;
 use crate::target::{self, MapUse, check_map_lock, proc_path};
 use foldhash::HashSet;
 use object::elf::{FileHeader64, PT_INTERP};
@@ -17,8 +18,8 @@ const FRESH: Duration = Duration::from_millis(100);
 /// And for so many times as long as it took, which bounds its share of the tool's time.
 const RESTS_PER_LOOK: u32 = 50;
 
-#[derive(Default)]
 pub struct Neighbours {
+    busy: Busy,
     /// Each process that had a thread in an uninterruptible sleep, and that thread.
     sleepers: Vec<(i32, i32)>,
     next_look: Option<Instant>,
@@ -27,6 +28,15 @@ pub struct Neighbours {
 }
 
 impl Neighbours {
+    pub fn new(busy: Busy) -> Self {
+        Self {
+            busy,
+            sleepers: Vec::new(),
+            next_look: None,
+            awaited: HashSet::default(),
+        }
+    }
+
     /// A process whose memory map is locked for good, and which may have the file mapped.
     pub fn stuck_with(&mut self, inode: u64) -> Option<i32> {
         self.find_stuck(inode).map(|(pid, _)| pid)
@@ -51,7 +61,9 @@ impl Neighbours {
     fn find_stuck(&mut self, inode: u64) -> Option<(i32, i32)> {
         let start = Instant::now();
         if self.next_look.is_none_or(|time| start >= time) {
-            self.sleepers = target::all_pids().filter_map(sleeper_of).collect();
+            // On a large machine, this takes longer than a held process would otherwise wait.
+            let look = || target::all_pids().filter_map(sleeper_of).collect();
+            self.sleepers = self.busy.during(look);
             self.next_look = Some(Instant::now() + FRESH.max(RESTS_PER_LOOK * start.elapsed()));
         }
         // Most have woken up since, and those need not be asked again.
