@@ -3,16 +3,17 @@
 
 static void **volatile kept;
 
-/* An old glibc passes the first call on through a hook. */
-__attribute__((constructor)) static void warms_up(void) { free(KEEP(malloc(1))); }
-
 FRAME static void *hidden_by_link(void) { return KEEP(malloc(208)); }
 
+/* The step comes after the very first call, which an old glibc passes on through a hook. */
 FRAME static void frees_two(void)
 {
-	void *first = KEEP(malloc(208));
-	void *second = KEEP(malloc(208));
+	void *first, *second;
 
+	free(KEEP(malloc(1)));
+	step();
+	first = KEEP(malloc(208));
+	second = KEEP(malloc(208));
 	free(first);
 	free(second);
 }

@@ -49,7 +49,7 @@ fn a_leak_behind_a_link_in_a_first_word_is_no_pass() {
         "env LD_PRELOAD=libmimalloc.so.2",
         &format!("{old}/ld-linux.so --library-path {old}"),
     ] {
-        let judge = |scenario| attached(GATE, &format!("{start} @linked {scenario}"));
+        let judge = |scenario| attached_midway(GATE, &format!("{start} @linked {scenario}"));
         judge("leaks").fails(1, "208 bytes, chiefly from hidden_by_link, may have leaked");
         judge("is_clean").ok();
     }
