@@ -10,6 +10,7 @@
 #include "leak_kernel.h"
 #include "leak_mappings.h"
 #include "samples.h"
+#include "walks/all.h"
 
 struct chain { u64 block, link, space; };
 

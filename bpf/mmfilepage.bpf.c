@@ -1,14 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* mmfilepage: page and page cache counters, kept in each process's entry. */
 #include "faults.h"
-#include "file_names.h"
-
-struct file_pages { u64 added, deleted; };
-struct file_and_command { u32 file; u8 comm[16]; };
-
-/* An event is counted in one of these: in the second only if the first is full, so that a file's total stays whole. */
-MAP(command_pages, HASH, struct file_and_command, struct file_pages, 65536, BPF_F_NO_PREALLOC);
-MAP(file_pages, HASH, u32, struct file_pages, 65536, BPF_F_NO_PREALLOC);
+#include "file_pages.h"
+#include "walks/descriptors.h"
+#include "walks/pages.h"
 
 __noinline int join_task(u64 task)
 {
@@ -21,7 +16,7 @@ __noinline int join_task(u64 task)
 }
 
 /* Returns the task's process if it is traced. With no target, a process is entered at its first event. */
-static __always_inline struct process *add_for(struct task_struct *task, u32 tgid, enum column column, u64 pages)
+static __always_inline struct process *process_of(struct task_struct *task, u32 tgid)
 {
 	struct process *process = traced_process(tgid);
 
@@ -29,6 +24,13 @@ static __always_inline struct process *add_for(struct task_struct *task, u32 tgi
 		join_task((u64)task);
 		process = traced_process(tgid);
 	}
+	return process;
+}
+
+static __always_inline struct process *add_for(struct task_struct *task, u32 tgid, enum column column, u64 pages)
+{
+	struct process *process = process_of(task, tgid);
+
 	if (!process)
 		return NULL;
 	count(COUNT_EVENTS, 1);
@@ -42,10 +44,12 @@ static __always_inline struct process *add(enum column column, u64 pages)
 }
 
 SEC("tp_btf/mm_page_alloc")
-int BPF_PROG(on_page_alloc, struct page *page, unsigned int order)
+int BPF_PROG(on_page_alloc, struct page *page, unsigned int order, unsigned int gfp_flags)
 {
-	if (page)
-		add(COLUMN_ALLOC, 1ull << order);
+	struct process *process = page ? add(COLUMN_ALLOC, 1ull << order) : NULL;
+
+	if (process && settings.by_file)
+		note_fresh_page(page, gfp_flags, process);
 	return 0;
 }
 
@@ -53,56 +57,29 @@ int BPF_PROG(on_page_alloc, struct page *page, unsigned int order)
 SEC("tp_btf/mm_page_free")
 int BPF_PROG(on_page_free, struct page *page, unsigned int order)
 {
+	struct command taker;
+
 	add(COLUMN_FREE, 1ull << order);
+	if (settings.by_file)
+		take_fresh_page((u64)page, &taker);
 	return 0;
-}
-
-/* NULL if the key is new and the map is full. */
-static __always_inline struct file_pages *pages_at(void *map, const void *key)
-{
-	struct file_pages blank = {}, *total = bpf_map_lookup_elem(map, key);
-
-	if (total)
-		return total;
-	bpf_map_update_elem(map, key, &blank, BPF_NOEXIST);
-	return bpf_map_lookup_elem(map, key);
-}
-
-static __always_inline void add_to_file(struct inode *inode, struct process *process, enum column column, u64 pages)
-{
-	struct sighting seen = { .inode = (u64)inode, .dentry = (u64)first_name(inode) };
-	struct file_and_command key;
-	struct file_pages *total;
-
-	key_by_inode(&seen);
-	key.file = follow_file(&seen);
-	if (!key.file)
-		return;
-	__builtin_memcpy(key.comm, process->comm, sizeof(key.comm));
-	total = pages_at(&command_pages, &key);
-	if (!total) {
-		total = pages_at(&file_pages, &key.file);
-		count(LOST_COMMAND, total != NULL);
-	}
-	if (!total)
-		count(LOST_FILE, 1);
-	else
-		__sync_fetch_and_add(column == COLUMN_CACHE_ADD ? &total->added : &total->deleted,
-				     settings.events_as_one ? 1 : pages);
 }
 
 static __always_inline int count_cache(struct folio *folio, enum column column)
 {
 	struct inode *inode = BPF_CORE_READ(folio, mapping, host);
 	u32 pages = folio_pages(folio);
-	struct process *process;
+	struct process *process = NULL;
 
-	/* A page of tmpfs fires a tracepoint only when it is deleted, so it is counted neither way. */
-	if (BPF_CORE_READ(inode, i_sb, s_magic) == TMPFS_MAGIC)
-		return 0;
-	process = add(column, pages);
+	/* A page of tmpfs comes here only when it is deleted, so a process's columns count it neither way. */
+	if (BPF_CORE_READ(inode, i_sb, s_magic) != TMPFS_MAGIC) {
+		process = add(column, pages);
+	} else if (settings.by_file && column == COLUMN_CACHE_DEL) {
+		settle_fresh_page(folio);
+		process = process_of((void *)bpf_get_current_task(), bpf_get_current_pid_tgid() >> 32);
+	}
 	if (process && settings.by_file)
-		add_to_file(inode, process, column, pages);
+		add_to_file(inode, process->comm, column, pages);
 	return 0;
 }
 

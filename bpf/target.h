@@ -34,6 +34,23 @@ u32 own_tgid, own_level;
 u64 own_namespace;
 u32 ptracer_tgid;
 
+/* For a program that the tool runs in one of its own threads. */
+static __always_inline void identify_tool(void)
+{
+	struct task_struct *own = bpf_get_current_task_btf();
+
+	if (!own_tgid) {
+		struct pid *own_pid = BPF_CORE_READ(own, thread_pid);
+		u32 level = BPF_CORE_READ(own_pid, level);
+		struct upid *entry = (void *)own_pid + bpf_core_field_offset(struct pid, numbers) +
+				     level * bpf_core_type_size(struct upid);
+
+		own_namespace = (u64)BPF_CORE_READ(entry, ns);
+		own_level = level;
+		own_tgid = own->tgid;
+	}
+}
+
 static __always_inline bool is_held(struct task_struct *task)
 {
 	return task->ptrace && task->parent->tgid == ptracer_tgid;
@@ -212,19 +229,10 @@ static __always_inline bool runs_the_name(struct task_struct *task, struct linux
 SEC("iter/task")
 int seed(struct bpf_iter__task *ctx)
 {
-	struct task_struct *task = ctx->task, *own = bpf_get_current_task_btf();
+	struct task_struct *task = ctx->task;
 	u32 pid, *state;
 
-	if (!own_tgid) {
-		struct pid *own_pid = BPF_CORE_READ(own, thread_pid);
-		u32 level = BPF_CORE_READ(own_pid, level);
-		struct upid *entry = (void *)own_pid + bpf_core_field_offset(struct pid, numbers) +
-				     level * bpf_core_type_size(struct upid);
-
-		own_namespace = (u64)BPF_CORE_READ(entry, ns);
-		own_level = level;
-		own_tgid = own->tgid;
-	}
+	identify_tool();
 	if (!task || task->pid != task->tgid || !task->signal->live.counter)
 		return 0;
 	pid = pid_in_own_namespace(task);

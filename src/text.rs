@@ -31,7 +31,9 @@ pub fn is_unprintable(c: char) -> bool {
 
 /// Spells out each unprintable character as an escape.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_unprintable) {
+    // A listing can have a million names, and nearly all are plain ASCII.
+    let is_plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    if is_plain || !text.contains(is_unprintable) {
         return text.into();
     }
     let mut safe = String::new();

@@ -6,6 +6,8 @@ mod common;
 mod cores;
 #[path = "system/faults.rs"]
 mod faults;
+#[path = "system/machine.rs"]
+mod machine;
 
 use common::*;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};

@@ -37,6 +37,10 @@ struct bpf_perf_event_data {
 
 typedef struct { int counter; } atomic_t;
 typedef struct { unsigned long sig[1]; } sigset_t;
+struct list_head { struct list_head *next, *prev; };
+struct rb_node { unsigned long __rb_parent_color; struct rb_node *rb_right, *rb_left; };
+struct rb_root { struct rb_node *rb_node; };
+struct rb_root_cached { struct rb_root rb_root; };
 
 /* Tasks */
 struct upid { int nr; struct pid_namespace *ns; };
@@ -120,6 +124,7 @@ struct vm_area_struct {
 	struct mm_struct *vm_mm;
 	const void *vm_ops;
 	struct file *vm_file;
+	struct { struct rb_node rb; } shared;
 };
 
 /* Files */
@@ -127,22 +132,36 @@ struct hlist_node { struct hlist_node *next; };
 struct hlist_head { struct hlist_node *first; };
 struct timespec64 { s64 tv_sec; long tv_nsec; };
 struct qstr { u64 hash_len; const unsigned char *name; };
-struct dentry { struct dentry *d_parent; struct qstr d_name; struct inode *d_inode; struct hlist_node d_alias; };
+struct lockref { int count; };
+struct dentry {
+	struct dentry *d_parent;
+	struct qstr d_name;
+	struct inode *d_inode;
+	struct super_block *d_sb;
+	struct lockref d_lockref;
+	struct hlist_node d_alias, d_sib;
+	struct hlist_head d_children;
+};
+struct dentry___6_1 { struct list_head d_child, d_subdirs; };
 struct dentry___d_u { union { struct hlist_node d_alias; } d_u; };
 struct vfsmount { struct dentry *mnt_root; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
 struct fs_struct { struct path root; };
-struct file { struct path f_path; struct inode *f_inode; void *private_data; };
+struct file { struct path f_path; struct inode *f_inode; struct address_space *f_mapping; unsigned int f_mode; void *private_data; };
 struct fdtable { unsigned int max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
-struct super_block { u32 s_dev; unsigned long s_magic; };
-struct address_space { struct inode *host; };
+struct super_block { u32 s_dev; unsigned long s_magic; struct dentry *s_root; struct list_head s_list, s_inodes; };
+struct xarray { unsigned int xa_flags; void *xa_head; };
+struct address_space { struct inode *host; struct xarray i_pages; struct rb_root_cached i_mmap; unsigned long nrpages; };
 
 struct inode {
 	unsigned long i_ino;
 	s64 i_size, i_mtime_sec;
-	u32 i_mtime_nsec, i_generation, i_nlink;
+	u32 i_mtime_nsec, i_generation, i_nlink, i_flags, i_rdev;
+	u16 i_mode;
+	struct list_head i_sb_list;
+	struct address_space *i_mapping, i_data;
 	u8 i_blkbits;
 	struct super_block *i_sb;
 	struct hlist_head i_dentry;
@@ -151,9 +170,9 @@ struct inode___6_1 { struct timespec64 i_mtime; };
 struct inode___6_7 { struct timespec64 __i_mtime; };
 
 /* Pages and slabs */
-enum pageflags { PG_head = 6 };
+enum pageflags { PG_dirty = 4, PG_head = 6 };
 struct page { unsigned long _unused; };
-struct folio { struct address_space *mapping; unsigned long _flags_1; };
+struct folio { struct address_space *mapping; unsigned long _flags_1, memcg_data; };
 struct folio___6_1 { unsigned char _folio_order; };
 struct page___6_1 { unsigned long compound_head; };
 struct kmem_cache { unsigned int object_size; };

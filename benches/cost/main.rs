@@ -7,13 +7,14 @@ mod growth;
 mod holders;
 mod in_process;
 mod kernel_pages;
+mod machine;
 mod overhead;
 mod race;
 mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 23] = [
+const SECTIONS: [(&str, fn()); 25] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -31,6 +32,8 @@ const SECTIONS: [(&str, fn()); 23] = [
     ("suppressions", verdicts::suppressions),
     ("explain", holders::large_heaps),
     ("moving", holders::moving_pointers),
+    ("machine", machine::account),
+    ("cached", machine::cached),
     ("size", growth::size_of_target),
     ("processes", growth::processes),
     ("stub", in_process::pairs),

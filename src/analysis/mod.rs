@@ -5,6 +5,7 @@ pub mod classes;
 pub mod heaps;
 pub mod holders;
 pub mod leaks;
+pub mod machine;
 pub mod resident;
 pub mod stacks;
 mod thread_stacks;

@@ -29,6 +29,9 @@ pub enum Hook {
     MinorFault,
     MajorFault,
     RssChange,
+    /// These two find the pages that have joined files of tmpfs.
+    LruInsertion,
+    FreshPages,
     UnmapPages,
     UnmapHuge,
     UnmapPage,
@@ -75,6 +78,8 @@ impl Hook {
             Self::MinorFault => "on_minor",
             Self::MajorFault => "on_major",
             Self::RssChange => "on_rss_change",
+            Self::LruInsertion => "on_lru_insertion",
+            Self::FreshPages => "settle_fresh_pages",
             Self::UnmapPages => "on_unmap_pages",
             Self::UnmapHuge => "on_unmap_huge",
             Self::UnmapPage => "on_unmap_page",

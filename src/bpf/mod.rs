@@ -19,6 +19,7 @@ mod setup;
 mod skips;
 mod slabs;
 mod stub;
+pub mod walks;
 
 pub use hook::Hook;
 pub use kernel::{Kernel, Uprobes, kernel_depth};

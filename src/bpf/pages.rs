@@ -2,7 +2,7 @@
 
 use super::map::Map;
 use super::types::{file_and_command, file_entry, file_key, file_name, file_pages, process};
-use super::{Program, decode};
+use super::{Hook, Program, decode};
 use crate::model::{FileId, FilePages, ProcessPages};
 use crate::text::from_c_string;
 use anyhow::Result;
@@ -32,6 +32,7 @@ impl PageCounts {
 type Key = (FileId, Option<[u8; 16]>);
 
 pub struct FileCounts {
+    program: Rc<Program>,
     pub numbers: FileNumbers,
     commands: Map<file_and_command, file_pages>,
     /// What did not fit in `commands`.
@@ -41,11 +42,12 @@ pub struct FileCounts {
 }
 
 impl FileCounts {
-    pub fn of(program: &Program) -> Result<Self> {
+    pub fn of(program: &Rc<Program>) -> Result<Self> {
         let numbers = FileNumbers::of(program)?;
         let commands = program.map("command_pages")?;
         let files = program.map("file_pages")?;
         Ok(Self {
+            program: program.clone(),
             numbers,
             commands,
             files,
@@ -56,6 +58,7 @@ impl FileCounts {
     /// A file and a command can come more than once, and then their counts add up. With
     /// `as_interval`, these counts are left out of later ones.
     pub fn read(&mut self, as_interval: bool) -> Result<Vec<FilePages>> {
+        self.program.run(Hook::FreshPages.name(), &[], None)?;
         let commands = self
             .commands
             .entries()?

@@ -45,7 +45,7 @@ pub struct Program {
     skeleton: Loaded,
 }
 
-fn find_handle(skeleton: &Loaded, name: &str) -> Result<MapHandle> {
+pub(super) fn find_handle(skeleton: &Loaded, name: &str) -> Result<MapHandle> {
     let map = skeleton.object().maps().find(|map| map.name() == name);
     Ok(MapHandle::try_from(
         &map.with_context(|| format!("no BPF map {name}"))?,

@@ -54,7 +54,7 @@ pub struct Setup {
     pub user_stacks: bool,
 }
 
-fn load<B>(configure: Configure<'_>) -> Result<Loaded>
+pub(super) fn load<B>(configure: Configure<'_>) -> Result<Loaded>
 where
     B: SkelBuilder<'static> + Default,
     <B::Output as OpenSkel<'static>>::Output: 'static,
@@ -192,6 +192,7 @@ impl Setup {
                 "file_names" => {
                     map.set_max_entries(if self.pages.by_file { limits.files } else { 1 })?
                 }
+                "fresh_pages" if self.pages.by_file => map.set_max_entries(1 << 16)?,
                 // The least used make room, at the price of a fault or two that weigh one page.
                 "rss_counts" if self.pages.weighs_faults => map.set_max_entries(1 << 14)?,
                 // Each of the four hooks on the kernel's allocators has a slot, as has its spare.

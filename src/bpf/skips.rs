@@ -39,11 +39,13 @@ fn kind_of(name: &OsStr, section: &OsStr) -> Option<skip_kind> {
     let (_, event) = section
         .split_once('/')
         .filter(|_| Program::is_kernel_hook(&section))?;
-    // A target's fault whose start was skipped is counted as lost at its end.
+    // A target's fault whose start was skipped is counted as lost at its end. A page of tmpfs that
+    // was skipped is counted later.
     if name == SWITCH
         || is_spare(name)
         || Hook::is_for_ptracer(name)
         || is_among(Hook::FAULT_STARTS)
+        || is_among(&[Hook::LruInsertion])
     {
         return None;
     }

@@ -1,6 +1,6 @@
 //! What a process's memory is, at one moment. These names are JSON's too.
 
-use super::Holder;
+use super::{Holder, MachinePart};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 
@@ -175,6 +175,9 @@ pub struct ProcessUsage {
     pub huge_page_bytes: u64,
     pub hugetlb_bytes: u64,
     pub page_table_bytes: u64,
+    /// What it holds outside its RSS, largest first. That includes the last two figures.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernel_parts: Vec<MachinePart>,
     /// Of the pages of files: those that it has locked in memory.
     #[serde(skip)]
     pub locked_file_bytes: u64,
@@ -209,7 +212,7 @@ pub enum CgroupPartKind {
     Tmpfs,
     Slab,
     Sockets,
-    /// The kernel's memory apart from the slab.
+    /// The kernel's memory apart from the slab. In cgroup v1 it includes the slab.
     Kernel,
     Hugetlb,
     Other,
@@ -228,4 +231,7 @@ pub struct CgroupUsage {
     pub max_bytes: Option<u64>,
     /// Largest first. They add up to `current_bytes`.
     pub parts: Vec<CgroupPart>,
+    /// The holders of all but its processes' anonymous memory, largest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernel_parts: Vec<MachinePart>,
 }

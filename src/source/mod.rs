@@ -10,6 +10,7 @@ mod coverage;
 mod links;
 mod loader;
 mod look;
+pub mod machine;
 mod probes;
 mod ptracing;
 mod reader;

@@ -4,6 +4,7 @@
 mod cgroup;
 mod code;
 pub mod dumped;
+pub mod machine;
 mod programs;
 mod report;
 

@@ -2,6 +2,7 @@
 
 mod advice;
 mod kinds;
+mod machine;
 mod paths;
 mod releases;
 mod slabs;
@@ -296,7 +297,7 @@ fn it_needs_no_privileges_beyond_the_targets_own() {
 
 #[test]
 fn what_cannot_be_explained_is_refused() {
-    sh("mem-leak --explain").fails(2, "say what to explain");
+    sh("mem-leak --explain --pause").fails(2, "pauses nothing");
     sh("mem-leak --explain -p 1 -f prometheus").fails(2, "no prometheus output");
     sh("mem-leak --explain --name nobody-has-it").fails(1, "nothing to explain");
     sh("mem-leak --explain -p 1 --unreachable").fails(2, "cannot be used with");

@@ -1,3 +1,4 @@
+mod cached;
 mod renames;
 mod sizes;
 

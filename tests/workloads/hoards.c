@@ -11,6 +11,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
@@ -322,6 +323,22 @@ static void threads(void)
 		start_thread(&attributes);
 }
 
+/* processes COUNT MIB: children that do nothing, and end with this one. They share its MIB of memory. */
+static void processes(void)
+{
+	if (NUMBER(1))
+		memset(map_pages(NUMBER(1) * MIB / PAGE, PROT_READ | PROT_WRITE), 1, NUMBER(1) * MIB);
+	for (long i = 0; i < NUMBER(0); i++) {
+		pid_t child = fork();
+
+		CHECK(child >= 0);
+		if (!child) {
+			prctl(PR_SET_PDEATHSIG, SIGKILL);
+			sleep_for_good(NULL);
+		}
+	}
+}
+
 /* closed_epoll LOOPS WATCHED: a control. It makes what `epoll` does, and closes all of it. */
 static void closed_epoll(void)
 {
@@ -353,4 +370,4 @@ static void drained_pipe(void)
 }
 
 SCENARIOS(S(pipes), S(tcp), S(udp), S(local), S(ring), S(page_tables), S(bpf_arrays), S(bpf_percpu), S(deleted), S(memfd),
-	  S(sysv), S(dentries), S(epoll), S(inotify), S(threads), S(closed_epoll), S(drained_pipe))
+	  S(sysv), S(dentries), S(epoll), S(inotify), S(threads), S(processes), S(closed_epoll), S(drained_pipe))

@@ -1,4 +1,4 @@
-PROGRAMS += hoards
+PROGRAMS += hoards churn
 
-$(OUT)/hoards: hoards.c work.h hoards.mk
+$(OUT)/hoards $(OUT)/churn: $(OUT)/%: %.c work.h hoards.mk
 	$(CC) $(FLAGS) -o $@ $<

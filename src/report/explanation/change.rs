@@ -4,6 +4,7 @@
 use super::{Explained, Explanation};
 use crate::log::Log;
 use crate::model::{CgroupPartKind, CgroupUsage, Holder, HolderKind, Part, PartKind, ProcessUsage};
+use crate::model::{MachineHolder, MachinePart, MemoryKind};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
@@ -39,6 +40,9 @@ pub struct ProcessChange {
     pub baseline_rss_bytes: u64,
     pub baseline_heap_used_bytes: u64,
     pub parts: Vec<Change<PartKind>>,
+    /// Empty unless both have them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernel_parts: Vec<Change<MemoryKind>>,
     /// None unless both have holders.
     pub holders: Option<Vec<Change<HolderKind>>>,
 }
@@ -155,6 +159,35 @@ fn of_cgroup(now: &CgroupUsage, before: &CgroupUsage) -> Vec<Change<CgroupPartKi
         })
 }
 
+fn of_machine_holders(
+    kind: MemoryKind,
+    now: &[MachineHolder],
+    before: &[MachineHolder],
+) -> Vec<Change<MemoryKind>> {
+    Pairing::of(now, before)
+        .by(|it| (it.kind, &it.name, it.pid))
+        .by(|it| (it.kind, &it.name, &it.comm))
+        // A file is the same one, whoever has it open.
+        .by(|it| (it.kind, &it.name, it.pid.filter(|_| !it.kind.is_file())))
+        .changes(|it, now, before| {
+            let [now, before] = [now, before].map(|it| it.map_or(0, |it| it.bytes));
+            Change::of_bytes(kind, it.title(), now, before)
+        })
+}
+
+pub fn of_machine(now: &[MachinePart], before: &[MachinePart]) -> Vec<Change<MemoryKind>> {
+    Pairing::of(now, before)
+        .by(|it| it.kind)
+        .changes(|it, now, before| {
+            let [holders, held] = [now, before].map(|it| it.map_or(&[][..], |it| &it.holders));
+            let [now, before] = [now, before].map(|it| it.map_or(0, |it| it.bytes));
+            Change {
+                children: of_machine_holders(it.kind, holders, held),
+                ..Change::of_bytes(it.kind, String::new(), now, before)
+            }
+        })
+}
+
 fn of_process(now: &ProcessUsage, before: &ProcessUsage, time: Option<String>) -> ProcessChange {
     let mut parts = of_parts(&now.parts, &before.parts);
     let mut baseline_rss_bytes = before.rss_bytes;
@@ -173,6 +206,10 @@ fn of_process(now: &ProcessUsage, before: &ProcessUsage, time: Option<String>) -
         baseline_rss_bytes,
         baseline_heap_used_bytes: before.heap_used_bytes(),
         parts,
+        kernel_parts: match now.kernel_parts.is_empty() || before.kernel_parts.is_empty() {
+            true => Vec::new(),
+            false => of_machine(&now.kernel_parts, &before.kernel_parts),
+        },
         holders: holders.map(|(now, before)| of_holders(now, before)),
     }
 }
@@ -188,6 +225,15 @@ impl Explanation {
         self.cgroup_change = cgroups.map_or(Vec::new(), |(now, before)| of_cgroup(now, before));
 
         let mut warnings = Vec::new();
+        self.machine_change.clear();
+        match (&self.machine, &baseline.machine) {
+            (Some(now), Some(before)) => {
+                self.machine_change = of_machine(&now.parts, &before.parts)
+            }
+            (Some(_), None) => warnings.push("the machine is not in the baseline".into()),
+            (None, Some(_)) => warnings.push("the machine is only in the baseline".into()),
+            (None, None) => {}
+        }
         let mut pairing = Pairing::of(&self.processes, &baseline.processes)
             .by(|it| (it.usage.pid, &it.usage.comm))
             .by(|it| &it.usage.comm);

@@ -3,8 +3,9 @@
 use super::Cut;
 use super::change::{Change, ProcessChange};
 use super::holders_text::{MOST_HOLDERS, holder_title, names_member, shortened, with_commas};
+use super::machine_text::describe;
 use super::text::{WIDTH, describe_cgroup_part, describe_part};
-use crate::model::{CgroupPartKind, HolderKind, ProcessUsage};
+use crate::model::{CgroupPartKind, HolderKind, MemoryKind, ProcessUsage};
 use crate::text::{human_bytes, printable};
 use std::io::{Result, Write};
 
@@ -48,6 +49,38 @@ pub fn write_cgroup(changes: &[Change<CgroupPartKind>], out: &mut dyn Write) -> 
     writeln!(out)
 }
 
+/// The parts that have changed, each with its holders that have changed most.
+fn write_kernel_parts<'a>(
+    changes: impl Iterator<Item = &'a Change<MemoryKind>>,
+    cut: Cut,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let is_chosen = cut.top.is_some() || cut.min.is_some();
+    for part in changes.take(MOST_PARTS) {
+        write_row(part, describe(part.kind), out)?;
+        let least = if is_chosen {
+            0
+        } else {
+            part.growth().abs() / 10
+        };
+        let holders = part.children.iter().filter(|it| it.growth().abs() > least);
+        for holder in holders.take(if is_chosen { usize::MAX } else { MOST_STEPS }) {
+            write_row(holder, &format!("  {}", holder.name), out)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn write_machine(changes: &[Change<MemoryKind>], cut: Cut, out: &mut dyn Write) -> Result<()> {
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let is_in_use = |it: &&Change<MemoryKind>| it.kind != MemoryKind::Free;
+    let growth = signed(changes.iter().filter(is_in_use).map(Change::growth).sum());
+    writeln!(out, "\nSince the baseline: {growth} in use")?;
+    write_kernel_parts(notable(changes).filter(is_in_use), cut, out)
+}
+
 pub fn write(
     usage: &ProcessUsage,
     change: &ProcessChange,
@@ -64,6 +97,10 @@ pub fn write(
     )?;
     for part in notable(&change.parts).take(MOST_PARTS) {
         write_row(part, &describe_part(part.kind, &part.name), out)?;
+    }
+    if notable(&change.kernel_parts).any(|it| it.growth().abs() >= 1 << 20) {
+        writeln!(out, "Outside its RSS")?;
+        write_kernel_parts(notable(&change.kernel_parts), cut, out)?;
     }
     let holders = change.holders.as_deref().unwrap_or_default();
     let shown: Vec<_> = match cut.top.is_some() || cut.min.is_some() {

@@ -2,7 +2,7 @@
 
 use super::Explanation;
 use super::change::Change;
-use crate::model::{Holder, HolderKind};
+use crate::model::{Holder, MachinePart};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ impl Tree for Holder {
     }
 }
 
-impl Tree for Change<HolderKind> {
+impl<Kind> Tree for Change<Kind> {
     fn weight(&self) -> u64 {
         self.bytes.abs_diff(self.baseline_bytes)
     }
@@ -49,6 +49,14 @@ impl Cut {
         siblings.truncate(self.top.unwrap_or(usize::MAX));
         for sibling in siblings {
             self.apply(sibling.children(), level + 1);
+        }
+    }
+
+    /// These holders have nothing under them, so the depth does not matter.
+    fn apply_to_parts(self, parts: &mut [MachinePart]) {
+        for MachinePart { holders, .. } in parts {
+            holders.retain(|holder| holder.bytes >= self.min.unwrap_or(0));
+            holders.truncate(self.top.unwrap_or(usize::MAX));
         }
     }
 
@@ -70,7 +78,17 @@ impl Explanation {
         }
         self.cut = Some(cut.and(self.cut.unwrap_or_default()));
         let sum = |holders: &[Holder]| holders.iter().map(|it| it.bytes).sum::<u64>();
+        if let Some(machine) = &mut self.machine {
+            cut.apply_to_parts(&mut machine.parts);
+        }
+        for part in &mut self.machine_change {
+            cut.apply(&mut part.children, 1);
+        }
+        if let Some(cgroup) = &mut self.cgroup {
+            cut.apply_to_parts(&mut cgroup.kernel_parts);
+        }
         for process in &mut self.processes {
+            cut.apply_to_parts(&mut process.usage.kernel_parts);
             if let Some(holders) = &mut process.usage.holders {
                 let whole = sum(holders);
                 cut.apply(holders, 1);

@@ -1,19 +1,23 @@
-//! The report of `mem-leak --explain`: why each process is big, and what to do next.
+//! The report of `mem-leak --explain`: where the memory of the machine or of each process is, and
+//! what to do next.
 
 mod change;
 mod change_text;
 mod cut;
 mod holders_text;
+mod machine_text;
+mod metrics;
 mod picture;
 mod sums;
 mod text;
 
 pub use cut::Cut;
+pub use metrics::LABELS;
 
 use super::SCHEMA;
 use super::format::{Format, json_line};
-use crate::model::{CgroupPartKind, CgroupUsage, ProcessUsage};
-use anyhow::Result;
+use crate::model::{CgroupPartKind, CgroupUsage, MachineUsage, MemoryKind, ProcessUsage};
+use anyhow::{Result, ensure};
 use change::{Change, ProcessChange};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -28,6 +32,15 @@ pub const FORMATS: &[Format] = &[
     Format::Folded,
     Format::Svg,
     Format::Pprof,
+];
+
+pub const MACHINE_FORMATS: &[Format] = &[
+    Format::Text,
+    Format::Json,
+    Format::Folded,
+    Format::Svg,
+    Format::Pprof,
+    Format::Prometheus,
 ];
 
 #[derive(Serialize, Deserialize)]
@@ -92,6 +105,13 @@ pub struct Explanation {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cut: Option<Cut>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<MachineUsage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine_advice: Option<Advice>,
+    /// Each part has its holders as `children`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub machine_change: Vec<Change<MemoryKind>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup: Option<CgroupUsage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup_advice: Option<Advice>,
@@ -101,6 +121,9 @@ pub struct Explanation {
     pub processes: Vec<Explained>,
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// For Prometheus.
+    #[serde(skip)]
+    pub labels: Vec<(String, String)>,
 }
 
 #[derive(Serialize)]
@@ -121,16 +144,22 @@ impl Explanation {
         match format {
             Format::Json => Ok(json_line(&json, out)?),
             Format::Text => Ok(text::write(self, out)?),
+            Format::Prometheus => metrics::write(self, out),
             _ => picture::write(self, format, out),
         }
     }
 
     /// For a format that has room for only one: the latest of each target, side by side.
-    pub fn combined(all: Vec<Self>) -> Self {
+    pub fn combined(all: Vec<Self>) -> Result<Self> {
         let mut latest = IndexMap::new();
         for one in all {
             latest.insert((one.host.clone(), one.target.clone()), one);
         }
+        ensure!(
+            latest.len() == 1 || latest.values().all(|it| it.machine.is_none()),
+            "this format has room for one machine's account, and nothing beside it; give that \
+             alone, or use text or JSON"
+        );
         let combined = latest.into_values().reduce(|mut sum, mut one| {
             sum.target = format!("{}, {}", sum.target, one.target);
             sum.host.take_if(|host| Some(&*host) != one.host.as_ref());
@@ -139,6 +168,6 @@ impl Explanation {
             sum.warnings.append(&mut one.warnings);
             sum
         });
-        combined.unwrap_or_default()
+        Ok(combined.unwrap_or_default())
     }
 }

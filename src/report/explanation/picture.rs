@@ -2,8 +2,9 @@
 
 use super::change::{self, Change};
 use super::holders_text::holder_title;
+use super::machine_text::describe;
 use super::{Explained, Explanation, TOOL};
-use crate::model::{Frame, HolderKind, Source, ToolName, Totals};
+use crate::model::{Frame, HolderKind, MachineUsage, MemoryKind, Source, ToolName, Totals};
 use crate::report::format::{Format, render_tree};
 use crate::report::{Report, Stack};
 use anyhow::{Result, bail};
@@ -11,6 +12,10 @@ use std::io::Write;
 use std::sync::Arc;
 
 pub fn write(explanation: &Explanation, format: Format, out: &mut dyn Write) -> Result<()> {
+    if let Some(machine) = &explanation.machine {
+        let stacks = stacks_of_machine(machine, &explanation.machine_change);
+        return draw(explanation, stacks, "the memory in use", format, out);
+    }
     let processes = &explanation.processes;
     let is_compared = processes.iter().any(|it| it.change.is_some());
     let lacks_holders = |it: &&Explained| it.change.as_ref().is_some_and(|it| it.holders.is_none());
@@ -29,6 +34,18 @@ pub fn write(explanation: &Explanation, format: Format, out: &mut dyn Write) -> 
         .iter()
         .flat_map(|process| stacks_of(process, is_compared))
         .collect();
+    draw(explanation, stacks, "the heap", format, out)
+}
+
+fn draw(
+    explanation: &Explanation,
+    stacks: Vec<Stack>,
+    what: &str,
+    format: Format,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let mut changes = explanation.processes.iter().map(|it| &it.change);
+    let is_compared = changes.any(Option::is_some) || !explanation.machine_change.is_empty();
     let report = Report {
         tool: ToolName::MemLeak,
         source: Some(Source::Heap),
@@ -40,8 +57,42 @@ pub fn write(explanation: &Explanation, format: Format, out: &mut dyn Write) -> 
         ..Report::default()
     };
     let change = if is_compared { "change in " } else { "" };
-    let title = format!("{TOOL}: {change}who holds the heap, {}", explanation.target);
+    let title = format!("{TOOL}: {change}who holds {what}, {}", explanation.target);
     render_tree(&report, &title, format, out)
+}
+
+/// They add up to the memory that is not free.
+fn stacks_of_machine(machine: &MachineUsage, changes: &[Change<MemoryKind>]) -> Vec<Stack> {
+    let present = change::of_machine(&machine.parts, &[]);
+    let parts = if changes.is_empty() {
+        &present
+    } else {
+        changes
+    };
+    let stack = |labels: &[&str], bytes: u64, before: u64| Stack {
+        bytes,
+        complete: true,
+        frames: labels.iter().map(|it| Arc::new(Frame::label(it))).collect(),
+        baseline: (!changes.is_empty()).then(|| Totals::new(before, 0)),
+        ..Stack::default()
+    };
+    let mut stacks = Vec::new();
+    for part in parts.iter().filter(|part| part.kind != MemoryKind::Free) {
+        let name = describe(part.kind);
+        let mut rest = part.bytes;
+        let mut rest_before = part.baseline_bytes;
+        for holder in &part.children {
+            stacks.push(stack(
+                &[&holder.name, name],
+                holder.bytes,
+                holder.baseline_bytes,
+            ));
+            rest = rest.saturating_sub(holder.bytes);
+            rest_before = rest_before.saturating_sub(holder.baseline_bytes);
+        }
+        stacks.extend((rest + rest_before > 0).then(|| stack(&[name], rest, rest_before)));
+    }
+    stacks
 }
 
 /// They add up to the heap in use.

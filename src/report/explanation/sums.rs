@@ -2,7 +2,7 @@
 
 use super::change::Change;
 use super::{Explained, Explanation};
-use crate::model::Holder;
+use crate::model::{Holder, MachinePart};
 use anyhow::{Result, ensure};
 
 /// More than any machine has, and little enough that no sum of them overflows.
@@ -26,21 +26,44 @@ fn changes_fit<Kind>(changes: &[Change<Kind>]) -> bool {
         && changes.iter().all(|it| changes_fit(&it.children))
 }
 
+fn parts_fit(parts: &[MachinePart], whole: u64) -> bool {
+    let is_sound = |part: &MachinePart| {
+        part.reclaimable_bytes <= part.bytes
+            && fit(part.holders.iter().map(|it| it.bytes), part.bytes)
+    };
+    fit(parts.iter().map(|part| part.bytes), whole.min(MOST_BYTES)) && parts.iter().all(is_sound)
+}
+
 fn process_fits(process: &Explained) -> bool {
     let usage = &process.usage;
     let holders = usage.holders.as_deref().unwrap_or_default();
     fit(usage.parts.iter().map(|part| part.bytes), MOST_BYTES)
         && fit([usage.unplaced_bytes, process.omitted_bytes], MOST_BYTES)
         && holders_fit(holders, MOST_BYTES, MOST_BYTES)
+        && parts_fit(&usage.kernel_parts, MOST_BYTES)
         && process.change.iter().all(|change| {
             change.baseline_heap_used_bytes <= MOST_BYTES
                 && changes_fit(&change.parts)
+                && changes_fit(&change.kernel_parts)
                 && changes_fit(change.holders.as_deref().unwrap_or_default())
         })
 }
 
 impl Explanation {
     pub fn check_sums(&self) -> Result<()> {
+        ensure!(
+            self.machine
+                .iter()
+                .all(|it| parts_fit(&it.parts, it.total_bytes))
+                && changes_fit(&self.machine_change),
+            "the figures of the machine do not add up"
+        );
+        ensure!(
+            self.cgroup
+                .iter()
+                .all(|it| parts_fit(&it.kernel_parts, MOST_BYTES)),
+            "the figures of the cgroup do not add up"
+        );
         for process in &self.processes {
             ensure!(
                 process_fits(process),

@@ -1,7 +1,9 @@
 //! An explanation as text.
 
-use super::{Advice, Cut, Descendants, Explained, Explanation, change_text, holders_text};
+use super::{Advice, Cut, Descendants, Explained, Explanation};
+use super::{change_text, holders_text, machine_text};
 use crate::model::{CgroupPartKind, CgroupUsage, Figure, Part, PartKind, PartName, ProcessUsage};
+use crate::model::{MachinePart, MemoryKind};
 use crate::text::{counted, human_bytes, printable};
 use std::io::{Result, Write};
 
@@ -21,8 +23,12 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
     {
         writeln!(out, "===== at {}", printable(time))?;
     }
+    if let Some(machine) = &explanation.machine {
+        machine_text::write(machine, cut, out)?;
+        change_text::write_machine(&explanation.machine_change, cut, out)?;
+    }
     if let Some(cgroup) = &explanation.cgroup {
-        write_cgroup(cgroup, out)?;
+        write_cgroup(cgroup, cut, out)?;
         change_text::write_cgroup(&explanation.cgroup_change, out)?;
     }
     if processes.len() > 1 {
@@ -49,7 +55,11 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
         }
         write_process(process, cut, out)?;
     }
-    if let Some(advice) = &explanation.cgroup_advice {
+    for advice in explanation
+        .machine_advice
+        .iter()
+        .chain(&explanation.cgroup_advice)
+    {
         write_advice(advice, out)?;
     }
     if explanation.number.is_some() {
@@ -60,6 +70,7 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
 
 fn write_process(process: &Explained, cut: Cut, out: &mut dyn Write) -> Result<()> {
     write_parts(&process.usage, out)?;
+    write_kernel_parts(&process.usage, cut, out)?;
     write_unsplit_heaps(&process.usage, out)?;
     write_blocks(&process.usage, out)?;
     holders_text::write(process, cut, out)?;
@@ -71,6 +82,13 @@ fn write_process(process: &Explained, cut: Cut, out: &mut dyn Write) -> Result<(
         Some(descendants) => write_descendants(process.usage.pid, descendants, out),
         None => Ok(()),
     }
+}
+
+fn write_kernel_parts(usage: &ProcessUsage, cut: Cut, out: &mut dyn Write) -> Result<()> {
+    let is_new =
+        |it: &&MachinePart| ![MemoryKind::PageTables, MemoryKind::Hugetlb].contains(&it.kind);
+    let parts = usage.kernel_parts.iter().filter(is_new);
+    machine_text::write_held("\nWhat else it holds, outside its RSS", parts, cut, out)
 }
 
 fn write_descendants(pid: i32, descendants: &Descendants, out: &mut dyn Write) -> Result<()> {
@@ -100,7 +118,7 @@ pub fn describe_cgroup_part(kind: CgroupPartKind) -> &'static str {
     }
 }
 
-fn write_share(bytes: u64, whole: u64, what: &str, out: &mut dyn Write) -> Result<()> {
+pub fn write_share(bytes: u64, whole: u64, what: &str, out: &mut dyn Write) -> Result<()> {
     let percent = 100.0 * bytes as f64 / whole.max(1) as f64;
     writeln!(
         out,
@@ -110,7 +128,7 @@ fn write_share(bytes: u64, whole: u64, what: &str, out: &mut dyn Write) -> Resul
     )
 }
 
-fn write_cgroup(cgroup: &CgroupUsage, out: &mut dyn Write) -> Result<()> {
+fn write_cgroup(cgroup: &CgroupUsage, cut: Cut, out: &mut dyn Write) -> Result<()> {
     let limit = cgroup
         .max_bytes
         .map(|max| format!(", of at most {}", human_bytes(max)))
@@ -125,6 +143,8 @@ fn write_cgroup(cgroup: &CgroupUsage, out: &mut dyn Write) -> Result<()> {
         let what = describe_cgroup_part(part.kind);
         write_share(part.bytes, cgroup.current_bytes, what, out)?;
     }
+    let heading = "\nWho holds what is not the processes' anonymous memory";
+    machine_text::write_held(heading, &cgroup.kernel_parts, cut, out)?;
     writeln!(out)
 }
 

@@ -25,6 +25,16 @@ pub struct Page {
 }
 
 impl Page {
+    /// For a report of one moment, which has no losses and no counters. `labels` are the user's.
+    pub fn new(tool: ToolName, labels: &[(String, String)], own: &[(&str, &str)]) -> Self {
+        let mut labels = Exporter::new(tool, labels).labels;
+        labels.extend(own.iter().map(|&(key, value)| (key.into(), value.into())));
+        Self {
+            labels,
+            families: Vec::new(),
+        }
+    }
+
     /// A name that ends in `_total` is a counter's.
     pub fn add(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) {
         let common = self

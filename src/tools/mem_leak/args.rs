@@ -15,6 +15,7 @@ use crate::tools::common::kernel_stacks::FrameOptions;
 
 const EXAMPLES: &str = "\
 Examples:
+  mem-leak --explain                               where the machine's memory is, and who holds it
   mem-leak --explain -p 812                        why a process is big, and who holds its heap
   mem-leak --explain --core core.812               the same from a core file
   mem-leak --explain -p 812 --baseline old.json    which holder has grown since -o old.json
@@ -38,7 +39,7 @@ Examples:
 pub struct MemLeak {
     #[command(flatten)]
     common: Common,
-    /// Say at once what the target's memory is and why, from before the tool came too; traces
+    /// Say at once what the target's memory is and why, or with no target the machine's; traces
     /// nothing
     #[arg(long, help_heading = TARGETS)]
     explain: bool,
@@ -134,6 +135,7 @@ impl MemLeak {
             let TraceArgs {
                 target,
                 output,
+                labels,
                 log,
                 limits,
                 duration,
@@ -154,6 +156,7 @@ impl MemLeak {
                 names: target.names,
                 hold: user.hold,
                 output,
+                labels,
                 log,
             }))
         } else if !input.is_empty() {

@@ -1,5 +1,6 @@
 //! mmfilepage's command line.
 
+use super::cached::{Cached, CachedArgs};
 use super::metrics::PageMetrics;
 use super::{Options, PagePresenter};
 use crate::error::usage;
@@ -10,25 +11,30 @@ use crate::report::format::metrics::Exporter;
 use crate::run::trace;
 use crate::target::Selection;
 use crate::tools::common::Cli;
-use crate::tools::common::args::modes::{of_check, options_of};
-use crate::tools::common::args::{CommandRole, Common, OUTPUT, only};
+use crate::tools::common::args::modes::{of_check, only_with, options_of};
+use crate::tools::common::args::{CommandRole, Common, OUTPUT, TraceArgs, only};
 
 const FORMATS: &[Format] = &[Text, Csv, Json, Prometheus];
 
 const EXAMPLES: &str = "\
 Examples:
+  mmfilepage --cached                              which files are in the page cache now
+  mmfilepage --cached /var/lib/app                 the same, under one directory
   mmfilepage -d 10s                                every process, for ten seconds
   mmfilepage -p 812 --by-file                      which files one process brings into the cache
   mmfilepage --by-command -- make                  a row for all the compilers, and not one for each
   mmfilepage --wide -o pages.csv -- make           with faults, copies and unmaps of file pages";
 
-/// Counts pages and page cache, by process
+/// Counts pages and page cache by process, and lists the files that are cached
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_args(of_check(&[options_of::<HookArgs>()])))]
+#[command(mut_args(only_with::<Cached>("cached", &[])))]
 pub struct Mmfilepage {
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    cached: CachedArgs,
     #[command(flatten)]
     hooks: HookArgs,
     /// Merge the processes of one name; with --by-file, CSV has a row for each file and command
@@ -57,9 +63,26 @@ impl Cli for Mmfilepage {
     fn run(self) -> anyhow::Result<u8> {
         let Self {
             common,
+            cached,
             hooks,
             by_command,
         } = self;
+        if cached.is_wanted()? {
+            let TraceArgs {
+                target,
+                output,
+                log,
+                ..
+            } = common.trace;
+            let cached = Cached {
+                own: cached,
+                pids: target.pids,
+                names: target.names,
+                output,
+                log,
+            };
+            return cached.run();
+        }
         let HookArgs {
             events,
             wide,

@@ -1,6 +1,7 @@
 //! mmfilepage: pages and page cache, by process and by file.
 
 mod args;
+mod cached;
 mod files;
 mod metrics;
 mod mounts;
@@ -63,6 +64,9 @@ impl Blueprint for Options {
             setup
                 .hooks
                 .extend(Hook::FAULT_STARTS.iter().chain(&[Hook::Fault]));
+        }
+        if self.by_file {
+            setup.hooks.extend([Hook::LruInsertion, Hook::FreshPages]);
         }
         Ok(Request {
             setup,

@@ -60,6 +60,10 @@ pub const COLUMNS: [Column; 8] = [
     },
 ];
 
+/// A page counts as freed by whoever frees it, as when another process reads it from a pipe.
+const NOT_WHAT_IS_KEPT: &str =
+    "# Alloc less Free is not what a process keeps; `mem-leak --explain` shows that";
+
 /// Whose counts a row has.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
@@ -232,6 +236,9 @@ impl PageReport {
                 "{}",
                 text_line(&row.comm, &row.owner.number().to_string(), row.cells())
             )?;
+        }
+        if !self.processes.is_empty() {
+            writeln!(out, "{NOT_WHAT_IS_KEPT}")?;
         }
         if let Some(files) = &self.files {
             writeln!(out, "\nCacheAdd CacheDel File\n-------- -------- ----")?;

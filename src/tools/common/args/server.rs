@@ -40,10 +40,6 @@ fn label(text: &str) -> Result<(String, String), String> {
 }
 
 impl LabelArgs {
-    pub fn is_given(&self) -> bool {
-        !self.label.is_empty()
-    }
-
     /// The run has its format by now. `pushes` is whether its reports go to Pyroscope.
     pub fn apply(&self, run: &mut Run, pushes: bool) -> Result<()> {
         let mut labels = self.label.clone();

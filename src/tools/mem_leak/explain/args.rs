@@ -1,18 +1,19 @@
 //! The options of `--explain`, and of `--input` where that is given explanations.
 
-use super::core;
 use super::look::How;
 use super::running::Running;
 use super::view::View;
+use super::{core, machine};
 use crate::error::usage;
 use crate::model::ToolName;
-use crate::report::explanation::{Explanation, FORMATS};
+use crate::report::explanation::{Explanation, FORMATS, LABELS, MACHINE_FORMATS};
 use crate::report::{Render, SavedFiles, load_explanations};
 use crate::run::{self, Destination, Output, Round, Run};
+use crate::target::Selection;
 use crate::tools::common::args::modes::Input;
 use crate::tools::common::args::{
-    DebugDirArgs, HoldArgs, LogArgs, MemoryCapArgs, NameArgs, OutputArgs, PidArgs, TARGETS,
-    ViewArgs, select,
+    DebugDirArgs, HoldArgs, LabelArgs, LogArgs, MemoryCapArgs, NameArgs, OutputArgs, PidArgs,
+    TARGETS, ViewArgs, select,
 };
 use crate::tools::mem_leak::groups::GateArgs;
 use anyhow::Result;
@@ -69,6 +70,8 @@ pub struct Explain {
     #[command(flatten)]
     pub output: OutputArgs,
     #[command(flatten)]
+    pub labels: LabelArgs,
+    #[command(flatten)]
     pub log: LogArgs,
     // The rest are from groups that it uses only a part of.
     #[arg(skip)]
@@ -104,14 +107,24 @@ impl Explain {
         Err(usage(format!("{useless}; add that, or leave it out")))
     }
 
+    fn is_of_machine(&self, run: &Run) -> bool {
+        run.target.selection == Selection::All && self.own.core.is_none()
+    }
+
     /// Each reading has a run of its own, so that it has only its own warnings.
     fn settings(&self) -> Result<(Run, How)> {
         let mut run = Run::new(NAME, self.log.log(NAME));
-        self.output.apply(&mut run, FORMATS, false)?;
+        run.target.selection = select(self.pids.selection(false), &self.names)?;
+        let formats = if self.is_of_machine(&run) {
+            MACHINE_FORMATS
+        } else {
+            FORMATS
+        };
+        self.output.apply(&mut run, formats, false)?;
+        apply_labels(&self.labels, &mut run)?;
         if let Output::Dir { keep, .. } = &mut run.output {
             *keep = self.keep;
         }
-        run.target.selection = select(self.pids.selection(false), &self.names)?;
         run.limits.memory = self.memory.checked()?;
         run.interval = self.interval;
         run.duration = self.duration;
@@ -134,22 +147,32 @@ impl Explain {
             return Ok(0);
         }
         let _watchdog = run::Watchdog::for_one_look(&run.log)?;
-        let running = Running::new(&run, self.follow)?;
+        if self.is_of_machine(&run) && self.own.pause {
+            return Err(usage(
+                "the account of the machine pauses nothing; add a target, or leave out --pause",
+            ));
+        }
+        let running = (!self.is_of_machine(&run)).then(|| Running::new(&run, self.follow));
+        let running = running.transpose()?;
+        let first = |how: &How, run: &Run| match &running {
+            Some(running) => running.first(how, run),
+            None => machine::explain(run),
+        };
         let view = View::of(self.view.as_ref())?;
         let Some(interval) = self.interval else {
             let destination = Destination::open(&run)?;
-            destination.write_only(&view.render(running.first(&how, &run)?, &run)?, &run.log)?;
+            destination.write_only(&view.render(first(&how, &run)?, &run)?, &run.log)?;
             return Ok(0);
         };
         let mut number = 0;
         run::repeat(&run, interval, || {
             let (run, how) = self.settings()?;
-            let found = match number {
-                0 => Some(running.first(&how, &run)?),
-                _ => running.again(&how, &run)?,
+            let found = match &running {
+                Some(running) if number > 0 => running.again(&how, &run)?,
+                _ => Some(first(&how, &run)?),
             };
             let Some(mut explanation) = found else {
-                return Ok(if running.has_ended(&run) {
+                return Ok(if running.as_ref().is_some_and(|it| it.has_ended(&run)) {
                     Round::End
                 } else {
                     Round::Nothing
@@ -163,27 +186,43 @@ impl Explain {
     }
 }
 
+fn apply_labels(labels: &LabelArgs, run: &mut Run) -> Result<()> {
+    labels.apply(run, false)?;
+    match run.labels.iter().find(|(key, _)| LABELS.contains(&&**key)) {
+        Some((key, _)) => Err(usage(format!(
+            "the tool sets {key} itself; choose another key"
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// `--input`.
 pub fn render_saved(files: SavedFiles<'_>, args: &Input, gate: &GateArgs) -> Result<u8> {
     let debug_dir = (!args.debug_dirs.checked()?.is_empty()).then_some("--debug-dir");
-    let label = args.labels.is_given().then_some("--label");
     let of_stacks = args.view.option_of_stacks().or(gate.given());
-    if let Some(option) = of_stacks.or(debug_dir).or(label) {
+    if let Some(option) = of_stacks.or(debug_dir) {
         return Err(usage(format!(
             "{option} is for a report of stacks, and the input is an explanation; leave it out"
         )));
     }
     let mut run = Run::new(NAME, args.log.log(NAME));
-    args.output.apply(&mut run, FORMATS, false)?;
+    let mut all = load_explanations(files)?;
+    let has_machine = all.iter().any(|it| it.machine.is_some());
+    let formats = if has_machine {
+        MACHINE_FORMATS
+    } else {
+        FORMATS
+    };
+    args.output.apply(&mut run, formats, false)?;
+    apply_labels(&args.labels, &mut run)?;
     let view = View::of(Some(&args.view))?;
     let destination = Destination::open(&run)?;
-    let mut all = load_explanations(files)?;
     for one in &mut all {
         one.warnings.iter().for_each(|it| run.log.print_warning(it));
         view.apply(one, &run)?;
     }
     if !run.format.can_repeat() {
-        all = vec![Explanation::combined(all)];
+        all = vec![Explanation::combined(all)?];
     }
     let render: Render<'_> =
         Box::new(|out| all.iter().try_for_each(|it| it.write(run.format, out)));

@@ -4,9 +4,11 @@ use super::advice;
 use super::family::{self, Families};
 use super::look::{self, How};
 use super::watch::Watch;
-use crate::error::usage;
+use crate::analysis::machine::{parts_of, shorten};
+use crate::model::{Holding, MachinePart};
 use crate::report::explanation::{Explained, Explanation};
 use crate::run::Run;
+use crate::source::machine::{Held, held_by};
 use crate::target::{self, Selection, cgroup_usage};
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
@@ -37,16 +39,11 @@ impl Running {
             cgroup: None,
         };
         match selection {
-            Selection::All | Selection::Command => {
-                return Err(usage(
-                    "say what to explain: -p PID, --name NAME, --cgroup PATH or --core FILE",
-                ));
-            }
-            Selection::Cgroup(path) => running.cgroup = Some(target::cgroup_dir(path)?),
+            Selection::Cgroup(path) => running.cgroup = Some(target::memory_cgroup_dir(path)?),
             Selection::Pids { pids, .. } => {
                 running.given = pids.iter().map(|&pid| (pid, start_time(pid))).collect();
             }
-            Selection::Name(_) => {}
+            Selection::Name(_) | Selection::All | Selection::Command => {}
         }
         if follow {
             running.description += " and the processes under it";
@@ -88,6 +85,16 @@ impl Running {
         alive.map(|&(pid, _)| pid).collect()
     }
 
+    /// The rest of the answer is worth having without this.
+    fn held_in_kernel(&self, pids: &[i32], run: &Run) -> Held {
+        let cgroup_id = self.cgroup.as_deref().and_then(target::memory_cgroup_id);
+        held_by(pids, cgroup_id, &run.log).unwrap_or_else(|error| {
+            run.log
+                .warn(format!("what is held in the kernel is left out: {error:#}"));
+            Held::default()
+        })
+    }
+
     /// A process that cannot be explained gets only a warning, unless it is `required`.
     fn explain(
         &self,
@@ -107,7 +114,7 @@ impl Running {
         }
         pids.retain(|&pid| pid as u32 != std::process::id());
         let cgroup = self.cgroup.as_ref().filter(|dir| dir.exists());
-        let cgroup = cgroup.and_then(|dir| {
+        let mut cgroup = cgroup.and_then(|dir| {
             cgroup_usage(dir)
                 .map_err(|error| run.log.warn(error.to_string()))
                 .ok()
@@ -115,12 +122,18 @@ impl Running {
 
         let watch = Watch::of(&pids, cgroup.as_ref().map(|cgroup| Path::new(&cgroup.path)));
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let mut held = self.held_in_kernel(&pids, run);
+        if let Some(cgroup) = &mut cgroup {
+            cgroup.kernel_parts = kernel_parts(held.by_cgroup);
+        }
         let mut processes = Vec::new();
         for (&pid, rising) in pids.iter().zip(watch.processes) {
             match look::at_process(pid, how, run)
                 .with_context(|| format!("cannot explain process {pid}"))
             {
-                Ok(usage) => {
+                Ok(mut usage) => {
+                    usage.kernel_parts =
+                        kernel_parts(held.by_process.remove(&pid).unwrap_or_default());
                     let advice = advice::for_process(&usage, rising);
                     processes.push(Explained::new(usage, advice));
                 }
@@ -151,6 +164,12 @@ impl Running {
             ..Explanation::default()
         })
     }
+}
+
+fn kernel_parts(holdings: Vec<Holding>) -> Vec<MachinePart> {
+    let mut parts = parts_of(holdings);
+    shorten(&mut parts);
+    parts
 }
 
 fn is_empty(explanation: &Explanation) -> bool {

@@ -31,6 +31,7 @@ impl View {
             explanation.compare_with(baseline, &run.log);
         }
         explanation.cut_to(self.cut);
+        explanation.labels.clone_from(&run.labels);
         Ok(())
     }
 

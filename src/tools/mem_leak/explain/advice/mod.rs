@@ -2,12 +2,14 @@
 
 mod cgroup;
 mod heap;
+mod machine;
 mod next_trace;
 
 pub use cgroup::for_cgroup;
+pub use machine::for_machine;
 
 use super::watch::Rising;
-use crate::model::{Part, PartKind, PartName, ProcessUsage};
+use crate::model::{MemoryKind, Part, PartKind, PartName, ProcessUsage};
 use crate::report::explanation::Advice;
 use crate::text::{counted, human_bytes};
 use heap::{for_free_heap, for_used_heap};
@@ -37,6 +39,15 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
         .into_iter()
         .max_by_key(|&(_, bytes)| bytes)
         .unwrap_or((Memory::PageTables, 0));
+    // These two have advice of their own below.
+    let known = [MemoryKind::PageTables, MemoryKind::Hugetlb];
+    let in_kernel = usage.kernel_parts.iter();
+    let suspect = machine::prime_suspect(in_kernel.filter(|part| !known.contains(&part.kind)));
+    if let Some(suspect) = suspect.filter(|suspect| suspect.bytes > bytes) {
+        let mut advice = suspect.advice();
+        advice.cause += " That is not in its RSS.";
+        return advice;
+    }
     let size = human_bytes(bytes);
     let next_trace = |is_growing| NextTrace {
         pid: running_pid(usage),
@@ -195,7 +206,10 @@ fn for_files(usage: &ProcessUsage, bytes: u64) -> (String, String) {
             "{size} is pages of files. They are shared with the page cache, and the kernel can \
              take them back."
         ),
-        format!("That is seldom a problem. {list}"),
+        format!(
+            "That is seldom a problem. {list} If the machine is short of memory, \
+             `mem-leak --explain` with no target also finds what belongs to no process."
+        ),
     )
 }
 
