@@ -5,6 +5,8 @@ mod common;
 mod explanations;
 #[path = "reports/inputs.rs"]
 mod inputs;
+#[path = "reports/machine.rs"]
+mod machine;
 #[path = "reports/usage.rs"]
 mod usage;
 

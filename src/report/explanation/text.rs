@@ -55,11 +55,11 @@ pub fn write(explanation: &Explanation, out: &mut dyn Write) -> Result<()> {
         }
         write_process(process, cut, out)?;
     }
-    for advice in explanation
-        .machine_advice
-        .iter()
-        .chain(&explanation.cgroup_advice)
-    {
+    // The largest process may have the same cause, which is then just above.
+    let above = processes.first().map_or("", |it| &it.advice.cause);
+    let of_cgroup = explanation.cgroup_advice.iter();
+    let of_cgroup = of_cgroup.filter(|advice| !above.starts_with(&advice.cause));
+    for advice in explanation.machine_advice.iter().chain(of_cgroup) {
         write_advice(advice, out)?;
     }
     if explanation.number.is_some() {

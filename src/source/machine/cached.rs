@@ -158,7 +158,8 @@ pub fn cached_files(scope: &Scope, log: &Log) -> Result<Vec<CachedFile>> {
             }
         }
     }
-    if listing.nameless_files > 0 {
+    let found: u64 = listing.files.iter().map(|file| file.cached).sum();
+    if listing.nameless_pages > found / 100 {
         log.warn(format!(
             "the kernel has forgotten the names of {} with {} cached, which may be under this \
              path; leave it out to list them by inode, or look them up first, as `du` does",
