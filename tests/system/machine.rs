@@ -12,7 +12,7 @@ const MIB: u64 = 1 << 20;
 fn little_is_unknown_and_nothing_is_counted_twice() {
     assert!(in_guest(), "run this with scripts/test-guests");
     let scenarios = [
-        "pipes 96",
+        "pipes 256",
         "tcp 24",
         "udp 24",
         "local 24",
@@ -30,7 +30,7 @@ fn little_is_unknown_and_nothing_is_counted_twice() {
     assert!(bytes("unknown") < in_use / 50, "{machine}");
     assert!(bytes("free") > free - 16 * MIB, "{machine}");
     let pipes = held_in(&machine["parts"], "pipes", "pid", hoarders[0].pid());
-    assert_eq!(pipes, 96 * MIB);
+    assert_eq!(pipes, 256 * MIB);
 }
 
 #[test]
