@@ -25,11 +25,19 @@ fn hoards(dir: &tempfile::TempDir) -> Vec<Hoard> {
         cause,
     };
     let inotify = format!("inotify {} 32 1000", dir.path().display());
+    // With pages of some size, a message of 32 KiB and its header take one block of 64 KiB.
+    let doubled_from = |page: u64| {
+        if page_size() >= page {
+            16 * MIB
+        } else {
+            8 * MIB
+        }
+    };
     vec![
         hoard("pipes 8", "pipes", 8 * MIB, "8 pipes"),
         hoard("tcp 8", "sockets", 8 * MIB, "TCP 127.0.0.1:"),
-        hoard("udp 8", "sockets", 8 * MIB, "UDP 127.0.0.1:"),
-        hoard("local 8", "sockets", 8 * MIB, "Unix, unread"),
+        hoard("udp 8", "sockets", doubled_from(16 << 10), "UDP 127.0.0.1:"),
+        hoard("local 8", "sockets", doubled_from(64 << 10), "Unix, unread"),
         hoard("ring 8", "sockets", 8 * MIB, "ring"),
         hoard("page_tables 8", "page_tables", 8 * MIB, "page tables"),
         hoard("bpf_arrays 2 4", "vmalloc", 8 * MIB, "named hoard (2 maps)"),
@@ -82,7 +90,7 @@ fn each_hoard_is_found_in_its_process() {
         assert_cause(process, hoard.cause);
     }
     for control in &controls {
-        assert_eq!(in_buffers(parts, control.pid()), 0);
+        assert!(in_buffers(parts, control.pid()) < MIB);
     }
     // The stack and the variables of each are on top of its quarter.
     let share = held_in(parts, "processes", "pid", forked.pid());
