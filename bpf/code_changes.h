@@ -93,12 +93,15 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 	lookup = &thread->walk.lookup;
 	lookup->pid = process->pid;
 	lookup->space = process->space;
-	if (!find_new_mapping(lookup))
-		return 0;
-	find_entry(lookup);
-	/* To list all the code again after each library would be quadratic. */
-	if (was_listed && lookup->mapping.vma && send_code(lookup))
-		process->listed_epoch = process->epoch;
-	announce_code(lookup);
+	if (find_new_mapping(lookup)) {
+		find_entry(lookup);
+		/* To list all the code again after each library would be quadratic. */
+		if (was_listed && lookup->mapping.vma && send_code(lookup))
+			process->listed_epoch = process->epoch;
+		announce_code(lookup);
+	}
+	/* A trace of the kernel's allocations has no other use for a thread's space, and little room for it. */
+	if (settings.user_stacks)
+		forget_thread(bpf_get_current_pid_tgid());
 	return 0;
 }

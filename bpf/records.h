@@ -326,7 +326,7 @@ enum landmark_meaning {
 	LANDMARK_NOT_TRACKED = 32,	/* its pages are tracked in another form, or are not the kernel's */
 	LANDMARK_OTHER_WORK,		/* the frames beyond it say nothing of the page */
 	LANDMARK_NO_PROCESS,		/* an interrupt, or other work that is not for the running process */
-	LANDMARK_THREAD,		/* the interrupt is over, and this is the thread's own work */
+	LANDMARK_THREAD,		/* the thread's own work, even if an interrupt's frames lie beyond */
 };
 
 enum kernel_memory_limit { MOST_LANDMARKS = 256, MOST_QUESTIONS = 256, MOST_FREE_OBJECTS = 8192 };

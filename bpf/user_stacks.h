@@ -81,7 +81,7 @@ static __always_inline void walk_from_kernel(struct walk *walk, const struct pro
 {
 	struct pt_regs *regs = user_registers();
 
-	start_at(walk, process, instruction_pointer(regs), stack_pointer(regs), 0);
+	start_at(walk, process, place_of_entry(regs), stack_pointer(regs), 0);
 	copy_registers(walk->registers, regs);
 	if (!is_64_bit(regs))
 		walk->from.end = END_NOT_64_BIT;

@@ -15,9 +15,13 @@
 /* It has the same slots as kernel_stacks. */
 MAP(kernel_walks, PERCPU_ARRAY, u32, struct walk, 1, 0);
 
+/* A process outside the tool's PID namespace has no number here, and its files cannot be found. */
 __noinline int join_current(void)
 {
-	join(bpf_get_current_task_btf(), PROCESS_TRACED);
+	struct task_struct *task = bpf_get_current_task_btf();
+
+	if (pid_in_own_namespace(task))
+		join(task, PROCESS_TRACED);
 	return 0;
 }
 

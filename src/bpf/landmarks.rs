@@ -52,6 +52,8 @@ const NAMES: &[(u32, &str)] = &[
         Landmark::LANDMARK_THREAD.0,
         "irqentry_exit irqentry_exit_to_user_mode exit_to_user_mode_loop do_notify_resume",
     ),
+    // A BPF map that runs short of entries interrupts its own user at once, to get more.
+    (Landmark::LANDMARK_THREAD.0, "bpf_mem_refill"),
     // Whoever finds per-CPU memory used up makes a new chunk, whose records serve everybody.
     (
         Landmark::LANDMARK_NO_PROCESS.0,

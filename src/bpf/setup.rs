@@ -181,6 +181,16 @@ impl Setup {
                 ".rodata.settings" => map.set_initial_value(bytes_of(settings))?,
                 "ring" => map.set_max_entries(limits.buffer as u32)?,
                 "processes" | "interpreters" => map.set_max_entries(limits.processes)?,
+                // A map that grew during a trace of the kernel's allocations would be in its report.
+                // There a thread needs its entry only while it maps code.
+                "threads" if self.user_stacks => {
+                    map.set_max_entries(limits.threads.min(4 * settings.possible_cpus as u32))?;
+                    map.set_map_flags(0)?;
+                }
+                "files" if self.user_stacks => {
+                    map.set_max_entries(limits.files)?;
+                    map.set_map_flags(0)?;
+                }
                 "threads" => map.set_max_entries(limits.threads)?,
                 "files" | "file_pages" => map.set_max_entries(limits.files)?,
                 // There is room for each file to be added by one command and deleted by another.

@@ -36,6 +36,9 @@ static __always_inline u64 return_value(const struct pt_regs *r) { return r->reg
 static __always_inline long syscall_number(const struct pt_regs *r) { return r->syscallno; }
 static __always_inline bool is_64_bit(const struct pt_regs *r) { return !(r->pstate & 0x10); }
 
+/* Where the walk of a thread that is in the kernel begins. */
+static __always_inline u64 place_of_entry(const struct pt_regs *r) { return r->pc; }
+
 /* No exit is probed at a conditional branch. */
 static __always_inline u32 flag_state(const struct pt_regs *r) { return 0; }
 

@@ -10,7 +10,9 @@ enum {
 	SYS_munmap = 11,
 	SYS_brk = 12,
 	SYS_mremap = 25,
+	SYS_clone = 56,
 	SYS_pkey_mprotect = 329,
+	SYS_clone3 = 435,
 };
 
 /* Where a signal frame's ucontext keeps the interrupted registers. */
@@ -36,6 +38,17 @@ static __always_inline u64 stack_pointer(const struct pt_regs *r) { return r->sp
 static __always_inline u64 return_value(const struct pt_regs *r) { return r->ax; }
 static __always_inline long syscall_number(const struct pt_regs *r) { return r->orig_ax; }
 static __always_inline bool is_64_bit(const struct pt_regs *r) { return (u16)r->cs == 0x33; }
+
+/*
+ * Where the walk of a thread that is in the kernel begins. glibc's rules for clone end before its system call, since
+ * they would be wrong for the new thread. So that walk begins in the instruction before.
+ */
+static __always_inline u64 place_of_entry(const struct pt_regs *r)
+{
+	long number = syscall_number(r);
+
+	return number == SYS_clone || number == SYS_clone3 ? r->ip - 3 : r->ip;
+}
 
 /* The bytes of a return address. */
 #define CALL_PUSHES 8

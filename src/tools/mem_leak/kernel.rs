@@ -213,20 +213,29 @@ pub fn unexplained_growth(counters: &[KernelCounter], options: &Options) -> Opti
         .iter()
         .max_by_key(|it| it.growth_bytes.saturating_sub_unsigned(it.tracked_bytes))?;
     let sizes = options.stacks.sizes;
-    let cause = if sizes.min > 0 || sizes.max.is_some() {
-        "the limit on sizes may have left it out"
-    } else if options.has_target {
-        "another process or an interrupt may have allocated it, which `mem-leak --kernel \
-         --user-stacks` shows with no target"
-    } else {
-        "it may have been allocated in bulk, which cannot be traced; `mem-leak --explain` shows who \
-         holds it"
-    };
+    let causes = [
+        (
+            sizes.min > 0 || sizes.max.is_some(),
+            "sizes that are left out",
+        ),
+        (
+            options.has_target,
+            "other processes, which a trace with no target follows",
+        ),
+        (
+            largest.kind == KernelKind::Slab,
+            "slabs that are mostly empty",
+        ),
+        (true, "allocations in bulk, which cannot be traced"),
+    ];
+    let causes: Vec<_> = causes.iter().filter(|it| it.0).map(|it| it.1).collect();
     Some(format!(
-        "the kernel's memory grew by {}, and these stacks have only {}; most of the rest is {}; {cause}",
+        "the kernel's memory grew by {}, and these stacks have only {}; most of the rest is {}, \
+         and may come from {}; `mem-leak --explain` shows who holds it",
         human_bytes(growth),
         human_bytes(tracked),
-        largest.kind.words()
+        largest.kind.words(),
+        causes.join(", or from ")
     ))
 }
 
@@ -260,8 +269,8 @@ mod tests {
         assert_eq!(warning([(0, 150), (0, -140)], true), None);
         let of_target = warning([(0, 160), (2, 2)], true).unwrap();
         assert!(of_target.contains("grew by 162.0 MiB, and these stacks have only 2.0 MiB"));
-        assert!(of_target.contains("is slab; another process"));
+        assert!(of_target.contains("is slab, and may come from other processes"));
         let of_machine = warning([(60, 70), (0, 60)], false).unwrap();
-        assert!(of_machine.contains("is pages; it may have been allocated in bulk"));
+        assert!(of_machine.contains("is pages, and may come from allocations in bulk"));
     }
 }

@@ -163,36 +163,54 @@ fn objects_that_are_freed_with_no_event_go_and_their_neighbours_stay() {
 }
 
 #[test]
-fn with_no_target_stacks_go_on_into_the_process_only_on_request() {
+fn stacks_can_be_made_to_end_at_the_kernels_edge() {
     let mut target = Gated::start("@hoards pipes 8");
-    let line = "mem-leak --kernel -f json --buffer-size 64M --min-size 4k";
-    let tools = [
-        format!("{line} --user-stacks"),
-        format!("{line} --no-user-stacks -p {}", target.pid()),
-    ]
-    .map(|line| tracer(&line));
+    let tool = tracer(&format!(
+        "mem-leak --kernel --no-user-stacks -f json -p {}",
+        target.pid()
+    ));
     target.advance();
-    let [followed, plain] = tools.map(|tool| tool.interrupt().report());
-
-    let at_line = || of_process(&followed, target.pid()).filter(|it| it["kind"] == "pipes");
-    assert_near(sum(at_line()).0, 8 * MIB, 10);
-    assert_goes_on_to(at_line().next().unwrap(), "fill_pipe");
-    assert_near(plain.totals().0, 8 * MIB, 10);
-    assert!(plain.stacks().iter().all(|stack| stack["pid"].is_null()));
-    assert!(plain.through("fill_pipe").is_empty());
+    let report = tool.interrupt().report();
+    assert_near(report.totals().0, 8 * MIB, 10);
+    assert!(report.stacks().iter().all(|stack| stack["pid"].is_null()));
+    assert!(report.through("fill_pipe").is_empty());
 }
 
+/// The C library has no unwind rules at its call of clone, and a map's entries come in an interrupt.
 #[test]
-fn kmalloc_top_follows_a_command_into_its_code() {
-    let report = sh("kmalloc-top --only --user-stacks -f json -- @hoards pipes 3").report();
-    let stacks = super::of_pipes(&report);
-    let count = sum(stacks.iter().copied()).1;
-    assert!(
-        count <= 6 && count + number(&report["lost"]["events"]) >= 6,
-        "{count}"
-    );
-    assert_goes_on_to(stacks[0], "pipes");
-    assert!(stacks[0]["comm"] == "hoards" && stacks[0]["kind"].is_null());
+fn new_threads_and_the_entries_of_a_map_are_followed_to_their_lines() {
+    let mut targets = ["@hoards threads 200", "@hashmap entries 8000"].map(Gated::start);
+    let dir = scratch();
+    let (tool, log) = trace(&targets, &dir);
+    targets.iter_mut().for_each(Gated::advance);
+    let report = next_report(&tool, &log);
+    tool.interrupt().ok();
+
+    // The kernel keeps the stacks of a few threads that have gone, and hands those out first.
+    let stacks = report.through("start_thread").into_iter();
+    let count = sum(stacks.filter(|stack| stack["kind"] == "vmalloc")).1;
+    let at_hand = 2 * libbpf_rs::num_possible_cpus().unwrap() as u64;
+    assert!(count <= 200 && count + at_hand + 20 >= 200, "{count}");
+    assert_near(report.under("add_entry").0, 8000 * 1024, 15);
+}
+
+/// Without `--only` the whole system is traced. The namespace keeps the tool from opening the files
+/// of other tests' processes.
+#[test]
+fn kmalloc_top_follows_a_target_or_any_process_into_its_code() {
+    for start in ["kmalloc-top --only", "unshare -pf --mount-proc kmalloc-top"] {
+        let line = format!("{start} --user-stacks --buffer-size 64M -f json -- @hoards pipes 3");
+        let report = sh(&line).report();
+        let mut stacks = super::of_pipes(&report);
+        stacks.retain(|stack| stack["comm"] == "hoards");
+        let count = sum(stacks.iter().copied()).1;
+        assert!(
+            count <= 6 && count + number(&report["lost"]["events"]) >= 6,
+            "{count}"
+        );
+        assert_goes_on_to(stacks[0], "pipes");
+        assert!(stacks[0]["kind"].is_null());
+    }
 }
 
 #[test]

@@ -1,0 +1,4 @@
+PROGRAMS += hashmap
+
+$(OUT)/hashmap: hashmap.c work.h hashmap.mk
+	$(CC) $(FLAGS) -o $@ $<
