@@ -53,7 +53,7 @@ const NAMES: &[(u32, &str)] = &[
         "irqentry_exit irqentry_exit_to_user_mode exit_to_user_mode_loop do_notify_resume",
     ),
     // A BPF map that runs short of entries interrupts its own user at once, to get more.
-    (Landmark::LANDMARK_THREAD.0, "bpf_mem_refill"),
+    (Landmark::LANDMARK_THREAD.0, "alloc_bulk bpf_mem_refill"),
     // Whoever finds per-CPU memory used up makes a new chunk, whose records serve everybody.
     (
         Landmark::LANDMARK_NO_PROCESS.0,

@@ -235,7 +235,7 @@ impl<T: Tool> Session<T> {
         self.tracer.let_go(&mut self.tool)?;
         self.tool.read_counts()?;
         self.tracer.catch_up(&mut self.tool)?;
-        while self.tool.settle() {
+        while self.tool.settle(&self.tracer) {
             self.tracer.catch_up(&mut self.tool)?;
         }
         self.tool.tick(self.tracer.elapsed());

@@ -36,7 +36,7 @@ pub trait Tool: Observer {
     fn end(&mut self, _at: Duration) {}
 
     /// After the end, returns whether to read the events that have come since, and be asked again.
-    fn settle(&mut self) -> bool {
+    fn settle(&mut self, _tracer: &Tracer) -> bool {
         false
     }
 

@@ -4,7 +4,7 @@ use super::Options;
 use crate::analysis::leaks::Tracker;
 use crate::bpf::{Hook, Kernel, Landmarks, Program, Setup, Slabs};
 use crate::log::Log;
-use crate::model::{KernelCounter, KernelKind};
+use crate::model::{KernelCounter, KernelKind, Losses};
 use crate::objects::symbols::KernelSymbols;
 use crate::run::Run;
 use crate::source::Request;
@@ -102,6 +102,9 @@ pub struct KernelWatch {
     slabs: Option<Slabs>,
     next_audit: Instant,
     usage_at_start: Option<[(KernelKind, i64); 6]>,
+    /// It is read before a command that is still running is ended.
+    usage_at_end: Option<[(KernelKind, i64); 6]>,
+    tracks_pages: bool,
     /// When it began, and what was outstanding before the last wait.
     settling: Option<(Instant, u64)>,
     log: Log,
@@ -126,6 +129,8 @@ impl KernelWatch {
             slabs,
             next_audit: Instant::now(),
             usage_at_start: None,
+            usage_at_end: None,
+            tracks_pages: program.has(Hook::PageAlloc),
             settling: None,
             log: log.clone(),
         })
@@ -133,6 +138,12 @@ impl KernelWatch {
 
     pub fn begin(&mut self) {
         self.usage_at_start = target::kernel_usage();
+    }
+
+    pub fn add_losses(&self, losses: &mut Losses) {
+        if !self.tracks_pages {
+            losses.unwatched.push("whole pages were not tracked".into());
+        }
     }
 
     /// Drops the objects that were freed with no event.
@@ -154,13 +165,20 @@ impl KernelWatch {
         }
     }
 
-    /// A trace often ends as its target exits. The kernel then has yet to tear the process down, and
-    /// frees much of it only after a grace period of RCU. So this waits for as long as the total
-    /// goes on falling, and returns whether it has waited.
-    pub fn settle(&mut self, tracker: &mut Tracker) -> bool {
+    /// Much is freed only after a grace period of RCU, and a process that has exited has yet to be
+    /// torn down. So this waits for as long as the total goes on falling for those reasons, and
+    /// returns whether it has waited. What a running target frees is no reason, since new blocks are
+    /// no longer tracked, and a queue that is in use would seem to empty.
+    pub fn settle(&mut self, tracker: &mut Tracker, targets_have_exited: bool) -> bool {
+        let before_audit = tracker.kernel_bytes();
         self.audit(tracker);
+        self.usage_at_end = target::kernel_usage();
         let outstanding = tracker.kernel_bytes();
-        let (start, before) = self.settling.unwrap_or((Instant::now(), u64::MAX));
+        let (start, before) = match self.settling {
+            None => (Instant::now(), u64::MAX),
+            Some(last_wait) if targets_have_exited => last_wait,
+            Some((start, _)) => (start, before_audit),
+        };
         let has_fallen = before.saturating_sub(outstanding) > (outstanding / 200).max(64 << 10);
         if outstanding == 0 || !has_fallen || start.elapsed() > LONGEST_SETTLING {
             return false;
@@ -177,7 +195,7 @@ impl KernelWatch {
 
     /// Brings the tracker up to date, and sets its totals beside the kernel's.
     pub fn before_report(&mut self, tracker: &mut Tracker) -> Vec<KernelCounter> {
-        let now = target::kernel_usage();
+        let now = self.usage_at_end.or_else(target::kernel_usage);
         if self.settling.is_none() {
             self.audit(tracker);
         }

@@ -237,14 +237,19 @@ impl Tool for LeakTool {
         self.ended = true;
     }
 
-    fn settle(&mut self) -> bool {
+    fn settle(&mut self, tracer: &Tracer) -> bool {
+        let processes = tracer.processes();
+        let have_exited = processes.has_matched() && processes.is_empty();
         self.kernel
             .as_mut()
-            .is_some_and(|kernel| kernel.settle(&mut self.tracker))
+            .is_some_and(|kernel| kernel.settle(&mut self.tracker, have_exited))
     }
 
     fn add_losses(&self, losses: &mut Losses) {
         self.tracker.add_losses(losses, self.ended);
+        if let Some(kernel) = &self.kernel {
+            kernel.add_losses(losses);
+        }
     }
 
     fn snapshot(&mut self, tracer: &Tracer, summary: &Summary) -> Result<LeakSnapshot> {
