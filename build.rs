@@ -45,8 +45,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 /// A small ELF file that works at any address and needs nothing from the process that it is mapped
 /// in.
 fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
-    let sources = ["src/source/stub/stub.c", &format!("src/arch/{arch}/stub.S")];
-    let script = "src/source/stub/stub.ld";
+    let sources = [
+        "src/source/stub/code/stub.c",
+        &format!("src/arch/{arch}/stub.S"),
+    ];
+    let script = "src/source/stub/code/stub.ld";
     let for_arch: &[&str] = match arch {
         "x86_64" => &["-fcf-protection=none"],
         _ => &[
@@ -87,10 +90,7 @@ fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
         .arg("-o")
         .arg(out.join("stub"))
         .status()?;
-    for source in sources
-        .into_iter()
-        .chain([script, "src/source/stub/frame.h"])
-    {
+    for source in ["src/source/stub/code", sources[1]] {
         println!("cargo:rerun-if-changed={source}");
     }
     if status.success() {

@@ -2,6 +2,7 @@
 /* What a probe inside an allocator function means. src/objects/allocators/plan.rs places them. */
 #pragma once
 
+#include "journals.h"
 #include "user_stacks.h"
 
 MAP(sites, ARRAY, u32, struct site, 16384, 0);
@@ -30,6 +31,7 @@ static __always_inline bool identify(struct pt_regs *ctx, struct hit *hit)
 	if (!hit->site)
 		return false;
 	count(COUNT_PROBE_NS, hit->site->cost_ns);
+	hit->process->probe_ns += hit->site->cost_ns;
 	return true;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "deadlines.h"
+#include "journals.h"
 #include "threads.h"
 
 /* Fills lookup->mapping with as much as the mmap call tells. Only a fixed mapping's address is among that. */
@@ -56,6 +57,22 @@ __noinline int announce_move(void)
 	return 0;
 }
 
+/* Whether an address that had code may have other code from now on. Call it before `code_pages` is renewed. */
+static __always_inline bool has_lost_code(struct process *process, const struct syscall *call, u64 pages, bool maps_code)
+{
+	bool was_hidden = process->has_hidden_code;
+
+	/* A JIT does this all the time, and mostly brings the same pages back. */
+	if (call->number == SYS_mprotect) {
+		process->has_hidden_code |= pages < process->code_pages;
+		return false;
+	}
+	if (!maps_code)
+		return pages < process->code_pages;
+	process->has_hidden_code = false;
+	return was_hidden || pages < process->code_pages + (page_round_up(call->arg[1]) >> PAGE_SHIFT);
+}
+
 /* Starts a new epoch, which empties the rule cache, when code is mapped or unmapped. */
 HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 		on_code_change, struct mm_struct *mm)
@@ -79,6 +96,8 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 	/* A JIT that flips its pages with mprotect leaves each address in the same file. */
 	if (maps_code || (mm->exec_vm < process->code_pages && call.number != SYS_mprotect))
 		process->epoch = new_id();
+	if (has_lost_code(process, &call, mm->exec_vm, maps_code))
+		announce_lost_code(process);
 	process->code_pages = mm->exec_vm;
 	if (writes && replaces_program(&call, task->mm)) {
 		announce_move();

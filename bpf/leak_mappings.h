@@ -5,13 +5,14 @@
 #include "code_changes.h"
 #include "user_stacks.h"
 
-static __always_inline void send_range(enum range_event event, u32 space, u64 address, u64 size, u32 stack,
-				       bool in_allocator)
+static __always_inline void send_range(enum range_event event, struct process *process, u64 address, u64 size,
+				       u32 stack, bool in_allocator)
 {
 	struct range_record record = {
-		RECORD_RANGE, event, in_allocator, space, address, size, stack, bpf_get_current_pid_tgid(),
+		RECORD_RANGE, event, in_allocator, process->space, address, size, stack, bpf_get_current_pid_tgid(),
 	};
 
+	send_stamp(process);
 	send(&record, sizeof(record));
 }
 
@@ -26,7 +27,7 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_acquire_returned", SKIP_OWN_EVENT,
 		return 0;
 	current_syscall(&call);
 	if (call.number == SYS_munmap || call.number == SYS_mremap)
-		send_range(RANGE_LEAVING, process->space, call.arg[0], page_round_up(call.arg[1]), 0, 0);
+		send_range(RANGE_LEAVING, process, call.arg[0], page_round_up(call.arg[1]), 0, 0);
 	else if (call.number == SYS_brk && (thread = current_thread()))
 		thread->old_break = mm->brk;
 	return 0;
@@ -62,7 +63,7 @@ HOOK_WITH_SPARE("?tp_btf/sys_exit", SKIP_OWN_EVENT,
 	size = page_round_up(call.arg[1]);
 
 	if (call.number == SYS_munmap || (call.number == SYS_mremap && failed)) {
-		send_range(failed ? RANGE_KEPT : RANGE_LEFT, process->space, call.arg[0], size, 0, 0);
+		send_range(failed ? RANGE_KEPT : RANGE_LEFT, process, call.arg[0], size, 0, 0);
 		return 0;
 	}
 	if (failed)
@@ -78,11 +79,11 @@ HOOK_WITH_SPARE("?tp_btf/sys_exit", SKIP_OWN_EVENT,
 		event = RANGE_BREAK;
 		thread->old_break = 0;
 	} else if (!(call.arg[3] & MAP_ANONYMOUS) && !(call.arg[3] & MAP_SHARED && is_shared_memory(start))) {
-		send_range(RANGE_REPLACED, process->space, start, size, 0, 0);
+		send_range(RANGE_REPLACED, process, start, size, 0, 0);
 		return 0;
 	}
 	walk_from_kernel(&thread->walk, process);
 	nested = thread->walk.flags & STACK_NESTED;
-	send_range(event, process->space, start, size, user_stack_id(process, &thread->walk, &weight), nested);
+	send_range(event, process, start, size, user_stack_id(process, &thread->walk, &weight), nested);
 	return 0;
 }

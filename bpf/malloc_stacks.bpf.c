@@ -256,7 +256,8 @@ int on_call(struct pt_regs *ctx)
 	u64 size;
 
 	keep_thread_stack(ctx);
-	if (!identify(ctx, &hit) || !(thread = current_thread()))
+	if (!identify(ctx, &hit) || (hit.process->journal && stub_has_taken_over(hit.process)) ||
+	    !(thread = current_thread()))
 		return 0;
 	walk = &thread->walk;
 	copy_registers(walk->registers, ctx);

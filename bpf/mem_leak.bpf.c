@@ -269,6 +269,7 @@ static __always_inline void end_call(struct pt_regs *ctx, const struct hit *hit,
 	if (!call || call->has_escaped)
 		return;
 	if (hit->site->role == ROLE_EXIT) {
+		send_stamp(hit->process);
 		finish_call(call, argument(thread->walk.registers, hit->site->pointer, 0));
 	} else if (call->role != ROLE_MEASURE) {
 		/* The result is lost, unless the jump turns out to lead to another function that is probed. */
@@ -285,6 +286,9 @@ int on_call(struct pt_regs *ctx)
 
 	keep_thread_stack(ctx);
 	if (!identify(ctx, &hit))
+		return 0;
+	/* A call that began before that is finished here, and to hear of a release twice does no harm. */
+	if (hit.process->journal && stub_has_taken_over(hit.process) && hit.site->role > ROLE_ESCAPE)
 		return 0;
 	/* The usual release needs nothing of its thread. */
 	if (hit.site->role == ROLE_RELEASE && hit.site->pointer == REG_FIRST_ARGUMENT) {

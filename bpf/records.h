@@ -27,11 +27,10 @@ struct settings {
 	u8 major_only, mappings, events_as_one, by_file;
 	u8 lock_has_path;	/* see compat.h */
 	u8 has_thread_array;	/* see threads.h */
-	u8 in_process;		/* calls are sampled by a stub, and not seen one by one */
 	u8 has_spares;		/* see skips.h */
 	u8 weighs_faults;	/* malloc-stacks: that is the source */
 	u8 user_stacks;		/* a kernel allocation's stack goes on into the process */
-	u8 reserved[4];
+	u8 reserved[5];
 	u8 name[256];
 };
 
@@ -96,7 +95,10 @@ enum record_kind {
 	RECORD_STACK,
 	RECORD_BLOCK,
 	RECORD_RANGE,
-	RECORD_SAMPLE,
+	RECORD_TICKET,
+	RECORD_STAMP,
+	RECORD_CODE_LOST,
+	RECORD_WAKE,
 	RECORD_FAULT,
 	RECORD_PYTHON_FRAME,
 	RECORD_PYTHON_TEXT,
@@ -125,8 +127,11 @@ struct process {
 	u32 epoch;		/* new whenever an address may hold other code than before */
 	u32 listed_epoch;	/* the last epoch whose code mappings were sent */
 	u16 state;
-	u16 exited;
+	u8 exited;
+	u8 has_hidden_code;	/* mprotect has taken some away since code was last mapped */
 	u64 code_pages;
+	u64 journal;		/* the address of its journal_controls, once its stub has trapped */
+	u64 probe_ns;		/* roughly, what allocator probes have cost it */
 	u8 comm[16];
 	u64 columns[COLUMN_END];
 };
@@ -249,6 +254,8 @@ enum stack_flag {
 	STACK_IN_TABLE = 32,
 	STACK_PAST_SIGNAL = 64,
 	STACK_INTERPRETED_CUT = 128,	/* its interpreted frames do not reach the outermost */
+	STACK_FOR_STUB = 256,
+	STACK_UNDER_STUB = 512,	/* its process has one */
 };
 
 enum stack_id { STACK_OVERFLOW, STACK_UNTRACKED, STACK_FIRST };
@@ -444,12 +451,17 @@ struct block_record {
 	u64 old_address;
 };
 
-/* An allocation that the stub has taken. The address is 0 if only calls are counted. */
-struct sample_record {
-	u8 kind, level, floor, reserved;
-	u32 space;
-	u64 address, size, interval;
-	u64 stack;
+/* The stack of a call at which the stub has trapped. The call itself is in the journal. */
+struct ticket_record {
+	u8 kind, is_nested;
+	u16 reserved;
+	u32 space, ticket, stack;
+	u64 sp, top;		/* the stack can be read between these; `top` is 0 unless the stub asked */
+};
+
+struct journal_record {
+	u32 kind, space;
+	u64 stamp;
 };
 
 struct range_record {
@@ -505,7 +517,8 @@ EXPORT(struct, stack_record);
 EXPORT(struct, registers_record);
 EXPORT(struct, block_record);
 EXPORT(struct, range_record);
-EXPORT(struct, sample_record);
+EXPORT(struct, ticket_record);
+EXPORT(struct, journal_record);
 EXPORT(struct, fault_record);
 EXPORT(enum, code_part);
 EXPORT(struct, python_frame_record);
@@ -515,3 +528,8 @@ EXPORT(enum, stub_mode);
 EXPORT(enum, stub_limit);
 EXPORT(struct, stub_header);
 EXPORT(struct, stub_data);
+EXPORT(enum, journal_limit);
+EXPORT(enum, journal_kind);
+EXPORT(enum, journal_stack);
+EXPORT(enum, journal_step);
+EXPORT(struct, stub_journal);

@@ -1,50 +1,32 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* --in-process: takes what the stub in a target has to tell. */
+/* The traps of the stub in a target. Nearly all are for a stack that it does not recognise. */
 #pragma once
 
+#include "journals.h"
 #include "user_stacks.h"
 
-/* This and send_change are apart, to keep their records off BPF's small stack while the target's is walked. */
-static __noinline void send_sample(const struct process *process, const struct stub_event *event, u32 stack)
+/* Until the tool has taught the stub a stack, each of its calls traps. So a run of traps wakes the tool. */
+#define TRAPS_TO_WAKE 64
+
+/* This is apart, to keep its record off BPF's small stack while the target's is walked. */
+static __noinline void send_ticket(const struct stub_trap *trap, struct walk *walk, u32 stack)
 {
-	struct sample_record record = {
-		RECORD_SAMPLE, event->level, event->floor, 0, process->space, event->address, event->size, event->interval,
-		stack,
+	struct ticket_record record = {
+		RECORD_TICKET, !!(walk->flags & STACK_NESTED), 0, walk->lookup.space, trap->ticket, stack, trap->sp,
 	};
+	struct mapping *mapping = &walk->lookup.mapping;
 
+	/* A signal frame may lead to another stack. */
+	if (trap->kind == STUB_NEW_TOP && !(walk->flags & STACK_PAST_SIGNAL) && find_mapping(trap->sp, mapping))
+		record.top = walk->at.sp < mapping->end ? walk->at.sp : mapping->end;
 	send(&record, sizeof(record));
-}
-
-static __noinline void send_change(const struct process *process, const struct stub_event *event)
-{
-	struct block_record record = { RECORD_BLOCK };
-
-	record.space = process->space;
-	record.tid = bpf_get_current_pid_tgid();
-	switch (event->kind) {
-	case STUB_FREED:
-	case STUB_RESIZING:
-		record.event = event->kind == STUB_FREED ? BLOCK_FREED : BLOCK_RESIZING;
-		record.address = event->address;
-		break;
-	case STUB_RESIZED:
-	case STUB_KEPT:
-		record.event = event->kind == STUB_KEPT ? BLOCK_KEPT : BLOCK_RESIZED;
-		record.old_address = event->address;
-		record.stack = STACK_UNTRACKED;
-		break;
-	case STUB_FREED_ALL:
-		count(COUNT_RELEASE_ALL, 1);
-		return;
-	default:
-		count(LOST_SAMPLE, 1);
-		return;
-	}
-	send(&record, sizeof(record));
+	/* Nothing can be taught of a stack with interpreted frames. */
+	if (trap->ticket % TRAPS_TO_WAKE == 0 && !walk->python.frames)
+		wake_tool();
 }
 
 /* The stack is walked as if from the entry of the function that was called. */
-static __always_inline void take_sample(struct process *process, const struct stub_event *event)
+static __always_inline void take_stack(struct process *process, const struct stub_trap *trap)
 {
 	struct thread *thread = current_thread();
 	struct weight nothing = {};
@@ -53,23 +35,27 @@ static __always_inline void take_sample(struct process *process, const struct st
 	if (!thread)
 		return;
 	walk = &thread->walk;
-	if (bpf_probe_read_user(walk->registers, sizeof(walk->registers), (void *)event->registers)) {
+	if (bpf_probe_read_user(walk->registers, sizeof(walk->registers), (void *)trap->registers)) {
 		count(LOST_RESULT, 1);
 		return;
 	}
-	start_at(walk, process, event->entry, event->sp, STACK_ENTRY);
-	hash_stack(walk);
-	/* The program's own call has had its chance of being sampled. */
-	if (walk->flags & STACK_NESTED)
-		return;
-	if (event->kind == STUB_UNREAD) {
-		count(LOST_RESULT, 1);
+	start_at(walk, process, trap->entry, trap->sp, STACK_ENTRY | STACK_FOR_STUB);
+	/* In each round the tool needs the frames again, to teach from. */
+	walk->from.round = trap->round;
+	/* To recognise a stack does not show where it ends. */
+	if (trap->kind == STUB_NEW_TOP) {
+		walk->memo.window.bytes = 0;
+		walk_stack(walk, TO_HASH);
+	} else {
+		hash_stack(walk);
+	}
+	if (trap->kind == STUB_UNREAD) {
+		count(LOST_RESULT, !(walk->flags & STACK_NESTED));
 		return;
 	}
 	if (!walk->first_return && walk->end == END_UNREADABLE)
 		count(LOST_CALLER, 1);
-	count(COUNT_EVENTS, 1);
-	send_sample(process, event, user_stack_id(process, walk, &nothing));
+	send_ticket(trap, walk, user_stack_id(process, walk, &nothing));
 }
 
 /* The cookie is what a trap costs the target, in nanoseconds. */
@@ -77,20 +63,23 @@ SEC("?uprobe")
 int on_stub(struct pt_regs *ctx)
 {
 	struct process *process;
-	struct stub_event event;
+	struct stub_trap trap;
 
 	keep_thread_stack(ctx);
 	process = current_target();
 	if (!process)
 		return 0;
 	count(COUNT_PROBE_NS, bpf_get_attach_cookie(ctx));
-	if (bpf_probe_read_user(&event, sizeof(event), (void *)first_argument(ctx))) {
+	if (bpf_probe_read_user(&trap, sizeof(trap), (void *)first_argument(ctx))) {
 		count(LOST_RESULT, 1);
 		return 0;
 	}
-	if (event.kind == STUB_SAMPLED || event.kind == STUB_UNREAD)
-		take_sample(process, &event);
+	process->journal = trap.controls;
+	if (trap.kind <= STUB_UNREAD)
+		take_stack(process, &trap);
+	else if (trap.kind == STUB_WAKE)
+		wake_tool();
 	else
-		send_change(process, &event);
+		count(trap.kind == STUB_FREED_ALL ? COUNT_RELEASE_ALL : LOST_SAMPLE, 1);
 	return 0;
 }

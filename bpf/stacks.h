@@ -9,7 +9,7 @@
 
 MAP(stacks, HASH, u64, struct stack_value, 1, BPF_F_NO_PREALLOC);
 
-static __always_inline void start_hash(struct stack_key *key, u32 space)
+static __always_inline void start_hash(struct stack_key *key, u64 space)
 {
 	key->hash[0] = settings.seed[0] + space * settings.odd[0];
 	key->hash[1] = settings.seed[1];

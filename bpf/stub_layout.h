@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* What the stub (src/source/stub/stub.c) shares with BPF, with its own assembly and with Rust. */
+/* What the stub (src/source/stub/code) shares with BPF, with its own assembly and with Rust. */
 #pragma once
 
 #include "stub_frame.h"
@@ -8,18 +8,32 @@
 #define STUB_COUNTER_SHIFT 6		/* each has a cache line to itself */
 #define STUB_FILTER_BITS 18
 #define STUB_FILTER_OFFSET (1 << (STUB_COUNTER_BITS + STUB_COUNTER_SHIFT))
+#define STUB_BUCKET_BITS 13
+#define STUB_BUCKET_ENTRIES 16
+#define STUB_CLOCK_BITS 13
+#define STUB_CONTROL_OFFSET \
+	(STUB_FILTER_OFFSET + (1 << STUB_FILTER_BITS) + (8 * STUB_BUCKET_ENTRIES << STUB_BUCKET_BITS) + (8 << STUB_CLOCK_BITS))
+/* The journal begins this far into the data, which suits any size of page. */
+#define STUB_JOURNAL_OFFSET (STUB_CONTROL_OFFSET + (64 << 10))
 #define STUB_STACK_HASH 0x61c88647
 #define STUB_ADDRESS_HASH 0x9e3779b97f4a7c15
 
-/* Offsets in struct stub_header and struct stub_call, for the assembly. stub.c checks them. */
+/* Offsets in struct stub_header, struct stub_control and struct stub_call, for the assembly. stub.c checks them. */
 #define STUB_HEADER_DATA 16
 #define STUB_HEADER_FRAME_BYTES (40 + 56 * 256)
+#define STUB_HEADER_LOADER (STUB_HEADER_FRAME_BYTES + 56)
+#define STUB_CONTROL_EVERY_RELEASE 0
+#define STUB_CONTROL_WIPES_STACK 8
 #define STUB_FRAME_WORDS 32		/* room for the largest frame that can be borrowed, and two words more */
 #define STUB_CALL_BYTES (8 * (STUB_REGISTER_WORDS + STUB_FRAME_WORDS))
+/* The most of a thread's stack that the stub uses. */
+#define STUB_STACK_WORDS (STUB_CALL_BYTES / 8 + 64)
 
 #ifndef __ASSEMBLER__
 
 typedef unsigned long long stub_word;
+
+#include "journal_layout.h"
 
 enum stub_role {
 	STUB_RELEASE,
@@ -28,6 +42,7 @@ enum stub_role {
 	STUB_UNREADABLE,
 	STUB_ALLOCATE,
 	STUB_ALLOCATE_INTO,
+	STUB_MEASURE,
 	STUB_RESIZE,
 	STUB_RESIZE_OR_FREE,
 	STUB_RESIZE_IN_PLACE,
@@ -45,6 +60,8 @@ enum stub_limit {
 	STUB_LEVELS = 64,
 	STUB_HIGHEST_FLOOR = 32,
 	STUB_GENERATIONS = 1023,
+	STUB_KEY_BITS = 48,		/* of an address in the table of samples */
+	STUB_DATA_BYTES = STUB_JOURNAL_OFFSET,
 };
 
 /*
@@ -90,6 +107,7 @@ struct stub_header {
 	stub_word function_count;
 	struct stub_function functions[STUB_FUNCTIONS];
 	struct stub_frame frame;
+	stub_word loader, loader_bytes;	/* the code of the dynamic loader, if that can unload a library */
 };
 
 enum stub_mode {
@@ -100,6 +118,11 @@ enum stub_mode {
 
 struct stub_control {
 	/* Written by the tool. */
+	stub_word tells_every_release;	/* and not only those of the table's blocks; no call goes straight on */
+	stub_word wipes_stack;		/* so that no copy of a pointer stays there */
+	stub_word is_exact;		/* every call is told, and there is no table */
+	stub_word max_depth, code_address_mask, stack_seed;
+	stub_word trap_cost;		/* in samples that need none */
 	stub_word mode;
 	stub_word generation;		/* from 1; samples of another are left from an earlier trace */
 	stub_word min_size, max_size;
@@ -113,38 +136,37 @@ struct stub_control {
 	int live[STUB_LEVELS];		/* samples in the table, by level */
 };
 
-enum stub_event_kind {
-	STUB_SAMPLED,
-	STUB_FREED,
-	STUB_RESIZING,
-	STUB_RESIZED,
-	STUB_KEPT,
+/* Why the stub traps. */
+enum stub_trap_kind {
+	STUB_NEW_STACK,
+	STUB_NEW_TOP,			/* the same, and it does not know how far that stack can be read */
+	STUB_UNREAD,			/* a call whose result it cannot see */
+	STUB_WAKE,
 	STUB_TABLE_FULL,
 	STUB_FREED_ALL,
-	STUB_UNREAD,
 };
 
-/* What the stub has to tell, at the trap. Only a sample has more than the first two fields. */
-struct stub_event {
-	stub_word kind, address;
-	stub_word size, interval, level, floor;
+/* Only the first three kinds have more than the first two fields. */
+struct stub_trap {
+	stub_word kind;
+	stub_word controls;		/* the address of the journal's */
+	stub_word ticket, round;
 	stub_word entry;		/* of the function that was called */
 	stub_word sp;			/* as it was there */
 	stub_word registers;		/* the address of all the registers, as they were there */
 };
-
-#define STUB_BUCKET_BITS 13
-#define STUB_BUCKET_ENTRIES 16
 
 /* Private memory, shared by all of a process's stubs. Pages are touched only as they are needed. */
 struct stub_data {
 	struct stub_counter {
 		stub_word bytes;	/* until the next sample */
 		stub_word interval;	/* that `bytes` was drawn with; 0 if it has yet to be drawn */
-		stub_word padding[6];
+		stub_word hops;		/* from one lane of the journal to the next */
+		stub_word padding[5];
 	} counters[1 << STUB_COUNTER_BITS];
 	unsigned char filter[1 << STUB_FILTER_BITS];	/* how many entries have each hash */
 	stub_word table[1 << STUB_BUCKET_BITS][STUB_BUCKET_ENTRIES];
+	stub_word clocks[1 << STUB_CLOCK_BITS];		/* the latest stamp of the addresses with each hash */
 	struct stub_control control;
 };
 

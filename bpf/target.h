@@ -298,6 +298,7 @@ HOOK_WITH_SPARE("tp_btf/sched_process_exec", SKIP_ANYONES_EVENT,
 	}
 	old_space = process->space;
 	process->space = process->epoch = new_id();
+	process->journal = 0;
 	process->code_pages = BPF_CORE_READ(task, mm, exec_vm);
 	bpf_core_read(process->comm, sizeof(process->comm), &task->comm);
 	if (named || process->state == PROCESS_ARMED)

@@ -12,6 +12,7 @@ struct origin {
 	u64 ip, sp;
 	u32 epoch, flags;
 	u32 end;		/* END_WALKING, or why there is nothing to walk */
+	u32 round;		/* of a stub's teaching; it gives every stack a new key */
 };
 
 /* Every walk hashes the frames. It may also note the stack's shape for memo.h, or send the frames to user space. */
@@ -242,8 +243,8 @@ __noinline int note_marks(struct walk *walk, u32 kind)
 		outcome->marked_depth = walk->depth;
 		outcome->marks = kind;
 	}
-	/* A stub shows only a few calls, so there is no last call to compare with. */
-	if (settings.in_process && kind & MARK_ALLOCATOR)
+	/* BPF sees few of a stub's calls, so there is no last call to compare with. */
+	if (walk->from.flags & STACK_UNDER_STUB && kind & MARK_ALLOCATOR)
 		walk->flags |= STACK_NESTED;
 	if (return_address_slot(&walk->at) != walk->outer_slot)
 		return 0;
@@ -343,7 +344,7 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 	walk->flags = walk->from.flags | STACK_EXACT;
 	walk->purpose = purpose;
 	walk->out.first = walk->out.count = 0;
-	start_hash(&walk->key, walk->lookup.space);
+	start_hash(&walk->key, (u64)walk->from.round << 32 | walk->lookup.space);
 	if (walk->end == END_WALKING)
 		bpf_loop(settings.max_depth, step, &context, 0);
 	if (walk->end == END_WALKING)

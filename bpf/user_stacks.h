@@ -26,7 +26,7 @@ __noinline int recall_stack(struct walk *walk)
 	memo->base = walk->from.sp;
 	memo->bp = walk->registers[REG_BP];
 	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3] +
-		      link_register(walk->registers) * settings.odd[5];
+		      link_register(walk->registers) * settings.odd[5] + walk->from.round * settings.odd[6];
 	if (walk->from.end != END_WALKING || !recall(memo, false))
 		return false;
 	walk->key = memo->outcome.key;
@@ -72,6 +72,8 @@ __noinline int add_python_frames(struct walk *walk, u32 is_recording)
 static __always_inline void start_at(struct walk *walk, const struct process *process, u64 ip, u64 sp, u32 flags)
 {
 	walk->from = (struct origin){ ip, sp, process->epoch, flags, END_WALKING };
+	if (process->journal)
+		walk->from.flags |= STACK_UNDER_STUB;
 	walk->lookup.pid = process->pid;
 	walk->lookup.space = process->space;
 }

@@ -64,9 +64,9 @@ mod tests {
         );
         assert_eq!(
             allowed_with::<MemLeak>("check"),
-            "allocator buffer-size cgroup command debug-dir follow in-process kernel max-depth \
+            "allocator buffer-size cgroup command debug-dir exact follow in-process kernel max-depth \
              max-files max-hold max-memory max-processes max-size max-stacks max-threads min-size \
-             mmap name no-hold no-return-probes no-user-stacks pid quiet sample unreachable user \
+             mmap name no-hold no-return-probes no-user-stacks pid probes quiet sample unreachable user \
              user-stacks verbose"
         );
     }

@@ -8,6 +8,7 @@ use crate::report::{Filter, Report, Stack};
 use crate::run::{Session, TICK, Tool};
 use crate::sync::{lock, spawn};
 use crate::target::{Selection, Target};
+use crate::tools::common::stack_options::Means;
 use crate::tools::mem_leak::{LeakSnapshot, LeakTool, Options, Reporter};
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -40,8 +41,8 @@ struct Request {
 /// It needs ptrace, and starts one helper process for that, which lasts as long as the check. The
 /// helper is a new run of your program, which this library takes over before `main` and before the
 /// program's own constructors, so the library has to be linked into the program and not into a
-/// shared library. [`attach`](Self::attach) holds the target with ptrace for the whole check, so
-/// no debugger can attach to it meanwhile.
+/// shared library. If [`attach`](Self::attach) has to use probes, it holds the target with ptrace for
+/// the whole check, so no debugger can attach to it meanwhile.
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,
@@ -50,7 +51,8 @@ pub struct LeakCheck {
 }
 
 impl LeakCheck {
-    /// Returns once every probe is live. The process must have loaded its allocator by now.
+    /// Counts every block, as `mem-leak --exact` does, and returns once that has begun. The process
+    /// must have loaded its allocator by now. Where it can be, its code is changed until the end.
     pub fn attach(pid: u32) -> Result<Self, Error> {
         Self::with_options(pid, Options::default())
     }
@@ -60,7 +62,7 @@ impl LeakCheck {
     /// for a moment and its code is changed, and again at the end to change it back.
     pub fn attach_in_process(pid: u32) -> Result<Self, Error> {
         let mut options = Options::default();
-        options.stacks.in_process = true;
+        options.stacks.means = Means::Stub { is_exact: false };
         Self::with_options(pid, options)
     }
 

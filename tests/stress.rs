@@ -17,21 +17,19 @@ fn lost(report: &Report) -> u64 {
 
 #[test]
 fn sixty_four_threads_free_one_anothers_blocks() {
-    let report = attached(
-        "mem-leak -f json",
-        &format!("@heap-glibc swapping 64 {}", scaled(50_000, 1000)),
-    )
-    .report()
-    .lossless();
-    assert_eq!(report.under("swap_blocks"), (256 * 2000, 256));
+    for way in ["--exact", "--exact --probes"] {
+        let line = format!("@heap-glibc swapping 64 {}", scaled(50_000, 1000));
+        let report = attached(&format!("mem-leak {way} -f json"), &line).report();
+        assert_eq!(report.lossless().under("swap_blocks"), (256 * 2000, 256));
+    }
 }
 
 #[test]
-fn ten_million_blocks_need_no_option() {
+fn ten_million_blocks_need_no_higher_limit() {
     let blocks = scaled(10_000_000, 300_000);
     assert_eq!(
         attached(
-            "mem-leak -f json",
+            "mem-leak --exact -f json",
             &format!("@heap-glibc blocks {blocks} 8")
         )
         .report()
@@ -67,7 +65,7 @@ fn ten_thousand_short_processes() {
 fn maps_and_buffers_that_are_too_small() {
     let each = scaled(20_000, 1000);
     let report = attached(
-        "malloc-stacks --source calls -f json --max-threads 2",
+        "malloc-stacks --source calls --exact --probes -f json --max-threads 2",
         &format!("@heap-glibc threads 16 {each}"),
     )
     .report();
@@ -77,7 +75,7 @@ fn maps_and_buffers_that_are_too_small() {
 
     let paths = scaled(100_000, 5000);
     let report = attached(
-        "malloc-stacks --source calls -f json --buffer-size 4k --max-stacks 50",
+        "malloc-stacks --source calls --exact --probes -f json --buffer-size 4k --max-stacks 50",
         &format!("@heap-glibc paths {paths}"),
     )
     .report();
@@ -92,7 +90,7 @@ fn maps_and_buffers_that_are_too_small() {
     let blocks = scaled(2_000_000, 50_000);
     for limit in ["--buffer-size 4k", "--max-memory 4M"] {
         let report = attached(
-            &format!("mem-leak -f json {limit}"),
+            &format!("mem-leak --exact --probes -f json {limit}"),
             &format!("@heap-glibc blocks {blocks} 8"),
         )
         .report();
@@ -169,43 +167,61 @@ fn memory_and_descriptors_stay_flat_under_churn() {
     }
 }
 
+/// `options` choose the way to trace, and for how long.
+fn survives_attaches_and_kills(allocator: &str, options: &str) {
+    println!("under {allocator}, with {options}");
+    let mut target = Gated::start(&format!("@busy-{allocator} checks 16 restless"));
+    target.advance();
+    let pid = target.pid();
+    let open = descriptors(target.pid());
+    let line = format!("mem-leak {options} -f folded --depth 1 -o /dev/null -p {pid}");
+    let mut stubs_at_first = None;
+    let mut changes = 0;
+    let rounds = std::env::var("MEMTAP_ROUNDS").map_or(scaled(100, 3), |it| it.parse().unwrap());
+    for round in 0..rounds {
+        let start = Instant::now();
+        changes += u64::from(sh(&line).ok().stderr.contains("now has the stub"));
+        let whole_run = start.elapsed();
+        assert_eq!((patched_bytes(pid), descriptors(pid)), (0, open));
+        if stubs(pid) > 0 {
+            assert_eq!(stubs(pid), *stubs_at_first.get_or_insert(stubs(pid)));
+        }
+
+        let tool = Running::start(&mut command(&line));
+        // This only chooses the moment of the kill.
+        std::thread::sleep(
+            whole_run.mul_f64(RandomState::new().hash_one(round) as f64 / u64::MAX as f64),
+        );
+        tool.signal(Signal::SIGKILL);
+        tool.finish();
+        until("it has been let go", || proc_field(pid, "TracerPid") == "0");
+        // Otherwise the next run would take the stub over, and never use probes.
+        if options.starts_with("-d") || options.contains("--probes") {
+            until("it is restored", || {
+                sh(&format!("mem-leak --restore -p {pid}")).status == 0 && patched_bytes(pid) == 0
+            });
+        }
+    }
+    if options.starts_with("-d") {
+        assert!(2 * changes > rounds, "only {changes} runs changed to the stub");
+    }
+    target.finish();
+}
+
 #[test]
 fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
     for allocator in ["mimalloc", "tcmalloc", "jemalloc", "musl", "glibc"] {
-        println!("under {allocator}");
-        let mut target = Gated::start(&format!("@busy-{allocator} checks 16 restless"));
-        target.advance();
-        let pid = target.pid();
-        let open = descriptors(target.pid());
-        let line =
-            format!("mem-leak --in-process -f folded --depth 1 -o /dev/null -d 20ms -p {pid}");
-        let mut stubs_at_first = None;
-        for round in 0..scaled(100, 3) {
-            let start = Instant::now();
-            sh(&line).ok();
-            let whole_run = start.elapsed();
-            assert_eq!(
-                (patched_bytes(pid), descriptors(pid)),
-                (0, open),
-                "{allocator}"
-            );
-            assert_eq!(
-                stubs(pid),
-                *stubs_at_first.get_or_insert(stubs(pid)),
-                "{allocator}"
-            );
-
-            let tool = Running::start(&mut command(&line));
-            // This only chooses the moment of the kill.
-            std::thread::sleep(
-                whole_run.mul_f64(RandomState::new().hash_one(round) as f64 / u64::MAX as f64),
-            );
-            tool.signal(Signal::SIGKILL);
-            tool.finish();
-            until("it has been let go", || proc_field(pid, "TracerPid") == "0");
-        }
-        target.finish();
+        survives_attaches_and_kills(allocator, "--in-process -d 20ms");
     }
+}
+
+#[test]
+fn it_survives_them_in_each_other_mode_and_across_the_change_of_mode() {
+    let until_changed = format!("-d {}ms", scaled(400, 5000));
+    for options in ["--exact -d 20ms", "--exact --probes -d 20ms", &until_changed] {
+        survives_attaches_and_kills("glibc", options);
+    }
+    survives_attaches_and_kills("jemalloc", &until_changed);
 }
 
 #[test]

@@ -50,7 +50,7 @@ pub fn pairs() {
 }
 
 /// The CPU time that the process takes for `work`, in ms, with the tool attached just before.
-fn cpu_under(tool: &str, pid: u32, work: impl FnOnce()) -> f64 {
+pub fn cpu_under(tool: &str, pid: u32, work: impl FnOnce()) -> f64 {
     let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32)).unwrap();
     let now = || std::time::Duration::from(clock.now().unwrap());
     let tool = (!tool.is_empty()).then(|| tracer(&format!("{tool} -f json -p {pid}")));

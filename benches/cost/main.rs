@@ -2,6 +2,7 @@
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
+mod exact;
 mod floor;
 mod growth;
 mod holders;
@@ -14,7 +15,7 @@ mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 25] = [
+const SECTIONS: [(&str, fn()); 29] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -36,6 +37,10 @@ const SECTIONS: [(&str, fn()); 25] = [
     ("cached", machine::cached),
     ("size", growth::size_of_target),
     ("processes", growth::processes),
+    ("exact", exact::pairs),
+    ("exact-jobs", exact::jobs),
+    ("default", exact::busy_server),
+    ("slow-leak", exact::slow_leak),
     ("stub", in_process::pairs),
     ("stub-programs", in_process::programs),
     ("stub-pauses", in_process::pauses),

@@ -7,6 +7,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 use std::time::Instant;
 
+/// Every call traps, whatever that costs.
+pub const PROBES: &str = "--probes --max-overhead none";
+
 const ROUNDS: usize = 21;
 const PAIRS: u64 = 100_000;
 /// For the peers that are ten times slower.
@@ -82,7 +85,7 @@ fn private_libc() -> (tempfile::TempDir, String) {
 
 fn leak_run(options: &str, allocator: &str, threads: u64, pairs: u64) -> f64 {
     memtap(
-        &format!("mem-leak {options}"),
+        &format!("mem-leak {PROBES} {options}"),
         &format!("@load-{allocator} loop {threads} {pairs}"),
         |report| {
             if options.is_empty() {
@@ -187,7 +190,7 @@ pub fn allocators() {
 }
 
 pub fn calls() {
-    let tool = "malloc-stacks --source calls";
+    let tool = &format!("malloc-stacks --source calls {PROBES}");
     let work = format!("@load-glibc loop 1 {}", 2 * PAIRS);
     let [_, floor, reading, ours] = race(
         "counting calls, 20 frames deep",
@@ -368,10 +371,10 @@ fn real_program(title: &str, unit: &str, run: &dyn Fn(&str) -> f64) {
             ("malloc-stacks --source faults", &|| {
                 run("malloc-stacks --source faults")
             }),
-            ("malloc-stacks --source calls", &|| {
-                run("malloc-stacks --source calls")
+            ("malloc-stacks --source calls --exact", &|| {
+                run("malloc-stacks --source calls --exact")
             }),
-            ("mem-leak", &|| run("mem-leak")),
+            ("mem-leak --exact", &|| run("mem-leak --exact")),
         ],
     );
 }
@@ -426,10 +429,10 @@ pub fn python() {
         [
             ("untraced", &|| untraced(&known)),
             ("mem-leak, with native frames only", &|| {
-                memtap("mem-leak", &unknown, |it| assert!(it.warns("only native")))
+                memtap("mem-leak --probes --exact", &unknown, |it| assert!(it.warns("only native")))
             }),
             ("mem-leak", &|| {
-                memtap("mem-leak", &known, |it| assert!(!it.warns("only native")))
+                memtap("mem-leak --probes --exact", &known, |it| assert!(!it.warns("only native")))
             }),
         ],
     );

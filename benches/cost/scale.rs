@@ -50,7 +50,7 @@ pub fn memory() {
         let dir = scratch();
         let mut target = Gated::start(&format!("@load-glibc loop_on_heap 1 1000000 {blocks}"));
         let log = path_in(&dir, "log.json");
-        let tool = tracer(&format!("mem-leak -o {log} -p {}", target.pid()));
+        let tool = tracer(&format!("mem-leak --exact -o {log} -p {}", target.pid()));
         target.advance();
         target.advance();
         let bytes = peak_bytes(&tool, &log);

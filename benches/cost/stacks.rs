@@ -87,7 +87,7 @@ pub fn start_and_naming() {
     let naming = seconds(|| {
         let mut target = Gated::start("@heap-glibc paths 20000");
         let out = path_in(&dir, "out");
-        let tool = tracer(&format!("mem-leak -o {out} -p {}", target.pid()));
+        let tool = tracer(&format!("mem-leak --exact -o {out} -p {}", target.pid()));
         target.advance();
         let start = Instant::now();
         tool.interrupt().ok();

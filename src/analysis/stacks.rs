@@ -3,7 +3,7 @@
 use crate::limits::Limits;
 use crate::model::{
     Allocation, KERNEL_SPACE, Loss, Losses, RawStack, Region, Row, SpaceId, StackEvent, StackId,
-    StackRef, Totals,
+    StackRef, Totals, Weight,
 };
 use foldhash::{HashMap, HashSet};
 use std::collections::hash_map::Entry as Slot;
@@ -52,7 +52,7 @@ pub struct StackStore {
     of_the_dead: Vec<StackIndex>,
     /// How many times the stacks pass through each file.
     files: HashMap<Region, u32>,
-    /// If so, no event follows to use a stack's id.
+    /// If so, only a stub's calls follow as events that use a stack's id.
     source_counts: bool,
     most_stacks: usize,
     most_bytes: usize,
@@ -107,11 +107,13 @@ impl StackStore {
                 lasting,
             } => {
                 let index = stack.map_or(OVERFLOW, |stack| self.intern(stack));
-                if index == OVERFLOW && self.source_counts {
+                // A stub's call has no weight here, and follows as an event.
+                let is_counted = self.source_counts && first.count > 0;
+                if index == OVERFLOW && is_counted {
                     self.turned_away += 1;
                 }
                 self.entries[index as usize].counted += first;
-                if lasting || !self.source_counts {
+                if lasting || !is_counted {
                     self.ids.insert(id, Known { index, lasting });
                 }
             }
@@ -185,6 +187,12 @@ impl StackStore {
         const LARGEST_REQUEST: u64 = 1 << 47;
         let index = self.index_of(stack);
         let size = if size > LARGEST_REQUEST { 0 } else { size };
+        if weight == Weight::EXACT {
+            let counted = &mut self.entries[index as usize].counted;
+            counted.bytes = counted.bytes.saturating_add(size);
+            counted.count += 1;
+            return;
+        }
         let sampled = self.entries[index as usize].sampled.get_or_insert_default();
         sampled.bytes = sampled.bytes.saturating_add(weight.bytes(size));
         sampled.count += weight.count();

@@ -4,15 +4,21 @@
 use super::Registers;
 use serde::{Deserialize, Serialize};
 
-/// A thread that enters the routine this far in unmaps the stub.
-pub const UNMAP_ENTRY: u64 = 4;
+/// A thread that enters the routine this far in only maps a new journal, or unmaps the stub.
+pub const RENEW_ENTRY: u64 = 4;
+pub const UNMAP_ENTRY: u64 = 8;
 
-/// Where a stub is to be mapped: its code, and its data just behind that.
+/// The first of the routine's calls, which map the code.
+const CALLS_FOR_CODE: usize = 4;
+
+/// Where a stub is to be mapped: its code, its data just behind that, and then its journal.
+/// Only one stub in a process has those two.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct StubPlace {
     pub address: u64,
     pub code_bytes: u64,
     pub data_bytes: u64,
+    pub journal_bytes: u64,
 }
 
 /// One system call of the routine. An argument that cannot be known beforehand is None.
@@ -40,17 +46,21 @@ impl BootCall {
 }
 
 impl StubPlace {
-    fn all_bytes(self) -> u64 {
-        self.code_bytes + self.data_bytes
+    pub fn all_bytes(self) -> u64 {
+        self.code_bytes + self.data_bytes + self.journal_bytes
     }
 
-    fn data(self) -> u64 {
+    pub fn data(self) -> u64 {
         self.address + self.code_bytes
+    }
+
+    pub fn journal(self) -> u64 {
+        self.data() + self.data_bytes
     }
 
     /// In their order.
     pub fn mapping_calls(self, unlocks: bool) -> Vec<BootCall> {
-        let [unlock_all, unlock_data] = self.unlocking_calls();
+        let [unlock_all, unlock_data, _] = self.unlocking_calls();
         let code = [
             Some(self.address),
             Some(self.all_bytes()),
@@ -76,16 +86,30 @@ impl StubPlace {
                 &[self.data(), self.data_bytes, 18].map(Some),
             ),
         ];
+        calls.extend(self.journal_calls(true));
+        if self.journal_bytes == 0 {
+            calls.truncate(CALLS_FOR_CODE);
+        }
         calls.retain(|call| unlocks || call.number != libc::SYS_munlock);
         calls
     }
 
+    pub fn journal_calls(self, unlocks: bool) -> Vec<BootCall> {
+        let [.., unlock] = self.unlocking_calls();
+        let arguments = [self.journal(), self.journal_bytes, 3, 0x4031, u64::MAX, 0];
+        let map = BootCall::new("mmap", libc::SYS_mmap, &arguments.map(Some));
+        std::iter::once(map)
+            .chain(unlocks.then_some(unlock))
+            .collect()
+    }
+
     /// After `mlockall(MCL_FUTURE)` each new mapping is locked, and would use up some of the
     /// process's limit for that.
-    pub fn unlocking_calls(self) -> [BootCall; 2] {
+    pub fn unlocking_calls(self) -> [BootCall; 3] {
         [
             [self.address, self.all_bytes()],
             [self.data(), self.data_bytes],
+            [self.journal(), self.journal_bytes],
         ]
         .map(|range| BootCall::new("munlock", libc::SYS_munlock, &range.map(Some)))
     }
@@ -113,7 +137,7 @@ impl StubPlace {
             self.address,
             self.all_bytes(),
             self.code_bytes,
-            self.data_bytes,
+            self.journal_bytes,
             unlock,
             blocked,
         ];

@@ -13,9 +13,10 @@ mod flow;
 mod native;
 mod patch;
 mod saved;
+mod simple_step;
 mod words;
 
-pub use boot::{BootCall, StubPlace, UNMAP_ENTRY};
+pub use boot::{BootCall, RENEW_ENTRY, StubPlace, UNMAP_ENTRY};
 pub use calls::{ERESTARTNOHAND, TimeOut, counts_events, is_broken_by_stops, time_out_of};
 pub use dataflow::{Value, follow_paths};
 pub use findings::{Exit, Reference, Spot};
@@ -26,4 +27,5 @@ pub use patch::{
     loops_to_entry,
 };
 pub use saved::Saved;
+pub use simple_step::{SimpleFrame, SimpleStep};
 pub use words::{Words, as_bytes};

@@ -13,29 +13,15 @@ pub(super) fn decode(bytes: &[u8], sample: u64) -> Option<Record<'_>> {
     Some(match record_kind((*bytes.first()?).into()) {
         record_kind::RECORD_BLOCK => Record::Heap(block(from_bytes(bytes), sample)?),
         record_kind::RECORD_RANGE => Record::Heap(range(from_bytes(bytes))?),
-        record_kind::RECORD_SAMPLE => {
-            let sample_record {
-                space,
-                address,
-                size,
-                stack,
-                interval,
-                level,
-                floor,
-                ..
-            } = from_bytes(bytes);
-            let stack = stack_ref(stack as u32)?;
-            let weight = Weight::of_stub(size, interval, level);
-            Record::Sample(Sample {
-                space,
-                address: without_tag(address),
-                size,
-                stack,
-                weight,
-                interval,
-                floor,
-            })
+        record_kind::RECORD_TICKET => Record::Ticket(ticket(from_bytes(bytes))?),
+        record_kind::RECORD_STAMP => {
+            let journal_record { space, stamp, .. } = from_bytes(bytes);
+            Record::Stamp { space, stamp }
         }
+        record_kind::RECORD_CODE_LOST => {
+            Record::CodeLost(from_bytes::<journal_record>(bytes).space)
+        }
+        record_kind::RECORD_WAKE => return None,
         record_kind::RECORD_FAULT => Record::Fault(fault(from_bytes(bytes))),
         record_kind::RECORD_PROCESS => notice(from_bytes(bytes))?,
         record_kind::RECORD_FILE => file(&from_bytes(bytes)),
@@ -127,6 +113,16 @@ fn stack_ref(id: u32) -> Option<StackRef> {
         stack_id::STACK_OVERFLOW => Some(StackRef::Overflow),
         _ => Some(StackRef::Id(id)),
     }
+}
+
+fn ticket(record: ticket_record) -> Option<Ticket> {
+    Some(Ticket {
+        space: record.space,
+        number: record.ticket,
+        stack: stack_ref(record.stack)?,
+        is_nested: record.is_nested != 0,
+        readable: record.sp..record.top,
+    })
 }
 
 fn block(record: block_record, sample: u64) -> Option<HeapEvent> {
@@ -427,6 +423,7 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),
         memory: kernel_memory(&record),
+        is_for_stub: has(stack_flag::STACK_FOR_STUB),
         first: Totals {
             bytes: record.first.bytes,
             count: record.first.count,

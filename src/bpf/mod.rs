@@ -5,6 +5,7 @@
 mod decode;
 mod failures;
 mod hook;
+mod journal;
 mod kernel;
 mod landmarks;
 mod losses;
@@ -22,17 +23,18 @@ mod stub;
 pub mod walks;
 
 pub use hook::Hook;
+pub use journal::{Call, Entry, Journal, Lanes, Lessons, StackOfCall};
 pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use landmarks::Landmarks;
 pub use maps::{FileKey, Sites, StackTable, Tables, WaitDeadlines};
 pub use pages::{FileCounts, FileNames, FileNumbers, PageCounts};
 pub use perf::open_event;
 pub use program::{Activity, Program};
-pub use record::{CodeFile, CodeRange, Ending, Record, Sample, StackHead};
+pub use record::{CodeFile, CodeRange, Ending, Record, StackHead, Ticket};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
 pub use slabs::Slabs;
-pub use stub::{StubData, StubFunction, StubHeader, StubState};
+pub use stub::{StubData, StubFunction, StubHeader, StubSettings, StubState};
 
 /// One module for each file `bpf/NAME.bpf.c`, and the builder that opens it.
 macro_rules! skeletons {
@@ -92,7 +94,8 @@ pub mod types {
     plain!(
         block_record,
         range_record,
-        sample_record,
+        ticket_record,
+        journal_record,
         stub_header,
         stub_control,
         fault_record

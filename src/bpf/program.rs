@@ -5,7 +5,7 @@ use super::map::Map;
 use super::perf::{self, FaultCounters};
 use super::setup::Loaded;
 use super::skips::{self, SkipCounts};
-use super::types::{counter, counters, gate, process_state};
+use super::types::{counter, counters, gate, process, process_state};
 use super::{Hook, Kernel, Setup, Uprobes};
 use crate::limits::Limits;
 use crate::model::Totals;
@@ -18,6 +18,7 @@ use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 /// How much the program has done so far, roughly.
 #[derive(Clone, Copy, Default)]
@@ -306,6 +307,14 @@ impl Program {
             kernel_unwinds: self.count(counter::COUNT_UNWINDS),
             walks: self.count(counter::COUNT_WALKS),
         }
+    }
+
+    /// What allocator probes have cost each process so far, roughly, by PID.
+    pub fn probe_costs(&self) -> Vec<(i32, Duration)> {
+        let processes = self.map::<u32, process>("processes");
+        let entries = processes.and_then(|map| map.entries()).unwrap_or_default();
+        let cost = |(_, it): (u32, process)| (it.pid as i32, Duration::from_nanos(it.probe_ns));
+        entries.into_iter().map(cost).collect()
     }
 
     /// How many children the targets have forked that were not followed, and the first few, each

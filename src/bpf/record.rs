@@ -8,7 +8,14 @@ use std::ops::Range;
 
 pub enum Record<'a> {
     Heap(HeapEvent),
-    Sample(Sample),
+    Ticket(Ticket),
+    /// The next record of the space comes after the entries of its journal up to this stamp.
+    Stamp {
+        space: SpaceId,
+        stamp: u64,
+    },
+    /// Some code of a space that has a stub is gone, and other code may come in its place.
+    CodeLost(SpaceId),
     Fault(Fault),
     Process(Notice, Box<ProcessPages>),
     /// A process has mapped a file that the tool has to see, and is `held` meanwhile or is not.
@@ -48,17 +55,15 @@ pub enum Record<'a> {
     OfRuntime(&'a [u8]),
 }
 
-/// An allocation that the stub has taken.
-pub struct Sample {
+/// The stack of a call at which a stub has trapped. The call itself is in the stub's journal.
+pub struct Ticket {
     pub space: SpaceId,
-    pub address: u64,
-    pub size: u64,
+    pub number: u32,
     pub stack: StackRef,
-    /// Before any thinning.
-    pub weight: Weight,
-    /// The stub's settings at the time.
-    pub interval: u64,
-    pub floor: u8,
+    /// The allocator has made the call for another, which is the one that counts.
+    pub is_nested: bool,
+    /// The part of the thread's stack that was walked. It is empty unless the stub has asked.
+    pub readable: Range<u64>,
 }
 
 /// How to find a file of code, and to know it when it is found.
@@ -99,6 +104,8 @@ pub struct StackHead {
     pub kernel: Vec<u64>,
     pub at_entry: bool,
     pub memory: Option<KernelMemory>,
+    /// A stub has trapped for it, and can be taught from it.
+    pub is_for_stub: bool,
     /// The weight of the event that sent it.
     pub first: Totals,
     /// Its key in the kernel's stack table, if BPF tried to enter it.

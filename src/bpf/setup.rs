@@ -133,7 +133,6 @@ impl Setup {
             lock_has_path: (kernel.tracepoint("mmap_lock_released") == Some(3)).into(),
             has_spares: kernel.preempts_tracepoints().into(),
             count_in_kernel: self.counts_in_kernel.into(),
-            in_process: self.hooks.contains(&Hook::Stub).into(),
             user_stacks: self.user_stacks.into(),
             min_size: self.sizes.min,
             max_size: self.sizes.max.unwrap_or(u64::MAX),

@@ -6,12 +6,13 @@ use super::types::{
     stub_place, stub_role,
 };
 use super::{SizeFilter, bytes_of, from_bytes};
-use crate::arch::{JUMP_BYTES, Jump};
+use crate::arch::{JUMP_BYTES, Jump, code_address_mask};
 use crate::objects::allocators::{Role, Sizing};
 use crate::objects::unwind::{BorrowedFrame, Home};
 use crate::target::Memory;
 use anyhow::{Result, ensure};
 use std::mem::offset_of;
+use std::ops::Range;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"memtap\0\x01");
 
@@ -46,6 +47,7 @@ impl StubHeader {
         trap: u64,
         functions: &[StubFunction],
         frame: &BorrowedFrame,
+        loader: Range<u64>,
     ) -> Result<Vec<u8>> {
         ensure!(
             functions.len() <= stub_limit::STUB_FUNCTIONS.0 as usize,
@@ -60,6 +62,8 @@ impl StubHeader {
             trap,
             function_count,
             frame,
+            loader: loader.start,
+            loader_bytes: loader.end - loader.start,
             ..Default::default()
         };
         for (slot, function) in header.functions.iter_mut().zip(functions) {
@@ -110,7 +114,8 @@ impl StubHeader {
 impl StubFunction {
     fn encode(&self) -> stub_function {
         let meaning = match self.role {
-            Role::Release | Role::Measure => stub_role::STUB_RELEASE,
+            Role::Release => stub_role::STUB_RELEASE,
+            Role::Measure => stub_role::STUB_MEASURE,
             Role::ReleaseChain => stub_role::STUB_RELEASE_CHAIN,
             Role::ReleaseAll => stub_role::STUB_RELEASE_ALL,
             Role::Unreadable => stub_role::STUB_UNREADABLE,
@@ -170,6 +175,22 @@ pub struct StubData {
     pub address: u64,
 }
 
+/// What a stub is told at the start of a trace.
+#[derive(Clone, Copy)]
+pub struct StubSettings {
+    pub sizes: SizeFilter,
+    /// It tells every call, and so takes no samples.
+    pub is_exact: bool,
+    /// It tells the release of any block, since the tool knows of some that are not in its table.
+    pub tells_every_release: bool,
+    pub wipes_stack: bool,
+    pub max_depth: u32,
+    /// In samples that need no trap, as is `allowed`.
+    pub trap_cost: u64,
+    pub allowed: u64,
+    pub seed: u64,
+}
+
 /// What the stub has done so far.
 pub struct StubState {
     pub taken: u64,
@@ -179,7 +200,7 @@ pub struct StubState {
 }
 
 impl StubData {
-    pub const BYTES: u64 = size_of::<stub_data>() as u64;
+    pub const BYTES: u64 = stub_limit::STUB_DATA_BYTES.0 as u64;
 
     fn control(&self) -> std::io::Result<stub_control> {
         let mut bytes = [0; size_of::<stub_control>()];
@@ -198,25 +219,31 @@ impl StubData {
         )
     }
 
-    /// Begins a new generation of samples.
-    pub fn start(
-        &self,
-        tracks_blocks: bool,
-        sizes: SizeFilter,
-        allowed: u64,
-        seed: u64,
-    ) -> std::io::Result<()> {
+    /// Begins a new generation of samples, and returns its number. The stub stays off.
+    pub fn prepare(&self, settings: &StubSettings) -> std::io::Result<u64> {
+        let generation = self.control()?.generation % u64::from(stub_limit::STUB_GENERATIONS.0) + 1;
         let control = stub_control {
+            tells_every_release: (settings.is_exact || settings.tells_every_release).into(),
+            wipes_stack: settings.wipes_stack.into(),
+            is_exact: settings.is_exact.into(),
+            max_depth: settings.max_depth.into(),
+            code_address_mask: code_address_mask(),
+            stack_seed: settings.seed,
+            trap_cost: settings.trap_cost,
             mode: stub_mode::STUB_OFF.0.into(),
-            generation: self.control()?.generation % u64::from(stub_limit::STUB_GENERATIONS.0) + 1,
-            min_size: sizes.min,
-            max_size: sizes.max.unwrap_or(u64::MAX),
-            allowed,
-            interval: sizes.sample.unwrap_or(1),
-            random: seed,
+            generation,
+            min_size: settings.sizes.min,
+            max_size: settings.sizes.max.unwrap_or(u64::MAX),
+            allowed: settings.allowed,
+            interval: settings.sizes.sample.unwrap_or(1),
+            random: settings.seed,
             ..Default::default()
         };
         self.write(0, bytes_of(&control))?;
+        Ok(generation)
+    }
+
+    pub fn start(&self, tracks_blocks: bool) -> std::io::Result<()> {
         self.set_mode(if tracks_blocks {
             stub_mode::STUB_BLOCKS
         } else {
@@ -225,8 +252,16 @@ impl StubData {
         self.draw_counters_anew()
     }
 
+    /// Calls go straight on again, in a process that still has the jumps.
     pub fn stop(&self) -> std::io::Result<()> {
-        self.set_mode(stub_mode::STUB_OFF)
+        self.set_mode(stub_mode::STUB_OFF)?;
+        self.write(offset_of!(stub_control, is_exact), &[0])?;
+        self.write(offset_of!(stub_control, wipes_stack), &[0])?;
+        self.tell_only_listed_releases()
+    }
+
+    pub fn tell_only_listed_releases(&self) -> std::io::Result<()> {
+        self.write(offset_of!(stub_control, tells_every_release), &[0])
     }
 
     fn set_mode(&self, mode: stub_mode) -> std::io::Result<()> {

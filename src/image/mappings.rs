@@ -1,7 +1,8 @@
 //! A process's mappings. procfs's `MemoryMap` has their sizes and flags, and `Mapping` has their
 //! exact paths.
 
-use procfs::process::{MMapPath, MemoryMap};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use rangemap::RangeSet;
 use std::ops::Range;
 
 /// A line of `/proc/PID/maps`. The path is bytes, which procfs cannot parse unless they are UTF-8.
@@ -49,6 +50,22 @@ impl Mapping {
 
 pub fn range_of(mapping: &MemoryMap) -> Range<u64> {
     mapping.address.0..mapping.address.1
+}
+
+/// Where the process has the data and the journals of memtap's stubs, which follow each one's code.
+/// They are full of addresses of blocks, and hold none of them.
+pub fn memory_of_stubs(mappings: &[MemoryMap]) -> RangeSet<u64> {
+    let is_stub = |[code, data, journal]: &&[MemoryMap; 3]| {
+        matches!(&code.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
+            && code.address.1 == data.address.0
+            && data.address.1 == journal.address.0
+            && journal.perms.contains(MMPermissions::SHARED)
+    };
+    let triples = mappings.windows(3).filter_map(|it| it.first_chunk());
+    triples
+        .filter(is_stub)
+        .map(|[_, data, journal]| data.address.0..journal.address.1)
+        .collect()
 }
 
 /// One of the sizes that `/proc/PID/smaps` gives, in bytes.

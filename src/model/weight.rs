@@ -63,6 +63,21 @@ impl Weight {
         }
     }
 
+    /// Gives a block that probes have seen a level, as the stub would have. `uniform` is a random
+    /// number above 0, and up to 1. None if it has a level already.
+    pub fn with_level(self, size: u64, uniform: f64) -> Option<Self> {
+        let bytes = (size as f64 + 1.0) * self.scale;
+        let level = (bytes / uniform).log2().min(63.0) as u8;
+        self.thinning.is_none().then_some(Self {
+            thinning: Some(Thinning { level, bytes }),
+            ..self
+        })
+    }
+
+    pub fn level(self) -> Option<u8> {
+        self.thinning.map(|thinning| thinning.level)
+    }
+
     /// None if the sample is dropped when only the levels from `floor` up are kept.
     pub fn thinned(self, floor: u8) -> Option<Self> {
         let Some(Thinning { level, bytes }) = self.thinning else {

@@ -68,7 +68,7 @@ pub fn judge(
     } else if report.estimated {
         (
             "the figures are estimates",
-            "trace without --sample or --in-process",
+            "trace with --exact",
         )
     } else if report.delta {
         (

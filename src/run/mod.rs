@@ -35,9 +35,6 @@ use writer::{Job, Writer};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(500);
 
-/// The share of the target's time beyond which a cheaper way is worth a line.
-const DEAR: f64 = 0.2;
-
 struct Runner<'a, T: Tool> {
     run: &'a Run,
     session: Session<T>,
@@ -228,7 +225,6 @@ impl<T: Tool> Runner<'_, T> {
         let mut next_report = self.run.interval;
         let mut shown = run.log.shows_status().then(Shown::default);
         let mut overhead = Overhead::new(&self.session.tracer);
-        let mut cheaper_way = run.cheaper_way;
         loop {
             self.writer.poll()?;
             let now = self.session.tracer.elapsed();
@@ -240,18 +236,15 @@ impl<T: Tool> Runner<'_, T> {
                 self.session.lost_its_reader = true;
                 return Ok(());
             }
+            if let Some(over) = self.session.tracer.over_budget() {
+                self.overhead = over.share.min(1.0);
+                self.brake(&overhead::explain(over));
+                return Ok(());
+            }
             if overhead.update(&self.session.tracer) {
                 self.overhead = overhead.share.min(1.0);
-                if overhead.share > DEAR
-                    && let Some(way) = cheaper_way.take()
-                {
-                    run.log.say(&format!(
-                        "tracing is taking about {} of the target's time; {way}",
-                        overhead.percent()
-                    ));
-                }
                 if let Some(limit) = run.max_overhead.filter(|&limit| overhead.share > limit) {
-                    self.brake(&overhead, limit);
+                    self.brake(&overhead.beyond(limit));
                     return Ok(());
                 }
             }
@@ -271,13 +264,10 @@ impl<T: Tool> Runner<'_, T> {
         }
     }
 
-    fn brake(&mut self, overhead: &Overhead, limit: f64) {
+    fn brake(&mut self, why: &str) {
         self.run.log.warn(format!(
-            "detached after {:.1} s, because tracing took an estimated {} of the target's time, \
-             more than --max-overhead {}%; the report covers the time until then",
+            "detached after {:.1} s, and the report covers the time until then, because {why}",
             self.session.tracer.elapsed().as_secs_f64(),
-            overhead.percent(),
-            (limit * 1e6).round() / 1e4,
         ));
         self.session.stopped_early = true;
     }
@@ -310,7 +300,7 @@ impl<T: Tool> Runner<'_, T> {
         if now < shown.at + STATUS_PERIOD {
             return Ok(());
         }
-        let events = self.session.tracer.program.activity().events;
+        let events = self.session.tracer.activity().events;
         let lost = self.session.losses().lost;
         let rate = events.saturating_sub(shown.events) as f64 / (now - shown.at).as_secs_f64();
         *shown = Shown { at: now, events };

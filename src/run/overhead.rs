@@ -1,6 +1,6 @@
 //! Estimates what tracing costs the target, for the status line and for `--max-overhead`.
 
-use crate::source::Tracer;
+use crate::source::{OverBudget, Tracer};
 use std::time::Duration;
 
 const WINDOW: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ pub struct Overhead {
 }
 
 fn read(tracer: &Tracer) -> Reading {
-    let activity = tracer.program.activity();
+    let activity = tracer.activity();
     let hooks_ns = activity.events * HOOK_NS + activity.kernel_unwinds * UNWIND_NS;
     let cost_ns = if activity.probe_ns > 0 {
         activity.probe_ns
@@ -58,8 +58,44 @@ impl Overhead {
         true
     }
 
-    /// An estimate can pass 100%, which would be nonsense.
     pub fn percent(&self) -> String {
-        format!("{:.0}%", 100.0 * self.share.min(0.99))
+        percent(self.share)
     }
+
+    /// Why the trace ends.
+    pub fn beyond(&self, limit: f64) -> String {
+        format!(
+            "tracing took an estimated {} of the target's time, more than {}",
+            self.percent(),
+            as_option(limit)
+        )
+    }
+}
+
+/// Why the trace ends, and the ways to go on.
+pub fn explain(over: &OverBudget) -> String {
+    let stub = match &over.refusal {
+        Some(cause) => format!(", and the stub is refused: {cause}; to go on at that cost, give"),
+        None => {
+            "; to go on cheaply, allow the stub by leaving out --probes and --no-hold, or to go \
+             on at that cost, give"
+                .into()
+        }
+    };
+    format!(
+        "probes took an estimated {} of the time of process {}, more than {}{stub} \
+         --max-overhead none",
+        percent(over.share),
+        over.pid,
+        as_option(over.budget)
+    )
+}
+
+/// An estimate can pass 100%, which would be nonsense.
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share.min(0.99))
+}
+
+fn as_option(limit: f64) -> String {
+    format!("--max-overhead {}%", (limit * 1e6).round() / 1e4)
 }

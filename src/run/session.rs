@@ -13,6 +13,9 @@ use std::time::{Duration, Instant, SystemTime};
 /// How often a tool gets to take its own measurements.
 pub const TICK: Duration = Duration::from_millis(50);
 
+/// A stub's journal takes a few times this long to fill.
+const BUSY_WAIT: Duration = Duration::from_micros(700);
+
 /// A tool's options, from which a session makes the source and the tool.
 pub trait Blueprint {
     type Tool: Tool;
@@ -167,7 +170,7 @@ impl<T: Tool> Session<T> {
         }
         if self.last_tick.elapsed() >= TICK {
             self.last_tick = Instant::now();
-            self.tracer.tick(&mut self.tool);
+            self.tracer.tick(&mut self.tool)?;
             self.tool.tick(self.tracer.elapsed());
             // Should the notice of an exit be lost, the trace still ends.
             let is_gone = |pid| target::stat(pid).is_none();
@@ -182,7 +185,12 @@ impl<T: Tool> Session<T> {
             }
         }
         if !self.is_over() {
-            std::thread::park_timeout(patience.min(TICK));
+            let longest = if self.tracer.is_busy() {
+                BUSY_WAIT
+            } else {
+                TICK
+            };
+            std::thread::park_timeout(patience.min(longest));
         }
         Ok(())
     }

@@ -37,10 +37,9 @@ pub struct Run {
     /// Rows are written as they come.
     pub streams: bool,
     pub check: bool,
-    /// The share of the target's time that probes may take.
+    /// The share of the targets' time beyond which the trace ends. A source that keeps to a budget
+    /// by itself needs none.
     pub max_overhead: Option<f64>,
-    /// What to suggest, once, if tracing turns out to be dear.
-    pub cheaper_way: Option<&'static str>,
     /// Whether its reports can be judged by a gate, now or later, and so must say what they have
     /// not watched.
     pub can_be_judged: bool,
@@ -64,7 +63,6 @@ impl Run {
             streams: false,
             check: false,
             max_overhead: None,
-            cheaper_way: None,
             can_be_judged: false,
             log,
         }

@@ -202,6 +202,7 @@ mod tests {
             kernel,
             at_entry: false,
             memory: None,
+            is_for_stub: false,
             first,
             key: None,
         };

@@ -3,10 +3,20 @@
 use super::coverage::Coverage;
 use super::loader::Loader;
 use super::look::{Look, NewCode};
-use crate::bpf::Sample;
+use super::stub::Journals;
 use crate::model::{HeapEvent, Losses, SpaceId};
 use crate::target::Mapping;
 use anyhow::Result;
+
+/// The probes cost a process more than they may, and nothing can take over from them.
+pub struct OverBudget {
+    pub pid: i32,
+    /// Of the process's time: what they take, and what they may.
+    pub share: f64,
+    pub budget: f64,
+    /// Why the stub cannot be used. None if it is forbidden.
+    pub refusal: Option<String>,
+}
 
 /// A way to capture calls. Each tells the `Coverage` what it has found, and what it has missed.
 pub trait Capture {
@@ -21,6 +31,14 @@ pub trait Capture {
         coverage: &mut Coverage,
         loader: &mut Loader,
     ) -> Result<()>;
+
+    /// Whether `add` has changed to another way for the process, and needs all its files again.
+    fn wants_second_look(&self, _pid: i32) -> bool {
+        false
+    }
+
+    /// Calls count from now on.
+    fn begin(&mut self) {}
 
     /// The process has exited, or has left the selection.
     fn forget(&mut self, pid: i32);
@@ -72,8 +90,27 @@ pub trait Capture {
         false
     }
 
-    /// Tells the events that a sample stands for.
-    fn weigh(&mut self, _sample: Sample, _tell: &mut dyn FnMut(HeapEvent)) {}
+    fn journals(&self) -> Option<&Journals> {
+        None
+    }
+
+    fn journals_mut(&mut self) -> Option<&mut Journals> {
+        None
+    }
+
+    /// The spaces whose probes are out by now, and whose stub waits for `adopt`.
+    fn take_handovers(&mut self) -> Vec<SpaceId> {
+        Vec::new()
+    }
+
+    /// Gives the space's stub the blocks that probes have seen, each with its level. Those below
+    /// `floor` have been left out.
+    fn adopt(&mut self, _space: SpaceId, _blocks: &[(u64, u8)], _floor: u8) {}
+
+    /// If so, the trace has to end.
+    fn over_budget(&self) -> Option<&OverBudget> {
+        None
+    }
 
     /// Called often, when no events are waiting. Returns those that it has caused by changing its
     /// rate.

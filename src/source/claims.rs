@@ -34,7 +34,7 @@ impl Claim {
         let how = if patches && folder.try_lock_shared().is_ok() {
             "breakpoints"
         } else {
-            "--in-process"
+            "a stub"
         };
         bail!("another tool is tracing process {pid} with {how}; stop that one first")
     }
@@ -55,6 +55,6 @@ mod tests {
         assert!(refusal(true).contains("breakpoints"));
         drop(probes);
         let _stub = Claim::take(pid, true).unwrap();
-        assert!(refusal(true).contains("--in-process") && refusal(false).contains("--in-process"));
+        assert!(refusal(true).contains("a stub") && refusal(false).contains("a stub"));
     }
 }

@@ -250,6 +250,14 @@ impl CodeWatcher {
         };
         let mappings = self.read_mappings(pid, tid)?;
         self.look_through(&look, mappings.as_deref().unwrap_or_default(), processes)?;
+        if self
+            .allocators
+            .as_ref()
+            .is_some_and(|it| it.capture.wants_second_look(pid))
+        {
+            self.watched.entry(pid).or_default().files.clear();
+            self.look_through(&look, mappings.as_deref().unwrap_or_default(), processes)?;
+        }
         self.note_outcome(&look, mappings.is_some_and(|mappings| mappings.is_empty()));
         Ok(())
     }

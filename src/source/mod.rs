@@ -2,11 +2,13 @@
 //! What has to flow back to the kernel, such as tables to load and probes to place, stays in here.
 
 mod assembly;
+mod budget;
 mod capture;
 mod claims;
 mod code;
 mod cost;
 mod coverage;
+mod either;
 mod links;
 mod loader;
 mod look;
@@ -21,6 +23,7 @@ mod stub;
 mod tidying;
 mod tracer;
 
+pub use capture::OverBudget;
 pub use ptracing::PtracePolicy;
 pub use stub::{StubOptions, relatives, rescue, restore_process};
 pub use tracer::Tracer;
@@ -44,8 +47,48 @@ pub enum Stacks {
     None,
     Kernel,
     User,
-    /// User stacks, from probes on the allocator, or with options for one from the stub.
-    OfAllocators(Box<Policy>, Option<StubOptions>),
+    /// User stacks, of the allocator's calls.
+    OfAllocators(Box<Policy>, Way),
+}
+
+/// How an allocator's calls are captured. A budget is the share of a process's time that probes may
+/// take.
+#[derive(Clone, Copy)]
+pub enum Way {
+    Probes {
+        budget: Option<f64>,
+    },
+    Stub(StubOptions),
+    /// Probes where the stub is refused.
+    StubOrProbes(StubOptions),
+    /// The stub where probes are over the budget.
+    ProbesThenStub {
+        budget: f64,
+        stub: StubOptions,
+    },
+}
+
+impl Way {
+    pub fn stub(self) -> Option<StubOptions> {
+        match self {
+            Self::Probes { .. } => None,
+            Self::Stub(stub) | Self::StubOrProbes(stub) | Self::ProbesThenStub { stub, .. } => {
+                Some(stub)
+            }
+        }
+    }
+
+    pub fn may_probe(self) -> bool {
+        !matches!(self, Self::Stub(_))
+    }
+
+    pub fn budget(self) -> Option<f64> {
+        match self {
+            Self::Probes { budget } => budget,
+            Self::ProbesThenStub { budget, .. } => Some(budget),
+            Self::Stub(_) | Self::StubOrProbes(_) => None,
+        }
+    }
 }
 
 /// Takes a source's events.
@@ -67,6 +110,13 @@ pub trait Observer {
     /// recurs.
     fn idle_stacks(&mut self) -> HashSet<StackId> {
         HashSet::default()
+    }
+
+    /// A stub takes over the space from probes, and has to be given the blocks that those have seen.
+    /// They become samples, and at most `most` stay, none of them below `floor`. Returns the address
+    /// and the level of each, and the floor that it took.
+    fn hand_over(&mut self, _space: SpaceId, floor: u8, _most: usize) -> (Vec<(u64, u8)>, u8) {
+        (Vec::new(), floor)
     }
 
     /// With `PtracePolicy::Always`: every thread of a process is stopped, and every event until

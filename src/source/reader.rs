@@ -6,6 +6,7 @@ use super::capture::Allocators;
 use super::code::CodeWatcher;
 use super::ptracing::Ptracing;
 use super::stack_ids::StackIds;
+use super::stub::Journals;
 use crate::bpf::{Program, Record, Ring, StackHead};
 use crate::model::*;
 use crate::objects::Objects;
@@ -27,6 +28,8 @@ pub struct Reader {
     pub stack_ids: Option<StackIds>,
     /// Set when a file may have lost its last user, and cleared by whoever sees to that.
     pub may_have_unused_files: bool,
+    /// If entries of the journals are marked: how many of the ring's batches have to be read first.
+    pub batches_before_mark: Option<usize>,
     pub started: Instant,
     pub stopped: Option<Instant>,
 }
@@ -38,13 +41,19 @@ impl Reader {
 
     /// Tells some of the events that are waiting, and returns whether there are more.
     pub fn read_some(&mut self, observer: &mut dyn Observer) -> Result<bool> {
+        if self.batches_before_mark.is_none() && self.journals_mut().is_some_and(Journals::mark) {
+            self.batches_before_mark = Some(self.ring.catch_up());
+        }
         self.read(self.ring.queued().min(16), observer)?;
         Ok(self.ring.queued() > 0)
     }
 
     /// Tells every event that has happened so far.
     pub fn catch_up(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        self.read(self.ring.catch_up(), observer)
+        let has_marks = self.journals_mut().map(Journals::mark).is_some();
+        let batches = self.ring.catch_up();
+        self.batches_before_mark = has_marks.then_some(batches);
+        self.read(batches, observer)
     }
 
     fn read(&mut self, batches: usize, observer: &mut dyn Observer) -> Result<()> {
@@ -55,9 +64,34 @@ impl Reader {
                 self.take(record, at, observer)?;
             }
         }
+        self.batches_before_mark = self
+            .batches_before_mark
+            .map(|due| due.saturating_sub(batches));
+        if self.batches_before_mark.take_if(|due| *due == 0).is_some() {
+            self.tell_entries(None, observer);
+        }
         self.look_at_changed_code(observer)?;
         self.program
             .set_stacks_full(!observer.has_room_for_stacks())
+    }
+
+    /// Tells the entries of one space's journal up to a stamp, or with None all that are marked.
+    fn tell_entries(&mut self, until: Option<(SpaceId, u64)>, observer: &mut dyn Observer) {
+        let started = self.started;
+        let Some((journals, objects)) = self.journals_and_objects() else {
+            return;
+        };
+        let mut batch = (started, Duration::ZERO);
+        let tell = |event, read_at: Instant| {
+            if read_at != batch.0 {
+                batch = (read_at, read_at.saturating_duration_since(started));
+            }
+            observer.event(Event::Heap(event), batch.1, objects);
+        };
+        match until {
+            Some((space, stamp)) => journals.tell_until(space, stamp, tell),
+            None => journals.tell_marked(tell),
+        }
     }
 
     pub fn look_at_changed_code(&mut self, observer: &mut dyn Observer) -> Result<()> {
@@ -91,16 +125,15 @@ impl Reader {
                     .allocators()
                     .is_some_and(|allocators| allocators.capture.has_caused(&event)) => {}
             Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
-            Record::Sample(sample) => {
-                if let Some(CodeWatcher {
-                    allocators: Some(allocators),
-                    loader,
-                    ..
-                }) = &mut self.code
-                {
-                    allocators.capture.weigh(sample, &mut |event| {
-                        observer.event(Event::Heap(event), at, &loader.objects)
-                    });
+            Record::Ticket(ticket) => {
+                if let Some(journals) = self.journals_mut() {
+                    journals.take_ticket(ticket);
+                }
+            }
+            Record::Stamp { space, stamp } => self.tell_entries(Some((space, stamp)), observer),
+            Record::CodeLost(space) => {
+                if let Some(journals) = self.journals_mut() {
+                    journals.unlearn(Some(space));
                 }
             }
             Record::Fault(fault) => observer.event(Event::Fault(fault), at, self.objects()),
@@ -172,6 +205,11 @@ impl Reader {
                 .finish(head, space, objects_of(&None), |_| Vec::new()),
         };
         let lasting = self.stack_ids.as_mut().is_some_and(|ids| ids.add(head));
+        if let Some(stack) = stack.as_ref().filter(|_| head.is_for_stub)
+            && let Some((journals, objects)) = self.journals_and_objects()
+        {
+            journals.learn(head, stack, lasting, objects);
+        }
         StackEvent::New {
             id: head.id,
             stack,
@@ -182,6 +220,9 @@ impl Reader {
 
     fn apply(&mut self, notice: &Notice, at: Duration, observer: &mut dyn Observer) -> Result<()> {
         for transition in self.processes.apply(notice) {
+            if let Transition::Space(SpaceEvent::Closed { space, .. }) = transition {
+                self.tell_entries(Some((space, u64::MAX)), observer);
+            }
             if let Some(code) = &mut self.code {
                 code.follow(&transition, &mut self.processes);
             }
@@ -235,6 +276,20 @@ impl Reader {
 
     pub fn allocators_mut(&mut self) -> Option<&mut Allocators> {
         self.code.as_mut()?.allocators.as_mut()
+    }
+
+    pub fn journals(&self) -> Option<&Journals> {
+        self.allocators()?.capture.journals()
+    }
+
+    pub fn journals_mut(&mut self) -> Option<&mut Journals> {
+        self.allocators_mut()?.capture.journals_mut()
+    }
+
+    fn journals_and_objects(&mut self) -> Option<(&mut Journals, &Objects)> {
+        let code = self.code.as_mut()?;
+        let journals = code.allocators.as_mut()?.capture.journals_mut()?;
+        Some((journals, &code.loader.objects))
     }
 
     pub fn runtimes(&mut self) -> impl Iterator<Item = &mut Box<dyn Watcher>> {

@@ -93,7 +93,11 @@ impl Tidying {
         let Some(ids) = &mut reader.stack_ids else {
             return Ok(());
         };
-        let retired = ids.retire_idle(&observer.idle_stacks());
+        let idle = observer.idle_stacks();
+        let retired = ids.retire_idle(&idle);
+        if let Some(journals) = reader.journals_mut().filter(|_| !idle.is_empty()) {
+            journals.unlearn(None);
+        }
         if retired.is_empty() {
             return Ok(());
         }

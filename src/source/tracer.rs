@@ -1,19 +1,22 @@
 //! One trace, as the run loop sees it.
 
 use super::assembly::Assembler;
-use super::capture::{Allocators, Capture};
+use super::capture::{Allocators, Capture, OverBudget};
 use super::code::CodeWatcher;
+use super::cost::Costs;
 use super::coverage::Coverage;
+use super::either::Either;
+use super::links::Closer;
 use super::loader::Loader;
 use super::probes::ProbeCapture;
 use super::ptracing::Ptracing;
 use super::reader::Reader;
 use super::stack_ids::StackIds;
 use super::stops::Stops;
-use super::stub::StubCapture;
+use super::stub::{Journals, StubCapture};
 use super::tidying::Tidying;
-use super::{Observer, PtracePolicy, Request, Stacks};
-use crate::bpf::{Activity, Hook, Kernel, Program, Ring, kernel_depth};
+use super::{Observer, PtracePolicy, Request, Stacks, Way};
+use crate::bpf::{Activity, Hook, Journal, Kernel, Program, Ring, kernel_depth};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::*;
@@ -28,6 +31,9 @@ const LONGEST_SETTLING: Duration = Duration::from_secs(1);
 /// How long processes stay held after the trace, for the kernel to take their probes out.
 const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
 
+/// Roughly what an entry in a stub's journal costs the target.
+const ENTRY_NS: u64 = 60;
+
 pub struct Tracer {
     pub program: Rc<Program>,
     reader: Reader,
@@ -35,6 +41,8 @@ pub struct Tracer {
     tidying: Tidying,
     /// Whether all the targets were there at the start.
     is_finite: bool,
+    /// It closes the probes by which a trap was timed, without holding up the start.
+    _closer: Closer,
     log: Log,
 }
 
@@ -57,12 +65,9 @@ impl Tracer {
         if ptrace_policy >= PtracePolicy::Children {
             setup.hooks.extend([Hook::PreciseTimer, Hook::CoarseTimer]);
         }
-        if let Stacks::OfAllocators(_, stub) = &stacks {
-            setup.hooks.push(if stub.is_some() {
-                Hook::Stub
-            } else {
-                Hook::Call
-            });
+        if let Stacks::OfAllocators(_, way) = &stacks {
+            setup.hooks.extend(way.may_probe().then_some(Hook::Call));
+            setup.hooks.extend(way.stub().map(|_| Hook::Stub));
         }
         let program = Rc::new(Program::load(&setup, kernel, limits, selection, existing)?);
         let ptracing = Rc::new(Ptracing::new(
@@ -93,19 +98,12 @@ impl Tracer {
                 log,
             )))
         };
+        let mut closer = Closer::new();
         let code = match stacks {
             Stacks::None | Stacks::Kernel => None,
             Stacks::User => watch(None, None)?,
-            Stacks::OfAllocators(policy, stub) => {
-                let capture: Box<dyn Capture> = match stub {
-                    Some(options) => Box::new(StubCapture::new(
-                        options,
-                        program.clone(),
-                        ptracing.clone(),
-                        log,
-                    )?),
-                    None => Box::new(ProbeCapture::new(program.clone(), ptracing.clone(), log)?),
-                };
+            Stacks::OfAllocators(policy, way) => {
+                let capture = capture_by(way, limits, &mut closer, &program, &ptracing, log)?;
                 let coverage = Coverage::new(
                     program.clone(),
                     &policy,
@@ -124,6 +122,7 @@ impl Tracer {
             assembler: Assembler::new(limits.depth as usize, kernel_depth()),
             stack_ids,
             may_have_unused_files: false,
+            batches_before_mark: None,
             started: Instant::now(),
             stopped: None,
         };
@@ -134,6 +133,7 @@ impl Tracer {
             stops,
             tidying: Tidying::new(log),
             is_finite: selection.is_finite(),
+            _closer: closer,
             log: log.clone(),
         })
     }
@@ -189,11 +189,20 @@ impl Tracer {
 
     pub fn start(&mut self) -> Result<()> {
         self.reader.started = Instant::now();
-        self.program.set_tracing(true)
+        self.program.set_tracing(true)?;
+        if let Some(allocators) = self.reader.allocators_mut() {
+            allocators.capture.begin();
+        }
+        Ok(())
     }
 
     /// Shuts the hooks and removes the probes.
     pub fn stop(&mut self) -> Result<()> {
+        // This comes first, so that BPF has sent the stack of every entry that counts.
+        self.reader
+            .journals_mut()
+            .into_iter()
+            .for_each(Journals::cut_all);
         self.program
             .set_tracing(false)
             .context("cannot stop tracing")?;
@@ -210,11 +219,14 @@ impl Tracer {
                 walks,
                 kernel_unwinds,
                 ..
-            } = self.program.activity();
+            } = self.activity();
             self.log.detail(&format!(
                 "{events} events, for which {walks} user and {kernel_unwinds} kernel stacks had \
                  to be walked"
             ));
+        }
+        if let Some(traps) = self.reader.journals().map(|journals| journals.traps) {
+            self.log.detail(&format!("the stub trapped for {traps} stacks"));
         }
         Ok(())
     }
@@ -311,8 +323,8 @@ impl Tracer {
             .describe(certain)
     }
 
-    /// Steers the sampling. Call it when no events are waiting.
-    pub fn tick(&mut self, observer: &mut dyn Observer) {
+    /// Steers the capture. Call it when no events are waiting.
+    pub fn tick(&mut self, observer: &mut dyn Observer) -> Result<()> {
         for event in self
             .reader
             .allocators_mut()
@@ -321,6 +333,47 @@ impl Tracer {
         {
             self.reader.tell(Event::Heap(event), observer);
         }
+        self.finish_handovers(observer)?;
+        // A process that is over its budget should not have to wait for the next turn.
+        self.reader.look_at_changed_code(observer)
+    }
+
+    fn finish_handovers(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        let allocators = self.reader.allocators_mut();
+        for space in allocators
+            .map(|it| it.capture.take_handovers())
+            .unwrap_or_default()
+        {
+            self.catch_up(observer)?;
+            let floor = self
+                .reader
+                .journals()
+                .map_or(0, |journals| journals.floor(space));
+            let (blocks, floor) = observer.hand_over(space, floor, Journal::ADOPTEES);
+            if let Some(allocators) = self.reader.allocators_mut() {
+                allocators.capture.adopt(space, &blocks, floor);
+            }
+        }
+        Ok(())
+    }
+
+    /// If so, the trace has to end.
+    pub fn over_budget(&self) -> Option<&OverBudget> {
+        self.reader.allocators()?.capture.over_budget()
+    }
+
+    /// Whether events are coming that will not wake this thread, so that it should not wait long.
+    pub fn is_busy(&self) -> bool {
+        self.reader.journals().is_some_and(Journals::is_busy)
+    }
+
+    /// How much tracing has done so far, roughly.
+    pub fn activity(&self) -> Activity {
+        let mut activity = self.program.activity();
+        let entries = self.reader.journals().map_or(0, |journals| journals.events);
+        activity.events += entries;
+        activity.probe_ns += entries * ENTRY_NS;
+        activity
     }
 
     /// If a stub has left any call out: the most bytes for each sample.
@@ -363,4 +416,46 @@ impl Tracer {
             .filter_map(|process| target::cpu_time(process.pid))
             .sum()
     }
+}
+
+fn capture_by(
+    way: Way,
+    limits: &Limits,
+    closer: &mut Closer,
+    program: &Rc<Program>,
+    ptracing: &Rc<Ptracing>,
+    log: &Log,
+) -> Result<Box<dyn Capture>> {
+    let hook = if way.may_probe() {
+        Hook::Call
+    } else {
+        Hook::Stub
+    };
+    // If probes do not work at all, the first real one says why.
+    let costs = Costs::measure(program, hook, closer).unwrap_or_default();
+    let stub = |options| {
+        StubCapture::new(
+            options,
+            costs,
+            limits,
+            program.clone(),
+            ptracing.clone(),
+            log,
+        )
+    };
+    let probes = || ProbeCapture::new(costs, program.clone(), ptracing.clone(), log);
+    Ok(match way {
+        Way::Probes { budget: None } => Box::new(probes()?),
+        Way::Stub(options) => Box::new(stub(options)?),
+        _ => {
+            let stub = way.stub().map(stub).transpose()?;
+            Box::new(Either::new(
+                probes()?,
+                stub,
+                way.budget(),
+                program.clone(),
+                log,
+            ))
+        }
+    })
 }

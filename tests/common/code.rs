@@ -47,7 +47,7 @@ pub fn patched_bytes(pid: u32) -> usize {
         let start = mapping.address.0;
         let end = mapping.address.1
             - if cfg!(target_arch = "aarch64") {
-                384
+                448
             } else {
                 0
             };

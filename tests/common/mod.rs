@@ -276,9 +276,20 @@ pub fn last_screen(text: &str) -> String {
     screen.join("\n")
 }
 
-/// Starts a tool, and waits until its probes are live.
+/// Starts a tool, and waits until its probes are live. Unless the line has a budget, they stay
+/// however dear they are, since an exact answer must not depend on the machine's speed.
 #[track_caller]
 pub fn tracer(line: &str) -> Running {
+    let traces_calls = |tool: &&str| line.contains(tool) && !line.contains("--max-overhead");
+    match ["mem-leak ", "--source calls "].into_iter().find(traces_calls) {
+        Some(tool) => default_tracer(&line.replacen(tool, &format!("{tool}--max-overhead none "), 1)),
+        None => default_tracer(line),
+    }
+}
+
+/// The same, with the budget that a user gets.
+#[track_caller]
+pub fn default_tracer(line: &str) -> Running {
     Running::start(&mut command(line)).wait_for("Tracing ")
 }
 

@@ -135,7 +135,7 @@ fn a_pool_of_the_users_own() {
     }
     sh("mem-leak --allocator 'alloc:pool_take(size)' -- @custom pooled")
         .fails(1, "no function pool_take");
-    sh("mem-leak --allocator 'alloc:through_hook(size)' -- @custom pooled")
+    sh("mem-leak --probes --allocator 'alloc:through_hook(size)' -- @custom pooled")
         .fails(1, "jump that cannot be followed");
 }
 

@@ -8,7 +8,7 @@ const LEAKS: &str = "mem-leak -f json";
 const CALLS: &str = "malloc-stacks --source calls -f json";
 /// It passes unless something was not watched.
 const GATE: &str = "mem-leak --fail-over 1g";
-const METHODS: [&str; 2] = ["", "--in-process"];
+const METHODS: [&str; 2] = ["--probes", "--in-process"];
 
 fn fetched(name: &str) -> String {
     workload(&format!("fetched/{name}.so"))

@@ -231,19 +231,3 @@ fn the_peak_is_kept() {
         );
     }
 }
-
-#[test]
-fn a_costly_plain_run_names_the_option_once() {
-    let mut target = Gated::start("@heap-glibc forever");
-    let tool = tracer(&format!("mem-leak -p {}", target.pid()));
-    target.release();
-    assert_eq!(
-        tool.wait_for("--in-process")
-            .interrupt()
-            .ok()
-            .stderr
-            .matches("--in-process")
-            .count(),
-        1
-    );
-}

@@ -74,12 +74,12 @@ fn what_a_killed_tool_left_is_taken_over_or_removed() {
     let target = Gated::start("@heap-glibc family");
     let pid = target.pid();
     kill_while_attached(pid);
-    sh(&format!("mem-leak -p {pid}")).fails(1, "--restore");
+    sh(&format!("mem-leak --probes -p {pid}")).fails(1, "--restore");
     sh(&format!("mem-leak --restore -p {pid}")).ok();
     assert_eq!(patched_bytes(pid), 0);
 
     kill_while_attached(pid);
-    let tool = tracer(&format!("{TOOL} -p {pid}"));
+    let tool = tracer(&format!("mem-leak -f json -p {pid}"));
     assert_eq!(stubs(pid), 1);
     target.finish();
     assert_eq!(tool.finish().report().lossless().totals(), (5624, 7));

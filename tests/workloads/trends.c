@@ -101,4 +101,52 @@ static void leaks_a_little(void)
 	KEEP(malloc(1));
 }
 
-SCENARIOS(S(appends), S(doubles), S(leaks_beside_a_cache), S(stays_flat), S(leaks_a_little))
+FRAME static void churn(void)
+{
+	for (int i = 0; i < 4000; i++)
+		free(KEEP(malloc(16 + i % 200 * 5)));
+}
+
+/* It fills to 8 MB in two seconds, and is then emptied. */
+FRAME static void fill_and_flush(size_t bytes_due)
+{
+	static void *entries[40000];
+	static size_t count;
+	size_t due = bytes_due % (2 * BYTES_A_SECOND) / 50;
+
+	if (due < count) {
+		while (count)
+			free(entries[--count]);
+	}
+	while (count < due)
+		entries[count++] = KEEP(malloc(200));
+}
+
+/* It holds 10 MB for a fifth of a second, every 1.7 seconds. */
+FRAME static void burst(size_t bytes_due)
+{
+	static void *entries[20000];
+	static size_t count;
+	size_t due = bytes_due / (BYTES_A_SECOND / 10) % 17 < 2 ? 20000 : 0;
+
+	while (count > due)
+		free(entries[--count]);
+	while (count < due)
+		entries[count++] = KEEP(malloc(500));
+}
+
+static void serve_busily(size_t bytes_due)
+{
+	churn();
+	refresh_cache();
+	fill_and_flush(bytes_due);
+	burst(bytes_due);
+	leak(bytes_due / 100);
+	NO_TAIL();
+}
+
+/* It leaks 10 kB a second, beside hundreds of megabytes a second that come and go. */
+static void leaks_slowly_in_a_crowd(void) { by_the_clock(serve_busily); }
+
+SCENARIOS(S(appends), S(doubles), S(leaks_beside_a_cache), S(stays_flat), S(leaks_a_little),
+	  S(leaks_slowly_in_a_crowd))

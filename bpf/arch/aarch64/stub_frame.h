@@ -6,6 +6,7 @@
 
 /* DWARF's numbers. */
 #define STUB_RESULT 0
+#define STUB_BP 29
 #define STUB_LINK_REGISTER 30
 #define STUB_SP 31
 

@@ -6,6 +6,7 @@
 
 /* DWARF's numbers. */
 #define STUB_RESULT 0
+#define STUB_BP 6
 #define STUB_SP 7
 
 /* The words that a call pushes. */

@@ -1,5 +1,7 @@
 //! The outstanding blocks and mappings of one address space.
 
+mod handover;
+
 use super::freed_pages::FreedPages;
 use super::reach::Births;
 use super::{Time, Usage};
@@ -111,6 +113,7 @@ impl Heap {
     fn put(&mut self, address: u64, block: Block, weight: Weight) -> Option<(Block, Weight)> {
         let stale = self.blocks.insert(address, block);
         let stale_weight = if weight != Weight::EXACT {
+            self.freed_pages = None;
             self.weights.insert(address, weight)
         } else if stale.is_some() {
             self.weights.remove(&address)

@@ -35,7 +35,7 @@ pub struct LeakOptions {
     pub unreachable: bool,
     pub mmap: bool,
     pub kernel: bool,
-    /// Neither sampling nor a size limit leaves any out.
+    /// Neither sampling nor a size limit leaves any out, until a stub begins to sample.
     pub has_every_block: bool,
     /// If blocks may be sampled: the fewest bytes for each sample.
     pub least_interval: Option<u64>,
@@ -282,6 +282,17 @@ impl Tracker {
         });
         let blocks: Vec<_> = tracked.collect();
         live.holders = (!blocks.is_empty()).then(|| find(blocks));
+    }
+
+    /// See `Heap::hand_over`.
+    pub fn hand_over(&mut self, space: SpaceId, floor: u8, most: usize) -> (Vec<(u64, u8)>, u8) {
+        let Some(live) = self.live.get_mut(&space) else {
+            return (Vec::new(), floor);
+        };
+        std::mem::swap(&mut self.usage.space, &mut live.usage);
+        let handed = live.heap.hand_over(floor, most, &mut self.usage);
+        std::mem::swap(&mut self.usage.space, &mut live.usage);
+        handed
     }
 
     /// The probes are live, and growth counts from now.

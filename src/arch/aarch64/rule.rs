@@ -2,7 +2,7 @@
 //! step, in `bpf/arch/aarch64/step.h`.
 
 use super::{FP, LR, SP, code_address_mask};
-use crate::arch::Saved;
+use crate::arch::{Saved, SimpleFrame, SimpleStep};
 use crate::model::{RawFrameKind, StackEnd};
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +87,23 @@ impl Rule {
     };
     pub const SIGNAL: Self = Self::of(Cfa::Signal);
     pub const UNSUPPORTED: Self = Self::of(Cfa::Unsupported);
+
+    /// None if the stub cannot take the step.
+    pub fn as_simple_step(self) -> Option<SimpleStep> {
+        let frame = |return_address| SimpleFrame {
+            cfa: self.offset,
+            origin: -i64::from(self.offset) * i64::from(self.counts_from_base),
+            return_address,
+            bp: self.bp,
+        };
+        match (self.return_address, self.cfa, self.base) {
+            (ReturnAddress::Undefined, ..) => Some(SimpleStep::Outermost),
+            (_, Cfa::ByFramePointer, _) => Some(SimpleStep::GUESS),
+            (ReturnAddress::At(slot), Cfa::Offset, SP) => Some(SimpleStep::FromSp(frame(slot))),
+            (ReturnAddress::At(slot), Cfa::Offset, FP) => Some(SimpleStep::FromBp(frame(slot))),
+            _ => None,
+        }
+    }
 
     const fn of(cfa: Cfa) -> Self {
         let return_address = ReturnAddress::At(0);

@@ -42,8 +42,21 @@ memtap_glue:
  *
  * This one subtracts the size in x0, and one byte more, from a counter. The counter is chosen by the stack
  * pointer, so it needs no thread-local storage, and it seldom has two threads. If they race, a call goes uncounted.
+ * The loader's calls never go straight on; recognition.h says why.
  */
 function memtap_count
+	ldr x16, [sp, 8]
+	ldr x17, memtap_header + STUB_HEADER_LOADER
+	sub x16, x16, x17
+	ldr x17, memtap_header + STUB_HEADER_LOADER + 8
+	cmp x16, x17
+	b.ls 1f
+	ldr x17, memtap_header + STUB_HEADER_DATA
+	add x17, x17, STUB_CONTROL_OFFSET
+	ldrb w17, [x17, STUB_CONTROL_EVERY_RELEASE]
+	mov w16, 1
+	cmp w16, w17
+	b.ls 1f
 	add x16, sp, 16
 	lsr x16, x16, 16
 	movz w17, STUB_STACK_HASH & 0xffff
@@ -60,15 +73,18 @@ function memtap_count
 1:	ret
 finish memtap_count
 
-/* This one finds whether the address in x0 can be in the table of samples. */
+/* This one finds whether the release of the address in x0 may have to be told. */
 function memtap_filter
 	lsl x0, x0, 16
 	ldr x16, .Laddress_hash
 	mul x0, x0, x16
 	ldr x17, memtap_header + STUB_HEADER_DATA
+	add x16, x17, STUB_CONTROL_OFFSET
+	ldrb w16, [x16, STUB_CONTROL_EVERY_RELEASE]
 	add x17, x17, x0, lsr 64 - STUB_FILTER_BITS
 	add x17, x17, STUB_FILTER_OFFSET
 	ldrb w17, [x17]
+	orr w17, w17, w16
 	mov w0, 1
 	cmp w0, w17
 	ret
@@ -96,6 +112,24 @@ finish memtap_trap
 	\do x29, x30, [sp, 8 * 29]
 	.endm
 
+/*
+ * The stub's copies of registers would stay below the stack pointer, and could later make a lost block look reachable.
+ * This changes only x17.
+ */
+	.macro wipe_stack_if_asked
+	ldr x17, memtap_header + STUB_HEADER_DATA
+	add x17, x17, STUB_CONTROL_OFFSET
+	ldrb w17, [x17, STUB_CONTROL_WIPES_STACK]
+	cbz w17, 1f
+	.rept STUB_STACK_WORDS / 2
+	stp xzr, xzr, [sp, -16]!
+	.cfi_adjust_cfa_offset 16
+	.endr
+	add sp, sp, 8 * STUB_STACK_WORDS
+	.cfi_adjust_cfa_offset -8 * STUB_STACK_WORDS
+1:
+	.endm
+
 /* Entered in the place of the function, with its index in x16. Its frame is a struct stub_call. */
 function memtap_intercept
 	sub sp, sp, STUB_CALL_BYTES
@@ -111,6 +145,7 @@ function memtap_intercept
 	mov sp, x17
 	.cfi_def_cfa_offset 0
 	.cfi_restore x30
+	wipe_stack_if_asked
 	br x16
 finish memtap_intercept
 
@@ -128,6 +163,7 @@ function memtap_returned
 	add sp, sp, STUB_CALL_BYTES
 	.cfi_def_cfa_offset 0
 	.cfi_restore x30
+	wipe_stack_if_asked
 	ret
 finish memtap_returned
 
@@ -147,9 +183,10 @@ finish memtap_own_frame
 	.quad STUB_ADDRESS_HASH
 
 /*
- * Maps the stub, or unmaps it if it is entered four bytes in. The ptracer copies this into spare bytes of the target's
- * code, fills in the words at its end, and has one thread run it with its signals blocked. It takes the thread back
- * after the madvise or the munmap. If the ptracer has died by then, the thread goes on here, and finds its own way back.
+ * Maps the stub. Entered four bytes in, it only maps a new journal, and eight bytes in, it unmaps the stub. The ptracer
+ * copies this into spare bytes of the target's code, fills in the words at its end, and has one thread run it with its
+ * signals blocked. It takes the thread back after the last of those calls. If the ptracer has died by then, the thread
+ * goes on here, and finds its own way back.
  * Nothing here uses the stack or changes the flags. A call that fails leaves the next with a bad descriptor or a bad
  * address, so that one fails too.
  */
@@ -172,10 +209,16 @@ finish memtap_own_frame
 	.type memtap_boot_end, %function
 memtap_boot:
 	b .Lmap
+	b .Lrenew
 	ldr x0, .Laddress
 	ldr x1, .Lall_bytes
 	call 215			/* munmap */
 	b .Lreturn
+.Lrenew:
+	ldr x9, .Laddress
+	ldr x1, .Lcode_bytes
+	add x9, x9, x1
+	b .Ljournal
 .Lmap:
 	adr x0, .Lname
 	mov x1, 3			/* MFD_CLOEXEC | MFD_ALLOW_SEALING */
@@ -193,8 +236,10 @@ memtap_boot:
 	add x9, x9, x1
 	mov x0, x4
 	call 57				/* close */
+	ldr x1, .Ljournal_bytes
+	cbz x1, .Lreturn		/* it uses another stub's data */
 	mov x0, x9
-	ldr x1, .Ldata_bytes
+	mov x1, STUB_JOURNAL_OFFSET
 	mov x2, 3			/* PROT_READ | PROT_WRITE */
 	mov x3, 0x32			/* MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED */
 	mov x4, -1
@@ -203,6 +248,15 @@ memtap_boot:
 	mov x0, x9
 	mov x2, 18			/* MADV_WIPEONFORK */
 	call 233			/* madvise */
+.Ljournal:
+	add x0, x9, STUB_JOURNAL_OFFSET
+	ldr x1, .Ljournal_bytes
+	mov x2, 3			/* PROT_READ | PROT_WRITE */
+	mov x3, 0x4031			/* MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE */
+	mov x4, -1
+	mov x5, 0
+	call 222			/* mmap */
+	unlock
 .Lreturn:
 	mov x0, 2			/* SIG_SETMASK */
 	adr x1, .Lblocked
@@ -221,7 +275,7 @@ memtap_boot:
 .Laddress:	.quad 0
 .Lall_bytes:	.quad 0
 .Lcode_bytes:	.quad 0
-.Ldata_bytes:	.quad 0
+.Ljournal_bytes: .quad 0
 .Lunlock:	.quad 0			/* the number of munlock, or 0 to do without */
 .Lblocked:	.quad 0
 .Lsaved:	.skip 8 * 8

@@ -2,7 +2,7 @@
 //! step, in `bpf/arch/x86_64/step.h`.
 
 use super::{BP, BX, SP};
-use crate::arch::Saved;
+use crate::arch::{Saved, SimpleFrame, SimpleStep};
 use crate::model::{RawFrameKind, StackEnd};
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +74,23 @@ impl Rule {
     };
     pub const SIGNAL: Self = Self::of(Cfa::Signal);
     pub const UNSUPPORTED: Self = Self::of(Cfa::Unsupported);
+
+    /// None if the stub cannot take the step.
+    pub fn as_simple_step(self) -> Option<SimpleStep> {
+        let frame = SimpleFrame {
+            cfa: self.offset,
+            origin: 0,
+            return_address: -1,
+            bp: self.bp,
+        };
+        match (self.return_address, self.cfa, self.base) {
+            (ReturnAddress::Undefined, ..) => Some(SimpleStep::Outermost),
+            (ReturnAddress::BelowCfa, Cfa::ByFramePointer, _) => Some(SimpleStep::GUESS),
+            (ReturnAddress::BelowCfa, Cfa::Offset, SP) => Some(SimpleStep::FromSp(frame)),
+            (ReturnAddress::BelowCfa, Cfa::Offset, BP) => Some(SimpleStep::FromBp(frame)),
+            _ => None,
+        }
+    }
 
     const fn of(cfa: Cfa) -> Self {
         let return_address = ReturnAddress::BelowCfa;

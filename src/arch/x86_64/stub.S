@@ -43,8 +43,16 @@ memtap_glue:
  *
  * This one subtracts the size in r10, and one byte more, from a counter. The counter is chosen by the stack
  * pointer, so it needs no thread-local storage, and it seldom has two threads. If they race, a call goes uncounted.
+ * The loader's calls never go straight on; recognition.h says why.
  */
 function memtap_count
+	mov r11, [rsp + 24]
+	sub r11, [rip + memtap_header + STUB_HEADER_LOADER]
+	cmp r11, [rip + memtap_header + STUB_HEADER_LOADER + 8]
+	jb 2f
+	mov r11, [rip + memtap_header + STUB_HEADER_DATA]
+	cmp byte ptr [r11 + STUB_CONTROL_OFFSET + STUB_CONTROL_EVERY_RELEASE], 0
+	jne 2f
 	lea r11, [rsp + 24]
 	shr r11, 16
 	imul r11d, r11d, STUB_STACK_HASH
@@ -56,15 +64,19 @@ function memtap_count
 	jnc 1f
 	mov [r11], r10
 1:	ret
+2:	clc
+	ret
 end memtap_count
 
-/* This one finds whether the address in r10 can be in the table of samples. */
+/* This one finds whether the release of the address in r10 may have to be told. */
 function memtap_filter
 	shl r10, 16
 	imul r10, [rip + .Laddress_hash]
 	shr r10, 64 - STUB_FILTER_BITS
-	add r10, [rip + memtap_header + STUB_HEADER_DATA]
-	cmp byte ptr [r10 + STUB_FILTER_OFFSET], 1
+	mov r11, [rip + memtap_header + STUB_HEADER_DATA]
+	movzx r10d, byte ptr [r11 + r10 + STUB_FILTER_OFFSET]
+	or r10, [r11 + STUB_CONTROL_OFFSET + STUB_CONTROL_EVERY_RELEASE]
+	cmp r10, 1
 	ret
 end memtap_filter
 
@@ -105,6 +117,22 @@ end memtap_trap
 	\do r15, 15
 	.endm
 
+/* Clears the zero flag if the stack is to be wiped. */
+	.macro test_wiping
+	mov rax, [rip + memtap_header + STUB_HEADER_DATA]
+	cmp byte ptr [rax + STUB_CONTROL_OFFSET + STUB_CONTROL_WIPES_STACK], 0
+	.endm
+
+/* The stub's copies of registers would stay below the stack pointer, and could later make a lost block look reachable. */
+	.macro wipe_stack
+	.rept STUB_STACK_WORDS
+	push 0
+	.cfi_adjust_cfa_offset 8
+	.endr
+	add rsp, 8 * STUB_STACK_WORDS
+	.cfi_adjust_cfa_offset -8 * STUB_STACK_WORDS
+	.endm
+
 /* Entered in the place of the function, with its index pushed. That makes the end of a struct stub_call. */
 function memtap_intercept
 	.cfi_adjust_cfa_offset 8
@@ -114,10 +142,18 @@ function memtap_intercept
 	mov rdi, rsp
 	mov esi, [rsp + STUB_CALL_BYTES - 8]
 	call memtap_before
+	test_wiping
 	every_register restore
 	mov rsp, [rsp + 8 * STUB_SP]
 	.cfi_def_cfa_offset 8
+	jnz 1f
 	/* The target stays within the red zone, where no signal handler writes. */
+	jmp [rsp - 8]
+1:	sub rsp, 8
+	.cfi_adjust_cfa_offset 8
+	wipe_stack
+	add rsp, 8
+	.cfi_adjust_cfa_offset -8
 	jmp [rsp - 8]
 end memtap_intercept
 
@@ -129,9 +165,13 @@ function memtap_returned
 	every_register save
 	mov rdi, rsp
 	call memtap_after
+	test_wiping
 	every_register restore
-	add rsp, STUB_CALL_BYTES
+	lea rsp, [rsp + STUB_CALL_BYTES]
 	.cfi_def_cfa_offset 8
+	jnz 1f
+	ret
+1:	wipe_stack
 	ret
 end memtap_returned
 
@@ -150,9 +190,10 @@ end memtap_own_frame
 	.quad STUB_ADDRESS_HASH
 
 /*
- * Maps the stub, or unmaps it if it is entered four bytes in. The ptracer copies this into spare bytes of the target's
- * code, fills in the words at its end, and has one thread run it with its signals blocked. It takes the thread back
- * after the madvise or the munmap. If the ptracer has died by then, the thread goes on here, and finds its own way back.
+ * Maps the stub. Entered four bytes in, it only maps a new journal, and eight bytes in, it unmaps the stub. The ptracer
+ * copies this into spare bytes of the target's code, fills in the words at its end, and has one thread run it with its
+ * signals blocked. It takes the thread back after the last of those calls. If the ptracer has died by then, the thread
+ * goes on here, and finds its own way back.
  * Nothing here uses the stack or changes the flags. A call that fails leaves the next with a bad descriptor or a bad
  * address, so that one fails too.
  */
@@ -170,11 +211,18 @@ end memtap_own_frame
 memtap_boot:
 	jmp .Lmap
 	.org memtap_boot + 4
+	jmp .Lrenew
+	.org memtap_boot + 8
 	mov rdi, [rip + .Laddress]
 	mov esi, [rip + .Lall_bytes]
 	mov eax, 11			/* munmap */
 	syscall
 	jmp .Lreturn
+.Lrenew:
+	mov rdi, [rip + .Laddress]
+	mov esi, [rip + .Lcode_bytes]
+	lea rdi, [rdi + rsi]
+	jmp .Ljournal
 .Lmap:
 	lea rdi, [rip + .Lname]
 	mov esi, 3			/* MFD_CLOEXEC | MFD_ALLOW_SEALING */
@@ -195,8 +243,10 @@ memtap_boot:
 	mov rdi, r8
 	mov eax, 3			/* close */
 	syscall
+	mov ecx, [rip + .Ljournal_bytes]
+	jrcxz .Lreturn			/* it uses another stub's data */
 	mov rdi, rdx
-	mov esi, [rip + .Ldata_bytes]
+	mov esi, STUB_JOURNAL_OFFSET
 	mov edx, 3			/* PROT_READ | PROT_WRITE */
 	mov r10d, 0x32			/* MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED */
 	mov r8, -1
@@ -207,6 +257,17 @@ memtap_boot:
 	mov edx, 18			/* MADV_WIPEONFORK */
 	mov eax, 28			/* madvise */
 	syscall
+.Ljournal:
+	lea rdi, [rdi + STUB_JOURNAL_OFFSET]
+	mov esi, [rip + .Ljournal_bytes]
+	mov edx, 3			/* PROT_READ | PROT_WRITE */
+	mov r10d, 0x4031		/* MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE */
+	mov r8, -1
+	mov r9d, 0
+	mov eax, 9			/* mmap */
+	syscall
+	mov rdi, rax
+	unlock
 .Lreturn:
 	mov edi, 2			/* SIG_SETMASK */
 	lea rsi, [rip + .Lblocked]
@@ -224,7 +285,7 @@ memtap_boot:
 .Laddress:	.quad 0
 .Lall_bytes:	.quad 0
 .Lcode_bytes:	.quad 0
-.Ldata_bytes:	.quad 0
+.Ljournal_bytes: .quad 0
 .Lunlock:	.quad 0			/* the number of munlock, or 0 to do without */
 .Lblocked:	.quad 0
 .Lip:		.quad 0

@@ -32,6 +32,14 @@ pub enum Method {
     /// At the entries and exits of the functions.
     Probes,
     Stub,
+    Either,
+}
+
+/// What one plan is for.
+#[derive(Clone, Copy)]
+struct Aim {
+    purpose: Purpose,
+    method: Method,
 }
 
 pub struct Policy {
@@ -127,7 +135,7 @@ impl std::fmt::Display for Probe {
 pub struct Plan {
     /// In the order of attaching.
     pub probes: Vec<Probe>,
-    /// For `Method::Stub`: the functions to patch, and why any that has to be cannot.
+    /// For the stub: the functions to patch, and why any that has to be cannot.
     pub patches: Vec<Patch>,
     pub unpatchable: Vec<String>,
     /// The frame that the file can lend to a stub.
@@ -161,6 +169,19 @@ impl Plan {
     }
 
     pub fn new(image: &Image, rules: &Rules, policy: &Policy) -> Result<Self> {
+        let plan = |purpose, method| Self::of(image, rules, policy, Aim { purpose, method });
+        // Both tools plan the same stub, so that either can use what the other has left.
+        match (policy.purpose, policy.method) {
+            (Purpose::Calls, Method::Stub) => plan(Purpose::Blocks, Method::Stub),
+            (Purpose::Calls, Method::Either) => Ok(Self {
+                probes: plan(Purpose::Calls, Method::Probes)?.probes,
+                ..plan(Purpose::Blocks, Method::Stub)?
+            }),
+            (purpose, method) => plan(purpose, method),
+        }
+    }
+
+    fn of(image: &Image, rules: &Rules, policy: &Policy, aim: Aim) -> Result<Self> {
         let mut plan = Self::default();
         let mut named = policy.catalog.find(&image.symbols);
         named.retain(|function| image.offset_of(function.address).is_some());
@@ -201,12 +222,12 @@ impl Plan {
         let mut exits = BTreeMap::new();
         for function in found
             .iter()
-            .filter(|function| is_wanted(function.signature.role, policy.purpose))
+            .filter(|function| is_wanted(function.signature.role, aim.purpose))
         {
             if is_thunk(&code, &file, function) {
                 plan.passed_on.push(function.name.clone());
             } else {
-                plan.add(&code, image, function, policy, &mut exits);
+                plan.add(&code, image, function, policy, aim, &mut exits);
             }
         }
         for (exit, function) in exits {
@@ -235,7 +256,7 @@ impl Plan {
         }
         plan.probes
             .sort_by_key(|probe| probe.site.role.order_of_attaching());
-        if policy.method == Method::Stub {
+        if aim.method != Method::Probes {
             plan.add_patches(&Calls { file: &file, code }, &found);
             plan.add_frame(image);
         }
@@ -250,7 +271,11 @@ impl Plan {
                 .map(|function| calls.code.body(function.address))
                 .collect(),
         );
-        for function in found {
+        // Few traces patch these. They come last, so that the others get the same padding in all.
+        let (measuring, others): (Vec<_>, Vec<_>) = found
+            .iter()
+            .partition(|function| function.signature.role == Role::Measure);
+        for function in others.into_iter().chain(measuring) {
             let is_entry = |probe: &Probe| {
                 probe.function == function.name && matches!(probe.site.role, SiteRole::Entry(_))
             };
@@ -283,6 +308,7 @@ impl Plan {
         image: &Image,
         function: &Found,
         policy: &Policy,
+        aim: Aim,
         exits: &mut BTreeMap<arch::Exit, String>,
     ) {
         let signature = function.signature;
@@ -312,10 +338,10 @@ impl Plan {
             );
         }
 
-        let needs_result = policy.purpose != Purpose::Calls
+        let needs_result = aim.purpose != Purpose::Calls
             && (allocates || signature.role == Role::Measure)
             && !forwards;
-        if needs_result && policy.method == Method::Probes {
+        if needs_result && aim.method != Method::Stub {
             let stores_result = matches!(signature.role, Role::AllocateInto | Role::ResizeInto);
             let reads_memory = stores_result || signature.sizing == Sizing::String;
             let own = arch::exits(
@@ -333,7 +359,7 @@ impl Plan {
             exits.extend(own.into_iter().map(|exit| (exit, function.name.clone())));
         }
 
-        let needs_pointer = policy.purpose != Purpose::Calls || signature.sizing == Sizing::String;
+        let needs_pointer = aim.purpose != Purpose::Calls || signature.sizing == Sizing::String;
         let pointer = signature.pointer.filter(|_| needs_pointer);
         let needed: Vec<u8> = [signature.size, signature.count, pointer]
             .into_iter()

@@ -18,14 +18,15 @@ use super::look::{Look, Mapped, Moved, NewCode};
 use super::ptracing::Ptracing;
 use super::stub;
 use crate::arch;
-use crate::bpf::{Hook, Program};
+use crate::bpf::Program;
 use crate::log::Log;
 use crate::model::HeapEvent;
 use crate::objects::Object;
 use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
-use attached::{Probes, Removal};
+use attached::Probes;
+pub use attached::Removal;
 use foldhash::HashMap;
 use guards::Guard;
 use std::rc::Rc;
@@ -45,11 +46,13 @@ pub struct ProbeCapture {
 }
 
 impl ProbeCapture {
-    pub fn new(program: Rc<Program>, ptracing: Rc<Ptracing>, log: &Log) -> Result<Self> {
-        let mut closer = Closer::new();
-        // If probes do not work at all, the first real one says why.
-        let costs = Costs::measure(&program, Hook::Call, &mut closer).unwrap_or_default();
-        let probes = Probes::new(program.clone(), costs, closer, ptracing.busy.clone(), log)?;
+    pub fn new(
+        costs: Costs,
+        program: Rc<Program>,
+        ptracing: Rc<Ptracing>,
+        log: &Log,
+    ) -> Result<Self> {
+        let probes = Probes::new(program.clone(), costs, Closer::new(), ptracing.busy.clone(), log)?;
         Ok(Self {
             probes,
             claims: HashMap::default(),
@@ -59,6 +62,22 @@ impl ProbeCapture {
             program,
             log: log.clone(),
         })
+    }
+
+    /// Takes the probes out of a process that now has the stub, and stays held.
+    pub fn hand_over(&mut self, pid: i32) -> Removal {
+        self.guards.remove(&pid);
+        self.probes.detach(pid)
+    }
+
+    pub fn give_up_claim(&mut self, pid: i32) {
+        self.claims.remove(&pid);
+    }
+
+    /// Returns once they are out.
+    pub fn remove_now(&mut self, pid: i32) {
+        self.probes.detach_now(pid);
+        self.give_up_claim(pid);
     }
 
     fn note_found(&self, pid: i32, object: &Arc<Object>, coverage: &mut Coverage) {
@@ -346,7 +365,7 @@ impl Capture for ProbeCapture {
 
 fn patched_by_another(pid: i32) -> anyhow::Error {
     anyhow!(
-        "process {pid} has been patched by --in-process; stop that trace, or if its tool was \
+        "process {pid} has been patched with a stub; stop that trace, or if its tool was \
          killed, run `mem-leak --restore -p {pid}`"
     )
 }

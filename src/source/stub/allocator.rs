@@ -5,6 +5,7 @@ use crate::objects::unwind::BorrowedFrame;
 use crate::objects::{Object, Objects};
 use crate::target::Mapping;
 use foldhash::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub struct Allocator {
@@ -13,6 +14,8 @@ pub struct Allocator {
     pub bias: u64,
     /// The frame that its stub borrows, at the target's address. None if no file can lend one.
     pub frame: Option<BorrowedFrame>,
+    /// The code of the process's dynamic loader, if that can unload a library.
+    pub loader: Range<u64>,
 }
 
 impl Allocator {
@@ -21,6 +24,7 @@ impl Allocator {
             frame: object.plan.frame.as_ref().map(|frame| frame.at(bias)),
             object,
             bias,
+            loader: 0..0,
         }
     }
 }
@@ -54,6 +58,15 @@ impl Waiting {
                 .find(|it| it.allows(b'x') && object.is_mapped_by(&it.path, it.inode))?;
             object.bias_of(code.range.start, code.offset)
         };
+        let is_of_loader = |mapping: &&Mapping| {
+            let mut loaders = objects.values().filter(|object| object.is_loader());
+            mapping.allows(b'x') && loaders.any(|it| it.is_mapped_by(&mapping.path, mapping.inode))
+        };
+        if let Some(loader) = mappings.iter().rev().find(is_of_loader) {
+            for allocator in &mut found {
+                allocator.loader = loader.range.clone();
+            }
+        }
         let mut glibcs = objects
             .values()
             .filter(|object| matches!(object.plan.allocator, Some((_, "glibc"))));

@@ -17,15 +17,18 @@ pub struct Attempt {
     pub mapped: Vec<Boot>,
     /// The inodes of the stubs that have got a probe.
     pub probed: Vec<u64>,
+    /// The process has this tool's probes on its allocators, and the stub takes over from them.
+    pub has_probes: bool,
 }
 
 impl Attempt {
-    pub fn new(pid: i32, program: ProgramId) -> Self {
+    pub fn new(pid: i32, program: ProgramId, has_probes: bool) -> Self {
         Self {
             pid,
             program,
             mapped: Vec::new(),
             probed: Vec::new(),
+            has_probes,
         }
     }
 

@@ -1,10 +1,12 @@
-//! Captures a sample of the calls by the stub.
+//! Captures the calls, or a sample of them, by the stub.
 
 use super::install::Stubs;
+use super::journals::Journals;
 use super::retries::Retries;
 use super::{Allocator, StubOptions};
 use crate::arch::Code;
-use crate::bpf::{Hook, Program, Sample};
+use crate::bpf::Program;
+use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{HeapEvent, Loss, Losses, SpaceId};
 use crate::objects::Object;
@@ -12,7 +14,6 @@ use crate::source::capture::Capture;
 use crate::source::claims::Claim;
 use crate::source::cost::Costs;
 use crate::source::coverage::Coverage;
-use crate::source::links::Closer;
 use crate::source::loader::Loader;
 use crate::source::look::{Look, Mapped, Moved, NewCode};
 use crate::source::ptracing::Ptracing;
@@ -24,13 +25,37 @@ use foldhash::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// Why a process has not got the stub.
+pub struct Refusal {
+    error: anyhow::Error,
+    /// Whether another try may succeed.
+    pub may_pass: bool,
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self {
+            may_pass: error.is::<Failure>()
+                && !matches!(error.downcast_ref(), Some(Failure::Other(_))),
+            error,
+        }
+    }
+}
+
+impl Refusal {
+    /// Without the cure that follows it, which is for whoever has asked for the stub.
+    pub fn cause(&self) -> String {
+        let text = format!("{:#}", self.error);
+        text.split("; ").next().unwrap_or_default().into()
+    }
+}
+
 pub struct StubCapture {
     stubs: Stubs,
     retries: Retries,
     /// By process. These are dropped after the stubs.
     claims: HashMap<i32, Claim>,
-    /// It closes the probes by which a trap was timed, without holding up the start.
-    _closer: Closer,
+    ptracing: Rc<Ptracing>,
     program: Rc<Program>,
     log: Log,
 }
@@ -38,18 +63,24 @@ pub struct StubCapture {
 impl StubCapture {
     pub fn new(
         options: StubOptions,
+        costs: Costs,
+        limits: &Limits,
         program: Rc<Program>,
         ptracing: Rc<Ptracing>,
         log: &Log,
     ) -> Result<Self> {
-        let mut closer = Closer::new();
-        // If probes do not work at all, the first real one says why.
-        let costs = Costs::measure(&program, Hook::Stub, &mut closer).unwrap_or_default();
         Ok(Self {
-            stubs: Stubs::new(options, costs.of_stub(), program.clone(), ptracing, log)?,
+            stubs: Stubs::new(
+                options,
+                costs.of_stub(),
+                limits,
+                program.clone(),
+                ptracing.clone(),
+                log,
+            )?,
             retries: Retries::default(),
             claims: HashMap::default(),
-            _closer: closer,
+            ptracing,
             program,
             log: log.clone(),
         })
@@ -93,47 +124,103 @@ impl StubCapture {
         }
     }
 
-    fn patch(
-        &mut self,
+    fn allocators_in(
+        &self,
         look: &Look<'_>,
-        allocators: Vec<Allocator>,
+        code: NewCode<'_>,
         coverage: &mut Coverage,
-        loader: &mut Loader,
-    ) -> Result<()> {
+    ) -> Result<Vec<Allocator>> {
         let pid = look.process.pid;
-        let is_first = look.held && self.stubs.is_unused();
-        match self
-            .stubs
-            .install(look.process, look.program, look.tid, allocators, loader)
+        let mut starts = Vec::new();
+        for Moved { object, start, .. } in code.moved {
+            coverage.note_gaps(pid, &object);
+            starts.push((object, start));
+        }
+        for Mapped {
+            object, mapping, ..
+        } in code.mapped
         {
-            Ok(true) => coverage.note_captured(look),
-            Ok(false) => {}
-            Err(_) if target::live_thread(pid, 0).is_none() => coverage.joined_late(pid),
-            Err(error) if look.was_cut_with(&error) => {
-                return self.try_later(pid, &Failure::Executed, coverage);
-            }
-            Err(error) => {
-                if let Some(failure @ (Failure::Stuck | Failure::NoThread)) = error.downcast_ref() {
-                    return self.try_later(pid, failure, coverage);
-                }
-                let error = anyhow!("cannot put the stub into process {pid}: {error:#}");
-                coverage.refuse(error, format!("the stub is not in process {pid}"), is_first)?;
+            if coverage.is_worth_capturing(look, &object)? {
+                starts.push((object, mapping.range.start.wrapping_sub(mapping.offset)));
             }
         }
+        let mut allocators: Vec<Allocator> = Vec::new();
+        for (object, start) in starts {
+            if !allocators
+                .iter()
+                .any(|known| Arc::ptr_eq(&known.object, &object))
+            {
+                allocators.extend(self.allocator_in(pid, object, start, coverage));
+            }
+        }
+        Ok(allocators)
+    }
+
+    /// As `add`, but it leaves a refusal to the caller. `has_probes` is whether this tool's probes
+    /// are on the allocators, so that no call has been missed.
+    pub fn try_add(
+        &mut self,
+        look: &Look<'_>,
+        code: NewCode<'_>,
+        has_probes: bool,
+        coverage: &mut Coverage,
+        loader: &mut Loader,
+    ) -> Result<Option<Refusal>> {
+        let pid = look.process.pid;
+        let allocators = self.allocators_in(look, code, coverage)?;
+        // A vfork child runs in its parent's memory, which has been dealt with.
+        if allocators.is_empty() || look.process.space.pid != pid {
+            return Ok(has_probes.then(|| anyhow!(Failure::Executed).into()));
+        }
+        match self.stubs.install(look, allocators, has_probes, loader) {
+            Ok(true) if !has_probes => coverage.note_captured(look),
+            Ok(_) => {}
+            Err(error) if has_probes && look.was_cut_with(&error) => {
+                return Ok(Some(anyhow!(Failure::Executed).into()));
+            }
+            Err(_) if target::live_thread(pid, 0).is_none() => coverage.joined_late(pid),
+            Err(error) if look.was_cut_with(&error) => {
+                self.try_later(pid, &Failure::Executed, coverage);
+                return Ok(None);
+            }
+            Err(error) => return Ok(Some(error.into())),
+        }
         self.retries.remove(pid);
-        Ok(())
+        Ok(None)
+    }
+
+    /// Leaves the process to probes. If its calls were being counted, it is paused, so that none is
+    /// missed in between. Returns whether it is, and has to be given `let_run`.
+    pub fn withdraw(&mut self, look: &Look<'_>) -> bool {
+        let pid = look.process.pid;
+        let space = look.process.space.id;
+        let must_pause =
+            self.stubs.steering.spaces.contains_key(&space) && self.ptracing.holds(pid);
+        if let Some(ptracer) = self.ptracing.ptracer().filter(|_| must_pause) {
+            ptracer.pause(pid);
+        }
+        self.stubs.withdraw(space);
+        self.stubs.withdraw_inherited(pid);
+        self.forget(pid);
+        must_pause
+    }
+
+    /// Returns false if it has had to go on before this.
+    pub fn let_run(&self, pid: i32) -> bool {
+        self.ptracing
+            .ptracer()
+            .is_some_and(|ptracer| ptracer.unpause(pid))
     }
 
     /// Before tracing begins nothing is lost yet, and `warn_of_skipped` tells of those that are
     /// left then.
-    fn try_later(&mut self, pid: i32, failure: &Failure, coverage: &mut Coverage) -> Result<()> {
+    fn try_later(&mut self, pid: i32, failure: &Failure, coverage: &mut Coverage) {
         self.retries.add(pid, failure.to_string());
         match failure {
             _ if !self.program.is_tracing() => {}
             Failure::Executed => coverage.joined_late(pid),
             _ => self.note_skipped(pid, &failure.to_string(), coverage),
         }
-        Ok(())
     }
 
     fn note_skipped(&self, pid: i32, cause: &str, coverage: &mut Coverage) {
@@ -163,33 +250,23 @@ impl Capture for StubCapture {
         loader: &mut Loader,
     ) -> Result<()> {
         let pid = look.process.pid;
-        let mut starts = Vec::new();
-        for Moved { object, start, .. } in code.moved {
-            coverage.note_gaps(pid, &object);
-            starts.push((object, start));
-        }
-        for Mapped {
-            object, mapping, ..
-        } in code.mapped
-        {
-            if coverage.is_worth_capturing(look, &object)? {
-                starts.push((object, mapping.range.start.wrapping_sub(mapping.offset)));
-            }
-        }
-        let mut allocators: Vec<Allocator> = Vec::new();
-        for (object, start) in starts {
-            if !allocators
-                .iter()
-                .any(|known| Arc::ptr_eq(&known.object, &object))
-            {
-                allocators.extend(self.allocator_in(pid, object, start, coverage));
-            }
-        }
-        // A vfork child runs in its parent's memory, which has been dealt with.
-        if allocators.is_empty() || look.process.space.pid != pid {
+        let is_first = look.held && self.stubs.is_unused();
+        let Some(Refusal { error, may_pass }) =
+            self.try_add(look, code, false, coverage, loader)?
+        else {
+            return Ok(());
+        };
+        if let Some(failure) = error.downcast_ref().filter(|_| may_pass) {
+            self.try_later(pid, failure, coverage);
             return Ok(());
         }
-        self.patch(look, allocators, coverage, loader)
+        self.retries.remove(pid);
+        let error = anyhow!("cannot put the stub into process {pid}: {error:#}");
+        coverage.refuse(error, format!("the stub is not in process {pid}"), is_first)
+    }
+
+    fn begin(&mut self) {
+        self.stubs.steering.begin();
     }
 
     fn forget(&mut self, pid: i32) {
@@ -224,21 +301,33 @@ impl Capture for StubCapture {
         self.stubs.has_caused(event)
     }
 
-    fn weigh(&mut self, sample: Sample, tell: &mut dyn FnMut(HeapEvent)) {
-        self.stubs.weigh(sample).for_each(tell);
+    fn journals(&self) -> Option<&Journals> {
+        Some(&self.stubs.steering.journals)
+    }
+
+    fn journals_mut(&mut self) -> Option<&mut Journals> {
+        Some(&mut self.stubs.steering.journals)
     }
 
     fn tick(&mut self) -> Vec<HeapEvent> {
-        self.stubs.tick()
+        self.stubs.steering.tick()
+    }
+
+    fn adopt(&mut self, space: SpaceId, blocks: &[(u64, u8)], floor: u8) {
+        self.stubs.steering.adopt(space, blocks, floor);
     }
 
     fn sparsest_sampling(&self) -> Option<u64> {
-        Some(self.stubs.sparsest).filter(|&bytes| bytes > 1)
+        Some(self.stubs.steering.sparsest()).filter(|&bytes| bytes > 1)
     }
 
     fn add_losses(&self, losses: &mut Losses) {
+        let steering = &self.stubs.steering;
         let what = "or more calls went unseen, since the stub lost a jump to another tracer or a \
              debugger; trace again without that";
-        losses.add(Loss::Events, self.stubs.has_lost_jump.into(), what);
+        losses.add(Loss::Events, steering.has_lost_jump.into(), what);
+        let what = "events were lost, because the tool was stopped or too slow, and a process waits \
+             for it no longer than --max-hold";
+        losses.add(Loss::Events, steering.journals.lost(), what);
     }
 }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use procfs::FromRead;
 use procfs::process::{LimitValue, Limits};
 use std::fs::File;
+use std::sync::Arc;
 
 /// Another tracer's probe on a function is within this many bytes of its start.
 const PROBED_BYTES: u64 = 256;
@@ -36,10 +37,53 @@ pub fn check_process(tid: i32) -> Result<()> {
     Ok(())
 }
 
+/// A process's code, as it will be once this tool's own probes are out.
+pub struct CodeView<'a> {
+    memory: &'a Memory,
+    /// The address of each of those, and the file's bytes there.
+    probes: Vec<(u64, Vec<u8>)>,
+}
+
+impl<'a> CodeView<'a> {
+    /// `probed` are the allocators that have the tool's probes.
+    pub fn new(memory: &'a Memory, probed: &'a [Allocator]) -> Self {
+        let probes_of = |allocator: &'a Allocator| {
+            allocator.object.plan.probes.iter().filter_map(|probe| {
+                let image = allocator.object.image.as_ref()?;
+                let address = image.address_of(probe.offset)?;
+                let original = image.bytes(address, BREAKPOINT.len() as u64);
+                Some((address.wrapping_add(allocator.bias), original))
+            })
+        };
+        let probes = probed.iter().flat_map(probes_of).collect();
+        Self { memory, probes }
+    }
+
+    pub fn is_probed_at(&self, address: u64) -> bool {
+        self.probes.iter().any(|probe| probe.0 == address) && self.memory.has(address, &BREAKPOINT)
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+        self.memory.read(address, bytes)?;
+        for (probe, original) in &self.probes {
+            let rest = bytes.get_mut(probe.wrapping_sub(address) as usize..);
+            if let Some(rest) = rest.filter(|rest| rest.starts_with(&BREAKPOINT)) {
+                rest[..original.len()].copy_from_slice(original);
+            }
+        }
+        Ok(())
+    }
+
+    fn has(&self, address: u64, expected: &[u8]) -> bool {
+        let mut bytes = vec![0; expected.len()];
+        self.read(address, &mut bytes).is_ok() && bytes == expected
+    }
+}
+
 /// Fails if any of its functions cannot be patched safely, in this process as it now is.
 pub fn check_allocator(
     allocator: &Allocator,
-    memory: &Memory,
+    memory: &CodeView<'_>,
     stubs: &[Found],
     mappings: &[Mapping],
     objects: &Objects,
@@ -145,6 +189,38 @@ pub fn check_room(tid: i32, bytes: u64) -> Result<()> {
              raise the limit with prlimit, or leave out --in-process",
             left / 1024,
             bytes / 1024
+        );
+    }
+    Ok(())
+}
+
+/// `mlockall` fails if all of a process's mappings together are over its limit for locked memory, so
+/// the stub could make a later call of that fail.
+pub fn check_future_locking(tid: i32, mappings: &[Mapping], objects: &Objects) -> Result<()> {
+    const CAP_IPC_LOCK: u32 = 14;
+    let limits = Limits::from_file(proc_path(tid, "limits")).context("cannot read its limits")?;
+    let status = Status::of(tid).context("it has exited")?;
+    let LimitValue::Value(limit) = limits.max_locked_memory.soft_limit else {
+        return Ok(());
+    };
+    let kibibytes = |name| status.number(name).unwrap_or(0) as u64;
+    let is_at_risk = status.mask("CapEff") >> CAP_IPC_LOCK & 1 == 0
+        && kibibytes("VmLck") == 0
+        && 1024 * kibibytes("VmSize") <= limit;
+    let may_lock = |object: &&Arc<Object>| {
+        object
+            .image
+            .as_ref()
+            .is_some_and(|it| it.symbols.imports("mlockall"))
+            && mappings
+                .iter()
+                .any(|it| object.is_mapped_by(&it.path, it.inode))
+    };
+    if is_at_risk && let Some(object) = objects.values().find(may_lock) {
+        bail!(
+            "{} may yet lock all its memory, and with the stub that could be over its \
+             RLIMIT_MEMLOCK; lift the limit with prlimit, or leave out --in-process",
+            from_bytes(&object.path)
         );
     }
     Ok(())

@@ -164,8 +164,14 @@ impl Template {
             .frame
             .clone()
             .unwrap_or_else(|| self.own_frame.at(address));
-        let header =
-            StubHeader::encode(self.version, data, address + self.trap, &functions, &frame)?;
+        let header = StubHeader::encode(
+            self.version,
+            data,
+            address + self.trap,
+            &functions,
+            &frame,
+            allocator.loader.clone(),
+        )?;
         let mut file = BUILT.to_vec();
         file[StubHeader::OFFSET as usize..][..header.len()].copy_from_slice(&header);
         file[self.glue.start as usize..][..all_glue.len()].copy_from_slice(&all_glue);

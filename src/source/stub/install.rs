@@ -1,51 +1,41 @@
-//! Puts stubs into the traced processes, steers them, and takes them out again.
+//! Puts stubs into the traced processes, and takes them out again.
 
 use super::allocator::Waiting;
 use super::attempt::Attempt;
-use super::checks::{check_allocator, check_process};
+use super::checks::{CodeView, check_allocator, check_process};
 use super::image::{Stub, Template};
-use super::mapper::Mapper;
-use super::rate::{BURST, Rate};
+use super::mapper::{Mapper, journal_behind};
 use super::rescue;
 use super::restore::{Found, find_stubs, undo};
+use super::steering::Steering;
 use super::watch::JumpWatch;
 use super::{Allocator, StubOptions, file_of, is_stub};
-use crate::bpf::{Program, Sample, StubData};
+use crate::arch::BREAKPOINT;
+use crate::bpf::{Program, StubData};
+use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Allocation, HeapChange, HeapEvent, Process, SpaceId};
+use crate::model::{HeapChange, HeapEvent, Process, SpaceId};
 use crate::objects::allocators::Role;
 use crate::source::links::{self, Closer, Handle};
 use crate::source::loader::Loader;
+use crate::source::look::Look;
 use crate::source::ptracing::Ptracing;
-use crate::target::ptracer::Failure;
-use crate::target::{self, Mapping, Memory, ProgramId};
+use crate::target::ptracer::{Edit, Failure};
+use crate::target::{self, Mapping, Memory};
 use anyhow::{Result, ensure};
 use foldhash::{HashMap, HashSet};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
-
-/// An address space whose stubs are sampling.
-struct Sampling {
-    pid: i32,
-    data: StubData,
-    rate: Rate,
-    cpu_time: Duration,
-    /// The inodes of its stubs.
-    stubs: HashSet<u64>,
-    /// Where each of them ends, and has room for data.
-    ends: Vec<u64>,
-    watch: JumpWatch,
-}
+use std::time::Duration;
 
 pub struct Stubs {
-    options: StubOptions,
+    pub steering: Steering,
     template: Template,
-    spaces: HashMap<SpaceId, Sampling>,
     waiting: Waiting,
+    /// By space: where its stubs have their data and their journals.
+    own_memory: HashMap<SpaceId, Vec<u64>>,
     /// The probe on each stub that is in use, by inode. A child shares its parent's stub, and so
     /// its probe.
     probes: HashMap<u64, Handle>,
@@ -53,12 +43,7 @@ pub struct Stubs {
     used: HashSet<u64>,
     /// When the first was, in clock ticks since boot.
     first_used: Option<u64>,
-    /// The longest interval, or the highest floor, that has been seen.
-    pub sparsest: u64,
-    /// Whether something else has taken a jump away.
-    pub has_lost_jump: bool,
     trap_cost: Duration,
-    last_tick: Instant,
     closer: Closer,
     ptracing: Rc<Ptracing>,
     program: Rc<Program>,
@@ -69,22 +54,20 @@ impl Stubs {
     pub fn new(
         options: StubOptions,
         trap_cost: Duration,
+        limits: &Limits,
         program: Rc<Program>,
         ptracing: Rc<Ptracing>,
         log: &Log,
     ) -> Result<Self> {
         Ok(Self {
-            options,
+            steering: Steering::new(options, trap_cost, limits),
             template: Template::new()?,
-            spaces: HashMap::default(),
             waiting: Waiting::default(),
+            own_memory: HashMap::default(),
             probes: HashMap::default(),
             used: HashSet::default(),
             first_used: None,
-            sparsest: options.sizes.sample.unwrap_or(1),
-            has_lost_jump: false,
             trap_cost,
-            last_tick: Instant::now(),
             closer: Closer::new(),
             ptracing,
             program,
@@ -101,36 +84,39 @@ impl Stubs {
         let HeapChange::Mapped { range, .. } = &event.change else {
             return false;
         };
-        self.spaces
+        self.own_memory
             .get(&event.space)
-            .is_some_and(|sampling| sampling.ends.contains(&range.start))
+            .is_some_and(|starts| starts.contains(&range.start))
     }
 
-    /// Returns whether any of the process's calls can have gone unseen until now. `program` is the
-    /// one in which the allocators were found. If this fails for good, the process is as it was.
+    /// Returns whether any of the process's calls can have gone unseen until now. If this fails for
+    /// good, the process is as it was.
     pub fn install(
         &mut self,
-        process: &Process,
-        program: ProgramId,
-        tid: i32,
+        look: &Look<'_>,
         allocators: Vec<Allocator>,
+        has_probes: bool,
         loader: &mut Loader,
     ) -> Result<bool> {
+        let &Look { process, tid, .. } = look;
+        let space = process.space.id;
         ensure!(!target::is_frozen(tid), Failure::Stuck);
-        let allocators = self.waiting.ready(
-            process.space.id,
-            allocators,
-            &target::mappings(tid)?,
-            &loader.objects,
-        );
-        let was_sampling = self.spaces.contains_key(&process.space.id);
-        let mut attempt = Attempt::new(process.pid, program);
-        let error = match self.try_install(process, &mut attempt, tid, &allocators, loader) {
+        let mappings = target::mappings(tid)?;
+        let allocators = self
+            .waiting
+            .ready(space, allocators, &mappings, &loader.objects);
+        let was_steered = self.steering.spaces.contains_key(&space);
+        let mut attempt = Attempt::new(process.pid, look.program, has_probes);
+        let result = self.try_install(process, &mut attempt, tid, &allocators, loader);
+        let new_places = attempt.mapped.iter().map(|boot| boot.place);
+        let own_memory = self.own_memory.entry(space).or_default();
+        own_memory.extend(new_places.flat_map(|place| [place.data(), place.journal()]));
+        let error = match result {
             Ok(has_missed_calls) => return Ok(has_missed_calls),
             Err(error) => error,
         };
-        if !was_sampling && let Some(sampling) = self.spaces.remove(&process.space.id) {
-            let _ = sampling.data.stop();
+        if !was_steered {
+            self.steering.stop(space);
         }
         self.closer.close(
             attempt
@@ -177,11 +163,13 @@ impl Stubs {
             !foreign
                 .iter()
                 .any(|stub| stub.is_probed && !stub.jumps.is_empty()),
-            "another tool is tracing it with --in-process; stop that one first"
+            "another tool is tracing it with a stub; stop that one first"
         );
         check_process(tid)?;
+        let probed = if attempt.has_probes { allocators } else { &[] };
+        let code = CodeView::new(&memory, probed);
         for allocator in allocators {
-            check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
+            check_allocator(allocator, &code, &found, &mappings, &loader.objects)?;
         }
         // What a tool left when it was killed. Its stub is used again below, if it fits.
         if undo(self.ptracing.start()?, pid, &foreign)?.is_some() {
@@ -210,11 +198,7 @@ impl Stubs {
         let mut edits = Vec::new();
         let mut inodes = HashSet::default();
         for allocator in allocators {
-            let mapper = Mapper {
-                template: &self.template,
-                ptracing: &self.ptracing,
-                log: &self.log,
-            };
+            let mapper = self.mapper();
             let (mapping, stub) = match mapper.reusable(tid, allocator, &mappings, data, &taken) {
                 Some(reusable) => reusable,
                 None => mapper.map_new(
@@ -222,7 +206,7 @@ impl Stubs {
                     tid,
                     allocator,
                     &mut mappings,
-                    data,
+                    &mut data,
                     &loader.objects,
                 )?,
             };
@@ -233,7 +217,8 @@ impl Stubs {
             }
             inodes.insert(mappings[mapping].inode);
             let is_wanted = |role: Role| {
-                self.options.tracks_blocks || !(role.releases() || role == Role::ResizeInPlace)
+                self.steering.options.tracks_blocks
+                    || !(role.releases() || role == Role::ResizeInPlace)
             };
             edits.extend(
                 stub.edits
@@ -248,23 +233,28 @@ impl Stubs {
         let jumps = JumpWatch::jumps_among(&edits);
         // A child has its parent's jumps already.
         edits.retain(|edit| !memory.has(edit.address, &edit.new));
-        // This comes before the jumps, since a thread that is counting can write over a counter
-        // that we set.
-        let is_new = self.begin_sampling(process, StubData { memory, address }, inodes)?;
-        if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
-            sampling.ends = mappings
-                .iter()
-                .filter(|mapping| is_stub(mapping))
-                .map(|mapping| mapping.range.end)
-                .collect();
+        // The jump takes the place of the breakpoint. When the probe is removed, the kernel finds
+        // that gone, and leaves the bytes alone.
+        let is_on_probe =
+            |edit: &&mut Edit| !edit.old.is_empty() && code.is_probed_at(edit.address);
+        for edit in edits.iter_mut().filter(is_on_probe) {
+            edit.old[..BREAKPOINT.len()].copy_from_slice(&BREAKPOINT);
+        }
+        let space = process.space.id;
+        let is_new = !self.steering.spaces.contains_key(&space);
+        // This comes before the jumps, so that no call is missed once they lead past any probes.
+        if is_new {
+            self.begin_steering(process, attempt, tid, address, &mut mappings, loader)?;
+        }
+        if let Some(steered) = self.steering.spaces.get_mut(&space) {
+            steered.stubs.extend(inodes);
         }
         let has_edits = !edits.is_empty();
         if has_edits {
             // From now on another tool would find the stub in use, but its probes may have gone in
             // just before.
-            let memory = Memory::of(tid)?;
             for allocator in allocators {
-                check_allocator(allocator, &memory, &found, &mappings, &loader.objects)?;
+                check_allocator(allocator, &code, &found, &mappings, &loader.objects)?;
             }
             let paused = self
                 .ptracing
@@ -275,10 +265,50 @@ impl Stubs {
                 paused.as_secs_f64() * 1e3
             ));
         }
-        if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
-            sampling.watch.add(jumps);
+        if let Some(steered) = self.steering.spaces.get_mut(&space) {
+            steered.watch.add(jumps);
         }
         Ok(has_edits || is_new)
+    }
+
+    fn mapper(&self) -> Mapper<'_> {
+        Mapper {
+            template: &self.template,
+            ptracing: &self.ptracing,
+            log: &self.log,
+        }
+    }
+
+    /// `address` is that of the stubs' data.
+    fn begin_steering(
+        &mut self,
+        process: &Process,
+        attempt: &Attempt,
+        tid: i32,
+        address: u64,
+        mappings: &mut Vec<Mapping>,
+        loader: &Loader,
+    ) -> Result<()> {
+        if !attempt
+            .mapped
+            .iter()
+            .any(|boot| boot.place.data() == address)
+        {
+            let own_memory = self.own_memory.entry(process.space.id).or_default();
+            own_memory.push(address + StubData::BYTES);
+            self.mapper()
+                .renew_journal(attempt, tid, address, mappings, &loader.objects)?;
+        }
+        let journal = journal_behind(mappings, address).ok_or(Failure::Executed)?;
+        let memory = Memory::writable(tid)?;
+        // That has to be the memory in which the stub was found.
+        ensure!(
+            target::ProgramId::of(process.pid) == attempt.program,
+            Failure::Executed
+        );
+        let data = StubData { memory, address };
+        self.steering
+            .add(process, tid, data, journal, attempt.has_probes)
     }
 
     fn write_and_probe(
@@ -315,141 +345,34 @@ impl Stubs {
         Ok(())
     }
 
-    /// Returns whether the space was not sampling yet.
-    fn begin_sampling(
-        &mut self,
-        process: &Process,
-        data: StubData,
-        stubs: HashSet<u64>,
-    ) -> Result<bool> {
-        if let Some(sampling) = self.spaces.get_mut(&process.space.id) {
-            sampling.stubs.extend(stubs);
-            return Ok(false);
-        }
-        let pid = process.pid;
-        let adapts = self.options.sizes.sample.is_none();
-        let allowed = if adapts { BURST } else { u64::MAX };
-        data.start(
-            self.options.tracks_blocks,
-            self.options.sizes,
-            allowed,
-            RandomState::new().hash_one(pid),
-        )?;
-        let cpu_time = target::cpu_time(pid).unwrap_or_default();
-        self.spaces.insert(
-            process.space.id,
-            Sampling {
-                pid,
-                data,
-                rate: Rate::new(adapts),
-                cpu_time,
-                stubs,
-                ends: Vec::new(),
-                watch: JumpWatch::default(),
-            },
-        );
-        Ok(true)
-    }
-
-    /// The events for a sample: a thinning, if the stub has had to raise the floor by itself, and
-    /// the allocation, unless it has been thinned out since it was taken.
-    pub fn weigh(&mut self, sample: Sample) -> impl Iterator<Item = HeapEvent> + use<> {
-        let Sample {
-            space,
-            address,
-            size,
-            stack,
-            weight,
-            interval,
-            mut floor,
-        } = sample;
-        let mut thinning = None;
-        if let Some(Sampling { rate, .. }) = self.spaces.get_mut(&space) {
-            if floor > rate.floor {
-                rate.floor = floor;
-                thinning = Some(HeapChange::Thinned { floor });
-            }
-            floor = rate.floor;
-        }
-        self.sparsest = self.sparsest.max(interval);
-        let block = weight.thinned(floor).map(|weight| Allocation {
-            size,
-            slack: 0,
-            stack,
-            weight,
-        });
-        let allocation = block.map(|block| HeapChange::Allocated {
-            address,
-            block: Some(block),
-        });
-        thinning
-            .into_iter()
-            .chain(allocation)
-            .map(move |change| HeapEvent { space, change })
-    }
-
-    /// Adjusts each stub's rate. Returns an event for each space whose samples have to be thinned.
-    pub fn tick(&mut self) -> Vec<HeapEvent> {
-        let elapsed = std::mem::replace(&mut self.last_tick, Instant::now()).elapsed();
-        // Idle processes share one CPU's worth of time, so that they can have every block counted.
-        let least_time = elapsed / self.spaces.len().max(1) as u32;
-        // The trap was timed in a loop. One that comes seldom finds the caches cold, and takes
-        // about twice as long.
-        let sample_cost = 2 * self.trap_cost * if self.options.tracks_blocks { 2 } else { 1 };
-        let mut thinned = Vec::new();
-        for (&space, sampling) in &mut self.spaces {
-            // These fail only if the process has just exited, or called exec.
-            let (Ok(state), Some(cpu_time)) =
-                (sampling.data.state(), target::cpu_time(sampling.pid))
-            else {
-                continue;
-            };
-            self.has_lost_jump |=
-                sampling.watch.is_due() && sampling.watch.has_lost_one(&sampling.data.memory);
-            let busy = cpu_time.saturating_sub(std::mem::replace(&mut sampling.cpu_time, cpu_time));
-            let adjustment =
-                sampling
-                    .rate
-                    .adjust(&state, elapsed, busy.max(least_time), sample_cost);
-            self.sparsest = self
-                .sparsest
-                .max(state.interval)
-                .max(1 << sampling.rate.floor);
-            if let Some(allowed) = adjustment.allowed {
-                let _ = sampling.data.set_allowed(allowed);
-            }
-            if let Some(floor) = adjustment.floor {
-                let _ = sampling.data.set_floor(floor);
-                thinned.push(HeapEvent {
-                    space,
-                    change: HeapChange::Thinned { floor },
-                });
-            }
-            if let Some(interval) = adjustment.shorter_interval {
-                let _ = sampling
-                    .data
-                    .set_interval(interval)
-                    .and_then(|()| sampling.data.draw_counters_anew());
-            }
-        }
-        thinned
-    }
-
     /// The space has gone, or its process has left the selection.
     pub fn close(&mut self, space: SpaceId) {
+        self.withdraw(space);
+        self.own_memory.remove(&space);
+        self.steering.journals.remove(space);
+    }
+
+    /// Takes the jumps out of a process that has got them by a fork, and has not been steered.
+    pub fn withdraw_inherited(&self, pid: i32) {
+        self.restore(pid, &self.used);
+    }
+
+    /// Stops the space's stubs, and takes their jumps out.
+    pub fn withdraw(&mut self, space: SpaceId) {
         self.waiting.forget(space);
-        let Some(sampling) = self.spaces.remove(&space) else {
+        let Some((steered, exists)) = self.steering.stop(space) else {
             return;
         };
-        if sampling.data.stop().is_ok() {
-            self.restore(sampling.pid, &sampling.stubs);
+        if exists {
+            self.restore(steered.pid, &steered.stubs);
         }
         let is_shared = |inode: &u64| {
-            self.spaces
+            self.steering
+                .spaces
                 .values()
                 .any(|other| other.stubs.contains(inode))
         };
-        let unused: Vec<u64> = sampling
+        let unused: Vec<u64> = steered
             .stubs
             .iter()
             .copied()
@@ -504,19 +427,20 @@ impl Stubs {
 
     /// Puts back the code of every process that has one of this trace's stubs.
     pub fn end(&mut self) {
-        self.tick();
-        for mut sampling in std::mem::take(&mut self.spaces).into_values() {
-            let pid = sampling.pid;
+        self.steering.journals.cut_all();
+        self.steering.tick();
+        let spaces = self.steering.spaces.iter();
+        for (space, pid) in spaces.map(|(&id, it)| (id, it.pid)).collect::<Vec<_>>() {
             let tid = target::live_thread(pid, 0).unwrap_or(pid);
             if let Err(cause) = target::check_map_lock(tid, target::MapUse::Write) {
                 self.warn_not_restored(pid, &cause.into());
                 // To remove the stub's probe, the kernel would wait for that lock too.
                 crate::files::leave_links_to_child(&target::proc_path(tid, "mem"));
-                continue;
+                self.steering.spaces.remove(&space);
+            } else if let Some((mut steered, _)) = self.steering.stop(space) {
+                self.steering.has_lost_jump |= steered.watch.has_lost_one(&steered.data.memory);
+                self.restore(pid, &self.used);
             }
-            self.has_lost_jump |= sampling.watch.has_lost_one(&sampling.data.memory);
-            self.restore(sampling.pid, &self.used);
-            let _ = sampling.data.stop();
         }
         // A child has its parent's jumps, traced or not, and may have children of its own until it
         // is restored.

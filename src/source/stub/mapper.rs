@@ -1,17 +1,17 @@
 //! Gets an allocator a stub in its process: one that is there already, or a new one.
 
 use super::attempt::Attempt;
-use super::checks::check_room;
+use super::checks::{check_future_locking, check_room};
 use super::image::{Stub, Template};
 use super::{Allocator, file_of, is_stub, placement};
 use crate::arch::StubPlace;
-use crate::bpf::{StubData, StubHeader};
+use crate::bpf::{Journal, StubData, StubHeader};
 use crate::log::Log;
 use crate::objects::Objects;
 use crate::source::ptracing::Ptracing;
 use crate::target::ptracer::{Boot, Errand, Failure};
 use crate::target::{self, Mapping, Memory};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub struct Mapper<'a> {
     pub template: &'a Template,
@@ -19,7 +19,71 @@ pub struct Mapper<'a> {
     pub log: &'a Log,
 }
 
+/// The mapping of the journal that lies behind the data at this address.
+pub fn journal_behind(mappings: &[Mapping], data: u64) -> Option<&Mapping> {
+    let start = data + StubData::BYTES;
+    let is_journal = |it: &&Mapping| it.range == (start..start + Journal::BYTES) && it.allows(b's');
+    mappings.iter().find(is_journal)
+}
+
 impl Mapper<'_> {
+    fn place(&self, address: u64, has_data: bool) -> StubPlace {
+        StubPlace {
+            address,
+            code_bytes: self.template.code_bytes(),
+            data_bytes: StubData::BYTES * u64::from(has_data),
+            journal_bytes: Journal::BYTES * u64::from(has_data),
+        }
+    }
+
+    /// Returns the errand, for whoever may have to undo it.
+    fn run_routine(
+        &self,
+        attempt: &Attempt,
+        errand: Errand,
+        place: StubPlace,
+        mappings: &[Mapping],
+        objects: &Objects,
+    ) -> Result<Boot> {
+        let routine = self.template.boot_routine.to_vec();
+        let spares = placement::spare_bytes(mappings, objects, routine.len() as u64);
+        ensure!(
+            !spares.is_empty(),
+            "its code has no spare bytes from which to map the stub; leave out --in-process"
+        );
+        let pid = attempt.pid;
+        let boot = Boot {
+            errand,
+            program: attempt.program,
+            place,
+            routine,
+            spares,
+        };
+        let paused = self.ptracing.start()?.run_routine(pid, boot.clone())?;
+        self.log.detail(&format!(
+            "paused process {pid} for {:.2} ms to map the stub",
+            paused.as_secs_f64() * 1e3
+        ));
+        Ok(boot)
+    }
+
+    /// A journal that is there already may be shared with the process's parent or its children.
+    pub fn renew_journal(
+        &self,
+        attempt: &Attempt,
+        tid: i32,
+        data: u64,
+        mappings: &mut Vec<Mapping>,
+        objects: &Objects,
+    ) -> Result<()> {
+        // The new one takes the place of whatever is there.
+        journal_behind(mappings, data).context("it has unmapped a part of an earlier stub")?;
+        let place = self.place(data - self.template.code_bytes(), true);
+        self.run_routine(attempt, Errand::RenewJournal, place, mappings, objects)?;
+        *mappings = target::mappings(tid)?;
+        Ok(())
+    }
+
     /// A stub that an earlier trace, or the process's parent, has mapped: with just this content,
     /// or with none yet. Returns the index of its mapping.
     pub fn reusable(
@@ -38,15 +102,13 @@ impl Mapper<'_> {
             .find_map(|(index, mapping)| {
                 let start = mapping.range.start;
                 let end = mapping.range.end;
-                let has_data = mappings
-                    .get(index + 1)
-                    .is_some_and(|next| next.range.start == end && next.allows(b'w'));
                 let stub = self
                     .template
                     .fill(allocator, start, data.unwrap_or(end))
                     .ok()?;
                 let content = std::fs::read(file_of(tid, mapping)).ok()?;
-                let fits = has_data && end - start == self.template.code_bytes();
+                let fits = (data.is_some() || journal_behind(mappings, end).is_some())
+                    && end - start == self.template.code_bytes();
                 // One that is about to be unmapped has lost its header.
                 let has_header = || {
                     Memory::of(tid).is_ok_and(|memory| StubHeader::read(&memory, start).is_some())
@@ -56,68 +118,70 @@ impl Mapper<'_> {
             })
     }
 
+    /// `data` is the address of the process's stub data, and is set if there was none.
     pub fn map_new(
         &self,
         attempt: &mut Attempt,
         tid: i32,
         allocator: &Allocator,
         mappings: &mut Vec<Mapping>,
-        data: Option<u64>,
+        data: &mut Option<u64>,
         objects: &Objects,
     ) -> Result<(usize, Stub)> {
-        let code_bytes = self.template.code_bytes();
-        let data_bytes = StubData::BYTES.next_multiple_of(procfs::page_size());
-        check_room(tid, code_bytes + data_bytes)?;
-        let near = allocator.object.plan.patches[0]
-            .entry
-            .wrapping_add(allocator.bias);
-        let mut filled = Err(anyhow::anyhow!(
-            "there is no room for the stub near the allocator; leave out --in-process"
-        ));
-        for address in placement::free_addresses(mappings, near, code_bytes + data_bytes)
-            .into_iter()
-            .take(16)
+        let all_bytes = self.place(0, data.is_none()).all_bytes();
+        check_room(tid, all_bytes)?;
+        check_future_locking(tid, mappings, objects)?;
+        let mut found = self.find_place(allocator, mappings, *data);
+        // Below a program that is not position-independent, there is room only for the code. The
+        // data then goes behind a stub that is never written.
+        if found.is_err()
+            && data.is_none()
+            && let Some(address) = placement::free_address_anywhere(mappings, all_bytes)
         {
-            let stub = self
-                .template
-                .fill(allocator, address, data.unwrap_or(address + code_bytes));
-            filled = stub.map(|stub| (address, stub));
-            if filled.is_ok() {
-                break;
-            }
+            let home = self.place(address, true);
+            found = Ok(self.find_place(allocator, mappings, Some(home.data()))?);
+            let boot = self.run_routine(attempt, Errand::Map, home, mappings, objects)?;
+            attempt.mapped.push(boot);
+            *data = Some(home.data());
         }
-        let (address, stub) = filled?;
-        let routine = self.template.boot_routine.to_vec();
-        let spares = placement::spare_bytes(mappings, objects, routine.len() as u64);
-        ensure!(
-            !spares.is_empty(),
-            "its code has no spare bytes from which to map the stub; leave out --in-process"
-        );
-        let pid = attempt.pid;
-        let place = StubPlace {
-            address,
-            code_bytes,
-            data_bytes,
-        };
-        let boot = Boot {
-            errand: Errand::Map,
-            program: attempt.program,
-            place,
-            routine,
-            spares,
-        };
-        let paused = self.ptracing.start()?.run_routine(pid, boot.clone())?;
+        let (place, stub) = found?;
+        let boot = self.run_routine(attempt, Errand::Map, place, mappings, objects)?;
         attempt.mapped.push(boot);
-        self.log.detail(&format!(
-            "paused process {pid} for {:.2} ms to map the stub",
-            paused.as_secs_f64() * 1e3
-        ));
         *mappings = target::mappings(tid)?;
         let index = mappings
             .iter()
-            .position(|mapping| is_stub(mapping) && mapping.range.start == address);
+            .position(|mapping| is_stub(mapping) && mapping.range.start == place.address);
         // A thread that another's exec has ended shows no mappings, though the process still has
         // its old program.
         Ok((index.ok_or(Failure::Executed)?, stub))
+    }
+
+    fn find_place(
+        &self,
+        allocator: &Allocator,
+        mappings: &[Mapping],
+        data: Option<u64>,
+    ) -> Result<(StubPlace, Stub)> {
+        let bytes = self.place(0, data.is_none()).all_bytes();
+        let near = allocator.object.plan.patches[0]
+            .entry
+            .wrapping_add(allocator.bias);
+        let mut found = Err(anyhow::anyhow!(
+            "there is no room for the stub near the allocator; leave out --in-process"
+        ));
+        for address in placement::free_addresses(mappings, near, bytes)
+            .into_iter()
+            .take(16)
+        {
+            let place = self.place(address, data.is_none());
+            let stub = self
+                .template
+                .fill(allocator, address, data.unwrap_or(place.data()));
+            found = stub.map(|stub| (place, stub));
+            if found.is_ok() {
+                break;
+            }
+        }
+        found
     }
 }

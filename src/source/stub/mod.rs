@@ -1,23 +1,28 @@
-//! `--in-process`: a stub in front of the allocator's functions, which samples their calls inside
-//! the target.
+//! A stub in front of the allocator's functions, which takes their calls inside the target. Its own
+//! source is in `code`.
 
 mod allocator;
 mod attempt;
 mod capture;
 mod checks;
+mod feed;
 mod image;
 mod install;
+mod journals;
 mod mapper;
 mod placement;
 mod rate;
 mod rescue;
 mod restore;
 mod retries;
+mod steering;
+mod teacher;
 mod watch;
 
 use allocator::Allocator;
-pub use capture::StubCapture;
+pub use capture::{Refusal, StubCapture};
 pub use checks::is_in_use;
+pub use journals::Journals;
 pub use rescue::rescue;
 pub use restore::{is_patched, relatives, restore_process};
 
@@ -30,6 +35,12 @@ pub struct StubOptions {
     pub tracks_blocks: bool,
     /// With no `sample`, the rate adapts.
     pub sizes: crate::bpf::SizeFilter,
+    /// Every call is told, whatever that costs.
+    pub is_exact: bool,
+    /// Events at different addresses have to be in order too.
+    pub is_strict: bool,
+    /// The stub must leave no copy of a pointer on the stack.
+    pub wipes_stack: bool,
 }
 
 /// `stub.S` gives the file this name.

@@ -36,6 +36,14 @@ pub fn free_addresses(mappings: &[Mapping], near: u64, bytes: u64) -> Vec<u64> {
     addresses
 }
 
+/// One among the libraries, where nothing grows into it.
+pub fn free_address_anywhere(mappings: &[Mapping], bytes: u64) -> Option<u64> {
+    let vdso = mappings.iter().find(|mapping| mapping.path == b"[vdso]")?;
+    free_addresses(mappings, vdso.range.start, bytes)
+        .into_iter()
+        .next()
+}
+
 /// Executable bytes that nothing uses: the end of a page beyond the last of a file's code. The
 /// vDSO's come first, as no allocator's code is near them.
 pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Vec<u64> {

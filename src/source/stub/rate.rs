@@ -5,7 +5,7 @@ use std::time::Duration;
 
 /// The share of the target's time that samples may take.
 const BUDGET: f64 = 0.01;
-/// The samples that a process may take in a burst, so that a short or a mostly idle one has every
+/// The traps that a process may take in a burst, so that a short or a mostly idle one has every
 /// block counted.
 pub const BURST: u64 = 512;
 /// The interval is shortened only after this long with samples to spare.
@@ -24,6 +24,7 @@ pub struct Adjustment {
 pub struct Rate {
     /// None if the user has fixed the interval.
     allowed: Option<f64>,
+    burst: f64,
     /// Since the allowance was last short: for how long, and the samples that were granted and
     /// taken.
     calm: Duration,
@@ -33,9 +34,11 @@ pub struct Rate {
 }
 
 impl Rate {
-    pub fn new(adapts: bool) -> Self {
+    /// `burst` is in samples, and is None if the interval is fixed.
+    pub fn new(burst: Option<u64>) -> Self {
         Self {
-            allowed: adapts.then_some(BURST as f64),
+            allowed: burst.map(|burst| burst as f64),
+            burst: burst.unwrap_or(0) as f64,
             calm: Duration::ZERO,
             granted: 0.0,
             taken_before: 0,
@@ -62,8 +65,8 @@ impl Rate {
         };
         let taken = state.taken as f64;
         let grant = BUDGET * time.div_duration_f64(sample_cost);
-        let was_short = *allowed - taken < BURST as f64 / 4.0;
-        *allowed = (allowed.max(taken) + grant).min(taken + (BURST as f64).max(4.0 * grant));
+        let was_short = *allowed - taken < self.burst / 4.0;
+        *allowed = (allowed.max(taken) + grant).min(taken + self.burst.max(4.0 * grant));
         self.calm += elapsed;
         self.granted += grant;
 
@@ -132,7 +135,7 @@ mod tests {
 
     #[test]
     fn a_busy_process_gets_its_budget_and_a_quiet_one_is_exact_again() {
-        let rate = &mut Rate::new(true);
+        let rate = &mut Rate::new(Some(BURST));
         let state = &mut StubState {
             taken: 0,
             interval: 1,
@@ -149,7 +152,7 @@ mod tests {
 
     #[test]
     fn the_floor_follows_the_samples_up_and_down() {
-        let mut rate = Rate::new(false);
+        let mut rate = Rate::new(None);
         assert_eq!(
             rate.new_floor(&[0, 0, 0, 40_000, 20_000, 10_000, 10_000]),
             Some(5)

@@ -135,7 +135,7 @@ pub fn restore_process(pid: i32) -> Result<usize> {
     let patched: Vec<&Found> = stubs.iter().filter(|stub| !stub.jumps.is_empty()).collect();
     ensure!(
         !patched.iter().any(|stub| stub.is_probed),
-        "a tool is still tracing process {pid} with --in-process; stop that one, and it restores \
+        "a tool is still tracing process {pid} with a stub; stop that one, and it restores \
          the code itself"
     );
     let Some(stub) = patched.first() else {

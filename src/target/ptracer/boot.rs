@@ -5,7 +5,7 @@ use super::patching::write_code;
 use super::protocol::{Boot, Errand, Failure};
 use super::ptrace::{self, Change, Kind, signal_bit};
 use super::seccomp;
-use crate::arch::{BootCall, Registers, UNMAP_ENTRY};
+use crate::arch::{BootCall, RENEW_ENTRY, Registers, UNMAP_ENTRY};
 use crate::target::{Memory, Status};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::errno::Errno;
@@ -123,7 +123,10 @@ impl<'a> Detour<'a> {
         // Few processes lock their memory, so a filter that forbids munlock is no reason to refuse
         // the others.
         let unlocks = seccomp::check(tid, &place.unlocking_calls()).is_ok();
-        let mapping_calls = place.mapping_calls(unlocks);
+        let mapping_calls = match boot.errand {
+            Errand::RenewJournal => place.journal_calls(unlocks),
+            Errand::Map | Errand::Unmap => place.mapping_calls(unlocks),
+        };
         seccomp::check(tid, &mapping_calls)?;
         seccomp::check(tid, &[place.unmapping_call(), BootCall::ON_THE_WAY_BACK])?;
 
@@ -154,6 +157,10 @@ impl<'a> Detour<'a> {
             let mut is_mapped = false;
             result = self.map(&mapping_calls, &mut is_mapped);
             must_unmap = result.is_err() && is_mapped;
+        }
+        if boot.errand == Errand::RenewJournal {
+            send_to(RENEW_ENTRY);
+            result = self.map(&mapping_calls, &mut false);
         }
         if must_unmap && matches!(self.ending, Ending::Back) {
             send_to(UNMAP_ENTRY);

@@ -112,6 +112,8 @@ pub struct Thread {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Errand {
     Map,
+    /// Gives a stub that is there a journal which no other process shares.
+    RenewJournal,
     /// Only for a stub that nothing has ever led into.
     Unmap,
 }

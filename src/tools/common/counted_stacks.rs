@@ -20,9 +20,9 @@ pub struct CountedStacks {
 }
 
 impl CountedStacks {
-    pub fn new(subject: Option<&'static str>, counts_in_kernel: bool, limits: &Limits) -> Self {
+    pub fn new(subject: Option<&'static str>, limits: &Limits) -> Self {
         Self {
-            stacks: StackStore::new(limits, counts_in_kernel),
+            stacks: StackStore::new(limits, true),
             subject,
         }
     }

@@ -6,7 +6,33 @@ use crate::model::{Source, ToolName};
 use crate::objects::allocators::{Function, Method, Policy, Purpose};
 use crate::objects::symbols::Naming;
 use crate::report::{Builder, Report};
-use crate::source::{PtracePolicy, Stacks, StubOptions};
+use crate::source::{PtracePolicy, Stacks, StubOptions, Way};
+
+/// How the user wants an allocator's calls captured. A budget is the share of a process's time that
+/// probes may take.
+#[derive(Clone, Copy, Default)]
+pub enum Means {
+    /// Every call, by the stub or else by probes.
+    #[default]
+    Exact,
+    /// Probes within the budget, and the stub beyond it.
+    Adaptive {
+        budget: f64,
+    },
+    Probes {
+        budget: Option<f64>,
+    },
+    Stub {
+        is_exact: bool,
+    },
+}
+
+impl Means {
+    /// Whether calls may be sampled, even if no size is given for that.
+    pub fn may_sample(self) -> bool {
+        matches!(self, Self::Adaptive { .. } | Self::Stub { is_exact: false })
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct StackOptions {
@@ -15,7 +41,7 @@ pub struct StackOptions {
     /// The user's own allocator functions.
     pub allocator: Vec<Function>,
     pub no_hold: bool,
-    pub in_process: bool,
+    pub means: Means,
 }
 
 impl StackOptions {
@@ -27,33 +53,33 @@ impl StackOptions {
         }
     }
 
-    /// `probing` is the method without `--in-process`.
-    pub fn allocator_stacks(&self, purpose: Purpose) -> Stacks {
-        let catalog = crate::allocators::catalog(self.allocator.clone());
-        let debug_dirs = self.naming.debug_dirs.clone();
-        if !self.in_process {
-            return Stacks::OfAllocators(
-                Box::new(Policy {
-                    catalog,
-                    purpose,
-                    method: Method::Probes,
-                    debug_dirs,
-                }),
-                None,
-            );
-        }
-        // Both tools plan the same stub, so that either can use what the other has left.
+    /// `is_strict` is whether the order of events at different addresses matters.
+    pub fn allocator_stacks(&self, purpose: Purpose, is_strict: bool) -> Stacks {
         let stub = StubOptions {
             tracks_blocks: purpose != Purpose::Calls,
-            sizes: self.sizes,
+            // A block of any size can hold the only pointer.
+            sizes: if purpose == Purpose::Pointers {
+                SizeFilter::default()
+            } else {
+                self.sizes
+            },
+            is_exact: !self.means.may_sample() && self.sizes.sample.is_none(),
+            is_strict,
+            wipes_stack: purpose == Purpose::Pointers,
+        };
+        let (way, method) = match self.means {
+            Means::Exact => (Way::StubOrProbes(stub), Method::Either),
+            Means::Adaptive { budget } => (Way::ProbesThenStub { budget, stub }, Method::Either),
+            Means::Probes { budget } => (Way::Probes { budget }, Method::Probes),
+            Means::Stub { .. } => (Way::Stub(stub), Method::Stub),
         };
         let policy = Policy {
-            catalog,
-            purpose: Purpose::Blocks,
-            method: Method::Stub,
-            debug_dirs,
+            catalog: crate::allocators::catalog(self.allocator.clone()),
+            purpose,
+            method,
+            debug_dirs: self.naming.debug_dirs.clone(),
         };
-        Stacks::OfAllocators(Box::new(policy), Some(stub))
+        Stacks::OfAllocators(Box::new(policy), way)
     }
 
     /// `more_scope` says what else limits the totals.

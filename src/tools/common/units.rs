@@ -66,11 +66,17 @@ pub fn period(text: &str) -> Result<Duration, String> {
 }
 
 /// As a fraction of one.
+/// A limit, as a share. `none` is one that is never reached.
 pub fn percent(text: &str) -> Result<f64, String> {
+    if text == "none" {
+        return Ok(f64::INFINITY);
+    }
     let (number, unit) = split(text);
     match number.parse::<f64>() {
         Ok(percent) if unit == "%" && percent > 0.0 && percent < 100.0 => Ok(percent / 100.0),
-        _ => Err("write a percentage between 0 and 100, with its sign, such as 20%".into()),
+        _ => {
+            Err("write a percentage between 0 and 100, with its sign, such as 20%, or none".into())
+        }
     }
 }
 

@@ -40,6 +40,6 @@ impl Blueprint for Options {
         if self.user_stacks {
             Landmarks::among(&KernelSymbols::load()).load(&tracer.program)?;
         }
-        Ok(CountedStacks::new(Some("kmalloc calls"), true, limits))
+        Ok(CountedStacks::new(Some("kmalloc calls"), limits))
     }
 }

@@ -82,10 +82,10 @@ impl Cli for MallocStacks {
                 "--allocator names functions to probe; add --source calls",
             ));
         }
-        if user.in_process && source != Counted::Calls {
-            return Err(usage(
-                "--in-process samples allocator calls; add --source calls",
-            ));
+        if let Some(option) = user.way_given().filter(|_| source != Counted::Calls) {
+            return Err(usage(format!(
+                "{option} is for allocator calls; add --source calls"
+            )));
         }
         if (major || slower.is_some()) && source != Counted::Faults {
             return Err(usage(
@@ -122,6 +122,9 @@ impl Cli for MallocStacks {
         }
         let mut options = stacks.options(&mut run)?;
         user.apply(&mut options, &mut run)?;
+        if source == Counted::Calls {
+            options.means = user.choose_means(false, &mut run);
+        }
         let is_timed = major || slower.is_some() || output.filter.weight == Some(Measure::Time);
         let timing = is_timed.then(|| Timing {
             major,

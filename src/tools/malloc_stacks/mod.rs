@@ -88,7 +88,7 @@ impl Blueprint for Options {
         };
         let (stacks, ptrace_policy) = match self.source {
             Counted::Calls => (
-                self.stacks.allocator_stacks(Purpose::Calls),
+                self.stacks.allocator_stacks(Purpose::Calls, false),
                 PtracePolicy::Children,
             ),
             _ => (Stacks::User, PtracePolicy::UntilLoaded),
@@ -98,7 +98,7 @@ impl Blueprint for Options {
         setup.pages = self.timing.map(Timing::page_options).unwrap_or_default();
         setup.pages.weighs_faults = self.source == Counted::Faults;
         setup.sizes = self.stacks.sizes;
-        setup.counts_in_kernel = !self.stacks.in_process;
+        setup.counts_in_kernel = true;
         Ok(Request {
             setup,
             stacks,
@@ -112,6 +112,6 @@ impl Blueprint for Options {
             Counted::Faults => Some(self.timing.map_or("page faults", Timing::subject)),
             Counted::Calls => None,
         };
-        Ok(CountedStacks::new(subject, !self.stacks.in_process, limits))
+        Ok(CountedStacks::new(subject, limits))
     }
 }

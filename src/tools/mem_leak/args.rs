@@ -20,7 +20,7 @@ Examples:
   mem-leak --explain --core core.812               the same from a core file
   mem-leak --explain -p 812 --baseline old.json    which holder has grown since -o old.json
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
-  mem-leak -p 812 -d 60s -t 5 --in-process         the same on a busy one, for a few percent of its CPU
+  mem-leak -p 812 -d 60s -t 5 --exact              the same with every block counted, however busy it is
   mem-leak -p 812 -d 60s --by-function -t 20       the functions that hold it, where many stacks share it
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
   mem-leak -p 812 -d 60s --unreachable             what nothing points to any more
@@ -49,7 +49,7 @@ pub struct MemLeak {
     memory: MemoryArgs,
     #[command(flatten)]
     ranking: RankingArgs,
-    /// Take out what --in-process left in a process when its tool was killed, and trace nothing
+    /// Take out the stub that was left in a process when its tool was killed, and trace nothing
     #[arg(long, requires = "pid", help_heading = TARGETS)]
     restore: bool,
     #[command(flatten)]

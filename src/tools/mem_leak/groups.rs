@@ -24,7 +24,7 @@ pub struct HeapArgs {
     #[arg(long, hide = true)]
     no_return_probes: bool,
     /// Only blocks that nothing points to; pauses the target for each report
-    #[arg(long, conflicts_with_all = ["sample", "no_hold", "in_process"], display_order = 3, help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["sample", "no_hold"], display_order = 3, help_heading = LEAK_OR_CACHE)]
     pub unreachable: bool,
 }
 
@@ -61,6 +61,10 @@ impl GateArgs {
     pub fn given(&self) -> Option<&'static str> {
         let suppress = (!self.suppress.is_empty()).then_some("--suppress");
         suppress.or(self.fail_over.map(|_| "--fail-over"))
+    }
+
+    pub fn can_fail(&self) -> bool {
+        self.fail_over.is_some()
     }
 
     pub fn apply(&self, run: &mut Run, output: &mut StackOutput) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
 use crate::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, Losses, Region, StackId, Summary};
+use crate::model::{Event, Losses, Region, SpaceId, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
@@ -69,7 +69,9 @@ impl Blueprint for Options {
         };
         Ok(Request {
             setup,
-            stacks: self.stacks.allocator_stacks(purpose),
+            stacks: self
+                .stacks
+                .allocator_stacks(purpose, self.peak || self.mmap || self.unreachable),
             ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
         })
     }
@@ -85,12 +87,12 @@ impl Blueprint for Options {
             ..
         } = *self;
         let sizes = self.stacks.sizes.min..=self.stacks.sizes.max.unwrap_or(u64::MAX);
-        let has_every_block = self.stacks.narrowing().is_none() && !self.stacks.in_process;
-        let least_interval = self
+        let has_every_block = self.stacks.narrowing().is_none();
+        let least_interval = self.stacks.sizes.sample.or(self
             .stacks
-            .sizes
-            .sample
-            .or(self.stacks.in_process.then_some(1));
+            .means
+            .may_sample()
+            .then_some(1));
         let options = LeakOptions {
             older,
             sizes,
@@ -144,6 +146,10 @@ impl Observer for LeakTool {
 
     fn idle_stacks(&mut self) -> HashSet<StackId> {
         self.tracker.idle_stacks()
+    }
+
+    fn hand_over(&mut self, space: SpaceId, floor: u8, most: usize) -> (Vec<(u64, u8)>, u8) {
+        self.tracker.hand_over(space, floor, most)
     }
 
     fn paused(&mut self, pause: &Pause, objects: &Objects) -> bool {

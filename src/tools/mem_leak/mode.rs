@@ -90,12 +90,13 @@ impl Memory {
     }
 
     /// All that decides what is loaded and attached.
-    fn options(&self, capture: &CaptureArgs, run: &mut Run) -> Result<Options> {
+    fn options(&self, capture: &CaptureArgs, has_gate: bool, run: &mut Run) -> Result<Options> {
         let mut stacks = capture.options(run)?;
         match self {
             Self::Kernel(mode) => mode.options(stacks, run),
             Self::Processes(Inside { heap, user }) => {
                 user.apply(&mut stacks, run)?;
+                stacks.means = user.choose_means(has_gate || heap.unreachable, run);
                 Ok(Options {
                     stacks,
                     mmap: heap.mmap,
@@ -165,12 +166,9 @@ impl Trace {
             growing,
             peak,
             holders,
-            ..memory.options(&capture, &mut run)?
+            ..memory.options(&capture, gate.can_fail(), &mut run)?
         };
         let is_finite = run.target.selection.is_finite();
-        if is_finite && !options.stacks.in_process && !options.kernel && !options.unreachable {
-            run.cheaper_way = Some("--in-process samples inside the target, for a few percent");
-        }
         let pids = if is_finite {
             run.target.selection.existing()
         } else {
@@ -192,7 +190,7 @@ fn check(args: &Check, memory: &Memory) -> Result<u8> {
     let mut run = Run::new(NAME, args.log.log(NAME));
     run.target = args.target.target(CommandRole::Target)?;
     run.limits = args.limits.limits()?;
-    let options = memory.options(&args.capture, &mut run)?;
+    let options = memory.options(&args.capture, false, &mut run)?;
     run::check(run, &options)
 }
 

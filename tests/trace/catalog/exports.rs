@@ -67,7 +67,7 @@ fn each_is_probed_or_known_to_be_harmless() {
         let mut target = Gated::start(&format!("@interfaces maps {path}"));
         target.advance();
         let outcome = sh(&format!(
-            "mem-leak -v --unreachable --check -p {}",
+            "mem-leak -v --probes --unreachable --check -p {}",
             target.pid()
         ))
         .ok();

@@ -136,7 +136,9 @@ impl Roots {
             areas: RangeMap::new(),
             copies: Vec::new(),
         };
-        for mapping in scene.mappings.iter().filter(|it| has_data(it)) {
+        let stubs = crate::image::memory_of_stubs(scene.mappings);
+        let is_root = |it: &&MemoryMap| has_data(it) && !stubs.contains(&it.address.0);
+        for mapping in scene.mappings.iter().filter(is_root) {
             roots.add_area(image::range_of(mapping), name_of(mapping), Rank::Mapping);
             shared::add(&mut roots, scene, mapping);
         }

@@ -131,7 +131,9 @@ impl Scan {
             page_map: &page_map,
             process,
         };
-        for mapping in mappings.iter().filter(|mapping| may_be_written(mapping)) {
+        let stubs = image::memory_of_stubs(&mappings);
+        let is_root = |it: &&MemoryMap| may_be_written(it) && !stubs.contains(&it.address.0);
+        for mapping in mappings.iter().filter(is_root) {
             scan.read_mapping(mapping, &written, &mut noticed, most_bytes)?;
         }
         scan.empty_arrays

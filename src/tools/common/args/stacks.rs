@@ -25,7 +25,9 @@ pub struct StackArgs {
     /// Render a saved JSON report, without privileges; several merge into one
     #[arg(long, value_name = "FILE", num_args = 1.., display_order = 0, help_heading = SAVED)]
     pub input: Vec<PathBuf>,
-    /// Detach and report once tracing takes this share of the target's time, such as 20%
+    /// The share of the target's time that tracing may take, such as 20%, or none; beyond it, probes
+    /// give way to the stub, or the tool detaches and reports [default: 10% for probes on a running
+    /// process, and otherwise none]
     #[arg(long, value_name = "PERCENT", value_parser = units::percent, help_heading = LIMITS)]
     pub max_overhead: Option<f64>,
     #[command(flatten)]

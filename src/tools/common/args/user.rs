@@ -5,7 +5,8 @@ use crate::error::usage;
 use crate::limits::Limits;
 use crate::objects::allocators::Function;
 use crate::run::Run;
-use crate::tools::common::stack_options::StackOptions;
+use crate::target::Selection;
+use crate::tools::common::stack_options::{Means, StackOptions};
 use crate::tools::common::units;
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
@@ -25,19 +26,64 @@ pub struct UserArgs {
     /// The frames of a user stack that are kept
     #[arg(long, value_name = "N", default_value_t = Limits::default().depth, value_parser = value_parser!(u32).range(2..=16_384), help_heading = LIMITS)]
     max_depth: u32,
-    /// Sample calls with a stub inside the target, for a few percent of its CPU; this changes its
-    /// code until the tool stops
+    /// Count every call, whatever that costs, by the stub or else by probes; a started command,
+    /// --unreachable and --fail-over imply it
+    #[arg(long, conflicts_with = "sample", help_heading = TARGETS)]
+    exact: bool,
+    /// Use only probes, and so never write into the target
+    #[arg(long, conflicts_with = "in_process", help_heading = TARGETS)]
+    probes: bool,
+    /// Use only the stub, from the start; it changes the target's code until the tool stops
     #[arg(long, conflicts_with = "no_hold", help_heading = TARGETS)]
-    pub in_process: bool,
+    in_process: bool,
     #[command(flatten)]
     pub hold: HoldArgs,
 }
 
+/// The share of a running process's time that probes may take, unless `--max-overhead` is given.
+const DEFAULT_BUDGET: f64 = 0.1;
+
 impl UserArgs {
+    /// One of the options that say how an allocator's calls are captured, if any was given.
+    pub fn way_given(&self) -> Option<&'static str> {
+        let all = [
+            (self.exact, "--exact"),
+            (self.probes, "--probes"),
+            (self.in_process, "--in-process"),
+        ];
+        all.into_iter()
+            .find_map(|(is_given, name)| is_given.then_some(name))
+    }
+
+    /// For a trace of an allocator's calls. `needs_every_call` is whether the report would be
+    /// worthless with fewer.
+    pub fn choose_means(&self, needs_every_call: bool, run: &mut Run) -> Means {
+        let is_command = run.target.selection == Selection::Command;
+        let is_exact = self.exact || needs_every_call || (is_command && !self.in_process);
+        let may_patch = !self.probes && !self.hold.no_hold;
+        if self.in_process {
+            return Means::Stub { is_exact };
+        }
+        if is_exact {
+            return if may_patch {
+                Means::Exact
+            } else {
+                Means::Probes { budget: None }
+            };
+        }
+        // The source keeps to this for each process, so the run loop must not.
+        let budget = run.max_overhead.take().unwrap_or(DEFAULT_BUDGET);
+        if may_patch && budget.is_finite() {
+            Means::Adaptive { budget }
+        } else {
+            let budget = budget.is_finite().then_some(budget);
+            Means::Probes { budget }
+        }
+    }
+
     pub fn apply(&self, options: &mut StackOptions, run: &mut Run) -> Result<()> {
         options.allocator = self.allocator.clone();
         options.naming.debug_dirs = self.debug_dirs.checked()?;
-        options.in_process = self.in_process;
         options.no_hold = self.hold.no_hold;
         if self.hold.no_hold {
             run.log.say(

@@ -18,7 +18,8 @@ union stub_state {
 		u64 size, pointer;
 		u64 place;		/* where the function stores the address, if it does not return it */
 		u64 old_entry;		/* the table's entry for the block that is being resized, or 0 */
-		u64 interval : 48, level : 6, is_sampled : 1;
+		u64 interval : 48;	/* 0 unless it is a sample */
+		u64 level : 6, is_taken : 1;
 		u64 index : 9;		/* of the function */
 	};
 	u64 words[STUB_STATE_WORDS];

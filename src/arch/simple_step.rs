@@ -1,0 +1,32 @@
+//! The few kinds of step from a frame to its caller that the stub takes by itself.
+
+use super::Saved;
+
+pub enum SimpleStep {
+    FromSp(SimpleFrame),
+    FromBp(SimpleFrame),
+    /// From the frame pointer too, if that looks like one. Otherwise the stack ends here.
+    ByGuess(SimpleFrame),
+    Outermost,
+    /// The call is the allocator's own, so the rest of the stack does not matter.
+    InAllocator,
+}
+
+pub struct SimpleFrame {
+    /// In bytes from the base register.
+    pub cfa: i32,
+    /// In bytes from the CFA. The other two are in words from there.
+    pub origin: i64,
+    pub return_address: i8,
+    pub bp: Saved,
+}
+
+impl SimpleStep {
+    /// For code that has no rule.
+    pub(super) const GUESS: Self = Self::ByGuess(SimpleFrame {
+        cfa: 16,
+        origin: 0,
+        return_address: -1,
+        bp: Saved::At(-2),
+    });
+}

@@ -1,0 +1,137 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * Recognises a stack that BPF has walked before, so that the call need not trap.
+ *
+ * A stack that is not recognised traps, and BPF sends its frames to the tool. The tool then teaches the stub three
+ * things, in src/source/stub/teacher.rs: the rule of each of those frames, the id that goes with the hash of their
+ * addresses, and the top of the thread's stack.
+ *
+ * Why it cannot fault. It reads only between the stack pointer and a top. The tool gives a page a top only after
+ * BPF has walked from that page up to there, within one mapping. So a wrong rule or a damaged frame only gives a
+ * hash that is not known.
+ *
+ * Why it is not misled by dlclose. When code is unmapped the tool takes back all that it has taught, but it hears of
+ * that a moment late. The loader allocates before it maps a library, so the stub counts the loader's calls, and
+ * recognises nothing until the tool has seen the latest of them and has read what came before it.
+ */
+#pragma once
+
+#include "common.h"
+
+#define LARGEST_GUESSED_FRAME (1 << 23)
+/* The tool keeps its tables under half full. This bounds a search even if the program has written over them. */
+#define MOST_TRIES 64
+
+static u64 return_address(const struct stub_call *call)
+{
+#ifdef __aarch64__
+	return call->registers[STUB_LINK_REGISTER];
+#else
+	return call->above[0];
+#endif
+}
+
+static u64 without_signature(u64 address)
+{
+#ifdef __aarch64__
+	address &= LOAD(control()->code_address_mask);
+#endif
+	return address;
+}
+
+static void note_if_from_loader(const struct stub_call *call)
+{
+	if (return_address(call) - memtap_header.loader < memtap_header.loader_bytes && !is_off())
+		ADD(journal()->controls.loader_calls, 1);
+}
+
+/* How many bytes can be read from the stack pointer on. */
+static u64 readable_bytes(u64 sp)
+{
+	u64 page = sp >> JOURNAL_STACK_PAGE_SHIFT;
+	u64 entry = LOAD(journal()->tops[page * JOURNAL_HASH >> (64 - JOURNAL_TOP_BITS)]);
+	u64 top = (page << JOURNAL_STACK_PAGE_SHIFT) + 8 * (entry & ((1 << JOURNAL_HEIGHT_BITS) - 1));
+
+	return entry >> JOURNAL_HEIGHT_BITS == page && top > sp ? top - sp : 0;
+}
+
+/* Its key is 0 if the address has none. */
+static struct journal_rule find_rule(const struct journal_rule *rules, u64 address)
+{
+	u64 index = address * JOURNAL_HASH >> (64 - JOURNAL_RULE_BITS);
+
+	for (int i = 0; i < MOST_TRIES; i++) {
+		const struct journal_rule *rule = &rules[index];
+		u64 key = ACQUIRE(rule->key);
+
+		if (__builtin_expect(key >> 8 == address, true))
+			return (struct journal_rule){ key, LOAD(rule->cfa_words), LOAD(rule->return_words), LOAD(rule->bp_words) };
+		if (!key)
+			break;
+		index = (index + 1) % (1 << JOURNAL_RULE_BITS);
+	}
+	return (struct journal_rule){};
+}
+
+static unsigned find_id(u64 hash)
+{
+	for (u64 i = 0; i < MOST_TRIES; i++) {
+		struct journal_known *known = &journal()->known[((hash >> (64 - JOURNAL_KNOWN_BITS)) + i) % (1 << JOURNAL_KNOWN_BITS)];
+		u64 id = ACQUIRE(known->id);
+
+		if (!id || LOAD(known->check) == hash + id * JOURNAL_HASH)
+			return id;
+	}
+	return JOURNAL_UNKNOWN;
+}
+
+/* `hash_of` in teacher.rs is the same. */
+static u64 add_to_hash(u64 hash, u64 address)
+{
+	hash = (hash ^ address) * 0xd6e8feb86659fd93;
+	return hash ^ hash >> 32;
+}
+
+/* Returns the id of the stack of a call of `entry`, or JOURNAL_NESTED, or JOURNAL_UNKNOWN and why. */
+static unsigned recognise(const struct stub_call *call, u64 entry, enum stub_trap_kind *why)
+{
+	const struct journal_rule *rules = journal()->rules;
+	u64 bottom = (u64)(call->above + STUB_CALL_PUSHES), readable = readable_bytes(bottom);
+	u64 ip = without_signature(return_address(call)), sp = bottom, bp = call->registers[STUB_BP];
+	u64 hash = add_to_hash(LOAD(control()->stack_seed), entry);
+
+	*why = readable ? STUB_NEW_STACK : STUB_NEW_TOP;
+	if (ACQUIRE(journal()->controls.loader_calls_seen) != LOAD(journal()->controls.loader_calls))
+		return JOURNAL_UNKNOWN;
+	for (u64 room = LOAD(control()->max_depth); ip && room > 1; room--) {
+		struct journal_rule rule = find_rule(rules, ip);
+		u64 kind = rule.key & STEP_KIND_MASK, *cfa;
+
+		if (!rule.key)
+			return JOURNAL_UNKNOWN;
+		hash = add_to_hash(hash, ip);
+		if (__builtin_expect(kind != STEP_FROM_SP, false)) {
+			if (kind == STEP_IN_ALLOCATOR)
+				return JOURNAL_NESTED;
+			if (kind == STEP_OUTERMOST || (kind == STEP_BY_GUESS && (bp % 8 || bp - sp > LARGEST_GUESSED_FRAME - 16)))
+				break;
+			sp = bp;
+		}
+		cfa = (u64 *)sp + rule.cfa_words;
+		if ((u64)(cfa + rule.return_words) - bottom >= readable || (u64)cfa % 8)
+			goto beyond_top;
+		if (rule.key & STEP_SAVES_BP) {
+			if ((u64)(cfa + rule.bp_words) - bottom >= readable)
+				goto beyond_top;
+			bp = cfa[rule.bp_words];
+		} else if (rule.key & STEP_LOSES_BP) {
+			bp = 0;
+		}
+		ip = without_signature(cfa[rule.return_words]);
+		sp = (u64)cfa;
+	}
+	return find_id(hash);
+beyond_top:
+	*why = STUB_NEW_TOP;
+	return JOURNAL_UNKNOWN;
+}

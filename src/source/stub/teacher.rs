@@ -1,0 +1,46 @@
+//! Teaches a stub the stacks that BPF has walked for it, so that their next calls need no trap.
+
+use crate::arch::{Rule, SimpleStep};
+use crate::bpf::Lessons;
+use crate::model::{RawFrame, RawFrameKind, RawStack, Region, StackEnd, StackId};
+use crate::objects::Objects;
+use crate::objects::unwind::Mark;
+
+/// `id` is None if later calls may not use it.
+pub fn teach(lessons: &mut Lessons, stack: &RawStack, id: Option<StackId>, objects: &Objects) {
+    if lessons.is_full() {
+        lessons.forget();
+    }
+    // The first frame is the allocator's function. Beyond a signal frame the stub cannot go.
+    let callers = stack.user.iter().skip(1);
+    let mut has_every_rule = true;
+    for frame in callers {
+        has_every_rule = frame.kind == RawFrameKind::Call
+            && lessons.add_rule(frame.address, || step_from(frame, objects));
+        if !has_every_rule {
+            break;
+        }
+    }
+    // The other endings may be by chance, and the same frames may go further the next time.
+    let ends_by_its_frames = matches!(
+        stack.end,
+        StackEnd::Complete | StackEnd::TooDeep | StackEnd::NoRule | StackEnd::NotCode
+    );
+    if let Some(id) = id
+        && has_every_rule
+        && ends_by_its_frames
+    {
+        lessons.add_stack(stack.user.iter().map(|frame| frame.address), id);
+    }
+}
+
+fn step_from(frame: &RawFrame, objects: &Objects) -> Option<SimpleStep> {
+    if frame.region == Region::Anonymous {
+        return Rule::default().as_simple_step();
+    }
+    let row = objects.get(&frame.region)?.table.row_at(frame.offset);
+    match row.mark {
+        Some(Mark::Allocator) => Some(SimpleStep::InAllocator),
+        _ => row.rule.as_simple_step(),
+    }
+}
