@@ -62,10 +62,13 @@ fn the_stubs_stacks_equal_those_of_probes() {
         for tool in ["mem-leak", "malloc-stacks --source calls"] {
             let [by_stub, by_probes] = ["--in-process --exact", "--probes"].map(|way| {
                 let saved = path_in(&dir, "stacks");
-                let line = format!("{tool} {way} -f folded -o {saved} -- env -i PERL_HASH_SEED=0 {line}");
+                let line =
+                    format!("{tool} {way} -f folded -o {saved} -- env -i PERL_HASH_SEED=0 {line}");
                 sh(&line).ok();
                 let text = std::fs::read_to_string(saved).unwrap();
-                text.lines().map(String::from).collect::<std::collections::BTreeSet<_>>()
+                text.lines()
+                    .map(String::from)
+                    .collect::<std::collections::BTreeSet<_>>()
             });
             assert!(!by_probes.is_empty());
             let differing: Vec<_> = by_stub.symmetric_difference(&by_probes).collect();

@@ -203,7 +203,10 @@ fn survives_attaches_and_kills(allocator: &str, options: &str) {
         }
     }
     if options.starts_with("-d") {
-        assert!(2 * changes > rounds, "only {changes} runs changed to the stub");
+        assert!(
+            2 * changes > rounds,
+            "only {changes} runs changed to the stub"
+        );
     }
     target.finish();
 }
@@ -218,7 +221,11 @@ fn a_busy_program_survives_a_hundred_attaches_and_a_hundred_kills() {
 #[test]
 fn it_survives_them_in_each_other_mode_and_across_the_change_of_mode() {
     let until_changed = format!("-d {}ms", scaled(400, 5000));
-    for options in ["--exact -d 20ms", "--exact --probes -d 20ms", &until_changed] {
+    for options in [
+        "--exact -d 20ms",
+        "--exact --probes -d 20ms",
+        &until_changed,
+    ] {
         survives_attaches_and_kills("glibc", options);
     }
     survives_attaches_and_kills("jemalloc", &until_changed);

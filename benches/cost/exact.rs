@@ -18,7 +18,10 @@ pub fn pairs() {
         ("on 16 threads", "loop", 16, ""),
         ("beside 400 idle workers", "beside_workers", 1, "400"),
     ] {
-        let work = format!("@load-glibc {scenario} {threads} {} {workers}", PAIRS / threads);
+        let work = format!(
+            "@load-glibc {scenario} {threads} {} {workers}",
+            PAIRS / threads
+        );
         let exactly = || {
             let outcome = sh(&format!("mem-leak -f json -- {work}"));
             let time = nanoseconds(&outcome);
@@ -57,7 +60,10 @@ fn cpu_of(line: &str) -> f64 {
 fn memray() -> String {
     let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/memray");
     if !std::path::Path::new(folder).exists() {
-        sh(&format!("/usr/bin/python3 -m pip install -q --target {folder} memray")).ok();
+        sh(&format!(
+            "/usr/bin/python3 -m pip install -q --target {folder} memray"
+        ))
+        .ok();
     }
     format!("env PYTHONPATH={folder} /usr/bin/python3 -m memray")
 }
@@ -73,19 +79,29 @@ pub fn jobs() {
     let ours = |job: &str| cpu_of(&format!("mem-leak -f json -t 10 -o {output} -- {job}"));
 
     let sql = include_str!("../../tests/workloads/job.sql").to_owned() + "drop table t;\n";
-    let sqlite = format!("sqlite3 :memory: '.read {}'", file("job.sql", &sql.repeat(10)));
+    let sqlite = format!(
+        "sqlite3 :memory: '.read {}'",
+        file("job.sql", &sql.repeat(10))
+    );
     let perl = "perl -e 'for (1..30) { my %h = map { $_ => [$_, \"x$_\" x 5] } 1..100000 }'";
     // heaptrack follows no child, so this runs the compiler itself, and not its driver.
     let compiler = sh("c++ -print-prog-name=cc1plus").ok().stdout;
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/paths.cpp");
-    let expanded = sh(&format!("c++ -std=c++17 -include regex -E {source}")).ok().stdout;
-    let expanded = expanded + "bool matches(const char *text) { return std::regex_match(text, std::regex(\"a*\")); }\n";
+    let expanded = sh(&format!("c++ -std=c++17 -include regex -E {source}"))
+        .ok()
+        .stdout;
+    let expanded = expanded
+        + "bool matches(const char *text) { return std::regex_match(text, std::regex(\"a*\")); }\n";
     let compile = format!(
         "{} -quiet -O2 -std=c++17 -fpreprocessed -o /dev/null {}",
         compiler.trim(),
         file("job.ii", &expanded)
     );
-    for (title, job) in [("a sqlite3 job", &*sqlite), ("a perl job", perl), ("a C++ compile", &compile)] {
+    for (title, job) in [
+        ("a sqlite3 job", &*sqlite),
+        ("a perl job", perl),
+        ("a C++ compile", &compile),
+    ] {
         let [_, ours, peer] = race(
             title,
             "ms of CPU, with the tool's own",
@@ -93,7 +109,9 @@ pub fn jobs() {
             [
                 ("untraced", &|| cpu_of(job)),
                 ("mem-leak -- CMD", &|| ours(job)),
-                ("heaptrack", &|| cpu_of(&format!("heaptrack -o {output} {job}"))),
+                ("heaptrack", &|| {
+                    cpu_of(&format!("heaptrack -o {output} {job}"))
+                }),
             ],
         );
         at_most("mem-leak against heaptrack", ours.over(&peer), 0.5);
@@ -124,7 +142,8 @@ pub fn busy_server() {
     let under = |tool: &str| {
         let redis = Redis::start();
         let pid = redis.server.pid();
-        let tool = (!tool.is_empty()).then(|| default_tracer(&format!("{tool} -f json -t 1 -p {pid}")));
+        let tool =
+            (!tool.is_empty()).then(|| default_tracer(&format!("{tool} -f json -t 1 -p {pid}")));
         // This takes a second or more, in which the tool settles.
         redis.load(&format!("{LOAD} 500000"));
         let time = cpu_under("", pid, || {
@@ -156,8 +175,15 @@ pub fn slow_leak() {
     let tool = default_tracer(&format!("mem-leak --growing -f json -p {}", target.pid()));
     target.finish();
     let report = tool.finish().report();
-    let rank = report.stacks().iter().position(|stack| functions(stack).contains(&"leak"));
+    let rank = report
+        .stacks()
+        .iter()
+        .position(|stack| functions(stack).contains(&"leak"));
     at_most("its rank", rank.unwrap() as f64 + 1.0, 1.0);
     let rate = report.only("leak")["bytes_per_s"].as_f64().unwrap_or(0.0);
-    at_most("the error of its rate in percent", (rate - 1e4).abs() / 100.0, 30.0);
+    at_most(
+        "the error of its rate in percent",
+        (rate - 1e4).abs() / 100.0,
+        30.0,
+    );
 }

@@ -429,10 +429,14 @@ pub fn python() {
         [
             ("untraced", &|| untraced(&known)),
             ("mem-leak, with native frames only", &|| {
-                memtap("mem-leak --probes --exact", &unknown, |it| assert!(it.warns("only native")))
+                memtap("mem-leak --probes --exact", &unknown, |it| {
+                    assert!(it.warns("only native"))
+                })
             }),
             ("mem-leak", &|| {
-                memtap("mem-leak --probes --exact", &known, |it| assert!(!it.warns("only native")))
+                memtap("mem-leak --probes --exact", &known, |it| {
+                    assert!(!it.warns("only native"))
+                })
             }),
         ],
     );

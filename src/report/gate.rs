@@ -66,10 +66,7 @@ pub fn judge(
             "raise --max-overhead, or leave it out",
         )
     } else if report.estimated {
-        (
-            "the figures are estimates",
-            "trace with --exact",
-        )
+        ("the figures are estimates", "trace with --exact")
     } else if report.delta {
         (
             "the input is of intervals, and others may be missing",

@@ -351,7 +351,9 @@ impl Capture for Either {
     fn adopt(&mut self, space: SpaceId, blocks: &[(u64, u8)], floor: u8) {
         if let Some(stub) = &mut self.stub {
             let count = blocks.len();
-            self.log.detail(&format!("a stub has been given {count} blocks that its probes have seen"));
+            self.log.detail(&format!(
+                "a stub has been given {count} blocks that its probes have seen"
+            ));
             stub.adopt(space, blocks, floor);
         }
     }

@@ -226,7 +226,8 @@ impl Tracer {
             ));
         }
         if let Some(traps) = self.reader.journals().map(|journals| journals.traps) {
-            self.log.detail(&format!("the stub trapped for {traps} stacks"));
+            self.log
+                .detail(&format!("the stub trapped for {traps} stacks"));
         }
         Ok(())
     }

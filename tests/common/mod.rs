@@ -281,8 +281,13 @@ pub fn last_screen(text: &str) -> String {
 #[track_caller]
 pub fn tracer(line: &str) -> Running {
     let traces_calls = |tool: &&str| line.contains(tool) && !line.contains("--max-overhead");
-    match ["mem-leak ", "--source calls "].into_iter().find(traces_calls) {
-        Some(tool) => default_tracer(&line.replacen(tool, &format!("{tool}--max-overhead none "), 1)),
+    match ["mem-leak ", "--source calls "]
+        .into_iter()
+        .find(traces_calls)
+    {
+        Some(tool) => {
+            default_tracer(&line.replacen(tool, &format!("{tool}--max-overhead none "), 1))
+        }
         None => default_tracer(line),
     }
 }

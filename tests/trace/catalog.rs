@@ -338,7 +338,7 @@ fn an_allocator_in_moved_code_fails_the_gate() {
         "@delicate-static moves_its_text",
         "@interfaces moves @arena-pruned.so",
     ] {
-        let outcome = attached_midway(GATE, program)
+        let outcome = attached_midway(&format!("{GATE} --probes"), program)
             .fails(1, "cannot be probed, so --fail-over cannot vouch");
         assert!(outcome.stderr.contains("has moved its code"), "{outcome:?}");
     }

@@ -44,7 +44,8 @@ fn a_process_that_is_quiet_then_busy_then_quiet_is_traced_throughout() {
 
 #[test]
 fn calls_are_counted_on_both_sides_of_the_change() {
-    let (mut target, tool) = after_quiet("malloc-stacks --source calls --max-overhead 30%", "glibc");
+    let (mut target, tool) =
+        after_quiet("malloc-stacks --source calls --max-overhead 30%", "glibc");
     target.advance();
     let tool = tool.wait_for(CHANGED);
     target.finish();
@@ -69,7 +70,8 @@ fn without_the_stub_the_tool_stops_at_the_budget_and_names_the_ways_on() {
         ("--no-hold", "leaving out --probes and --no-hold"),
         ("", "the stub is refused: it has only"),
     ] {
-        let (mut target, tool) = after_quiet(&format!("mem-leak --max-overhead 30% {option}"), "glibc");
+        let (mut target, tool) =
+            after_quiet(&format!("mem-leak --max-overhead 30% {option}"), "glibc");
         if option.is_empty() {
             // This leaves room for the workers' stacks, but not for ten stubs as well.
             limit_data(target.pid(), 60 << 20);
@@ -93,7 +95,8 @@ fn limit_data(pid: u32, more: u64) {
         rlim_max: bytes,
     };
     // SAFETY: the limit outlives the call.
-    let result = unsafe { libc::prlimit(pid as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) };
+    let result =
+        unsafe { libc::prlimit(pid as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) };
     assert_eq!(result, 0);
 }
 
@@ -113,7 +116,10 @@ fn an_exact_trace_uses_probes_where_the_stub_is_refused() {
 fn with_no_budget_probes_stay() {
     let pairs = if emulated() { 5_000 } else { 50_000 };
     let mut target = Gated::start(&format!("@load-glibc loop 1 {pairs}"));
-    let tool = tracer(&format!("mem-leak --max-overhead none -f json -p {}", target.pid()));
+    let tool = tracer(&format!(
+        "mem-leak --max-overhead none -f json -p {}",
+        target.pid()
+    ));
     target.advance();
     assert_eq!(stubs(target.pid()), 0);
     target.finish();

@@ -119,7 +119,7 @@ fn a_command_inherits_what_it_would_from_a_shell() {
 #[test]
 fn a_program_that_copies_its_breakpoints_survives_and_fails_the_gate() {
     let program = "@delicate-static moves_its_text";
-    let started = sh(&format!("mem-leak -f json -- {program}"));
+    let started = sh(&format!("mem-leak --probes -f json -- {program}"));
     for outcome in [
         started,
         attached("mem-leak -f json", program),
@@ -128,7 +128,7 @@ fn a_program_that_copies_its_breakpoints_survives_and_fails_the_gate() {
         assert!(outcome.report().warns("--in-process"));
     }
     assert_ne!(
-        attached_midway("mem-leak --fail-over 1000", program).status,
+        attached_midway("mem-leak --probes --fail-over 1000", program).status,
         0
     );
 }

@@ -17,11 +17,18 @@ fn await_teaching(tool: Running, saved: &str) -> Running {
 }
 
 /// Traces the workload up to its own first step. `rest` runs it on, with the stub taught by then.
-fn taught(options: &str, workload: &str, rest: impl FnOnce(&mut Gated, &Running)) -> (Report, String) {
+fn taught(
+    options: &str,
+    workload: &str,
+    rest: impl FnOnce(&mut Gated, &Running),
+) -> (Report, String) {
     let dir = scratch();
     let saved = path_in(&dir, "reports.json");
     let mut target = Gated::start(workload);
-    let tool = tracer(&format!("{EXACT} {options} -v -o {saved} -p {}", target.pid()));
+    let tool = tracer(&format!(
+        "{EXACT} {options} -v -o {saved} -p {}",
+        target.pid()
+    ));
     target.advance();
     let tool = await_teaching(tool, &saved);
     rest(&mut target, &tool);
@@ -47,7 +54,10 @@ fn only_a_new_stack_traps() {
         let (report, log) = taught("", &line, |target, _| target.advance());
         let report = report.lossless();
         assert_eq!(figures(report.only("keep_many")), (800_008, 100_001));
-        assert_frames(report.only("keep_many"), &["keep_many", "keeps_twice", "main"]);
+        assert_frames(
+            report.only("keep_many"),
+            &["keep_many", "keeps_twice", "main"],
+        );
         assert!(log.contains("the stub trapped for 1 stacks"), "{log}");
     }
 }
@@ -71,7 +81,9 @@ fn a_library_at_the_address_of_another_is_not_taken_for_it_even_by_a_stopped_too
 
 #[test]
 fn a_damaged_frame_does_not_lead_the_stub_astray() {
-    let (report, _) = taught("", "@journal-glibc damages_its_frames", |target, _| target.advance());
+    let (report, _) = taught("", "@journal-glibc damages_its_frames", |target, _| {
+        target.advance()
+    });
     assert_eq!(report.under("allocate_under"), (70, 7));
 }
 
@@ -80,7 +92,9 @@ fn threads_that_free_one_anothers_blocks_are_in_order() {
     let swaps = if emulated() { 3_000 } else { 200_000 };
     for options in ["", "--peak"] {
         let line = format!("@heap-jemalloc swapping 8 {swaps}");
-        let report = attached(&format!("{EXACT} {options}"), &line).report().lossless();
+        let report = attached(&format!("{EXACT} {options}"), &line)
+            .report()
+            .lossless();
         let (_, blocks) = report.under("swap_blocks");
         // At the peak, each thread may have one more in its hands.
         let most = if options.is_empty() { 256 } else { 256 + 8 };
@@ -92,7 +106,11 @@ fn threads_that_free_one_anothers_blocks_are_in_order() {
 fn nonsense_in_the_journal_is_a_loss_and_does_not_stop_the_tool() {
     let (report, _) = taught("", "@journal-glibc keeps_twice 10 0", |target, _| {
         let is_journal = |it: &procfs::process::MemoryMap| it.perms.contains(MMPermissions::SHARED);
-        let (start, end) = mappings(target.pid()).into_iter().find(is_journal).unwrap().address;
+        let (start, end) = mappings(target.pid())
+            .into_iter()
+            .find(is_journal)
+            .unwrap()
+            .address;
         let mut random = 1u64;
         let next = || {
             random = random.wrapping_mul(6364136223846793005).wrapping_add(1);
@@ -122,6 +140,9 @@ fn the_journals_pages_are_given_back() {
     let during = kibibytes(target.pid(), "RssShmem");
     tool.interrupt().ok();
     let after = kibibytes(target.pid(), "RssShmem");
-    assert!(after + 40 <= during && after <= 128, "{during} KiB, then {after}");
+    assert!(
+        after + 40 <= during && after <= 128,
+        "{during} KiB, then {after}"
+    );
     target.finish();
 }
