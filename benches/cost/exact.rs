@@ -150,7 +150,7 @@ pub fn busy_server() {
             redis.load(&format!("{LOAD} 1000000"));
         });
         if let Some(tool) = tool {
-            assert!(tool.interrupt().report().lossless()["stopped_early"] == false);
+            assert!(tool.interrupt().report().lossless()["stopped_early"].is_null());
         }
         time
     };

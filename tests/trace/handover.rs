@@ -34,7 +34,7 @@ fn a_process_that_is_quiet_then_busy_then_quiet_is_traced_throughout() {
         assert_eq!(patched_bytes(target.pid()), 0);
         target.finish();
 
-        assert_eq!(report["stopped_early"], false);
+        assert!(report["stopped_early"].is_null());
         assert_eq!(figures(report.only("leak_while_quiet")), (1_000_000, 1));
         assert_eq!(report.under("fill_cache"), (0, 0), "{program}");
         assert_eq!(report.under("serve_request"), (0, 0), "{program}");
@@ -60,7 +60,7 @@ fn the_change_needs_no_option() {
     let tool = default_tracer(&format!("mem-leak -f json -p {}", target.pid()));
     target.release();
     let report = tool.wait_for(CHANGED).interrupt().report();
-    assert_eq!(report["stopped_early"], false);
+    assert!(report["stopped_early"].is_null());
 }
 
 #[test]

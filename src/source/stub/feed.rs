@@ -1,9 +1,11 @@
 //! Keeps the journals from filling while the thread that tells events is busy with something else.
 //!
 //! That thread reads them itself whenever it can. A target that writes faster than it can tell
-//! then has to wait, and no backlog builds up. A second thread only stands in for it.
+//! then has to wait, and no backlog builds up. A second thread only stands in for it: while it tells
+//! nothing, and now and then while it works off a backlog, so that no wait gets too long.
 
 use crate::bpf::{Entry, Lanes};
+use crate::limits::Limits;
 use crate::sync::{lock, set_thread_priority, spawn};
 use anyhow::Result;
 use std::sync::atomic::Ordering::Relaxed;
@@ -57,22 +59,24 @@ impl Feed {
 #[derive(Default)]
 struct Shared {
     feeds: Mutex<Vec<Weak<Mutex<Feed>>>>,
+    /// These count the teller's signs of life, and the times that it has taken entries.
     progress: AtomicU64,
+    takings: AtomicU64,
     /// The entries that the stand-in has read since the teller last took any.
     backlog: AtomicUsize,
 }
 
 pub struct Feeds {
     shared: Arc<Shared>,
-    most_backlog: usize,
+    limits: Limits,
     has_stand_in: bool,
 }
 
 impl Feeds {
-    pub fn new(queue_bytes: usize) -> Self {
+    pub fn new(limits: &Limits) -> Self {
         Self {
             shared: Arc::default(),
-            most_backlog: queue_bytes / size_of::<Entry>(),
+            limits: *limits,
             has_stand_in: false,
         }
     }
@@ -80,8 +84,8 @@ impl Feeds {
     pub fn add(&mut self, lanes: Lanes) -> Result<Arc<Mutex<Feed>>> {
         if !self.has_stand_in {
             let shared = Arc::downgrade(&self.shared);
-            let most_backlog = self.most_backlog;
-            spawn("memtap-journal", move || stand_in(&shared, most_backlog))?;
+            let limits = self.limits;
+            spawn("memtap-journal", move || stand_in(&shared, &limits))?;
             self.has_stand_in = true;
         }
         let feed = Arc::new(Mutex::new(Feed {
@@ -105,6 +109,7 @@ impl Feeds {
     /// Call it after taking from every feed.
     pub fn note_all_taken(&self) {
         self.shared.backlog.store(0, Relaxed);
+        self.shared.takings.fetch_add(1, Relaxed);
         self.note_progress();
     }
 
@@ -113,19 +118,30 @@ impl Feeds {
     }
 }
 
-fn stand_in(shared: &Weak<Shared>, most_backlog: usize) {
+fn stand_in(shared: &Weak<Shared>, limits: &Limits) {
     set_thread_priority(-20);
+    let most_backlog = limits.queue_bytes() / size_of::<Entry>();
     let mut progress = 0;
+    let mut takings = 0;
+    let mut last_reading = Instant::now();
     let mut period = IDLE_PERIOD;
     loop {
         std::thread::sleep(std::mem::replace(&mut period, IDLE_PERIOD));
         let Some(shared) = shared.upgrade() else {
             return;
         };
-        let before = std::mem::replace(&mut progress, shared.progress.load(Relaxed));
-        if progress != before {
+        let has_changed = |seen: &mut u64, count: &AtomicU64| {
+            let before = std::mem::replace(seen, count.load(Relaxed));
+            *seen != before
+        };
+        if has_changed(&mut takings, &shared.takings) {
+            last_reading = Instant::now();
+        }
+        let is_overdue = last_reading.elapsed() > limits.hold / 10;
+        if has_changed(&mut progress, &shared.progress) && !is_overdue {
             continue;
         }
+        last_reading = Instant::now();
         let feeds: Vec<_> = lock(&shared.feeds)
             .iter()
             .filter_map(Weak::upgrade)

@@ -136,7 +136,7 @@ impl Journals {
     pub fn new(limits: &Limits) -> Self {
         Self {
             channels: HashMap::default(),
-            feeds: Feeds::new(limits.queue_bytes()),
+            feeds: Feeds::new(limits),
             longest_wait: limits.hold,
             is_busy: false,
             events: 0,
