@@ -73,6 +73,15 @@ static __always_inline bool has_lost_code(struct process *process, const struct 
 	return was_hidden || pages < process->code_pages + (page_round_up(call->arg[1]) >> PAGE_SHIFT);
 }
 
+/* A library that hooks a function does this first. The tool then gets to take a stub's jumps out of its way. */
+__noinline int announce_writable_code(struct lookup *lookup, u64 address)
+{
+	if (!lookup || !find_mapping(address, &lookup->mapping) || !lookup->mapping.file)
+		return 0;
+	find_entry(lookup);
+	return announce_code(lookup);
+}
+
 /* Starts a new epoch, which empties the rule cache, when code is mapped or unmapped. */
 HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 		on_code_change, struct mm_struct *mm)
@@ -82,7 +91,7 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 	struct lookup *lookup;
 	struct thread *thread;
 	struct syscall call;
-	bool writes, maps_code, was_listed;
+	bool writes, maps_code, unprotects, was_listed;
 
 	current_syscall(&call);
 	if (call.number < 0 || mm != task->mm)
@@ -92,6 +101,7 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 		return 0;
 	writes = lock_is_for_writing(ctx);
 	maps_code = writes && call.number == SYS_mmap && call.arg[2] & PROT_EXEC;
+	unprotects = call.number == SYS_mprotect && call.arg[2] & PROT_WRITE && mm->exec_vm < process->code_pages;
 	was_listed = process->listed_epoch == process->epoch;
 	/* A JIT that flips its pages with mprotect leaves each address in the same file. */
 	if (maps_code || (mm->exec_vm < process->code_pages && call.number != SYS_mprotect))
@@ -103,7 +113,7 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 		announce_move();
 		return 0;
 	}
-	if (!maps_code)
+	if (!maps_code && !unprotects)
 		return 0;
 
 	thread = current_thread();
@@ -112,7 +122,9 @@ HOOK_WITH_SPARE("?tp_btf/mmap_lock_released", SKIP_OWN_CODE,
 	lookup = &thread->walk.lookup;
 	lookup->pid = process->pid;
 	lookup->space = process->space;
-	if (find_new_mapping(lookup)) {
+	if (unprotects) {
+		announce_writable_code(lookup, call.arg[0]);
+	} else if (find_new_mapping(lookup)) {
 		find_entry(lookup);
 		/* To list all the code again after each library would be quadratic. */
 		if (was_listed && lookup->mapping.vma && send_code(lookup))

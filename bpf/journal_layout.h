@@ -68,13 +68,15 @@ enum journal_step {
 	STEP_KIND_MASK = 7,
 	STEP_SAVES_BP = 8,
 	STEP_LOSES_BP = 16,
+	STEP_COUNTS_FROM_BASE = 32,	/* and not from the CFA; only on arm64 */
 };
 
 /* How to get from the frame of one return address to its caller. */
 struct journal_rule {
 	stub_word key;			/* the address, then a byte of enum journal_step */
 	int cfa_words;			/* from the base register */
-	short return_words, bp_words;	/* from the CFA */
+	unsigned short likely_caller;	/* the index of its rule */
+	signed char return_words, bp_words;
 };
 
 struct journal_known {

@@ -41,8 +41,8 @@ struct Request {
 /// It needs ptrace, and starts one helper process for that, which lasts as long as the check. The
 /// helper is a new run of your program, which this library takes over before `main` and before the
 /// program's own constructors, so the library has to be linked into the program and not into a
-/// shared library. If [`attach`](Self::attach) has to use probes, it holds the target with ptrace for
-/// the whole check, so no debugger can attach to it meanwhile.
+/// shared library. [`attach`](Self::attach) holds the target with ptrace for the whole check, so
+/// no debugger can attach to it meanwhile.
 pub struct LeakCheck {
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,

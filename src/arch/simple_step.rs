@@ -15,8 +15,8 @@ pub enum SimpleStep {
 pub struct SimpleFrame {
     /// In bytes from the base register.
     pub cfa: i32,
-    /// In bytes from the CFA. The other two are in words from there.
-    pub origin: i64,
+    /// The other two are in words from the base register if so, and otherwise from the CFA.
+    pub counts_from_base: bool,
     pub return_address: i8,
     pub bp: Saved,
 }
@@ -25,7 +25,7 @@ impl SimpleStep {
     /// For code that has no rule.
     pub(super) const GUESS: Self = Self::ByGuess(SimpleFrame {
         cfa: 16,
-        origin: 0,
+        counts_from_base: false,
         return_address: -1,
         bp: Saved::At(-2),
     });

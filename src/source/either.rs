@@ -212,6 +212,18 @@ impl Capture for Either {
         let (Some(stub), Some(state)) = (&mut self.stub, self.states.get_mut(&pid)) else {
             return self.probes.add(look, code, coverage, loader);
         };
+        if matches!(state, State::Probed { .. })
+            && self.budget.is_some()
+            && let Some(objection) = self.probes.objection(pid, &code)
+        {
+            self.probes.give_up_claim(pid);
+            if stub.claim(look, &[]).is_ok() {
+                self.log.say(&format!(
+                    "process {pid} gets the stub, and no probes, because {objection}"
+                ));
+                *state = State::Stubbed;
+            }
+        }
         match *state {
             State::Probed { .. } => self.probes.add(look, code, coverage, loader)?,
             State::Refused { is_paused } => {
@@ -235,6 +247,7 @@ impl Capture for Either {
                 }
             },
             State::HandingOver(..) | State::Stubbed => {
+                stub.try_to_hold(pid, &code);
                 if let Some(refusal) = stub.try_add(look, code, false, coverage, loader)? {
                     self.fall_back(look, &refusal);
                 }

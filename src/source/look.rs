@@ -62,6 +62,13 @@ pub struct Moved {
     pub start: u64,
 }
 
+impl Moved {
+    pub fn has_probed_code(&self) -> bool {
+        let mut probes = self.object.plan.probes.iter();
+        probes.any(|probe| self.offsets.contains(&probe.offset))
+    }
+}
+
 /// What a look has found that is new.
 #[derive(Default)]
 pub struct NewCode<'a> {

@@ -29,7 +29,7 @@ pub use stub::{StubOptions, relatives, rescue, restore_process};
 pub use tracer::Tracer;
 
 use crate::bpf;
-use crate::model::{Event, Region, SpaceId, StackId};
+use crate::model::{Event, HeapChange, HeapEvent, Region, SpaceId, StackId};
 use crate::objects::Objects;
 use crate::objects::allocators::Policy;
 use crate::target::ptracer::Thread;
@@ -95,6 +95,19 @@ impl Way {
 pub trait Observer {
     /// `at` is when the event was read, from the start of tracing.
     fn event(&mut self, event: Event, at: Duration, objects: &Objects);
+
+    /// The same for a run of one space's events. There can be tens of millions a second.
+    fn heap_changes(
+        &mut self,
+        space: SpaceId,
+        changes: &[HeapChange],
+        at: Duration,
+        objects: &Objects,
+    ) {
+        for change in changes.iter().cloned() {
+            self.event(Event::Heap(HeapEvent { space, change }), at, objects);
+        }
+    }
 
     /// If not, the source sends no new stacks.
     fn has_room_for_stacks(&self) -> bool {

@@ -56,6 +56,11 @@ impl Reader {
         self.read(batches, observer)
     }
 
+    /// The same, but for those entries of the journals that no record of BPF's depends on.
+    pub fn catch_up_with_ring(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        self.read(self.ring.catch_up(), observer)
+    }
+
     fn read(&mut self, batches: usize, observer: &mut dyn Observer) -> Result<()> {
         for _ in 0..batches {
             let Some(batch) = self.ring.next() else { break };
@@ -81,12 +86,9 @@ impl Reader {
         let Some((journals, objects)) = self.journals_and_objects() else {
             return;
         };
-        let mut batch = (started, Duration::ZERO);
-        let tell = |event, read_at: Instant| {
-            if read_at != batch.0 {
-                batch = (read_at, read_at.saturating_duration_since(started));
-            }
-            observer.event(Event::Heap(event), batch.1, objects);
+        let tell = |space, changes: &[HeapChange], read_at: Instant| {
+            let at = read_at.saturating_duration_since(started);
+            observer.heap_changes(space, changes, at, objects);
         };
         match until {
             Some((space, stamp)) => journals.tell_until(space, stamp, tell),

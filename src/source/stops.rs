@@ -76,23 +76,24 @@ impl Stops {
     pub fn serve(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
         let deadline = Instant::now() + LONGEST_TURN;
         while let Some(news) = self.ptracing.next_news()? {
-            // The scan at an exit has no second chance, and to work through the events before it is
-            // a part of it.
-            let is_last_scan = self.ptracing.policy == PtracePolicy::Always
-                && matches!(
-                    news,
-                    News::Stopped(Stop {
-                        reason: Reason::Exit,
-                        ..
-                    })
-                );
-            if is_last_scan {
+            // The last look at a process has no second chance, and to work through the events before
+            // it is a part of it. No other stop has to wait for the entries of the journals.
+            let is_exit = matches!(
+                news,
+                News::Stopped(Stop {
+                    reason: Reason::Exit,
+                    ..
+                })
+            );
+            if is_exit
+                && (self.ptracing.policy == PtracePolicy::Always || reader.journals().is_some())
+            {
                 self.ptracing
                     .busy
                     .clone()
                     .during(|| reader.catch_up(observer))?;
             } else {
-                reader.catch_up(observer)?;
+                reader.catch_up_with_ring(observer)?;
             }
             match news {
                 News::Stopped(_) if self.ptracing.ptracer().is_none() => {}

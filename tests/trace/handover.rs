@@ -113,6 +113,19 @@ fn an_exact_trace_uses_probes_where_the_stub_is_refused() {
 }
 
 #[test]
+fn a_process_that_probes_could_not_see_gets_the_stub_at_once() {
+    let mut target = Gated::start("@delicate-static moves_its_text");
+    target.advance();
+    let tool = default_tracer(&format!("mem-leak -f json -p {}", target.pid()));
+    target.finish();
+    let report = tool.finish().report();
+    assert_frames(
+        report.of_size(60_060),
+        &["after_the_move", "moves_its_text"],
+    );
+}
+
+#[test]
 fn with_no_budget_probes_stay() {
     let pairs = if emulated() { 5_000 } else { 50_000 };
     let mut target = Gated::start(&format!("@load-glibc loop 1 {pairs}"));

@@ -43,15 +43,22 @@ impl FreedPages {
 
 /// A bit for each unit, in groups by their address.
 #[derive(Default)]
-pub struct PageSet(HashMap<u64, u64>);
+pub struct PageSet {
+    groups: HashMap<u64, u64>,
+    /// The end of the last unit that was added. Most blocks are freed near the one before.
+    last_end: u64,
+}
 
 impl PageSet {
     fn add(&mut self, address: u64, size: u64) {
         let mut unit = address / UNIT;
         let last = address.saturating_add(size.max(1) - 1) / UNIT;
+        if std::mem::replace(&mut self.last_end, last + 1) == last + 1 && unit == last {
+            return;
+        }
         while unit <= last {
             let count = (last - unit + 1).min(64 - unit % 64);
-            *self.0.entry(unit / 64).or_default() |= u64::MAX >> (64 - count) << (unit % 64);
+            *self.groups.entry(unit / 64).or_default() |= u64::MAX >> (64 - count) << (unit % 64);
             unit += count;
         }
     }
@@ -59,7 +66,7 @@ impl PageSet {
     /// In order, and rounded out to whole pages.
     pub fn runs(&self) -> Vec<Range<u64>> {
         let mut groups: Vec<(u64, u64)> = self
-            .0
+            .groups
             .iter()
             .map(|(&group, &bits)| (group * GROUP, bits))
             .collect();

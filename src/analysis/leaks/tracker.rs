@@ -116,7 +116,9 @@ impl Tracker {
                 change: HeapChange::PagesFreed { range },
                 ..
             }) => self.free_pages(range),
-            Event::Heap(event) => self.change_heap(event, at, objects),
+            Event::Heap(HeapEvent { space, change }) => {
+                self.change_heap(space, &[change], at, objects)
+            }
             Event::Stack(event) => self.stacks.apply(event),
             Event::Space(event) if !self.options.kernel => self.change_space(event, at),
             _ => {}

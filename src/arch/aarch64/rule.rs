@@ -92,7 +92,7 @@ impl Rule {
     pub fn as_simple_step(self) -> Option<SimpleStep> {
         let frame = |return_address| SimpleFrame {
             cfa: self.offset,
-            origin: -i64::from(self.offset) * i64::from(self.counts_from_base),
+            counts_from_base: self.counts_from_base,
             return_address,
             bp: self.bp,
         };

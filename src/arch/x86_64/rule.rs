@@ -79,7 +79,7 @@ impl Rule {
     pub fn as_simple_step(self) -> Option<SimpleStep> {
         let frame = SimpleFrame {
             cfa: self.offset,
-            origin: 0,
+            counts_from_base: false,
             return_address: -1,
             bp: self.bp,
         };

@@ -186,6 +186,7 @@ impl Lane {
 pub struct Lanes {
     journal: Arc<Journal>,
     lanes: [Lane; LANES],
+    last_busy: usize,
     generation: u64,
     /// Whether events at different addresses have to be in order too.
     is_strict: bool,
@@ -200,6 +201,7 @@ impl Lanes {
         Self {
             journal,
             lanes: Default::default(),
+            last_busy: 0,
             generation,
             is_strict,
             early: Vec::new(),
@@ -241,9 +243,15 @@ impl Lanes {
         let clock = journal.control(offset_of!(journal_controls, clock));
         let now = clock.fetch_add(STRIDE, SeqCst).wrapping_add(STRIDE);
         let mut busy_lanes = 0;
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
+        // A thread goes from each lane to the next, so its entries come in order this way.
+        let first = self.last_busy;
+        for index in (first..first + LANES).map(|index| index % LANES) {
+            let lane = &mut self.lanes[index];
             let before = entries.len();
             self.is_damaged |= !lane.read(&shared(index), &mut entries);
+            if entries.len() > before {
+                self.last_busy = index;
+            }
             // One thread fills a lane before it takes another.
             busy_lanes += usize::from((CONTENDED..SLOTS).contains(&(entries.len() - before)));
         }

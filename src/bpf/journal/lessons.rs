@@ -4,7 +4,7 @@
 use super::{Journal, limit};
 use crate::arch::{Saved, SimpleStep};
 use crate::bpf::types::{
-    journal_controls, journal_limit, journal_stack, journal_step, stub_journal,
+    journal_controls, journal_limit, journal_rule, journal_stack, journal_step, stub_journal,
 };
 use crate::model::StackId;
 use std::mem::offset_of;
@@ -22,6 +22,7 @@ const PAGE_SHIFT: usize = limit(journal_limit::JOURNAL_STACK_PAGE_SHIFT);
 const HEIGHT_BITS: usize = limit(journal_limit::JOURNAL_HEIGHT_BITS);
 /// The stub gives up a search after this many entries.
 const MOST_TRIES: usize = 64;
+const LIKELY_CALLER_SHIFT: usize = 8 * (offset_of!(journal_rule, likely_caller) - 8);
 /// A deep stack gets tops for this many pages at a time.
 const MOST_PAGES: u64 = 16;
 
@@ -66,42 +67,38 @@ impl Lessons {
         self.rules > 1 << (RULE_BITS - 1) || self.stacks > 3 << (KNOWN_BITS - 2)
     }
 
-    /// The entries, of two words each, that a search for this hash goes through.
-    fn search(
-        &self,
-        table: usize,
-        bits: usize,
-        hash: u64,
-    ) -> impl Iterator<Item = &[AtomicU64; 2]> {
-        let entries = self.journal.words(table, 2 << bits).as_chunks().0;
-        let first = (hash >> (64 - bits)) as usize;
-        (first..first + MOST_TRIES).map(move |index| &entries[index % (1 << bits)])
+    /// A table whose entries have two words.
+    fn table(&self, offset: usize, bits: usize) -> &[[AtomicU64; 2]] {
+        self.journal.words(offset, 2 << bits).as_chunks().0
     }
 
     /// Teaches the step from the frame that this return address is in, unless the stub has it.
-    /// `step` gives None if the stub cannot take it. Returns whether the stub has it now.
-    pub fn add_rule(&mut self, address: u64, step: impl FnOnce() -> Option<SimpleStep>) -> bool {
-        let is_its_place = |[key, _]: &&[AtomicU64; 2]| {
-            let key = key.load(Relaxed);
-            key == 0 || key >> 8 == address
-        };
-        let table = offset_of!(stub_journal, rules);
-        let place = self
-            .search(table, RULE_BITS, address.wrapping_mul(HASH))
-            .find(is_its_place);
-        let Some([key, numbers]) = place else {
-            return false;
-        };
-        if key.load(Relaxed) != 0 {
-            return true;
+    /// `step` gives None if the stub cannot take it. `callee` is the rule that has led here. Returns
+    /// the rule's index, if the stub has it now.
+    pub fn add_rule(
+        &mut self,
+        address: u64,
+        callee: Option<usize>,
+        step: impl FnOnce() -> Option<SimpleStep>,
+    ) -> Option<usize> {
+        let rules = self.table(offset_of!(stub_journal, rules), RULE_BITS);
+        let key_at = |index: usize| rules[index][0].load(Relaxed);
+        let index = search(RULE_BITS, address.wrapping_mul(HASH))
+            .find(|&index| key_at(index) == 0 || key_at(index) >> 8 == address)?;
+        let is_new = key_at(index) == 0;
+        if is_new {
+            let (kind, numbers) = step().map(encode).filter(|_| address >> 56 == 0)??;
+            rules[index][1].store(numbers, Relaxed);
+            rules[index][0].store(address << 8 | u64::from(kind), Release);
         }
-        let Some((kind, words)) = step().and_then(encode).filter(|_| address >> 56 == 0) else {
-            return false;
-        };
-        numbers.store(words, Relaxed);
-        key.store(address << 8 | u64::from(kind), Release);
-        self.rules += 1;
-        true
+        // The first caller stays, since a frequent stack tends to be met before a rare one.
+        if let Some([_, numbers]) = callee.map(|callee| &rules[callee])
+            && numbers.load(Relaxed) >> LIKELY_CALLER_SHIFT & 0xffff == 0
+        {
+            numbers.fetch_or((index as u64) << LIKELY_CALLER_SHIFT, Release);
+        }
+        self.rules += usize::from(is_new);
+        Some(index)
     }
 
     /// `addresses` are the function's own, and then the return addresses.
@@ -110,8 +107,9 @@ impl Lessons {
             return;
         }
         let hash = hash_of(self.seed, addresses);
-        let place = self
-            .search(offset_of!(stub_journal, known), KNOWN_BITS, hash)
+        let known = self.table(offset_of!(stub_journal, known), KNOWN_BITS);
+        let place = search(KNOWN_BITS, hash)
+            .map(|index| &known[index])
             .find(|[_, id]| id.load(Relaxed) == 0);
         if let Some([check, known_id]) = place {
             check.store(hash.wrapping_add(u64::from(id).wrapping_mul(HASH)), Relaxed);
@@ -136,17 +134,21 @@ impl Lessons {
     }
 }
 
+/// The indexes that a search for this hash goes through.
+fn search(bits: usize, hash: u64) -> impl Iterator<Item = usize> {
+    let first = (hash >> (64 - bits)) as usize;
+    (first..first + MOST_TRIES).map(move |index| index % (1 << bits))
+}
+
 /// `add_to_hash` in the stub is the same.
 fn hash_of(seed: u64, addresses: impl Iterator<Item = u64>) -> u64 {
     addresses.fold(seed, |hash, address| {
-        let hash = (hash ^ address).wrapping_mul(0xd6e8_feb8_6659_fd93);
-        hash ^ hash >> 32
+        (hash.rotate_left(29) ^ address).wrapping_mul(HASH)
     })
 }
 
-/// The byte of a `journal_rule`'s key, and its second word.
+/// The byte of a `journal_rule`'s key, and its second word. None if the frame is not whole words.
 fn encode(step: SimpleStep) -> Option<(u8, u64)> {
-    let words = |bytes: i64| (bytes % 8 == 0).then_some(bytes / 8);
     let (kind, frame) = match step {
         SimpleStep::Outermost => return Some((journal_step::STEP_OUTERMOST.0 as u8, 0)),
         SimpleStep::InAllocator => return Some((journal_step::STEP_IN_ALLOCATOR.0 as u8, 0)),
@@ -154,15 +156,14 @@ fn encode(step: SimpleStep) -> Option<(u8, u64)> {
         SimpleStep::FromBp(frame) => (journal_step::STEP_FROM_BP, frame),
         SimpleStep::ByGuess(frame) => (journal_step::STEP_BY_GUESS, frame),
     };
-    let from_cfa = |slot: i8| i16::try_from(words(frame.origin)? + i64::from(slot)).ok();
-    let (flag, bp_words) = match frame.bp {
+    let (bp_flag, bp_words) = match frame.bp {
         Saved::Unchanged => (0, 0),
         Saved::Lost => (journal_step::STEP_LOSES_BP.0, 0),
-        Saved::At(slot) => (journal_step::STEP_SAVES_BP.0, from_cfa(slot)?),
+        Saved::At(words) => (journal_step::STEP_SAVES_BP.0, words),
     };
-    let cfa_words = words(frame.cfa.into())? as u32;
-    let return_words = from_cfa(frame.return_address)? as u16;
-    let numbers =
-        u64::from(cfa_words) | u64::from(return_words) << 32 | u64::from(bp_words as u16) << 48;
-    Some(((kind.0 | flag) as u8, numbers))
+    let base_flag = journal_step::STEP_COUNTS_FROM_BASE.0 * u32::from(frame.counts_from_base);
+    let numbers = u64::from((frame.cfa / 8) as u32)
+        | u64::from(frame.return_address as u8) << 48
+        | u64::from(bp_words as u8) << 56;
+    (frame.cfa % 8 == 0).then_some(((kind.0 | bp_flag | base_flag) as u8, numbers))
 }

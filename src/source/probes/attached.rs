@@ -204,6 +204,11 @@ impl Probes {
         }
     }
 
+    /// Whether the kernel would have to wait for a stuck process to probe this file.
+    pub fn is_blocked(&mut self, inode: u64) -> bool {
+        self.neighbours.stuck_with(inode).is_some()
+    }
+
     pub fn has(&self, pid: i32) -> bool {
         self.processes.contains_key(&pid)
     }

@@ -52,7 +52,13 @@ impl ProbeCapture {
         ptracing: Rc<Ptracing>,
         log: &Log,
     ) -> Result<Self> {
-        let probes = Probes::new(program.clone(), costs, Closer::new(), ptracing.busy.clone(), log)?;
+        let probes = Probes::new(
+            program.clone(),
+            costs,
+            Closer::new(),
+            ptracing.busy.clone(),
+            log,
+        )?;
         Ok(Self {
             probes,
             claims: HashMap::default(),
@@ -66,8 +72,26 @@ impl ProbeCapture {
 
     /// Takes the probes out of a process that now has the stub, and stays held.
     pub fn hand_over(&mut self, pid: i32) -> Removal {
-        self.guards.remove(&pid);
         self.probes.detach(pid)
+    }
+
+    /// Why probes would be unsafe or blind in a process that has none yet.
+    pub fn objection(&mut self, pid: i32, code: &NewCode<'_>) -> Option<&'static str> {
+        if self.probes.has(pid) {
+            return None;
+        }
+        let uses_ptrace = |it: &Mapped<'_>| it.object.uses_ptrace(it.is_program);
+        let has_probes = |it: &&Mapped<'_>| !it.object.plan.probes.is_empty();
+        let mut allocators = code.mapped.iter().filter(has_probes);
+        if code.mapped.iter().any(uses_ptrace) {
+            Some("it uses ptrace itself, and so cannot be held for them")
+        } else if code.moved.iter().any(Moved::has_probed_code) {
+            Some("it has moved its allocator's code")
+        } else if allocators.any(|it| self.probes.is_blocked(it.mapping.inode)) {
+            Some("another process with its allocator's file is stuck")
+        } else {
+            None
+        }
     }
 
     pub fn give_up_claim(&mut self, pid: i32) {
@@ -90,21 +114,10 @@ impl ProbeCapture {
     }
 
     /// A probe works only in the file's own code.
-    fn warn_of_moved(
-        &self,
-        pid: i32,
-        Moved {
-            object, offsets, ..
-        }: &Moved,
-        coverage: &mut Coverage,
-    ) {
+    fn warn_of_moved(&self, pid: i32, moved: &Moved, coverage: &mut Coverage) {
+        let object = &moved.object;
         coverage.note_gaps(pid, object);
-        if !object
-            .plan
-            .probes
-            .iter()
-            .any(|probe| offsets.contains(&probe.offset))
-        {
+        if !moved.has_probed_code() {
             return;
         }
         self.note_found(pid, object, coverage);
@@ -298,7 +311,9 @@ impl Capture for ProbeCapture {
     }
 
     fn end(&mut self) {
-        let removals = self.probes.detach_all();
+        let handed_over = self.guards.keys().filter(|&&pid| !self.probes.has(pid));
+        let mut removals: Vec<_> = handed_over.map(|&pid| (pid, Removal::default())).collect();
+        removals.extend(self.probes.detach_all());
         self.sweep_after(removals);
         self.claims.clear();
     }

@@ -1,6 +1,5 @@
 //! Why probes would not be safe in a process.
 
-use crate::source::look::NewCode;
 use std::fmt;
 
 /// It is the cause of an error that comes before any breakpoint is placed.
@@ -15,15 +14,6 @@ pub enum Unprobeable {
     Hooked(String),
     /// The kernel would wait for this other process, and keep all processes from forking meanwhile.
     StuckNeighbour(i32),
-}
-
-impl Unprobeable {
-    /// A reason to choose the stub where there is a choice. Probes are still placed if asked for.
-    pub fn risk_in(code: &NewCode<'_>) -> Option<Self> {
-        let mut files = code.mapped.iter();
-        let uses_ptrace = files.any(|it| it.object.uses_ptrace(it.is_program));
-        uses_ptrace.then_some(Self::UsesPtrace)
-    }
 }
 
 impl fmt::Display for Unprobeable {

@@ -21,7 +21,7 @@ use crate::target::ptracer::Failure;
 use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -53,6 +53,8 @@ impl Refusal {
 pub struct StubCapture {
     stubs: Stubs,
     retries: Retries,
+    /// The spaces from which the stub has been taken out for good.
+    abandoned: HashSet<SpaceId>,
     /// By process. These are dropped after the stubs.
     claims: HashMap<i32, Claim>,
     ptracing: Rc<Ptracing>,
@@ -79,6 +81,7 @@ impl StubCapture {
                 log,
             )?,
             retries: Retries::default(),
+            abandoned: HashSet::default(),
             claims: HashMap::default(),
             ptracing,
             program,
@@ -167,6 +170,23 @@ impl StubCapture {
         loader: &mut Loader,
     ) -> Result<Option<Refusal>> {
         let pid = look.process.pid;
+        let space = look.process.space.id;
+        // The stub goes on a few bytes into a function, where a hook's jump may be by then.
+        if let Some(steered) = self.stubs.steering.spaces.get(&space)
+            && target::mappings(look.tid).is_ok_and(|it| steered.watch.is_threatened(&it))
+        {
+            let what = format!("process {pid} has made its allocator's code writable");
+            self.log.warn(format!(
+                "{what}, as a library that hooks it does, so the stub is taken out, and its calls \
+                 are not counted from now on; try `malloc-stacks --source faults`"
+            ));
+            coverage.note_unwatched(what);
+            self.stubs.withdraw(space);
+            self.abandoned.insert(space);
+        }
+        if self.abandoned.contains(&space) {
+            return Ok(None);
+        }
         let allocators = self.allocators_in(look, code, coverage)?;
         // A vfork child runs in its parent's memory, which has been dealt with.
         if allocators.is_empty() || look.process.space.pid != pid {
@@ -187,6 +207,15 @@ impl StubCapture {
         }
         self.retries.remove(pid);
         Ok(None)
+    }
+
+    /// Holds the process if that can be done, so that it waits while its code changes.
+    pub fn try_to_hold(&self, pid: i32, code: &NewCode<'_>) {
+        let uses_ptrace = |it: &Mapped<'_>| it.object.uses_ptrace(it.is_program);
+        if !self.ptracing.holds(pid) && !code.mapped.iter().any(uses_ptrace) {
+            // Whatever prevents this has the stub refused too, with its cause.
+            let _ = self.ptracing.seize(pid, self.ptracing.selects_children);
+        }
     }
 
     /// Leaves the process to probes. If its calls were being counted, it is paused, so that none is
@@ -280,6 +309,7 @@ impl Capture for StubCapture {
     }
 
     fn close(&mut self, space: SpaceId) {
+        self.abandoned.remove(&space);
         self.stubs.close(space);
     }
 

@@ -9,7 +9,7 @@ use super::feed::{Batch, Feed, Feeds};
 use super::teacher::teach;
 use crate::bpf::{Call, Journal, Lanes, Lessons, StackHead, StackOfCall, Ticket};
 use crate::limits::Limits;
-use crate::model::{Allocation, HeapChange, HeapEvent, RawStack, SpaceId, StackRef, Weight};
+use crate::model::{Allocation, HeapChange, RawStack, SpaceId, StackRef, Weight};
 use crate::objects::Objects;
 use crate::sync::lock;
 use anyhow::Result;
@@ -20,7 +20,8 @@ use std::time::{Duration, Instant};
 
 /// After a mark of this many entries, the next is due in a moment.
 const BUSY: usize = 256;
-const ENTRIES_BETWEEN_SIGNS_OF_LIFE: usize = 4096;
+/// So many changes stay in the processor's nearest cache.
+const TOLD_AT_A_TIME: usize = 256;
 
 /// One address space's journal.
 struct Channel {
@@ -48,7 +49,7 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn tell(&mut self, call: Call, tell: &mut impl FnMut(HeapChange)) {
+    fn decode(&mut self, call: Call, changes: &mut Vec<HeapChange>) {
         let stack = match call.stack {
             StackOfCall::Id(id) => Some(StackRef::Id(id)),
             // If BPF has sent none, the process is traced no longer, or BPF has counted the loss.
@@ -60,7 +61,7 @@ impl Decoder {
                 // The stub has had to raise the floor by itself.
                 if floor > self.floor {
                     self.floor = floor.min(32);
-                    tell(HeapChange::Thinned { floor: self.floor });
+                    changes.push(HeapChange::Thinned { floor: self.floor });
                 }
                 self.longest_interval = self.longest_interval.max(interval);
                 Weight::of_stub(call.size, interval, level).thinned(self.floor)
@@ -74,7 +75,7 @@ impl Decoder {
                 weight,
             });
             let address = call.address;
-            tell(HeapChange::Allocated { address, block });
+            changes.push(HeapChange::Allocated { address, block });
         }
     }
 }
@@ -86,23 +87,25 @@ impl Channel {
         batches: usize,
         stamp: u64,
         feeds: &Feeds,
-        mut tell: impl FnMut(HeapChange, Instant),
+        mut tell: impl FnMut(&[HeapChange], Instant),
     ) -> u64 {
         let mut count = 0;
+        let mut changes = Vec::new();
         for _ in 0..batches {
             let Some(Batch { read_at, entries }) = self.batches.front() else {
                 break;
             };
             let rest = &entries[self.told..];
             let due = &rest[..rest.partition_point(|entry| entry.stamp() <= stamp)];
-            let tell = &mut |change| tell(change, *read_at);
-            for some in due.chunks(ENTRIES_BETWEEN_SIGNS_OF_LIFE) {
+            for some in due.chunks(TOLD_AT_A_TIME) {
                 for entry in some {
                     match entry.call() {
-                        Some(call) => self.decoder.tell(call, tell),
-                        None => entry.change().into_iter().for_each(&mut *tell),
+                        Some(call) => self.decoder.decode(call, &mut changes),
+                        None => changes.extend(entry.change()),
                     }
                 }
+                tell(&changes, *read_at);
+                changes.clear();
                 feeds.note_progress();
             }
             count += due.len() as u64;
@@ -222,14 +225,14 @@ impl Journals {
     }
 
     /// Call it once the ring has been read up to the time of the mark.
-    pub fn tell_marked(&mut self, mut tell: impl FnMut(HeapEvent, Instant)) {
+    pub fn tell_marked(&mut self, mut tell: impl FnMut(SpaceId, &[HeapChange], Instant)) {
         for (&space, channel) in &mut self.channels {
             if channel.lessons.is_some() {
                 channel
                     .journal
                     .acknowledge_loader_calls(channel.loader_calls_at_mark);
             }
-            let tell = |change, at| tell(HeapEvent { space, change }, at);
+            let tell = |changes: &[HeapChange], at| tell(space, changes, at);
             self.events += channel.tell(channel.marked, u64::MAX, &self.feeds, tell);
         }
     }
@@ -239,7 +242,7 @@ impl Journals {
         &mut self,
         space: SpaceId,
         stamp: u64,
-        mut tell: impl FnMut(HeapEvent, Instant),
+        mut tell: impl FnMut(SpaceId, &[HeapChange], Instant),
     ) {
         let Some(channel) = self.channels.get_mut(&space) else {
             return;
@@ -248,7 +251,7 @@ impl Journals {
         if last.is_none_or(|entry| entry.stamp() <= stamp) {
             channel.batches.extend(self.feeds.take(&channel.feed));
         }
-        let tell = |change, at| tell(HeapEvent { space, change }, at);
+        let tell = |changes: &[HeapChange], at| tell(space, changes, at);
         self.events += channel.tell(usize::MAX, stamp, &self.feeds, tell);
     }
 

@@ -12,15 +12,15 @@ pub fn teach(lessons: &mut Lessons, stack: &RawStack, id: Option<StackId>, objec
         lessons.forget();
     }
     // The first frame is the allocator's function. Beyond a signal frame the stub cannot go.
-    let callers = stack.user.iter().skip(1);
-    let mut has_every_rule = true;
-    for frame in callers {
-        has_every_rule = frame.kind == RawFrameKind::Call
-            && lessons.add_rule(frame.address, || step_from(frame, objects));
-        if !has_every_rule {
-            break;
-        }
-    }
+    let mut callers = stack.user.iter().skip(1);
+    let mut callee = None;
+    let has_every_rule = callers.all(|frame| {
+        let step = || step_from(frame, objects);
+        callee = (frame.kind == RawFrameKind::Call)
+            .then(|| lessons.add_rule(frame.address, callee, step))
+            .flatten();
+        callee.is_some()
+    });
     // The other endings may be by chance, and the same frames may go further the next time.
     let ends_by_its_frames = matches!(
         stack.end,

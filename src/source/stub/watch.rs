@@ -5,8 +5,8 @@
 //! the function's calls go unseen.
 
 use crate::arch::BREAKPOINT;
-use crate::target::Memory;
 use crate::target::ptracer::Edit;
+use crate::target::{Mapping, Memory};
 use foldhash::HashMap;
 use std::time::{Duration, Instant};
 
@@ -32,6 +32,12 @@ impl JumpWatch {
             .filter(|edit| !edit.old.is_empty())
             .map(|edit| (edit.address, edit.old.clone()))
             .collect()
+    }
+
+    /// Whether the process has made the place of any writable, as it would to hook the function.
+    pub fn is_threatened(&self, mappings: &[Mapping]) -> bool {
+        let mut writable = mappings.iter().filter(|mapping| mapping.allows(b'w'));
+        writable.any(|mapping| self.originals.keys().any(|it| mapping.range.contains(it)))
     }
 
     pub fn is_due(&self) -> bool {

@@ -18,7 +18,7 @@ use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
 use crate::bpf::{Hook, Kernel, Setup, skeleton};
 use crate::limits::Limits;
 use crate::log::Log;
-use crate::model::{Event, Losses, Region, SpaceId, StackId, Summary};
+use crate::model::{Event, HeapChange, Losses, Region, SpaceId, StackId, Summary};
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
@@ -134,6 +134,17 @@ pub struct LeakTool {
 impl Observer for LeakTool {
     fn event(&mut self, event: Event, at: Duration, objects: &Objects) {
         self.tracker.apply(event, at, objects);
+    }
+
+    fn heap_changes(
+        &mut self,
+        space: SpaceId,
+        changes: &[HeapChange],
+        at: Duration,
+        objects: &Objects,
+    ) {
+        self.tracker.advance(at);
+        self.tracker.change_heap(space, changes, at, objects);
     }
 
     fn has_room_for_stacks(&self) -> bool {

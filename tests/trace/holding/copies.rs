@@ -6,8 +6,11 @@ use nix::sys::signal::Signal;
 #[test]
 fn a_program_that_shows_no_sign_of_copying_its_code_survives_the_copy() {
     for scenario in ["copies", "loads_a_copier @copying.so", "execs_a_copier"] {
-        attached("mem-leak --fail-over 1M", &format!("@copying {scenario}"))
-            .fails(1, "has moved its code");
+        attached(
+            "mem-leak --probes --fail-over 1M",
+            &format!("@copying {scenario}"),
+        )
+        .fails(1, "has moved its code");
     }
 }
 
@@ -22,7 +25,7 @@ fn a_copy_after_an_exec_is_repaired_even_if_the_tool_is_stopped() {
 #[test]
 fn a_copier_that_cannot_be_held_gets_no_breakpoints() {
     let sanitized = Gated::start("env ASAN_OPTIONS=exitcode=0 @delicate-asan moves_its_library");
-    sh(&format!("mem-leak -p {}", sanitized.pid())).fails(1, "uses ptrace itself");
+    sh(&format!("mem-leak --probes -p {}", sanitized.pid())).fails(1, "uses ptrace itself");
     assert_eq!(patched_bytes(sanitized.pid()), 0);
     sanitized.finish();
 
@@ -112,6 +115,15 @@ fn a_program_that_hooks_its_allocator_during_the_trace_survives() {
         "{}",
         report.0
     );
+}
+
+#[test]
+fn the_stub_makes_way_for_a_hook() {
+    let started = sh(&format!("mem-leak --fail-over 1M {POOL} -- @hooking hooks"));
+    let running = attached(&format!("mem-leak --fail-over 1M {POOL}"), "@hooking hooks");
+    for outcome in [started, running] {
+        outcome.fails(1, "has made its allocator's code writable");
+    }
 }
 
 #[test]

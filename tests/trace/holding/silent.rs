@@ -119,7 +119,7 @@ fn no_probe_comes_or_goes_while_another_process_with_the_file_is_stuck() {
     let dir = scratch();
     let mut stuck = served("has_its_map_locked", &dir);
     let twin = Gated::start(&path_in(&dir, "silent has_code_from_it"));
-    let line = format!("mem-leak -f json -p {}", twin.pid());
+    let line = format!("mem-leak --probes -f json -p {}", twin.pid());
     let first = tracer(&line);
     stuck.advance();
     let report = first.interrupt().report();

@@ -52,25 +52,24 @@ static u64 readable_bytes(u64 sp)
 	u64 entry = LOAD(journal()->tops[page * JOURNAL_HASH >> (64 - JOURNAL_TOP_BITS)]);
 	u64 top = (page << JOURNAL_STACK_PAGE_SHIFT) + 8 * (entry & ((1 << JOURNAL_HEIGHT_BITS) - 1));
 
-	return entry >> JOURNAL_HEIGHT_BITS == page && top > sp ? top - sp : 0;
+	return entry >> JOURNAL_HEIGHT_BITS == page && top > sp && sp % 8 == 0 ? top - sp : 0;
 }
 
-/* Its key is 0 if the address has none. */
-static struct journal_rule find_rule(const struct journal_rule *rules, u64 address)
+/* NULL if the address has none. */
+static const struct journal_rule *find_rule(u64 address)
 {
-	u64 index = address * JOURNAL_HASH >> (64 - JOURNAL_RULE_BITS);
+	u64 first = address * JOURNAL_HASH >> (64 - JOURNAL_RULE_BITS);
 
-	for (int i = 0; i < MOST_TRIES; i++) {
-		const struct journal_rule *rule = &rules[index];
+	for (u64 i = 0; i < MOST_TRIES; i++) {
+		const struct journal_rule *rule = &journal()->rules[(first + i) % (1 << JOURNAL_RULE_BITS)];
 		u64 key = ACQUIRE(rule->key);
 
-		if (__builtin_expect(key >> 8 == address, true))
-			return (struct journal_rule){ key, LOAD(rule->cfa_words), LOAD(rule->return_words), LOAD(rule->bp_words) };
+		if (key >> 8 == address)
+			return rule;
 		if (!key)
 			break;
-		index = (index + 1) % (1 << JOURNAL_RULE_BITS);
 	}
-	return (struct journal_rule){};
+	return NULL;
 }
 
 static unsigned find_id(u64 hash)
@@ -85,52 +84,81 @@ static unsigned find_id(u64 hash)
 	return JOURNAL_UNKNOWN;
 }
 
-/* `hash_of` in teacher.rs is the same. */
+/* `hash_of` in src/bpf/journal/lessons.rs is the same. */
 static u64 add_to_hash(u64 hash, u64 address)
 {
-	hash = (hash ^ address) * 0xd6e8feb86659fd93;
-	return hash ^ hash >> 32;
+	return (__builtin_rotateleft64(hash, 29) ^ address) * JOURNAL_HASH;
 }
 
-/* Returns the id of the stack of a call of `entry`, or JOURNAL_NESTED, or JOURNAL_UNKNOWN and why. */
+static bool counts_from_base(u64 key)
+{
+#ifdef __aarch64__
+	return key & STEP_COUNTS_FROM_BASE;
+#else
+	return false;
+#endif
+}
+
+#define UNLIKELY(condition) __builtin_expect(!!(condition), false)
+
+/*
+ * Returns the id of the stack of a call of `entry`, or JOURNAL_NESTED, or JOURNAL_UNKNOWN and why.
+ *
+ * To hash each return address, load its rule and only then find the next would be one long chain of loads. So each
+ * rule names its likely caller's, and the processor runs ahead on that while the guess is checked.
+ */
 static unsigned recognise(const struct stub_call *call, u64 entry, enum stub_trap_kind *why)
 {
-	const struct journal_rule *rules = journal()->rules;
+	const struct journal_rule *rules = journal()->rules, *rule;
 	u64 bottom = (u64)(call->above + STUB_CALL_PUSHES), readable = readable_bytes(bottom);
 	u64 ip = without_signature(return_address(call)), sp = bottom, bp = call->registers[STUB_BP];
-	u64 hash = add_to_hash(LOAD(control()->stack_seed), entry);
+	u64 hash = add_to_hash(LOAD(control()->stack_seed), entry), room = LOAD(control()->max_depth) - 1;
 
 	*why = readable ? STUB_NEW_STACK : STUB_NEW_TOP;
 	if (ACQUIRE(journal()->controls.loader_calls_seen) != LOAD(journal()->controls.loader_calls))
 		return JOURNAL_UNKNOWN;
-	for (u64 room = LOAD(control()->max_depth); ip && room > 1; room--) {
-		struct journal_rule rule = find_rule(rules, ip);
-		u64 kind = rule.key & STEP_KIND_MASK, *cfa;
+	for (rule = find_rule(ip); rule;) {
+		u64 key = ACQUIRE(rule->key), *cfa, *origin, *place;
 
-		if (!rule.key)
-			return JOURNAL_UNKNOWN;
+		if (UNLIKELY(key >> 8 != ip || !ip)) {
+			if (!ip)
+				return find_id(hash);
+			rule = find_rule(ip);
+			continue;
+		}
 		hash = add_to_hash(hash, ip);
-		if (__builtin_expect(kind != STEP_FROM_SP, false)) {
+		if (UNLIKELY(key & STEP_KIND_MASK)) {
+			u64 kind = key & STEP_KIND_MASK;
+
 			if (kind == STEP_IN_ALLOCATOR)
 				return JOURNAL_NESTED;
 			if (kind == STEP_OUTERMOST || (kind == STEP_BY_GUESS && (bp % 8 || bp - sp > LARGEST_GUESSED_FRAME - 16)))
-				break;
+				return find_id(hash);
+			if (bp % 8)
+				return JOURNAL_UNKNOWN;
 			sp = bp;
 		}
-		cfa = (u64 *)sp + rule.cfa_words;
-		if ((u64)(cfa + rule.return_words) - bottom >= readable || (u64)cfa % 8)
-			goto beyond_top;
-		if (rule.key & STEP_SAVES_BP) {
-			if ((u64)(cfa + rule.bp_words) - bottom >= readable)
+		if (UNLIKELY(!--room))
+			return find_id(hash);
+		cfa = (u64 *)sp + LOAD(rule->cfa_words);
+		origin = counts_from_base(key) ? (u64 *)sp : cfa;
+		if (key & (STEP_SAVES_BP | STEP_LOSES_BP)) {
+			place = origin + LOAD(rule->bp_words);
+			if (UNLIKELY(key & STEP_LOSES_BP))
+				bp = 0;
+			else if (UNLIKELY((u64)place - bottom >= readable))
 				goto beyond_top;
-			bp = cfa[rule.bp_words];
-		} else if (rule.key & STEP_LOSES_BP) {
-			bp = 0;
+			else
+				bp = *place;
 		}
-		ip = without_signature(cfa[rule.return_words]);
+		place = origin + LOAD(rule->return_words);
+		if (UNLIKELY((u64)place - bottom >= readable))
+			goto beyond_top;
+		ip = without_signature(*place);
 		sp = (u64)cfa;
+		rule = &rules[LOAD(rule->likely_caller) % (1 << JOURNAL_RULE_BITS)];
 	}
-	return find_id(hash);
+	return JOURNAL_UNKNOWN;
 beyond_top:
 	*why = STUB_NEW_TOP;
 	return JOURNAL_UNKNOWN;
