@@ -243,13 +243,13 @@ impl StubData {
         Ok(generation)
     }
 
-    pub fn start(&self, tracks_blocks: bool) -> std::io::Result<()> {
+    pub fn start(&self, tracks_blocks: bool, is_exact: bool) -> std::io::Result<()> {
         self.set_mode(if tracks_blocks {
             stub_mode::STUB_BLOCKS
         } else {
             stub_mode::STUB_CALLS
         })?;
-        self.draw_counters_anew()
+        if is_exact { Ok(()) } else { self.draw_counters_anew() }
     }
 
     /// Calls go straight on again, in a process that still has the jumps.

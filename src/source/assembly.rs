@@ -2,7 +2,7 @@
 
 use crate::arch::{AllRegisters, Rule};
 use crate::bpf::{CodeRange, Ending, StackHead};
-use crate::model::{InterpretedFrame, RawFrame, RawStack, Region, Space, SpaceId, StackEnd};
+use crate::model::{InterpretedFrame, RawFrame, RawFrameKind, RawStack, Region, Space, SpaceId, StackEnd};
 use crate::objects::Objects;
 use crate::objects::unwind::{Code, DisplacedReturn, StackCopy, replay};
 use foldhash::HashMap;
@@ -124,6 +124,12 @@ impl Assembler {
                 StackEnd::Unreadable
             };
         }
+        // A signal handler can interrupt a call that the stub has made. Elsewhere the frame that it
+        // has borrowed for that is what shows a call to be the allocator's own.
+        let interrupted = frames.iter().skip(1).position(|it| it.0.kind == RawFrameKind::Instruction);
+        if let Some(depth) = interrupted {
+            frames.extract_if(depth + 1.., |it| is_borrowed(&it.0, objects)).for_each(drop);
+        }
         let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
         let interpreted = interpreted(&depths).into();
         Some(RawStack {
@@ -136,6 +142,16 @@ impl Assembler {
             memory: head.memory.clone(),
         })
     }
+}
+
+/// Whether only the stub could have made the frame, in imitation of its function's.
+fn is_borrowed(frame: &RawFrame, objects: &Objects) -> bool {
+    let borrowed_offset = || {
+        let object = objects.get(&frame.region)?;
+        let address = object.plan.frame.as_ref()?.return_address;
+        object.image.as_ref()?.offset_of(address - 1)
+    };
+    frame.kind == RawFrameKind::Call && borrowed_offset() == Some(frame.offset.into())
 }
 
 fn code_at(code: Option<&CodeMap>, objects: &Objects, address: u64) -> Result<Code, StackEnd> {
@@ -166,7 +182,7 @@ fn code_at(code: Option<&CodeMap>, objects: &Objects, address: u64) -> Result<Co
 mod tests {
     use super::*;
     use crate::arch::Cursor;
-    use crate::model::{RawFrameKind, Totals};
+    use crate::model::Totals;
 
     fn frames(addresses: &[u64]) -> Vec<(RawFrame, u64)> {
         let frame = |&address| {

@@ -24,7 +24,8 @@ fn assert_covers(stack: &serde_json::Value, truth: u64) {
 
 #[test]
 fn a_process_that_is_quiet_then_busy_then_quiet_is_traced_throughout() {
-    for program in ["glibc", "jemalloc", "static"] {
+    let programs = ["glibc", "jemalloc", "static"];
+    for program in programs.into_iter().take(if emulated() { 1 } else { 3 }) {
         // The budget leaves room for the quiet part even under emulation.
         let (mut target, tool) = after_quiet("mem-leak --max-overhead 30% -v", program);
         target.advance();

@@ -63,7 +63,7 @@ fn only_the_target_gets_breakpoints_and_they_go_with_the_tool() {
     for options in ["", "--follow", "--unreachable -i 10ms"] {
         let [mut target, bystander] = [0, 1].map(|_| Gated::start("@heap-glibc forever"));
         let tool = tracer(&format!(
-            "mem-leak {options} -o /dev/null -p {}",
+            "mem-leak --probes {options} -o /dev/null -p {}",
             target.pid()
         ));
         assert!(patched_bytes(target.pid()) > 0 && patched_bytes(bystander.pid()) == 0);

@@ -103,6 +103,13 @@ fn threads_that_free_one_anothers_blocks_are_in_order() {
 }
 
 #[test]
+fn many_children_at_once_are_each_counted_from_their_start() {
+    let line = "mem-leak -f json -- @load-glibc beside_workers 1 1000 100";
+    let report = sh(line).report().lossless();
+    assert_eq!(report["joined_late"], 0);
+}
+
+#[test]
 fn nonsense_in_the_journal_is_a_loss_and_does_not_stop_the_tool() {
     let (report, _) = taught("", "@journal-glibc keeps_twice 10 0", |target, _| {
         let is_journal = |it: &procfs::process::MemoryMap| it.perms.contains(MMPermissions::SHARED);

@@ -43,13 +43,15 @@ fn attaching_again_leaves_no_more_behind() {
             (patched_bytes(pid), stubs(pid), descriptors(pid)),
             (0, 1, open)
         );
-        left.push(mappings(pid));
+        // Each trace maps a new journal in the place of the last.
+        let places = mappings(pid).into_iter().map(|it| (it.address, it.perms));
+        left.push(places.collect::<Vec<_>>());
     }
     assert!(left.iter().all(|mappings| *mappings == left[0]));
     assert!(
         !left[0]
             .iter()
-            .any(|mapping| mapping.perms.as_str().contains("wx"))
+            .any(|(_, perms)| perms.as_str().contains("wx"))
     );
     target.finish();
 }
@@ -79,7 +81,7 @@ fn what_a_killed_tool_left_is_taken_over_or_removed() {
     assert_eq!(patched_bytes(pid), 0);
 
     kill_while_attached(pid);
-    let tool = tracer(&format!("mem-leak -f json -p {pid}"));
+    let tool = default_tracer(&format!("mem-leak -f json -p {pid}"));
     assert_eq!(stubs(pid), 1);
     target.finish();
     assert_eq!(tool.finish().report().lossless().totals(), (5624, 7));

@@ -141,7 +141,7 @@ fn the_brake_detaches_and_says_why() {
     let mut target = Gated::start("@heap-glibc forever");
     target.release();
     let report = sh(&format!(
-        "mem-leak --max-overhead 2% -f json -p {}",
+        "mem-leak --probes --max-overhead 2% -f json -p {}",
         target.pid()
     ))
     .report();
@@ -153,7 +153,7 @@ fn the_brake_detaches_and_says_why() {
     let idle = Gated::start("@heap-glibc forever");
     assert!(
         !sh(&format!(
-            "mem-leak --max-overhead 2% -d 1.2 -f json -p {}",
+            "mem-leak --probes --max-overhead 2% -d 1.2 -f json -p {}",
             idle.pid()
         ))
         .report()
@@ -173,7 +173,7 @@ fn a_command_outlives_the_brake_and_the_gate_does_not_pass() {
         ("--fail-over 1G", 1, "stopped early"),
     ] {
         let mut tool = command(&format!(
-            "mem-leak --max-overhead 2% -f json {options} -- sh -c '{script}'"
+            "mem-leak --probes --max-overhead 2% -f json {options} -- sh -c '{script}'"
         ));
         let tool = Running::start(tool.stdin(Stdio::piped())).wait_for("runs on, untraced");
         assert_eq!(
@@ -181,7 +181,7 @@ fn a_command_outlives_the_brake_and_the_gate_does_not_pass() {
             true
         );
     }
-    let tool = tracer("malloc-stacks --source calls --max-overhead 2% -- @heap-glibc forever");
+    let tool = tracer("malloc-stacks --source calls --probes --max-overhead 2% -- @heap-glibc forever");
     assert!(
         tool.wait_for("runs on, untraced")
             .interrupt()

@@ -68,13 +68,15 @@ static long hook_of_put(void *block) { return hooked_calls++, original_put(block
 
 static char *page_of(char *address) { return (char *)((uintptr_t)address & -PAGE); }
 
-/* Returns the trampoline. */
+/* Returns the trampoline. With an argument, it makes the function writable before it copies it. */
 static void *hook(void *function, void *replacement, int index)
 {
 	char *code = KEEP((char *)function);
 	char *trampoline = page_of(room + (1 << 16)) + 64 * index;
 
 	CHECK(!mprotect(page_of(trampoline), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	if (args[0])
+		CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	memcpy(trampoline, code, COPIED);
 	adjust_branch(trampoline, code);
 	put_jump(trampoline + COPIED, code + COPIED);

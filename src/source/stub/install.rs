@@ -30,6 +30,13 @@ use std::io::Write;
 use std::rc::Rc;
 use std::time::Duration;
 
+/// What a child has got by its fork.
+struct Inherited {
+    data: u64,
+    stubs: HashSet<u64>,
+    watch: JumpWatch,
+}
+
 pub struct Stubs {
     pub steering: Steering,
     template: Template,
@@ -107,7 +114,10 @@ impl Stubs {
             .ready(space, allocators, &mappings, &loader.objects);
         let was_steered = self.steering.spaces.contains_key(&space);
         let mut attempt = Attempt::new(process.pid, look.program, has_probes);
-        let result = self.try_install(process, &mut attempt, tid, &allocators, loader);
+        let result = match self.inheritance(look, &mappings, allocators.len()) {
+            Some(inherited) => self.steer_child(look, &attempt, inherited, mappings, loader),
+            None => self.try_install(process, &mut attempt, tid, &allocators, loader),
+        };
         let new_places = attempt.mapped.iter().map(|boot| boot.place);
         let own_memory = self.own_memory.entry(space).or_default();
         own_memory.extend(new_places.flat_map(|place| [place.data(), place.journal()]));
@@ -140,6 +150,40 @@ impl Stubs {
             ));
         }
         Err(error)
+    }
+
+    /// What a process has from one that is steered, if it is all that it needs. A server may fork
+    /// hundreds of workers at once, and to check each one's code anew would take too long.
+    fn inheritance(&self, look: &Look<'_>, mappings: &[Mapping], allocators: usize) -> Option<Inherited> {
+        let spaces = &self.steering.spaces;
+        if !look.held || spaces.contains_key(&look.process.space.id) {
+            return None;
+        }
+        let is_in_use = |it: &&Mapping| is_stub(it) && self.probes.contains_key(&it.inode);
+        let stubs: HashSet<u64> = mappings.iter().filter(is_in_use).map(|it| it.inode).collect();
+        let relative = spaces.values().find(|steered| steered.stubs == stubs)?;
+        let has_all = stubs.len() == allocators && relative.watch.are_all_in(&Memory::of(look.tid).ok()?);
+        has_all.then(|| Inherited {
+            data: relative.data.address,
+            watch: relative.watch.clone(),
+            stubs,
+        })
+    }
+
+    fn steer_child(
+        &mut self,
+        look: &Look<'_>,
+        attempt: &Attempt,
+        Inherited { data, stubs, watch }: Inherited,
+        mut mappings: Vec<Mapping>,
+        loader: &Loader,
+    ) -> Result<bool> {
+        self.begin_steering(look.process, attempt, look.tid, data, &mut mappings, loader)?;
+        if let Some(steered) = self.steering.spaces.get_mut(&look.process.space.id) {
+            steered.stubs = stubs;
+            steered.watch = watch;
+        }
+        Ok(true)
     }
 
     fn try_install(

@@ -118,7 +118,7 @@ impl Steering {
             is_adopting: false,
         });
         if self.is_tracing {
-            steered.get().data.start(tracks_blocks)?;
+            steered.get().data.start(tracks_blocks, is_exact)?;
         }
         Ok(())
     }
@@ -128,7 +128,7 @@ impl Steering {
         self.last_tick = Instant::now();
         for steered in self.spaces.values() {
             // This fails only if the process has just exited, or called exec.
-            let _ = steered.data.start(self.options.tracks_blocks);
+            let _ = steered.data.start(self.options.tracks_blocks, self.options.is_exact);
         }
     }
 

@@ -5,6 +5,7 @@
 //! the function's calls go unseen.
 
 use crate::arch::BREAKPOINT;
+use crate::image::Memory as _;
 use crate::target::ptracer::Edit;
 use crate::target::{Mapping, Memory};
 use foldhash::HashMap;
@@ -12,11 +13,15 @@ use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct JumpWatch {
     /// What each jump has replaced, by its address.
     originals: HashMap<u64, Vec<u8>>,
     last_look: Option<Instant>,
+}
+
+fn is_taken_away(now: &[u8], original: &[u8]) -> bool {
+    now == original || now.starts_with(&BREAKPOINT)
 }
 
 impl JumpWatch {
@@ -40,6 +45,15 @@ impl JumpWatch {
         writable.any(|mapping| self.originals.keys().any(|it| mapping.range.contains(it)))
     }
 
+    /// Whether another process, which is stopped, has the same jumps.
+    pub fn are_all_in(&self, memory: &Memory) -> bool {
+        !self.originals.is_empty()
+            && self.originals.iter().all(|(&address, original)| {
+                let mut now = vec![0; original.len()];
+                memory.read_some(address, &mut now) == now.len() && !is_taken_away(&now, original)
+            })
+    }
+
     pub fn is_due(&self) -> bool {
         self.last_look.is_none_or(|time| time.elapsed() >= PERIOD)
     }
@@ -51,7 +65,7 @@ impl JumpWatch {
             let mut now = vec![0; original.len()];
             // A library that has been unloaded has taken its jumps along.
             let is_mapped = memory.read(address, &mut now).is_ok();
-            has_lost |= is_mapped && (now == *original || now.starts_with(&BREAKPOINT));
+            has_lost |= is_mapped && is_taken_away(&now, original);
             is_mapped
         });
         has_lost

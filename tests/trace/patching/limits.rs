@@ -20,16 +20,16 @@ fn assert_traced(target: Gated) {
 
 #[test]
 fn the_stub_takes_none_of_the_memory_that_may_be_locked() {
-    assert_traced(restricted("locks_its_memory 2200"));
+    assert_traced(restricted("locks_its_memory 5400"));
     assert_refused(restricted("locks_its_memory 600"), "", "RLIMIT_MEMLOCK");
     // Without munlock, the first limit is too low for the second mmap, and the second lets all the
     // calls succeed.
     assert_refused(
-        restricted("locks_its_memory_for_good 2200"),
+        restricted("locks_its_memory_for_good 5400"),
         "",
         "RLIMIT_MEMLOCK",
     );
-    assert_refused(restricted("locks_its_memory_for_good 4000"), "", "munlock");
+    assert_refused(restricted("locks_its_memory_for_good 8100"), "", "munlock");
 }
 
 #[test]

@@ -90,14 +90,13 @@ static u64 add_to_hash(u64 hash, u64 address)
 	return (__builtin_rotateleft64(hash, 29) ^ address) * JOURNAL_HASH;
 }
 
-static bool counts_from_base(u64 key)
-{
 #ifdef __aarch64__
-	return key & STEP_COUNTS_FROM_BASE;
+static bool counts_from_base(u64 key) { return key & STEP_COUNTS_FROM_BASE; }
+static int return_words(const struct journal_rule *rule) { return rule->return_words; }
 #else
-	return false;
+static bool counts_from_base(u64 key) { return false; }
+static int return_words(const struct journal_rule *rule) { return -1; }
 #endif
-}
 
 #define UNLIKELY(condition) __builtin_expect(!!(condition), false)
 
@@ -107,7 +106,7 @@ static bool counts_from_base(u64 key)
  * To hash each return address, load its rule and only then find the next would be one long chain of loads. So each
  * rule names its likely caller's, and the processor runs ahead on that while the guess is checked.
  */
-static unsigned recognise(const struct stub_call *call, u64 entry, enum stub_trap_kind *why)
+static __attribute__((noinline)) unsigned recognise(const struct stub_call *call, u64 entry, enum stub_trap_kind *why)
 {
 	const struct journal_rule *rules = journal()->rules, *rule;
 	u64 bottom = (u64)(call->above + STUB_CALL_PUSHES), readable = readable_bytes(bottom);
@@ -117,48 +116,53 @@ static unsigned recognise(const struct stub_call *call, u64 entry, enum stub_tra
 	*why = readable ? STUB_NEW_STACK : STUB_NEW_TOP;
 	if (ACQUIRE(journal()->controls.loader_calls_seen) != LOAD(journal()->controls.loader_calls))
 		return JOURNAL_UNKNOWN;
-	for (rule = find_rule(ip); rule;) {
+	rule = find_rule(ip);
+	if (!rule)
+		return JOURNAL_UNKNOWN;
+	for (;;) {
 		u64 key = ACQUIRE(rule->key), *cfa, *origin, *place;
 
-		if (UNLIKELY(key >> 8 != ip || !ip)) {
-			if (!ip)
-				return find_id(hash);
-			rule = find_rule(ip);
-			continue;
-		}
-		hash = add_to_hash(hash, ip);
-		if (UNLIKELY(key & STEP_KIND_MASK)) {
+		/* One test lets the usual frame through: the guess was right, and the rule goes by the stack pointer. */
+		if (UNLIKELY((key & ~STEP_SAVES_BP) != ip << 8 || !ip)) {
 			u64 kind = key & STEP_KIND_MASK;
 
+			if (!ip)
+				return find_id(hash);
+			if (key >> 8 != ip) {
+				rule = find_rule(ip);
+				if (!rule)
+					return JOURNAL_UNKNOWN;
+				continue;
+			}
 			if (kind == STEP_IN_ALLOCATOR)
 				return JOURNAL_NESTED;
 			if (kind == STEP_OUTERMOST || (kind == STEP_BY_GUESS && (bp % 8 || bp - sp > LARGEST_GUESSED_FRAME - 16)))
-				return find_id(hash);
-			if (bp % 8)
+				return find_id(add_to_hash(hash, ip));
+			if (kind != STEP_FROM_SP)
+				sp = bp;
+			if (sp % 8)
 				return JOURNAL_UNKNOWN;
-			sp = bp;
+			if (key & STEP_LOSES_BP)
+				bp = 0;
 		}
+		hash = add_to_hash(hash, ip);
 		if (UNLIKELY(!--room))
 			return find_id(hash);
-		cfa = (u64 *)sp + LOAD(rule->cfa_words);
+		cfa = (u64 *)sp + rule->cfa_words;
 		origin = counts_from_base(key) ? (u64 *)sp : cfa;
-		if (key & (STEP_SAVES_BP | STEP_LOSES_BP)) {
-			place = origin + LOAD(rule->bp_words);
-			if (UNLIKELY(key & STEP_LOSES_BP))
-				bp = 0;
-			else if (UNLIKELY((u64)place - bottom >= readable))
+		if (key & STEP_SAVES_BP) {
+			place = origin + rule->bp_words;
+			if (UNLIKELY((u64)place - bottom >= readable))
 				goto beyond_top;
-			else
-				bp = *place;
+			bp = *place;
 		}
-		place = origin + LOAD(rule->return_words);
+		place = origin + return_words(rule);
 		if (UNLIKELY((u64)place - bottom >= readable))
 			goto beyond_top;
 		ip = without_signature(*place);
 		sp = (u64)cfa;
-		rule = &rules[LOAD(rule->likely_caller) % (1 << JOURNAL_RULE_BITS)];
+		rule = &rules[rule->likely_caller % (1 << JOURNAL_RULE_BITS)];
 	}
-	return JOURNAL_UNKNOWN;
 beyond_top:
 	*why = STUB_NEW_TOP;
 	return JOURNAL_UNKNOWN;
