@@ -249,7 +249,11 @@ impl StubData {
         } else {
             stub_mode::STUB_CALLS
         })?;
-        if is_exact { Ok(()) } else { self.draw_counters_anew() }
+        if is_exact {
+            Ok(())
+        } else {
+            self.draw_counters_anew()
+        }
     }
 
     /// Calls go straight on again, in a process that still has the jumps.

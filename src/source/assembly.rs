@@ -2,7 +2,9 @@
 
 use crate::arch::{AllRegisters, Rule};
 use crate::bpf::{CodeRange, Ending, StackHead};
-use crate::model::{InterpretedFrame, RawFrame, RawFrameKind, RawStack, Region, Space, SpaceId, StackEnd};
+use crate::model::{
+    InterpretedFrame, RawFrame, RawFrameKind, RawStack, Region, Space, SpaceId, StackEnd,
+};
 use crate::objects::Objects;
 use crate::objects::unwind::{Code, DisplacedReturn, StackCopy, replay};
 use foldhash::HashMap;
@@ -126,9 +128,14 @@ impl Assembler {
         }
         // A signal handler can interrupt a call that the stub has made. Elsewhere the frame that it
         // has borrowed for that is what shows a call to be the allocator's own.
-        let interrupted = frames.iter().skip(1).position(|it| it.0.kind == RawFrameKind::Instruction);
+        let interrupted = frames
+            .iter()
+            .skip(1)
+            .position(|it| it.0.kind == RawFrameKind::Instruction);
         if let Some(depth) = interrupted {
-            frames.extract_if(depth + 1.., |it| is_borrowed(&it.0, objects)).for_each(drop);
+            frames
+                .extract_if(depth + 1.., |it| is_borrowed(&it.0, objects))
+                .for_each(drop);
         }
         let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
         let interpreted = interpreted(&depths).into();

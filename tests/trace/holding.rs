@@ -185,8 +185,9 @@ fn frames_in_moved_text_are_whole_and_named() {
 
 #[test]
 fn the_brake_counts_what_other_processes_probes_cost() {
-    let report =
-        sh("mem-leak --probes -f json --max-overhead 60% -- @load-glibc beside_workers 1 20000000 200")
-            .report();
+    let report = sh(
+        "mem-leak --probes -f json --max-overhead 60% -- @load-glibc beside_workers 1 20000000 200",
+    )
+    .report();
     assert!(report.warns("--max-overhead"), "{}", report["warnings"]);
 }

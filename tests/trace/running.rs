@@ -181,7 +181,8 @@ fn a_command_outlives_the_brake_and_the_gate_does_not_pass() {
             true
         );
     }
-    let tool = tracer("malloc-stacks --source calls --probes --max-overhead 2% -- @heap-glibc forever");
+    let tool =
+        tracer("malloc-stacks --source calls --probes --max-overhead 2% -- @heap-glibc forever");
     assert!(
         tool.wait_for("runs on, untraced")
             .interrupt()

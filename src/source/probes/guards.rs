@@ -69,7 +69,12 @@ impl Guard {
                 now.chunks(BREAKPOINT.len()),
                 original.chunks(BREAKPOINT.len()),
             );
-            is_read && units.any(|(now, original)| now != original && now != BREAKPOINT)
+            // A process may have mapped only a part of the file.
+            let is_of_file =
+                |it: &Mapping| it.range.contains(&address) && it.inode == mapped.mapping.inode;
+            is_read
+                && units.any(|(now, original)| now != original && now != BREAKPOINT)
+                && target::mappings(tid).is_ok_and(|mappings| mappings.iter().any(is_of_file))
         };
         match probes.iter().find(is_changed) {
             Some(probe) => Err(Unprobeable::Hooked(probe.function.clone())),

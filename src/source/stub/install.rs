@@ -154,15 +154,25 @@ impl Stubs {
 
     /// What a process has from one that is steered, if it is all that it needs. A server may fork
     /// hundreds of workers at once, and to check each one's code anew would take too long.
-    fn inheritance(&self, look: &Look<'_>, mappings: &[Mapping], allocators: usize) -> Option<Inherited> {
+    fn inheritance(
+        &self,
+        look: &Look<'_>,
+        mappings: &[Mapping],
+        allocators: usize,
+    ) -> Option<Inherited> {
         let spaces = &self.steering.spaces;
         if !look.held || spaces.contains_key(&look.process.space.id) {
             return None;
         }
         let is_in_use = |it: &&Mapping| is_stub(it) && self.probes.contains_key(&it.inode);
-        let stubs: HashSet<u64> = mappings.iter().filter(is_in_use).map(|it| it.inode).collect();
+        let stubs: HashSet<u64> = mappings
+            .iter()
+            .filter(is_in_use)
+            .map(|it| it.inode)
+            .collect();
         let relative = spaces.values().find(|steered| steered.stubs == stubs)?;
-        let has_all = stubs.len() == allocators && relative.watch.are_all_in(&Memory::of(look.tid).ok()?);
+        let has_all =
+            stubs.len() == allocators && relative.watch.are_all_in(&Memory::of(look.tid).ok()?);
         has_all.then(|| Inherited {
             data: relative.data.address,
             watch: relative.watch.clone(),

@@ -128,7 +128,9 @@ impl Steering {
         self.last_tick = Instant::now();
         for steered in self.spaces.values() {
             // This fails only if the process has just exited, or called exec.
-            let _ = steered.data.start(self.options.tracks_blocks, self.options.is_exact);
+            let _ = steered
+                .data
+                .start(self.options.tracks_blocks, self.options.is_exact);
         }
     }
 

@@ -119,8 +119,13 @@ fn a_program_that_hooks_its_allocator_during_the_trace_survives() {
 
 #[test]
 fn the_stub_makes_way_for_a_hook() {
-    let started = sh(&format!("mem-leak --fail-over 1M {POOL} -- @hooking hooks early"));
-    let running = attached(&format!("mem-leak --fail-over 1M {POOL}"), "@hooking hooks early");
+    let started = sh(&format!(
+        "mem-leak --fail-over 1M {POOL} -- @hooking hooks early"
+    ));
+    let running = attached(
+        &format!("mem-leak --fail-over 1M {POOL}"),
+        "@hooking hooks early",
+    );
     for outcome in [started, running] {
         outcome.fails(1, "has made its allocator's code writable");
     }
