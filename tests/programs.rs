@@ -65,7 +65,10 @@ fn the_stubs_stacks_equal_those_of_probes() {
                 let line =
                     format!("{tool} {way} -f folded -o {saved} -- env -i PERL_HASH_SEED=0 {line}");
                 sh(&line).ok();
-                let text = std::fs::read_to_string(saved).unwrap();
+                // The stub sees this function's calls in the one that it jumps to.
+                let text = std::fs::read_to_string(saved)
+                    .unwrap()
+                    .replace(";reallocarray ", ";realloc ");
                 text.lines()
                     .map(String::from)
                     .collect::<std::collections::BTreeSet<_>>()
@@ -239,20 +242,30 @@ fn stacks_are_whole_from_the_first_instruction() {
 
 #[test]
 fn a_busy_redis_shows_its_keys_and_no_false_leak() {
-    let redis = Redis::start();
-    let background = redis.benchmark("-t set,get,lpush,lpop,sadd,hset,zadd -r 500 -n 30000");
-    // The first run holds the process, and the scans need that.
-    let tools = ["--unreachable -i 300ms", ""].map(|option| {
-        tracer(&format!(
-            "mem-leak {option} -f json -p {}",
-            redis.server.pid()
-        ))
-    });
-    redis.load("-n 500 -r 100000000 append big:__rand_int__ value");
-    background.finish().ok();
-    let [unreachable, all] = tools.map(|tool| tool.interrupt().ok());
+    // The first run holds the process, and the scans need that. Only probes can share it.
+    let both = ["--probes --unreachable -i 300ms", "--probes"];
+    let [unreachable, all] = trace_busy_redis(both);
     assert!(all.stderr.contains("jemalloc"));
     assert!(all.report().lossless().under("appendCommand").1 >= 495);
+    assert_no_leak(&unreachable);
+    let [by_stub] = trace_busy_redis(["--in-process --unreachable -i 300ms"]);
+    assert_no_leak(&by_stub);
+}
+
+fn trace_busy_redis<const N: usize>(options: [&str; N]) -> [Outcome; N] {
+    let redis = Redis::start();
+    let pid = redis.server.pid();
+    let background = redis.benchmark("-t set,get,lpush,lpop,sadd,hset,zadd -r 500 -n 30000");
+    let tools = options.map(|option| tracer(&format!("mem-leak {option} -f json -p {pid}")));
+    redis.load("-n 500 -r 100000000 append big:__rand_int__ value");
+    background.finish().ok();
+    let outcomes = tools.map(|tool| tool.interrupt().ok());
+    assert!(redis.load("-t get -n 1000") > 0.0);
+    outcomes
+}
+
+#[track_caller]
+fn assert_no_leak(unreachable: &Outcome) {
     for report in unreachable.reports() {
         assert_eq!(
             report.totals(),
@@ -261,7 +274,42 @@ fn a_busy_redis_shows_its_keys_and_no_false_leak() {
             report.stacks().iter().map(functions).collect::<Vec<_>>()
         );
     }
-    assert!(redis.load("-t get -n 1000") > 0.0);
+}
+
+#[test]
+fn a_redis_that_gets_busy_and_quiet_again_fails_no_request_and_shows_what_it_keeps() {
+    let redis = Redis::start();
+    let pid = redis.server.pid();
+    let tool = default_tracer(&format!("mem-leak -f json -p {pid}"));
+    // Each of these keeps a string of 100,001 bytes, with a header of a few more.
+    let keep = |name: &str| {
+        redis.load(&format!(
+            "-c 1 -n 50 -r 1000000000 setrange {name}:__rand_int__ 100000 x"
+        ))
+    };
+    keep("before");
+    assert_eq!(stubs(pid), 0);
+    let background = redis.benchmark("-l -t set,get -P 16 -r 500");
+    let tool = tool.wait_for("now has the stub");
+    keep("during");
+    drop(background);
+    keep("after");
+    let report = tool.interrupt().report().lossless();
+    let truth = 150 * 100_010;
+    let (low, high) = report
+        .through("setrangeCommand")
+        .into_iter()
+        .fold((0, 0), |sum, stack| {
+            let end = |name: &str| stack[name].as_u64().unwrap_or(number(&stack["bytes"]));
+            (sum.0 + end("bytes_low"), sum.1 + end("bytes_high"))
+        });
+    // Twice the interval's reach leaves a right estimate out once in 10,000 runs.
+    let reach = (high - low) / 2 + truth / 100;
+    assert!(
+        (low.saturating_sub(reach)..=high + reach).contains(&truth),
+        "{low} to {high}"
+    );
+    assert_eq!(patched_bytes(pid), 0);
 }
 
 #[test]

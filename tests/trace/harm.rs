@@ -80,7 +80,9 @@ fn only_the_target_gets_breakpoints_and_they_go_with_the_tool() {
         until("it runs on", || {
             proc_field(target.pid(), "State").starts_with('R')
         });
-        assert_eq!(proc_field(target.pid(), "TracerPid"), "0");
+        until("it has been let go", || {
+            proc_field(target.pid(), "TracerPid") == "0"
+        });
     }
 }
 

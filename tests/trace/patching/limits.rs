@@ -29,7 +29,7 @@ fn the_stub_takes_none_of_the_memory_that_may_be_locked() {
         "",
         "RLIMIT_MEMLOCK",
     );
-    assert_refused(restricted("locks_its_memory_for_good 8100"), "", "munlock");
+    assert_refused(restricted("locks_its_memory_for_good 7980"), "", "munlock");
 }
 
 #[test]

@@ -86,9 +86,10 @@ impl Tracees {
                 .is_some_and(|it| transfers::ignored_signals(&it) & signal_bit(signal) != 0)
         };
         // BPF sends one of these, if it is ignored, when a library is mapped that the tool has to
-        // see.
+        // see, or the code of one is made writable.
+        let has_unprotected = registers.syscall() == Some(libc::SYS_mprotect);
         let is_from_bpf = matches!(signal, libc::SIGURG | libc::SIGWINCH)
-            && registers.has_mapped_code()
+            && (registers.has_mapped_code() || has_unprotected)
             && is_ignored();
         let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
         if is_from_bpf || (may_be_broken && is_ignored()) {
