@@ -68,6 +68,7 @@ pub fn race<const N: usize>(
     rounds: usize,
     contenders: [Contender<'_>; N],
 ) -> [Rounds; N] {
+    let rounds = std::env::var("MEMTAP_ROUNDS").map_or(rounds, |it| it.parse().unwrap());
     let mut times = [(); N].map(|()| Rounds(Vec::new()));
     for round in 0..rounds {
         // Every other round runs backwards, so that no contender gains by its place.
