@@ -228,6 +228,10 @@ impl CodeWatcher {
 
     /// Loads the tables of the process's code, and captures the calls of any allocator in it.
     fn look_at(&mut self, pid: i32, held: bool, processes: &mut ProcessTable) -> Result<()> {
+        target::without_deputy(|| self.look_now(pid, held, processes))
+    }
+
+    fn look_now(&mut self, pid: i32, held: bool, processes: &mut ProcessTable) -> Result<()> {
         let Some(process) = processes.get(pid).cloned().filter(|_| !self.ended) else {
             return Ok(());
         };
@@ -399,7 +403,7 @@ impl CodeWatcher {
 
     /// None if they are closed to us. A thread that has ended shows an empty list.
     fn read_mappings(&mut self, pid: i32, tid: i32) -> Result<Option<Vec<Mapping>>> {
-        match target::mappings(tid) {
+        match target::mappings_of_stopped(tid) {
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 let message = format!(
                     "cannot look inside process {pid}: that needs CAP_SYS_PTRACE and \

@@ -68,6 +68,15 @@ pub fn never_wait_for_map_locks() {
     IMPATIENT_IN.set(std::process::id());
 }
 
+/// For work that is in a hurry, on a process that has just stopped for us or passed
+/// `check_map_lock`. On a busy machine, each turn of the deputy's has to wait for a processor.
+pub fn without_deputy<T>(work: impl FnOnce() -> T) -> T {
+    let before = IMPATIENT_IN.replace(0);
+    let result = work();
+    IMPATIENT_IN.set(before);
+    result
+}
+
 pub(super) fn is_impatient() -> bool {
     let pid = IMPATIENT_IN.get();
     pid != 0 && pid == std::process::id()

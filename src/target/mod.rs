@@ -22,7 +22,7 @@ pub use command::{Child, Command, is_ignored};
 pub use freezer::is_frozen;
 pub use kernel_usage::kernel_usage;
 pub use live::{Live, LiveProcesses};
-pub use map_lock::{MapUse, check_map_lock, never_wait_for_map_locks};
+pub use map_lock::{MapUse, check_map_lock, never_wait_for_map_locks, without_deputy};
 pub use memory::Memory;
 pub use proc::*;
 pub use selection::{Selection, Target, cgroup_dir, cgroup_id, cgroup_members};

@@ -9,6 +9,10 @@ use std::time::Duration;
 
 /// Fails with `ErrorKind::TimedOut` where the read, or one of its memory, might never end.
 pub fn mappings(tid: i32) -> std::io::Result<Vec<Mapping>> {
+    if !super::map_lock::is_impatient() {
+        super::check_map_lock(tid, super::MapUse::Read)?;
+        return mappings_of_stopped(tid);
+    }
     super::map_lock::by_deputy(tid, move || {
         // Newer kernels list the mappings without the lock, which a read of the memory then needs.
         let _ = File::open(proc_path(tid, "pagemap")).and_then(|mut it| it.read(&mut [0; 8]));

@@ -69,7 +69,8 @@ impl Neighbours {
         // Most have woken up since, and those need not be asked again.
         self.sleepers.retain(|&(_, tid)| is_in_deep_sleep(tid));
         let mut sleepers = self.sleepers.iter().copied();
-        sleepers.find(|&(_, tid)| is_in_the_way(tid, inode))
+        let find = || sleepers.find(|&(_, tid)| is_in_the_way(tid, inode));
+        self.busy.during(find)
     }
 }
 
