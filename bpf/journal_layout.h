@@ -13,7 +13,6 @@ enum journal_limit {
 	JOURNAL_LANES = 32,
 	JOURNAL_SLOTS = 1024,		/* in each lane */
 	JOURNAL_STRIDE = 256,		/* how far the clock moves at a time */
-	JOURNAL_PAUSES = 256,		/* in each round of a wait for room */
 	JOURNAL_ADOPTEES = 24 << 10,
 	JOURNAL_RULE_BITS = 15,
 	JOURNAL_KNOWN_BITS = 16,
@@ -62,7 +61,6 @@ struct journal_lane {
 enum journal_step {
 	STEP_FROM_SP,
 	STEP_FROM_BP,
-	STEP_BY_GUESS,			/* from the frame pointer too, if that looks like one */
 	STEP_OUTERMOST,
 	STEP_IN_ALLOCATOR,
 	STEP_KIND_MASK = 7,
@@ -92,7 +90,8 @@ struct journal_controls {
 	stub_word is_loose;		/* events at different addresses may be a little out of order */
 	stub_word round;		/* how often the tool has begun to teach */
 	stub_word loader_calls, loader_calls_seen;
-	stub_word waited, patience;	/* in rounds, since the tool last made room */
+	stub_word waiting_since;	/* 0 once the tool has made room, and all ones once the stub has given up */
+	stub_word patience;		/* these two are in nanoseconds */
 	stub_word is_drowsy;		/* the tool would like to be woken when a lane is full */
 	stub_word adoptee_count;
 	/* Written by the stub. */

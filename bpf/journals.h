@@ -31,11 +31,14 @@ __noinline int send_stamp(const struct process *process)
  */
 __noinline int stub_has_taken_over(struct process *process)
 {
+	struct journal_record record = { .kind = RECORD_STAMP, .stamp = -1 };
+
 	if (!process || !process->journal)
 		return false;
 	if (journal_word(process, offsetof(struct journal_controls, is_live)))
 		return true;
-	send_stamp(process);
+	record.space = process->space;
+	send(&record, sizeof(record));
 	process->journal = 0;
 	return false;
 }

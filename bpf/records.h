@@ -256,6 +256,7 @@ enum stack_flag {
 	STACK_INTERPRETED_CUT = 128,	/* its interpreted frames do not reach the outermost */
 	STACK_FOR_STUB = 256,
 	STACK_UNDER_STUB = 512,	/* its process has one */
+	STACK_GUESSED = 1024,	/* a frame had no rule, and its frame pointer was followed */
 };
 
 enum stack_id { STACK_OVERFLOW, STACK_UNTRACKED, STACK_FIRST };

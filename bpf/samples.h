@@ -8,6 +8,12 @@
 /* Until the tool has taught the stub a stack, each of its calls traps. So a run of traps wakes the tool. */
 #define TRAPS_TO_WAKE 64
 
+/* A signal frame, a guess, or the end of a fiber that has no outermost frame may lead to memory that is freed sooner. */
+static __always_inline bool has_kept_to_its_stack(const struct walk *walk)
+{
+	return walk->end <= END_TOO_DEEP && !(walk->flags & (STACK_PAST_SIGNAL | STACK_GUESSED));
+}
+
 /* This is apart, to keep its record off BPF's small stack while the target's is walked. */
 static __noinline void send_ticket(const struct stub_trap *trap, struct walk *walk, u32 stack)
 {
@@ -16,8 +22,7 @@ static __noinline void send_ticket(const struct stub_trap *trap, struct walk *wa
 	};
 	struct mapping *mapping = &walk->lookup.mapping;
 
-	/* A signal frame may lead to another stack. */
-	if (trap->kind == STUB_NEW_TOP && !(walk->flags & STACK_PAST_SIGNAL) && find_mapping(trap->sp, mapping))
+	if (trap->kind == STUB_NEW_TOP && has_kept_to_its_stack(walk) && find_mapping(trap->sp, mapping))
 		record.top = walk->at.sp < mapping->end ? walk->at.sp : mapping->end;
 	send(&record, sizeof(record));
 	/* Nothing can be taught of a stack with interpreted frames. */

@@ -122,6 +122,7 @@ struct stub_control {
 	stub_word wipes_stack;		/* so that no copy of a pointer stays there */
 	stub_word is_exact;		/* every call is told, and there is no table */
 	stub_word max_depth, code_address_mask, stack_seed;
+	stub_word clock_gettime;	/* the address of the vDSO's, or 0 */
 	stub_word trap_cost;		/* in samples that need none */
 	stub_word mode;
 	stub_word generation;		/* from 1; samples of another are left from an earlier trace */

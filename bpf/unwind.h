@@ -317,6 +317,7 @@ static long step(u32 index, struct walk **context)
 		step_commonly(walk, &code.rule);
 	else
 		step_rarely(walk, code.rule_bits);
+	walk->flags |= ((code.rule.kind & (RULE_KIND_MASK | RETURN_UNDEFINED)) == RULE_NONE) * STACK_GUESSED;
 	if (walk->depth == 1)
 		walk->first_return = walk->at.ip;
 	if (code.rule.kind & MARK_MASK)

@@ -5,8 +5,6 @@ use super::Saved;
 pub enum SimpleStep {
     FromSp(SimpleFrame),
     FromBp(SimpleFrame),
-    /// From the frame pointer too, if that looks like one. Otherwise the stack ends here.
-    ByGuess(SimpleFrame),
     Outermost,
     /// The call is the allocator's own, so the rest of the stack does not matter.
     InAllocator,
@@ -19,14 +17,4 @@ pub struct SimpleFrame {
     pub counts_from_base: bool,
     pub return_address: i8,
     pub bp: Saved,
-}
-
-impl SimpleStep {
-    /// For code that has no rule.
-    pub(super) const GUESS: Self = Self::ByGuess(SimpleFrame {
-        cfa: 16,
-        counts_from_base: false,
-        return_address: -1,
-        bp: Saved::At(-2),
-    });
 }

@@ -185,6 +185,8 @@ pub struct StubSettings {
     pub tells_every_release: bool,
     pub wipes_stack: bool,
     pub max_depth: u32,
+    /// The address of the vDSO's function, or 0.
+    pub clock_gettime: u64,
     /// In samples that need no trap, as is `allowed`.
     pub trap_cost: u64,
     pub allowed: u64,
@@ -229,6 +231,7 @@ impl StubData {
             max_depth: settings.max_depth.into(),
             code_address_mask: code_address_mask(),
             stack_seed: settings.seed,
+            clock_gettime: settings.clock_gettime,
             trap_cost: settings.trap_cost,
             mode: stub_mode::STUB_OFF.0.into(),
             generation,

@@ -17,12 +17,12 @@ use super::coverage::Coverage;
 use super::loader::Loader;
 use super::look::{Look, NewCode};
 use super::probes::{ProbeCapture, Removal};
-use super::stub::{Journals, Refusal, StubCapture, is_patched};
+use super::stub::{Journals, Refusal, StubCapture, Withdrawal, is_patched};
 use crate::bpf::Program;
 use crate::log::Log;
 use crate::model::{HeapEvent, Losses, SpaceId};
 use crate::target::{self, Mapping};
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use foldhash::HashMap;
 use std::rc::Rc;
 use std::time::Instant;
@@ -42,9 +42,7 @@ enum State {
     HandingOver(SpaceId, Removal),
     Stubbed,
     /// The stub has been refused, and the next look brings probes.
-    Refused {
-        is_paused: bool,
-    },
+    Refused(Withdrawal),
 }
 
 pub struct Either {
@@ -128,8 +126,11 @@ impl Either {
             "process {pid} gets probes, which cost more, because the stub is refused: {}",
             refusal.cause()
         ));
-        let is_paused = self.stub.as_mut().is_some_and(|stub| stub.withdraw(look));
-        self.states.insert(pid, State::Refused { is_paused });
+        let withdrawal = self
+            .stub
+            .as_mut()
+            .map_or(Withdrawal::Unused, |stub| stub.withdraw(look));
+        self.states.insert(pid, State::Refused(withdrawal));
     }
 
     fn check_budget(&mut self) {
@@ -148,8 +149,12 @@ impl Either {
             let Some(share) = budget.note(pid, now, cost, cpu_time) else {
                 continue;
             };
-            if self.stub.is_none() {
-                self.fail_to_hand_over(pid, share, failed_tries, None);
+            if self.stub.is_none() || failed_tries >= MOST_TRIES {
+                let refusal = self
+                    .stub
+                    .as_ref()
+                    .map(|_| anyhow!("it has had to be taken out").into());
+                self.fail_to_hand_over(pid, share, failed_tries, refusal);
                 continue;
             }
             let state = State::Dear {
@@ -180,7 +185,7 @@ impl Capture for Either {
             }
         });
         match *state {
-            State::Probed { .. } | State::Refused { .. } => {}
+            State::Probed { .. } | State::Refused(_) => {}
             State::Dear {
                 share,
                 failed_tries,
@@ -212,7 +217,7 @@ impl Capture for Either {
         let (Some(stub), Some(state)) = (&mut self.stub, self.states.get_mut(&pid)) else {
             return self.probes.add(look, code, coverage, loader);
         };
-        if matches!(state, State::Probed { .. })
+        if matches!(state, State::Probed { failed_tries: 0 })
             && self.budget.is_some()
             && let Some(objection) = self.probes.objection(pid, &code)
         {
@@ -226,10 +231,13 @@ impl Capture for Either {
         }
         match *state {
             State::Probed { .. } => self.probes.add(look, code, coverage, loader)?,
-            State::Refused { is_paused } => {
-                *state = State::Probed { failed_tries: 0 };
+            State::Refused(withdrawal) => {
+                // A second stub would not know the samples of the first.
+                let was_in_use = withdrawal != Withdrawal::Unused;
+                let failed_tries = if was_in_use { MOST_TRIES } else { 0 };
+                *state = State::Probed { failed_tries };
                 let added = self.probes.add(look, code, coverage, loader);
-                if is_paused && !stub.let_run(pid) {
+                if was_in_use && !(withdrawal == Withdrawal::Paused && stub.let_run(pid)) {
                     coverage.note_interruption();
                 }
                 added?;
@@ -257,7 +265,7 @@ impl Capture for Either {
     }
 
     fn wants_second_look(&self, pid: i32) -> bool {
-        matches!(self.states.get(&pid), Some(State::Refused { .. }))
+        matches!(self.states.get(&pid), Some(State::Refused(_)))
     }
 
     fn forget(&mut self, pid: i32) {

@@ -135,7 +135,7 @@ impl Reader {
             Record::Stamp { space, stamp } => self.tell_entries(Some((space, stamp)), observer),
             Record::CodeLost(space) => {
                 if let Some(journals) = self.journals_mut() {
-                    journals.unlearn(Some(space));
+                    journals.unlearn(space);
                 }
             }
             Record::Fault(fault) => observer.event(Event::Fault(fault), at, self.objects()),

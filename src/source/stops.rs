@@ -258,7 +258,10 @@ impl Stops {
         }
         let used = ptracing.busy.during(|| -> Result<bool> {
             reader.catch_up(observer)?;
-            let losses = reader.program.losses();
+            let mut losses = reader.program.losses();
+            if let Some(allocators) = reader.allocators() {
+                allocators.capture.add_losses(&mut losses);
+            }
             let lossless = losses.lost.events == losses.skipped;
             let is_empty = threads.is_empty();
             let pause = Pause {

@@ -90,14 +90,14 @@ impl Tidying {
     }
 
     fn retire_idle_stacks(&self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
+        let mut idle = observer.idle_stacks();
+        if let Some(journals) = reader.journals_mut() {
+            journals.prepare_to_retire(&mut idle);
+        }
         let Some(ids) = &mut reader.stack_ids else {
             return Ok(());
         };
-        let idle = observer.idle_stacks();
         let retired = ids.retire_idle(&idle);
-        if let Some(journals) = reader.journals_mut().filter(|_| !idle.is_empty()) {
-            journals.unlearn(None);
-        }
         if retired.is_empty() {
             return Ok(());
         }

@@ -110,6 +110,16 @@ fn many_children_at_once_are_each_counted_from_their_start() {
 }
 
 #[test]
+fn the_ids_that_stacks_had_before_a_dlclose_are_released() {
+    let mut target = Gated::start("@journal-glibc reloads @plugin-a.so 100");
+    let tool = tracer(&format!("{EXACT} -v -p {}", target.pid()));
+    target.advance();
+    let report = tool.wait_for("idle stacks").interrupt().report().lossless();
+    assert_eq!(figures(report.only("keep_many")), (800, 100));
+    target.finish();
+}
+
+#[test]
 fn nonsense_in_the_journal_is_a_loss_and_does_not_stop_the_tool() {
     let (report, _) = taught("", "@journal-glibc keeps_twice 10 0", |target, _| {
         let is_journal = |it: &procfs::process::MemoryMap| it.perms.contains(MMPermissions::SHARED);

@@ -127,6 +127,20 @@ static void damages_its_frames(void)
 	}
 }
 
+#ifndef STATIC
+/* PLUGIN ROUNDS: loads and unloads it, and keeps a block from one stack each time. */
+static void reloads(void)
+{
+	for (long round = 0; round < NUMBER(1); round++) {
+		CHECK(!dlclose(dlopen(args[0], RTLD_NOW)));
+		keep_many(1);
+		usleep(1000);
+	}
+}
+#else
+static void reloads(void) { CHECK(false); }
+#endif
+
 /* On x86-64, it dies if anything reads the processor's clock. */
 static void forbids_the_clock(void)
 {
@@ -136,4 +150,4 @@ static void forbids_the_clock(void)
 	keep_many(1000);
 }
 
-SCENARIOS(S(changes_pace), S(keeps_twice), S(swaps_plugins), S(damages_its_frames), S(forbids_the_clock))
+SCENARIOS(S(changes_pace), S(keeps_twice), S(swaps_plugins), S(damages_its_frames), S(reloads), S(forbids_the_clock))

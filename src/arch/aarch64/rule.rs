@@ -98,7 +98,6 @@ impl Rule {
         };
         match (self.return_address, self.cfa, self.base) {
             (ReturnAddress::Undefined, ..) => Some(SimpleStep::Outermost),
-            (_, Cfa::ByFramePointer, _) => Some(SimpleStep::GUESS),
             (ReturnAddress::At(slot), Cfa::Offset, SP) => Some(SimpleStep::FromSp(frame(slot))),
             (ReturnAddress::At(slot), Cfa::Offset, FP) => Some(SimpleStep::FromBp(frame(slot))),
             _ => None,

@@ -85,7 +85,6 @@ impl Rule {
         };
         match (self.return_address, self.cfa, self.base) {
             (ReturnAddress::Undefined, ..) => Some(SimpleStep::Outermost),
-            (ReturnAddress::BelowCfa, Cfa::ByFramePointer, _) => Some(SimpleStep::GUESS),
             (ReturnAddress::BelowCfa, Cfa::Offset, SP) => Some(SimpleStep::FromSp(frame)),
             (ReturnAddress::BelowCfa, Cfa::Offset, BP) => Some(SimpleStep::FromBp(frame)),
             _ => None,

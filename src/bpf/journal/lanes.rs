@@ -255,7 +255,10 @@ impl Lanes {
             // One thread fills a lane before it takes another.
             busy_lanes += usize::from((CONTENDED..SLOTS).contains(&(entries.len() - before)));
         }
-        set_if_changed(journal.control(offset_of!(journal_controls, waited)), 0);
+        set_if_changed(
+            journal.control(offset_of!(journal_controls, waiting_since)),
+            0,
+        );
         if busy_lanes > 2 && !self.is_strict {
             set_if_changed(journal.control(offset_of!(journal_controls, is_loose)), 1);
         }

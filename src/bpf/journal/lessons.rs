@@ -54,9 +54,9 @@ impl Lessons {
             .store(self.round, Release);
     }
 
-    /// Takes back every rule and every stack. BPF then sends each stack again when it recurs.
+    /// Takes back all that has been taught. BPF then sends each stack again when it recurs.
     pub fn forget(&mut self) {
-        self.journal.empty(0..offset_of!(stub_journal, tops));
+        self.journal.empty(0..offset_of!(stub_journal, controls));
         self.rules = 0;
         self.stacks = 0;
         self.next_round();
@@ -154,7 +154,6 @@ fn encode(step: SimpleStep) -> Option<(u8, u64)> {
         SimpleStep::InAllocator => return Some((journal_step::STEP_IN_ALLOCATOR.0 as u8, 0)),
         SimpleStep::FromSp(frame) => (journal_step::STEP_FROM_SP, frame),
         SimpleStep::FromBp(frame) => (journal_step::STEP_FROM_BP, frame),
-        SimpleStep::ByGuess(frame) => (journal_step::STEP_BY_GUESS, frame),
     };
     let (bp_flag, bp_words) = match frame.bp {
         Saved::Unchanged => (0, 0),

@@ -17,7 +17,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const fn limit(limit: journal_limit) -> usize {
     limit.0 as usize
@@ -72,10 +72,10 @@ impl Journal {
 
     /// `longest_wait` is how long the stub may wait for room.
     pub fn open(&self, longest_wait: Duration) {
-        // A thread counts only the time in which it has a processor, so this leaves some over.
-        let rounds = longest_wait.div_duration_f64(2 * time_of_a_round());
+        // The stub's clock moves in steps of up to 10 ms.
+        let patience = longest_wait.saturating_sub(Duration::from_millis(10));
         self.control(offset_of!(journal_controls, patience))
-            .store(rounds as u64, Relaxed);
+            .store(patience.as_nanos() as u64, Relaxed);
         self.control(offset_of!(journal_controls, is_live))
             .store(1, Release);
     }
@@ -91,9 +91,6 @@ impl Journal {
     /// The target keeps the mapping for good, so it should not keep the pages as well.
     pub fn discard(&self) {
         self.empty(0..self.map.len());
-        // BPF may still stamp a record, which has to come after every entry.
-        self.control(offset_of!(journal_controls, clock))
-            .store(u64::MAX / 2, Release);
     }
 
     /// Whether the stub should trap, to wake the tool, when a lane is full.
@@ -142,22 +139,6 @@ fn set_if_changed(word: &AtomicU64, value: u64) {
     if word.load(Relaxed) != value {
         word.store(value, Release);
     }
-}
-
-/// How long the stub takes for one round of waiting. It spins on the same instruction.
-fn time_of_a_round() -> Duration {
-    static TIME: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| {
-        let round = || {
-            let start = Instant::now();
-            (0..limit(journal_limit::JOURNAL_PAUSES)).for_each(|_| std::hint::spin_loop());
-            start.elapsed()
-        };
-        let mut times: Vec<Duration> = std::iter::repeat_with(round).take(9).collect();
-        times.sort();
-        // Between rounds it tries every lane.
-        times[4] + Duration::from_nanos(200)
-    });
-    *TIME
 }
 
 #[cfg(test)]

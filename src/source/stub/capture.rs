@@ -50,6 +50,16 @@ impl Refusal {
     }
 }
 
+/// How a process is left when its stub is taken out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Withdrawal {
+    /// The stub has counted nothing.
+    Unused,
+    /// It misses no call until it is given `let_run`.
+    Paused,
+    Running,
+}
+
 pub struct StubCapture {
     stubs: Stubs,
     retries: Retries,
@@ -218,20 +228,22 @@ impl StubCapture {
         }
     }
 
-    /// Leaves the process to probes. If its calls were being counted, it is paused, so that none is
-    /// missed in between. Returns whether it is, and has to be given `let_run`.
-    pub fn withdraw(&mut self, look: &Look<'_>) -> bool {
+    /// Leaves the process to probes.
+    pub fn withdraw(&mut self, look: &Look<'_>) -> Withdrawal {
         let pid = look.process.pid;
         let space = look.process.space.id;
-        let must_pause =
-            self.stubs.steering.spaces.contains_key(&space) && self.ptracing.holds(pid);
-        if let Some(ptracer) = self.ptracing.ptracer().filter(|_| must_pause) {
-            ptracer.pause(pid);
-        }
+        let withdrawal = match self.ptracing.ptracer() {
+            _ if !self.stubs.steering.spaces.contains_key(&space) => Withdrawal::Unused,
+            Some(ptracer) if ptracer.holds(pid) => {
+                ptracer.pause(pid);
+                Withdrawal::Paused
+            }
+            _ => Withdrawal::Running,
+        };
         self.stubs.withdraw(space);
         self.stubs.withdraw_inherited(pid);
         self.forget(pid);
-        must_pause
+        withdrawal
     }
 
     /// Returns false if it has had to go on before this.

@@ -9,7 +9,7 @@ use super::rescue;
 use super::restore::{Found, find_stubs, undo};
 use super::steering::Steering;
 use super::watch::JumpWatch;
-use super::{Allocator, StubOptions, file_of, is_stub};
+use super::{Allocator, StubOptions, file_of, is_stub, placement};
 use crate::arch::BREAKPOINT;
 use crate::bpf::{Program, StubData};
 use crate::limits::Limits;
@@ -361,8 +361,9 @@ impl Stubs {
             Failure::Executed
         );
         let data = StubData { memory, address };
+        let clock = placement::clock_gettime(mappings, &loader.objects).unwrap_or(0);
         self.steering
-            .add(process, tid, data, journal, attempt.has_probes)
+            .add(process, tid, data, journal, clock, attempt.has_probes)
     }
 
     fn write_and_probe(

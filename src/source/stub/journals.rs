@@ -9,11 +9,11 @@ use super::feed::{Batch, Feed, Feeds};
 use super::teacher::teach;
 use crate::bpf::{Call, Journal, Lanes, Lessons, StackHead, StackOfCall, Ticket};
 use crate::limits::Limits;
-use crate::model::{Allocation, HeapChange, RawStack, SpaceId, StackRef, Weight};
+use crate::model::{Allocation, HeapChange, RawStack, SpaceId, StackId, StackRef, Weight};
 use crate::objects::Objects;
 use crate::sync::lock;
 use anyhow::Result;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -35,6 +35,8 @@ struct Channel {
     loader_calls_at_mark: u64,
     /// None once the stub has stopped.
     lessons: Option<Lessons>,
+    /// The lasting ids of the stacks that BPF has sent in this round of teaching.
+    ids: Vec<StackId>,
     decoder: Decoder,
 }
 
@@ -81,6 +83,11 @@ impl Decoder {
 }
 
 impl Channel {
+    fn next_round(&mut self, outdated: &mut Vec<StackId>) {
+        self.lessons.iter_mut().for_each(Lessons::forget);
+        outdated.append(&mut self.ids);
+    }
+
     /// Tells the entries of the first `batches`, up to the stamp. Returns how many there were.
     fn tell(
         &mut self,
@@ -126,6 +133,8 @@ pub struct Journals {
     feeds: Feeds,
     longest_wait: Duration,
     is_busy: bool,
+    /// The ids of past rounds. No call will have them again, since each round has its own.
+    outdated: Vec<StackId>,
     /// How many entries have been told.
     pub events: u64,
     /// How many of their calls have trapped.
@@ -142,6 +151,7 @@ impl Journals {
             feeds: Feeds::new(limits),
             longest_wait: limits.hold,
             is_busy: false,
+            outdated: Vec::new(),
             events: 0,
             traps: 0,
             lost: 0,
@@ -164,6 +174,7 @@ impl Journals {
             told: 0,
             loader_calls_at_mark: 0,
             lessons: Some(lessons),
+            ids: Vec::new(),
             decoder: Decoder::default(),
             journal,
         };
@@ -283,20 +294,36 @@ impl Journals {
         is_lasting: bool,
         objects: &Objects,
     ) {
-        let channel = self.channels.get_mut(&head.space);
+        let Some(channel) = self.channels.get_mut(&head.space) else {
+            return;
+        };
+        if channel.lessons.as_ref().is_some_and(Lessons::is_full) {
+            channel.next_round(&mut self.outdated);
+        }
+        channel.ids.extend(is_lasting.then_some(head.id));
         // Another call with the same native frames can have other interpreted ones.
         let id = (is_lasting && head.interpreted_records == 0).then_some(head.id);
-        if let Some(lessons) = channel.and_then(|channel| channel.lessons.as_mut()) {
+        if let Some(lessons) = &mut channel.lessons {
             teach(lessons, stack, id, objects);
         }
     }
 
-    /// Takes back what the space's stub has been taught, or with None what every stub has.
-    pub fn unlearn(&mut self, space: Option<SpaceId>) {
-        let channels = self.channels.iter_mut();
-        for (_, channel) in channels.filter(|(id, _)| space.is_none_or(|space| space == **id)) {
-            channel.lessons.iter_mut().for_each(Lessons::forget);
+    /// Takes back what the space's stub has been taught.
+    pub fn unlearn(&mut self, space: SpaceId) {
+        if let Some(channel) = self.channels.get_mut(&space) {
+            channel.next_round(&mut self.outdated);
         }
+    }
+
+    /// These ids are about to be retired. Takes them back from the stubs, and adds those that no stub
+    /// will use again.
+    pub fn prepare_to_retire(&mut self, ids: &mut HashSet<StackId>) {
+        for channel in self.channels.values_mut().filter(|_| !ids.is_empty()) {
+            if channel.ids.iter().any(|id| ids.contains(id)) {
+                channel.next_round(&mut self.outdated);
+            }
+        }
+        ids.extend(self.outdated.drain(..));
     }
 
     pub fn floor(&self, space: SpaceId) -> u8 {

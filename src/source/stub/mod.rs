@@ -20,7 +20,7 @@ mod teacher;
 mod watch;
 
 use allocator::Allocator;
-pub use capture::{Refusal, StubCapture};
+pub use capture::{Refusal, StubCapture, Withdrawal};
 pub use checks::is_in_use;
 pub use journals::Journals;
 pub use rescue::rescue;

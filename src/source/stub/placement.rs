@@ -1,4 +1,4 @@
-//! Finds room in a process: for a stub, and for the routine that maps it.
+//! Finds places in a process: for a stub, for the routine that maps it, and of what the stub calls.
 
 use crate::arch::STUB_REACH;
 use crate::model::Region;
@@ -42,6 +42,15 @@ pub fn free_address_anywhere(mappings: &[Mapping], bytes: u64) -> Option<u64> {
     free_addresses(mappings, vdso.range.start, bytes)
         .into_iter()
         .next()
+}
+
+/// The address of the vDSO's function for the time.
+pub fn clock_gettime(mappings: &[Mapping], objects: &Objects) -> Option<u64> {
+    const NAMES: [&[u8]; 2] = [b"__vdso_clock_gettime", b"__kernel_clock_gettime"];
+    let vdso = mappings.iter().find(|mapping| mapping.path == b"[vdso]")?;
+    let image = objects.get(&Region::Vdso)?.image.as_ref()?;
+    let symbol = image.symbols.iter().find(|it| NAMES.contains(&it.name))?;
+    Some(vdso.range.start + image.offset_of(symbol.address)?)
 }
 
 /// Executable bytes that nothing uses: the end of a page beyond the last of a file's code. The

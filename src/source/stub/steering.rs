@@ -74,6 +74,7 @@ impl Steering {
         tid: i32,
         data: StubData,
         journal: &Mapping,
+        clock_gettime: u64,
         has_probes: bool,
     ) -> Result<()> {
         let StubOptions {
@@ -99,6 +100,7 @@ impl Steering {
             tells_every_release: has_probes && tracks_blocks,
             wipes_stack,
             max_depth: self.max_depth,
+            clock_gettime,
             trap_cost: self.trap_cost,
             allowed: burst.unwrap_or(u64::MAX),
             seed,

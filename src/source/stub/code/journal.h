@@ -57,9 +57,11 @@ static void pause_a_moment(void)
 #endif
 }
 
+#define GIVEN_UP -1ull
+
 static bool has_given_up(void)
 {
-	return LOAD(journal()->controls.waited) > LOAD(journal()->controls.patience);
+	return LOAD(journal()->controls.waiting_since) == GIVEN_UP;
 }
 
 static void count_lost(u64 lane)
@@ -67,17 +69,28 @@ static void count_lost(u64 lane)
 	ADD(journal()->lanes[lane % JOURNAL_LANES].lost, 1);
 }
 
-/*
- * The stub makes no system call, so it spins, and tells the time by counting. Threads that spin at the same time
- * count a round only once.
- */
-static void wait_a_round(void)
+/* For this clock, the vDSO neither makes a system call nor reads the processor's own. 0 if there is no vDSO. */
+static u64 coarse_time(void)
 {
-	u64 waited = LOAD(journal()->controls.waited);
+	const int CLOCK_MONOTONIC_COARSE = 6;
+	int (*clock_gettime)(int clock, u64 *time) = (void *)LOAD(control()->clock_gettime);
+	u64 time[2];
 
-	for (int i = 0; i < JOURNAL_PAUSES; i++)
+	return clock_gettime && !clock_gettime(CLOCK_MONOTONIC_COARSE, time) ? time[0] * 1000000000 + time[1] : 0;
+}
+
+/* The stub makes no system call, so it spins. All threads share one deadline. */
+static void wait_a_moment(void)
+{
+	struct journal_controls *controls = &journal()->controls;
+	u64 since = ACQUIRE(controls->waiting_since), now = coarse_time();
+
+	if (!now || (since && now - since >= LOAD(controls->patience)))
+		replace(&controls->waiting_since, since, GIVEN_UP);
+	else if (!since)
+		replace(&controls->waiting_since, 0, now);
+	for (int i = 0; i < 256; i++)
 		pause_a_moment();
-	replace(&journal()->controls.waited, waited, waited + 1);
 }
 
 /* Returns the slot, and sets its tag. NULL if the lane is full, or another thread has just used it. */
@@ -118,7 +131,7 @@ static __attribute__((noinline)) struct journal_entry *find_slot(u64 index, unsi
 				return slot;
 			}
 		}
-		wait_a_round();
+		wait_a_moment();
 	}
 	if (!is_off())
 		count_lost(lane);

@@ -7,8 +7,9 @@
  * addresses, and the top of the thread's stack.
  *
  * Why it cannot fault. It reads only between the stack pointer and a top. The tool gives a page a top only after
- * BPF has walked from that page up to there, within one mapping. So a wrong rule or a damaged frame only gives a
- * hash that is not known.
+ * BPF has walked from that page up to there, within one mapping, by real rules and to a proper end. So a damaged frame
+ * only gives a hash that is not known. A top can outlive its stack, but then the new stack's own outermost frame comes
+ * first: the stub never guesses at a frame that has no rule.
  *
  * Why it is not misled by dlclose. When code is unmapped the tool takes back all that it has taught, but it hears of
  * that a moment late. The loader allocates before it maps a library, so the stub counts the loader's calls, and
@@ -18,7 +19,6 @@
 
 #include "common.h"
 
-#define LARGEST_GUESSED_FRAME (1 << 23)
 /* The tool keeps its tables under half full. This bounds a search even if the program has written over them. */
 #define MOST_TRIES 64
 
@@ -136,7 +136,7 @@ static __attribute__((noinline)) unsigned recognise(const struct stub_call *call
 			}
 			if (kind == STEP_IN_ALLOCATOR)
 				return JOURNAL_NESTED;
-			if (kind == STEP_OUTERMOST || (kind == STEP_BY_GUESS && (bp % 8 || bp - sp > LARGEST_GUESSED_FRAME - 16)))
+			if (kind == STEP_OUTERMOST)
 				return find_id(add_to_hash(hash, ip));
 			if (kind != STEP_FROM_SP)
 				sp = bp;

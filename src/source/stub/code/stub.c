@@ -3,7 +3,8 @@
  * The part of the stub that runs inside the target when a call may have to be told. The check that lets the
  * other calls go straight on is in each processor's stub.S. docs/in-process.md describes the whole.
  *
- * This is freestanding: it calls nothing but the allocator, takes no lock, and uses only the general registers.
+ * This is freestanding: it calls nothing but the allocator and the vDSO's clock, takes no lock, and uses only the
+ * general registers.
  */
 #include "journal.h"
 #include "recognition.h"
