@@ -7,6 +7,7 @@ pub mod holders;
 pub mod leaks;
 pub mod machine;
 pub mod resident;
+pub mod runtimes;
 pub mod stacks;
 mod thread_stacks;
 pub mod threads;

@@ -10,6 +10,7 @@ mod losses;
 mod machine;
 mod process;
 mod rate;
+mod runtime;
 mod usage;
 mod weight;
 
@@ -23,5 +24,6 @@ pub use losses::*;
 pub use machine::*;
 pub use process::*;
 pub use rate::*;
+pub use runtime::*;
 pub use usage::*;
 pub use weight::*;

@@ -1,6 +1,6 @@
 //! What a process's memory is, at one moment. These names are JSON's too.
 
-use super::{Holder, MachinePart};
+use super::{Holder, MachinePart, RuntimeUsage};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 
@@ -46,6 +46,10 @@ pub enum PartKind {
     /// The kernel's own pages, which a socket or a driver has lent to the process.
     Device,
     File,
+    /// Where a language's runtime keeps its objects, outside `malloc`'s heap.
+    RuntimeHeap,
+    /// What a runtime has generated.
+    CompiledCode,
 }
 
 /// Which of its kind a part is. Text and JSON both have it in words.
@@ -57,6 +61,8 @@ pub enum PartName {
     Heap(&'static str),
     Bookkeeping(&'static str),
     UnsplitHeap(&'static str),
+    /// A runtime's own name for some of its memory.
+    OfRuntime(String),
     /// A file's path, or what else is known of some mappings.
     Mappings(String),
 }
@@ -69,7 +75,7 @@ impl fmt::Display for PartName {
             Self::Heap(allocator) => out.write_str(allocator),
             Self::Bookkeeping(allocator) => write!(out, "{allocator}'s bookkeeping"),
             Self::UnsplitHeap(allocator) => write!(out, "{allocator}'s heap, not split"),
-            Self::Mappings(name) => out.write_str(name),
+            Self::OfRuntime(name) | Self::Mappings(name) => out.write_str(name),
         }
     }
 }
@@ -182,6 +188,8 @@ pub struct ProcessUsage {
     #[serde(skip)]
     pub locked_file_bytes: u64,
     pub heaps: Vec<HeapFacts>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub runtimes: Vec<RuntimeUsage>,
     /// Those with the most resident bytes first.
     pub blocks: Vec<BlockGroup>,
     /// Largest first. With `unplaced_bytes`, they add up to the heap in use. None if they could not

@@ -5,10 +5,13 @@ mod java;
 mod launch;
 mod node;
 mod python;
+mod survey;
+
+pub use survey::{Area, Situation, Subject, Survey};
 
 use crate::bpf::{Program, StackHead};
 use crate::log::Log;
-use crate::model::{Frame, InterpretedFrame, Process, RuntimeInUse, SpaceId};
+use crate::model::{Advice, Frame, InterpretedFrame, Process, RuntimeInUse, SpaceId};
 use crate::objects::elf::Image;
 use crate::objects::{Object, RuntimeBuild};
 use anyhow::Result;
@@ -51,6 +54,18 @@ pub trait Runtime {
 
     /// A warning with the cure, if the stack is not all that it seems.
     fn shortfall(&self, _started: &RuntimeInUse, _frames: &[Arc<Frame>]) -> Option<&'static str> {
+        None
+    }
+
+    /// Fills in what `--explain` is to say of a process. An error becomes a warning, and should say
+    /// what could not be read and why.
+    fn survey(&self, _subject: &Subject<'_>, _survey: &mut Survey) -> Result<()> {
+        Ok(())
+    }
+
+    /// The likely cause and the next step. None leaves them to the advice for any program, which
+    /// for anonymous memory is to trace page faults.
+    fn advice(&self, _situation: &Situation<'_>) -> Option<Advice> {
         None
     }
 
@@ -182,6 +197,18 @@ pub fn begins_thread(frame: &Frame) -> bool {
 
 pub fn shortfall(started: &RuntimeInUse, frames: &[Arc<Frame>]) -> Option<&'static str> {
     named(started.name)?.shortfall(started, frames)
+}
+
+pub fn survey(runtime: &str, subject: &Subject<'_>) -> Survey {
+    let mut survey = Survey::default();
+    if let Some(Err(error)) = named(runtime).map(|it| it.survey(subject, &mut survey)) {
+        survey.warnings.push(format!("{error:#}"));
+    }
+    survey
+}
+
+pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
+    named(&situation.runtime.name)?.advice(situation)
 }
 
 pub fn pools_warning(runtime: &str, target: &str) -> Option<String> {

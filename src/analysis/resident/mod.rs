@@ -1,6 +1,7 @@
 //! Why a process is big: what its resident memory is, from its mappings and from its allocator's
 //! own structures. Nothing is written to the process, and none of its pages is brought in.
 
+mod areas;
 mod backing;
 mod parts;
 mod pool;
@@ -13,6 +14,7 @@ use crate::allocators::heap::Census;
 use crate::allocators::heap_readers;
 use crate::image::{self, ProcessImage, Unreadable, WordReader};
 use crate::model::{BlockGroup, HeapFacts, ProcessUsage, Totals};
+use crate::runtimes::Area;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use parts::Parts;
@@ -24,6 +26,7 @@ pub fn usage(
     heaps: &mut Heaps,
     classes: &mut Classes<'_>,
     thread_pointers: &[u64],
+    areas: &[Area],
 ) -> Result<ProcessUsage> {
     let mappings = &heaps.mappings;
     let total = |names: &[&str]| {
@@ -57,7 +60,14 @@ pub fn usage(
         .collect();
     let stacks = threads::stacks(process, reader, mappings, &of_any_heap, thread_pointers);
     usage.ended_threads = stacks.ended_count;
-    let mut parts = Parts::measure(process, mappings, &memories, &stacks, &reader.page_map)?;
+    let mut parts = Parts::measure(
+        process,
+        mappings,
+        &memories,
+        &stacks,
+        areas,
+        &reader.page_map,
+    )?;
 
     for (allocator, census) in &mut heaps.censuses {
         match census {

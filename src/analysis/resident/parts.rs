@@ -1,11 +1,13 @@
 //! Shares each mapping's resident bytes out among the parts.
 
+use super::areas::Areas;
 use super::backing::Backings;
 use super::pool::Pool;
 use crate::allocators::heap::{Amount, Resident, Split};
 use crate::analysis::threads::Stacks;
 use crate::image::{self, PageMap, ProcessImage};
 use crate::model::{HeapFacts, Part, PartKind, PartName};
+use crate::runtimes::Area;
 use anyhow::Result;
 use procfs::process::{MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;
@@ -39,6 +41,7 @@ impl Parts {
         mappings: &[MemoryMap],
         heaps: &[(&'static str, &RangeSet<u64>)],
         stacks: &Stacks,
+        areas: &[Area],
         page_map: &PageMap,
     ) -> Result<Self> {
         // A program can give a thread a block of the heap for its stack, and that must count only
@@ -52,6 +55,9 @@ impl Parts {
                 .iter_mut()
                 .for_each(|(_, memory)| memory.remove(range.clone()));
         }
+        let taken = heaps.iter().map(|(_, memory)| *memory);
+        let taken = taken.chain(stacks.iter().map(|(_, memory)| memory));
+        let mut areas = Areas::new(areas, taken);
         let mut parts = Self::default();
         let backings = Backings::of(process);
         for mapping in mappings {
@@ -67,7 +73,12 @@ impl Parts {
                 bytes
             };
             let mut anonymous = pool.take(Amount { bytes, private });
-            parts.add_backed(mapping, &backings, pool);
+            // A runtime may keep its heap or its code in shared memory, to map it twice.
+            let is_shared = || backings.kind_of(mapping) == PartKind::Shared;
+            match areas.around(mapping) {
+                Some(area) if is_shared() => area.pool += pool,
+                _ => parts.add_backed(mapping, &backings, pool),
+            }
             if anonymous.bytes() == 0 {
                 continue;
             }
@@ -81,6 +92,11 @@ impl Parts {
             let mut in_heaps = Vec::new();
             for &(allocator, memory) in heaps {
                 in_heaps.push((allocator, anonymous.take(amount_in(memory)?)));
+            }
+            let mut in_areas = Vec::new();
+            for area in areas.within(mapping) {
+                let pool = anonymous.take(amount_in(&area.memory)?);
+                in_areas.push((area, pool));
             }
             // The kernel says how much of a mapping is lazily freed, but not which pages. glibc
             // never does that, and jemalloc's mappings are not merged with others, so a heap gets
@@ -98,12 +114,22 @@ impl Parts {
                 PartName::Mappings(name_of_anonymous(mapping)),
                 anonymous,
             );
+            for (area, mut pool) in in_areas {
+                let given_back = pool.take_bytes(lazy);
+                lazy -= given_back.bytes();
+                let name = PartName::OfRuntime(area.name.into());
+                parts.add(PartKind::LazyFree, name, given_back);
+                area.pool += pool;
+            }
             for (allocator, pool) in in_heaps {
                 let heap = parts.heaps.entry(allocator).or_default();
                 heap.pool += pool;
                 heap.lazy += lazy.min(pool.bytes());
                 lazy = lazy.saturating_sub(pool.bytes());
             }
+        }
+        for (kind, name, pool) in areas.into_parts() {
+            parts.add(kind, PartName::OfRuntime(name), pool);
         }
         Ok(parts)
     }

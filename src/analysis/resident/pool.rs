@@ -53,6 +53,15 @@ impl Pool {
         }
     }
 
+    /// Takes private and shared ones in the proportion that it has them.
+    pub fn take_share(&mut self, bytes: u64) -> Self {
+        let all = Amount {
+            bytes: self.bytes(),
+            private: self.private,
+        };
+        self.take(all.share(bytes))
+    }
+
     /// Takes the private ones first.
     pub fn take_bytes(&mut self, bytes: u64) -> Self {
         self.take(Amount {

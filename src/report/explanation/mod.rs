@@ -8,9 +8,11 @@ mod holders_text;
 mod machine_text;
 mod metrics;
 mod picture;
+mod runtime_text;
 mod sums;
 mod text;
 
+pub use crate::model::Advice;
 pub use cut::Cut;
 pub use metrics::LABELS;
 
@@ -42,12 +44,6 @@ pub const MACHINE_FORMATS: &[Format] = &[
     Format::Pprof,
     Format::Prometheus,
 ];
-
-#[derive(Serialize, Deserialize)]
-pub struct Advice {
-    pub cause: String,
-    pub next: String,
-}
 
 /// The processes under one that is explained, where they are large and are not explained too.
 #[derive(Serialize, Deserialize)]

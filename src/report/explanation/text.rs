@@ -1,7 +1,7 @@
 //! An explanation as text.
 
 use super::{Advice, Cut, Descendants, Explained, Explanation};
-use super::{change_text, holders_text, machine_text};
+use super::{change_text, holders_text, machine_text, runtime_text};
 use crate::model::{CgroupPartKind, CgroupUsage, Figure, Part, PartKind, PartName, ProcessUsage};
 use crate::model::{MachinePart, MemoryKind};
 use crate::text::{counted, human_bytes, printable};
@@ -73,6 +73,7 @@ fn write_process(process: &Explained, cut: Cut, out: &mut dyn Write) -> Result<(
     write_kernel_parts(&process.usage, cut, out)?;
     write_unsplit_heaps(&process.usage, out)?;
     write_blocks(&process.usage, out)?;
+    runtime_text::write(&process.usage, cut, out)?;
     holders_text::write(process, cut, out)?;
     if let Some(change) = &process.change {
         change_text::write(&process.usage, change, cut, out)?;
@@ -155,7 +156,10 @@ pub fn describe_part(kind: PartKind, name: &str) -> String {
         PartKind::Stacks if name == PartName::EndedThreads.to_string() => {
             "stacks of ended threads".into()
         }
-        PartKind::Stacks => "thread stacks".into(),
+        PartKind::Stacks if name == PartName::LiveThreads.to_string() => "thread stacks".into(),
+        PartKind::Stacks => format!("stacks ({name})"),
+        PartKind::RuntimeHeap => format!("runtime's heap ({name})"),
+        PartKind::CompiledCode => format!("compiled code ({name})"),
         PartKind::Anonymous => format!("other anonymous memory: {name}"),
         PartKind::LazyFree => format!("already given back (MADV_FREE): {name}"),
         PartKind::Shared => format!("shared memory: {name}"),
@@ -191,6 +195,9 @@ fn write_parts(usage: &ProcessUsage, out: &mut dyn Write) -> Result<()> {
         printable(&usage.comm),
         human_bytes(rss)
     )?;
+    for runtime in &usage.runtimes {
+        writeln!(out, "Runtime: {}", printable(&runtime.title()))?;
+    }
     let shown = usage
         .parts
         .iter()

@@ -3,6 +3,7 @@
 use super::pauses::{Pauses, hold};
 use crate::analysis::holders::{self, Modules, Running, Threads};
 use crate::analysis::resident;
+use crate::analysis::runtimes::Surveys;
 use crate::files::Root;
 use crate::image::ProcessImage;
 use crate::model::ProcessUsage;
@@ -113,6 +114,7 @@ struct Reading<'a> {
     usage: ProcessUsage,
     /// None if no heap is split, which the report says anyway.
     holders: Option<Result<holders::Reading<'a>>>,
+    warnings: Vec<String>,
 }
 
 impl<'a> Reading<'a> {
@@ -124,14 +126,28 @@ impl<'a> Reading<'a> {
     ) -> Result<Self> {
         let mut heaps = finder.list_heaps(running.is_some())?;
         let pointers = threads.thread_pointers();
-        let usage = resident::usage(finder.process, &mut heaps, &mut finder.classes, &pointers)?;
+        let process = finder.process;
+        let surveys = Surveys::of(process, &modules, &heaps, running.is_some(), finder.memory);
+        let classes = &mut finder.classes;
+        let mut usage = resident::usage(process, &mut heaps, classes, &pointers, &surveys.areas)?;
+        usage.runtimes = surveys.runtimes;
+        let of_process = |warning| format!("process {}: {warning}", usage.pid);
+        let warnings = surveys.warnings.iter().map(of_process).collect();
         let has_heap = heaps.split().next().is_some();
         let holders = has_heap.then(|| finder.read(heaps, threads, modules, running));
-        Ok(Self { usage, holders })
+        Ok(Self {
+            usage,
+            holders,
+            warnings,
+        })
     }
 
     fn finish(self, finder: Finder<'_>, running: Option<&mut dyn Running>) -> Answer {
-        let Self { mut usage, holders } = self;
+        let Self {
+            mut usage,
+            holders,
+            mut warnings,
+        } = self;
         resident::add_other_heaps(&mut usage, finder.process);
         let finished = holders.map(|it| finder.finish(usage.pid, it, running));
         let (found, warning) = finished.unwrap_or_default();
@@ -140,18 +156,19 @@ impl<'a> Reading<'a> {
             usage.unplaced_bytes = usage.heap_used_bytes().saturating_sub(placed);
             usage.holders = Some(found.holders);
         }
-        Answer { usage, warning }
+        warnings.extend(warning);
+        Answer { usage, warnings }
     }
 }
 
 struct Answer {
     usage: ProcessUsage,
-    warning: Option<String>,
+    warnings: Vec<String>,
 }
 
 impl Answer {
     fn give(self, run: &Run) -> ProcessUsage {
-        if let Some(warning) = self.warning {
+        for warning in self.warnings {
             run.log.warn(warning);
         }
         self.usage

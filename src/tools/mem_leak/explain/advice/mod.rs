@@ -11,6 +11,7 @@ pub use machine::for_machine;
 use super::watch::Rising;
 use crate::model::{MemoryKind, Part, PartKind, PartName, ProcessUsage};
 use crate::report::explanation::Advice;
+use crate::runtimes::{self, Situation};
 use crate::text::{counted, human_bytes};
 use heap::{for_free_heap, for_used_heap};
 use next_trace::NextTrace;
@@ -107,7 +108,24 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
         .heaps
         .iter()
         .find(|heap| largest.name == PartName::Heap(heap.allocator));
-    let (mut cause, next) = match (kind, heap) {
+    // Of several runtimes, the one that has the largest part is asked first.
+    let mut runtimes: Vec<_> = usage.runtimes.iter().collect();
+    runtimes.sort_by_key(|runtime| !largest.name.to_string().starts_with(&runtime.name));
+    let of_runtime = runtimes.into_iter().find_map(|runtime| {
+        runtimes::advice(&Situation {
+            usage,
+            runtime,
+            kind,
+            bytes,
+            pid,
+            is_growing: next_trace.is_growing,
+        })
+    });
+    let for_any_program = || match (kind, heap) {
+        (PartKind::RuntimeHeap | PartKind::CompiledCode, _) => (
+            format!("{size} belongs to a language's runtime ({}).", largest.name),
+            "Ask the runtime's own tools what is in it.".into(),
+        ),
         (PartKind::HeapFree, Some(heap)) => for_free_heap(largest, heap, next_trace),
         (PartKind::HeapUsed | PartKind::HeapFree, _) => for_used_heap(usage, largest, next_trace),
         (PartKind::Stacks, _) => for_stacks(usage, largest, next_trace),
@@ -156,9 +174,10 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
         ),
         (PartKind::File, _) => for_files(usage, bytes),
     };
+    let (mut cause, next) = of_runtime.map_or_else(for_any_program, |it| (it.cause, it.next));
     let is_inherited = matches!(
         kind,
-        PartKind::HeapUsed | PartKind::HeapFree | PartKind::Anonymous
+        PartKind::HeapUsed | PartKind::HeapFree | PartKind::Anonymous | PartKind::RuntimeHeap
     );
     if is_inherited {
         cause += &about_fork(
