@@ -40,6 +40,8 @@ struct gate {
 	u32 stacks_full;
 	u32 has_python;		/* any target has had an interpreter */
 	u32 python_round;	/* see sent_code in python.h */
+	u32 generating_runtimes;	/* how many have been entered; see generated.h */
+	u32 excerpt_round;
 	u32 forking_ptracer;	/* the tool's thread whose next child is the ptracer */
 };
 
@@ -102,6 +104,8 @@ enum record_kind {
 	RECORD_FAULT,
 	RECORD_PYTHON_FRAME,
 	RECORD_PYTHON_TEXT,
+	RECORD_GENERATED_FRAME,
+	RECORD_EXCERPT,
 };
 
 /* Processes */
@@ -170,6 +174,7 @@ enum file_id {
 	FILE_STACK,
 	FILE_UNKNOWN,
 	FILE_SHARED,		/* shared memory with no name */
+	FILE_GENERATED,		/* only of a frame: a runtime has claimed it */
 	FILE_FIRST = 16,
 	FILE_FIRST_FROM_USER = 1 << 30,
 };
@@ -304,7 +309,7 @@ struct stack_value { u64 id, count, bytes, second_half, time_ns; };
 /* Followed by the kernel frames. The user frames came before it, under the same tid. */
 struct stack_record {
 	u32 kind, tid, space, depth, end, flags;
-	u64 interpreted_records;
+	u32 interpreted_records, generated_records;
 	struct stack_key key;
 	struct stack_value first;	/* the id, and the weight of the event that sent this */
 	struct cursor cursor;
@@ -356,6 +361,24 @@ struct slab_audit {
 	u64 found, last_slab;
 	struct slab_question questions[MOST_QUESTIONS];
 	u64 free_objects[MOST_FREE_OBJECTS];
+};
+
+/* Generated code; generated.h explains these. */
+
+enum generating_runtime { RUNTIME_JAVA, RUNTIME_V8 };
+
+struct generated_frame_record {
+	u32 kind, tid, index, runtime;
+	u64 sp, function, file, position;
+};
+
+/* A piece of an excerpt. It is sent only as far as its bytes go. */
+struct excerpt_record {
+	u16 kind, part;
+	u32 space;
+	u64 identity;
+	u32 start, total;
+	u8 bytes[512];
 };
 
 /* Python */
@@ -521,6 +544,9 @@ EXPORT(struct, range_record);
 EXPORT(struct, ticket_record);
 EXPORT(struct, journal_record);
 EXPORT(struct, fault_record);
+EXPORT(enum, generating_runtime);
+EXPORT(struct, generated_frame_record);
+EXPORT(struct, excerpt_record);
 EXPORT(enum, code_part);
 EXPORT(struct, python_frame_record);
 EXPORT(struct, python_text_record);

@@ -18,6 +18,17 @@ struct origin {
 /* Every walk hashes the frames. It may also note the stack's shape for memo.h, or send the frames to user space. */
 enum purpose { TO_HASH, TO_LEARN, TO_RECORD };
 
+/* For generated.h. */
+struct generated_walk {
+	u32 file, offset;	/* of the code of the frame that is on offer */
+	u32 is_exact;		/* its address is an instruction's, not a return address */
+	u32 records;		/* the frames that have been sent */
+	u64 mark, excerpt_address;
+	struct generated_frame_record frame;
+	struct excerpt_record excerpt;
+	u64 scratch[64];	/* for a runtime to use within one step */
+};
+
 struct walk {
 	struct memo memo;
 	struct origin from;
@@ -33,6 +44,7 @@ struct walk {
 	struct lookup lookup;
 	u64 registers[REG_COUNT];
 	struct python_walk python;
+	struct generated_walk generated;
 	struct frames_record out;
 	struct stack_record record;
 };
@@ -154,6 +166,7 @@ static __always_inline u64 return_address_slot(const struct cursor *caller)
  * Of a cursor, the rest of the unwinder knows only `ip`, `sp` and `bp`, and of a rule only `kind`.
  */
 #include "step.h"
+#include "generated.h"
 
 /* The address that another tracer's pending return probe took from `slot`, or 0. */
 __noinline u64 displaced_return(u64 slot, u64 found)
@@ -220,9 +233,10 @@ __noinline int record_frame(struct walk *walk, u64 place)
 		return 0;
 	if (walk->flags & STACK_EXACT)
 		code.offset |= FRAME_EXACT;
-	walk->out.frames[walk->out.count % CHUNK_FRAMES] = (struct frame){ walk->at.ip, walk->at.sp, code.file, code.offset };
-	if (++walk->out.count == CHUNK_FRAMES)
+	/* The last frame stays in the buffer, where step_generated may mark it. */
+	if (walk->out.count == CHUNK_FRAMES)
 		flush_frames(walk);
+	walk->out.frames[walk->out.count++ % CHUNK_FRAMES] = (struct frame){ walk->at.ip, walk->at.sp, code.file, code.offset };
 	return 0;
 }
 
@@ -307,17 +321,20 @@ static long step(u32 index, struct walk **context)
 			return 1;
 		code = walk->lookup.code;
 	}
-	add_to_hash(&walk->key, walk->at.ip, code.place);
 	if (walk->purpose == TO_RECORD)
 		record_frame(walk, code.place);
+	walk->generated.is_exact = walk->flags & STACK_EXACT;
 	walk->flags &= ~STACK_EXACT;
 	walk->depth++;
 
-	if (is_common_rule(code.rule.kind & ~MARK_MASK, &code.rule))
+	if (is_common_rule(code.rule.kind & ~MARK_MASK, &code.rule)) {
+		add_to_hash(&walk->key, walk->at.ip, code.place);
 		step_commonly(walk, &code.rule);
-	else
+	} else if (code.rule.kind != RULE_NONE || !gate.generating_runtimes || !step_generated(walk, &code)) {
+		add_to_hash(&walk->key, walk->at.ip, code.place);
 		step_rarely(walk, code.rule_bits);
-	walk->flags |= ((code.rule.kind & (RULE_KIND_MASK | RETURN_UNDEFINED)) == RULE_NONE) * STACK_GUESSED;
+		walk->flags |= ((code.rule.kind & (RULE_KIND_MASK | RETURN_UNDEFINED)) == RULE_NONE) * STACK_GUESSED;
+	}
 	if (walk->depth == 1)
 		walk->first_return = walk->at.ip;
 	if (code.rule.kind & MARK_MASK)
@@ -344,7 +361,7 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 	walk->end = walk->from.end;
 	walk->flags = walk->from.flags | STACK_EXACT;
 	walk->purpose = purpose;
-	walk->out.first = walk->out.count = 0;
+	walk->out.first = walk->out.count = walk->generated.records = 0;
 	start_hash(&walk->key, (u64)walk->from.round << 32 | walk->lookup.space);
 	if (walk->end == END_WALKING)
 		bpf_loop(settings.max_depth, step, &context, 0);

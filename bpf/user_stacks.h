@@ -27,6 +27,8 @@ __noinline int recall_stack(struct walk *walk)
 	memo->bp = walk->registers[REG_BP];
 	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3] +
 		      link_register(walk->registers) * settings.odd[5] + walk->from.round * settings.odd[6];
+	/* Until a runtime is entered, its frames pass for any others, and such walks are learnt. */
+	memo->start += gate.generating_runtimes * settings.odd[7];
 	if (walk->from.end != END_WALKING || !recall(memo, false))
 		return false;
 	walk->key = memo->outcome.key;
@@ -186,6 +188,7 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 	record->end = walk->end;
 	record->flags = walk->flags | (walk->python.is_cut ? STACK_INTERPRETED_CUT : 0);
 	record->interpreted_records = walk->python.records;
+	record->generated_records = walk->generated.records;
 	record->key = walk->key;
 	record->cursor = walk->at;
 	return !walk->failed;

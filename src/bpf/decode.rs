@@ -368,6 +368,9 @@ fn frame_kind(is_exact: bool) -> RawFrameKind {
 }
 
 fn raw_frame(frame: &frame) -> RawFrame {
+    if frame.file == file_id::FILE_GENERATED.0 {
+        return RawFrame::GENERATED;
+    }
     let exact = frame_flag::FRAME_EXACT.0;
     let kind = frame_kind(frame.offset & exact != 0);
     RawFrame {
@@ -419,6 +422,7 @@ fn stack_head(record: stack_record, kernel: Vec<u64>) -> StackHead {
         depth: record.depth as usize,
         ending,
         interpreted_records: record.interpreted_records as usize,
+        generated_records: record.generated_records as usize,
         is_interpreted_cut: has(stack_flag::STACK_INTERPRETED_CUT),
         kernel,
         at_entry: has(stack_flag::STACK_ENTRY),

@@ -101,6 +101,8 @@ pub struct StackHead {
     /// The number of records of interpreted frames that were sent, and whether those stop short.
     pub interpreted_records: usize,
     pub is_interpreted_cut: bool,
+    /// The number of frames that were sent for generated code.
+    pub generated_records: usize,
     pub kernel: Vec<u64>,
     pub at_entry: bool,
     pub memory: Option<KernelMemory>,

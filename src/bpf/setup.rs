@@ -180,6 +180,7 @@ impl Setup {
                 ".rodata.settings" => map.set_initial_value(bytes_of(settings))?,
                 "ring" => map.set_max_entries(limits.buffer as u32)?,
                 "processes" | "interpreters" => map.set_max_entries(limits.processes)?,
+                name if name.ends_with("_layouts") => map.set_max_entries(limits.processes)?,
                 // A map that grew during a trace of the kernel's allocations would be in its report.
                 // There a thread needs its entry only while it maps code.
                 "threads" if self.user_stacks => {

@@ -15,6 +15,9 @@ pub enum RawFrameKind {
     /// The address is the instruction's own: the innermost frame's, or that of one which a signal
     /// interrupted.
     Instruction,
+    /// It stands for a run of frames that a runtime has stepped through. Reports leave it out, and
+    /// show the stack's interpreted frames in its place.
+    Generated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,12 +29,22 @@ pub struct RawFrame {
     pub offset: u32,
 }
 
+impl RawFrame {
+    /// It has no address, so a stack stays the same when its functions are compiled or moved.
+    pub const GENERATED: Self = Self {
+        kind: RawFrameKind::Generated,
+        address: 0,
+        region: Region::Anonymous,
+        offset: 0,
+    };
+}
+
 impl RawFrameKind {
     /// How far the frame's address is past the byte that names it.
     pub fn distance(self) -> u64 {
         match self {
             Self::Call => 1,
-            Self::Instruction => 0,
+            Self::Instruction | Self::Generated => 0,
         }
     }
 }

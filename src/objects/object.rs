@@ -8,6 +8,7 @@ use crate::files::Root;
 use crate::model::Region;
 use foldhash::HashMap;
 use std::any::Any;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -36,6 +37,8 @@ pub struct RuntimeBuild {
     pub name: &'static str,
     /// What that runtime's own code has read from the file, such as the layout of its structures.
     pub details: Box<dyn Any + Send + Sync>,
+    /// The addresses of the file's code whose frames the runtime steps through. They get no rules.
+    pub generated_code: Vec<Range<u64>>,
 }
 
 impl Object {
@@ -54,13 +57,16 @@ impl Object {
         {
             image.symbols.merge(debug.symbols);
         }
-        let rules = Rules::of(&image);
+        let mut rules = Rules::of(&image);
         let damage = rules.damage.clone();
         let plan = match policy {
             Some((policy, _)) => Plan::new(&image, &rules, policy)
                 .unwrap_or_else(|error| Plan::of_unreadable(&error)),
             None => Plan::default(),
         };
+        for range in self.runtime.iter().flat_map(|it| &it.generated_code) {
+            rules.leave_out(range);
+        }
         let table = Table::new(&image, rules, &plan.marks, &plan.entries);
         let has_leak_sanitizer = policy.is_some()
             && image

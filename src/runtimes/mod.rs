@@ -1,13 +1,16 @@
 //! The runtimes of languages. A folder has all that is known of one, and nothing outside this
 //! module names any.
 
+mod generated;
 mod java;
 mod launch;
 mod node;
 mod python;
 mod survey;
+mod watchers;
 
 pub use survey::{Area, Situation, Subject, Survey};
+pub use watchers::Watchers;
 
 use crate::bpf::{Program, StackHead};
 use crate::log::Log;
@@ -15,8 +18,10 @@ use crate::model::{Advice, Frame, InterpretedFrame, Process, RuntimeInUse, Space
 use crate::objects::elf::Image;
 use crate::objects::{Object, RuntimeBuild};
 use anyhow::Result;
+use generated::{Excerpts, GeneratedFrame, Source};
 use launch::Launch;
 use std::any::Any;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -33,6 +38,11 @@ pub trait Runtime {
     /// What its watcher will have to know of a file that defines that function.
     fn read_build(&self, _image: &Image) -> Box<dyn Any + Send + Sync> {
         Box::new(())
+    }
+
+    /// The addresses in such a file of any code whose frames its BPF code steps through.
+    fn generated_code(&self, _image: &Image) -> Vec<Range<u64>> {
+        Vec::new()
     }
 
     /// Makes what follows the runtime through one trace.
@@ -109,6 +119,21 @@ pub trait Watcher {
         Vec::new()
     }
 
+    /// Whether its BPF code steps through generated code in this space.
+    fn has_generated_code(&self, _space: SpaceId) -> bool {
+        false
+    }
+
+    /// The calls that the frame stands for, innermost first. None if it is another runtime's.
+    fn name_generated(
+        &mut self,
+        _space: SpaceId,
+        _frame: &GeneratedFrame,
+        _excerpts: &Excerpts,
+    ) -> Vec<Source> {
+        Vec::new()
+    }
+
     /// No event will name the space again.
     fn forget(&mut self, _space: SpaceId) {}
 
@@ -138,33 +163,6 @@ impl Watcher for OptionWatcher {
     }
 }
 
-/// Every runtime's watcher, by the runtime's name.
-pub struct Watchers(Vec<(&'static str, Box<dyn Watcher>)>);
-
-impl Watchers {
-    pub fn new(program: &Rc<Program>, log: &Log) -> Self {
-        Self(
-            RUNTIMES
-                .iter()
-                .map(|runtime| (runtime.name(), runtime.watcher(program, log)))
-                .collect(),
-        )
-    }
-
-    pub fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
-        let build = loaded.object.runtime.as_ref()?;
-        self.0
-            .iter_mut()
-            .find(|(name, _)| *name == build.name)?
-            .1
-            .attach(loaded)
-    }
-
-    pub fn each(&mut self) -> impl Iterator<Item = &mut Box<dyn Watcher>> {
-        self.0.iter_mut().map(|(_, watcher)| watcher)
-    }
-}
-
 pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
     let runtime = image
         .symbols
@@ -173,6 +171,7 @@ pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
     Some(RuntimeBuild {
         name: runtime.name(),
         details: runtime.read_build(image),
+        generated_code: runtime.generated_code(image),
     })
 }
 

@@ -95,12 +95,14 @@ impl Assembler {
     }
 
     /// None if some of its frames were lost on the way. `interpreted` gives the frames of any
-    /// interpreter, given the stack pointer of each native one.
+    /// interpreter, given the stack pointer of each native one. `has_generated_code` if a runtime
+    /// steps through the frames that have no rule.
     pub fn finish(
         &mut self,
         head: &StackHead,
         space: Option<Arc<Space>>,
         objects: &Objects,
+        has_generated_code: bool,
         interpreted: impl FnOnce(&[u64]) -> Vec<InterpretedFrame>,
     ) -> Option<RawStack> {
         let Parts { mut frames, copy } = self.parts.remove(&head.tid).unwrap_or_default();
@@ -111,7 +113,14 @@ impl Assembler {
         let mut end = match head.ending {
             Ending::At(end) => end,
             Ending::Deferred(cursor, kind) => {
-                let code_at = |address| code_at(self.code.get(&head.space), objects, address);
+                let code_at = |address| {
+                    let code = code_at(self.code.get(&head.space), objects, address)?;
+                    // Only BPF can step through those. A guess could skip some of them unnoticed.
+                    if has_generated_code && code.rule == Rule::default() {
+                        return Err(StackEnd::NoTable);
+                    }
+                    Ok(code)
+                };
                 replay(&copy, (cursor, kind), &mut frames, self.max_depth, code_at)
             }
         };
@@ -137,18 +146,39 @@ impl Assembler {
                 .extract_if(depth + 1.., |it| is_borrowed(&it.0, objects))
                 .for_each(drop);
         }
-        let (user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
-        let interpreted = interpreted(&depths).into();
+        let (mut user, depths): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
+        let mut interpreted = interpreted(&depths);
+        interpreted.sort_by_key(|frame| frame.before);
+        join_generated(&mut user, &mut interpreted);
         Some(RawStack {
             space,
             kernel: head.kernel[..].into(),
             user: user.into(),
-            interpreted,
+            interpreted: interpreted.into(),
             end,
             at_entry: head.at_entry,
             memory: head.memory.clone(),
         })
     }
+}
+
+/// Makes one frame of each run of generated ones, whose length depends on what is inlined just now.
+fn join_generated(user: &mut Vec<RawFrame>, interpreted: &mut [InterpretedFrame]) {
+    if !user.contains(&RawFrame::GENERATED) {
+        return;
+    }
+    let mut joined = Vec::new();
+    let mut places = Vec::with_capacity(user.len());
+    for &frame in user.iter() {
+        if frame != RawFrame::GENERATED || joined.last() != Some(&frame) {
+            joined.push(frame);
+        }
+        places.push(joined.len() - 1);
+    }
+    for frame in interpreted {
+        frame.before = places.get(frame.before).copied().unwrap_or(joined.len());
+    }
+    *user = joined;
 }
 
 /// Whether only the stub could have made the frame, in imitation of its function's.
@@ -222,6 +252,7 @@ mod tests {
             ending,
             interpreted_records: 0,
             is_interpreted_cut: false,
+            generated_records: 0,
             kernel,
             at_entry: false,
             memory: None,
@@ -229,7 +260,7 @@ mod tests {
             first,
             key: None,
         };
-        let stack = assembler.finish(&head, None, &Objects::default(), |_| Vec::new())?;
+        let stack = assembler.finish(&head, None, &Objects::default(), false, |_| Vec::new())?;
         Some((
             stack.user.iter().map(|frame| frame.address).collect(),
             stack.end,

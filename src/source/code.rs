@@ -97,11 +97,7 @@ impl CodeWatcher {
             (&Transition::Space(SpaceEvent::Closed { space, .. }), Some(allocators)) => {
                 allocators.capture.close(space)
             }
-            (&Transition::Space(SpaceEvent::Retired(space)), _) => {
-                self.runtimes
-                    .each()
-                    .for_each(|watcher| watcher.forget(space));
-            }
+            (&Transition::Space(SpaceEvent::Retired(space)), _) => self.runtimes.forget(space),
             _ => {}
         }
     }

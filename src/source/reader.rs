@@ -10,7 +10,7 @@ use super::stub::Journals;
 use crate::bpf::{Program, Record, Ring, StackHead};
 use crate::model::*;
 use crate::objects::Objects;
-use crate::runtimes::Watcher;
+use crate::runtimes::Watchers;
 use anyhow::Result;
 use std::rc::Rc;
 use std::sync::LazyLock;
@@ -165,7 +165,11 @@ impl Reader {
             }
             Record::Code(range) => self.assembler.add_code(range, objects_of(&self.code)),
             Record::Frames { tid, first, frames } => self.assembler.add_frames(tid, first, frames),
-            Record::OfRuntime(bytes) => self.runtimes().for_each(|watcher| watcher.take(bytes)),
+            Record::OfRuntime(bytes) => {
+                if let Some(runtimes) = self.runtimes() {
+                    runtimes.take(bytes);
+                }
+            }
             Record::StackBytes {
                 tid,
                 address,
@@ -187,15 +191,15 @@ impl Reader {
             Some(CodeWatcher {
                 loader, runtimes, ..
             }) => {
-                let interpreted = |depths: &[u64]| {
-                    runtimes
-                        .each()
-                        .flat_map(|it| it.finish(head, depths))
-                        .collect()
-                };
-                let stack = self
-                    .assembler
-                    .finish(head, space, &loader.objects, interpreted);
+                let has_generated_code = runtimes.has_generated_code(head.space);
+                let interpreted = |depths: &[u64]| runtimes.finish(head, depths);
+                let stack = self.assembler.finish(
+                    head,
+                    space,
+                    &loader.objects,
+                    has_generated_code,
+                    interpreted,
+                );
                 stack
                     .iter()
                     .flat_map(RawStack::files)
@@ -204,7 +208,7 @@ impl Reader {
             }
             None => self
                 .assembler
-                .finish(head, space, objects_of(&None), |_| Vec::new()),
+                .finish(head, space, objects_of(&None), false, |_| Vec::new()),
         };
         let lasting = self.stack_ids.as_mut().is_some_and(|ids| ids.add(head));
         if let Some(stack) = stack.as_ref().filter(|_| head.is_for_stub)
@@ -294,8 +298,8 @@ impl Reader {
         Some((journals, &code.loader.objects))
     }
 
-    pub fn runtimes(&mut self) -> impl Iterator<Item = &mut Box<dyn Watcher>> {
-        self.code.iter_mut().flat_map(|code| code.runtimes.each())
+    pub fn runtimes(&mut self) -> Option<&mut Watchers> {
+        Some(&mut self.code.as_mut()?.runtimes)
     }
 }
 

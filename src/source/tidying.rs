@@ -78,7 +78,9 @@ impl Tidying {
             return Ok(());
         }
         self.retire_idle_stacks(reader, observer)?;
-        reader.runtimes().try_for_each(|watcher| watcher.tidy())?;
+        if let Some(runtimes) = reader.runtimes() {
+            runtimes.tidy()?;
+        }
         reader.processes.forget_unused();
         self.note_changes(reader);
         if self.periods_since_change < PERIODS_AFTER_A_CHANGE {

@@ -116,6 +116,9 @@ impl Namer {
                 while let Some(frame) = interpreted.next_if(|frame| frame.before <= depth) {
                     frames.push(name_interpreted(frame));
                 }
+                if *frame == RawFrame::GENERATED {
+                    continue;
+                }
                 let in_file = self
                     .files
                     .get(&frame.region)
@@ -360,7 +363,7 @@ fn look_up_in_jits(
     for stack in stacks {
         let Some(space) = &stack.space else { continue };
         for frame in &stack.user {
-            if readable_object_of(frame, objects).is_none() {
+            if readable_object_of(frame, objects).is_none() && *frame != RawFrame::GENERATED {
                 jits.entry(space.id)
                     .or_default()
                     .insert(call_address(frame), None);

@@ -83,6 +83,15 @@ impl Rules {
             .unwrap_or_default()
     }
 
+    /// Leaves these addresses with no rule.
+    pub fn leave_out(&mut self, range: &Range<u64>) {
+        let after = self.rule_at(range.end);
+        let first = self.rows.partition_point(|row| row.0 < range.start);
+        let end = self.rows.partition_point(|row| row.0 <= range.end);
+        let edges = [(range.start, Rule::default()), (range.end, after)];
+        self.rows.splice(first..end.max(first), edges);
+    }
+
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let before = &self.functions[..self
             .functions
