@@ -51,7 +51,7 @@ fn build_stub(arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
     ];
     let script = "src/source/stub/code/stub.ld";
     let for_arch: &[&str] = match arch {
-        "x86_64" => &["-fcf-protection=none"],
+        "x86_64" => &["-fcf-protection=none", "-mprfchw"],
         _ => &[
             "-mbranch-protection=none",
             "-mno-outline-atomics",

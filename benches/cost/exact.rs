@@ -83,18 +83,16 @@ pub fn jobs() {
         "sqlite3 :memory: '.read {}'",
         file("job.sql", &sql.repeat(10))
     );
-    let perl = "perl -e 'for (1..30) { my %h = map { $_ => [$_, \"x$_\" x 5] } 1..100000 }'";
-    // heaptrack follows no child, so this runs the compiler itself, and not its driver.
-    let compiler = sh("c++ -print-prog-name=cc1plus").ok().stdout;
+    let perl = "perl -e 'for (1..10) { my %h = map { $_ => [$_, \"x$_\" x 5] } 1..100000 }'";
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/paths.cpp");
-    let expanded = sh(&format!("c++ -std=c++17 -include regex -E {source}"))
+    let expanded = sh(&format!("clang++ -std=c++17 -include regex -E {source}"))
         .ok()
         .stdout;
     let expanded = expanded
         + "bool matches(const char *text) { return std::regex_match(text, std::regex(\"a*\")); }\n";
+    // heaptrack follows no child, and clang compiles in its driver's own process.
     let compile = format!(
-        "{} -quiet -O2 -std=c++17 -fpreprocessed -o /dev/null {}",
-        compiler.trim(),
+        "clang++ -c -O2 -std=c++17 -o /dev/null {}",
         file("job.ii", &expanded)
     );
     for (title, job) in [

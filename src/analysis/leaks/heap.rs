@@ -13,6 +13,8 @@ use rangemap::{RangeMap, RangeSet};
 use std::ops::Range;
 
 const SIZE_BITS: u32 = 48;
+/// A table of this many stays in the cache by itself.
+const CACHED_BLOCKS: usize = 16 << 10;
 
 /// Sixteen bytes, since there can be tens of millions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +151,15 @@ impl Heap {
         if let Some((block, weight)) = self.take(address) {
             usage.release(block, weight);
             self.note_freed(address, block);
+        }
+    }
+
+    /// Brings the table's entries for these addresses into the processor's cache. In a loop this
+    /// short their cache misses overlap, which they cannot do in the real work.
+    pub fn warm(&self, addresses: impl Iterator<Item = u64>) {
+        if self.blocks.len() > CACHED_BLOCKS {
+            let known = addresses.filter(|address| self.blocks.contains_key(address));
+            std::hint::black_box(known.count());
         }
     }
 

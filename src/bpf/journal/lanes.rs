@@ -17,7 +17,7 @@ const LANES: usize = limit(journal_limit::JOURNAL_LANES);
 const SLOTS: usize = limit(journal_limit::JOURNAL_SLOTS);
 const STRIDE: u64 = limit(journal_limit::JOURNAL_STRIDE) as u64;
 const WORDS: usize = size_of::<journal_entry>() / 8;
-/// Threads are taken to contend for the clock if the lanes alternate this often in one reading.
+/// Threads are taken to contend for the clock if the lanes take turns this often in one reading.
 const CONTENDED: usize = 256;
 
 /// One event, as the stub wrote it.
@@ -242,7 +242,7 @@ impl Lanes {
         // follow was written before this too, and is found below.
         let clock = journal.control(offset_of!(journal_controls, clock));
         let now = clock.fetch_add(STRIDE, SeqCst).wrapping_add(STRIDE);
-        let mut busy_lanes = 0;
+        let mut turns = 0;
         // A thread goes from each lane to the next, so its entries come in order this way.
         let first = self.last_busy;
         for index in (first..first + LANES).map(|index| index % LANES) {
@@ -252,14 +252,15 @@ impl Lanes {
             if entries.len() > before {
                 self.last_busy = index;
             }
-            // One thread fills a lane before it takes another.
-            busy_lanes += usize::from((CONTENDED..SLOTS).contains(&(entries.len() - before)));
+            // A lone thread's stamps are one stride apart.
+            let is_turn = |pair: &&[Entry]| pair[1].stamp().wrapping_sub(pair[0].stamp()) != STRIDE;
+            turns += entries[before..].windows(2).filter(is_turn).count();
         }
         set_if_changed(
             journal.control(offset_of!(journal_controls, waiting_since)),
             0,
         );
-        if busy_lanes > 2 && !self.is_strict {
+        if turns >= CONTENDED && !self.is_strict {
             set_if_changed(journal.control(offset_of!(journal_controls, is_loose)), 1);
         }
 

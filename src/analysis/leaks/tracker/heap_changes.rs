@@ -32,6 +32,10 @@ impl Tracker {
         let now = time_of(at);
         std::mem::swap(&mut usage.space, &mut live.usage);
         usage.now = now;
+        heap.warm(changes.iter().filter_map(|change| match *change {
+            HeapChange::Freed { address } | HeapChange::Allocated { address, .. } => Some(address),
+            _ => None,
+        }));
         for change in changes {
             if let HeapChange::Resized { tid, old, kept, .. } = *change {
                 heap.end_resize(tid, old, kept, usage);

@@ -149,6 +149,8 @@ static inline __attribute__((always_inline)) void write_entry(const struct stub_
 	slot = take_slot((index + LOAD(data()->counters[index].hops)) % JOURNAL_LANES, &tag) ?: find_slot(index, &tag);
 	if (!slot)
 		return;
+	/* The tool has these lines in its cache, and the next atomic instruction would wait for one that is late. */
+	__builtin_prefetch(slot + 8, 1);
 	slot->stamp = take_stamp(&entry);
 	slot->address = entry.address;
 	slot->size = entry.size;
