@@ -66,7 +66,7 @@ enum stub_limit {
 
 /*
  * One jump to the stub, and the function that it is in. Any later release must be able to undo the patch, so the
- * size of this and the places of `patch`, `jump`, `original` and `jump_bytes` never change.
+ * size of this and the places of `patch`, `jump`, `original`, `jump_bytes` and `is_swap` never change.
  */
 struct stub_function {
 	stub_word patch;		/* the address of the jump */
@@ -79,7 +79,7 @@ struct stub_function {
 	unsigned char tail_calls;		/* it may jump to another of these functions */
 	unsigned char sizing;
 	unsigned char jump_bytes;		/* 0 stands for the processor's usual jump */
-	unsigned char padding;
+	unsigned char is_swap;			/* a pointer to the stub, or a branch that closes a free list */
 };
 
 /*

@@ -23,8 +23,8 @@ pub use findings::{Exit, Reference, Spot};
 pub use flow::{Body, CodeFile, Destination, Disassembly};
 pub use native::*;
 pub use patch::{
-    Code, Glue, GlueSpec, Jump, Needs, Neighbours, Routines, calls_by_register, jump_target,
-    loops_to_entry,
+    CapacityTest, Code, Glue, GlueSpec, HookSpec, Jump, Needs, Neighbours, Routines, addresses_in,
+    calls_by_register, jump_target, loops_to_entry,
 };
 pub use saved::Saved;
 pub use simple_step::{SimpleFrame, SimpleStep};

@@ -46,7 +46,7 @@ pub struct Code {
     pub bytes: Vec<u8>,
 }
 
-/// A jump that leads to the stub, and what it replaces. Its address is the target's.
+/// A jump that leads to the stub, or another change of a few bytes, and what it replaces.
 #[derive(Clone, Debug)]
 pub struct Jump {
     pub address: u64,
@@ -63,13 +63,24 @@ pub fn jump_target(bytes: &[u8], address: u64) -> Option<u64> {
         .and_then(instruction::reference)
 }
 
+/// A function's instructions, in the order of their addresses.
+fn decode_all(bytes: &[u8], start: u64) -> impl Iterator<Item = instruction::Instruction> {
+    let decode = move |address: u64| {
+        instruction::decode(bytes.get(address.wrapping_sub(start) as usize..)?, address)
+    };
+    std::iter::successors(decode(start), move |at| decode(at.next_ip()))
+}
+
+/// The addresses of code and of data that a function gives relative to its own.
+pub fn addresses_in(bytes: &[u8], start: u64) -> Vec<u64> {
+    let all = decode_all(bytes, start);
+    all.filter_map(|at| instruction::reference(&at)).collect()
+}
+
 /// The address of each call through a register in a function, and that register. One that comes
 /// straight after another call is left out, because its address is a return address already.
 pub fn calls_by_register(bytes: &[u8], start: u64) -> Vec<(u64, u8)> {
-    let decode = |address: u64| {
-        instruction::decode(bytes.get(address.wrapping_sub(start) as usize..)?, address)
-    };
-    let all: Vec<_> = std::iter::successors(decode(start), |at| decode(at.next_ip())).collect();
+    let all: Vec<_> = decode_all(bytes, start).collect();
     let pairs = all.windows(2).filter(|pair| flow(&pair[0]) != Flow::Call);
     pairs
         .filter_map(|pair| Some((pair[1].ip(), instruction::called_register(&pair[1])?)))
@@ -102,6 +113,30 @@ pub struct GlueSpec<'a> {
     pub count: Option<u8>,
     /// Every call goes to the stub's C code.
     pub is_intercepted: bool,
+}
+
+/// What the glue of a function pointer has to do. Addresses are the target's.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub struct HookSpec {
+    pub index: u32,
+    pub function: u64,
+    /// A function that has both a pointer and a size always goes to the stub's C code.
+    pub pointer: Option<u8>,
+    pub size: Option<u8>,
+    pub count: Option<u8>,
+    /// A larger request, or an empty one, goes straight on.
+    pub largest: u32,
+}
+
+/// Code that asks whether a count in some structure has reached a constant.
+pub struct CapacityTest {
+    /// The address of the instruction that reads the count.
+    pub start: u64,
+    /// The count's offset in the structure.
+    pub field: u64,
+    pub capacity: u64,
+    /// Replaces the branch, so that the answer is always yes.
+    pub as_if_full: Jump,
 }
 
 pub struct Glue {

@@ -27,6 +27,8 @@ pub struct StubFunction {
     pub count: Option<u8>,
     pub pointer: Option<u8>,
     pub tail_calls: bool,
+    /// Its `jump` is some other change of a few bytes.
+    pub is_swap: bool,
 }
 
 /// What a stub says of itself, to whichever tool finds it.
@@ -35,6 +37,8 @@ pub struct StubHeader {
     pub data: u64,
     pub trap: u64,
     pub jumps: Vec<Jump>,
+    /// The other changes that lead to it, or are made for its sake.
+    pub swaps: Vec<Jump>,
 }
 
 impl StubHeader {
@@ -97,16 +101,16 @@ impl StubHeader {
                 original: function.original.into_iter().take(length).collect(),
             }
         };
-        let jumps = functions
-            .iter()
-            .take(function_count as usize)
-            .map(jump)
-            .collect();
+        let of_kind = |is_swap| {
+            let used = functions.iter().take(function_count as usize);
+            used.filter(|it| it.is_swap == is_swap).map(jump).collect()
+        };
         (magic == MAGIC).then_some(Self {
             version,
             data,
             trap,
-            jumps,
+            jumps: of_kind(0),
+            swaps: of_kind(1),
         })
     }
 }
@@ -142,6 +146,7 @@ impl StubFunction {
             tail_calls: self.tail_calls.into(),
             sizing: encode_sizing(self.sizing),
             jump_bytes: self.jump.bytes.len() as u8,
+            is_swap: self.is_swap.into(),
             ..Default::default()
         }
     }

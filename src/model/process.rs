@@ -31,6 +31,8 @@ pub struct Description {
     pub runtimes: Vec<RuntimeInUse>,
     /// Whether every allocator call since its exec has been seen.
     pub is_traced_from_start: bool,
+    /// Whether the objects in its runtime's pools are traced.
+    pub are_pools_seen: bool,
 }
 
 pub type Descriptions = HashMap<SpaceId, Arc<Description>>;
@@ -46,11 +48,11 @@ pub struct RuntimeInUse {
 }
 
 impl Description {
-    /// The name of the runtime that has pools of its own.
+    /// The name of the runtime that has pools of its own, whose objects are not traced.
     pub fn runtime_with_pools(&self) -> Option<&'static str> {
         self.runtimes
             .iter()
-            .find(|runtime| runtime.has_pools)
+            .find(|runtime| runtime.has_pools && !self.are_pools_seen)
             .map(|runtime| runtime.name)
     }
 }

@@ -1,6 +1,6 @@
 //! One file of code, parsed once for every process that maps it.
 
-use super::allocators::{Plan, Policy};
+use super::allocators::{Plan, Policy, Pools};
 use super::elf::Image;
 use super::symbols::DebugFiles;
 use super::unwind::{Rules, Table};
@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use std::any::Any;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub type Objects = HashMap<Region, Arc<Object>>;
 
@@ -39,6 +39,8 @@ pub struct RuntimeBuild {
     pub details: Box<dyn Any + Send + Sync>,
     /// The addresses of the file's code whose frames the runtime steps through. They get no rules.
     pub generated_code: Vec<Range<u64>>,
+    /// Found when they are first asked for.
+    pub pools: OnceLock<Option<Result<Arc<Pools>, String>>>,
 }
 
 impl Object {

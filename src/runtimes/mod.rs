@@ -15,6 +15,7 @@ pub use watchers::Watchers;
 use crate::bpf::{Program, StackHead};
 use crate::log::Log;
 use crate::model::{Advice, Frame, InterpretedFrame, Process, RuntimeInUse, SpaceId};
+use crate::objects::allocators::Pools;
 use crate::objects::elf::Image;
 use crate::objects::{Object, RuntimeBuild};
 use anyhow::Result;
@@ -76,6 +77,12 @@ pub trait Runtime {
     /// The likely cause and the next step. None leaves them to the advice for any program, which
     /// for anonymous memory is to trace page faults.
     fn advice(&self, _situation: &Situation<'_>) -> Option<Advice> {
+        None
+    }
+
+    /// How the stub can see the objects in its pools, or why it cannot. `build` is what `read_build`
+    /// has given.
+    fn pools(&self, _image: &Image, _build: &dyn Any) -> Option<Result<Pools>> {
         None
     }
 
@@ -172,6 +179,7 @@ pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
         name: runtime.name(),
         details: runtime.read_build(image),
         generated_code: runtime.generated_code(image),
+        pools: Default::default(),
     })
 }
 
@@ -208,6 +216,16 @@ pub fn survey(runtime: &str, subject: &Subject<'_>) -> Survey {
 
 pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
     named(&situation.runtime.name)?.advice(situation)
+}
+
+/// None if the file has no runtime with pools. To find them takes a while, so that waits until now.
+pub fn pools_in(object: &Object) -> Option<&Result<Arc<Pools>, String>> {
+    let build = object.runtime.as_ref()?;
+    let find = || {
+        let found = named(build.name)?.pools(object.image.as_ref()?, &*build.details)?;
+        Some(found.map(Arc::new).map_err(|error| format!("{error:#}")))
+    };
+    build.pools.get_or_init(find).as_ref()
 }
 
 pub fn pools_warning(runtime: &str, target: &str) -> Option<String> {

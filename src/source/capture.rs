@@ -37,6 +37,11 @@ pub trait Capture {
         false
     }
 
+    /// Whether it sees the small objects that a runtime keeps in pools of its own.
+    fn sees_pools(&self, _space: SpaceId) -> bool {
+        false
+    }
+
     /// Calls count from now on.
     fn begin(&mut self) {}
 

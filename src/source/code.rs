@@ -321,7 +321,12 @@ impl CodeWatcher {
         let Some(Allocators { capture, coverage }) = &mut self.allocators else {
             return Ok(());
         };
-        capture.add(look, code, coverage, &mut self.loader)
+        capture.add(look, code, coverage, &mut self.loader)?;
+        let sees_pools = capture.sees_pools(process.space.id);
+        processes.describe(process.space.id, |description| {
+            description.are_pools_seen = sees_pools
+        });
+        Ok(())
     }
 
     /// Returns whether the process cannot be looked at now. It is then tried again.

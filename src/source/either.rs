@@ -29,6 +29,7 @@ use std::time::Instant;
 
 /// A process may fail this often to stop for the stub before the trace ends.
 const MOST_TRIES: u32 = 3;
+const POOLS: &str = "only that sees its runtime's small objects; --probes writes nothing into it";
 
 enum State {
     Probed {
@@ -219,7 +220,9 @@ impl Capture for Either {
         };
         if matches!(state, State::Probed { failed_tries: 0 })
             && self.budget.is_some()
-            && let Some(objection) = self.probes.objection(pid, &code)
+            && !self.probes.has(pid)
+            && let Some(objection) = (self.probes.objection(&code))
+                .or_else(|| stub.has_pools(look, &code).then_some(POOLS))
         {
             self.probes.give_up_claim(pid);
             if stub.claim(look, &[]).is_ok() {
@@ -266,6 +269,10 @@ impl Capture for Either {
 
     fn wants_second_look(&self, pid: i32) -> bool {
         matches!(self.states.get(&pid), Some(State::Refused(_)))
+    }
+
+    fn sees_pools(&self, space: SpaceId) -> bool {
+        self.stub.as_ref().is_some_and(|it| it.sees_pools(space))
     }
 
     fn forget(&mut self, pid: i32) {

@@ -53,6 +53,13 @@ pub struct Mapped<'a> {
     pub is_program: bool,
 }
 
+impl Mapped<'_> {
+    /// The address at which the file would begin, if all of it were mapped as this code is.
+    pub fn start(&self) -> u64 {
+        self.mapping.range.start.wrapping_sub(self.mapping.offset)
+    }
+}
+
 /// Code that a process has copied to other memory, as for huge pages.
 pub struct Moved {
     pub object: Arc<Object>,

@@ -33,29 +33,44 @@ pub fn takes_stack_arguments(body: &Body, rule_at: impl Fn(u64) -> Rule) -> bool
     })
 }
 
-struct Assembler {
+pub(super) struct Assembler {
     start: u64,
     bytes: Vec<u8>,
 }
 
 impl Assembler {
-    fn here(&self) -> u64 {
+    pub fn at(start: u64) -> Self {
+        Self {
+            start,
+            bytes: Vec::new(),
+        }
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
+    }
+
+    pub fn align(&mut self) {
+        self.bytes.resize(self.bytes.len().next_multiple_of(16), 0);
+    }
+
+    pub fn here(&self) -> u64 {
         self.start + self.bytes.len() as u64
     }
 
-    fn emit(&mut self, instruction: Instruction) -> Result<()> {
+    pub fn emit(&mut self, instruction: Instruction) -> Result<()> {
         let mut encoder = Encoder::new(64);
         encoder.encode(&instruction, self.here())?;
         self.bytes.extend(encoder.take_buffer());
         Ok(())
     }
 
-    fn branch(&mut self, code: Code, target: u64) -> Result<()> {
+    pub fn branch(&mut self, code: Code, target: u64) -> Result<()> {
         self.emit(Instruction::with_branch(code, target)?)
     }
 
     /// Goes to `slow` unless `routine` lets the call go on, given the product of the registers.
-    fn check(&mut self, routine: u64, first: u8, second: Option<u8>, slow: u64) -> Result<()> {
+    pub fn check(&mut self, routine: u64, first: u8, second: Option<u8>, slow: u64) -> Result<()> {
         let register = |number: u8| super::instruction::REGISTERS[usize::from(number)];
         self.emit(Instruction::with1(Code::Push_r64, Register::R10)?)?;
         self.emit(Instruction::with1(Code::Push_r64, Register::R11)?)?;
@@ -134,7 +149,7 @@ impl Assembler {
     /// taken for another tracer's, so this pads until the jump has none.
     fn land_jump(&mut self, from: u64) -> Result<Vec<u8>> {
         for _ in 0..20 {
-            self.bytes.resize(self.bytes.len().next_multiple_of(16), 0);
+            self.align();
             let jump = encode_jump(Code::Jmp_rel32_64, from, self.here())?;
             if !jump.contains(&BREAKPOINT[0]) {
                 return Ok(jump);
@@ -201,10 +216,7 @@ fn on_stack(offset: i64) -> MemoryOperand {
 }
 
 fn encode_jump(code: Code, from: u64, to: u64) -> Result<Vec<u8>> {
-    let mut jump = Assembler {
-        start: from,
-        bytes: Vec::new(),
-    };
+    let mut jump = Assembler::at(from);
     jump.branch(code, to)?;
     Ok(jump.bytes)
 }
@@ -231,10 +243,7 @@ fn call_that_returns_to_the_function(call: &Instruction) -> Result<[Instruction;
 
 /// The code to put at `address`, which is a multiple of 16.
 pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Glue> {
-    let mut code = Assembler {
-        start: address,
-        bytes: Vec::new(),
-    };
+    let mut code = Assembler::at(address);
     let resume = code.here();
     code.relocate(spec.prologue, spec.bias)?;
 
@@ -257,7 +266,7 @@ pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Gl
             if spec.is_intercepted { slow } else { resume },
         )?;
     }
-    code.bytes.resize(code.bytes.len().next_multiple_of(16), 0);
+    code.align();
     Ok(Glue {
         bytes: code.bytes,
         resume,

@@ -11,6 +11,7 @@ mod machine;
 #[cfg(test)]
 mod patch_tests;
 mod placement;
+mod pools;
 mod prologue;
 mod references;
 mod rewind;
@@ -26,6 +27,7 @@ pub use detour::{any_jump, detour, runs_anywhere};
 pub use glue::*;
 pub use machine::*;
 pub use placement::{entry_spot, exits};
+pub use pools::{capacity_tests, hook_glue};
 pub use prologue::{Prologue, prologue};
 pub use references::references;
 pub use rule::{AllRegisters, Cfa, Cursor, ReturnAddress, Rule};

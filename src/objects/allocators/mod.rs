@@ -8,6 +8,7 @@ mod file;
 mod names;
 mod patches;
 mod plan;
+mod pools;
 mod rust;
 mod signature;
 
@@ -16,4 +17,5 @@ pub use discovery::Gap;
 pub use names::Catalog;
 pub use patches::Patch;
 pub use plan::{Method, Plan, Policy, Probe, Purpose, Site, SiteRole};
-pub use signature::{Function, Role, Sizing};
+pub use pools::{PoolHook, Pools};
+pub use signature::{Function, Role, Signature, Sizing};

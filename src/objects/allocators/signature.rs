@@ -120,7 +120,7 @@ impl Signature {
     }
 
     /// From `KIND(ARGUMENTS)`.
-    pub(super) fn of_row(row: &str) -> Option<Self> {
+    pub fn of_row(row: &str) -> Option<Self> {
         let (kind, arguments) = row.strip_suffix(')')?.split_once('(')?;
         Self::parse(kind, arguments).ok()
     }

@@ -118,12 +118,17 @@ impl Slots {
         self.names.get(&slot).map(String::as_str)
     }
 
+    /// The code whose address the dynamic linker puts into the slot, if a relocation says so.
+    pub fn relocated(&self, slot: u64) -> Option<u64> {
+        self.addresses.get(&slot).copied()
+    }
+
     /// The code that the slot points to, if the program cannot change that.
     pub fn target(&self, image: &Image, slot: u64) -> Option<u64> {
         if !self.constant.contains(&slot) {
             return None;
         }
-        if let Some(&address) = self.addresses.get(&slot) {
+        if let Some(address) = self.relocated(slot) {
             return Some(address);
         }
         // With a fixed load address, or with packed relocations, the word is in the file itself.

@@ -41,7 +41,7 @@ pub struct Layout {
 }
 
 /// What a file's data is before anything has run.
-struct Statics<'a> {
+pub struct Statics<'a> {
     image: &'a Image,
     /// Of each segment: its address, its offset in the file, and its size there.
     segments: Vec<(u64, u64, u64)>,
@@ -51,7 +51,7 @@ struct Statics<'a> {
 }
 
 impl<'a> Statics<'a> {
-    fn of(image: &'a Image) -> Result<Self> {
+    pub fn of(image: &'a Image) -> Result<Self> {
         image.read(|elf| {
             let symbols = || {
                 elf.dynamic_symbols()
@@ -76,7 +76,7 @@ impl<'a> Statics<'a> {
         })
     }
 
-    fn word(&self, address: u64) -> Result<u64> {
+    pub fn word(&self, address: u64) -> Result<u64> {
         let mut segments = self.segments.iter();
         let segment = segments.find(|(start, _, size)| address.wrapping_sub(*start) < *size);
         let (start, offset, _) = segment.context("its data is not where its symbols say")?;

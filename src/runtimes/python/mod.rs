@@ -3,6 +3,7 @@
 mod layout;
 mod lines;
 mod names;
+mod pools;
 mod records;
 mod watcher;
 
@@ -10,8 +11,10 @@ use super::{Author, Runtime, Watcher};
 use crate::bpf::Program;
 use crate::log::Log;
 use crate::model::Frame;
+use crate::objects::allocators::Pools;
 use crate::objects::elf::Image;
 use crate::text::file_name;
+use anyhow::Result;
 use std::any::Any;
 use std::rc::Rc;
 
@@ -71,6 +74,11 @@ impl Runtime for Python {
     fn begins_thread(&self, frame: &Frame) -> bool {
         let name = frame.function.as_deref().unwrap_or_default();
         THREAD_STARTERS.contains(&name) && self.author(frame) == Some(Author::Library)
+    }
+
+    fn pools(&self, image: &Image, build: &dyn Any) -> Option<Result<Pools>> {
+        let layout = build.downcast_ref::<Build>()?.as_ref().ok()?;
+        Some(pools::pools_of(image, layout))
     }
 
     fn pools_warning(&self, target: &str) -> Option<String> {

@@ -76,10 +76,7 @@ impl ProbeCapture {
     }
 
     /// Why probes would be unsafe or blind in a process that has none yet.
-    pub fn objection(&mut self, pid: i32, code: &NewCode<'_>) -> Option<&'static str> {
-        if self.probes.has(pid) {
-            return None;
-        }
+    pub fn objection(&mut self, code: &NewCode<'_>) -> Option<&'static str> {
         let uses_ptrace = |it: &Mapped<'_>| it.object.uses_ptrace(it.is_program);
         let has_probes = |it: &&Mapped<'_>| !it.object.plan.probes.is_empty();
         let mut allocators = code.mapped.iter().filter(has_probes);
@@ -92,6 +89,10 @@ impl ProbeCapture {
         } else {
             None
         }
+    }
+
+    pub fn has(&self, pid: i32) -> bool {
+        self.probes.has(pid)
     }
 
     pub fn give_up_claim(&mut self, pid: i32) {

@@ -1,6 +1,7 @@
 //! A file with allocator functions, as one process has it loaded.
 
 use crate::model::SpaceId;
+use crate::objects::allocators::Pools;
 use crate::objects::unwind::BorrowedFrame;
 use crate::objects::{Object, Objects};
 use crate::target::Mapping;
@@ -16,16 +17,26 @@ pub struct Allocator {
     pub frame: Option<BorrowedFrame>,
     /// The code of the process's dynamic loader, if that can unload a library.
     pub loader: Range<u64>,
+    /// Those of a runtime in the file, if the stub is to see them.
+    pub pools: Option<Arc<Pools>>,
 }
 
 impl Allocator {
-    pub fn new(object: Arc<Object>, bias: u64) -> Self {
+    pub fn new(object: Arc<Object>, bias: u64, pools: Option<Arc<Pools>>) -> Self {
         Self {
             frame: object.plan.frame.as_ref().map(|frame| frame.at(bias)),
             object,
             bias,
             loader: 0..0,
+            pools,
         }
+    }
+
+    /// The address of one of the functions that its stub has to reach.
+    pub fn some_function(&self) -> Option<u64> {
+        let patched = self.object.plan.patches.first().map(|patch| patch.entry);
+        let hooked = || Some(self.pools.as_ref()?.hooks.first()?.function);
+        patched.or_else(hooked).map(|it| it.wrapping_add(self.bias))
     }
 }
 

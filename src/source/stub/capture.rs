@@ -2,6 +2,7 @@
 
 use super::install::Stubs;
 use super::journals::Journals;
+use super::pools::usable_pools;
 use super::retries::Retries;
 use super::{Allocator, StubOptions};
 use crate::arch::Code;
@@ -10,6 +11,7 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{HeapEvent, Loss, Losses, SpaceId};
 use crate::objects::Object;
+use crate::objects::allocators::Pools;
 use crate::source::capture::Capture;
 use crate::source::claims::Claim;
 use crate::source::cost::Costs;
@@ -24,6 +26,14 @@ use anyhow::{Result, anyhow};
 use foldhash::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
+
+/// What to add to the addresses of a file that would begin at `start`.
+fn bias_of(object: &Object, start: u64) -> Option<u64> {
+    let first_probe = object.plan.probes.first().map(|probe| probe.offset);
+    let image = object.image.as_ref()?;
+    let offset = first_probe.or_else(|| image.offset_of(image.code.first()?.start))?;
+    Some((start.wrapping_add(offset)).wrapping_sub(image.address_of(offset)?))
+}
 
 /// Why a process has not got the stub.
 pub struct Refusal {
@@ -65,6 +75,8 @@ pub struct StubCapture {
     retries: Retries,
     /// The spaces from which the stub has been taken out for good.
     abandoned: HashSet<SpaceId>,
+    /// Those in which it is in front of a runtime's pools.
+    with_pools: HashSet<SpaceId>,
     /// By process. These are dropped after the stubs.
     claims: HashMap<i32, Claim>,
     ptracing: Rc<Ptracing>,
@@ -92,6 +104,7 @@ impl StubCapture {
             )?,
             retries: Retries::default(),
             abandoned: HashSet::default(),
+            with_pools: HashSet::default(),
             claims: HashMap::default(),
             ptracing,
             program,
@@ -99,24 +112,33 @@ impl StubCapture {
         })
     }
 
+    fn pools_in(&self, look: &Look<'_>, object: &Object, start: u64) -> Option<Arc<Pools>> {
+        let bias = bias_of(object, start).filter(|_| self.stubs.steering.options.sees_pools)?;
+        usable_pools(look.tid, object, bias, &self.log)
+    }
+
+    /// Whether the code has a runtime with pools that only the stub can see.
+    pub fn has_pools(&self, look: &Look<'_>, code: &NewCode<'_>) -> bool {
+        (code.mapped.iter()).any(|it| self.pools_in(look, &it.object, it.start()).is_some())
+    }
+
     /// `start` is the address at which the file would begin, if all of it were mapped as its code
     /// is.
     fn allocator_in(
         &self,
-        pid: i32,
+        look: &Look<'_>,
         object: Arc<Object>,
         start: u64,
         coverage: &mut Coverage,
     ) -> Option<Allocator> {
-        let offset = object.plan.probes.first()?.offset;
-        let bias = start
-            .wrapping_add(offset)
-            .wrapping_sub(object.image.as_ref()?.address_of(offset)?);
-        if coverage.note_found(pid, &object) {
+        let bias = bias_of(&object, start)?;
+        let plan = &object.plan;
+        if !plan.probes.is_empty() && coverage.note_found(look.process.pid, &object) {
             self.list_patches(&object);
         }
-        let has_work = !object.plan.patches.is_empty() || !object.plan.unpatchable.is_empty();
-        has_work.then(|| Allocator::new(object, bias))
+        let pools = self.pools_in(look, &object, start);
+        let has_work = !plan.patches.is_empty() || !plan.unpatchable.is_empty() || pools.is_some();
+        has_work.then(|| Allocator::new(object, bias, pools))
     }
 
     fn list_patches(&self, object: &Object) {
@@ -149,12 +171,12 @@ impl StubCapture {
             coverage.note_gaps(pid, &object);
             starts.push((object, start));
         }
-        for Mapped {
-            object, mapping, ..
-        } in code.mapped
-        {
-            if coverage.is_worth_capturing(look, &object)? {
-                starts.push((object, mapping.range.start.wrapping_sub(mapping.offset)));
+        for mapped in code.mapped {
+            let start = mapped.start();
+            let object = mapped.object;
+            let is_only_runtime = object.runtime.is_some() && object.plan.probes.is_empty();
+            if coverage.is_worth_capturing(look, &object)? || is_only_runtime {
+                starts.push((object, start));
             }
         }
         let mut allocators: Vec<Allocator> = Vec::new();
@@ -163,7 +185,7 @@ impl StubCapture {
                 .iter()
                 .any(|known| Arc::ptr_eq(&known.object, &object))
             {
-                allocators.extend(self.allocator_in(pid, object, start, coverage));
+                allocators.extend(self.allocator_in(look, object, start, coverage));
             }
         }
         Ok(allocators)
@@ -202,7 +224,12 @@ impl StubCapture {
         if allocators.is_empty() || look.process.space.pid != pid {
             return Ok(has_probes.then(|| anyhow!(Failure::Executed).into()));
         }
-        match self.stubs.install(look, allocators, has_probes, loader) {
+        let has_pools = allocators.iter().any(|it| it.pools.is_some());
+        let installed = self.stubs.install(look, allocators, has_probes, loader);
+        if has_pools && installed.is_ok() {
+            self.with_pools.insert(space);
+        }
+        match installed {
             Ok(true) if !has_probes => coverage.note_captured(look),
             Ok(_) => {}
             Err(error) if has_probes && look.was_cut_with(&error) => {
@@ -322,7 +349,12 @@ impl Capture for StubCapture {
 
     fn close(&mut self, space: SpaceId) {
         self.abandoned.remove(&space);
+        self.with_pools.remove(&space);
         self.stubs.close(space);
+    }
+
+    fn sees_pools(&self, space: SpaceId) -> bool {
+        self.with_pools.contains(&space) && self.stubs.steering.spaces.contains_key(&space)
     }
 
     fn take_retries(&mut self) -> Vec<i32> {

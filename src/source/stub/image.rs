@@ -2,9 +2,9 @@
 //! in one process.
 
 use super::Allocator;
-use crate::arch::{self, GlueSpec, Routines};
+use crate::arch::{self, GlueSpec, HookSpec, Jump, Routines};
 use crate::bpf::{StubFunction, StubHeader};
-use crate::objects::allocators::{Patch, Role, Sizing};
+use crate::objects::allocators::{Patch, Pools, Role, Sizing};
 use crate::objects::elf::Image;
 use crate::objects::unwind::BorrowedFrame;
 use crate::target::ptracer::Edit;
@@ -30,6 +30,8 @@ pub struct Stub {
     pub file: Vec<u8>,
     /// What puts it in front of each function, with that function's role.
     pub edits: Vec<(Role, Edit)>,
+    /// What puts it in front of a runtime's pools.
+    pub swaps: Vec<Edit>,
 }
 
 impl Template {
@@ -88,9 +90,6 @@ impl Template {
                 prologue,
                 ..
             } = patch;
-            let register = |argument: Option<u8>| {
-                argument.map(|argument| arch::ARGUMENTS[usize::from(argument)])
-            };
             let [size, count, pointer] =
                 [signature.size, signature.count, signature.pointer].map(register);
             let role = signature.role;
@@ -152,9 +151,28 @@ impl Template {
                     count,
                     pointer,
                     tail_calls: *tail_calls,
+                    is_swap: false,
                 });
             }
         }
+        let patched = functions.len();
+        if let Some(pools) = &allocator.pools {
+            let start = address + self.glue.start + all_glue.len() as u64;
+            all_glue.extend(hook_pools(
+                pools,
+                allocator.bias,
+                &routines,
+                start,
+                &mut functions,
+            )?);
+        }
+        let swap = |StubFunction { jump, .. }: &StubFunction| Edit {
+            address: jump.address,
+            old: jump.original.clone(),
+            new: jump.bytes.clone(),
+            is_optional: false,
+        };
+        let swaps = functions[patched..].iter().map(swap).collect();
 
         ensure!(
             all_glue.len() as u64 <= self.glue.end - self.glue.start,
@@ -175,6 +193,68 @@ impl Template {
         let mut file = BUILT.to_vec();
         file[StubHeader::OFFSET as usize..][..header.len()].copy_from_slice(&header);
         file[self.glue.start as usize..][..all_glue.len()].copy_from_slice(&all_glue);
-        Ok(Stub { file, edits })
+        Ok(Stub { file, edits, swaps })
     }
+}
+
+fn register(argument: Option<u8>) -> Option<u8> {
+    argument.map(|argument| arch::ARGUMENTS[usize::from(argument)])
+}
+
+/// Adds an entry for each pointer and each closing. Returns the glue to put at `start`.
+fn hook_pools(
+    pools: &Pools,
+    bias: u64,
+    routines: &Routines,
+    start: u64,
+    functions: &mut Vec<StubFunction>,
+) -> Result<Vec<u8>> {
+    let mut all_glue = Vec::new();
+    for hook in &pools.hooks {
+        let signature = hook.signature;
+        let spec = HookSpec {
+            index: functions.len() as u32,
+            function: hook.function.wrapping_add(bias),
+            pointer: register(signature.pointer),
+            size: register(signature.size),
+            count: register(signature.count),
+            largest: pools.largest,
+        };
+        let (glue, entry) = arch::hook_glue(&spec, routines, start + all_glue.len() as u64)?;
+        all_glue.extend(glue);
+        functions.push(StubFunction {
+            jump: Jump {
+                address: hook.slot.wrapping_add(bias),
+                bytes: entry.to_ne_bytes().into(),
+                original: spec.function.to_ne_bytes().into(),
+            },
+            entry: spec.function,
+            resume: spec.function,
+            role: signature.role,
+            sizing: signature.sizing,
+            size: spec.size,
+            count: spec.count,
+            pointer: spec.pointer,
+            // A block can move between the pools and `malloc`, whose call must not count as well.
+            tail_calls: signature.role == Role::Resize,
+            is_swap: true,
+        });
+    }
+    // No call leads to these. They are listed so that any tool can undo them.
+    functions.extend(pools.closings.iter().map(|closing| StubFunction {
+        jump: Jump {
+            address: closing.address.wrapping_add(bias),
+            ..closing.clone()
+        },
+        entry: 0,
+        resume: 0,
+        role: Role::Release,
+        sizing: Sizing::Bytes,
+        size: None,
+        count: None,
+        pointer: None,
+        tail_calls: false,
+        is_swap: true,
+    }));
+    Ok(all_glue)
 }

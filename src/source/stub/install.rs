@@ -6,7 +6,7 @@ use super::checks::{CodeView, check_allocator, check_process};
 use super::image::{Stub, Template};
 use super::mapper::{Mapper, journal_behind};
 use super::rescue;
-use super::restore::{Found, find_stubs, undo};
+use super::restore::{Found, find_stubs, keep_own_changes, undo};
 use super::steering::Steering;
 use super::watch::JumpWatch;
 use super::{Allocator, StubOptions, file_of, is_stub, placement};
@@ -208,7 +208,8 @@ impl Stubs {
         let memory = Memory::writable(tid)?;
         let mut mappings = target::mappings(tid)?;
         ensure!(!mappings.is_empty(), Failure::Executed);
-        let found = find_stubs(&memory, &mappings);
+        let mut found = find_stubs(&memory, &mappings);
+        keep_own_changes(&mut found, |inode| self.probes.contains_key(&inode));
         let foreign: Vec<&Found> = found
             .iter()
             .filter(|stub| !self.probes.contains_key(&stub.inode))
@@ -250,6 +251,7 @@ impl Stubs {
             .find(|stub| stub.header.version == version)
             .map(|stub| stub.header.data);
         let mut edits = Vec::new();
+        let mut swaps = Vec::new();
         let mut inodes = HashSet::default();
         for allocator in allocators {
             let mapper = self.mapper();
@@ -280,11 +282,13 @@ impl Stubs {
                     .filter(|(role, _)| is_wanted(*role))
                     .map(|(_, edit)| edit),
             );
+            swaps.extend(stub.swaps);
         }
         let Some(address) = data else {
             return Ok(false);
         };
         let jumps = JumpWatch::jumps_among(&edits);
+        edits.extend(swaps);
         // A child has its parent's jumps already.
         edits.retain(|edit| !memory.has(edit.address, &edit.new));
         // The jump takes the place of the breakpoint. When the probe is removed, the kernel finds

@@ -163,9 +163,7 @@ impl Mapper<'_> {
         data: Option<u64>,
     ) -> Result<(StubPlace, Stub)> {
         let bytes = self.place(0, data.is_none()).all_bytes();
-        let near = allocator.object.plan.patches[0]
-            .entry
-            .wrapping_add(allocator.bias);
+        let near = allocator.some_function().context("it has no allocator")?;
         let mut found = Err(anyhow::anyhow!(
             "there is no room for the stub near the allocator; leave out --in-process"
         ));

@@ -11,6 +11,7 @@ mod install;
 mod journals;
 mod mapper;
 mod placement;
+mod pools;
 mod rate;
 mod rescue;
 mod restore;
@@ -41,6 +42,8 @@ pub struct StubOptions {
     pub is_strict: bool,
     /// The stub must leave no copy of a pointer on the stack.
     pub wipes_stack: bool,
+    /// It also goes in front of the pools in which a runtime keeps small objects.
+    pub sees_pools: bool,
 }
 
 /// `stub.S` gives the file this name.

@@ -17,7 +17,7 @@ use std::time::Duration;
 pub struct Found {
     pub inode: u64,
     pub header: StubHeader,
-    /// Those of its jumps that are in the code now.
+    /// Those of its jumps and swaps that are in place now.
     pub jumps: Vec<Jump>,
     /// Whether a tool is listening to it. The kernel takes the breakpoint away when that tool dies.
     pub is_probed: bool,
@@ -26,12 +26,9 @@ pub struct Found {
 pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
     let read = |mapping: &Mapping| {
         let header = StubHeader::read(memory, mapping.range.start)?;
-        let jumps = header
-            .jumps
-            .iter()
-            .filter(|jump| is_in_place(jump, memory, mapping))
-            .cloned()
-            .collect();
+        let jumps = (header.jumps.iter()).filter(|jump| is_in_place(jump, memory, mapping));
+        let swaps = (header.swaps.iter()).filter(|swap| memory.has(swap.address, &swap.bytes));
+        let jumps = jumps.chain(swaps).cloned().collect();
         Some(Found {
             inode: mapping.inode,
             is_probed: memory.has(header.trap, &BREAKPOINT),
@@ -44,6 +41,16 @@ pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
         .filter(|mapping| is_stub(mapping))
         .filter_map(read)
         .collect()
+}
+
+/// A closed free list looks the same for every stub. This leaves those that a stub of the present
+/// trace has to that one, so that they are not undone as another's.
+pub fn keep_own_changes(stubs: &mut [Found], is_own: impl Fn(u64) -> bool) {
+    let own = stubs.iter().filter(|stub| is_own(stub.inode));
+    let addresses: Vec<u64> = (own.flat_map(|stub| &stub.jumps).map(|it| it.address)).collect();
+    for stub in stubs.iter_mut().filter(|stub| !is_own(stub.inode)) {
+        stub.jumps.retain(|jump| !addresses.contains(&jump.address));
+    }
 }
 
 /// A short jump is the same for every stub, so it is known by where its relay leads.

@@ -83,6 +83,7 @@ impl Steering {
             is_exact,
             is_strict,
             wipes_stack,
+            ..
         } = self.options;
         let burst = sizes
             .sample

@@ -53,8 +53,15 @@ impl StackOptions {
         }
     }
 
-    /// `is_strict` is whether the order of events at different addresses matters.
-    pub fn allocator_stacks(&self, purpose: Purpose, is_strict: bool) -> Stacks {
+    /// `is_strict` is whether the order of events at different addresses matters. `has_mappings` is
+    /// whether the report counts those too, and so has a runtime's pools already.
+    pub fn allocator_stacks(
+        &self,
+        purpose: Purpose,
+        is_strict: bool,
+        has_mappings: bool,
+    ) -> Stacks {
+        let is_exact = !self.means.may_sample() && self.sizes.sample.is_none();
         let stub = StubOptions {
             tracks_blocks: purpose != Purpose::Calls,
             // A block of any size can hold the only pointer.
@@ -63,9 +70,11 @@ impl StackOptions {
             } else {
                 self.sizes
             },
-            is_exact: !self.means.may_sample() && self.sizes.sample.is_none(),
+            is_exact,
             is_strict,
             wipes_stack: purpose == Purpose::Pointers,
+            // Each object would need a trap for its stack, which only sampling makes bearable.
+            sees_pools: purpose == Purpose::Blocks && !is_exact && !has_mappings,
         };
         let (way, method) = match self.means {
             Means::Exact => (Way::StubOrProbes(stub), Method::Either),

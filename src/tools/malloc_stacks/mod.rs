@@ -88,7 +88,7 @@ impl Blueprint for Options {
         };
         let (stacks, ptrace_policy) = match self.source {
             Counted::Calls => (
-                self.stacks.allocator_stacks(Purpose::Calls, false),
+                self.stacks.allocator_stacks(Purpose::Calls, false, false),
                 PtracePolicy::Children,
             ),
             _ => (Stacks::User, PtracePolicy::UntilLoaded),

@@ -69,9 +69,11 @@ impl Blueprint for Options {
         };
         Ok(Request {
             setup,
-            stacks: self
-                .stacks
-                .allocator_stacks(purpose, self.peak || self.mmap || self.unreachable),
+            stacks: self.stacks.allocator_stacks(
+                purpose,
+                self.peak || self.mmap || self.unreachable,
+                self.mmap,
+            ),
             ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
         })
     }
