@@ -5,6 +5,10 @@ use super::native::Prologue;
 use super::native::instruction::{self, flow};
 use rangemap::RangeSet;
 
+/// A library that hooks a function writes over up to this many of its first bytes. Its copy of them
+/// may have a jump to the stub, so the stub runs its own copy of all of them before it goes back.
+pub(super) const HOOKED_BYTES: u64 = 16;
+
 /// What the stub needs of a function.
 #[derive(Default)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]

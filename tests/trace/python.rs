@@ -1,5 +1,8 @@
 //! scripts/test-pythons runs these on other versions.
 
+#[cfg(target_arch = "x86_64")]
+mod pools;
+
 use crate::common::*;
 use serde_json::Value;
 

@@ -7,6 +7,8 @@
 void *pool_get(size_t size);
 /* Returns whether there was a block. */
 long pool_put(void *block);
+/* Its first LONG_JUMP bytes work anywhere. */
+void *pool_take(size_t size);
 char pool[64];
 
 #define FUNCTION(name, code) \
@@ -16,7 +18,21 @@ char pool[64];
 #ifdef __aarch64__
 #define COPIED 12
 __asm__(FUNCTION(pool_get, "mov x1, x0; mov x2, x0; mov x3, x0; adrp x0, pool; add x0, x0, :lo12:pool; ret")
-	FUNCTION(pool_put, "cbz x0, 1f; mov x1, x0; mov x2, x0; mov x0, 1; ret; 1: mov x0, 0; ret"));
+	FUNCTION(pool_put, "cbz x0, 1f; mov x1, x0; mov x2, x0; mov x0, 1; ret; 1: mov x0, 0; ret")
+	FUNCTION(pool_take, "mov x1, x0; mov x2, x0; mov x3, x0; mov x4, x0; adrp x0, pool; add x0, x0, :lo12:pool; ret"));
+
+#define LONG_JUMP 16
+
+/* ldr x17, 8; br x17 */
+static void put_long_jump(char *at, void *to) { memcpy(at, (uint64_t[]){ 0xd61f022058000051, (uint64_t)to }, LONG_JUMP); }
+
+static void adjust_jump(char *copy, char *original)
+{
+	uint32_t *word = (uint32_t *)copy;
+
+	if (*word >> 26 == 5)
+		*word = 0x14000000 | ((*word + (original - copy) / 4) & 0x3ffffff);
+}
 
 static void put_jump(char *at, char *to)
 {
@@ -34,7 +50,29 @@ static void adjust_branch(char *copy, char *original)
 #define COPIED 9
 __asm__(FUNCTION(pool_get, "push %rbx; .cfi_adjust_cfa_offset 8; mov %rdi, %rbx; mov $1, %ecx;"
 			   "lea pool(%rip), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret")
-	FUNCTION(pool_put, "test %rdi, %rdi; .byte 0x0f, 0x84; .long 1f - . - 4; mov $1, %eax; ret; 1: xor %eax, %eax; ret"));
+	FUNCTION(pool_put, "test %rdi, %rdi; .byte 0x0f, 0x84; .long 1f - . - 4; mov $1, %eax; ret; 1: xor %eax, %eax; ret")
+	FUNCTION(pool_take, "push %rbx; .cfi_adjust_cfa_offset 8; mov %rdi, %rbx; mov $1, %ecx; mov $2, %edx;"
+			    "lea pool(%rip), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret"));
+
+#define LONG_JUMP 14
+
+static void put_long_jump(char *at, void *to)
+{
+	memcpy(at, "\xff\x25\0\0\0\0", 6);
+	memcpy(at + 6, &to, 8);
+}
+
+/* A jump fits only in the third instruction's place. */
+static void adjust_jump(char *copy, char *original)
+{
+	int distance;
+
+	if (copy[4] != (char)0xe9)
+		return;
+	memcpy(&distance, copy + 5, 4);
+	distance += original - copy;
+	memcpy(copy + 5, &distance, 4);
+}
 
 static void put_jump(char *at, char *to)
 {
@@ -99,6 +137,25 @@ static void hooks(void)
 	CHECK(hooked_calls == 6);
 }
 
+/* It copies first, and then writes over more than one instruction after the stub's jump. */
+static void hooks_by_a_long_jump(void)
+{
+	char *code = KEEP((char *)pool_take);
+	char *trampoline = page_of(room + (1 << 16));
+
+	CHECK(!mprotect(trampoline, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	memcpy(trampoline, code, LONG_JUMP);
+	adjust_jump(trampoline, code);
+	put_jump(trampoline + LONG_JUMP, code + LONG_JUMP);
+	__builtin___clear_cache(trampoline, trampoline + 64);
+	original_get = (void *)trampoline;
+
+	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	put_long_jump(code, hook_of_get);
+	__builtin___clear_cache(code, code + LONG_JUMP);
+	CHECK(pool_take(10) == pool && hooked_calls == 1);
+}
+
 static void on_trap(int signal) { _exit(7); }
 
 /* Its own breakpoint must still reach it. */
@@ -112,4 +169,4 @@ static void traps(void)
 #endif
 }
 
-SCENARIOS(S(hooks), S(traps))
+SCENARIOS(S(hooks), S(hooks_by_a_long_jump), S(traps))

@@ -162,6 +162,43 @@ def small_objects() -> None:
     kept.append(chain)
 
 
+def garbage(number: int) -> None:
+    """It leaves the free lists full."""
+    _ = [({"a": x}, [x * 1.5], x) for x in range(number)]  # LINE garbage
+
+
+def recycled() -> None:
+    """Keeps 20,000 of each kind of object that has a free list, and prints the bytes of each kind."""
+    rounds = 20_000
+    floats, tuples, lists, dicts, grown = ([None] * rounds for _ in range(5))
+    kept.append((floats, tuples, lists, dicts, grown))
+    for index in range(rounds):
+        garbage(4)
+        floats[index] = time.time()  # LINE floats
+        tuples[index] = (kept, kept, kept)  # LINE tuples
+        lists[index] = []  # LINE lists
+        dicts[index] = {"a": None}  # LINE dicts
+        # Its buffer begins in the pools, and ends in malloc's heap.
+        grown[index] = buffer = bytearray(10)
+        buffer += PADDING  # LINE grown
+    sizes = [sys.getsizeof(kind[0]) for kind in (floats, tuples, lists, dicts)] + [grown[0].__alloc__()]
+    print(*(size * rounds for size in sizes), file=sys.stderr)
+
+
+PADDING = bytes(600)
+
+
+def profiled() -> None:
+    """Has tracemalloc go in front of the stub, and come out again after a step."""
+    import tracemalloc
+
+    tracemalloc.start()
+    step()
+    garbage(1000)
+    tracemalloc.stop()
+    garbage(1000)
+
+
 def deep(depth: int = 400) -> None:
     if depth:
         deep(depth - 1)

@@ -4,6 +4,7 @@
 use super::instruction::{self, BYTES, Instruction, direct_target, flow, is_landing_pad};
 use super::{Cfa, FP, Rule, SP};
 use crate::arch::flow::Flow;
+use crate::arch::patch::HOOKED_BYTES;
 use crate::arch::{Body, Code, Disassembly, Glue, GlueSpec, Jump, Needs, Neighbours, Routines};
 use anyhow::{Context, Result, ensure};
 use yaxpeax_arm::armv8::a64::Opcode;
@@ -26,6 +27,8 @@ pub struct Prologue {
     replaced: Code,
     /// The instruction before that, if it signs the return address.
     signing: Option<u32>,
+    /// The instructions that follow within `HOOKED_BYTES` of the entry, as far as they can be moved.
+    sequel: Vec<u32>,
 }
 
 impl Prologue {
@@ -69,11 +72,10 @@ pub fn prologue(
         start == body.entry || !code.file.is_allocator(start),
         "it is shorter than a jump"
     );
-    let loads_literal =
-        flow(&at) == Flow::Next && at.relative_address().is_some() && at.loaded_address().is_none();
-    let can_move =
-        !loads_literal && !at.is_exclusive() && !matches!(flow(&at), Flow::Call | Flow::SystemCall);
-    ensure!(can_move, "its first instruction would not work elsewhere");
+    ensure!(
+        can_be_moved(&at),
+        "its first instruction would not work elsewhere"
+    );
     let instructions = neighbours
         .bodies
         .iter()
@@ -90,7 +92,27 @@ pub fn prologue(
             bytes: at.word.to_le_bytes().into(),
         },
         signing,
+        sequel: sequel(code, body, at),
     })
+}
+
+fn can_be_moved(at: &Instruction) -> bool {
+    let loads_literal =
+        flow(at) == Flow::Next && at.relative_address().is_some() && at.loaded_address().is_none();
+    !loads_literal && !at.is_exclusive() && !matches!(flow(at), Flow::Call | Flow::SystemCall)
+}
+
+fn sequel(code: &Disassembly<'_>, body: &Body, replaced: Instruction) -> Vec<u32> {
+    let goes_on = |at: &Instruction| matches!(flow(at), Flow::Next | Flow::Branch);
+    let next = |at: &Instruction| code.decode(at.next_ip()).filter(|_| goes_on(at));
+    // Any other access may belong to a restartable sequence.
+    let is_plain = |at: &Instruction| at.access().is_none_or(|access| access.base == SP);
+    std::iter::successors(Some(replaced), next)
+        .skip(1)
+        .take_while(|at| at.next_ip() <= body.entry + HOOKED_BYTES)
+        .take_while(|at| can_be_moved(at) && is_plain(at))
+        .map(|at| at.word)
+        .collect()
 }
 
 /// Whether it reads above its own frame. The stub's frame would lie between it and such arguments.
@@ -149,12 +171,13 @@ impl Assembler {
         Ok(())
     }
 
-    /// The instruction, as it works from here, and a branch to the rest of the function.
+    /// The instruction, as it works from here.
     fn relocate(&mut self, at: &Instruction) -> Result<()> {
         match (at.loaded_address(), direct_target(at)) {
             (Some((register, address)), _) => self.set(register, address),
             (_, Some(target)) if flow(at) == Flow::Jump => return self.branch(0, target),
-            // A conditional branch does not reach far, so it only chooses between two that do.
+            // A conditional branch does not reach far, so it leads to one that does, which the other
+            // way skips.
             (_, Some(target)) => {
                 let distance = if matches!(at.opcode, Opcode::TBZ | Opcode::TBNZ) {
                     0x3fff
@@ -162,12 +185,12 @@ impl Assembler {
                     0x7_ffff
                 };
                 self.words.push(at.word & !(distance << 5) | 2 << 5);
-                self.branch(0, at.next_ip())?;
+                self.branch(0, self.here() + 2 * BYTES)?;
                 return self.branch(0, target);
             }
             _ => self.words.push(at.word),
         }
-        self.branch(0, at.next_ip())
+        Ok(())
     }
 }
 
@@ -179,6 +202,7 @@ pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Gl
             bytes,
         },
         signing,
+        sequel,
     } = spec.prologue;
     let patched = patched.wrapping_add(spec.bias);
     let mut code = Assembler {
@@ -187,9 +211,16 @@ pub fn glue(spec: &GlueSpec<'_>, routines: &Routines, address: u64) -> Result<Gl
     };
     let resume = code.here();
     code.words.extend(signing);
-    code.relocate(
-        &instruction::decode(bytes, patched).context("its first instruction cannot be decoded")?,
-    )?;
+    let moved = sequel.iter().flat_map(|word| word.to_le_bytes());
+    let moved: Vec<u8> = bytes.iter().copied().chain(moved).collect();
+    for (word, place) in moved
+        .chunks(JUMP_BYTES)
+        .zip((patched..).step_by(JUMP_BYTES))
+    {
+        let at = instruction::decode(word, place);
+        code.relocate(&at.context("its first instructions cannot be decoded")?)?;
+    }
+    code.branch(0, patched + moved.len() as u64)?;
 
     let slow = code.here();
     code.set(16, spec.index.into());

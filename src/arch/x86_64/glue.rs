@@ -114,7 +114,9 @@ impl Assembler {
     /// The prologue's instructions, as they work from here, with jumps to the rest of the function.
     fn relocate(&mut self, prologue: &Prologue, bias: u64) -> Result<()> {
         let mut moved = Vec::new();
-        for (index, code) in prologue.copied.iter().enumerate() {
+        let mut all: Vec<_> = prologue.copied.iter().chain(&prologue.sequel).collect();
+        all.sort_by_key(|code| code.address);
+        for (index, code) in all.iter().enumerate() {
             let at = instruction::decode(&code.bytes, code.address.wrapping_add(bias))
                 .context("it has changed")?;
             if flow(&at) == Flow::Call {
@@ -128,8 +130,7 @@ impl Assembler {
             };
             copy.set_ip(at.ip());
             moved.push(copy);
-            let next = prologue
-                .copied
+            let next = all
                 .get(index + 1)
                 .map(|next| next.address.wrapping_add(bias));
             if goes_on(&at) && next != Some(at.next_ip()) {

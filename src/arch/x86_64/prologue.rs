@@ -17,6 +17,7 @@ use super::rewind::{Progress, Rewind};
 use super::surroundings::Surroundings;
 use super::{BREAKPOINT, JUMP_BYTES};
 use crate::arch::flow::Flow;
+use crate::arch::patch::HOOKED_BYTES;
 use crate::arch::{Body, Code, Disassembly, Needs, Neighbours};
 use anyhow::{Context, Result};
 use iced_x86::{Instruction, Mnemonic, Register};
@@ -59,6 +60,8 @@ pub struct Prologue {
     /// then.
     pub(super) left_out: Vec<u64>,
     pub(super) sites: Vec<Site>,
+    /// What follows the sites within `HOOKED_BYTES` of the entry, as far as it can be moved.
+    pub(super) sequel: Vec<Code>,
 }
 
 impl Prologue {
@@ -129,9 +132,38 @@ pub fn prologue(
             };
             search.cut(start.clone(), Prologue::default())
         });
-    let prologue = prologue.context("none of its first instructions can be replaced by a jump")?;
+    let mut prologue =
+        prologue.context("none of its first instructions can be replaced by a jump")?;
+    prologue.sequel = sequel(code, body, &prologue.copied);
     neighbours.used_padding.extend(prologue.written());
     Ok(prologue)
+}
+
+/// Some of it may never be run, which does no harm.
+fn sequel(code: &Disassembly<'_>, body: &Body, copied: &[Code]) -> Vec<Code> {
+    let can_be_moved = |at: &&Instruction| {
+        // Any other store may arm a restartable sequence.
+        let is_plain = at.mnemonic() == Mnemonic::Push || stores(at).is_empty();
+        let is_forward = direct_target(at).is_none_or(|target| target > at.ip());
+        let reads_code = at.is_ip_rel_memory_operand()
+            && body.instructions.contains_key(&at.ip_rel_memory_address());
+        let can_run_there = matches!(flow(at), Flow::Next | Flow::Return)
+            || at.is_jcc_short_or_near()
+            || at.is_jmp_short_or_near();
+        is_plain && is_forward && !reads_code && can_run_there
+    };
+    let hooked = body
+        .instructions
+        .range(body.entry..body.entry + HOOKED_BYTES);
+    hooked
+        .map(|(_, at)| at)
+        .filter(|at| copied.iter().all(|code| code.address != at.ip()))
+        .take_while(can_be_moved)
+        .map(|at| Code {
+            address: at.ip(),
+            bytes: code.file.bytes(at.ip(), at.len() as u64),
+        })
+        .collect()
 }
 
 /// The ways from the entry that have come to some instruction with no site yet.

@@ -84,7 +84,8 @@ impl Runtime for Python {
     fn pools_warning(&self, target: &str) -> Option<String> {
         Some(format!(
             "Python keeps objects of up to 512 bytes in pools of its own, which are not in this \
-             report; `malloc-stacks --source faults {target}` shows the lines that fill those, \
+             report; plain `mem-leak -p PID` sees them in most builds, `malloc-stacks --source \
+             faults {target}` shows the lines that fill the pools, \
              and a restart with PYTHONMALLOC=malloc shows each object"
         ))
     }

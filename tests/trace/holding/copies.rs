@@ -132,6 +132,13 @@ fn the_stub_makes_way_for_a_hook() {
 }
 
 #[test]
+fn a_hook_that_has_copied_the_jump_to_the_stub_works() {
+    let tool = "mem-leak --in-process -f json --allocator 'alloc:pool_take(size)'";
+    let report = sh(&format!("{tool} -- @hooking hooks_by_a_long_jump")).report();
+    assert!(report.warns("has made its allocator's code writable"));
+}
+
+#[test]
 fn copies_that_are_first_run_after_the_trace_have_no_breakpoints() {
     for (options, program) in [
         (POOL, "@hooking hooks"),
