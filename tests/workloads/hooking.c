@@ -19,7 +19,7 @@ char pool[64];
 #define COPIED 12
 __asm__(FUNCTION(pool_get, "mov x1, x0; mov x2, x0; mov x3, x0; adrp x0, pool; add x0, x0, :lo12:pool; ret")
 	FUNCTION(pool_put, "cbz x0, 1f; mov x1, x0; mov x2, x0; mov x0, 1; ret; 1: mov x0, 0; ret")
-	FUNCTION(pool_take, "mov x1, x0; mov x2, x0; mov x3, x0; mov x4, x0; adrp x0, pool; add x0, x0, :lo12:pool; ret"));
+	FUNCTION(pool_take, "mov x1, x0; mov x2, x0; mov x3, x0; mov x4, 2; adrp x0, pool; add x0, x0, :lo12:pool; add x0, x0, x4; ret"));
 
 #define LONG_JUMP 16
 
@@ -52,7 +52,7 @@ __asm__(FUNCTION(pool_get, "push %rbx; .cfi_adjust_cfa_offset 8; mov %rdi, %rbx;
 			   "lea pool(%rip), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret")
 	FUNCTION(pool_put, "test %rdi, %rdi; .byte 0x0f, 0x84; .long 1f - . - 4; mov $1, %eax; ret; 1: xor %eax, %eax; ret")
 	FUNCTION(pool_take, "push %rbx; .cfi_adjust_cfa_offset 8; mov %rdi, %rbx; mov $1, %ecx; mov $2, %edx;"
-			    "lea pool(%rip), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret"));
+			    "lea pool(%rip), %rax; add %rdx, %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret"));
 
 #define LONG_JUMP 14
 
@@ -153,7 +153,7 @@ static void hooks_by_a_long_jump(void)
 	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	put_long_jump(code, hook_of_get);
 	__builtin___clear_cache(code, code + LONG_JUMP);
-	CHECK(pool_take(10) == pool && hooked_calls == 1);
+	CHECK(pool_take(10) == pool + 2 && hooked_calls == 1);
 }
 
 static void on_trap(int signal) { _exit(7); }

@@ -150,6 +150,10 @@ impl File<'_> {
                 .filter_map(|address| self.rules.function_at(address))
                 .collect();
             near.push(deallocator.clone());
+            // A libpython can call this one through its linkage table.
+            if *name == "PyFloat_Type" {
+                near.extend(self.symbol("_PyFloat_ExactDealloc"));
+            }
             let fitting = || tests.iter().filter(|it| it.capacity == *capacity);
             let is_near = |test: &&CapacityTest| near.iter().any(|it| it.contains(&test.start));
             let fields: HashSet<u64> = (fitting().filter(is_near))

@@ -133,8 +133,11 @@ fn the_stub_makes_way_for_a_hook() {
 
 #[test]
 fn a_hook_that_has_copied_the_jump_to_the_stub_works() {
-    let tool = "mem-leak --in-process -f json --allocator 'alloc:pool_take(size)'";
-    let report = sh(&format!("{tool} -- @hooking hooks_by_a_long_jump")).report();
+    let tool = "mem-leak --exact -f json --allocator 'alloc:pool_take(size)'";
+    let target = Gated::start("@hooking hooks_by_a_long_jump");
+    let tool = default_tracer(&format!("{tool} -p {}", target.pid()));
+    target.finish();
+    let report = tool.finish().report();
     assert!(report.warns("has made its allocator's code writable"));
 }
 
