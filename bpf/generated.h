@@ -45,7 +45,7 @@ __noinline int send_generated_frame(struct walk *walk, u32 runtime, u64 function
 	return 0;
 }
 
-/* `function` and `file` are identities, or 0. What `position` means is up to the runtime. */
+/* `function` is an identity. So is `file`, unless the runtime has another use for it, as it has for `position`. */
 static __always_inline void add_generated_frame(struct walk *walk, u32 runtime, u64 function, u64 file, u64 position)
 {
 	add_to_hash(&walk->key, function + file * settings.odd[7], position);

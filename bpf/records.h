@@ -381,6 +381,34 @@ struct excerpt_record {
 	u8 bytes[512];
 };
 
+/* Java; src/runtimes/java/layout.rs says what these are. */
+
+enum java_part { JAVA_CLASS, JAVA_NAME, JAVA_FILE, JAVA_LINES, JAVA_HEAD };
+enum java_limit { MOST_CODE_HEAPS = 3, JAVA_ABSENT = 0xffff };
+
+/* An address: the pointer in a blob at `base`, or else the blob's own, plus any integer at `offset`. */
+struct java_place { u16 base, offset; };
+
+struct java_code_heap { u64 start, end, segment_map, segment_shift; };
+
+struct java_layout {
+	/* The addresses of the JVM's variables. */
+	u64 heaps_at, interpreter_at, call_stub_return_at, shared_start_at, shared_end_at;
+	/* BPF fills these in from them. */
+	struct java_code_heap heaps[MOST_CODE_HEAPS];
+	u64 interpreter_start, interpreter_bytes, call_stub_return, shared_start, shared_bytes, has_run_java;
+	struct java_place code, pc_descs, pc_descs_end, scopes, metadata, deopt_handler, handle_deopt_handler;
+	u16 array_length, array_data, queue_start, queue_bytes;
+	u16 heap_start, heap_end, heap_segment_map, heap_segment_shift, block_bytes;
+	u16 blob_name, blob_bytes, blob_header_bytes, blob_frame_words, blob_frame_built;
+	u16 nmethod_bytes, blob_method, blob_compilation, blob_original_pc, pc_desc_bytes, excluded_bytes;
+	u16 const_method, method_bytes, method_pool, method_words, method_flags, method_code_bytes, method_name;
+	u16 pool_bytes, pool_holder, pool_file, class_name, symbol_length, symbol_body;
+	u16 bytecode_register;
+	s16 bytecode_slot;
+	u16 reserved[3];
+};
+
 /* Python */
 
 /* src/runtimes/python/layout.rs says what these are. Each "bytes" is how much of a structure to copy. */
@@ -547,6 +575,8 @@ EXPORT(struct, fault_record);
 EXPORT(enum, generating_runtime);
 EXPORT(struct, generated_frame_record);
 EXPORT(struct, excerpt_record);
+EXPORT(enum, java_part);
+EXPORT(enum, java_limit);
 EXPORT(enum, code_part);
 EXPORT(struct, python_frame_record);
 EXPORT(struct, python_text_record);

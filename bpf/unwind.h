@@ -23,10 +23,11 @@ struct generated_walk {
 	u32 file, offset;	/* of the code of the frame that is on offer */
 	u32 is_exact;		/* its address is an instruction's, not a return address */
 	u32 records;		/* the frames that have been sent */
+	u64 method_depth;	/* for java.h: that of the last frame of a method */
 	u64 mark, excerpt_address;
 	struct generated_frame_record frame;
 	struct excerpt_record excerpt;
-	u64 scratch[64];	/* for a runtime to use within one step */
+	u64 scratch[96];	/* for a runtime to use within one step */
 };
 
 struct walk {
@@ -361,7 +362,7 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 	walk->end = walk->from.end;
 	walk->flags = walk->from.flags | STACK_EXACT;
 	walk->purpose = purpose;
-	walk->out.first = walk->out.count = walk->generated.records = 0;
+	walk->out.first = walk->out.count = walk->generated.records = walk->generated.method_depth = 0;
 	start_hash(&walk->key, (u64)walk->from.round << 32 | walk->lookup.space);
 	if (walk->end == END_WALKING)
 		bpf_loop(settings.max_depth, step, &context, 0);

@@ -4,6 +4,7 @@
 mod common;
 mod exact;
 mod floor;
+mod generated;
 mod growth;
 mod holders;
 mod in_process;
@@ -15,7 +16,7 @@ mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 29] = [
+const SECTIONS: [(&str, fn()); 30] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -25,6 +26,7 @@ const SECTIONS: [(&str, fn()); 29] = [
     ("sqlite", overhead::sqlite),
     ("redis", overhead::redis),
     ("python", overhead::python),
+    ("generated", generated::services),
     ("stacks", stacks::completeness),
     ("start", stacks::start_and_naming),
     ("memory", scale::memory),

@@ -18,17 +18,11 @@ pub fn completeness() {
     let runtimes = [
         (
             "node",
-            "node --perf-basic-prof --interpreted-frames-native-stack -e 'let a = []; for (let i \
+            "node -e 'let a = []; for (let i \
              = 0; i < 2e5; i++) a.push(JSON.stringify({i}), Buffer.alloc(i % 99))'"
                 .into(),
         ),
-        (
-            "java",
-            format!(
-                "java -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions \
-                 -XX:+DumpPerfMapAtExit {java}"
-            ),
-        ),
+        ("java", format!("java {java}")),
     ];
     for (name, line) in real_programs().into_iter().chain(runtimes) {
         let outcome = run(
@@ -41,11 +35,8 @@ pub fn completeness() {
         let report = outcome.report().lossless();
         let what = format!("{name}, of {} calls,", report.totals().1);
         let share = report.percent_complete();
-        if ["node", "java"].contains(&name) {
-            println!("  {what} has {share:.2}")
-        } else {
-            at_least(&what, share, 99.9)
-        }
+        let is_generated = ["node", "java"].contains(&name);
+        at_least(&what, share, if is_generated { 99.0 } else { 99.9 });
     }
 }
 

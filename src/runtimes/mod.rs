@@ -36,6 +36,11 @@ pub trait Runtime {
     /// A function that only this runtime defines.
     fn symbol(&self) -> &'static [u8];
 
+    /// A function of another of its files. Its watcher is to see a process that maps that too.
+    fn cue(&self) -> Option<&'static [u8]> {
+        None
+    }
+
     /// What its watcher will have to know of a file that defines that function.
     fn read_build(&self, _image: &Image) -> Box<dyn Any + Send + Sync> {
         Box::new(())
@@ -51,6 +56,11 @@ pub trait Runtime {
 
     /// None unless the frame is of code in this runtime's language.
     fn author(&self, frame: &Frame) -> Option<Author>;
+
+    /// The part of a name in its language that a screen needs, if that is not all of it.
+    fn short_name<'a>(&self, _frame: &'a Frame) -> Option<&'a str> {
+        None
+    }
 
     /// Whether a native frame is the interpreter's own. `is_in_its_file` if the frame's file has
     /// this runtime.
@@ -175,11 +185,26 @@ pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
         .symbols
         .iter()
         .find_map(|symbol| RUNTIMES.into_iter().find(|it| it.symbol() == symbol.name))?;
-    Some(RuntimeBuild {
+    Some(build_of(runtime, image))
+}
+
+fn build_of(runtime: &dyn Runtime, image: &Image) -> RuntimeBuild {
+    RuntimeBuild {
         name: runtime.name(),
         details: runtime.read_build(image),
         generated_code: runtime.generated_code(image),
         pools: Default::default(),
+    }
+}
+
+/// The same, but a file that is only a runtime's cue counts too.
+pub fn recognise_in_trace(image: &Image) -> Option<RuntimeBuild> {
+    recognise(image).or_else(|| {
+        let defines = |name: &[u8]| image.symbols.iter().any(|symbol| symbol.name == name);
+        let runtime = RUNTIMES
+            .into_iter()
+            .find(|it| it.cue().is_some_and(defines))?;
+        Some(build_of(runtime, image))
     })
 }
 
@@ -189,6 +214,10 @@ fn named(name: &str) -> Option<&'static dyn Runtime> {
 
 pub fn author(frame: &Frame) -> Option<Author> {
     RUNTIMES.iter().find_map(|runtime| runtime.author(frame))
+}
+
+pub fn short_name(frame: &Frame) -> Option<&str> {
+    named(frame.runtime.as_deref()?)?.short_name(frame)
 }
 
 /// `of_file` is the name of the runtime that the frame's file has.

@@ -284,7 +284,7 @@ impl Loader {
             .map(|(policy, debug_files)| (policy, debug_files));
         let parsed = match file.and_then(|file| self.open(file)) {
             Ok(Some(image)) => Object {
-                runtime: runtimes::recognise(&image),
+                runtime: runtimes::recognise_in_trace(&image),
                 ..blank
             }
             .parse(image, policy),

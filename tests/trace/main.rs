@@ -22,6 +22,7 @@ mod harm;
 mod holders;
 mod holding;
 mod in_process;
+mod java;
 mod journal;
 mod kernel;
 mod leak_or_cache;

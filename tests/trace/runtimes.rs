@@ -53,44 +53,6 @@ fn node_is_told_its_flags_and_with_them_the_function_is_named() {
 }
 
 #[test]
-fn a_jvm_is_told_its_flag_and_with_it_the_method_is_named() {
-    const FLAG: &str = "-XX:+PreserveFramePointer";
-    let plain = trace(&format!("java {WORKLOADS}/Script.java"), drop);
-    let buffers = plain.stacks().iter().filter(|stack| {
-        functions(stack)
-            .iter()
-            .any(|it| it.contains("AllocateMemory"))
-    });
-    assert_eq!(
-        buffers.map(|stack| stack["complete"] == true).max(),
-        Some(false)
-    );
-    assert_eq!(times_warned(&plain, FLAG), 1);
-
-    // Methods that are still interpreted share one name, so here each is compiled as soon as it is
-    // hot.
-    let line = format!(
-        "java {FLAG} -Xbatch -XX:CompileCommand=quiet \
-         -XX:CompileCommand=dontinline,Script::remember {WORKLOADS}/Script.java"
-    );
-    let write_names = |pid| drop(sh(&format!("jcmd {pid} Compiler.perfmap")).ok());
-    let unread = trace(
-        &format!("env JAVA_OPTS={FLAG} {}", line.replace(FLAG, "")),
-        write_names,
-    );
-    assert_eq!(
-        (times_warned(&unread, FLAG), &unread.stacks()[0]["complete"]),
-        (1, &false.into())
-    );
-    let named = trace(&line, write_names);
-    assert!(
-        bytes_under(&named, "Script.remember") >= 15_000 * 1001,
-        "{}",
-        named.stacks()[0]
-    );
-}
-
-#[test]
 fn a_libpython_that_is_loaded_beside_the_programs_own_changes_nothing() {
     let library = sh(
         "/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_config_var(\"INSTSONAME\"))'",

@@ -2,6 +2,7 @@
 //! directories.
 
 use crate::model::Frame;
+use crate::runtimes;
 use crate::text::file_name;
 use regex::Regex;
 use std::sync::LazyLock;
@@ -113,7 +114,7 @@ fn implementor(implementation: &str) -> Vec<&str> {
 pub fn name(frame: &Frame) -> String {
     let whole = frame.name();
     if frame.is_interpreted() {
-        return whole;
+        return runtimes::short_name(frame).map_or(whole, String::from);
     }
     let is_mangled = whole.contains("::") || whole.contains('(') && !whole.contains(['.', '/']);
     if !is_mangled || frame.is_jit() {
@@ -133,7 +134,7 @@ pub fn name(frame: &Frame) -> String {
 
 /// With the file for interpreted code, where many functions share a name.
 pub fn distinct_name(frame: &Frame) -> String {
-    if frame.is_interpreted() {
+    if frame.is_interpreted() && runtimes::short_name(frame).is_none() {
         frame.distinct_name()
     } else {
         name(frame)

@@ -1,42 +1,88 @@
-//! HotSpot, whose frames are walked by frame pointer and named by its perf map.
+//! HotSpot, whose frames `bpf/java.h` steps through by the JVM's own description of itself.
 
-use super::{Author, OptionWatcher, Runtime, Watcher, compiled_name, has_unnamed};
+mod advice;
+mod heap;
+mod layout;
+mod lines;
+mod methods;
+mod tables;
+mod watcher;
+
+use super::{Author, Runtime, Situation, Subject, Survey, Watcher};
 use crate::bpf::Program;
 use crate::log::Log;
-use crate::model::{Frame, RuntimeInUse};
+use crate::model::{Advice, Frame, RuntimeInUse};
+use crate::objects::elf::Image;
+use anyhow::{Context, Result};
+use std::any::Any;
 use std::rc::Rc;
 use std::sync::Arc;
+use tables::Exports;
 
-const SHORTFALL: &str = "the JVM has Java frames that have no names or were skipped; start it with \
-     -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` before the report";
+const NAME: &str = "java";
+const SYMBOL: &[u8] = b"JVM_GC";
+/// It is in `libjava.so`, which the JVM loads after its tables are filled in, and before it runs
+/// any Java code.
+const CUE: &[u8] = b"JNU_ThrowByName";
+/// Those of the JDK, of other languages for the JVM, and of Netty, through which most servers get
+/// their direct buffers.
+const LIBRARY_PACKAGES: [&str; 10] = [
+    "java.",
+    "javax.",
+    "jdk.",
+    "sun.",
+    "com.sun.",
+    "kotlin.",
+    "scala.",
+    "clojure.",
+    "groovy.",
+    "io.netty.",
+];
+const SHORTFALL: &str = "some stacks of the JVM pass through generated code that memtap could not \
+                         step through, so they may lack frames";
+
+/// What a file has of a JVM.
+struct Build {
+    /// None unless it is the JVM itself.
+    exports: Option<Exports>,
+    is_cue: bool,
+}
 
 pub struct Java;
 
+fn method_of(frame: &Frame) -> Option<&str> {
+    let is_java = frame.runtime.as_deref() == Some(NAME);
+    frame.function.as_deref().filter(|_| is_java)
+}
+
 impl Runtime for Java {
     fn name(&self) -> &'static str {
-        "java"
+        NAME
     }
 
     fn symbol(&self) -> &'static [u8] {
-        b"JVM_GC"
+        SYMBOL
     }
 
-    fn watcher(&self, _program: &Rc<Program>, _log: &Log) -> Box<dyn Watcher> {
-        let variables = &["JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"];
-        Box::new(OptionWatcher {
-            name: self.name(),
-            option: "+PreserveFramePointer",
-            variables,
+    fn cue(&self) -> Option<&'static [u8]> {
+        Some(CUE)
+    }
+
+    fn read_build(&self, image: &Image) -> Box<dyn Any + Send + Sync> {
+        let defines = |name: &[u8]| image.symbols.iter().any(|symbol| symbol.name == name);
+        Box::new(Build {
+            exports: defines(SYMBOL).then(|| Exports::of(image)),
+            is_cue: defines(CUE),
         })
     }
 
-    /// The name of a method follows its return type, and has its parameters after it.
+    fn watcher(&self, program: &Rc<Program>, log: &Log) -> Box<dyn Watcher> {
+        Box::new(watcher::JavaWatcher::new(program.clone(), log.clone()))
+    }
+
     fn author(&self, frame: &Frame) -> Option<Author> {
-        let name = compiled_name(frame).filter(|name| name.contains('.') && name.ends_with(')'))?;
-        let signature = name.split('(').next().unwrap_or(name);
-        let is_library = [" java.", " javax.", " jdk.", " sun."]
-            .iter()
-            .any(|part| signature.contains(part));
+        let method = method_of(frame).filter(|method| method.contains('.'))?;
+        let is_library = LIBRARY_PACKAGES.iter().any(|it| method.starts_with(it));
         Some(if is_library {
             Author::Library
         } else {
@@ -44,10 +90,65 @@ impl Runtime for Java {
         })
     }
 
+    /// The class and the method, without the package.
+    fn short_name<'a>(&self, frame: &'a Frame) -> Option<&'a str> {
+        let method = method_of(frame)?;
+        let (end_of_package, _) = method.rmatch_indices('.').nth(1)?;
+        Some(&method[end_of_package + 1..])
+    }
+
+    fn begins_thread(&self, frame: &Frame) -> bool {
+        method_of(frame) == Some("java.lang.Thread.run")
+    }
+
+    /// Such code was walked by its frame pointer, which compiled methods use for other things.
     fn shortfall(&self, started: &RuntimeInUse, frames: &[Arc<Frame>]) -> Option<&'static str> {
-        // Without frame pointers, a walk can go from compiled code straight to some frame far
-        // above.
-        let is_compiled = frames.iter().any(|frame| frame.is_jit());
-        (has_unnamed(frames) || (is_compiled && !started.shows_every_frame)).then_some(SHORTFALL)
+        let is_guessed = |frame: &Arc<Frame>| {
+            let is_bare = frame.module.is_none() && frame.function.is_none();
+            is_bare || (frame.is_jit() && !started.shows_every_frame)
+        };
+        frames.iter().any(is_guessed).then_some(SHORTFALL)
+    }
+
+    fn survey(&self, subject: &Subject<'_>, survey: &mut Survey) -> Result<()> {
+        let build = subject.build.downcast_ref::<Build>();
+        let Some(exports) = build.and_then(|build| build.exports.as_ref()) else {
+            return Ok(());
+        };
+        heap::survey(subject, exports, survey).context("the JVM's heap cannot be told apart")
+    }
+
+    fn advice(&self, situation: &Situation<'_>) -> Option<Advice> {
+        advice::advice(situation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_method_is_shortened_to_its_class_and_has_its_packages_author() {
+        for (whole, short, author) in [
+            ("Svc.unzip", None, Author::Application),
+            (
+                "shop.Cart$1.<init>",
+                Some("Cart$1.<init>"),
+                Author::Application,
+            ),
+            ("javalin.App.run", Some("App.run"), Author::Application),
+            (
+                "java.util.zip.Inflater.init",
+                Some("Inflater.init"),
+                Author::Library,
+            ),
+        ] {
+            let frame = Frame {
+                runtime: Some(NAME.into()),
+                ..Frame::label(whole)
+            };
+            assert_eq!(Java.short_name(&frame), short);
+            assert!(Java.author(&frame) == Some(author), "{whole}");
+        }
     }
 }
