@@ -15,7 +15,7 @@
 	(STUB_FILTER_OFFSET + (1 << STUB_FILTER_BITS) + (8 * STUB_BUCKET_ENTRIES << STUB_BUCKET_BITS) + (8 << STUB_CLOCK_BITS))
 /* The journal begins this far into the data, which suits any size of page. */
 #define STUB_JOURNAL_OFFSET (STUB_CONTROL_OFFSET + (64 << 10))
-#define STUB_STACK_HASH 0x61c88647
+#define STUB_SHORT_HASH 0x61c88647
 #define STUB_ADDRESS_HASH 0x9e3779b97f4a7c15
 
 /* Offsets in struct stub_header, struct stub_control and struct stub_call, for the assembly. stub.c checks them. */

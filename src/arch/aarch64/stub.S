@@ -59,8 +59,8 @@ function memtap_count
 	b.ls 1f
 	add x16, sp, 16
 	lsr x16, x16, 16
-	movz w17, STUB_STACK_HASH & 0xffff
-	movk w17, STUB_STACK_HASH >> 16, lsl 16
+	movz w17, STUB_SHORT_HASH & 0xffff
+	movk w17, STUB_SHORT_HASH >> 16, lsl 16
 	mul w16, w16, w17
 	lsr w16, w16, 32 - STUB_COUNTER_BITS
 	ldr x17, memtap_header + STUB_HEADER_DATA
@@ -75,13 +75,17 @@ finish memtap_count
 
 /* This one finds whether the release of the address in x0 may have to be told. */
 function memtap_filter
-	lsl x0, x0, 16
-	ldr x16, .Laddress_hash
-	mul x0, x0, x16
+	lsr x16, x0, 10
+	movz w17, STUB_SHORT_HASH & 0xffff
+	movk w17, STUB_SHORT_HASH >> 16, lsl 16
+	mul w16, w16, w17
+	lsr w16, w16, 32 - STUB_FILTER_BITS
+	add w0, w16, w0, lsr 4
+	and w0, w0, (1 << STUB_FILTER_BITS) - 1
 	ldr x17, memtap_header + STUB_HEADER_DATA
 	add x16, x17, STUB_CONTROL_OFFSET
 	ldrb w16, [x16, STUB_CONTROL_EVERY_RELEASE]
-	add x17, x17, x0, lsr 64 - STUB_FILTER_BITS
+	add x17, x17, x0
 	add x17, x17, STUB_FILTER_OFFSET
 	ldrb w17, [x17]
 	orr w17, w17, w16
@@ -179,8 +183,6 @@ finish memtap_own_frame
 
 	.section .rodata
 	.balign 8
-.Laddress_hash:
-	.quad STUB_ADDRESS_HASH
 
 /*
  * Maps the stub. Entered four bytes in, it only maps a new journal, and eight bytes in, it unmaps the stub. The ptracer

@@ -55,7 +55,7 @@ function memtap_count
 	jne 2f
 	lea r11, [rsp + 24]
 	shr r11, 16
-	imul r11d, r11d, STUB_STACK_HASH
+	imul r11d, r11d, STUB_SHORT_HASH
 	shr r11d, 32 - STUB_COUNTER_BITS
 	shl r11d, STUB_COUNTER_SHIFT
 	add r11, [rip + memtap_header + STUB_HEADER_DATA]
@@ -70,9 +70,13 @@ end memtap_count
 
 /* This one finds whether the release of the address in r10 may have to be told. */
 function memtap_filter
-	shl r10, 16
-	imul r10, [rip + .Laddress_hash]
-	shr r10, 64 - STUB_FILTER_BITS
+	mov r11, r10
+	shr r11, 10
+	imul r11d, r11d, STUB_SHORT_HASH
+	shr r11d, 32 - STUB_FILTER_BITS
+	shr r10d, 4
+	add r10d, r11d
+	and r10d, (1 << STUB_FILTER_BITS) - 1
 	mov r11, [rip + memtap_header + STUB_HEADER_DATA]
 	movzx r10d, byte ptr [r11 + r10 + STUB_FILTER_OFFSET]
 	or r10, [r11 + STUB_CONTROL_OFFSET + STUB_CONTROL_EVERY_RELEASE]
@@ -185,9 +189,6 @@ function memtap_own_frame
 end memtap_own_frame
 
 	.section .rodata
-	.balign 8
-.Laddress_hash:
-	.quad STUB_ADDRESS_HASH
 
 /*
  * Maps the stub. Entered four bytes in, it only maps a new journal, and eight bytes in, it unmaps the stub. The ptracer

@@ -41,7 +41,7 @@ static bool is_off(void)
 /* It is chosen by the stack pointer, so it needs no thread-local storage, and it seldom has two threads. */
 static u64 counter_index(const struct stub_call *call)
 {
-	return (unsigned)((u64)call->above >> 16) * STUB_STACK_HASH >> (32 - STUB_COUNTER_BITS);
+	return (unsigned)((u64)call->above >> 16) * STUB_SHORT_HASH >> (32 - STUB_COUNTER_BITS);
 }
 
 static void trap(enum stub_trap_kind kind)

@@ -11,8 +11,18 @@
 
 static u64 key_of(u64 word) { return word & ((1ull << STUB_KEY_BITS) - 1); }
 static u64 level_of(u64 entry) { return entry >> STUB_KEY_BITS & (STUB_LEVELS - 1); }
-static u64 hash_of(u64 word) { return (word << (64 - STUB_KEY_BITS)) * STUB_ADDRESS_HASH >> (64 - STUB_FILTER_BITS); }
-static u64 *bucket_of(u64 word) { return data()->table[hash_of(word) >> (STUB_FILTER_BITS - STUB_BUCKET_BITS)]; }
+static u64 *bucket_of(u64 word) { return data()->table[key_of(word) * STUB_ADDRESS_HASH >> (64 - STUB_BUCKET_BITS)]; }
+
+/*
+ * Every release reads the filter, so its cache misses are most of what sampling costs. The blocks of one KiB therefore
+ * have neighbouring bytes there. memtap_filter has the same sum.
+ */
+static unsigned char *filter_of(u64 word)
+{
+	u64 start = (unsigned)(word >> 10) * STUB_SHORT_HASH >> (32 - STUB_FILTER_BITS);
+
+	return &data()->filter[(start + (word >> 4)) % (1 << STUB_FILTER_BITS)];
+}
 
 static u64 entry_of(u64 address, u64 level)
 {
@@ -32,7 +42,7 @@ static bool is_live(u64 entry)
 
 static void count_entry(u64 entry, int change)
 {
-	ADD(data()->filter[hash_of(entry)], change);
+	ADD(*filter_of(entry), change);
 	if (is_current(entry))
 		ADD(control()->live[level_of(entry)], change);
 }
@@ -42,7 +52,7 @@ static u64 take_entry(u64 address)
 {
 	u64 *bucket = bucket_of(address), found = 0;
 
-	if (!address || !LOAD(data()->filter[hash_of(address)]))
+	if (!address || !LOAD(*filter_of(address)))
 		return 0;
 	for (int i = 0; i < STUB_BUCKET_ENTRIES; i++) {
 		u64 entry = LOAD(bucket[i]);
