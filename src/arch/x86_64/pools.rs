@@ -22,21 +22,22 @@ pub fn hook_glue(spec: &HookSpec, routines: &Routines, address: u64) -> Result<(
     code.align();
     let entry = code.here();
     code.emit(Instruction::with(Code::Endbr64))?;
+    // A call through a pointer keeps nothing in r10 or r11.
+    let register = |number: u8| REGISTERS[usize::from(number)];
+    let copy = |number| Instruction::with2(Code::Mov_r64_rm64, Register::R10, register(number));
     match (spec.pointer, spec.size) {
-        (Some(pointer), None) => code.check(routines.filter, pointer, None, address)?,
+        (Some(pointer), None) => {
+            code.emit(copy(pointer)?)?;
+            code.branch(Code::Call_rel32_64, routines.filter)?;
+            code.branch(Code::Jae_rel32_64, address)?;
+        }
         (None, Some(size)) => {
-            // A call through a pointer keeps nothing in r10. An empty request wraps round, since
-            // that goes to malloc too.
-            let register = |number: u8| REGISTERS[usize::from(number)];
             let bytes = Register::R10;
-            code.emit(Instruction::with2(
-                Code::Mov_r64_rm64,
-                bytes,
-                register(size),
-            )?)?;
+            code.emit(copy(size)?)?;
             if let Some(count) = spec.count.map(register) {
                 code.emit(Instruction::with2(Code::Imul_r64_rm64, bytes, count)?)?;
             }
+            // An empty request wraps round, since that goes to malloc too.
             let less_one = MemoryOperand::with_base_displ(bytes, -1);
             code.emit(Instruction::with2(Code::Lea_r64_m, bytes, less_one)?)?;
             let largest = spec.largest as i32;

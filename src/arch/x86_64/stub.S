@@ -39,9 +39,10 @@ memtap_glue:
 	.text
 
 /*
- * These two are called with r10 and r11 saved on the stack, and set the carry flag if the call can go straight on.
+ * These two change r10 and r11, and set the carry flag if the call can go straight on.
  *
- * This one subtracts the size in r10, and one byte more, from a counter. The counter is chosen by the stack
+ * This one is called with those two saved on the stack.
+ * It subtracts the size in r10, and one byte more, from a counter. The counter is chosen by the stack
  * pointer, so it needs no thread-local storage, and it seldom has two threads. If they race, a call goes uncounted.
  * The loader's calls never go straight on; recognition.h says why.
  */
