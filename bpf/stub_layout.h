@@ -73,7 +73,7 @@ struct stub_function {
 	unsigned char jump[8], original[8];
 	stub_word entry;
 	stub_word resume;		/* code that runs the function as it was */
-	stub_word reserved;
+	stub_word is_uninitialised;	/* its blocks may be wiped */
 	unsigned char role;
 	unsigned char size, count, pointer;	/* DWARF register numbers */
 	unsigned char tail_calls;		/* it may jump to another of these functions */
@@ -120,6 +120,7 @@ struct stub_control {
 	/* Written by the tool. */
 	stub_word tells_every_release;	/* and not only those of the table's blocks; no call goes straight on */
 	stub_word wipes_stack;		/* so that no copy of a pointer stays there */
+	stub_word wipes_blocks;		/* the same, for new blocks */
 	stub_word is_exact;		/* every call is told, and there is no table */
 	stub_word max_depth, code_address_mask, stack_seed;
 	stub_word clock_gettime;	/* the address of the vDSO's, or 0 */

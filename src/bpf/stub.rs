@@ -27,6 +27,7 @@ pub struct StubFunction {
     pub count: Option<u8>,
     pub pointer: Option<u8>,
     pub tail_calls: bool,
+    pub is_uninitialised: bool,
     /// Its `jump` is some other change of a few bytes.
     pub is_swap: bool,
 }
@@ -147,7 +148,7 @@ impl StubFunction {
             sizing: encode_sizing(self.sizing),
             jump_bytes: self.jump.bytes.len() as u8,
             is_swap: self.is_swap.into(),
-            ..Default::default()
+            is_uninitialised: self.is_uninitialised.into(),
         }
     }
 }
@@ -189,6 +190,7 @@ pub struct StubSettings {
     /// It tells the release of any block, since the tool knows of some that are not in its table.
     pub tells_every_release: bool,
     pub wipes_stack: bool,
+    pub wipes_blocks: bool,
     pub max_depth: u32,
     /// The address of the vDSO's function, or 0.
     pub clock_gettime: u64,
@@ -232,6 +234,7 @@ impl StubData {
         let control = stub_control {
             tells_every_release: (settings.is_exact || settings.tells_every_release).into(),
             wipes_stack: settings.wipes_stack.into(),
+            wipes_blocks: settings.wipes_blocks.into(),
             is_exact: settings.is_exact.into(),
             max_depth: settings.max_depth.into(),
             code_address_mask: code_address_mask(),
@@ -269,6 +272,7 @@ impl StubData {
         self.set_mode(stub_mode::STUB_OFF)?;
         self.write(offset_of!(stub_control, is_exact), &[0])?;
         self.write(offset_of!(stub_control, wipes_stack), &[0])?;
+        self.write(offset_of!(stub_control, wipes_blocks), &[0])?;
         self.tell_only_listed_releases()
     }
 

@@ -246,6 +246,7 @@ impl CodeWatcher {
             process: &process,
             tid,
             held,
+            is_traced_from_start: processes.description(process.space.id).is_traced_from_start,
             program,
         };
         let mappings = self.read_mappings(pid, tid)?;

@@ -14,6 +14,8 @@ pub struct Look<'a> {
     pub tid: i32,
     /// Whether it waits for the tool, so that no call is missed meanwhile.
     pub held: bool,
+    /// Whether every allocator call since its exec has been seen.
+    pub is_traced_from_start: bool,
     /// What it ran before its mappings were read.
     pub program: ProgramId,
 }

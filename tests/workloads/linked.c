@@ -36,6 +36,20 @@ static void leaks(void)
 	wipe_stack();
 }
 
+/* The only pointer was in a block that it has freed, and whose memory it then keeps without writing it. */
+static void leaks_behind_its_own_pointer(void)
+{
+	void *volatile *holder;
+
+	frees_two();
+	holder = malloc(96);
+	holder[5] = hidden_by_link();
+	free((void *)holder);
+	kept = malloc(96);
+	CLEAR_REGISTERS();
+	wipe_stack();
+}
+
 /* No link leads to an older block, or to one of another size, or is left in a block that was cleared. */
 static void is_clean(void)
 {
@@ -49,4 +63,4 @@ static void is_clean(void)
 	kept[0] = older;
 }
 
-SCENARIOS(S(leaks), S(is_clean))
+SCENARIOS(S(leaks), S(leaks_behind_its_own_pointer), S(is_clean))

@@ -15,6 +15,23 @@ pub struct Patch {
     /// It may jump to a function that is patched too.
     pub tail_calls: bool,
     pub named_by_user: bool,
+    /// No program may rely on what is in the blocks that it returns.
+    pub is_uninitialised: bool,
+}
+
+/// It goes by the standard names, since another function may fill in its block.
+fn is_uninitialised(function: &Found) -> bool {
+    const ENDINGS: [&str; 6] = [
+        "malloc",
+        "valloc",
+        "memalign",
+        "aligned_alloc",
+        "tc_new",
+        "tc_newarray",
+    ];
+    let name = &function.name;
+    let is_operator_new = name.starts_with("_Znwm") || name.starts_with("_Znam");
+    !function.named_by_user && (is_operator_new || ENDINGS.iter().any(|it| name.ends_with(it)))
 }
 
 impl Patch {
@@ -76,6 +93,7 @@ impl Patch {
             prologue,
             tail_calls,
             named_by_user,
+            is_uninitialised: is_uninitialised(function),
         }))
     }
 }

@@ -5,6 +5,7 @@ use super::file_of;
 use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::bpf::StubHeader;
+use crate::source::look::Look;
 use crate::target::ptracer::{Boot, Edit, Errand, Ptracer};
 use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Result, ensure};
@@ -19,13 +20,15 @@ pub struct Attempt {
     pub probed: Vec<u64>,
     /// The process has this tool's probes on its allocators, and the stub takes over from them.
     pub has_probes: bool,
+    pub is_traced_from_start: bool,
 }
 
 impl Attempt {
-    pub fn new(pid: i32, program: ProgramId, has_probes: bool) -> Self {
+    pub fn new(look: &Look<'_>, has_probes: bool) -> Self {
         Self {
-            pid,
-            program,
+            pid: look.process.pid,
+            program: look.program,
+            is_traced_from_start: look.is_traced_from_start,
             mapped: Vec::new(),
             probed: Vec::new(),
             has_probes,

@@ -151,6 +151,7 @@ impl Template {
                     count,
                     pointer,
                     tail_calls: *tail_calls,
+                    is_uninitialised: patch.is_uninitialised,
                     is_swap: false,
                 });
             }
@@ -237,6 +238,7 @@ fn hook_pools(
             pointer: spec.pointer,
             // A block can move between the pools and `malloc`, whose call must not count as well.
             tail_calls: signature.role == Role::Resize,
+            is_uninitialised: false,
             is_swap: true,
         });
     }
@@ -254,6 +256,7 @@ fn hook_pools(
         count: None,
         pointer: None,
         tail_calls: false,
+        is_uninitialised: false,
         is_swap: true,
     }));
     Ok(all_glue)

@@ -113,7 +113,7 @@ impl Stubs {
             .waiting
             .ready(space, allocators, &mappings, &loader.objects);
         let was_steered = self.steering.spaces.contains_key(&space);
-        let mut attempt = Attempt::new(process.pid, look.program, has_probes);
+        let mut attempt = Attempt::new(look, has_probes);
         let result = match self.inheritance(look, &mappings, allocators.len()) {
             Some(inherited) => self.steer_child(look, &attempt, inherited, mappings, loader),
             None => self.try_install(process, &mut attempt, tid, &allocators, loader),
@@ -367,7 +367,7 @@ impl Stubs {
         let data = StubData { memory, address };
         let clock = placement::clock_gettime(mappings, &loader.objects).unwrap_or(0);
         self.steering
-            .add(process, tid, data, journal, clock, attempt.has_probes)
+            .add(process, tid, data, journal, clock, attempt)
     }
 
     fn write_and_probe(

@@ -1,5 +1,6 @@
 //! Starts, steers and stops the stubs that are in the traced processes.
 
+use super::attempt::Attempt;
 use super::journals::Journals;
 use super::rate::{self, Rate};
 use super::watch::JumpWatch;
@@ -66,8 +67,7 @@ impl Steering {
         }
     }
 
-    /// `journal` is one that no other process shares. `has_probes` is whether the stub takes over
-    /// from those.
+    /// `journal` is one that no other process shares.
     pub fn add(
         &mut self,
         process: &Process,
@@ -75,7 +75,7 @@ impl Steering {
         data: StubData,
         journal: &Mapping,
         clock_gettime: u64,
-        has_probes: bool,
+        attempt: &Attempt,
     ) -> Result<()> {
         let StubOptions {
             tracks_blocks,
@@ -98,8 +98,11 @@ impl Steering {
         let generation = data.prepare(&StubSettings {
             sizes,
             is_exact,
-            tells_every_release: has_probes && tracks_blocks,
+            tells_every_release: attempt.has_probes && tracks_blocks,
             wipes_stack,
+            // In an older heap, the links that are left in new blocks are the evidence by which those
+            // in its old blocks are recognised.
+            wipes_blocks: wipes_stack && attempt.is_traced_from_start,
             max_depth: self.max_depth,
             clock_gettime,
             trap_cost: self.trap_cost,

@@ -42,6 +42,17 @@ fn a_clean_program_raises_no_doubt() {
 }
 
 #[test]
+fn no_old_pointer_in_a_new_block_hides_a_leak_of_a_started_command() {
+    for library in ["", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
+        for scenario in ["leaks", "leaks_behind_its_own_pointer"] {
+            let program = format!("env LD_PRELOAD={library} @linked {scenario}");
+            let report = sh(&format!("mem-leak --unreachable -f json -- {program}")).report();
+            assert_eq!(report.under("hidden_by_link"), (208, 1), "{program}");
+        }
+    }
+}
+
+#[test]
 fn a_leak_behind_a_link_in_a_first_word_is_no_pass() {
     let old = workload("fetched/glibc-bullseye");
     for start in [

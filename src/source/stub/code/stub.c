@@ -208,6 +208,22 @@ static void end_resizing(const struct stub_call *call, const union stub_state *s
 	}
 }
 
+/*
+ * Clears what a new block's memory has kept of old pointers, which would make a lost block look reachable. Other words
+ * stay, so a pattern that a debugging allocator has filled in does too, and no untouched page is written. A larger
+ * block than this is mostly mapped afresh, and to read all of it would be slow.
+ */
+static void wipe_block(u64 block, u64 size)
+{
+	const u64 MOST_BYTES = 128 << 10, LOWEST_ADDRESS = 64 << 10;
+	/* Volatile keeps the compiler from writing the other words back. */
+	volatile u64 *words = (u64 *)block;
+
+	for (u64 i = 0; block % 8 == 0 && i < (size < MOST_BYTES ? size : MOST_BYTES) / 8; i++)
+		if (words[i] >= LOWEST_ADDRESS && words[i] == key_of(words[i]))
+			words[i] = 0;
+}
+
 /* The function has returned to the borrowed frame. */
 void memtap_after(struct stub_call *call)
 {
@@ -231,6 +247,8 @@ void memtap_after(struct stub_call *call)
 
 	if (state.old_entry)
 		end_resizing(call, &state, block || !state.size || function->role == STUB_RESIZE_OR_FREE);
+	if (block && function->is_uninitialised && LOAD(control()->wipes_blocks))
+		wipe_block(block, state.size);
 	if (state.is_taken && block)
 		tell_allocation(call, &state, block);
 }
