@@ -24,6 +24,8 @@ enum { CALLERS_SP_SLOT = -1, LAST_SP_SLOT = -2, METHOD_SLOT = -3 };
 
 #define MOST_SEGMENT_HOPS 512
 #define MOST_SCOPES 128
+#define NMETHOD_COPY_BYTES 384
+#define STUB_COPY_BYTES 104
 #define NO_BCI -1ull
 
 /*
@@ -96,8 +98,8 @@ __noinline int find_blob(struct walk *walk, const struct java_layout *jvm, u64 a
 	}
 	java->blob = heap->start + (java->segment << (heap->segment_shift & 63)) + jvm->block_bytes;
 	/* A small blob at the end of what is in use may have no page after it. */
-	if (hop || (bpf_probe_read_user(java->header, sizeof(java->header), (void *)java->blob) &&
-		    bpf_probe_read_user(java->header, 104, (void *)java->blob)))
+	if (hop || (bpf_probe_read_user(java->header, NMETHOD_COPY_BYTES, (void *)java->blob) &&
+		    bpf_probe_read_user(java->header, STUB_COPY_BYTES, (void *)java->blob)))
 		return false;
 	return address - java->blob < (u32)JAVA_FIELD(java->header, jvm->blob_bytes);
 }
@@ -313,10 +315,13 @@ __noinline int step_java(struct walk *walk)
 {
 	struct java_layout *jvm;
 	bool has_stepped;
+	u32 space;
 
 	if (!walk || walk->generated.file != FILE_NONE)
 		return false;
-	jvm = bpf_map_lookup_elem(&java_layouts, &walk->lookup.space);
+	/* Linux 6.1 takes no key from memory that was passed in. */
+	space = walk->lookup.space;
+	jvm = bpf_map_lookup_elem(&java_layouts, &space);
 	if (!jvm)
 		return false;
 	if (!jvm->has_run_java)

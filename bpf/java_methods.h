@@ -8,7 +8,7 @@
 /* What the walk keeps in walk->generated.scratch. */
 struct java_step {
 	u64 blob;		/* the CodeBlob that the frame's code is in, */
-	u64 header[48];		/* and a copy of its start */
+	u64 header[64];		/* and a copy of its start */
 	u64 segment;		/* how far the search for it has come */
 	u64 pc_offset, low, high;	/* the search for a PcDesc */
 	u64 scope;		/* the offset of the next scope to decode; 0 after the outermost */
@@ -33,7 +33,7 @@ __noinline u64 user_number(u64 address, u64 bytes)
 	return number;
 }
 
-/* The bytes of a copy from an offset up to the end of its word. */
+/* The bytes of a copy from an offset up to the end of its word. Only a power of two is a size that 6.1 can follow. */
 #define JAVA_FIELD(copy, offset) ((copy)[(offset) / 8 % (sizeof(copy) / 8)] >> 8 * ((offset) & 7))
 
 static __always_inline u64 pool_entry(const struct java_layout *jvm, u64 pool, u16 index)
