@@ -115,10 +115,31 @@ __noinline int send_excerpt(struct walk *walk, u64 identity, u32 part, u64 addre
 	return 0;
 }
 
+/*
+ * Leaves a frame whose last two words, below `end`, are the caller's frame pointer and the return address. The
+ * architecture's own step could do that, but its calls would be nested deeper than BPF allows.
+ */
+__noinline int leave_generated_frame(struct walk *walk, u64 end, u64 callers_sp)
+{
+	const u64 LARGEST_FRAME = 1 << 23;
+
+	if (!walk)
+		return 0;
+	if (end & 7 || end - 16 - walk->at.sp > LARGEST_FRAME || callers_sp <= walk->at.sp) {
+		walk->end = END_NO_RULE;
+		return 0;
+	}
+	walk->at = (struct cursor){ .sp = walk->at.sp };
+	walk->at.bp = word_at(walk, end - 16);
+	walk->at.ip = word_at(walk, end - 8) & (settings.code_address_mask ?: -1);
+	walk->at.sp = callers_sp;
+	return 0;
+}
+
 /* Moves the cursor to the caller of a frame that keeps a frame pointer, or sets walk->end. */
 static __always_inline void follow_frame_pointer(struct walk *walk)
 {
-	step_rarely(walk, 0);
+	leave_generated_frame(walk, walk->at.bp + 16, walk->at.bp + 16);
 }
 
 /*
@@ -138,6 +159,7 @@ static __always_inline bool step_generated(struct walk *walk, const struct code 
 		return false;
 	/* The step has read more than the stack, and no fingerprint covers that. */
 	walk->memo.draft.unusable = true;
+	walk->generated.steps++;
 	if (walk->purpose == TO_RECORD)
 		walk->out.frames[(walk->out.count - 1) % CHUNK_FRAMES].file = FILE_GENERATED;
 	return true;

@@ -205,32 +205,12 @@ static __always_inline void send_scopes(struct walk *walk, const struct java_lay
 	}
 }
 
-/* Leaves a frame whose last two words are the caller's frame pointer and the return address. */
-__noinline int leave_java_frame(struct walk *walk, u64 end, u64 callers_sp)
-{
-	if (!walk)
-		return 0;
-	if (callers_sp <= walk->at.sp || end <= walk->at.sp) {
-		walk->end = END_NO_RULE;
-		return 0;
-	}
-	walk->at = (struct cursor){ .sp = walk->at.sp };
-	walk->at.bp = word_at(walk, end - 16);
-	walk->at.ip = word_at(walk, end - 8) & (settings.code_address_mask ?: -1);
-	walk->at.sp = callers_sp;
-	return 0;
-}
-
 /* Returns whether the frame could be left. */
-__noinline int step_interpreted(struct walk *walk, const struct java_layout *jvm)
+static __always_inline bool step_interpreted(struct walk *walk, const struct java_layout *jvm)
 {
-	struct java_step *java;
-	u64 identity, bp;
+	struct java_step *java = java_step_of(walk);
+	u64 identity, bp = walk->at.bp;
 
-	if (!walk || !jvm)
-		return false;
-	java = java_step_of(walk);
-	bp = walk->at.bp;
 	if (bp - walk->at.sp > 1 << 23)
 		return false;
 	java->bci = word_at(walk, bp + 8 * jvm->bytecode_slot);
@@ -248,7 +228,7 @@ __noinline int step_interpreted(struct walk *walk, const struct java_layout *jvm
 	java->bci -= java->const_method + jvm->method_bytes;
 	add_generated_frame(walk, RUNTIME_JAVA, identity, java->method, java->bci >> 16 ? NO_BCI : java->bci);
 	/* A compiled caller's stack pointer is not next to the frame, since the arguments were put in between. */
-	leave_java_frame(walk, bp + 16, word_at(walk, bp + 8 * CALLERS_SP_SLOT));
+	leave_generated_frame(walk, bp + 16, word_at(walk, bp + 8 * CALLERS_SP_SLOT));
 	return true;
 }
 
@@ -261,7 +241,7 @@ static __always_inline bool leave_sized_frame(struct walk *walk, const struct ja
 
 	if (walk->generated.is_exact && (built_at < 0 || walk->at.ip < BLOB_PLACE(code) + built_at))
 		return false;
-	leave_java_frame(walk, end, end);
+	leave_generated_frame(walk, end, end);
 	return true;
 }
 

@@ -25,8 +25,8 @@ static __noinline void send_ticket(const struct stub_trap *trap, struct walk *wa
 	if (trap->kind == STUB_NEW_TOP && has_kept_to_its_stack(walk) && find_mapping(trap->sp, mapping))
 		record.top = walk->at.sp < mapping->end ? walk->at.sp : mapping->end;
 	send(&record, sizeof(record));
-	/* Nothing can be taught of a stack with interpreted frames. */
-	if (trap->ticket % TRAPS_TO_WAKE == 0 && !walk->python.frames)
+	/* Nothing can be taught of a stack with interpreted or generated frames. */
+	if (trap->ticket % TRAPS_TO_WAKE == 0 && !walk->python.frames && !walk->generated.steps)
 		wake_tool();
 }
 

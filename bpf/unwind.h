@@ -23,7 +23,8 @@ struct generated_walk {
 	u32 file, offset;	/* of the code of the frame that is on offer */
 	u32 is_exact;		/* its address is an instruction's, not a return address */
 	u32 records;		/* the frames that have been sent */
-	u64 method_depth;	/* for java.h: that of the last frame of a method */
+	u32 steps;		/* the frames that runtimes have claimed */
+	u32 method_depth;	/* for java.h: that of the last frame of a method */
 	u64 mark, excerpt_address;
 	struct generated_frame_record frame;
 	struct excerpt_record excerpt;
@@ -362,7 +363,7 @@ __noinline int walk_stack(struct walk *walk, u32 purpose)
 	walk->end = walk->from.end;
 	walk->flags = walk->from.flags | STACK_EXACT;
 	walk->purpose = purpose;
-	walk->out.first = walk->out.count = walk->generated.records = walk->generated.method_depth = 0;
+	walk->out.first = walk->out.count = walk->generated.records = walk->generated.steps = walk->generated.method_depth = 0;
 	start_hash(&walk->key, (u64)walk->from.round << 32 | walk->lookup.space);
 	if (walk->end == END_WALKING)
 		bpf_loop(settings.max_depth, step, &context, 0);

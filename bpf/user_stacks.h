@@ -22,7 +22,7 @@ __noinline int recall_stack(struct walk *walk)
 	if (!walk)
 		return false;
 	memo = &walk->memo;
-	memo->window.bytes = 0;
+	memo->window.bytes = walk->generated.steps = 0;
 	memo->base = walk->from.sp;
 	memo->bp = walk->registers[REG_BP];
 	memo->start = walk->from.ip * settings.odd[1] + walk->from.sp * settings.odd[2] + walk->from.epoch * settings.odd[3] +
@@ -194,11 +194,23 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 	return !walk->failed;
 }
 
+/* A stack with generated frames is never recognised, so its walk costs the target more than any probe's figure has. */
+static __always_inline void charge_for_walk(struct process *process, const struct walk *walk)
+{
+	const u64 STEP_NS = 150;
+
+	if (!walk->generated.steps)
+		return;
+	process->probe_ns += walk->generated.steps * STEP_NS;
+	count(COUNT_PROBE_NS, walk->generated.steps * STEP_NS);
+}
+
 /* The id of the stack that hash_stack has just hashed. */
 static __always_inline u32 user_stack_id(struct process *process, struct walk *walk, const struct weight *weight)
 {
 	u32 id;
 
+	charge_for_walk(process, walk);
 	add_python_frames(walk, false);
 	id = known_stack(&walk->key, weight);
 	if (id)
