@@ -197,7 +197,7 @@ static __always_inline bool record_stack(struct process *process, struct walk *w
 /* A stack with generated frames is never recognised, so its walk costs the target more than any probe's figure has. */
 static __always_inline void charge_for_walk(struct process *process, const struct walk *walk)
 {
-	const u64 STEP_NS = 150;
+	const u64 STEP_NS = 500;
 
 	if (!walk->generated.steps)
 		return;

@@ -199,9 +199,14 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
         let mut target = Gated::start(&keeper(&options, "fill 65536"));
         target.advance();
         let process = explain(target.pid());
-        let used = bytes_of(&process, "runtime_heap", "java, in use");
+        let mut parts = list(&process["parts"]).iter();
+        let repeated = parts.find(|part| part["name"] == "java, mapped up to three times");
+        let used = match repeated {
+            Some(part) => number(&part["pss_bytes"]),
+            None => bytes_of(&process, "runtime_heap", "java, in use"),
+        };
         assert!(
-            (56 * MIB..80 * MIB).contains(&used),
+            (56 * MIB..96 * MIB).contains(&used),
             "{collector}: {process}"
         );
         let code = bytes_of(&process, "compiled_code", "code cache");
@@ -219,6 +224,18 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
             "{collector}: {process}"
         );
     }
+}
+
+#[test]
+fn direct_buffers_lead_to_a_trace_and_not_to_a_restart() {
+    let mut target = Gated::start(&keeper("-Xms16m -XX:+UseSerialGC", "serve 80000"));
+    target.advance();
+    let advice = explain(target.pid())["advice"].to_string();
+    let command = format!("`mem-leak -p {}`", target.pid());
+    assert!(
+        advice.contains("direct buffers") && advice.contains(&command),
+        "{advice}"
+    );
 }
 
 /// Makes a running JVM say that it is of release 99.

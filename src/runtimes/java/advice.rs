@@ -1,7 +1,8 @@
 //! What to do next about a JVM's memory. Its own tools know what is in its heap.
 
 use super::NAME;
-use crate::model::{Advice, PartKind};
+use super::heap::MAPPED_THRICE;
+use crate::model::{Advice, HolderKind, PartKind};
 use crate::runtimes::Situation;
 use crate::text::human_bytes;
 
@@ -17,7 +18,15 @@ fn bytes_of(situation: &Situation<'_>, ending: &str) -> u64 {
 fn for_heap(situation: &Situation<'_>, bytes: u64) -> Advice {
     let size = human_bytes(bytes);
     let free = bytes_of(situation, ", free");
-    let cause = if free > bytes / 2 {
+    let mut parts = situation.usage.parts.iter();
+    let repeated = parts.find(|part| part.name.to_string().ends_with(MAPPED_THRICE));
+    let cause = if let Some(part) = repeated.filter(|_| situation.pid.is_some()) {
+        format!(
+            "{size} is the Java heap. ZGC maps each of its pages up to three times, and RSS counts \
+             each time, so it really takes {}.",
+            human_bytes(part.pss_bytes)
+        )
+    } else if free > bytes / 2 {
         format!(
             "{size} is the Java heap, and {} of that holds no objects. The collector keeps what it \
              has once used, up to -Xmx, so a lower -Xmx may be all that it needs.",
@@ -79,6 +88,23 @@ fn for_the_rest(situation: &Situation<'_>) -> Advice {
     }
 }
 
+/// None unless most of `malloc`'s heap is held from outside it, as the Java heap's objects do.
+fn for_native_blocks(situation: &Situation<'_>) -> Option<Advice> {
+    let pid = situation.pid?;
+    let first = situation.usage.holders.as_ref()?.first()?;
+    let is_most = first.kind == HolderKind::Mapping && first.bytes > situation.bytes / 2;
+    is_most.then(|| Advice {
+        cause: format!(
+            "{} is blocks from malloc, which in a JVM are mostly kept by Java objects: direct \
+             buffers, inflaters that were not closed, or the handles of a native library.",
+            human_bytes(first.bytes)
+        ),
+        next: format!(
+            "Run `mem-leak -p {pid}` while it grows, for the Java methods that ask for them."
+        ),
+    })
+}
+
 pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
     let parts = situation.usage.parts.iter();
     let has_heap = parts
@@ -87,6 +113,7 @@ pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
     match (situation.kind, bytes_of(situation, "")) {
         (PartKind::RuntimeHeap, bytes @ 1..) => Some(for_heap(situation, bytes)),
         (PartKind::CompiledCode, bytes @ 1..) => Some(for_code(situation, bytes)),
+        (PartKind::HeapUsed, _) if has_heap => for_native_blocks(situation),
         (PartKind::Anonymous, _) if has_heap => Some(for_the_rest(situation)),
         (PartKind::Anonymous, _) if situation.runtime.version.is_some() => {
             let pid = situation.pid?;

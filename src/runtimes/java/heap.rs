@@ -10,6 +10,8 @@ use procfs::process::MMapPath;
 use rangemap::RangeSet;
 use std::ops::Range;
 
+/// Ends the name of a heap whose pages RSS counts more than once.
+pub const MAPPED_THRICE: &str = ", mapped up to three times";
 const MOST_FLAGS: u64 = 10_000;
 const MOST_PARTITIONS: u64 = 1024;
 
@@ -128,12 +130,11 @@ impl Jvm<'_> {
         })
     }
 
-    /// `prefix` begins the names of its types. Release 21 has two such collectors.
-    fn used_of_z(&self, heap: u64, prefix: &str) -> Result<u64> {
-        let heap = self.member(heap, &format!("{prefix}CollectedHeap::_heap"))?;
-        let allocator = self.member(heap, &format!("{prefix}Heap::_page_allocator"))?;
+    fn used_of_z(&self, heap: u64) -> Result<u64> {
+        let heap = self.member(heap, "ZCollectedHeap::_heap")?;
+        let allocator = self.member(heap, "ZHeap::_page_allocator")?;
         if self.tables.release < 25 {
-            return self.word(allocator, &format!("{prefix}PageAllocator::_used"));
+            return self.word(allocator, "ZPageAllocator::_used");
         }
         // It has a partition for each NUMA node, a page apart.
         let partitions = self.member(allocator, "ZPageAllocator::_partitions")?;
@@ -146,16 +147,12 @@ impl Jvm<'_> {
     }
 
     /// As the collector counts it, which takes in the garbage that it has yet to find.
-    fn used(&self, heap: u64, collector: Collector, choices: &[String]) -> Result<u64> {
+    fn used(&self, heap: u64, collector: Collector) -> Result<u64> {
         match collector {
             Collector::Serial => self.used_of_serial(heap),
             Collector::Parallel => self.used_of_parallel(),
             Collector::G1 => self.word(heap, "G1CollectedHeap::_summary_bytes_used"),
-            Collector::Z => {
-                let is_generational = choices.iter().any(|name| name == "ZGenerational");
-                let is_older = self.tables.release == 21 && !is_generational;
-                self.used_of_z(heap, if is_older { "X" } else { "Z" })
-            }
+            Collector::Z => self.used_of_z(heap),
             Collector::Shenandoah => self.word(heap, "ShenandoahHeap::_used").or_else(|_| {
                 let generation = self.word(heap, "ShenandoahHeap::_global_generation")?;
                 self.word(generation, "ShenandoahGeneration::_used")
@@ -208,8 +205,17 @@ pub fn survey(subject: &Subject<'_>, exports: &Exports, survey: &mut Survey) -> 
         _ => set_of([jvm.reserved(heap)?]),
     };
     ensure!(!memory.is_empty(), "its collector has no memory yet");
+    // Before it had generations, ZGC kept a pointer's state in its address.
+    let has_generations = jvm.tables.release > 21 || choices.iter().any(|it| it == "ZGenerational");
+    if collector == Collector::Z && !has_generations {
+        let name = format!("{NAME}{MAPPED_THRICE}");
+        survey
+            .areas
+            .push(Area::new(PartKind::RuntimeHeap, name, memory));
+        return Ok(());
+    }
     survey.areas.push(Area {
-        used_bytes: jvm.used(heap, collector, &choices).ok(),
+        used_bytes: jvm.used(heap, collector).ok(),
         ..Area::new(PartKind::RuntimeHeap, NAME, memory)
     });
     Ok(())
