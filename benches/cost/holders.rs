@@ -15,7 +15,8 @@ struct Cost {
     longest_pause_s: f64,
 }
 
-fn explain(pid: u32) -> (Value, f64) {
+/// Also returns the most memory that the tool took.
+pub fn explain(pid: u32) -> (Value, f64) {
     let line = format!("mem-leak --explain --max-memory 8G -f json -p {pid}");
     let tool = Running::start(&mut command(&line));
     let mut peak = 0;

@@ -11,6 +11,7 @@ mod in_process;
 mod kernel_pages;
 mod machine;
 mod overhead;
+mod python_heap;
 mod race;
 mod scale;
 mod stacks;
@@ -34,6 +35,7 @@ const SECTIONS: [(&str, fn()); 30] = [
     ("missed", verdicts::missed_leaks),
     ("suppressions", verdicts::suppressions),
     ("explain", holders::large_heaps),
+    ("explain-python", python_heap::many_objects),
     ("moving", holders::moving_pointers),
     ("machine", machine::account),
     ("cached", machine::cached),

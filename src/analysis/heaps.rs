@@ -52,6 +52,14 @@ impl Heaps {
         censuses.filter_map(|(allocator, census)| Some((*allocator, census.as_ref().ok()?)))
     }
 
+    /// Makes each one's list ready for looking up.
+    pub fn sort(&mut self) {
+        let censuses = self.censuses.iter_mut();
+        for census in censuses.filter_map(|(_, it)| it.as_mut().ok()) {
+            census.list.sort();
+        }
+    }
+
     pub fn into_blocks(self) -> (Vec<MemoryMap>, Blocks) {
         let mut blocks = Blocks::default();
         for census in self.censuses.into_iter().filter_map(|(_, it)| it.ok()) {

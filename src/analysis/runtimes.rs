@@ -3,13 +3,15 @@
 use super::heaps::Heaps;
 use super::holders::Modules;
 use crate::image::ProcessImage;
-use crate::model::RuntimeUsage;
-use crate::runtimes::{self, Area, Subject, Survey};
+use crate::model::{Holder, RuntimeUsage};
+use crate::runtimes::{self, Area, MallocHeap, Subject, Survey};
 
 #[derive(Default)]
 pub struct Surveys {
     pub runtimes: Vec<RuntimeUsage>,
     pub areas: Vec<Area>,
+    pub holders: Vec<Holder>,
+    pub held_blocks: Vec<u64>,
     pub warnings: Vec<String>,
 }
 
@@ -17,7 +19,7 @@ impl Surveys {
     pub fn of(
         process: &dyn ProcessImage,
         modules: &Modules,
-        heaps: &Heaps,
+        heaps: &mut Heaps,
         is_running: bool,
         memory: u64,
     ) -> Self {
@@ -29,6 +31,12 @@ impl Surveys {
             let Some(build) = runtimes::recognise(image) else {
                 continue;
             };
+            heaps.sort();
+            let malloc = heaps.split().map(|(_, census)| MallocHeap {
+                blocks: &census.list,
+                resident: &census.resident,
+                memory: &census.split.memory,
+            });
             let subject = Subject {
                 process,
                 mappings: &heaps.mappings,
@@ -38,6 +46,7 @@ impl Surveys {
                 build: &*build.details,
                 is_running,
                 memory,
+                malloc: &malloc.collect::<Vec<_>>(),
             };
             all.add(build.name, runtimes::survey(build.name, &subject));
         }
@@ -48,9 +57,12 @@ impl Surveys {
         self.runtimes.push(RuntimeUsage {
             name: name.into(),
             version: survey.version,
+            heap_used_bytes: survey.heap_used_bytes,
             tables: survey.tables,
         });
         self.areas.extend(survey.areas);
+        self.holders.extend(survey.holders);
+        self.held_blocks.extend(survey.held_blocks);
         self.warnings.extend(survey.warnings);
     }
 }

@@ -14,7 +14,13 @@ pub enum HolderKind {
     Mapping,
     /// Nothing points to the blocks.
     Lost,
+    /// A variable in the language of the runtime that has this name.
+    #[serde(untagged)]
+    Runtime(#[serde(deserialize_with = "super::usage::leaked")] RuntimeName),
 }
+
+/// With an alias, serde does not try to borrow it from the text that it reads.
+type RuntimeName = &'static str;
 
 /// A holder, or one step of a path from it. It has all the blocks that are reached through it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,9 @@ pub struct RuntimeUsage {
     pub name: String,
     /// None if it could not be told.
     pub version: Option<String>,
+    /// How much of its own heap the process's holders account for, beside `malloc`'s.
+    #[serde(default)]
+    pub heap_used_bytes: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tables: Vec<RuntimeTable>,
 }

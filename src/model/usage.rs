@@ -8,7 +8,9 @@ use std::fmt;
 type AllocatorName = &'static str;
 
 /// A saved name may be one that this release does not know. There are only a few in a file.
-fn leaked<'de, D: Deserializer<'de>>(deserializer: D) -> Result<AllocatorName, D::Error> {
+pub(super) fn leaked<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<AllocatorName, D::Error> {
     Ok(String::deserialize(deserializer)?.leak())
 }
 
@@ -204,10 +206,12 @@ pub struct ProcessUsage {
 }
 
 impl ProcessUsage {
+    /// What the holders account for.
     pub fn heap_used_bytes(&self) -> u64 {
         let parts = self.parts.iter();
         let used = parts.filter(|part| part.kind == PartKind::HeapUsed);
-        used.map(|part| part.bytes).sum()
+        let of_runtimes = self.runtimes.iter().map(|it| it.heap_used_bytes);
+        used.map(|part| part.bytes).chain(of_runtimes).sum()
     }
 }
 

@@ -1,15 +1,19 @@
 //! The runtimes of languages. A folder has all that is known of one, and nothing outside this
 //! module names any.
 
+mod dotnet;
+mod frameless;
 mod generated;
 mod java;
 mod launch;
 mod node;
+mod php;
 mod python;
+mod ruby;
 mod survey;
 mod watchers;
 
-pub use survey::{Area, Situation, Subject, Survey};
+pub use survey::{Area, MallocHeap, Situation, Subject, Survey};
 pub use watchers::Watchers;
 
 use crate::bpf::{Program, StackHead};
@@ -26,7 +30,14 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-const RUNTIMES: [&dyn Runtime; 3] = [&python::Python, &node::Node, &java::Java];
+const RUNTIMES: [&dyn Runtime; 6] = [
+    &python::Python,
+    &node::Node,
+    &java::Java,
+    &ruby::Ruby,
+    &php::Php,
+    &dotnet::DotNet,
+];
 
 /// What holds for a runtime, whichever build and whichever process.
 pub trait Runtime {

@@ -1,10 +1,12 @@
 //! How a runtime takes part in `mem-leak --explain`. It reads an image, which may be a core file or
 //! a process that is running, and changes nothing in it.
 
-use crate::image::ProcessImage;
-use crate::model::{PartKind, ProcessUsage, RuntimeTable, RuntimeUsage};
+use crate::allocators::heap::{BlockList, Resident};
+use crate::image::{self, PageMap, ProcessImage};
+use crate::model::{Holder, PartKind, ProcessUsage, RuntimeTable, RuntimeUsage};
 use crate::objects::elf::Image;
-use procfs::process::MemoryMap;
+use anyhow::Result;
+use procfs::process::{MMPermissions, MemoryMap};
 use rangemap::RangeSet;
 use std::any::Any;
 
@@ -24,6 +26,47 @@ pub struct Subject<'a> {
     pub is_running: bool,
     /// The most that the survey may allocate.
     pub memory: u64,
+    /// The heaps that could be read.
+    pub malloc: &'a [MallocHeap<'a>],
+}
+
+pub struct MallocHeap<'a> {
+    /// Those in use, sorted.
+    pub blocks: &'a BlockList,
+    pub resident: &'a Resident,
+    pub memory: &'a RangeSet<u64>,
+}
+
+impl Subject<'_> {
+    pub fn is_of_malloc(&self, address: u64) -> bool {
+        self.malloc
+            .iter()
+            .any(|heap| heap.memory.contains(&address))
+    }
+
+    /// Where a runtime that maps its heap in aligned pieces may have the header of one: the
+    /// multiples of `alignment` in resident anonymous memory that is not `malloc`'s.
+    pub fn aligned_outside_malloc(&self, page_map: &PageMap, alignment: u64) -> Result<Vec<u64>> {
+        let is_candidate = |it: &&MemoryMap| {
+            it.inode == 0
+                && it
+                    .perms
+                    .contains(MMPermissions::READ | MMPermissions::WRITE)
+                && image::field(it, "Anonymous") > 0
+        };
+        let of_malloc = self.malloc.iter().flat_map(|heap| heap.memory.iter());
+        let of_malloc: RangeSet<u64> = of_malloc.cloned().collect();
+        let mut addresses = Vec::new();
+        for mapping in self.mappings.iter().filter(is_candidate) {
+            for gap in of_malloc.gaps(&image::range_of(mapping)) {
+                for run in page_map.runs(gap, |page| page.is_present())? {
+                    let first = run.start.next_multiple_of(alignment);
+                    addresses.extend((first..run.end).step_by(alignment as usize));
+                }
+            }
+        }
+        Ok(addresses)
+    }
 }
 
 /// What a runtime has found. What it has filled in is kept even if it then fails.
@@ -33,6 +76,12 @@ pub struct Survey {
     /// Where they overlap, the first has the memory. `malloc`'s heap comes before them all.
     pub areas: Vec<Area>,
     pub tables: Vec<RuntimeTable>,
+    /// Who holds its objects, and the blocks of `malloc` that those own.
+    pub holders: Vec<Holder>,
+    /// The addresses of those blocks, which then get no other holder.
+    pub held_blocks: Vec<u64>,
+    /// How much of its own heap the holders are to account for.
+    pub heap_used_bytes: u64,
     /// Each becomes "process PID: " and the text.
     pub warnings: Vec<String>,
 }

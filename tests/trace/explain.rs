@@ -1,9 +1,11 @@
 //! `mem-leak --explain`.
 
 mod advice;
+mod frameless;
 mod kinds;
 mod machine;
 mod paths;
+mod python;
 mod releases;
 mod slabs;
 mod unreadable;

@@ -121,6 +121,11 @@ impl Resident {
             .unwrap_or(0..0)
     }
 
+    /// The resident parts of the range.
+    pub fn runs_in(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        parts_in(&self.all, range)
+    }
+
     pub fn bytes_in(&self, range: &Range<u64>) -> u64 {
         length_in(&self.all, range)
     }
@@ -130,13 +135,13 @@ fn length(ranges: &[Range<u64>]) -> u64 {
     ranges.iter().map(|range| range.end - range.start).sum()
 }
 
-fn length_in(runs: &[Range<u64>], range: &Range<u64>) -> u64 {
+fn parts_in(runs: &[Range<u64>], range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
     let first = runs.partition_point(|run| run.end <= range.start);
     let runs = runs[first..].iter().take_while(|run| run.start < range.end);
-    runs.map(|run| {
-        run.end
-            .min(range.end)
-            .saturating_sub(run.start.max(range.start))
-    })
-    .sum()
+    runs.map(|run| run.start.max(range.start)..run.end.min(range.end))
+}
+
+fn length_in(runs: &[Range<u64>], range: &Range<u64>) -> u64 {
+    let parts = parts_in(runs, range);
+    parts.map(|part| part.end.saturating_sub(part.start)).sum()
 }

@@ -110,6 +110,8 @@ pub struct Found {
 pub struct Reading<'a> {
     subject: Subject<'a>,
     graph: Graph,
+    /// The addresses of blocks that a runtime's objects own. Its holders have counted those.
+    pub held_by_runtimes: Vec<u64>,
 }
 
 /// What one look hands on to the next.
@@ -183,7 +185,11 @@ impl<'a> Reading<'a> {
             now = heaps.list;
         }
         graph.add_late_blocks(&Table::new(now), sweep, classes)?;
-        Ok(Self { subject, graph })
+        Ok(Self {
+            subject,
+            graph,
+            held_by_runtimes: Vec::new(),
+        })
     }
 
     /// `running` is None if the process has stood still for the reading.
@@ -196,6 +202,7 @@ impl<'a> Reading<'a> {
         let Self {
             mut subject,
             mut graph,
+            held_by_runtimes,
         } = self;
         let positions = structures::find(&mut graph);
         let mut types = Types::default();
@@ -234,6 +241,12 @@ impl<'a> Reading<'a> {
         let left_out = lost::place(&graph, &mut tree, &mut nodes, too_large);
         doubt = Some(doubt.unwrap_or(Doubt::UnseenRegisters))
             .filter(|_| left_out > subject.bytes / LARGE);
+        for (block, _) in held_by_runtimes
+            .iter()
+            .filter_map(|&it| graph.table.find(it))
+        {
+            nodes[block as usize] = Tree::UNPLACED;
+        }
         let summary = Summary::of(&tree, &graph, &nodes, &subject.heaps.resident);
         Ok(Found {
             holders: summary.holders(),

@@ -5,6 +5,7 @@ use super::{Explained, Explanation};
 use crate::log::Log;
 use crate::model::{CgroupPartKind, CgroupUsage, Holder, HolderKind, Part, PartKind, ProcessUsage};
 use crate::model::{MachineHolder, MachinePart, MemoryKind};
+use crate::model::{RuntimeRow, RuntimeTable, SourcePlace};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
@@ -24,6 +25,9 @@ pub struct Change<Kind> {
     pub count: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub baseline_count: u64,
+    /// Those of a runtime's row.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub frames: Vec<SourcePlace>,
     #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
     pub children: Vec<Change<Kind>>,
 }
@@ -43,6 +47,9 @@ pub struct ProcessChange {
     /// Empty unless both have them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kernel_parts: Vec<Change<MemoryKind>>,
+    /// The runtimes' tables that both have. The kind is a table's name, and the children its rows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<Change<String>>,
     /// None unless both have holders.
     pub holders: Option<Vec<Change<HolderKind>>>,
 }
@@ -57,6 +64,7 @@ impl<Kind> Change<Kind> {
             baseline_bytes,
             count: 0,
             baseline_count: 0,
+            frames: Vec::new(),
             children: Vec::new(),
         }
     }
@@ -134,6 +142,7 @@ fn of_holder(either: &Holder, now: Option<&Holder>, before: Option<&Holder>) -> 
         baseline_bytes: before.map_or(0, |it| it.bytes),
         count: now.map_or(0, |it| it.count),
         baseline_count: before.map_or(0, |it| it.count),
+        frames: Vec::new(),
         children: Pairing::of(steps, steps_before)
             .by(|it| (&it.name, &it.class, it.block_size))
             .by(|it| (&it.name, &it.class))
@@ -148,6 +157,54 @@ fn of_parts(now: &[Part], before: &[Part]) -> Vec<Change<PartKind>> {
         .changes(|it, now, before| {
             Change::of_bytes(it.kind, it.name.to_string(), bytes(now), bytes(before))
         })
+}
+
+/// With no baseline, this gives the table in the form that a comparison has.
+pub fn of_table(now: &RuntimeTable, before: &[RuntimeRow]) -> Change<String> {
+    let bytes = |rows: &[RuntimeRow]| rows.iter().map(|row| row.bytes).sum();
+    let figures = |row: Option<&RuntimeRow>| row.map_or((0, 0), |it| (it.bytes, it.count));
+    let rows = Pairing::of(&now.rows, before)
+        .by(|it| (&it.name, &it.details, &it.frames))
+        .by(|it| (&it.name, &it.frames))
+        // Another release has other lines.
+        .by(|it| {
+            it.frames
+                .iter()
+                .map(|it| &it.function)
+                .chain([&it.name])
+                .collect::<Vec<_>>()
+        });
+    let children = rows.changes(|either, row, earlier| {
+        let (bytes, count) = figures(row);
+        let (baseline_bytes, baseline_count) = figures(earlier);
+        Change {
+            count,
+            baseline_count,
+            frames: either.frames.clone(),
+            ..Change::of_bytes(now.name.clone(), either.name.clone(), bytes, baseline_bytes)
+        }
+    });
+    Change {
+        children,
+        ..Change::of_bytes(
+            now.name.clone(),
+            now.title.clone(),
+            bytes(&now.rows),
+            bytes(before),
+        )
+    }
+}
+
+fn of_tables(now: &ProcessUsage, before: &ProcessUsage) -> Vec<Change<String>> {
+    let mut changes = Vec::new();
+    for runtime in &now.runtimes {
+        let earlier = before.runtimes.iter().find(|it| it.name == runtime.name);
+        for table in &runtime.tables {
+            let earlier = earlier.and_then(|it| it.table(&table.name));
+            changes.extend(earlier.map(|it| of_table(table, &it.rows)));
+        }
+    }
+    changes
 }
 
 fn of_cgroup(now: &CgroupUsage, before: &CgroupUsage) -> Vec<Change<CgroupPartKind>> {
@@ -210,6 +267,7 @@ fn of_process(now: &ProcessUsage, before: &ProcessUsage, time: Option<String>) -
             true => Vec::new(),
             false => of_machine(&now.kernel_parts, &before.kernel_parts),
         },
+        tables: of_tables(now, before),
         holders: holders.map(|(now, before)| of_holders(now, before)),
     }
 }

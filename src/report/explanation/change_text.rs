@@ -2,7 +2,7 @@
 
 use super::Cut;
 use super::change::{Change, ProcessChange};
-use super::holders_text::{MOST_HOLDERS, holder_title, names_member, shortened, with_commas};
+use super::holders_text::{MOST_HOLDERS, holder_title, names_member, shortened, unit, with_commas};
 use super::machine_text::describe;
 use super::text::{WIDTH, describe_cgroup_part, describe_part};
 use crate::model::{CgroupPartKind, HolderKind, MemoryKind, ProcessUsage};
@@ -102,8 +102,26 @@ pub fn write(
         writeln!(out, "Outside its RSS")?;
         write_kernel_parts(notable(&change.kernel_parts), cut, out)?;
     }
+    let is_chosen = cut.top.is_some() || cut.min.is_some();
+    for table in &change.tables {
+        let rows: Vec<_> = match is_chosen {
+            true => table
+                .children
+                .iter()
+                .filter(|it| it.growth() != 0)
+                .collect(),
+            false => notable(&table.children).take(MOST_PARTS).collect(),
+        };
+        if !rows.is_empty() {
+            writeln!(out, "{}", printable(&table.name))?;
+        }
+        for row in rows {
+            let more = i128::from(row.count) - i128::from(row.baseline_count);
+            write_row(row, &format!("{} ({more:+})", row.name), out)?;
+        }
+    }
     let holders = change.holders.as_deref().unwrap_or_default();
-    let shown: Vec<_> = match cut.top.is_some() || cut.min.is_some() {
+    let shown: Vec<_> = match is_chosen {
         true => holders.iter().filter(|it| it.growth() != 0).collect(),
         false => notable(holders).take(MOST_HOLDERS).collect(),
     };
@@ -135,10 +153,10 @@ fn write_steps(holder: &Change<HolderKind>, out: &mut dyn Write) -> Result<()> {
         } else {
             "more"
         };
+        let unit = unit(step.kind, blocks);
         let mut what = match blocks {
-            0 => "no more blocks, but of other sizes".into(),
-            1 => format!("1 {more} block"),
-            _ => format!("{} {more} blocks", with_commas(blocks)),
+            0 => format!("no more {unit}, but of other sizes"),
+            _ => format!("{} {more} {unit}", with_commas(blocks)),
         };
         if let Some(class) = &step.class {
             what += &format!(", in and under {class}");

@@ -89,6 +89,18 @@ impl Explanation {
         }
         for process in &mut self.processes {
             cut.apply_to_parts(&mut process.usage.kernel_parts);
+            for table in process
+                .usage
+                .runtimes
+                .iter_mut()
+                .flat_map(|it| &mut it.tables)
+            {
+                table.rows.retain(|row| row.bytes >= cut.min.unwrap_or(0));
+                table.rows.truncate(cut.top.unwrap_or(usize::MAX));
+            }
+            for table in process.change.iter_mut().flat_map(|it| &mut it.tables) {
+                cut.apply(&mut table.children, 1);
+            }
             if let Some(holders) = &mut process.usage.holders {
                 let whole = sum(holders);
                 cut.apply(holders, 1);

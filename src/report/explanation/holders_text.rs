@@ -50,7 +50,7 @@ pub fn write(process: &Explained, cut: Cut, out: &mut dyn Write) -> Result<()> {
 
 pub fn holder_title(kind: HolderKind, name: &str) -> String {
     match kind {
-        HolderKind::Variable => name.into(),
+        HolderKind::Variable | HolderKind::Runtime(_) => name.into(),
         HolderKind::ThreadLocal => format!("thread-local: {name}"),
         HolderKind::Stack => format!("stack: {name}"),
         HolderKind::Mapping => format!("mapping: {name}"),
@@ -199,6 +199,7 @@ fn has_telling_path(step: &Holder, holder: &Holder) -> bool {
 /// What a step's blocks are, and unless `goes_on`, what is under them.
 fn phrase(step: &Holder, goes_on: bool) -> String {
     const LONGEST_TYPE: usize = 44;
+    let blocks = |count| format!("{} {}", with_commas(count), unit(step.kind, count));
     let own = match (step.telling_class(), step.block_size) {
         (Some(class), _) => format!(
             "{} x {}",
@@ -227,9 +228,14 @@ fn phrase(step: &Holder, goes_on: bool) -> String {
     }
 }
 
-fn blocks(count: u64) -> String {
-    let plural = if count == 1 { "" } else { "s" };
-    format!("{} block{plural}", with_commas(count))
+/// What a holder of that kind counts.
+pub fn unit(kind: HolderKind, count: u64) -> &'static str {
+    match (kind, count) {
+        (HolderKind::Runtime(_), 1) => "object",
+        (HolderKind::Runtime(_), _) => "objects",
+        (_, 1) => "block",
+        _ => "blocks",
+    }
 }
 
 pub fn with_commas(number: u64) -> String {

@@ -95,7 +95,7 @@ fn stacks_of_machine(machine: &MachineUsage, changes: &[Change<MemoryKind>]) -> 
     stacks
 }
 
-/// They add up to the heap in use.
+/// They add up to the heap in use, and the runtimes' tables that are drawn.
 fn stacks_of(process: &Explained, is_compared: bool) -> Vec<Stack> {
     let usage = &process.usage;
     let mut paths = Paths {
@@ -111,6 +111,17 @@ fn stacks_of(process: &Explained, is_compared: bool) -> Vec<Stack> {
     for holder in holders {
         let frame = Frame::label(&holder_title(holder.kind, &holder.name));
         paths.add_tree(holder, vec![Arc::new(frame)]);
+    }
+
+    let tables = usage.runtimes.iter().flat_map(|runtime| &runtime.tables);
+    for table in tables.filter(|table| table.is_drawn) {
+        match &process.change {
+            Some(change) => {
+                let same = change.tables.iter().filter(|it| it.name == table.title);
+                same.for_each(|change| paths.add_table(change));
+            }
+            None => paths.add_table(&change::of_table(table, &[])),
+        }
     }
 
     let listed = sums(holders);
@@ -172,6 +183,28 @@ impl Paths<'_> {
             before: less(node.baseline_bytes, node.baseline_count, below.before),
         };
         self.add(frames, weights);
+    }
+
+    fn add_table(&mut self, table: &Change<String>) {
+        let root = Frame::label(&format!("[{}]", table.kind));
+        let root = Arc::new(root);
+        for row in &table.children {
+            let places = row.frames.iter().map(|place| Frame {
+                file: place.file.as_deref().map(Into::into),
+                line: place.line,
+                ..Frame::label(&place.function)
+            });
+            let mut frames: Vec<_> = places.map(Arc::new).collect();
+            if frames.is_empty() {
+                frames.push(Arc::new(Frame::label(&row.name)));
+            }
+            frames.push(root.clone());
+            let weights = Weights {
+                now: Totals::new(row.bytes, row.count),
+                before: Totals::new(row.baseline_bytes, row.baseline_count),
+            };
+            self.add(frames, weights);
+        }
     }
 
     fn add(&mut self, frames: Vec<Arc<Frame>>, Weights { now, before }: Weights) {

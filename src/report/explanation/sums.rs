@@ -37,13 +37,24 @@ fn parts_fit(parts: &[MachinePart], whole: u64) -> bool {
 fn process_fits(process: &Explained) -> bool {
     let usage = &process.usage;
     let holders = usage.holders.as_deref().unwrap_or_default();
-    fit(usage.parts.iter().map(|part| part.bytes), MOST_BYTES)
+    let rows = usage
+        .runtimes
+        .iter()
+        .flat_map(|it| &it.tables)
+        .flat_map(|it| &it.rows);
+    let of_runtimes = usage.runtimes.iter().map(|it| it.heap_used_bytes);
+    fit(
+        rows.flat_map(|row| [row.bytes, row.count])
+            .chain(of_runtimes),
+        MOST_BYTES,
+    ) && fit(usage.parts.iter().map(|part| part.bytes), MOST_BYTES)
         && fit([usage.unplaced_bytes, process.omitted_bytes], MOST_BYTES)
         && holders_fit(holders, MOST_BYTES, MOST_BYTES)
         && parts_fit(&usage.kernel_parts, MOST_BYTES)
         && process.change.iter().all(|change| {
             change.baseline_heap_used_bytes <= MOST_BYTES
                 && changes_fit(&change.parts)
+                && changes_fit(&change.tables)
                 && changes_fit(&change.kernel_parts)
                 && changes_fit(change.holders.as_deref().unwrap_or_default())
         })

@@ -71,7 +71,7 @@ pub fn holders(holders: &[StackHolder], all_bytes: u64) -> Option<String> {
             HolderKind::Lost => "lost".into(),
             HolderKind::Stack => format!("held by a local variable of {}", holder.name),
             HolderKind::Mapping => format!("held from {}", holder.name),
-            HolderKind::Variable | HolderKind::ThreadLocal => {
+            HolderKind::Variable | HolderKind::ThreadLocal | HolderKind::Runtime(_) => {
                 format!("held by {path}{}", place.unwrap_or_default())
             }
         };

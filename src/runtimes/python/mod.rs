@@ -1,5 +1,6 @@
 //! CPython, whose frames `bpf/python.h` reads from the interpreter's own structures.
 
+mod heap;
 mod layout;
 mod lines;
 mod names;
@@ -7,10 +8,10 @@ mod pools;
 mod records;
 mod watcher;
 
-use super::{Author, Runtime, Watcher};
+use super::{Author, Runtime, Situation, Subject, Survey, Watcher};
 use crate::bpf::Program;
 use crate::log::Log;
-use crate::model::Frame;
+use crate::model::{Advice, Frame};
 use crate::objects::allocators::Pools;
 use crate::objects::elf::Image;
 use crate::text::file_name;
@@ -24,6 +25,10 @@ const LIBRARY_PATHS: [&str; 4] = ["-packages/", "/lib/python3", "/lib64/python3"
 
 /// A file's layout, or why that is not known.
 type Build = Result<layout::Layout, String>;
+
+fn is_library(file: &str) -> bool {
+    LIBRARY_PATHS.iter().any(|part| file.contains(part))
+}
 
 pub struct Python;
 
@@ -45,12 +50,20 @@ impl Runtime for Python {
         Box::new(watcher::PythonWatcher::new(program.clone(), log.clone()))
     }
 
+    fn survey(&self, subject: &Subject<'_>, survey: &mut Survey) -> Result<()> {
+        heap::survey(subject, survey)
+    }
+
+    fn advice(&self, situation: &Situation<'_>) -> Option<Advice> {
+        heap::advice(situation)
+    }
+
     fn author(&self, frame: &Frame) -> Option<Author> {
         if frame.runtime.as_deref() != Some(NAME) {
             return None;
         }
         let file = frame.file.as_deref().unwrap_or_default();
-        Some(if LIBRARY_PATHS.iter().any(|part| file.contains(part)) {
+        Some(if is_library(file) {
             Author::Library
         } else {
             Author::Application

@@ -127,14 +127,24 @@ impl<'a> Reading<'a> {
         let mut heaps = finder.list_heaps(running.is_some())?;
         let pointers = threads.thread_pointers();
         let process = finder.process;
-        let surveys = Surveys::of(process, &modules, &heaps, running.is_some(), finder.memory);
+        let surveys = Surveys::of(
+            process,
+            &modules,
+            &mut heaps,
+            running.is_some(),
+            finder.memory,
+        );
         let classes = &mut finder.classes;
         let mut usage = resident::usage(process, &mut heaps, classes, &pointers, &surveys.areas)?;
         usage.runtimes = surveys.runtimes;
         let of_process = |warning| format!("process {}: {warning}", usage.pid);
         let warnings = surveys.warnings.iter().map(of_process).collect();
         let has_heap = heaps.split().next().is_some();
-        let holders = has_heap.then(|| finder.read(heaps, threads, modules, running));
+        let mut holders = has_heap.then(|| finder.read(heaps, threads, modules, running));
+        if let Some(Ok(reading)) = &mut holders {
+            reading.held_by_runtimes = surveys.held_blocks;
+        }
+        usage.holders = Some(surveys.holders).filter(|it| !it.is_empty());
         Ok(Self {
             usage,
             holders,
@@ -152,9 +162,13 @@ impl<'a> Reading<'a> {
         let finished = holders.map(|it| finder.finish(usage.pid, it, running));
         let (found, warning) = finished.unwrap_or_default();
         if let Some(found) = found {
-            let placed = found.holders.iter().map(|holder| holder.bytes).sum();
-            usage.unplaced_bytes = usage.heap_used_bytes().saturating_sub(placed);
-            usage.holders = Some(found.holders);
+            usage.holders.get_or_insert_default().extend(found.holders);
+        }
+        let heap_used_bytes = usage.heap_used_bytes();
+        if let Some(holders) = &mut usage.holders {
+            holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+            let placed = holders.iter().map(|holder| holder.bytes).sum();
+            usage.unplaced_bytes = heap_used_bytes.saturating_sub(placed);
         }
         warnings.extend(warning);
         Answer { usage, warnings }

@@ -41,7 +41,9 @@ fn cause_of(holder: &Holder) -> String {
         _ => String::new(),
     };
     let claim = match holder.kind {
-        HolderKind::Variable => format!("The variable {name}{place} holds {size}"),
+        HolderKind::Variable | HolderKind::Runtime(_) => {
+            format!("The variable {name}{place} holds {size}")
+        }
         HolderKind::ThreadLocal => format!("The thread-local {name}{place} holds {size}"),
         HolderKind::Stack => format!("The local variables of {name} hold {size}"),
         HolderKind::Mapping => format!("Memory outside the heap ({name}) holds {size} of it"),
@@ -78,7 +80,7 @@ fn cause_of(holder: &Holder) -> String {
 fn step_for(holder: &Holder) -> String {
     let name = &holder.name;
     match holder.kind {
-        HolderKind::Variable | HolderKind::ThreadLocal => {
+        HolderKind::Variable | HolderKind::ThreadLocal | HolderKind::Runtime(_) => {
             format!("Look at what adds to {name}, and whether anything takes from it.")
         }
         HolderKind::Stack => format!("Look at what {name} collects while it runs."),
