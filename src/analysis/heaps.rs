@@ -5,14 +5,19 @@ use crate::allocators::heap_readers;
 use crate::image::{ProcessImage, Unreadable, WordReader};
 use anyhow::{Context, Result};
 use procfs::process::MemoryMap;
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
+use std::sync::Arc;
 
 pub struct Heaps {
     /// With their sizes, from just before the heaps were read.
     pub mappings: Vec<MemoryMap>,
     /// By allocator. An error is the reason why that heap is not split.
     pub censuses: Vec<(&'static str, Result<Census>)>,
+    pub of_runtimes: RuntimeHeaps,
 }
+
+/// Where runtimes keep their objects, with the name that each heap has as a holder.
+pub type RuntimeHeaps = RangeMap<u64, Arc<str>>;
 
 /// The heaps that could be split, taken together.
 #[derive(Default)]
@@ -38,7 +43,11 @@ impl Heaps {
             let census = heap_reader.list(reader, &mappings, most_blocks).transpose();
             censuses.extend(census.map(|census| (allocator, census)));
         }
-        Ok(Self { mappings, censuses })
+        Ok(Self {
+            mappings,
+            censuses,
+            of_runtimes: RuntimeHeaps::new(),
+        })
     }
 
     /// Whether a heap did not add up, as can happen if it changes while it is read.

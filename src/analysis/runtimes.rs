@@ -3,8 +3,9 @@
 use super::heaps::Heaps;
 use super::holders::Modules;
 use crate::image::ProcessImage;
-use crate::model::{Holder, RuntimeUsage};
+use crate::model::{Holder, PartKind, RuntimeUsage};
 use crate::runtimes::{self, Area, MallocHeap, Subject, Survey};
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Surveys {
@@ -49,6 +50,19 @@ impl Surveys {
                 malloc: &malloc.collect::<Vec<_>>(),
             };
             all.add(build.name, runtimes::survey(build.name, &subject));
+        }
+        // The first has what several claim.
+        for area in all
+            .areas
+            .iter()
+            .rev()
+            .filter(|it| it.kind == PartKind::RuntimeHeap)
+        {
+            let name: Arc<str> = format!("runtime's heap ({})", area.name).into();
+            let ranges = area.memory.iter();
+            heaps
+                .of_runtimes
+                .extend(ranges.map(|range| (range.clone(), name.clone())));
         }
         all
     }

@@ -29,7 +29,7 @@ pub use placement::{HoldersByStack, Placement, TrackedBlock};
 pub use stack_copies::{Thread, Threads};
 
 use super::classes::Classes;
-use super::heaps::{Blocks, Heaps};
+use super::heaps::{Blocks, Heaps, RuntimeHeaps};
 use crate::allocators::heap::BlockList;
 use crate::image::ProcessImage;
 use crate::model::Holder;
@@ -122,6 +122,7 @@ struct Subject<'a> {
     names: HolderNames,
     /// Without its list, which is in the graph.
     heaps: Blocks,
+    runtime_heaps: RuntimeHeaps,
     /// The sum of the blocks' sizes.
     bytes: u64,
     most_blocks: usize,
@@ -132,13 +133,14 @@ impl<'a> Reading<'a> {
     /// process stands still.
     pub fn take(
         process: &'a dyn ProcessImage,
-        heaps: Heaps,
+        mut heaps: Heaps,
         threads: Threads,
         running: Option<&dyn Running>,
         classes: &mut Classes<'_>,
         modules: Modules,
         memory: u64,
     ) -> Result<Self> {
+        let runtime_heaps = std::mem::take(&mut heaps.of_runtimes);
         let (mappings, mut heaps) = heaps.into_blocks();
         let count = heaps.list.len();
         ensure!(
@@ -154,6 +156,7 @@ impl<'a> Reading<'a> {
             threads: &threads,
             copies: Copies::Current,
             heaps: &heaps,
+            runtime_heaps: &runtime_heaps,
             table: &table,
         };
         let mut names = HolderNames::default();
@@ -164,6 +167,7 @@ impl<'a> Reading<'a> {
             threads,
             names,
             heaps,
+            runtime_heaps,
             bytes: table.blocks.iter().map(|place| place.size()).sum(),
             most_blocks: most_blocks(memory),
         };
@@ -340,6 +344,7 @@ impl Subject<'_> {
             threads: &self.threads,
             copies,
             heaps,
+            runtime_heaps: &self.runtime_heaps,
             table,
         };
         let roots = Roots::of(&scene, &mut sweep, &mut self.names)?;

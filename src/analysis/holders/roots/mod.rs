@@ -9,7 +9,7 @@ use super::modules::{ModuleId, Modules};
 use super::stack_copies::Threads;
 use super::sweep::{Sight, Sweep, has_data};
 use super::table::Table;
-use crate::analysis::heaps::Blocks;
+use crate::analysis::heaps::{Blocks, RuntimeHeaps};
 use crate::analysis::threads;
 use crate::image::{self, ProcessImage, WordReader};
 use crate::model::HolderKind;
@@ -114,6 +114,7 @@ pub struct Scene<'a> {
     pub copies: Copies,
     /// Its list is not used.
     pub heaps: &'a Blocks,
+    pub runtime_heaps: &'a RuntimeHeaps,
     pub table: &'a Table,
 }
 
@@ -139,7 +140,12 @@ impl Roots {
         let stubs = crate::image::memory_of_stubs(scene.mappings);
         let is_root = |it: &&MemoryMap| has_data(it) && !stubs.contains(&it.address.0);
         for mapping in scene.mappings.iter().filter(is_root) {
-            roots.add_area(image::range_of(mapping), name_of(mapping), Rank::Mapping);
+            let whole = image::range_of(mapping);
+            roots.add_area(whole.clone(), name_of(mapping), Rank::Mapping);
+            for (range, name) in scene.runtime_heaps.overlapping(&whole) {
+                let part = range.start.max(whole.start)..range.end.min(whole.end);
+                roots.add_area(part, plain(HolderKind::Mapping, name), Rank::Mapping);
+            }
             shared::add(&mut roots, scene, mapping);
         }
         let reader = &mut WordReader::of(scene.process)?;
