@@ -14,6 +14,7 @@ pub fn encode_rule(rule: Rule, mark: Option<Mark>) -> rule {
         Cfa::ByFramePointer => rule_kind::RULE_NONE,
         Cfa::Offset => rule_kind::RULE_OFFSET,
         Cfa::Signal => rule_kind::RULE_SIGNAL,
+        Cfa::Switched => rule_kind::RULE_SWITCHED,
         Cfa::Unsupported => rule_kind::RULE_UNSUPPORTED,
     };
     let (return_address, lr) = match rule.return_address {

@@ -17,6 +17,7 @@ pub fn encode_rule(rule: Rule, mark: Option<Mark>) -> rule {
         Cfa::SavedSp => rule_kind::RULE_SAVED_SP,
         Cfa::Plt => rule_kind::RULE_PLT,
         Cfa::Signal => rule_kind::RULE_SIGNAL,
+        Cfa::Switched => rule_kind::RULE_SWITCHED,
         Cfa::Unsupported => rule_kind::RULE_UNSUPPORTED,
     };
     let (return_address, its_register) = match rule.return_address {

@@ -15,6 +15,7 @@ enum rule_kind {
 	RULE_NONE,		/* follow the frame pointer */
 	RULE_OFFSET,		/* CFA = base + offset */
 	RULE_SIGNAL,
+	RULE_SWITCHED,		/* the caller is on a stack that can move; see Cfa::Switched */
 	RULE_UNSUPPORTED,
 	RULE_KIND_MASK = 15,
 

@@ -9,6 +9,7 @@
 
 #include "arch.h"
 #include "rule.h"
+#include "switched.h"
 
 /* Go keeps its frame pointer below the stack pointer. */
 #define RED_ZONE_BYTES 16
@@ -103,7 +104,11 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 			step_out(walk, &(struct rule){ .offset = 16, .bp = -2, .lr = -1 }, base);
 		return 0;
 	}
-	base = kind == RULE_OFFSET ? register_value(walk, rule.base % REG_COUNT) : 0;
+	base = kind == RULE_OFFSET || kind == RULE_SWITCHED ? register_value(walk, rule.base % REG_COUNT) : 0;
+	if (kind == RULE_SWITCHED && base) {
+		walk->memo.draft.unusable = true;
+		base = left_stack_pointer(walk, base, base + 8);
+	}
 	if (!base) {
 		walk->end = END_UNSUPPORTED_RULE;
 	} else if (rule.kind & RETURN_IN_REGISTER) {

@@ -18,6 +18,7 @@ enum rule_kind {
 	RULE_SAVED_SP,		/* CFA = *(base + offset) + 8 */
 	RULE_PLT,
 	RULE_SIGNAL,
+	RULE_SWITCHED,		/* the caller is on a stack that can move; see Cfa::Switched */
 	RULE_UNSUPPORTED,
 	RULE_KIND_MASK = 15,
 

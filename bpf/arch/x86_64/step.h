@@ -9,6 +9,7 @@
 
 #include "arch.h"
 #include "rule.h"
+#include "switched.h"
 
 /* A function may keep data, such as saved registers, this far below the stack pointer. */
 #define RED_ZONE_BYTES 128
@@ -80,10 +81,10 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 	}
 	sp = walk->at.sp;
 	/*
-	 * A fingerprint covers no registers but rsp and rbp, and a signal frame may lead to another stack.
+	 * A fingerprint covers no registers but rsp and rbp, and some frames lead to another stack.
 	 * A walk that depends on more than that cannot be remembered.
 	 */
-	if (kind == RULE_SIGNAL || (kind != RULE_NONE && !uses_only_sp_or_bp(rule.registers)) ||
+	if (kind == RULE_SIGNAL || kind == RULE_SWITCHED || (kind != RULE_NONE && !uses_only_sp_or_bp(rule.registers)) ||
 	    rule.kind & RETURN_IN_REGISTER)
 		walk->memo.draft.unusable = true;
 	base = register_value(walk, rule.registers & 15);
@@ -115,6 +116,10 @@ __noinline int step_rarely(struct walk *walk, u64 rule_bits)
 		break;
 	case RULE_SAVED_SP:
 		cfa = deciding_word(walk, base + rule.offset) + 8;
+		break;
+	case RULE_SWITCHED:
+		cfa = left_stack_pointer(walk, base + rule.offset + 8, base + rule.offset);
+		cfa += rule.bp == SLOT_UNCHANGED ? 8 : 16;
 		break;
 	default:
 		base = cfa = 0;

@@ -35,6 +35,10 @@ pub enum Cfa {
     /// `base + offset`
     Offset,
     Signal,
+    /// The function has left a stack that can move. `base` points to the address of that stack's
+    /// bounds, and then the depth of the frame in it. If there are no bounds, the depth is an
+    /// address. The CFA is `offset` above there.
+    Switched,
     Unsupported,
 }
 
@@ -203,7 +207,17 @@ impl Cursor {
                 )
             }
             Cfa::Offset if base != 0 => (base.wrapping_add_signed(rule.offset.into()), rule),
-            Cfa::Offset | Cfa::Unsupported => return Err(StackEnd::UnsupportedRule),
+            Cfa::Switched if base != 0 => {
+                let depth = word_at(base.wrapping_add(8))?;
+                let sp = match word_at(base)? {
+                    0 => depth,
+                    bounds => word_at(bounds.wrapping_add(8))?.wrapping_sub(depth),
+                };
+                (sp.wrapping_add_signed(rule.offset.into()), rule)
+            }
+            Cfa::Offset | Cfa::Switched | Cfa::Unsupported => {
+                return Err(StackEnd::UnsupportedRule);
+            }
         };
         let origin = if rule.counts_from_base { base } else { cfa };
         let saved_at = |words: i8| word_at(origin.wrapping_add_signed(8 * i64::from(words)));

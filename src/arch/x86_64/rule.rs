@@ -38,6 +38,10 @@ pub enum Cfa {
     SavedSp,
     Plt,
     Signal,
+    /// The function has left a stack that can move. `base + offset` has the depth of its frame in
+    /// that, and the next word points to the stack's bounds. If there are none, the depth is an
+    /// address. The frame has only the return address, and any saved frame pointer.
+    Switched,
     Unsupported,
 }
 
@@ -190,6 +194,14 @@ impl Cursor {
                 .sp
                 .wrapping_add(if self.ip & 15 >= 11 { 16 } else { 8 }),
             Cfa::SavedSp => word_at(target)?.wrapping_add(8),
+            Cfa::Switched => {
+                let depth = word_at(target)?;
+                let sp = match word_at(target.wrapping_add(8))? {
+                    0 => depth,
+                    bounds => word_at(bounds.wrapping_add(8))?.wrapping_sub(depth),
+                };
+                sp.wrapping_add(if rule.bp == Saved::Unchanged { 8 } else { 16 })
+            }
             Cfa::Realigned => return step_out(word_at(target)?, base, rule),
         };
         step_out(cfa, cfa, rule)
