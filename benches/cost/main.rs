@@ -5,6 +5,7 @@ mod common;
 mod exact;
 mod floor;
 mod generated;
+mod go;
 mod growth;
 mod holders;
 mod in_process;
@@ -17,7 +18,7 @@ mod scale;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 30] = [
+const SECTIONS: [(&str, fn()); 31] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -28,6 +29,7 @@ const SECTIONS: [(&str, fn()); 30] = [
     ("redis", overhead::redis),
     ("python", overhead::python),
     ("generated", generated::services),
+    ("go", go::busy_service),
     ("stacks", stacks::completeness),
     ("start", stacks::start_and_naming),
     ("memory", scale::memory),

@@ -127,7 +127,7 @@ impl StackStore {
         }
     }
 
-    fn intern(&mut self, stack: RawStack) -> StackIndex {
+    pub fn intern(&mut self, stack: RawStack) -> StackIndex {
         if let Some(&index) = self.indexes.get(&stack) {
             return index;
         }

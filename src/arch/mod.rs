@@ -7,6 +7,7 @@ mod boot;
 mod calls;
 mod dataflow;
 mod findings;
+mod fixed_uses;
 mod flow;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]

@@ -1,6 +1,8 @@
 //! What a source tells the analysis, in the order in which it happened.
 
-use super::{Description, FileId, ProcessEnd, RawStack, Space, SpaceId, Totals, Weight};
+use super::{
+    Description, FileId, ProcessEnd, ProfileReading, RawStack, Space, SpaceId, Totals, Weight,
+};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,6 +10,8 @@ pub enum Event {
     Space(SpaceEvent),
     Stack(StackEvent),
     Heap(HeapEvent),
+    /// What is new in the profile that a runtime keeps of its collected heap.
+    Profile(Box<ProfileReading>),
     Fault(Fault),
     /// A file was met for the first time, or is one of data that has been renamed or deleted since.
     File(SeenFile),

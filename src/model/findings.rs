@@ -1,6 +1,6 @@
 //! What the analysis finds. A report holds much of it as it is, so these names are JSON's too.
 
-use super::{Hex, Rate, RawStack, StackHolder, Totals};
+use super::{CollectedHeap, Hex, Rate, RawStack, StackHolder, Totals};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -152,6 +152,9 @@ pub struct ProcessGrowth {
     pub ending: Option<ProcessEnd>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_s: Option<f64>,
+    /// Only if its runtime's own profile was read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collected_heap: Option<CollectedHeap>,
     /// The name of its runtime, if that keeps small objects in pools of its own.
     #[serde(skip)]
     pub runtime_with_pools: Option<&'static str>,

@@ -115,6 +115,7 @@ pub enum Recall {
     Interval,
 }
 
+#[derive(Clone)]
 pub struct Summary {
     pub target: String,
     pub recall: Recall,

@@ -63,6 +63,17 @@ impl Weight {
         }
     }
 
+    /// The same for one that a runtime took for its own profile.
+    pub fn of_runtime(size: u64, interval: u64) -> Self {
+        if interval <= 1 {
+            return Self::EXACT;
+        }
+        Self {
+            scale: -1.0 / (-(size.max(1) as f64) / interval as f64).exp_m1(),
+            ..Self::EXACT
+        }
+    }
+
     /// Gives a block that probes have seen a level, as the stub would have. `uniform` is a random
     /// number above 0, and up to 1. None if it has a level already.
     pub fn with_level(self, size: u64, uniform: f64) -> Option<Self> {

@@ -2,6 +2,7 @@
 //! names. Nothing here needs privileges or a live process.
 
 pub mod allocators;
+mod code_tables;
 pub mod elf;
 mod moves;
 mod object;
@@ -9,4 +10,5 @@ pub mod symbols;
 pub mod unwind;
 pub mod variables;
 
+pub use code_tables::CodeTables;
 pub use object::{Object, Objects, RuntimeBuild};

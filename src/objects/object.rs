@@ -1,5 +1,6 @@
 //! One file of code, parsed once for every process that maps it.
 
+use super::CodeTables;
 use super::allocators::{Plan, Policy, Pools};
 use super::elf::Image;
 use super::symbols::DebugFiles;
@@ -41,6 +42,7 @@ pub struct RuntimeBuild {
     pub generated_code: Vec<Range<u64>>,
     /// Found when they are first asked for.
     pub pools: OnceLock<Option<Result<Arc<Pools>, String>>>,
+    pub tables: Option<Box<dyn CodeTables>>,
 }
 
 impl Object {
@@ -59,7 +61,7 @@ impl Object {
         {
             image.symbols.merge(debug.symbols);
         }
-        let mut rules = Rules::of(&image);
+        let mut rules = Rules::with_tables(&image, self.code_tables());
         let damage = rules.damage.clone();
         let plan = match policy {
             Some((policy, _)) => Plan::new(&image, &rules, policy)
@@ -84,6 +86,10 @@ impl Object {
             plan: Arc::new(plan),
             ..self
         }
+    }
+
+    pub fn code_tables(&self) -> Option<&dyn CodeTables> {
+        self.runtime.as_ref()?.tables.as_deref()
     }
 
     /// Many libraries can call ptrace, and seldom do, so that counts only in the program itself.

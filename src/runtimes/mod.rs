@@ -4,10 +4,12 @@
 mod dotnet;
 mod frameless;
 mod generated;
+mod go;
 mod java;
 mod launch;
 mod node;
 mod php;
+mod profile;
 mod python;
 mod ruby;
 mod survey;
@@ -16,12 +18,16 @@ mod watchers;
 pub use survey::{Area, MallocHeap, Situation, Subject, Survey};
 pub use watchers::Watchers;
 
+pub use profile::{
+    HeapProfile, ProfileSite, ProfileStack, Progress, is_our_interval, our_interval,
+};
+
 use crate::bpf::{Program, StackHead};
 use crate::log::Log;
 use crate::model::{Advice, Frame, InterpretedFrame, Process, RuntimeInUse, SpaceId};
 use crate::objects::allocators::Pools;
 use crate::objects::elf::Image;
-use crate::objects::{Object, RuntimeBuild};
+use crate::objects::{CodeTables, Object, RuntimeBuild};
 use anyhow::Result;
 use generated::{Excerpts, GeneratedFrame, Source};
 use launch::Launch;
@@ -30,10 +36,11 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-const RUNTIMES: [&dyn Runtime; 6] = [
+const RUNTIMES: [&dyn Runtime; 7] = [
     &python::Python,
     &node::Node,
     &java::Java,
+    &go::Go,
     &ruby::Ruby,
     &php::Php,
     &dotnet::DotNet,
@@ -52,6 +59,11 @@ pub trait Runtime {
         None
     }
 
+    /// For a file that has no such function, as far as its symbols say.
+    fn is_in_stripped(&self, _image: &Image) -> bool {
+        false
+    }
+
     /// What its watcher will have to know of a file that defines that function.
     fn read_build(&self, _image: &Image) -> Box<dyn Any + Send + Sync> {
         Box::new(())
@@ -60,6 +72,16 @@ pub trait Runtime {
     /// The addresses in such a file of any code whose frames its BPF code steps through.
     fn generated_code(&self, _image: &Image) -> Vec<Range<u64>> {
         Vec::new()
+    }
+
+    /// `build` is what `read_build` has made.
+    fn code_tables(&self, _build: &dyn Any) -> Option<Box<dyn CodeTables>> {
+        None
+    }
+
+    /// None if it keeps no profile of its heap that can be read. `bias` is that of the file.
+    fn heap_profile(&self, _object: &Object, _bias: u64) -> Option<Result<Box<dyn HeapProfile>>> {
+        None
     }
 
     /// Makes what follows the runtime through one trace.
@@ -195,16 +217,19 @@ pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
     let runtime = image
         .symbols
         .iter()
-        .find_map(|symbol| RUNTIMES.into_iter().find(|it| it.symbol() == symbol.name))?;
+        .find_map(|symbol| RUNTIMES.into_iter().find(|it| it.symbol() == symbol.name))
+        .or_else(|| RUNTIMES.into_iter().find(|it| it.is_in_stripped(image)))?;
     Some(build_of(runtime, image))
 }
 
 fn build_of(runtime: &dyn Runtime, image: &Image) -> RuntimeBuild {
+    let details = runtime.read_build(image);
     RuntimeBuild {
         name: runtime.name(),
-        details: runtime.read_build(image),
         generated_code: runtime.generated_code(image),
         pools: Default::default(),
+        tables: runtime.code_tables(&*details),
+        details,
     }
 }
 
@@ -217,6 +242,10 @@ pub fn recognise_in_trace(image: &Image) -> Option<RuntimeBuild> {
             .find(|it| it.cue().is_some_and(defines))?;
         Some(build_of(runtime, image))
     })
+}
+
+pub fn heap_profile(object: &Object, bias: u64) -> Option<Result<Box<dyn HeapProfile>>> {
+    named(object.runtime.as_ref()?.name)?.heap_profile(object, bias)
 }
 
 fn named(name: &str) -> Option<&'static dyn Runtime> {

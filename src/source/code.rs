@@ -3,8 +3,10 @@
 
 use super::PtracePolicy;
 use super::capture::Allocators;
+use super::coverage::Coverage;
 use super::loader::Loader;
 use super::look::{Look, Mapped, Moved, NewCode};
+use super::profiles::Profiles;
 use super::ptracing::Ptracing;
 use super::roots::Roots;
 use crate::bpf::{CodeFile, Program};
@@ -20,6 +22,7 @@ use foldhash::{HashMap, HashSet};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How long after an exec a program may be taken to be loading its libraries still.
@@ -45,6 +48,8 @@ pub struct CodeWatcher {
     /// None if no allocator is probed.
     pub allocators: Option<Allocators>,
     pub runtimes: Watchers,
+    /// None unless collected heaps are traced too.
+    pub profiles: Option<Profiles>,
     /// Processes whose mappings have to be read, and whether each waits for us.
     changed: HashMap<i32, bool>,
     watched: HashMap<i32, Watched>,
@@ -69,6 +74,7 @@ impl CodeWatcher {
             loader,
             allocators,
             runtimes: Watchers::new(&program, log),
+            profiles: None,
             changed: HashMap::default(),
             watched: HashMap::default(),
             has_looked_in_vain: false,
@@ -95,6 +101,7 @@ impl CodeWatcher {
             }
             (&Transition::Gone { pid }, _) => self.forget(pid),
             (&Transition::Space(SpaceEvent::Closed { space, .. }), Some(allocators)) => {
+                self.profiles.iter_mut().for_each(|it| it.close(space));
                 allocators.capture.close(space)
             }
             (&Transition::Space(SpaceEvent::Retired(space)), _) => self.runtimes.forget(space),
@@ -452,6 +459,7 @@ impl CodeWatcher {
                 watched.files.insert(identity);
                 watched.has_loader |= object.is_loader();
                 self.note_use_of_ptrace(process.pid, &object, is_program, &description.comm);
+                self.look_for_profile(look, &object, mapping);
                 if let Some(bias) = object.bias_of(mapping.range.start, mapping.offset)
                     && let Some(runtime) = self.runtimes.attach(&Loaded {
                         process,
@@ -492,6 +500,25 @@ impl CodeWatcher {
             }
         }
         None
+    }
+
+    fn look_for_profile(&mut self, look: &Look<'_>, object: &Arc<Object>, mapping: &Mapping) {
+        let watched = self.watched.get(&look.process.pid);
+        let is_new = watched.is_some_and(|watched| watched.exec.is_some());
+        if object.runtime.is_some()
+            && let Some(bias) = object.bias_of(mapping.range.start, mapping.offset)
+            && let Some(region) = self.loader.region_of(object)
+            && let Some((profiles, coverage)) = self.profiles_and_coverage()
+        {
+            profiles.add(look, (region, object), bias, is_new, coverage);
+        }
+    }
+
+    pub fn profiles_and_coverage(&mut self) -> Option<(&mut Profiles, &mut Coverage)> {
+        Some((
+            self.profiles.as_mut()?,
+            &mut self.allocators.as_mut()?.coverage,
+        ))
     }
 
     fn note_unwatched(&mut self, what: String) {
@@ -600,6 +627,7 @@ impl CodeWatcher {
     /// Removes the probes, and takes the stubs out of use.
     pub fn end(&mut self) {
         self.ended = true;
+        self.profiles.iter_mut().for_each(Profiles::end);
         if let Some(allocators) = &mut self.allocators {
             allocators.capture.end();
         }

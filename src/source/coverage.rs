@@ -10,6 +10,7 @@ use crate::target::{self, ptracer::Missed};
 use crate::text::from_bytes;
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::{HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,8 @@ pub struct Coverage {
     /// The files that have been probed, and have not been released since.
     found: Vec<Arc<Object>>,
     has_found_any: bool,
+    /// The titles of the collected heaps whose runtimes' profiles are read.
+    profiles: BTreeSet<&'static str>,
     /// The user's own functions, all of which must be found.
     wanted: Vec<String>,
     /// The live processes in whose current program an allocator has been found.
@@ -47,6 +50,7 @@ impl Coverage {
             log: log.clone(),
             found: Vec::new(),
             has_found_any: false,
+            profiles: BTreeSet::new(),
             wanted: policy
                 .catalog
                 .own
@@ -107,6 +111,12 @@ impl Coverage {
 
     pub fn note_has_allocator(&mut self, pid: i32) {
         self.with_allocator.insert(pid);
+    }
+
+    /// Such a process need have no other allocator.
+    pub fn note_profile(&mut self, pid: i32, title: &'static str) {
+        self.note_has_allocator(pid);
+        self.profiles.insert(title);
     }
 
     /// Returns whether the file is new to the trace.
@@ -250,14 +260,19 @@ impl Coverage {
             .collect();
         named.sort();
         ensure!(
-            !named.is_empty() || !certain,
+            !named.is_empty() || !self.profiles.is_empty() || !certain,
             "no allocator was found in the target; it may be 32-bit, static and stripped with no \
-             debug file, or have a runtime with its own heap, as Go does. `malloc-stacks` with \
+             debug file, or have a runtime with its own heap. `malloc-stacks` with \
              its default source, or with --source faults, needs none"
         );
         let list: Vec<String> = named
             .iter()
             .map(|((_, family), path)| format!("{family} in {path}"))
+            .chain(
+                self.profiles
+                    .iter()
+                    .map(|title| format!("{title}, by its own samples")),
+            )
             .collect();
         Ok(if list.is_empty() {
             "each process's allocator, once it is seen".into()

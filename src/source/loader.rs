@@ -339,6 +339,11 @@ impl Loader {
         }
     }
 
+    pub fn region_of(&self, object: &Arc<Object>) -> Option<Region> {
+        let mut all = self.objects.iter();
+        all.find_map(|(&region, known)| Arc::ptr_eq(known, object).then_some(region))
+    }
+
     pub fn note_use(&mut self, region: Region) {
         if let Region::File(id) = region
             && let Some(used) = self.uses.get_mut(&id)

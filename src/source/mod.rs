@@ -14,6 +14,7 @@ mod loader;
 mod look;
 pub mod machine;
 mod probes;
+mod profiles;
 mod ptracing;
 mod reader;
 mod roots;
@@ -24,6 +25,7 @@ mod tidying;
 mod tracer;
 
 pub use capture::OverBudget;
+pub use profiles::{ProfileOptions, restore_profile};
 pub use ptracing::PtracePolicy;
 pub use stub::{StubOptions, relatives, rescue, restore_process};
 pub use tracer::Tracer;
@@ -41,6 +43,8 @@ pub struct Request {
     pub setup: bpf::Setup,
     pub stacks: Stacks,
     pub ptrace_policy: PtracePolicy,
+    /// With the stacks of allocators: whether to read runtimes' profiles of their heaps too.
+    pub profiles: Option<ProfileOptions>,
 }
 
 pub enum Stacks {

@@ -4,6 +4,8 @@ use super::Observer;
 use super::assembly::Assembler;
 use super::capture::Allocators;
 use super::code::CodeWatcher;
+use super::coverage::Coverage;
+use super::profiles::Profiles;
 use super::ptracing::Ptracing;
 use super::stack_ids::StackIds;
 use super::stub::Journals;
@@ -107,6 +109,22 @@ impl Reader {
     pub fn tell_descriptions(&mut self, observer: &mut dyn Observer) {
         for event in self.processes.take_described() {
             self.tell(Event::Space(event), observer);
+        }
+    }
+
+    /// Has `read` read some of the runtimes' profiles, and tells what it has found.
+    pub fn tell_profiles(
+        &mut self,
+        read: impl FnOnce(&mut Profiles, &mut Coverage),
+        observer: &mut dyn Observer,
+    ) {
+        let code = self.code.as_mut();
+        let Some((profiles, coverage)) = code.and_then(CodeWatcher::profiles_and_coverage) else {
+            return;
+        };
+        read(profiles, coverage);
+        for reading in profiles.take_readings() {
+            self.tell(Event::Profile(reading.into()), observer);
         }
     }
 

@@ -178,6 +178,10 @@ impl Stops {
                 }
                 // A vfork child's exit is nothing to the space that it has borrowed.
                 if process.space.pid == process.pid {
+                    reader.tell_profiles(
+                        |profiles, coverage| profiles.read_last(process.space.id, coverage),
+                        observer,
+                    );
                     reader.tell(
                         Event::Space(SpaceEvent::Exiting {
                             space: process.space.id,

@@ -9,6 +9,7 @@ use super::either::Either;
 use super::links::Closer;
 use super::loader::Loader;
 use super::probes::ProbeCapture;
+use super::profiles::Profiles;
 use super::ptracing::Ptracing;
 use super::reader::Reader;
 use super::stack_ids::StackIds;
@@ -61,6 +62,7 @@ impl Tracer {
             mut setup,
             stacks,
             ptrace_policy,
+            profiles,
         } = request;
         if ptrace_policy >= PtracePolicy::Children {
             setup.hooks.extend([Hook::PreciseTimer, Hook::CoarseTimer]);
@@ -99,7 +101,7 @@ impl Tracer {
             )))
         };
         let mut closer = Closer::new();
-        let code = match stacks {
+        let mut code = match stacks {
             Stacks::None | Stacks::Kernel => None,
             Stacks::User => watch(None, None)?,
             Stacks::OfAllocators(policy, way) => {
@@ -113,6 +115,10 @@ impl Tracer {
                 watch(Some(*policy), Some(Allocators { capture, coverage }))?
             }
         };
+        if let (Some(code), Some(options)) = (&mut code, profiles) {
+            let depth = limits.depth as usize;
+            code.profiles = Some(Profiles::new(options, depth, ptracing.clone(), log));
+        }
         let reader = Reader {
             program: program.clone(),
             processes: ProcessTable::default(),
@@ -192,6 +198,10 @@ impl Tracer {
         self.program.set_tracing(true)?;
         if let Some(allocators) = self.reader.allocators_mut() {
             allocators.capture.begin();
+        }
+        let code = self.reader.code.as_mut();
+        if let Some((profiles, coverage)) = code.and_then(CodeWatcher::profiles_and_coverage) {
+            profiles.begin(self.reader.started, coverage);
         }
         Ok(())
     }
@@ -282,8 +292,11 @@ impl Tracer {
         self.stops.serve(&mut self.reader, observer)
     }
 
-    /// With `PtracePolicy::Always`, pauses each process in turn.
+    /// For a report. It reads the runtimes' profiles, and with `PtracePolicy::Always` pauses each
+    /// process in turn.
     pub fn pause_all(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        self.reader
+            .tell_profiles(|profiles, coverage| profiles.read(true, coverage), observer);
         self.stops.pause_all(&mut self.reader, observer)
     }
 
@@ -335,6 +348,10 @@ impl Tracer {
             self.reader.tell(Event::Heap(event), observer);
         }
         self.finish_handovers(observer)?;
+        self.reader.tell_profiles(
+            |profiles, coverage| profiles.read(false, coverage),
+            observer,
+        );
         // A process that is over its budget should not have to wait for the next turn.
         self.reader.look_at_changed_code(observer)
     }

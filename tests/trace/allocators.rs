@@ -165,8 +165,9 @@ fn the_hot_functions_are_probed_where_the_kernel_emulates() {
 
 #[test]
 fn with_no_allocator_the_error_names_malloc_stacks() {
-    for program in ["@heap-stripped family", "@pure"] {
-        let outcome = sh(&format!("mem-leak -- {program}")).fails(1, "no allocator was found");
+    // Go's own heap can only be sampled.
+    for command in ["-- @heap-stripped family", "--exact -- @pure"] {
+        let outcome = sh(&format!("mem-leak {command}")).fails(1, "no allocator was found");
         assert!(outcome.stderr.contains("malloc-stacks") && !outcome.stderr.contains("Tracing"));
     }
     let target = Gated::start("@heap-stripped family");

@@ -16,6 +16,7 @@ mod failures;
 mod fleet;
 mod gate;
 mod generated;
+mod go;
 mod growth;
 mod handover;
 mod harm;

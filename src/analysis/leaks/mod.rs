@@ -1,5 +1,6 @@
 //! The blocks that are not freed, and the ways to tell a leak from a cache.
 
+mod collected;
 mod deferred;
 mod freed_pages;
 mod growth;

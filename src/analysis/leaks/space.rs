@@ -1,5 +1,6 @@
 //! One address space: its heap while it lives, and what a report needs of it.
 
+use super::collected::Collected;
 use super::reach::{LostBlock, Scan, lost_blocks};
 use super::totals::{BlockFilter, StackTotals};
 use super::unexplained::{Inherited, NOTABLE_GROWTH, NewPages, Size, used_pages};
@@ -25,12 +26,14 @@ pub struct LiveSpace {
     pub space: Option<Arc<Space>>,
     pub description: Arc<Description>,
     pub heap: Heap,
+    /// None unless its runtime's profile is read.
+    pub collected: Option<Collected>,
     /// How long its last scan took.
     pub paused: Option<Duration>,
     pub ending: Option<ProcessEnd>,
     /// As of its last pause.
     pub holders: Option<Deferred<HoldersByStack>>,
-    since: Duration,
+    pub since: Duration,
     lost: Option<LostBlocks>,
     /// Whether it has run on since `lost` was found, and may have lost more.
     is_scan_old: bool,
@@ -64,6 +67,7 @@ impl LiveSpace {
             space,
             description: Arc::default(),
             heap,
+            collected: None,
             paused: None,
             ending: None,
             holders: None,
@@ -210,6 +214,9 @@ impl LiveSpace {
         {
             totals.add(block, weight, &filter);
         }
+        if let Some(collected) = &self.collected {
+            collected.add_to(&mut totals, &filter);
+        }
         let growth = self.growth();
         let unexplained =
             growth.and_then(|it| Some(self.new_pages.share_out(it.beyond(self.tracked())?, it)));
@@ -222,6 +229,7 @@ impl LiveSpace {
             unexplained,
             ending: self.ending,
             paused_s: self.paused.map(|pause| pause.as_micros() as f64 / 1e6),
+            collected_heap: self.collected.as_ref().map(|it| it.state(now)),
             runtime_with_pools: self.description.runtime_with_pools(),
         });
         let pinned = if unexplained.is_some() {
@@ -235,6 +243,11 @@ impl LiveSpace {
             pending,
             pinned,
             holders: self.holders.clone(),
+            trends: self
+                .collected
+                .as_ref()
+                .map(Collected::trends)
+                .unwrap_or_default(),
             life: self.since..now.max(self.since),
             process,
         }
@@ -249,6 +262,8 @@ pub struct SpaceTotals {
     /// The freed bytes that each stack's blocks keep resident.
     pinned: HashMap<StackIndex, u64>,
     holders: Option<Deferred<HoldersByStack>>,
+    /// Of the stacks of its collected heap, which keeps its own time.
+    pub trends: HashMap<StackIndex, Trend>,
     /// When it was traced.
     pub life: Range<Duration>,
     pub process: Option<ProcessGrowth>,

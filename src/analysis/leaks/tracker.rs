@@ -5,6 +5,7 @@ mod kernel;
 #[cfg(test)]
 mod tests;
 
+use super::collected::Collected;
 use super::growth::Growth;
 use super::peak::Peak;
 use super::reach::{Origins, Paused, Scan};
@@ -119,10 +120,28 @@ impl Tracker {
             Event::Heap(HeapEvent { space, change }) => {
                 self.change_heap(space, &[change], at, objects)
             }
+            Event::Profile(reading) => self.take_reading(*reading, at),
             Event::Stack(event) => self.stacks.apply(event),
             Event::Space(event) if !self.options.kernel => self.change_space(event, at),
             _ => {}
         }
+    }
+
+    fn take_reading(&mut self, reading: ProfileReading, at: Duration) {
+        let Some(live) = self.live.get_mut(&reading.space) else {
+            return;
+        };
+        let new = || Collected::new(&reading, live.since, self.options.growing);
+        let collected = live.collected.get_or_insert_with(new);
+        std::mem::swap(&mut self.usage.space, &mut live.usage);
+        collected.apply(
+            reading,
+            at,
+            &self.options.sizes,
+            &mut self.stacks,
+            &mut self.usage,
+        );
+        std::mem::swap(&mut self.usage.space, &mut live.usage);
     }
 
     /// Tells it the time.
@@ -174,6 +193,9 @@ impl Tracker {
                     self.remember(&live, at);
                 }
                 self.usage.space = live.usage;
+                if let Some(collected) = &live.collected {
+                    collected.close(&mut self.usage);
+                }
                 live.heap.close(by_exec, &mut self.usage);
             }
             SpaceEvent::Retired(space) => {
@@ -214,6 +236,8 @@ impl Tracker {
         }
         let mut needed = self.needed.clone();
         needed.extend(self.live.values().flat_map(|live| live.heap.stacks()));
+        let collected = self.live.values().flat_map(|live| &live.collected);
+        needed.extend(collected.flat_map(Collected::stacks));
         needed.extend(self.usage.peak.iter().flat_map(Peak::needed));
         let (dropped, idle) = self.stacks.drop_idle(|stack| needed.contains(&stack));
         self.forget_stacks(&dropped);
@@ -238,6 +262,10 @@ impl Tracker {
                 .ending
                 .is_some_and(|ending| ending != ProcessEnd::Exited { status: 0 });
             size >= NOTABLE_GROWTH
+                || process
+                    .collected_heap
+                    .as_ref()
+                    .is_some_and(|it| it.unjudged_bytes >= NOTABLE_GROWTH as u64)
                 || process.ending == Some(ProcessEnd::OomKilled)
                 || (has_failed && self.exited.len() < 1000)
         });
@@ -374,11 +402,10 @@ impl Tracker {
         let with_stacks = |totals: SpaceTotals| {
             let facts = |index: StackIndex| StackFacts {
                 stack: self.stacks.get(index).cloned(),
-                trend: self
-                    .usage
-                    .growth
-                    .as_ref()
-                    .map(|growth| growth.trend(index, totals.life.clone())),
+                trend: totals.trends.get(&index).cloned().or_else(|| {
+                    let growth = self.usage.growth.as_ref()?;
+                    Some(growth.trend(index, totals.life.clone()))
+                }),
             };
             SpaceSnapshot {
                 stacks: totals

@@ -99,7 +99,7 @@ impl Usage {
         }
     }
 
-    fn join_peak(&mut self, block: Block, weight: Weight) {
+    pub fn join_peak(&mut self, block: Block, weight: Weight) {
         self.space.total.add(block.size(), weight);
         if let Some(peak) = &mut self.peak {
             peak.add(block, weight, self.now);

@@ -6,6 +6,7 @@ mod derive;
 pub mod descriptor;
 mod detour;
 pub mod dumped;
+pub mod globals;
 mod glue;
 pub(super) mod instruction;
 mod machine;

@@ -12,6 +12,7 @@ mod perf_map;
 pub use by_id::NamerById;
 pub use debug_files::DebugFiles;
 pub use demangle::{demangle, demangle_bare};
+pub use dwarf::Call;
 #[cfg(test)]
 pub use dwarf::calls_at;
 pub use kernel::KernelSymbols;

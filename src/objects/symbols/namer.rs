@@ -239,22 +239,33 @@ impl Namer {
             SeparateDebug { file, supplement }
         });
         let module: Arc<str> = from_bytes(&object.path).into();
-        let mut calls_by_address = Vec::new();
-        if !hurry() {
+        let mut calls_by_address = match object.code_tables().filter(|_| !hurry()) {
+            Some(tables) => tables.calls_at(image, &addresses),
+            None => vec![Vec::new(); addresses.len()],
+        };
+        // What neither those nor the DWARF were read for is named by its symbol alone.
+        let (unknown_calls, unknown): (Vec<_>, Vec<u64>) = calls_by_address
+            .iter_mut()
+            .zip(addresses.iter().copied())
+            .filter(|(calls, _)| calls.is_empty())
+            .unzip();
+        if !hurry() && !unknown.is_empty() {
             match dwarf::calls_at(
                 debug.file.as_ref().unwrap_or(image),
                 debug.supplement.as_ref(),
-                &addresses,
+                &unknown,
                 hurry,
             ) {
-                Ok(calls) => calls_by_address = calls,
+                Ok(found) => {
+                    for (calls, found) in unknown_calls.into_iter().zip(found) {
+                        *calls = found;
+                    }
+                }
                 // A damaged file has had its warning.
                 Err(_) if object.damage.is_some() => {}
                 Err(error) => self.log.warn(format!("no lines for {module}: {error:#}")),
             }
         }
-        // The addresses that the DWARF was not read for are named by their symbols alone.
-        calls_by_address.resize(addresses.len(), Vec::new());
 
         let build_id = if image.build_id.is_empty() {
             None

@@ -1,6 +1,7 @@
 //! Gathers a file's rules: from `.eh_frame`, then `.debug_frame`, then the instructions.
 
 use crate::arch::{self, Rule};
+use crate::objects::CodeTables;
 use crate::objects::elf::{Elf, Image, section};
 use anyhow::{Result, ensure};
 use gimli::{BaseAddresses, CieOrFde, EndianSlice, LittleEndian, UnwindContext, UnwindSection};
@@ -56,9 +57,17 @@ pub(super) fn with_eh_frame<T>(
 
 impl Rules {
     pub fn of(image: &Image) -> Self {
+        Self::with_tables(image, None)
+    }
+
+    /// A runtime's own `tables` come before every other source of rules.
+    pub fn with_tables(image: &Image, tables: Option<&dyn CodeTables>) -> Self {
         let mut rules = Self::default();
         // The addresses that have rules already. A later source of rules only fills the gaps.
         let mut covered = RangeSet::new();
+        if let Some(tables) = tables {
+            rules.read_tables(image, tables, &mut covered);
+        }
         let first = with_eh_frame(image, |frames, bases| {
             rules.read_section(image, frames, bases, &mut covered)
         });
@@ -104,6 +113,18 @@ impl Rules {
 
     pub fn functions(&self) -> &[Range<u64>] {
         &self.functions
+    }
+
+    fn read_tables(&mut self, image: &Image, tables: &dyn CodeTables, covered: &mut RangeSet<u64>) {
+        tables.rules(image, &mut |code, rows| {
+            if !code.is_empty() && image.is_code(code.start) && !covered.overlaps(&code) {
+                self.rows.extend(rows);
+                self.rows.push((code.end, Rule::default()));
+                self.functions.push(code.clone());
+                covered.insert(code);
+            }
+            (self.rows.len() as u64) < image.budget / BYTES_PER_ROW
+        });
     }
 
     fn read_debug_frame(

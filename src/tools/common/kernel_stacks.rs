@@ -53,6 +53,7 @@ pub fn request(mut setup: Setup, options: &StackOptions, user_stacks: bool) -> R
             setup,
             stacks: Stacks::Kernel,
             ptrace_policy: PtracePolicy::Never,
+            profiles: None,
         };
     }
     setup.hooks.push(Hook::CodeChange);
@@ -60,5 +61,6 @@ pub fn request(mut setup: Setup, options: &StackOptions, user_stacks: bool) -> R
         setup,
         stacks: Stacks::User,
         ptrace_policy: options.ptrace_policy(PtracePolicy::UntilLoaded),
+        profiles: None,
     }
 }

@@ -103,6 +103,7 @@ impl Blueprint for Options {
             setup,
             stacks,
             ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
+            profiles: None,
         })
     }
 

@@ -49,7 +49,7 @@ pub struct MemLeak {
     memory: MemoryArgs,
     #[command(flatten)]
     ranking: RankingArgs,
-    /// Take out the stub that was left in a process when its tool was killed, and trace nothing
+    /// Undo what was left in a process when its tool was killed, such as the stub, and trace nothing
     #[arg(long, requires = "pid", help_heading = TARGETS)]
     restore: bool,
     #[command(flatten)]

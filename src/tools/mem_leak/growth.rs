@@ -44,6 +44,17 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
         None if report.estimated => "is in other mappings, or is freed but still resident".into(),
         None => "is in other mappings, or is the allocator's overhead".into(),
     };
+    let other = match &process.collected_heap {
+        Some(heap) => format!(
+            "is likely in {}, as garbage, stacks or room to grow; `mem-leak --explain` divides \
+             that up",
+            heap.name.title
+        ),
+        None => format!(
+            "{other}; `malloc-stacks --source faults {target}` shows who touches it{}",
+            with_mmap("shows who maps it")
+        ),
+    };
     let mut parts = [
         (
             copied_bytes,
@@ -64,13 +75,7 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
             ),
         ),
         (stack_bytes, "is the stacks of threads".into()),
-        (
-            other_bytes,
-            format!(
-                "{other}; `malloc-stacks --source faults {target}` shows who touches it{}",
-                with_mmap("shows who maps it")
-            ),
-        ),
+        (other_bytes, other),
     ];
     parts.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
     let notable = parts.iter().filter(|(bytes, _)| *bytes >= growth / 10);

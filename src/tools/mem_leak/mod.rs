@@ -7,6 +7,7 @@ mod groups;
 mod growth;
 mod holders;
 mod kernel;
+mod lag;
 mod mode;
 mod report;
 
@@ -22,7 +23,7 @@ use crate::model::{Event, HeapChange, Losses, Region, SpaceId, StackId, Summary}
 use crate::objects::Objects;
 use crate::objects::allocators::Purpose;
 use crate::run::{Blueprint, Tool};
-use crate::source::{Observer, Pause, PtracePolicy, Request, Tracer};
+use crate::source::{Observer, Pause, ProfileOptions, PtracePolicy, Request, Tracer};
 use crate::target::{Live, LiveProcesses};
 use anyhow::Result;
 use foldhash::HashSet;
@@ -42,6 +43,7 @@ pub struct Options {
     /// With `kernel`: whether its stacks go on into the process.
     pub user_stacks: bool,
     pub has_target: bool,
+    pub profiles: ProfileOptions,
 }
 
 impl Blueprint for Options {
@@ -75,6 +77,7 @@ impl Blueprint for Options {
                 self.mmap,
             ),
             ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
+            profiles: Some(self.profiles),
         })
     }
 

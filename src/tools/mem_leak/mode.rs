@@ -11,7 +11,7 @@ use crate::model::{Recall, Source, ToolName};
 use crate::report::SavedFiles;
 use crate::report::format::Format::{self, *};
 use crate::run::{self, Run};
-use crate::source::{relatives, restore_process};
+use crate::source::{ProfileOptions, relatives, restore_process, restore_profile};
 use crate::target::Selection;
 use crate::text::counted;
 use crate::tools::common::args::modes::{Check, Input};
@@ -97,8 +97,19 @@ impl Memory {
             Self::Processes(Inside { heap, user }) => {
                 user.apply(&mut stacks, run)?;
                 stacks.means = user.choose_means(has_gate || heap.unreachable, run);
+                let profiles = ProfileOptions {
+                    left_out_by: heap
+                        .unreachable
+                        .then_some("--unreachable")
+                        // That has the same memory already, as the runtime's mappings.
+                        .or(heap.mmap.then_some("--mmap"))
+                        .or(user.way_given().filter(|&way| way == "--exact")),
+                    writing_forbidden_by: user.forbids_writing(),
+                    sample: stacks.sizes.sample,
+                };
                 Ok(Options {
                     stacks,
+                    profiles,
                     mmap: heap.mmap,
                     unreachable: heap.unreachable,
                     ..Options::default()
@@ -225,7 +236,15 @@ impl Restore {
         let with_relatives =
             |&pid: &i32| std::iter::once(pid).chain(std::iter::once(pid).flat_map(relatives));
         for pid in pids.iter().flat_map(with_relatives) {
-            match restore_process(pid)? {
+            let functions = restore_process(pid)?;
+            let profile = restore_profile(pid)?;
+            if let Some(title) = profile {
+                log.say(&format!(
+                    "turned off the profile of {title} in process {pid}"
+                ));
+            }
+            match functions {
+                0 if profile.is_some() => {}
                 0 => log.say(&format!("process {pid} is not patched")),
                 count => log.say(&format!(
                     "restored {} of process {pid}",

@@ -1,7 +1,7 @@
 //! mem-leak's report, with the warnings that keep it from looking like a clean bill of health.
 
 use super::changes::Changes;
-use super::{Options, growth, kernel};
+use super::{Options, growth, kernel, lag};
 use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
 use crate::log::Log;
 use crate::model::{
@@ -110,6 +110,12 @@ impl Reporter {
         let mut processes: Vec<ProcessGrowth> =
             spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
+        let heaps = processes.iter().flat_map(|it| &it.collected_heap);
+        let sample = heaps.map(|heap| heap.sample).filter(|&it| it > 1).max();
+        let summary = &Summary {
+            sample: summary.sample.max(sample),
+            ..summary.clone()
+        };
         let had_forgotten = self.has_forgotten;
         self.has_forgotten |= summary.forgets_the_dead
             && !summary.is_delta()
@@ -135,7 +141,18 @@ impl Reporter {
             objects,
             descriptions,
         };
-        let mut report = self.builder.build(stacks, summary, &self.if_empty(summary));
+        let is_unjudged = processes.iter().any(lag::is_unjudged);
+        let if_empty = if is_unjudged {
+            "no collection has shown yet which objects are in use".into()
+        } else {
+            self.if_empty(summary)
+        };
+        let mut report = self.builder.build(stacks, summary, &if_empty);
+        if is_unjudged {
+            report
+                .unwatched
+                .push("a heap was not collected during the trace".into());
+        }
         if summary.is_delta() {
             report.baseline = Some(
                 report
@@ -176,6 +193,10 @@ impl Reporter {
                 process.comm, process.pid
             ));
         }
+        let lags = processes
+            .iter()
+            .flat_map(|it| lag::warnings(it, &self.options));
+        warnings.extend(lags.take(6));
         warnings.extend(kernel::unexplained_growth(&kernel_counters, &self.options));
         warnings.extend(self.unseen_growth(report.sample));
         warnings.extend(unseen_peak(&report));

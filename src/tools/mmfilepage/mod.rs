@@ -72,6 +72,7 @@ impl Blueprint for Options {
             setup,
             stacks: Stacks::None,
             ptrace_policy: PtracePolicy::Never,
+            profiles: None,
         })
     }
 

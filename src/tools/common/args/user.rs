@@ -55,6 +55,12 @@ impl UserArgs {
             .find_map(|(is_given, name)| is_given.then_some(name))
     }
 
+    /// The option that keeps the tool from writing into a target, if one was given.
+    pub fn forbids_writing(&self) -> Option<&'static str> {
+        let no_hold = self.hold.no_hold.then_some("--no-hold");
+        self.probes.then_some("--probes").or(no_hold)
+    }
+
     /// For a trace of an allocator's calls. `needs_every_call` is whether the report would be
     /// worthless with fewer.
     pub fn choose_means(&self, needs_every_call: bool, run: &mut Run) -> Means {
