@@ -409,6 +409,36 @@ struct java_layout {
 	u16 reserved[3];
 };
 
+/* V8; v8.h explains these. */
+
+/* src/runtimes/node/layout.rs says what these are. */
+struct v8_layout {
+	u32 builtins_start, builtins_bytes;
+	u16 first_function_type, function_types, shared_type, script_type, debug_info_type, scope_type;
+	u16 bytecode_type, interpreter_data_type, bytes_type, trusted_bytes_type, code_type, stream_type;
+	u16 function_shared, shared_name, shared_script, shared_number, scope_variables;
+	u16 bytecode_header, bytecode_positions, stream_header, code_deopt, code_positions, code_flags, code_bytes;
+	u16 deopt_literals, deopt_number, deopt_shared, deopt_inlining, baseline_kind, maglev_kind, wasm_marker, unused;
+};
+
+/* The upper half of a frame's position. */
+enum v8_tier { V8_UNPLACED, V8_WASM, V8_INTERPRETED, V8_BASELINE, V8_OPTIMISED, V8_MAGLEV };
+
+/* A source is a v8_note, and the part after that has the start of the text. A name has two such for each piece. */
+enum v8_part {
+	V8_PART_POSITIONS, V8_PART_INLINING, V8_PART_BYTECODE, V8_PART_CODE_SIZES,
+	V8_PART_SAFEPOINTS, V8_PART_DEOPT, V8_PART_TRANSLATIONS,
+	V8_PART_SOURCE, V8_PART_SOURCE_TEXT, V8_PART_NAME,
+};
+
+/* Where a text is, and which script it belongs to. The length is in characters, and the width is that of one. */
+struct v8_note {
+	u64 script, address;
+	u32 length, width;
+	s32 line_offset;
+	u32 pieces;		/* of the name that this is a piece of */
+};
+
 /* Python */
 
 /* src/runtimes/python/layout.rs says what these are. Each "bytes" is how much of a structure to copy. */
@@ -577,6 +607,10 @@ EXPORT(struct, generated_frame_record);
 EXPORT(struct, excerpt_record);
 EXPORT(enum, java_part);
 EXPORT(enum, java_limit);
+EXPORT(struct, v8_layout);
+EXPORT(enum, v8_tier);
+EXPORT(enum, v8_part);
+EXPORT(struct, v8_note);
 EXPORT(enum, code_part);
 EXPORT(struct, python_frame_record);
 EXPORT(struct, python_text_record);

@@ -71,6 +71,7 @@ struct task_struct {
 	unsigned int in_execve : 1;
 	int pid, tgid, exit_code, pagefault_disabled;
 	char comm[16];
+	u64 start_time;
 	struct task_struct *group_leader, *parent;
 	struct pid *thread_pid;
 	struct mm_struct *mm;

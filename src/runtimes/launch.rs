@@ -25,15 +25,4 @@ impl Launch {
             .iter()
             .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
-
-    /// Whether it is among the arguments, or in one of the variables that the runtime reads options
-    /// from.
-    pub fn has_option(&self, option: &str, variables: &[&str]) -> bool {
-        let values = variables.iter().filter_map(|name| self.variable(name));
-        self.arguments
-            .iter()
-            .map(String::as_str)
-            .chain(values)
-            .any(|text| text.replace('_', "-").contains(option))
-    }
 }

@@ -193,26 +193,6 @@ pub trait Watcher {
     }
 }
 
-/// The watcher of a runtime of which only one option matters.
-struct OptionWatcher {
-    name: &'static str,
-    /// The option that makes it show every frame, and the variables that it also reads options
-    /// from.
-    option: &'static str,
-    variables: &'static [&'static str],
-}
-
-impl Watcher for OptionWatcher {
-    fn attach(&mut self, loaded: &Loaded<'_>) -> Option<RuntimeInUse> {
-        let shows_every_frame = Launch::of(loaded.tid).has_option(self.option, self.variables);
-        Some(RuntimeInUse {
-            name: self.name,
-            shows_every_frame,
-            has_pools: false,
-        })
-    }
-}
-
 pub fn recognise(image: &Image) -> Option<RuntimeBuild> {
     let runtime = image
         .symbols
@@ -299,19 +279,4 @@ pub fn pools_in(object: &Object) -> Option<&Result<Arc<Pools>, String>> {
 
 pub fn pools_warning(runtime: &str, target: &str) -> Option<String> {
     named(runtime)?.pools_warning(target)
-}
-
-/// The name that a perf map has given the frame. A JIT names its stubs there as well as the
-/// program's functions.
-fn compiled_name(frame: &Frame) -> Option<&str> {
-    frame
-        .function
-        .as_deref()
-        .filter(|_| frame.is_jit() && frame.runtime.is_none())
-}
-
-fn has_unnamed(frames: &[Arc<Frame>]) -> bool {
-    frames
-        .iter()
-        .any(|frame| frame.module.is_none() && frame.function.is_none())
 }

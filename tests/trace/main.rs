@@ -29,6 +29,7 @@ mod kernel;
 mod leak_or_cache;
 mod long_run;
 mod names;
+mod node;
 mod pages;
 mod patching;
 mod processes;

@@ -21,35 +21,7 @@ fn trace(line: &str, before_report: impl FnOnce(u32)) -> Report {
     let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
     target.advance();
     before_report(target.pid());
-    let report = tool.interrupt().report();
-    let _ = std::fs::remove_file(format!("/tmp/perf-{}.map", target.pid()));
-    report
-}
-
-fn times_warned(report: &Report, cure: &str) -> usize {
-    list(&report["warnings"])
-        .iter()
-        .filter(|warning| warning.as_str().unwrap().contains(cure))
-        .count()
-}
-
-#[test]
-fn node_is_told_its_flags_and_with_them_the_function_is_named() {
-    const FLAGS: &str = "--perf-basic-prof --interpreted-frames-native-stack";
-    let plain = trace(&format!("node {WORKLOADS}/script.js"), drop);
-    assert_eq!(
-        (times_warned(&plain, FLAGS), &plain.stacks()[0]["complete"]),
-        (1, &false.into())
-    );
-
-    let named = trace(&format!("node {FLAGS} {WORKLOADS}/script.js"), drop);
-    assert_eq!(
-        (times_warned(&named, FLAGS), &named.stacks()[0]["complete"]),
-        (0, &true.into()),
-        "{}",
-        named.stacks()[0]
-    );
-    assert!(bytes_under(&named, "remember") >= 300 * 70_001);
+    tool.interrupt().report()
 }
 
 #[test]
