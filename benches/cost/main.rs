@@ -4,7 +4,6 @@
 mod common;
 mod exact;
 mod floor;
-mod generated;
 mod go;
 mod growth;
 mod holders;
@@ -15,6 +14,7 @@ mod overhead;
 mod python_heap;
 mod race;
 mod scale;
+mod services;
 mod stacks;
 mod verdicts;
 
@@ -28,7 +28,7 @@ const SECTIONS: [(&str, fn()); 31] = [
     ("sqlite", overhead::sqlite),
     ("redis", overhead::redis),
     ("python", overhead::python),
-    ("generated", generated::services),
+    ("services", services::busy_services),
     ("go", go::busy_service),
     ("stacks", stacks::completeness),
     ("start", stacks::start_and_naming),

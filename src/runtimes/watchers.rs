@@ -70,7 +70,7 @@ impl Watchers {
                 let calls = watcher.name_generated(head.space, frame, excerpts);
                 for Source { name, file, line } in calls {
                     named.push(InterpretedFrame {
-                        runtime: *runtime,
+                        runtime,
                         name,
                         file,
                         line,

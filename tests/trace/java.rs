@@ -124,12 +124,13 @@ fn the_stub_tells_interpreted_methods_and_their_lines_apart() {
 fn a_short_command_has_its_names_from_its_first_method_on() {
     let line = keeper("", "serve 400");
     let outcome = sh(&format!("malloc-stacks --source calls -f json -- {line}"));
+    let stderr = outcome.stderr.clone();
     let report = outcome.report().lossless();
     let stacks = buffers(&report, "Keeper.frame");
     assert_eq!(sum(stacks.iter().copied()), (400 * BUFFER, 400));
     assert_eq!(
         callers(stacks[0], "Keeper.frame"),
-        own_trace(&outcome.stderr, "Keeper.frame")
+        own_trace(&stderr, "Keeper.frame")
     );
     assert!(report.under("java.lang.System.initPhase1").1 > 0);
     assert_eq!(report.under("[unknown]"), (0, 0));

@@ -49,6 +49,7 @@ fn holders_of(count: u64, roots: [u64; 2], pointers: &[(u64, u64, u64)]) -> Vec<
     let heaps = Heaps {
         mappings,
         censuses: vec![("test", Ok(census))],
+        of_runtimes: Default::default(),
     };
     let mut threads = Threads::default();
     threads.has_all_registers = true;

@@ -80,6 +80,7 @@ pub struct StubCapture {
     /// By process. These are dropped after the stubs.
     claims: HashMap<i32, Claim>,
     ptracing: Rc<Ptracing>,
+    cost_at_last_tick: u64,
     program: Rc<Program>,
     log: Log,
 }
@@ -107,6 +108,7 @@ impl StubCapture {
             with_pools: HashSet::default(),
             claims: HashMap::default(),
             ptracing,
+            cost_at_last_tick: 0,
             program,
             log: log.clone(),
         })
@@ -384,7 +386,12 @@ impl Capture for StubCapture {
     }
 
     fn tick(&mut self) -> Vec<HeapEvent> {
-        self.stubs.steering.tick()
+        let cost = self.program.activity().probe_ns;
+        let mut costs = HashMap::default();
+        if std::mem::replace(&mut self.cost_at_last_tick, cost) != cost {
+            costs.extend(self.program.probe_costs());
+        }
+        self.stubs.steering.tick(&costs)
     }
 
     fn adopt(&mut self, space: SpaceId, blocks: &[(u64, u8)], floor: u8) {

@@ -21,6 +21,32 @@ pub struct Adjustment {
     pub floor: Option<u8>,
 }
 
+/// What BPF's walks through generated code have lately added to a sample. The stub cannot be taught
+/// such a stack, and a deep one takes many times as long as the trap itself.
+#[derive(Default)]
+pub struct WalkCost {
+    /// The last totals of the time and of the samples.
+    last: Option<(Duration, u64)>,
+    /// Sums in which each earlier reading counts for less.
+    time: Duration,
+    samples: f64,
+}
+
+impl WalkCost {
+    /// Takes the totals so far.
+    pub fn note(&mut self, time: Duration, samples: u64) {
+        const DECAY: f64 = 0.9;
+        if let Some((last_time, last_samples)) = self.last.replace((time, samples)) {
+            self.time = self.time.mul_f64(DECAY) + time.saturating_sub(last_time);
+            self.samples = self.samples * DECAY + samples.saturating_sub(last_samples) as f64;
+        }
+    }
+
+    pub fn per_sample(&self) -> Duration {
+        self.time.div_f64(self.samples.max(1.0))
+    }
+}
+
 pub struct Rate {
     /// None if the user has fixed the interval.
     allowed: Option<f64>,
@@ -107,6 +133,22 @@ impl Rate {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_cost_of_walks_leaves_out_what_came_before_and_follows_a_change() {
+        let mut cost = WalkCost::default();
+        let mut time = Duration::from_secs(5);
+        let mut samples = 0;
+        for micros in [40, 10] {
+            for _ in 0..100 {
+                cost.note(time, samples);
+                time += 50 * Duration::from_micros(micros);
+                samples += 50;
+            }
+            let error = cost.per_sample().abs_diff(Duration::from_micros(micros));
+            assert!(error < Duration::from_nanos(100), "{error:?}");
+        }
+    }
 
     /// Runs a model of the stub for ten seconds, and returns the samples of the last five and the
     /// last interval.

@@ -2,7 +2,7 @@
 
 use super::attempt::Attempt;
 use super::journals::Journals;
-use super::rate::{self, Rate};
+use super::rate::{self, Rate, WalkCost};
 use super::watch::JumpWatch;
 use super::{StubOptions, file_of};
 use crate::bpf::{Journal, Lanes, Lessons, StubData, StubSettings};
@@ -31,6 +31,7 @@ pub struct Steered {
     /// None if every call is told.
     rate: Option<Rate>,
     cpu_time: Duration,
+    walks: WalkCost,
     /// It has been offered the blocks that probes have seen, and has yet to enter them all.
     is_adopting: bool,
 }
@@ -121,6 +122,7 @@ impl Steering {
             journal,
             rate: (!is_exact).then(|| Rate::new(burst)),
             cpu_time: target::cpu_time(process.pid).unwrap_or_default(),
+            walks: WalkCost::default(),
             is_adopting: false,
         });
         if self.is_tracing {
@@ -165,7 +167,8 @@ impl Steering {
     }
 
     /// Adjusts each stub's rate. Returns an event for each space whose samples have to be thinned.
-    pub fn tick(&mut self) -> Vec<HeapEvent> {
+    /// `costs` has what BPF has charged each process so far, and may be empty if that is unchanged.
+    pub fn tick(&mut self, costs: &HashMap<i32, Duration>) -> Vec<HeapEvent> {
         let elapsed = std::mem::replace(&mut self.last_tick, Instant::now()).elapsed();
         // Idle processes share one CPU's worth of time, so that they can have every block counted.
         let least_time = elapsed / self.spaces.len().max(1) as u32;
@@ -186,7 +189,11 @@ impl Steering {
             }
             let busy = cpu_time.saturating_sub(std::mem::replace(&mut steered.cpu_time, cpu_time));
             rate.floor = self.journals.floor(space);
-            let adjustment = rate.adjust(&state, elapsed, busy.max(least_time), SAMPLE_COST);
+            if let Some(&cost) = costs.get(&steered.pid) {
+                steered.walks.note(cost, state.taken);
+            }
+            let sample_cost = SAMPLE_COST + steered.walks.per_sample();
+            let adjustment = rate.adjust(&state, elapsed, busy.max(least_time), sample_cost);
             self.sparsest = self.sparsest.max(state.interval).max(1 << rate.floor);
             if let Some(allowed) = adjustment.allowed {
                 let _ = data.set_allowed(allowed);

@@ -327,7 +327,10 @@ mod tests {
         let links = &holders[0].children[0].children[0];
         assert_eq!((&*links.name, links.own_count), ("app.HEAD.next", 99));
         let steps = std::iter::successors(holders[1].children.first(), |it| it.children.first());
-        assert_eq!(steps.map(|it| it.own_count).sum::<u64>(), DEEPEST.into());
+        assert_eq!(
+            steps.map(|it| it.own_count).sum::<u64>(),
+            u64::from(DEEPEST)
+        );
         assert_eq!(tree.types(&names)[0].count, 201);
     }
 }

@@ -91,7 +91,7 @@ impl Stubs {
     /// Puts back the code of every process that has one of this trace's stubs.
     pub fn end(&mut self) {
         self.steering.journals.cut_all();
-        self.steering.tick();
+        self.steering.tick(&Default::default());
         let spaces = self.steering.spaces.iter();
         for (space, pid) in spaces.map(|(&id, it)| (id, it.pid)).collect::<Vec<_>>() {
             let tid = target::live_thread(pid, 0).unwrap_or(pid);

@@ -1,5 +1,5 @@
-//! Services whose runtimes generate code: what plain `mem-leak -p` costs them, and how many of
-//! their stacks are whole and named.
+//! The same service in Java, node and Python: what plain `mem-leak -p` costs it, and how many of
+//! the stacks through generated code are whole and named.
 
 use crate::common::*;
 use crate::race::{at_least, at_most, race};
@@ -23,14 +23,30 @@ struct Service {
     requests: u64,
 }
 
-const SERVICES: [Service; 1] = [Service {
-    runtime: "java",
-    // A heap that grew would have the page faults of that in some rounds and not in others.
-    program: "java -Xms256m -Xmx256m -XX:MaxDirectMemorySize=4g -XX:+AlwaysPreTouch",
-    file: "Service.java",
-    leak: "Service.remember",
-    requests: 30_000,
-}];
+const SERVICES: [Service; 3] = [
+    Service {
+        runtime: "java",
+        // A heap that grew would have the page faults of that in some rounds and not in others.
+        program: "java -Xms256m -Xmx256m -XX:MaxDirectMemorySize=4g -XX:+AlwaysPreTouch",
+        file: "Service.java",
+        leak: "Service.remember",
+        requests: 15_000,
+    },
+    Service {
+        runtime: "node",
+        program: "node",
+        file: "service.js",
+        leak: "remember",
+        requests: 15_000,
+    },
+    Service {
+        runtime: "python",
+        program: "/usr/bin/python3",
+        file: "service.py",
+        leak: "remember",
+        requests: 5_000,
+    },
+];
 
 struct Server {
     child: Child,
@@ -112,7 +128,7 @@ fn judge_stacks(service: &Service) {
     );
 }
 
-pub fn services() {
+pub fn busy_services() {
     for service in &SERVICES {
         let [whole, added] = race(
             &format!("a busy service in {}", service.runtime),
@@ -125,6 +141,8 @@ pub fn services() {
         );
         let percent = added.with(&whole, |added, whole| 100.0 * added / whole);
         at_most("the percentage added", percent, 3.0);
-        judge_stacks(service);
+        if service.runtime != "python" {
+            judge_stacks(service);
+        }
     }
 }
