@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 const MIB: u64 = 1 << 20;
-/// Of each direct buffer.
-const BUFFER: u64 = 1001;
+/// Of each direct buffer. The JVM rounds any size up to a multiple of 8.
+const BUFFER: u64 = 1008;
 
 fn jdk_tool(name: &str) -> String {
     std::env::var("MEMTAP_JDK").map_or(name.into(), |jdk| format!("{jdk}/bin/{name}"))
@@ -156,7 +156,7 @@ fn a_class_that_takes_the_place_of_an_unloaded_one_has_its_own_name() {
     let (report, _) = trace("mem-leak --probes", &line);
     for index in 1..=30 {
         let stacks = buffers(&report, &format!("Keeper$Made{index:03}.accept"));
-        assert_eq!(sum(stacks), (5000 + index, 1), "class {index}");
+        assert_eq!(sum(stacks), (5000 + 8 * index, 1), "class {index}");
     }
 }
 
@@ -191,6 +191,17 @@ fn bytes_of(process: &Value, kind: &str, ending: &str) -> u64 {
         .sum()
 }
 
+/// The code cache is the only memory that a JVM can both write and run.
+fn resident_code(pid: u32) -> u64 {
+    use procfs::process::{MMPermissions, Process};
+    let mappings = Process::new(pid as i32).unwrap().smaps().unwrap();
+    let of_code = mappings.iter().filter(|it| {
+        it.perms
+            .contains(MMPermissions::WRITE | MMPermissions::EXECUTE)
+    });
+    of_code.map(|it| it.extension.map["Rss"]).sum()
+}
+
 #[test]
 fn the_heap_is_a_part_of_its_own_under_each_collector() {
     for collector in ["Serial", "Parallel", "G1", "Z", "Shenandoah", "Epsilon"] {
@@ -199,6 +210,7 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
         );
         let mut target = Gated::start(&keeper(&options, "fill 65536"));
         target.advance();
+        let code_before = resident_code(target.pid());
         let process = explain(target.pid());
         let mut parts = list(&process["parts"]).iter();
         let repeated = parts.find(|part| part["name"] == "java, mapped up to three times");
@@ -212,7 +224,7 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
         );
         let code = bytes_of(&process, "compiled_code", "code cache");
         assert!(
-            (MIB / 2..16 * MIB).contains(&code),
+            code > 0 && (code_before..=resident_code(target.pid())).contains(&code),
             "{collector}: {process}"
         );
         assert!(
@@ -221,7 +233,7 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
         );
         let command = format!("`jcmd {} GC.class_histogram`", target.pid());
         assert!(
-            process["advice"].to_string().contains(&command),
+            process["next"].to_string().contains(&command),
             "{collector}: {process}"
         );
     }
@@ -231,7 +243,8 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
 fn direct_buffers_lead_to_a_trace_and_not_to_a_restart() {
     let mut target = Gated::start(&keeper("-Xms16m -XX:+UseSerialGC", "serve 80000"));
     target.advance();
-    let advice = explain(target.pid())["advice"].to_string();
+    let process = explain(target.pid());
+    let advice = format!("{} {}", process["cause"], process["next"]);
     let command = format!("`mem-leak -p {}`", target.pid());
     assert!(
         advice.contains("direct buffers") && advice.contains(&command),
@@ -256,7 +269,8 @@ fn change_release(pid: u32) {
 
 #[test]
 fn an_unknown_release_gets_a_warning_and_no_guess() {
-    let mut target = Gated::start(&keeper("", "serve 400"));
+    // Without names, a method's stack would change when it is compiled.
+    let mut target = Gated::start(&keeper("-Xint", "serve 400"));
     change_release(target.pid());
     let tool = tracer(&format!("mem-leak --probes -f json -p {}", target.pid()));
     target.advance();

@@ -2,6 +2,7 @@
 
 use crate::common::*;
 use serde_json::Value;
+use std::os::unix::fs::FileExt;
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/tiers.js");
 /// The buffers that warm a function up are smaller, and have the same stacks as the others.
@@ -58,7 +59,11 @@ impl Scenario {
                 "{size}"
             );
             for (found, expected) in found.iter().zip(expected) {
-                let name = expected["function"].as_str().unwrap_or("(anonymous)");
+                // A name that is computed, such as a symbol's, is not a part of the function's code.
+                let name = expected["function"]
+                    .as_str()
+                    .filter(|it| !it.starts_with('['));
+                let name = name.unwrap_or("(anonymous)");
                 assert_eq!(found["function"], name, "{size}");
             }
             assert_eq!(stack["complete"], true, "{stack}");
@@ -166,25 +171,18 @@ fn the_heap_is_a_part_of_the_size_that_v8_gives_and_the_next_step_is_a_snapshot(
     );
 }
 
-/// A copy of node's file that says it has V8 99.
-fn from_the_future(dir: &tempfile::TempDir, original: &str) -> String {
+/// Makes node's file say that it has V8 99. V8 would refuse to start from such a file.
+fn change_version(path: &str) {
     use object::{Object, ObjectSegment, ObjectSymbol};
-    let bytes = std::fs::read(original).unwrap();
+    let bytes = std::fs::read(path).unwrap();
     let elf = object::File::parse(&*bytes).unwrap();
     let mut symbols = elf.dynamic_symbols();
     let major = symbols.find(|it| it.name() == Ok("_ZN2v88internal7Version6major_E"));
     let address = major.unwrap().address();
     let segment = elf.segments().filter(|it| it.address() <= address).last();
     let offset = segment.map(|it| it.file_range().0 + address - it.address());
-    // Other processes write it, since a file that this one has had open may not be run at once.
-    let copy = path_in(dir, "future");
-    let seek = offset.unwrap();
-    sh(&format!("install {original} {copy}")).ok();
-    sh(&format!(
-        "sh -c 'printf c | dd of={copy} bs=1 seek={seek} conv=notrunc'"
-    ))
-    .ok();
-    copy
+    let file = std::fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(&[99], offset.unwrap()).unwrap();
 }
 
 #[test]
@@ -199,18 +197,22 @@ fn a_version_that_is_not_known_gets_a_warning_and_no_guess() {
     .stdout;
     let mut paths = maps.split_whitespace();
     let library = paths.clone().find(|path| path.contains("/libnode.so"));
+    let loader = paths.clone().find(|path| path.contains("/ld-")).unwrap();
     let original = library.or(paths.next_back()).unwrap();
-    let copy = from_the_future(&dir, original);
+    let copy = path_in(&dir, "future");
+    sh(&format!("install {original} {copy}")).ok();
     let node = match library {
         // The copy finds the other libraries where the original does.
         Some(library) => {
             let folder = library.rsplit_once('/').unwrap().0;
             format!("env LD_LIBRARY_PATH={folder} LD_PRELOAD={copy} {}", node())
         }
-        None => copy,
+        // A file that the kernel itself has started could not be written.
+        None => format!("{loader} {copy}"),
     };
     let script = SCRIPT.replace("tiers.js", "uploads.js");
     let mut target = Gated::start(&format!("{node} {script} 100"));
+    change_version(&copy);
     let tool = tracer(&format!("mem-leak -f json -p {}", target.pid()));
     target.advance();
     let report = tool.interrupt().report();

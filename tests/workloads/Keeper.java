@@ -46,7 +46,7 @@ public class Keeper {
     }
 
     static void frame() {
-        keep("frame", ByteBuffer.allocateDirect(1001));
+        keep("frame", ByteBuffer.allocateDirect(1008));
     }
 
     static void unzip() throws Exception {
@@ -90,7 +90,7 @@ public class Keeper {
     static void surprise(boolean isDue) throws Exception {
         if (!isDue) return;
         Class.forName("Keeper$Square");
-        keep("surprise", ByteBuffer.allocateDirect(1001));
+        keep("surprise", ByteBuffer.allocateDirect(1008));
     }
 
     static int assume(Shape shape, boolean isDue) throws Exception {
@@ -113,13 +113,13 @@ public class Keeper {
         }
     }
 
-    /** Class MadeN keeps 5000 + N bytes. Each is unloaded before the next is made, so they share their addresses. */
+    /** Class MadeN keeps 5000 + 8 N bytes. Each is unloaded before the next is made, so they share their addresses. */
     static void makeClasses(int count) throws Exception {
         InputStream file = Keeper.class.getResourceAsStream("Keeper$Made000.class");
         String template = new String(file.readAllBytes(), StandardCharsets.ISO_8859_1);
         for (int i = 1; i <= count; i++) {
             String name = "Made" + Integer.toString(1000 + i).substring(1);
-            runOnce(template.replace("Made000", name).getBytes(StandardCharsets.ISO_8859_1), 5000 + i);
+            runOnce(template.replace("Made000", name).getBytes(StandardCharsets.ISO_8859_1), 5000 + 8 * i);
             System.gc();
         }
     }
