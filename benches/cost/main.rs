@@ -18,7 +18,7 @@ mod services;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 31] = [
+const SECTIONS: [(&str, fn()); 32] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),

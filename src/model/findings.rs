@@ -158,4 +158,7 @@ pub struct ProcessGrowth {
     /// The name of its runtime, if that keeps small objects in pools of its own.
     #[serde(skip)]
     pub runtime_with_pools: Option<&'static str>,
+    /// The same, if that keeps all its objects in a heap of its own.
+    #[serde(skip)]
+    pub runtime_with_heap: Option<&'static str>,
 }

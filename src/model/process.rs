@@ -55,6 +55,12 @@ impl Description {
             .find(|runtime| runtime.has_pools && !self.are_pools_seen)
             .map(|runtime| runtime.name)
     }
+
+    /// The name of a runtime whose objects are in a heap of its own, and not in such pools.
+    pub fn runtime_with_heap(&self) -> Option<&'static str> {
+        let found = self.runtimes.iter().find(|runtime| !runtime.has_pools);
+        found.map(|runtime| runtime.name)
+    }
 }
 
 /// What the kernel says has happened to a process.

@@ -123,6 +123,11 @@ pub trait Runtime {
         None
     }
 
+    /// Whether it keeps its heap in the shared memory of this name.
+    fn is_heap_file(&self, _name: &str) -> bool {
+        false
+    }
+
     /// How the stub can see the objects in its pools, or why it cannot. `build` is what `read_build`
     /// has given.
     fn pools(&self, _image: &Image, _build: &dyn Any) -> Option<Result<Pools>> {
@@ -265,6 +270,10 @@ pub fn survey(runtime: &str, subject: &Subject<'_>) -> Survey {
 
 pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
     named(&situation.runtime.name)?.advice(situation)
+}
+
+pub fn is_heap_file(runtime: &str, name: &str) -> bool {
+    named(runtime).is_some_and(|it| it.is_heap_file(name))
 }
 
 /// None if the file has no runtime with pools. To find them takes a while, so that waits until now.

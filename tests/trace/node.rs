@@ -171,6 +171,21 @@ fn the_heap_is_a_part_of_the_size_that_v8_gives_and_the_next_step_is_a_snapshot(
     );
 }
 
+#[test]
+fn buffers_lead_to_a_trace_and_not_to_a_variable_of_v8() {
+    let script = SCRIPT.replace("tiers.js", "uploads.js");
+    let mut target = Gated::start(&format!("{} {script} 4000", node()));
+    target.advance();
+    let report = explain(&target);
+    let process = report.process(target.pid());
+    let advice = format!("{} {}", process["cause"], process["next"]);
+    let command = format!("`mem-leak -p {}`", target.pid());
+    assert!(
+        advice.contains("contents of buffers") && advice.contains(&command),
+        "{advice}"
+    );
+}
+
 /// Makes node's file say that it has V8 99. V8 would refuse to start from such a file.
 fn change_version(path: &str) {
     use object::{Object, ObjectSegment, ObjectSymbol};

@@ -231,6 +231,7 @@ impl LiveSpace {
             paused_s: self.paused.map(|pause| pause.as_micros() as f64 / 1e6),
             collected_heap: self.collected.as_ref().map(|it| it.state(now)),
             runtime_with_pools: self.description.runtime_with_pools(),
+            runtime_with_heap: self.description.runtime_with_heap(),
         });
         let pinned = if unexplained.is_some() {
             self.new_pages.pinned.clone()

@@ -12,6 +12,10 @@ static OPERATOR: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\boperator ?(\(\)|<=>|<<=?|>>=?|->\*?|[<>]=?|(new|delete) ?(\[\])?)")
         .expect("a valid expression")
 });
+/// It stands for the function in it, for which it only adjusts `this`.
+static THUNK: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^\{virtual override thunk\(\{[^}]*\}, (.*)\)\}$").expect("a valid expression")
+});
 static DIRECTORIES: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"[^\s(]*/").expect("a valid expression"));
 
@@ -120,7 +124,8 @@ pub fn name(frame: &Frame) -> String {
     if !is_mangled || frame.is_jit() {
         return DIRECTORIES.replace_all(&whole, "").into();
     }
-    let path = path_of(&whole);
+    let function = THUNK.replace(&whole, "$1").into_owned();
+    let path = path_of(&function);
     // A closure has no name, so that of the function around it is kept as well.
     let named = path
         .iter()
@@ -183,6 +188,10 @@ mod tests {
             (
                 "std::ostream& shop::operator<< <int>(std::ostream&, shop::Cart<int> const&)",
                 "shop::operator<<",
+            ),
+            (
+                "{virtual override thunk({offset(-56)}, shop::Cart::fill(int))}",
+                "Cart::fill",
             ),
             ("shop::Cart::operator->() const", "Cart::operator->"),
             (

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 /// Ends the name of a heap whose pages RSS counts more than once.
 pub const MAPPED_THRICE: &str = ", mapped up to three times";
+pub const FILE_OF_Z: &str = "java_heap";
 const MOST_FLAGS: u64 = 10_000;
 const MOST_PARTITIONS: u64 = 1024;
 
@@ -172,7 +173,7 @@ fn set_of(ranges: impl IntoIterator<Item = Range<u64>>) -> RangeSet<u64> {
 /// ZGC maps its heap from a file in memory, wherever it finds room.
 fn mappings_of_z(subject: &Subject<'_>) -> RangeSet<u64> {
     let of_heap = subject.mappings.iter().filter(|mapping| {
-        matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("java_heap"))
+        matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains(FILE_OF_Z))
     });
     set_of(of_heap.map(range_of))
 }

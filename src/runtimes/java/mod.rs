@@ -121,6 +121,10 @@ impl Runtime for Java {
     fn advice(&self, situation: &Situation<'_>) -> Option<Advice> {
         advice::advice(situation)
     }
+
+    fn is_heap_file(&self, name: &str) -> bool {
+        name.contains(heap::FILE_OF_Z)
+    }
 }
 
 #[cfg(test)]

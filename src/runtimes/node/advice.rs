@@ -1,7 +1,7 @@
 //! What to do about a node process, by the kind of memory that it has most of.
 
 use super::YOUNG_GENERATION;
-use crate::model::{Advice, PartKind, PartName};
+use crate::model::{Advice, Holder, HolderKind, PartKind, PartName};
 use crate::runtimes::{Launch, Situation};
 use crate::text::human_bytes;
 
@@ -11,6 +11,7 @@ pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
     let size = human_bytes(situation.bytes);
     let cause = match situation.kind {
         PartKind::RuntimeHeap => return Some(for_heap(situation)),
+        PartKind::HeapUsed => return for_native_blocks(situation),
         PartKind::CompiledCode => format!(
             "{size} is JavaScript that V8 has compiled. That much usually comes of functions that \
              are made as it runs, with `eval`, `new Function` or `vm`, and then kept."
@@ -23,6 +24,29 @@ pub fn advice(situation: &Situation<'_>) -> Option<Advice> {
     };
     let next = snapshot(situation);
     Some(Advice { cause, next })
+}
+
+/// None unless V8 has most of `malloc`'s heap. Its own variables would tell the reader nothing.
+fn for_native_blocks(situation: &Situation<'_>) -> Option<Advice> {
+    let holders = situation.usage.holders.iter().flatten();
+    let is_v8s = |it: &&Holder| {
+        matches!(it.kind, HolderKind::Mapping | HolderKind::Stack)
+            || ["v8::", "node::"]
+                .iter()
+                .any(|start| it.name.starts_with(start))
+    };
+    let bytes: u64 = holders.filter(is_v8s).map(|it| it.bytes).sum();
+    let target = situation.pid.map_or("PID".into(), |pid| pid.to_string());
+    (bytes > situation.bytes / 2).then(|| Advice {
+        cause: format!(
+            "{} is blocks from malloc that node itself holds. They are mostly the contents of \
+             buffers and typed arrays, which stay for as long as JavaScript keeps their objects.",
+            human_bytes(bytes)
+        ),
+        next: format!(
+            "Run `mem-leak -p {target}` while it grows, for the JavaScript lines that ask for them."
+        ),
+    })
 }
 
 fn for_heap(situation: &Situation<'_>) -> Advice {

@@ -44,13 +44,17 @@ pub fn warning(process: &ProcessGrowth, report: &Report, options: &Options) -> O
         None if report.estimated => "is in other mappings, or is freed but still resident".into(),
         None => "is in other mappings, or is the allocator's overhead".into(),
     };
-    let other = match &process.collected_heap {
-        Some(heap) => format!(
+    let other = match (&process.collected_heap, process.runtime_with_heap) {
+        (Some(heap), _) => format!(
             "is likely in {}, as garbage, stacks or room to grow; `mem-leak --explain` divides \
              that up",
             heap.name.title
         ),
-        None => format!(
+        // Its page faults would lead to the collector, or to whichever object came next.
+        (None, Some(runtime)) => format!(
+            "{other}, and may be in {runtime}'s own heap; `mem-leak --explain` divides that up"
+        ),
+        (None, None) => format!(
             "{other}; `malloc-stacks --source faults {target}` shows who touches it{}",
             with_mmap("shows who maps it")
         ),

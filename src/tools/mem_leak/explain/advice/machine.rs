@@ -13,7 +13,7 @@ pub struct Suspect<'a> {
     part: MemoryKind,
     pub bytes: u64,
     /// Largest first. It is empty for what the part has beside its holders.
-    holders: Vec<&'a MachineHolder>,
+    pub holders: Vec<&'a MachineHolder>,
 }
 
 /// A cache that the kernel will drop is no cause, unless it shows that a program has gone wrong.

@@ -45,6 +45,24 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
     let in_kernel = usage.kernel_parts.iter();
     let suspect = machine::prime_suspect(in_kernel.filter(|part| !known.contains(&part.kind)));
     if let Some(suspect) = suspect.filter(|suspect| suspect.bytes > bytes) {
+        let has_heap = usage
+            .parts
+            .iter()
+            .any(|it| it.kind == PartKind::RuntimeHeap);
+        if has_heap
+            && suspect
+                .holders
+                .iter()
+                .any(|it| is_of_runtime(usage, &it.name))
+        {
+            let mut advice = for_parts(usage, PartKind::RuntimeHeap, rising);
+            advice.cause += &format!(
+                " The runtime has taken another {} for that heap, which it has not touched, and \
+                 which is not in its RSS.",
+                human_bytes(suspect.bytes)
+            );
+            return advice;
+        }
         let mut advice = suspect.advice();
         advice.cause += " That is not in its RSS.";
         return advice;
@@ -80,6 +98,11 @@ pub fn for_process(usage: &ProcessUsage, rising: Rising) -> Advice {
         ),
     };
     Advice { cause, next }
+}
+
+fn is_of_runtime(usage: &ProcessUsage, file: &str) -> bool {
+    let mut in_use = usage.runtimes.iter();
+    in_use.any(|runtime| runtimes::is_heap_file(&runtime.name, file))
 }
 
 fn running_pid(usage: &ProcessUsage) -> Option<i32> {
@@ -174,6 +197,12 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
         ),
         (PartKind::File, _) => for_files(usage, bytes),
     };
+    // A runtime's advice may have spoken of one holder only.
+    let what = if of_runtime.is_some() {
+        "the whole heap"
+    } else {
+        "that"
+    };
     let (mut cause, next) = of_runtime.map_or_else(for_any_program, |it| (it.cause, it.next));
     let is_inherited = matches!(
         kind,
@@ -182,6 +211,7 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
     if is_inherited {
         cause += &about_fork(
             usage,
+            what,
             bytes,
             parts.iter().map(|part| part.private_bytes).sum(),
         );
@@ -190,13 +220,15 @@ fn for_parts(usage: &ProcessUsage, kind: PartKind, rising: Rising) -> Advice {
 }
 
 /// A sentence, or nothing.
-fn about_fork(usage: &ProcessUsage, bytes: u64, private: u64) -> String {
+fn about_fork(usage: &ProcessUsage, what: &str, bytes: u64, private: u64) -> String {
     let own = human_bytes(private);
     if private < bytes / 2 {
-        format!(" Only {own} of it is private: the rest is shared since a fork, and exists once.")
+        format!(
+            " Only {own} of {what} is private: the rest is shared since a fork, and exists once."
+        )
     } else if usage.is_forked {
         format!(
-            " It was forked, and {own} of that is private. That includes a copy of each page of \
+            " It was forked, and {own} of {what} is private. That includes a copy of each page of \
              its parent's that it has written to, if only to change a reference count."
         )
     } else {
