@@ -319,9 +319,14 @@ __noinline int step_v8(struct walk *walk)
 	struct walk *context;
 	struct v8_step *v8;
 	u64 marker, function;
-	u32 functions = 1;
+	u32 space, functions = 1;
 
-	if (!walk || !(layout = bpf_map_lookup_elem(&v8_layouts, &walk->lookup.space)))
+	if (!walk)
+		return false;
+	/* Linux 6.1 takes a key only from the stack or from a map. */
+	space = walk->lookup.space;
+	layout = bpf_map_lookup_elem(&v8_layouts, &space);
+	if (!layout)
 		return false;
 	if (walk->generated.file >= FILE_FIRST && walk->generated.offset - layout->builtins_start >= layout->builtins_bytes)
 		return false;
