@@ -65,6 +65,15 @@ pub fn judge(
             "the trace was stopped early",
             "raise --max-overhead, or leave it out",
         )
+    } else if report
+        .processes
+        .iter()
+        .any(|it| it.collected_heap.is_some())
+    {
+        (
+            "a collected heap is only sampled",
+            "--exact leaves that heap out, and judges only what is from malloc",
+        )
     } else if report.estimated {
         ("the figures are estimates", "trace with --exact")
     } else if report.delta {

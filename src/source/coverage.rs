@@ -16,6 +16,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub struct Coverage {
+    /// Of collected heaps. A short program can end before its runtime is seen to be ready.
+    pub unread_profiles: u64,
     /// False with `--no-hold`.
     may_hold: bool,
     program: Rc<Program>,
@@ -284,6 +286,13 @@ impl Coverage {
     pub fn add_losses(&self, losses: &mut Losses) {
         losses.late = self.late_count;
         losses.unwatched.clone_from(&self.unwatched);
+        if self.unread_profiles > 0 {
+            let what = "a process has had a collected heap for too short a time to be watched";
+            losses
+                .warnings
+                .push(format!("{what}, so its objects are missing"));
+            losses.unwatched.push(what.into());
+        }
         let what = "freed a whole heap, as mi_heap_destroy does; the blocks that were in it stay in the \
              report";
         losses.tally(self.program.wholesale_releases(), Some("call"), what);

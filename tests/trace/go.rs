@@ -151,6 +151,13 @@ fn sizes_are_filtered_and_a_gate_judges_the_heap() {
 }
 
 #[test]
+fn a_gate_does_not_pass_a_command_that_ends_before_its_profile_is_read() {
+    let name = program("sessions-stripped");
+    let outcome = sh(&format!("mem-leak --fail-over 1G -- {name} serve=1"));
+    outcome.fails(1, "cannot vouch");
+}
+
+#[test]
 fn cs_blocks_stand_beside_gos_and_their_stacks_go_on_into_go() {
     for means in ["--max-overhead none", "--in-process --sample 1"] {
         let mut target = start("calls", "");

@@ -23,7 +23,7 @@ use crate::objects::elf::Image;
 use crate::objects::symbols::Call;
 use crate::objects::{CodeTables, Object};
 use crate::text::from_bytes;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use build::{Build, Layout};
 use profile::Profile;
 use std::any::Any;
@@ -55,7 +55,12 @@ impl Runtime for Go {
     }
 
     fn heap_profile(&self, object: &Object, bias: u64) -> Option<Result<Box<dyn HeapProfile>>> {
-        let layout = layout_of(&*object.runtime.as_ref()?.details).filter(|it| !it.is_plugin)?;
+        let build: &Build = object.runtime.as_ref()?.details.downcast_ref()?;
+        let layout = match &build.layout {
+            Ok(layout) if layout.is_plugin => return None,
+            Ok(layout) => layout,
+            Err(cause) => return Some(Err(anyhow!("Go's heap is not watched: {cause}"))),
+        };
         let image = object.image.as_ref()?;
         let table = layout.table(image);
         let variables = Variables::new(&table, layout, image, bias);
@@ -93,8 +98,7 @@ impl Watcher for VersionWatcher {
         let build: &Build = loaded.object.runtime.as_ref()?.details.downcast_ref()?;
         if let Err(cause) = &build.layout {
             self.0.warn(format!(
-                "{}: {cause}; Go's heap is not watched, and its frames have only the names that \
-                 its symbols give",
+                "{}: {cause}; its frames have only the names that its symbols give",
                 from_bytes(&loaded.object.path)
             ));
         }

@@ -139,6 +139,7 @@ impl Profiles {
         match followed {
             Ok(Some(followed)) => {
                 coverage.note_profile(pid, followed.follower.profile.title());
+                coverage.unread_profiles += 1;
                 self.followed.entry(space.id).or_default().push(followed);
             }
             Ok(None) => {}
@@ -197,7 +198,11 @@ impl Profiles {
         }
         for followed in all.values_mut() {
             followed.retain_mut(|followed| {
+                let was_unread = followed.interval.is_none();
                 let begun = self.begin_one(followed, coverage);
+                if was_unread && (begun.is_err() || followed.interval.is_some()) {
+                    coverage.unread_profiles -= 1;
+                }
                 if let Err(error) = &begun {
                     self.give_up(followed.pid, error, coverage);
                     self.put_back(followed);

@@ -7,12 +7,11 @@
 
 use crate::target::ptracer::{Edit, Ptracer};
 use crate::target::{Memory, ProgramId, proc_path};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::fs::{File, TryLockError};
 
 pub struct Switch {
     pid: i32,
-    program: ProgramId,
     address: u64,
     pub memory: Memory,
     /// Tools that count on a value of ours share a lock on this, and the last one turns it off.
@@ -24,7 +23,6 @@ impl Switch {
     pub fn open(pid: i32, tid: i32, address: u64) -> Result<Self> {
         Ok(Self {
             pid,
-            program: ProgramId::of(pid),
             address,
             memory: Memory::of(tid)?,
             users: File::open(proc_path(pid, "fdinfo"))?,
@@ -51,13 +49,20 @@ impl Switch {
 
     /// Does nothing unless the word is `old`.
     pub fn change(&self, ptracer: &Ptracer, old: u64, new: u64) -> Result<()> {
+        // Go writes over the bytes of that id as it starts, so it is taken only now. `memory` reads
+        // nothing after an exec, which shows that it is still the same program's.
+        let program = ProgramId::of(self.pid);
+        ensure!(
+            self.interval().is_some(),
+            "it has just called exec, or exited"
+        );
         let edit = Edit {
             address: self.address,
             old: old.to_ne_bytes().into(),
             new: new.to_ne_bytes().into(),
             is_optional: true,
         };
-        ptracer.edit_program(self.pid, self.program, vec![edit])?;
+        ptracer.edit_program(self.pid, program, vec![edit])?;
         Ok(())
     }
 }
