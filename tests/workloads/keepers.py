@@ -25,6 +25,7 @@ UNIQUE = set()
 GENERATORS = []
 ERRORS = []
 BUFFERS = []
+PAGES = []
 SETTINGS = types.SimpleNamespace()
 survivors = []
 
@@ -48,6 +49,10 @@ class Event:
     def __init__(self, payload, next=None):
         self.payload = payload
         self.next = next
+
+
+class Markup(str):
+    pass
 
 
 def mebibytes(count):
@@ -94,12 +99,18 @@ def remember(count):
 
 
 def sessions():
+    # A child does the tracing, so that its tables leave nothing in this heap.
+    if os.fork() != 0:
+        os.wait()
+        return remember(30_000)
     tracemalloc.start()
     remember(30_000)
-    traced = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
+    sizes = [trace.size for trace in tracemalloc.take_snapshot().traces]
     count = sum(type(it) is Session for it in gc.get_objects())
-    print(json.dumps({"bytes": traced, "count": count}), file=sys.stderr)
+    # pymalloc's blocks are multiples of 16 bytes.
+    rounded = sum(-size % 16 + size for size in sizes)
+    print(json.dumps({"bytes": rounded, "count": count}), file=sys.stderr, flush=True)
+    os._exit(0)
 
 
 def everywhere():
@@ -120,6 +131,7 @@ def everywhere():
         ERRORS.append(error)
     BUFFERS.append(array.array("d", range(1 << 18)))
     BUFFERS.append(bytearray(b"x") * (2 << 20))
+    PAGES.extend(Markup("x" * 8192) for _ in range(256))
     SETTINGS.routes = mebibytes(1)
     setattr(SETTINGS, SECRET, mebibytes(1))
     globals()[SECRET] = mebibytes(1)

@@ -39,6 +39,7 @@ fn assert_everywhere(process: &Value) {
         ("__main__.GENERATORS", ".<locals>.backlog", 2),
         ("__main__.ERRORS", ".<locals>.evidence", 2),
         ("__main__.BUFFERS", "BUFFERS[]", 4),
+        ("__main__.PAGES", "PAGES[]", 2),
         ("__main__.SETTINGS", ".routes", 1),
         ("__main__.SETTINGS", ".*", 1),
         ("__main__.*", ".*", 1),
@@ -99,7 +100,7 @@ fn the_first_holder_agrees_with_tracemalloc_and_the_collector() {
         assert!(!process.to_string().contains("hunter2"));
         // malloc adds a header to each object, which tracemalloc does not count.
         if allocator == "pymalloc" {
-            assert_near(number(&first["bytes"]), number(&stated["bytes"]), 15);
+            assert_near(number(&first["bytes"]), number(&stated["bytes"]), 5);
             assert_cause(&process, "__main__.SESSIONS (keepers.py) holds");
             let next = process["next"].as_str().unwrap();
             assert!(next.contains(&format!("`mem-leak -p {pid}")) && !next.contains("faults"));

@@ -6,6 +6,9 @@ use super::tree::Place;
 use super::types::{Attributes, Kind, Object};
 use super::walk::Walk;
 
+const TEXT_STATE: u64 = 32;
+const IS_COMPACT: u64 = 1 << 5;
+const IS_ASCII: u64 = 1 << 6;
 const LIST_ITEMS: u64 = 24;
 const LIST_CAPACITY: u64 = 32;
 const SET_MASK: u64 = 32;
@@ -27,6 +30,7 @@ impl Walk<'_> {
         let address = object.address;
         match object.class.kind {
             Kind::Other | Kind::Plain | Kind::Type | Kind::Module | Kind::Code => {}
+            Kind::Text => self.follow_text(address, place),
             Kind::Tuple => {
                 let items = address + object.class.base_size;
                 let length = self.field(address, LENGTH);
@@ -53,6 +57,24 @@ impl Walk<'_> {
                 let word = self.field(address, offset);
                 self.try_to_follow(word, place, step);
             }
+        }
+    }
+
+    /// An instance of a subclass has its characters in a buffer. Any string that is not ASCII can
+    /// have a copy of them in UTF-8.
+    #[inline]
+    fn follow_text(&mut self, text: u64, place: Place) {
+        let state = self.field(text, TEXT_STATE);
+        let layout = &self.objects.reader.layout;
+        let utf8_offset = u64::from(layout.ascii_data) + 8;
+        let data_offset = layout.wide_data.into();
+        if state & (IS_COMPACT | IS_ASCII) != IS_COMPACT | IS_ASCII {
+            let utf8 = self.field(text, utf8_offset);
+            self.add_storage(utf8, place);
+        }
+        if state & IS_COMPACT == 0 {
+            let data = self.field(text, data_offset);
+            self.add_storage(data, place);
         }
     }
 

@@ -40,6 +40,7 @@ pub enum Kind {
     Other,
     /// It has none.
     Plain,
+    Text,
     Tuple,
     List,
     Set,
@@ -63,7 +64,8 @@ impl Kind {
     /// From the name that a type has in C.
     fn named(name: &str) -> Option<Self> {
         Some(match name {
-            "int" | "float" | "str" | "bytes" => Self::Plain,
+            "int" | "float" | "bytes" => Self::Plain,
+            "str" => Self::Text,
             "tuple" => Self::Tuple,
             "list" => Self::List,
             "set" | "frozenset" => Self::Set,
