@@ -53,7 +53,7 @@ mod tests {
         assert_eq!(
             allowed_with::<MemLeak>("explain"),
             "baseline cgroup core debug-dir depth duration follow format input interval keep \
-             label max-hold max-memory min name no-hold output output-dir pause pid quiet sysroot top \
+             label live max-hold max-memory min name no-hold output output-dir pause pid quiet sysroot top \
              verbose"
         );
         assert_eq!(

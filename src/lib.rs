@@ -27,6 +27,7 @@ mod files;
 mod http;
 mod image;
 mod limits;
+mod live;
 mod log;
 mod model;
 mod objects;

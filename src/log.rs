@@ -85,12 +85,16 @@ impl Log {
         {
             warnings.last_printed = Some(Instant::now());
             drop(warnings);
-            self.print_warning(&text);
+            self.print(Level::Quiet, &format!("{}: warning: {text}", self.0.tool));
         }
     }
 
     /// For a warning that belongs to one report, such as a count that is still rising.
     pub fn print_warning(&self, message: &str) {
+        // The live view has these in its report, and the last report has its own.
+        if lock(&DIVERSION).is_some() {
+            return;
+        }
         self.print(
             Level::Quiet,
             &format!("{}: warning: {message}", self.0.tool),
@@ -125,6 +129,9 @@ impl Log {
     }
 
     pub fn error(&self, message: &str) {
+        let leave = lock(&DIVERSION).as_ref().map(|it| it.leave);
+        leave.into_iter().for_each(to_stderr);
+        resume();
         // Only libbpf's logs have several lines.
         self.clear_status();
         for line in format!("{}: error: {message}", self.0.tool).lines() {
@@ -141,10 +148,18 @@ impl Log {
     }
 
     pub fn print(&self, level: Level, line: &str) {
-        if self.0.level >= level {
-            self.clear_status();
-            to_stderr(&format!("{}\n", printable(line)));
+        if self.0.level < level {
+            return;
         }
+        if let Some(Diversion { lines, .. }) = &mut *lock(&DIVERSION) {
+            lines.insert(printable(line).into());
+            if lines.len() > MOST_WARNINGS {
+                lines.shift_remove_index(FIRST_WARNINGS);
+            }
+            return;
+        }
+        self.clear_status();
+        to_stderr(&format!("{}\n", printable(line)));
     }
 
     pub fn shows_status(&self) -> bool {
@@ -152,6 +167,9 @@ impl Log {
     }
 
     pub fn status(&self, line: &str) {
+        if lock(&DIVERSION).is_some() {
+            return;
+        }
         // A line that wrapped could not be wiped.
         let line: String = printable(line).chars().take(79).collect();
         to_stderr(&format!("\r{line}\x1b[K"));
@@ -162,6 +180,41 @@ impl Log {
         if self.0.status_shown.swap(false, Relaxed) {
             to_stderr("\r\x1b[K");
         }
+    }
+}
+
+/// While the live view has the terminal, lines wait here. There is one stderr, however many logs.
+static DIVERSION: Mutex<Option<Diversion>> = Mutex::new(None);
+
+struct Diversion {
+    lines: indexmap::IndexSet<String>,
+    leave: &'static str,
+}
+
+/// An error does not wait, since the tool may end with it. `leave` is written first, so that it can
+/// be seen.
+pub fn divert(leave: &'static str) {
+    let lines = Default::default();
+    *lock(&DIVERSION) = Some(Diversion { lines, leave });
+}
+
+/// The lines that are waiting.
+pub fn diverted() -> Vec<String> {
+    let diversion = lock(&DIVERSION);
+    diversion.iter().flat_map(|it| it.lines.clone()).collect()
+}
+
+/// Prints those, and every later line at once.
+pub fn resume() {
+    // Until they are out, the thread that reads events must not meet a blocked terminal.
+    let waiting = diverted();
+    for line in &waiting {
+        to_stderr(&format!("{line}\n"));
+    }
+    let diversion = lock(&DIVERSION).take();
+    let later = diversion.into_iter().flat_map(|it| it.lines);
+    for line in later.filter(|line| !waiting.contains(line)) {
+        to_stderr(&format!("{line}\n"));
     }
 }
 

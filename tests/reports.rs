@@ -7,6 +7,8 @@ mod explanations;
 mod inputs;
 #[path = "reports/machine.rs"]
 mod machine;
+#[path = "reports/summary.rs"]
+mod summary;
 #[path = "reports/usage.rs"]
 mod usage;
 

@@ -11,6 +11,7 @@ mod in_process;
 mod kernel_pages;
 mod machine;
 mod overhead;
+mod page;
 mod python_heap;
 mod race;
 mod scale;
@@ -18,7 +19,7 @@ mod services;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 32] = [
+const SECTIONS: [(&str, fn()); 33] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -41,6 +42,7 @@ const SECTIONS: [(&str, fn()); 32] = [
     ("moving", holders::moving_pointers),
     ("machine", machine::account),
     ("cached", machine::cached),
+    ("page", page::many_stacks),
     ("size", growth::size_of_target),
     ("processes", growth::processes),
     ("exact", exact::pairs),

@@ -175,4 +175,6 @@ pub struct OwnMemory {
     /// Resident or swapped.
     pub anonymous: i64,
     pub shared: i64,
+    /// Its whole RSS.
+    pub resident: u64,
 }

@@ -144,6 +144,9 @@ pub struct ProcessGrowth {
     /// The most that was ever tracked in it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_bytes: Option<u64>,
+    /// None once it has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rss_bytes: Option<u64>,
     pub rss_growth_bytes: Option<i64>,
     /// Only if the tracked bytes explain less than half of its growth.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -12,6 +12,7 @@ mod process;
 mod profile;
 mod rate;
 mod runtime;
+mod timeline;
 mod usage;
 mod weight;
 
@@ -27,5 +28,6 @@ pub use process::*;
 pub use profile::*;
 pub use rate::*;
 pub use runtime::*;
+pub use timeline::*;
 pub use usage::*;
 pub use weight::*;

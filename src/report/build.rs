@@ -1,6 +1,7 @@
 //! Makes a stack tool's report from a snapshot, by naming its frames.
 
 use super::data::{GrandTotal, OVERFLOW_LABEL, Report, SCHEMA, Stack};
+use super::own_code;
 use super::transform::{Sameness, merge_stacks};
 use crate::log::Log;
 use crate::model::{Descriptions, Frame, Hex, RawStack, Row, Source, StackEnd, Summary, ToolName};
@@ -10,6 +11,7 @@ use crate::runtimes;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 pub struct StackSnapshot {
@@ -263,6 +265,25 @@ impl Builder {
         }
         stacks.extend(merge_stacks(overflow, Sameness::Address, false, None));
         stacks
+    }
+
+    /// For each stack, the innermost frame of the program's own code.
+    pub fn own_frames(
+        &mut self,
+        stacks: &[&RawStack],
+        objects: &Objects,
+        descriptions: &Descriptions,
+    ) -> Vec<Arc<Frame>> {
+        let own_frame = |frames| {
+            let stack = Stack {
+                frames,
+                ..Stack::default()
+            };
+            let frame = own_code::own_frame(&stack, |frame| own_code::owner(frame));
+            frame.cloned().unwrap_or_default()
+        };
+        let named = self.namer.name(stacks, objects, descriptions);
+        named.into_iter().map(own_frame).collect()
     }
 
     /// Says with `-v` how many stacks end in each way.

@@ -5,6 +5,7 @@
 //! - `build` makes a report from a trace, and `load` from saved files. Both merge stacks as they
 //!   go.
 //! - `gate` judges it.
+//! - `overview` is what any kind of report comes to on a page or in the live view.
 //! - `format` turns it into bytes, and `sink` delivers those.
 
 mod build;
@@ -14,6 +15,7 @@ pub mod format;
 mod frames;
 pub mod gate;
 mod load;
+pub mod overview;
 mod sink;
 mod text_file;
 mod transform;
@@ -21,7 +23,7 @@ mod transform;
 pub use build::{Builder, StackSnapshot};
 pub use data::*;
 pub use frames::own_code;
-pub use load::{SavedFiles, load, load_each, load_explanations, name_saved};
+pub use load::{SavedFiles, load, load_each, load_explanations, load_tables, name_saved};
 pub use sink::{Archive, Pusher, Render, Series, Server, Sink, Token};
 pub use transform::{
     Filter, FunctionFilter, FunctionRow, FunctionTable, Sameness, Suppressions, merge_reports,

@@ -70,7 +70,8 @@ impl Destination {
                 path.display()
             ));
         }
-        let is_stream = run.streams || (run.interval.is_some() && series == Series::Appended);
+        let is_stream =
+            run.streams || (run.report_interval().is_some() && series == Series::Appended);
         let sink = |path| Sink::open(path, is_stream, series, &run.log).map(Self::Sink);
         match &run.output {
             _ if run.check => sink(None),

@@ -3,6 +3,7 @@
 mod blind_spots;
 mod destination;
 mod overhead;
+mod pace;
 mod repeat;
 mod session;
 mod settings;
@@ -12,8 +13,9 @@ mod tool;
 mod watchdog;
 mod writer;
 
+pub use crate::live::{Moment, Terminal};
 pub use destination::Destination;
-pub use repeat::{Round, repeat};
+pub use repeat::{Round, repeat, repeat_live};
 pub use session::{Blueprint, Session, TICK};
 pub use settings::{Output, Run};
 pub use signals::hurry_flag;
@@ -21,13 +23,15 @@ pub use tool::{Finished, Presenter, Tool};
 pub use watchdog::Watchdog;
 
 use crate::error::{FAILED, status_of};
+use crate::live::{Feed, Live};
 use crate::log::Level;
 use crate::model::Summary;
-use crate::target::Selection;
+use crate::target::{OffTerminal, Selection};
 use anyhow::Result;
 use blind_spots::{BlindSpots, signal_of};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use overhead::Overhead;
+use pace::Pace;
 use signals::Signals;
 use size_watch::SizeWatch;
 use std::time::{Duration, Instant};
@@ -45,6 +49,8 @@ struct Runner<'a, T: Tool> {
     /// None unless the reports can be judged.
     blind_spots: Option<BlindSpots>,
     has_reported: bool,
+    /// None without `--live`.
+    screen: Option<(Feed, Pace)>,
     /// The share of the targets' time that tracing took when it was last measured.
     overhead: f64,
 }
@@ -68,6 +74,10 @@ pub fn check(run: Run, blueprint: &impl Blueprint) -> Result<u8> {
                 verdict: Ok(()),
             }
         }
+
+        fn glance(&mut self, _snapshot: Snapshot, _summary: Summary) -> Result<Moment> {
+            anyhow::bail!("--check has no live view")
+        }
     }
 
     trace(&Run { check: true, ..run }, blueprint, NoReports)
@@ -79,13 +89,21 @@ pub fn trace<T: Tool>(
     blueprint: &impl Blueprint<Tool = T>,
     presenter: impl Presenter<T::Snapshot>,
 ) -> Result<u8> {
+    let terminal = run.is_live.then(Terminal::claim).transpose()?;
     let destination = Destination::open(run)?;
     let signals = Signals::install()?;
     let watchdog = Watchdog::start(run.duration, &run.log)?;
     // There is a descriptor for each probed file of each process.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    let session = Session::attach(blueprint, &run.target, &run.limits, &run.log)?;
+    let mut target = run.target.clone();
+    if let Some(command) = target.command.as_mut().filter(|_| run.is_live) {
+        let files = OffTerminal::new()?;
+        let path = files.path.display();
+        run.log.say(&format!("the command's output goes to {path}"));
+        command.off_terminal = Some(files.into());
+    }
+    let session = Session::attach(blueprint, &target, &run.limits, &run.log)?;
     crate::sync::set_thread_priority(-10);
 
     let header = presenter.header(&match (&run.target.selection, &session.child) {
@@ -104,12 +122,13 @@ pub fn trace<T: Tool>(
         size_watch,
         blind_spots: None,
         has_reported: false,
+        screen: None,
         overhead: 0.0,
     };
     let status = if run.check {
         runner.check()
     } else {
-        runner.work(header)
+        runner.work(header, terminal)
     };
     runner.end_command();
     status
@@ -139,7 +158,7 @@ impl<T: Tool> Runner<'_, T> {
         Ok(0)
     }
 
-    fn work(&mut self, header: String) -> Result<u8> {
+    fn work(&mut self, header: String, terminal: Option<Terminal>) -> Result<u8> {
         let what = self.session.begin(|| self.signals.stop_requested())?;
         if self.run.can_be_judged {
             let mut blind_spots = BlindSpots::new(&self.run.target.selection);
@@ -158,13 +177,18 @@ impl<T: Tool> Runner<'_, T> {
             .print(Level::Normal, &format!("Tracing {what}{hint}"));
         self.write_now(Job::Rows(header.into()))?;
         self.session.release()?;
+        let live = terminal.map(|terminal| self.open_screen(terminal));
 
         // Whatever goes wrong from here on, what was gathered is still reported.
-        let watched = self.watch();
+        let (live, watched) = match live.transpose() {
+            Ok(live) => (live, self.watch()),
+            Err(error) => (None, Err(error)),
+        };
         self.watchdog.end_is_due();
         let mut status = self.command_status();
         if watched.is_err() && status == Some(127) {
             // It never started, so there is nothing to report.
+            live.map(Live::close);
             return watched.map(|()| 127);
         }
         let time_left = self
@@ -177,7 +201,7 @@ impl<T: Tool> Runner<'_, T> {
         if !self.session.stopped_early {
             self.terminate_command();
         }
-        let reported = self.report(None).and(self.writer.flush());
+        let reported = self.report_last(live);
         if self.session.stopped_early && status.is_none() && self.session.child.is_some() {
             // The brake is there to spare the target, so a command goes on to the end that it would
             // have had.
@@ -201,6 +225,26 @@ impl<T: Tool> Runner<'_, T> {
         }
     }
 
+    fn report_last(&mut self, mut live: Option<Live>) -> Result<()> {
+        if live.is_some() {
+            // What the writer has to say of a moment is not to be printed.
+            let _ = self.writer.flush();
+        }
+        // A file need not wait for a terminal that is blocked.
+        let is_for_terminal = matches!(self.run.output, Output::Stdout);
+        live.take_if(|live| is_for_terminal || live.try_to_close())
+            .map(Live::close);
+        let reported = self.report(None).and(self.writer.flush());
+        live.map(Live::close);
+        reported
+    }
+
+    fn open_screen(&mut self, terminal: Terminal) -> Result<Live> {
+        let feed = Feed::default();
+        self.screen = Some((feed.clone(), Pace::new(self.run.interval)));
+        Live::open(terminal, self.run.tool, feed)
+    }
+
     /// Without a command or `-d`, a signal is the usual way to end a trace. With either, it has
     /// come too soon. That holds even if the command has exited by now, since Ctrl-C reaches it
     /// too, and it may take that for a success.
@@ -222,8 +266,8 @@ impl<T: Tool> Runner<'_, T> {
 
     fn watch(&mut self) -> Result<()> {
         let run = self.run;
-        let mut next_report = self.run.interval;
-        let mut shown = run.log.shows_status().then(Shown::default);
+        let mut next_report = run.report_interval();
+        let mut shown = (run.log.shows_status() || run.is_live).then(Shown::default);
         let mut overhead = Overhead::new(&self.session.tracer);
         loop {
             self.writer.poll()?;
@@ -251,7 +295,11 @@ impl<T: Tool> Runner<'_, T> {
             // While the last report is still being written, the next one waits.
             let mut deadline = run.duration;
             if self.writer.is_idle() || run.streams {
-                next_report = self.report_if_due(next_report)?;
+                if run.is_live {
+                    self.glance_if_due()?;
+                } else {
+                    next_report = self.report_if_due(next_report)?;
+                }
                 deadline = deadline.into_iter().chain(next_report).min();
                 if let Some(shown) = &mut shown {
                     self.show_status(shown, &overhead)?;
@@ -270,6 +318,22 @@ impl<T: Tool> Runner<'_, T> {
             self.session.tracer.elapsed().as_secs_f64(),
         ));
         self.session.stopped_early = true;
+    }
+
+    fn glance_if_due(&mut self) -> Result<()> {
+        let Some((feed, pace)) = &mut self.screen else {
+            return Ok(());
+        };
+        if !pace.is_due() && !self.signals.take_report_request() {
+            return Ok(());
+        }
+        let begun = Instant::now();
+        self.session.prepare_report()?;
+        let summary = self.session.summary(self.run.recall);
+        let snapshot = self.session.tool.snapshot(&self.session.tracer, &summary)?;
+        pace.note_snapshot(begun);
+        self.writer
+            .send(Job::Glance(snapshot, summary.into(), begun, feed.clone()))
     }
 
     /// Returns when the next report is due.
@@ -310,6 +374,10 @@ impl<T: Tool> Runner<'_, T> {
             lost.events + lost.stacks,
             overhead.percent()
         );
+        if let Some((feed, _)) = &self.screen {
+            feed.set_status(line);
+            return Ok(());
+        }
         self.writer.send(Job::Status(line))
     }
 
@@ -330,7 +398,7 @@ impl<T: Tool> Runner<'_, T> {
             ..self.session.summary(self.run.recall)
         };
         summary.is_one_of_several |=
-            std::mem::replace(&mut self.has_reported, true) || self.run.interval.is_some();
+            std::mem::replace(&mut self.has_reported, true) || self.run.report_interval().is_some();
         if let Some(blind_spots) = &self.blind_spots {
             let command = self
                 .session

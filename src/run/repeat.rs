@@ -1,15 +1,17 @@
 //! The loop of a mode that traces nothing, and only looks again at each interval.
 
 use super::destination::{Destination, Occasion};
+use super::pace::Pace;
 use super::settings::Run;
 use super::signals::Signals;
+use crate::live::{Feed, Live, Moment, Terminal};
 use crate::report::{Render, Sink};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
 /// What one look has found.
 pub enum Round {
-    Report(Render<'static>),
+    Report(Box<Moment>),
     /// There may be something the next time.
     Nothing,
     /// The target has gone for good.
@@ -30,7 +32,8 @@ pub fn repeat(
     loop {
         match look()? {
             // Until there is a report, a failure leaves an older file as it was.
-            Round::Report(render) => {
+            Round::Report(moment) => {
+                let render: Render<'_> = Box::new(|out| moment.write(run.format, out));
                 if std::mem::take(&mut is_first) {
                     destination.sink().map_or(Ok(()), Sink::go_live)?;
                 }
@@ -54,6 +57,48 @@ pub fn repeat(
             return Ok(());
         }
     }
+}
+
+/// The same for the live view. Only the last look is written.
+pub fn repeat_live(
+    run: &Run,
+    terminal: Terminal,
+    mut look: impl FnMut() -> Result<Round>,
+) -> Result<()> {
+    let destination = Destination::open(run)?;
+    let signals = Signals::install()?;
+    let feed = Feed::default();
+    let live = Live::open(terminal, run.tool, feed.clone())?;
+    let start = Instant::now();
+    let mut pace = Pace::new(run.interval);
+    let mut watch = || -> Result<()> {
+        while !signals.stop_requested() && run.duration.is_none_or(|it| start.elapsed() < it) {
+            if !pace.is_due() && !signals.take_report_request() {
+                std::thread::park_timeout(super::TICK);
+                continue;
+            }
+            let begun = Instant::now();
+            match look()? {
+                Round::Report(moment) => feed.show(moment.taken_at(begun)),
+                Round::Nothing => {}
+                Round::End => break,
+            }
+            pace.note_snapshot(begun);
+            feed.set_status(format!(
+                "{} s; a reading takes {:.2} s, and the next is in {:.0} s",
+                start.elapsed().as_secs(),
+                begun.elapsed().as_secs_f64(),
+                pace.rest().as_secs_f64()
+            ));
+        }
+        Ok(())
+    };
+    let watched = watch();
+    if let Some(moment) = live.close() {
+        let render: Render<'_> = Box::new(|out| moment.write(run.format, out));
+        destination.write_only(&render, &run.log)?;
+    }
+    watched
 }
 
 /// A look that overruns its interval is not made up for, since each costs the target something.

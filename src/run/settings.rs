@@ -37,6 +37,8 @@ pub struct Run {
     /// Rows are written as they come.
     pub streams: bool,
     pub check: bool,
+    /// If so, `interval` is that of the screen, and the only report is the last.
+    pub is_live: bool,
     /// The share of the targets' time beyond which the trace ends. A source that keeps to a budget
     /// by itself needs none.
     pub max_overhead: Option<f64>,
@@ -62,10 +64,16 @@ impl Run {
             labels: Vec::new(),
             streams: false,
             check: false,
+            is_live: false,
             max_overhead: None,
             can_be_judged: false,
             log,
         }
+    }
+
+    /// The time between reports, if there are to be several.
+    pub fn report_interval(&self) -> Option<Duration> {
+        self.interval.filter(|_| !self.is_live)
     }
 
     /// For a tool whose figures only add up. To count by intervals is the only way for it to forget

@@ -1,5 +1,6 @@
 //! What the run loop asks of a tool.
 
+use crate::live::Moment;
 use crate::model::{Losses, Summary};
 use crate::report::Render;
 use crate::source::{Observer, Tracer};
@@ -56,6 +57,9 @@ pub trait Presenter<Snapshot>: Send + 'static {
     }
 
     fn present(&mut self, snapshot: Snapshot, summary: Summary) -> Finished<'_>;
+
+    /// The same for the live view. It must leave the last report as it would have been.
+    fn glance(&mut self, snapshot: Snapshot, summary: Summary) -> Result<Moment>;
 }
 
 /// A report that is ready to be written, and the failure that it calls for, if any.

@@ -3,6 +3,7 @@
 
 use super::destination::Occasion;
 use super::{Destination, Finished, Presenter};
+use crate::live::Feed;
 use crate::log::Log;
 use crate::model::Summary;
 use crate::report::Sink;
@@ -10,6 +11,7 @@ use crate::sync::{set_thread_priority, spawn};
 use anyhow::{Result, anyhow};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 /// Rows wait in memory, so beyond this many jobs the caller waits too, and its events queue up
 /// instead.
@@ -20,6 +22,8 @@ pub enum Job<S> {
     GoLive,
     Rows(Vec<u8>),
     Report(S, Box<Summary>),
+    /// For the live view, with when the snapshot was taken.
+    Glance(S, Box<Summary>, Instant, Feed),
     Status(String),
 }
 
@@ -45,6 +49,9 @@ fn run_job<S>(
             .sink()
             .map_or(Ok(()), |sink| sink.write_rows(&rows))?,
         Job::Status(line) => log.status(&line),
+        Job::Glance(snapshot, summary, at, feed) => {
+            feed.show(presenter.glance(snapshot, *summary)?.taken_at(at));
+        }
         Job::Report(snapshot, summary) => {
             for warning in &summary.losses.warnings {
                 log.print_warning(warning);
@@ -85,7 +92,7 @@ impl<S: Send + 'static> Writer<S> {
         let work = move || {
             set_thread_priority(-5);
             for job in inbox {
-                let is_report = matches!(job, Job::Report(..));
+                let is_report = matches!(job, Job::Report(..) | Job::Glance(..));
                 let done = run_job(job, &mut presenter, &mut destination, &log);
                 let _ = outbox
                     .send(done.map(|()| destination.sink().is_some_and(|sink| sink.is_closed())));

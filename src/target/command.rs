@@ -9,10 +9,12 @@ use nix::unistd::{self, ForkResult, Gid, Pid, Uid, User};
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[derive(Clone)]
@@ -24,9 +26,44 @@ pub struct Command {
     pub user: Option<String>,
     /// The report has stdout to itself.
     pub stdout_to_stderr: bool,
+    /// The live view has the terminal, so the command reads nothing, and writes to this instead.
+    pub off_terminal: Option<Arc<OffTerminal>>,
     /// Tracing goes on until its last descendant has exited.
     pub waits_for_all: bool,
     inherited: Inherited,
+}
+
+pub struct OffTerminal {
+    nothing: File,
+    output: File,
+    pub path: PathBuf,
+}
+
+impl OffTerminal {
+    pub fn new() -> Result<Self> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("memtap-output-").suffix(".txt").append(true);
+        let made = builder
+            .tempfile()
+            .context("cannot make a file for the command's output")?;
+        let (output, path) = made.keep()?;
+        Ok(Self {
+            nothing: File::open("/dev/null")?,
+            output,
+            path,
+        })
+    }
+
+    fn redirect(&self) {
+        for (descriptor, file) in [(0, &self.nothing), (1, &self.output), (2, &self.output)] {
+            // SAFETY: no pointers.
+            unsafe {
+                if libc::isatty(descriptor) == 1 {
+                    libc::dup2(file.as_raw_fd(), descriptor);
+                }
+            }
+        }
+    }
 }
 
 /// What the tool changes for itself, as it was before. A command starts with these.
@@ -151,6 +188,7 @@ impl Command {
             uses_shell: false,
             user: None,
             stdout_to_stderr: false,
+            off_terminal: None,
             waits_for_all: false,
             inherited: Inherited::now(),
         }
@@ -247,6 +285,9 @@ impl Command {
         if self.stdout_to_stderr {
             // SAFETY: no pointers.
             unsafe { libc::dup2(2, 1) };
+        }
+        if let Some(files) = &self.off_terminal {
+            files.redirect();
         }
         let Some((user, groups)) = user else {
             return Ok(());

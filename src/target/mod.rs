@@ -18,7 +18,7 @@ pub use crate::image::Mapping;
 pub use crate::task::{Status, proc_path, stat};
 pub use access::is_closed;
 pub use cgroup_usage::{cgroup_usage, memory_cgroup_dir, memory_cgroup_id};
-pub use command::{Child, Command, is_ignored};
+pub use command::{Child, Command, OffTerminal, is_ignored};
 pub use freezer::is_frozen;
 pub use kernel_usage::kernel_usage;
 pub use live::{Live, LiveProcesses};

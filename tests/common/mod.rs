@@ -7,6 +7,7 @@ pub mod dumped;
 pub mod machine;
 mod programs;
 mod report;
+pub mod terminal;
 
 #[allow(unused_imports)]
 pub use {cgroup::*, code::*, procfs::page_size, programs::*, report::*};

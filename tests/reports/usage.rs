@@ -162,7 +162,7 @@ fn a_file_has_the_format_that_its_name_promises() {
             path_in(&dir, name)
         ))
     };
-    for name in ["a.html", "a.HTML", "a.png", "a.pdf", "a.xml", "a.yaml"] {
+    for name in ["a.xhtml", "a.PNG", "a.png", "a.pdf", "a.xml", "a.yaml"] {
         write(name, "").fails(2, "output; choose a format with -f");
     }
     for (name, options) in [
@@ -180,8 +180,8 @@ fn a_file_has_the_format_that_its_name_promises() {
         "pfaults",
         "mmfilepage",
     ] {
-        sh(&format!("{tool} -d 1ms -o {}", path_in(&dir, "a.html")))
-            .fails(2, "there is no html output");
+        sh(&format!("{tool} -d 1ms -o {}", path_in(&dir, "a.png")))
+            .fails(2, "there is no png output");
     }
 
     for (name, options, start) in [

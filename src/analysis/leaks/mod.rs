@@ -11,6 +11,7 @@ mod reach;
 mod simulation;
 mod space;
 mod summit;
+mod timeline;
 mod totals;
 mod tracker;
 mod unexplained;
@@ -19,7 +20,7 @@ mod usage;
 pub use deferred::Deferred;
 pub use reach::Paused;
 pub use space::SpaceSnapshot;
-pub use tracker::{LeakOptions, PeakSnapshot, Tracker};
+pub use tracker::{LeakOptions, PeakSnapshot, TimelineSnapshot, Tracker};
 
 use heap::{Block, Heap, Owner};
 use usage::Usage;

@@ -145,6 +145,10 @@ impl LiveSpace {
             .or(self.last_size);
     }
 
+    pub fn resident(&self) -> Option<u64> {
+        Some(self.last_size?.resident)
+    }
+
     fn tracked(&self) -> u64 {
         self.usage.total.present()
     }
@@ -225,6 +229,7 @@ impl LiveSpace {
             comm: self.description.comm.clone(),
             tracked_bytes: self.tracked(),
             peak_bytes: Some(self.peak()),
+            rss_bytes: self.resident().filter(|_| self.ending.is_none()),
             rss_growth_bytes: growth.map(|growth| growth.anonymous),
             unexplained,
             ending: self.ending,

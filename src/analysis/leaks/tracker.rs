@@ -2,8 +2,11 @@
 
 mod heap_changes;
 mod kernel;
+mod over_time;
 #[cfg(test)]
 mod tests;
+
+pub use over_time::TimelineSnapshot;
 
 use super::collected::Collected;
 use super::growth::Growth;
@@ -205,8 +208,9 @@ impl Tracker {
                         .as_ref()
                         .is_some_and(|peak| peak.needs(stack))
                 };
+                let drawn: Vec<StackIndex> = self.stacks_in_timeline().collect();
                 let dropped = self.stacks.retire(space, |stack| {
-                    self.needed.remove(&stack) || is_at_peak(stack)
+                    self.needed.remove(&stack) || is_at_peak(stack) || drawn.contains(&stack)
                 });
                 self.forget_stacks(&dropped);
             }
@@ -217,6 +221,9 @@ impl Tracker {
     fn forget_stacks(&mut self, dropped: &[StackIndex]) {
         if let Some(growth) = &mut self.usage.growth {
             growth.forget(dropped);
+        }
+        if let Some(timeline) = &mut self.usage.timeline {
+            timeline.forget(dropped);
         }
     }
 
@@ -239,6 +246,7 @@ impl Tracker {
         let collected = self.live.values().flat_map(|live| &live.collected);
         needed.extend(collected.flat_map(Collected::stacks));
         needed.extend(self.usage.peak.iter().flat_map(Peak::needed));
+        needed.extend(self.stacks_in_timeline());
         let (dropped, idle) = self.stacks.drop_idle(|stack| needed.contains(&stack));
         self.forget_stacks(&dropped);
         idle
@@ -334,6 +342,7 @@ impl Tracker {
         for live in self.live.values_mut() {
             live.begin();
         }
+        self.read_for_timeline(Duration::ZERO);
     }
 
     /// Reads the size of each live process.
@@ -342,6 +351,7 @@ impl Tracker {
             live.note_old_pages(now);
             live.measure();
         }
+        self.read_for_timeline(now);
     }
 
     /// Looks at the pages of those whose growth is unexplained. No event may be waiting.

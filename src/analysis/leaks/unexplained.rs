@@ -30,6 +30,8 @@ pub struct Size {
     /// Of a gain: the part of `anonymous` that is copies of pages that it had shared since a fork.
     pub copied: u64,
     pub shared: i64,
+    /// Its whole RSS. A gain has none.
+    pub resident: u64,
 }
 
 impl Size {
@@ -43,6 +45,7 @@ impl Size {
             anonymous: own.anonymous,
             copied: 0,
             shared: own.shared,
+            resident: own.resident,
         })
     }
 
@@ -51,6 +54,7 @@ impl Size {
             anonymous: self.anonymous - before.anonymous,
             copied: 0,
             shared: self.shared - before.shared,
+            resident: 0,
         }
     }
 

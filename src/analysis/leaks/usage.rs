@@ -3,6 +3,7 @@
 use super::growth::{Growth, Release};
 use super::peak::Peak;
 use super::summit::Summit;
+use super::timeline::Recorder;
 use super::{Block, Time};
 use crate::model::Weight;
 use std::ops::RangeInclusive;
@@ -15,6 +16,7 @@ pub struct Usage {
     pub turned_away: u64,
     pub growth: Option<Growth>,
     pub peak: Option<Peak>,
+    pub timeline: Option<Recorder>,
     /// Of the address space whose event is in hand, which lends it for that long.
     pub space: Box<SpaceUsage>,
     /// The time of the event in hand.
@@ -39,6 +41,7 @@ impl Usage {
             turned_away: 0,
             growth,
             peak: None,
+            timeline: None,
             space: Box::default(),
             now: 0,
             mapping_sizes: 0..=u64::MAX,
@@ -101,6 +104,9 @@ impl Usage {
 
     pub fn join_peak(&mut self, block: Block, weight: Weight) {
         self.space.total.add(block.size(), weight);
+        if let Some(timeline) = &mut self.timeline {
+            timeline.add(block, weight);
+        }
         if let Some(peak) = &mut self.peak {
             peak.add(block, weight, self.now);
         }
@@ -110,6 +116,9 @@ impl Usage {
     /// report.
     pub fn leave_peak(&mut self, block: Block, weight: Weight) {
         self.space.total.subtract(block.size(), weight);
+        if let Some(timeline) = &mut self.timeline {
+            timeline.subtract(block, weight);
+        }
         if let Some(peak) = &mut self.peak {
             peak.subtract(block, weight);
         }

@@ -1,6 +1,7 @@
 //! The fields that the JSON reports of pfaults and mmfilepage begin with.
 
 use super::SCHEMA;
+use crate::log::Log;
 use crate::model::{Lost, Summary, ToolName};
 
 #[derive(serde::Serialize)]
@@ -15,10 +16,28 @@ pub struct Heading {
     occasion: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     delta: bool,
+    target: String,
+    host: Option<String>,
+    warnings: Vec<String>,
+}
+
+/// The same as it is read again, from any release. `mmfilepage --cached` has a `time`.
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+pub struct SavedHeading {
+    pub tool: String,
+    pub duration_s: f64,
+    pub lost: Lost,
+    #[serde(alias = "time")]
+    pub end_time: Option<String>,
+    pub delta: bool,
+    pub target: Option<String>,
+    pub host: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Heading {
-    pub fn new(tool: ToolName, summary: &Summary) -> Self {
+    pub fn new(tool: ToolName, summary: &Summary, log: &Log) -> Self {
         Self {
             schema: SCHEMA,
             tool,
@@ -27,6 +46,9 @@ impl Heading {
             end_time: summary.stamp(),
             occasion: summary.occasion.clone(),
             delta: summary.is_delta(),
+            target: summary.target.clone(),
+            host: crate::target::host_name(),
+            warnings: [log.warnings(false), summary.losses.warnings.clone()].concat(),
         }
     }
 }

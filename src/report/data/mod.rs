@@ -2,14 +2,15 @@
 //! Fields may be added, with a default; none may be renamed, removed or given a new meaning.
 
 mod heading;
+pub(super) mod history;
 mod span;
 
-pub use heading::Heading;
+pub use heading::{Heading, SavedHeading};
 pub(super) use span::Span;
 
 use crate::model::{
     Bucket, Frame, HeldPart, Hex, KernelCounter, KernelKind, Leak, Lost, Measure, ProcessGrowth,
-    Source, StackHolder, ToolName, Totals, Trend, dateline, interval,
+    Source, StackHolder, Timeline, ToolName, Totals, Trend, dateline, interval,
 };
 use crate::text::human_bytes;
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,8 @@ pub struct Stack {
     /// This stack's totals in the baseline, if the report was compared with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Totals>,
+    #[serde(skip)]
+    pub steps: Vec<history::Step>,
 }
 
 /// Of all of a report's stacks, before filtering.
@@ -240,6 +243,11 @@ pub struct Report {
     /// that its blocks lead to. They are in no total, and no filter removes them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubtful: Vec<Stack>,
+    /// Of all that mem-leak has tracked, whatever the filters. A delta has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<Timeline>,
+    #[serde(skip)]
+    pub intervals: Vec<history::Interval>,
     /// What its source of events cannot show.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,

@@ -7,6 +7,7 @@ mod cut;
 mod holders_text;
 mod machine_text;
 mod metrics;
+mod overview;
 mod picture;
 mod runtime_text;
 mod sums;
@@ -17,7 +18,7 @@ pub use cut::Cut;
 pub use metrics::LABELS;
 
 use super::SCHEMA;
-use super::format::{Format, json_line};
+use super::format::{Format, json_line, page};
 use crate::model::{CgroupPartKind, CgroupUsage, MachineUsage, MemoryKind, ProcessUsage};
 use anyhow::{Result, ensure};
 use change::{Change, ProcessChange};
@@ -30,6 +31,8 @@ pub const TOOL: &str = "mem-leak --explain";
 
 pub const FORMATS: &[Format] = &[
     Format::Text,
+    Format::Summary,
+    Format::Html,
     Format::Json,
     Format::Folded,
     Format::Svg,
@@ -38,6 +41,8 @@ pub const FORMATS: &[Format] = &[
 
 pub const MACHINE_FORMATS: &[Format] = &[
     Format::Text,
+    Format::Summary,
+    Format::Html,
     Format::Json,
     Format::Folded,
     Format::Svg,
@@ -139,7 +144,8 @@ impl Explanation {
         };
         match format {
             Format::Json => Ok(json_line(&json, out)?),
-            Format::Text => Ok(text::write(self, out)?),
+            Format::Text | Format::Summary => Ok(text::write(self, out)?),
+            Format::Html => page::write(&self.overview(), out),
             Format::Prometheus => metrics::write(self, out),
             _ => picture::write(self, format, out),
         }

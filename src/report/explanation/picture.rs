@@ -62,7 +62,7 @@ fn draw(
 }
 
 /// They add up to the memory that is not free.
-fn stacks_of_machine(machine: &MachineUsage, changes: &[Change<MemoryKind>]) -> Vec<Stack> {
+pub fn stacks_of_machine(machine: &MachineUsage, changes: &[Change<MemoryKind>]) -> Vec<Stack> {
     let present = change::of_machine(&machine.parts, &[]);
     let parts = if changes.is_empty() {
         &present
@@ -96,7 +96,7 @@ fn stacks_of_machine(machine: &MachineUsage, changes: &[Change<MemoryKind>]) -> 
 }
 
 /// They add up to the heap in use, and the runtimes' tables that are drawn.
-fn stacks_of(process: &Explained, is_compared: bool) -> Vec<Stack> {
+pub fn stacks_of(process: &Explained, is_compared: bool) -> Vec<Stack> {
     let usage = &process.usage;
     let mut paths = Paths {
         process,

@@ -2,12 +2,16 @@
 
 mod classic;
 pub mod csv;
+mod debug_info;
 mod facts;
+mod finding;
 mod flame;
 pub mod functions;
 pub mod histogram;
 mod labels;
 pub mod metrics;
+pub mod overview;
+pub mod page;
 pub(super) mod pprof;
 mod screen;
 pub mod stack_metrics;
@@ -24,6 +28,8 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
     Text,
+    Summary,
+    Html,
     Json,
     Csv,
     Folded,
@@ -46,6 +52,7 @@ impl Format {
             Self::Csv,
             Self::Folded,
             Self::Svg,
+            Self::Html,
             Self::Pprof,
             Self::Prometheus,
         ];
@@ -54,6 +61,7 @@ impl Format {
             .find(|format| name.ends_with(format.extension()));
         found.or(match name.rsplit_once('.')?.1 {
             "pprof" => Some(Self::Pprof),
+            "htm" => Some(Self::Html),
             "jsonl" | "ndjson" => Some(Self::Json),
             _ => None,
         })
@@ -61,7 +69,8 @@ impl Format {
 
     pub fn extension(self) -> &'static str {
         match self {
-            Self::Text | Self::Stap | Self::Bpftrace => ".txt",
+            Self::Text | Self::Summary | Self::Stap | Self::Bpftrace => ".txt",
+            Self::Html => ".html",
             Self::Json => ".json",
             Self::Csv => ".csv",
             Self::Folded => ".folded",
@@ -73,7 +82,12 @@ impl Format {
 
     /// Whether one report after another still makes a valid file.
     pub fn can_repeat(self) -> bool {
-        matches!(self, Self::Text | Self::Json)
+        matches!(self, Self::Text | Self::Summary | Self::Json)
+    }
+
+    /// Whether it is only ever read by people, who are spared an interpreter's own frames.
+    pub fn is_for_people(self) -> bool {
+        matches!(self, Self::Text | Self::Summary | Self::Html | Self::Svg)
     }
 }
 
@@ -95,9 +109,11 @@ pub fn render(
 ) -> Result<()> {
     match format {
         Format::Json => json_line(report, out)?,
+        Format::Summary => terminal::summary(report, out)?,
+        Format::Html => page::write(&overview::of(report), out)?,
         Format::Folded => flame::folded(report, out)?,
         Format::Svg => flame::svg(report, out)?,
-        Format::Pprof => pprof::write(report, &title(report), out)?,
+        Format::Pprof => pprof::compress(&pprof::encode(report), out)?,
         Format::Stap => classic::stap(report, out)?,
         Format::Bpftrace => classic::bpftrace(report, out)?,
         Format::Text if options.terminal => terminal::write(report, options, out)?,
@@ -116,7 +132,7 @@ pub fn render_tree(
 ) -> Result<()> {
     match format {
         Format::Svg => flame::draw(report, title, &Default::default(), out),
-        Format::Pprof => Ok(pprof::write(report, title, out)?),
+        Format::Pprof => Ok(pprof::write_tree(report, title, out)?),
         _ => Ok(flame::folded(report, out)?),
     }
 }

@@ -52,6 +52,7 @@ fn keep_only_changes(report: &mut Report) {
         } = *stack;
         let comm = stack.comm.take();
         let frames = std::mem::take(&mut stack.frames);
+        let steps = std::mem::take(&mut stack.steps);
         let bytes = now.bytes;
         let count = now.count;
         *stack = Stack {
@@ -62,13 +63,15 @@ fn keep_only_changes(report: &mut Report) {
             complete,
             frames,
             leak,
+            steps,
             baseline: Some(before),
             ..Stack::default()
         };
     }
+    // One that has grown and shrunk again still has a part in some spans of time.
     report
         .stacks
-        .retain(|stack| Some(stack.totals()) != stack.baseline);
+        .retain(|stack| Some(stack.totals()) != stack.baseline || !stack.steps.is_empty());
     let (now, before) = net(report.totals.plain(), report.baseline.unwrap_or_default());
     report.totals = GrandTotal::new(now, false, None);
     report.baseline = Some(before);

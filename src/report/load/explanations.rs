@@ -77,7 +77,7 @@ mod tests {
                 let mut explanation = found.remove(0);
                 explanation.compare_with(&baseline, &Log::default());
                 explanation.cut_to(Cut { depth: Some(3), ..Cut::default() });
-                for format in [Format::Text, Format::Json, Format::Folded, Format::Pprof] {
+                for format in [Format::Text, Format::Html, Format::Json, Format::Folded, Format::Pprof] {
                     prop_assert!(explanation.write(format, &mut Vec::new()).is_ok());
                 }
             }

@@ -13,6 +13,7 @@ const BATCH: usize = 64;
 
 #[derive(Default)]
 pub struct Inputs {
+    keeps_history: bool,
     /// Each has the deltas of one host and target, or else a single report.
     groups: Vec<Vec<Report>>,
     unsummed: usize,
@@ -33,9 +34,19 @@ struct Counted {
 }
 
 impl Inputs {
+    pub fn new(keeps_history: bool) -> Self {
+        Self {
+            keeps_history,
+            ..Self::default()
+        }
+    }
+
     /// A report that has come before is left out. One that may count some of the same blocks as
     /// another is refused.
-    pub fn add(&mut self, report: Report, file: &Path) -> Result<()> {
+    pub fn add(&mut self, mut report: Report, file: &Path) -> Result<()> {
+        if self.keeps_history {
+            report.begin_history();
+        }
         if let Some((trace, number)) = report.trace.zip(report.number) {
             if !self.numbers.entry(trace).or_default().insert(number) {
                 self.repeated += 1;

@@ -7,10 +7,12 @@ mod inputs;
 mod rename;
 mod saved;
 mod sharing;
+mod tables;
 
 pub use explanations::load_explanations;
 pub use files::SavedFiles;
 pub use rename::name_saved;
+pub use tables::load_tables;
 
 use crate::model::ToolName;
 use crate::report::data::Report;
@@ -23,16 +25,21 @@ use serde_json::error::Category;
 use std::io::{BufReader, Read};
 use std::path::Path;
 
-/// One report for each thing that was traced. Every one must be from `tool`.
-pub fn load_each(files: SavedFiles<'_>, tool: ToolName) -> Result<Vec<Report>> {
-    let mut inputs = Inputs::default();
+/// One report for each thing that was traced. Every one must be from `tool`. `keeps_history` is
+/// whether a sum of deltas is to remember what each of them had.
+pub fn load_each(
+    files: SavedFiles<'_>,
+    tool: ToolName,
+    keeps_history: bool,
+) -> Result<Vec<Report>> {
+    let mut inputs = Inputs::new(keeps_history);
     files.read_each(|text, path| parse(text, path, tool, &mut inputs))?;
     inputs.into_reports().context("cannot merge the inputs")
 }
 
 /// All that one file has, as one report.
 pub fn load(path: &Path, tool: ToolName) -> Result<Report> {
-    merge_reports(load_each(SavedFiles::at(&[path.into()]), tool)?)
+    merge_reports(load_each(SavedFiles::at(&[path.into()]), tool, false)?)
 }
 
 /// A file can have the reports of one trace, or those of several, one after another.
@@ -141,7 +148,7 @@ mod tests {
                     let mut report = inputs.into_reports().unwrap().remove(0);
                     Filter { baseline: Some(report.clone()), depth: Some(2), ..Filter::default() }.apply(&mut report.clone());
                     Filter::default().apply(&mut report);
-                    for format in [Format::Text, Format::Json, Format::Folded, Format::Pprof] {
+                    for format in [Format::Text, Format::Summary, Format::Html, Format::Json, Format::Folded, Format::Pprof] {
                         prop_assert!(render(&report, format, &TextOptions::default(), &mut Vec::new()).is_ok());
                     }
                 }

@@ -1,6 +1,7 @@
 //! Makes one stack of several, and one report of several.
 
 use crate::model::{Bucket, Frame, KernelKind, Leak, StackHolder, Totals, Trend};
+use crate::report::data::history::add_steps;
 use crate::report::data::{GrandTotal, Report, Span, Stack};
 use crate::text::file_name;
 use anyhow::{Result, ensure};
@@ -172,6 +173,7 @@ fn add_stack(stack: &mut Stack, other: Stack) {
     stack.pinned_bytes = combine(stack.pinned_bytes, other.pinned_bytes, u64::saturating_add);
     stack.id = stack.id.or(other.id);
     stack.held_by.extend(other.held_by);
+    add_steps(&mut stack.steps, other.steps);
     if !only_other_is_from_baseline {
         stack.holders.extend(other.holders);
         StackHolder::merge(&mut stack.holders);
@@ -321,6 +323,8 @@ pub fn merge_reports(reports: Vec<Report>) -> Result<Report> {
         );
         // The peaks were at different times.
         all.peak_s = None;
+        all.timeline = None;
+        all.intervals.extend(report.intervals);
         // Two traces of one machine have each seen the same growth.
         all.kernel_counters.clear();
         add_new_lines(&mut all.unwatched, report.unwatched);

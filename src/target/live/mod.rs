@@ -233,6 +233,7 @@ impl ProcessImage for Live<'_> {
         Some(OwnMemory {
             anonymous: anonymous * 1024,
             shared: status.number("RssShmem")? * 1024,
+            resident: status.number("VmRSS")? as u64 * 1024,
         })
     }
 

@@ -6,7 +6,7 @@ use crate::limits::Limits;
 use crate::model::{Event, HeapChange, HeapEvent, Losses, Region, SpaceEvent, StackId, Summary};
 use crate::objects::Objects;
 use crate::report::{Builder, StackSnapshot};
-use crate::run::{Finished, Presenter, Tool};
+use crate::run::{Finished, Moment, Presenter, Tool};
 use crate::source::{Observer, Tracer};
 use anyhow::Result;
 use foldhash::HashSet;
@@ -104,5 +104,10 @@ impl Presenter<StackSnapshot> for CountedPresenter {
             self.builder.build(snapshot, &summary, &self.if_empty),
             Some(&summary),
         )
+    }
+
+    fn glance(&mut self, snapshot: StackSnapshot, summary: Summary) -> Result<Moment> {
+        let report = self.builder.build(snapshot, &summary, &self.if_empty);
+        Ok(self.output.moment(report))
     }
 }

@@ -5,6 +5,7 @@ pub mod counted_stacks;
 pub mod kernel_stacks;
 pub mod presenter;
 pub mod stack_options;
+pub mod tables;
 pub mod units;
 
 use crate::model::ToolName;

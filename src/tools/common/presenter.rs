@@ -6,7 +6,7 @@ use crate::report::format::stack_metrics::StackMetrics;
 use crate::report::format::{self, Format, TextOptions};
 use crate::report::gate::{Filtered, judge};
 use crate::report::{Filter, FunctionFilter, Pusher, Render, Report};
-use crate::run::Finished;
+use crate::run::{Finished, Moment};
 use anyhow::Result;
 
 pub struct StackOutput {
@@ -71,6 +71,17 @@ impl StackOutput {
         }
     }
 
+    /// For the live view. What it saves is not filtered, since that can be done later.
+    pub fn moment(&self, report: Report) -> Moment {
+        let mut shown = report.clone();
+        self.filter.apply(&mut shown);
+        Moment::new(format::overview::of(&shown), move |format, out| {
+            let mut report = report.clone();
+            Filter::default().apply(&mut report);
+            format::render(&report, format, &TextOptions::default(), out)
+        })
+    }
+
     fn outstanding(&self, mut delta: Report) -> Report {
         delta.forget_changes();
         self.filter.apply(&mut delta);
@@ -98,7 +109,7 @@ impl StackOutput {
         if report.delta {
             report
                 .stacks
-                .retain(|stack| stack.baseline != Some(stack.totals()));
+                .retain(|stack| stack.baseline != Some(stack.totals()) || stack.steps.len() > 1);
         }
         let Some(functions) = self.functions else {
             return Box::new(move |out| format::render(&report, self.format, &self.text, out));

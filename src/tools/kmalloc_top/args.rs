@@ -10,7 +10,9 @@ use crate::tools::common::args::{Common, DebugDirArgs, HoldArgs, Only, StackArgs
 use crate::tools::common::counted_stacks::CountedPresenter;
 use crate::tools::common::kernel_stacks::FrameOptions;
 
-const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
+const FORMATS: &[Format] = &[
+    Text, Summary, Html, Json, Csv, Folded, Svg, Pprof, Prometheus,
+];
 
 const EXAMPLES: &str = "\
 Examples:

@@ -16,7 +16,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 const FORMATS: &[Format] = &[
-    Text, Json, Csv, Folded, Svg, Pprof, Prometheus, Stap, Bpftrace,
+    Text, Summary, Html, Json, Csv, Folded, Svg, Pprof, Prometheus, Stap, Bpftrace,
 ];
 
 const EXAMPLES: &str = "\

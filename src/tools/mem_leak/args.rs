@@ -20,6 +20,8 @@ Examples:
   mem-leak --explain --core core.812               the same from a core file
   mem-leak --explain -p 812 --baseline old.json    which holder has grown since -o old.json
   mem-leak -p 812 -d 60s -t 5                      what a server allocated and kept, in a minute
+  mem-leak -p 812 --live                           the same as it happens, on a screen like top's
+  mem-leak -p 812 -d 60s -o leak.html              the same as one page, for a ticket
   mem-leak -p 812 -d 60s -t 5 --exact              the same with every block counted, however busy it is
   mem-leak -p 812 -d 60s --by-function -t 20       the functions that hold it, where many stacks share it
   mem-leak -p 812 -d 5m --growing -t 3             what grows steadily, ahead of caches and pools
@@ -141,10 +143,12 @@ impl MemLeak {
                 duration,
                 interval,
                 keep,
+                live,
                 ..
             } = common.trace;
             Mode::Explain(Box::new(Explain {
                 follow: target.follow,
+                live,
                 duration,
                 interval,
                 keep,

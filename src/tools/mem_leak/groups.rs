@@ -24,7 +24,7 @@ pub struct HeapArgs {
     #[arg(long, hide = true)]
     no_return_probes: bool,
     /// Only blocks that nothing points to; pauses the target for each report
-    #[arg(long, conflicts_with_all = ["sample", "no_hold"], display_order = 3, help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["sample", "no_hold", "live"], display_order = 3, help_heading = LEAK_OR_CACHE)]
     pub unreachable: bool,
 }
 
@@ -41,7 +41,7 @@ pub struct RankingArgs {
     #[arg(long, conflicts_with_all = ["older", "growing", "unreachable", "delta"], display_order = 4, help_heading = LEAK_OR_CACHE)]
     pub peak: bool,
     /// Give each stack the variable that holds its blocks; reads the whole heap for each report
-    #[arg(long, conflicts_with_all = ["kernel", "peak", "unreachable", "no_hold", "by_function"], display_order = 5, help_heading = LEAK_OR_CACHE)]
+    #[arg(long, conflicts_with_all = ["kernel", "peak", "unreachable", "no_hold", "by_function", "live"], display_order = 5, help_heading = LEAK_OR_CACHE)]
     pub holders: bool,
 }
 

@@ -43,6 +43,8 @@ pub struct Options {
     /// With `kernel`: whether its stacks go on into the process.
     pub user_stacks: bool,
     pub has_target: bool,
+    /// Whether its reports say how the memory has changed over time.
+    pub has_timeline: bool,
     pub profiles: ProfileOptions,
 }
 
@@ -109,7 +111,10 @@ impl Blueprint for Options {
             has_every_block,
             least_interval,
         };
-        let tracker = Tracker::new(options, limits, &LiveProcesses);
+        let mut tracker = Tracker::new(options, limits, &LiveProcesses);
+        if self.has_timeline {
+            tracker.keep_timeline();
+        }
         Ok(LeakTool {
             tracker,
             holders: self.holders.then(|| holders::Settings {
@@ -286,12 +291,14 @@ impl Tool for LeakTool {
             None => Vec::new(),
         };
         let spaces = self.tracker.snapshot(now);
+        let timeline = self.tracker.timeline();
         if summary.forgets_the_dead {
             self.tracker.forget_exited();
         }
         Ok(LeakSnapshot {
             spaces,
             peak: self.tracker.peak(),
+            timeline,
             objects: tracer.objects().clone(),
             descriptions: tracer.processes().descriptions().clone(),
             kernel_counters,

@@ -22,7 +22,9 @@ use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;
 
-pub const FORMATS: &[Format] = &[Text, Json, Csv, Folded, Svg, Pprof, Prometheus];
+pub const FORMATS: &[Format] = &[
+    Text, Summary, Html, Json, Csv, Folded, Svg, Pprof, Prometheus,
+];
 
 const TOOL: ToolName = ToolName::MemLeak;
 const NAME: &str = TOOL.as_str();
@@ -163,10 +165,11 @@ impl Trace {
             ));
         }
         if holders
-            && (!matches!(run.format, Text | Json) || matches!(run.output, run::Output::Nowhere))
+            && (!matches!(run.format, Text | Summary | Html | Json)
+                || matches!(run.output, run::Output::Nowhere))
         {
             return Err(usage(
-                "--holders shows only in text and JSON; `--explain` draws the holders in other formats",
+                "--holders shows only in text, HTML and JSON; `--explain` draws the holders in other formats",
             ));
         }
         gate.apply(&mut run, &mut output)?;
@@ -177,6 +180,8 @@ impl Trace {
             growing,
             peak,
             holders,
+            has_timeline: run.recall == Recall::Everything
+                && (run.is_live || matches!(run.format, Html | Json)),
             ..memory.options(&capture, gate.can_fail(), &mut run)?
         };
         let is_finite = run.target.selection.is_finite();

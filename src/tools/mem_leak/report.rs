@@ -2,18 +2,19 @@
 
 use super::changes::Changes;
 use super::{Options, growth, kernel, lag};
-use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot};
+use crate::analysis::leaks::{PeakSnapshot, SpaceSnapshot, TimelineSnapshot};
 use crate::log::Log;
 use crate::model::{
-    Descriptions, KernelCounter, ProcessEnd, ProcessGrowth, Row, Source, Summary, ToolName,
-    interval,
+    Descriptions, KernelCounter, ProcessEnd, ProcessGrowth, Row, Source, StackCurve, Summary,
+    Timeline, ToolName, interval,
 };
 use crate::objects::Objects;
 use crate::report::gate::CUT_SHORT;
 use crate::report::{Builder, Report, Stack, StackSnapshot};
-use crate::run::{Finished, Presenter};
+use crate::run::{Finished, Moment, Presenter};
 use crate::text::human_bytes;
 use crate::tools::common::presenter::StackOutput;
+use anyhow::Result;
 
 const SAMPLES_FOR_A_TREND: u64 = 16;
 
@@ -21,6 +22,7 @@ pub struct LeakSnapshot {
     pub spaces: Vec<SpaceSnapshot>,
     /// With `--peak`, its rows are reported in place of the spaces' own.
     pub peak: Option<PeakSnapshot>,
+    pub timeline: Option<TimelineSnapshot>,
     pub objects: Objects,
     pub descriptions: Descriptions,
     /// Empty unless it is of the kernel.
@@ -55,6 +57,10 @@ impl Presenter<LeakSnapshot> for LeakPresenter {
             }
         }
         self.output.finish(report, Some(&summary))
+    }
+
+    fn glance(&mut self, snapshot: LeakSnapshot, summary: Summary) -> Result<Moment> {
+        Ok(self.output.moment(self.reporter.report(snapshot, &summary)))
     }
 }
 
@@ -103,10 +109,12 @@ impl Reporter {
         let LeakSnapshot {
             spaces,
             peak,
+            timeline,
             objects,
             descriptions,
             kernel_counters,
         } = snapshot;
+        let timeline = timeline.map(|it| self.name_curves(it, &objects, &descriptions));
         let mut processes: Vec<ProcessGrowth> =
             spaces.iter().filter_map(SpaceSnapshot::process).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.rss_growth_bytes), process.pid));
@@ -208,7 +216,24 @@ impl Reporter {
             kernel_counters,
             peak_s,
             doubtful,
+            timeline,
             ..report
+        }
+    }
+
+    fn name_curves(
+        &mut self,
+        TimelineSnapshot { timeline, curves }: TimelineSnapshot,
+        objects: &Objects,
+        descriptions: &Descriptions,
+    ) -> Timeline {
+        let stacks: Vec<_> = curves.iter().map(|(stack, _)| &**stack).collect();
+        let frames = self.builder.own_frames(&stacks, objects, descriptions);
+        let named = frames.into_iter().zip(curves);
+        let curves = named.map(|(frame, (_, bytes))| StackCurve { frame, bytes });
+        Timeline {
+            stacks: curves.collect(),
+            ..timeline
         }
     }
 

@@ -2,6 +2,7 @@
 
 use super::cached::{Cached, CachedArgs};
 use super::metrics::PageMetrics;
+use super::overview::SavedPages;
 use super::{Options, PagePresenter};
 use crate::error::usage;
 use crate::limits::Limits;
@@ -13,8 +14,9 @@ use crate::target::Selection;
 use crate::tools::common::Cli;
 use crate::tools::common::args::modes::{of_check, only_with, options_of};
 use crate::tools::common::args::{CommandRole, Common, OUTPUT, TraceArgs, only};
+use crate::tools::common::tables::{Input, InputArgs};
 
-const FORMATS: &[Format] = &[Text, Csv, Json, Prometheus];
+const FORMATS: &[Format] = &[Text, Csv, Json, Html, Prometheus];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,7 +31,8 @@ Examples:
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_args(of_check(&[options_of::<HookArgs>()])))]
-#[command(mut_args(only_with::<Cached>("cached", &[])))]
+#[command(mut_args(only_with::<Cached>("cached", &[vec!["live".into()]])))]
+#[command(mut_args(only_with::<Input>("input", &[])))]
 pub struct Mmfilepage {
     #[command(flatten)]
     common: Common,
@@ -40,6 +43,8 @@ pub struct Mmfilepage {
     /// Merge the processes of one name; with --by-file, CSV has a row for each file and command
     #[arg(long, help_heading = OUTPUT)]
     by_command: bool,
+    #[command(flatten)]
+    input: InputArgs,
 }
 
 /// What the BPF program records.
@@ -66,12 +71,22 @@ impl Cli for Mmfilepage {
             cached,
             hooks,
             by_command,
+            input,
         } = self;
+        if !input.input.is_empty() {
+            let input = Input {
+                own: input,
+                output: common.trace.output,
+                log: common.trace.log,
+            };
+            return input.run::<SavedPages>(Self::TOOL);
+        }
         if cached.is_wanted()? {
             let TraceArgs {
                 target,
                 output,
                 log,
+                live,
                 ..
             } = common.trace;
             let cached = Cached {
@@ -81,7 +96,7 @@ impl Cli for Mmfilepage {
                 output,
                 log,
             };
-            return cached.run();
+            return cached.run(live);
         }
         let HookArgs {
             events,

@@ -1,15 +1,17 @@
 //! `mmfilepage --cached`: what is in the page cache now, at once and with no trace.
 
+use super::overview::SavedPages;
 use crate::error::usage;
 use crate::log::Log;
 use crate::model::ToolName;
 use crate::report::SCHEMA;
 use crate::report::format::{Format, csv, json_line};
-use crate::run::{Destination, Run};
+use crate::run::{self, Destination, Round, Run, Terminal};
 use crate::source::machine::{CachedFile, Scope, cached_files};
 use crate::target::{self, Selection};
 use crate::text::{counted, human_bytes, printable};
 use crate::tools::common::args::{LogArgs, NameArgs, OUTPUT, OutputArgs, PidArgs, TARGETS, select};
+use crate::tools::common::tables::Table;
 use anyhow::{Result, ensure};
 use clap::Args;
 use std::io::{IsTerminal, Write};
@@ -18,7 +20,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 const TOOL: ToolName = ToolName::Mmfilepage;
-const FORMATS: &[Format] = &[Format::Text, Format::Csv, Format::Json];
+const FORMATS: &[Format] = &[Format::Text, Format::Csv, Format::Json, Format::Html];
 /// How many files a terminal gets, unless `-t` says otherwise.
 const ON_A_TERMINAL: usize = 20;
 
@@ -70,6 +72,9 @@ struct Report {
     dirty: u64,
     files: Vec<CachedFile>,
     warnings: Vec<String>,
+    /// How many of the files text has room for.
+    #[serde(skip)]
+    in_text: usize,
 }
 
 fn scope_of(selection: &Selection, path: Option<PathBuf>, log: &Log) -> Result<Scope> {
@@ -105,21 +110,35 @@ fn scope_of(selection: &Selection, path: Option<PathBuf>, log: &Log) -> Result<S
 }
 
 impl Cached {
-    pub fn run(self) -> Result<u8> {
+    pub fn run(self, is_live: bool) -> Result<u8> {
         let mut run = Run::new(TOOL.as_str(), self.log.log(TOOL.as_str()));
         self.output.apply(&mut run, FORMATS, false)?;
         let selection = select(self.pids.selection(false), &self.names)?;
         let scope = scope_of(&selection, self.own.cached.flatten(), &run.log)?;
-        let destination = Destination::open(&run)?;
         let is_for_a_reader = run.format == Format::Text
             && matches!(run.output, crate::run::Output::Stdout)
             && std::io::stdout().is_terminal();
         let top = self.own.top.map(NonZeroUsize::get);
-        let top = top.or(is_for_a_reader.then_some(ON_A_TERMINAL));
-        let report = Report::of(cached_files(&scope, &run.log)?, top, &run.log);
-        let format = run.format;
-        let render: crate::report::Render<'_> = Box::new(|out| Ok(report.write(format, out)?));
-        destination.write_only(&render, &run.log)?;
+        let in_text = if is_for_a_reader && top.is_none() {
+            ON_A_TERMINAL
+        } else {
+            usize::MAX
+        };
+        let look = || {
+            anyhow::Ok(Report::of(
+                cached_files(&scope, &run.log)?,
+                top,
+                in_text,
+                &run.log,
+            ))
+        };
+        if is_live {
+            let round = || Ok(Round::Report(look()?.into_moment()?.into()));
+            run::repeat_live(&run, Terminal::claim()?, round)?;
+        } else {
+            let destination = Destination::open(&run)?;
+            destination.write_only(&look()?.into_render(run.format), &run.log)?;
+        }
         Ok(0)
     }
 }
@@ -139,8 +158,20 @@ fn write_cell(number: u64, width: usize, out: &mut dyn Write) -> std::io::Result
     out.write_all(&cell[..=end])
 }
 
+impl Table for Report {
+    type Saved = SavedPages;
+
+    fn write(&self, format: Format, out: &mut dyn Write) -> Result<()> {
+        Ok(match format {
+            Format::Json => json_line(self, out),
+            Format::Csv => self.csv(out),
+            _ => self.text(out),
+        }?)
+    }
+}
+
 impl Report {
-    fn of(mut files: Vec<CachedFile>, top: Option<usize>, log: &Log) -> Self {
+    fn of(mut files: Vec<CachedFile>, top: Option<usize>, in_text: usize, log: &Log) -> Self {
         let file_count = files.len() as u64;
         let cached = files.iter().map(|file| file.cached).sum();
         let dirty = files.iter().map(|file| file.dirty).sum();
@@ -160,14 +191,7 @@ impl Report {
             dirty,
             files,
             warnings: log.warnings(false),
-        }
-    }
-
-    fn write(&self, format: Format, out: &mut dyn Write) -> std::io::Result<()> {
-        match format {
-            Format::Json => json_line(self, out),
-            Format::Csv => self.csv(out),
-            _ => self.text(out),
+            in_text,
         }
     }
 
@@ -188,7 +212,8 @@ impl Report {
     fn text(&self, out: &mut dyn Write) -> std::io::Result<()> {
         writeln!(out, "   Cached    Dirty      Pages File")?;
         writeln!(out, "   ------    -----      ----- ----")?;
-        for file in &self.files {
+        let listed = &self.files[..self.in_text.min(self.files.len())];
+        for file in listed {
             write_cell(file.cached, 9, out)?;
             write_cell(file.dirty, 8, out)?;
             write_cell(file.size_bytes.div_ceil(self.page_bytes), 10, out)?;
@@ -204,12 +229,8 @@ impl Report {
             counted(self.file_count, "file"),
             self.dirty
         )?;
-        if self.file_count > self.files.len() as u64 {
-            writeln!(
-                out,
-                "# these are the first {}; -t lists more",
-                self.files.len()
-            )?;
+        if self.file_count > listed.len() as u64 {
+            writeln!(out, "# these are the first {}; -t lists more", listed.len())?;
         }
         for warning in &self.warnings {
             writeln!(out, "# warning: {}", printable(warning))?;

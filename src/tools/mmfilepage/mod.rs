@@ -5,6 +5,7 @@ mod cached;
 mod files;
 mod metrics;
 mod mounts;
+mod overview;
 mod processes;
 mod report;
 
@@ -18,13 +19,14 @@ use crate::model::{Event, Losses, Summary};
 use crate::objects::Objects;
 use crate::report::Render;
 use crate::report::format::Format;
-use crate::run::{Blueprint, Finished, Presenter, Tool};
+use crate::run::{Blueprint, Finished, Moment, Presenter, Tool};
 use crate::source::{Observer, PtracePolicy, Request, Stacks, Tracer};
+use crate::tools::common::tables::Table;
 use anyhow::Result;
 use files::Files;
 use metrics::PageMetrics;
 use processes::Processes;
-use report::PageReport;
+use report::{PageReport, PageTable};
 use std::time::Duration;
 
 /// The command line's options of the same names.
@@ -164,6 +166,17 @@ struct PagePresenter {
     log: Log,
 }
 
+impl PagePresenter {
+    fn table(&self, report: PageReport, summary: Summary) -> PageTable {
+        PageTable {
+            report,
+            options: self.options,
+            summary,
+            log: self.log.clone(),
+        }
+    }
+}
+
 impl Presenter<PageReport> for PagePresenter {
     fn header(&self, pids: &[i32]) -> String {
         if self.options.format != Format::Text {
@@ -202,11 +215,15 @@ impl Presenter<PageReport> for PagePresenter {
             .map(|metrics| metrics.page(&report, &summary))
         {
             Some(page) => Box::new(move |out| page.write(out)),
-            None => Box::new(move |out| Ok(report.write(&self.options, &summary, out)?)),
+            None => self.table(report, summary).into_render(self.options.format),
         };
         Finished {
             render: Some(render),
             verdict: Ok(()),
         }
+    }
+
+    fn glance(&mut self, report: PageReport, summary: Summary) -> Result<Moment> {
+        self.table(report, summary).into_moment()
     }
 }

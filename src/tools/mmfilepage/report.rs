@@ -1,10 +1,13 @@
 //! mmfilepage's report, in its three formats.
 
 use super::Options;
+use super::overview::SavedPages;
+use crate::log::Log;
 use crate::model::{Summary, ToolName};
 use crate::report::Heading;
 use crate::report::format::{Format, csv, json_line};
 use crate::text::printable;
+use crate::tools::common::tables::Table;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::io::{Result, Write};
 
@@ -61,8 +64,8 @@ pub const COLUMNS: [Column; 8] = [
 ];
 
 /// A page counts as freed by whoever frees it, as when another process reads it from a pipe.
-const NOT_WHAT_IS_KEPT: &str =
-    "# Alloc less Free is not what a process keeps; `mem-leak --explain` shows that";
+pub const NOT_WHAT_IS_KEPT: &str =
+    "Alloc less Free is not what a process keeps; `mem-leak --explain` shows that";
 
 /// Whose counts a row has.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -161,22 +164,41 @@ pub struct PageReport {
     pub files: Option<Vec<FileRow>>,
 }
 
-impl PageReport {
-    pub fn write(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
-        match options.format {
-            Format::Json => self.json(options, summary, out),
-            Format::Csv => self.csv(options, out),
-            _ => self.text(options, summary, out),
-        }
-    }
+/// A report, with all else that its formats say.
+pub struct PageTable {
+    pub report: PageReport,
+    pub options: Options,
+    pub summary: Summary,
+    pub log: Log,
+}
 
+impl Table for PageTable {
+    type Saved = SavedPages;
+
+    fn write(&self, format: Format, out: &mut dyn Write) -> anyhow::Result<()> {
+        let Self {
+            report,
+            options,
+            summary,
+            log,
+        } = self;
+        let heading = || Heading::new(ToolName::Mmfilepage, summary, log);
+        Ok(match format {
+            Format::Json => report.json(options, heading(), out),
+            Format::Csv => report.csv(options, out),
+            _ => report.text(options, summary, out),
+        }?)
+    }
+}
+
+impl PageReport {
     fn columns(&self) -> &'static [Column] {
         &COLUMNS[..self.shown_columns]
     }
 
-    fn json(&self, options: &Options, summary: &Summary, out: &mut dyn Write) -> Result<()> {
+    fn json(&self, options: &Options, heading: Heading, out: &mut dyn Write) -> Result<()> {
         let json = Json {
-            heading: Heading::new(ToolName::Mmfilepage, summary),
+            heading,
             unit: if options.events { "events" } else { "pages" },
             processes: &self.processes,
             files: self.files.as_deref(),
@@ -238,7 +260,7 @@ impl PageReport {
             )?;
         }
         if !self.processes.is_empty() {
-            writeln!(out, "{NOT_WHAT_IS_KEPT}")?;
+            writeln!(out, "# {NOT_WHAT_IS_KEPT}")?;
         }
         if let Some(files) = &self.files {
             writeln!(out, "\nCacheAdd CacheDel File\n-------- -------- ----")?;

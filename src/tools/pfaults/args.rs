@@ -1,29 +1,33 @@
 //! pfaults's command line.
 
+use super::overview::SavedFaults;
 use super::{FaultPresenter, Options};
 use crate::error::usage;
 use crate::limits::Limits;
 use crate::model::{Recall, ToolName};
 use crate::report::format::Format::{self, *};
 use crate::run::{Output, trace};
-use crate::tools::common::args::modes::{of_check, options_of};
+use crate::tools::common::args::modes::{of_check, only_with, options_of};
 use crate::tools::common::args::{Common, OUTPUT, Only, TARGETS, only};
+use crate::tools::common::tables::{Input, InputArgs};
 use crate::tools::common::{Cli, units};
 use std::time::Duration;
 
-const FORMATS: &[Format] = &[Csv, Json, Stap, Text];
+const FORMATS: &[Format] = &[Csv, Json, Stap, Text, Html];
 
 const EXAMPLES: &str = "\
 Examples:
   pfaults > log.csv                                every fault, until Ctrl-C
   pfaults -p 812 --major --mapping                 what one process waits for the disk on
   pfaults --slower 1ms -f json                     only the slow ones
-  pfaults --summary --only -- make                 which files and regions cost a build the most";
+  pfaults --summary --only -- make                 which files and regions cost a build the most
+  pfaults --live                                   the same of every process, on a screen like top's";
 
 /// Logs page faults, one row each
 #[derive(clap::Parser)]
 #[command(name = Self::NAME, version, after_help = EXAMPLES, mut_arg("format", only(FORMATS)))]
 #[command(mut_args(of_check(&[options_of::<Only>(), options_of::<HookArgs>()])))]
+#[command(mut_args(only_with::<Input>("input", &[])))]
 pub struct Pfaults {
     #[command(flatten)]
     common: Common,
@@ -31,6 +35,8 @@ pub struct Pfaults {
     only: Only,
     #[command(flatten)]
     hooks: HookArgs,
+    #[command(flatten)]
+    input: InputArgs,
 }
 
 /// What the BPF program records.
@@ -58,7 +64,16 @@ impl Cli for Pfaults {
             common,
             only,
             hooks,
+            input,
         } = self;
+        if !input.input.is_empty() {
+            let input = Input {
+                own: input,
+                output: common.trace.output,
+                log: common.trace.log,
+            };
+            return input.run::<SavedFaults>(Self::TOOL);
+        }
         let HookArgs {
             major,
             slower,
@@ -66,8 +81,15 @@ impl Cli for Pfaults {
             summary,
         } = hooks;
         let role = only.role(&common.trace.target)?;
-        let formats = if summary {
-            &[Text, Json, Csv]
+        // The page and the live view are of totals.
+        let summary = summary || common.trace.live || common.trace.output.is_page();
+        if summary && mapping {
+            return Err(usage(
+                "--mapping adds columns to rows, and this is a summary; leave it out",
+            ));
+        }
+        let formats: &[Format] = if summary {
+            &[Text, Json, Csv, Html]
         } else {
             &[Csv, Json, Stap]
         };

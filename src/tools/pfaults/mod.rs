@@ -1,6 +1,7 @@
 //! pfaults: a row for each page fault, or their summary.
 
 mod args;
+mod overview;
 mod paths;
 mod rows;
 mod summary;
@@ -12,16 +13,16 @@ use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Fault, Region, Summary};
 use crate::objects::Objects;
-use crate::report::Render;
 use crate::report::format::Format;
-use crate::run::{Blueprint, Finished, Presenter, Tool};
+use crate::run::{Blueprint, Finished, Moment, Presenter, Tool};
 use crate::source::{Observer, PtracePolicy, Request, Stacks, Tracer};
 use crate::text::{from_bytes, from_c_string};
+use crate::tools::common::tables::Table;
 use anyhow::Result;
 use paths::Paths;
 use rows::FaultRows;
 use std::time::Duration;
-use summary::FaultSummary;
+use summary::{FaultReport, FaultSummary};
 
 /// The command line's options of the same names.
 #[derive(Clone, Copy)]
@@ -151,6 +152,16 @@ struct FaultPresenter {
     log: Log,
 }
 
+impl FaultPresenter {
+    fn report(&self, snapshot: FaultSnapshot, summary: Summary) -> FaultReport {
+        FaultReport {
+            faults: snapshot.faults,
+            summary,
+            log: self.log.clone(),
+        }
+    }
+}
+
 impl Presenter<FaultSnapshot> for FaultPresenter {
     fn header(&self, _pids: &[i32]) -> String {
         if self.options.format != Format::Csv || self.options.summary {
@@ -177,12 +188,16 @@ impl Presenter<FaultSnapshot> for FaultPresenter {
                 verdict: Ok(()),
             };
         }
-        let format = self.options.format;
-        let render: Render<'_> =
-            Box::new(move |out| Ok(snapshot.faults.write(format, &summary, out)?));
         Finished {
-            render: Some(render),
+            render: Some(
+                self.report(snapshot, summary)
+                    .into_render(self.options.format),
+            ),
             verdict: Ok(()),
         }
+    }
+
+    fn glance(&mut self, snapshot: FaultSnapshot, summary: Summary) -> Result<Moment> {
+        self.report(snapshot, summary).into_moment()
     }
 }

@@ -1,9 +1,12 @@
 //! `pfaults --summary`: totals and latencies by process and mapping.
 
+use super::overview::SavedFaults;
+use crate::log::Log;
 use crate::model::{Bucket, Fault, Summary, ToolName, bucket_of};
 use crate::report::Heading;
 use crate::report::format::{Format, csv, histogram, json_line};
 use crate::text::printable;
+use crate::tools::common::tables::Table;
 use foldhash::HashMap;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -108,20 +111,31 @@ impl FaultSummary {
         });
         rows.collect()
     }
+}
 
-    pub fn write(&self, format: Format, summary: &Summary, out: &mut dyn Write) -> Result<()> {
-        let rows = self.rows();
-        match format {
+pub struct FaultReport {
+    pub faults: FaultSummary,
+    pub summary: Summary,
+    pub log: Log,
+}
+
+impl Table for FaultReport {
+    type Saved = SavedFaults;
+
+    fn write(&self, format: Format, out: &mut dyn Write) -> anyhow::Result<()> {
+        let summary = &self.summary;
+        let rows = self.faults.rows();
+        Ok(match format {
             Format::Json => json_line(
                 &Json {
-                    heading: Heading::new(ToolName::Pfaults, summary),
+                    heading: Heading::new(ToolName::Pfaults, summary, &self.log),
                     mappings: rows,
                 },
                 out,
             ),
             Format::Csv => write_csv(&rows, out),
             _ => write_text(&rows, summary, out),
-        }
+        }?)
     }
 }
 

@@ -3,11 +3,14 @@
 
 mod summary;
 
+pub use summary::write_alone as summary;
+
+use super::finding::describe_totals;
 use super::screen::{Screen, Style};
-use super::{TextOptions, facts, noun};
-use crate::model::{Bucket, Frame, FrameKind, Measure, Totals};
+use super::{TextOptions, facts};
+use crate::model::{Bucket, Frame, FrameKind};
 use crate::report::{Report, Stack, own_code, short};
-use crate::text::{counted, human_bytes, human_time};
+use crate::text::human_bytes;
 use std::io::{Result, Write};
 
 const DEFAULT_TOP: usize = 10;
@@ -25,50 +28,6 @@ pub fn write(report: &Report, options: &TextOptions, out: &mut dyn Write) -> Res
         write_stack(report, stack, &mut screen)?;
     }
     summary::write(report, stacks.len(), shown, &mut screen)
-}
-
-/// An amount of the report's weight.
-fn amount(report: &Report, weight: i128) -> String {
-    let sign = if report.baseline.is_some() && weight > 0 {
-        "+"
-    } else {
-        ""
-    };
-    match report.weight() {
-        Measure::Bytes => format!("{sign}{}", human_bytes(weight)),
-        Measure::Time => format!("{sign}{}", human_time(weight)),
-        Measure::Count => format!(
-            "{sign}{weight} {}{}",
-            noun(report),
-            if weight.abs() == 1 { "" } else { "s" }
-        ),
-    }
-}
-
-/// `before` is the baseline's, if there is one.
-fn describe_totals(report: &Report, now: Totals, before: Option<Totals>) -> String {
-    let both = |Totals {
-                    bytes,
-                    count,
-                    time_ns,
-                }| {
-        let amount = if report.weight() == Measure::Time {
-            human_time(time_ns)
-        } else {
-            human_bytes(bytes)
-        };
-        format!("{amount} in {}", counted(count, noun(report)))
-    };
-    let Some(before) = before else {
-        return both(now);
-    };
-    let change = i128::from(now.of(report.weight())) - i128::from(before.of(report.weight()));
-    format!(
-        "{}, from {} to {}",
-        amount(report, change),
-        both(before),
-        both(now)
-    )
 }
 
 fn write_stack(report: &Report, stack: &Stack, screen: &mut Screen<'_>) -> Result<()> {

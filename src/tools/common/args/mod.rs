@@ -36,7 +36,7 @@ pub const TARGETS: &str = "What to trace";
 pub const OUTPUT: &str = "Output";
 pub const FILTERS: &str = "Filters";
 const LIMITS: &str = "Limits";
-const SAVED: &str = "Saved reports";
+pub const SAVED: &str = "Saved reports";
 const SERVICE: &str = "Leaving it running";
 
 /// The options of every tool.
@@ -75,6 +75,9 @@ pub struct TraceArgs {
     /// Also report this often; SIGUSR1 asks for one report now
     #[arg(short, long, value_name = "TIME", value_parser = units::period, help_heading = OUTPUT)]
     pub interval: Option<Duration>,
+    /// Watch it on a screen like top's, until q; -i then says how often that is brought up to date
+    #[arg(long, conflicts_with_all = ["delta", "output_dir", "keep", "when_rss"], help_heading = OUTPUT)]
+    pub live: bool,
     /// Report only what has happened since the report before
     #[arg(long, help_heading = SERVICE)]
     delta: bool,
@@ -126,12 +129,19 @@ impl TraceArgs {
             ));
         }
         self.labels.apply(&mut run, self.pushes)?;
+        if self.live && (self.pushes || run.format == Format::Prometheus) {
+            return Err(usage(
+                "--live makes one report, at its end, and a server needs one for each interval; \
+                 leave it out",
+            ));
+        }
         if self.delta {
             run.recall = Recall::Interval;
         }
         run.limits = self.limits.limits()?;
         run.duration = self.duration;
         run.interval = self.interval;
+        run.is_live = self.live;
         run.when_rss = self.when_rss;
         Ok(run)
     }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 #[rustfmt::skip]
 const FOREIGN_FORMATS: &[&str] = &[
     // Pages and documents
-    "html", "htm", "xhtml", "pdf", "ps", "eps", "md", "markdown", "rst", "tex", "rtf", "doc", "docx", "odt",
+    "xhtml", "pdf", "ps", "eps", "md", "markdown", "rst", "tex", "rtf", "doc", "docx", "odt",
     // Pictures and graphs
     "png", "jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "dot", "gv",
     // Data
@@ -85,17 +85,16 @@ impl OutputArgs {
         if let Output::File(path) = &output {
             check_extension(path, self.format, format)?;
         }
-        if format == Format::Pprof
-            && matches!(output, Output::Stdout)
-            && std::io::stdout().is_terminal()
-        {
-            return Err(usage(
-                "pprof is binary; write it to a file with -o NAME.pb.gz",
-            ));
+        if matches!(output, Output::Stdout) && std::io::stdout().is_terminal() {
+            check_for_terminal(format)?;
         }
         run.output = output;
         run.format = format;
         Ok(())
+    }
+
+    pub fn is_page(&self) -> bool {
+        self.choose(Format::Text, false).1 == Format::Html
     }
 
     fn choose(&self, default: Format, pushes: bool) -> (Output, Format) {
@@ -119,6 +118,18 @@ impl OutputArgs {
             _ => (Output::Stdout, self.format.unwrap_or(default)),
         }
     }
+}
+
+fn check_for_terminal(format: Format) -> Result<()> {
+    let why = match format {
+        Format::Pprof => "pprof is binary",
+        Format::Html => "the page is for a browser",
+        _ => return Ok(()),
+    };
+    Err(usage(format!(
+        "{why}; write it to a file with -o NAME{}",
+        format.extension()
+    )))
 }
 
 /// Also under another name, such as `/dev/stdout`.
@@ -174,7 +185,7 @@ fn check_extension(path: &Path, chosen: Option<Format>, format: Format) -> Resul
     if chosen.is_none() && FOREIGN_FORMATS.contains(&&*extension) {
         return Err(usage(format!(
             "there is no {extension} output; choose a format with -f, or by a name such as \
-             NAME.txt or NAME.json (a browser opens the stack tools' NAME.svg)"
+             NAME.txt, NAME.html or NAME.json"
         )));
     }
     Ok(())

@@ -41,7 +41,7 @@ pub struct ViewArgs {
     /// Merge the same stack across processes, such as a server's workers
     #[arg(long, help_heading = FILTERS)]
     merge: bool,
-    /// Show the Python interpreter's own frames in text and SVG, too
+    /// Show the Python interpreter's own frames in text, HTML and SVG, too
     #[arg(long, help_heading = OUTPUT)]
     all_frames: bool,
     #[command(flatten)]
@@ -172,7 +172,7 @@ impl ViewArgs {
         self.check_effects(run)?;
         // A few faults on huge pages can outweigh all the others. What scripts read keeps its
         // count.
-        let is_picture = terminal || run.format == Format::Svg;
+        let is_picture = terminal || (run.format.is_for_people() && run.format != Format::Text);
         let for_people = (source == Source::Faults && is_picture && self.min.is_none())
             .then_some(Measure::Bytes);
         let filter = Filter {
@@ -180,7 +180,7 @@ impl ViewArgs {
             include: compile("--include", &split_patterns(&self.include))?,
             exclude: compile("--exclude", &split_patterns(&self.exclude))?,
             suppressions: Suppressions::default(),
-            hides_interpreter: !self.all_frames && matches!(run.format, Format::Text | Format::Svg),
+            hides_interpreter: !self.all_frames && run.format.is_for_people(),
             depth: self.depth.map(NonZeroUsize::get),
             merge_processes: self.merge,
             merge_inputs: false,
@@ -249,8 +249,10 @@ impl ViewArgs {
         let shows_stacks =
             run.format == Format::Json || !(self.by_function || run.format == Format::Prometheus);
         let is_only_pushed = matches!(run.output, Output::Nowhere);
-        let useless = if self.all_frames && !matches!(run.format, Format::Text | Format::Svg) {
-            "--all-frames is for text and SVG, since the other formats always have every frame"
+        let useless = if self.all_frames && !run.format.is_for_people() {
+            "--all-frames is for text, HTML and SVG, since the other formats always have every frame"
+        } else if self.top.is_some() && run.format == Format::Summary {
+            "-t chooses how many stacks are listed, and a summary lists none"
         } else if self.merge && self.baseline.is_some() {
             "--merge has nothing to do, since --baseline always merges stacks across processes"
         } else if self.merge && !shows_stacks && self.min.is_none() {
@@ -272,7 +274,10 @@ impl ViewArgs {
 
     /// Whether the order of the stacks shows in the output, or decides which are in it.
     pub fn shows_ranking(&self, run: &Run) -> bool {
-        let has_rates = matches!(run.format, Format::Text | Format::Json | Format::Csv);
+        let has_rates = matches!(
+            run.format,
+            Format::Text | Format::Summary | Format::Html | Format::Json | Format::Csv
+        );
         (has_rates && !matches!(run.output, Output::Nowhere))
             || (self.top.is_some() && run.format != Format::Prometheus)
     }
@@ -298,7 +303,7 @@ impl ViewArgs {
         debug_dirs: Vec<PathBuf>,
     ) -> Result<u8> {
         let destination = Destination::open(run)?;
-        let mut reports = report::load_each(files, tool)?;
+        let mut reports = report::load_each(files, tool, run.format == Format::Html)?;
         if self.baseline.is_some() || self.pushes() || run.format == Format::Prometheus {
             reports
                 .iter()

@@ -7,8 +7,10 @@ use super::{core, machine};
 use crate::error::usage;
 use crate::model::ToolName;
 use crate::report::explanation::{Explanation, FORMATS, LABELS, MACHINE_FORMATS};
+use crate::report::format::{Format, page};
+use crate::report::overview::Overview;
 use crate::report::{Render, SavedFiles, load_explanations};
-use crate::run::{self, Destination, Output, Round, Run};
+use crate::run::{self, Destination, Moment, Output, Round, Run, Terminal};
 use crate::target::Selection;
 use crate::tools::common::args::modes::Input;
 use crate::tools::common::args::{
@@ -18,6 +20,7 @@ use crate::tools::common::args::{
 use crate::tools::mem_leak::groups::GateArgs;
 use anyhow::Result;
 use clap::{Args, Id};
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -25,16 +28,16 @@ use std::time::Duration;
 const NAME: &str = ToolName::MemLeak.as_str();
 
 /// The options that need a process which is running.
-const OF_THE_LIVING: [&str; 10] = [
+const OF_THE_LIVING: [&str; 11] = [
     "pid", "name", "cgroup", "follow", "pause", "no_hold", "max_hold", "interval", "duration",
-    "keep",
+    "keep", "live",
 ];
 
 /// The options that only `--explain` has.
 #[derive(Args)]
 pub struct ExplainArgs {
     /// With --explain: keep the process still for the whole reading, however long that takes
-    #[arg(long, conflicts_with_all = ["no_hold", "max_hold"], help_heading = TARGETS)]
+    #[arg(long, conflicts_with_all = ["no_hold", "max_hold", "live"], help_heading = TARGETS)]
     pause: bool,
     /// With --explain: read this core file, from the kernel or gcore, without privileges
     #[arg(long, value_name = "FILE", conflicts_with_all = OF_THE_LIVING, help_heading = TARGETS)]
@@ -79,6 +82,8 @@ pub struct Explain {
     #[arg(skip)]
     pub follow: bool,
     #[arg(skip)]
+    pub live: bool,
+    #[arg(skip)]
     pub interval: Option<Duration>,
     #[arg(skip)]
     pub duration: Option<Duration>,
@@ -89,7 +94,7 @@ pub struct Explain {
 impl Explain {
     /// Those that it takes beside its groups.
     pub fn other_options() -> Vec<Id> {
-        let others = ["input", "follow", "interval", "duration", "keep"];
+        let others = ["input", "live", "follow", "interval", "duration", "keep"];
         let all = others.into_iter().chain(ViewArgs::OF_HOLDERS);
         all.map(Id::from).collect()
     }
@@ -97,7 +102,7 @@ impl Explain {
     fn check_effects(&self) -> Result<()> {
         let useless = if self.own.sysroot.is_some() && self.own.core.is_none() {
             "--sysroot is for --core"
-        } else if self.duration.is_some() && self.interval.is_none() {
+        } else if self.duration.is_some() && self.interval.is_none() && !self.live {
             "--explain answers at once, so --duration is only for -i"
         } else if self.keep.is_some() && self.interval.is_none() {
             "--explain writes one file, so --keep is only for -i"
@@ -146,6 +151,7 @@ impl Explain {
             destination.write_only(&view.render(explanation, &run)?, &run.log)?;
             return Ok(0);
         }
+        let terminal = self.live.then(Terminal::claim).transpose()?;
         let _watchdog = run::Watchdog::for_one_look(&run.log)?;
         if self.is_of_machine(&run) && self.own.pause {
             return Err(usage(
@@ -159,13 +165,13 @@ impl Explain {
             None => machine::explain(run),
         };
         let view = View::of(self.view.as_ref())?;
-        let Some(interval) = self.interval else {
+        if self.interval.is_none() && !self.live {
             let destination = Destination::open(&run)?;
             destination.write_only(&view.render(first(&how, &run)?, &run)?, &run.log)?;
             return Ok(0);
-        };
+        }
         let mut number = 0;
-        run::repeat(&run, interval, || {
+        let look = || {
             let (run, how) = self.settings()?;
             let found = match &running {
                 Some(running) if number > 0 => running.again(&how, &run)?,
@@ -179,9 +185,21 @@ impl Explain {
                 });
             };
             number += 1;
-            explanation.number = Some(number);
-            view.render(explanation, &run).map(Round::Report)
-        })?;
+            explanation.number = (!self.live).then_some(number);
+            view.apply(&mut explanation, &run)?;
+            let overview = if self.live {
+                explanation.overview()
+            } else {
+                Overview::default()
+            };
+            let write = move |format, out: &mut dyn Write| explanation.write(format, out);
+            Ok(Round::Report(Moment::new(overview, write).into()))
+        };
+        match (terminal, self.interval) {
+            (None, Some(interval)) => run::repeat(&run, interval, look)?,
+            (Some(terminal), _) => run::repeat_live(&run, terminal, look)?,
+            (None, None) => {}
+        }
         Ok(0)
     }
 }
@@ -220,6 +238,14 @@ pub fn render_saved(files: SavedFiles<'_>, args: &Input, gate: &GateArgs) -> Res
     for one in &mut all {
         one.warnings.iter().for_each(|it| run.log.print_warning(it));
         view.apply(one, &run)?;
+    }
+    if run.format == Format::Html {
+        let overview = Overview {
+            chart: Explanation::chart_of(&all),
+            ..Explanation::combined(all)?.overview()
+        };
+        let render: Render<'_> = Box::new(|out| page::write(&overview, out));
+        return destination.write_only(&render, &run.log).map(|()| 0);
     }
     if !run.format.can_repeat() {
         all = vec![Explanation::combined(all)?];

@@ -1,5 +1,7 @@
 //! pprof's gzipped protocol buffer. The field numbers are those of its `profile.proto`.
 
+mod plumbing;
+
 use super::{TIME_MARK, marked_frames, title};
 use crate::model::{Frame, Hex, Leak, Measure, ToolName};
 use crate::report::{Report, Stack};
@@ -26,6 +28,7 @@ messages! {
         locations: Vec<Location> = (message, repeated, tag = "4"),
         functions: Vec<Function> = (message, repeated, tag = "5"),
         strings: Vec<String> = (string, repeated, tag = "6"),
+        drop_frames: u64 = (uint64, tag = "7"),
         time_ns: u64 = (uint64, tag = "9"),
         duration_ns: u64 = (uint64, tag = "10"),
         period_type: Option<ValueType> = (message, optional, tag = "11"),
@@ -256,8 +259,9 @@ fn empty_profile(report: &Report, title: &str, tables: &mut Tables) -> Profile {
     }
 }
 
-pub fn write(report: &Report, title: &str, out: &mut dyn Write) -> Result<()> {
-    compress(&encode_titled(report, title), out)
+/// For a report whose frames are no functions.
+pub fn write_tree(report: &Report, title: &str, out: &mut dyn Write) -> Result<()> {
+    compress(&encode_titled(report, title, ""), out)
 }
 
 pub fn compress(encoded: &[u8], out: &mut dyn Write) -> Result<()> {
@@ -268,12 +272,13 @@ pub fn compress(encoded: &[u8], out: &mut dyn Write) -> Result<()> {
 }
 
 pub fn encode(report: &Report) -> Vec<u8> {
-    encode_titled(report, &title(report))
+    encode_titled(report, &title(report), &plumbing::pattern(report))
 }
 
-fn encode_titled(report: &Report, title: &str) -> Vec<u8> {
+fn encode_titled(report: &Report, title: &str, drop_frames: &str) -> Vec<u8> {
     let mut tables = Tables::default();
     let mut profile = empty_profile(report, title, &mut tables);
+    profile.drop_frames = tables.string(drop_frames);
 
     // Viewers take the first mapping for the program's, so a frame of the program is numbered
     // before any other.
