@@ -47,6 +47,7 @@ pub struct Coverage {
 impl Coverage {
     pub fn new(program: Rc<Program>, policy: &Policy, may_hold: bool, log: &Log) -> Self {
         Self {
+            unread_profiles: 0,
             may_hold,
             program,
             log: log.clone(),

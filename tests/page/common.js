@@ -96,9 +96,7 @@ export function box(page, name) {
 
 /** Of the whole width of the graph, in percent. */
 export async function widthOf(page, name) {
-  const widths = [name, "all"].map((it) =>
-    box(page, it).getAttribute("width"),
-  );
+  const widths = [name, "all"].map((it) => box(page, it).getAttribute("width"));
   const [own, whole] = await Promise.all(widths);
   return Math.round((100 * own) / whole);
 }
