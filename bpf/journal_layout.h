@@ -14,6 +14,7 @@ enum journal_limit {
 	JOURNAL_SLOTS = 1024,		/* in each lane */
 	JOURNAL_STRIDE = 256,		/* how far the clock moves at a time */
 	JOURNAL_ADOPTEES = 24 << 10,
+	JOURNAL_QUESTIONS = 64,
 	JOURNAL_RULE_BITS = 15,
 	JOURNAL_KNOWN_BITS = 16,
 	JOURNAL_TOP_BITS = 14,
@@ -97,7 +98,10 @@ struct journal_controls {
 	/* Written by the stub. */
 	stub_word tickets;
 	stub_word adoptees_taken, adoptees_done;
-	stub_word padding[5];
+	stub_word questions_asked;
+	/* src/source/stub/code/questions.h explains these. */
+	stub_word has_clerk, is_clerk_away;
+	stub_word padding[2];
 };
 
 struct stub_journal {
@@ -112,4 +116,6 @@ struct stub_journal {
 	struct journal_entry entries[JOURNAL_LANES][JOURNAL_SLOTS];
 	/* Blocks that probes have seen, for the stub's table: each an address, and a level above it. */
 	stub_word adoptees[JOURNAL_ADOPTEES];
+	/* Each is 0, or the address of a struct stub_trap with the low bits of its ticket above it. */
+	stub_word questions[JOURNAL_QUESTIONS];
 };

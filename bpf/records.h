@@ -624,3 +624,5 @@ EXPORT(enum, journal_kind);
 EXPORT(enum, journal_stack);
 EXPORT(enum, journal_step);
 EXPORT(struct, stub_journal);
+EXPORT(struct, stub_trap);
+EXPORT(enum, stub_trap_kind);

@@ -148,7 +148,7 @@ enum stub_trap_kind {
 	STUB_FREED_ALL,
 };
 
-/* Only the first three kinds have more than the first two fields. */
+/* Only the first three kinds have more than the first three fields. */
 struct stub_trap {
 	stub_word kind;
 	stub_word controls;		/* the address of the journal's */

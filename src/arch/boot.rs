@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 pub const RENEW_ENTRY: u64 = 4;
 pub const UNMAP_ENTRY: u64 = 8;
 
+/// With these, the routine's first mmap puts its memfd in the place of a journal.
+pub const SHARED_PROTECTION: u64 = (libc::PROT_READ | libc::PROT_WRITE) as u64;
+pub const SHARED_FLAGS: u64 = (libc::MAP_SHARED | libc::MAP_FIXED) as u64;
+
 /// The first of the routine's calls, which map the code.
 const CALLS_FOR_CODE: usize = 4;
 
@@ -91,6 +95,26 @@ impl StubPlace {
             calls.truncate(CALLS_FOR_CODE);
         }
         calls.retain(|call| unlocks || call.number != libc::SYS_munlock);
+        calls
+    }
+
+    /// The journal alone, as the routine would take it for the code of a stub with no data.
+    pub fn of_journal(self) -> Self {
+        Self {
+            address: self.journal(),
+            code_bytes: self.journal_bytes,
+            data_bytes: 0,
+            journal_bytes: 0,
+        }
+    }
+
+    /// For the place of a journal.
+    pub fn sharing_calls(self, unlocks: bool) -> Vec<BootCall> {
+        let mut calls = self.mapping_calls(unlocks);
+        for call in calls.iter_mut().filter(|it| it.number == libc::SYS_mmap) {
+            call.arguments[2] = Some(SHARED_PROTECTION);
+            call.arguments[3] = Some(SHARED_FLAGS);
+        }
         calls
     }
 

@@ -9,14 +9,15 @@ use crate::model::{FileId, Region, StackId, Totals};
 use crate::objects::Object;
 use crate::objects::allocators::{Role, Site, SiteRole, Sizing};
 use crate::objects::unwind::Mark;
-pub use crate::target::ptracer::WaitDeadlines;
+use crate::target::ptracer::WaitDeadlines;
 use anyhow::{Context, Result};
+use foldhash::HashMap;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 
 /// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same
 /// key.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct FileKey {
     inode: u32,
     size: u64,
@@ -72,25 +73,41 @@ impl FileKey {
 
 /// The files' numbers and unwind tables.
 pub struct Tables {
+    /// None without BPF. `numbers` then has the files' numbers.
+    maps: Option<TableMaps>,
+    numbers: HashMap<FileKey, FileId>,
+    next_id: FileId,
+}
+
+struct TableMaps {
     files: Map<file_key, file_entry>,
     chunks: Map<chunk_key, chunk>,
-    next_id: FileId,
 }
 
 impl Tables {
     pub fn of(program: &Program) -> Result<Self> {
-        let next_id = file_id::FILE_FIRST_FROM_USER.0;
+        let maps = || -> Result<_> {
+            Ok(TableMaps {
+                files: program.map("files")?,
+                chunks: program.map("tables")?,
+            })
+        };
         Ok(Self {
-            files: program.map("files")?,
-            chunks: program.map("tables")?,
-            next_id,
+            maps: (!program.is_absent()).then(maps).transpose()?,
+            numbers: HashMap::default(),
+            next_id: file_id::FILE_FIRST_FROM_USER.0,
         })
     }
 
     /// The number that BPF has given the file, or else a new one.
     pub fn number(&mut self, key: FileKey) -> Result<FileId> {
-        if self
-            .files
+        let Some(TableMaps { files, .. }) = &self.maps else {
+            return Ok(*self.numbers.entry(key).or_insert_with(|| {
+                self.next_id += 1;
+                self.next_id
+            }));
+        };
+        if files
             .add(
                 &key.encode(),
                 &file_entry {
@@ -102,14 +119,16 @@ impl Tables {
         {
             self.next_id += 1;
         }
-        Ok(self
-            .files
+        Ok(files
             .get(&key.encode())
             .context("too many files; raise --max-files")?
             .id)
     }
 
     pub fn load(&self, region: Region, key: FileKey, object: &Object) -> Result<()> {
+        let Some(TableMaps { files, chunks }) = &self.maps else {
+            return Ok(());
+        };
         let table = &object.table;
         let id = if let Region::File(id) = region {
             id
@@ -124,12 +143,12 @@ impl Tables {
                     rule: arch::encode_rule(row.rule, row.mark),
                 };
             }
-            self.chunks.set(&chunk_key { file: id, index }, &chunk)?;
+            chunks.set(&chunk_key { file: id, index }, &chunk)?;
         }
         let rows = table.rows().len().try_into().context("too many rules")?;
         let needs_tool = object.needs_tool().into();
         let code_offset = object.code_offset() as u32;
-        self.files.set(
+        files.set(
             &key.encode(),
             &file_entry {
                 id,
@@ -142,13 +161,17 @@ impl Tables {
     }
 
     /// From now on the file gets a new number if it is met again.
-    pub fn withdraw(&self, key: FileKey) {
-        self.files.take(&key.encode());
+    pub fn withdraw(&mut self, key: FileKey) {
+        self.numbers.remove(&key);
+        if let Some(maps) = &self.maps {
+            maps.files.take(&key.encode());
+        }
     }
 
     pub fn unload(&self, file: FileId) {
+        let Some(maps) = &self.maps else { return };
         let mut index = 0;
-        while self.chunks.take(&chunk_key { file, index }).is_some() {
+        while maps.chunks.take(&chunk_key { file, index }).is_some() {
             index += 1;
         }
     }

@@ -2,6 +2,7 @@
 //! written through typed views. Only a runtime that has BPF code of its own uses the programs'
 //! types elsewhere.
 
+mod absent;
 mod decode;
 mod failures;
 mod hook;
@@ -22,15 +23,16 @@ mod slabs;
 mod stub;
 pub mod walks;
 
+pub use absent::Tally;
 pub use hook::Hook;
-pub use journal::{Call, Entry, Journal, Lanes, Lessons, StackOfCall};
+pub use journal::{Call, Entry, Journal, Lanes, Lessons, StackOfCall, Trap, TrappedCall};
 pub use kernel::{Kernel, Uprobes, kernel_depth};
 pub use landmarks::Landmarks;
-pub use maps::{FileKey, Sites, StackTable, Tables, WaitDeadlines};
+pub use maps::{FileKey, Sites, StackTable, Tables};
 pub use pages::{FileCounts, FileNames, FileNumbers, PageCounts};
 pub use perf::open_event;
 pub use program::{Activity, Program};
-pub use record::{CodeFile, CodeRange, Ending, Record, StackHead, Ticket};
+pub use record::{CodeFile, CodeRange, Ending, FIRST_STACK_ID, Record, StackHead, Ticket};
 pub use ring::Ring;
 pub use setup::{PageOptions, Setup, SizeFilter};
 pub use slabs::Slabs;
@@ -98,6 +100,7 @@ pub mod types {
         journal_record,
         stub_header,
         stub_control,
+        stub_trap,
         fault_record
     );
     plain!(landmarks, slab_audit);

@@ -1,5 +1,6 @@
 //! A loaded skeleton: its kernel hooks, its gate and its counters.
 
+use super::absent::Tallies;
 use super::failures::{explain, keep_log};
 use super::map::Map;
 use super::perf::{self, FaultCounters};
@@ -13,7 +14,7 @@ use crate::target::Selection;
 use anyhow::{Context, Result};
 use libbpf_rs::{Link, MapCore, MapHandle, PrintLevel, ProgramInput, ProgramMut, libbpf_sys};
 use plain::Plain;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -32,18 +33,20 @@ pub struct Activity {
     pub walks: u64,
 }
 
+/// In a trace without BPF it is absent: it has no hooks and no maps, and the tool counts for it.
 pub struct Program {
     links: Cell<Vec<Link>>,
     pub(super) fault_counters: FaultCounters,
     gate: Cell<gate>,
-    gate_map: Map<u32, gate>,
-    counters: Map<u32, counters>,
+    gate_map: Option<Map<u32, gate>>,
+    counters: Option<Map<u32, counters>>,
+    pub(super) tallies: RefCell<Tallies>,
     pub uprobes: Uprobes,
     /// From before the spares were attached.
     pub(super) skips_at_start: SkipCounts,
     /// The bytes of records that the ring last had to leave unread.
     pub(super) unread: Arc<AtomicU64>,
-    skeleton: Loaded,
+    skeleton: Option<Loaded>,
 }
 
 pub(super) fn find_handle(skeleton: &Loaded, name: &str) -> Result<MapHandle> {
@@ -54,6 +57,25 @@ pub(super) fn find_handle(skeleton: &Loaded, name: &str) -> Result<MapHandle> {
 }
 
 impl Program {
+    pub fn absent() -> Self {
+        Self {
+            links: Cell::default(),
+            fault_counters: FaultCounters::default(),
+            gate: Cell::default(),
+            gate_map: None,
+            counters: None,
+            tallies: RefCell::default(),
+            uprobes: Uprobes::PerfEvents,
+            skips_at_start: SkipCounts::default(),
+            unread: Arc::default(),
+            skeleton: None,
+        }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.skeleton.is_none()
+    }
+
     /// Kernel hooks are live on return, but count nothing until the gate opens.
     pub fn load(
         setup: &Setup,
@@ -65,15 +87,11 @@ impl Program {
         libbpf_rs::set_print(Some((PrintLevel::Warn, keep_log)));
         let skeleton = setup.load(kernel, limits, selection, existing)?;
         let mut loaded = Self {
-            links: Cell::default(),
-            fault_counters: FaultCounters::default(),
-            gate: Cell::default(),
-            gate_map: Map::new(find_handle(&skeleton, ".data.gate")?),
-            counters: Map::new(find_handle(&skeleton, "counters")?),
+            gate_map: Some(Map::new(find_handle(&skeleton, ".data.gate")?)),
+            counters: Some(Map::new(find_handle(&skeleton, "counters")?)),
             uprobes: kernel.uprobes(),
-            skips_at_start: SkipCounts::default(),
-            unread: Arc::default(),
-            skeleton,
+            skeleton: Some(skeleton),
+            ..Self::absent()
         };
         // The first run finds nobody wanted, and only learns who the tool is.
         loaded.seed()?;
@@ -150,8 +168,8 @@ impl Program {
 
     pub(super) fn programs(&self) -> impl Iterator<Item = ProgramMut<'_>> {
         self.skeleton
-            .object()
-            .progs_mut()
+            .iter()
+            .flat_map(|skeleton| skeleton.object().progs_mut())
             .filter(|program| program.autoload())
     }
 
@@ -194,11 +212,15 @@ impl Program {
     }
 
     pub fn map<K: Plain, V: Plain>(&self, name: &str) -> Result<Map<K, V>> {
-        find_handle(&self.skeleton, name).map(Map::new)
+        self.handle(name).map(Map::new)
     }
 
     pub(super) fn ring(&self) -> Result<MapHandle> {
-        find_handle(&self.skeleton, "ring")
+        self.handle("ring")
+    }
+
+    fn handle(&self, name: &str) -> Result<MapHandle> {
+        find_handle(self.skeleton.as_ref().context("that needs BPF")?, name)
     }
 
     /// Enters these processes, and those in the cgroup if there is one. A `command` counts from its
@@ -290,11 +312,14 @@ impl Program {
 
     fn set_gate(&self, gate: gate) -> Result<()> {
         self.gate.set(gate);
-        self.gate_map.set(&0, &gate)
+        self.gate_map.iter().try_for_each(|map| map.set(&0, &gate))
     }
 
     pub(super) fn count(&self, which: counter) -> u64 {
-        self.counters
+        let Some(counters) = &self.counters else {
+            return self.tallies.borrow().count(which);
+        };
+        counters
             .per_cpu(&0)
             .iter()
             .fold(0, |sum, cpu| sum.wrapping_add(cpu.value[which.0 as usize]))
@@ -323,7 +348,7 @@ impl Program {
         let first = self.map("untraced").and_then(|map| map.entries());
         (
             self.count(counter::COUNT_UNTRACED_CHILDREN),
-            first.unwrap_or_default(),
+            first.unwrap_or_else(|_| self.tallies.borrow().untraced_children.clone()),
         )
     }
 

@@ -6,6 +6,9 @@ use crate::model::*;
 use crate::objects::unwind::DisplacedReturn;
 use std::ops::Range;
 
+/// The ids below this have meanings of their own.
+pub const FIRST_STACK_ID: StackId = super::types::stack_id::STACK_FIRST.0;
+
 pub enum Record<'a> {
     Heap(HeapEvent),
     Ticket(Ticket),

@@ -57,6 +57,7 @@ pub fn range_of(mapping: &MemoryMap) -> Range<u64> {
 pub fn memory_of_stubs(mappings: &[MemoryMap]) -> RangeSet<u64> {
     let is_stub = |[code, data, journal]: &&[MemoryMap; 3]| {
         matches!(&code.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
+            && code.perms.contains(MMPermissions::EXECUTE)
             && code.address.1 == data.address.0
             && data.address.1 == journal.address.0
             && journal.perms.contains(MMPermissions::SHARED)

@@ -7,7 +7,7 @@ use crate::log::Log;
 use crate::model::{Losses, Recall, Summary};
 use crate::source::{Request, Stacks, Tracer};
 use crate::target::{self, Child, Selection, Target};
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use std::time::{Duration, Instant, SystemTime};
 
 /// How often a tool gets to take its own measurements.
@@ -21,7 +21,26 @@ pub trait Blueprint {
     type Tool: Tool;
 
     fn request(&self, kernel: &Kernel) -> Result<Request>;
+
+    /// The error is what needs BPF, for a sentence.
+    fn request_without_bpf(&self) -> Result<Request, &'static str> {
+        Err("this tool")
+    }
+
     fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<Self::Tool>;
+}
+
+fn request_without_bpf(
+    blueprint: &impl Blueprint,
+    selection: &Selection,
+) -> Result<Request, &'static str> {
+    let request = blueprint.request_without_bpf()?;
+    match selection {
+        Selection::Pids { .. } | Selection::Command => Ok(request),
+        Selection::Name(_) => Err("--name, unlike -p,"),
+        Selection::Cgroup(_) => Err("--cgroup, unlike -p,"),
+        Selection::All => Err("a trace of all processes"),
+    }
 }
 
 pub struct Session<T> {
@@ -51,8 +70,19 @@ impl<T: Tool> Session<T> {
         limits: &Limits,
         log: &Log,
     ) -> Result<Self> {
-        let kernel = Kernel::probe()?;
-        let request = blueprint.request(&kernel)?;
+        target::check_proc_is_own()?;
+        let (kernel, request) = match Kernel::probe() {
+            Ok(kernel) => {
+                let request = blueprint.request(&kernel)?;
+                (Some(kernel), request)
+            }
+            Err(cause) => {
+                let request = request_without_bpf(blueprint, &target.selection)
+                    .map_err(|what| anyhow!("{what} cannot do without BPF: {cause:#}"))?;
+                log.detail(&format!("BPF is not used: {cause:#}"));
+                (None, request)
+            }
+        };
         target.selection.check(matches!(
             request.stacks,
             Stacks::User | Stacks::OfAllocators(..)
@@ -66,7 +96,7 @@ impl<T: Tool> Session<T> {
         };
         let tracer = Tracer::load(
             request,
-            &kernel,
+            kernel.as_ref(),
             &target.selection,
             existing.len(),
             limits,
@@ -154,8 +184,13 @@ impl<T: Tool> Session<T> {
             && !self.tracer.processes().is_empty()
             && !self.tracer.is_loading();
         let certain = self.selection.is_finite() || command_is_loaded;
+        let way = if self.tracer.program.is_absent() {
+            ", by the stub and without BPF"
+        } else {
+            ""
+        };
         Ok(format!(
-            "{}: {}",
+            "{}: {}{way}",
             self.target,
             self.tool.describe(&self.tracer, certain)?
         ))

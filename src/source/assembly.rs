@@ -1,6 +1,6 @@
 //! Puts a stack together from its records, and finishes the walk if BPF deferred it.
 
-use crate::arch::{AllRegisters, Rule};
+use crate::arch::{AllRegisters, Cursor, Rule};
 use crate::bpf::{CodeRange, Ending, StackHead};
 use crate::model::{
     InterpretedFrame, RawFrame, RawFrameKind, RawStack, Region, Space, SpaceId, StackEnd,
@@ -92,6 +92,21 @@ impl Assembler {
 
     pub fn add_registers(&mut self, tid: u32, registers: AllRegisters) {
         self.parts.entry(tid).or_default().copy.registers = Some(registers);
+    }
+
+    /// A whole walk over a copy, from the innermost frame on. Each frame has its stack pointer.
+    pub fn walk(
+        &self,
+        space: SpaceId,
+        copy: &StackCopy,
+        from: Cursor,
+        objects: &Objects,
+    ) -> (Vec<(RawFrame, u64)>, StackEnd) {
+        let mut frames = Vec::new();
+        let code_at = |address| code_at(self.code.get(&space), objects, address);
+        let start = (from, RawFrameKind::Instruction);
+        let end = replay(copy, start, &mut frames, self.max_depth, code_at);
+        (frames, end)
     }
 
     /// None if some of its frames were lost on the way. `interpreted` gives the frames of any
@@ -218,7 +233,6 @@ fn code_at(code: Option<&CodeMap>, objects: &Objects, address: u64) -> Result<Co
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::arch::Cursor;
     use crate::model::Totals;
 
     fn frames(addresses: &[u64]) -> Vec<(RawFrame, u64)> {

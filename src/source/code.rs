@@ -9,6 +9,7 @@ use super::look::{Look, Mapped, Moved, NewCode};
 use super::profiles::Profiles;
 use super::ptracing::Ptracing;
 use super::roots::Roots;
+use super::stub::is_stub;
 use crate::bpf::{CodeFile, Program};
 use crate::log::Log;
 use crate::model::{Description, Process, ProcessTable, Region, SeenFile, SpaceEvent, Transition};
@@ -55,7 +56,7 @@ pub struct CodeWatcher {
     watched: HashMap<i32, Watched>,
     /// Whether a look has found no allocator, since `take_doubts` was last called.
     has_looked_in_vain: bool,
-    roots: Roots,
+    pub roots: Roots,
     ptracing: Rc<Ptracing>,
     program: Rc<Program>,
     log: Log,
@@ -481,6 +482,8 @@ impl CodeWatcher {
                     is_program,
                 });
             }
+            // Without BPF, one that this trace does not use cannot be opened.
+            Err(_) if is_stub(mapping) && self.program.is_absent() => {}
             // The process may have moved on since its mappings were read.
             Err(_)
                 if (self.allocators.is_some() && look.was_cut())
@@ -581,6 +584,9 @@ impl CodeWatcher {
         self.watched.entry(pid).or_default().needs_ptrace = true;
         let consequence = if policy == PtracePolicy::Always {
             "which fails while --unreachable holds it; leave that out, and add --no-hold"
+        } else if self.program.is_absent() {
+            self.note_unwatched(format!("the children of process {pid} cannot be followed"));
+            "so it cannot stay held, and without BPF its children and its next program are not seen"
         } else {
             "so it is held only until its probes are in, and its children join late; --no-hold \
              holds nothing"

@@ -23,6 +23,13 @@ pub struct Costs {
 }
 
 impl Costs {
+    /// A stub's question takes about this long while the clerk is awake.
+    pub const WITHOUT_BPF: Self = Self {
+        emulated_ns: 30_000,
+        stepped_ns: 0,
+        other_process_ns: 0,
+    };
+
     /// Times probes that run `hook` on two functions of our own.
     pub fn measure(program: &Program, hook: Hook, closer: &mut Closer) -> Result<Self> {
         let pid = std::process::id() as i32;

@@ -1,6 +1,7 @@
 //! Opens the files that hold the targets' code, each once and while it still can be, and loads
 //! their unwind tables into the kernel. Lets go of both once nothing uses them.
 
+use super::stub::is_stub;
 use crate::bpf::{CodeFile, FileKey, Program, Tables};
 use crate::files::{KeptFile, Root, open_kept};
 use crate::log::Log;
@@ -16,12 +17,14 @@ use crate::target::{self, MapUse, Mapping, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// A file that nothing uses is kept this long, and this many are, since programs are run again and
@@ -34,6 +37,8 @@ pub struct Loader {
     /// For each of the objects that is a file.
     uses: HashMap<FileId, Use>,
     tables: Tables,
+    /// Copies of the stubs that the tool may not open, by the inodes of those.
+    stand_ins: HashMap<u64, Weak<File>>,
     /// None if no allocator is probed.
     policy: Option<(Policy, DebugFiles)>,
     busy: Busy,
@@ -114,6 +119,7 @@ impl Loader {
             objects: Objects::default(),
             uses: HashMap::default(),
             tables,
+            stand_ins: HashMap::default(),
             policy,
             busy,
             log: log.clone(),
@@ -200,13 +206,33 @@ impl Loader {
             file.metadata()
                 .is_ok_and(|metadata| metadata.ino() as u32 == mapping.inode as u32)
         };
+        // A program that has been upgraded has no path.
+        let as_program = || open_kept(proc_path(tid, "exe")).ok().filter(is_it);
+        let stand_in = || {
+            let file = self
+                .stand_ins
+                .get(&mapping.inode)
+                .filter(|_| is_stub(mapping))?;
+            Some(file.upgrade()?.try_clone().ok()?.into())
+        };
         let file = match open_mapped(tid, &mapping.range) {
-            Err(error) if error.kind() != ErrorKind::TimedOut => {
-                by_path().filter(is_it).ok_or(error)
-            }
+            Err(error) if error.kind() != ErrorKind::TimedOut => stand_in()
+                .or_else(|| by_path().filter(is_it))
+                .or_else(as_program)
+                .ok_or(error),
             opened => opened,
         }?;
         Ok((self.add(&file, path, root)?, file))
+    }
+
+    /// Makes a file that is read in the place of the stub's own, for as long as it is kept.
+    pub fn stand_in_for(&mut self, stub: &Mapping, content: &[u8]) -> Result<Arc<File>> {
+        let mut file = File::from(memfd_create("memtap", MFdFlags::MFD_CLOEXEC)?);
+        file.write_all(content)?;
+        let file = Arc::new(file);
+        self.stand_ins.retain(|_, file| file.strong_count() > 0);
+        self.stand_ins.insert(stub.inode, Arc::downgrade(&file));
+        Ok(file)
     }
 
     /// The program that a live process runs.

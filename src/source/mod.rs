@@ -23,6 +23,7 @@ mod stops;
 mod stub;
 mod tidying;
 mod tracer;
+mod without_bpf;
 
 pub use capture::OverBudget;
 pub use profiles::{ProfileOptions, restore_profile};

@@ -1,11 +1,13 @@
 //! Which processes are held with ptrace.
 
-use crate::bpf::{Program, WaitDeadlines};
+use crate::bpf::Program;
 use crate::log::Log;
 use crate::model::Transition;
 use crate::target::Selection;
-use crate::target::ptracer::{Busy, News, Ptracer, Scope};
-use anyhow::{Context, Result};
+use crate::target::ptracer::{
+    Busy, Deadlines, Lineage, News, NoDeadlines, Ptracer, Scope, Witness,
+};
+use anyhow::{Context, Result, bail};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::time::Duration;
@@ -35,6 +37,7 @@ pub struct Ptracing {
     /// Whether a process can leave the selection and run on.
     pub can_leave: bool,
     is_of_command: bool,
+    witness: Witness,
     ptracer: OnceCell<Ptracer>,
     patience: Duration,
     has_let_go: Cell<bool>,
@@ -45,6 +48,7 @@ pub struct Ptracing {
 impl Ptracing {
     pub fn new(
         policy: PtracePolicy,
+        witness: Witness,
         selection: &Selection,
         patience: Duration,
         program: Rc<Program>,
@@ -57,6 +61,7 @@ impl Ptracing {
             selects_children: !matches!(selection, Selection::Pids { follow: false, .. }),
             can_leave: matches!(selection, Selection::Name(_) | Selection::Cgroup(_)),
             is_of_command: *selection == Selection::Command,
+            witness,
             ptracer: OnceCell::new(),
             patience,
             has_let_go: Cell::new(false),
@@ -74,6 +79,20 @@ impl Ptracing {
         }
     }
 
+    /// Has `take_lineage` return all that has happened until now.
+    pub fn sync(&self) {
+        if let Some(ptracer) = self.ptracer().filter(|_| self.is_witness()) {
+            ptracer.sync();
+        }
+    }
+
+    pub fn take_lineage(&self) -> Vec<Lineage> {
+        self.ptracer
+            .get()
+            .map(Ptracer::take_lineage)
+            .unwrap_or_default()
+    }
+
     /// None before it is started, and after it has let go.
     pub fn ptracer(&self) -> Option<&Ptracer> {
         if self.has_let_go.get() {
@@ -83,13 +102,22 @@ impl Ptracing {
         }
     }
 
+    /// Whether the ptracer's news is all that the tool hears of its processes.
+    pub fn is_witness(&self) -> bool {
+        self.witness > Witness::Nothing
+    }
+
     pub fn holds(&self, pid: i32) -> bool {
         self.ptracer().is_some_and(|ptracer| ptracer.holds(pid))
     }
 
     pub fn start(&self) -> Result<&Ptracer> {
         if self.ptracer.get().is_none() {
-            let deadlines: Box<WaitDeadlines> = self.program.deadlines()?.into();
+            let deadlines: Box<dyn Deadlines> = if self.program.is_absent() {
+                Box::new(NoDeadlines)
+            } else {
+                Box::new(self.program.deadlines()?)
+            };
             let ptracer = self
                 .program
                 .fork_ptracer(|| Ptracer::start(self.patience, deadlines, self.busy.clone()))?;
@@ -104,6 +132,7 @@ impl Ptracing {
             Scope {
                 children,
                 scans: self.policy == PtracePolicy::Always,
+                witness: self.witness,
             },
         )
     }
@@ -114,6 +143,12 @@ impl Ptracing {
         let Err(error) = self.seize(pid, children) else {
             return Ok(true);
         };
+        if self.program.is_absent() {
+            bail!(
+                "cannot hold process {pid}, as a trace without BPF has to: {error}. Run the tool as \
+                 root (with sudo), or in a container that has the capability SYS_PTRACE"
+            );
+        }
         if self.policy == PtracePolicy::Always && !self.program.is_tracing() {
             return Err(error.context(format!(
                 "--unreachable has to hold process {pid}, and cannot"

@@ -9,6 +9,7 @@ use super::profiles::Profiles;
 use super::ptracing::Ptracing;
 use super::stack_ids::StackIds;
 use super::stub::Journals;
+use super::without_bpf::Lookout;
 use crate::bpf::{Program, Record, Ring, StackHead};
 use crate::model::*;
 use crate::objects::Objects;
@@ -24,7 +25,9 @@ pub struct Reader {
     pub ptracing: Rc<Ptracing>,
     /// None unless user stacks are taken.
     pub code: Option<CodeWatcher>,
-    pub ring: Ring,
+    /// A trace has one of these two.
+    pub ring: Option<Ring>,
+    pub lookout: Option<Lookout>,
     pub assembler: Assembler,
     /// None if no stacks are taken.
     pub stack_ids: Option<StackIds>,
@@ -44,28 +47,41 @@ impl Reader {
     /// Tells some of the events that are waiting, and returns whether there are more.
     pub fn read_some(&mut self, observer: &mut dyn Observer) -> Result<bool> {
         if self.batches_before_mark.is_none() && self.journals_mut().is_some_and(Journals::mark) {
-            self.batches_before_mark = Some(self.ring.catch_up());
+            self.batches_before_mark = Some(self.fill_queue());
         }
-        self.read(self.ring.queued().min(16), observer)?;
-        Ok(self.ring.queued() > 0)
+        self.read(self.queued().min(16), observer)?;
+        Ok(self.queued() > 0)
     }
 
     /// Tells every event that has happened so far.
     pub fn catch_up(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        self.ptracing.sync();
         let has_marks = self.journals_mut().map(Journals::mark).is_some();
-        let batches = self.ring.catch_up();
+        let batches = self.fill_queue();
         self.batches_before_mark = has_marks.then_some(batches);
         self.read(batches, observer)
     }
 
     /// The same, but for those entries of the journals that no record of BPF's depends on.
     pub fn catch_up_with_ring(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        self.read(self.ring.catch_up(), observer)
+        self.read(self.fill_queue(), observer)
+    }
+
+    /// These two return the number of the ring's batches that are waiting.
+    fn fill_queue(&self) -> usize {
+        self.ring.as_ref().map_or(0, Ring::catch_up)
+    }
+
+    fn queued(&self) -> usize {
+        self.ring.as_ref().map_or(0, Ring::queued)
     }
 
     fn read(&mut self, batches: usize, observer: &mut dyn Observer) -> Result<()> {
+        self.look_out(observer)?;
         for _ in 0..batches {
-            let Some(batch) = self.ring.next() else { break };
+            let Some(batch) = self.ring.as_ref().and_then(Ring::next) else {
+                break;
+            };
             let at = batch.read_at.saturating_duration_since(self.started);
             for record in batch.records() {
                 self.take(record, at, observer)?;
@@ -83,7 +99,7 @@ impl Reader {
     }
 
     /// Tells the entries of one space's journal up to a stamp, or with None all that are marked.
-    fn tell_entries(&mut self, until: Option<(SpaceId, u64)>, observer: &mut dyn Observer) {
+    pub fn tell_entries(&mut self, until: Option<(SpaceId, u64)>, observer: &mut dyn Observer) {
         let started = self.started;
         let Some((journals, objects)) = self.journals_and_objects() else {
             return;
@@ -133,7 +149,7 @@ impl Reader {
         observer.event(event, self.elapsed(), self.objects());
     }
 
-    fn take(
+    pub fn take(
         &mut self,
         record: Record<'_>,
         at: Duration,
@@ -242,7 +258,12 @@ impl Reader {
         }
     }
 
-    fn apply(&mut self, notice: &Notice, at: Duration, observer: &mut dyn Observer) -> Result<()> {
+    pub fn apply(
+        &mut self,
+        notice: &Notice,
+        at: Duration,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         for transition in self.processes.apply(notice) {
             if let Transition::Space(SpaceEvent::Closed { space, .. }) = transition {
                 self.tell_entries(Some((space, u64::MAX)), observer);
@@ -258,6 +279,7 @@ impl Reader {
             };
             if let (SpaceEvent::Retired(space), Some(ids)) = (&event, &mut self.stack_ids) {
                 self.assembler.forget(*space);
+                self.lookout.iter_mut().for_each(|it| it.forget(*space));
                 self.may_have_unused_files = true;
                 for retired in ids.retire(*space) {
                     observer.event(Event::Stack(retired), at, objects_of(&self.code));

@@ -7,7 +7,9 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
 pub struct StackIds {
-    table: StackTable,
+    /// None without BPF. `ids` then has the id under each key.
+    table: Option<StackTable>,
+    ids: HashMap<u64, StackId>,
     /// The key and the id of each entry.
     by_space: HashMap<SpaceId, Vec<(u64, StackId)>>,
     /// Taken out of the table, but an event on its way may still use them.
@@ -18,8 +20,10 @@ pub struct StackIds {
 
 impl StackIds {
     pub fn new(program: &Program, capacity: usize) -> Result<Self> {
+        let table = (!program.is_absent()).then(|| StackTable::of(program));
         Ok(Self {
-            table: StackTable::of(program)?,
+            table: table.transpose()?,
+            ids: HashMap::default(),
             by_space: HashMap::default(),
             leaving: Vec::new(),
             known: 0,
@@ -27,13 +31,27 @@ impl StackIds {
         })
     }
 
+    pub fn id_at(&self, key: u64) -> Option<StackId> {
+        match &self.table {
+            Some(table) => table.id_at(key),
+            None => self.ids.get(&key).copied(),
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.known >= self.capacity
+    }
+
     /// Returns whether the id is a lasting one.
     pub fn add(&mut self, head: &StackHead) -> bool {
         let Some(key) = head.key else { return false };
         // A stack that BPF could not enter comes again under a new id each time. Asking costs a
         // system call, so that waits until there are suspiciously many.
-        if self.known >= 2 * self.capacity && self.table.id_at(key) != Some(head.id) {
+        if self.known >= 2 * self.capacity && self.id_at(key) != Some(head.id) {
             return false;
+        }
+        if self.table.is_none() {
+            self.ids.insert(key, head.id);
         }
         self.by_space
             .entry(head.space)
@@ -80,10 +98,13 @@ impl StackIds {
     /// Returns what was counted under each.
     fn take(&mut self, entries: Vec<(u64, StackId)>) -> Vec<(StackId, Totals)> {
         self.known -= entries.len();
+        for (key, _) in &entries {
+            self.ids.remove(key);
+        }
         // Threads that race to enter one stack give it several ids, of which the table has one.
         let counts: HashMap<StackId, Totals> = entries
             .iter()
-            .filter_map(|&(key, _)| self.table.take(key))
+            .filter_map(|&(key, _)| self.table.as_ref()?.take(key))
             .collect();
         entries
             .into_iter()
@@ -92,6 +113,8 @@ impl StackIds {
     }
 
     pub fn counts(&self) -> Result<Vec<(StackId, Totals)>> {
-        self.table.entries()
+        self.table
+            .as_ref()
+            .map_or(Ok(Vec::new()), StackTable::entries)
     }
 }

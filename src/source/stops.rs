@@ -26,6 +26,8 @@ enum Start {
 pub struct Stops {
     ptracing: Rc<Ptracing>,
     start: Start,
+    /// Without BPF, a child can stop before the news of its fork has come.
+    unannounced: Vec<Stop>,
     log: Log,
 }
 
@@ -34,6 +36,7 @@ impl Stops {
         Self {
             ptracing,
             start: Start::Running,
+            unannounced: Vec::new(),
             log: log.clone(),
         }
     }
@@ -48,9 +51,10 @@ impl Stops {
         {
             self.start = Start::Loading(pid);
         }
-        if policy >= PtracePolicy::Children && self.ptracing.follows {
+        let follows = self.ptracing.follows;
+        if policy >= PtracePolicy::Children && (follows || self.ptracing.is_witness()) {
             for &pid in existing {
-                self.ptracing.try_seize(pid, true)?;
+                self.ptracing.try_seize(pid, follows)?;
             }
         }
         Ok(())
@@ -114,6 +118,12 @@ impl Stops {
                 break;
             }
         }
+        if !self.unannounced.is_empty() {
+            reader.catch_up_with_ring(observer)?;
+            for stop in std::mem::take(&mut self.unannounced) {
+                self.serve_stop(stop, reader, observer)?;
+            }
+        }
         if self.ptracing.policy == PtracePolicy::UntilLoaded && matches!(self.start, Start::Running)
         {
             self.ptracing.let_go();
@@ -133,9 +143,14 @@ impl Stops {
         let (Some(ptracer), Some(process)) =
             (ptracing.ptracer(), reader.processes.get(stop.pid).cloned())
         else {
-            self.resume(stop, reader);
+            if stop.reason == Reason::Born && ptracing.is_witness() && target::is_alive(stop.pid) {
+                self.unannounced.push(stop);
+            } else {
+                self.resume(stop, reader);
+            }
             return Ok(());
         };
+        reader.look_out_at(&stop, &process, observer)?;
         let is_command = matches!(self.start, Start::Loading(pid) if pid == stop.pid);
         match stop.reason {
             Reason::Loaded if is_command => {
@@ -194,7 +209,8 @@ impl Stops {
                     self.pause(&process, true, false, reader, observer)?;
                 }
             }
-            Reason::Born | Reason::Forking | Reason::NewCode | Reason::Loaded => {}
+            Reason::Born | Reason::Forking | Reason::NewCode | Reason::Loaded | Reason::Mapping => {
+            }
         }
         self.resume(stop, reader);
         Ok(())

@@ -71,6 +71,7 @@ impl Tidying {
             return Ok(());
         }
         reader.program.renew_fault_counters();
+        reader.look_out_for_names(observer)?;
         // What was given up last time may be used by events that have to be told first.
         reader.catch_up(observer)?;
         if reader.program.has_unread_records() {

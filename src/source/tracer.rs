@@ -16,12 +16,14 @@ use super::stack_ids::StackIds;
 use super::stops::Stops;
 use super::stub::{Journals, StubCapture};
 use super::tidying::Tidying;
+use super::without_bpf::{Lookout, witness_for};
 use super::{Observer, PtracePolicy, Request, Stacks, Way};
 use crate::bpf::{Activity, Hook, Journal, Kernel, Program, Ring, kernel_depth};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::*;
 use crate::objects::Objects;
+use crate::target::ptracer::Witness;
 use crate::target::{self, Selection};
 use anyhow::{Context, Result};
 use std::rc::Rc;
@@ -49,10 +51,10 @@ pub struct Tracer {
 
 impl Tracer {
     /// Loads the program and attaches its kernel hooks. `existing` is how many processes `select`
-    /// will be given.
+    /// will be given. With no `kernel` it does without BPF, which takes a request for the stub.
     pub fn load(
         request: Request,
-        kernel: &Kernel,
+        kernel: Option<&Kernel>,
         selection: &Selection,
         existing: usize,
         limits: &Limits,
@@ -71,15 +73,22 @@ impl Tracer {
             setup.hooks.extend(way.may_probe().then_some(Hook::Call));
             setup.hooks.extend(way.stub().map(|_| Hook::Stub));
         }
-        let program = Rc::new(Program::load(&setup, kernel, limits, selection, existing)?);
+        let (program, witness) = match kernel {
+            Some(kernel) => {
+                let program = Program::load(&setup, kernel, limits, selection, existing)?;
+                (Rc::new(program), Witness::Nothing)
+            }
+            None => (Program::absent().into(), witness_for(&setup, &stacks)),
+        };
         let ptracing = Rc::new(Ptracing::new(
             ptrace_policy,
+            witness,
             selection,
             limits.hold,
             program.clone(),
             log,
         ));
-        let ring = Ring::start(&program, setup.sizes.sample, limits.queue_bytes())?;
+        let ring = kernel.map(|_| Ring::start(&program, setup.sizes.sample, limits.queue_bytes()));
         let stack_ids = match stacks {
             Stacks::None => None,
             _ => Some(StackIds::new(&program, limits.stacks as usize)?),
@@ -124,7 +133,8 @@ impl Tracer {
             processes: ProcessTable::default(),
             ptracing: ptracing.clone(),
             code,
-            ring,
+            ring: ring.transpose()?,
+            lookout: kernel.is_none().then(|| Lookout::new(witness)),
             assembler: Assembler::new(limits.depth as usize, kernel_depth()),
             stack_ids,
             may_have_unused_files: false,
@@ -152,7 +162,11 @@ impl Tracer {
         observer: &mut dyn Observer,
     ) -> Result<()> {
         self.stops.hold_first(existing, command)?;
-        self.program.select(existing, command)?;
+        if self.program.is_absent() {
+            self.reader.look_out_for(existing, observer)?;
+        } else {
+            self.program.select(existing, command)?;
+        }
         self.catch_up(observer)?;
         self.take_doubts();
         let end = Instant::now() + LONGEST_SETTLING;
@@ -391,6 +405,9 @@ impl Tracer {
         let entries = self.reader.journals().map_or(0, |journals| journals.events);
         activity.events += entries;
         activity.probe_ns += entries * ENTRY_NS;
+        if let Some(clerk) = self.reader.journals().and_then(|it| it.clerk.as_ref()) {
+            activity.probe_ns += clerk.all_waits().as_nanos() as u64;
+        }
         activity
     }
 
@@ -450,7 +467,11 @@ fn capture_by(
         Hook::Stub
     };
     // If probes do not work at all, the first real one says why.
-    let costs = Costs::measure(program, hook, closer).unwrap_or_default();
+    let costs = if program.is_absent() {
+        Costs::WITHOUT_BPF
+    } else {
+        Costs::measure(program, hook, closer).unwrap_or_default()
+    };
     let stub = |options| {
         StubCapture::new(
             options,

@@ -238,19 +238,27 @@ impl Command {
         };
         let (mut gate, opener) = pipe()?;
         let (failure, mut failure_sink) = pipe()?;
+        let (mut until_ready, while_unready) = pipe()?;
         // SAFETY: the child allocates nothing and takes no lock before exec or _exit.
         match unsafe { unistd::fork() }.context("cannot start the command")? {
-            ForkResult::Parent { child } => Ok(Child {
-                pid: child,
-                opener: Some(opener),
-                failure,
-                command: self.clone(),
-                terminated: false,
-                status: None,
-            }),
+            ForkResult::Parent { child } => {
+                drop(while_unready);
+                let _ = until_ready.read_exact(&mut [0]);
+                Ok(Child {
+                    pid: child,
+                    opener: Some(opener),
+                    failure,
+                    command: self.clone(),
+                    terminated: false,
+                    status: None,
+                })
+            }
             // SAFETY: both arrays end in a null pointer, and their strings are still alive.
             ForkResult::Child => unsafe {
                 drop(opener);
+                // Under Yama, the tool's ptracer would need a capability to hold its own sibling.
+                libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong);
+                let _ = (&while_unready).write_all(&[1]);
                 // End of file means that the tool has died.
                 if gate.read_exact(&mut [0]).is_ok() {
                     let prepared = self.prepare(user.as_ref()).is_ok();

@@ -28,6 +28,16 @@ pub fn mappings_of_stopped(tid: i32) -> std::io::Result<Vec<Mapping>> {
         .collect())
 }
 
+pub fn check_proc_is_own() -> anyhow::Result<()> {
+    let myself = procfs::process::Process::myself();
+    anyhow::ensure!(
+        myself.is_ok_and(|process| process.pid as u32 == std::process::id()),
+        "/proc is not this PID namespace's; run `mount -t proc proc /proc`, or unshare with \
+         --mount-proc"
+    );
+    Ok(())
+}
+
 pub fn all_pids() -> impl Iterator<Item = i32> {
     procfs::process::all_processes()
         .into_iter()

@@ -41,3 +41,4 @@ mod runtimes;
 mod stub;
 mod timeline;
 mod unwinding;
+mod without_bpf;

@@ -178,6 +178,13 @@ impl Registers {
         }
     }
 
+    /// For a thread that is entering mmap.
+    pub fn set_protection_and_flags(mut self, tid: Pid, protection: u64, flags: u64) {
+        self.words[2] = protection;
+        self.words[3] = flags;
+        write(tid, GENERAL, as_bytes(&mut self.words));
+    }
+
     pub fn set_ip(mut self, tid: Pid, ip: u64) {
         self.words[IP] = ip;
         self.set(tid);

@@ -153,6 +153,11 @@ impl Rule {
 }
 
 impl Cursor {
+    pub fn innermost(ip: u64, sp: u64, registers: &AllRegisters) -> Self {
+        let [.., bp, lr, _] = *registers;
+        Self { ip, sp, bp, lr }
+    }
+
     /// What tells this frame's pending call from others. A call pushes nothing, so here that is the
     /// stack pointer.
     pub fn return_slot(self) -> u64 {

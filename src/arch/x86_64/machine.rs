@@ -161,6 +161,13 @@ impl Registers {
         self.set(tid);
     }
 
+    /// For a thread that is entering mmap.
+    pub fn set_protection_and_flags(mut self, tid: Pid, protection: u64, flags: u64) {
+        self.0.rdx = protection;
+        self.0.r10 = flags;
+        self.set(tid);
+    }
+
     pub fn set_ip(mut self, tid: Pid, ip: u64) {
         self.0.rip = ip;
         self.set(tid);

@@ -110,6 +110,11 @@ impl Rule {
 }
 
 impl Cursor {
+    pub fn innermost(ip: u64, sp: u64, registers: &AllRegisters) -> Self {
+        let [_, _, _, bx, _, _, bp, ..] = *registers;
+        Self { ip, sp, bp, bx }
+    }
+
     /// What tells this frame's pending call from others: here, the place of its return address.
     pub fn return_slot(self) -> u64 {
         self.sp.wrapping_sub(8)

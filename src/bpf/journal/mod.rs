@@ -5,9 +5,11 @@
 
 mod lanes;
 mod lessons;
+mod questions;
 
 pub use lanes::{Call, Entry, Lanes, StackOfCall};
 pub use lessons::Lessons;
+pub use questions::{Trap, TrappedCall};
 
 use super::types::{journal_controls, journal_limit, stub_journal, stub_limit};
 use anyhow::{Context, Result, ensure};

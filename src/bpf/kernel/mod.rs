@@ -5,10 +5,11 @@ mod needs;
 pub(super) use needs::explain_missing_field;
 
 use super::Hook;
-use anyhow::{Context, Result, bail, ensure};
+use crate::target::Status;
+use anyhow::{Context, Result, anyhow, ensure};
 use libbpf_rs::btf::types::{Func, FuncProto, Typedef};
 use libbpf_rs::btf::{Btf, BtfType, ReferencesType, types};
-use libbpf_rs::libbpf_sys;
+use libbpf_rs::{MapHandle, MapType, libbpf_sys};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 
@@ -29,6 +30,7 @@ impl Kernel {
     /// Fails, naming the cure, if no tool could load here.
     pub fn probe() -> Result<Self> {
         check_capabilities()?;
+        check_call()?;
         ensure!(
             Path::new(BTF_FILE).exists(),
             "this kernel has no BTF ({BTF_FILE} is missing); mount sysfs on /sys, or boot a \
@@ -114,29 +116,42 @@ impl Kernel {
     }
 }
 
+/// How an error tells the user to get the rights that BPF needs.
+const GRANT: &str = "run the tool as root (with sudo), or grant that: with setcap, with `docker run \
+     --cap-add BPF --cap-add PERFMON`, or in Kubernetes with `capabilities: {add: [BPF, PERFMON]}` in \
+     the container's securityContext";
+
 fn check_capabilities() -> Result<()> {
     const SYS_ADMIN: u32 = 21;
-    let status =
-        procfs::process::Process::myself().and_then(|process| Ok((process.pid, process.status()?)));
-    let status = match status {
-        Ok((pid, status)) if pid as u32 == std::process::id() => status,
-        _ => bail!(
-            "/proc is not this PID namespace's; run `mount -t proc proc /proc`, or unshare with \
-             --mount-proc"
-        ),
-    };
-    let has = |bit: u32| status.capeff >> bit & 1 == 1;
+    let status = Status::of(std::process::id() as i32);
+    let effective = status.map_or(0, |status| status.mask("CapEff"));
+    let has = |bit: u32| effective >> bit & 1 == 1;
     let missing = [(39, "CAP_BPF"), (38, "CAP_PERFMON")]
         .into_iter()
         .filter(|&(bit, _)| !has(bit));
     let missing: Vec<&str> = missing.map(|(_, name)| name).collect();
     ensure!(
         has(SYS_ADMIN) || missing.is_empty(),
-        "tracing needs {}; run the tool as root (with sudo), or grant that with setcap or to the \
-         container",
+        "tracing needs {}; {GRANT}",
         missing.join(" and ")
     );
     Ok(())
+}
+
+/// A seccomp filter can forbid the system call, and the capabilities of a user namespace do not
+/// count for it.
+fn check_call() -> Result<()> {
+    let options = libbpf_sys::bpf_map_create_opts {
+        sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
+        ..Default::default()
+    };
+    let map = MapHandle::create(MapType::Array, None::<&str>, 4, 4, 1, &options);
+    map.map(drop).map_err(|error| {
+        anyhow!(
+            "the bpf system call is refused ({error}); it needs CAP_BPF and CAP_PERFMON in the \
+             initial user namespace, and no seccomp filter that forbids it; {GRANT}"
+        )
+    })
 }
 
 /// The frames at which a kernel stack is cut. The kernel lets nobody change that while a program is

@@ -2,6 +2,7 @@
 
 use crate::arch::{AllRegisters, Cursor, Rule};
 use crate::model::{RawFrame, RawFrameKind, Region, StackEnd};
+use std::cell::Cell;
 
 /// What was copied of a thread.
 #[derive(Default)]
@@ -10,6 +11,8 @@ pub struct StackCopy {
     /// Those of the innermost frame, if the walk has yet to leave it.
     pub registers: Option<AllRegisters>,
     pub displaced: Vec<DisplacedReturn>,
+    /// The end of the highest word that a walk has read.
+    pub furthest: Cell<u64>,
 }
 
 /// A return probe has put the kernel's `trampoline` in the place of a call's return address.
@@ -33,8 +36,9 @@ impl StackCopy {
                 .get(address.checked_sub(*start)? as usize..)?
                 .first_chunk()
         });
-        word.map(|word| u64::from_ne_bytes(*word))
-            .ok_or(StackEnd::NoTable)
+        let word = word.ok_or(StackEnd::NoTable)?;
+        self.furthest.update(|it| it.max(address.saturating_add(8)));
+        Ok(u64::from_ne_bytes(*word))
     }
 }
 

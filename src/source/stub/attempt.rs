@@ -9,13 +9,18 @@ use crate::source::look::Look;
 use crate::target::ptracer::{Boot, Edit, Errand, Ptracer};
 use crate::target::{self, Mapping, Memory, ProgramId};
 use anyhow::{Result, ensure};
+use foldhash::HashMap;
 use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 
 pub struct Attempt {
     pub pid: i32,
     pub program: ProgramId,
     /// How each new stub was mapped.
     pub mapped: Vec<Boot>,
+    /// The files of those, by address, if the ptracer has lent them.
+    pub files: HashMap<u64, File>,
     /// The inodes of the stubs that have got a probe.
     pub probed: Vec<u64>,
     /// The process has this tool's probes on its allocators, and the stub takes over from them.
@@ -30,8 +35,17 @@ impl Attempt {
             program: look.program,
             is_traced_from_start: look.is_traced_from_start,
             mapped: Vec::new(),
+            files: HashMap::default(),
             probed: Vec::new(),
             has_probes,
+        }
+    }
+
+    /// The way to open the file of a stub.
+    pub fn file_of(&self, tid: i32, stub: &Mapping) -> PathBuf {
+        match self.files.get(&stub.range.start) {
+            Some(file) => format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
+            None => file_of(tid, stub),
         }
     }
 
@@ -84,7 +98,7 @@ impl Attempt {
     /// Keeps any tool from using the stub. If the ptracer is killed, the thread unmaps it by
     /// itself, at whatever time it runs.
     fn spoil(&self, tid: i32, mapping: &Mapping, ptracer: &Ptracer) -> Result<()> {
-        let path = file_of(tid, mapping);
+        let path = self.file_of(tid, mapping);
         if path.metadata()?.len() == 0 {
             return Ok(File::options().write(true).open(path)?.set_len(1)?);
         }

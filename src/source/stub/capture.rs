@@ -1,5 +1,6 @@
 //! Captures the calls, or a sample of them, by the stub.
 
+use super::clerk::Clerk;
 use super::install::Stubs;
 use super::journals::Journals;
 use super::pools::usable_pools;
@@ -57,6 +58,12 @@ impl Refusal {
     pub fn cause(&self) -> String {
         let text = format!("{:#}", self.error);
         text.split("; ").next().unwrap_or_default().into()
+    }
+
+    /// Most cures end with leaving the stub out, which takes BPF.
+    fn without_bpf(&self) -> String {
+        let other_way = "give the tool the right to use BPF";
+        format!("{:#}", self.error).replace("leave out --in-process", other_way)
     }
 }
 
@@ -321,17 +328,20 @@ impl Capture for StubCapture {
     ) -> Result<()> {
         let pid = look.process.pid;
         let is_first = look.held && self.stubs.is_unused();
-        let Some(Refusal { error, may_pass }) =
-            self.try_add(look, code, false, coverage, loader)?
-        else {
+        let Some(refusal) = self.try_add(look, code, false, coverage, loader)? else {
             return Ok(());
         };
-        if let Some(failure) = error.downcast_ref().filter(|_| may_pass) {
+        if let Some(failure) = refusal.error.downcast_ref().filter(|_| refusal.may_pass) {
             self.try_later(pid, failure, coverage);
             return Ok(());
         }
         self.retries.remove(pid);
-        let error = anyhow!("cannot put the stub into process {pid}: {error:#}");
+        let cause = if self.program.is_absent() {
+            refusal.without_bpf()
+        } else {
+            format!("{:#}", refusal.error)
+        };
+        let error = anyhow!("cannot put the stub into process {pid}: {cause}");
         coverage.refuse(error, format!("the stub is not in process {pid}"), is_first)
     }
 
@@ -391,6 +401,14 @@ impl Capture for StubCapture {
         if std::mem::replace(&mut self.cost_at_last_tick, cost) != cost {
             costs.extend(self.program.probe_costs());
         }
+        costs.extend(
+            self.stubs
+                .steering
+                .journals
+                .clerk
+                .iter()
+                .flat_map(Clerk::waits),
+        );
         self.stubs.steering.tick(&costs)
     }
 

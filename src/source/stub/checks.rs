@@ -17,7 +17,8 @@ use std::sync::Arc;
 /// Another tracer's probe on a function is within this many bytes of its start.
 const PROBED_BYTES: u64 = 256;
 
-pub fn check_process(tid: i32) -> Result<()> {
+/// `borrows_files` is whether the tool gets the stub's files from the ptracer.
+pub fn check_process(tid: i32, borrows_files: bool) -> Result<()> {
     let policy = std::fs::read_to_string("/proc/sys/vm/memfd_noexec").unwrap_or_default();
     ensure!(
         policy.trim() != "2",
@@ -25,7 +26,7 @@ pub fn check_process(tid: i32) -> Result<()> {
          --in-process"
     );
     let own = target::mappings(std::process::id() as i32)?;
-    if let Some(mapping) = own.iter().find(|mapping| mapping.inode != 0) {
+    if let Some(mapping) = own.iter().find(|it| it.inode != 0 && !borrows_files) {
         File::open(file_of(std::process::id() as i32, mapping)).context(
             "the stub is written through /proc/PID/map_files, which needs CAP_CHECKPOINT_RESTORE",
         )?;

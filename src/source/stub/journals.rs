@@ -5,6 +5,7 @@
 //! to the present, and only then tells those entries. Where a record depends on the entries before
 //! it, as the end of a process does, the reader has them told first.
 
+use super::clerk::Clerk;
 use super::feed::{Batch, Feed, Feeds};
 use super::teacher::teach;
 use crate::bpf::{Call, Journal, Lanes, Lessons, StackHead, StackOfCall, Ticket};
@@ -33,6 +34,9 @@ struct Channel {
     /// Of the first batch.
     told: usize,
     loader_calls_at_mark: u64,
+    /// Without BPF, the tool learns of lost code only by reading the mappings. This is how often the
+    /// loader had allocated when it last did.
+    loader_calls_at_listing: u64,
     /// None once the stub has stopped.
     lessons: Option<Lessons>,
     /// The lasting ids of the stacks that BPF has sent in this round of teaching.
@@ -131,6 +135,8 @@ impl Channel {
 pub struct Journals {
     channels: HashMap<SpaceId, Channel>,
     feeds: Feeds,
+    /// None with BPF.
+    pub clerk: Option<Clerk>,
     longest_wait: Duration,
     is_busy: bool,
     /// The ids of past rounds. No call will have them again, since each round has its own.
@@ -145,10 +151,11 @@ pub struct Journals {
 }
 
 impl Journals {
-    pub fn new(limits: &Limits) -> Self {
+    pub fn new(limits: &Limits, clerk: Option<Clerk>) -> Self {
         Self {
             channels: HashMap::default(),
             feeds: Feeds::new(limits),
+            clerk,
             longest_wait: limits.hold,
             is_busy: false,
             outdated: Vec::new(),
@@ -173,6 +180,7 @@ impl Journals {
             marked: 0,
             told: 0,
             loader_calls_at_mark: 0,
+            loader_calls_at_listing: 0,
             lessons: Some(lessons),
             ids: Vec::new(),
             decoder: Decoder::default(),
@@ -239,9 +247,10 @@ impl Journals {
     pub fn tell_marked(&mut self, mut tell: impl FnMut(SpaceId, &[HeapChange], Instant)) {
         for (&space, channel) in &mut self.channels {
             if channel.lessons.is_some() {
-                channel
-                    .journal
-                    .acknowledge_loader_calls(channel.loader_calls_at_mark);
+                channel.journal.acknowledge_loader_calls(match self.clerk {
+                    None => channel.loader_calls_at_mark,
+                    Some(_) => channel.loader_calls_at_listing,
+                });
             }
             let tell = |changes: &[HeapChange], at| tell(space, changes, at);
             self.events += channel.tell(channel.marked, u64::MAX, &self.feeds, tell);
@@ -305,6 +314,13 @@ impl Journals {
         let id = (is_lasting && head.interpreted_records == 0).then_some(head.id);
         if let Some(lessons) = &mut channel.lessons {
             teach(lessons, stack, id, objects);
+        }
+    }
+
+    /// The space's code has been compared with what it was after this many of the loader's calls.
+    pub fn note_listing(&mut self, space: SpaceId, loader_calls: u64) {
+        if let Some(channel) = self.channels.get_mut(&space) {
+            channel.loader_calls_at_listing = loader_calls;
         }
     }
 

@@ -12,10 +12,13 @@ use crate::source::ptracing::Ptracing;
 use crate::target::ptracer::{Boot, Errand, Failure};
 use crate::target::{self, Mapping, Memory};
 use anyhow::{Context, Result, ensure};
+use std::fs::File;
 
 pub struct Mapper<'a> {
     pub template: &'a Template,
     pub ptracing: &'a Ptracing,
+    /// The tool may not open a mapping's file, and gets each new one from the ptracer.
+    pub borrows_files: bool,
     pub log: &'a Log,
 }
 
@@ -58,6 +61,7 @@ impl Mapper<'_> {
             place,
             routine,
             spares,
+            lends_file: self.borrows_files,
         };
         let paused = self.ptracing.start()?.run_routine(pid, boot.clone())?;
         self.log.detail(&format!(
@@ -67,21 +71,46 @@ impl Mapper<'_> {
         Ok(boot)
     }
 
-    /// A journal that is there already may be shared with the process's parent or its children.
-    pub fn renew_journal(
+    /// Opens the journal behind the data at this address. One that was there before the attempt may be
+    /// shared with the process's parent or its children, and is replaced.
+    pub fn open_journal(
         &self,
         attempt: &Attempt,
         tid: i32,
         data: u64,
         mappings: &mut Vec<Mapping>,
         objects: &Objects,
-    ) -> Result<()> {
-        // The new one takes the place of whatever is there.
-        journal_behind(mappings, data).context("it has unmapped a part of an earlier stub")?;
+    ) -> Result<File> {
         let place = self.place(data - self.template.code_bytes(), true);
-        self.run_routine(attempt, Errand::RenewJournal, place, mappings, objects)?;
-        *mappings = target::mappings(tid)?;
-        Ok(())
+        let is_new = attempt.mapped.iter().any(|it| it.place.data() == data);
+        // The new one takes the place of whatever is there.
+        ensure!(
+            is_new || journal_behind(mappings, data).is_some(),
+            "it has unmapped a part of an earlier stub"
+        );
+        if self.borrows_files {
+            let place = place.of_journal();
+            self.run_routine(attempt, Errand::ShareJournal, place, mappings, objects)?;
+            return self.ptracing.start()?.borrow_file();
+        }
+        if !is_new {
+            self.run_routine(attempt, Errand::RenewJournal, place, mappings, objects)?;
+            *mappings = target::mappings(tid)?;
+        }
+        let journal = journal_behind(mappings, data).ok_or(Failure::Executed)?;
+        let path = file_of(tid, journal);
+        Ok(File::options().read(true).write(true).open(path)?)
+    }
+
+    /// None if it cannot be read. An empty stub is of no use to a tool that cannot open it.
+    fn content_of(&self, tid: i32, stub: &Mapping, bytes: usize) -> Option<Vec<u8>> {
+        if !self.borrows_files {
+            return std::fs::read(file_of(tid, stub)).ok();
+        }
+        let mut content = vec![0; bytes];
+        let memory = Memory::of(tid).ok()?;
+        memory.read(stub.range.start, &mut content).ok()?;
+        Some(content)
     }
 
     /// A stub that an earlier trace, or the process's parent, has mapped: with just this content,
@@ -106,7 +135,7 @@ impl Mapper<'_> {
                     .template
                     .fill(allocator, start, data.unwrap_or(end))
                     .ok()?;
-                let content = std::fs::read(file_of(tid, mapping)).ok()?;
+                let content = self.content_of(tid, mapping, stub.file.len())?;
                 let fits = (data.is_some() || journal_behind(mappings, end).is_some())
                     && end - start == self.template.code_bytes();
                 // One that is about to be unmapped has lost its header.
@@ -140,13 +169,11 @@ impl Mapper<'_> {
         {
             let home = self.place(address, true);
             found = Ok(self.find_place(allocator, mappings, Some(home.data()))?);
-            let boot = self.run_routine(attempt, Errand::Map, home, mappings, objects)?;
-            attempt.mapped.push(boot);
+            self.map(attempt, home, mappings, objects)?;
             *data = Some(home.data());
         }
         let (place, stub) = found?;
-        let boot = self.run_routine(attempt, Errand::Map, place, mappings, objects)?;
-        attempt.mapped.push(boot);
+        self.map(attempt, place, mappings, objects)?;
         *mappings = target::mappings(tid)?;
         let index = mappings
             .iter()
@@ -154,6 +181,22 @@ impl Mapper<'_> {
         // A thread that another's exec has ended shows no mappings, though the process still has
         // its old program.
         Ok((index.ok_or(Failure::Executed)?, stub))
+    }
+
+    fn map(
+        &self,
+        attempt: &mut Attempt,
+        place: StubPlace,
+        mappings: &[Mapping],
+        objects: &Objects,
+    ) -> Result<()> {
+        let boot = self.run_routine(attempt, Errand::Map, place, mappings, objects)?;
+        attempt.mapped.push(boot);
+        if self.borrows_files {
+            let file = self.ptracing.start()?.borrow_file()?;
+            attempt.files.insert(place.address, file);
+        }
+        Ok(())
     }
 
     fn find_place(

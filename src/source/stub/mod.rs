@@ -5,6 +5,7 @@ mod allocator;
 mod attempt;
 mod capture;
 mod checks;
+mod clerk;
 mod feed;
 mod image;
 mod install;
@@ -23,6 +24,7 @@ mod watch;
 use allocator::Allocator;
 pub use capture::{Refusal, StubCapture, Withdrawal};
 pub use checks::is_in_use;
+pub use clerk::{Question, copy_stack};
 pub use journals::Journals;
 pub use rescue::rescue;
 pub use restore::{is_patched, relatives, restore_process};
@@ -51,7 +53,7 @@ pub fn is_stub(mapping: &Mapping) -> bool {
     mapping.path == b"/memfd:memtap" && mapping.allows(b'x') && mapping.offset == 0
 }
 
-/// The way to open the file of a mapping, even one that has no name.
+/// The way to open the file of a mapping, even one that has no name. It needs a capability.
 fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
     proc_path(
         tid,

@@ -1,14 +1,15 @@
 //! Starts, steers and stops the stubs that are in the traced processes.
 
+use super::StubOptions;
 use super::attempt::Attempt;
+use super::clerk::Clerk;
 use super::journals::Journals;
 use super::rate::{self, Rate, WalkCost};
 use super::watch::JumpWatch;
-use super::{StubOptions, file_of};
 use crate::bpf::{Journal, Lanes, Lessons, StubData, StubSettings};
 use crate::limits::Limits;
 use crate::model::{HeapChange, HeapEvent, Process, SpaceId};
-use crate::target::{self, Mapping};
+use crate::target::{self, Memory};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use std::fs::File;
@@ -52,11 +53,16 @@ pub struct Steering {
 }
 
 impl Steering {
-    pub fn new(options: StubOptions, trap_cost: Duration, limits: &Limits) -> Self {
+    pub fn new(
+        options: StubOptions,
+        trap_cost: Duration,
+        limits: &Limits,
+        clerk: Option<Clerk>,
+    ) -> Self {
         Self {
             options,
             spaces: HashMap::default(),
-            journals: Journals::new(limits),
+            journals: Journals::new(limits, clerk),
             has_lost_jump: false,
             sparsest: options.sizes.sample.unwrap_or(1),
             // The trap was timed in a loop, and takes about twice as long with cold caches. An
@@ -74,7 +80,7 @@ impl Steering {
         process: &Process,
         tid: i32,
         data: StubData,
-        journal: &Mapping,
+        journal: &File,
         clock_gettime: u64,
         attempt: &Attempt,
     ) -> Result<()> {
@@ -91,11 +97,7 @@ impl Steering {
             .is_none()
             .then_some(rate::BURST * self.trap_cost);
         let seed = RandomState::new().hash_one(process.pid);
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(file_of(tid, journal))?;
-        let journal = Arc::new(Journal::map(&file)?);
+        let journal = Arc::new(Journal::map(journal)?);
         let generation = data.prepare(&StubSettings {
             sizes,
             is_exact,
@@ -114,6 +116,9 @@ impl Steering {
         let lessons = Lessons::new(journal.clone(), seed);
         let space = process.space.id;
         self.journals.open(space, journal.clone(), lanes, lessons)?;
+        if let Some(clerk) = &self.journals.clerk {
+            clerk.add(space, process.pid, journal.clone(), Memory::of(tid)?);
+        }
         let steered = self.spaces.entry(space).insert_entry(Steered {
             pid: process.pid,
             data,
@@ -149,6 +154,9 @@ impl Steering {
         let exists = steered.data.stop().is_ok();
         self.journals.cut(space);
         steered.journal.discard();
+        if let Some(clerk) = &mut self.journals.clerk {
+            clerk.remove(space, steered.pid);
+        }
         Some((steered, exists))
     }
 

@@ -5,11 +5,13 @@ use super::patching::write_code;
 use super::protocol::{Boot, Errand, Failure};
 use super::ptrace::{self, Change, Kind, signal_bit};
 use super::seccomp;
-use crate::arch::{BootCall, RENEW_ENTRY, Registers, UNMAP_ENTRY};
-use crate::target::{Memory, Status};
+use crate::arch::{BootCall, RENEW_ENTRY, Registers, SHARED_FLAGS, SHARED_PROTECTION, UNMAP_ENTRY};
+use crate::target::{Memory, Status, proc_path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::unistd::Pid;
+use std::fs::File;
 use std::ops::Range;
 
 pub const DISPATCHES: &str = "it catches its own system calls with syscall user dispatch, as Wine does, and would catch \
@@ -103,6 +105,8 @@ pub struct Detour<'a> {
     next_change: &'a mut dyn FnMut() -> Option<Change>,
     has_made_a_call: bool,
     pub ending: Ending,
+    /// The memfd, if it is to be lent.
+    pub file: Option<File>,
 }
 
 impl<'a> Detour<'a> {
@@ -113,6 +117,7 @@ impl<'a> Detour<'a> {
             next_change,
             has_made_a_call: false,
             ending: Ending::Back,
+            file: None,
         }
     }
 
@@ -125,6 +130,7 @@ impl<'a> Detour<'a> {
         let unlocks = seccomp::check(tid, &place.unlocking_calls()).is_ok();
         let mapping_calls = match boot.errand {
             Errand::RenewJournal => place.journal_calls(unlocks),
+            Errand::ShareJournal => place.sharing_calls(unlocks),
             Errand::Map | Errand::Unmap => place.mapping_calls(unlocks),
         };
         seccomp::check(tid, &mapping_calls)?;
@@ -155,16 +161,20 @@ impl<'a> Detour<'a> {
         if boot.errand == Errand::Map {
             send_to(0);
             let mut is_mapped = false;
-            result = self.map(&mapping_calls, &mut is_mapped);
+            result = self.map(boot, &mapping_calls, &mut is_mapped);
             must_unmap = result.is_err() && is_mapped;
         }
         if boot.errand == Errand::RenewJournal {
             send_to(RENEW_ENTRY);
-            result = self.map(&mapping_calls, &mut false);
+            result = self.map(boot, &mapping_calls, &mut false);
+        }
+        if boot.errand == Errand::ShareJournal {
+            send_to(0);
+            result = self.map(boot, &mapping_calls, &mut false);
         }
         if must_unmap && matches!(self.ending, Ending::Back) {
             send_to(UNMAP_ENTRY);
-            result = result.and(self.next_call().map(drop));
+            result = result.and(self.next_call(false).map(drop));
         }
         if !matches!(self.ending, Ending::OnItsOwn) {
             ptrace::set_blocked_signals(tid, blocked);
@@ -175,15 +185,24 @@ impl<'a> Detour<'a> {
     }
 
     /// All the calls are made even after one has failed, so that the descriptor is closed.
-    fn map(&mut self, calls: &[BootCall], is_mapped: &mut bool) -> Result<()> {
+    fn map(&mut self, boot: &Boot, calls: &[BootCall], is_mapped: &mut bool) -> Result<()> {
         let locked_kibibytes = |tid| Status::of(tid).and_then(|status| status.number("VmLck"));
         let locked_before = locked_kibibytes(self.tid);
         let mut first_failure = None;
         for call in calls {
-            match self.next_call()? {
-                None => *is_mapped |= call.number == libc::SYS_mmap,
-                Some(error) => first_failure = first_failure.or(Some(explain(call, error))),
-            }
+            let is_mmap = call.number == libc::SYS_mmap;
+            let shares = is_mmap && boot.errand == Errand::ShareJournal && self.file.is_some();
+            let outcome = match self.next_call(shares)? {
+                Ok(descriptor) if call.number == libc::SYS_memfd_create && boot.lends_file => {
+                    self.open_memfd(boot, descriptor)
+                }
+                Ok(_) => {
+                    *is_mapped |= is_mmap;
+                    Ok(())
+                }
+                Err(error) => Err(explain(call, error)),
+            };
+            first_failure = first_failure.or(outcome.err());
         }
         first_failure.map_or(Ok(()), Err)?;
         ensure!(
@@ -194,18 +213,37 @@ impl<'a> Detour<'a> {
         Ok(())
     }
 
-    /// Runs the thread to the end of its next system call, and returns that call's error.
-    fn next_call(&mut self) -> Result<Option<Errno>> {
-        for _entry_and_exit in 0..2 {
-            self.run_to_syscall()?;
-            self.has_made_a_call = true;
+    fn open_memfd(&mut self, boot: &Boot, descriptor: i64) -> Result<()> {
+        let path = proc_path(self.tid, &format!("fd/{descriptor}"));
+        let file = File::options().read(true).write(true).open(path);
+        let file = file.context("the stub's memfd cannot be opened; run the tool as its user")?;
+        if boot.errand == Errand::ShareJournal {
+            file.set_len(boot.place.code_bytes)
+                .context("the stub's journal cannot be made; raise the tool's RLIMIT_FSIZE")?;
+            // Both sides would get SIGBUS if it shrank.
+            fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
         }
-        let result = Registers::of(Pid::from_raw(self.tid))
-            .context("it has exited")?
-            .result();
-        Ok((-4095..0)
-            .contains(&result)
-            .then(|| Errno::from_raw(-result as i32)))
+        self.file = Some(file);
+        Ok(())
+    }
+
+    /// Runs the thread to the end of its next system call, and returns that call's result.
+    ///
+    /// With `shares`, an mmap of code becomes that of a journal. The routine's own arguments replace
+    /// no mapping, so a thread that goes on without us never maps a file that is still empty.
+    fn next_call(&mut self, shares: bool) -> Result<Result<i64, Errno>> {
+        let thread = Pid::from_raw(self.tid);
+        let registers = || Registers::of(thread).context("it has exited");
+        self.run_to_syscall()?;
+        self.has_made_a_call = true;
+        if shares {
+            registers()?.set_protection_and_flags(thread, SHARED_PROTECTION, SHARED_FLAGS);
+        }
+        self.run_to_syscall()?;
+        Ok(match registers()?.result() {
+            error @ -4095..0 => Err(Errno::from_raw(-error as i32)),
+            result => Ok(result),
+        })
     }
 
     fn run_to_syscall(&mut self) -> Result<()> {
@@ -222,7 +260,7 @@ impl<'a> Detour<'a> {
                 Kind::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
                 Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP) => {}
                 Kind::Signal(taken) => signal = self.put_off(taken)?,
-                Kind::Dead | Kind::Event(_) => {
+                Kind::Dead(_) | Kind::Event(_) => {
                     self.ending = Ending::Changed(change);
                     bail!("it has exited");
                 }

@@ -3,12 +3,13 @@
 use super::protocol::{
     Boot, Breakpoint, Edit, Line, Message, News, Order, Reply, Scope, Stop, Then, Thread, encode,
 };
-use super::{Deadlines, launch};
+use super::{Deadlines, Lineage, launch};
 use crate::sync::{lock, set_thread_priority, spawn};
-use crate::target::ProgramId;
+use crate::target::{ProgramId, proc_path};
 use anyhow::{Context, Result, anyhow, bail};
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -53,6 +54,7 @@ pub struct Ptracer {
     pub pid: Pid,
     line: Arc<Line>,
     news: Receiver<News>,
+    lineage: Receiver<Lineage>,
 }
 
 impl Ptracer {
@@ -63,11 +65,13 @@ impl Ptracer {
         let pid = launch::start(theirs, patience, deadlines)
             .context("cannot start the process that holds the targets")?;
         let (news_in, news) = channel();
+        let (lineage_in, lineage) = channel();
         let (replies_in, replies) = channel();
         let orders = Arc::new(Mutex::new(ours.try_clone()?));
         let listener = Listener {
             orders: orders.clone(),
             news: news_in,
+            lineage: lineage_in,
             replies: replies_in,
             caller: std::thread::current(),
             callers_id: nix::unistd::gettid(),
@@ -83,6 +87,7 @@ impl Ptracer {
                 replies: Mutex::new(replies),
             }),
             news,
+            lineage,
         })
     }
 
@@ -105,6 +110,7 @@ impl Ptracer {
             pid: self.pid,
             line: self.line.clone(),
             news: channel().1,
+            lineage: channel().1,
         }
     }
 
@@ -114,6 +120,25 @@ impl Ptracer {
             Err(TryRecvError::Disconnected) => bail!(DEAD),
             news => Ok(news.ok()),
         }
+    }
+
+    /// All that came before the last news or reply is among it.
+    pub fn take_lineage(&self) -> Vec<Lineage> {
+        self.lineage.try_iter().collect()
+    }
+
+    pub fn sync(&self) {
+        self.line.ask(&Order::Sync);
+    }
+
+    /// After a routine that `lends_file`.
+    pub fn borrow_file(&self) -> Result<File> {
+        let Some(Reply::Lent(Some(descriptor))) = self.line.ask(&Order::LendFile) else {
+            bail!(DEAD)
+        };
+        let path = proc_path(self.pid.as_raw(), &format!("fd/{descriptor}"));
+        let file = File::options().read(true).write(true).open(path);
+        file.context("cannot open the stub's memfd")
     }
 
     pub fn resume(&self, stop: Stop, then: Then) {
@@ -228,6 +253,7 @@ fn own_cpu_clock() -> Result<ClockId> {
 struct Listener {
     orders: Arc<Mutex<UnixStream>>,
     news: Sender<News>,
+    lineage: Sender<Lineage>,
     replies: Sender<Reply>,
     caller: std::thread::Thread,
     callers_id: Pid,
@@ -268,6 +294,10 @@ impl Listener {
         match serde_json::from_slice(line) {
             Ok(Message::News(news)) => {
                 let _ = self.news.send(news);
+                self.caller.unpark();
+            }
+            Ok(Message::Lineage(lineage)) => {
+                let _ = self.lineage.send(lineage);
                 self.caller.unpark();
             }
             Ok(Message::Reply(reply)) => {

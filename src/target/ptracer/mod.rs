@@ -21,7 +21,9 @@ mod sleepers;
 mod time_outs;
 mod tracees;
 mod transfers;
+mod trial;
 mod waits;
+mod witness;
 
 pub use client::{Busy, Ptracer};
 pub use copies::repairs;
@@ -30,3 +32,4 @@ pub use protocol::{
     Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread,
 };
 pub use waits::{Deadlines, NoDeadlines, WaitDeadlines};
+pub use witness::{Lineage, MappingCall, Witness};

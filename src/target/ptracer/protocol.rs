@@ -1,5 +1,6 @@
 //! What the tool and the ptracer say to each other, one line of JSON at a time.
 
+use super::{Lineage, MappingCall, Witness};
 use crate::arch::{BREAKPOINT, StubPlace};
 use crate::image::ThreadState;
 use crate::sync::lock;
@@ -12,11 +13,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// What a process is held for. Its children inherit this, if they are held.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Scope {
     pub children: bool,
     /// It will be scanned: at its exit all its threads stay stopped.
     pub scans: bool,
+    pub witness: Witness,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +37,8 @@ pub enum Reason {
     CodeMoved,
     /// The same, in a copy at another address, as a library that hooks a function makes.
     CodeCopied,
+    /// It is at a system call that its `Witness` covers.
+    Mapping,
     /// One thread is exiting, and others go on.
     ThreadExit,
     Exit,
@@ -46,6 +50,8 @@ pub struct Stop {
     pub pid: i32,
     pub tid: i32,
     pub reason: Reason,
+    /// If the thread is at one that its `Witness` covers, whatever the reason.
+    pub call: Option<MappingCall>,
     pub(super) serial: u64,
 }
 
@@ -114,6 +120,9 @@ pub enum Errand {
     Map,
     /// Gives a stub that is there a journal which no other process shares.
     RenewJournal,
+    /// The same with a memfd, for a tool that cannot open anonymous memory. Its place is the
+    /// journal's alone.
+    ShareJournal,
     /// Only for a stub that nothing has ever led into.
     Unmap,
 }
@@ -127,6 +136,8 @@ pub struct Boot {
     pub routine: Vec<u8>,
     /// Places with executable bytes that the routine can borrow, the best first.
     pub spares: Vec<u64>,
+    /// Whether the ptracer opens the memfd, to lend it to the tool.
+    pub lends_file: bool,
 }
 
 /// A change to a process's code.
@@ -214,6 +225,10 @@ pub enum Order {
         program: Option<ProgramId>,
         edits: Vec<Edit>,
     },
+    /// Asks for the memfd that the last routine has made.
+    LendFile,
+    /// Its reply comes after all the lineage until now.
+    Sync,
     /// The tool is at a long job that processes have to wait for.
     StillBusy,
     LetGo,
@@ -237,6 +252,9 @@ pub enum Reply {
     Unpaused(bool),
     /// How long the process was paused for the change.
     Changed(Result<Duration, Failure>),
+    /// A descriptor of the ptracer's.
+    Lent(Option<i32>),
+    Synced,
     /// The ptracer exits, unless it `lingers` to finish a system call for a thread.
     LetGo {
         lingers: bool,
@@ -246,6 +264,7 @@ pub enum Reply {
 #[derive(Serialize, Deserialize)]
 pub enum Message {
     News(News),
+    Lineage(Lineage),
     Reply(Reply),
 }
 

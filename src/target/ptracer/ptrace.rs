@@ -14,7 +14,8 @@ pub struct Change {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    Dead,
+    /// With its status, as `wait` gives that.
+    Dead(i32),
     /// It is about to take this signal.
     Signal(i32),
     /// It is entering or leaving a system call.
@@ -37,7 +38,8 @@ fn wait(tid: Option<i32>, flags: i32) -> Option<Change> {
         (info.si_pid(), info.si_code, info.si_status())
     };
     let kind = match (status >> 8, status & 0xff) {
-        _ if code != libc::CLD_TRAPPED => Kind::Dead,
+        _ if code == libc::CLD_EXITED => Kind::Dead(status << 8),
+        _ if code != libc::CLD_TRAPPED => Kind::Dead(status),
         (0, signal) if signal == libc::SIGTRAP | 0x80 => Kind::Syscall,
         (0, signal) => Kind::Signal(signal),
         (

@@ -1,5 +1,6 @@
 //! Finds whether a thread's seccomp filters would let a system call through, by running them.
 
+use super::trial;
 use crate::arch::{AUDIT_ARCH, BootCall};
 use crate::target::Status;
 use anyhow::{Result, bail, ensure};
@@ -16,9 +17,9 @@ pub fn check(tid: i32, calls: &[BootCall]) -> Result<()> {
     }
     let filters: Vec<Vec<sock_filter>> = (0..).map_while(|index| read_filter(tid, index)).collect();
     ensure!(
-        !filters.is_empty(),
-        "it has a seccomp filter, and to read that needs CAP_SYS_ADMIN and a tool that has no \
-         filter itself; run the tool as root on the host, or leave out --in-process"
+        !filters.is_empty() || trial::has_our_filters(tid),
+        "it has a seccomp filter that the tool does not share, and to read that needs \
+         CAP_SYS_ADMIN and a tool that has no filter itself; run the tool as root on the host, or leave out --in-process"
     );
     for call in calls {
         let allows = |filter: &Vec<sock_filter>| {
@@ -28,8 +29,13 @@ pub fn check(tid: i32, calls: &[BootCall]) -> Result<()> {
                 Some(libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG)
             )
         };
+        let is_safe = if filters.is_empty() {
+            trial::is_safe(call)
+        } else {
+            filters.iter().all(allows)
+        };
         ensure!(
-            filters.iter().all(allows),
+            is_safe,
             "its seccomp filter may forbid the {} that maps the stub; {CURE}",
             call.name
         );

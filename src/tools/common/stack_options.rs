@@ -41,10 +41,26 @@ pub struct StackOptions {
     /// The user's own allocator functions.
     pub allocator: Vec<Function>,
     pub no_hold: bool,
+    /// The option that keeps the tool from writing into a target, if one was given.
+    pub forbids_writing: Option<&'static str>,
     pub means: Means,
 }
 
 impl StackOptions {
+    /// Only the stub can see an allocator's calls then. The error is the option that forbids it.
+    pub fn without_bpf(&self) -> Result<Self, &'static str> {
+        let means = Means::Stub {
+            is_exact: !self.means.may_sample(),
+        };
+        match self.forbids_writing {
+            Some(option) => Err(option),
+            None => Ok(Self {
+                means,
+                ..self.clone()
+            }),
+        }
+    }
+
     pub fn ptrace_policy(&self, wanted: PtracePolicy) -> PtracePolicy {
         if self.no_hold {
             PtracePolicy::Never

@@ -65,10 +65,8 @@ struct Options {
     stacks: StackOptions,
 }
 
-impl Blueprint for Options {
-    type Tool = CountedStacks;
-
-    fn request(&self, _kernel: &Kernel) -> Result<Request> {
+impl Options {
+    fn request_with(&self, options: &StackOptions) -> Request {
         let hooks = match self.source {
             Counted::Syscalls => vec![Hook::Lock, Hook::Unlock],
             Counted::Faults => {
@@ -88,7 +86,7 @@ impl Blueprint for Options {
         };
         let (stacks, ptrace_policy) = match self.source {
             Counted::Calls => (
-                self.stacks.allocator_stacks(Purpose::Calls, false, false),
+                options.allocator_stacks(Purpose::Calls, false, false),
                 PtracePolicy::Children,
             ),
             _ => (Stacks::User, PtracePolicy::UntilLoaded),
@@ -99,12 +97,27 @@ impl Blueprint for Options {
         setup.pages.weighs_faults = self.source == Counted::Faults;
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = true;
-        Ok(Request {
+        Request {
             setup,
             stacks,
             ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
             profiles: None,
-        })
+        }
+    }
+}
+
+impl Blueprint for Options {
+    type Tool = CountedStacks;
+
+    fn request(&self, _kernel: &Kernel) -> Result<Request> {
+        Ok(self.request_with(&self.stacks))
+    }
+
+    fn request_without_bpf(&self) -> Result<Request, &'static str> {
+        match self.source {
+            Counted::Calls => Ok(self.request_with(&self.stacks.without_bpf()?)),
+            _ => Err("this source, unlike --source calls,"),
+        }
     }
 
     fn build(&self, _tracer: &Tracer, limits: &Limits, _log: &Log) -> Result<CountedStacks> {

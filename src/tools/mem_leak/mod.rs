@@ -48,18 +48,18 @@ pub struct Options {
     pub profiles: ProfileOptions,
 }
 
-impl Blueprint for Options {
-    type Tool = LeakTool;
-
-    fn request(&self, kernel: &Kernel) -> Result<Request> {
+impl Options {
+    fn setup(&self) -> Setup {
         let mut setup = Setup::new::<skeleton::MemLeakSkelBuilder>();
         // A block of any size can hold the only pointer, so then the sizes are filtered afterwards.
         if !self.unreachable {
             setup.sizes = self.stacks.sizes;
         }
-        if self.kernel {
-            return kernel::request(setup, self, kernel);
-        }
+        setup
+    }
+
+    fn request_for_processes(&self) -> Request {
+        let mut setup = self.setup();
         setup.hooks = vec![Hook::CodeChange];
         if self.mmap || self.unreachable {
             setup.hooks.extend([Hook::Lock, Hook::SyscallExit]);
@@ -71,7 +71,7 @@ impl Blueprint for Options {
         } else {
             (Purpose::Blocks, PtracePolicy::Children)
         };
-        Ok(Request {
+        Request {
             setup,
             stacks: self.stacks.allocator_stacks(
                 purpose,
@@ -80,7 +80,32 @@ impl Blueprint for Options {
             ),
             ptrace_policy: self.stacks.ptrace_policy(ptrace_policy),
             profiles: Some(self.profiles),
-        })
+        }
+    }
+}
+
+impl Blueprint for Options {
+    type Tool = LeakTool;
+
+    fn request(&self, kernel: &Kernel) -> Result<Request> {
+        if self.kernel {
+            return kernel::request(self.setup(), self, kernel);
+        }
+        Ok(self.request_for_processes())
+    }
+
+    fn request_without_bpf(&self) -> Result<Request, &'static str> {
+        match self {
+            Self { kernel: true, .. } => Err("--kernel"),
+            Self { mmap: true, .. } => Err("--mmap"),
+            _ => {
+                let options = Self {
+                    stacks: self.stacks.without_bpf()?,
+                    ..self.clone()
+                };
+                Ok(options.request_for_processes())
+            }
+        }
     }
 
     fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {

@@ -9,9 +9,6 @@
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELAXED)
 #define ADD(place, amount) __atomic_add_fetch(&(place), amount, __ATOMIC_SEQ_CST)
 
-/* Does nothing, at an instruction that carries a probe. */
-void memtap_trap(const struct stub_trap *trap);
-
 static bool replace(u64 *place, u64 old, u64 new)
 {
 	return __atomic_compare_exchange_n(place, &old, new, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
@@ -44,11 +41,21 @@ static u64 counter_index(const struct stub_call *call)
 	return (unsigned)((u64)call->above >> 16) * STUB_SHORT_HASH >> (32 - STUB_COUNTER_BITS);
 }
 
-static void trap(enum stub_trap_kind kind)
+static void pause_a_moment(void)
 {
-	struct stub_trap trap;
+#ifdef __aarch64__
+	__asm__ volatile("isb");
+#else
+	__asm__ volatile("pause");
+#endif
+}
 
-	trap.kind = kind;
-	trap.controls = (u64)&journal()->controls;
-	memtap_trap(&trap);
+/* For this clock, the vDSO neither makes a system call nor reads the processor's own. 0 if there is no vDSO. */
+static u64 coarse_time(void)
+{
+	const int CLOCK_MONOTONIC_COARSE = 6;
+	int (*clock_gettime)(int clock, u64 *time) = (void *)LOAD(control()->clock_gettime);
+	u64 time[2];
+
+	return clock_gettime && !clock_gettime(CLOCK_MONOTONIC_COARSE, time) ? time[0] * 1000000000 + time[1] : 0;
 }

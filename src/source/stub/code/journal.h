@@ -21,7 +21,7 @@
  */
 #pragma once
 
-#include "common.h"
+#include "questions.h"
 
 /* A block of this size always gets a strict stamp, so that disorder cannot add much to a peak. */
 #define WEIGHTY_BYTES (16 << 10)
@@ -48,15 +48,6 @@ static u64 take_stamp(const struct journal_entry *entry)
 	}
 }
 
-static void pause_a_moment(void)
-{
-#ifdef __aarch64__
-	__asm__ volatile("isb");
-#else
-	__asm__ volatile("pause");
-#endif
-}
-
 #define GIVEN_UP -1ull
 
 static bool has_given_up(void)
@@ -67,16 +58,6 @@ static bool has_given_up(void)
 static void count_lost(u64 lane)
 {
 	ADD(journal()->lanes[lane % JOURNAL_LANES].lost, 1);
-}
-
-/* For this clock, the vDSO neither makes a system call nor reads the processor's own. 0 if there is no vDSO. */
-static u64 coarse_time(void)
-{
-	const int CLOCK_MONOTONIC_COARSE = 6;
-	int (*clock_gettime)(int clock, u64 *time) = (void *)LOAD(control()->clock_gettime);
-	u64 time[2];
-
-	return clock_gettime && !clock_gettime(CLOCK_MONOTONIC_COARSE, time) ? time[0] * 1000000000 + time[1] : 0;
 }
 
 /* The stub makes no system call, so it spins. All threads share one deadline. */

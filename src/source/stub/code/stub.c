@@ -23,18 +23,28 @@ _Static_assert(sizeof(struct stub_counter) == 1 << STUB_COUNTER_SHIFT, "");
 /* Stands for the table's entry of a block that has none, but whose release is told all the same. */
 #define UNLISTED 1
 
-/* Has BPF take the call's stack, and returns the ticket under which the tool gets it. */
+/* Has the call's stack taken. Returns the ticket under which the tool gets it, or JOURNAL_UNKNOWN if the call is lost. */
 static __attribute__((noinline)) unsigned trap_with_stack(const struct stub_call *call, u64 entry, enum stub_trap_kind kind)
 {
 	struct journal_controls *controls = &journal()->controls;
 	unsigned ticket = ADD(controls->tickets, 1) | JOURNAL_TICKET;
-
-	memtap_trap(&(struct stub_trap){
+	struct stub_trap trap = {
 		kind, (u64)controls, ticket, LOAD(controls->round), entry, (u64)call->above, (u64)call->registers,
-	});
+	};
+
+	if (!reach_tool(&trap)) {
+		count_lost(counter_index(call));
+		return JOURNAL_UNKNOWN;
+	}
 	if (!LOAD(control()->is_exact))
 		spend_allowance(LOAD(control()->trap_cost));
 	return ticket;
+}
+
+static void note_loss(const struct stub_call *call, enum stub_trap_kind kind)
+{
+	if (!trap(kind))
+		count_lost(counter_index(call));
 }
 
 static unsigned take_stack(const struct stub_call *call, const union stub_state *state)
@@ -66,13 +76,13 @@ static void tell_allocation(const struct stub_call *call, const union stub_state
 		return;
 	}
 	stack = take_stack(call, state);
-	if (stack == JOURNAL_NESTED)
+	if (stack == JOURNAL_NESTED || stack == JOURNAL_UNKNOWN)
 		return;
 	if (state->interval && address) {
 		/* A call that the allocator made for this one may have entered the same address. */
 		take_entry(address);
 		if (!insist_on_entry(entry_of(address, state->level))) {
-			trap(STUB_TABLE_FULL);
+			note_loss(call, STUB_TABLE_FULL);
 			return;
 		}
 	}
@@ -145,7 +155,7 @@ static void note_whole_call(const struct stub_call *call, const struct stub_func
 		for (u64 block = pointer; block; block = *(u64 *)(block + argument(call, function->count, 0)))
 			release(call, block);
 	} else if (function->role == STUB_RELEASE_ALL) {
-		trap(STUB_FREED_ALL);
+		note_loss(call, STUB_FREED_ALL);
 	} else {
 		/* The stack goes with it, since nothing is lost if the allocator made this call for one that was seen. */
 		trap_with_stack(call, function->entry, STUB_UNREAD);
@@ -204,7 +214,7 @@ static void end_resizing(const struct stub_call *call, const union stub_state *s
 		tell(call, JOURNAL_KEPT, state->pointer, 0);
 	} else {
 		tell(call, JOURNAL_RESIZED, state->pointer, 0);
-		trap(STUB_TABLE_FULL);
+		note_loss(call, STUB_TABLE_FULL);
 	}
 }
 

@@ -5,13 +5,14 @@ mod removal;
 use super::allocator::Waiting;
 use super::attempt::Attempt;
 use super::checks::{CodeView, check_allocator, check_process};
+use super::clerk::Clerk;
 use super::image::{Stub, Template};
-use super::mapper::{Mapper, journal_behind};
+use super::mapper::Mapper;
 use super::rescue;
 use super::restore::{Found, find_stubs, keep_own_changes, undo};
 use super::steering::Steering;
 use super::watch::JumpWatch;
-use super::{Allocator, StubOptions, file_of, is_stub, placement};
+use super::{Allocator, StubOptions, is_stub, placement};
 use crate::arch::BREAKPOINT;
 use crate::bpf::{Program, StubData};
 use crate::limits::Limits;
@@ -46,7 +47,7 @@ pub struct Stubs {
     /// By space: where its stubs have their data and their journals.
     own_memory: HashMap<SpaceId, Vec<u64>>,
     /// The probe on each stub that is in use, by inode. A child shares its parent's stub, and so
-    /// its probe.
+    /// its probe. Without BPF it is the tool's copy of the stub instead.
     probes: HashMap<u64, Handle>,
     /// Every stub that this trace has used. Untraced children may have any of them.
     used: HashSet<u64>,
@@ -68,8 +69,9 @@ impl Stubs {
         ptracing: Rc<Ptracing>,
         log: &Log,
     ) -> Result<Self> {
+        let clerk = program.is_absent().then(|| Clerk::start(limits));
         Ok(Self {
-            steering: Steering::new(options, trap_cost, limits),
+            steering: Steering::new(options, trap_cost, limits, clerk.transpose()?),
             template: Template::new()?,
             waiting: Waiting::default(),
             own_memory: HashMap::default(),
@@ -222,7 +224,7 @@ impl Stubs {
                 .any(|stub| stub.is_probed && !stub.jumps.is_empty()),
             "another tool is tracing it with a stub; stop that one first"
         );
-        check_process(tid)?;
+        check_process(tid, self.program.is_absent())?;
         let probed = if attempt.has_probes { allocators } else { &[] };
         let code = CodeView::new(&memory, probed);
         for allocator in allocators {
@@ -271,7 +273,7 @@ impl Stubs {
             data.get_or_insert(mappings[mapping].range.end);
             if !self.probes.contains_key(&mappings[mapping].inode) {
                 attempt.probed.push(mappings[mapping].inode);
-                self.write_and_probe(tid, &mappings[mapping], &stub, loader)?;
+                self.write_and_probe(attempt, tid, &mappings[mapping], &stub, loader)?;
             }
             inodes.insert(mappings[mapping].inode);
             let is_wanted = |role: Role| {
@@ -335,6 +337,7 @@ impl Stubs {
         Mapper {
             template: &self.template,
             ptracing: &self.ptracing,
+            borrows_files: self.program.is_absent(),
             log: &self.log,
         }
     }
@@ -349,17 +352,10 @@ impl Stubs {
         mappings: &mut Vec<Mapping>,
         loader: &Loader,
     ) -> Result<()> {
-        if !attempt
-            .mapped
-            .iter()
-            .any(|boot| boot.place.data() == address)
-        {
-            let own_memory = self.own_memory.entry(process.space.id).or_default();
-            own_memory.push(address + StubData::BYTES);
-            self.mapper()
-                .renew_journal(attempt, tid, address, mappings, &loader.objects)?;
-        }
-        let journal = journal_behind(mappings, address).ok_or(Failure::Executed)?;
+        let own_memory = self.own_memory.entry(process.space.id).or_default();
+        own_memory.push(address + StubData::BYTES);
+        let mapper = self.mapper();
+        let journal = mapper.open_journal(attempt, tid, address, mappings, &loader.objects)?;
         let memory = Memory::writable(tid)?;
         // That has to be the memory in which the stub was found.
         ensure!(
@@ -369,18 +365,21 @@ impl Stubs {
         let data = StubData { memory, address };
         let clock = placement::clock_gettime(mappings, &loader.objects).unwrap_or(0);
         self.steering
-            .add(process, tid, data, journal, clock, attempt)
+            .add(process, tid, data, &journal, clock, attempt)
     }
 
     fn write_and_probe(
         &mut self,
+        attempt: &Attempt,
         tid: i32,
         mapping: &Mapping,
         stub: &Stub,
         loader: &mut Loader,
     ) -> Result<()> {
-        let path = file_of(tid, mapping);
-        if path.metadata()?.len() == 0 {
+        let path = attempt.file_of(tid, mapping);
+        let may_open =
+            !self.program.is_absent() || attempt.files.contains_key(&mapping.range.start);
+        if may_open && path.metadata()?.len() == 0 {
             let mut file = File::options().write(true).open(&path)?;
             file.write_all(&stub.file)?;
             let seals = SealFlag::F_SEAL_WRITE
@@ -391,15 +390,17 @@ impl Stubs {
         }
         // Its frames have to be known before the first sample, which may come from a call within a
         // call.
-        let (_, file) = loader.add_mapped(tid, mapping, None)?;
-        let point = (
-            self.template.trap as usize,
-            self.trap_cost.as_nanos() as u64,
-        );
-        self.probes.insert(
-            mapping.inode,
-            links::attach_to_stub(&self.program, &file, point)?,
-        );
+        let handle: Handle = if self.program.is_absent() {
+            Box::new(loader.stand_in_for(mapping, &stub.file)?)
+        } else {
+            let (_, file) = loader.add_mapped(tid, mapping, None)?;
+            let point = (
+                self.template.trap as usize,
+                self.trap_cost.as_nanos() as u64,
+            );
+            links::attach_to_stub(&self.program, &file, point)?
+        };
+        self.probes.insert(mapping.inode, handle);
         self.used.insert(mapping.inode);
         rescue::note(self.ptracing.start()?, &self.used);
         self.first_used = self.first_used.or(target::ticks_since_boot());

@@ -144,13 +144,7 @@ impl Server {
         let seized = if was_held {
             Ok(())
         } else {
-            self.seize(
-                pid,
-                Scope {
-                    children: false,
-                    scans: false,
-                },
-            )
+            self.seize(pid, Scope::default())
         };
         let start = Instant::now();
         if !was_held {
@@ -221,7 +215,8 @@ impl Server {
         let mut next_change = || self.await_detour(tid, end);
         let mut detour = Detour::new(tid, &mut next_change);
         let result = detour.run(boot, spare);
-        let ending = detour.ending;
+        let Detour { ending, file, .. } = detour;
+        self.lent = file;
         self.on_detour = None;
         self.tracees.after_detour(tid);
         match ending {

@@ -8,7 +8,7 @@ use super::ptrace::{self, Change};
 use super::sleepers::{Sleepers, current_sleep};
 use super::tracees::Tracees;
 use super::waits::Wait;
-use super::{Deadlines, handover, patching, transfers};
+use super::{Deadlines, Witness, handover, patching, transfers};
 use crate::arch::Registers;
 use crate::image::ThreadState;
 use crate::target::{is_frozen, mappings_of_stopped, monotonic_time};
@@ -21,6 +21,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
@@ -63,6 +64,8 @@ struct Server {
     /// others'.
     on_detour: Option<i32>,
     detour_change: Option<Change>,
+    /// The memfd that the last routine has made, if the tool wants it.
+    lent: Option<File>,
     /// The last time that the tool said it was at a long job.
     last_heartbeat: Instant,
     /// The tool has been too late once, and has not been heard from since. Nobody waits for it
@@ -138,6 +141,7 @@ impl Server {
             starved: HashSet::default(),
             on_detour: None,
             detour_change: None,
+            lent: None,
             last_heartbeat: Instant::now(),
             is_tool_away: false,
             missed: HashMap::default(),
@@ -276,6 +280,9 @@ impl Server {
             self.recent.truncate(3);
         }
         let stop = self.tracees.handle(change);
+        for lineage in std::mem::take(&mut self.tracees.lineage) {
+            self.send(&Message::Lineage(lineage));
+        }
         if self
             .tracees
             .waits
@@ -302,6 +309,7 @@ impl Server {
             pid,
             tid,
             reason,
+            call: self.tracees.mapping_call(tid),
             serial: self.next_serial,
         })));
     }
@@ -343,6 +351,7 @@ impl Server {
                 | Reason::Loaded
                 | Reason::CodeMoved
                 | Reason::CodeCopied
+                | Reason::Mapping
         ) {
             let since = monotonic_time().saturating_sub(since.elapsed());
             self.missed
@@ -352,7 +361,7 @@ impl Server {
                     is_loss: false,
                     since,
                 })
-                .is_loss |= matches!(reason, Reason::Born | Reason::CodeCopied);
+                .is_loss |= matches!(reason, Reason::Born | Reason::CodeCopied | Reason::Mapping);
         }
         if reason == Reason::NewCode {
             self.tracees.guard_new_code(pid, tid);
@@ -425,7 +434,7 @@ impl Server {
                 let seized = self.seize(pid, scope);
                 if seized.is_err() {
                     self.tracees.release(pid);
-                } else if !self.has_deadlines {
+                } else if !self.has_deadlines && scope.witness == Witness::Nothing {
                     self.sleepers.insert(pid, Sleepers::of(pid));
                     self.serve_until(LONGEST_STOPPING, |server| {
                         server.sleepers.get(&pid).is_none_or(Sleepers::are_known)
@@ -483,6 +492,8 @@ impl Server {
                 };
                 return Some(self.change(pid, program, edit));
             }
+            Order::LendFile => return Some(Reply::Lent(self.lent.as_ref().map(File::as_raw_fd))),
+            Order::Sync => return Some(Reply::Synced),
             Order::StillBusy => self.last_heartbeat = Instant::now(),
             Order::LetGo => {
                 self.let_go();

@@ -9,6 +9,7 @@ use super::protocol::{Breakpoint, Edit, Scope, Then};
 use super::ptrace;
 use super::transfers::Transfer;
 use super::waits::{Deadlines, Wait};
+use super::{Lineage, MappingCall, Witness};
 use crate::arch::{self, CallWatch, Registers};
 use crate::target::{Status, is_alive, live_thread, mappings_of_stopped, threads, tracer_of};
 use anyhow::{Result, bail};
@@ -47,6 +48,10 @@ struct Tracee {
     is_between_instructions: bool,
     loading: Option<Loading>,
     calls: CallWatch,
+    /// Of the system call that it has last been seen to enter. On arm64 the result replaces one.
+    arguments: [u64; 6],
+    /// The call at which it is stopped, if its `Witness` covers that.
+    mapping_call: Option<MappingCall>,
 }
 
 impl Tracee {
@@ -61,6 +66,8 @@ impl Tracee {
             is_between_instructions: false,
             loading,
             calls,
+            arguments: [0; 6],
+            mapping_call: None,
         }
     }
 }
@@ -105,6 +112,8 @@ pub struct Tracees {
     /// The system calls that are being restarted, by thread.
     pub waits: HashMap<i32, Wait>,
     pub transfers: HashMap<i32, Transfer>,
+    /// What the tool has yet to be told.
+    pub lineage: Vec<Lineage>,
     deadlines: Box<dyn Deadlines>,
     /// Of waits that an earlier run has restarted, by thread.
     notes: HashMap<i32, Note>,
@@ -119,6 +128,7 @@ impl Tracees {
             processes: Default::default(),
             waits: Default::default(),
             transfers: Default::default(),
+            lineage: Vec::new(),
             deadlines,
             notes: handover::read(),
             is_ending: false,
@@ -222,7 +232,7 @@ impl Tracees {
                 None => Process::new(self.processes.values().next().map_or(
                     Scope {
                         children: true,
-                        scans: false,
+                        ..Scope::default()
                     },
                     |it| it.scope,
                 )),
@@ -291,9 +301,10 @@ impl Tracees {
                 ptrace::interrupt(tid);
             }
         }
+        let is_stepped = process.is_some_and(|it| it.scope.witness >= Witness::Code);
         let how = match parked {
             Parked::Listen => libc::PTRACE_LISTEN,
-            _ if tracee.loading.is_some() || is_waiting => libc::PTRACE_SYSCALL,
+            _ if tracee.loading.is_some() || is_waiting || is_stepped => libc::PTRACE_SYSCALL,
             _ => libc::PTRACE_CONT,
         };
         ptrace::request(how, tid, signal);
@@ -340,6 +351,16 @@ impl Tracees {
         self.processes
             .get(&pid)
             .is_some_and(|process| !process.released)
+    }
+
+    /// Nothing for a process that has been released.
+    fn witness(&self, pid: i32) -> Witness {
+        let process = self.processes.get(&pid).filter(|it| !it.released);
+        process.map_or(Witness::Nothing, |it| it.scope.witness)
+    }
+
+    pub fn mapping_call(&self, tid: i32) -> Option<MappingCall> {
+        self.threads.get(&tid)?.mapping_call
     }
 
     pub fn is_scanned(&self, pid: i32) -> bool {

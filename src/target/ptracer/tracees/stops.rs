@@ -5,7 +5,10 @@ use crate::arch::Registers;
 use crate::target::ptracer::protocol::Reason;
 use crate::target::ptracer::ptrace::{self, Change, Kind, signal_bit};
 use crate::target::ptracer::transfers::{self, Transfer};
-use crate::target::ptracer::{breakpoints, sleepers, time_outs, waits};
+use crate::target::ptracer::witness::clone_flags;
+use crate::target::ptracer::{
+    Lineage, MappingCall, Witness, breakpoints, sleepers, time_outs, waits,
+};
 use crate::target::{Status, proc_path};
 use nix::unistd::Pid;
 
@@ -13,8 +16,8 @@ impl Tracees {
     /// Returns the thread's process and why it has stopped, if that is the tool's business. Then it
     /// stays stopped until `resume`.
     pub fn handle(&mut self, Change { tid, kind }: Change) -> Option<(i32, Reason)> {
-        if kind == Kind::Dead {
-            self.forget(tid);
+        if let Kind::Dead(status) = kind {
+            self.on_death(tid, status);
             return None;
         }
         if !self.threads.contains_key(&tid) {
@@ -33,6 +36,7 @@ impl Tracees {
             return None;
         };
         let pid = tracee.pid;
+        tracee.mapping_call = None;
         let is_first_stop = !std::mem::replace(&mut tracee.has_run, true);
         tracee.is_between_instructions = matches!(
             kind,
@@ -50,12 +54,12 @@ impl Tracees {
                 Parked::Listen,
                 (is_first_stop && tid == pid).then_some(Reason::Born),
             ),
-            Kind::Syscall => (Parked::Run(0), self.on_syscall(tid)),
+            Kind::Syscall => (Parked::Run(0), self.on_syscall(pid, tid)),
             Kind::Event(libc::PTRACE_EVENT_STOP) if is_first_stop => {
                 (Parked::Run(0), (tid == pid).then_some(Reason::Born))
             }
             Kind::Event(event) => (Parked::Run(0), self.on_event(pid, tid, event)),
-            Kind::Dead => return None,
+            Kind::Dead(_) => return None,
         };
         let is_released = self
             .processes
@@ -67,6 +71,15 @@ impl Tracees {
         tracee.awaits_tool |= reason.is_some();
         self.go_on(tid);
         Some((pid, reason?))
+    }
+
+    fn on_death(&mut self, tid: i32, status: i32) {
+        let pid = self.threads.get(&tid).map(|tracee| tracee.pid);
+        let witnessed = pid.filter(|&pid| self.witness(pid) > Witness::Nothing);
+        self.forget(tid);
+        if let Some(pid) = witnessed.filter(|pid| !self.processes.contains_key(pid)) {
+            self.lineage.push(Lineage::Exited { pid, status });
+        }
     }
 
     fn on_signal(&mut self, pid: i32, tid: i32, signal: i32) -> (Parked, Option<Reason>) {
@@ -153,7 +166,7 @@ impl Tracees {
         }
     }
 
-    fn on_syscall(&mut self, tid: i32) -> Option<Reason> {
+    fn on_syscall(&mut self, pid: i32, tid: i32) -> Option<Reason> {
         let registers = self.registers(tid)?;
         if let Some(wait) = self.waits.get_mut(&tid) {
             if registers.is_entering_syscall() {
@@ -168,6 +181,17 @@ impl Tracees {
                 self.waits.remove(&tid);
             }
         }
+        let witness = self.witness(pid);
+        let tracee = self.threads.get_mut(&tid)?;
+        if registers.is_entering_syscall() {
+            tracee.arguments = registers.syscall_arguments();
+        }
+        tracee.mapping_call = MappingCall::of(&registers, tracee.arguments, witness);
+        let for_call = tracee.mapping_call.map(|_| Reason::Mapping);
+        self.follow_loading(tid, &registers).or(for_call)
+    }
+
+    fn follow_loading(&mut self, tid: i32, registers: &Registers) -> Option<Reason> {
         let tracee = self.threads.get_mut(&tid)?;
         let loading = tracee.loading.as_ref()?;
         // The first system call from outside the loader comes after the last library.
@@ -186,10 +210,11 @@ impl Tracees {
         };
         match event {
             libc::PTRACE_EVENT_STOP => self.restart_broken_call(pid, tid, registers),
-            libc::PTRACE_EVENT_CLONE => self.adopt(message()?),
-            libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
-                self.adopt(message()?);
-                return Some(Reason::Forking);
+            libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
+                let child = message()?;
+                self.adopt(child);
+                self.tell_of_fork(pid, child, || clone_flags(tid, &registers, event));
+                return (event != libc::PTRACE_EVENT_CLONE).then_some(Reason::Forking);
             }
             libc::PTRACE_EVENT_EXEC => return self.on_exec(pid, message()?, registers),
             libc::PTRACE_EVENT_EXIT => return self.on_exit(pid, tid, registers),
@@ -198,12 +223,32 @@ impl Tracees {
         None
     }
 
+    fn tell_of_fork(&mut self, parent: i32, child: i32, flags: impl FnOnce() -> Option<i32>) {
+        if self.witness(parent) > Witness::Nothing
+            && let Some(flags) = flags().filter(|flags| flags & libc::CLONE_THREAD == 0)
+        {
+            self.lineage.push(Lineage::Forked {
+                parent,
+                child,
+                shares_memory: flags & libc::CLONE_VM != 0,
+                is_held: self.processes[&parent].scope.children,
+            });
+        }
+    }
+
     /// The thread that called exec has taken the first one's id.
     fn on_exec(&mut self, pid: i32, old_tid: i32, registers: Registers) -> Option<Reason> {
         if old_tid != pid {
             self.forget(old_tid);
         }
         self.waits.remove(&pid);
+        let is_witnessed = self.witness(pid) > Witness::Nothing;
+        if is_witnessed {
+            self.lineage.push(Lineage::Executed {
+                pid,
+                by_other_thread: old_tid != pid,
+            });
+        }
         let process = self.processes.get_mut(&pid)?;
         process.threads = [pid].into_iter().collect();
         process.breakpoints.clear();
@@ -211,7 +256,7 @@ impl Tracees {
         process.exiting = false;
         // BPF cannot stop a thread at a new library if it has blocked both signals.
         let both = signal_bit(libc::SIGURG) | signal_bit(libc::SIGWINCH);
-        let must_step = ptrace::blocked_signals(pid)? & both == both;
+        let must_step = is_witnessed || ptrace::blocked_signals(pid)? & both == both;
         let loading = must_step.then(|| Loading {
             loader: loader_at(pid, registers.ip(), false),
             is_awaited: false,

@@ -91,6 +91,7 @@ impl UserArgs {
         options.allocator = self.allocator.clone();
         options.naming.debug_dirs = self.debug_dirs.checked()?;
         options.no_hold = self.hold.no_hold;
+        options.forbids_writing = self.forbids_writing();
         if self.hold.no_hold {
             run.log.say(
                 "with --no-hold, a new process runs a while before its probes are in, and one \

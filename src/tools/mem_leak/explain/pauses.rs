@@ -32,11 +32,9 @@ pub struct Pauses<'a> {
 pub fn hold<T>(pid: i32, run: &Run, work: impl FnOnce(&Ptracer, &Busy) -> T) -> Result<T> {
     let busy = Busy::default();
     let ptracer = Ptracer::start(run.limits.hold, Box::new(NoDeadlines), busy.clone())?;
-    let scope = Scope {
-        children: false,
-        scans: false,
-    };
-    let result = ptracer.seize(pid, scope).map(|()| work(&ptracer, &busy));
+    let result = ptracer
+        .seize(pid, Scope::default())
+        .map(|()| work(&ptracer, &busy));
     ptracer.let_go();
     result
 }

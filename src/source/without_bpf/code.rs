@@ -1,0 +1,135 @@
+//! Keeps up with the code that a process has mapped, by comparing lists of its mappings.
+
+use crate::bpf::{CodeRange, Record};
+use crate::model::{Process, Region, SpaceId};
+use crate::source::Observer;
+use crate::source::reader::Reader;
+use crate::target::{self, Mapping};
+use anyhow::Result;
+use foldhash::HashSet;
+use std::ops::Range;
+use std::time::Instant;
+
+/// A stack that leads into no known code has the mappings read again. Some stacks always do, so that
+/// may take only one part in this many of the time.
+const SEARCH_SHARE: u32 = 20;
+
+/// A mapping of code from a file, and its offset there.
+type FileCode = (Range<u64>, Region, u64);
+
+/// What the last list of a space's mappings has shown.
+#[derive(Default)]
+pub struct Listed {
+    files: HashSet<FileCode>,
+    next_search: Option<Instant>,
+    /// The writable mappings, in order.
+    pub(super) writable: Vec<Range<u64>>,
+    /// The end of the heap that `brk` grows, if that is known.
+    pub(super) last_break: Option<u64>,
+}
+
+impl Reader {
+    /// `held` is whether the process waits for the tool.
+    pub(super) fn list_code_now(
+        &mut self,
+        pid: i32,
+        space: SpaceId,
+        held: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let mappings = target::live_thread(pid, 0).and_then(|tid| target::mappings(tid).ok());
+        // A process that is ending shows none.
+        match mappings.filter(|mappings| !mappings.is_empty()) {
+            Some(mappings) => self.list_code(pid, space, &mappings, held, observer),
+            None => Ok(()),
+        }
+    }
+
+    /// For a stack that has led to an address with no code. Returns whether it has listed anything.
+    pub(super) fn search_for_code(
+        &mut self,
+        pid: i32,
+        space: SpaceId,
+        observer: &mut dyn Observer,
+    ) -> Result<bool> {
+        let start = Instant::now();
+        let next = self.listed(space).and_then(|listed| listed.next_search);
+        if next.is_some_and(|next| start < next) {
+            return Ok(false);
+        }
+        self.list_code_now(pid, space, false, observer)?;
+        if let Some(listed) = self.listed(space) {
+            listed.next_search = Some(start + SEARCH_SHARE * start.elapsed());
+        }
+        Ok(true)
+    }
+
+    pub(super) fn listed(&mut self, space: SpaceId) -> Option<&mut Listed> {
+        self.lookout.as_mut()?.spaces.get_mut(&space)
+    }
+
+    pub(super) fn list_code(
+        &mut self,
+        pid: i32,
+        space: SpaceId,
+        mappings: &[Mapping],
+        held: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let (Some(lookout), Some(code)) = (&mut self.lookout, &mut self.code) else {
+            return Ok(());
+        };
+        let tid = target::live_thread(pid, 0).unwrap_or(pid);
+        let root = (self.processes.description(space).root.clone()).or_else(|| code.roots.of(tid));
+        let mut files = HashSet::default();
+        self.assembler.forget(space);
+        for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
+            let region = match mapping.inode {
+                0 if mapping.path == b"[vdso]" => Region::Vdso,
+                0 => Region::Anonymous,
+                _ => {
+                    let added = code.loader.add_mapped(tid, mapping, root.clone()).ok();
+                    let region = added.and_then(|(object, _)| code.loader.region_of(&object));
+                    region.unwrap_or(Region::Unknown)
+                }
+            };
+            if mapping.inode != 0 {
+                files.insert((mapping.range.clone(), region, mapping.offset));
+            }
+            let range = CodeRange {
+                space,
+                range: mapping.range.clone(),
+                region,
+                offset: mapping.offset as u32,
+                is_moved: false,
+            };
+            self.assembler.add_code(range, &code.loader.objects);
+        }
+
+        let listed = lookout.spaces.entry(space).or_default();
+        for (_, region, _) in files.difference(&listed.files) {
+            code.code_mapped(pid, *region, held);
+        }
+        let has_lost_code = !listed.files.is_subset(&files);
+        listed.files = files;
+        let writable = mappings.iter().filter(|mapping| mapping.allows(b'w'));
+        listed.writable = writable.map(|mapping| mapping.range.clone()).collect();
+        let heap = mappings.iter().rfind(|mapping| mapping.path == b"[heap]");
+        listed.last_break = listed.last_break.or(heap.map(|heap| heap.range.end));
+        if has_lost_code {
+            self.take(Record::CodeLost(space), self.elapsed(), observer)?;
+        }
+        Ok(())
+    }
+
+    /// A library that hooks a function does this first. The stub's jumps then have to come out.
+    pub(super) fn note_writable(&mut self, process: &Process, address: u64) {
+        let region = self.listed(process.space.id).and_then(|listed| {
+            let mut files = listed.files.iter();
+            files.find_map(|(range, region, _)| range.contains(&address).then_some(*region))
+        });
+        if let (Some(code), Some(region)) = (&mut self.code, region) {
+            code.code_mapped(process.pid, region, true);
+        }
+    }
+}

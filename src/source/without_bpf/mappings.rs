@@ -1,0 +1,116 @@
+//! The ranges that a process maps and unmaps. `bpf/leak_mappings.h` tells the same.
+
+use crate::arch::without_tag;
+use crate::model::{Event, HeapChange, HeapEvent, Mapped, Process};
+use crate::objects::unwind::StackCopy;
+use crate::source::Observer;
+use crate::source::reader::Reader;
+use crate::source::stub::copy_stack;
+use crate::target::Memory;
+use crate::target::ptracer::MappingCall;
+use anyhow::Result;
+use std::ops::Range;
+
+fn pages(start: u64, bytes: u64) -> Range<u64> {
+    let start = without_tag(start);
+    let bytes = bytes.checked_next_multiple_of(procfs::page_size());
+    start..start.saturating_add(bytes.unwrap_or(0))
+}
+
+impl Reader {
+    /// For a thread that is stopped at the call.
+    pub(super) fn tell_mapping(
+        &mut self,
+        call: &MappingCall,
+        tid: i32,
+        process: &Process,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let space = process.space.id;
+        self.catch_up(observer)?;
+        let [first, bytes, new_bytes, flags, ..] = call.arguments;
+        let result = call.result.unwrap_or(0) as u64;
+        let thread = tid as u32;
+        let kept = !call.has_succeeded();
+        let change = match call.number {
+            libc::SYS_munmap | libc::SYS_mremap if call.result.is_none() => HeapChange::Unmapping {
+                tid: thread,
+                range: pages(first, bytes),
+            },
+            libc::SYS_munmap => HeapChange::Unmapped { tid: thread, kept },
+            libc::SYS_mremap if kept => HeapChange::Unmapped { tid: thread, kept },
+            _ if kept => return Ok(()),
+            libc::SYS_mremap => {
+                let is_copy = flags & libc::MREMAP_DONTUNMAP as u64 != 0;
+                let how = if is_copy {
+                    Mapped::Copied
+                } else {
+                    Mapped::Moved
+                };
+                self.mapped(pages(result, new_bytes), how, call, tid, process, observer)?
+            }
+            libc::SYS_mmap if call.is_anonymous() => {
+                let range = pages(result, bytes);
+                self.mapped(range, Mapped::Anonymous, call, tid, process, observer)?
+            }
+            libc::SYS_mmap => HeapChange::Replaced {
+                range: pages(result, bytes),
+            },
+            libc::SYS_brk => {
+                let before = self
+                    .listed(space)
+                    .and_then(|it| it.last_break.replace(result));
+                let Some(before) = before.filter(|&before| before < result) else {
+                    return Ok(());
+                };
+                self.mapped(
+                    before..result,
+                    Mapped::ByBreak,
+                    call,
+                    tid,
+                    process,
+                    observer,
+                )?
+            }
+            _ => return Ok(()),
+        };
+        if self.program.is_tracing() {
+            self.tell(Event::Heap(HeapEvent { space, change }), observer);
+        }
+        Ok(())
+    }
+
+    fn mapped(
+        &mut self,
+        range: Range<u64>,
+        how: Mapped,
+        call: &MappingCall,
+        tid: i32,
+        process: &Process,
+        observer: &mut dyn Observer,
+    ) -> Result<HeapChange> {
+        let space = process.space.id;
+        let sp = call.cursor.sp;
+        if self.end_of_writable(process, sp).is_none() {
+            self.list_code_now(process.pid, space, true, observer)?;
+        }
+        let mut copy = StackCopy::default();
+        if let (Some(end), Ok(memory)) = (self.end_of_writable(process, sp), Memory::of(tid)) {
+            copy.add(sp, &copy_stack(&memory, sp..end));
+        }
+        let walk = self.walk(process.pid, space, &copy, call.cursor, observer)?;
+        Ok(HeapChange::Mapped {
+            tid: tid as u32,
+            range,
+            how,
+            in_allocator: walk.is_nested(self.objects()),
+            stack: self.identify(walk, None, observer)?,
+        })
+    }
+
+    fn end_of_writable(&mut self, process: &Process, address: u64) -> Option<u64> {
+        let writable = &self.listed(process.space.id)?.writable;
+        let next = writable.get(writable.partition_point(|it| it.end <= address))?;
+        next.contains(&address).then_some(next.end)
+    }
+}
