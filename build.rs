@@ -4,12 +4,13 @@
 use libbpf_cargo::SkeletonBuilder;
 use std::{env, error::Error, path::Path, path::PathBuf, process::Command};
 
-const PROGRAMS: [&str; 5] = [
-    "malloc_stacks",
-    "mem_leak",
-    "kmalloc_top",
-    "pfaults",
-    "mmfilepage",
+/// Each with the tiers of kernels for which it is compiled. `bpf/basic/tier.h` explains those.
+const PROGRAMS: [(&str, &[&str]); 5] = [
+    ("malloc_stacks", &["full", "basic"]),
+    ("mem_leak", &["full"]),
+    ("kmalloc_top", &["full", "basic"]),
+    ("pfaults", &["full", "basic"]),
+    ("mmfilepage", &["full", "basic"]),
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -18,28 +19,41 @@ fn main() -> Result<(), Box<dyn Error>> {
     if !["x86_64", "aarch64"].contains(&&*arch) {
         return Err(format!("memtap supports only x86_64 and aarch64, not {arch}").into());
     }
-    for name in PROGRAMS {
-        SkeletonBuilder::new()
-            .source(format!("bpf/{name}.bpf.c"))
-            .clang_args([
-                &format!("-Ivmlinux/{arch}"),
-                &format!("-Ibpf/arch/{arch}"),
-                "-Ivmlinux",
-                "-Ibpf",
-                "-Wall",
-                "-Werror",
-                "-mcpu=v3",
-            ])
-            .build_and_generate(out.join(format!("{name}.skel.rs")))
-            .map_err(|error| {
-                eprintln!("{error:#}");
-                format!("cannot compile bpf/{name}.bpf.c; it needs clang 14 or later")
-            })?;
+    for (name, tiers) in PROGRAMS {
+        for tier in tiers {
+            build_skeleton(name, tier, &arch, &out)?;
+        }
     }
     build_stub(&arch, &out)?;
     println!("cargo:rerun-if-changed=bpf");
     println!("cargo:rerun-if-changed=vmlinux");
     Ok(())
+}
+
+fn build_skeleton(name: &str, tier: &str, arch: &str, out: &Path) -> Result<(), Box<dyn Error>> {
+    // From clang 20, v3 makes every atomic addition one that fetches, which Linux 5.10 lacks.
+    let instructions = if tier == "basic" {
+        "-mcpu=v2"
+    } else {
+        "-mcpu=v3"
+    };
+    SkeletonBuilder::new()
+        .source(format!("bpf/{name}.bpf.c"))
+        .clang_args([
+            &format!("-Ivmlinux/{arch}"),
+            &format!("-Ibpf/arch/{arch}"),
+            &format!("-Ibpf/{tier}"),
+            "-Ivmlinux",
+            "-Ibpf",
+            "-Wall",
+            "-Werror",
+            instructions,
+        ])
+        .build_and_generate(out.join(format!("{name}.{tier}.skel.rs")))
+        .map_err(|error| {
+            eprintln!("{error:#}");
+            format!("cannot compile bpf/{name}.bpf.c; it needs clang 14 or later").into()
+        })
 }
 
 /// A small ELF file that works at any address and needs nothing from the process that it is mapped

@@ -6,6 +6,7 @@
 #include <bpf/bpf_core_read.h>
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>
+#include "tier.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -60,7 +61,7 @@ u32 last_id;
 
 static __always_inline u32 new_id(void)
 {
-	return __sync_fetch_and_add(&last_id, 1) + 1;
+	return TAKE_NUMBER(last_id) + 1;
 }
 
 static __always_inline u64 ring_used(void)

@@ -19,6 +19,22 @@ static __always_inline void read_mtime(struct inode *inode, struct file_key *key
 	}
 }
 
+/* The field was renamed in 5.17. */
+static __always_inline bool is_in_exec(struct signal_struct *signal)
+{
+	if (IS_BASIC && !bpf_core_field_exists(signal->group_exec_task))
+		return ((struct signal_struct___5_10 *)signal)->group_exit_task;
+	return signal->group_exec_task;
+}
+
+/* Before 5.16 the tracepoints that now have a folio had its first page. */
+static __always_inline struct address_space *mapping_of(struct folio *folio)
+{
+	if (IS_BASIC && !bpf_core_type_exists(struct folio))
+		return BPF_CORE_READ((struct page___5_10 *)folio, mapping);
+	return BPF_CORE_READ(folio, mapping);
+}
+
 /* The union that holds d_alias lost its name in 7.x. */
 static __always_inline struct dentry *first_name(struct inode *inode)
 {
@@ -39,6 +55,8 @@ static __always_inline u32 folio_pages(struct folio *folio)
 	bpf_probe_read_kernel(&flags, sizeof(flags), folio);
 	if (!(flags >> bpf_core_enum_value(enum pageflags, PG_head) & 1))
 		return 1;
+	if (IS_BASIC && bpf_core_field_exists(struct page___5_10, compound_order))
+		return 1 << BPF_CORE_READ((struct page___5_10 *)((void *)folio + bpf_core_type_size(struct page)), compound_order);
 	if (bpf_core_field_exists(struct folio___6_1, _folio_order))
 		return 1 << BPF_CORE_READ((struct folio___6_1 *)folio, _folio_order);
 	return 1 << (BPF_CORE_READ(folio, _flags_1) & 0xff);

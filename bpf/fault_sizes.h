@@ -170,7 +170,7 @@ int on_rss_change(u64 *ctx)
 		now = read_part(&part, member);
 		change += now - __sync_lock_test_and_set(&shared->pages[member], now);
 	}
-	thread = part.mm == (u64)BPF_CORE_READ(task, mm) ? known_thread(task->pid) : NULL;
+	thread = part.mm == (u64)BPF_CORE_READ(task, mm) ? known_thread(FIELD(task, pid)) : NULL;
 	if (!thread)
 		return 0;
 	if (is_moving_old_changes()) {
@@ -206,7 +206,7 @@ static __always_inline u64 pages_mapped(const struct mapped_pages *mapped)
 }
 
 /* For a fault that has just been serviced. */
-__noinline u64 bytes_of_fault(struct thread *thread)
+TAKES_POINTERS u64 bytes_of_fault(struct thread *thread)
 {
 	struct mapping mapping = {};
 	struct inode *inode;

@@ -15,7 +15,7 @@ static __always_inline u64 faults_serviced(void)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 
-	return task->min_flt + task->maj_flt;
+	return FIELD(task, min_flt) + FIELD(task, maj_flt);
 }
 
 /*
@@ -40,8 +40,8 @@ int BPF_PROG(on_user_fault, unsigned long address, struct pt_regs *regs, unsigne
 SEC("?tp_btf/page_fault_kernel")
 int BPF_PROG(on_kernel_fault, unsigned long address, struct pt_regs *regs, unsigned long error_code)
 {
-	/* Such a fault is never serviced, and may interrupt one that is. */
-	if (!bpf_get_current_task_btf()->pagefault_disabled)
+	/* Such a fault is never serviced, and may interrupt one that is. A helper that reads the count raises it meanwhile. */
+	if (FIELD(bpf_get_current_task_btf(), pagefault_disabled) == IS_BASIC)
 		start_fault(address, error_code);
 	return 0;
 }

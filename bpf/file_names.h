@@ -50,7 +50,7 @@ static __always_inline void note_name(struct file_name *name, const struct sight
 }
 
 /* False if the ring has no room to spare. The name then still differs at the next look. */
-__noinline int send_name(struct file_name *name, struct sighting *seen, u32 id)
+TAKES_POINTERS int send_name(struct file_name *name, struct sighting *seen, u32 id)
 {
 	struct file_record *record;
 

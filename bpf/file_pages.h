@@ -76,7 +76,7 @@ static __always_inline bool take_fresh_page(u64 address, struct command *taker)
 /* The low bits of the pointer are set if it is not a file's. */
 static __always_inline struct inode *tmpfs_file_of(struct folio *folio)
 {
-	struct address_space *mapping = BPF_CORE_READ(folio, mapping);
+	struct address_space *mapping = mapping_of(folio);
 	struct inode *inode = (u64)mapping & 3 ? NULL : BPF_CORE_READ(mapping, host);
 
 	return inode && BPF_CORE_READ(inode, i_sb, s_magic) == TMPFS_MAGIC ? inode : NULL;
@@ -111,10 +111,12 @@ static long settle_if_in_tmpfs(void *map, u64 *address, struct command *taker, v
 	return 0;
 }
 
-/* The tool runs this before it reads the counts. */
+/* The tool runs this before it reads the counts. In the basic tier it does so with each page in turn. */
 SEC("?raw_tp")
-int settle_fresh_pages(void *ctx)
+int settle_fresh_pages(u64 *ctx)
 {
+	if (IS_BASIC)
+		return settle_if_in_tmpfs(NULL, ctx, NULL, NULL);
 	bpf_for_each_map_elem(&fresh_pages, settle_if_in_tmpfs, NULL, 0);
 	return 0;
 }

@@ -80,9 +80,9 @@ static __always_inline void describe_file(struct file_record *record, const stru
 
 u32 last_file;
 
-__noinline int introduce_file(struct sighting *seen)
+TAKES_POINTERS int introduce_file(struct sighting *seen)
 {
-	struct file_entry entry = { FILE_FIRST + __sync_fetch_and_add(&last_file, 1) };
+	struct file_entry entry = { FILE_FIRST + TAKE_NUMBER(last_file) };
 	struct file_record *record;
 	struct file_key key;
 

@@ -74,7 +74,7 @@ static __always_inline void unwind_kernel(void *ctx, struct kernel_stack *stack)
 	count(COUNT_UNWINDS, bytes > 0);
 }
 
-__noinline int hash_kernel_frames(struct kernel_stack *stack, u64 first, struct stack_key *key)
+TAKES_POINTERS int hash_kernel_frames(struct kernel_stack *stack, u64 first, struct stack_key *key)
 {
 	if (!stack || !key || first > OWN_FRAMES + 1)
 		return 0;

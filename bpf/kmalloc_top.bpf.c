@@ -1,18 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* kmalloc-top: counts the kernel stacks that reach the kmalloc family. */
-#include "whole_stacks.h"
+#include "kmallocs.h"
 
 SEC("tp_btf/kmalloc")
 int BPF_PROG(on_kmalloc, unsigned long caller, const void *object, u64 requested)
 {
-	struct kernel_stack *stack = current_is_traced() ? kernel_scratch(0) : NULL;
+	return count_kmalloc(ctx, caller, requested);
+}
 
-	if (!stack)
-		return 0;
-	count(COUNT_EVENTS, 1);
-	if (!weigh(requested, &stack->weight))
-		return 0;
-	identify_kernel_stack(ctx, stack, caller);
-	whole_stack_id(ctx, stack, 0);
-	return 0;
+/* Before 6.1, the calls that name a node have a tracepoint of their own. */
+SEC("?tp_btf/kmalloc_node")
+int BPF_PROG(on_kmalloc_node, unsigned long caller, const void *object, u64 requested)
+{
+	return count_kmalloc(ctx, caller, requested);
 }

@@ -2,8 +2,10 @@
 /* mmfilepage: page and page cache counters, kept in each process's entry. */
 #include "faults.h"
 #include "file_pages.h"
+#if !IS_BASIC
 #include "walks/descriptors.h"
 #include "walks/pages.h"
+#endif
 
 __noinline int join_task(u64 task)
 {
@@ -67,7 +69,7 @@ int BPF_PROG(on_page_free, struct page *page, unsigned int order)
 
 static __always_inline int count_cache(struct folio *folio, enum column column)
 {
-	struct inode *inode = BPF_CORE_READ(folio, mapping, host);
+	struct inode *inode = BPF_CORE_READ(mapping_of(folio), host);
 	u32 pages = folio_pages(folio);
 	struct process *process = NULL;
 

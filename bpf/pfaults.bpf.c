@@ -5,7 +5,7 @@
 
 static __always_inline void name_mapping(struct fault_record *record)
 {
-	struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+	struct mm_struct *mm = FIELD(bpf_get_current_task_btf(), mm);
 	struct mapping mapping = {};
 	struct sighting seen = {};
 	struct file_entry *entry;
@@ -24,13 +24,13 @@ static __always_inline void name_mapping(struct fault_record *record)
 		entry = file_entry_of(&seen);
 		record->file = entry ? entry->id : FILE_UNKNOWN;
 		record->offset += mapping.offset;
-	} else if (record->address >= mm->start_brk && record->address < page_round_up(mm->brk)) {
+	} else if (record->address >= FIELD(mm, start_brk) && record->address < page_round_up(FIELD(mm, brk))) {
 		record->file = FILE_HEAP;
-		record->offset = record->address - mm->start_brk;
-	} else if (mapping.start <= mm->start_stack && mm->start_stack <= mapping.end) {
+		record->offset = record->address - FIELD(mm, start_brk);
+	} else if (mapping.start <= FIELD(mm, start_stack) && FIELD(mm, start_stack) <= mapping.end) {
 		record->file = FILE_STACK;
 	} else {
-		record->file = mapping.start == (u64)mm->context.vdso ? FILE_VDSO : FILE_NONE;
+		record->file = mapping.start == (u64)FIELD(mm, context.vdso) ? FILE_VDSO : FILE_NONE;
 	}
 }
 
@@ -50,9 +50,9 @@ static __always_inline int log_fault(struct bpf_perf_event_data *ctx, bool major
 		return 0;
 	record.write = !!(fault.error_code & FAULT_WRITE);
 	record.address = fault.address;
-	record.pid = own_level ? pid_in_own_namespace(task->group_leader) : ids >> 32;
+	record.pid = own_level ? pid_in_own_namespace(FIELD(task, group_leader)) : ids >> 32;
 	record.tid = own_level ? pid_in_own_namespace(task) : ids;
-	__builtin_memcpy(record.comm, task->group_leader->comm, sizeof(record.comm));
+	COPY_FIELD(record.comm, FIELD(task, group_leader)->comm);
 	if (settings.mappings)
 		name_mapping(&record);
 	send(&record, sizeof(record));

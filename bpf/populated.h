@@ -14,7 +14,7 @@
 static __always_inline void pass_over_faults(struct thread *thread)
 {
 	thread->populating.serviced_before = faults_serviced();
-	thread->populating.major_before = bpf_get_current_task_btf()->maj_flt;
+	thread->populating.major_before = FIELD(bpf_get_current_task_btf(), maj_flt);
 }
 
 static __always_inline void start_populating(struct thread *thread, u32 space)
@@ -25,7 +25,7 @@ static __always_inline void start_populating(struct thread *thread, u32 space)
 }
 
 /* Call it whenever the thread releases the lock. False if there is nothing to report. */
-__noinline int end_populating(struct thread *thread, u32 was_for_writing, struct weight *total)
+TAKES_POINTERS int end_populating(struct thread *thread, u32 was_for_writing, struct weight *total)
 {
 	u64 faults, major, start_ns, now_ns, call_hash;
 	struct syscall call;
@@ -35,7 +35,7 @@ __noinline int end_populating(struct thread *thread, u32 was_for_writing, struct
 	current_syscall(&call);
 	call_hash = mix(mix(call.number, call.arg[0]), call.arg[1]);
 	faults = thread->populating.locked_ns ? faults_serviced() - thread->populating.serviced_before : 0;
-	major = bpf_get_current_task_btf()->maj_flt - thread->populating.major_before;
+	major = FIELD(bpf_get_current_task_btf(), maj_flt) - thread->populating.major_before;
 	now_ns = settings.times_faults ? bpf_ktime_get_ns() : 1;
 	/*
 	 * A major fault lets go of the lock while it waits, and is counted once it has the lock again. mmap and mlock then

@@ -64,7 +64,7 @@ struct lookup {
 /* Whether the range has any of the code of the program itself, as against its libraries. */
 static __always_inline bool overlaps_program(struct mm_struct *mm, u64 start, u64 end)
 {
-	return start < mm->end_code && mm->start_code < end;
+	return start < FIELD(mm, end_code) && FIELD(mm, start_code) < end;
 }
 
 /* Whether a mapping in the place of the program's code is of something else than the program's file. */
@@ -76,7 +76,7 @@ static __always_inline bool is_copy(const struct mapping *mapping)
 
 	/* Under overlayfs a mapping has another inode than the program has, so only these count. */
 	if (magic == HUGETLBFS_MAGIC || magic == TMPFS_MAGIC) {
-		struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+		struct mm_struct *mm = FIELD(bpf_get_current_task_btf(), mm);
 
 		return !BPF_CORE_READ(inode, i_nlink) && inode != BPF_CORE_READ(mm, exe_file, f_inode);
 	}
@@ -84,9 +84,9 @@ static __always_inline bool is_copy(const struct mapping *mapping)
 }
 
 /* From lookup->mapping to lookup->entry. Anonymous code has no rules, and so needs no table. */
-__noinline int find_entry(struct lookup *lookup)
+TAKES_POINTERS int find_entry(struct lookup *lookup)
 {
-	struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+	struct mm_struct *mm = FIELD(bpf_get_current_task_btf(), mm);
 	u64 program = (u64)BPF_CORE_READ(mm, exe_file);
 	struct mapping *mapping;
 	struct file_entry *entry;
@@ -98,12 +98,12 @@ __noinline int find_entry(struct lookup *lookup)
 	lookup->is_moved = overlaps_program(mm, mapping->start, mapping->end) && is_copy(mapping);
 	if (lookup->is_moved) {
 		mapping->file = program;
-		mapping->offset = mapping->start - mm->start_code;
+		mapping->offset = mapping->start - FIELD(mm, start_code);
 	}
 	if (mapping->file) {
 		sight_mapping(&lookup->seen, mapping, lookup->pid);
 		key_by_content(&lookup->seen);
-	} else if (mapping->start == (u64)mm->context.vdso) {
+	} else if (mapping->start == (u64)FIELD(mm, context.vdso)) {
 		/* User space enters the vDSO under the key of all zeros. */
 		mapping->offset = 0;
 		lookup->seen = (struct sighting){};

@@ -44,6 +44,20 @@ static __always_inline bool weigh(u64 size, struct weight *weight)
 	return true;
 }
 
+/* The same for an event that may stand for several, whose weight it changes. */
+static __always_inline bool is_sample(struct weight *weight)
+{
+	struct weight sampled;
+
+	count(COUNT_EVENTS, 1);
+	if (!weigh(weight->bytes, &sampled))
+		return false;
+	weight->bytes = sampled.bytes;
+	weight->count *= sampled.count;
+	weight->time_ns *= sampled.count;
+	return true;
+}
+
 /* The id of a stack already sent, or 0. */
 static __always_inline u32 known_stack(struct stack_key *key, const struct weight *weight)
 {
@@ -75,25 +89,32 @@ static __always_inline u32 overflow(const struct weight *weight)
 u32 last_stack;
 
 /*
- * Sent before it is entered, so that no use of the id can overtake it. If entering fails,
+ * A stack is sent before it is entered, so that no use of the id can overtake it. If entering fails,
  * or two threads race, the stack is sent again and user space merges the two.
  */
-static __always_inline u32 send_stack(struct stack_record *record, u64 size, const struct weight *weight)
+static __always_inline u32 send_numbered(struct stack_record *record, u64 size, const struct weight *weight, bool enters)
 {
-	u32 id = STACK_FIRST + __sync_fetch_and_add(&last_stack, 1);
+	u32 id = STACK_FIRST + TAKE_NUMBER(last_stack);
 
 	record->kind = RECORD_STACK;
 	record->first = (struct stack_value){ id, weight->count, weight->bytes, .time_ns = weight->time_ns };
-	if (record->end == END_DEFERRED) {
+	/* The tool has a table to load, and the sooner the better. */
+	if (!enters && !IS_BASIC) {
 		if (bpf_ringbuf_output(&ring, record, size, BPF_RB_FORCE_WAKEUP))
 			return overflow(weight);
 		return id;
 	}
-	record->flags |= STACK_IN_TABLE;
+	record->flags |= enters * STACK_IN_TABLE;
 	if (!try_send(record, size))
 		return overflow(weight);
 	/* The entry is made in the record, as the stack has little room. */
 	record->first = (struct stack_value){ id, .second_half = record->key.hash[1] };
-	bpf_map_update_elem(&stacks, &record->key.hash[0], &record->first, BPF_NOEXIST);
+	if (enters)
+		bpf_map_update_elem(&stacks, &record->key.hash[0], &record->first, BPF_NOEXIST);
 	return id;
+}
+
+static __always_inline u32 send_stack(struct stack_record *record, u64 size, const struct weight *weight)
+{
+	return send_numbered(record, size, weight, record->end != END_DEFERRED);
 }

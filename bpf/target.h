@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch.h"
+#include "compat.h"
 #include "skips.h"
 
 /* Each tool defines this, to drop what it keeps for the thread. */
@@ -15,7 +16,7 @@ static __always_inline bool is_exiting(void)
 {
 	const u32 PF_EXITING = 4;
 
-	return bpf_get_current_task_btf()->flags & PF_EXITING;
+	return FIELD(bpf_get_current_task_btf(), flags) & PF_EXITING;
 }
 
 /* A thread can still fault after the tracepoint of its exit, and nothing later would forget it. */
@@ -47,13 +48,13 @@ static __always_inline void identify_tool(void)
 
 		own_namespace = (u64)BPF_CORE_READ(entry, ns);
 		own_level = level;
-		own_tgid = own->tgid;
+		own_tgid = FIELD(own, tgid);
 	}
 }
 
 static __always_inline bool is_held(struct task_struct *task)
 {
-	return task->ptrace && task->parent->tgid == ptracer_tgid;
+	return FIELD(task, ptrace) && FIELD(task, parent, tgid) == ptracer_tgid;
 }
 
 static __always_inline u32 pid_in_own_namespace(struct task_struct *task)
@@ -344,7 +345,7 @@ HOOK_WITH_SPARE("tp_btf/sched_process_exit", SKIP_ANYONES_EVENT,
 	const u32 SIGNAL_GROUP_EXIT = 4;
 	struct process *process = find_process(task->tgid);
 	bool together = task->signal->flags & SIGNAL_GROUP_EXIT;
-	bool alone = !together && !task->signal->group_exec_task;
+	bool alone = !together && !is_in_exec(task->signal);
 
 	forget_thread(task->pid);
 	if (!process)

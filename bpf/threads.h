@@ -2,7 +2,12 @@
 /* What the stack tools keep for each thread. Per-CPU space would not survive preemption. */
 #pragma once
 
+#include "base.h"
+#if IS_BASIC
+#include "rules.h"
+#else
 #include "unwind.h"
+#endif
 
 /* An allocator call that has not returned. */
 struct call {
@@ -31,8 +36,10 @@ struct mapped_pages {
 };
 
 struct thread {
+#if !IS_BASIC
 	struct walk walk;
 	struct call calls[CALLS];
+#endif
 	struct {
 		u64 size;
 		u32 site;
@@ -83,7 +90,8 @@ static __always_inline struct thread *known_thread(u32 tid)
 
 static __always_inline void forget_thread(u32 tid)
 {
-	__sync_val_compare_and_swap(&array_owners[tid % ARRAY_THREADS], tid, 0);
+	if (!IS_BASIC)
+		__sync_val_compare_and_swap(&array_owners[tid % ARRAY_THREADS], tid, 0);
 	bpf_map_delete_elem(&threads, &tid);
 }
 
@@ -91,7 +99,7 @@ __noinline int add_thread(u32 tid)
 {
 	u32 index = tid % ARRAY_THREADS;
 
-	if (settings.has_thread_array && !__sync_val_compare_and_swap(&array_owners[index], 0, tid))
+	if (!IS_BASIC && settings.has_thread_array && !__sync_val_compare_and_swap(&array_owners[index], 0, tid))
 		bpf_map_update_elem(&thread_array, &index, &blank_thread, BPF_ANY);
 	else if (bpf_map_update_elem(&threads, &tid, &blank_thread, BPF_NOEXIST))
 		count(LOST_THREAD, 1);

@@ -156,13 +156,11 @@ static __always_inline u64 return_address_slot(const struct cursor *caller)
 /*
  * The architecture's part. It reads the stack with word_at and deciding_word, and defines:
  *
- *   first_cursor                 the cursor of the innermost frame
  *   is_common_rule               whether a rule is of the kind that most frames have
  *   step_commonly, step_rarely   move walk->at to the caller, by that rule or another, or set walk->end
  *   struct frame_layout, lay_out_frame, leaves_window, restore_from_window, return_address_in_window
  *                                the common step in pieces, for step_fast
  *   is_past_outermost            whether a cursor shows that the last frame had no caller
- *   link_register                picks that out of walk->registers, if there is one
  *   RED_ZONE_BYTES               how much of a frame can lie below the stack pointer
  *
  * Of a cursor, the rest of the unwinder knows only `ip`, `sp` and `bp`, and of a rule only `kind`.

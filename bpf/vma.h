@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
  * Finds the current process's mapping at an address. bpf_find_vma fails whenever any
- * thread holds the mmap lock, so this reads the maple tree and checks what it finds.
+ * thread holds the mmap lock, so this reads the kernel's tree and checks what it finds.
  */
 #pragma once
 
-#include "base.h"
+#include "mapping_tree.h"
 
 enum { VM_WRITE = 2, VM_EXEC = 4, VM_SHARED = 8 };
 enum { PROT_WRITE = 2, PROT_EXEC = 4 };
@@ -19,62 +19,17 @@ struct mapping {
 	u64 offset;		/* of `start` in the file */
 };
 
-struct descent {
-	u64 address, entry, last;
-	u64 at_leaf;
-};
-
-/* Global, so that the verifier checks it once. */
-__noinline int descend(struct descent *d)
-{
-	u64 pivot[4], node, first_pivot, slots;
-	u32 type, pivots, i;
-
-	if (!d)
-		return false;
-	node = d->entry & ~255ull;
-	first_pivot = node + bpf_core_field_offset(struct maple_range_64, pivot);
-	type = d->entry >> 3 & 15;
-	if (type == bpf_core_enum_value(enum maple_type, maple_arange_64)) {
-		pivots = 9;
-		slots = node + bpf_core_field_offset(struct maple_arange_64, slot);
-	} else {
-		pivots = 15;
-		slots = node + bpf_core_field_offset(struct maple_range_64, slot);
-	}
-	for (i = 0; i < 15 && i < pivots; i++) {
-		/* Four at a time, as the whole chain of calls has 512 bytes of stack. */
-		if (i % 4 == 0 && bpf_probe_read_kernel(pivot, sizeof(pivot), (void *)(first_pivot + 8 * i)))
-			return false;
-		/* A zero pivot after the first stands for the node's own limit. */
-		if (i && !pivot[i % 4])
-			break;
-		if (pivot[i % 4] >= d->address) {
-			d->last = pivot[i % 4];
-			break;
-		}
-	}
-	d->at_leaf = type == bpf_core_enum_value(enum maple_type, maple_leaf_64);
-	return !bpf_probe_read_kernel(&d->entry, 8, (void *)(slots + 8 * i));
-}
-
 /* False for a gap. A change by another thread can also look like one, for a moment. */
-__noinline int mapping_or_gap(u64 address, struct mapping *found)
+TAKES_POINTERS int mapping_or_gap(u64 address, struct mapping *found)
 {
-	struct mm_struct *mm = bpf_get_current_task_btf()->mm;
-	struct descent d = { address, (u64)BPF_CORE_READ(mm, mm_mt.ma_root), -1 };
+	struct mm_struct *mm = FIELD(bpf_get_current_task_btf(), mm);
 	struct vm_area_struct *vma;
 
 	if (!found)
 		return false;
-	for (int level = 0; level < 8 && !d.at_leaf; level++) {
-		if (!descend(&d))
-			break;
-	}
-	vma = (void *)d.entry;
+	vma = search_mappings(mm, address, &found->end);
 	found->vma = 0;
-	found->end = d.last + 1;
-	if (!d.at_leaf || !vma || (u64)BPF_CORE_READ(vma, vm_mm) != (u64)mm)
+	if (!vma || (u64)BPF_CORE_READ(vma, vm_mm) != (u64)mm)
 		return false;
 	found->start = BPF_CORE_READ(vma, vm_start);
 	found->end = BPF_CORE_READ(vma, vm_end);
@@ -83,7 +38,7 @@ __noinline int mapping_or_gap(u64 address, struct mapping *found)
 	found->offset = BPF_CORE_READ(vma, vm_pgoff) << PAGE_SHIFT;
 	if (address < found->start || address >= found->end)
 		return false;
-	found->vma = d.entry;
+	found->vma = (u64)vma;
 	return true;
 }
 

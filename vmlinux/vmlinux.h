@@ -54,6 +54,7 @@ struct signal_struct {
 	struct sigpending shared_pending;
 	struct mm_struct *oom_mm;
 };
+struct signal_struct___5_10 { struct task_struct *group_exit_task; };
 struct sigaction { void (*sa_handler)(int); };
 struct k_sigaction { struct sigaction sa; };
 struct sighand_struct { struct k_sigaction action[64]; };
@@ -117,6 +118,8 @@ struct mm_struct {
 	struct uprobes_state uprobes_state;
 	struct percpu_counter rss_stat[4];
 };
+struct mm_struct___5_10 { struct rb_root mm_rb; };
+struct vm_area_struct___5_10 { struct rb_node vm_rb; };
 struct mm_rss_stat { long _unused; };
 struct mm_struct___6_1 { struct mm_rss_stat rss_stat; };
 
@@ -175,6 +178,7 @@ enum pageflags { PG_dirty = 4, PG_head = 6 };
 struct page { unsigned long _unused; };
 struct folio { struct address_space *mapping; unsigned long _flags_1, memcg_data; };
 struct folio___6_1 { unsigned char _folio_order; };
+struct page___5_10 { struct address_space *mapping; unsigned char compound_order; };
 struct page___6_1 { unsigned long compound_head; };
 struct kmem_cache { unsigned int object_size; };
 

@@ -45,7 +45,7 @@ pub fn pairs() {
 }
 
 /// The CPU time of the command and of all that it waits for, in ms.
-fn cpu_of(line: &str) -> f64 {
+pub fn cpu_of(line: &str) -> f64 {
     let spent = || {
         let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
         (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e3

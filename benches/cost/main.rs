@@ -14,12 +14,13 @@ mod overhead;
 mod page;
 mod python_heap;
 mod race;
+mod restricted;
 mod scale;
 mod services;
 mod stacks;
 mod verdicts;
 
-const SECTIONS: [(&str, fn()); 33] = [
+const SECTIONS: [(&str, fn()); 35] = [
     ("leak", overhead::leak),
     ("allocators", overhead::allocators),
     ("calls", overhead::calls),
@@ -49,6 +50,8 @@ const SECTIONS: [(&str, fn()); 33] = [
     ("exact-jobs", exact::jobs),
     ("default", exact::busy_server),
     ("slow-leak", exact::slow_leak),
+    ("without-bpf", restricted::without_bpf),
+    ("basic", restricted::basic_tier),
     ("stub", in_process::pairs),
     ("stub-programs", in_process::programs),
     ("stub-pauses", in_process::pauses),

@@ -12,6 +12,7 @@ pub enum Hook {
     /// A timer is cancelled.
     PreciseTimer,
     CoarseTimer,
+    /// Of the mmap lock. In the basic tier they are at the two ends of a system call.
     Lock,
     Unlock,
     SyscallExit,
@@ -36,6 +37,7 @@ pub enum Hook {
     UnmapHuge,
     UnmapPage,
     Kmalloc,
+    KmallocNode,
     SlabAlloc,
     Kfree,
     SlabFree,
@@ -84,6 +86,7 @@ impl Hook {
             Self::UnmapHuge => "on_unmap_huge",
             Self::UnmapPage => "on_unmap_page",
             Self::Kmalloc => "on_kmalloc",
+            Self::KmallocNode => "on_kmalloc_node",
             Self::SlabAlloc => "on_slab_alloc",
             Self::Kfree => "on_kfree",
             Self::SlabFree => "on_slab_free",

@@ -68,9 +68,11 @@ impl<K: Plain, V: Plain> Map<K, V> {
     }
 
     pub fn take(&self, key: &K) -> Option<V> {
-        Some(from_bytes(
-            &self.handle.lookup_and_delete(bytes_of(key)).ok()??,
-        ))
+        match self.handle.lookup_and_delete(bytes_of(key)) {
+            Ok(value) => Some(from_bytes(&value?)),
+            // Before Linux 5.14, a hash map needs two calls.
+            Err(_) => (self.get(key)).filter(|_| self.handle.delete(bytes_of(key)).is_ok()),
+        }
     }
 
     /// Every entry of a hash map. libbpf-rs's own iterator stops at the first short batch.

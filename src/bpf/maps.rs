@@ -81,7 +81,8 @@ pub struct Tables {
 
 struct TableMaps {
     files: Map<file_key, file_entry>,
-    chunks: Map<chunk_key, chunk>,
+    /// None if BPF walks no stack.
+    chunks: Option<Map<chunk_key, chunk>>,
 }
 
 impl Tables {
@@ -89,7 +90,9 @@ impl Tables {
         let maps = || -> Result<_> {
             Ok(TableMaps {
                 files: program.map("files")?,
-                chunks: program.map("tables")?,
+                chunks: (!program.is_basic)
+                    .then(|| program.map("tables"))
+                    .transpose()?,
             })
         };
         Ok(Self {
@@ -136,6 +139,7 @@ impl Tables {
             file_id::FILE_VDSO.0
         };
         for (rows, index) in table.rows().chunks(chunk::default().rows.len()).zip(0..) {
+            let Some(chunks) = chunks else { break };
             let mut chunk = chunk::default();
             for (slot, row) in chunk.rows.iter_mut().zip(rows) {
                 *slot = row {
@@ -169,9 +173,11 @@ impl Tables {
     }
 
     pub fn unload(&self, file: FileId) {
-        let Some(maps) = &self.maps else { return };
+        let Some(chunks) = self.maps.as_ref().and_then(|maps| maps.chunks.as_ref()) else {
+            return;
+        };
         let mut index = 0;
-        while maps.chunks.take(&chunk_key { file, index }).is_some() {
+        while chunks.take(&chunk_key { file, index }).is_some() {
             index += 1;
         }
     }

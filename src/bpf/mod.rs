@@ -38,23 +38,32 @@ pub use setup::{PageOptions, Setup, SizeFilter};
 pub use slabs::Slabs;
 pub use stub::{StubData, StubFunction, StubHeader, StubSettings, StubState};
 
-/// One module for each file `bpf/NAME.bpf.c`, and the builder that opens it.
+/// One module for each file `bpf/NAME.bpf.c` that is compiled for the tier, and the builder that opens
+/// it.
 macro_rules! skeletons {
-    ($($name:ident: $builder:ident),*) => {
-        $(
-            #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, unused_imports)]
-            mod $name {
-                include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".skel.rs"));
-            }
-        )*
-        pub mod skeleton {
-            $(pub use super::$name::$builder;)*
+    ($tier:ident, $($name:ident: $builder:ident),*) => {
+        pub mod $tier {
+            $(
+                #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, unused_imports)]
+                pub(super) mod $name {
+                    include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".", stringify!($tier), ".skel.rs"));
+                }
+                pub use $name::$builder;
+            )*
         }
     };
 }
 skeletons!(
+    full,
     malloc_stacks: MallocStacksSkelBuilder,
     mem_leak: MemLeakSkelBuilder,
+    kmalloc_top: KmallocTopSkelBuilder,
+    pfaults: PfaultsSkelBuilder,
+    mmfilepage: MmfilepageSkelBuilder
+);
+skeletons!(
+    basic,
+    malloc_stacks: MallocStacksSkelBuilder,
     kmalloc_top: KmallocTopSkelBuilder,
     pfaults: PfaultsSkelBuilder,
     mmfilepage: MmfilepageSkelBuilder
@@ -62,8 +71,8 @@ skeletons!(
 
 /// The types of `bpf/records.h`. Every skeleton has the records; this one has every map's too.
 pub mod types {
-    pub use super::mem_leak::types::*;
-    pub use super::mmfilepage::types::{file_and_command, file_name, file_pages};
+    pub use super::full::mem_leak::types::*;
+    pub use super::full::mmfilepage::types::{command, file_and_command, file_name, file_pages};
 
     macro_rules! plain {
         ($($name:ty),*) => {$(
@@ -104,7 +113,7 @@ pub mod types {
         fault_record
     );
     plain!(landmarks, slab_audit);
-    plain!(file_pages, file_and_command, file_name, skips);
+    plain!(command, file_pages, file_and_command, file_name, skips);
 }
 
 fn bytes_of<T: plain::Plain>(value: &T) -> &[u8] {

@@ -1,7 +1,9 @@
 //! The maps in which mmfilepage counts, and that of the files' numbers.
 
 use super::map::Map;
-use super::types::{file_and_command, file_entry, file_key, file_name, file_pages, process};
+use super::types::{
+    command, file_and_command, file_entry, file_key, file_name, file_pages, process,
+};
 use super::{Hook, Program, decode};
 use crate::model::{FileId, FilePages, ProcessPages};
 use crate::text::from_c_string;
@@ -58,7 +60,7 @@ impl FileCounts {
     /// A file and a command can come more than once, and then their counts add up. With
     /// `as_interval`, these counts are left out of later ones.
     pub fn read(&mut self, as_interval: bool) -> Result<Vec<FilePages>> {
-        self.program.run(Hook::FreshPages.name(), &[], None)?;
+        self.settle_fresh_pages()?;
         let commands = self
             .commands
             .entries()?
@@ -92,6 +94,19 @@ impl FileCounts {
             }
         }
         Ok(all)
+    }
+
+    fn settle_fresh_pages(&self) -> Result<()> {
+        let settle = |arguments: &[u64]| {
+            self.program
+                .run(Hook::FreshPages.name(), arguments, None)
+                .map(drop)
+        };
+        if !self.program.is_basic {
+            return settle(&[]);
+        }
+        let pages = self.program.map::<u64, command>("fresh_pages")?.entries()?;
+        pages.into_iter().try_for_each(|(page, _)| settle(&[page]))
     }
 
     fn take(&self, (file, comm): Key) -> Option<file_pages> {

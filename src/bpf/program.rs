@@ -11,7 +11,7 @@ use super::{Hook, Kernel, Setup, Uprobes};
 use crate::limits::Limits;
 use crate::model::Totals;
 use crate::target::Selection;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use libbpf_rs::{Link, MapCore, MapHandle, PrintLevel, ProgramInput, ProgramMut, libbpf_sys};
 use plain::Plain;
 use std::cell::{Cell, RefCell};
@@ -42,6 +42,8 @@ pub struct Program {
     counters: Option<Map<u32, counters>>,
     pub(super) tallies: RefCell<Tallies>,
     pub uprobes: Uprobes,
+    /// Whether it is the one that `bpf/basic/tier.h` describes.
+    pub is_basic: bool,
     /// From before the spares were attached.
     pub(super) skips_at_start: SkipCounts,
     /// The bytes of records that the ring last had to leave unread.
@@ -66,6 +68,7 @@ impl Program {
             counters: None,
             tallies: RefCell::default(),
             uprobes: Uprobes::PerfEvents,
+            is_basic: false,
             skips_at_start: SkipCounts::default(),
             unread: Arc::default(),
             skeleton: None,
@@ -90,6 +93,7 @@ impl Program {
             gate_map: Some(Map::new(find_handle(&skeleton, ".data.gate")?)),
             counters: Some(Map::new(find_handle(&skeleton, "counters")?)),
             uprobes: kernel.uprobes(),
+            is_basic: kernel.is_basic(),
             skeleton: Some(skeleton),
             ..Self::absent()
         };
@@ -220,7 +224,11 @@ impl Program {
     }
 
     fn handle(&self, name: &str) -> Result<MapHandle> {
-        find_handle(self.skeleton.as_ref().context("that needs BPF")?, name)
+        const NEED: &str = "that needs BPF on Linux 6.1 or later";
+        match find_handle(self.skeleton.as_ref().context(NEED)?, name) {
+            Err(_) if self.is_basic => bail!(NEED),
+            handle => handle,
+        }
     }
 
     /// Enters these processes, and those in the cgroup if there is one. A `command` counts from its

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 pub(super) type Loaded = Box<dyn Skel<'static>>;
 type Configure<'a> = &'a dyn Fn(&mut OpenObject) -> Result<()>;
+type Load = fn(Configure<'_>) -> Result<Loaded>;
 
 /// Which allocations count.
 #[derive(Clone, Copy, Default)]
@@ -41,7 +42,9 @@ pub struct PageOptions {
 }
 
 pub struct Setup {
-    load: fn(Configure<'_>) -> Result<Loaded>,
+    load: Load,
+    /// For a kernel of the basic tier.
+    load_basic: Option<Load>,
     /// Programs whose section starts with `?` are loaded only if listed.
     pub hooks: Vec<Hook>,
     pub sizes: SizeFilter,
@@ -72,7 +75,7 @@ where
 }
 
 impl Setup {
-    /// `B` is one of the builders in `skeleton`.
+    /// `B` is one of the builders in `full`.
     pub fn new<B>() -> Self
     where
         B: SkelBuilder<'static> + Default,
@@ -80,12 +83,25 @@ impl Setup {
     {
         Self {
             load: load::<B>,
+            load_basic: None,
             hooks: Vec::new(),
             sizes: SizeFilter::default(),
             pages: PageOptions::default(),
             counts_in_kernel: false,
             preallocate_stacks: false,
             user_stacks: false,
+        }
+    }
+
+    /// `B` is the same tool's builder in `basic`.
+    pub fn or<B>(self) -> Self
+    where
+        B: SkelBuilder<'static> + Default,
+        <B::Output as OpenSkel<'static>>::Output: 'static,
+    {
+        Self {
+            load_basic: Some(load::<B>),
+            ..self
         }
     }
 
@@ -102,14 +118,23 @@ impl Setup {
         if matches!(chosen, Selection::Cgroup(_)) {
             hooks.push(Hook::CgroupMove);
         }
-        (self.load)(&|object| {
+        let load = match self.load_basic {
+            Some(load) if kernel.is_basic() => load,
+            _ => kernel.check_is_full().map(|()| self.load)?,
+        };
+        load(&|object| {
             self.configure_maps(object, &settings, limits, existing)?;
             choose_programs(object, &hooks, kernel)?;
-            skips::choose_programs(
-                object,
-                kernel.preempts_tracepoints(),
-                *chosen == Selection::All,
-            );
+            // A basic kernel runs a program even in an interrupt of itself, and so skips none.
+            let has_no_skips_to_tell = *chosen == Selection::All || kernel.is_basic();
+            skips::choose_programs(object, kernel.preempts_tracepoints(), has_no_skips_to_tell);
+            // It walks no stack, and would allocate all of this map at once.
+            if kernel.is_basic() {
+                object
+                    .maps_mut()
+                    .filter(|map| map.name() == "tables")
+                    .try_for_each(|mut map| map.set_max_entries(1))?;
+            }
             Ok(())
         })
     }

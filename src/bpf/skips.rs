@@ -81,7 +81,11 @@ fn is_own(kind: skip_kind) -> bool {
 }
 
 /// Call it once the other programs are chosen.
-pub(super) fn choose_programs(object: &mut OpenObject, has_spares: bool, traces_all: bool) {
+pub(super) fn choose_programs(
+    object: &mut OpenObject,
+    has_spares: bool,
+    has_no_skips_to_tell: bool,
+) {
     let names: Vec<_> = object
         .progs()
         .map(|program| program.name().to_owned())
@@ -98,7 +102,7 @@ pub(super) fn choose_programs(object: &mut OpenObject, has_spares: bool, traces_
     }
     // Every switch of threads on the machine pays for this hook, so it is left out where it could
     // tell nothing.
-    let sees_switches = has_spares || (can_be_interrupted && !traces_all);
+    let sees_switches = has_spares || (can_be_interrupted && !has_no_skips_to_tell);
     for mut program in object.progs_mut() {
         let name = program.name().to_owned();
         if is_spare(&name) {

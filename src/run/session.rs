@@ -22,6 +22,11 @@ pub trait Blueprint {
 
     fn request(&self, kernel: &Kernel) -> Result<Request>;
 
+    /// If not, a kernel of the basic tier counts as one without BPF.
+    fn suits_basic_kernel(&self) -> bool {
+        true
+    }
+
     /// The error is what needs BPF, for a sentence.
     fn request_without_bpf(&self) -> Result<Request, &'static str> {
         Err("this tool")
@@ -71,14 +76,20 @@ impl<T: Tool> Session<T> {
         log: &Log,
     ) -> Result<Self> {
         target::check_proc_is_own()?;
-        let (kernel, request) = match Kernel::probe() {
+        let kernel = Kernel::probe().and_then(|kernel| {
+            if !blueprint.suits_basic_kernel() {
+                kernel.check_is_full()?;
+            }
+            Ok(kernel)
+        });
+        let (kernel, request) = match kernel {
             Ok(kernel) => {
                 let request = blueprint.request(&kernel)?;
                 (Some(kernel), request)
             }
             Err(cause) => {
                 let request = request_without_bpf(blueprint, &target.selection)
-                    .map_err(|what| anyhow!("{what} cannot do without BPF: {cause:#}"))?;
+                    .map_err(|what| anyhow!("{what} cannot work here: {cause:#}"))?;
                 log.detail(&format!("BPF is not used: {cause:#}"));
                 (None, request)
             }

@@ -16,7 +16,9 @@ pub fn stubs(pid: u32) -> usize {
 }
 
 fn is_stub(mapping: &MemoryMap) -> bool {
-    matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
+    // Without BPF, a journal has the same name.
+    !mapping.perms.contains(MMPermissions::SHARED)
+        && matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
 }
 
 /// A jump in padding, which stays after a trace.

@@ -4,13 +4,14 @@
 mod cgroup;
 mod code;
 pub mod dumped;
+mod lacking;
 pub mod machine;
 mod programs;
 mod report;
 pub mod terminal;
 
 #[allow(unused_imports)]
-pub use {cgroup::*, code::*, procfs::page_size, programs::*, report::*};
+pub use {cgroup::*, code::*, lacking::*, procfs::page_size, programs::*, report::*};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

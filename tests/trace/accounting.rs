@@ -261,7 +261,7 @@ fn system_calls_count_only_anonymous_memory_that_becomes_writable() {
             if cfg!(target_arch = "aarch64") {
                 "el0_svc"
             } else {
-                "do_syscall_64"
+                "entry_SYSCALL_64_after_hwframe"
             }
         )["kernel"],
         true

@@ -77,37 +77,6 @@ fn missing_privileges_are_named() {
         .fails(1, "CONFIG_DEBUG_INFO_BTF");
 }
 
-/// Runs the line where the kernel's BTF, as that process alone sees it, has lost this name.
-fn without_kernel_name(name: &str, line: &str) -> Outcome {
-    let mut btf = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
-    let entry = format!("\0{name}\0");
-    let place = btf
-        .windows(entry.len())
-        .position(|bytes| bytes == entry.as_bytes())
-        .unwrap();
-    btf[place + 1] = b'Z';
-    let dir = scratch();
-    std::fs::write(path_in(&dir, "vmlinux"), btf).unwrap();
-    sh(&format!(
-        "unshare -m sh -c 'mount --bind {} /sys/kernel/btf && {line}'",
-        dir.path().display()
-    ))
-}
-
-#[test]
-fn a_kernel_with_partial_backports_is_told_what_it_lacks() {
-    without_kernel_name("mm_mt", "mem-leak --check")
-        .fails(1, "this kernel lacks the field mm_struct.mm_mt;");
-    without_kernel_name("BPF_FUNC_loop", "mem-leak --check")
-        .fails(1, "this kernel lacks the helper bpf_loop;");
-    without_kernel_name("maple_arange_64", "pfaults --check")
-        .fails(1, "lacks the field maple_arange_64.pivot[9];");
-    // A field matters only to the tools that read it.
-    without_kernel_name("vm_pgoff", "mem-leak --check")
-        .fails(1, "this kernel lacks struct vm_area_struct.vm_pgoff;");
-    without_kernel_name("vm_pgoff", "kmalloc-top --check").ok();
-}
-
 #[test]
 fn the_least_capabilities_are_enough() {
     let trace = |capabilities: &[u32], tool: &str, workload: &str| {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// A pipe takes two objects: its header and its ring of buffers. Deeper paths are the slab's own
 /// upkeep.
-fn of_pipes(report: &Report) -> Vec<&serde_json::Value> {
+pub fn of_pipes(report: &Report) -> Vec<&serde_json::Value> {
     report
         .stacks()
         .iter()

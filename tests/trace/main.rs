@@ -31,6 +31,7 @@ mod live;
 mod long_run;
 mod names;
 mod node;
+mod old_kernels;
 mod pages;
 mod patching;
 mod processes;

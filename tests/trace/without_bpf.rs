@@ -254,3 +254,28 @@ fn what_needs_bpf_is_named_with_the_way_to_grant_it() {
     refusal.fails(1, "SYS_PTRACE");
     roots.finish();
 }
+
+#[test]
+fn a_write_to_a_pipe_is_not_cut_short_by_the_pauses() {
+    let user = User::with("docker");
+    let writer = "perl -e 'print STDERR syswrite(STDOUT, 1 x 1e6)'";
+    let tool = user.line("mem-leak -q -d 100ms -o /dev/null -p $!");
+    let tool = tool.strip_prefix(&user.prefix).unwrap();
+    let script = format!(
+        "{{ {writer} & sleep 1; {tool} >&2 && touch done; }} | {{ until [ -e done ]; do sleep 0.1; done; wc -c; }}"
+    );
+    let mut command = command(&format!("{} timeout 60 sh -c", user.prefix));
+    let outcome = run(command.arg(script).current_dir(&user.copies)).ok();
+    assert_eq!(outcome.stdout.trim(), "1000000", "{outcome:?}");
+}
+
+#[test]
+fn pauses_break_no_wait_of_a_thread_that_stops_at_each_system_call() {
+    let user = User::with("none");
+    let mut target = Gated::start(&user.line("@family-glibc waits 0"));
+    let tool = user.attach("mem-leak --unreachable -i 20ms", target.pid());
+    target.advance();
+    let tool = (0..3).fold(tool, |tool, _| tool.wait_for("paused process"));
+    tool.interrupt().ok();
+    target.finish();
+}

@@ -29,7 +29,6 @@ static int add_filter(int is_strict)
 		DENY(kcmp),
 		DENY(pidfd_getfd),
 		DENY(process_madvise),
-		ON(SYS_clone3, SECCOMP_RET_ERRNO | ENOSYS),
 		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mmap, 0, 3),
 		LOAD(args[3]),
 		ON(MAP_PRIVATE | MAP_FIXED_NOREPLACE, is_strict ? SECCOMP_RET_KILL_PROCESS : SECCOMP_RET_ALLOW),

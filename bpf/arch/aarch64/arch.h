@@ -29,6 +29,17 @@ static __always_inline void copy_registers(u64 *to, const struct pt_regs *r)
 	to[REG_SP] = r->sp;
 }
 
+/* Of the innermost frame. */
+static __always_inline struct cursor first_cursor(u64 ip, u64 sp, const u64 *registers)
+{
+	return (struct cursor){ ip, sp, registers[REG_BP], registers[REG_LINK] };
+}
+
+static __always_inline u64 link_register(const u64 *registers)
+{
+	return registers[REG_LINK];
+}
+
 static __always_inline u64 first_argument(const struct pt_regs *r) { return r->regs[0]; }
 static __always_inline u64 instruction_pointer(const struct pt_regs *r) { return r->pc; }
 static __always_inline u64 stack_pointer(const struct pt_regs *r) { return r->sp; }

@@ -14,16 +14,6 @@
 /* Go keeps its frame pointer below the stack pointer. */
 #define RED_ZONE_BYTES 16
 
-static __always_inline u64 link_register(const u64 *registers)
-{
-	return registers[REG_LINK];
-}
-
-static __always_inline struct cursor first_cursor(u64 ip, u64 sp, const u64 *registers)
-{
-	return (struct cursor){ ip, sp, registers[REG_BP], registers[REG_LINK] };
-}
-
 /* A program's entry clears both, and then may jump to a function, which saves them as any others. */
 static __always_inline bool is_past_outermost(const struct cursor *at)
 {

@@ -32,6 +32,17 @@ static __always_inline void copy_registers(u64 *to, const struct pt_regs *r)
 	to[12] = r->r12, to[13] = r->r13, to[14] = r->r14, to[15] = r->r15;
 }
 
+/* Of the innermost frame. */
+static __always_inline struct cursor first_cursor(u64 ip, u64 sp, const u64 *registers)
+{
+	return (struct cursor){ ip, sp, registers[REG_BP], registers[REG_BX] };
+}
+
+static __always_inline u64 link_register(const u64 *registers)
+{
+	return 0;
+}
+
 static __always_inline u64 first_argument(const struct pt_regs *r) { return r->di; }
 static __always_inline u64 instruction_pointer(const struct pt_regs *r) { return r->ip; }
 static __always_inline u64 stack_pointer(const struct pt_regs *r) { return r->sp; }
@@ -93,7 +104,7 @@ static __always_inline void current_syscall(struct syscall *call)
 	const u32 TS_COMPAT = 2;
 	struct pt_regs *r = user_registers();
 
-	call->number = bpf_get_current_task_btf()->thread_info.status & TS_COMPAT ? -1 : syscall_number(r);
+	call->number = FIELD(bpf_get_current_task_btf(), thread_info.status) & TS_COMPAT ? -1 : syscall_number(r);
 	call->arg[0] = r->di, call->arg[1] = r->si, call->arg[2] = r->dx;
 	call->arg[3] = r->r10, call->arg[4] = r->r8;
 }

@@ -14,16 +14,6 @@
 /* A function may keep data, such as saved registers, this far below the stack pointer. */
 #define RED_ZONE_BYTES 128
 
-static __always_inline u64 link_register(const u64 *registers)
-{
-	return 0;
-}
-
-static __always_inline struct cursor first_cursor(u64 ip, u64 sp, const u64 *registers)
-{
-	return (struct cursor){ ip, sp, registers[REG_BP], registers[REG_BX] };
-}
-
 /* Here only a rule says that. */
 static __always_inline bool is_past_outermost(const struct cursor *at)
 {

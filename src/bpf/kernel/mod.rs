@@ -24,6 +24,8 @@ pub enum Uprobes {
 
 pub struct Kernel {
     btf: Btf<'static>,
+    /// What keeps it out of the full tier.
+    lacks: Vec<String>,
 }
 
 impl Kernel {
@@ -38,8 +40,18 @@ impl Kernel {
         );
         let btf = Btf::from_path(BTF_FILE)
             .with_context(|| format!("cannot read the kernel's BTF from {BTF_FILE}"))?;
-        needs::check(&btf)?;
-        Ok(Self { btf })
+        needs::check_basic(&btf)?;
+        let lacks = needs::lacks_for_full(&btf);
+        Ok(Self { btf, lacks })
+    }
+
+    /// Whether it can run only the programs that `bpf/basic/tier.h` describes.
+    pub fn is_basic(&self) -> bool {
+        !self.lacks.is_empty()
+    }
+
+    pub fn check_is_full(&self) -> Result<()> {
+        needs::refuse(&self.lacks, "6.1")
     }
 
     pub fn has_function(&self, name: &str) -> bool {
@@ -59,13 +71,14 @@ impl Kernel {
     /// Whether a thread can be preempted inside a tracepoint's program. BTF does not show that, so
     /// this goes by the version. If an older kernel does it too, the skips that follow are counted.
     pub(super) fn preempts_tracepoints(&self) -> bool {
-        procfs::KernelVersion::current().is_ok_and(|version| version.major >= 7)
+        !self.is_basic() && procfs::KernelVersion::current().is_ok_and(|version| version.major >= 7)
     }
 
     /// Loads and attaches an empty program: a kernel can have fentry and still refuse it.
     pub fn allows_fentry(&self, hook: Hook) -> bool {
         let Some(target) = hook
             .kernel_function()
+            .filter(|_| !self.is_basic())
             .and_then(|name| self.btf.type_by_name::<Func>(name))
         else {
             return false;
@@ -96,10 +109,12 @@ impl Kernel {
         }
     }
 
-    /// Linux 6.0, and kernels that took patches from it, pass the arguments in another order.
+    /// Linux 6.0, and kernels that took patches from it, pass the arguments in another order. Those
+    /// before 6.1 have a second tracepoint.
     pub fn check_kmalloc_tracepoint(&self) -> Result<()> {
+        let forms = (self.tracepoint("kmalloc"), self.tracepoint("kmalloc_node"));
         ensure!(
-            self.tracepoint("kmalloc") == Some(6),
+            matches!(forms, (Some(6), None) | (Some(5), Some(6))),
             "this kernel's kmalloc tracepoint has an unknown form; use Linux 6.1 or later"
         );
         Ok(())

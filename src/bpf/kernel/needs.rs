@@ -3,10 +3,8 @@
 //! still keep mappings in the older tree.
 
 use anyhow::{Result, ensure};
-use libbpf_rs::btf::types::{Array, Composite, Enum, Struct};
+use libbpf_rs::btf::types::{Array, Composite, Enum, Func, Struct};
 use libbpf_rs::btf::{Btf, BtfType};
-
-const CURE: &str = "memtap needs Linux 6.1 or later, or a kernel with those parts backported";
 
 /// The helpers that came after the ring buffer's. Without one, the verifier would name only its
 /// number.
@@ -20,39 +18,65 @@ const HELPERS: [&str; 7] = [
     "map_lookup_percpu_elem",
 ];
 
-/// The newest fields. Any other that a program reads and the kernel lacks is named when loading
-/// fails.
-const FIELDS: [(&str, &str); 2] = [("mm_struct", "mm_mt"), ("signal_struct", "group_exec_task")];
-
-/// `bpf/vma.h` counts on these numbers of pivots. Relocation mends offsets, but would not notice
+/// `bpf/maple_tree.h` counts on these numbers of pivots. Relocation mends offsets, but would not notice
 /// another length.
 const PIVOTS: [(&str, usize); 2] = [("maple_range_64", 15), ("maple_arange_64", 9)];
 
-pub fn check(btf: &Btf<'_>) -> Result<()> {
-    let mut missing = Vec::new();
-    for helper in HELPERS {
-        if !has_helper(btf, helper) {
-            missing.push(format!("the helper bpf_{helper}"));
-        }
-    }
-    for (structure, field) in FIELDS {
-        if type_of_field(btf, structure, field).is_none() {
-            missing.push(format!("the field {structure}.{field}"));
-        }
-    }
-    for (node, count) in PIVOTS {
-        let pivots =
-            type_of_field(btf, node, "pivot").and_then(|pivots| Array::try_from(pivots).ok());
-        if pivots.is_none_or(|pivots| pivots.capacity() != count) {
-            missing.push(format!("the field {node}.pivot[{count}]"));
-        }
-    }
+/// `release` is the first of Linux that has them all.
+pub fn refuse(missing: &[String], release: &str) -> Result<()> {
     ensure!(
         missing.is_empty(),
-        "this kernel lacks {}; {CURE}",
+        "this kernel lacks {}; that needs Linux {release} or later, or a kernel with those parts \
+         backported",
         missing.join(", ")
     );
     Ok(())
+}
+
+/// Any other field that a program reads and the kernel lacks is named when loading fails.
+pub fn check_basic(btf: &Btf<'_>) -> Result<()> {
+    let mut missing = missing_helpers(btf, &["ringbuf_output"]);
+    // The tool runs some programs itself.
+    if btf
+        .type_by_name::<Func>("bpf_prog_test_run_raw_tp")
+        .is_none()
+    {
+        missing.push("test runs of raw tracepoint programs".into());
+    }
+    if type_of_field(btf, "mm_struct", "mm_rb").is_none() {
+        missing.extend(missing_of_maple_trees(btf));
+    }
+    refuse(&missing, "5.10")
+}
+
+pub fn lacks_for_full(btf: &Btf<'_>) -> Vec<String> {
+    let mut missing = missing_helpers(btf, &HELPERS);
+    missing.extend(missing_of_maple_trees(btf));
+    missing.extend(missing_field(btf, "signal_struct", "group_exec_task"));
+    missing
+}
+
+fn missing_helpers(btf: &Btf<'_>, helpers: &[&str]) -> Vec<String> {
+    let missing = helpers.iter().filter(|helper| !has_helper(btf, helper));
+    missing
+        .map(|helper| format!("the helper bpf_{helper}"))
+        .collect()
+}
+
+fn missing_field(btf: &Btf<'_>, structure: &str, field: &str) -> Option<String> {
+    let is_missing = type_of_field(btf, structure, field).is_none();
+    is_missing.then(|| format!("the field {structure}.{field}"))
+}
+
+fn missing_of_maple_trees(btf: &Btf<'_>) -> Option<String> {
+    let has_other_pivots = |&(node, count): &(&str, usize)| {
+        let pivots =
+            type_of_field(btf, node, "pivot").and_then(|pivots| Array::try_from(pivots).ok());
+        pivots.is_none_or(|pivots| pivots.capacity() != count)
+    };
+    let other = PIVOTS.into_iter().find(has_other_pivots);
+    missing_field(btf, "mm_struct", "mm_mt")
+        .or(other.map(|(node, count)| format!("the field {node}.pivot[{count}]")))
 }
 
 /// Says which field a program could not do without, if libbpf's log shows that this is why it did
@@ -63,8 +87,7 @@ pub fn explain_missing_field(log: &str) -> Option<String> {
     let (_, rest) = rest.lines().next()?.split_once("] ")?;
     let field = rest.split(" (").next()?;
     Some(format!(
-        "this kernel lacks {field}; {CURE}. If this is such a kernel, please report it, with its \
-         version"
+        "this kernel lacks {field}; please report that, with the kernel's version"
     ))
 }
 

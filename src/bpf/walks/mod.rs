@@ -13,7 +13,7 @@ use super::map::Map;
 use super::program::find_handle;
 use super::setup::{Loaded, load};
 use super::types::{self, progress};
-use super::{Kernel, bytes_of, from_bytes, skeleton};
+use super::{Kernel, bytes_of, from_bytes, full};
 use anyhow::{Context, Result};
 use libbpf_rs::{OpenObject, PrintLevel, ProgramInput, ProgramMut};
 use libbpf_rs::{RingBuffer, RingBufferBuilder};
@@ -123,15 +123,15 @@ fn loaded(skeleton: &Loaded) -> impl Iterator<Item = ProgramMut<'_>> {
 
 impl Walker {
     pub fn of_mem_leak(walks: &[Walks]) -> Result<Self> {
-        Self::new(|| load::<skeleton::MemLeakSkelBuilder>(&|object| keep_only(object, walks)))
+        Self::new(|| load::<full::MemLeakSkelBuilder>(&|object| keep_only(object, walks)))
     }
 
     pub fn of_mmfilepage(walks: &[Walks]) -> Result<Self> {
-        Self::new(|| load::<skeleton::MmfilepageSkelBuilder>(&|object| keep_only(object, walks)))
+        Self::new(|| load::<full::MmfilepageSkelBuilder>(&|object| keep_only(object, walks)))
     }
 
     fn new(load: impl FnOnce() -> Result<Loaded>) -> Result<Self> {
-        Kernel::probe()?;
+        Kernel::probe()?.check_is_full()?;
         libbpf_rs::set_print(Some((PrintLevel::Warn, keep_log)));
         let skeleton = load()?;
         let walks = Map::<u32, i32>::new(find_handle(&skeleton, "walks")?);

@@ -88,6 +88,7 @@ impl Attempt {
                 self.pid,
                 Boot {
                     errand: Errand::Unmap,
+                    stubs: Vec::new(),
                     ..boot.clone()
                 },
             )?;

@@ -61,6 +61,11 @@ impl Mapper<'_> {
             place,
             routine,
             spares,
+            stubs: (mappings
+                .iter()
+                .filter(|it| is_stub(it) && errand == Errand::Map))
+            .map(|it| it.range.clone())
+            .collect(),
             lends_file: self.borrows_files,
         };
         let paused = self.ptracing.start()?.run_routine(pid, boot.clone())?;

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::unistd::Pid;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::ops::Range;
 
 pub const DISPATCHES: &str = "it catches its own system calls with syscall user dispatch, as Wine does, and would catch \
@@ -25,6 +26,14 @@ pub fn is_inside(tid: i32, boot: &Boot) -> bool {
     boot.spares
         .iter()
         .any(|&spare| (spare..spare + boot.routine.len() as u64).contains(&registers.ip()))
+}
+
+/// Whether the process's stubs are still as the tool has seen them.
+pub fn is_up_to_date(tid: i32, boot: &Boot) -> bool {
+    boot.stubs.iter().all(|Range { start, end }| {
+        let link = proc_path(tid, &format!("map_files/{start:x}-{end:x}"));
+        !(link.symlink_metadata()).is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    })
 }
 
 /// The spare bytes through which the thread can be sent now, if there are any.

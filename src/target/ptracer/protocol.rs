@@ -7,6 +7,7 @@ use crate::sync::lock;
 use crate::target::ProgramId;
 use serde::{Deserialize, Serialize};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
@@ -99,7 +100,7 @@ impl Breakpoint {
     }
 
     /// Executable bytes near it that nothing uses.
-    pub(super) fn spare(&self) -> std::ops::Range<u64> {
+    pub(super) fn spare(&self) -> Range<u64> {
         let start = self.address + self.end_of_code.saturating_sub(self.offset);
         start..start.next_multiple_of(procfs::page_size())
     }
@@ -136,6 +137,9 @@ pub struct Boot {
     pub routine: Vec<u8>,
     /// Places with executable bytes that the routine can borrow, the best first.
     pub spares: Vec<u64>,
+    /// The mappings of stubs that the tool has seen. A thread that was left in the routine may have
+    /// gone on since, and then its stub is to be used.
+    pub stubs: Vec<Range<u64>>,
     /// Whether the ptracer opens the memfd, to lend it to the tool.
     pub lends_file: bool,
 }

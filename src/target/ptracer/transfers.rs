@@ -72,6 +72,26 @@ pub fn copy_descriptor(pid: i32, descriptor: u64) -> Option<File> {
     }
 }
 
+/// Docker's default profile forbids a copy, but a pipe that is written to can be opened anew.
+fn reopen_pipe(tid: i32, descriptor: u64) -> Option<File> {
+    let path = proc_path(tid, &format!("fd/{}", descriptor as i32));
+    if !path.metadata().ok()?.file_type().is_fifo() {
+        return None;
+    }
+    let facts = proc_path(tid, &format!("fdinfo/{}", descriptor as i32));
+    let facts = std::fs::read_to_string(facts).ok()?;
+    let flags = facts.lines().find_map(|line| line.strip_prefix("flags:"))?;
+    let flags = OFlag::from_bits_truncate(i32::from_str_radix(flags.trim(), 8).ok()?);
+    let mut options = OpenOptions::new();
+    let file = options
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+        .ok()?;
+    fcntl(&file, FcntlArg::F_SETFL(flags)).ok()?;
+    Some(file)
+}
+
 /// Whether the thread has just left a call of a kind that can be cut short, having moved something.
 pub fn may_be_cut(registers: &Registers) -> bool {
     use libc::*;
@@ -123,7 +143,7 @@ impl Transfer {
             return None;
         }
 
-        let mut file = copy_descriptor(pid, descriptor)?;
+        let mut file = copy_descriptor(pid, descriptor).or_else(|| reopen_pipe(tid, descriptor))?;
         if OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?)
             .contains(OFlag::O_NONBLOCK)
         {

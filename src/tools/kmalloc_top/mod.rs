@@ -7,13 +7,13 @@ pub use args::KmallocTop;
 use super::common::counted_stacks::CountedStacks;
 use super::common::kernel_stacks;
 use super::common::stack_options::StackOptions;
-use crate::bpf::{Kernel, Landmarks, Setup, skeleton};
+use crate::bpf::{Hook, Kernel, Landmarks, Setup, basic, full};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::objects::symbols::KernelSymbols;
 use crate::run::Blueprint;
 use crate::source::{Request, Tracer};
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 struct Options {
     stacks: StackOptions,
@@ -25,7 +25,16 @@ impl Blueprint for Options {
 
     fn request(&self, kernel: &Kernel) -> Result<Request> {
         kernel.check_kmalloc_tracepoint()?;
-        let mut setup = Setup::new::<skeleton::KmallocTopSkelBuilder>();
+        if self.user_stacks {
+            kernel
+                .check_is_full()
+                .context("--user-stacks cannot work here")?;
+        }
+        let mut setup =
+            Setup::new::<full::KmallocTopSkelBuilder>().or::<basic::KmallocTopSkelBuilder>();
+        setup
+            .hooks
+            .extend(kernel.tracepoint("kmalloc_node").map(|_| Hook::KmallocNode));
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = true;
         Ok(kernel_stacks::request(

@@ -7,7 +7,7 @@ pub use args::MallocStacks;
 
 use super::common::counted_stacks::CountedStacks;
 use super::common::stack_options::StackOptions;
-use crate::bpf::{Hook, Kernel, Setup, skeleton};
+use crate::bpf::{Hook, Kernel, Setup, basic, full};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::Source;
@@ -91,7 +91,8 @@ impl Options {
             ),
             _ => (Stacks::User, PtracePolicy::UntilLoaded),
         };
-        let mut setup = Setup::new::<skeleton::MallocStacksSkelBuilder>();
+        let mut setup =
+            Setup::new::<full::MallocStacksSkelBuilder>().or::<basic::MallocStacksSkelBuilder>();
         setup.hooks = [vec![Hook::CodeChange], hooks].concat();
         setup.pages = self.timing.map(Timing::page_options).unwrap_or_default();
         setup.pages.weighs_faults = self.source == Counted::Faults;
@@ -111,6 +112,10 @@ impl Blueprint for Options {
 
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
         Ok(self.request_with(&self.stacks))
+    }
+
+    fn suits_basic_kernel(&self) -> bool {
+        self.source != Counted::Calls
     }
 
     fn request_without_bpf(&self) -> Result<Request, &'static str> {

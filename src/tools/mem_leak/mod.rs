@@ -16,7 +16,7 @@ pub use report::{LeakSnapshot, Reporter};
 
 use super::common::stack_options::StackOptions;
 use crate::analysis::leaks::{LeakOptions, Paused, Tracker};
-use crate::bpf::{Hook, Kernel, Setup, skeleton};
+use crate::bpf::{Hook, Kernel, Setup, full};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, HeapChange, Losses, Region, SpaceId, StackId, Summary};
@@ -50,7 +50,7 @@ pub struct Options {
 
 impl Options {
     fn setup(&self) -> Setup {
-        let mut setup = Setup::new::<skeleton::MemLeakSkelBuilder>();
+        let mut setup = Setup::new::<full::MemLeakSkelBuilder>();
         // A block of any size can hold the only pointer, so then the sizes are filtered afterwards.
         if !self.unreachable {
             setup.sizes = self.stacks.sizes;
@@ -92,6 +92,10 @@ impl Blueprint for Options {
             return kernel::request(self.setup(), self, kernel);
         }
         Ok(self.request_for_processes())
+    }
+
+    fn suits_basic_kernel(&self) -> bool {
+        false
     }
 
     fn request_without_bpf(&self) -> Result<Request, &'static str> {

@@ -12,7 +12,7 @@ mod report;
 pub use args::Mmfilepage;
 
 use crate::arch::HAS_FAULT_TRACEPOINTS;
-use crate::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, skeleton};
+use crate::bpf::{Hook, Kernel, PageCounts, PageOptions, Setup, basic, full};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Losses, Summary};
@@ -44,7 +44,8 @@ impl Blueprint for Options {
     type Tool = PageTool;
 
     fn request(&self, kernel: &Kernel) -> Result<Request> {
-        let mut setup = Setup::new::<skeleton::MmfilepageSkelBuilder>();
+        let mut setup =
+            Setup::new::<full::MmfilepageSkelBuilder>().or::<basic::MmfilepageSkelBuilder>();
         setup.pages = PageOptions {
             events_as_one: self.events,
             by_file: self.by_file,

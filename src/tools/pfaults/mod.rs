@@ -8,7 +8,7 @@ mod summary;
 
 pub use args::Pfaults;
 
-use crate::bpf::{FileNumbers, Hook, Kernel, PageOptions, Setup, skeleton};
+use crate::bpf::{FileNumbers, Hook, Kernel, PageOptions, Setup, basic, full};
 use crate::limits::Limits;
 use crate::log::Log;
 use crate::model::{Event, Fault, Region, Summary};
@@ -38,7 +38,7 @@ impl Blueprint for Options {
     type Tool = FaultTool;
 
     fn request(&self, _kernel: &Kernel) -> Result<Request> {
-        let mut setup = Setup::new::<skeleton::PfaultsSkelBuilder>();
+        let mut setup = Setup::new::<full::PfaultsSkelBuilder>().or::<basic::PfaultsSkelBuilder>();
         setup.hooks = [Hook::FAULT_STARTS, &[Hook::MinorFault, Hook::MajorFault]].concat();
         let regions = self.mapping || self.summary;
         setup.pages = PageOptions {

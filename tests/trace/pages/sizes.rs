@@ -112,6 +112,10 @@ fn pages_that_are_populated_on_request_count_as_faults() {
     assert_eq!(in_kernel(&all, "locks"), (8 * page_size(), 8));
     assert_eq!(in_kernel(&all, "populates_file").0, 64 * page_size());
 
+    // Only the mmap lock's tracepoints show which of them have waited for the disk.
+    if linux_is_older_than(6, 1) {
+        return;
+    }
     let major = run("--major --weight time");
     assert_eq!(
         (

@@ -9,12 +9,20 @@ fn trace(options: &str, target: &Gated) -> Running {
     default_tracer(&format!("mem-leak -f json {options} -p {}", target.pid()))
 }
 
-/// How many words in the data of the process's files point into a stub.
+/// How many pointers in the process's tables of functions lead into a stub. That lies at a low address,
+/// so a number or a short string can look like one, but not among other such pointers.
 fn pointers_to_stubs(pid: u32) -> usize {
     use procfs::process::{MMPermissions, MMapPath};
     let all = mappings(pid);
     let path_has = |map: &procfs::process::MemoryMap, text| matches!(&map.pathname, MMapPath::Path(path) if path.to_string_lossy().contains(text));
     let stubs: Vec<_> = all.iter().filter(|it| path_has(it, "memtap")).collect();
+    let code: Vec<_> = (all
+        .iter()
+        .filter(|it| it.perms.contains(MMPermissions::EXECUTE)))
+    .collect();
+    let is_in = |maps: &[&procfs::process::MemoryMap], word| {
+        (maps.iter()).any(|it| (it.address.0..it.address.1).contains(&word))
+    };
     let memory = std::fs::File::open(format!("/proc/{pid}/mem")).unwrap();
     let mut count = 0;
     for map in all.iter().filter(|it| path_has(it, "python3")) {
@@ -23,10 +31,16 @@ fn pointers_to_stubs(pid: u32) -> usize {
         }
         let mut bytes = vec![0; (map.address.1 - map.address.0) as usize];
         memory.read_exact_at(&mut bytes, map.address.0).unwrap();
-        let words = bytes.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it));
-        let is_in_stub =
-            |word: &u64| (stubs.iter()).any(|it| (it.address.0..it.address.1).contains(word));
-        count += words.filter(is_in_stub).count();
+        let words: Vec<u64> =
+            (bytes.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it))).collect();
+        let is_entry = |&[before, word, after]: &[u64; 3]| {
+            is_in(&stubs, word) && (is_in(&code, before) || is_in(&code, after))
+        };
+        count += words
+            .windows(3)
+            .filter_map(|it| it.first_chunk())
+            .filter(|it| is_entry(it))
+            .count();
     }
     count
 }

@@ -190,6 +190,7 @@ impl Server {
             if let Some((tid, spare)) =
                 stopped.find_map(|tid| Some((tid, boot::spare_for(tid, boot)?)))
             {
+                ensure!(boot::is_up_to_date(tid, boot), Failure::Stuck);
                 let result = self.send_through(tid, boot, spare);
                 self.stop_threads(pid, |_| true, SLOW, self.longest_stopping());
                 return result;

@@ -511,6 +511,11 @@ impl Server {
     }
 
     fn let_go(&mut self) {
+        // Our exit would break the wait of a thread that had just stopped at its start. So each is
+        // stopped once more, and goes on without its steps.
+        for pid in self.tracees.stepped() {
+            self.pause(pid);
+        }
         self.waiting.clear();
         self.paused.clear();
         self.tracees.release_all();

@@ -301,7 +301,8 @@ impl Tracees {
                 ptrace::interrupt(tid);
             }
         }
-        let is_stepped = process.is_some_and(|it| it.scope.witness >= Witness::Code);
+        let is_stepped =
+            process.is_some_and(|it| it.scope.witness >= Witness::Code && !it.released);
         let how = match parked {
             Parked::Listen => libc::PTRACE_LISTEN,
             _ if tracee.loading.is_some() || is_waiting || is_stepped => libc::PTRACE_SYSCALL,
@@ -325,14 +326,14 @@ impl Tracees {
             Then::Run => {}
             Then::StopWhenLoaded { is_in_loader } => {
                 match (&mut tracee.loading, Registers::of(Pid::from_raw(tid))) {
-                    (Some(loading), _) => loading.is_awaited = true,
-                    (None, Some(at)) => {
+                    (Some(loading), _) if !loading.loader.is_empty() => loading.is_awaited = true,
+                    (_, Some(at)) => {
                         tracee.loading = Some(Loading {
                             loader: loader_at(tid, at.ip(), is_in_loader),
                             is_awaited: true,
                         })
                     }
-                    (None, None) => {}
+                    (_, None) => {}
                 }
             }
             Then::FinishExit => {
@@ -357,6 +358,13 @@ impl Tracees {
     fn witness(&self, pid: i32) -> Witness {
         let process = self.processes.get(&pid).filter(|it| !it.released);
         process.map_or(Witness::Nothing, |it| it.scope.witness)
+    }
+
+    /// The processes whose threads stop at every system call.
+    pub fn stepped(&self) -> Vec<i32> {
+        let pids = self.processes.keys().copied();
+        pids.filter(|&pid| self.witness(pid) >= Witness::Code)
+            .collect()
     }
 
     pub fn mapping_call(&self, tid: i32) -> Option<MappingCall> {
