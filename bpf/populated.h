@@ -48,8 +48,9 @@ TAKES_POINTERS int end_populating(struct thread *thread, u32 was_for_writing, st
 		thread->populating.releases = 0;
 	else if (thread->populating.releases && ++thread->populating.releases > 2 && !major)
 		major = 1;
-	start_ns = major && call_hash == thread->populating.call_hash ? thread->populating.released_ns :
-									thread->populating.locked_ns;
+	start_ns = thread->populating.locked_ns;
+	if (!IS_BASIC && major && call_hash == thread->populating.call_hash)
+		start_ns = thread->populating.released_ns;
 	thread->populating.locked_ns = 0;
 	thread->populating.released_ns = now_ns;
 	thread->populating.call_hash = call_hash;

@@ -172,7 +172,7 @@ static long list_mapping(u32 index, struct listing *listing)
 	struct lookup *lookup = listing->lookup;
 	struct mapping *mapping = &lookup->mapping;
 
-	if (mapping_or_gap(listing->address, mapping) && mapping->flags & VM_EXEC) {
+	if (mapping_or_sure_gap(listing->address, mapping) && mapping->flags & VM_EXEC) {
 		find_entry(lookup);
 		if (!send_code(lookup)) {
 			listing->failed = true;

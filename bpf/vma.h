@@ -49,6 +49,12 @@ static __always_inline bool find_mapping(u64 address, struct mapping *found)
 	       mapping_or_gap(address, found);
 }
 
+/* The full tier comes here under the mmap lock, or can make up for a miss. */
+static __always_inline bool mapping_or_sure_gap(u64 address, struct mapping *found)
+{
+	return IS_BASIC ? find_mapping(address, found) : mapping_or_gap(address, found);
+}
+
 /* Shared anonymous memory has a file, named "dev/zero"; no real name holds a slash. */
 static __always_inline bool is_anonymous(const struct mapping *mapping)
 {

@@ -9,14 +9,22 @@ struct writable {
 	bool files_too;
 };
 
-static long add_if_writable(u32 index, struct writable *sum)
+/* Where the mapping or the gap at the address ends, plus one if it counts. */
+IN_LOOP u64 end_of_piece(u64 address, u32 files_too)
 {
 	struct mapping mapping = {};
-	bool mapped = mapping_or_gap(sum->address, &mapping);
-	u64 end = mapping.end > sum->address && mapping.end < sum->end ? mapping.end : sum->end;
+	bool mapped = mapping_or_sure_gap(address, &mapping);
 
-	if (mapped && mapping.flags & VM_WRITE && (sum->files_too || is_anonymous(&mapping)))
-		sum->bytes += end - sum->address;
+	return mapping.end + (mapped && mapping.flags & VM_WRITE && (files_too || is_anonymous(&mapping)));
+}
+
+static long add_if_writable(u32 index, struct writable *sum)
+{
+	u64 piece = end_of_piece(sum->address, sum->files_too), end = piece & ~1ull;
+
+	if (end <= sum->address || end > sum->end)
+		end = sum->end;
+	sum->bytes += (piece & 1) * (end - sum->address);
 	sum->address = end;
 	return end == sum->end;
 }

@@ -20,8 +20,10 @@
 /* A map that allocates as it goes could deadlock inside the kernel's allocators, and is refused or warned of. */
 #define BPF_F_NO_PREALLOC 0
 
-/* The verifier goes through each turn of a loop. A longer one has to be nested in global functions. */
+/* The verifier goes through each turn of a loop. So a turn's work goes into a global function, which it
+ * checks once, and a longer loop has to be nested in such functions. */
 #define MOST_TURNS 256
+#define IN_LOOP __noinline
 #define bpf_loop(turns, body, context, flags)                                                              \
 	({                                                                                                 \
 		_Pragma("nounroll") for (u32 turn = 0; turn < MOST_TURNS && turn < (turns); turn++) {      \

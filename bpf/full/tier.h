@@ -6,4 +6,5 @@
 #define FIELD(...) (___arrow(__VA_ARGS__))
 #define COPY_FIELD(to, from) __builtin_memcpy(to, from, sizeof(to))
 #define TAKES_POINTERS __noinline
+#define IN_LOOP static __always_inline
 #define TAKE_NUMBER(counter) __sync_fetch_and_add(&(counter), 1)

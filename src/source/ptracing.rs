@@ -113,7 +113,8 @@ impl Ptracing {
 
     pub fn start(&self) -> Result<&Ptracer> {
         if self.ptracer.get().is_none() {
-            let deadlines: Box<dyn Deadlines> = if self.program.is_absent() {
+            let deadlines: Box<dyn Deadlines> = if self.program.is_absent() || self.program.is_basic
+            {
                 Box::new(NoDeadlines)
             } else {
                 Box::new(self.program.deadlines()?)

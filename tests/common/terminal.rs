@@ -164,10 +164,8 @@ impl OnTerminal {
 
 fn set_size(master: &File, columns: u16, rows: u16) {
     // SAFETY: the pointer is to a size.
-    assert_eq!(
-        unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCSWINSZ, &size(columns, rows)) },
-        0
-    );
+    let result = unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCSWINSZ, &size(columns, rows)) };
+    assert_eq!(result, 0);
 }
 
 impl Drop for OnTerminal {

@@ -36,6 +36,7 @@ fn every_tool_gives_its_usual_answer() {
     let old = Lacking::name("BPF_FUNC_loop");
     let faults = old.sh("malloc-stacks --source faults -f json -- @pages-glibc touches 2 3000");
     let faults = faults.report();
+    assert!(!faults.warns("cannot hold"), "{faults:?}");
     let count = faults.under("touch").1;
     assert!(count <= 6000 && count + number(&faults["lost"]["events"]) >= 6000);
     assert_frames(&faults.stacks()[0], &["touch", "touch_region"]);

@@ -279,3 +279,16 @@ fn pauses_break_no_wait_of_a_thread_that_stops_at_each_system_call() {
     tool.interrupt().ok();
     target.finish();
 }
+
+#[test]
+fn a_process_that_closes_itself_to_its_user_is_no_pass() {
+    let user = User::with("docker");
+    let close = format!("syscall({},{},0)", libc::SYS_prctl, libc::PR_SET_DUMPABLE);
+    let gate = |first: &str| {
+        user.sh(&format!(
+            "mem-leak --fail-over 1G -- perl -e '{first};require POSIX'"
+        ))
+    };
+    gate("1").ok();
+    gate(&close).fails(1, "cannot be looked into");
+}

@@ -38,6 +38,7 @@ pub struct Question {
 
 /// A process's mappings, as they were while one of its threads waited.
 pub struct Listing {
+    /// Empty if they cannot be read.
     pub mappings: Vec<Mapping>,
     /// How often the loader had allocated before.
     pub loader_calls: u64,
@@ -196,11 +197,14 @@ impl Desk {
         if !is_needed {
             return None;
         }
-        let mappings = target::mappings_of_stopped(target::live_thread(self.pid, 0)?).ok()?;
+        let tid = target::live_thread(self.pid, 0)?;
+        let mappings = target::mappings_of_stopped(tid).unwrap_or_default();
         let writable = mappings.iter().filter(|mapping| mapping.allows(b'w'));
-        self.ends = writable
-            .map(|it| (it.range.clone(), it.range.end))
-            .collect();
+        if !mappings.is_empty() {
+            self.ends = writable
+                .map(|it| (it.range.clone(), it.range.end))
+                .collect();
+        }
         self.loader_calls = Some(loader_calls);
         self.next_optional_listing = start + LISTING_SHARE * start.elapsed();
         Some(Listing {

@@ -6,7 +6,8 @@ use crate::source::Observer;
 use crate::source::reader::Reader;
 use crate::target::{self, Mapping};
 use anyhow::Result;
-use foldhash::HashSet;
+use foldhash::HashMap;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -14,13 +15,13 @@ use std::time::Instant;
 /// may take only one part in this many of the time.
 const SEARCH_SHARE: u32 = 20;
 
-/// A mapping of code from a file, and its offset there.
-type FileCode = (Range<u64>, Region, u64);
+/// Where a file's code is mapped, its offset in the file, and the file's inode.
+type Place = (Range<u64>, u64, u64);
 
 /// What the last list of a space's mappings has shown.
 #[derive(Default)]
 pub struct Listed {
-    files: HashSet<FileCode>,
+    files: HashMap<Place, Region>,
     next_search: Option<Instant>,
     /// The writable mappings, in order.
     pub(super) writable: Vec<Range<u64>>,
@@ -38,11 +39,7 @@ impl Reader {
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let mappings = target::live_thread(pid, 0).and_then(|tid| target::mappings(tid).ok());
-        // A process that is ending shows none.
-        match mappings.filter(|mappings| !mappings.is_empty()) {
-            Some(mappings) => self.list_code(pid, space, &mappings, held, observer),
-            None => Ok(()),
-        }
+        self.list_code(pid, space, &mappings.unwrap_or_default(), held, observer)
     }
 
     /// For a stack that has led to an address with no code. Returns whether it has listed anything.
@@ -79,22 +76,37 @@ impl Reader {
         let (Some(lookout), Some(code)) = (&mut self.lookout, &mut self.code) else {
             return Ok(());
         };
-        let tid = target::live_thread(pid, 0).unwrap_or(pid);
+        let Some(tid) = target::live_thread(pid, 0).or((!mappings.is_empty()).then_some(pid))
+        else {
+            return Ok(());
+        };
+        // A process can close itself to its own user. A look at it then says so.
+        if mappings.is_empty() {
+            if target::mappings(tid).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) {
+                code.code_moved(pid);
+            }
+            return Ok(());
+        }
+        let listed = lookout.spaces.entry(space).or_default();
         let root = (self.processes.description(space).root.clone()).or_else(|| code.roots.of(tid));
-        let mut files = HashSet::default();
+        let mut files = HashMap::default();
         self.assembler.forget(space);
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
+            let place = (mapping.range.clone(), mapping.offset, mapping.inode);
             let region = match mapping.inode {
                 0 if mapping.path == b"[vdso]" => Region::Vdso,
                 0 => Region::Anonymous,
                 _ => {
                     let added = code.loader.add_mapped(tid, mapping, root.clone()).ok();
                     let region = added.and_then(|(object, _)| code.loader.region_of(&object));
-                    region.unwrap_or(Region::Unknown)
+                    // One that has been deleted since the last list cannot be opened again.
+                    region
+                        .or(listed.files.get(&place).copied())
+                        .unwrap_or(Region::Unknown)
                 }
             };
             if mapping.inode != 0 {
-                files.insert((mapping.range.clone(), region, mapping.offset));
+                files.insert(place, region);
             }
             let range = CodeRange {
                 space,
@@ -106,11 +118,12 @@ impl Reader {
             self.assembler.add_code(range, &code.loader.objects);
         }
 
-        let listed = lookout.spaces.entry(space).or_default();
-        for (_, region, _) in files.difference(&listed.files) {
-            code.code_mapped(pid, *region, held);
+        for (place, &region) in &files {
+            if listed.files.get(place) != Some(&region) {
+                code.code_mapped(pid, region, held);
+            }
         }
-        let has_lost_code = !listed.files.is_subset(&files);
+        let has_lost_code = (listed.files.iter()).any(|(place, it)| files.get(place) != Some(it));
         listed.files = files;
         let writable = mappings.iter().filter(|mapping| mapping.allows(b'w'));
         listed.writable = writable.map(|mapping| mapping.range.clone()).collect();
@@ -126,7 +139,7 @@ impl Reader {
     pub(super) fn note_writable(&mut self, process: &Process, address: u64) {
         let region = self.listed(process.space.id).and_then(|listed| {
             let mut files = listed.files.iter();
-            files.find_map(|(range, region, _)| range.contains(&address).then_some(*region))
+            files.find_map(|((range, ..), region)| range.contains(&address).then_some(*region))
         });
         if let (Some(code), Some(region)) = (&mut self.code, region) {
             code.code_mapped(process.pid, region, true);

@@ -98,7 +98,10 @@ impl Reader {
         };
         // Only a new listing proves that all of the copy is from one mapping.
         let gets_top = call.wants_top
-            && question.listing.is_some()
+            && question
+                .listing
+                .as_ref()
+                .is_some_and(|it| !it.mappings.is_empty())
             && walk.has_kept_to_its_stack(self.objects());
         let top = if gets_top { copy.furthest.get() } else { 0 };
         let ticket = Ticket {

@@ -11,15 +11,15 @@ use nix::sys::socket::{self, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
 use std::time::{Duration, Instant};
 
-/// The latest time at which the call that the thread is leaving would have timed out.
-pub fn latest_deadline(pid: i32, tid: i32, registers: &Registers) -> Option<Instant> {
+/// When the call that the thread is leaving would time out, had it begun at `start`.
+pub fn deadline(pid: i32, tid: i32, registers: &Registers, start: Instant) -> Option<Instant> {
     let time_out = of_call(
         pid,
         tid,
         registers.syscall()?,
         registers.syscall_arguments(),
     )?;
-    Instant::now().checked_add(time_out)
+    start.checked_add(time_out)
 }
 
 fn of_call(pid: i32, tid: i32, number: i64, arguments: [u64; 6]) -> Option<Duration> {

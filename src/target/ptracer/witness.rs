@@ -88,12 +88,19 @@ impl MappingCall {
 }
 
 /// For a thread that has stopped at this event, having just started a thread or a process.
-pub(super) fn clone_flags(tid: i32, registers: &Registers, event: i32) -> Option<i32> {
+pub(super) fn clone_flags(tid: i32, registers: &Registers, event: i32) -> i32 {
     let [first, ..] = registers.syscall_arguments();
-    Some(match registers.syscall()? {
-        libc::SYS_clone => first as i32,
-        libc::SYS_clone3 => Memory::of(tid).ok()?.words(first, 1).ok()?[0] as i32,
-        _ if event == libc::PTRACE_EVENT_VFORK => libc::CLONE_VM,
-        _ => 0,
-    })
+    let in_memory = || Some(Memory::of(tid).ok()?.words(first, 1).ok()?[0]);
+    let flags = match registers.syscall() {
+        Some(libc::SYS_clone) => Some(first),
+        Some(libc::SYS_clone3) => in_memory(),
+        _ => None,
+    };
+    // Where they cannot be read, the event says what they usually are.
+    match (flags, event) {
+        (Some(flags), _) => flags as i32,
+        (None, libc::PTRACE_EVENT_CLONE) => libc::CLONE_VM | libc::CLONE_THREAD,
+        (None, libc::PTRACE_EVENT_VFORK) => libc::CLONE_VM,
+        (None, _) => 0,
+    }
 }

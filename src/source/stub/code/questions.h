@@ -17,7 +17,7 @@ static bool is_overdue(u64 since)
 {
 	u64 now = coarse_time();
 
-	return !now || now - since >= LOAD(journal()->controls.patience);
+	return !now || now - since >= LOAD(journal()->controls.patience) || LOAD(journal()->controls.is_clerk_away);
 }
 
 /* NULL if no slot comes free in time. */

@@ -18,7 +18,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace::Options;
 use nix::unistd::Pid;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How a stopped thread is to be resumed.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +50,8 @@ struct Tracee {
     calls: CallWatch,
     /// Of the system call that it has last been seen to enter. On arm64 the result replaces one.
     arguments: [u64; 6],
+    /// When it last went on, if it stops at every system call. No call of its has begun before that.
+    stepped_at: Option<Instant>,
     /// The call at which it is stopped, if its `Witness` covers that.
     mapping_call: Option<MappingCall>,
 }
@@ -67,6 +69,7 @@ impl Tracee {
             loading,
             calls,
             arguments: [0; 6],
+            stepped_at: None,
             mapping_call: None,
         }
     }
@@ -303,6 +306,7 @@ impl Tracees {
         }
         let is_stepped =
             process.is_some_and(|it| it.scope.witness >= Witness::Code && !it.released);
+        tracee.stepped_at = is_stepped.then(Instant::now);
         let how = match parked {
             Parked::Listen => libc::PTRACE_LISTEN,
             _ if tracee.loading.is_some() || is_waiting || is_stepped => libc::PTRACE_SYSCALL,

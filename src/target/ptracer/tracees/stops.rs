@@ -11,6 +11,7 @@ use crate::target::ptracer::{
 };
 use crate::target::{Status, proc_path};
 use nix::unistd::Pid;
+use std::time::Instant;
 
 impl Tracees {
     /// Returns the thread's process and why it has stopped, if that is the tool's business. Then it
@@ -138,7 +139,8 @@ impl Tracees {
     fn restart_broken_call(&mut self, pid: i32, tid: i32, registers: Registers) {
         let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
         let deadline = if self.deadlines.descriptor().is_none() && may_be_broken {
-            time_outs::latest_deadline(pid, tid, &registers)
+            let start = self.threads.get(&tid).and_then(|it| it.stepped_at);
+            time_outs::deadline(pid, tid, &registers, start.unwrap_or_else(Instant::now))
         } else {
             self.deadlines.take(tid)
         };
@@ -246,10 +248,9 @@ impl Tracees {
         None
     }
 
-    fn tell_of_fork(&mut self, parent: i32, child: i32, flags: impl FnOnce() -> Option<i32>) {
-        if self.witness(parent) > Witness::Nothing
-            && let Some(flags) = flags().filter(|flags| flags & libc::CLONE_THREAD == 0)
-        {
+    fn tell_of_fork(&mut self, parent: i32, child: i32, flags: impl FnOnce() -> i32) {
+        let flags = (self.witness(parent) > Witness::Nothing).then(flags);
+        if let Some(flags) = flags.filter(|flags| flags & libc::CLONE_THREAD == 0) {
             self.lineage.push(Lineage::Forked {
                 parent,
                 child,
