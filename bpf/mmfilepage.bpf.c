@@ -55,9 +55,12 @@ int BPF_PROG(on_page_alloc, struct page *page, unsigned int order, unsigned int 
 	return 0;
 }
 
-/* mm_page_free_batched only repeats this event. */
+/*
+ * mm_page_free_batched only repeats this event. A page counts for whoever frees it, so a skip matters only in a target.
+ * src/bpf/skips.rs tells that from mem-leak's hook by the name.
+ */
 SEC("tp_btf/mm_page_free")
-int BPF_PROG(on_page_free, struct page *page, unsigned int order)
+int BPF_PROG(on_own_page_free, struct page *page, unsigned int order)
 {
 	struct command taker;
 

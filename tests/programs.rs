@@ -69,8 +69,13 @@ fn the_stubs_stacks_equal_those_of_probes() {
                 let text = std::fs::read_to_string(saved)
                     .unwrap()
                     .replace(";reallocarray ", ";realloc ");
+                // Whichever of sort's threads writes first allocates the buffer of its output.
+                let by_any_thread = |stack: &str| match stack.split_once(";fwrite_unlocked;") {
+                    Some((_, rest)) if stack.starts_with("sort;") => rest.to_string(),
+                    _ => stack.to_string(),
+                };
                 text.lines()
-                    .map(String::from)
+                    .map(by_any_thread)
                     .collect::<std::collections::BTreeSet<_>>()
             });
             assert!(!by_probes.is_empty());
@@ -78,6 +83,16 @@ fn the_stubs_stacks_equal_those_of_probes() {
             assert!(differing.is_empty(), "{tool}, {line}: {differing:#?}");
         }
     }
+}
+
+#[test]
+fn the_stubs_journal_is_no_growth_of_the_programs() {
+    let report = sh("mem-leak -f json -- cc -c -x c /dev/null -o /dev/null").report();
+    assert!(
+        report.totals().1 > 1000 && !report.warns("shared memory"),
+        "{}",
+        report["warnings"]
+    );
 }
 
 #[test]

@@ -127,6 +127,19 @@ fn a_thread_that_is_busy_during_the_attach_is_sampled() {
     }
 }
 
+/// About once in a hundred runs, the kernel puts the heap of a program that is not position-independent
+/// so near to it that only the stub's code fits in between. The data then goes behind a second stub.
+fn stubs_needed(pid: u32) -> usize {
+    /// With its data, its journal, and the play that the search for a place has.
+    const STUB_BYTES: u64 = 5 << 20;
+    let is_roomy = |pair: &[procfs::process::MemoryMap]| {
+        pair[1].address.0 < 1 << 31 && pair[1].address.0 - pair[0].address.1 >= STUB_BYTES
+    };
+    let mappings = mappings(pid);
+    let is_low = mappings[0].address.0 < 1 << 31;
+    1 + usize::from(is_low && !mappings.windows(2).any(is_roomy))
+}
+
 #[test]
 fn the_tool_can_be_killed_after_each_step() {
     // These keep the kernel's hooks on. Each switch of one patches the kernel's code, which can
@@ -141,6 +154,7 @@ fn the_tool_can_be_killed_after_each_step() {
         let pid = target.pid();
         let open = descriptors(target.pid());
         let blocked = proc_field(pid, "SigBlk");
+        let needed = stubs_needed(pid);
         steps += 1;
         let killer = sh(&format!(
             "@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"
@@ -167,7 +181,11 @@ fn the_tool_can_be_killed_after_each_step() {
             (0, open),
             "after step {steps}"
         );
-        assert!(stubs(pid) <= 1, "after step {steps}");
+        assert!(
+            stubs(pid) <= needed,
+            "after step {steps}: {:#x?}",
+            mappings(pid)
+        );
         target.finish();
         if killer.status == 3 {
             break;

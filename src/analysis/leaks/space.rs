@@ -158,6 +158,12 @@ impl LiveSpace {
     }
 
     fn growth(&self) -> Option<Size> {
+        let mut growth = self.growth_with_journal()?;
+        growth.shared -= self.new_pages.journal as i64;
+        Some(growth)
+    }
+
+    fn growth_with_journal(&self) -> Option<Size> {
         Some(
             self.last_size?
                 .since(self.first_size?)
@@ -174,7 +180,7 @@ impl LiveSpace {
             self.inherited.recount(&*process);
         }
         if self
-            .growth()
+            .growth_with_journal()
             .and_then(|growth| growth.beyond(self.tracked()))
             .is_none()
         {

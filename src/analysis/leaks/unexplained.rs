@@ -133,6 +133,8 @@ pub struct NewPages {
     /// Of the pages on which a block was freed: what no block takes up now.
     freed: u64,
     stacks: u64,
+    /// The shared memory of a stub. It is the tool's doing, and no growth of the program's.
+    pub journal: u64,
     /// Those of the freed bytes that lie beside a block of each stack, and so cannot be given back.
     pub pinned: HashMap<StackIndex, u64>,
 }
@@ -152,6 +154,12 @@ impl NewPages {
                 .iter()
                 .map(|run| run.end - run.start)
                 .sum::<u64>();
+        }
+        for range in image::memory_of_stubs(&mappings) {
+            let runs = reader
+                .page_map
+                .runs(range, |page| page.is_present() && page.is_of_file())?;
+            new.journal += runs.iter().map(|run| run.end - run.start).sum::<u64>();
         }
         // What has been unmapped since may be a file or a stack now.
         let mut not_heap = stacks;

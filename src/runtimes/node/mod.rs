@@ -26,7 +26,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 const NAME: &str = "node";
-const SHORTFALL: &str = "a node of a version that is not known names its JavaScript frames only \
+const SHORTFALL: &str = "a node whose records memtap cannot read names its JavaScript frames only \
                          if it is started with --perf-basic-prof --interpreted-frames-native-stack";
 const YOUNG_GENERATION: &str = "node's young generation";
 /// Where distributions keep the scripts that node's own build has in it, and their packages.
