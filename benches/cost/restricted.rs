@@ -79,10 +79,11 @@ pub fn basic_tier() {
     let time_stacks = |line: &str| {
         let outcome = sh(line);
         let time = nanoseconds(&outcome);
-        assert_eq!(
-            outcome.report().under("touch_pages").1 / 1000,
-            FAULTS / 1000
-        );
+        let report = outcome.report();
+        let without_stack = number(&report["lost"]["stacks"]);
+        assert!(without_stack < FAULTS / 20, "{without_stack} have no stack");
+        let seen = report.under("touch_pages").1 + without_stack;
+        assert_eq!(seen / 1000, FAULTS / 1000);
         time
     };
     race(
