@@ -55,12 +55,15 @@ impl Tracees {
                 Parked::Listen,
                 (is_first_stop && tid == pid).then_some(Reason::Born),
             ),
-            Kind::Syscall if self.has_stepped_out_of_broken_call(pid, tid) => {
-                ptrace::interrupt(tid);
-                ptrace::request(libc::PTRACE_CONT, tid, 0);
-                return None;
-            }
-            Kind::Syscall => (Parked::Run(0), self.on_syscall(pid, tid)),
+            Kind::Syscall => match self.registers(tid) {
+                Some(it) if self.has_stepped_out_of_broken_call(pid, tid, &it) => {
+                    ptrace::interrupt(tid);
+                    ptrace::request(libc::PTRACE_CONT, tid, 0);
+                    return None;
+                }
+                Some(it) => (Parked::Run(0), self.on_syscall(pid, tid, it)),
+                None => (Parked::Run(0), None),
+            },
             Kind::Event(libc::PTRACE_EVENT_STOP) if is_first_stop => {
                 (Parked::Run(0), (tid == pid).then_some(Reason::Born))
             }
@@ -175,24 +178,22 @@ impl Tracees {
 
     /// For a thread that stops at every system call, that stop takes the place of the one that we
     /// have asked for. But a call can only be mended where the thread would take a signal.
-    fn has_stepped_out_of_broken_call(&mut self, pid: i32, tid: i32) -> bool {
+    fn has_stepped_out_of_broken_call(&self, pid: i32, tid: i32, registers: &Registers) -> bool {
         let is_stepped =
             (self.processes.get(&pid)).is_some_and(|it| it.scope.witness >= Witness::Code);
-        let is_unwatched = is_stepped && !self.waits.contains_key(&tid);
-        let registers = is_unwatched.then(|| self.registers(tid)).flatten();
-        registers
-            .filter(|it| !it.is_entering_syscall())
-            .is_some_and(|it| {
-                let has_one_buffer =
-                    matches!(it.syscall(), Some(libc::SYS_write | libc::SYS_sendto));
-                let has_moved_all =
-                    has_one_buffer && it.result() as u64 == it.syscall_arguments()[2];
-                waits::is_broken(&it) || (transfers::may_be_cut(&it) && !has_moved_all)
-            })
+        if !is_stepped || self.waits.contains_key(&tid) || registers.is_entering_syscall() {
+            return false;
+        }
+        let has_one_buffer = matches!(
+            registers.syscall(),
+            Some(libc::SYS_write | libc::SYS_sendto)
+        );
+        let has_moved_all =
+            has_one_buffer && registers.result() as u64 == registers.syscall_arguments()[2];
+        waits::is_broken(registers) || (transfers::may_be_cut(registers) && !has_moved_all)
     }
 
-    fn on_syscall(&mut self, pid: i32, tid: i32) -> Option<Reason> {
-        let registers = self.registers(tid)?;
+    fn on_syscall(&mut self, pid: i32, tid: i32, registers: Registers) -> Option<Reason> {
         if let Some(wait) = self.waits.get_mut(&tid) {
             if registers.is_entering_syscall() {
                 wait.is_due = false;
