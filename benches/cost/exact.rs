@@ -178,7 +178,9 @@ pub fn slow_leak() {
         .iter()
         .position(|stack| functions(stack).contains(&"leak"));
     at_most("its rank", rank.unwrap() as f64 + 1.0, 1.0);
-    let rate = report.only("leak")["bytes_per_s"].as_f64().unwrap_or(0.0);
+    // A rate that is unknown is null, and misses the target.
+    let growth = report.only("leak").get("growth").unwrap();
+    let rate = growth["bytes_per_s"].as_f64().unwrap_or(0.0);
     at_most(
         "the error of its rate in percent",
         (rate - 1e4).abs() / 100.0,
