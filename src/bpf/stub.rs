@@ -208,6 +208,8 @@ pub struct StubState {
     pub live: Vec<u64>,
 }
 
+const _: () = assert!(StubData::BYTES == crate::image::STUB_DATA_BYTES);
+
 impl StubData {
     pub const BYTES: u64 = stub_limit::STUB_DATA_BYTES.0 as u64;
 

@@ -5,6 +5,10 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rangemap::RangeSet;
 use std::ops::Range;
 
+/// The sizes by which a stub's memory is known. `src/bpf` holds its layout to them.
+pub const STUB_DATA_BYTES: u64 = 1472 << 10;
+pub const STUB_JOURNAL_BYTES: u64 = 3200 << 10;
+
 /// A line of `/proc/PID/maps`. The path is bytes, which procfs cannot parse unless they are UTF-8.
 pub struct Mapping {
     pub range: Range<u64>,
@@ -52,20 +56,23 @@ pub fn range_of(mapping: &MemoryMap) -> Range<u64> {
     mapping.address.0..mapping.address.1
 }
 
-/// Where the process has the data and the journals of memtap's stubs, which follow each one's code.
-/// They are full of addresses of blocks, and hold none of them.
+/// Where the process has the data and the journals of memtap's stubs. They are full of addresses of
+/// blocks, and hold none of them. They need not be next to the code, and are known by their sizes.
 pub fn memory_of_stubs(mappings: &[MemoryMap]) -> RangeSet<u64> {
-    let is_stub = |[code, data, journal]: &&[MemoryMap; 3]| {
-        matches!(&code.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
-            && code.perms.contains(MMPermissions::EXECUTE)
-            && code.address.1 == data.address.0
-            && data.address.1 == journal.address.0
+    let is_stub = |it: &MemoryMap| matches!(&it.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"));
+    if !mappings.iter().any(is_stub) {
+        return RangeSet::new();
+    }
+    let are_of_stub = |[data, journal]: &&[MemoryMap; 2]| {
+        let middle = journal.address.0;
+        data.address == (middle.wrapping_sub(STUB_DATA_BYTES), middle)
+            && journal.address.1 - middle == STUB_JOURNAL_BYTES
             && journal.perms.contains(MMPermissions::SHARED)
     };
-    let triples = mappings.windows(3).filter_map(|it| it.first_chunk());
-    triples
-        .filter(is_stub)
-        .map(|[_, data, journal]| data.address.0..journal.address.1)
+    let pairs = mappings.windows(2).filter_map(|it| it.first_chunk());
+    pairs
+        .filter(are_of_stub)
+        .map(|[data, journal]| data.address.0..journal.address.1)
         .collect()
 }
 

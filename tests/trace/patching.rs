@@ -127,17 +127,17 @@ fn a_thread_that_is_busy_during_the_attach_is_sampled() {
     }
 }
 
-/// About once in a hundred runs, the kernel puts the heap of a program that is not position-independent
-/// so near to it that only the stub's code fits in between. The data then goes behind a second stub.
-fn stubs_needed(pid: u32) -> usize {
-    /// With its data, its journal, and the play that the search for a place has.
-    const STUB_BYTES: u64 = 5 << 20;
-    let is_roomy = |pair: &[procfs::process::MemoryMap]| {
-        pair[1].address.0 < 1 << 31 && pair[1].address.0 - pair[0].address.1 >= STUB_BYTES
-    };
-    let mappings = mappings(pid);
-    let is_low = mappings[0].address.0 < 1 << 31;
-    1 + usize::from(is_low && !mappings.windows(2).any(is_roomy))
+#[test]
+fn one_stub_does_where_only_its_code_fits_near_the_allocator() {
+    // With no randomisation, the heap begins right behind the program.
+    let target = Gated::start("setarch -R @heap-musl-static blocks 100 64");
+    let pid = target.pid();
+    sh(&format!("{TOOL} -d 1ms -p {pid}")).ok();
+    let tool = tracer(&format!("{TOOL} --unreachable -p {pid}"));
+    assert_eq!(stubs(pid), 1);
+    target.finish();
+    // The stub's data has the address of each block, and must not be taken for the program's.
+    assert_eq!(tool.finish().report().totals(), (6400, 100));
 }
 
 #[test]
@@ -154,7 +154,6 @@ fn the_tool_can_be_killed_after_each_step() {
         let pid = target.pid();
         let open = descriptors(target.pid());
         let blocked = proc_field(pid, "SigBlk");
-        let needed = stubs_needed(pid);
         steps += 1;
         let killer = sh(&format!(
             "@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"
@@ -181,11 +180,7 @@ fn the_tool_can_be_killed_after_each_step() {
             (0, open),
             "after step {steps}"
         );
-        assert!(
-            stubs(pid) <= needed,
-            "after step {steps}: {:#x?}",
-            mappings(pid)
-        );
+        assert!(stubs(pid) <= 1, "after step {steps}: {:#x?}", mappings(pid));
         target.finish();
         if killer.status == 3 {
             break;

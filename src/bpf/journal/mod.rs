@@ -29,6 +29,8 @@ pub struct Journal {
     map: MmapRaw,
 }
 
+const _: () = assert!(Journal::BYTES == crate::image::STUB_JOURNAL_BYTES);
+
 impl Journal {
     /// It suits any size of page.
     pub const BYTES: u64 = (size_of::<stub_journal>() as u64).next_multiple_of(64 << 10);

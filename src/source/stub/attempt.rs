@@ -23,6 +23,9 @@ pub struct Attempt {
     pub files: HashMap<u64, File>,
     /// The inodes of the stubs that have got a probe.
     pub probed: Vec<u64>,
+    /// Those that another tool uses in a relative of the process. At its end, it undoes every jump
+    /// to them.
+    pub taken: Vec<u64>,
     /// The process has this tool's probes on its allocators, and the stub takes over from them.
     pub has_probes: bool,
     pub is_traced_from_start: bool,
@@ -37,6 +40,7 @@ impl Attempt {
             mapped: Vec::new(),
             files: HashMap::default(),
             probed: Vec::new(),
+            taken: Vec::new(),
             has_probes,
         }
     }
@@ -83,7 +87,8 @@ impl Attempt {
         for mapping in &mappings {
             self.spoil(tid, mapping, ptracer)?;
         }
-        for boot in mappings.iter().filter_map(boot_of) {
+        let data_alone = self.mapped.iter().filter(|it| it.place.code_bytes == 0);
+        for boot in mappings.iter().filter_map(boot_of).chain(data_alone) {
             ptracer.run_routine(
                 self.pid,
                 Boot {

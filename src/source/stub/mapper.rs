@@ -166,16 +166,22 @@ impl Mapper<'_> {
         check_room(tid, all_bytes)?;
         check_future_locking(tid, mappings, objects)?;
         let mut found = self.find_place(allocator, mappings, *data);
-        // Below a program that is not position-independent, there is room only for the code. The
-        // data then goes behind a stub that is never written.
+        // Near a program that is not position-independent, there may be room only for the code.
         if found.is_err()
             && data.is_none()
             && let Some(address) = placement::free_address_anywhere(mappings, all_bytes)
         {
-            let home = self.place(address, true);
-            found = Ok(self.find_place(allocator, mappings, Some(home.data()))?);
-            self.map(attempt, home, mappings, objects)?;
-            *data = Some(home.data());
+            found = Ok(self.find_place(allocator, mappings, Some(address))?);
+            let data_alone = StubPlace {
+                code_bytes: 0,
+                ..self.place(address, true)
+            };
+            self.map(attempt, data_alone, mappings, objects)?;
+            *data = Some(address);
+            *mappings = target::mappings(tid)?;
+            if let Some(reusable) = self.reusable(tid, allocator, mappings, *data, &attempt.taken) {
+                return Ok(reusable);
+            }
         }
         let (place, stub) = found?;
         self.map(attempt, place, mappings, objects)?;

@@ -241,9 +241,7 @@ impl Stubs {
                     .map(|stub| stub.inode),
             );
         }
-        // Another tool uses these in a relative of the process, and at its end undoes every jump to
-        // them.
-        let taken: Vec<u64> = foreign
+        attempt.taken = foreign
             .iter()
             .filter(|stub| stub.is_probed)
             .map(|stub| stub.inode)
@@ -259,17 +257,18 @@ impl Stubs {
         let mut inodes = HashSet::default();
         for allocator in allocators {
             let mapper = self.mapper();
-            let (mapping, stub) = match mapper.reusable(tid, allocator, &mappings, data, &taken) {
-                Some(reusable) => reusable,
-                None => mapper.map_new(
-                    attempt,
-                    tid,
-                    allocator,
-                    &mut mappings,
-                    &mut data,
-                    &loader.objects,
-                )?,
-            };
+            let (mapping, stub) =
+                match mapper.reusable(tid, allocator, &mappings, data, &attempt.taken) {
+                    Some(reusable) => reusable,
+                    None => mapper.map_new(
+                        attempt,
+                        tid,
+                        allocator,
+                        &mut mappings,
+                        &mut data,
+                        &loader.objects,
+                    )?,
+                };
             data.get_or_insert(mappings[mapping].range.end);
             if !self.probes.contains_key(&mappings[mapping].inode) {
                 attempt.probed.push(mappings[mapping].inode);
