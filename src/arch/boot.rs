@@ -2,7 +2,13 @@
 //! the stub.
 
 use super::Registers;
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSymbol};
 use serde::{Deserialize, Serialize};
+use std::sync::LazyLock;
+
+/// The stub as it was built. Its addresses are its offsets in this file.
+pub const STUB_FILE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stub"));
 
 /// A thread that enters the routine this far in only maps a new journal, or unmaps the stub.
 pub const RENEW_ENTRY: u64 = 4;
@@ -15,8 +21,20 @@ pub const SHARED_FLAGS: u64 = (libc::MAP_SHARED | libc::MAP_FIXED) as u64;
 /// The first of the routine's calls, which map the code.
 const CALLS_FOR_CODE: usize = 4;
 
+/// The routine, with the words at its end still blank.
+pub fn boot_routine() -> &'static [u8] {
+    static ROUTINE: LazyLock<&[u8]> = LazyLock::new(|| {
+        let file = ElfFile64::<LittleEndian>::parse(STUB_FILE).ok();
+        let offset_of = |name| Some(file.as_ref()?.symbol_by_name(name)?.address() as usize);
+        let bounds = offset_of("memtap_boot").zip(offset_of("memtap_boot_end"));
+        let (start, end) = bounds.expect("the stub is built with its routine");
+        &STUB_FILE[start..end]
+    });
+    &ROUTINE
+}
+
 /// Where a stub is to be mapped: its code, its data just behind that, and then its journal.
-/// Only one stub in a process has those two.
+/// Only one stub in a process has those two. With no code, it is the place of those two alone.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct StubPlace {
     pub address: u64,
@@ -40,7 +58,7 @@ impl BootCall {
         arguments: [Some(2), None, Some(0), Some(8), None, None],
     };
 
-    fn new(name: &'static str, number: i64, known: &[Option<u64>]) -> Self {
+    pub fn new(name: &'static str, number: i64, known: &[Option<u64>]) -> Self {
         Self {
             name,
             number,
@@ -50,6 +68,14 @@ impl BootCall {
 }
 
 impl StubPlace {
+    /// The kernel refuses to unmap it. Its address is no valid descriptor either.
+    pub const NOWHERE: Self = Self {
+        address: u64::MAX,
+        code_bytes: 0,
+        data_bytes: 0,
+        journal_bytes: 0,
+    };
+
     pub fn all_bytes(self) -> u64 {
         self.code_bytes + self.data_bytes + self.journal_bytes
     }
@@ -148,14 +174,8 @@ impl StubPlace {
 
     /// The routine for the address `at`, with the words at its end filled in for a thread that has
     /// these registers and this signal mask.
-    pub fn routine(
-        self,
-        template: &[u8],
-        at: u64,
-        registers: &Registers,
-        blocked: u64,
-        unlocks: bool,
-    ) -> Vec<u8> {
+    pub fn routine(self, at: u64, registers: &Registers, blocked: u64, unlocks: bool) -> Vec<u8> {
+        let template = boot_routine();
         let unlock = if unlocks { libc::SYS_munlock as u64 } else { 0 };
         let mut words = vec![
             self.address,

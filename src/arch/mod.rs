@@ -17,7 +17,10 @@ mod saved;
 mod simple_step;
 mod words;
 
-pub use boot::{BootCall, RENEW_ENTRY, SHARED_FLAGS, SHARED_PROTECTION, StubPlace, UNMAP_ENTRY};
+pub use boot::{
+    BootCall, RENEW_ENTRY, SHARED_FLAGS, SHARED_PROTECTION, STUB_FILE, StubPlace, UNMAP_ENTRY,
+    boot_routine,
+};
 pub use calls::{ERESTARTNOHAND, TimeOut, counts_events, is_broken_by_stops, time_out_of};
 pub use dataflow::{Value, follow_paths};
 pub use findings::{Exit, Reference, Spot};

@@ -104,7 +104,7 @@ fn threads_that_free_one_anothers_blocks_are_in_order() {
 
 #[test]
 fn many_children_at_once_are_each_counted_from_their_start() {
-    let line = "mem-leak -f json -- @load-glibc beside_workers 1 1000 100";
+    let line = "mem-leak -f json -- @load-glibc beside_workers 1 1000 400";
     let report = sh(line).report().lossless();
     assert_eq!(report["joined_late"], 0);
 }

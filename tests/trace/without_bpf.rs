@@ -270,6 +270,33 @@ fn a_write_to_a_pipe_is_not_cut_short_by_the_pauses() {
 }
 
 #[test]
+fn ignored_signals_break_no_call_on_a_socket_that_the_tool_cannot_copy() {
+    let user = User::with("docker");
+    for scenario in ["transfers_are_whole", "waits_time_out"] {
+        for tool in ["mem-leak", "mem-leak --in-process --sample 1M"] {
+            user.sh(&format!("{tool} -- @delicate-glibc {scenario}"))
+                .ok();
+        }
+    }
+}
+
+#[test]
+fn a_write_to_a_socket_is_not_cut_short_by_the_pauses() {
+    for (options, seconds) in [("-d 100ms", 7), ("--unreachable -i 50ms -d 200ms", 0)] {
+        let container = Container::with("docker");
+        let (mut target, outside, inside) = container.start("@delicate-glibc writes_until_told");
+        target.advance();
+        let open = descriptors(outside);
+        let line = format!("mem-leak {options} -p {inside}");
+        container.user.sh(&line).ok();
+        // The write can outlast the trace by any time.
+        std::thread::sleep(std::time::Duration::from_secs(seconds));
+        assert_eq!(descriptors(outside), open);
+        target.finish();
+    }
+}
+
+#[test]
 fn pauses_break_no_wait_of_a_thread_that_stops_at_each_system_call() {
     let user = User::with("none");
     let mut target = Gated::start(&user.line("@family-glibc waits 0"));

@@ -124,6 +124,34 @@ static void transfers_are_whole(void)
 	kill(pest, SIGKILL);
 }
 
+static void *write_all_at_once(void *socket)
+{
+	CHECK(write(*(int *)socket, sent, sizeof(sent)) == sizeof(sent));
+	return NULL;
+}
+
+/* Several threads each stay in one blocking write, from before the step until after it. */
+static void writes_until_told(void)
+{
+	enum { WRITERS = 4 };
+	pthread_t writers[WRITERS];
+	int pairs[WRITERS][2];
+
+	for (size_t i = 0; i < sizeof(sent); i++)
+		sent[i] = i % 251;
+	for (int i = 0; i < WRITERS; i++) {
+		CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pairs[i]));
+		CHECK(!pthread_create(&writers[i], NULL, write_all_at_once, pairs[i]));
+		CHECK(recv(pairs[i][1], received, 1, MSG_PEEK) == 1);
+	}
+	step();
+	for (int i = 0; i < WRITERS; i++) {
+		for (size_t done = 0; done < sizeof(sent);)
+			done += read(pairs[i][1], received + done, sizeof(sent) - done);
+		CHECK(!memcmp(sent, received, sizeof(sent)) && !pthread_join(writers[i], NULL));
+	}
+}
+
 static void on_signal(int signal) {}
 
 /* Does each thing at which a traced process stops. */
@@ -143,4 +171,4 @@ static void makes_every_stop(void)
 static void nothing(void) {}
 
 SCENARIOS(S(moves_its_text), S(moves_its_library), S(has_a_child_that_moves_code),
-	  S(waits_time_out), S(transfers_are_whole), S(makes_every_stop), S(nothing))
+	  S(waits_time_out), S(transfers_are_whole), S(writes_until_told), S(makes_every_stop), S(nothing))

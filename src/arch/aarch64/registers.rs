@@ -178,10 +178,11 @@ impl Registers {
         }
     }
 
-    /// For a thread that is entering mmap.
-    pub fn set_protection_and_flags(mut self, tid: Pid, protection: u64, flags: u64) {
-        self.words[2] = protection;
-        self.words[3] = flags;
+    /// For a thread that is entering a system call. Its last two arguments stay. The number comes
+    /// first, since a munmap with another call's arguments could do harm.
+    pub fn set_call(mut self, tid: Pid, number: i64, arguments: [u64; 4]) {
+        write(tid, CALL_NUMBER, &mut (number as i32).to_ne_bytes());
+        self.words[..4].copy_from_slice(&arguments);
         write(tid, GENERAL, as_bytes(&mut self.words));
     }
 

@@ -161,10 +161,10 @@ impl Registers {
         self.set(tid);
     }
 
-    /// For a thread that is entering mmap.
-    pub fn set_protection_and_flags(mut self, tid: Pid, protection: u64, flags: u64) {
-        self.0.rdx = protection;
-        self.0.r10 = flags;
+    /// For a thread that is entering a system call. Its last two arguments stay.
+    pub fn set_call(mut self, tid: Pid, number: i64, arguments: [u64; 4]) {
+        self.0.orig_rax = number as u64;
+        [self.0.rdi, self.0.rsi, self.0.rdx, self.0.r10] = arguments;
         self.set(tid);
     }
 

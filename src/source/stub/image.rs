@@ -2,7 +2,7 @@
 //! in one process.
 
 use super::Allocator;
-use crate::arch::{self, GlueSpec, HookSpec, Jump, Routines};
+use crate::arch::{self, GlueSpec, HookSpec, Jump, Routines, STUB_FILE};
 use crate::bpf::{StubFunction, StubHeader};
 use crate::objects::allocators::{Patch, Pools, Role, Sizing};
 use crate::objects::elf::Image;
@@ -11,14 +11,11 @@ use crate::target::ptracer::Edit;
 use anyhow::{Context, Result, ensure};
 use std::ops::Range;
 
-const BUILT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stub"));
-
 /// Where things are in the stub. Its addresses are its offsets in the file.
 pub struct Template {
     pub trap: u64,
     /// Tells this release's stub from another's, whose data may be laid out otherwise.
     pub version: u64,
-    pub boot_routine: &'static [u8],
     routines: Routines,
     glue: Range<u64>,
     /// For a process that has no frame to lend.
@@ -36,7 +33,7 @@ pub struct Stub {
 
 impl Template {
     pub fn new() -> Result<Self> {
-        let image = Image::from_bytes(BUILT, 1 << 20)?;
+        let image = Image::from_bytes(STUB_FILE, 1 << 20)?;
         let symbol = |name: &str| {
             let symbol = image
                 .symbols
@@ -47,12 +44,10 @@ impl Template {
                 .with_context(|| format!("the stub has no {name}"))
         };
         let mut checksum = flate2::Crc::new();
-        checksum.update(BUILT);
+        checksum.update(STUB_FILE);
         Ok(Self {
             trap: symbol("memtap_trap")?.start,
             version: checksum.sum().into(),
-            boot_routine: &BUILT
-                [symbol("memtap_boot")?.start as usize..symbol("memtap_boot_end")?.start as usize],
             routines: Routines {
                 count: symbol("memtap_count")?.start,
                 filter: symbol("memtap_filter")?.start,
@@ -65,7 +60,7 @@ impl Template {
     }
 
     pub fn code_bytes(&self) -> u64 {
-        (BUILT.len() as u64).next_multiple_of(procfs::page_size())
+        (STUB_FILE.len() as u64).next_multiple_of(procfs::page_size())
     }
 
     /// For a stub at `address` whose data is at `data`.
@@ -191,7 +186,7 @@ impl Template {
             &frame,
             allocator.loader.clone(),
         )?;
-        let mut file = BUILT.to_vec();
+        let mut file = STUB_FILE.to_vec();
         file[StubHeader::OFFSET as usize..][..header.len()].copy_from_slice(&header);
         file[self.glue.start as usize..][..all_glue.len()].copy_from_slice(&all_glue);
         Ok(Stub { file, edits, swaps })

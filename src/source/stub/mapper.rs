@@ -4,7 +4,7 @@ use super::attempt::Attempt;
 use super::checks::{check_future_locking, check_room};
 use super::image::{Stub, Template};
 use super::{Allocator, file_of, is_stub, placement};
-use crate::arch::StubPlace;
+use crate::arch::{StubPlace, boot_routine};
 use crate::bpf::{Journal, StubData, StubHeader};
 use crate::log::Log;
 use crate::objects::Objects;
@@ -48,8 +48,7 @@ impl Mapper<'_> {
         mappings: &[Mapping],
         objects: &Objects,
     ) -> Result<Boot> {
-        let routine = self.template.boot_routine.to_vec();
-        let spares = placement::spare_bytes(mappings, objects, routine.len() as u64);
+        let spares = placement::spare_bytes(mappings, objects, boot_routine().len() as u64);
         ensure!(
             !spares.is_empty(),
             "its code has no spare bytes from which to map the stub; leave out --in-process"
@@ -59,7 +58,6 @@ impl Mapper<'_> {
             errand,
             program: attempt.program,
             place,
-            routine,
             spares,
             stubs: (mappings
                 .iter()

@@ -1,11 +1,14 @@
-//! Has a thread of a paused process map the stub, or unmap it. The process is sound after every
-//! single step, since the ptracer can be killed at any of them.
+//! Has a stopped thread map the stub, unmap it, or make other calls for us. The process is sound
+//! after every single step, since the ptracer can be killed at any of them.
 
 use super::patching::write_code;
 use super::protocol::{Boot, Errand, Failure};
 use super::ptrace::{self, Change, Kind, signal_bit};
 use super::seccomp;
-use crate::arch::{BootCall, RENEW_ENTRY, Registers, SHARED_FLAGS, SHARED_PROTECTION, UNMAP_ENTRY};
+use crate::arch::{
+    BootCall, RENEW_ENTRY, Registers, SHARED_FLAGS, SHARED_PROTECTION, StubPlace, UNMAP_ENTRY,
+    boot_routine,
+};
 use crate::target::{Memory, Status, proc_path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::errno::Errno;
@@ -25,7 +28,7 @@ pub fn is_inside(tid: i32, boot: &Boot) -> bool {
     };
     boot.spares
         .iter()
-        .any(|&spare| (spare..spare + boot.routine.len() as u64).contains(&registers.ip()))
+        .any(|&spare| (spare..spare + boot_routine().len() as u64).contains(&registers.ip()))
 }
 
 /// Whether the process's stubs are still as the tool has seen them.
@@ -37,10 +40,10 @@ pub fn is_up_to_date(tid: i32, boot: &Boot) -> bool {
 }
 
 /// The spare bytes through which the thread can be sent now, if there are any.
-pub fn spare_for(tid: i32, boot: &Boot) -> Option<u64> {
+pub fn spare_for(tid: i32, spares: &[u64]) -> Option<u64> {
     let registers =
         Registers::of(Pid::from_raw(tid)).filter(|registers| !is_in_rseq(tid, registers.ip()))?;
-    spares_for_calls(tid, boot)
+    spares_for_calls(tid, spares)
         .into_iter()
         .find(|&spare| registers.can_boot_at(Pid::from_raw(tid), spare))
 }
@@ -48,7 +51,7 @@ pub fn spare_for(tid: i32, boot: &Boot) -> Option<u64> {
 /// The spares from which the thread's system calls reach the kernel. With syscall user dispatch,
 /// most would go to its own handler of SIGSYS. Before Linux 6.4 that cannot be asked, and `Detour`
 /// finds out by trying.
-pub fn spares_for_calls(tid: i32, boot: &Boot) -> Vec<u64> {
+pub fn spares_for_calls(tid: i32, spares: &[u64]) -> Vec<u64> {
     const PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG: libc::c_uint = 0x4211;
     let mut config = [0u64; 4];
     // SAFETY: the kernel writes as many bytes as it is told to.
@@ -66,9 +69,9 @@ pub fn spares_for_calls(tid: i32, boot: &Boot) -> Vec<u64> {
     // The range can wrap around.
     let is_exempt = |address: u64| address.wrapping_sub(exempt_start) < exempt_bytes;
     let is_usable = |&spare: &u64| {
-        is_off || (is_exempt(spare) && is_exempt(spare + boot.routine.len() as u64 - 1))
+        is_off || (is_exempt(spare) && is_exempt(spare + boot_routine().len() as u64 - 1))
     };
-    boot.spares.iter().copied().filter(is_usable).collect()
+    spares.iter().copied().filter(is_usable).collect()
 }
 
 /// The kernel restarts such a sequence if its thread has been away, which it would miss if we took
@@ -95,6 +98,8 @@ fn is_in_rseq(tid: i32, ip: u64) -> bool {
     sequence().is_some_and(|range| range.contains(&ip))
 }
 
+type CallResult = Result<i64, Errno>;
+
 /// Where a detour has left its thread.
 pub enum Ending {
     /// Stopped, with its registers and its signal mask as they were, but perhaps at another kind of
@@ -115,7 +120,7 @@ pub struct Detour<'a> {
     has_made_a_call: bool,
     pub ending: Ending,
     /// The memfd, if it is to be lent.
-    pub file: Option<File>,
+    file: Option<File>,
 }
 
 impl<'a> Detour<'a> {
@@ -130,9 +135,9 @@ impl<'a> Detour<'a> {
         }
     }
 
-    pub fn run(&mut self, boot: &Boot, spare: u64) -> Result<()> {
+    /// Returns the memfd, if it is to be lent.
+    pub fn run(&mut self, boot: &Boot, spare: u64) -> Result<Option<File>> {
         let tid = self.tid;
-        let thread = Pid::from_raw(tid);
         let place = boot.place;
         // Few processes lock their memory, so a filter that forbids munlock is no reason to refuse
         // the others.
@@ -143,48 +148,71 @@ impl<'a> Detour<'a> {
             Errand::Map | Errand::Unmap => place.mapping_calls(unlocks),
         };
         seccomp::check(tid, &mapping_calls)?;
-        seccomp::check(tid, &[place.unmapping_call(), BootCall::ON_THE_WAY_BACK])?;
+        self.in_routine(place, unlocks, spare, |detour, send_to| {
+            let mut is_mapped = false;
+            let entry = match boot.errand {
+                Errand::Map | Errand::ShareJournal => Some(0),
+                Errand::RenewJournal => Some(RENEW_ENTRY),
+                Errand::Unmap => None,
+            };
+            let mut result = entry.map_or(Ok(()), |entry| {
+                send_to(entry);
+                detour.map(boot, &mapping_calls, &mut is_mapped)
+            });
+            let has_half = boot.errand == Errand::Map && result.is_err() && is_mapped;
+            if (boot.errand == Errand::Unmap || has_half) && matches!(detour.ending, Ending::Back) {
+                send_to(UNMAP_ENTRY);
+                result = result.and(detour.next_call(|_| {}).map(drop));
+            }
+            result
+        })?;
+        Ok(self.file.take())
+    }
 
+    /// `work` gets a function that has the thread make one call. Each takes the place of the
+    /// routine's munmap, which does nothing if the thread goes on without us.
+    pub fn make_calls(
+        &mut self,
+        spare: u64,
+        work: impl FnOnce(&mut dyn FnMut(i64, [u64; 3]) -> Result<CallResult>) -> Result<()>,
+    ) -> Result<()> {
+        let thread = Pid::from_raw(self.tid);
+        self.in_routine(StubPlace::NOWHERE, false, spare, |detour, send_to| {
+            work(&mut |number, [first, second, third]| {
+                send_to(UNMAP_ENTRY);
+                detour.next_call(|it| it.set_call(thread, number, [first, second, third, 0]))
+            })
+        })
+    }
+
+    /// `work` gets a function that sends the thread to one of the routine's entries.
+    fn in_routine(
+        &mut self,
+        place: StubPlace,
+        unlocks: bool,
+        spare: u64,
+        work: impl FnOnce(&mut Self, &dyn Fn(u64)) -> Result<()>,
+    ) -> Result<()> {
+        let tid = self.tid;
+        let thread = Pid::from_raw(tid);
+        seccomp::check(tid, &[place.unmapping_call(), BootCall::ON_THE_WAY_BACK])?;
         let (registers, blocked) = Registers::of(thread)
             .zip(ptrace::blocked_signals(tid))
             .context("it has exited")?;
         let memory = Memory::writable(tid)?;
-        let mut spare_bytes = vec![0; boot.routine.len()];
+        let routine = place.routine(spare, &registers, blocked, unlocks);
+        let mut spare_bytes = vec![0; routine.len()];
         memory.read(spare, &mut spare_bytes)?;
-        write_code(
-            &memory,
-            spare,
-            &place.routine(&boot.routine, spare, &registers, blocked, unlocks),
-        )?;
+        write_code(&memory, spare, &routine)?;
 
         // From here until the registers are put back, the routine would put them back itself, and
         // the mask too.
-        let send_to = |entry: u64| {
+        let result = work(self, &|entry| {
             registers.clone().leave_for(thread, spare + entry);
             // To raise a SIGSYS that is blocked, the kernel would take away the program's handler
             // for good.
             ptrace::set_blocked_signals(tid, !signal_bit(libc::SIGSYS));
-        };
-        let mut must_unmap = boot.errand == Errand::Unmap;
-        let mut result = Ok(());
-        if boot.errand == Errand::Map {
-            send_to(0);
-            let mut is_mapped = false;
-            result = self.map(boot, &mapping_calls, &mut is_mapped);
-            must_unmap = result.is_err() && is_mapped;
-        }
-        if boot.errand == Errand::RenewJournal {
-            send_to(RENEW_ENTRY);
-            result = self.map(boot, &mapping_calls, &mut false);
-        }
-        if boot.errand == Errand::ShareJournal {
-            send_to(0);
-            result = self.map(boot, &mapping_calls, &mut false);
-        }
-        if must_unmap && matches!(self.ending, Ending::Back) {
-            send_to(UNMAP_ENTRY);
-            result = result.and(self.next_call(false).map(drop));
-        }
+        });
         if !matches!(self.ending, Ending::OnItsOwn) {
             ptrace::set_blocked_signals(tid, blocked);
             registers.set(thread);
@@ -201,7 +229,17 @@ impl<'a> Detour<'a> {
         for call in calls {
             let is_mmap = call.number == libc::SYS_mmap;
             let shares = is_mmap && boot.errand == Errand::ShareJournal && self.file.is_some();
-            let outcome = match self.next_call(shares)? {
+            let thread = Pid::from_raw(self.tid);
+            // The routine's own arguments replace no mapping, so a thread that goes on without us
+            // never maps a file that is still empty.
+            let make_journal_of_code = |registers: Registers| {
+                if shares {
+                    let [address, bytes, ..] = registers.syscall_arguments();
+                    let arguments = [address, bytes, SHARED_PROTECTION, SHARED_FLAGS];
+                    registers.set_call(thread, libc::SYS_mmap, arguments);
+                }
+            };
+            let outcome = match self.next_call(make_journal_of_code)? {
                 Ok(descriptor) if call.number == libc::SYS_memfd_create && boot.lends_file => {
                     self.open_memfd(boot, descriptor)
                 }
@@ -237,17 +275,12 @@ impl<'a> Detour<'a> {
     }
 
     /// Runs the thread to the end of its next system call, and returns that call's result.
-    ///
-    /// With `shares`, an mmap of code becomes that of a journal. The routine's own arguments replace
-    /// no mapping, so a thread that goes on without us never maps a file that is still empty.
-    fn next_call(&mut self, shares: bool) -> Result<Result<i64, Errno>> {
+    fn next_call(&mut self, at_entry: impl FnOnce(Registers)) -> Result<CallResult> {
         let thread = Pid::from_raw(self.tid);
         let registers = || Registers::of(thread).context("it has exited");
         self.run_to_syscall()?;
         self.has_made_a_call = true;
-        if shares {
-            registers()?.set_protection_and_flags(thread, SHARED_PROTECTION, SHARED_FLAGS);
-        }
+        at_entry(registers()?);
         self.run_to_syscall()?;
         Ok(match registers()?.result() {
             error @ -4095..0 => Err(Errno::from_raw(-error as i32)),

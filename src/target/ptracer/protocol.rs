@@ -134,7 +134,6 @@ pub struct Boot {
     pub errand: Errand,
     pub program: ProgramId,
     pub place: StubPlace,
-    pub routine: Vec<u8>,
     /// Places with executable bytes that the routine can borrow, the best first.
     pub spares: Vec<u64>,
     /// The mappings of stubs that the tool has seen. A thread that was left in the routine may have

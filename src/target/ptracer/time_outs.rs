@@ -4,7 +4,7 @@
 //! deadline that is counted from now never ends it early. That is enough to keep one pause after
 //! another from postponing it for ever.
 
-use super::transfers::copy_descriptor;
+use super::descriptors::Descriptors;
 use crate::arch::{self, Registers};
 use crate::target::Memory;
 use nix::sys::socket::{self, sockopt};
@@ -12,27 +12,32 @@ use nix::sys::time::{TimeVal, TimeValLike};
 use std::time::{Duration, Instant};
 
 /// When the call that the thread is leaving would time out, had it begun at `start`.
-pub fn deadline(pid: i32, tid: i32, registers: &Registers, start: Instant) -> Option<Instant> {
+pub fn deadline(
+    tid: i32,
+    registers: &Registers,
+    files: &Descriptors,
+    start: Instant,
+) -> Option<Instant> {
     let time_out = of_call(
-        pid,
         tid,
+        files,
         registers.syscall()?,
         registers.syscall_arguments(),
     )?;
     start.checked_add(time_out)
 }
 
-fn of_call(pid: i32, tid: i32, number: i64, arguments: [u64; 6]) -> Option<Duration> {
+fn of_call(tid: i32, files: &Descriptors, number: i64, arguments: [u64; 6]) -> Option<Duration> {
     let of_socket = |time_out: nix::Result<TimeVal>| {
         let microseconds = u64::try_from(time_out.ok()?.num_microseconds()).ok()?;
         (microseconds > 0).then(|| Duration::from_micros(microseconds))
     };
     let receiving = |descriptor| {
-        let file = copy_descriptor(pid, descriptor)?;
+        let file = files.copy(descriptor)?;
         of_socket(socket::getsockopt(&file, sockopt::ReceiveTimeout))
     };
     let sending = |descriptor| {
-        let file = copy_descriptor(pid, descriptor)?;
+        let file = files.copy(descriptor)?;
         of_socket(socket::getsockopt(&file, sockopt::SendTimeout))
     };
     match number {
@@ -84,7 +89,7 @@ mod tests {
 
     fn own(number: i64, arguments: [u64; 6]) -> Option<Duration> {
         let pid = std::process::id() as i32;
-        of_call(pid, pid, number, arguments)
+        of_call(pid, &Descriptors::of(pid, pid), number, arguments)
     }
 
     #[test]

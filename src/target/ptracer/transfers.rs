@@ -6,6 +6,7 @@
 //! a copy of its descriptor. After each piece it updates the call's result, which is therefore
 //! right, if short, whenever the thread goes on.
 
+use super::descriptors::Descriptors;
 use super::ptrace::signal_bit;
 use crate::arch::Registers;
 use crate::target::{Memory, Status, proc_path};
@@ -19,7 +20,7 @@ use nix::unistd::Pid;
 use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::time::{Duration, Instant};
 
@@ -57,41 +58,6 @@ fn vectors(memory: &Memory, address: u64, count: u64) -> Option<VecDeque<Range<u
         .collect()
 }
 
-/// A copy of one of the process's descriptors.
-pub fn copy_descriptor(pid: i32, descriptor: u64) -> Option<File> {
-    // SAFETY: no pointers, and each descriptor returned is new.
-    unsafe {
-        let own = |result: i64| (result >= 0).then(|| File::from_raw_fd(result as i32));
-        let process = own(libc::syscall(libc::SYS_pidfd_open, pid, 0))?;
-        own(libc::syscall(
-            libc::SYS_pidfd_getfd,
-            process.as_raw_fd(),
-            descriptor as i32,
-            0,
-        ))
-    }
-}
-
-/// Docker's default profile forbids a copy, but a pipe that is written to can be opened anew.
-fn reopen_pipe(tid: i32, descriptor: u64) -> Option<File> {
-    let path = proc_path(tid, &format!("fd/{}", descriptor as i32));
-    if !path.metadata().ok()?.file_type().is_fifo() {
-        return None;
-    }
-    let facts = proc_path(tid, &format!("fdinfo/{}", descriptor as i32));
-    let facts = std::fs::read_to_string(facts).ok()?;
-    let flags = facts.lines().find_map(|line| line.strip_prefix("flags:"))?;
-    let flags = OFlag::from_bits_truncate(i32::from_str_radix(flags.trim(), 8).ok()?);
-    let mut options = OpenOptions::new();
-    let file = options
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)
-        .ok()?;
-    fcntl(&file, FcntlArg::F_SETFL(flags)).ok()?;
-    Some(file)
-}
-
 /// Whether the thread has just left a call of a kind that can be cut short, having moved something.
 pub fn may_be_cut(registers: &Registers) -> bool {
     use libc::*;
@@ -109,16 +75,24 @@ pub fn may_be_cut(registers: &Registers) -> bool {
             .is_some_and(|number| kinds.contains(&number))
 }
 
-impl Transfer {
-    /// None if the call is whole, or is one that may return short anyway. `deadline` is that of its
-    /// time-out.
-    pub fn begin(
-        pid: i32,
-        tid: i32,
-        registers: &Registers,
-        deadline: Option<Instant>,
-    ) -> Option<Self> {
-        let number = registers.syscall()?;
+/// A call that has been cut short.
+pub struct Cut {
+    tid: i32,
+    number: i64,
+    descriptor: u64,
+    memory: Memory,
+    rest: VecDeque<Range<u64>>,
+    done: u64,
+}
+
+fn is_receiving(number: i64) -> bool {
+    matches!(number, libc::SYS_recvfrom | libc::SYS_recvmsg)
+}
+
+impl Cut {
+    /// None if the call is whole, or its flags let it return short anyway.
+    pub fn of(tid: i32, registers: &Registers) -> Option<Self> {
+        let number = registers.syscall().filter(|_| may_be_cut(registers))?;
         let [descriptor, buffer, third, fourth, ..] = registers.syscall_arguments();
         let memory = Memory::of(tid).ok()?;
         let one_buffer = || Some(std::iter::once(buffer..buffer.checked_add(third)?).collect());
@@ -133,17 +107,39 @@ impl Transfer {
         };
         let flags = MsgFlags::from_bits(flags as i32)?;
         let done = registers.result() as u64;
-        let receives = matches!(number, libc::SYS_recvfrom | libc::SYS_recvmsg);
         advance(&mut rest, done);
         let has_plain_flags = (MsgFlags::MSG_WAITALL | MsgFlags::MSG_NOSIGNAL).contains(flags);
         if rest.is_empty()
             || !has_plain_flags
-            || (receives && !flags.contains(MsgFlags::MSG_WAITALL))
+            || (is_receiving(number) && !flags.contains(MsgFlags::MSG_WAITALL))
         {
             return None;
         }
+        Some(Self {
+            tid,
+            number,
+            descriptor,
+            memory,
+            rest,
+            done,
+        })
+    }
 
-        let mut file = copy_descriptor(pid, descriptor).or_else(|| reopen_pipe(tid, descriptor))?;
+    /// None if the file is one on which the call may return short anyway. `deadline` is that of the
+    /// call's time-out.
+    pub fn into_transfer(self, files: &Descriptors, deadline: Option<Instant>) -> Option<Transfer> {
+        let Self {
+            tid,
+            number,
+            descriptor,
+            memory,
+            rest,
+            done,
+        } = self;
+        let receives = is_receiving(number);
+        let mut file = files
+            .copy(descriptor)
+            .or_else(|| files.reopen_pipe(descriptor))?;
         if OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?)
             .contains(OFlag::O_NONBLOCK)
         {
@@ -168,7 +164,7 @@ impl Transfer {
         } else {
             Direction::Send
         };
-        Some(Self {
+        Some(Transfer {
             tid,
             file,
             direction,
@@ -179,7 +175,9 @@ impl Transfer {
             last_signal_check: Instant::now(),
         })
     }
+}
 
+impl Transfer {
     pub fn poll_fd(&self) -> PollFd<'_> {
         let ready = if self.direction == Direction::Receive {
             PollFlags::POLLIN

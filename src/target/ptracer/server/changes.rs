@@ -188,17 +188,18 @@ impl Server {
                 .copied()
                 .filter(|&tid| self.tracees.is_between_instructions(tid));
             if let Some((tid, spare)) =
-                stopped.find_map(|tid| Some((tid, boot::spare_for(tid, boot)?)))
+                stopped.find_map(|tid| Some((tid, boot::spare_for(tid, &boot.spares)?)))
             {
                 ensure!(boot::is_up_to_date(tid, boot), Failure::Stuck);
-                let result = self.send_through(tid, boot, spare);
+                let (result, ending) = self.send_through(tid, |it| it.run(boot, spare));
+                self.end_detour(tid, ending);
                 self.stop_threads(pid, |_| true, SLOW, self.longest_stopping());
-                return result;
+                return result.map(|file| self.lent = file);
             }
             ensure!(
                 threads
                     .iter()
-                    .any(|&tid| !boot::spares_for_calls(tid, boot).is_empty()),
+                    .any(|&tid| !boot::spares_for_calls(tid, &boot.spares).is_empty()),
                 boot::DISPATCHES
             );
             // A thread that is stopped inside a system call has to come out of it first.
@@ -210,22 +211,54 @@ impl Server {
         bail!(Failure::NoThread)
     }
 
-    fn send_through(&mut self, tid: i32, boot: &Boot, spare: u64) -> Result<()> {
+    /// One thread at a time is on a detour, and this is also called while we wait for it.
+    pub(super) fn take_loans(&mut self) {
+        if self.on_detour.is_some() {
+            return;
+        }
+        for tid in self.tracees.loans.keys().copied().collect::<Vec<_>>() {
+            if !self.tracees.is_at_our_disposal(tid) {
+                continue;
+            }
+            let Some(loan) = self.tracees.loans.get(&tid).cloned() else {
+                continue;
+            };
+            if !self.tracees.is_between_instructions(tid) {
+                self.tracees.loans.remove(&tid);
+                self.tracees.go_on(tid);
+                continue;
+            }
+            let (socket, ending) = self.send_through(tid, |detour| loan.take(tid, detour));
+            self.tracees.loans.remove(&tid);
+            if matches!(ending, Ending::Back) {
+                self.tracees.mend_with_loan(tid, loan, socket.ok());
+            }
+            self.end_detour(tid, ending);
+        }
+    }
+
+    fn send_through<T>(
+        &mut self,
+        tid: i32,
+        work: impl FnOnce(&mut Detour<'_>) -> T,
+    ) -> (T, Ending) {
         self.on_detour = Some(tid);
         let end = Instant::now() + self.longest_stopping();
         let mut next_change = || self.await_detour(tid, end);
         let mut detour = Detour::new(tid, &mut next_change);
-        let result = detour.run(boot, spare);
-        let Detour { ending, file, .. } = detour;
-        self.lent = file;
+        let result = work(&mut detour);
+        let ending = detour.ending;
         self.on_detour = None;
         self.tracees.after_detour(tid);
+        (result, ending)
+    }
+
+    fn end_detour(&mut self, tid: i32, ending: Ending) {
         match ending {
             Ending::Back => self.tracees.stop_again(tid),
             Ending::Changed(change) => self.handle(change),
             Ending::OnItsOwn => self.tracees.leave_running(tid),
         }
-        result
     }
 
     fn await_detour(&mut self, tid: i32, end: Instant) -> Option<Change> {

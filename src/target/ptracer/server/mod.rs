@@ -27,10 +27,10 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// How long the ptracer stays after the tool, to finish a read or a write, or to see a slow thread
-/// stop.
+/// How long the ptracer stays after the tool, to see a slow thread stop.
 const LONGEST_LINGERING: Duration = Duration::from_secs(5);
-/// With this many stops unanswered, a process that forks has to wait too.
+/// With this many stops unanswered or on their way, a process that forks has to wait too. Otherwise
+/// it could make more children than the tool can deal with before their patience ends.
 const MOST_WAITING: usize = 4;
 
 /// A stop that the tool has been told of.
@@ -159,14 +159,18 @@ impl Server {
         }
         self.let_go();
         let end = Instant::now() + LONGEST_LINGERING;
-        while self.has_work_left() && Instant::now() < end {
+        // A read or a write would return short if we left it, however long it has waited.
+        while !self.tracees.transfers.is_empty() || (self.has_work_left() && Instant::now() < end) {
             self.sleep();
             self.tend();
         }
     }
 
     fn has_work_left(&self) -> bool {
-        !self.tracees.transfers.is_empty() || !self.starved.is_empty()
+        let Tracees {
+            transfers, loans, ..
+        } = &self.tracees;
+        !transfers.is_empty() || !loans.is_empty() || !self.starved.is_empty()
     }
 
     /// Until there may be something to do.
@@ -218,16 +222,13 @@ impl Server {
                 ptrace::interrupt(tid);
             }
         }
-        // A paused process's memory must not change.
-        let paused: Vec<i32> = self
-            .paused
-            .keys()
-            .flat_map(|&pid| self.tracees.threads_of(pid))
-            .collect();
+        self.take_loans();
+        let mut ready: Vec<i32> = self.tracees.transfers.keys().copied().collect();
+        ready.retain(|&tid| self.tracees.is_at_our_disposal(tid));
         let over = self
             .tracees
             .transfers
-            .extract_if(|tid, transfer| !paused.contains(tid) && transfer.go_on());
+            .extract_if(|tid, transfer| ready.contains(tid) && transfer.go_on());
         for tid in over.map(|(tid, _)| tid).collect::<Vec<_>>() {
             self.tracees.go_on(tid);
         }
@@ -298,7 +299,8 @@ impl Server {
             reason,
             since: Instant::now(),
         };
-        if self.is_tool_away || (reason == Reason::Forking && self.waiting.len() < MOST_WAITING) {
+        let backlog = self.waiting.len() + self.tracees.unborn.len();
+        if self.is_tool_away || (reason == Reason::Forking && backlog < MOST_WAITING) {
             return self.go_on_without_tool(stop);
         }
         // The answer to an earlier stop of the thread must not end this one.
@@ -528,11 +530,12 @@ impl Server {
             let is_settled = |tid, wait: &Wait| {
                 wait.is_inside && wait.deadline > end && current_sleep(tid).is_some()
             };
-            server
-                .tracees
-                .waits
-                .iter()
-                .all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
+            server.tracees.loans.is_empty()
+                && server
+                    .tracees
+                    .waits
+                    .iter()
+                    .all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
         });
         for (&tid, wait) in self.tracees.waits.iter().filter(|(_, wait)| wait.is_inside) {
             handover::leave(tid, wait.deadline);

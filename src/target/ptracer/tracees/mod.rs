@@ -1,10 +1,12 @@
 //! The held threads and processes, and when each thread may go on.
 
+mod broken_calls;
 mod stops;
 
 use super::alarm::Alarm;
 use super::breakpoints;
 use super::handover::{self, Note};
+use super::loans::Loan;
 use super::protocol::{Breakpoint, Edit, Scope, Then};
 use super::ptrace;
 use super::transfers::Transfer;
@@ -52,6 +54,8 @@ struct Tracee {
     arguments: [u64; 6],
     /// When it last went on, if it stops at every system call. No call of its has begun before that.
     stepped_at: Option<Instant>,
+    /// It has been sent to lend a socket since it last ran its own code.
+    has_lent: bool,
     /// The call at which it is stopped, if its `Witness` covers that.
     mapping_call: Option<MappingCall>,
 }
@@ -70,6 +74,7 @@ impl Tracee {
             calls,
             arguments: [0; 6],
             stepped_at: None,
+            has_lent: false,
             mapping_call: None,
         }
     }
@@ -107,6 +112,11 @@ impl Process {
             repaired: Vec::new(),
         }
     }
+
+    /// Whether its threads stop at every system call.
+    fn is_stepped(&self) -> bool {
+        self.scope.witness >= Witness::Code && !self.released
+    }
 }
 
 pub struct Tracees {
@@ -115,6 +125,10 @@ pub struct Tracees {
     /// The system calls that are being restarted, by thread.
     pub waits: HashMap<i32, Wait>,
     pub transfers: HashMap<i32, Transfer>,
+    /// The threads that stay stopped until they have lent a socket.
+    pub loans: HashMap<i32, Loan>,
+    /// The children whose first stop has yet to be seen.
+    pub unborn: HashSet<i32>,
     /// What the tool has yet to be told.
     pub lineage: Vec<Lineage>,
     deadlines: Box<dyn Deadlines>,
@@ -131,6 +145,8 @@ impl Tracees {
             processes: Default::default(),
             waits: Default::default(),
             transfers: Default::default(),
+            loans: Default::default(),
+            unborn: Default::default(),
             lineage: Vec::new(),
             deadlines,
             notes: handover::read(),
@@ -243,6 +259,9 @@ impl Tracees {
             if child.released {
                 breakpoints::erase_from_child(number("PPid"), pid, &child.breakpoints);
             }
+            if !child.released {
+                self.unborn.insert(pid);
+            }
             self.processes.insert(pid, child);
         }
         self.threads
@@ -255,6 +274,8 @@ impl Tracees {
     fn forget(&mut self, tid: i32) {
         self.waits.remove(&tid);
         self.transfers.remove(&tid);
+        self.loans.remove(&tid);
+        self.unborn.remove(&tid);
         let Some(Tracee { pid, .. }) = self.threads.remove(&tid) else {
             return;
         };
@@ -275,6 +296,7 @@ impl Tracees {
         let Some(parked) = tracee.parked else { return };
         if tracee.awaits_tool
             || self.transfers.contains_key(&tid)
+            || self.loans.contains_key(&tid)
             || process.is_some_and(|process| process.paused)
         {
             // It must not wait with a signal that only we know of. It stops again once it has taken
@@ -285,6 +307,7 @@ impl Tracees {
             ptrace::interrupt(tid);
         }
         tracee.parked = None;
+        tracee.has_lent = false;
         let signal = if let Parked::Run(signal) = parked {
             signal
         } else {
@@ -304,8 +327,7 @@ impl Tracees {
                 ptrace::interrupt(tid);
             }
         }
-        let is_stepped =
-            process.is_some_and(|it| it.scope.witness >= Witness::Code && !it.released);
+        let is_stepped = process.is_some_and(Process::is_stepped);
         tracee.stepped_at = is_stepped.then(Instant::now);
         let how = match parked {
             Parked::Listen => libc::PTRACE_LISTEN,
@@ -366,9 +388,8 @@ impl Tracees {
 
     /// The processes whose threads stop at every system call.
     pub fn stepped(&self) -> Vec<i32> {
-        let pids = self.processes.keys().copied();
-        pids.filter(|&pid| self.witness(pid) >= Witness::Code)
-            .collect()
+        let stepped = self.processes.iter().filter(|(_, it)| it.is_stepped());
+        stepped.map(|(&pid, _)| pid).collect()
     }
 
     pub fn mapping_call(&self, tid: i32) -> Option<MappingCall> {
@@ -457,6 +478,12 @@ impl Tracees {
         self.processes
             .get(&pid)
             .is_some_and(|process| process.paused)
+    }
+
+    /// Whether something can be done for the thread now. A paused process's memory must not change.
+    pub fn is_at_our_disposal(&self, tid: i32) -> bool {
+        let tracee = self.threads.get(&tid);
+        tracee.is_some_and(|it| it.parked.is_some() && !self.is_paused(it.pid))
     }
 
     pub fn unpause(&mut self, pid: i32) {

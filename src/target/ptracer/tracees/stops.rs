@@ -4,14 +4,11 @@ use super::{Loading, Parked, Tracees, loader_at};
 use crate::arch::Registers;
 use crate::target::ptracer::protocol::Reason;
 use crate::target::ptracer::ptrace::{self, Change, Kind, signal_bit};
-use crate::target::ptracer::transfers::{self, Transfer};
+use crate::target::ptracer::transfers;
 use crate::target::ptracer::witness::clone_flags;
-use crate::target::ptracer::{
-    Lineage, MappingCall, Witness, breakpoints, sleepers, time_outs, waits,
-};
+use crate::target::ptracer::{Lineage, MappingCall, Witness, breakpoints, waits};
 use crate::target::{Status, proc_path};
 use nix::unistd::Pid;
-use std::time::Instant;
 
 impl Tracees {
     /// Returns the thread's process and why it has stopped, if that is the tool's business. Then it
@@ -39,6 +36,7 @@ impl Tracees {
         let pid = tracee.pid;
         tracee.mapping_call = None;
         let is_first_stop = !std::mem::replace(&mut tracee.has_run, true);
+        self.unborn.remove(&tid);
         tracee.is_between_instructions = matches!(
             kind,
             Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP)
@@ -47,6 +45,7 @@ impl Tracees {
             // A fatal signal takes a thread out of any stop.
             tracee.awaits_tool = false;
             self.transfers.remove(&tid);
+            self.loans.remove(&tid);
         }
 
         let (parked, reason) = match kind {
@@ -56,7 +55,7 @@ impl Tracees {
                 (is_first_stop && tid == pid).then_some(Reason::Born),
             ),
             Kind::Syscall => match self.registers(tid) {
-                Some(it) if self.has_stepped_out_of_broken_call(pid, tid, &it) => {
+                Some(it) if self.has_stepped_out_of_broken_call(tid, &it) => {
                     ptrace::interrupt(tid);
                     ptrace::request(libc::PTRACE_CONT, tid, 0);
                     return None;
@@ -116,7 +115,7 @@ impl Tracees {
         let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
         if is_from_bpf || (may_be_broken && is_ignored()) {
             ptrace::collect(tid);
-            self.restart_broken_call(pid, tid, registers);
+            self.mend_call(pid, tid, registers);
             return (Parked::Run(0), is_from_bpf.then_some(Reason::NewCode));
         }
         self.deadlines.take(tid);
@@ -136,61 +135,6 @@ impl Tracees {
             .get_mut(&tid)?
             .calls
             .registers(Pid::from_raw(tid))
-    }
-
-    /// For a stop that the thread would not have had untraced.
-    fn restart_broken_call(&mut self, pid: i32, tid: i32, registers: Registers) {
-        let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
-        let deadline = if self.deadlines.descriptor().is_none() && may_be_broken {
-            let start = self.threads.get(&tid).and_then(|it| it.stepped_at);
-            time_outs::deadline(pid, tid, &registers, start.unwrap_or_else(Instant::now))
-        } else {
-            self.deadlines.take(tid)
-        };
-        if waits::is_broken(&registers) {
-            // This stop has counted as one more sleep.
-            let note = self
-                .notes
-                .remove(&tid)
-                .filter(|note| sleepers::sleeps(tid) == Some(note.sleeps + 1));
-            let earlier = self
-                .waits
-                .remove(&tid)
-                .map(|wait| wait.deadline)
-                .or(note.map(|note| note.deadline()));
-            let first_deadline = earlier.or(deadline);
-            let Some(tracee) = self.threads.get_mut(&tid) else {
-                return;
-            };
-            self.waits.extend(
-                waits::restart(tid, registers, &mut tracee.calls, first_deadline)
-                    .map(|wait| (tid, wait)),
-            );
-        } else if transfers::may_be_cut(&registers) {
-            self.transfers.extend(
-                Transfer::begin(pid, tid, &registers, deadline).map(|transfer| (tid, transfer)),
-            );
-        } else if let Some(wait) = self.waits.get_mut(&tid) {
-            // It is on its way back into the call, so the deadline needs another interruption.
-            wait.is_due = false;
-        }
-    }
-
-    /// For a thread that stops at every system call, that stop takes the place of the one that we
-    /// have asked for. But a call can only be mended where the thread would take a signal.
-    fn has_stepped_out_of_broken_call(&self, pid: i32, tid: i32, registers: &Registers) -> bool {
-        let is_stepped =
-            (self.processes.get(&pid)).is_some_and(|it| it.scope.witness >= Witness::Code);
-        if !is_stepped || self.waits.contains_key(&tid) || registers.is_entering_syscall() {
-            return false;
-        }
-        let has_one_buffer = matches!(
-            registers.syscall(),
-            Some(libc::SYS_write | libc::SYS_sendto)
-        );
-        let has_moved_all =
-            has_one_buffer && registers.result() as u64 == registers.syscall_arguments()[2];
-        waits::is_broken(registers) || (transfers::may_be_cut(registers) && !has_moved_all)
     }
 
     fn on_syscall(&mut self, pid: i32, tid: i32, registers: Registers) -> Option<Reason> {
@@ -235,7 +179,7 @@ impl Tracees {
                 .map(|message| message as i32)
         };
         match event {
-            libc::PTRACE_EVENT_STOP => self.restart_broken_call(pid, tid, registers),
+            libc::PTRACE_EVENT_STOP => self.mend_call(pid, tid, registers),
             libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
                 let child = message()?;
                 self.adopt(child);
