@@ -17,34 +17,54 @@ const SHARE: u32 = 50;
 /// To read a process's mappings keeps it from changing them for a moment, so that stops when no
 /// process comes or goes.
 const PERIODS_AFTER_A_CHANGE: u32 = 30;
+/// A held process may be waiting for the tool, so thousands are not surveyed in one go.
+const LONGEST_TURN: Duration = Duration::from_millis(10);
 
 pub struct Tidying {
     next: Instant,
+    /// One that is under way.
+    survey: Option<Survey>,
     periods_since_change: u32,
     has_changed_since_report: bool,
     log: Log,
 }
 
-/// The low half of the inode of each file that a target has mapped. None if that cannot be known.
-fn mapped_inodes(processes: &ProcessTable) -> Option<HashSet<u32>> {
-    let mut inodes = HashSet::default();
-    for tid in processes
-        .live()
-        .filter_map(|process| target::live_thread(process.pid, 0))
-    {
-        match target::mappings(tid) {
-            Ok(mappings) => inodes.extend(mappings.iter().map(|mapping| mapping.inode as u32)),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return None,
-            Err(_) => {}
-        }
+/// Finds which files the targets have mapped.
+#[derive(Default)]
+struct Survey {
+    seen: HashSet<i32>,
+    /// The low half of each file's inode.
+    inodes: HashSet<u32>,
+    /// Some process's mappings were closed to us.
+    has_gap: bool,
+    spent: Duration,
+}
+
+impl Survey {
+    /// Returns whether every live process has been seen, those that are new since the start too.
+    fn go_on(&mut self, processes: &ProcessTable) -> bool {
+        let start = Instant::now();
+        let mut unseen = processes.live().filter(|it| self.seen.insert(it.pid));
+        let is_done = unseen.all(|process| {
+            match target::live_thread(process.pid, 0).map(target::mappings) {
+                Some(Ok(mappings)) => self
+                    .inodes
+                    .extend(mappings.iter().map(|it| it.inode as u32)),
+                Some(Err(error)) => self.has_gap |= error.kind() == ErrorKind::PermissionDenied,
+                None => {}
+            }
+            start.elapsed() < LONGEST_TURN
+        });
+        self.spent += start.elapsed();
+        is_done
     }
-    Some(inodes)
 }
 
 impl Tidying {
     pub fn new(log: &Log) -> Self {
         Self {
             next: Instant::now() + PERIOD,
+            survey: None,
             periods_since_change: PERIODS_AFTER_A_CHANGE,
             has_changed_since_report: false,
             log: log.clone(),
@@ -67,7 +87,9 @@ impl Tidying {
 
     pub fn run_if_due(&mut self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
         let start = Instant::now();
-        if start < self.next {
+        if self.survey.is_some() {
+            return self.go_on_with_survey(reader, observer);
+        } else if start < self.next {
             return Ok(());
         }
         reader.program.renew_fault_counters();
@@ -84,11 +106,28 @@ impl Tidying {
         }
         reader.processes.forget_unused();
         self.note_changes(reader);
-        if self.periods_since_change < PERIODS_AFTER_A_CHANGE {
-            self.periods_since_change += 1;
-            self.release_files(reader, observer)?;
-        }
         self.next = start + PERIOD.max(start.elapsed() * SHARE);
+        if self.periods_since_change < PERIODS_AFTER_A_CHANGE && reader.code.is_some() {
+            self.periods_since_change += 1;
+            self.survey = Some(Survey::default());
+        }
+        self.go_on_with_survey(reader, observer)
+    }
+
+    fn go_on_with_survey(
+        &mut self,
+        reader: &mut Reader,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let Some(survey) = self.survey.take_if(|it| it.go_on(&reader.processes)) else {
+            return Ok(());
+        };
+        let start = Instant::now();
+        if !survey.has_gap {
+            self.release_files(&survey.inodes, reader, observer)?;
+        }
+        let spent = survey.spent + start.elapsed();
+        self.next = self.next.max(start + PERIOD.max(spent * SHARE));
         Ok(())
     }
 
@@ -117,14 +156,12 @@ impl Tidying {
         Ok(())
     }
 
-    fn release_files(&self, reader: &mut Reader, observer: &mut dyn Observer) -> Result<()> {
-        let Some(mapped) = reader
-            .code
-            .as_ref()
-            .and_then(|_| mapped_inodes(&reader.processes))
-        else {
-            return Ok(());
-        };
+    fn release_files(
+        &self,
+        mapped: &HashSet<u32>,
+        reader: &mut Reader,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         // A process that was gone by then may have left stacks in the buffer.
         reader.catch_up(observer)?;
         let Some(code) = &mut reader.code else {

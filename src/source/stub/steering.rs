@@ -174,17 +174,32 @@ impl Steering {
         self.sparsest.max(self.journals.sparsest())
     }
 
+    /// A held process may be waiting for the tool, so among thousands only those get a look that
+    /// have gone longest without one.
+    fn watch_jumps(&mut self) {
+        const LONGEST_TURN: Duration = Duration::from_millis(10);
+        let start = Instant::now();
+        let mut due: Vec<&mut Steered> = self.spaces.values_mut().collect();
+        due.retain(|steered| steered.watch.is_due());
+        due.sort_by_key(|steered| steered.watch.last_look());
+        for steered in due
+            .into_iter()
+            .take_while(|_| start.elapsed() < LONGEST_TURN)
+        {
+            self.has_lost_jump |= steered.watch.has_lost_one(&steered.data.memory);
+        }
+    }
+
     /// Adjusts each stub's rate. Returns an event for each space whose samples have to be thinned.
     /// `costs` has what BPF has charged each process so far, and may be empty if that is unchanged.
     pub fn tick(&mut self, costs: &HashMap<i32, Duration>) -> Vec<HeapEvent> {
         let elapsed = std::mem::replace(&mut self.last_tick, Instant::now()).elapsed();
         // Idle processes share one CPU's worth of time, so that they can have every block counted.
         let least_time = elapsed / self.spaces.len().max(1) as u32;
+        self.watch_jumps();
         let mut thinned = Vec::new();
         for (&space, steered) in &mut self.spaces {
             let data = &steered.data;
-            self.has_lost_jump |=
-                steered.watch.is_due() && steered.watch.has_lost_one(&data.memory);
             let Some(rate) = &mut steered.rate else {
                 continue;
             };

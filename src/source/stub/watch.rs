@@ -58,6 +58,10 @@ impl JumpWatch {
         self.last_look.is_none_or(|time| time.elapsed() >= PERIOD)
     }
 
+    pub fn last_look(&self) -> Option<Instant> {
+        self.last_look
+    }
+
     pub fn has_lost_one(&mut self, memory: &Memory) -> bool {
         self.last_look = Some(Instant::now());
         let mut has_lost = false;
