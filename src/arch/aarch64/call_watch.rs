@@ -31,6 +31,8 @@ struct Site {
 pub struct CallWatch {
     /// The count of its voluntary switches for as long as it has not slept, but for our stops.
     switches_if_awake: Option<u64>,
+    /// If only our own calls are the reason for that count: the argument that they have left.
+    our_argument: Option<u64>,
     /// Calls that a handler may come back to.
     interrupted: Vec<Site>,
     /// The call that we have last set it back to.
@@ -105,8 +107,9 @@ impl CallWatch {
         let first_argument = kept_argument(tid)?;
         let is_contradicted =
             |site: &Site| site.place == (ip, sp) && site.first_argument != first_argument;
-        let is_sure =
-            self.switches_if_awake.is_none() && !self.interrupted.iter().any(is_contradicted);
+        let is_its_own = self.switches_if_awake.is_none()
+            || self.our_argument.is_some_and(|ours| ours != first_argument);
+        let is_sure = is_its_own && !self.interrupted.iter().any(is_contradicted);
         is_sure.then_some(Call {
             number,
             first_argument,
@@ -140,6 +143,7 @@ impl CallWatch {
             return;
         }
         self.switches_if_awake = switches(tid);
+        self.our_argument = None;
         // The kernel, too, sets a thread back to its `svc`, and may yet decide that the call fails
         // instead.
         let is_before_call = is_system_call(tid, registers.ip());
@@ -167,6 +171,8 @@ impl CallWatch {
     /// The thread has made system calls of ours, so the argument that the kernel keeps is not its
     /// own.
     pub fn after_detour(&mut self, tid: Pid) {
+        let was_sure = self.switches_if_awake.is_none() || self.our_argument.is_some();
+        self.our_argument = kept_argument(tid).filter(|_| was_sure);
         self.switches_if_awake = switches(tid);
     }
 }
