@@ -4,6 +4,7 @@ mod limits;
 
 use crate::common::*;
 use nix::sys::signal::Signal;
+use std::os::unix::fs::FileExt;
 
 const TOOL: &str = "mem-leak --in-process -f json";
 
@@ -138,6 +139,35 @@ fn one_stub_does_where_only_its_code_fits_near_the_allocator() {
     target.finish();
     // The stub's data has the address of each block, and must not be taken for the program's.
     assert_eq!(tool.finish().report().totals(), (6400, 100));
+}
+
+#[test]
+fn a_stub_is_used_again_though_a_breakpoint_was_left_in_it() {
+    let target = Gated::start("@heap-glibc chain");
+    let pid = target.pid();
+    let stub = || {
+        let is_stub =
+            |it: &procfs::process::MemoryMap| format!("{:?}", it.pathname).contains("memtap");
+        let (start, end) = mappings(pid).into_iter().find(is_stub).unwrap().address;
+        let mut bytes = vec![0; (end - start) as usize];
+        let memory = std::fs::File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/{pid}/mem"))
+            .unwrap();
+        memory.read_exact_at(&mut bytes, start).unwrap();
+        (memory, start, bytes)
+    };
+    let tool = tracer(&format!("{TOOL} -p {pid}"));
+    let (memory, start, with_breakpoint) = stub();
+    tool.interrupt().ok();
+    assert!(stub().2 != with_breakpoint);
+    memory.write_all_at(&with_breakpoint, start).unwrap();
+
+    let tool = tracer(&format!("{TOOL} -p {pid}"));
+    assert_eq!(stubs(pid), 1);
+    target.finish();
+    assert_eq!(tool.finish().report().totals(), (12, 1));
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! it. For the same reason a relay stays in its padding.
 
 use super::image::Template;
-use super::is_stub;
+use super::{file_of, is_stub};
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
 use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
@@ -41,6 +41,16 @@ pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
         .filter(|mapping| is_stub(mapping))
         .filter_map(read)
         .collect()
+}
+
+/// The kernel can fail to take its breakpoint away, if the tool is killed while it does. So a tool
+/// that listens to a stub also keeps a shared lock on the stub's file.
+pub fn is_abandoned(tid: i32, stub: &Found, mappings: &[Mapping]) -> bool {
+    let mapping = mappings
+        .iter()
+        .find(|it| is_stub(it) && it.inode == stub.inode);
+    let file = mapping.and_then(|it| std::fs::File::open(file_of(tid, it)).ok());
+    file.is_some_and(|file| file.try_lock().is_ok())
 }
 
 /// A closed free list looks the same for every stub. This leaves those that a stub of the present

@@ -9,7 +9,7 @@ use super::clerk::Clerk;
 use super::image::{Stub, Template};
 use super::mapper::Mapper;
 use super::rescue;
-use super::restore::{Found, find_stubs, keep_own_changes, undo};
+use super::restore::{Found, find_stubs, is_abandoned, keep_own_changes, undo};
 use super::steering::Steering;
 use super::watch::JumpWatch;
 use super::{Allocator, StubOptions, is_stub, placement};
@@ -243,7 +243,7 @@ impl Stubs {
         }
         attempt.taken = foreign
             .iter()
-            .filter(|stub| stub.is_probed)
+            .filter(|stub| stub.is_probed && !is_abandoned(tid, stub, &mappings))
             .map(|stub| stub.inode)
             .collect();
 
@@ -397,7 +397,9 @@ impl Stubs {
                 self.template.trap as usize,
                 self.trap_cost.as_nanos() as u64,
             );
-            links::attach_to_stub(&self.program, &file, point)?
+            let lock = File::open(&path)?;
+            lock.lock_shared()?;
+            Box::new((links::attach_to_stub(&self.program, &file, point)?, lock))
         };
         self.probes.insert(mapping.inode, handle);
         self.used.insert(mapping.inode);
