@@ -27,6 +27,9 @@ fn is_taken_away(now: &[u8], original: &[u8]) -> bool {
 impl JumpWatch {
     pub fn add(&mut self, jumps: impl IntoIterator<Item = (u64, Vec<u8>)>) {
         self.originals.extend(jumps);
+        // On arm64 the loader maps a new library's code once more, and waits to have it patched
+        // again. A look just then would take the jumps for lost.
+        self.last_look.get_or_insert_with(Instant::now);
     }
 
     /// The address of each jump among the edits, and what it replaces. Nothing else ever wants a
