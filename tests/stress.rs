@@ -170,6 +170,7 @@ fn memory_and_descriptors_stay_flat_under_churn() {
 /// `options` choose the way to trace, and for how long.
 fn survives_attaches_and_kills(allocator: &str, options: &str) {
     println!("under {allocator}, with {options}");
+    let _others = emulated().then(keep_hooks_on);
     let mut target = Gated::start(&format!("@busy-{allocator} checks 16 restless"));
     target.advance();
     let pid = target.pid();

@@ -361,6 +361,16 @@ impl Gated {
     }
 }
 
+/// Starts idle traces, for a test that starts very many. Each switch of one of the kernel's hooks
+/// patches its code, which can crash an emulator.
+pub fn keep_hooks_on() -> [(Running, Gated); 2] {
+    [(); 2].map(|()| {
+        let idle = Gated::start("@heap-musl-static family");
+        let line = format!("mem-leak --in-process -f json -p {}", idle.pid());
+        (tracer(&line), idle)
+    })
+}
+
 /// Attaches a tool with `-p` before the scenario, and returns its outcome once the workload has
 /// exited.
 #[track_caller]

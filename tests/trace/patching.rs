@@ -172,12 +172,7 @@ fn a_stub_is_used_again_though_a_breakpoint_was_left_in_it() {
 
 #[test]
 fn the_tool_can_be_killed_after_each_step() {
-    // These keep the kernel's hooks on. Each switch of one patches the kernel's code, which can
-    // crash an emulator.
-    let _others = [(); 2].map(|()| {
-        let idle = Gated::start("@heap-musl-static family");
-        (tracer(&format!("{TOOL} -p {}", idle.pid())), idle)
-    });
+    let _others = keep_hooks_on();
     let mut steps = 0;
     loop {
         let target = at_work("@busy-musl-static checks 1");
