@@ -262,6 +262,9 @@ HOOK_WITH_SPARE("tp_btf/sched_process_fork", SKIP_ANYONES_EVENT,
 		return 0;
 	if (parent->tgid == own_tgid && gate.forking_ptracer && gate.forking_ptracer == pid_in_own_namespace(parent))
 		ptracer_tgid = tgid;
+	/* A child that shares the tool's descriptors only makes a few system calls for it. */
+	if (parent->tgid == own_tgid && child->files == parent->files)
+		return 0;
 	/* A PID can be reused before its last owner's task is freed. */
 	process = find_process(tgid);
 	if (process)

@@ -1,7 +1,6 @@
 //! Opens files by paths that the target chose, without leaving its root or blocking.
 
 mod answers;
-mod apart;
 mod kept;
 
 pub use answers::{is_on_disk, leave_closing_to_child, leave_links_to_child};

@@ -19,6 +19,7 @@
 
 mod allocators;
 mod analysis;
+mod apart;
 mod arch;
 mod bpf;
 mod embed;

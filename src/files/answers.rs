@@ -4,7 +4,7 @@
 //! never exit. So every question is put by a child process, which can be left behind, and none is put
 //! while an earlier one is unanswered. Even to close a file there waits for the answer.
 
-use super::apart;
+use crate::apart;
 use crate::sync::lock;
 use foldhash::HashMap;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};

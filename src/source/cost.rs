@@ -41,7 +41,7 @@ impl Costs {
                 .iter()
                 .find(|it| it.range.contains(&address))
                 .context("no code mapped")?;
-            let point = ((address - mapping.range.start + mapping.offset) as usize, 0);
+            let point = (address - mapping.range.start + mapping.offset, 0);
             let links = links::link(program, hook, pid, &exe, &[point])?;
             let round = || {
                 let start = Instant::now();

@@ -15,7 +15,7 @@ pub fn stubs(pid: u32) -> usize {
         .count()
 }
 
-fn is_stub(mapping: &MemoryMap) -> bool {
+pub fn is_stub(mapping: &MemoryMap) -> bool {
     // Without BPF, a journal has the same name.
     !mapping.perms.contains(MMPermissions::SHARED)
         && matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:memtap"))
@@ -32,11 +32,15 @@ fn is_relay(now: &[u8], original: &[u8]) -> bool {
     cfg!(target_arch = "x86_64") && now[0] == 0xe9 && is_padding
 }
 
-/// How many bytes of the process's code differ from the files that it came from. glibc needs no
-/// relay, and in any other file relays are left out.
 pub fn patched_bytes(pid: u32) -> usize {
+    patched_places(pid).len()
+}
+
+/// The addresses at which the process's code differs from the files that it came from. glibc needs
+/// no relay, and in any other file relays are left out.
+pub fn patched_places(pid: u32) -> Vec<u64> {
     let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
-    let mut count = 0;
+    let mut places = Vec::new();
     for mapping in mappings(pid) {
         let MMapPath::Path(path) = &mapping.pathname else {
             continue;
@@ -67,13 +71,14 @@ pub fn patched_bytes(pid: u32) -> usize {
                 }
             }
         }
-        count += now
-            .iter()
-            .zip(&original[..length])
-            .filter(|(a, b)| a != b)
-            .count();
+        let differs = |&index: &usize| now[index] != original[index];
+        places.extend(
+            (0..length)
+                .filter(differs)
+                .map(|index| start + index as u64),
+        );
     }
-    count
+    places
 }
 
 pub fn descriptors(pid: u32) -> usize {

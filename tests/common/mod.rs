@@ -23,7 +23,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// Only a hang takes this long, even under emulation.
-const PATIENCE: Duration = Duration::from_secs(400);
+pub const PATIENCE: Duration = Duration::from_secs(400);
 
 /// Where scripts/install-deps unpacks the servers that the machine does not have.
 const UNPACKED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/programs");

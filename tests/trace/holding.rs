@@ -2,6 +2,7 @@
 
 mod copies;
 mod execs;
+mod kills;
 mod rivals;
 mod silent;
 mod stuck;
@@ -38,7 +39,13 @@ fn ignored_signals_restart_no_time_out() {
 
 #[test]
 fn ignored_signals_cut_no_transfer_short() {
-    sh("mem-leak -- @delicate-glibc transfers_are_whole").ok();
+    for scenario in [
+        "transfers_are_whole",
+        "a_write_to_a_terminal_is_whole",
+        "a_message_is_whole",
+    ] {
+        sh(&format!("mem-leak -- @delicate-glibc {scenario}")).ok();
+    }
 }
 
 #[test]

@@ -132,7 +132,7 @@ impl Probes {
             .iter()
             .zip(self.plans[index].first_site..);
         let points: Vec<Point> = sites
-            .map(|(probe, site)| (probe.offset as usize, (pid as u64) << 32 | u64::from(site)))
+            .map(|(probe, site)| (probe.offset, (pid as u64) << 32 | u64::from(site)))
             .collect();
         links::link(&self.program, Hook::Call, thread, &attached.file, &points)
     }
@@ -146,7 +146,7 @@ impl Probes {
         }
         let probes = attached.plan.probes.iter();
         probes
-            .map(|probe| links::keep_breakpoint(thread, &attached.file, probe.offset as usize))
+            .map(|probe| links::keep_breakpoint(thread, &attached.file, probe.offset))
             .collect()
     }
 

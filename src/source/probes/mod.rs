@@ -217,8 +217,8 @@ impl ProbeCapture {
             }
             Err(error) => {
                 let denied = error
-                    .downcast_ref::<libbpf_rs::Error>()
-                    .is_some_and(|it| it.kind() == libbpf_rs::ErrorKind::PermissionDenied);
+                    .downcast_ref::<std::io::Error>()
+                    .is_some_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied);
                 let cure = if denied {
                     "; on this kernel, user probes need CAP_SYS_ADMIN"
                 } else {

@@ -393,10 +393,7 @@ impl Stubs {
             Box::new(loader.stand_in_for(mapping, &stub.file)?)
         } else {
             let (_, file) = loader.add_mapped(tid, mapping, None)?;
-            let point = (
-                self.template.trap as usize,
-                self.trap_cost.as_nanos() as u64,
-            );
+            let point = (self.template.trap, self.trap_cost.as_nanos() as u64);
             let lock = File::open(&path)?;
             lock.lock_shared()?;
             Box::new((links::attach_to_stub(&self.program, &file, point)?, lock))

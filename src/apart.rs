@@ -1,14 +1,15 @@
-//! Makes a request to a file system from a child process, which can be left behind.
+//! Makes system calls from a child process that shares our memory and our descriptors.
 //!
-//! Once a FUSE server has taken a request, no signal ends the wait for its answer, and a process
-//! with a thread in such a wait can never exit. The child shares our memory and our descriptors, so
-//! it can do what a thread could.
+//! Such a child can do what a thread could, but it neither keeps the tool from exiting nor dies with
+//! it.
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
-use std::ffi::c_void;
+use std::convert::Infallible;
+use std::ffi::{CStr, c_void};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 /// One request may take this long. Some servers fetch the whole file when it is opened.
@@ -32,12 +33,41 @@ extern "C" fn run<F: FnMut(&mut S) -> T, S, T>(errand: *mut c_void) -> i32 {
     0
 }
 
+/// For a request to a file system. Once a FUSE server has taken one, no signal ends the wait for its
+/// answer, and a process with a thread in such a wait can never exit.
+///
 /// Returns the answer and the state. `request` may neither allocate nor lock, and the kernel may
 /// write only to its locals and to `state`.
-pub fn ask<S: 'static, T: 'static, F: FnMut(&mut S) -> T>(
+pub fn ask<S: 'static, T: 'static>(
+    state: S,
+    request: impl FnMut(&mut S) -> T,
+) -> Result<(T, S), LeftBehind> {
+    by_child(state, request, await_end)
+}
+
+/// For work that has to be finished even if the tool is killed meanwhile. The child has this name
+/// and a session of its own, so that a kill by the tool's name or process group misses it too.
+/// `work` may neither allocate nor lock.
+pub fn see_through<T>(name: &CStr, mut work: impl FnMut() -> T) -> T {
+    let request = |(): &mut ()| {
+        let _ = nix::unistd::setsid();
+        let _ = nix::sys::prctl::set_name(name);
+        work()
+    };
+    let wait = |child, _| {
+        while waitpid(child, Some(WaitPidFlag::__WALL)) == Err(Errno::EINTR) {}
+        Ok::<(), Infallible>(())
+    };
+    let Ok((answer, ())) = by_child((), request, wait);
+    answer
+}
+
+/// `wait` gets the child and its pidfd, and fails unless the child has ended.
+fn by_child<S, T, E, F: FnMut(&mut S) -> T>(
     state: S,
     request: F,
-) -> Result<(T, S), LeftBehind> {
+    wait: impl FnOnce(Pid, OwnedFd) -> Result<(), E>,
+) -> Result<(T, S), E> {
     let errand = Box::into_raw(Box::new(Errand {
         request,
         state,
@@ -54,9 +84,8 @@ pub fn ask<S: 'static, T: 'static, F: FnMut(&mut S) -> T>(
     };
     if child > 0 {
         // SAFETY: the kernel has just made it for us.
-        await_end(Pid::from_raw(child), unsafe {
-            OwnedFd::from_raw_fd(handle)
-        })?;
+        let handle = unsafe { OwnedFd::from_raw_fd(handle) };
+        wait(Pid::from_raw(child), handle)?;
     }
     // SAFETY: the child has ended, or there never was one.
     let mut errand = unsafe { Box::from_raw(errand) };
