@@ -4,6 +4,7 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/time.h>
+#include <termios.h>
 
 extern char etext[], _init[];
 
@@ -124,6 +125,47 @@ static void transfers_are_whole(void)
 	kill(pest, SIGKILL);
 }
 
+static void a_write_to_a_terminal_is_whole(void)
+{
+	int master = posix_openpt(O_RDWR | O_NOCTTY), terminal;
+	pid_t pest = start_pestering(), reader;
+	struct termios mode;
+
+	for (size_t i = 0; i < sizeof(sent); i++)
+		sent[i] = i % 251;
+	CHECK(master >= 0 && !unlockpt(master));
+	terminal = open(ptsname(master), O_RDWR | O_NOCTTY);
+	CHECK(!tcgetattr(terminal, &mode));
+	cfmakeraw(&mode);
+	CHECK(!tcsetattr(terminal, TCSANOW, &mode));
+	reader = fork();
+	if (!reader) {
+		close(terminal);
+		usleep(200000);
+		for (ssize_t done = 0, count; done < sizeof(sent); done += count)
+			CHECK((count = read(master, received + done, sizeof(sent) - done)) > 0);
+		_exit(memcmp(sent, received, sizeof(sent)) != 0);
+	}
+	CHECK(write(terminal, sent, sizeof(sent)) == sizeof(sent));
+	reap(reader);
+	kill(pest, SIGKILL);
+}
+
+static void a_message_is_whole(void)
+{
+	struct msghdr message = { .msg_iov = &(struct iovec){ received, 10 }, .msg_iovlen = 1 };
+	pid_t pest = start_pestering(), peer;
+	int pair[2];
+
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+	peer = fork();
+	if (!peer)
+		_exit(write(pair[1], "first", 5) != 5 || usleep(200000) || write(pair[1], "later", 5) != 5);
+	CHECK(recvmsg(pair[0], &message, MSG_WAITALL) == 10 && !memcmp(received, "firstlater", 10));
+	reap(peer);
+	kill(pest, SIGKILL);
+}
+
 static void *write_all_at_once(void *socket)
 {
 	CHECK(write(*(int *)socket, sent, sizeof(sent)) == sizeof(sent));
@@ -171,4 +213,4 @@ static void makes_every_stop(void)
 static void nothing(void) {}
 
 SCENARIOS(S(moves_its_text), S(moves_its_library), S(has_a_child_that_moves_code),
-	  S(waits_time_out), S(transfers_are_whole), S(writes_until_told), S(makes_every_stop), S(nothing))
+	  S(waits_time_out), S(transfers_are_whole), S(a_write_to_a_terminal_is_whole), S(a_message_is_whole), S(writes_until_told), S(makes_every_stop), S(nothing))

@@ -3,10 +3,24 @@
 use crate::target::proc_path;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::cell::Cell;
-use std::fs::{File, Metadata, OpenOptions};
+use std::fs::{File, Metadata};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// For writing. None unless it is a pipe, or the side of a pseudo-terminal that programs use. To open
+/// any other device could act on it, or give another of its kind.
+pub fn open_without_blocking(path: &Path) -> Option<File> {
+    const PSEUDO_TERMINALS: RangeInclusive<u32> = 136..=143;
+    let metadata = path.metadata().ok()?;
+    let kind = metadata.file_type();
+    let is_terminal =
+        kind.is_char_device() && PSEUDO_TERMINALS.contains(&libc::major(metadata.rdev()));
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let open = || File::options().write(true).custom_flags(flags).open(path);
+    (kind.is_fifo() || is_terminal).then(open)?.ok()
+}
 
 /// Those of one thread.
 pub struct Descriptors {
@@ -54,17 +68,10 @@ impl Descriptors {
         }
     }
 
-    /// A pipe that is written to needs no copy, since it can be opened anew.
-    pub fn reopen_pipe(&self, descriptor: u64) -> Option<File> {
-        if !self.metadata(descriptor)?.file_type().is_fifo() {
-            return None;
-        }
+    /// A pipe or a terminal that is written to needs no copy, since it can be opened anew.
+    pub fn reopen_for_writing(&self, descriptor: u64) -> Option<File> {
         let flags = self.flags(descriptor)?;
-        let file = OpenOptions::new()
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(self.path("fd", descriptor))
-            .ok()?;
+        let file = open_without_blocking(&self.path("fd", descriptor))?;
         fcntl(&file, FcntlArg::F_SETFL(flags)).ok()?;
         Some(file)
     }

@@ -6,7 +6,7 @@
 //! a copy of its descriptor. After each piece it updates the call's result, which is therefore
 //! right, if short, whenever the thread goes on.
 
-use super::descriptors::Descriptors;
+use super::descriptors::{Descriptors, open_without_blocking};
 use super::ptrace::signal_bit;
 use crate::arch::Registers;
 use crate::target::{Memory, Status, proc_path};
@@ -18,10 +18,9 @@ use nix::sys::socket::{
 };
 use nix::unistd::Pid;
 use std::collections::VecDeque;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::time::{Duration, Instant};
 
 /// A signal for the thread does not wake the ptracer, so it looks this often.
@@ -34,17 +33,14 @@ const MOST_BYTES: u64 = 0x7fff_f000;
 enum Direction {
     Send,
     Receive,
-    WriteToPipe,
+    /// To a pipe or a terminal.
+    Write,
 }
 
 pub struct Transfer {
-    tid: i32,
+    call: Cut,
     file: File,
     direction: Direction,
-    memory: Memory,
-    /// The parts of the thread's buffers that are still to be moved.
-    rest: VecDeque<Range<u64>>,
-    done: u64,
     deadline: Option<Instant>,
     last_signal_check: Instant,
 }
@@ -80,7 +76,10 @@ pub struct Cut {
     tid: i32,
     number: i64,
     descriptor: u64,
+    /// Whether it has room for descriptors that come with the bytes.
+    takes_descriptors: bool,
     memory: Memory,
+    /// The parts of the thread's buffers that are still to be moved.
     rest: VecDeque<Range<u64>>,
     done: u64,
 }
@@ -96,12 +95,14 @@ impl Cut {
         let [descriptor, buffer, third, fourth, ..] = registers.syscall_arguments();
         let memory = Memory::of(tid).ok()?;
         let one_buffer = || Some(std::iter::once(buffer..buffer.checked_add(third)?).collect());
+        let mut takes_descriptors = false;
         let (mut rest, flags) = match number {
             libc::SYS_write => (one_buffer()?, 0),
             libc::SYS_sendto | libc::SYS_recvfrom => (one_buffer()?, fourth),
             libc::SYS_writev => (vectors(&memory, buffer, third)?, 0),
             _ => {
-                let header = memory.words(buffer, 4).ok()?;
+                let header = memory.words(buffer, 5).ok()?;
+                takes_descriptors = number == libc::SYS_recvmsg && header[4] != 0;
                 (vectors(&memory, header[2], header[3])?, third)
             }
         };
@@ -119,6 +120,7 @@ impl Cut {
             tid,
             number,
             descriptor,
+            takes_descriptors,
             memory,
             rest,
             done,
@@ -128,52 +130,49 @@ impl Cut {
     /// None if the file is one on which the call may return short anyway. `deadline` is that of the
     /// call's time-out.
     pub fn into_transfer(self, files: &Descriptors, deadline: Option<Instant>) -> Option<Transfer> {
-        let Self {
-            tid,
-            number,
-            descriptor,
-            memory,
-            rest,
-            done,
-        } = self;
-        let receives = is_receiving(number);
-        let mut file = files
-            .copy(descriptor)
-            .or_else(|| files.reopen_pipe(descriptor))?;
-        if OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?)
-            .contains(OFlag::O_NONBLOCK)
-        {
+        let copy = files.copy(self.descriptor);
+        let file = copy.or_else(|| files.reopen_for_writing(self.descriptor))?;
+        let flags = OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?);
+        if flags.contains(OFlag::O_NONBLOCK) {
             return None;
         }
-        let direction = if file.metadata().ok()?.file_type().is_fifo() {
-            // Opened anew, so that it can be non-blocking for us alone.
-            let path = proc_path(
-                std::process::id() as i32,
-                &format!("fd/{}", file.as_raw_fd()),
-            );
-            file = OpenOptions::new()
-                .write(true)
-                .custom_flags(libc::O_NONBLOCK)
-                .open(path)
-                .ok()?;
-            Direction::WriteToPipe
-        } else if !can_go_on_with_socket(&file, number, receives, deadline) {
-            return None;
-        } else if receives {
-            Direction::Receive
-        } else {
-            Direction::Send
+        // Opened anew, it can be non-blocking for us alone.
+        let own = std::process::id() as i32;
+        let own_path = proc_path(own, &format!("fd/{}", file.as_raw_fd()));
+        let (file, direction) = match open_without_blocking(&own_path) {
+            Some(reopened) => (reopened, Direction::Write),
+            None if !self.can_go_on_with_socket(&file, deadline) => return None,
+            None if is_receiving(self.number) => (file, Direction::Receive),
+            None => (file, Direction::Send),
         };
         Some(Transfer {
-            tid,
+            call: self,
             file,
             direction,
-            memory,
-            rest,
-            done,
             deadline,
             last_signal_check: Instant::now(),
         })
+    }
+
+    fn can_go_on_with_socket(&self, socket: &File, deadline: Option<Instant>) -> bool {
+        if socket::getsockopt(socket, sockopt::SockType) != Ok(SockType::Stream) {
+            return false;
+        }
+        // Descriptors may be on their way, and would arrive in the ptracer.
+        let address = socket::getsockname::<SockaddrStorage>(socket.as_raw_fd());
+        if self.takes_descriptors
+            && address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
+        {
+            return false;
+        }
+        // With a time-out and no wait that was broken, it is the time-out that has ended the call.
+        let timeout = if is_receiving(self.number) {
+            socket::getsockopt(socket, sockopt::ReceiveTimeout)
+        } else {
+            socket::getsockopt(socket, sockopt::SendTimeout)
+        };
+        deadline.is_some()
+            || timeout.is_ok_and(|timeout| timeout.tv_sec() == 0 && timeout.tv_usec() == 0)
     }
 }
 
@@ -201,14 +200,14 @@ impl Transfer {
         match self.move_piece() {
             Ok(0) => true,
             Ok(bytes) => {
-                self.done += bytes as u64;
-                advance(&mut self.rest, bytes as u64);
-                let thread = Pid::from_raw(self.tid);
+                self.call.done += bytes as u64;
+                advance(&mut self.call.rest, bytes as u64);
+                let thread = Pid::from_raw(self.call.tid);
                 let Some(registers) = Registers::of(thread) else {
                     return true;
                 };
-                registers.set_result(thread, self.done as i64);
-                self.rest.is_empty() || self.done >= MOST_BYTES
+                registers.set_result(thread, self.call.done as i64);
+                self.call.rest.is_empty() || self.call.done >= MOST_BYTES
             }
             Err(Errno::EAGAIN) => self
                 .deadline
@@ -218,7 +217,7 @@ impl Transfer {
     }
 
     fn move_piece(&mut self) -> nix::Result<usize> {
-        let Some(next) = self.rest.front() else {
+        let Some(next) = self.call.rest.front() else {
             return Ok(0);
         };
         let mut piece = vec![0; (next.end - next.start).min(PIECE_BYTES) as usize];
@@ -227,14 +226,18 @@ impl Transfer {
         if self.direction == Direction::Receive {
             // Only what has reached the thread's buffer is taken from the socket.
             let length = socket::recv(socket, &mut piece, flags | MsgFlags::MSG_PEEK)?;
-            let stored = self.memory.write_as_its_own(next.start, &piece[..length])?;
+            let stored = self
+                .call
+                .memory
+                .write_as_its_own(next.start, &piece[..length])?;
             return socket::recv(socket, &mut piece[..stored], flags);
         }
-        self.memory
+        self.call
+            .memory
             .read(next.start, &mut piece)
             .map_err(|_| Errno::EFAULT)?;
         match self.direction {
-            Direction::WriteToPipe => nix::unistd::write(&self.file, &piece),
+            Direction::Write => nix::unistd::write(&self.file, &piece),
             _ => socket::send(socket, &piece, flags),
         }
     }
@@ -245,7 +248,7 @@ impl Transfer {
             return false;
         }
         self.last_signal_check = Instant::now();
-        let Some(status) = Status::of(self.tid) else {
+        let Some(status) = Status::of(self.call.tid) else {
             return true;
         };
         (status.mask("SigPnd") | status.mask("ShdPnd"))
@@ -253,32 +256,6 @@ impl Transfer {
             & !ignored_signals(&status)
             != 0
     }
-}
-
-fn can_go_on_with_socket(
-    socket: &File,
-    syscall: i64,
-    receives: bool,
-    deadline: Option<Instant>,
-) -> bool {
-    if socket::getsockopt(socket, sockopt::SockType) != Ok(SockType::Stream) {
-        return false;
-    }
-    // Descriptors may be on their way, and would arrive in the ptracer.
-    let address = socket::getsockname::<SockaddrStorage>(socket.as_raw_fd());
-    if syscall == libc::SYS_recvmsg
-        && address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
-    {
-        return false;
-    }
-    // With a time-out and no wait that was broken, it is the time-out that has ended the call.
-    let timeout = if receives {
-        socket::getsockopt(socket, sockopt::ReceiveTimeout)
-    } else {
-        socket::getsockopt(socket, sockopt::SendTimeout)
-    };
-    deadline.is_some()
-        || timeout.is_ok_and(|timeout| timeout.tv_sec() == 0 && timeout.tv_usec() == 0)
 }
 
 /// Drops the first `bytes` of the buffers, and any that are empty.
