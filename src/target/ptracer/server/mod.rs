@@ -2,19 +2,18 @@
 //! too long.
 
 mod changes;
+mod orders;
 
-use super::protocol::{Message, Missed, News, Order, Reason, Reply, Stop, Then, Thread, encode};
+use super::protocol::{Message, Missed, News, Reason, Stop, Then, Thread, encode};
 use super::ptrace::{self, Change};
-use super::sleepers::{Sleepers, current_sleep};
+use super::sleepers::Sleepers;
 use super::tracees::Tracees;
-use super::waits::Wait;
-use super::{Deadlines, Witness, handover, patching, transfers};
+use super::{Deadlines, transfers};
 use crate::arch::Registers;
 use crate::image::ThreadState;
-use crate::target::{is_frozen, mappings_of_stopped, monotonic_time};
+use crate::target::{mappings_of_stopped, monotonic_time};
 use crate::text::from_bytes;
 use anyhow::Result;
-use changes::{LONGEST_STOPPING, SLOW};
 use foldhash::{HashMap, HashSet};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
@@ -22,7 +21,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::io::{ErrorKind, Read, Write};
+use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -223,15 +222,7 @@ impl Server {
             }
         }
         self.take_loans();
-        let mut ready: Vec<i32> = self.tracees.transfers.keys().copied().collect();
-        ready.retain(|&tid| self.tracees.is_at_our_disposal(tid));
-        let over = self
-            .tracees
-            .transfers
-            .extract_if(|tid, transfer| ready.contains(tid) && transfer.go_on());
-        for tid in over.map(|(tid, _)| tid).collect::<Vec<_>>() {
-            self.tracees.go_on(tid);
-        }
+        self.tracees.go_on_with_transfers();
         if self.end_of_patience().is_some_and(|end| now >= end) {
             self.give_up_on_tool();
         }
@@ -403,142 +394,6 @@ impl Server {
             && let Ok(written) = tool.write(&self.outgoing)
         {
             self.outgoing.drain(..written);
-        }
-    }
-
-    fn take_orders(&mut self) {
-        let Some(tool) = &mut self.tool else { return };
-        let is_open = tool
-            .read_to_end(&mut self.incoming)
-            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        while let Some(end) = self.incoming.iter().position(|&byte| byte == b'\n') {
-            let line: Vec<u8> = self.incoming.drain(..=end).collect();
-            self.is_tool_away = false;
-            for (_, missed) in std::mem::take(&mut self.missed) {
-                self.send(&Message::News(News::Missed(missed)));
-            }
-            if let Some(reply) = serde_json::from_slice(&line)
-                .ok()
-                .and_then(|order| self.obey(order))
-            {
-                self.send(&Message::Reply(reply));
-            }
-        }
-        self.flush();
-        if !is_open {
-            self.tool = None;
-        }
-    }
-
-    fn obey(&mut self, order: Order) -> Option<Reply> {
-        match order {
-            Order::Seize { pid, scope } => {
-                let seized = self.seize(pid, scope);
-                if seized.is_err() {
-                    self.tracees.release(pid);
-                } else if !self.has_deadlines && scope.witness == Witness::Nothing {
-                    self.sleepers.insert(pid, Sleepers::of(pid));
-                    self.serve_until(LONGEST_STOPPING, |server| {
-                        server.sleepers.get(&pid).is_none_or(Sleepers::are_known)
-                    });
-                }
-                return Some(Reply::Seized(seized.map_err(|error| error.to_string())));
-            }
-            Order::Resume { serial, then } => {
-                let Waiting {
-                    pid, tid, reason, ..
-                } = self.waiting.remove(&serial)?;
-                self.resume(pid, tid, reason, then);
-            }
-            Order::Pause { pid } => return Some(self.pause(pid)),
-            Order::PauseSome {
-                pid,
-                tids,
-                wakes_sleepers,
-            } => return Some(self.pause_some(pid, &tids, wakes_sleepers)),
-            Order::Unpause { pid } => {
-                let was_paused = self.paused.remove(&pid).is_some() && self.tracees.is_paused(pid);
-                // A process that is exiting stays as it is until the tool has dealt with that.
-                if !self
-                    .waiting
-                    .values()
-                    .any(|stop| stop.pid == pid && stop.reason == Reason::Exit)
-                {
-                    self.tracees.unpause(pid);
-                }
-                return Some(Reply::Unpaused(was_paused));
-            }
-            Order::Peek {
-                tid,
-                address,
-                count,
-            } => return Some(Reply::Peeked(ptrace::peek(tid, address, count))),
-            Order::Guard { pid, breakpoints } => {
-                self.tracees.guard(pid, breakpoints);
-                return Some(Reply::Guarded);
-            }
-            Order::Release { pid } => self.tracees.release(pid),
-            Order::RunRoutine { pid, boot } => {
-                return Some(self.change(pid, Some(boot.program), |server| {
-                    server.run_routine(pid, &boot)
-                }));
-            }
-            Order::Edit {
-                pid,
-                program,
-                edits,
-            } => {
-                let edit = |server: &mut Self| {
-                    server.tracees.note_edits(pid, &edits);
-                    patching::edit(&server.tracees.threads_of(pid), &edits)
-                };
-                return Some(self.change(pid, program, edit));
-            }
-            Order::LendFile => return Some(Reply::Lent(self.lent.as_ref().map(File::as_raw_fd))),
-            Order::Sync => return Some(Reply::Synced),
-            Order::StillBusy => self.last_heartbeat = Instant::now(),
-            Order::LetGo => {
-                self.let_go();
-                self.send(&Message::Reply(Reply::LetGo {
-                    lingers: self.has_work_left(),
-                }));
-                if let Some(mut tool) = self.tool.take() {
-                    let _ = tool
-                        .set_nonblocking(false)
-                        .and_then(|()| tool.write_all(&self.outgoing));
-                }
-            }
-        }
-        None
-    }
-
-    fn let_go(&mut self) {
-        // Our exit would break the wait of a thread that had just stopped at its start. So each is
-        // stopped once more, and goes on without its steps.
-        for pid in self.tracees.stepped() {
-            self.pause(pid);
-        }
-        self.waiting.clear();
-        self.paused.clear();
-        self.tracees.release_all();
-        // Our exit would break a wait that is being restarted. One that is nearly over may as well
-        // end on time.
-        let start = Instant::now();
-        let end = start + LONGEST_STOPPING / 2;
-        self.serve_until(self.longest_stopping(), |server| {
-            let cannot_go_on = |tid| start.elapsed() > SLOW && is_frozen(tid);
-            let is_settled = |tid, wait: &Wait| {
-                wait.is_inside && wait.deadline > end && current_sleep(tid).is_some()
-            };
-            server.tracees.loans.is_empty()
-                && server
-                    .tracees
-                    .waits
-                    .iter()
-                    .all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
-        });
-        for (&tid, wait) in self.tracees.waits.iter().filter(|(_, wait)| wait.is_inside) {
-            handover::leave(tid, wait.deadline);
         }
     }
 }
