@@ -1,7 +1,7 @@
 //! A process's mappings. procfs's `MemoryMap` has their sizes and flags, and `Mapping` has their
 //! exact paths.
 
-use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;
 use std::ops::Range;
 
@@ -65,15 +65,32 @@ pub fn memory_of_stubs(mappings: &[MemoryMap]) -> RangeSet<u64> {
     }
     let are_of_stub = |[data, journal]: &&[MemoryMap; 2]| {
         let middle = journal.address.0;
-        data.address == (middle.wrapping_sub(STUB_DATA_BYTES), middle)
+        let bytes = data.address.1 - data.address.0;
+        // The kernel merges the data with a mapping below it that a fork wipes too.
+        let has_merged = bytes > STUB_DATA_BYTES && data.extension.vm_flags.contains(VmFlags::WF);
+        data.address.1 == middle
+            && (bytes == STUB_DATA_BYTES || has_merged)
             && journal.address.1 - middle == STUB_JOURNAL_BYTES
             && journal.perms.contains(MMPermissions::SHARED)
     };
     let pairs = mappings.windows(2).filter_map(|it| it.first_chunk());
     pairs
         .filter(are_of_stub)
-        .map(|[data, journal]| data.address.0..journal.address.1)
+        .map(|[data, journal]| data.address.1 - STUB_DATA_BYTES..journal.address.1)
         .collect()
+}
+
+/// The mappings, less the memory of memtap's stubs.
+pub fn without_stubs(mappings: &[MemoryMap]) -> Vec<MemoryMap> {
+    let stubs = memory_of_stubs(mappings);
+    let own_part = |mapping: &MemoryMap| {
+        let part = stubs.gaps(&range_of(mapping)).next()?;
+        Some(MemoryMap {
+            address: (part.start, part.end),
+            ..mapping.clone()
+        })
+    };
+    mappings.iter().filter_map(own_part).collect()
 }
 
 /// One of the sizes that `/proc/PID/smaps` gives, in bytes.
@@ -97,5 +114,31 @@ pub fn is_named_as_shared_memory(mapping: &MemoryMap) -> bool {
             .any(|start| path.to_string_lossy().starts_with(start)),
         MMapPath::Other(name) => starts.iter().any(|start| name.starts_with(start)),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use procfs::FromRead;
+    use procfs::process::MemoryMaps;
+
+    #[test]
+    fn data_that_has_merged_with_a_neighbour_is_cut_from_it() {
+        let data = 0x20_0000;
+        let journal = data + STUB_DATA_BYTES;
+        let end = journal + STUB_JOURNAL_BYTES;
+        let kept = |flags: &str| {
+            let text = format!(
+                "1000-2000 r-xp 0 00:01 7 /memfd:memtap\n\
+                 100000-{journal:x} rw-p 0 00:00 0 \nVmFlags: {flags}\n\
+                 {journal:x}-{end:x} rw-s 0 00:01 8 /dev/zero\n"
+            );
+            let mappings = MemoryMaps::from_read(text.as_bytes()).unwrap().0;
+            let kept = without_stubs(&mappings);
+            kept[1..].iter().map(|it| it.address).collect::<Vec<_>>()
+        };
+        assert_eq!(kept("rd wr wf"), [(0x10_0000, data)]);
+        assert_eq!(kept("rd wr"), [(0x10_0000, journal), (journal, end)]);
     }
 }

@@ -13,7 +13,7 @@ mod reader;
 pub use bytes::{Bytes, NoProcesses};
 pub use mappings::{
     Mapping, STUB_DATA_BYTES, STUB_JOURNAL_BYTES, field, is_named_as_shared_memory,
-    memory_of_stubs, range_of,
+    memory_of_stubs, range_of, without_stubs,
 };
 pub use pages::{Page, PageMap, PageStates};
 pub use reader::{BYTES_PER_READ, Unreadable, WordReader};

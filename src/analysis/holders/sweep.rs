@@ -80,9 +80,10 @@ impl Sweep {
         };
         let mut areas: RangeMap<_, _> =
             also.iter().map(|it| (pages(it), Area::default())).collect();
-        let stubs = crate::image::memory_of_stubs(mappings);
-        let is_read = |it: &&MemoryMap| has_data(it) && !stubs.contains(&it.address.0);
-        for mapping in mappings.iter().filter(is_read) {
+        for mapping in image::without_stubs(mappings)
+            .iter()
+            .filter(|it| has_data(it))
+        {
             let area = Area {
                 is_shared: mapping.perms.contains(MMPermissions::SHARED),
                 has_swap: image::field(mapping, "Swap") > 0,

@@ -137,9 +137,10 @@ impl Roots {
             areas: RangeMap::new(),
             copies: Vec::new(),
         };
-        let stubs = crate::image::memory_of_stubs(scene.mappings);
-        let is_root = |it: &&MemoryMap| has_data(it) && !stubs.contains(&it.address.0);
-        for mapping in scene.mappings.iter().filter(is_root) {
+        for mapping in image::without_stubs(scene.mappings)
+            .iter()
+            .filter(|it| has_data(it))
+        {
             let whole = image::range_of(mapping);
             roots.add_area(whole.clone(), name_of(mapping), Rank::Mapping);
             for (range, name) in scene.runtime_heaps.overlapping(&whole) {

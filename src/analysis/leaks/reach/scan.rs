@@ -131,9 +131,10 @@ impl Scan {
             page_map: &page_map,
             process,
         };
-        let stubs = image::memory_of_stubs(&mappings);
-        let is_root = |it: &&MemoryMap| may_be_written(it) && !stubs.contains(&it.address.0);
-        for mapping in mappings.iter().filter(is_root) {
+        for mapping in image::without_stubs(&mappings)
+            .iter()
+            .filter(|it| may_be_written(it))
+        {
             scan.read_mapping(mapping, &written, &mut noticed, most_bytes)?;
         }
         scan.empty_arrays
