@@ -63,6 +63,9 @@ pub trait Capture {
 
     fn executed(&mut self, _pid: i32, _by_other_thread: bool) {}
 
+    /// The space's process has stopped on its way out, and can be looked into for the last time.
+    fn exiting(&mut self, _space: SpaceId) {}
+
     /// No more blocks come or go in the space.
     fn close(&mut self, _space: SpaceId) {}
 

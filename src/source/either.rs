@@ -312,6 +312,10 @@ impl Capture for Either {
         self.probes.executed(pid, by_other_thread);
     }
 
+    fn exiting(&mut self, space: SpaceId) {
+        self.both().for_each(|capture| capture.exiting(space));
+    }
+
     fn close(&mut self, space: SpaceId) {
         self.both().for_each(|capture| capture.close(space));
     }

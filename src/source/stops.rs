@@ -193,6 +193,9 @@ impl Stops {
                 }
                 // A vfork child's exit is nothing to the space that it has borrowed.
                 if process.space.pid == process.pid {
+                    if let Some(allocators) = reader.allocators_mut() {
+                        allocators.capture.exiting(process.space.id);
+                    }
                     reader.tell_profiles(
                         |profiles, coverage| profiles.read_last(process.space.id, coverage),
                         observer,

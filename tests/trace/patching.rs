@@ -142,12 +142,39 @@ fn one_stub_does_where_only_its_code_fits_near_the_allocator() {
 }
 
 #[test]
+fn a_jump_that_is_lost_just_before_the_exit_fails_the_gate() {
+    let target = Gated::start("@heap-glibc family");
+    let pid = target.pid();
+    let path = format!("/proc/{pid}/mem");
+    let memory = std::fs::File::options()
+        .read(true)
+        .write(true)
+        .open(path)
+        .unwrap();
+    let line = format!("mem-leak --fail-over 1G -p {pid}");
+    let first = tracer(&line);
+    let places = patched_places(pid);
+    first.interrupt().ok();
+    let byte_at = |&place: &u64| {
+        let mut byte = [0];
+        memory.read_exact_at(&mut byte, place).unwrap();
+        byte
+    };
+    let originals: Vec<_> = places.iter().map(byte_at).collect();
+
+    let tool = tracer(&line);
+    for (place, byte) in std::iter::zip(places, originals) {
+        memory.write_all_at(&byte, place).unwrap();
+    }
+    target.finish();
+    tool.finish().fails(1, "lost a jump");
+}
+
+#[test]
 fn a_stub_is_used_again_though_a_breakpoint_was_left_in_it() {
     let target = Gated::start("@heap-glibc chain");
     let pid = target.pid();
     let stub = || {
-        let is_stub =
-            |it: &procfs::process::MemoryMap| format!("{:?}", it.pathname).contains("memtap");
         let (start, end) = mappings(pid).into_iter().find(is_stub).unwrap().address;
         let mut bytes = vec![0; (end - start) as usize];
         let memory = std::fs::File::options()
@@ -205,7 +232,13 @@ fn the_tool_can_be_killed_after_each_step() {
             (0, open),
             "after step {steps}"
         );
-        assert!(stubs(pid) <= 1, "after step {steps}: {:#x?}", mappings(pid));
+        // Without BPF, the next run cannot open a stub that is still empty, and maps another.
+        let most_stubs = if linux_is_older_than(6, 1) { 2 } else { 1 };
+        assert!(
+            stubs(pid) <= most_stubs,
+            "after step {steps}: {:#x?}",
+            mappings(pid)
+        );
         target.finish();
         if killer.status == 3 {
             break;

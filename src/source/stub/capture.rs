@@ -62,7 +62,7 @@ impl Refusal {
 
     /// Most cures end with leaving the stub out, which takes BPF.
     fn without_bpf(&self) -> String {
-        let other_way = "give the tool the right to use BPF";
+        let other_way = "trace it with BPF, which needs root and Linux 6.1";
         format!("{:#}", self.error).replace("leave out --in-process", other_way)
     }
 }
@@ -357,6 +357,10 @@ impl Capture for StubCapture {
     fn end(&mut self) {
         self.stubs.end();
         self.claims.clear();
+    }
+
+    fn exiting(&mut self, space: SpaceId) {
+        self.stubs.steering.look_at_jumps(space);
     }
 
     fn close(&mut self, space: SpaceId) {

@@ -174,6 +174,12 @@ impl Steering {
         self.sparsest.max(self.journals.sparsest())
     }
 
+    pub fn look_at_jumps(&mut self, space: SpaceId) {
+        if let Some(steered) = self.spaces.get_mut(&space) {
+            self.has_lost_jump |= steered.watch.has_lost_one(&steered.data.memory);
+        }
+    }
+
     /// A held process may be waiting for the tool, so among thousands only those get a look that
     /// have gone longest without one.
     fn watch_jumps(&mut self) {
