@@ -215,7 +215,17 @@ impl Loader {
                 .filter(|_| is_stub(mapping))?;
             Some(file.upgrade()?.try_clone().ok()?.into())
         };
-        let file = match open_mapped(tid, &mapping.range) {
+        // Another library may have taken the range since it was listed. But on some file systems,
+        // a file has another number than its mapping.
+        let is_still_there = || {
+            let is_same = |it: &Mapping| (&it.range, it.inode) == (&mapping.range, mapping.inode);
+            target::mappings(tid).is_ok_and(|now| now.iter().any(is_same))
+        };
+        let opened = match open_mapped(tid, &mapping.range) {
+            Ok(file) if !is_it(&file) && !is_still_there() => Err(ErrorKind::NotFound.into()),
+            opened => opened,
+        };
+        let file = match opened {
             Err(error) if error.kind() != ErrorKind::TimedOut => stand_in()
                 .or_else(|| by_path().filter(is_it))
                 .or_else(as_program)
