@@ -62,16 +62,17 @@ static void put_long_jump(char *at, void *to)
 	memcpy(at + 6, &to, 8);
 }
 
-/* A jump fits only in the third instruction's place. */
+/* A jump fits only in the place of pool_put's second instruction, or of the others' third. */
 static void adjust_jump(char *copy, char *original)
 {
+	char *jump = copy + (original == (char *)pool_put ? 3 : 4);
 	int distance;
 
-	if (copy[4] != (char)0xe9)
+	if (*jump != (char)0xe9)
 		return;
-	memcpy(&distance, copy + 5, 4);
+	memcpy(&distance, jump + 1, 4);
 	distance += original - copy;
-	memcpy(copy + 5, &distance, 4);
+	memcpy(jump + 1, &distance, 4);
 }
 
 static void put_jump(char *at, char *to)
@@ -117,6 +118,7 @@ static void *hook(void *function, void *replacement, int index)
 		CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	memcpy(trampoline, code, COPIED);
 	adjust_branch(trampoline, code);
+	adjust_jump(trampoline, code);
 	put_jump(trampoline + COPIED, code + COPIED);
 	__builtin___clear_cache(trampoline, trampoline + 64);
 

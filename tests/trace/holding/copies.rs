@@ -132,6 +132,13 @@ fn the_stub_makes_way_for_a_hook() {
 }
 
 #[test]
+fn a_hook_that_copies_before_it_unprotects_works_under_the_stub() {
+    for way in ["--exact", "--in-process"] {
+        attached(&format!("mem-leak {way} {POOL}"), "@hooking hooks").ok();
+    }
+}
+
+#[test]
 fn a_hook_that_has_copied_the_jump_to_the_stub_works() {
     let tool = "mem-leak --exact -f json --allocator 'alloc:pool_take(size)'";
     let target = Gated::start("@hooking hooks_by_a_long_jump");
