@@ -41,10 +41,8 @@ fn request_without_bpf(
 ) -> Result<Request, &'static str> {
     let request = blueprint.request_without_bpf()?;
     match selection {
-        Selection::Pids { .. } | Selection::Command => Ok(request),
-        Selection::Name(_) => Err("--name, unlike -p,"),
-        Selection::Cgroup(_) => Err("--cgroup, unlike -p,"),
         Selection::All => Err("a trace of all processes"),
+        _ => Ok(request),
     }
 }
 

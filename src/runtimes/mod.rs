@@ -5,6 +5,7 @@ mod dotnet;
 mod frameless;
 mod generated;
 mod go;
+mod interpreted;
 mod java;
 mod launch;
 mod node;
@@ -15,6 +16,7 @@ mod ruby;
 mod survey;
 mod watchers;
 
+pub use interpreted::{FrameReader, Step, Visit, place};
 pub use survey::{Area, MallocHeap, Situation, Subject, Survey};
 pub use watchers::Watchers;
 
@@ -171,6 +173,11 @@ pub trait Watcher {
     /// The frames that have come for this stack. `depths` has the stack pointer of each native one,
     /// innermost first.
     fn finish(&mut self, _head: &StackHead, _depths: &[u64]) -> Vec<InterpretedFrame> {
+        Vec::new()
+    }
+
+    /// Without BPF: what can read the frames of the interpreters that are new since the last call.
+    fn take_frame_readers(&mut self) -> Vec<(SpaceId, Arc<dyn FrameReader>)> {
         Vec::new()
     }
 

@@ -1,17 +1,20 @@
 //! Every runtime's watcher in one trace.
 
 use super::generated::{Generated, Source};
-use super::{Loaded, RUNTIMES, Watcher};
+use super::{FrameReader, Loaded, RUNTIMES, Watcher};
 use crate::bpf::{Program, StackHead};
 use crate::log::Log;
 use crate::model::{InterpretedFrame, RuntimeInUse, SpaceId};
 use anyhow::Result;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub struct Watchers {
     /// Each with its runtime's name.
     watchers: Vec<(&'static str, Box<dyn Watcher>)>,
     generated: Generated,
+    /// What a `FrameReader` has found for the stack that is finished next.
+    pub read_from_outside: Vec<InterpretedFrame>,
     program: Rc<Program>,
 }
 
@@ -23,6 +26,7 @@ impl Watchers {
         Self {
             watchers: watchers.collect(),
             generated: Generated::default(),
+            read_from_outside: Vec::new(),
             program: program.clone(),
         }
     }
@@ -45,6 +49,10 @@ impl Watchers {
         }
     }
 
+    pub fn take_frame_readers(&mut self) -> Vec<(SpaceId, Arc<dyn FrameReader>)> {
+        self.each().flat_map(|it| it.take_frame_readers()).collect()
+    }
+
     pub fn has_generated_code(&self, space: SpaceId) -> bool {
         let mut watchers = self.watchers.iter();
         watchers.any(|(_, watcher)| watcher.has_generated_code(space))
@@ -54,6 +62,7 @@ impl Watchers {
     /// stack pointer of each of the machine's frames, innermost first.
     pub fn finish(&mut self, head: &StackHead, depths: &[u64]) -> Vec<InterpretedFrame> {
         let mut frames = self.name_generated(head, depths);
+        frames.append(&mut self.read_from_outside);
         frames.extend(self.each().flat_map(|watcher| watcher.finish(head, depths)));
         frames
     }

@@ -3,10 +3,10 @@
 use crate::bpf::Program;
 use crate::log::Log;
 use crate::model::Transition;
-use crate::target::Selection;
 use crate::target::ptracer::{
     Busy, Deadlines, Lineage, News, NoDeadlines, Ptracer, Scope, Witness,
 };
+use crate::target::{Selection, live_thread, tracer_of};
 use anyhow::{Context, Result, bail};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
@@ -59,7 +59,7 @@ impl Ptracing {
             busy: Busy::default(),
             follows: matches!(selection, Selection::Pids { follow: true, .. }),
             selects_children: !matches!(selection, Selection::Pids { follow: false, .. }),
-            can_leave: matches!(selection, Selection::Name(_) | Selection::Cgroup(_)),
+            can_leave: selection.is_open(),
             is_of_command: *selection == Selection::Command,
             witness,
             ptracer: OnceCell::new(),
@@ -145,10 +145,14 @@ impl Ptracing {
             return Ok(true);
         };
         if self.program.is_absent() {
-            bail!(
-                "cannot hold process {pid}, as a trace without BPF has to: {error}. Run the tool as \
-                 root (with sudo), or in a container that has the capability SYS_PTRACE"
-            );
+            let cure = match live_thread(pid, 0).and_then(tracer_of) {
+                Some(_) => "",
+                None => {
+                    ". Run the tool as root (with sudo), or in a container that has the capability \
+                     SYS_PTRACE"
+                }
+            };
+            bail!("cannot hold process {pid}, as a trace without BPF has to: {error}{cure}");
         }
         if self.policy == PtracePolicy::Always && !self.program.is_tracing() {
             return Err(error.context(format!(

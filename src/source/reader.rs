@@ -118,6 +118,7 @@ impl Reader {
         if let Some(code) = &mut self.code {
             code.catch_up(&mut self.processes)?;
         }
+        self.look_out_for_interpreters();
         self.tell_descriptions(observer);
         Ok(())
     }
@@ -277,9 +278,11 @@ impl Reader {
             let Transition::Space(event) = transition else {
                 continue;
             };
+            if let SpaceEvent::Retired(space) = event {
+                self.stop_looking_out(space);
+            }
             if let (SpaceEvent::Retired(space), Some(ids)) = (&event, &mut self.stack_ids) {
                 self.assembler.forget(*space);
-                self.lookout.iter_mut().for_each(|it| it.forget(*space));
                 self.may_have_unused_files = true;
                 for retired in ids.retire(*space) {
                     observer.event(Event::Stack(retired), at, objects_of(&self.code));

@@ -134,7 +134,7 @@ impl Tracer {
             ptracing: ptracing.clone(),
             code,
             ring: ring.transpose()?,
-            lookout: kernel.is_none().then(|| Lookout::new(witness)),
+            lookout: kernel.is_none().then(|| Lookout::new(witness, selection)),
             assembler: Assembler::new(limits.depth as usize, kernel_depth()),
             stack_ids,
             may_have_unused_files: false,
@@ -161,10 +161,13 @@ impl Tracer {
         command: Option<i32>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        self.stops.hold_first(existing, command)?;
-        if self.program.is_absent() {
+        if self.reader.has_census() {
+            self.reader.begin_census(&self.log, observer)?;
+        } else if self.program.is_absent() {
+            self.stops.hold_first(existing, command)?;
             self.reader.look_out_for(existing, observer)?;
         } else {
+            self.stops.hold_first(existing, command)?;
             self.program.select(existing, command)?;
         }
         self.catch_up(observer)?;
@@ -362,6 +365,7 @@ impl Tracer {
             self.reader.tell(Event::Heap(event), observer);
         }
         self.finish_handovers(observer)?;
+        self.reader.take_census(observer)?;
         self.reader.tell_profiles(
             |profiles, coverage| profiles.read(false, coverage),
             observer,

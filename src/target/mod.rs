@@ -25,5 +25,5 @@ pub use live::{Live, LiveProcesses};
 pub use map_lock::{MapUse, check_map_lock, never_wait_for_map_locks, without_deputy};
 pub use memory::Memory;
 pub use proc::*;
-pub use selection::{Selection, Target, cgroup_dir, cgroup_id, cgroup_members};
+pub use selection::{Selection, Target, cgroup_dir, cgroup_id, cgroup_members, has_name};
 pub use spare_memory::spare_memory;

@@ -80,6 +80,11 @@ impl Selection {
         }
     }
 
+    /// Whether a process can come into it, or leave it and run on.
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Name(_) | Self::Cgroup(_))
+    }
+
     /// Whether tracing ends when the last of them has exited.
     pub fn is_finite(&self) -> bool {
         matches!(self, Self::Pids { .. })
@@ -125,7 +130,7 @@ fn check_pid(pid: i32, user_code: bool) -> Result<()> {
 
 /// The kernel keeps 15 bytes of a name. For more, look at the program and at the first two
 /// words of its command line, since a script's name is the second.
-fn has_name(pid: i32, name: &[u8]) -> bool {
+pub fn has_name(pid: i32, name: &[u8]) -> bool {
     if comm(pid).as_deref() != Some(&name[..name.len().min(15)]) {
         return false;
     }

@@ -90,3 +90,36 @@ fn what_cannot_work_is_refused_with_what_the_kernel_lacks() {
         .fails(1, "this kernel lacks struct vm_area_struct.vm_pgoff;");
     odd.sh("kmalloc-top --check").ok();
 }
+
+#[test]
+fn root_does_not_take_a_library_for_the_one_that_has_replaced_it() {
+    let old = Lacking::name("BPF_FUNC_loop");
+    let line = "mem-leak -f json -- @frames-glibc plugins @plugin-a.so @plugin-b.so @plugin-a.so";
+    // The mistake needs the tool to be a moment behind the target.
+    for _ in 0..10 {
+        let report = old.sh(line).report();
+        assert_eq!((report.under("from_a").1, report.under("from_b").1), (2, 1));
+    }
+}
+
+#[test]
+fn frames_in_a_copy_of_the_programs_code_have_their_names() {
+    let old = Lacking::name("BPF_FUNC_loop");
+    let outcome = attached_midway(
+        &old.line("mem-leak -f json"),
+        "@delicate-static moves_its_text",
+    );
+    assert_frames(
+        outcome.report().of_size(60_060),
+        &["after_the_move", "moves_its_text", "main"],
+    );
+}
+
+#[test]
+fn a_programs_own_mappings_are_those_that_bpf_finds() {
+    let old = Lacking::name("BPF_FUNC_loop");
+    let report = old
+        .sh("mem-leak --mmap -f json -- @big-glibc shared")
+        .report();
+    assert_eq!(report.under("shared()"), (24 << 20, 2));
+}

@@ -133,6 +133,23 @@ fn threads_generators_coroutines_and_callbacks_have_their_frames_in_place() {
 }
 
 #[test]
+fn the_frames_are_the_same_without_bpf() {
+    let old = Lacking::name("BPF_FUNC_loop");
+    let started = old.sh(&format!("mem-leak -f json -- {}", scenario("kinds")));
+    assert!(started.stderr.contains("without BPF"), "{}", started.stderr);
+    assert_kinds(&started.report());
+    let tool = old.line("mem-leak --sample 1 --min-size 7000 --max-size 7009 -f json");
+    assert_kinds(&attached(&tool, &scenario("kinds")).report());
+    let report = attached(&tool, &scenario("repeats")).report();
+    assert_eq!(at_line(&report, "second_call"), (7001 * 3000, 3000));
+    let mapped = attached(
+        &old.line("mem-leak --mmap --peak -f json"),
+        &scenario("large"),
+    );
+    assert_eq!(at_line(&mapped.report(), "maps").0, 32 << 20);
+}
+
+#[test]
 fn python_stacks_over_one_native_stack_stay_apart() {
     for tool in [
         "mem-leak",

@@ -240,9 +240,7 @@ fn what_needs_bpf_is_named_with_the_way_to_grant_it() {
         ("pfaults -d 1", "this tool"),
         ("malloc-stacks -- true", "this source"),
         ("mem-leak --kernel -d 1", "--kernel"),
-        ("mem-leak --mmap -- true", "--mmap"),
         ("mem-leak --probes -- true", "--probes"),
-        ("mem-leak --name sleep", "--name"),
     ] {
         (user.sh(line).fails(1, what))
             .fails(1, "needs CAP_BPF and CAP_PERFMON")
@@ -318,4 +316,49 @@ fn a_process_that_closes_itself_to_its_user_is_no_pass() {
     };
     gate("1").ok();
     gate(&close).fails(1, "cannot be looked into");
+}
+
+#[test]
+fn a_name_takes_in_its_processes_whenever_they_come() {
+    let user = User::with("none");
+    let name = format!("named-{}", std::process::id());
+    let program = path_in(&user.copies, &name);
+    sh(&format!("cp @journal-glibc {program}")).ok();
+    let start = |count| Gated::start(&user.line(&format!("{program} keeps_twice {count} 0")));
+    let mut early = start(100);
+    let line = format!("{LEAKS} --exact --fail-over 1G --name {name}");
+    let tool = default_tracer(&user.line(&line));
+    let mut late = start(20);
+    until("the second has the stub", || patched_bytes(late.pid()) > 0);
+    // Root's is not the user's to trace.
+    let _roots = Gated::start(&format!("{program} keeps_twice 1 0"));
+    let tool = tool.wait_for("cannot hold process");
+    early.advance();
+    late.advance();
+    let outcome = tool.interrupt().fails(1, "cannot vouch");
+    let report = outcome.reports().remove(0);
+    assert_eq!(report.under("keep_many"), (8 * 120, 120));
+    assert_eq!(report["joined_late"], 1);
+    assert_eq!(
+        (patched_bytes(early.pid()), patched_bytes(late.pid())),
+        (0, 0)
+    );
+}
+
+#[test]
+fn a_process_is_traced_while_it_is_in_the_cgroup() {
+    let user = User::with("none");
+    let cgroup = Cgroup::new("without-bpf");
+    let elsewhere = Cgroup::new("without-bpf-left");
+    let mut target = Gated::start(&user.line("@journal-glibc keeps_twice 100 200"));
+    let pid = target.pid();
+    let tool = default_tracer(&user.line(&format!("{LEAKS} -v --exact --cgroup {}", cgroup.0)));
+    cgroup.add(pid);
+    let tool = tool.wait_for(&format!("process {pid} is probed"));
+    target.advance();
+    elsewhere.add(pid);
+    until("it is let go", || proc_field(pid, "TracerPid") == "0");
+    assert_eq!(patched_bytes(pid), 0);
+    target.finish();
+    assert_eq!(tool.interrupt().report().under("keep_many"), (8 * 100, 100));
 }

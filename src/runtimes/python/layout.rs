@@ -128,7 +128,7 @@ pub fn layout_of(image: &Image) -> Result<Layout> {
 }
 
 /// These are from the versions' headers.
-fn fixed(minor: u8, runtime: u64) -> Layout {
+pub fn fixed(minor: u8, runtime: u64) -> Layout {
     let common = Layout {
         minor,
         interpreters: runtime.wrapping_add(40),

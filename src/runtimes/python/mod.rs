@@ -1,4 +1,4 @@
-//! CPython, whose frames `bpf/python.h` reads from the interpreter's own structures.
+//! CPython, whose frames are read from the interpreter's own structures.
 
 mod heap;
 mod layout;
@@ -6,6 +6,7 @@ mod lines;
 mod names;
 mod pools;
 mod records;
+mod threads;
 mod watcher;
 
 use super::{Author, Runtime, Situation, Subject, Survey, Watcher};

@@ -1,30 +1,46 @@
-//! Names the Python frames that BPF sends, and finds their places among the native ones.
+//! Names the Python frames that BPF sends.
 
 use super::NAME;
 use super::lines::line_at;
 use super::records::{CodePart, PythonRecord, TextPiece};
 use crate::model::{InterpretedFrame, SpaceId};
+use crate::runtimes::{Step, place};
 use foldhash::HashMap;
 use std::sync::Arc;
 
 /// Names are left alone until they take this many bytes.
 const SPARE_BYTES: usize = 2 << 20;
 
-/// What has been sent of a code object.
+/// What is known of a code object.
 #[derive(Default)]
-struct Code {
-    name: Option<Arc<str>>,
-    file: Option<Arc<str>>,
-    lines: Vec<u8>,
-    /// The last round in which any of it came.
-    round: u32,
+pub struct Code {
+    pub name: Option<Arc<str>>,
+    pub file: Option<Arc<str>>,
+    pub lines: Vec<u8>,
 }
 
 impl Code {
-    /// From 3.13, the interpreter may put a frame of its own between a constructor and its caller.
-    fn is_shim(&self) -> bool {
-        self.name.as_deref() == Some("__init__") && self.file == self.name
+    /// None for the frame that, from 3.13, the interpreter may put between a constructor and its
+    /// caller.
+    pub fn step(&self, minor: u8, first_line: u32, instruction: i64) -> Option<Step> {
+        let is_shim = self.name.as_deref() == Some("__init__") && self.file == self.name;
+        (!is_shim).then(|| {
+            Step::Frame(InterpretedFrame {
+                runtime: NAME,
+                name: self.name.clone(),
+                file: self.file.clone(),
+                line: line_at(minor, &self.lines, first_line, instruction),
+                before: 0,
+            })
+        })
     }
+}
+
+#[derive(Default)]
+struct SentCode {
+    code: Code,
+    /// The last round in which any of it came.
+    round: u32,
 }
 
 /// The names that BPF has sent. A stack takes its own when it is put together, so these serve only
@@ -35,7 +51,7 @@ impl Code {
 /// not come again is then dropped.
 #[derive(Default)]
 pub struct PythonCode {
-    by_space: HashMap<SpaceId, HashMap<u64, Code>>,
+    by_space: HashMap<SpaceId, HashMap<u64, SentCode>>,
     round: u32,
     has_earlier_rounds: bool,
     /// Roughly, what has come in this round.
@@ -45,18 +61,19 @@ pub struct PythonCode {
 impl PythonCode {
     /// Two threads can send the same pieces at once. Of a name, the first piece is enough.
     pub fn add(&mut self, piece: TextPiece<'_>) {
-        let code = self
+        let SentCode { code, round } = self
             .by_space
             .entry(piece.space)
             .or_default()
             .entry(piece.code)
             .or_default();
-        code.round = self.round;
-        self.bytes_added += size_of::<Code>() + piece.bytes.len();
+        *round = self.round;
+        self.bytes_added += size_of::<SentCode>() + piece.bytes.len();
+        let text = || Some(decode(piece.bytes, piece.width).into());
         match piece.part {
             CodePart::Lines if piece.start == code.lines.len() => code.lines.extend(piece.bytes),
-            CodePart::Name if piece.start == 0 => code.name = Some(decode(&piece).into()),
-            CodePart::File if piece.start == 0 => code.file = Some(decode(&piece).into()),
+            CodePart::Name if piece.start == 0 => code.name = text(),
+            CodePart::File if piece.start == 0 => code.file = text(),
             _ => {}
         }
     }
@@ -73,7 +90,7 @@ impl PythonCode {
         }
         let mut released = 0;
         for known in self.by_space.values_mut() {
-            released += known.extract_if(|_, code| code.round != self.round).count();
+            released += known.extract_if(|_, sent| sent.round != self.round).count();
             known.shrink_to_fit();
         }
         released
@@ -91,9 +108,6 @@ impl PythonCode {
     }
 
     /// `depths` has the stack pointer of each native frame, innermost first.
-    ///
-    /// One call of the interpreter's loop runs several Python frames. It keeps a record on the C
-    /// stack, whose address tells which native frame it is, with no need for the loop's symbol.
     pub fn place(
         &self,
         space: SpaceId,
@@ -101,60 +115,32 @@ impl PythonCode {
         records: &[PythonRecord],
         depths: &[u64],
     ) -> Vec<InterpretedFrame> {
-        let mut frames = Vec::<InterpretedFrame>::new();
-        let mut placed = 0;
-        let mut native = 0;
-        for &record in records {
-            match record {
-                PythonRecord::Frame {
-                    code,
-                    first_line,
-                    instruction,
-                } => {
-                    let code = self.by_space.get(&space).and_then(|known| known.get(&code));
-                    if code.is_some_and(Code::is_shim) {
-                        continue;
-                    }
-                    frames.push(InterpretedFrame {
-                        runtime: NAME,
-                        name: code.and_then(|code| code.name.clone()),
-                        file: code.and_then(|code| code.file.clone()),
-                        line: code
-                            .and_then(|code| line_at(minor, &code.lines, first_line, instruction)),
-                        // Where the native frames were cut, the rest of these follow them.
-                        before: depths.len(),
-                    });
-                }
-                PythonRecord::Loop { address } => {
-                    let holds = |pair: &[u64]| (pair[0]..pair[1]).contains(&address);
-                    let Some(further) = depths[native..].windows(2).position(holds) else {
-                        continue;
-                    };
-                    native += further;
-                    for frame in &mut frames[placed..] {
-                        frame.before = native;
-                    }
-                    placed = frames.len();
-                }
+        let known = self.by_space.get(&space);
+        let unknown = SentCode::default();
+        let step = |record: &PythonRecord| match *record {
+            PythonRecord::Frame {
+                code,
+                first_line,
+                instruction,
+            } => {
+                let sent = known.and_then(|it| it.get(&code)).unwrap_or(&unknown);
+                sent.code.step(minor, first_line, instruction)
             }
-        }
-        frames
+            PythonRecord::Loop { address } => Some(Step::Loop { address }),
+        };
+        place(records.iter().filter_map(step), depths)
     }
 }
 
 /// Python keeps each string in one, two or four bytes a character, whichever is enough.
-fn decode(piece: &TextPiece<'_>) -> String {
+pub fn decode(bytes: &[u8], width: usize) -> String {
     let number = |unit: &[u8]| {
         unit.iter()
             .rev()
             .fold(0, |number, &byte| number << 8 | u32::from(byte))
     };
     let character = |unit| char::from_u32(number(unit)).unwrap_or(char::REPLACEMENT_CHARACTER);
-    piece
-        .bytes
-        .chunks(piece.width.clamp(1, 4))
-        .map(character)
-        .collect()
+    bytes.chunks(width.clamp(1, 4)).map(character).collect()
 }
 
 #[cfg(test)]

@@ -3,17 +3,19 @@
 
 use super::names::PythonCode;
 use super::records::{self, PythonRecord, Sent};
+use super::threads::Threads;
 use super::{Build, NAME};
 use crate::bpf::{Program, StackHead};
 use crate::log::Log;
 use crate::model::{InterpretedFrame, RuntimeInUse, SpaceId};
-use crate::runtimes::{Launch, Loaded, Watcher};
+use crate::runtimes::{FrameReader, Launch, Loaded, Watcher};
 use crate::text::from_bytes;
 use anyhow::Result;
 use foldhash::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
-/// The one whose frames BPF reads in a process.
+/// The one whose frames are read in a process.
 #[derive(Clone, Copy)]
 struct Interpreter {
     minor: u8,
@@ -26,6 +28,7 @@ pub struct PythonWatcher {
     /// By thread: what has come of the stack that is on its way.
     records: HashMap<u32, Vec<PythonRecord>>,
     code: PythonCode,
+    new_readers: Vec<(SpaceId, Arc<dyn FrameReader>)>,
     program: Rc<Program>,
     log: Log,
 }
@@ -36,6 +39,7 @@ impl PythonWatcher {
             interpreters: HashMap::default(),
             records: HashMap::default(),
             code: PythonCode::default(),
+            new_readers: Vec::new(),
             program,
             log,
         }
@@ -82,8 +86,12 @@ impl Watcher for PythonWatcher {
                 return None;
             }
         };
-        if let Err(error) = records::add_interpreter(&self.program, process.space.id, layout, bias)
-        {
+        let space = process.space.id;
+        if self.program.is_absent() {
+            let layout = *layout;
+            self.new_readers
+                .push((space, Arc::new(Threads { layout, bias })));
+        } else if let Err(error) = records::add_interpreter(&self.program, space, layout, bias) {
             self.log
                 .warn(format!("process {pid} has no Python frames: {error:#}"));
             return None;
@@ -94,7 +102,7 @@ impl Watcher for PythonWatcher {
             ));
         }
         self.interpreters.insert(
-            process.space.id,
+            space,
             Interpreter {
                 minor: layout.minor,
                 is_program,
@@ -132,6 +140,10 @@ impl Watcher for PythonWatcher {
             self.code
                 .place(head.space, interpreter.minor, &records, depths)
         })
+    }
+
+    fn take_frame_readers(&mut self) -> Vec<(SpaceId, Arc<dyn FrameReader>)> {
+        std::mem::take(&mut self.new_readers)
     }
 
     fn forget(&mut self, space: SpaceId) {

@@ -1,17 +1,20 @@
 //! Answers the questions of stubs that cannot trap, as `code/questions.h` describes.
 //!
 //! A thread of the target spins until its question is answered. So the clerk has a thread of its own,
-//! and only copies the stack. The walk is left to the thread that tells events.
+//! and only copies the stack and an interpreter's frames. The walk is left to the thread that tells
+//! events.
 
 use crate::bpf::{Journal, Trap, TrappedCall};
 use crate::image::Memory as _;
 use crate::limits::Limits;
 use crate::model::SpaceId;
+use crate::runtimes::{FrameReader, Visit};
 use crate::sync::{lock, set_thread_priority, spawn};
 use crate::target::{self, Mapping, Memory};
 use anyhow::Result;
 use foldhash::HashMap;
 use rangemap::RangeMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -34,6 +37,8 @@ pub struct Question {
     /// From the stack pointer on.
     pub stack: Vec<u8>,
     pub listing: Option<Listing>,
+    /// None if the process was not known to have an interpreter.
+    pub visits: Option<Vec<Visit>>,
 }
 
 /// A process's mappings, as they were while one of its threads waited.
@@ -49,6 +54,8 @@ struct Desk {
     pid: i32,
     journal: Arc<Journal>,
     memory: Memory,
+    frame_reader: Option<Arc<dyn FrameReader>>,
+    most_frames: usize,
     questions_seen: u64,
     /// The end of each writable mapping at the last listing, and the loader's calls until then.
     ends: RangeMap<u64, u64>,
@@ -72,6 +79,8 @@ struct Shared {
 
 pub struct Clerk {
     shared: Arc<Shared>,
+    frame_readers: HashMap<SpaceId, Arc<dyn FrameReader>>,
+    most_frames: usize,
     /// Of the processes that are gone.
     past_waits: Duration,
 }
@@ -86,6 +95,8 @@ impl Clerk {
         spawn("memtap-clerk", move || work(&weak, most_bytes, &caller))?;
         Ok(Self {
             shared,
+            frame_readers: HashMap::default(),
+            most_frames: limits.depth as usize,
             past_waits: Duration::ZERO,
         })
     }
@@ -96,12 +107,36 @@ impl Clerk {
             pid,
             journal,
             memory,
+            frame_reader: self.frame_readers.get(&space).cloned(),
+            most_frames: self.most_frames,
             questions_seen: 0,
             ends: RangeMap::new(),
             loader_calls: None,
             next_optional_listing: Instant::now(),
         };
         lock(&self.shared.desks).insert(space, Arc::new(Mutex::new(desk)));
+    }
+
+    /// An interpreter can be found before its process has the stub, or afterwards.
+    pub fn add_frame_reader(&mut self, space: SpaceId, reader: Arc<dyn FrameReader>) {
+        if let Some(desk) = lock(&self.shared.desks).get(&space) {
+            lock(desk).frame_reader = Some(reader.clone());
+        }
+        self.frame_readers.insert(space, reader);
+    }
+
+    pub fn has_frame_reader(&self, space: SpaceId) -> bool {
+        self.frame_readers.contains_key(&space)
+    }
+
+    /// For a thread that has stopped, and has asked nothing.
+    pub fn read_frames(&self, space: SpaceId, memory: &Memory, stack: Range<u64>) -> Vec<Visit> {
+        let reader = self.frame_readers.get(&space);
+        reader.map_or(Vec::new(), |it| it.read(memory, stack, self.most_frames))
+    }
+
+    pub fn forget_frame_reader(&mut self, space: SpaceId) {
+        self.frame_readers.remove(&space);
     }
 
     pub fn remove(&mut self, space: SpaceId, pid: i32) {
@@ -175,17 +210,22 @@ impl Desk {
     }
 
     fn study(&mut self, space: SpaceId, trap: Trap) -> Question {
-        let (listing, stack) = match &trap {
-            Trap::Stack(call) => (self.list_if_needed(call), self.copy_stack(call.sp)),
-            _ => (None, Vec::new()),
-        };
-        Question {
+        let mut question = Question {
             space,
             pid: self.pid,
             trap,
-            stack,
-            listing,
+            stack: Vec::new(),
+            listing: None,
+            visits: None,
+        };
+        if let Trap::Stack(call) = &question.trap {
+            question.listing = self.list_if_needed(call);
+            let stack = call.sp..self.ends.get(&call.sp).copied().unwrap_or(call.sp);
+            question.stack = copy_stack(&self.memory, stack.clone());
+            let reader = self.frame_reader.as_ref();
+            question.visits = reader.map(|it| it.read(&self.memory, stack, self.most_frames));
         }
+        question
     }
 
     fn list_if_needed(&mut self, call: &TrappedCall) -> Option<Listing> {
@@ -212,15 +252,10 @@ impl Desk {
             loader_calls,
         })
     }
-
-    fn copy_stack(&self, sp: u64) -> Vec<u8> {
-        let end = self.ends.get(&sp).copied().unwrap_or(sp);
-        copy_stack(&self.memory, sp..end)
-    }
 }
 
 /// As much from the start of the range on as can be read, and is worth walking.
-pub fn copy_stack(memory: &Memory, range: std::ops::Range<u64>) -> Vec<u8> {
+pub fn copy_stack(memory: &Memory, range: Range<u64>) -> Vec<u8> {
     let mut bytes = vec![0; (range.end - range.start).min(MOST_STACK_BYTES) as usize];
     let read = memory.read_some(range.start, &mut bytes);
     bytes.truncate(read);
@@ -229,9 +264,11 @@ pub fn copy_stack(memory: &Memory, range: std::ops::Range<u64>) -> Vec<u8> {
 
 impl Question {
     fn bytes(&self) -> usize {
-        /// With a path of the usual length.
+        /// Each with a path of the usual length.
         const MAPPING_BYTES: usize = 200;
+        const STEP_BYTES: usize = 200;
         let mappings = self.listing.as_ref().map_or(0, |it| it.mappings.len());
-        size_of::<Self>() + self.stack.len() + mappings * MAPPING_BYTES
+        let steps: usize = self.visits.iter().flatten().map(|it| it.steps.len()).sum();
+        size_of::<Self>() + self.stack.len() + mappings * MAPPING_BYTES + steps * STEP_BYTES
     }
 }

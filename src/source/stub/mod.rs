@@ -24,7 +24,7 @@ mod watch;
 use allocator::Allocator;
 pub use capture::{Refusal, StubCapture, Withdrawal};
 pub use checks::is_in_use;
-pub use clerk::{Question, copy_stack};
+pub use clerk::{Clerk, Question, copy_stack};
 pub use journals::Journals;
 pub use rescue::rescue;
 pub use restore::{is_patched, relatives, restore_process};

@@ -90,10 +90,19 @@ impl Reader {
         let listed = lookout.spaces.entry(space).or_default();
         let root = (self.processes.description(space).root.clone()).or_else(|| code.roots.of(tid));
         let mut files = HashMap::default();
+        let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
         self.assembler.forget(space);
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             let place = (mapping.range.clone(), mapping.offset, mapping.inode);
+            let is_moved = mapping.inode == 0
+                && mapping.range.start < program.end
+                && program.start < mapping.range.end;
             let region = match mapping.inode {
+                0 if is_moved => {
+                    let object = code.loader.add_program(tid, root.clone()).ok();
+                    let region = object.and_then(|object| code.loader.region_of(&object));
+                    region.unwrap_or(Region::Anonymous)
+                }
                 0 if mapping.path == b"[vdso]" => Region::Vdso,
                 0 => Region::Anonymous,
                 _ => {
@@ -108,12 +117,18 @@ impl Reader {
             if mapping.inode != 0 {
                 files.insert(place, region);
             }
+            // That of a copy is counted from the program's first byte of code.
+            let offset = if is_moved {
+                mapping.range.start.wrapping_sub(program.start)
+            } else {
+                mapping.offset
+            };
             let range = CodeRange {
                 space,
                 range: mapping.range.clone(),
                 region,
-                offset: mapping.offset as u32,
-                is_moved: false,
+                offset: offset as u32,
+                is_moved,
             };
             self.assembler.add_code(range, &code.loader.objects);
         }

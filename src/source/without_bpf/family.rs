@@ -36,6 +36,14 @@ fn farewell(last: &Notice, ending: Option<ProcessEnd>) -> [Notice; 2] {
     })
 }
 
+/// For a process that runs on, outside the selection. Nothing will tell of its end.
+pub fn departure(last: &Notice) -> [Notice; 2] {
+    [Change::Leave, Change::Reaped].map(|change| Notice {
+        change,
+        ..last.clone()
+    })
+}
+
 /// A notice for each process whose name is no longer that in the table.
 pub fn renamings(processes: &ProcessTable) -> Vec<Notice> {
     let renaming = |process: &Process| {

@@ -6,15 +6,28 @@ use crate::objects::unwind::StackCopy;
 use crate::source::Observer;
 use crate::source::reader::Reader;
 use crate::source::stub::copy_stack;
-use crate::target::Memory;
 use crate::target::ptracer::MappingCall;
+use crate::target::{Memory, proc_path};
 use anyhow::Result;
 use std::ops::Range;
+use std::path::PathBuf;
 
 fn pages(start: u64, bytes: u64) -> Range<u64> {
     let start = without_tag(start);
     let bytes = bytes.checked_next_multiple_of(procfs::page_size());
     start..start.saturating_add(bytes.unwrap_or(0))
+}
+
+/// It goes by the file's name, since a question to its file system could wait for ever.
+fn maps_nameless_shared(call: &MappingCall, tid: i32) -> bool {
+    let [_, _, _, flags, descriptor, _] = call.arguments;
+    let is_nameless = |path: PathBuf| {
+        let path = path.as_os_str().as_encoded_bytes();
+        let is_in_memory = path.starts_with(b"/memfd:") || path.starts_with(b"/dev/shm/");
+        path == b"/dev/zero" || (is_in_memory && path.ends_with(b" (deleted)"))
+    };
+    let link = proc_path(tid, &format!("fd/{}", descriptor as i32));
+    flags & libc::MAP_SHARED as u64 != 0 && link.read_link().is_ok_and(is_nameless)
 }
 
 impl Reader {
@@ -49,7 +62,7 @@ impl Reader {
                 };
                 self.mapped(pages(result, new_bytes), how, call, tid, process, observer)?
             }
-            libc::SYS_mmap if call.is_anonymous() => {
+            libc::SYS_mmap if call.is_anonymous() || maps_nameless_shared(call, tid) => {
                 let range = pages(result, bytes);
                 self.mapped(range, Mapped::Anonymous, call, tid, process, observer)?
             }
@@ -95,10 +108,15 @@ impl Reader {
             self.list_code_now(process.pid, space, true, observer)?;
         }
         let mut copy = StackCopy::default();
+        let mut visits = Vec::new();
         if let (Some(end), Ok(memory)) = (self.end_of_writable(process, sp), Memory::of(tid)) {
             copy.add(sp, &copy_stack(&memory, sp..end));
+            if let Some(clerk) = self.clerk() {
+                visits = clerk.read_frames(space, &memory, sp..end);
+            }
         }
-        let walk = self.walk(process.pid, space, &copy, call.cursor, observer)?;
+        let mut walk = self.walk(process.pid, space, &copy, call.cursor, observer)?;
+        walk.add_interpreted(visits);
         Ok(HeapChange::Mapped {
             tid: tid as u32,
             range,

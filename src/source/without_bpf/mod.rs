@@ -2,6 +2,7 @@
 //! makes the records that BPF would have sent beside them. It has them from the ptracer, which holds
 //! every target, and from the clerk, which copies the stacks that a stub does not recognise.
 
+mod census;
 mod code;
 mod family;
 mod mappings;
@@ -11,8 +12,11 @@ use super::reader::Reader;
 use super::{Observer, Stacks};
 use crate::bpf::{Hook, Setup};
 use crate::model::{Change, Notice, Process, SpaceId};
-use crate::target::ptracer::{Reason, Stop, Witness};
+use crate::runtimes::Watchers;
+use crate::target::Selection;
+use crate::target::ptracer::{Lineage, Reason, Stop, Witness};
 use anyhow::Result;
+use census::Census;
 use code::Listed;
 use family::Family;
 use foldhash::HashMap;
@@ -21,6 +25,7 @@ use stacks::Numbering;
 pub struct Lookout {
     witness: Witness,
     family: Family,
+    census: Option<Census>,
     numbering: Numbering,
     spaces: HashMap<SpaceId, Listed>,
 }
@@ -35,17 +40,14 @@ pub fn witness_for(setup: &Setup, stacks: &Stacks) -> Witness {
 }
 
 impl Lookout {
-    pub fn new(witness: Witness) -> Self {
+    pub fn new(witness: Witness, selection: &Selection) -> Self {
         Self {
             witness,
             family: Family::default(),
+            census: Census::of(selection),
             numbering: Numbering::default(),
             spaces: HashMap::default(),
         }
-    }
-
-    pub fn forget(&mut self, space: SpaceId) {
-        self.spaces.remove(&space);
     }
 }
 
@@ -72,7 +74,14 @@ impl Reader {
             let Some(lookout) = &mut self.lookout else {
                 break;
             };
-            let notices = lookout.family.follow(news, &self.processes, &self.program);
+            let has_left = match (&news, &lookout.census) {
+                (&Lineage::Executed { pid, .. }, Some(census)) => census.has_left_by_exec(pid),
+                _ => false,
+            };
+            let mut notices = lookout.family.follow(news, &self.processes, &self.program);
+            if let Some(exec) = notices.last().filter(|_| has_left) {
+                notices.extend(family::departure(exec));
+            }
             self.announce(notices, observer)?;
         }
         Ok(())
@@ -85,6 +94,29 @@ impl Reader {
             .as_ref()
             .map(|_| family::renamings(&self.processes));
         self.announce(notices.into_iter().flatten(), observer)
+    }
+
+    pub fn look_out_for_interpreters(&mut self) {
+        let found = self.runtimes().map(Watchers::take_frame_readers);
+        for (space, frame_reader) in found.unwrap_or_default() {
+            if let Some(journals) = self.journals_mut()
+                && let Some(clerk) = &mut journals.clerk
+            {
+                clerk.add_frame_reader(space, frame_reader);
+                // Its stub may know some of the interpreter's stacks by their native frames alone.
+                journals.unlearn(space);
+            }
+        }
+    }
+
+    /// No event will name the space again.
+    pub fn stop_looking_out(&mut self, space: SpaceId) {
+        if let Some(lookout) = &mut self.lookout {
+            lookout.spaces.remove(&space);
+        }
+        if let Some(clerk) = self.journals_mut().and_then(|it| it.clerk.as_mut()) {
+            clerk.forget_frame_reader(space);
+        }
     }
 
     /// For a thread that waits for the tool.
@@ -114,10 +146,17 @@ impl Reader {
         notices: impl IntoIterator<Item = Notice>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        for notice in notices {
-            self.apply(&notice, self.elapsed(), observer)?;
-            if let Change::Join | Change::Fork { .. } | Change::Exec { .. } = notice.change {
-                self.list_code_now(notice.pid, notice.space, notice.held, observer)?;
+        let notices: Vec<Notice> = notices.into_iter().collect();
+        let has_left = |pid| (notices.iter()).any(|it| it.pid == pid && it.change == Change::Leave);
+        for notice in &notices {
+            self.apply(notice, self.elapsed(), observer)?;
+            match (notice.change, self.ptracing.ptracer()) {
+                (Change::Exec { .. }, _) if has_left(notice.pid) => {}
+                (Change::Join | Change::Fork { .. } | Change::Exec { .. }, _) => {
+                    self.list_code_now(notice.pid, notice.space, notice.held, observer)?;
+                }
+                (Change::Leave, Some(ptracer)) => ptracer.release(notice.pid),
+                _ => {}
             }
         }
         Ok(())

@@ -2,12 +2,15 @@
 
 use crate::arch::{Cursor, Rule};
 use crate::bpf::{Ending, FIRST_STACK_ID, Record, StackHead, Tally, Ticket, Trap, TrappedCall};
-use crate::model::{RawFrame, RawFrameKind, SpaceId, StackEnd, StackId, StackRef, Totals};
+use crate::model::{
+    InterpretedFrame, RawFrame, RawFrameKind, SpaceId, StackEnd, StackId, StackRef, Totals,
+};
 use crate::objects::Objects;
 use crate::objects::unwind::{Mark, StackCopy};
+use crate::runtimes::{Visit, place};
 use crate::source::Observer;
 use crate::source::reader::Reader;
-use crate::source::stub::Question;
+use crate::source::stub::{Clerk, Question};
 use anyhow::Result;
 use std::hash::{BuildHasher, RandomState};
 
@@ -25,9 +28,31 @@ pub(super) struct Walk {
     /// Each with its stack pointer.
     frames: Vec<(RawFrame, u64)>,
     end: StackEnd,
+    interpreted: Interpreted,
+}
+
+#[derive(Default, Hash)]
+struct Interpreted {
+    frames: Vec<InterpretedFrame>,
+    /// How many steps they were made from. A stack with none is taught to the stub.
+    steps: usize,
+    is_cut: bool,
 }
 
 impl Walk {
+    pub fn add_interpreted(&mut self, mut visits: Vec<Visit>) {
+        let depths: Vec<u64> = self.frames.iter().map(|&(_, sp)| sp).collect();
+        // Several threads can have their stacks in one mapping.
+        if let (StackEnd::Complete, Some(&top)) = (self.end, depths.last()) {
+            visits.retain(|visit| visit.address < top);
+        }
+        self.interpreted = Interpreted {
+            steps: visits.iter().map(|visit| visit.steps.len()).sum(),
+            is_cut: visits.iter().any(|visit| visit.is_cut),
+            frames: place(visits.into_iter().flat_map(|visit| visit.steps), &depths),
+        };
+    }
+
     /// Those that are not beyond a signal frame, without the innermost.
     fn callers(&self) -> impl Iterator<Item = &RawFrame> {
         let frames = self.frames.iter().skip(1).map(|(frame, _)| frame);
@@ -57,12 +82,16 @@ impl Walk {
 }
 
 impl Reader {
+    pub(super) fn clerk(&self) -> Option<&Clerk> {
+        self.journals()?.clerk.as_ref()
+    }
+
     pub(super) fn take_questions(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        let clerk = self.journals().and_then(|journals| journals.clerk.as_ref());
-        for question in clerk.map(|clerk| clerk.take()).unwrap_or_default() {
+        for mut question in self.clerk().map(Clerk::take).unwrap_or_default() {
+            let visits = question.visits.take();
             match &question.trap {
                 _ if self.processes.space(question.space).is_none() => {}
-                Trap::Stack(call) => self.take_call(call, &question, observer)?,
+                Trap::Stack(call) => self.take_call(call, &question, visits, observer)?,
                 Trap::Wake => {}
                 Trap::TableFull => self.program.tally(Tally::SampleWithoutRoom),
                 Trap::FreedAll => self.program.tally(Tally::WholesaleRelease),
@@ -75,6 +104,7 @@ impl Reader {
         &mut self,
         call: &TrappedCall,
         question: &Question,
+        visits: Option<Vec<Visit>>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let &Question { space, pid, .. } = question;
@@ -88,7 +118,15 @@ impl Reader {
         copy.add(call.sp, &question.stack);
         copy.registers = Some(call.registers);
         let from = Cursor::innermost(call.ip, call.sp, &call.registers);
-        let walk = self.walk(pid, space, &copy, from, observer)?;
+        let mut walk = self.walk(pid, space, &copy, from, observer)?;
+        match visits {
+            Some(visits) => walk.add_interpreted(visits),
+            // The interpreter has been found since, so the next such call has to ask again.
+            None if self.clerk().is_some_and(|it| it.has_frame_reader(space)) => {
+                walk.interpreted.steps = 1
+            }
+            None => {}
+        }
         let is_nested = walk.is_nested(self.objects());
         let Some(number) = call.ticket else {
             if !is_nested {
@@ -124,7 +162,12 @@ impl Reader {
     ) -> Result<Walk> {
         let walk = |reader: &Self| {
             let (frames, end) = reader.assembler.walk(space, copy, from, reader.objects());
-            Walk { space, frames, end }
+            Walk {
+                space,
+                frames,
+                end,
+                interpreted: Interpreted::default(),
+            }
         };
         let first = walk(self);
         let is_astray = matches!(first.end, StackEnd::NotCode | StackEnd::NoTable);
@@ -138,7 +181,12 @@ impl Reader {
     /// it, in each of which the stack has to be taught again.
     pub(super) fn identify(
         &mut self,
-        Walk { space, frames, end }: Walk,
+        Walk {
+            space,
+            frames,
+            end,
+            interpreted,
+        }: Walk,
         round: Option<u64>,
         observer: &mut dyn Observer,
     ) -> Result<StackRef> {
@@ -147,7 +195,9 @@ impl Reader {
         };
         let numbering = &mut lookout.numbering;
         let places: Vec<&RawFrame> = frames.iter().map(|(frame, _)| frame).collect();
-        let key = numbering.hasher.hash_one((space, round, places, end));
+        let key = numbering
+            .hasher
+            .hash_one((space, round, places, end, &interpreted));
         if let Some(id) = ids.id_at(key) {
             return Ok(StackRef::Id(id));
         }
@@ -163,8 +213,8 @@ impl Reader {
             space,
             depth: frames.len(),
             ending: Ending::At(end),
-            interpreted_records: 0,
-            is_interpreted_cut: false,
+            interpreted_records: interpreted.steps,
+            is_interpreted_cut: interpreted.is_cut,
             generated_records: 0,
             kernel: Vec::new(),
             at_entry: round.is_some(),
@@ -174,6 +224,9 @@ impl Reader {
             key: Some(key),
         };
         self.assembler.add_frames(ANY_THREAD, 0, frames);
+        if let Some(runtimes) = self.runtimes() {
+            runtimes.read_from_outside = interpreted.frames;
+        }
         self.take(Record::Stack(head.into()), self.elapsed(), observer)?;
         Ok(StackRef::Id(id))
     }

@@ -99,17 +99,14 @@ impl Blueprint for Options {
     }
 
     fn request_without_bpf(&self) -> Result<Request, &'static str> {
-        match self {
-            Self { kernel: true, .. } => Err("--kernel"),
-            Self { mmap: true, .. } => Err("--mmap"),
-            _ => {
-                let options = Self {
-                    stacks: self.stacks.without_bpf()?,
-                    ..self.clone()
-                };
-                Ok(options.request_for_processes())
-            }
+        if self.kernel {
+            return Err("--kernel");
         }
+        let options = Self {
+            stacks: self.stacks.without_bpf()?,
+            ..self.clone()
+        };
+        Ok(options.request_for_processes())
     }
 
     fn build(&self, tracer: &Tracer, limits: &Limits, log: &Log) -> Result<LeakTool> {
