@@ -32,7 +32,7 @@ MAP(untraced, HASH, u32, u32, 8, 0);				/* the first children that were not foll
 
 /* The tool itself, as seed finds it. */
 u32 own_tgid, own_level;
-u64 own_namespace;
+u64 own_namespace, own_files;
 u32 ptracer_tgid;
 
 /* For a program that the tool runs in one of its own threads. */
@@ -48,6 +48,7 @@ static __always_inline void identify_tool(void)
 
 		own_namespace = (u64)BPF_CORE_READ(entry, ns);
 		own_level = level;
+		own_files = (u64)BPF_CORE_READ(own, files);
 		own_tgid = FIELD(own, tgid);
 	}
 }
@@ -131,7 +132,8 @@ static __always_inline struct process *add_process(struct task_struct *task, u32
 	};
 	long error;
 
-	if (tgid == own_tgid || tgid == ptracer_tgid)
+	/* A child that shares the tool's descriptors only makes a few system calls for it. */
+	if (tgid == own_tgid || tgid == ptracer_tgid || (own_files && (u64)BPF_CORE_READ(task, files) == own_files))
 		return NULL;
 	bpf_core_read(process.comm, sizeof(process.comm), &leader->comm);
 	error = bpf_map_update_elem(&processes, &tgid, &process, BPF_NOEXIST);
@@ -262,9 +264,6 @@ HOOK_WITH_SPARE("tp_btf/sched_process_fork", SKIP_ANYONES_EVENT,
 		return 0;
 	if (parent->tgid == own_tgid && gate.forking_ptracer && gate.forking_ptracer == pid_in_own_namespace(parent))
 		ptracer_tgid = tgid;
-	/* A child that shares the tool's descriptors only makes a few system calls for it. */
-	if (parent->tgid == own_tgid && child->files == parent->files)
-		return 0;
 	/* A PID can be reused before its last owner's task is freed. */
 	process = find_process(tgid);
 	if (process)

@@ -49,9 +49,13 @@ pub fn ask<S: 'static, T: 'static>(
 /// and a session of its own, so that a kill by the tool's name or process group misses it too.
 /// `work` may neither allocate nor lock.
 pub fn see_through<T>(name: &CStr, mut work: impl FnMut() -> T) -> T {
+    let tool = Pid::this();
     let request = |(): &mut ()| {
-        let _ = nix::unistd::setsid();
-        let _ = nix::sys::prctl::set_name(name);
+        // If no child can be had, the tool does the work itself.
+        if Pid::this() != tool {
+            let _ = nix::unistd::setsid();
+            let _ = nix::sys::prctl::set_name(name);
+        }
         work()
     };
     let wait = |child, _| {

@@ -62,6 +62,7 @@ impl Selection {
     pub fn check(&self, user_code: bool) -> Result<()> {
         match self {
             Self::Pids { pids, .. } => pids.iter().try_for_each(|&pid| check_pid(pid, user_code)),
+            Self::Cgroup(path) => cgroup_dir(path).map(drop),
             Self::Name(name) if !(1..=255).contains(&name.len()) => {
                 Err(usage("a process name has 1 to 255 bytes"))
             }

@@ -306,3 +306,23 @@ fn a_process_that_has_exited_takes_no_room() {
         );
     }
 }
+
+#[test]
+fn a_tool_inside_the_cgroup_does_not_trace_its_own_helpers() {
+    let cgroup = Cgroup::new("with-the-tool");
+    let target = Gated::start("@heap-glibc family");
+    cgroup.add(target.pid());
+    let script = format!(
+        "read line; exec mem-leak --max-overhead none -f json --cgroup {}",
+        cgroup.0
+    );
+    let (gate, opener) = std::io::pipe().unwrap();
+    let tool = Running::start(command("sh -c").arg(script).stdin(gate));
+    cgroup.add(tool.pid());
+    drop(opener);
+    let tool = tool.wait_for("Tracing ");
+    target.finish();
+    let report = tool.interrupt().report().lossless();
+    assert_eq!(list(&report["processes"]).len(), 1, "{}", report.0);
+    assert_eq!(report.totals(), (5624, 7));
+}

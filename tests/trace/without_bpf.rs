@@ -350,6 +350,8 @@ fn a_process_is_traced_while_it_is_in_the_cgroup() {
     let user = User::with("none");
     let cgroup = Cgroup::new("without-bpf");
     let elsewhere = Cgroup::new("without-bpf-left");
+    user.sh("mem-leak --cgroup /no/such")
+        .fails(1, "is not a cgroup");
     let mut target = Gated::start(&user.line("@journal-glibc keeps_twice 100 200"));
     let pid = target.pid();
     let tool = default_tracer(&user.line(&format!("{LEAKS} -v --exact --cgroup {}", cgroup.0)));

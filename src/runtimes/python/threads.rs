@@ -42,6 +42,7 @@ impl FrameReader for Threads {
             codes: HashMap::default(),
             strings: HashMap::default(),
             code_type: None,
+            has_given_up: false,
         };
         let newest = walk.word(layout.interpreters.wrapping_add(self.bias), 0);
         let mut visits = Vec::new();
@@ -50,6 +51,13 @@ impl FrameReader for Threads {
             for state in walk.list(first, layout.state_next) {
                 visits.extend(walk.visit(state, &stack, most_frames));
             }
+        }
+        if visits.is_empty() && walk.has_given_up {
+            visits.push(Visit {
+                address: stack.start,
+                steps: Vec::new(),
+                is_cut: true,
+            });
         }
         visits.sort_by_key(|visit| visit.address);
         visits
@@ -75,6 +83,8 @@ struct Walk<'a> {
     codes: HashMap<u64, (Code, u32)>,
     strings: HashMap<u64, Option<Arc<str>>>,
     code_type: Option<u64>,
+    /// Whether some state was too deep in calls to tell whose it is.
+    has_given_up: bool,
 }
 
 impl Walk<'_> {
@@ -109,7 +119,7 @@ impl Walk<'_> {
         owner != 0 && frame.word(owner) as u8 >= OWNED_BY_INTERPRETER
     }
 
-    fn first_loop_from(&self, mut address: u64) -> Option<u64> {
+    fn first_loop_from(&mut self, mut address: u64) -> Option<u64> {
         for _ in 0..MOST_LINKS {
             let frame = self.head(address);
             if self.is_of_loop(&frame) {
@@ -117,6 +127,7 @@ impl Walk<'_> {
             }
             address = Some(frame.word(self.layout.frame_previous)).filter(|&it| it != 0)?;
         }
+        self.has_given_up = true;
         None
     }
 

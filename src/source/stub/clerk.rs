@@ -37,8 +37,7 @@ pub struct Question {
     /// From the stack pointer on.
     pub stack: Vec<u8>,
     pub listing: Option<Listing>,
-    /// None if the process was not known to have an interpreter.
-    pub visits: Option<Vec<Visit>>,
+    pub visits: Vec<Visit>,
 }
 
 /// A process's mappings, as they were while one of its threads waited.
@@ -216,14 +215,15 @@ impl Desk {
             trap,
             stack: Vec::new(),
             listing: None,
-            visits: None,
+            visits: Vec::new(),
         };
         if let Trap::Stack(call) = &question.trap {
             question.listing = self.list_if_needed(call);
             let stack = call.sp..self.ends.get(&call.sp).copied().unwrap_or(call.sp);
             question.stack = copy_stack(&self.memory, stack.clone());
-            let reader = self.frame_reader.as_ref();
-            question.visits = reader.map(|it| it.read(&self.memory, stack, self.most_frames));
+            if let Some(reader) = &self.frame_reader {
+                question.visits = reader.read(&self.memory, stack, self.most_frames);
+            }
         }
         question
     }
@@ -268,7 +268,7 @@ impl Question {
         const MAPPING_BYTES: usize = 200;
         const STEP_BYTES: usize = 200;
         let mappings = self.listing.as_ref().map_or(0, |it| it.mappings.len());
-        let steps: usize = self.visits.iter().flatten().map(|it| it.steps.len()).sum();
+        let steps: usize = self.visits.iter().map(|it| it.steps.len()).sum();
         size_of::<Self>() + self.stack.len() + mappings * MAPPING_BYTES + steps * STEP_BYTES
     }
 }

@@ -1,14 +1,16 @@
 //! Finds the processes that come into a `--name` or a `--cgroup`, and those that leave it, by
 //! looking again and again. Only the children of its members are heard of at once.
 
-use super::family::departure;
+use super::family::{departure, farewell};
 use crate::log::Log;
-use crate::model::Notice;
+use crate::model::{Notice, Process};
 use crate::source::Observer;
 use crate::source::reader::Reader;
 use crate::target::{self, Selection};
 use anyhow::Result;
 use foldhash::HashSet;
+use nix::errno::Errno;
+use nix::unistd::Pid;
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -40,20 +42,33 @@ impl Census {
         matches!(&self.selection, Selection::Name(name) if !target::has_name(pid, name))
     }
 
+    fn list(&self) -> HashSet<i32> {
+        HashSet::from_iter(match &self.selection {
+            Selection::Cgroup(path) => {
+                target::cgroup_dir(path).map_or(Vec::new(), |dir| target::cgroup_members(&dir))
+            }
+            named => named.existing(),
+        })
+    }
+
+    /// Those of the absent that have left and run on. A child that changes its name stays.
+    fn leavers_among(&self, mut absent: Vec<Process>) -> Vec<Process> {
+        if absent.is_empty() || matches!(self.selection, Selection::Name(_)) {
+            return Vec::new();
+        }
+        // One list can miss a process that is moving between two cgroups below ours.
+        let members = self.list();
+        absent.retain(|it| !members.contains(&it.pid) && target::live_thread(it.pid, 0).is_some());
+        absent
+    }
+
     /// None unless a look is due.
     fn take(&mut self) -> Option<HashSet<i32>> {
         let start = Instant::now();
         if start < self.next_look {
             return None;
         }
-        let members: HashSet<i32> = match &self.selection {
-            Selection::Cgroup(path) => {
-                target::cgroup_dir(path).map_or(Vec::new(), |dir| target::cgroup_members(&dir))
-            }
-            named => named.existing(),
-        }
-        .into_iter()
-        .collect();
+        let members = self.list();
         self.refused.retain(|pid| members.contains(pid));
         self.next_look = start + PERIOD.max(SHARE * start.elapsed());
         Some(members)
@@ -95,25 +110,45 @@ impl Reader {
         let Some(members) = census.take() else {
             return Ok(());
         };
-        // A child keeps its parent's name even if it changes its own.
-        let is_by_place = matches!(census.selection, Selection::Cgroup(_));
         for pid in std::mem::take(&mut census.newcomers) {
             if let Some(space) = self.processes.get(pid).map(|it| it.space.id) {
                 self.list_code_now(pid, space, false, observer)?;
             }
         }
-        if is_by_place {
-            let has_left = |pid| !members.contains(&pid) && target::live_thread(pid, 0).is_some();
-            let leavers = self.processes.live().filter(|it| has_left(it.pid));
-            let notices: Vec<Notice> = leavers
-                .flat_map(|it| departure(&it.exit_notice()))
-                .collect();
-            self.announce(notices, observer)?;
-        }
+        self.see_off(&members, observer)?;
         for pid in members {
             self.take_in(pid, observer)?;
         }
         self.look_at_changed_code(observer)
+    }
+
+    fn see_off(&mut self, members: &HashSet<i32>, observer: &mut dyn Observer) -> Result<()> {
+        let absent = self
+            .processes
+            .live()
+            .filter(|it| !members.contains(&it.pid));
+        let has_ended =
+            |it: &Process| nix::sys::signal::kill(Pid::from_raw(it.pid), None) == Err(Errno::ESRCH);
+        let (ended, absent): (Vec<_>, Vec<_>) = absent.cloned().partition(has_ended);
+        let leavers = self
+            .census()
+            .map_or(Vec::new(), |it| it.leavers_among(absent));
+        if ended.is_empty() && leavers.is_empty() {
+            return Ok(());
+        }
+        // The ptracer tells how each has ended, unless it has had to let that one go.
+        self.catch_up(observer)?;
+        let last_notice = |it: &Process| self.processes.get(it.pid).map(Process::exit_notice);
+        let ends = ended
+            .iter()
+            .filter_map(last_notice)
+            .map(|it| farewell(&it, None));
+        let departures = leavers
+            .iter()
+            .filter_map(last_notice)
+            .map(|it| departure(&it));
+        let notices: Vec<Notice> = ends.chain(departures).flatten().collect();
+        self.announce(notices, observer)
     }
 
     fn take_in(&mut self, pid: i32, observer: &mut dyn Observer) -> Result<()> {
@@ -132,6 +167,13 @@ impl Reader {
         let Some(census) = self.census() else {
             return Ok(());
         };
+        // It may have called exec since it was listed.
+        if census.has_left_by_exec(pid) {
+            if let Some(ptracer) = self.ptracing.ptracer() {
+                ptracer.release(pid);
+            }
+            return Ok(());
+        }
         let Err(error) = held else {
             census.newcomers.push(pid);
             return self.look_out_for(&[pid], observer);

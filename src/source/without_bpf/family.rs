@@ -29,7 +29,7 @@ fn ending_of(status: i32) -> ProcessEnd {
 }
 
 /// `last` has the process as it was at its end.
-fn farewell(last: &Notice, ending: Option<ProcessEnd>) -> [Notice; 2] {
+pub fn farewell(last: &Notice, ending: Option<ProcessEnd>) -> [Notice; 2] {
     [Change::Exit(ending), Change::Reaped].map(|change| Notice {
         change,
         ..last.clone()

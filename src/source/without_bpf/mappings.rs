@@ -18,16 +18,25 @@ fn pages(start: u64, bytes: u64) -> Range<u64> {
     start..start.saturating_add(bytes.unwrap_or(0))
 }
 
-/// It goes by the file's name, since a question to its file system could wait for ever.
+/// `is_nameless_shared` in `bpf/vma.h` is the same. A question to the file's own file system could
+/// wait for ever, so this asks only `/proc`.
 fn maps_nameless_shared(call: &MappingCall, tid: i32) -> bool {
     let [_, _, _, flags, descriptor, _] = call.arguments;
-    let is_nameless = |path: PathBuf| {
-        let path = path.as_os_str().as_encoded_bytes();
-        let is_in_memory = path.starts_with(b"/memfd:") || path.starts_with(b"/dev/shm/");
-        path == b"/dev/zero" || (is_in_memory && path.ends_with(b" (deleted)"))
+    let path_in = |folder: &str| proc_path(tid, &format!("{folder}/{}", descriptor as i32));
+    let is_on_memory_mount = || {
+        let facts = std::fs::read_to_string(path_in("fdinfo")).ok()?;
+        let id = facts.lines().find_map(|it| it.strip_prefix("mnt_id:"))?;
+        let id: i32 = id.trim().parse().ok()?;
+        let mounts = procfs::process::Process::new(tid).ok()?.mountinfo().ok()?;
+        let mount = mounts.into_iter().find(|it| it.mnt_id == id)?;
+        Some(["tmpfs", "hugetlbfs"].contains(&&*mount.fs_type))
     };
-    let link = proc_path(tid, &format!("fd/{}", descriptor as i32));
-    flags & libc::MAP_SHARED as u64 != 0 && link.read_link().is_ok_and(is_nameless)
+    let is_nameless = |path: PathBuf| match path.as_os_str().as_encoded_bytes() {
+        b"/dev/zero" => true,
+        path if !path.ends_with(b" (deleted)") => false,
+        path => path.starts_with(b"/memfd:") || is_on_memory_mount() == Some(true),
+    };
+    flags & libc::MAP_SHARED as u64 != 0 && path_in("fd").read_link().is_ok_and(is_nameless)
 }
 
 impl Reader {

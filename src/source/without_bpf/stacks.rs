@@ -59,6 +59,13 @@ impl Walk {
         frames.take_while(|frame| frame.kind == RawFrameKind::Call)
     }
 
+    fn is_through_runtime(&self, objects: &Objects) -> bool {
+        let mut files = self
+            .callers()
+            .filter_map(|frame| objects.get(&frame.region));
+        files.any(|object| object.runtime.is_some())
+    }
+
     /// Whether an allocator has made the call, for another that counts.
     pub fn is_nested(&self, objects: &Objects) -> bool {
         self.callers().any(|frame| {
@@ -88,7 +95,7 @@ impl Reader {
 
     pub(super) fn take_questions(&mut self, observer: &mut dyn Observer) -> Result<()> {
         for mut question in self.clerk().map(Clerk::take).unwrap_or_default() {
-            let visits = question.visits.take();
+            let visits = std::mem::take(&mut question.visits);
             match &question.trap {
                 _ if self.processes.space(question.space).is_none() => {}
                 Trap::Stack(call) => self.take_call(call, &question, visits, observer)?,
@@ -104,7 +111,7 @@ impl Reader {
         &mut self,
         call: &TrappedCall,
         question: &Question,
-        visits: Option<Vec<Visit>>,
+        visits: Vec<Visit>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let &Question { space, pid, .. } = question;
@@ -119,13 +126,13 @@ impl Reader {
         copy.registers = Some(call.registers);
         let from = Cursor::innermost(call.ip, call.sp, &call.registers);
         let mut walk = self.walk(pid, space, &copy, from, observer)?;
-        match visits {
-            Some(visits) => walk.add_interpreted(visits),
-            // The interpreter has been found since, so the next such call has to ask again.
-            None if self.clerk().is_some_and(|it| it.has_frame_reader(space)) => {
-                walk.interpreted.steps = 1
-            }
-            None => {}
+        walk.add_interpreted(visits);
+        // The interpreter may have been found since, or have been changing its lists. The next such
+        // call has to ask again.
+        if self.clerk().is_some_and(|it| it.has_frame_reader(space))
+            && walk.is_through_runtime(self.objects())
+        {
+            walk.interpreted.steps = walk.interpreted.steps.max(1);
         }
         let is_nested = walk.is_nested(self.objects());
         let Some(number) = call.ticket else {

@@ -23,10 +23,11 @@ impl Stubs {
     /// Stops the space's stubs, and takes their jumps out.
     pub fn withdraw(&mut self, space: SpaceId) {
         self.waiting.forget(space);
-        let Some((steered, exists)) = self.steering.stop(space) else {
+        let Some((mut steered, exists)) = self.steering.stop(space) else {
             return;
         };
         if exists {
+            self.steering.has_lost_jump |= steered.watch.has_lost_one(&steered.data.memory);
             self.restore(steered.pid, &steered.stubs);
         }
         let is_shared = |inode: &u64| {
