@@ -6,7 +6,7 @@ mod kills;
 mod rivals;
 mod silent;
 mod stuck;
-mod waits;
+pub mod waits;
 
 use crate::common::*;
 use nix::sys::signal::Signal;

@@ -364,3 +364,9 @@ fn a_process_is_traced_while_it_is_in_the_cgroup() {
     target.finish();
     assert_eq!(tool.interrupt().report().under("keep_many"), (8 * 100, 100));
 }
+
+#[test]
+fn a_wait_ends_under_one_short_trace_after_another() {
+    let user = User::with("none");
+    super::holding::waits::assert_waits_end_under_short_traces(|line| user.line(line));
+}

@@ -7,14 +7,25 @@
 use super::sleepers::current_sleep;
 use crate::target::{monotonic_time, stat};
 use foldhash::HashMap;
+use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// It has a file for each thread, named by its id. Without the right to write here, no notes are
-/// left.
-const FOLDER: &str = "/run/memtap";
+/// It has a file for each thread, named by its id. Without the right to make it, no notes are left.
+fn folder() -> PathBuf {
+    match geteuid() {
+        user if user.is_root() => "/run/memtap".into(),
+        user => format!("/dev/shm/memtap-{user}").into(),
+    }
+}
+
+/// Another user could have made it first, with notes that end our waits early.
+fn is_ours(folder: &Path) -> bool {
+    let metadata = folder.symlink_metadata();
+    metadata.is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw())
+}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Note {
@@ -48,14 +59,21 @@ pub fn leave(tid: i32, deadline: Instant) {
         sleeps,
         deadline,
     });
-    let _ = std::fs::DirBuilder::new().mode(0o700).create(FOLDER);
-    let _ = std::fs::write(Path::new(FOLDER).join(tid.to_string()), note);
+    let folder = folder();
+    let _ = std::fs::DirBuilder::new().mode(0o700).create(&folder);
+    if is_ours(&folder) {
+        let _ = std::fs::write(folder.join(tid.to_string()), note);
+    }
 }
 
 /// The notes of waits that are still going on, by thread. The others are removed.
 pub fn read() -> HashMap<i32, Note> {
     let mut notes = HashMap::default();
-    for entry in std::fs::read_dir(FOLDER).into_iter().flatten().flatten() {
+    let folder = folder();
+    if !is_ours(&folder) {
+        return notes;
+    }
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
         let Some(tid) = entry
             .file_name()
             .to_str()

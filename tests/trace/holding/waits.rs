@@ -45,8 +45,13 @@ fn an_explanation_wakes_no_thread_that_has_a_time_out() {
 
 #[test]
 fn a_wait_ends_under_one_short_trace_after_another() {
+    assert_waits_end_under_short_traces(|line| line.into());
+}
+
+/// `adapt` is applied to the lines of both the target and the tool.
+pub fn assert_waits_end_under_short_traces(adapt: impl Fn(&str) -> String) {
     for options in ["--in-process", "--unreachable"] {
-        let mut target = Gated::start("@elusive times_out 2");
+        let mut target = Gated::start(&adapt("@elusive times_out 2"));
         target.release();
         let pid = target.pid();
         until("the threads have started", || {
@@ -59,7 +64,7 @@ fn a_wait_ends_under_one_short_trace_after_another() {
         while proc_field(pid, "Threads") != "1" {
             assert!(runs_since_overdue < 10, "{options}");
             runs_since_overdue += u32::from(Instant::now() > overdue);
-            sh(&format!("mem-leak {options} -d 1ms -p {pid}")).ok();
+            sh(&adapt(&format!("mem-leak {options} -d 1ms -p {pid}"))).ok();
         }
         target.finish();
     }
