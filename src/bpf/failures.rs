@@ -28,7 +28,8 @@ pub(super) fn explain(error: libbpf_rs::Error, action: &str) -> anyhow::Error {
         }
         ErrorKind::PermissionDenied if !log.contains("PROG LOAD LOG") => {
             "BPF needs CAP_BPF and CAP_PERFMON in the initial user namespace, no seccomp filter \
-             that forbids it, and no kernel lockdown in confidentiality mode"
+             that forbids it, and no kernel lockdown in confidentiality mode; before Linux 5.11 it \
+             also needs CAP_SYS_RESOURCE, or `ulimit -l unlimited`"
         }
         _ => "please report this, with the kernel's version and the lines below",
     };

@@ -16,6 +16,7 @@ pub use {cgroup::*, code::*, lacking::*, procfs::page_size, programs::*, report:
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, mpsc};
@@ -107,6 +108,15 @@ pub fn command(line: &str) -> Command {
     if emulated() && std::env::var_os("MEMTAP_MAX_HOLD").is_none() {
         command.env("MEMTAP_MAX_HOLD", "60s");
     }
+    command
+}
+
+/// For a test of what is resident. Where huge pages are the default, the kernel would round that up,
+/// and would fill pages in at a time of its own.
+pub fn on_small_pages(line: &str) -> Command {
+    let mut command = command(line);
+    // SAFETY: the hook makes only a system call.
+    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_thp_disable(true)?)) };
     command
 }
 

@@ -17,7 +17,7 @@ const MIB: u64 = 1 << 20;
 
 /// A workload that has done its scenario.
 fn big(line: &str) -> Gated {
-    let mut target = Gated::start(line);
+    let mut target = Gated::of(&mut on_small_pages(line));
     target.advance();
     target
 }

@@ -46,9 +46,13 @@ fn explain(options: &str, pid: u32) -> Heap {
 fn heap_of(program: &str, scenario: &str, malloc_conf: &str, options: &str) -> (Heap, u64) {
     let dir = scratch();
     let file = path_in(&dir, "allocated");
-    let mut target = Gated::of(
-        command(&format!("@{program} {scenario} {file} 128")).env("MALLOC_CONF", malloc_conf),
-    );
+    let start = if malloc_conf.contains("thp") {
+        command
+    } else {
+        on_small_pages
+    };
+    let line = format!("@{program} {scenario} {file} 128");
+    let mut target = Gated::of(start(&line).env("MALLOC_CONF", malloc_conf));
     target.advance();
     let line = std::fs::read_to_string(file).unwrap();
     let (pid, allocated) = line.split_once(' ').unwrap();

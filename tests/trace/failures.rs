@@ -6,6 +6,7 @@ use std::process::Command;
 const BPF: &[u32] = &[38, 39];
 const SYS_PTRACE: u32 = 19;
 const SYS_ADMIN: u32 = 21;
+const SYS_RESOURCE: u32 = 24;
 const SYSLOG: u32 = 34;
 
 /// Runs as root, but with only these capabilities.
@@ -89,9 +90,10 @@ fn the_least_capabilities_are_enough() {
         target.finish();
         tool.finish().ok()
     };
-    let with = |more: &[u32]| [BPF, more].concat();
+    let to_lock_memory = Vec::from_iter(linux_is_older_than(5, 11).then_some(SYS_RESOURCE));
+    let with = |more: &[u32]| [BPF, &to_lock_memory, more].concat();
     assert!(
-        trace(BPF, "mmfilepage", "@pages-glibc touches 1 500").report()["processes"][0]["alloc"]
+        trace(&with(&[]), "mmfilepage", "@pages-glibc touches 1 500").report()["processes"][0]["alloc"]
             .as_u64()
             >= Some(490)
     );

@@ -132,7 +132,13 @@ fn faults_on_shared_memory_are_called_so() {
         .iter()
         .find(|row| row["mapping"] == "[shmem]")
         .unwrap();
-    assert_eq!(number(&row["minor"]), 24 * MIB / page_size());
+    // Older kernels retry a write to shared memory, and count every retried fault as major.
+    let kind = if linux_is_older_than(6, 0) {
+        "major"
+    } else {
+        "minor"
+    };
+    assert_eq!(number(&row[kind]), 24 * MIB / page_size());
 }
 
 #[test]

@@ -213,8 +213,10 @@ fn deltas_of_pages_and_faults_add_up() {
         .flat_map(|report| list(&report["files"]))
         .filter(|row| row["path"] == file);
     let added: Vec<u64> = rows.map(|row| number(&row["cache_add"])).collect();
+    // An old kernel also adds a page for the read that finds the end of the file.
+    let pages = 700 + u64::from(linux_is_older_than(5, 16));
     assert!(
-        added.len() > 1 && added.iter().sum::<u64>() == 700,
+        added.len() > 1 && added.iter().sum::<u64>() == pages,
         "{added:?}"
     );
 

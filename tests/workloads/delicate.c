@@ -94,7 +94,8 @@ static void waits_time_out(void)
 	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && !setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)));
 	CHECK(recv(pair[0], &byte, 1, 0) == -1 && errno == EAGAIN);
 	CHECK(epoll_wait(epoll_create1(0), &event, 1, 300) == 0);
-	CHECK(syscall(SYS_epoll_pwait2, epoll_create1(0), &event, 1, &(struct timespec){ 0, 300000000 }, NULL, 8) == 0);
+	CHECK(syscall(SYS_epoll_pwait2, epoll_create1(0), &event, 1, &(struct timespec){ 0, 300000000 }, NULL, 8) == 0 ||
+	      errno == ENOSYS);
 	kill(pest, SIGKILL);
 }
 
