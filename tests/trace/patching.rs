@@ -232,13 +232,7 @@ fn the_tool_can_be_killed_after_each_step() {
             (0, open),
             "after step {steps}"
         );
-        // Without BPF, the next run cannot open a stub that is still empty, and maps another.
-        let most_stubs = if linux_is_older_than(6, 1) { 2 } else { 1 };
-        assert!(
-            stubs(pid) <= most_stubs,
-            "after step {steps}: {:#x?}",
-            mappings(pid)
-        );
+        assert!(stubs(pid) <= 1, "after step {steps}: {:#x?}", mappings(pid));
         target.finish();
         if killer.status == 3 {
             break;
