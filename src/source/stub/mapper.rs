@@ -107,8 +107,9 @@ impl Mapper<'_> {
 
     /// None if it cannot be read. An empty stub is of no use to a tool that cannot open it.
     fn content_of(&self, tid: i32, stub: &Mapping, bytes: usize) -> Option<Vec<u8>> {
-        if !self.borrows_files {
-            return std::fs::read(file_of(tid, stub)).ok();
+        let from_file = std::fs::read(file_of(tid, stub)).ok();
+        if from_file.is_some() || !self.borrows_files {
+            return from_file;
         }
         let mut content = vec![0; bytes];
         let memory = Memory::of(tid).ok()?;

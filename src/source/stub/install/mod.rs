@@ -376,8 +376,8 @@ impl Stubs {
         loader: &mut Loader,
     ) -> Result<()> {
         let path = attempt.file_of(tid, mapping);
-        let may_open =
-            !self.program.is_absent() || attempt.files.contains_key(&mapping.range.start);
+        // Without BPF, an ordinary user can open only a file that the ptracer has lent.
+        let may_open = !self.program.is_absent() || path.exists();
         if may_open && path.metadata()?.len() == 0 {
             let mut file = File::options().write(true).open(&path)?;
             file.write_all(&stub.file)?;
