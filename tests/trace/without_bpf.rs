@@ -279,6 +279,13 @@ fn ignored_signals_break_no_call_on_a_socket_that_the_tool_cannot_copy() {
 }
 
 #[test]
+fn a_write_to_a_terminal_that_the_tool_cannot_copy_is_whole() {
+    User::with("docker")
+        .sh("mem-leak -- @delicate-glibc a_write_to_a_terminal_is_whole as_its_master")
+        .ok();
+}
+
+#[test]
 fn a_write_to_a_socket_is_not_cut_short_by_the_pauses() {
     for (options, seconds) in [("-d 100ms", 7), ("--unreachable -i 50ms -d 200ms", 0)] {
         let container = Container::with("docker");

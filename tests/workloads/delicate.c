@@ -15,13 +15,20 @@ FRAME static void after_the_move(void)
 	map_pages(16, PROT_READ | PROT_WRITE)[0] = 1;
 }
 
-/* Replaces code by an anonymous copy, as programs do to have it on huge pages. */
+/* Replaces code by a copy, as programs do to have it on huge pages. It is anonymous unless args[0] names a file. */
 static void move_code(char *first, char *end)
 {
 	char *start = (char *)((uintptr_t)first & -PAGE);
 	size_t pages = (end - start + PAGE - 1) / PAGE, bytes = pages * PAGE;
 	char *copy = map_pages(pages, PROT_READ | PROT_WRITE);
 
+	if (args[0]) {
+		int file = open(args[0], O_RDWR | O_CREAT, 0700);
+
+		CHECK(write(file, start, bytes) == bytes);
+		CHECK(mmap(start, bytes, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, file, 0) == start);
+		return;
+	}
 	memcpy(copy, start, bytes);
 	CHECK(!mprotect(copy, bytes, PROT_READ | PROT_EXEC));
 	CHECK(mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
@@ -126,9 +133,10 @@ static void transfers_are_whole(void)
 	kill(pest, SIGKILL);
 }
 
+/* With an argument it writes to the master side, which cannot be opened a second time. */
 static void a_write_to_a_terminal_is_whole(void)
 {
-	int master = posix_openpt(O_RDWR | O_NOCTTY), terminal;
+	int master = posix_openpt(O_RDWR | O_NOCTTY), terminal, written, other;
 	pid_t pest = start_pestering(), reader;
 	struct termios mode;
 
@@ -139,30 +147,67 @@ static void a_write_to_a_terminal_is_whole(void)
 	CHECK(!tcgetattr(terminal, &mode));
 	cfmakeraw(&mode);
 	CHECK(!tcsetattr(terminal, TCSANOW, &mode));
+	written = args[0] ? master : terminal;
+	other = args[0] ? terminal : master;
 	reader = fork();
 	if (!reader) {
-		close(terminal);
+		close(written);
 		usleep(200000);
 		for (ssize_t done = 0, count; done < sizeof(sent); done += count)
-			CHECK((count = read(master, received + done, sizeof(sent) - done)) > 0);
+			CHECK((count = read(other, received + done, sizeof(sent) - done)) > 0);
 		_exit(memcmp(sent, received, sizeof(sent)) != 0);
 	}
-	CHECK(write(terminal, sent, sizeof(sent)) == sizeof(sent));
+	CHECK(write(written, sent, sizeof(sent)) == sizeof(sent));
 	reap(reader);
 	kill(pest, SIGKILL);
 }
 
+union room_for_descriptor {
+	struct cmsghdr header;
+	char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+/* With an argument it has room for a descriptor. */
 static void a_message_is_whole(void)
 {
+	union room_for_descriptor room;
 	struct msghdr message = { .msg_iov = &(struct iovec){ received, 10 }, .msg_iovlen = 1 };
 	pid_t pest = start_pestering(), peer;
 	int pair[2];
 
+	if (args[0]) {
+		message.msg_control = &room;
+		message.msg_controllen = sizeof(room);
+	}
 	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
 	peer = fork();
 	if (!peer)
 		_exit(write(pair[1], "first", 5) != 5 || usleep(200000) || write(pair[1], "later", 5) != 5);
 	CHECK(recvmsg(pair[0], &message, MSG_WAITALL) == 10 && !memcmp(received, "firstlater", 10));
+	reap(peer);
+	kill(pest, SIGKILL);
+}
+
+/* The descriptor comes with the second half of the bytes. */
+static void a_descriptor_arrives(void)
+{
+	union room_for_descriptor room = { .header = { .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS } };
+	struct iovec rest = { "later", 5 };
+	struct msghdr message = { .msg_iov = &rest, .msg_iovlen = 1, .msg_control = &room, .msg_controllen = sizeof(room) };
+	pid_t pest = start_pestering(), peer;
+	int pair[2];
+
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+	memcpy(CMSG_DATA(&room.header), &pair[1], sizeof(int));
+	peer = fork();
+	if (!peer)
+		_exit(write(pair[1], "first", 5) != 5 || usleep(200000) || sendmsg(pair[1], &message, 0) != 5);
+	for (ssize_t done = 0, count; done < 10; done += count) {
+		rest = (struct iovec){ received + done, 10 - done };
+		message.msg_controllen = sizeof(room);
+		CHECK((count = recvmsg(pair[0], &message, MSG_WAITALL)) > 0);
+	}
+	CHECK(message.msg_controllen == sizeof(room) && !memcmp(received, "firstlater", 10));
 	reap(peer);
 	kill(pest, SIGKILL);
 }
@@ -214,4 +259,5 @@ static void makes_every_stop(void)
 static void nothing(void) {}
 
 SCENARIOS(S(moves_its_text), S(moves_its_library), S(has_a_child_that_moves_code),
-	  S(waits_time_out), S(transfers_are_whole), S(a_write_to_a_terminal_is_whole), S(a_message_is_whole), S(writes_until_told), S(makes_every_stop), S(nothing))
+	  S(waits_time_out), S(transfers_are_whole), S(a_write_to_a_terminal_is_whole), S(a_message_is_whole),
+	  S(a_descriptor_arrives), S(writes_until_told), S(makes_every_stop), S(nothing))

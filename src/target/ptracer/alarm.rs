@@ -1,8 +1,9 @@
-//! Keeps `PTRACE_SEIZE` from waiting for ever.
+//! Keeps the ptracer from waiting in calls that have no way to ask for that: `PTRACE_SEIZE`, and a
+//! write to a terminal whose flags it shares with a target.
 //!
-//! The request waits while the process is in an exec. An exec in turn waits for the process's other
-//! threads to be gone, and one that we have seized a moment earlier cannot go until we have dealt
-//! with it. No signal ends this deadlock, since the kernel always restarts the request. So the
+//! `PTRACE_SEIZE` waits while the process is in an exec. An exec in turn waits for the process's
+//! other threads to be gone, and one that we have seized a moment earlier cannot go until we have
+//! dealt with it. No signal ends this deadlock, since the kernel always restarts the request. So the
 //! handler of an alarm takes the thread's id out of its arguments.
 
 use crate::arch;
@@ -10,7 +11,8 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Other held processes are not served for this long.
-const PERIOD_MICROSECONDS: i64 = 25_000;
+const SEIZE_MICROSECONDS: i64 = 25_000;
+const WRITE_MICROSECONDS: i64 = 1000;
 
 static HAS_CANCELLED: AtomicBool = AtomicBool::new(false);
 
@@ -21,21 +23,27 @@ extern "C" fn on_alarm(_signal: i32, _info: *mut libc::siginfo_t, context: *mut 
     }
 }
 
-/// While this lives, a `PTRACE_SEIZE` that has to wait fails with `ESRCH`.
+/// It rings again and again for as long as it lives.
 pub struct Alarm;
 
 impl Alarm {
-    pub fn start() -> Self {
-        let action = SigAction::new(
-            SigHandler::SigAction(on_alarm),
-            SaFlags::SA_RESTART,
-            SigSet::empty(),
-        );
+    /// A `PTRACE_SEIZE` that has to wait fails with `ESRCH`.
+    pub fn for_seize() -> Self {
+        Self::start(SaFlags::SA_RESTART, SEIZE_MICROSECONDS)
+    }
+
+    /// A write that has to wait returns short, or fails with `EINTR`.
+    pub fn for_write() -> Self {
+        Self::start(SaFlags::empty(), WRITE_MICROSECONDS)
+    }
+
+    fn start(flags: SaFlags, microseconds: i64) -> Self {
+        let action = SigAction::new(SigHandler::SigAction(on_alarm), flags, SigSet::empty());
         // SAFETY: the handler touches only its context and an atomic.
         let _ = unsafe { sigaction(Signal::SIGALRM, &action) };
         let _ = SigSet::from(Signal::SIGALRM).thread_unblock();
         HAS_CANCELLED.store(false, Relaxed);
-        set_timer(PERIOD_MICROSECONDS);
+        set_timer(microseconds);
         Self
     }
 

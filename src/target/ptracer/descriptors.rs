@@ -3,7 +3,7 @@
 use crate::target::proc_path;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::cell::Cell;
-use std::fs::{File, Metadata};
+use std::fs::{File, FileType, Metadata};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -28,7 +28,7 @@ pub struct Descriptors {
     tid: i32,
     /// One that the thread has lent, with its number there.
     pub lent: Option<(u64, File)>,
-    /// A blocking socket that was asked for, and can be had only as a loan.
+    /// A blocking socket or device that was asked for, and can be had only as a loan.
     pub missing: Cell<Option<u64>>,
 }
 
@@ -47,10 +47,29 @@ impl Descriptors {
             return file.try_clone().ok();
         }
         let copy = self.copy_by_pidfd(descriptor);
-        if copy.is_none() && self.is_blocking_socket(descriptor) == Some(true) {
-            self.missing.set(Some(descriptor));
+        if copy.is_none() {
+            self.note_missing(descriptor, FileType::is_socket);
         }
         copy
+    }
+
+    /// The same for a call that has been cut short, which may be a write to a terminal.
+    pub fn copy_for_transfer(&self, descriptor: u64) -> Option<File> {
+        let copy = self.copy(descriptor);
+        let file = copy.or_else(|| self.reopen_for_writing(descriptor));
+        if file.is_none() {
+            self.note_missing(descriptor, FileType::is_char_device);
+        }
+        file
+    }
+
+    fn note_missing(&self, descriptor: u64, is_of_kind: fn(&FileType) -> bool) {
+        let kind = self.metadata(descriptor).map(|it| it.file_type());
+        let is_blocking = |flags: OFlag| !flags.contains(OFlag::O_NONBLOCK);
+        if kind.as_ref().is_some_and(is_of_kind) && self.flags(descriptor).is_some_and(is_blocking)
+        {
+            self.missing.set(Some(descriptor));
+        }
     }
 
     /// Docker's default profile forbids this.
@@ -69,7 +88,7 @@ impl Descriptors {
     }
 
     /// A pipe or a terminal that is written to needs no copy, since it can be opened anew.
-    pub fn reopen_for_writing(&self, descriptor: u64) -> Option<File> {
+    fn reopen_for_writing(&self, descriptor: u64) -> Option<File> {
         let flags = self.flags(descriptor)?;
         let file = open_without_blocking(&self.path("fd", descriptor))?;
         fcntl(&file, FcntlArg::F_SETFL(flags)).ok()?;
@@ -78,11 +97,6 @@ impl Descriptors {
 
     pub fn metadata(&self, descriptor: u64) -> Option<Metadata> {
         self.path("fd", descriptor).metadata().ok()
-    }
-
-    fn is_blocking_socket(&self, descriptor: u64) -> Option<bool> {
-        let is_socket = self.metadata(descriptor)?.file_type().is_socket();
-        Some(is_socket && !self.flags(descriptor)?.contains(OFlag::O_NONBLOCK))
     }
 
     fn flags(&self, descriptor: u64) -> Option<OFlag> {

@@ -1,6 +1,6 @@
-//! Has a thread lend the ptracer one of its sockets, where `pidfd_getfd` is forbidden.
+//! Has a thread lend the ptracer a socket or a terminal, where `pidfd_getfd` is forbidden.
 //!
-//! A socket cannot be opened through `/proc`, so the thread sends it over a Unix socket. It makes
+//! These cannot be opened through `/proc`, so the thread sends its own over a Unix socket. It makes
 //! those calls from the routine that maps the stub, which takes it back to its own code even if the
 //! ptracer dies.
 

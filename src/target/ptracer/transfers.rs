@@ -6,6 +6,7 @@
 //! a copy of its descriptor. After each piece it updates the call's result, which is therefore
 //! right, if short, whenever the thread goes on.
 
+use super::alarm::Alarm;
 use super::descriptors::{Descriptors, open_without_blocking};
 use super::ptrace::signal_bit;
 use crate::arch::Registers;
@@ -19,8 +20,10 @@ use nix::sys::socket::{
 use nix::unistd::Pid;
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io::{IoSliceMut, IsTerminal};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
 /// A signal for the thread does not wake the ptracer, so it looks this often.
@@ -33,8 +36,12 @@ const MOST_BYTES: u64 = 0x7fff_f000;
 enum Direction {
     Send,
     Receive,
-    /// To a pipe or a terminal.
+    /// From a Unix socket, by a call that has room for descriptors.
+    ReceiveUpToDescriptors,
+    /// To a pipe or a terminal that we have opened anew, and so could make non-blocking.
     Write,
+    /// To a terminal that cannot be opened anew.
+    BlockingWrite,
 }
 
 pub struct Transfer {
@@ -71,17 +78,32 @@ pub fn may_be_cut(registers: &Registers) -> bool {
             .is_some_and(|number| kinds.contains(&number))
 }
 
+/// A `recvmsg`'s buffer for control messages, such as descriptors.
+#[derive(Clone, Copy, PartialEq)]
+enum Control {
+    Absent,
+    Empty,
+    Filled,
+}
+
 /// A call that has been cut short.
 pub struct Cut {
     tid: i32,
     number: i64,
     descriptor: u64,
-    /// Whether it has room for descriptors that come with the bytes.
-    takes_descriptors: bool,
+    control: Control,
     memory: Memory,
     /// The parts of the thread's buffers that are still to be moved.
     rest: VecDeque<Range<u64>>,
     done: u64,
+}
+
+/// To ask any other file could be a request to its server.
+fn is_terminal(file: &File) -> bool {
+    let is_device = file
+        .metadata()
+        .is_ok_and(|it| it.file_type().is_char_device());
+    is_device && file.is_terminal()
 }
 
 fn is_receiving(number: i64) -> bool {
@@ -95,14 +117,18 @@ impl Cut {
         let [descriptor, buffer, third, fourth, ..] = registers.syscall_arguments();
         let memory = Memory::of(tid).ok()?;
         let one_buffer = || Some(std::iter::once(buffer..buffer.checked_add(third)?).collect());
-        let mut takes_descriptors = false;
+        let mut control = Control::Absent;
         let (mut rest, flags) = match number {
             libc::SYS_write => (one_buffer()?, 0),
             libc::SYS_sendto | libc::SYS_recvfrom => (one_buffer()?, fourth),
             libc::SYS_writev => (vectors(&memory, buffer, third)?, 0),
             _ => {
-                let header = memory.words(buffer, 5).ok()?;
-                takes_descriptors = number == libc::SYS_recvmsg && header[4] != 0;
+                let header = memory.words(buffer, 6).ok()?;
+                control = match (number, header[4], header[5]) {
+                    (libc::SYS_sendmsg, ..) | (_, 0, _) => Control::Absent,
+                    (_, _, 0) => Control::Empty,
+                    _ => Control::Filled,
+                };
                 (vectors(&memory, header[2], header[3])?, third)
             }
         };
@@ -120,7 +146,7 @@ impl Cut {
             tid,
             number,
             descriptor,
-            takes_descriptors,
+            control,
             memory,
             rest,
             done,
@@ -130,8 +156,7 @@ impl Cut {
     /// None if the file is one on which the call may return short anyway. `deadline` is that of the
     /// call's time-out.
     pub fn into_transfer(self, files: &Descriptors, deadline: Option<Instant>) -> Option<Transfer> {
-        let copy = files.copy(self.descriptor);
-        let file = copy.or_else(|| files.reopen_for_writing(self.descriptor))?;
+        let file = files.copy_for_transfer(self.descriptor)?;
         let flags = OFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GETFL).ok()?);
         if flags.contains(OFlag::O_NONBLOCK) {
             return None;
@@ -141,9 +166,12 @@ impl Cut {
         let own_path = proc_path(own, &format!("fd/{}", file.as_raw_fd()));
         let (file, direction) = match open_without_blocking(&own_path) {
             Some(reopened) => (reopened, Direction::Write),
+            None if is_terminal(&file) => (file, Direction::BlockingWrite),
             None if !self.can_go_on_with_socket(&file, deadline) => return None,
-            None if is_receiving(self.number) => (file, Direction::Receive),
-            None => (file, Direction::Send),
+            None => {
+                let direction = self.direction_on_socket(&file)?;
+                (file, direction)
+            }
         };
         Some(Transfer {
             call: self,
@@ -154,15 +182,20 @@ impl Cut {
         })
     }
 
+    fn direction_on_socket(&self, socket: &File) -> Option<Direction> {
+        let address = socket::getsockname::<SockaddrStorage>(socket.as_raw_fd());
+        let is_unix = address.is_ok_and(|it| it.family() == Some(AddressFamily::Unix));
+        match self.control {
+            _ if !is_receiving(self.number) => Some(Direction::Send),
+            // The kernel ends the call where descriptors have come.
+            Control::Filled if is_unix => None,
+            Control::Empty if is_unix => Some(Direction::ReceiveUpToDescriptors),
+            _ => Some(Direction::Receive),
+        }
+    }
+
     fn can_go_on_with_socket(&self, socket: &File, deadline: Option<Instant>) -> bool {
         if socket::getsockopt(socket, sockopt::SockType) != Ok(SockType::Stream) {
-            return false;
-        }
-        // Descriptors may be on their way, and would arrive in the ptracer.
-        let address = socket::getsockname::<SockaddrStorage>(socket.as_raw_fd());
-        if self.takes_descriptors
-            && address.is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
-        {
             return false;
         }
         // With a time-out and no wait that was broken, it is the time-out that has ended the call.
@@ -178,7 +211,7 @@ impl Cut {
 
 impl Transfer {
     pub fn poll_fd(&self) -> PollFd<'_> {
-        let ready = if self.direction == Direction::Receive {
+        let ready = if is_receiving(self.call.number) {
             PollFlags::POLLIN
         } else {
             PollFlags::POLLOUT
@@ -190,12 +223,18 @@ impl Transfer {
     pub fn go_on(&mut self) -> bool {
         // An error is left for the thread's next call to find.
         let mut polled = [self.poll_fd()];
-        let has_failed = poll(&mut polled, PollTimeout::ZERO).is_err()
-            || polled[0]
-                .revents()
-                .is_none_or(|events| events.contains(PollFlags::POLLERR));
-        if has_failed || self.has_signal() {
+        let events = poll(&mut polled, PollTimeout::ZERO)
+            .ok()
+            .and(polled[0].revents());
+        let Some(events) = events.filter(|it| !it.contains(PollFlags::POLLERR)) else {
             return true;
+        };
+        if self.has_signal() {
+            return true;
+        }
+        if self.direction == Direction::BlockingWrite && !events.contains(PollFlags::POLLOUT) {
+            // A terminal whose other side has closed would wake us for ever.
+            return events.contains(PollFlags::POLLHUP);
         }
         match self.move_piece() {
             Ok(0) => true,
@@ -209,7 +248,7 @@ impl Transfer {
                 registers.set_result(thread, self.call.done as i64);
                 self.call.rest.is_empty() || self.call.done >= MOST_BYTES
             }
-            Err(Errno::EAGAIN) => self
+            Err(Errno::EAGAIN | Errno::EINTR) => self
                 .deadline
                 .is_some_and(|deadline| Instant::now() >= deadline),
             Err(_) => true,
@@ -223,9 +262,16 @@ impl Transfer {
         let mut piece = vec![0; (next.end - next.start).min(PIECE_BYTES) as usize];
         let socket = self.file.as_raw_fd();
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        if self.direction == Direction::Receive {
+        if is_receiving(self.call.number) {
             // Only what has reached the thread's buffer is taken from the socket.
-            let length = socket::recv(socket, &mut piece, flags | MsgFlags::MSG_PEEK)?;
+            let buffers = &mut [IoSliceMut::new(&mut piece)];
+            let peeked = socket::recvmsg::<()>(socket, buffers, None, flags | MsgFlags::MSG_PEEK)?;
+            let length = peeked.bytes;
+            // They would arrive in the ptracer, so they are left for the thread's next call.
+            let has_descriptors = peeked.flags.contains(MsgFlags::MSG_CTRUNC);
+            if has_descriptors && self.direction == Direction::ReceiveUpToDescriptors {
+                return Ok(0);
+            }
             let stored = self
                 .call
                 .memory
@@ -238,6 +284,10 @@ impl Transfer {
             .map_err(|_| Errno::EFAULT)?;
         match self.direction {
             Direction::Write => nix::unistd::write(&self.file, &piece),
+            Direction::BlockingWrite => {
+                let _alarm = Alarm::for_write();
+                nix::unistd::write(&self.file, &piece)
+            }
             _ => socket::send(socket, &piece, flags),
         }
     }

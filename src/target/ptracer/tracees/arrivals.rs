@@ -33,7 +33,7 @@ impl Tracees {
                 ..Process::new(scope)
             };
         }
-        let alarm = Alarm::start();
+        let alarm = Alarm::for_seize();
         let mut was_refused = false;
         loop {
             // After an exec by a thread that we had yet to seize, the first id is that thread's.
