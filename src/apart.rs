@@ -3,6 +3,7 @@
 //! Such a child can do what a thread could, but it neither keeps the tool from exiting nor dies with
 //! it.
 
+use crate::sync::lock;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
@@ -11,10 +12,16 @@ use nix::unistd::Pid;
 use std::convert::Infallible;
 use std::ffi::{CStr, c_void};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// One request may take this long. Some servers fetch the whole file when it is opened.
 const PATIENCE_MS: u16 = 5000;
 const STACK_BYTES: usize = 64 << 10;
+
+/// The children of `see_through`.
+static AT_WORK: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
+static IS_AWAITED: AtomicBool = AtomicBool::new(false);
 
 /// The child, which still waits. It runs no further code when the answer comes.
 pub struct LeftBehind(pub Pid);
@@ -59,11 +66,31 @@ pub fn see_through<T>(name: &CStr, mut work: impl FnMut() -> T) -> T {
         work()
     };
     let wait = |child, _| {
+        lock(&AT_WORK).push(child);
         while waitpid(child, Some(WaitPidFlag::__WALL)) == Err(Errno::EINTR) {}
+        lock(&AT_WORK).retain(|&it| it != child);
         Ok::<(), Infallible>(())
     };
-    let Ok((answer, ())) = by_child((), request, wait);
+    let Ok((answer, ())) = awaiting(|| by_child((), request, wait));
     answer
+}
+
+/// For a wait that lasts until some work of `see_through`'s is done, in whichever thread.
+pub fn awaiting<T>(wait: impl FnOnce() -> T) -> T {
+    if nix::unistd::gettid() != Pid::this() {
+        return wait();
+    }
+    let before = IS_AWAITED.swap(true, Relaxed);
+    let result = wait();
+    IS_AWAITED.store(before, Relaxed);
+    result
+}
+
+/// The children of `see_through`, if the tool's first thread is waiting for them.
+pub fn awaited() -> Vec<i32> {
+    let children = lock(&AT_WORK);
+    let awaited = children.iter().filter(|_| IS_AWAITED.load(Relaxed));
+    awaited.map(|it| it.as_raw()).collect()
 }
 
 /// `wait` gets the child and its pidfd, and fails unless the child has ended.

@@ -3,7 +3,9 @@
 mod answers;
 mod kept;
 
-pub use answers::{is_on_disk, leave_closing_to_child, leave_links_to_child};
+pub use answers::{
+    close_channels, has_server, is_on_disk, leave_closing_to_child, leave_links_to_child,
+};
 pub use kept::KeptFile;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};

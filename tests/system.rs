@@ -8,6 +8,8 @@ mod cores;
 mod faults;
 #[path = "system/machine.rs"]
 mod machine;
+#[path = "system/stuck.rs"]
+mod stuck;
 
 use common::*;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};

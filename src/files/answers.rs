@@ -9,6 +9,7 @@ use crate::sync::lock;
 use foldhash::HashMap;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use procfs::process::Process;
 use std::ffi::CString;
 use std::fs::{DirEntry, File};
 use std::io::{Error, ErrorKind, Result};
@@ -84,12 +85,21 @@ pub fn is_on_disk(descriptor: RawFd) -> bool {
     cached_facts(descriptor).is_some_and(|facts| facts.stx_dev_major != 0)
 }
 
+/// Whether a file of the thread's is on FUSE or a network file system. This asks neither.
+pub fn has_server(descriptor: RawFd, tid: i32) -> bool {
+    let kind = mount_of(descriptor).and_then(|mount| kind_of(mount, Process::new(tid).ok()?));
+    kind.is_some_and(|kind| !LOCAL_KINDS.contains(&&*kind))
+}
+
 fn is_listed_as_local(mount: Mount) -> bool {
-    let listed = procfs::process::Process::myself().and_then(|own| own.mountinfo());
-    let is_it = |it: procfs::process::MountInfo| {
-        it.mnt_id as u64 == mount.id && LOCAL_KINDS.contains(&&*it.fs_type)
-    };
-    listed.is_ok_and(|mounts| mounts.into_iter().any(is_it))
+    let kind = Process::myself().ok().and_then(|own| kind_of(mount, own));
+    kind.is_some_and(|kind| LOCAL_KINDS.contains(&&*kind))
+}
+
+/// None if the process does not see that mount, as none sees that of a memfd.
+fn kind_of(mount: Mount, process: Process) -> Option<String> {
+    let mut mounts = process.mountinfo().ok()?.into_iter();
+    Some(mounts.find(|it| it.mnt_id as u64 == mount.id)?.fs_type)
 }
 
 /// Starts a child that sends no signal when it ends. `flags` say whether it shares our descriptors.
@@ -244,19 +254,37 @@ pub fn leave_closing_to_child() {
     });
 }
 
+/// Closes the pipes, sockets and terminals, on which others may be waiting for our end. Call it only
+/// just before `_exit`.
+pub fn close_channels() {
+    let is_channel = |facts: libc::statx| {
+        let kind = u32::from(facts.stx_mode) & libc::S_IFMT;
+        [libc::S_IFIFO, libc::S_IFSOCK, libc::S_IFCHR].contains(&kind)
+    };
+    for descriptor in own_descriptors() {
+        if cached_facts(descriptor).is_some_and(is_channel) {
+            // SAFETY: its owner is never dropped.
+            unsafe { libc::close(descriptor) };
+        }
+    }
+}
+
+fn own_descriptors() -> Vec<RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten();
+    let number = |entry: DirEntry| entry.file_name().to_str()?.parse().ok();
+    entries.flatten().filter_map(number).collect()
+}
+
 /// Has a child keep every probe that is open now, until it can read `awaited`. To close our own
 /// descriptors then removes no probe, and so waits for nothing.
 pub fn leave_links_to_child(awaited: &Path) {
-    let is_link = |entry: &DirEntry| {
-        let kind = std::fs::read_link(entry.path()).unwrap_or_default();
+    let is_link = |descriptor: &RawFd| {
+        let kind = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).unwrap_or_default();
         let kind = kind.to_string_lossy();
         kind.starts_with("anon_inode:") && (kind.ends_with("link") || kind.contains("perf_event"))
     };
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten();
-    let links = entries.flatten().filter(is_link);
-    let mut kept: Vec<u32> = links
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect();
+    let links = own_descriptors().into_iter().filter(is_link);
+    let mut kept: Vec<u32> = links.map(|it| it as u32).collect();
     let Ok(awaited) = File::open(awaited) else {
         return;
     };

@@ -5,6 +5,7 @@
 //! tool only asks whether the map can be locked. This is for a lock that is taken just afterwards.
 
 use super::signals;
+use crate::apart;
 use crate::error::FAILED;
 use crate::files;
 use crate::log::Log;
@@ -71,7 +72,9 @@ fn watch(end: &Weak<Mutex<Option<Instant>>>, log: &Log) {
                 *since = now;
             }
             let is_stuck = since.elapsed() >= STUCK;
-            let Some(what) = is_stuck.then(|| awaited_by(tid)).flatten() else {
+            let is_first = tid as u32 == std::process::id();
+            let awaited = || awaited_by(tid).or_else(|| awaited_by_probes().filter(|_| is_first));
+            let Some(what) = is_stuck.then(awaited).flatten() else {
                 continue;
             };
             if signals::is_stopping() || end.is_some_and(|end| now >= end) {
@@ -88,9 +91,28 @@ fn watch(end: &Weak<Mutex<Option<Instant>>>, log: &Log) {
 fn sleeps_if_needed(tid: i32) -> Option<i64> {
     let status = Status::of(tid)?;
     let is_needed = tid as u32 == std::process::id() || status.field("Name")? == "memtap-writer";
-    status
-        .number("voluntary_ctxt_switches")
-        .filter(|_| is_needed)
+    let sleeps = |status: Status| status.number("voluntary_ctxt_switches");
+    // The thread may be waiting for the children that place and remove probes, so whatever they do
+    // counts as its own progress.
+    let progress = |child| i64::from(child) + Status::of(child).and_then(sleeps).unwrap_or(0);
+    let own = sleeps(status).filter(|_| is_needed)?;
+    Some(own + apart::awaited().into_iter().map(progress).sum::<i64>())
+}
+
+/// The kernel locks the memory map of every process that has a probed file. Its other waits, as for
+/// a grace period, can be long too, but they end.
+fn awaited_by_probes() -> Option<String> {
+    let is_asleep = |&child: &i32| target::stat(child).is_some_and(|stat| stat.state == 'D');
+    let is_at_lock = |&child: &i32| {
+        let place = std::fs::read_to_string(proc_path(child, "wchan")).unwrap_or_default();
+        ["register_for_each_vma", "rwsem_down_write"]
+            .iter()
+            .any(|it| place.starts_with(it))
+    };
+    let children = apart::awaited();
+    let what = "the kernel to place or remove a probe, since a stuck thread of some process with \
+                that file has locked its memory map";
+    (children.iter().all(is_asleep) && children.iter().any(is_at_lock)).then(|| what.into())
 }
 
 /// What the thread waits for, unless that is a wait that may rightly be long, such as for a pipe or
@@ -143,7 +165,7 @@ fn text_at(tid: i32, address: u64) -> Option<String> {
 
 fn give_up(what: &str, log: &Log) -> ! {
     log.error(&format!(
-        "gave up waiting for {what}; the report is missing or cut short"
+        "gave up waiting for {what}; the report may be missing or cut short"
     ));
     let (sender, result) = std::sync::mpsc::channel();
     let _ = spawn("memtap-rescue", move || {
@@ -160,7 +182,13 @@ fn give_up(what: &str, log: &Log) -> ! {
         }
         Err(_) => log.warn("the targets may still have the stub; run `mem-leak --restore` on them"),
     }
-    files::leave_closing_to_child();
+    // While the kernel waits to change a probe, no process can fork. But the child that waits there
+    // keeps our files already.
+    if awaited_by_probes().is_some() {
+        files::close_channels();
+    } else {
+        files::leave_closing_to_child();
+    }
     // SAFETY: ends the process. The kernel removes the probes, and the ptracer lets the targets go.
     unsafe { libc::_exit(FAILED.into()) }
 }

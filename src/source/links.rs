@@ -4,7 +4,7 @@
 //! that comes while it places or removes a link's breakpoints, it logs `leaking uprobe` and leaves
 //! them in for good. So a child process does both, which the tool's death does not cut short.
 
-use crate::apart::see_through;
+use crate::apart::{awaiting, see_through};
 use crate::bpf::{Hook, Program, Uprobes, open_event};
 use anyhow::Result;
 use libbpf_rs::libbpf_sys::{self, bpf_attach_type, bpf_link_create_opts};
@@ -163,7 +163,7 @@ impl Closer {
             if !self.threads.is_empty()
                 && let Some(queue) = &self.queue
             {
-                let _ = queue.send(handle);
+                let _ = awaiting(|| queue.send(handle));
             }
         }
     }
@@ -173,7 +173,7 @@ impl Drop for Closer {
     fn drop(&mut self) {
         self.queue = None;
         for thread in self.threads.drain(..) {
-            let _ = thread.join();
+            let _ = awaiting(|| thread.join());
         }
     }
 }

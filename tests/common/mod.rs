@@ -8,6 +8,7 @@ mod lacking;
 pub mod machine;
 mod programs;
 mod report;
+pub mod silent;
 pub mod terminal;
 
 #[allow(unused_imports)]

@@ -1,31 +1,7 @@
 //! The tool ends, and says why, when a file system is silent or a memory map is locked for good.
 
+use crate::common::silent::*;
 use crate::common::*;
-
-/// At the step before the server falls silent.
-fn served(scenario: &str, dir: &tempfile::TempDir) -> Gated {
-    served_with(scenario, dir, "")
-}
-
-fn served_with(scenario: &str, dir: &tempfile::TempDir, more: &str) -> Gated {
-    // A stuck process keeps probes out of all that run the same file, so each test has its own.
-    let program = path_in(dir, "silent");
-    sh(&format!("cp @silent {program}")).ok();
-    let folder = dir.path().display();
-    let mut target = Gated::start(&format!(
-        "{program} {scenario} {folder} @plugin-a.so {more}"
-    ));
-    target.advance();
-    target
-}
-
-/// The server's end would fail every request, and so end any wait.
-#[track_caller]
-fn assert_still_silent(target: &Gated) {
-    let pid = target.pid();
-    let server = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
-    assert!(!proc_field(server.trim().parse().unwrap(), "State").starts_with('Z'));
-}
 
 #[test]
 fn a_file_whose_server_is_silent_is_left_out() {
