@@ -139,7 +139,10 @@ static void hooks(void)
 	CHECK(hooked_calls == 6);
 }
 
-/* It copies first, and then writes over more than one instruction after the stub's jump. */
+/*
+ * It copies first, and then writes over more than one instruction after the stub's jump. With an argument, it trusts
+ * that the function begins as it does in the file, and so adjusts nothing.
+ */
 static void hooks_by_a_long_jump(void)
 {
 	char *code = KEEP((char *)pool_take);
@@ -147,7 +150,8 @@ static void hooks_by_a_long_jump(void)
 
 	CHECK(!mprotect(trampoline, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	memcpy(trampoline, code, LONG_JUMP);
-	adjust_jump(trampoline, code);
+	if (!args[0])
+		adjust_jump(trampoline, code);
 	put_jump(trampoline + LONG_JUMP, code + LONG_JUMP);
 	__builtin___clear_cache(trampoline, trampoline + 64);
 	original_get = (void *)trampoline;

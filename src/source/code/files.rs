@@ -10,6 +10,7 @@ use crate::source::stub::is_stub;
 use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -32,13 +33,7 @@ impl CodeWatcher {
         };
         let mut code = NewCode::default();
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
-            // A program that has been upgraded has no name either.
-            let is_original = || {
-                crate::files::open_kept(target::proc_path(tid, "exe"))
-                    .and_then(|exe| exe.metadata())
-                    .is_ok_and(|exe| exe.ino() as u32 == mapping.inode as u32)
-            };
-            if is_program(mapping) && mapping.may_be_copied_code() && !is_original() {
+            if is_program(mapping) && is_copy_of_program(tid, mapping) {
                 code.moved.extend(self.look_at_moved_program(
                     look,
                     &mapping.range,
@@ -223,6 +218,20 @@ impl CodeWatcher {
     }
 }
 
+/// For a mapping that is where the program's code belongs.
+fn is_copy_of_program(tid: i32, mapping: &Mapping) -> bool {
+    let program = target::proc_path(tid, "exe");
+    let has_other_name =
+        || std::fs::read_link(&program).is_ok_and(|it| it.as_os_str().as_bytes() != mapping.path);
+    // A program that has been upgraded has no name either.
+    let is_original = || {
+        crate::files::open_kept(&program)
+            .and_then(|file| file.metadata())
+            .is_ok_and(|file| file.ino() as u32 == mapping.inode as u32)
+    };
+    (mapping.may_be_copied_code() || has_other_name()) && !is_original()
+}
+
 fn is_timed_out(error: &anyhow::Error) -> bool {
     let cause = error.downcast_ref::<std::io::Error>();
     cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::TimedOut)
@@ -241,13 +250,12 @@ fn rest_of_copied_file<'a>(
     let after = above
         .first()
         .filter(is_next)
-        .filter(|_| copy.may_be_copied_code())?;
+        .filter(|_| copy.allows(b'x'))?;
     let is_same_file = |before: &&Mapping| {
         (before.inode, &before.device, before.range.end)
             == (after.inode, &after.device, copy.range.start)
     };
-    below
-        .last()
-        .filter(is_same_file)
-        .or((after.offset == copy.range.end - copy.range.start).then_some(after))
+    let is_start = after.offset == copy.range.end - copy.range.start && copy.may_be_copied_code();
+    let before = below.last().filter(is_same_file);
+    before.or(is_start.then_some(after))
 }

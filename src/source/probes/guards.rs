@@ -22,6 +22,7 @@ use crate::text::from_bytes;
 use anyhow::{Result, ensure};
 use rangemap::RangeSet;
 use std::sync::{Arc, Weak};
+use std::time::UNIX_EPOCH;
 
 /// What is known of the program that one process runs.
 #[derive(Default)]
@@ -213,6 +214,10 @@ fn breakpoint(probe: &Probe, image: &Image, mapping: &Mapping) -> Option<Breakpo
         end_of_code: segment.offset + segment.size,
         inode: mapping.inode,
         offset: probe.offset,
+        // The clock of file systems is a little behind.
+        absent_at: UNIX_EPOCH
+            .elapsed()
+            .map_or(0, |now| now.as_secs() as i64 - 1),
         ..Breakpoint::default()
     };
     let Breakpoint { before, after, .. } = &mut breakpoint;

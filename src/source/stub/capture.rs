@@ -222,7 +222,7 @@ impl StubCapture {
                  are not counted from now on; try `malloc-stacks --source faults`"
             ));
             coverage.note_unwatched(what);
-            self.stubs.withdraw(space);
+            self.stubs.make_way_for_hook(space);
             self.abandoned.insert(space);
         }
         if self.abandoned.contains(&space) {

@@ -19,6 +19,7 @@ mod restore;
 mod retries;
 mod steering;
 mod teacher;
+mod trampolines;
 mod watch;
 
 use allocator::Allocator;

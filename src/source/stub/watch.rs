@@ -16,7 +16,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub struct JumpWatch {
     /// What each jump has replaced, by its address.
-    originals: HashMap<u64, Vec<u8>>,
+    pub originals: HashMap<u64, Vec<u8>>,
     last_look: Option<Instant>,
 }
 

@@ -4,9 +4,9 @@
 //! probe by its file, so it takes a breakpoint in the copy for the program's own, and sends the
 //! thread a SIGTRAP.
 
-use super::{Breakpoint, Reason, copies, patching};
+use super::{Breakpoint, Reason, copies, copy_in_file, patching};
 use crate::arch::{self, Registers};
-use crate::target::{Memory, mappings_of_stopped};
+use crate::target::{Mapping, Memory, mappings_of_stopped};
 use nix::unistd::Pid;
 
 impl Breakpoint {
@@ -48,16 +48,24 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
     let mut repaired = Vec::new();
     for breakpoint @ &Breakpoint { address, inode, .. } in breakpoints {
         let original = breakpoint.original();
-        let mapping = mappings
-            .iter()
-            .find(|mapping| mapping.range.contains(&address));
+        let is_other = |it: &&Mapping| it.range.contains(&address) && it.inode != inode;
+        let Some(mapping) = mappings.iter().find(is_other).filter(|it| it.allows(b'x')) else {
+            continue;
+        };
         // Another library may have been loaded at that address since.
-        if !mapping.is_some_and(|mapping| mapping.inode != inode && mapping.may_be_copied_code()) {
+        let is_copy = copies::has_surroundings(&memory, breakpoint);
+        if !is_copy && !mapping.may_be_copied_code() {
             continue;
         }
-        let is_repaired = memory.has(address, original)
-            || (memory.has(address, &arch::BREAKPOINT) && memory.write(address, original).is_ok());
-        if is_repaired {
+        // This fails for a shared mapping. For any other it has to come first, since on arm64 it
+        // also renews the process's cached instructions.
+        if memory.has(address, &arch::BREAKPOINT) {
+            let _ = memory.write(address, original);
+        }
+        if is_copy && mapping.inode != 0 {
+            let _ = copy_in_file::repair(tid, mapping, breakpoint);
+        }
+        if memory.has(address, original) {
             repaired.push(address);
         }
     }

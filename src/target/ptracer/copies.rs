@@ -29,12 +29,8 @@ pub fn repairs(memory: &dyn Memory, address: u64, breakpoints: &[Breakpoint]) ->
         return None;
     }
     let before = read(memory, address.wrapping_sub(BEFORE as u64), BEFORE);
-    let likeness = |breakpoint: &Breakpoint| {
-        let forward = after.chunks(UNIT).zip(breakpoint.after.chunks(UNIT));
-        let backward = before.rchunks(UNIT).zip(breakpoint.before.rchunks(UNIT));
-        equal_bytes(forward.skip(1)) + equal_bytes(backward)
-    };
-    let mut candidates: Vec<_> = breakpoints.iter().map(|it| (likeness(it), it)).collect();
+    let with_likeness = |it| (likeness(&before, &after, it), it);
+    let mut candidates: Vec<_> = breakpoints.iter().map(with_likeness).collect();
     candidates.retain(|&(equal, _)| equal > 0);
     candidates.sort_by_key(|&(equal, _)| std::cmp::Reverse(equal));
     let put_back = |breakpoint: &Breakpoint| {
@@ -52,7 +48,7 @@ pub fn repairs(memory: &dyn Memory, address: u64, breakpoints: &[Breakpoint]) ->
     }
     let (breakpoint, way_back) = candidates
         .iter()
-        .find_map(|&(_, it)| Some((it, way_back(&after, address, it)?)))?;
+        .find_map(|&(_, it)| Some((it, way_back(&after, address, it.address)?)))?;
     detour(
         memory,
         address,
@@ -61,6 +57,34 @@ pub fn repairs(memory: &dyn Memory, address: u64, breakpoints: &[Breakpoint]) ->
         way_back.target,
     )
     .or_else(|| arch::runs_anywhere(&breakpoint.after).then(|| put_back(breakpoint)))
+}
+
+/// Whether the code around the breakpoint's own address is, for the most part, what its file has.
+pub fn has_surroundings(memory: &dyn Memory, breakpoint: &Breakpoint) -> bool {
+    let before = read(
+        memory,
+        breakpoint.address.wrapping_sub(BEFORE as u64),
+        BEFORE,
+    );
+    let after = read(memory, breakpoint.address, AFTER);
+    let whole = likeness(&breakpoint.before, &breakpoint.after, breakpoint);
+    2 * likeness(&before, &after, breakpoint) > whole
+}
+
+/// Whether `address` is in a trampoline that has the code at `original` just as that is now.
+pub fn is_verbatim_trampoline(memory: &dyn Memory, address: u64, original: u64) -> bool {
+    let copy = read(memory, address, LONGEST_TRAMPOLINE);
+    way_back(&copy, address, original).is_some_and(|way| {
+        let code = read(memory, original, (way.target - original) as usize);
+        address != original && !code.is_empty() && copy.starts_with(&code)
+    })
+}
+
+/// How many of the bytes on either side of a breakpoint are those around this one.
+fn likeness(before: &[u8], after: &[u8], breakpoint: &Breakpoint) -> usize {
+    let forward = after.chunks(UNIT).zip(breakpoint.after.chunks(UNIT));
+    let backward = before.rchunks(UNIT).zip(breakpoint.before.rchunks(UNIT));
+    equal_bytes(forward.skip(1)) + equal_bytes(backward)
 }
 
 fn read(memory: &dyn Memory, address: u64, most: usize) -> Vec<u8> {
@@ -87,8 +111,8 @@ struct WayBack {
     end: usize,
 }
 
-fn way_back(copy: &[u8], address: u64, breakpoint: &Breakpoint) -> Option<WayBack> {
-    let rest = breakpoint.address + 1..=breakpoint.address + AFTER as u64;
+fn way_back(copy: &[u8], address: u64, original: u64) -> Option<WayBack> {
+    let rest = original + 1..=original + AFTER as u64;
     (UNIT..copy.len()).step_by(UNIT).find_map(|offset| {
         let bytes = &copy[offset..];
         let direct = arch::jump_target(bytes, address + offset as u64).map(|target| WayBack {

@@ -92,6 +92,8 @@ pub struct Breakpoint {
     /// Of the file that is mapped there, and the place in that file.
     pub inode: u64,
     pub offset: u64,
+    /// A time before it was placed, in seconds since 1970.
+    pub absent_at: i64,
 }
 
 impl Breakpoint {

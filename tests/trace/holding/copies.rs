@@ -15,6 +15,43 @@ fn a_program_that_shows_no_sign_of_copying_its_code_survives_the_copy() {
 }
 
 #[test]
+fn a_copy_in_a_file_is_repaired_there() {
+    let dir = scratch();
+    let gate = "mem-leak --probes --fail-over 1M";
+    for sharing in ["shared", "private"] {
+        let program = format!("@copying copies_to_a_file {sharing}");
+        attached(gate, &program).fails(1, "has moved its code");
+        let program = format!("{program} {}", path_in(&dir, sharing));
+        attached(gate, &program).fails(1, "has moved its code");
+        // This run uses the file that the traced one has left.
+        sh(&program).ok();
+    }
+}
+
+#[test]
+fn a_program_that_has_moved_to_a_file_is_known_as_such() {
+    let dir = scratch();
+    let program = format!("@delicate-static moves_its_text {}", path_in(&dir, "copy"));
+    let gate = "mem-leak --probes --fail-over 1M";
+    for outcome in [attached(gate, &program), attached_midway(gate, &program)] {
+        outcome.fails(1, "has moved its code");
+    }
+}
+
+#[test]
+fn a_copy_in_another_users_file_is_repaired_only_in_memory() {
+    let dir = scratch();
+    let path = path_in(&dir, "copy");
+    let clean = path_in(&dir, "clean");
+    sh(&format!("@copying copies_to_a_file private {clean}")).ok();
+    std::fs::write(&path, "").unwrap();
+    std::os::unix::fs::chown(&path, Some(65534), None).unwrap();
+    let program = format!("@copying copies_to_a_file private {path}");
+    attached("mem-leak --probes", &program).ok();
+    assert!(std::fs::read(path).unwrap() != std::fs::read(clean).unwrap());
+}
+
+#[test]
 fn a_copy_after_an_exec_is_repaired_even_if_the_tool_is_stopped() {
     let target = Gated::start("@copying execs_a_copier");
     let tool = tracer(&format!("mem-leak --max-hold 50ms -p {}", target.pid()));
@@ -141,11 +178,13 @@ fn a_hook_that_copies_before_it_unprotects_works_under_the_stub() {
 #[test]
 fn a_hook_that_has_copied_the_jump_to_the_stub_works() {
     let tool = "mem-leak --exact -f json --allocator 'alloc:pool_take(size)'";
-    let target = Gated::start("@hooking hooks_by_a_long_jump");
-    let tool = default_tracer(&format!("{tool} -p {}", target.pid()));
-    target.finish();
-    let report = tool.finish().report();
-    assert!(report.warns("has made its allocator's code writable"));
+    for how in ["", "as_it_is"] {
+        let target = Gated::start(&format!("@hooking hooks_by_a_long_jump {how}"));
+        let tool = default_tracer(&format!("{tool} -p {}", target.pid()));
+        target.finish();
+        let report = tool.finish().report();
+        assert!(report.warns("has made its allocator's code writable"));
+    }
 }
 
 #[test]

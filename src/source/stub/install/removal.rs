@@ -3,7 +3,7 @@
 use super::Stubs;
 use crate::model::SpaceId;
 use crate::source::stub::restore::{find_stubs, undo};
-use crate::source::stub::{is_stub, rescue};
+use crate::source::stub::{is_stub, rescue, trampolines};
 use crate::target::{self, Memory};
 use foldhash::HashSet;
 
@@ -20,14 +20,28 @@ impl Stubs {
         self.restore(pid, &self.used);
     }
 
+    /// For a process that is about to write over the start of a patched function.
+    pub fn make_way_for_hook(&mut self, space: SpaceId) {
+        if let Some(steered) = self.steering.spaces.get(&space)
+            && let Some(ptracer) = self.ptracing.ptracer()
+        {
+            let originals = &steered.watch.originals;
+            let repair =
+                || trampolines::repair(ptracer, steered.pid, &steered.data.memory, originals);
+            // It fails only for a process that has gone, or is stuck.
+            let _ = self.ptracing.busy.during(repair);
+        }
+        self.withdraw(space);
+    }
+
     /// Stops the space's stubs, and takes their jumps out.
     pub fn withdraw(&mut self, space: SpaceId) {
         self.waiting.forget(space);
-        let Some((mut steered, exists)) = self.steering.stop(space) else {
+        self.steering.look_at_jumps(space);
+        let Some((steered, exists)) = self.steering.stop(space) else {
             return;
         };
         if exists {
-            self.steering.has_lost_jump |= steered.watch.has_lost_one(&steered.data.memory);
             self.restore(steered.pid, &steered.stubs);
         }
         let is_shared = |inode: &u64| {
@@ -101,8 +115,9 @@ impl Stubs {
                 // To remove the stub's probe, the kernel would wait for that lock too.
                 crate::files::leave_links_to_child(&target::proc_path(tid, "mem"));
                 self.steering.spaces.remove(&space);
-            } else if let Some((mut steered, _)) = self.steering.stop(space) {
-                self.steering.has_lost_jump |= steered.watch.has_lost_one(&steered.data.memory);
+            } else {
+                self.steering.look_at_jumps(space);
+                self.steering.stop(space);
                 self.restore(pid, &self.used);
             }
         }
