@@ -42,7 +42,10 @@ fn ignored_signals_cut_no_transfer_short() {
     for scenario in [
         "transfers_are_whole",
         "a_write_to_a_terminal_is_whole",
+        "a_write_to_a_terminal_is_whole as_its_master",
         "a_message_is_whole",
+        "a_message_is_whole with_room",
+        "a_descriptor_arrives",
     ] {
         sh(&format!("mem-leak -- @delicate-glibc {scenario}")).ok();
     }
@@ -91,6 +94,34 @@ fn a_sanitizer_is_let_go_even_if_the_tool_is_stopped() {
     tool.signal(Signal::SIGSTOP);
     shell.release();
     shell.finish();
+}
+
+#[test]
+fn an_explanation_says_so_if_its_pause_has_ended_early() {
+    let mut target = Gated::start("@known mixed");
+    target.advance();
+    let line = format!(
+        "env MEMTAP_MAX_HOLD=50ms mem-leak --explain --pause -p {}",
+        target.pid()
+    );
+    let is_paused = || proc_field(target.pid(), "State").starts_with('t');
+    // A pause can be over before the tool is stopped.
+    until("the long pause is cut short", || {
+        let tool = Running::start(&mut command(&line));
+        while !proc_field(tool.pid(), "State").starts_with('Z') {
+            if is_paused() {
+                tool.signal(Signal::SIGSTOP);
+                until("it goes on", || !is_paused());
+                tool.signal(Signal::SIGCONT);
+            }
+        }
+        let outcome = tool.finish();
+        let has_failed = outcome.status != 0;
+        if has_failed {
+            outcome.fails(1, "it ran for a part of the time");
+        }
+        has_failed
+    });
 }
 
 #[test]

@@ -50,7 +50,11 @@ fn a_wait_ends_under_one_short_trace_after_another() {
 
 /// `adapt` is applied to the lines of both the target and the tool.
 pub fn assert_waits_end_under_short_traces(adapt: impl Fn(&str) -> String) {
-    for options in ["--in-process", "--unreachable"] {
+    for options in [
+        "--in-process -d 1ms",
+        "--unreachable -d 1ms",
+        "--explain --pause",
+    ] {
         let mut target = Gated::start(&adapt("@elusive times_out 2"));
         target.release();
         let pid = target.pid();
@@ -64,7 +68,7 @@ pub fn assert_waits_end_under_short_traces(adapt: impl Fn(&str) -> String) {
         while proc_field(pid, "Threads") != "1" {
             assert!(runs_since_overdue < 10, "{options}");
             runs_since_overdue += u32::from(Instant::now() > overdue);
-            sh(&adapt(&format!("mem-leak {options} -d 1ms -p {pid}"))).ok();
+            sh(&adapt(&format!("mem-leak {options} -p {pid}"))).ok();
         }
         target.finish();
     }

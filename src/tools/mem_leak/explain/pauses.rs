@@ -21,6 +21,9 @@ pub struct Pauses<'a> {
     run: &'a Run,
     may_hold: bool,
     memory: u64,
+    /// The last pause was over before its threads were copied, so their registers and their stacks
+    /// may not fit together.
+    has_run_early: bool,
     /// Since the first pause.
     work: Option<Work>,
     /// Since its heaps were first listed.
@@ -53,6 +56,7 @@ impl<'a> Pauses<'a> {
             run,
             may_hold,
             memory,
+            has_run_early: false,
             work: None,
             work_while_read: None,
             longest: None,
@@ -81,7 +85,7 @@ impl<'a> Pauses<'a> {
                     states.map(Thread::stopped).collect(),
                     has_time,
                 );
-                ptracer.unpause(self.pid);
+                self.has_run_early |= !ptracer.unpause(self.pid);
                 self.longest = self.longest.max(Some(start.elapsed()));
                 uncopied.extend(left?);
                 let has_stopped =
@@ -125,6 +129,7 @@ impl Running for Pauses<'_> {
         let mut left = Vec::new();
         let mut unstopped = target::threads(self.pid);
         *threads = Threads::with_room_for(unstopped.len(), self.memory);
+        self.has_run_early = false;
         if self.may_hold {
             match self.pause(&mappings, &mut unstopped, threads, wakes_sleepers) {
                 Ok(uncopied) => left = uncopied,
@@ -140,7 +145,7 @@ impl Running for Pauses<'_> {
             }
         }
         unstopped.retain(|&tid| target::is_alive(tid));
-        threads.has_all_registers = unstopped.is_empty();
+        threads.has_all_registers = unstopped.is_empty() && !self.has_run_early;
         let reader = &mut WordReader::of(self.process)?;
         left.extend(
             unstopped
