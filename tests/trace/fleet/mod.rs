@@ -44,7 +44,7 @@ fn the_unit_is_valid_and_its_capabilities_are_enough_for_another_users_process()
     cgroup.add(target.pid());
     let options = setting("Environment=\"MEMTAP_OPTIONS=");
     let reports = path_in(&dir, "reports");
-    let tool = tracer(&format!(
+    let tool = default_tracer(&format!(
         "setpriv --no-new-privs --bounding-set -all,{capabilities} mem-leak --cgroup {} \
          --output-dir {reports} {options}",
         cgroup.0
