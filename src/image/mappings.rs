@@ -3,6 +3,7 @@
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
 use rangemap::RangeSet;
+use std::borrow::Cow;
 use std::ops::Range;
 
 /// The sizes by which a stub's memory is known. `src/bpf` holds its layout to them.
@@ -81,16 +82,20 @@ pub fn memory_of_stubs(mappings: &[MemoryMap]) -> RangeSet<u64> {
 }
 
 /// The mappings, less the memory of memtap's stubs.
-pub fn without_stubs(mappings: &[MemoryMap]) -> Vec<MemoryMap> {
+pub fn without_stubs(mappings: &[MemoryMap]) -> Vec<Cow<'_, MemoryMap>> {
     let stubs = memory_of_stubs(mappings);
-    let own_part = |mapping: &MemoryMap| {
-        let part = stubs.gaps(&range_of(mapping)).next()?;
-        Some(MemoryMap {
-            address: (part.start, part.end),
-            ..mapping.clone()
-        })
-    };
-    mappings.iter().filter_map(own_part).collect()
+    let mut kept = Vec::new();
+    for mapping in mappings {
+        let Some(part) = stubs.gaps(&range_of(mapping)).next() else {
+            continue;
+        };
+        let mut own = Cow::Borrowed(mapping);
+        if part != range_of(mapping) {
+            own.to_mut().address = (part.start, part.end);
+        }
+        kept.push(own);
+    }
+    kept
 }
 
 /// One of the sizes that `/proc/PID/smaps` gives, in bytes.

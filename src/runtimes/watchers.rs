@@ -13,8 +13,6 @@ pub struct Watchers {
     /// Each with its runtime's name.
     watchers: Vec<(&'static str, Box<dyn Watcher>)>,
     generated: Generated,
-    /// What a `FrameReader` has found for the stack that is finished next.
-    pub read_from_outside: Vec<InterpretedFrame>,
     program: Rc<Program>,
 }
 
@@ -26,7 +24,6 @@ impl Watchers {
         Self {
             watchers: watchers.collect(),
             generated: Generated::default(),
-            read_from_outside: Vec::new(),
             program: program.clone(),
         }
     }
@@ -59,10 +56,16 @@ impl Watchers {
     }
 
     /// The frames that have come for this stack, one runtime's after another's. `depths` has the
-    /// stack pointer of each of the machine's frames, innermost first.
-    pub fn finish(&mut self, head: &StackHead, depths: &[u64]) -> Vec<InterpretedFrame> {
+    /// stack pointer of each of the machine's frames, innermost first. `from_outside` is what a
+    /// `FrameReader` has found.
+    pub fn finish(
+        &mut self,
+        head: &StackHead,
+        depths: &[u64],
+        from_outside: Vec<InterpretedFrame>,
+    ) -> Vec<InterpretedFrame> {
         let mut frames = self.name_generated(head, depths);
-        frames.append(&mut self.read_from_outside);
+        frames.extend(from_outside);
         frames.extend(self.each().flat_map(|watcher| watcher.finish(head, depths)));
         frames
     }

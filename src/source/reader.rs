@@ -213,21 +213,26 @@ impl Reader {
             Record::Displaced { tid, displaced } => self.assembler.add_displaced(tid, displaced),
             Record::Registers { tid, registers } => self.assembler.add_registers(tid, *registers),
             Record::Stack(head) => {
-                let event = self.finish_stack(&head);
+                let event = self.finish_stack(&head, Vec::new());
                 observer.event(Event::Stack(event), at, self.objects());
             }
         }
         Ok(())
     }
 
-    fn finish_stack(&mut self, head: &StackHead) -> StackEvent {
+    /// `from_outside` has the frames that a `FrameReader` has found.
+    pub(super) fn finish_stack(
+        &mut self,
+        head: &StackHead,
+        from_outside: Vec<InterpretedFrame>,
+    ) -> StackEvent {
         let space = self.processes.space(head.space).cloned();
         let stack = match &mut self.code {
             Some(CodeWatcher {
                 loader, runtimes, ..
             }) => {
                 let has_generated_code = runtimes.has_generated_code(head.space);
-                let interpreted = |depths: &[u64]| runtimes.finish(head, depths);
+                let interpreted = |depths: &[u64]| runtimes.finish(head, depths, from_outside);
                 let stack = self.assembler.finish(
                     head,
                     space,

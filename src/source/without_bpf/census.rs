@@ -1,9 +1,9 @@
 //! Finds the processes that come into a `--name` or a `--cgroup`, and those that leave it, by
 //! looking again and again. Only the children of its members are heard of at once.
 
-use super::family::{departure, farewell};
+use super::family::farewell;
 use crate::log::Log;
-use crate::model::{Notice, Process};
+use crate::model::{Change, Notice, Process};
 use crate::source::Observer;
 use crate::source::reader::Reader;
 use crate::target::{self, Selection};
@@ -142,11 +142,11 @@ impl Reader {
         let ends = ended
             .iter()
             .filter_map(last_notice)
-            .map(|it| farewell(&it, None));
+            .map(|it| farewell(&it, Change::Exit(None)));
         let departures = leavers
             .iter()
             .filter_map(last_notice)
-            .map(|it| departure(&it));
+            .map(|it| farewell(&it, Change::Leave));
         let notices: Vec<Notice> = ends.chain(departures).flatten().collect();
         self.announce(notices, observer)
     }

@@ -28,17 +28,10 @@ fn ending_of(status: i32) -> ProcessEnd {
     }
 }
 
-/// `last` has the process as it was at its end.
-pub fn farewell(last: &Notice, ending: Option<ProcessEnd>) -> [Notice; 2] {
-    [Change::Exit(ending), Change::Reaped].map(|change| Notice {
-        change,
-        ..last.clone()
-    })
-}
-
-/// For a process that runs on, outside the selection. Nothing will tell of its end.
-pub fn departure(last: &Notice) -> [Notice; 2] {
-    [Change::Leave, Change::Reaped].map(|change| Notice {
+/// The last notices of a process that has exited, or has left the selection. `last` has it as it
+/// was then.
+pub fn farewell(last: &Notice, change: Change) -> [Notice; 2] {
+    [change, Change::Reaped].map(|change| Notice {
         change,
         ..last.clone()
     })
@@ -109,7 +102,7 @@ impl Family {
                 // Its exit too may have been told already.
                 let end = target::stat(child)
                     .is_none()
-                    .then(|| farewell(&birth, None));
+                    .then(|| farewell(&birth, Change::Exit(None)));
                 std::iter::once(birth)
                     .chain(end.into_iter().flatten())
                     .collect()
@@ -130,8 +123,8 @@ impl Family {
             }
             Lineage::Exited { pid, status } => {
                 let last = processes.get(pid).map(Process::exit_notice);
-                let ending = Some(ending_of(status));
-                last.iter().flat_map(|it| farewell(it, ending)).collect()
+                let exit = Change::Exit(Some(ending_of(status)));
+                last.map_or(Vec::new(), |it| farewell(&it, exit).into())
             }
         }
     }

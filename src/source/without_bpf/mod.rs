@@ -80,7 +80,7 @@ impl Reader {
             };
             let mut notices = lookout.family.follow(news, &self.processes, &self.program);
             if let Some(exec) = notices.last().filter(|_| has_left) {
-                notices.extend(family::departure(exec));
+                notices.extend(family::farewell(exec, Change::Leave));
             }
             self.announce(notices, observer)?;
         }

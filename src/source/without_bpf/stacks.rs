@@ -3,7 +3,7 @@
 use crate::arch::{Cursor, Rule};
 use crate::bpf::{Ending, FIRST_STACK_ID, Record, StackHead, Tally, Ticket, Trap, TrappedCall};
 use crate::model::{
-    InterpretedFrame, RawFrame, RawFrameKind, SpaceId, StackEnd, StackId, StackRef, Totals,
+    Event, InterpretedFrame, RawFrame, RawFrameKind, SpaceId, StackEnd, StackId, StackRef, Totals,
 };
 use crate::objects::Objects;
 use crate::objects::unwind::{Mark, StackCopy};
@@ -231,10 +231,8 @@ impl Reader {
             key: Some(key),
         };
         self.assembler.add_frames(ANY_THREAD, 0, frames);
-        if let Some(runtimes) = self.runtimes() {
-            runtimes.read_from_outside = interpreted.frames;
-        }
-        self.take(Record::Stack(head.into()), self.elapsed(), observer)?;
+        let event = self.finish_stack(&head, interpreted.frames);
+        self.tell(Event::Stack(event), observer);
         Ok(StackRef::Id(id))
     }
 }
