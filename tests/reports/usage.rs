@@ -111,8 +111,8 @@ fn input_takes_nothing_that_is_about_a_trace() {
             &[&OF_LIMITS[..], &["--follow", "--wait-all"]].concat(),
         );
         sh(&format!("{line} --output-dir x --keep 1")).fails(2, "--keep");
-        // The tests set MEMTAP_MAX_HOLD, which is no error where it has no use.
-        sh(&line).ok();
+        // A variable may be meant for other runs, so it is no error where it has no use.
+        sh(&format!("env MEMTAP_MAX_HOLD=1s {line}")).ok();
     }
     assert_refused("mem-leak --input x", &["--max-hold 1", "--restore"]);
 }

@@ -60,20 +60,15 @@ fn new_is_counted_once_and_bad_alloc_is_caught() {
         let report = attached(LEAKS, &format!("@objects-{allocator} objects"))
             .report()
             .lossless();
+        let rounds = sh(&format!("@objects-{allocator} rounds_aligned_sizes")).status == 0;
         // The C++ library's new asks malloc for at least a byte, and in older versions for a
         // multiple of the alignment.
-        let allowed: &[u64] = if matches!(allocator, "glibc" | "static") {
-            &[1, 1 + 58]
-        } else {
-            &[0]
+        let rounding = match allocator {
+            "glibc" | "static" if rounds => 1 + 58,
+            "glibc" | "static" => 1,
+            _ => 0,
         };
-        let rounding = report.totals().0 - 1186;
-        let blocks = report.totals().1;
-        assert!(
-            allowed.contains(&rounding) && blocks == 7,
-            "{allocator}: {:?}",
-            report.totals()
-        );
+        assert_eq!(report.totals(), (1186 + rounding, 7), "{allocator}");
         assert_frames(
             report.of_size(40),
             &["shop::Cart::open(int)", "objects", "main"],

@@ -24,15 +24,17 @@ fn trace(line: &str, before_report: impl FnOnce(u32)) -> Report {
     tool.interrupt().report()
 }
 
+fn libpython() -> String {
+    let script = "import sysconfig; print(sysconfig.get_config_var(\"INSTSONAME\"))";
+    let name = sh(&format!("/usr/bin/python3 -c '{script}'")).stdout;
+    name.trim().into()
+}
+
 #[test]
 fn a_libpython_that_is_loaded_beside_the_programs_own_changes_nothing() {
-    let library = sh(
-        "/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_config_var(\"INSTSONAME\"))'",
-    )
-    .stdout;
     let line = format!(
         "env LD_PRELOAD={} /usr/bin/python3 {WORKLOADS}/script.py large",
-        library.trim()
+        libpython()
     );
     let is_loaded = |pid| {
         assert!(
@@ -62,6 +64,15 @@ fn pythons_frames_survive_a_jvm_in_the_same_process() {
         "{}",
         report["warnings"]
     );
+}
+
+#[test]
+fn pythons_frames_survive_v8_in_the_same_process() {
+    let libraries = format!("{}:{}", libpython(), workload("embedded_python.so"));
+    let line =
+        format!("env LD_PRELOAD={libraries} PYTHONHOME=/usr node {WORKLOADS}/script.py large");
+    let report = trace(&line, |_| {});
+    assert!(report.under("keep").0 >= 24 << 20, "{}", report["warnings"]);
 }
 
 #[test]

@@ -10,6 +10,12 @@ const STUB: &str = "mem-leak --in-process -f json";
 const SAMPLING_ALL: &str = "mem-leak --in-process --sample 1 -f json";
 
 #[test]
+fn a_request_for_no_return_probes_is_always_met() {
+    let report = attached("mem-leak -f json --no-return-probes", "@heap-glibc family").report();
+    assert_eq!(report.totals(), (5624, 7));
+}
+
+#[test]
 fn a_programs_own_operator_new_is_the_one_that_is_called() {
     for build in ["budget", "budget-unoptimised", "budget-frame-pointers"] {
         let line = format!("@throwing-{build} spends_its_budget");

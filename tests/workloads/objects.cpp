@@ -1,5 +1,6 @@
 // Every form of new and delete, and a bad_alloc that is caught.
 #include "work.h"
+#include <malloc.h>
 #include <new>
 
 struct alignas(128) Aligned { char bytes[256]; };
@@ -42,4 +43,7 @@ extern "C" FRAME void throwing()
 	}
 }
 
-SCENARIOS(S(objects), S(throwing))
+// It fails unless the C++ library asks malloc for a multiple of the alignment.
+static void rounds_aligned_sizes() { CHECK(malloc_usable_size(operator new(70, std::align_val_t(64))) >= 128); }
+
+SCENARIOS(S(objects), S(throwing), S(rounds_aligned_sizes))

@@ -88,6 +88,23 @@ fn every_chunk_is_in_use_or_free() {
 }
 
 #[test]
+fn a_cache_of_glibc_2_28_is_known_by_its_counters() {
+    // The first chunk of 48 bytes is in the cache, which takes the start of the large free chunk.
+    let cache = HEAP + 128;
+    let rest = FREE_BYTES - 0x250;
+    let free_bytes_with = |counter: u64| {
+        let mut image = image();
+        image.write(cache, &[0, 0x250 | 1, counter << 8]);
+        image.write(cache + 16 + 64, &[0, HEAP + 16]);
+        image.write(cache + 0x250, &[0, rest | 1]);
+        image.write(cache + FREE_BYTES, &[rest]);
+        census_of(&image).unwrap().unwrap().split.free.bytes
+    };
+    assert_eq!(free_bytes_with(1), HEAP_BYTES - 48 - 0x250 - 112);
+    assert_eq!(free_bytes_with(2), HEAP_BYTES - 96 - 0x250 - 112);
+}
+
+#[test]
 fn a_chunk_that_does_not_fit_is_passed_over() {
     let mut image = image();
     image.write(HEAP + 48, &[0, HEAP_BYTES | 1]);

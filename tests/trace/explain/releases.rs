@@ -91,10 +91,13 @@ fn data_that_looks_like_a_mapped_chunk_is_not_taken_for_one() {
 #[test]
 fn the_heap_of_an_idle_jvm_is_split() {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads/Idle.java");
-    let jvm = Running::start(&mut command(&format!("java -Xmx512m {source}"))).wait_for("idle");
-    let process = explain(jvm.pid(), "");
-    assert!(process["heaps"][0]["not_split"].is_null(), "{process}");
-    assert!(bytes_of(&process, "heap_used") > 32 * MIB, "{process}");
+    // Where its mapped blocks come to lie differs from one start to the next.
+    for _ in 0..5 {
+        let jvm = Running::start(&mut command(&format!("java -Xmx512m {source}"))).wait_for("idle");
+        let process = explain(jvm.pid(), "");
+        assert!(process["heaps"][0]["not_split"].is_null(), "{process}");
+        assert!(bytes_of(&process, "heap_used") > 32 * MIB, "{process}");
+    }
 }
 
 #[test]

@@ -113,6 +113,7 @@ fn the_sampled_peak_of_a_flat_heap_is_not_its_highest_estimate() {
         assert!((2_000_000..30_000_000).contains(&bytes), "{bytes}");
     }
     assert!(number(&report["totals"]["bytes_high"]) > 10_000_000);
+    assert!(number(&report["totals"]["bytes_low"]) < 12_000_000);
 }
 
 #[test]
