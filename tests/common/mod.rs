@@ -42,6 +42,11 @@ pub fn linux_is_older_than(major: u8, minor: u8) -> bool {
     (kernel().major, kernel().minor) < (major, minor)
 }
 
+/// Before Linux 6.2, a thread adds its pages to its process's count only after every 64 faults.
+pub fn uncounted_bytes(threads: u64) -> u64 {
+    u64::from(linux_is_older_than(6, 2)) * threads * 65 * page_size()
+}
+
 /// arm64 got it with Linux 6.4.
 pub fn guest_has_fentry() -> bool {
     in_guest() && !(cfg!(target_arch = "aarch64") && linux_is_older_than(6, 4))

@@ -107,7 +107,8 @@ fn a_mapping_in_the_place_of_a_freed_block_is_not_free_memory() {
     let report = sh("mem-leak -f json -- @big-glibc remapped").report();
     let parts = &report["processes"][0]["unexplained"];
     assert!(
-        number(&parts["freed_bytes"]) < MIB && number(&parts["other_bytes"]) >= 16 * MIB,
+        number(&parts["freed_bytes"]) < MIB
+            && number(&parts["other_bytes"]) >= 16 * MIB - uncounted_bytes(1),
         "{parts}"
     );
 }
