@@ -46,7 +46,7 @@ PROGRAMS := $(addprefix heap-,$(ALLOCATORS) static jemalloc-static stripped musl
 	$(addprefix objects-,$(ALLOCATORS) static over-mimalloc) $(addprefix reach-,$(ALLOCATORS)) $(addprefix load-,$(ALLOCATORS)) \
 	$(addprefix frames-,glibc musl debug-frame no-rules stripped linked by-id mini dwz) \
 	$(addprefix busy-,$(ALLOCATORS) musl musl-static) $(addprefix delicate-,glibc static asan) killer \
-	family-glibc pages-glibc custom custom-endbr extended plugin-a.so plugin-b.so \
+	family-glibc pages-glibc custom custom-endbr extended plugin-a.so plugin-b.so libdmtcp.so \
 	cgo pure rust-system rust-jemalloc leaky server
 include $(wildcard *.mk)
 
@@ -82,6 +82,8 @@ $(OUT)/extended: extended.c work.h Makefile
 	$(CC) $(FLAGS) -o $@ $< -ljemalloc
 $(OUT)/plugin-%.so: plugin.c work.h Makefile
 	$(CC) $(FLAGS) -shared -fPIC -DNAME=from_$* -DSIZE=$(if $(filter a,$*),111,222) -o $@ $<
+$(OUT)/libdmtcp.so: checkpointing.c work.h Makefile
+	$(CC) $(FLAGS) -shared -fPIC -o $@ $<
 $(OUT)/leaky $(OUT)/server: $(OUT)/%: ../../examples/%.c
 	$(CC) -g -pthread -Wall -Werror -o $@ $<
 

@@ -1,6 +1,7 @@
 //! Watches what code the targets have mapped, so that its tables are loaded and its allocators
 //! probed.
 
+mod checkpoints;
 mod files;
 
 use super::capture::Allocators;
@@ -308,6 +309,11 @@ impl CodeWatcher {
             processes.describe(process.space.id, |description| {
                 description.root = Some(root)
             });
+        }
+        if let Some(allocators) = &mut self.allocators
+            && mappings.iter().any(checkpoints::is_checkpointer)
+        {
+            return checkpoints::leave_alone(look, allocators);
         }
         if let Some(Allocators { capture, coverage }) = &mut self.allocators
             && let Err(error) = capture.claim(look, mappings)

@@ -216,6 +216,23 @@ fn a_function_that_is_hooked_already_is_not_probed() {
 }
 
 #[test]
+fn a_process_that_saves_checkpoints_of_itself_is_left_alone() {
+    let library = workload("libdmtcp.so");
+    let program = format!("env LD_PRELOAD={library} @heap-glibc family");
+    let target = Gated::start(&program);
+    for options in ["", "--in-process"] {
+        sh(&format!("mem-leak {options} -d 1ms -p {}", target.pid())).fails(1, "under DMTCP");
+    }
+    assert_eq!(stubs(target.pid()), 0);
+    target.finish();
+    for options in ["", "--probes"] {
+        let started = sh(&format!("mem-leak {options} -- {program}")).ok();
+        assert!(started.stderr.contains("under DMTCP"), "{started:?}");
+        sh(&format!("mem-leak {options} --fail-over 1G -- {program}")).fails(1, "is not probed");
+    }
+}
+
+#[test]
 fn a_programs_own_breakpoint_reaches_it() {
     let mut target = Gated::start("@hooking traps");
     let _tool = tracer(&format!("mem-leak {POOL} -p {}", target.pid()));
