@@ -271,6 +271,7 @@ impl Reporter {
             .sample
             .max(summary.sample)
             .filter(|&sample| sample > 1);
+        let losses = &summary.losses;
         let reason = if let Some(sample) = sample {
             let (_, most) = interval(0, 0.0, sample);
             &format!(
@@ -278,7 +279,7 @@ impl Reporter {
                  not sampled; trace for longer, or with a smaller --sample",
                 human_bytes(most)
             )
-        } else if summary.losses.lost.events > 0 || summary.losses.late > 0 {
+        } else if losses.lost.events > 0 || losses.late > 0 || !losses.unwatched.is_empty() {
             "no block that was seen is left, but some may have been missed"
         } else if self.options.unreachable {
             "something points to every block that was allocated while tracing"

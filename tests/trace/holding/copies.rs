@@ -227,7 +227,9 @@ fn a_process_that_saves_checkpoints_of_itself_is_left_alone() {
     target.finish();
     for options in ["", "--probes"] {
         let started = sh(&format!("mem-leak {options} -- {program}")).ok();
-        assert!(started.stderr.contains("under DMTCP"), "{started:?}");
+        for warning in ["under DMTCP", "some may have been missed"] {
+            assert!(started.stderr.contains(warning), "{started:?}");
+        }
         sh(&format!("mem-leak {options} --fail-over 1G -- {program}")).fails(1, "is not probed");
     }
 }
