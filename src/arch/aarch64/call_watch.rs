@@ -43,6 +43,11 @@ fn is_system_call(tid: Pid, address: u64) -> bool {
     nix::sys::ptrace::read(tid, address as *mut _).is_ok_and(|word| word as u32 == SYSTEM_CALL)
 }
 
+/// BPF stops a thread after these, so that the tool can look at the code first.
+fn may_change_code(number: i64) -> bool {
+    matches!(number, libc::SYS_mmap | libc::SYS_mprotect)
+}
+
 fn switches(tid: Pid) -> Option<u64> {
     Some(Status::of(tid.as_raw())?.number("voluntary_ctxt_switches")? as u64)
 }
@@ -78,7 +83,7 @@ impl CallWatch {
         let x0 = registers.result() as u64;
         let number = registers
             .number_in_register()
-            .filter(|&it| it == libc::SYS_mmap || is_broken_by_stops(it))?;
+            .filter(|&it| may_change_code(it) || is_broken_by_stops(it))?;
         if self.rewound
             == Some(Site {
                 place: (ip.wrapping_add(BYTES), sp),
@@ -94,8 +99,8 @@ impl CallWatch {
         if !is_system_call(tid, ip.wrapping_sub(BYTES)) {
             return None;
         }
-        // That one is never made again, so its argument does not matter.
-        if number == libc::SYS_mmap {
+        // Those are never made again, so their argument does not matter.
+        if may_change_code(number) {
             return Some(Call {
                 number,
                 first_argument: 0,
