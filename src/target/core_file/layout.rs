@@ -215,7 +215,14 @@ impl Layout {
     fn is_zeroed_data(&self, area: &Area) -> bool {
         let (start, end) = area.mapping.address;
         let last = self.modules.last().filter(|_| area.path.is_empty());
-        last.is_some_and(|it| it.addresses.start < start && end <= it.addresses.end)
+        // Any mapping can lie in the gaps between a file's segments, which are wide on arm64.
+        let is_in_data = |module: &Module| {
+            let permissions = module.head.permissions_at(start - module.addresses.start);
+            permissions.contains(MMPermissions::WRITE)
+        };
+        last.is_some_and(|it| {
+            it.addresses.start < start && end <= it.addresses.end && is_in_data(it)
+        })
     }
 
     pub fn index_at(&self, address: u64) -> Option<usize> {

@@ -117,6 +117,17 @@ fn open(pieces: &[(u64, Vec<u8>)], length: u64) -> Result<Core> {
 }
 
 #[test]
+fn a_mapping_between_a_files_segments_is_not_its_zeroed_data() {
+    for (data, missing) in [(LEFT_OUT, 0), (LEFT_OUT + 16, page(3))] {
+        let code = [1, 5, 0, 0, page(2), page(2)];
+        let zeroed = [1, 6, 0, page(data - PROGRAM), 0, page(3)];
+        let mut pieces = pieces();
+        pieces[1].1 = elf_headers(elf::ET_DYN, &[code, zeroed]);
+        assert_eq!(open(&pieces, page(8)).unwrap().missing_bytes(), missing);
+    }
+}
+
+#[test]
 fn a_core_has_the_mappings_and_the_memory_of_its_process() {
     let core = open(&pieces(), page(8)).unwrap();
     let summary = core.summary().unwrap();
