@@ -120,7 +120,11 @@ fn awaited_by_probes() -> Option<String> {
 fn awaited_by(tid: i32) -> Option<String> {
     let read = |name| std::fs::read_to_string(proc_path(tid, name)).ok();
     // A request to FUSE can be interrupted at first, so it does not show as a wait for I/O.
-    let is_in_fuse = read("wchan").is_some_and(|it| it.starts_with("request_wait_answer"));
+    // Some older kernels always leave `wchan` at 0, and only root can read `stack`.
+    let place = read("wchan")
+        .filter(|it| it != "0")
+        .or_else(|| read("stack"));
+    let is_in_fuse = place.is_some_and(|it| it.contains("request_wait_answer"));
     if !is_in_fuse && target::stat(tid)?.state != 'D' {
         return None;
     }
