@@ -255,7 +255,7 @@ fn rest_of_copied_file<'a>(
         (before.inode, &before.device, before.range.end)
             == (after.inode, &after.device, copy.range.start)
     };
-    let is_start = after.offset == copy.range.end - copy.range.start && copy.may_be_copied_code();
+    let is_start = after.offset == copy.range.end - copy.range.start;
     let before = below.last().filter(is_same_file);
     before.or(is_start.then_some(after))
 }
