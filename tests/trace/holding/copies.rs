@@ -215,23 +215,34 @@ fn a_function_that_is_hooked_already_is_not_probed() {
         .fails(1, "has changed the first instructions of pool_");
 }
 
+fn under_dmtcp() -> String {
+    let library = workload("libdmtcp.so");
+    format!("env LD_PRELOAD={library} @heap-glibc family")
+}
+
+fn assert_left_alone_when_started(options: &str) {
+    let program = under_dmtcp();
+    let started = sh(&format!("mem-leak {options} -- {program}")).ok();
+    for warning in ["under DMTCP", "some may have been missed"] {
+        assert!(started.stderr.contains(warning), "{started:?}");
+    }
+    sh(&format!("mem-leak {options} --fail-over 1G -- {program}")).fails(1, "is not probed");
+}
+
 #[test]
 fn a_process_that_saves_checkpoints_of_itself_is_left_alone() {
-    let library = workload("libdmtcp.so");
-    let program = format!("env LD_PRELOAD={library} @heap-glibc family");
-    let target = Gated::start(&program);
+    let target = Gated::start(&under_dmtcp());
     for options in ["", "--in-process"] {
         sh(&format!("mem-leak {options} -d 1ms -p {}", target.pid())).fails(1, "under DMTCP");
     }
     assert_eq!(stubs(target.pid()), 0);
     target.finish();
-    for options in ["", "--probes"] {
-        let started = sh(&format!("mem-leak {options} -- {program}")).ok();
-        for warning in ["under DMTCP", "some may have been missed"] {
-            assert!(started.stderr.contains(warning), "{started:?}");
-        }
-        sh(&format!("mem-leak {options} --fail-over 1G -- {program}")).fails(1, "is not probed");
-    }
+    assert_left_alone_when_started("");
+}
+
+#[test]
+fn a_process_that_saves_checkpoints_loses_its_launchers_probes() {
+    assert_left_alone_when_started("--probes");
 }
 
 #[test]
