@@ -164,9 +164,10 @@ impl<T: Tool> Session<T> {
         if self.selection != Selection::Command {
             self.describe()?;
         }
-        self.start_time = SystemTime::now();
         self.tool.begin(target::monotonic_time());
         self.tracer.start()?;
+        // With the duration, this has to give the moment at which the trace ends.
+        self.start_time = SystemTime::now() - self.tracer.elapsed();
         if self.tracer.is_loading() {
             self.child.as_mut().map_or(Ok(()), Child::release)?;
             self.serve()?;
@@ -372,6 +373,7 @@ impl<T: Tool> Session<T> {
         // one would be empty.
         let forgets_the_dead = recall >= Recall::Living && !self.has_no_target_left();
         let now = self.tracer.elapsed();
+        let end_time = SystemTime::now();
         let losses = self.losses();
         let last = self.tracer.has_stopped();
         let summary = Summary {
@@ -380,7 +382,7 @@ impl<T: Tool> Session<T> {
             forgets_the_dead,
             start_time: self.start_time,
             duration: now - self.reported.0,
-            end_time: SystemTime::now(),
+            end_time,
             is_one_of_several: !last,
             occasion: None,
             overhead: 0.0,

@@ -71,6 +71,16 @@ fn traces_of_one_process_at_one_time_are_refused() {
 }
 
 #[test]
+fn traces_that_may_share_a_part_of_a_millisecond_are_refused() {
+    // It lasts 2.1 s.
+    let first = trace(0, json!({"start_ms": 0}));
+    assert_refused(&first, &trace(2, json!({"start_ms": 100})));
+    assert_refused(&first, &trace(2, json!({"start_ms": 101})));
+    let next = trace(2, json!({"start_ms": 102}));
+    assert_eq!(add(&first, &next).report().totals(), (13_000, 108));
+}
+
+#[test]
 fn stacks_without_a_pid_go_by_their_target() {
     let of =
         |target: &str| trace(0, json!({"target": target})).replace("\"pid\":812", "\"pid\":null");

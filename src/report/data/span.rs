@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::time::UNIX_EPOCH;
 
+/// A report's start and its duration are each cut to whole milliseconds, so its trace may have
+/// ended this much later than they say. A busy process allocates a lot in that time.
+const ROUNDING_MS: u64 = 2;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Span {
@@ -41,7 +45,11 @@ impl Span {
             Some(start) => {
                 let from_ms = start.as_millis() as u64 + u64::from(report.start_ms.unwrap_or(0));
                 // Even the shortest trace overlaps a copy of itself.
-                from_ms..from_ms.saturating_add(((report.duration_s * 1e3) as u64).max(1))
+                let duration_ms = ((report.duration_s * 1e3).round() as u64).max(1);
+                // A report that gives only the second of its start is taken at its word, since no
+                // margin could tell its neighbours from its rivals.
+                let margin_ms = report.start_ms.map_or(0, |_| ROUNDING_MS);
+                from_ms..from_ms.saturating_add(duration_ms.saturating_add(margin_ms))
             }
             // Another program has rewritten the time, so it could be any.
             None => 0..u64::MAX,
@@ -64,7 +72,12 @@ impl Span {
 
     /// What both may have counted, in words.
     pub fn overlap(&self, other: &Self) -> Option<String> {
-        let is_same_time = self.from_ms < other.until_ms && other.from_ms < self.until_ms;
+        // Each delta of a trace begins just where the one before it ended.
+        let is_one_trace = self.trace.is_some() && self.trace == other.trace;
+        let margin_ms = if is_one_trace { ROUNDING_MS } else { 0 };
+        let starts_before_end =
+            |one: &Self, other: &Self| one.from_ms.saturating_add(margin_ms) < other.until_ms;
+        let is_same_time = starts_before_end(self, other) && starts_before_end(other, self);
         // Containers and cloned machines can share a host's name.
         let is_other_namespace = self
             .pid_namespace
