@@ -139,3 +139,10 @@ pub struct Allocators {
     pub capture: Box<dyn Capture>,
     pub coverage: Coverage,
 }
+
+impl Allocators {
+    /// Whether the event is to be left out of the report.
+    pub fn disowns(&self, event: &HeapEvent) -> bool {
+        self.capture.has_caused(event) || self.coverage.is_left_alone(event.space)
+    }
+}

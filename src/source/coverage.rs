@@ -3,7 +3,7 @@
 use super::look::Look;
 use crate::bpf::Program;
 use crate::log::Log;
-use crate::model::{Losses, ProcessTable};
+use crate::model::{Losses, ProcessTable, SpaceId};
 use crate::objects::Object;
 use crate::objects::allocators::{Gap, Policy};
 use crate::target::{self, ptracer::Missed};
@@ -42,6 +42,8 @@ pub struct Coverage {
     /// Whether any could not even be looked at, and so may have an allocator that is not known.
     has_skipped: bool,
     unwatched: Vec<String>,
+    /// The spaces whose probes were taken away for good.
+    left_alone: HashSet<SpaceId>,
 }
 
 impl Coverage {
@@ -67,6 +69,7 @@ impl Coverage {
             has_missed: false,
             has_skipped: false,
             unwatched: Vec::new(),
+            left_alone: HashSet::default(),
         }
     }
 
@@ -195,6 +198,20 @@ impl Coverage {
     pub fn note_skipped(&mut self, pid: i32) {
         self.has_skipped = true;
         self.note_unwatched(format!("process {pid} was stuck"));
+    }
+
+    pub fn note_left_alone(&mut self, space: SpaceId) {
+        self.left_alone.insert(space);
+    }
+
+    /// The kernel takes a while to remove probes. What they send meanwhile must not count, since
+    /// the blocks would be seen and their frees would not.
+    pub fn is_left_alone(&self, space: SpaceId) -> bool {
+        self.left_alone.contains(&space)
+    }
+
+    pub fn forget_space(&mut self, space: SpaceId) {
+        self.left_alone.remove(&space);
     }
 
     /// Keeps a gate from passing. The caller gives the warning.

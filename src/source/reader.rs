@@ -160,7 +160,7 @@ impl Reader {
             Record::Heap(event)
                 if self
                     .allocators()
-                    .is_some_and(|allocators| allocators.capture.has_caused(&event)) => {}
+                    .is_some_and(|allocators| allocators.disowns(&event)) => {}
             Record::Heap(event) => observer.event(Event::Heap(event), at, self.objects()),
             Record::Ticket(ticket) => {
                 if let Some(journals) = self.journals_mut() {

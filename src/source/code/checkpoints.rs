@@ -20,6 +20,7 @@ pub fn leave_alone(look: &Look<'_>, allocators: &mut Allocators) -> Result<()> {
     // library is loaded.
     capture.close(look.process.space.id);
     capture.forget(pid);
+    coverage.note_left_alone(look.process.space.id);
     // The warning says why that is not probed.
     coverage.note_has_allocator(pid);
     let error = anyhow!(

@@ -101,7 +101,12 @@ impl CodeWatcher {
                 self.profiles.iter_mut().for_each(|it| it.close(space));
                 allocators.capture.close(space)
             }
-            (&Transition::Space(SpaceEvent::Retired(space)), _) => self.runtimes.forget(space),
+            (&Transition::Space(SpaceEvent::Retired(space)), allocators) => {
+                self.runtimes.forget(space);
+                if let Some(allocators) = allocators {
+                    allocators.coverage.forget_space(space);
+                }
+            }
             _ => {}
         }
     }
