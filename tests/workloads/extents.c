@@ -7,7 +7,7 @@
 
 int mallctl(const char *name, void *old, size_t *old_size, void *new, size_t new_size);
 
-static pthread_barrier_t barrier;
+static pthread_barrier_t barrier, all_have_filled;
 
 static void *filled(size_t size)
 {
@@ -33,8 +33,8 @@ static void report(void)
 	step();
 }
 
-/* Fills some MiB with blocks of many sizes, and frees three of every four. */
-static void fragment(size_t mebibytes)
+/* Fills some MiB with a list of blocks of many sizes. */
+static void **fill(size_t mebibytes)
 {
 	unsigned seed = 1;
 	void **all = NULL;
@@ -47,6 +47,12 @@ static void fragment(size_t mebibytes)
 		all = block;
 		bytes += size;
 	}
+	return all;
+}
+
+/* Frees three of every four. */
+static void thin_out(void **all)
+{
 	for (size_t i = 0; all; i++) {
 		void **next = *all;
 
@@ -79,7 +85,11 @@ static void report_on_threads(void *(*work)(void *))
 
 static void *fragment_and_flush(void *unused)
 {
-	fragment(NUMBER(1) / THREADS);
+	void **all = fill(NUMBER(1) / THREADS);
+
+	/* Where threads share an arena, a late one would fill the holes that an early one has made. */
+	pthread_barrier_wait(&all_have_filled);
+	thin_out(all);
 	/* jemalloc counts the blocks in a cache as allocated. This fails if there is no cache, which is as good. */
 	mallctl("thread.tcache.flush", NULL, NULL, NULL, 0);
 	wait_for_report();
@@ -88,6 +98,7 @@ static void *fragment_and_flush(void *unused)
 
 static void fragmented(void)
 {
+	pthread_barrier_init(&all_have_filled, NULL, THREADS);
 	report_on_threads(fragment_and_flush);
 }
 
@@ -115,13 +126,13 @@ static void forked(void)
 {
 	pid_t child;
 
-	fragment(NUMBER(1));
+	thin_out(fill(NUMBER(1)));
 	child = fork();
 	if (child) {
 		reap(child);
 		return;
 	}
-	fragment(NUMBER(1));
+	thin_out(fill(NUMBER(1)));
 	mallctl("thread.tcache.flush", NULL, NULL, NULL, 0);
 	report();
 	_exit(0);
