@@ -60,9 +60,10 @@ pub trait Allocator {
         None
     }
 
-    /// Where it lists a thread's free blocks, given the start of that thread's local storage.
-    fn thread_cache(&self, _storage: &[u64]) -> Option<Range<u64>> {
-        None
+    /// Where it keeps addresses for one thread, such as those of its free blocks. It is given the
+    /// address and the words of the start of that thread's local storage.
+    fn thread_caches(&self, _address: u64, _storage: &[u64]) -> Vec<Range<u64>> {
+        Vec::new()
     }
 
     /// Where it leaves the first and the last block of each batch that it passes between threads.

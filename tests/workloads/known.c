@@ -175,6 +175,14 @@ FRAME void lost_and_kept(void)
 	step();
 }
 
+/* The block is never touched. It is larger than what one leaf of jemalloc's map of pages covers. */
+FRAME void lost_huge(void)
+{
+	CHECK(KEEP(malloc(5 * 1024 * MIB)));
+	wipe_stack();
+	CLEAR_REGISTERS();
+}
+
 /* Nothing is lost, but the only pointers to 100 blocks are in a page that is protected. */
 FRAME void guarded(void)
 {
@@ -195,4 +203,5 @@ FRAME void secret(void)
 	keep(mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), 1000);
 }
 
-SCENARIOS(S(mixed), S(cached), S(decoys), S(unjoined), S(merged), S(idle_threads), S(lost_and_kept), S(guarded), S(secret))
+SCENARIOS(S(mixed), S(cached), S(decoys), S(unjoined), S(merged), S(idle_threads), S(lost_and_kept),
+	  S(lost_huge), S(guarded), S(secret))

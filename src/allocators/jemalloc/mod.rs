@@ -48,8 +48,10 @@ impl Allocator for Jemalloc {
         Some(stale::metadata_at)
     }
 
-    fn thread_cache(&self, storage: &[u64]) -> Option<Range<u64>> {
-        stale::thread_cache(storage)
+    fn thread_caches(&self, address: u64, storage: &[u64]) -> Vec<Range<u64>> {
+        let mut caches = stale::keys_of_leaves(address, storage);
+        caches.extend(stale::thread_cache(storage));
+        caches
     }
 }
 

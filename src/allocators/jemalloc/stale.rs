@@ -2,6 +2,7 @@
 //! which would hide leaks wherever that memory was mapped before tracing began.
 
 use super::caches::stack_ends_before_5_3;
+use crate::allocators::slabs::is_address;
 use std::ops::Range;
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -9,6 +10,10 @@ const HUGE_PAGE: u64 = 2 << 20;
 const BIN_WORDS: usize = 3;
 /// A thread's cache has about 40 bins. No other data lines up this many by chance.
 const FEWEST_BINS: usize = 16;
+/// A thread remembers this many leaves of the tree that maps pages to their extents.
+const REMEMBERED_LEAVES: usize = 24;
+/// A leaf covers this many bytes of addresses, or a multiple in builds for other addresses or pages.
+const SMALLEST_COVER: u64 = 128 << 20;
 
 /// The block of metadata that starts on this page, if one does. Its header has its size, a
 /// link, and the start and length of its unused rest, which ends where the block does.
@@ -25,6 +30,27 @@ pub fn metadata_at(address: u64, page: &[u64]) -> Option<Range<u64>> {
     } else {
         None
     }
+}
+
+/// Where the keys are in a thread's cache of leaves, given its thread-local storage. A key is the
+/// first address that its leaf covers, so it looks like a pointer into whatever block lies there.
+pub fn keys_of_leaves(address: u64, words: &[u64]) -> Vec<Range<u64>> {
+    let is_taken = |entry: &[u64]| {
+        entry[0].is_multiple_of(SMALLEST_COVER) && is_address(entry[0]) && is_address(entry[1])
+    };
+    let is_entry = |entry: &[u64]| entry == [1, 0] || is_taken(entry);
+    let mut keys = Vec::new();
+    for (cache, start) in words
+        .windows(2 * REMEMBERED_LEAVES)
+        .zip((address..).step_by(8))
+    {
+        if cache.chunks(2).all(is_entry) {
+            let entries = cache.chunks(2).zip((start..).step_by(16));
+            let taken = entries.filter(|(entry, _)| is_taken(entry));
+            keys.extend(taken.map(|(_, key)| key..key + 8));
+        }
+    }
+    keys
 }
 
 /// In jemalloc 5.3 a bin has the top of its stack of free blocks, a counter, and the low 16

@@ -1,6 +1,7 @@
 //! A small heap of jemalloc 5.3, built as bytes. Its pages are of 64 KiB, which suits any kernel's.
 
 use super::Jemalloc;
+use super::stale::keys_of_leaves;
 use crate::allocators::heap::Census;
 use crate::allocators::slabs::garbage;
 use crate::image::{Bytes, Unreadable};
@@ -104,4 +105,16 @@ fn damage_is_survived() {
     let records = [0, 1024, 2048].map(|offset| RECORDS + offset..RECORDS + offset + 72);
     let places = [&records[..], &[AREA..AREA + 40, entries..entries + 40]].concat();
     garbage::survives_damage(&Jemalloc, &image(), &places);
+}
+
+#[test]
+fn only_a_whole_cache_of_leaves_has_keys() {
+    let mut storage = vec![HEAP];
+    storage.extend([1, 0].repeat(24));
+    storage[5..7].copy_from_slice(&[0x7000_4000_0000, LEAF]);
+    let keys = keys_of_leaves(DATA, &storage);
+    assert!(keys.iter().eq([&(DATA + 40..DATA + 48)]), "{keys:x?}");
+    assert!(keys_of_leaves(DATA, &storage[..47]).is_empty());
+    storage[5] = HEAP;
+    assert!(keys_of_leaves(DATA, &storage).is_empty());
 }

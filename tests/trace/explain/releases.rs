@@ -229,3 +229,18 @@ fn every_lost_block_is_found_under_each_release() {
         );
     }
 }
+
+#[test]
+fn a_lost_block_is_not_kept_by_jemallocs_cache_of_its_map() {
+    for suite in JEMALLOCS {
+        let mut target = Gated::start(&under(suite, "jemalloc", "lost_huge"));
+        let tool = tracer(&format!(
+            "mem-leak --unreachable -f json -p {}",
+            target.pid()
+        ));
+        target.advance();
+        until("it sleeps", || all_asleep(target.pid()));
+        let report = tool.interrupt().report();
+        assert_eq!(report.under("lost_huge"), (5 << 30, 1), "{suite}");
+    }
+}

@@ -220,10 +220,13 @@ impl Scan {
 
             let words =
                 words_around(reader, state.thread_pointer, descriptor::STORAGE).unwrap_or_default();
+            let storage = state
+                .thread_pointer
+                .saturating_add_signed(descriptor::STORAGE.start);
             self.dead.extend(
                 ALLOCATORS
                     .iter()
-                    .filter_map(|allocator| allocator.thread_cache(&words)),
+                    .flat_map(|allocator| allocator.thread_caches(storage, &words)),
             );
             if let Some(guard) = descriptor::pointer_guard(
                 reader,
