@@ -4,8 +4,8 @@ use std::time::Duration;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// Bytes of ring buffer; a power of two.
-    pub buffer: u64,
+    /// Bytes of ring buffer, if the user has chosen them; a power of two.
+    pub buffer: Option<u64>,
     pub memory: u64,
     pub processes: u32,
     pub threads: u32,
@@ -18,11 +18,8 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
-        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.clamp(2, 32) as u64;
-        let buffer = (cpus << 21).next_power_of_two();
         Self {
-            buffer,
+            buffer: None,
             memory: 2 << 30,
             processes: 16_384,
             threads: 65_536,
@@ -35,6 +32,16 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// `carries_stacks` is whether each event may come with a copy of its stack. That is a hundred
+    /// times the event's size, and would fill a small ring while the tool waits for a processor.
+    pub fn ring_bytes(&self, carries_stacks: bool) -> u64 {
+        // SAFETY: no pointers. The targets run on every CPU, whatever the tool's own affinity.
+        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.clamp(2, 32) as u64;
+        let least = if carries_stacks { 32 << 20 } else { 0 };
+        self.buffer
+            .unwrap_or((cpus << 21).next_power_of_two().max(least))
+    }
+
     /// Records that wait to be processed.
     pub fn queue_bytes(&self) -> usize {
         (self.memory / 16) as usize

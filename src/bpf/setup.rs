@@ -51,6 +51,8 @@ pub struct Setup {
     pub pages: PageOptions,
     /// Add weights up in the kernel's stack table, and send no record for each event.
     pub counts_in_kernel: bool,
+    /// On a kernel of the basic tier, an event comes with a copy of its user stack.
+    pub copies_stacks: bool,
     /// Kernel allocations are traced, so the stack table must make none of its own.
     pub preallocate_stacks: bool,
     /// The stack of a kernel allocation goes on into the process.
@@ -88,6 +90,7 @@ impl Setup {
             sizes: SizeFilter::default(),
             pages: PageOptions::default(),
             counts_in_kernel: false,
+            copies_stacks: false,
             preallocate_stacks: false,
             user_stacks: false,
         }
@@ -141,6 +144,7 @@ impl Setup {
 
     fn settings(&self, kernel: &Kernel, limits: &Limits, chosen: &Selection) -> Result<settings> {
         let random = || RandomState::new().hash_one(0);
+        let ring_size = limits.ring_bytes(self.copies_stacks && kernel.is_basic());
         let mut settings = settings {
             seed: [random(), random()],
             odd: std::array::from_fn(|_| random() | 1),
@@ -148,10 +152,10 @@ impl Setup {
             page_shift: procfs::page_size().ilog2(),
             possible_cpus: libbpf_rs::num_possible_cpus()? as u64,
             tick_ns: Duration::from(ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_nanos() as u64,
-            ring_size: limits.buffer,
+            ring_size,
             // All CPUs together can then take only an eighth of the room that is kept for notices.
             ring_credit: libbpf_rs::num_possible_cpus()
-                .map_or(0, |cpus| limits.buffer / 64 / cpus as u64),
+                .map_or(0, |cpus| ring_size / 64 / cpus as u64),
             // The array is extra, so a low limit goes without.
             has_thread_array: (limits.threads >= 1024).into(),
             max_depth: limits.depth,
@@ -203,7 +207,7 @@ impl Setup {
         for mut map in object.maps_mut() {
             match map.name().to_str().unwrap_or_default() {
                 ".rodata.settings" => map.set_initial_value(bytes_of(settings))?,
-                "ring" => map.set_max_entries(limits.buffer as u32)?,
+                "ring" => map.set_max_entries(settings.ring_size as u32)?,
                 "processes" | "interpreters" => map.set_max_entries(limits.processes)?,
                 name if name.ends_with("_layouts") => map.set_max_entries(limits.processes)?,
                 // A map that grew during a trace of the kernel's allocations would be in its report.

@@ -278,6 +278,7 @@ fn system_calls_count_only_anonymous_memory_that_becomes_writable() {
 fn a_threads_heap_grows_under_its_own_stack() {
     let bytes = attached("malloc-stacks -f json", "@pages-glibc thread_heap")
         .report()
+        .lossless()
         .under("grow_heap")
         .0;
     assert!((40_000_000..40_500_000).contains(&bytes), "{bytes}");

@@ -98,6 +98,7 @@ impl Options {
         setup.pages.weighs_faults = self.source == Counted::Faults;
         setup.sizes = self.stacks.sizes;
         setup.counts_in_kernel = true;
+        setup.copies_stacks = true;
         Request {
             setup,
             stacks,

@@ -50,8 +50,8 @@ impl LimitArgs {
     pub fn limits(&self) -> Result<Limits> {
         let default = Limits::default();
         let memory = self.memory.checked()?;
-        let buffer = self.buffer_size.unwrap_or(default.buffer);
-        if !(4096..=1 << 30).contains(&buffer) {
+        let buffer = self.buffer_size;
+        if buffer.is_some_and(|bytes| !(4096..=1 << 30).contains(&bytes)) {
             return Err(usage("--buffer-size is from 4k to 1G"));
         }
         let processes = self.max_processes;
@@ -59,7 +59,7 @@ impl LimitArgs {
         let files = self.max_files;
         Ok(Limits {
             memory,
-            buffer: buffer.next_power_of_two().max(procfs::page_size()),
+            buffer: buffer.map(|bytes| bytes.next_power_of_two().max(procfs::page_size())),
             processes,
             threads,
             files,
