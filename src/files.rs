@@ -23,7 +23,8 @@ use std::path::Path;
 #[derive(Debug)]
 pub struct Root(File);
 
-fn locate(path: &Path) -> Result<File> {
+/// Opens it only for its path, which asks its file system for nothing more.
+pub fn locate(path: &Path) -> Result<File> {
     OpenOptions::new()
         .read(true)
         .custom_flags(libc::O_PATH)
@@ -71,7 +72,7 @@ pub fn open_regular(path: impl AsRef<Path>) -> Result<File> {
 }
 
 /// Opening a FIFO blocks, opening a device acts on it, and a pseudo-file may do either.
-fn reopen(located: File) -> Result<KeptFile> {
+pub fn reopen(located: File) -> Result<KeptFile> {
     let pseudo = [
         statfs::PROC_SUPER_MAGIC,
         statfs::SYSFS_MAGIC,

@@ -13,7 +13,7 @@ use crate::objects::unwind::Table;
 use crate::objects::{Object, Objects};
 use crate::runtimes;
 use crate::target::ptracer::Busy;
-use crate::target::{self, MapUse, Mapping, proc_path};
+use crate::target::{self, MapUse, Mapping, open_mapped, proc_path};
 use crate::text::from_bytes;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
@@ -21,7 +21,6 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Weak};
@@ -60,14 +59,6 @@ struct Found {
     key: FileKey,
     path: Vec<u8>,
     root: Option<Arc<Root>>,
-}
-
-/// Works for a deleted file too, but needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
-fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<KeptFile> {
-    open_kept(proc_path(
-        tid,
-        &format!("map_files/{:x}-{:x}", range.start, range.end),
-    ))
 }
 
 /// A path that `/proc` shows, as the process itself would spell it.

@@ -1,10 +1,12 @@
 //! Facts from `/proc`. Much of it is empty once the main thread has exited, so a live one is asked.
 
+use crate::files::{self, KeptFile};
 use crate::image::Mapping;
 use crate::task::{Status, proc_path, stat};
 use procfs::process::StatM;
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::time::Duration;
 
 /// Fails with `ErrorKind::TimedOut` where the read, or one of its memory, might never end.
@@ -26,6 +28,18 @@ pub fn mappings_of_stopped(tid: i32) -> std::io::Result<Vec<Mapping>> {
         .split(|&byte| byte == b'\n')
         .filter_map(Mapping::parse)
         .collect())
+}
+
+/// The file that is mapped there, even if it is deleted. This needs CAP_SYS_ADMIN or
+/// CAP_CHECKPOINT_RESTORE, and fails as `mappings` does, since the kernel takes the same lock.
+pub fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<KeptFile> {
+    let link = proc_path(tid, &format!("map_files/{:x}-{:x}", range.start, range.end));
+    let located = if super::map_lock::is_impatient() {
+        super::map_lock::by_deputy(tid, move || files::locate(&link))
+    } else {
+        files::locate(&link)
+    };
+    files::reopen(located?)
 }
 
 pub fn check_proc_is_own() -> anyhow::Result<()> {

@@ -5,7 +5,7 @@ mod shared;
 
 use super::ptracer::Thread;
 use super::{Memory, proc};
-use crate::files::{KeptFile, Root, open_kept};
+use crate::files::{KeptFile, Root};
 use crate::image::{
     self, Mapping, OwnMemory, PageStates, ProcessImage, Processes, SharedMemory, Summary,
     ThreadState,
@@ -185,7 +185,7 @@ impl ProcessImage for Live<'_> {
         let (start, end) = mapping.address;
         // Only root may open the very file, which a process's own user has to find by its path.
         let in_root = || Root::at(proc_path(self.tid, "root"))?.open(path);
-        open_kept(proc_path(self.tid, &format!("map_files/{start:x}-{end:x}")))
+        super::open_mapped(self.tid, &(start..end))
             .or_else(|_| in_root())
             .ok()
     }
