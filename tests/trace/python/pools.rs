@@ -10,7 +10,8 @@ fn trace(options: &str, target: &Gated) -> Running {
 }
 
 /// How many pointers in the process's tables of functions lead into a stub. That lies at a low address,
-/// so a number or a short string can look like one, but not among other such pointers.
+/// so a number or a short string can look like one. But that is not among other such pointers, or
+/// else it is a constant that the file has too.
 fn pointers_to_stubs(pid: u32) -> usize {
     use procfs::process::{MMPermissions, MMapPath};
     let all = mappings(pid);
@@ -29,18 +30,21 @@ fn pointers_to_stubs(pid: u32) -> usize {
         if !map.perms.contains(MMPermissions::WRITE) {
             continue;
         }
-        let mut bytes = vec![0; (map.address.1 - map.address.0) as usize];
-        memory.read_exact_at(&mut bytes, map.address.0).unwrap();
-        let words: Vec<u64> =
-            (bytes.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it))).collect();
-        let is_entry = |&[before, word, after]: &[u64; 3]| {
-            is_in(&stubs, word) && (is_in(&code, before) || is_in(&code, after))
+        let (start, end) = map.address;
+        let words_of = |file: &std::fs::File, offset| -> Vec<u64> {
+            let mut bytes = vec![0; (end - start) as usize];
+            assert!(file.read_at(&mut bytes, offset).unwrap() > 0);
+            (bytes.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it))).collect()
         };
-        count += words
-            .windows(3)
-            .filter_map(|it| it.first_chunk())
-            .filter(|it| is_entry(it))
-            .count();
+        let file = std::fs::File::open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"));
+        let originals = words_of(&file.unwrap(), map.offset);
+        let words = words_of(&memory, start);
+        let is_entry = |index: &usize| {
+            let [before, word, after] = [index - 1, *index, index + 1].map(|it| words[it]);
+            let is_in_table = is_in(&code, before) || is_in(&code, after);
+            is_in(&stubs, word) && word != originals[*index] && is_in_table
+        };
+        count += (1..words.len() - 1).filter(is_entry).count();
     }
     count
 }
