@@ -9,7 +9,7 @@ use std::ops::Range;
 
 /// `family` is enough for its calls to be traced. The next few are for `--explain`, and those from
 /// `links` on keep `--unreachable` from taking the allocator's own pointers for the program's.
-pub trait Allocator {
+pub trait Allocator: Sync {
     /// Its functions, and the symbols that identify it.
     fn family(&self) -> Family;
 
@@ -58,6 +58,12 @@ pub trait Allocator {
     /// A scan calls the finder for every page, so an allocator with none costs nothing there.
     fn tables_finder(&self) -> Option<FindTables> {
         None
+    }
+
+    /// The places among these words, which start at `address`, where it keeps the start of a slab.
+    /// That is also the address of the slab's first block.
+    fn starts_of_slabs(&self, _address: u64, _words: &[u64]) -> Vec<Range<u64>> {
+        Vec::new()
     }
 
     /// Where it keeps addresses for one thread, such as those of its free blocks. It is given the

@@ -183,6 +183,15 @@ FRAME void lost_huge(void)
 	CLEAR_REGISTERS();
 }
 
+/* Each block is the first of its slab, or has one to itself. */
+FRAME void lost_firsts(void)
+{
+	for (size_t size = 2048; size <= 16 * MIB; size *= 2)
+		lose(size);
+	wipe_stack();
+	CLEAR_REGISTERS();
+}
+
 /* Nothing is lost, but the only pointers to 100 blocks are in a page that is protected. */
 FRAME void guarded(void)
 {
@@ -204,4 +213,4 @@ FRAME void secret(void)
 }
 
 SCENARIOS(S(mixed), S(cached), S(decoys), S(unjoined), S(merged), S(idle_threads), S(lost_and_kept),
-	  S(lost_huge), S(guarded), S(secret))
+	  S(lost_huge), S(lost_firsts), S(guarded), S(secret))

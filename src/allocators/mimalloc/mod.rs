@@ -7,13 +7,14 @@ mod segments;
 mod tests;
 
 use super::heap::{Census, FreeMemory, HeapReader};
-use super::interface::{Allocator, Links};
-use super::slabs::{self, statics};
+use super::interface::{Allocator, Arenas, Links};
+use super::slabs::{self, Survey, statics};
 use crate::image::WordReader;
 use crate::objects::allocators::{Family, Rows};
 use crate::text::human_bytes;
 use anyhow::Result;
 use procfs::process::MemoryMap;
+use rangemap::RangeSet;
 
 const UNKNOWN_BUILD: &str = "mimalloc's pages are of a version or build that is not known";
 
@@ -48,6 +49,20 @@ impl Allocator for Mimalloc {
         Links::Single
     }
 
+    /// From release 2.2, the record of a page has the address of the page's first block.
+    fn add_arenas(
+        &self,
+        reader: &mut WordReader,
+        mappings: &[MemoryMap],
+        _found: &mut Arenas,
+        dead: &mut RangeSet<u64>,
+        _trusts_free_chunks: bool,
+    ) {
+        for survey in surveys(reader, mappings).unwrap_or_default() {
+            dead.extend(survey.slabs.iter().map(|it| pages::record_at(it.record)));
+        }
+    }
+
     fn is_behind_new(&self, function: &[u8]) -> bool {
         function.starts_with(b"mi_new")
     }
@@ -60,14 +75,7 @@ impl HeapReader for Mimalloc {
         mappings: &[MemoryMap],
         most_blocks: usize,
     ) -> Result<Option<Census>> {
-        let anonymous = statics::anonymous(mappings);
-        let mut surveys = Vec::new();
-        for data in statics::of_each_file(mappings) {
-            surveys.extend(match page_map::survey(reader, &anonymous, &data)? {
-                None => segments::survey(reader, mappings, &data)?,
-                survey => survey,
-            });
-        }
+        let surveys = surveys(reader, mappings)?;
         slabs::census_of(surveys, reader, mappings, most_blocks)
     }
 
@@ -85,6 +93,19 @@ impl HeapReader for Mimalloc {
             free.next_trace
         )
     }
+}
+
+/// One for each copy of mimalloc that the process has used.
+fn surveys(reader: &mut WordReader, mappings: &[MemoryMap]) -> Result<Vec<Survey>> {
+    let anonymous = statics::anonymous(mappings);
+    let mut surveys = Vec::new();
+    for data in statics::of_each_file(mappings) {
+        surveys.extend(match page_map::survey(reader, &anonymous, &data)? {
+            None => segments::survey(reader, mappings, &data)?,
+            survey => survey,
+        });
+    }
+    Ok(surveys)
 }
 
 const WRAPPERS: Rows = &[

@@ -213,6 +213,11 @@ pub fn best_of(
     (best > 0).then_some(layout)
 }
 
+/// As much of a page's record as every release has.
+pub fn record_at(address: u64) -> Range<u64> {
+    address..address + 8 * V2_0.words as u64
+}
+
 /// As much of a heap as any release has: its tables of pages by size.
 pub fn heap_at(address: u64) -> Range<u64> {
     address..address + 2848

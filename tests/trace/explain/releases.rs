@@ -244,3 +244,23 @@ fn a_lost_block_is_not_kept_by_jemallocs_cache_of_its_map() {
         assert_eq!(report.under("lost_huge"), (5 << 30, 1), "{suite}");
     }
 }
+
+#[test]
+fn a_lost_block_is_not_kept_by_the_record_of_its_slab() {
+    let debians = ["trixie", "sid"].map(|suite| (suite, format!("{suite}-mimalloc.so")));
+    let others = ["crates-mimalloc.so", "crates-snmalloc.so"].map(|file| ("sid", file.into()));
+    for (suite, file) in debians.into_iter().chain(others) {
+        let library = workload(&format!("fetched/{file}"));
+        let line = on_glibc(suite, "lost_firsts");
+        let line = line.replace(" @known", &format!(" --preload {library} @known"));
+        let mut target = Gated::start(&line);
+        let tool = tracer(&format!(
+            "mem-leak --unreachable -f json -p {}",
+            target.pid()
+        ));
+        target.advance();
+        until("it sleeps", || all_asleep(target.pid()));
+        let report = tool.interrupt().report();
+        assert_eq!(report.under("lose"), (32 * MIB - 2048, 14), "{file}");
+    }
+}

@@ -2,11 +2,11 @@
 //! holds it.
 
 use super::origins::Origin;
-use super::pointers::{CHUNK, Pointers, WORDS};
+use super::pointers::{CHUNK, Pointers, WORDS, untagged};
 use super::written::Written;
 use super::{Births, Placed, exited_threads, range_of};
 use crate::allocators::glibc::FreePeriods;
-use crate::allocators::{ALLOCATORS, Arenas, FindTables};
+use crate::allocators::{ALLOCATORS, Allocator, Arenas, FindTables};
 use crate::analysis::leaks::{Block, Heap};
 use crate::analysis::stacks::StackIndex;
 use crate::analysis::thread_stacks::{Revival, ThreadStacks, Unused};
@@ -57,6 +57,8 @@ pub struct Scan {
     pub(super) births: Births,
     pub(super) batch_tables: RangeSet<u64>,
     tables_finders: Vec<FindTables>,
+    /// Those that the trace's blocks came from.
+    allocators: Vec<&'static dyn Allocator>,
     /// Why a block that is in use may be blamed.
     pub doubt: Option<&'static str>,
 }
@@ -160,6 +162,7 @@ impl Scan {
                 .values()
                 .any(|origin| origin.allocator == Some(name))
             {
+                self.allocators.push(*allocator);
                 allocator.add_arenas(
                     reader,
                     mappings,
@@ -304,6 +307,10 @@ impl Scan {
                         .context("cannot read its shared memory")?,
                     None => written.read(mapping, start, words)?,
                 }
+                if is_code_of_file(mapping) {
+                    let tagged = words.iter_mut().filter(|word| untagged(**word) != **word);
+                    tagged.for_each(|word| *word = 0);
+                }
                 self.add_words(start, words, noticed);
                 ensure!(
                     self.pointers.bytes() <= most_bytes,
@@ -316,6 +323,9 @@ impl Scan {
 
     /// Must be called in the order of the addresses.
     fn add_words(&mut self, start: u64, words: &[u64], noticed: &mut Noticed) {
+        for allocator in &self.allocators {
+            self.dead.extend(allocator.starts_of_slabs(start, words));
+        }
         for (words, address) in words
             .chunks_exact(WORDS)
             .zip((start..).step_by(CHUNK as usize))
@@ -374,4 +384,11 @@ fn may_be_written(mapping: &MemoryMap) -> bool {
 /// through another.
 fn is_read_only_view(mapping: &MemoryMap) -> bool {
     mapping.perms.contains(MMPermissions::SHARED) && image::is_named_as_shared_memory(mapping)
+}
+
+/// Our own jumps and breakpoints make its pages count as written. A hook may have put an address
+/// there, but a word that seems to be one with a tag is only instructions.
+fn is_code_of_file(mapping: &MemoryMap) -> bool {
+    let code = MMPermissions::READ | MMPermissions::EXECUTE | MMPermissions::PRIVATE;
+    mapping.inode != 0 && mapping.perms == code
 }
