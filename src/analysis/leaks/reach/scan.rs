@@ -307,7 +307,7 @@ impl Scan {
                         .context("cannot read its shared memory")?,
                     None => written.read(mapping, start, words)?,
                 }
-                if is_code_of_file(mapping) {
+                if is_read_only_part_of_file(mapping) {
                     let tagged = words.iter_mut().filter(|word| untagged(**word) != **word);
                     tagged.for_each(|word| *word = 0);
                 }
@@ -386,9 +386,11 @@ fn is_read_only_view(mapping: &MemoryMap) -> bool {
     mapping.perms.contains(MMPermissions::SHARED) && image::is_named_as_shared_memory(mapping)
 }
 
-/// Our own jumps and breakpoints make its pages count as written. A hook may have put an address
-/// there, but a word that seems to be one with a tag is only instructions.
-fn is_code_of_file(mapping: &MemoryMap) -> bool {
-    let code = MMPermissions::READ | MMPermissions::EXECUTE | MMPermissions::PRIVATE;
-    mapping.inode != 0 && mapping.perms == code
+/// Relocation, or our own jumps and breakpoints, make its pages count as written. An address may
+/// have been put there, but a word that seems to be one with a tag is instructions or constants.
+fn is_read_only_part_of_file(mapping: &MemoryMap) -> bool {
+    let may_change = MMPermissions::WRITE | MMPermissions::SHARED;
+    mapping.inode != 0
+        && mapping.perms.contains(MMPermissions::READ)
+        && !mapping.perms.intersects(may_change)
 }
