@@ -144,6 +144,8 @@ static void reloads(void) { CHECK(false); }
 /* On x86-64, it dies if anything reads the processor's clock. */
 static void forbids_the_clock(void)
 {
+	/* glibc's first call reads it, if the kernel has no random numbers yet. */
+	free(KEEP(malloc(1)));
 #ifdef __x86_64__
 	CHECK(!prctl(PR_SET_TSC, PR_TSC_SIGSEGV));
 #endif

@@ -209,19 +209,24 @@ fn all_asleep(pid: u32) -> bool {
     threads.all(|thread| thread.unwrap().stat().unwrap().state == 'S')
 }
 
+/// What nothing points to once the scenario has run.
+fn lost_by(line: &str) -> Report {
+    let mut target = Gated::start(line);
+    let tool = tracer(&format!(
+        "mem-leak --unreachable -f json -p {}",
+        target.pid()
+    ));
+    target.advance();
+    until("its threads sleep", || all_asleep(target.pid()));
+    tool.interrupt().report()
+}
+
 /// jemalloc 5.3.1 moves its lists of blocks through vector registers, which a sleeping thread then
 /// keeps. Lazy binding leaves a copy of those below its frames too.
 #[test]
 fn every_lost_block_is_found_under_each_release() {
     for suite in JEMALLOCS {
-        let mut target = Gated::start(&under(suite, "jemalloc", "lost_and_kept"));
-        let tool = tracer(&format!(
-            "mem-leak --unreachable -f json -p {}",
-            target.pid()
-        ));
-        target.advance();
-        until("its threads sleep", || all_asleep(target.pid()));
-        let report = tool.interrupt().report();
+        let report = lost_by(&under(suite, "jemalloc", "lost_and_kept"));
         assert_eq!(
             [report.under("lose").1, report.totals().1],
             [420, 420],
@@ -233,14 +238,7 @@ fn every_lost_block_is_found_under_each_release() {
 #[test]
 fn a_lost_block_is_not_kept_by_jemallocs_cache_of_its_map() {
     for suite in JEMALLOCS {
-        let mut target = Gated::start(&under(suite, "jemalloc", "lost_huge"));
-        let tool = tracer(&format!(
-            "mem-leak --unreachable -f json -p {}",
-            target.pid()
-        ));
-        target.advance();
-        until("it sleeps", || all_asleep(target.pid()));
-        let report = tool.interrupt().report();
+        let report = lost_by(&under(suite, "jemalloc", "lost_huge"));
         assert_eq!(report.under("lost_huge"), (5 << 30, 1), "{suite}");
     }
 }
@@ -250,17 +248,8 @@ fn a_lost_block_is_not_kept_by_the_record_of_its_slab() {
     let debians = ["trixie", "sid"].map(|suite| (suite, format!("{suite}-mimalloc.so")));
     let others = ["crates-mimalloc.so", "crates-snmalloc.so"].map(|file| ("sid", file.into()));
     for (suite, file) in debians.into_iter().chain(others) {
-        let library = workload(&format!("fetched/{file}"));
-        let line = on_glibc(suite, "lost_firsts");
-        let line = line.replace(" @known", &format!(" --preload {library} @known"));
-        let mut target = Gated::start(&line);
-        let tool = tracer(&format!(
-            "mem-leak --unreachable -f json -p {}",
-            target.pid()
-        ));
-        target.advance();
-        until("it sleeps", || all_asleep(target.pid()));
-        let report = tool.interrupt().report();
+        let preload = format!(" --preload {} @known", workload(&format!("fetched/{file}")));
+        let report = lost_by(&on_glibc(suite, "lost_firsts").replace(" @known", &preload));
         assert_eq!(report.under("lose"), (32 * MIB - 2048, 14), "{file}");
     }
 }
