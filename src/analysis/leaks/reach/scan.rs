@@ -307,10 +307,7 @@ impl Scan {
                         .context("cannot read its shared memory")?,
                     None => written.read(mapping, start, words)?,
                 }
-                if is_read_only_part_of_file(mapping) {
-                    let tagged = words.iter_mut().filter(|word| untagged(**word) != **word);
-                    tagged.for_each(|word| *word = 0);
-                }
+                clear_constants(mapping, words);
                 self.add_words(start, words, noticed);
                 ensure!(
                     self.pointers.bytes() <= most_bytes,
@@ -386,11 +383,18 @@ fn is_read_only_view(mapping: &MemoryMap) -> bool {
     mapping.perms.contains(MMPermissions::SHARED) && image::is_named_as_shared_memory(mapping)
 }
 
-/// Relocation, or our own jumps and breakpoints, make its pages count as written. An address may
-/// have been put there, but a word that seems to be one with a tag is instructions or constants.
-fn is_read_only_part_of_file(mapping: &MemoryMap) -> bool {
+/// Relocation, and our own jumps and breakpoints, make pages of a file count as written. What else
+/// is in those can look like an address, and so keep a lost block.
+fn clear_constants(mapping: &MemoryMap, words: &mut [u64]) {
     let may_change = MMPermissions::WRITE | MMPermissions::SHARED;
-    mapping.inode != 0
-        && mapping.perms.contains(MMPermissions::READ)
-        && !mapping.perms.intersects(may_change)
+    if mapping.inode == 0 || mapping.perms.intersects(may_change) {
+        return;
+    }
+    if mapping.perms.contains(MMPermissions::EXECUTE) {
+        words.fill(0);
+    } else if mapping.perms.contains(MMPermissions::READ) {
+        // The loader keeps pointers in such a part, but gives none a tag.
+        let tagged = words.iter_mut().filter(|word| untagged(**word) != **word);
+        tagged.for_each(|word| *word = 0);
+    }
 }
