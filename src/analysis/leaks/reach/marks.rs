@@ -5,7 +5,7 @@ use super::holders::{Holders, holders};
 use super::links::{Census, Inward, is_in_old_batch};
 use super::pointers::untagged;
 use super::scan::Scan;
-use super::{Block, index_containing, range_of};
+use super::{Block, Placed, index_containing, range_of};
 use crate::analysis::stacks::StackIndex;
 use crate::analysis::thread_stacks::Revival;
 use crate::arch::{RED_ZONE, SAVED_ADDRESS_AT};
@@ -60,6 +60,13 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
         census = better;
         passes += 1;
     }
+}
+
+/// A zero `int` that is stored over an old address leaves that address's high half. The word then
+/// leads into whatever block lies across that multiple of 4 GiB. Only a block that is as large may
+/// have been allocated for the sake of such an address.
+fn is_half_of_address(pointer: u64, &(start, block): &Placed) -> bool {
+    pointer as u32 == 0 && pointer != start && block.size() < 1 << 32
 }
 
 /// The best pointer to a block that has been found so far.
@@ -221,6 +228,7 @@ impl<'a> Marks<'a> {
                 index_containing(blocks, pointer)
             }
         });
+        let inside = inside.filter(|&index| !is_half_of_address(plain, &blocks[index]));
         let count = self
             .scan
             .empty_arrays
@@ -424,6 +432,21 @@ impl<'a> Marks<'a> {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    #[test]
+    fn half_of_an_address_keeps_only_a_block_that_starts_there_or_is_vast() {
+        const HALF: u64 = 0x7f88 << 32;
+        let is_lost = |start, size, pointer| {
+            let mut words = vec![0; 512];
+            words[0] = pointer;
+            let blocks = vec![(start, Block::new(size, 0, 0, 0))];
+            !lost_blocks(Scan::of_words(blocks, &words)).is_empty()
+        };
+        assert!(is_lost(HALF - 64, 200, HALF));
+        assert!(!is_lost(HALF - 64, 200, HALF + 8));
+        assert!(!is_lost(HALF, 200, HALF));
+        assert!(!is_lost(HALF - 64, 1 << 32, HALF));
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
