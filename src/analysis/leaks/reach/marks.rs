@@ -437,10 +437,9 @@ mod tests {
     fn half_of_an_address_keeps_only_a_block_that_starts_there_or_is_vast() {
         const HALF: u64 = 0x7f88 << 32;
         let is_lost = |start, size, pointer| {
-            let mut words = vec![0; 512];
-            words[0] = pointer;
-            let blocks = vec![(start, Block::new(size, 0, 0, 0))];
-            !lost_blocks(Scan::of_words(blocks, &words)).is_empty()
+            let mut scan = Scan::of_words(vec![(start, Block::new(size, 0, 0, 0))], &[]);
+            scan.outside_memory.push(pointer);
+            !lost_blocks(scan).is_empty()
         };
         assert!(is_lost(HALF - 64, 200, HALF));
         assert!(!is_lost(HALF - 64, 200, HALF + 8));
