@@ -14,7 +14,11 @@ fn on_glibc(suite: &str, scenario: &str) -> String {
 }
 
 fn under(suite: &str, allocator: &str, scenario: &str) -> String {
-    let library = workload(&format!("fetched/{suite}-{allocator}.so"));
+    preloading(&format!("{suite}-{allocator}.so"), suite, scenario)
+}
+
+fn preloading(file: &str, suite: &str, scenario: &str) -> String {
+    let library = workload(&format!("fetched/{file}"));
     on_glibc(suite, scenario).replace(" @known", &format!(" --preload {library} @known"))
 }
 
@@ -248,8 +252,7 @@ fn a_lost_block_is_not_kept_by_the_record_of_its_slab() {
     let debians = ["trixie", "sid"].map(|suite| (suite, format!("{suite}-mimalloc.so")));
     let others = ["crates-mimalloc.so", "crates-snmalloc.so"].map(|file| ("sid", file.into()));
     for (suite, file) in debians.into_iter().chain(others) {
-        let preload = format!(" --preload {} @known", workload(&format!("fetched/{file}")));
-        let report = lost_by(&on_glibc(suite, "lost_firsts").replace(" @known", &preload));
+        let report = lost_by(&preloading(&file, suite, "lost_firsts"));
         assert_eq!(report.under("lose"), (32 * MIB - 2048, 14), "{file}");
     }
 }

@@ -31,14 +31,17 @@ fn pointers_to_stubs(pid: u32) -> usize {
             continue;
         }
         let (start, end) = map.address;
-        let words_of = |file: &std::fs::File, offset| -> Vec<u64> {
-            let mut bytes = vec![0; (end - start) as usize];
-            assert!(file.read_at(&mut bytes, offset).unwrap() > 0);
+        let words_of = |bytes: &[u8]| -> Vec<u64> {
             (bytes.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it))).collect()
         };
+        let mut bytes = vec![0; (end - start) as usize];
+        memory.read_exact_at(&mut bytes, start).unwrap();
+        let words = words_of(&bytes);
+        // The file may end before the mapping does.
+        bytes.fill(0);
         let file = std::fs::File::open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"));
-        let originals = words_of(&file.unwrap(), map.offset);
-        let words = words_of(&memory, start);
+        assert!(file.unwrap().read_at(&mut bytes, map.offset).unwrap() > 0);
+        let originals = words_of(&bytes);
         let is_entry = |index: &usize| {
             let [before, word, after] = [index - 1, *index, index + 1].map(|it| words[it]);
             let is_in_table = is_in(&code, before) || is_in(&code, after);
