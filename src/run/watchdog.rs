@@ -105,9 +105,10 @@ fn awaited_by_probes() -> Option<String> {
     let is_asleep = |&child: &i32| target::stat(child).is_some_and(|stat| stat.state == 'D');
     let is_at_lock = |&child: &i32| {
         let place = std::fs::read_to_string(proc_path(child, "wchan")).unwrap_or_default();
-        ["register_for_each_vma", "rwsem_down_write"]
+        // The last is where a real-time kernel waits for any lock.
+        ["register_for_each_vma", "rwsem_down_write", "rt_mutex"]
             .iter()
-            .any(|it| place.starts_with(it))
+            .any(|it| place.contains(it))
     };
     let children = apart::awaited();
     let what = "the kernel to place or remove a probe, since a stuck thread of some process with \
