@@ -2,6 +2,7 @@
 
 use crate::text::from_bytes;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub fn proc_path(pid: i32, name: &str) -> PathBuf {
     format!("/proc/{pid}/{name}").into()
@@ -9,6 +10,13 @@ pub fn proc_path(pid: i32, name: &str) -> PathBuf {
 
 pub fn stat(tid: i32) -> Option<procfs::process::Stat> {
     procfs::FromRead::from_file(format!("/proc/{tid}/task/{tid}/stat")).ok()
+}
+
+/// That of the calling thread, which tells what a piece of work costs. The clock on the wall would
+/// also count the time for which a busy machine keeps the thread waiting.
+pub fn own_cpu_time() -> Duration {
+    let now = nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now();
+    now.map(Duration::from).unwrap_or_default()
 }
 
 /// `/proc/PID/status`, whose name field may hold any bytes.

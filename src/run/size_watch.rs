@@ -2,6 +2,7 @@
 
 use crate::model::{Process, ProcessTable, SpaceId};
 use crate::target;
+use crate::task::own_cpu_time;
 use crate::text::human_bytes;
 use foldhash::HashMap;
 use std::time::{Duration, Instant};
@@ -32,6 +33,7 @@ impl SizeWatch {
         if start < self.next_look {
             return None;
         }
+        let cpu_start = own_cpu_time();
         let mut marks = HashMap::default();
         let tenth = self.size.div_ceil(10);
         let mut news = None;
@@ -54,7 +56,9 @@ impl SizeWatch {
             marks.insert(process.space.id, mark);
         }
         self.marks = marks;
-        self.next_look = start + PERIOD.max(start.elapsed() * SHARE);
+        // A machine that is short of memory stalls, and that is no time to look less often.
+        let spent = own_cpu_time().saturating_sub(cpu_start);
+        self.next_look = start + PERIOD.max(spent * SHARE);
         news
     }
 

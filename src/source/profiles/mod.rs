@@ -13,6 +13,7 @@ use crate::log::Log;
 use crate::model::{ProfileReading, Region, SpaceId};
 use crate::objects::Object;
 use crate::runtimes::{self, is_our_interval, our_interval};
+use crate::task::own_cpu_time;
 use crate::text::human_bytes;
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
@@ -347,12 +348,6 @@ impl Profiles {
             )),
         }
     }
-}
-
-/// The clock on the wall would also count the time for which a busy machine keeps us waiting.
-fn own_cpu_time() -> Duration {
-    let now = nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now();
-    now.map(Duration::from).unwrap_or_default()
 }
 
 impl Drop for Profiles {
