@@ -30,6 +30,24 @@ pub fn in_copies(
     Ok(found)
 }
 
+/// All addresses but those of the smallest mappings of data, which have at most this size together.
+pub fn all_but_small_data(pid: i32, most_bytes: u64) -> Result<RangeSet<u64>> {
+    let tid = target::live_thread(pid, 0).context("it has exited")?;
+    let mut mappings = target::mappings(tid)?;
+    mappings.retain(|it| may_have_copy(it) && !it.allows(b'x'));
+    mappings.sort_by_key(|it| it.range.end - it.range.start);
+    let mut rest = RangeSet::from_iter(std::iter::once(0..u64::MAX));
+    let mut bytes = 0;
+    for Mapping { range, .. } in mappings {
+        bytes += range.end - range.start;
+        if bytes > most_bytes {
+            break;
+        }
+        rest.remove(range);
+    }
+    Ok(rest)
+}
+
 /// The executable ones come first, in case time runs out.
 fn written_runs(pid: i32, spared: &RangeSet<u64>) -> Result<Vec<Range<u64>>> {
     let tid = target::live_thread(pid, 0).context("it has exited")?;

@@ -141,14 +141,16 @@ static void hooks(void)
 
 /*
  * It copies first, and then writes over more than one instruction after the stub's jump. With an argument, it trusts
- * that the function begins as it does in the file, and so adjusts nothing.
+ * that the function begins as it does in the file, and so adjusts nothing. With a second one, it makes its copy
+ * executable last of all.
  */
 static void hooks_by_a_long_jump(void)
 {
 	char *code = KEEP((char *)pool_take);
 	char *trampoline = page_of(room + (1 << 16));
 
-	CHECK(!mprotect(trampoline, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	if (!args[0] || !args[1])
+		CHECK(!mprotect(trampoline, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	memcpy(trampoline, code, LONG_JUMP);
 	if (!args[0])
 		adjust_jump(trampoline, code);
@@ -159,6 +161,7 @@ static void hooks_by_a_long_jump(void)
 	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	put_long_jump(code, hook_of_get);
 	__builtin___clear_cache(code, code + LONG_JUMP);
+	CHECK(!mprotect(trampoline, PAGE, PROT_READ | PROT_EXEC));
 	CHECK(pool_take(10) == pool + 2 && hooked_calls == 1);
 }
 

@@ -9,7 +9,10 @@ use crate::target::Memory;
 use crate::target::ptracer::{Edit, Ptracer, is_verbatim_trampoline};
 use anyhow::Result;
 use foldhash::HashMap;
-use rangemap::RangeSet;
+
+/// A trampoline may be made executable only later, so data is searched too. It gets pages of its
+/// own, which are few, and a large heap would keep the process waiting for seconds.
+const MOST_DATA: u64 = 128 << 20;
 
 /// Call it while the jumps are in. `originals` has what each has replaced, by its address.
 pub fn repair(
@@ -24,8 +27,7 @@ pub fn repair(
         (bytes != *original).then_some((address, bytes))
     };
     let (addresses, jumps): (Vec<_>, Vec<_>) = originals.iter().filter_map(read_jump).unzip();
-    // A trampoline has to be executable before the hook can be written.
-    let spared = RangeSet::from_iter(std::iter::once(0..u64::MAX));
+    let spared = search::all_but_small_data(pid, MOST_DATA)?;
     let mut edits = Vec::new();
     for copy in search::in_copies(pid, memory, &jumps, &spared)? {
         let mut all = std::iter::zip(&addresses, &jumps);

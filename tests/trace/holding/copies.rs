@@ -178,7 +178,7 @@ fn a_hook_that_copies_before_it_unprotects_works_under_the_stub() {
 #[test]
 fn a_hook_that_has_copied_the_jump_to_the_stub_works() {
     let tool = "mem-leak --exact -f json --allocator 'alloc:pool_take(size)'";
-    for how in ["", "as_it_is"] {
+    for how in ["", "as_it_is", "as_it_is into_data"] {
         let target = Gated::start(&format!("@hooking hooks_by_a_long_jump {how}"));
         let tool = default_tracer(&format!("{tool} -p {}", target.pid()));
         target.finish();
