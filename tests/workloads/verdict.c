@@ -217,5 +217,32 @@ FRAME void in_a_vector(void)
 		usleep(1000);
 }
 
-SCENARIOS(S(in_a_vector), S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
+/* Low enough for a processor with 39 bits of address. */
+#define CHOSEN_PLACE 0x3123450000
+
+/* The relocation of the first word makes the page count as written. */
+static const struct { void *relocated; uint64_t number; } constants = { &args, 0x5500000000000000 | CHOSEN_PLACE };
+extern uint64_t among_code;
+__asm__(".pushsection .text; .p2align 3; among_code: .quad 0; .popsection");
+
+FRAME void map_chosen_place(void)
+{
+	CHECK(mmap((void *)CHOSEN_PLACE, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) != MAP_FAILED);
+}
+
+/* A mapping is lost, and a number among the constants, and another among the instructions, looks like its address. */
+FRAME void looks_like_constants(void)
+{
+	uint64_t number = KEEP(&constants)->number & 0xffffffffffff;
+	void *page = (void *)((uintptr_t)&among_code & -PAGE);
+
+	CHECK(!mprotect(page, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	*KEEP(&among_code) = number;
+	CHECK(!mprotect(page, PAGE, PROT_READ | PROT_EXEC));
+	map_chosen_place();
+	scrub();
+	CLEAR_REGISTERS();
+}
+
+SCENARIOS(S(in_a_vector), S(looks_like_constants), S(outlived), S(old_link), S(in_unmapped_pages), S(carved), S(fiber_in_main), S(fiber_in_thread),
 	  S(own_thread_stack), S(in_old_heap), S(records), S(owners))

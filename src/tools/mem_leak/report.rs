@@ -282,7 +282,7 @@ impl Reporter {
         } else if losses.lost.events > 0 || losses.late > 0 || !losses.unwatched.is_empty() {
             "no block that was seen is left, but some may have been missed"
         } else if self.options.unreachable {
-            "something points to every block that was allocated while tracing"
+            "something points to every block that was allocated while tracing and is still there"
         } else if !self.options.older.is_zero() {
             "nothing that was allocated while tracing is as old as --older"
         } else {

@@ -32,6 +32,13 @@ fn a_block_that_only_a_vector_register_keeps_is_no_pass() {
 }
 
 #[test]
+fn no_constant_or_instruction_keeps_what_is_lost() {
+    let line = "mem-leak --unreachable --mmap -f json -- @verdict-glibc looks_like_constants";
+    let report = sh(line).report();
+    assert_eq!(report.under("map_chosen_place"), (page_size(), 1));
+}
+
+#[test]
 fn a_clean_program_raises_no_doubt() {
     for library in ["", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
         let line = format!("mem-leak --unreachable -f json -- env LD_PRELOAD={library} ls /");

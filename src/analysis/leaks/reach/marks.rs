@@ -14,6 +14,8 @@ use foldhash::HashMap;
 use std::ops::Range;
 
 const MOST_PASSES: u32 = 4;
+/// The most that a header, or the usual alignments, put before a block's contents.
+const LONGEST_PADDING: u64 = 4096;
 
 pub struct LostBlock {
     pub block: Block,
@@ -63,10 +65,17 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
 }
 
 /// A zero `int` that is stored over an old address leaves that address's high half. The word then
-/// leads into whatever block lies across that multiple of 4 GiB. Only a block that is as large may
-/// have been allocated for the sake of such an address.
-fn is_half_of_address(pointer: u64, &(start, block): &Placed) -> bool {
-    pointer as u32 == 0 && pointer != start && block.size() < 1 << 32
+/// leads into whatever block lies across that multiple of 4 GiB.
+fn is_half_of_address(scan: &Scan, pointer: u64, &(start, block): &Placed) -> bool {
+    if pointer as u32 != 0 {
+        return false;
+    }
+    // A program that aligns a block itself can come to such an address too. It has then skipped
+    // little, or has noted the block's start just below, or has asked for enough to be sure of it.
+    let is_aligned_by_program = pointer.saturating_sub(start) <= LONGEST_PADDING
+        || scan.pointers.at(pointer.saturating_sub(8)) == Some(start)
+        || block.size() >= 1 << 32;
+    !is_aligned_by_program
 }
 
 /// The best pointer to a block that has been found so far.
@@ -228,7 +237,7 @@ impl<'a> Marks<'a> {
                 index_containing(blocks, pointer)
             }
         });
-        let inside = inside.filter(|&index| !is_half_of_address(plain, &blocks[index]));
+        let inside = inside.filter(|&index| !is_half_of_address(self.scan, plain, &blocks[index]));
         let count = self
             .scan
             .empty_arrays
@@ -430,21 +439,29 @@ impl<'a> Marks<'a> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::pointers::{CHUNK, WORDS};
     use super::*;
     use proptest::prelude::*;
 
     #[test]
-    fn half_of_an_address_keeps_only_a_block_that_starts_there_or_is_vast() {
+    fn half_of_an_address_keeps_only_a_block_that_the_program_may_have_aligned() {
         const HALF: u64 = 0x7f88 << 32;
-        let is_lost = |start, size, pointer| {
+        const FAR: u64 = HALF - (1 << 20);
+        let is_lost = |start, size, pointer, word_below| {
             let mut scan = Scan::of_words(vec![(start, Block::new(size, 0, 0, 0))], &[]);
+            let mut words = [0; WORDS];
+            words[WORDS - 1] = word_below;
+            scan.pointers.sieve.add(start..start + size);
+            scan.pointers.add(HALF - CHUNK, &words);
             scan.outside_memory.push(pointer);
             !lost_blocks(scan).is_empty()
         };
-        assert!(is_lost(HALF - 64, 200, HALF));
-        assert!(!is_lost(HALF - 64, 200, HALF + 8));
-        assert!(!is_lost(HALF, 200, HALF));
-        assert!(!is_lost(HALF - 64, 1 << 32, HALF));
+        assert!(is_lost(FAR, 2 << 20, HALF, 0));
+        assert!(!is_lost(FAR, 2 << 20, HALF + 8, 0));
+        assert!(!is_lost(HALF, 200, HALF, 0));
+        assert!(!is_lost(HALF - 64, 200, HALF, 0));
+        assert!(!is_lost(FAR, 2 << 20, HALF, FAR));
+        assert!(!is_lost(FAR, 1 << 32, HALF, 0));
     }
 
     proptest! {

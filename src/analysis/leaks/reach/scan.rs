@@ -307,7 +307,9 @@ impl Scan {
                         .context("cannot read its shared memory")?,
                     None => written.read(mapping, start, words)?,
                 }
-                clear_constants(mapping, words);
+                if is_part_of_program(mapping) && mapping.perms.contains(MMPermissions::READ) {
+                    clear_constants(words);
+                }
                 self.add_words(start, words, noticed);
                 ensure!(
                     self.pointers.bytes() <= most_bytes,
@@ -369,7 +371,9 @@ fn may_be_written(mapping: &MemoryMap) -> bool {
     let flags = mapping.extension.vm_flags;
     // Whatever its protection is now, this flag says that the file was opened for writing.
     let is_shared_data = flags.contains(VmFlags::SH);
+    let is_code = is_part_of_program(mapping) && mapping.perms.contains(MMPermissions::EXECUTE);
     !flags.intersects(VmFlags::IO | VmFlags::PF)
+        && !is_code
         && (is_shared_data
             || is_read_only_view(mapping)
             || ["Anonymous", "Swap", "Private_Hugetlb", "Shared_Hugetlb"]
@@ -383,18 +387,16 @@ fn is_read_only_view(mapping: &MemoryMap) -> bool {
     mapping.perms.contains(MMPermissions::SHARED) && image::is_named_as_shared_memory(mapping)
 }
 
-/// Relocation, and our own jumps and breakpoints, make pages of a file count as written. What else
-/// is in those can look like an address, and so keep a lost block.
-fn clear_constants(mapping: &MemoryMap, words: &mut [u64]) {
+/// Whether it is a file's code or constants. Relocation, and our own jumps and breakpoints, make
+/// such pages count as written. What else is in them can look like an address, and so keep a lost
+/// block.
+fn is_part_of_program(mapping: &MemoryMap) -> bool {
     let may_change = MMPermissions::WRITE | MMPermissions::SHARED;
-    if mapping.inode == 0 || mapping.perms.intersects(may_change) {
-        return;
-    }
-    if mapping.perms.contains(MMPermissions::EXECUTE) {
-        words.fill(0);
-    } else if mapping.perms.contains(MMPermissions::READ) {
-        // The loader keeps pointers in such a part, but gives none a tag.
-        let tagged = words.iter_mut().filter(|word| untagged(**word) != **word);
-        tagged.for_each(|word| *word = 0);
-    }
+    mapping.inode != 0 && !mapping.perms.intersects(may_change)
+}
+
+/// The loader keeps pointers among the constants, but gives none a tag.
+fn clear_constants(words: &mut [u64]) {
+    let tagged = words.iter_mut().filter(|word| untagged(**word) != **word);
+    tagged.for_each(|word| *word = 0);
 }
