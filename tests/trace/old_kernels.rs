@@ -105,14 +105,14 @@ fn root_does_not_take_a_library_for_the_one_that_has_replaced_it() {
 #[test]
 fn frames_in_a_copy_of_the_programs_code_have_their_names() {
     let old = Lacking::name("BPF_FUNC_loop");
-    let outcome = attached_midway(
-        &old.line("mem-leak -f json"),
-        "@delicate-static moves_its_text",
-    );
-    assert_frames(
-        outcome.report().of_size(60_060),
-        &["after_the_move", "moves_its_text", "main"],
-    );
+    for place in ["", "memfd"] {
+        let program = format!("@delicate-static moves_its_text {place}");
+        let outcome = attached_midway(&old.line("mem-leak -f json"), &program);
+        assert_frames(
+            outcome.report().of_size(60_060),
+            &["after_the_move", "moves_its_text", "main"],
+        );
+    }
 }
 
 #[test]

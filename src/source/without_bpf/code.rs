@@ -9,6 +9,7 @@ use anyhow::Result;
 use foldhash::HashMap;
 use std::io::ErrorKind;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Instant;
 
 /// A stack that leads into no known code has the mappings read again. Some stacks always do, so that
@@ -94,11 +95,9 @@ impl Reader {
         self.assembler.forget(space);
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
             let place = (mapping.range.clone(), mapping.offset, mapping.inode);
-            let is_moved = mapping.inode == 0
-                && mapping.range.start < program.end
-                && program.start < mapping.range.end;
+            let is_moved = is_copy_of_program(tid, mapping, &program);
             let region = match mapping.inode {
-                0 if is_moved => {
+                _ if is_moved => {
                     let object = code.loader.add_program(tid, root.clone()).ok();
                     let region = object.and_then(|object| code.loader.region_of(&object));
                     region.unwrap_or(Region::Anonymous)
@@ -114,7 +113,7 @@ impl Reader {
                         .unwrap_or(Region::Unknown)
                 }
             };
-            if mapping.inode != 0 {
+            if mapping.inode != 0 && !is_moved {
                 files.insert(place, region);
             }
             // That of a copy is counted from the program's first byte of code.
@@ -160,4 +159,15 @@ impl Reader {
             code.code_mapped(process.pid, region, true);
         }
     }
+}
+
+/// Whether the mapping is in the place of the program's code, and is not of the program's own file.
+fn is_copy_of_program(tid: i32, mapping: &Mapping, program: &Range<u64>) -> bool {
+    let is_in_place = mapping.range.start < program.end && program.start < mapping.range.end;
+    // That file has no name either, once its package has been upgraded.
+    let is_own_file = || {
+        let link = std::fs::read_link(target::proc_path(tid, "exe")).unwrap_or_default();
+        link.as_os_str().as_bytes().strip_suffix(b" (deleted)") == Some(&mapping.path)
+    };
+    is_in_place && mapping.may_be_copied_code() && !is_own_file()
 }
