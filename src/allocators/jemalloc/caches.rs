@@ -8,6 +8,7 @@
 
 use super::extents::{Contents, Extent};
 use super::metadata::{Metadata, Version};
+use super::stale::keys_of_leaves;
 use super::tree::Tree;
 use crate::allocators::slabs::{ADDRESS_LIMIT, is_address, statics};
 use crate::image::WordReader;
@@ -127,13 +128,7 @@ impl<'a> Caches<'a> {
         {
             self.own_blocks.push(block);
         }
-        // A thread remembers leaves of the tree, each after the first address that it covers. That
-        // looks like a pointer to whatever block lies there.
-        for (pair, at) in words.windows(2).zip((state..).step_by(8)) {
-            if is_address(pair[0]) && self.tree.has_leaf_at(pair[1]) {
-                self.structures.insert(at..at + 16);
-            }
-        }
+        self.structures.extend(keys_of_leaves(state, &words));
     }
 }
 

@@ -141,10 +141,6 @@ impl Tree {
         1 << self.shape.page_bits
     }
 
-    pub fn has_leaf_at(&self, address: u64) -> bool {
-        self.leaves.iter().any(|&(_, leaf)| leaf == address)
-    }
-
     /// The extents among these addresses, in the order of their pages, which cannot overlap.
     /// Entries in a row that lead to one record are one extent.
     pub fn listings(&self, reader: &mut WordReader, among: &Range<u64>) -> Result<Vec<Listing>> {
