@@ -30,10 +30,15 @@ pub fn mappings_of_stopped(tid: i32) -> std::io::Result<Vec<Mapping>> {
         .collect())
 }
 
+/// The link to the file of a mapping, even one that has no name.
+pub fn mapped_path(tid: i32, range: &Range<u64>) -> std::path::PathBuf {
+    proc_path(tid, &format!("map_files/{:x}-{:x}", range.start, range.end))
+}
+
 /// The file that is mapped there, even if it is deleted. This needs CAP_SYS_ADMIN or
 /// CAP_CHECKPOINT_RESTORE, and fails as `mappings` does, since the kernel takes the same lock.
 pub fn open_mapped(tid: i32, range: &Range<u64>) -> std::io::Result<KeptFile> {
-    let link = proc_path(tid, &format!("map_files/{:x}-{:x}", range.start, range.end));
+    let link = mapped_path(tid, range);
     let located = if super::map_lock::is_impatient() {
         super::map_lock::by_deputy(tid, move || files::locate(&link))
     } else {

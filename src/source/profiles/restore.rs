@@ -46,12 +46,11 @@ fn profile_in(tid: i32, mapping: &Mapping) -> Option<Box<dyn HeapProfile>> {
     }
     let range = &mapping.range;
     // The first needs more privilege, and the second serves only for the program itself.
-    let names = [
-        format!("map_files/{:x}-{:x}", range.start, range.end),
-        "exe".into(),
+    let files = [
+        target::open_mapped(tid, range),
+        open_kept(proc_path(tid, "exe")),
     ];
-    let files = names.iter().map(|name| open_kept(proc_path(tid, name)));
-    let file = files.flatten().find(|file| {
+    let file = files.into_iter().flatten().find(|file| {
         let metadata = file.metadata();
         metadata.is_ok_and(|it| it.ino() as u32 == mapping.inode as u32)
     })?;

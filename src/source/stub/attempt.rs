@@ -1,7 +1,6 @@
 //! What one attempt to put stubs into a process has done so far, so that it can be taken back if a
 //! later step fails.
 
-use super::file_of;
 use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::bpf::StubHeader;
@@ -49,7 +48,7 @@ impl Attempt {
     pub fn file_of(&self, tid: i32, stub: &Mapping) -> PathBuf {
         match self.files.get(&stub.range.start) {
             Some(file) => format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
-            None => file_of(tid, stub),
+            None => target::mapped_path(tid, &stub.range),
         }
     }
 

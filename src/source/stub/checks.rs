@@ -1,7 +1,6 @@
 //! Refuses what cannot be proved safe, before anything is written.
 
 use super::Allocator;
-use super::file_of;
 use super::restore::{Found, find_stubs};
 use crate::arch::{BREAKPOINT, Code, NO_SHADOW_STACK, has_shadow_stack, jump_target};
 use crate::bpf::StubData;
@@ -27,7 +26,11 @@ pub fn check_process(tid: i32, borrows_files: bool) -> Result<()> {
     );
     let own = target::mappings(std::process::id() as i32)?;
     if let Some(mapping) = own.iter().find(|it| it.inode != 0 && !borrows_files) {
-        File::open(file_of(std::process::id() as i32, mapping)).context(
+        File::open(target::mapped_path(
+            std::process::id() as i32,
+            &mapping.range,
+        ))
+        .context(
             "the stub is written through /proc/PID/map_files, which needs CAP_CHECKPOINT_RESTORE",
         )?;
     }

@@ -3,7 +3,7 @@
 use super::attempt::Attempt;
 use super::checks::{check_future_locking, check_room};
 use super::image::{Stub, Template};
-use super::{Allocator, file_of, is_stub, placement};
+use super::{Allocator, is_stub, placement};
 use crate::arch::{StubPlace, boot_routine};
 use crate::bpf::{Journal, StubData, StubHeader};
 use crate::log::Log;
@@ -101,13 +101,13 @@ impl Mapper<'_> {
             *mappings = target::mappings(tid)?;
         }
         let journal = journal_behind(mappings, data).ok_or(Failure::Executed)?;
-        let path = file_of(tid, journal);
+        let path = target::mapped_path(tid, &journal.range);
         Ok(File::options().read(true).write(true).open(path)?)
     }
 
     /// None if it cannot be read. An empty stub is of no use to a tool that cannot open it.
     fn content_of(&self, tid: i32, stub: &Mapping, bytes: usize) -> Option<Vec<u8>> {
-        let from_file = std::fs::read(file_of(tid, stub)).ok();
+        let from_file = std::fs::read(target::mapped_path(tid, &stub.range)).ok();
         if from_file.is_some() || !self.borrows_files {
             return from_file;
         }

@@ -30,7 +30,7 @@ pub use journals::Journals;
 pub use rescue::rescue;
 pub use restore::{is_patched, relatives, restore_process};
 
-use crate::target::{Mapping, proc_path};
+use crate::target::Mapping;
 
 /// What a tool asks of the stub.
 #[derive(Clone, Copy)]
@@ -52,15 +52,4 @@ pub struct StubOptions {
 /// `stub.S` gives the file this name.
 pub fn is_stub(mapping: &Mapping) -> bool {
     mapping.path == b"/memfd:memtap" && mapping.allows(b'x') && mapping.offset == 0
-}
-
-/// The way to open the file of a mapping, even one that has no name. It needs a capability.
-fn file_of(tid: i32, mapping: &Mapping) -> std::path::PathBuf {
-    proc_path(
-        tid,
-        &format!(
-            "map_files/{:x}-{:x}",
-            mapping.range.start, mapping.range.end
-        ),
-    )
 }

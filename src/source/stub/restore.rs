@@ -4,7 +4,7 @@
 //! it. For the same reason a relay stays in its padding.
 
 use super::image::Template;
-use super::{file_of, is_stub};
+use super::is_stub;
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
 use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
@@ -49,7 +49,7 @@ pub fn is_abandoned(tid: i32, stub: &Found, mappings: &[Mapping]) -> bool {
     let mapping = mappings
         .iter()
         .find(|it| is_stub(it) && it.inode == stub.inode);
-    let file = mapping.and_then(|it| std::fs::File::open(file_of(tid, it)).ok());
+    let file = mapping.and_then(|it| std::fs::File::open(target::mapped_path(tid, &it.range)).ok());
     file.is_some_and(|file| file.try_lock().is_ok())
 }
 

@@ -2,9 +2,8 @@
 //! tables, as after a fork. To read it through the process would make that bigger, and would fill
 //! every hole with a new page.
 
-use crate::files::open_regular;
 use crate::image::{self, SharedMemory};
-use crate::task::proc_path;
+use crate::target::open_mapped;
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
 use nix::unistd::{Whence, lseek};
 use procfs::process::MemoryMap;
@@ -25,8 +24,8 @@ impl SharedFile {
     /// None for a device. The error says why only the resident pages of other memory can be read.
     pub fn of(tid: i32, mapping: &MemoryMap) -> Result<Option<Self>, &'static str> {
         let (start, end) = mapping.address;
-        let file = match open_regular(proc_path(tid, &format!("map_files/{start:x}-{end:x}"))) {
-            Ok(file) => file,
+        let file = match open_mapped(tid, &(start..end)) {
+            Ok(file) => file.into_plain(),
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 return Err(
                     "only the resident part of its shared memory can be read without \

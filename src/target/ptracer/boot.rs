@@ -9,7 +9,7 @@ use crate::arch::{
     BootCall, RENEW_ENTRY, Registers, SHARED_FLAGS, SHARED_PROTECTION, StubPlace, UNMAP_ENTRY,
     boot_routine,
 };
-use crate::target::{Memory, Status, proc_path};
+use crate::target::{Memory, Status, mapped_path, proc_path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -33,8 +33,8 @@ pub fn is_inside(tid: i32, boot: &Boot) -> bool {
 
 /// Whether the process's stubs are still as the tool has seen them.
 pub fn is_up_to_date(tid: i32, boot: &Boot) -> bool {
-    boot.stubs.iter().all(|Range { start, end }| {
-        let link = proc_path(tid, &format!("map_files/{start:x}-{end:x}"));
+    boot.stubs.iter().all(|range| {
+        let link = mapped_path(tid, range);
         !(link.symlink_metadata()).is_err_and(|error| error.kind() == ErrorKind::NotFound)
     })
 }

@@ -6,18 +6,16 @@
 use super::Breakpoint;
 use crate::arch::BREAKPOINT;
 use crate::files::has_server;
-use crate::target::{Mapping, Memory, Status, proc_path};
+use crate::target::{Mapping, Memory, Status, mapped_path};
 use anyhow::{Result, ensure};
 use memmap2::MmapOptions;
 use std::fs::File;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 
 /// `mapping` is what the thread has at the breakpoint's address.
 pub fn repair(tid: i32, mapping: &Mapping, breakpoint: &Breakpoint) -> Result<()> {
-    let Range { start, end } = mapping.range;
-    let path = proc_path(tid, &format!("map_files/{start:x}-{end:x}"));
+    let path = mapped_path(tid, &mapping.range);
     let mut options = File::options();
     let place = options.read(true).custom_flags(libc::O_PATH).open(path)?;
     // Every held process would wait with us, and the server may be one of them.
@@ -32,7 +30,7 @@ pub fn repair(tid: i32, mapping: &Mapping, breakpoint: &Breakpoint) -> Result<()
     // Without that flag, a lease would keep us waiting.
     options.custom_flags(libc::O_NONBLOCK);
     let own_path = format!("/proc/self/fd/{}", place.as_raw_fd());
-    let offset = mapping.offset + (breakpoint.address - start);
+    let offset = mapping.offset + (breakpoint.address - mapping.range.start);
     let mut found = BREAKPOINT;
     options.open(&own_path)?.read_exact_at(&mut found, offset)?;
     ensure!(found == BREAKPOINT);
