@@ -28,7 +28,7 @@ impl MemoryCapArgs {
 pub struct LimitArgs {
     #[command(flatten)]
     pub memory: MemoryCapArgs,
-    /// The ring buffer from the kernel [default: 2M a CPU, from 4M to 64M]
+    /// The ring buffer from the kernel [default: 2M a CPU, from 4M to 64M; on old kernels, from 32M]
     #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
     buffer_size: Option<u64>,
     /// Processes that can be traced at once
