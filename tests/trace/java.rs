@@ -240,8 +240,19 @@ fn the_heap_is_a_part_of_its_own_under_each_collector() {
 }
 
 #[test]
+fn the_next_step_for_a_full_heap_names_what_fills_it() {
+    let mut target = Gated::start(&keeper("-Xms256m -XX:+UseSerialGC", "fill 65536"));
+    target.advance();
+    let process = explain(target.pid());
+    let command = process["next"].as_str().unwrap().split('`').nth(1).unwrap();
+    let histogram = sh(&jdk_tool(command)).ok().stdout;
+    let first = histogram.lines().find(|line| line.contains(" 1: "));
+    assert!(first.is_some_and(|it| it.contains(" [B")), "{histogram}");
+}
+
+#[test]
 fn direct_buffers_lead_to_a_trace_and_not_to_a_restart() {
-    let mut target = Gated::start(&keeper("-Xms16m -XX:+UseSerialGC", "serve 80000"));
+    let mut target = Gated::start(&keeper("-Xms16m -XX:+UseSerialGC", "serve 80000 400"));
     target.advance();
     let process = explain(target.pid());
     let advice = format!("{} {}", process["cause"], process["next"]);
@@ -250,6 +261,11 @@ fn direct_buffers_lead_to_a_trace_and_not_to_a_restart() {
         advice.contains("direct buffers") && advice.contains(&command),
         "{advice}"
     );
+
+    let tool = tracer(&format!("{} -f json", command.trim_matches('`')));
+    target.advance();
+    let report = tool.interrupt().report();
+    assert!(!buffers(&report, "Keeper.frame").is_empty(), "{report:?}");
 }
 
 /// Makes a running JVM say that it is of release 99.

@@ -174,7 +174,7 @@ fn the_heap_is_a_part_of_the_size_that_v8_gives_and_the_next_step_is_a_snapshot(
 #[test]
 fn buffers_lead_to_a_trace_and_not_to_a_variable_of_v8() {
     let script = SCRIPT.replace("tiers.js", "uploads.js");
-    let mut target = Gated::start(&format!("{} {script} 4000", node()));
+    let mut target = Gated::start(&format!("{} {script} 4000 100", node()));
     target.advance();
     let report = explain(&target);
     let process = report.process(target.pid());
@@ -184,6 +184,11 @@ fn buffers_lead_to_a_trace_and_not_to_a_variable_of_v8() {
         advice.contains("contents of buffers") && advice.contains(&command),
         "{advice}"
     );
+
+    let tool = tracer(&format!("{} -f json", command.trim_matches('`')));
+    target.advance();
+    let report = tool.interrupt().report();
+    assert!(report.under("keepUpload").0 >= 50 * 32768, "{report:?}");
 }
 
 /// Makes node's file say that it has V8 99. V8 would refuse to start from such a file.

@@ -149,7 +149,9 @@ public class Keeper {
         deflater.deflate(zipped);
         deflater.end();
         step();
-        run(arguments[0], Integer.parseInt(arguments[1]));
-        step();
+        for (int round = 1; round < arguments.length; round++) {
+            run(arguments[0], Integer.parseInt(arguments[round]));
+            step();
+        }
     }
 }

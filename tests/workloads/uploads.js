@@ -1,6 +1,6 @@
 // A service that keeps every upload by mistake, and does innocent work beside that.
 //
-// usage: node uploads.js COUNT    handles that many uploads, waiting as work.h's step() does
+// usage: node uploads.js COUNT...    handles that many uploads at each step, waiting as work.h's step() does
 //        node uploads.js serve PORT
 'use strict';
 const fs = require('fs');
@@ -30,11 +30,13 @@ if (process.argv[2] === 'serve') {
   }).listen(Number(process.argv[3]), '127.0.0.1');
 } else {
   step();
-  for (let id = 0; id < Number(process.argv[2]); id++) {
-    render(id);
-    keepUpload(32768);
+  for (const count of process.argv.slice(2)) {
+    for (let id = 0; id < Number(count); id++) {
+      render(id);
+      keepUpload(32768);
+    }
+    step();
   }
-  step();
   // An ordinary end would free the buffers.
   process.exit();
 }
