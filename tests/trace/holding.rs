@@ -46,6 +46,7 @@ fn ignored_signals_cut_no_transfer_short() {
         "a_message_is_whole",
         "a_message_is_whole with_room",
         "a_descriptor_arrives",
+        "a_descriptor_ends_a_message",
     ] {
         sh(&format!("mem-leak -- @delicate-glibc {scenario}")).ok();
     }

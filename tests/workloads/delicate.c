@@ -23,7 +23,7 @@ static void move_code(char *first, char *end)
 	char *copy = map_pages(pages, PROT_READ | PROT_WRITE);
 
 	if (args[0]) {
-		int file = open(args[0], O_RDWR | O_CREAT, 0700);
+		int file = strcmp(args[0], "memfd") ? open(args[0], O_RDWR | O_CREAT, 0700) : memfd_create("text", 0);
 
 		CHECK(write(file, start, bytes) == bytes);
 		CHECK(mmap(start, bytes, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, file, 0) == start);
@@ -212,6 +212,39 @@ static void a_descriptor_arrives(void)
 	kill(pest, SIGKILL);
 }
 
+/* The kernel ends a call at a descriptor, whatever bytes follow. A signal that comes just then must not change that. */
+static void a_descriptor_ends_a_message(void)
+{
+	enum { ROUNDS = 1000 };
+	union room_for_descriptor room = { .header = { .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS } };
+	struct iovec bytes = { "first", 5 };
+	struct msghdr message = { .msg_iov = &bytes, .msg_iovlen = 1, .msg_control = &room, .msg_controllen = sizeof(room) };
+	int pair[2];
+	pid_t peer;
+
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+	memcpy(CMSG_DATA(&room.header), &pair[1], sizeof(int));
+	peer = fork();
+	if (!peer) {
+		pid_t receiver = getppid();
+
+		for (int round = 0; round < ROUNDS; round++) {
+			usleep(1000);
+			CHECK(sendmsg(pair[1], &message, 0) == 5 && !kill(receiver, SIGWINCH));
+			CHECK(write(pair[1], "later", 5) == 5 && read(pair[1], received, 1) == 1);
+		}
+		_exit(0);
+	}
+	bytes = (struct iovec){ received, 10 };
+	for (int round = 0; round < ROUNDS; round++) {
+		message.msg_controllen = sizeof(room);
+		CHECK(recvmsg(pair[0], &message, MSG_WAITALL) == 5 && message.msg_controllen == sizeof(room));
+		CHECK(!close(*(int *)CMSG_DATA(&room.header)));
+		CHECK(read(pair[0], received, 5) == 5 && write(pair[0], "", 1) == 1);
+	}
+	reap(peer);
+}
+
 static void *write_all_at_once(void *socket)
 {
 	CHECK(write(*(int *)socket, sent, sizeof(sent)) == sizeof(sent));
@@ -260,4 +293,4 @@ static void nothing(void) {}
 
 SCENARIOS(S(moves_its_text), S(moves_its_library), S(has_a_child_that_moves_code),
 	  S(waits_time_out), S(transfers_are_whole), S(a_write_to_a_terminal_is_whole), S(a_message_is_whole),
-	  S(a_descriptor_arrives), S(writes_until_told), S(makes_every_stop), S(nothing))
+	  S(a_descriptor_arrives), S(a_descriptor_ends_a_message), S(writes_until_told), S(makes_every_stop), S(nothing))
