@@ -79,7 +79,7 @@ fn faults_are_seen_on_a_cpu_that_has_come_online() {
             .filter(|target| target.ends_with("anon_inode:[perf_event]"))
             .count()
     };
-    let mut target = Gated::start("@faulting sizes");
+    let mut target = Gated::start("@faulting small");
     switch("0");
     let tool = tracer(&format!(
         "malloc-stacks --source faults -f json -p {}",

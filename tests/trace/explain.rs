@@ -24,16 +24,22 @@ fn big(line: &str) -> Gated {
 
 /// Its parts must add up to the kernel's own figure.
 fn explain(pid: u32, options: &str) -> Value {
-    let process = sh(&format!("mem-leak --explain -f json -p {pid} {options}"))
-        .report()
-        .process(pid)
-        .clone();
+    let mut process = Value::Null;
+    let mut rss = 0;
+    // Some machines take idle pages of files back at any time.
+    until("no pages are reclaimed meanwhile", || {
+        let before = kernels_rss(pid);
+        let report = sh(&format!("mem-leak --explain -f json -p {pid} {options}")).report();
+        process = report.process(pid).clone();
+        rss = kernels_rss(pid);
+        rss >= before
+    });
     let parts: u64 = list(&process["parts"])
         .iter()
         .map(|part| number(&part["bytes"]))
         .sum();
     assert_eq!(parts, number(&process["rss_bytes"]));
-    assert_near(parts, kernels_rss(pid), 1);
+    assert_near(parts, rss, 1);
     for part in list(&process["parts"]) {
         let [private, pss, all] =
             ["private_bytes", "pss_bytes", "bytes"].map(|name| number(&part[name]));

@@ -56,6 +56,12 @@ FRAME void sizes(void)
 	reads_zeros(map_pages(100, RW), 100 * PAGE, PAGE);
 }
 
+FRAME void small(void)
+{
+	fills_small(map_pages(100, RW), 100 * PAGE, PAGE);
+	NO_TAIL();
+}
+
 static void move_to(int cpu)
 {
 	cpu_set_t set = {};
@@ -169,4 +175,4 @@ FRAME void refused(void)
 	fills_small(map_pages(1, RW), PAGE, PAGE);
 }
 
-SCENARIOS(S(sizes), S(moves), S(copy_on_write), S(file), S(races), S(reserved), S(on_request), S(refused))
+SCENARIOS(S(sizes), S(small), S(moves), S(copy_on_write), S(file), S(races), S(reserved), S(on_request), S(refused))
