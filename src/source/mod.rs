@@ -18,6 +18,7 @@ mod profiles;
 mod ptracing;
 mod reader;
 mod roots;
+mod saved;
 mod search;
 mod stack_ids;
 mod stops;

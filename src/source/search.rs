@@ -1,6 +1,6 @@
 //! Searches the memory in which a process may have a copy of its code.
 
-use crate::image::{BYTES_PER_READ, Memory as _, PageMap};
+use crate::image::{BYTES_PER_READ, Memory as _, Page, PageMap};
 use crate::target::{self, Live, Mapping, Memory};
 use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result};
@@ -30,24 +30,6 @@ pub fn in_copies(
     Ok(found)
 }
 
-/// All addresses but those of the smallest mappings of data, which have at most this size together.
-pub fn all_but_small_data(pid: i32, most_bytes: u64) -> Result<RangeSet<u64>> {
-    let tid = target::live_thread(pid, 0).context("it has exited")?;
-    let mut mappings = target::mappings(tid)?;
-    mappings.retain(|it| may_have_copy(it) && !it.allows(b'x'));
-    mappings.sort_by_key(|it| it.range.end - it.range.start);
-    let mut rest = RangeSet::from_iter(std::iter::once(0..u64::MAX));
-    let mut bytes = 0;
-    for Mapping { range, .. } in mappings {
-        bytes += range.end - range.start;
-        if bytes > most_bytes {
-            break;
-        }
-        rest.remove(range);
-    }
-    Ok(rest)
-}
-
 /// The executable ones come first, in case time runs out.
 fn written_runs(pid: i32, spared: &RangeSet<u64>) -> Result<Vec<Range<u64>>> {
     let tid = target::live_thread(pid, 0).context("it has exited")?;
@@ -58,20 +40,27 @@ fn written_runs(pid: i32, spared: &RangeSet<u64>) -> Result<Vec<Range<u64>>> {
     mappings.sort_by_key(|mapping| !mapping.allows(b'x'));
     let mut runs = Vec::new();
     for mapping in mappings {
+        let is_copied = |page: Page| !(is_data_of_file(&mapping) && page.is_of_file());
+        let is_written = |page: Page| (page.is_present() || page.is_swapped()) && is_copied(page);
         let parts = if mapping.allows(b'x') {
-            vec![mapping.range]
+            vec![mapping.range.clone()]
         } else {
             spared.gaps(&mapping.range).collect()
         };
         for part in parts {
-            runs.extend(page_map.runs(part, |page| page.is_present() || page.is_swapped())?);
+            runs.extend(page_map.runs(part, is_written)?);
         }
     }
     Ok(runs)
 }
 
+/// A program's first variables are there, even those that begin as zeros.
+fn is_data_of_file(mapping: &Mapping) -> bool {
+    mapping.inode != 0 && mapping.permissions == *b"rw-p"
+}
+
 fn may_have_copy(mapping: &Mapping) -> bool {
     let is_kernels = mapping.path.starts_with(b"[v");
-    let is_data = mapping.allows(b'r') && mapping.inode == 0;
+    let is_data = (mapping.allows(b'r') && mapping.inode == 0) || is_data_of_file(mapping);
     !is_kernels && !super::stub::is_stub(mapping) && (is_data || mapping.may_be_copied_code())
 }

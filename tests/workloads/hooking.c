@@ -3,6 +3,7 @@
  * trampoline, and writes a jump over them. The probes on pool_get and pool_put lie among those instructions.
  */
 #include "work.h"
+#include <dlfcn.h>
 
 void *pool_get(size_t size);
 /* Returns whether there was a block. */
@@ -17,6 +18,7 @@ char pool[64];
 
 #ifdef __aarch64__
 #define COPIED 12
+#define SHORTEST_SAVED 8
 __asm__(FUNCTION(pool_get, "mov x1, x0; mov x2, x0; mov x3, x0; adrp x0, pool; add x0, x0, :lo12:pool; ret")
 	FUNCTION(pool_put, "cbz x0, 1f; mov x1, x0; mov x2, x0; mov x0, 1; ret; 1: mov x0, 0; ret")
 	FUNCTION(pool_take, "mov x1, x0; mov x2, x0; mov x3, x0; mov x4, 2; adrp x0, pool; add x0, x0, :lo12:pool; add x0, x0, x4; ret"));
@@ -48,6 +50,7 @@ static void adjust_branch(char *copy, char *original)
 }
 #else
 #define COPIED 9
+#define SHORTEST_SAVED 5
 __asm__(FUNCTION(pool_get, "push %rbx; .cfi_adjust_cfa_offset 8; mov %rdi, %rbx; mov $1, %ecx;"
 			   "lea pool(%rip), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret")
 	FUNCTION(pool_put, "test %rdi, %rdi; .byte 0x0f, 0x84; .long 1f - . - 4; mov $1, %eax; ret; 1: xor %eax, %eax; ret")
@@ -165,6 +168,55 @@ static void hooks_by_a_long_jump(void)
 	CHECK(pool_take(10) == pool + 2 && hooked_calls == 1);
 }
 
+static void write_code(char *code, const char *bytes, size_t count)
+{
+	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	memcpy(code, bytes, count);
+	__builtin___clear_cache(code, code + count);
+	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_EXEC));
+}
+
+static void *no_block(size_t size) { return NULL; }
+
+static long no_release(void *block) { return -1; }
+
+/* Replaces the function, and keeps no more of it than its bytes. */
+static void replace(void *function, void *replacement, char *saved, size_t count)
+{
+	char *code = KEEP((char *)function), jump[COPIED];
+
+	memcpy(saved, code, count);
+	memcpy(jump, code, count);
+	put_jump(jump, jump + ((char *)replacement - code));
+	write_code(code, jump, count);
+}
+
+/* It has a step while its hooks are in, and another once it has written back what they had replaced. */
+static void unhooks(void)
+{
+	static char start_of_get[SHORTEST_SAVED] = "data";
+	char *start_of_put = malloc(COPIED);
+
+	replace(pool_get, no_block, start_of_get, SHORTEST_SAVED);
+	replace(pool_put, no_release, start_of_put, COPIED);
+	CHECK(!pool_get(10) && pool_put(pool) == -1);
+	step();
+	write_code(KEEP((char *)pool_get), start_of_get, SHORTEST_SAVED);
+	write_code(KEEP((char *)pool_put), start_of_put, COPIED);
+	step();
+	CHECK(pool_get(10) == pool && pool_put(pool) == 1 && pool_put(NULL) == 0);
+}
+
+/* Cuts the mapping of the loader's code in two, as a hook there does. */
+FRAME void unprotects_the_loader(void)
+{
+	char *code = dlsym(RTLD_DEFAULT, "_dl_debug_state");
+
+	CHECK(code && !mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	CHECK(!mprotect(page_of(KEEP((char *)abort)), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	KEEP(malloc(77));
+}
+
 static void on_trap(int signal) { _exit(7); }
 
 /* Its own breakpoint must still reach it. */
@@ -178,4 +230,4 @@ static void traps(void)
 #endif
 }
 
-SCENARIOS(S(hooks), S(hooks_by_a_long_jump), S(traps))
+SCENARIOS(S(hooks), S(hooks_by_a_long_jump), S(unhooks), S(unprotects_the_loader), S(traps))

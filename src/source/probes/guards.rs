@@ -6,16 +6,18 @@
 //! and none of its files shows a sign of moving code.
 
 use super::Unprobeable;
+use super::hooks::Function;
 use super::sweep::Sweep;
 use crate::arch::BREAKPOINT;
 use crate::image::Memory as _;
 use crate::log::Log;
 use crate::objects::Object;
-use crate::objects::allocators::Probe;
+use crate::objects::allocators::{Probe, SiteRole};
 use crate::objects::elf::Image;
 use crate::source::PtracePolicy;
 use crate::source::look::Mapped;
 use crate::source::ptracing::Ptracing;
+use crate::source::stub;
 use crate::target::ptracer::Breakpoint;
 use crate::target::{self, Mapping, Memory, live_thread, tracer_of};
 use crate::text::from_bytes;
@@ -29,6 +31,7 @@ use std::time::UNIX_EPOCH;
 pub struct Guard {
     /// Where the breakpoints are, or are about to be.
     breakpoints: Vec<Breakpoint>,
+    functions: Vec<Function>,
     /// The files that have not been searched for signs of moving code, and whether each is the
     /// program.
     unsearched: Vec<(Weak<Object>, bool)>,
@@ -83,14 +86,30 @@ impl Guard {
         }
     }
 
+    pub fn look_for_hooks(&mut self, pid: i32) {
+        let Some(tid) = live_thread(pid, 0).filter(|_| !self.functions.is_empty()) else {
+            return;
+        };
+        // A stub's jumps would pass for hooks.
+        if let (Ok(memory), Ok(mappings)) = (Memory::of(tid), target::mappings(tid))
+            && !stub::is_patched(tid, &mappings)
+        {
+            for function in &mut self.functions {
+                function.look_for_hook(&memory, &mappings);
+            }
+        }
+    }
+
     /// What has to be done when the probes are out, if there were any.
     pub fn into_sweep(mut self, pid: i32) -> Option<Sweep> {
+        self.look_for_hooks(pid);
         if self.can_move_code {
             self.older_memory.clear();
         }
         (!self.breakpoints.is_empty()).then_some(Sweep {
             pid,
             breakpoints: self.breakpoints,
+            functions: self.functions,
             spared: self.older_memory,
         })
     }
@@ -110,12 +129,26 @@ impl Guard {
         }
         self.can_move_code |= !object.has_leak_sanitizer && object.can_move_code(mapped.is_program);
         let Some(image) = &object.image else { return };
-        let probes = object.plan.probes.iter();
-        for new in probes.filter_map(|probe| breakpoint(probe, image, mapped.mapping)) {
+        for probe in &object.plan.probes {
+            let Some(new) = breakpoint(probe, image, mapped.mapping) else {
+                continue;
+            };
+            let is_at_entry = matches!(probe.site.role, SiteRole::Entry(_) | SiteRole::Forward);
+            let function = Function::of(&new, probe.site.entry_distance.into());
+            // One that is known has its signs of a hook.
+            if let Some(function) = function.filter(|_| is_at_entry && !self.has_code_of(&new)) {
+                self.functions.retain(|known| known.entry != function.entry);
+                self.functions.push(function);
+            }
             self.breakpoints
                 .retain(|known| known.address != new.address);
             self.breakpoints.push(new);
         }
+    }
+
+    fn has_code_of(&self, new: &Breakpoint) -> bool {
+        let is_same = |it: &Breakpoint| it.address == new.address && it.after == new.after;
+        self.breakpoints.iter().any(is_same)
     }
 
     /// Call it before the breakpoints are placed. If it fails, they must not be.

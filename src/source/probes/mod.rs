@@ -2,6 +2,7 @@
 
 mod attached;
 mod guards;
+mod hooks;
 mod neighbours;
 mod refusal;
 mod sweep;
@@ -279,6 +280,7 @@ impl Capture for ProbeCapture {
         for mapped in &code.mapped {
             guard.note(mapped);
         }
+        guard.look_for_hooks(pid);
         let mut files = code.mapped.iter();
         if let Err(cause) = files.try_for_each(|mapped| guard.check_unchanged(look.tid, mapped)) {
             let error = if stub::is_in_use(pid) {

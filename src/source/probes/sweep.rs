@@ -1,9 +1,10 @@
 //! Searches a process for copies of our breakpoints, once the probes are out and before it is let
 //! go. A copy that it has not run yet would kill it later, when nobody is there to repair it.
 
+use super::hooks::{Function, Sign};
 use crate::arch::BREAKPOINT;
-use crate::source::search;
-use crate::target::ptracer::{Breakpoint, Ptracer, repairs};
+use crate::source::{saved, search};
+use crate::target::ptracer::{Breakpoint, Edit, Ptracer, repairs};
 use crate::target::{self, Memory};
 use anyhow::{Context, Result};
 use rangemap::RangeSet;
@@ -14,6 +15,7 @@ const PATTERN_BYTES: usize = 2 * BREAKPOINT.len() + BREAKPOINT.len() % 2;
 pub struct Sweep {
     pub pid: i32,
     pub breakpoints: Vec<Breakpoint>,
+    pub functions: Vec<Function>,
     /// Memory that is searched only where it is executable.
     pub spared: RangeSet<u64>,
 }
@@ -34,7 +36,24 @@ impl Sweep {
         if !put_back.is_empty() {
             ptracer.edit(self.pid, put_back)?;
         }
+        // These come last, since a trampoline begins with the same bytes, and needs more than they do.
+        let in_saved = self.repairs_of_saved(&memory)?;
+        if !in_saved.is_empty() {
+            ptracer.edit(self.pid, in_saved)?;
+        }
         Ok(())
+    }
+
+    fn repairs_of_saved(&self, memory: &Memory) -> Result<Vec<Edit>> {
+        let openings = |least: Sign| {
+            let suspects = self.functions.iter().filter(move |it| it.sign >= least);
+            suspects.map(|it| it.opening(&self.breakpoints))
+        };
+        let mut edits =
+            saved::repairs(self.pid, memory, &Vec::from_iter(openings(Sign::Writable)))?;
+        // The library may have written them back already, after the kernel had forgotten the probe.
+        edits.extend(openings(Sign::Hooked).filter_map(|it| it.repair(memory, it.entry)));
+        Ok(edits)
     }
 
     fn find_candidates(&self, memory: &Memory) -> Result<Vec<u64>> {

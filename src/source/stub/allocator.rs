@@ -32,11 +32,24 @@ impl Allocator {
         }
     }
 
+    pub fn patched_functions(&self) -> impl Iterator<Item = u64> {
+        let patches = self.object.plan.patches.iter();
+        patches.map(|patch| patch.entry.wrapping_add(self.bias))
+    }
+
     /// The address of one of the functions that its stub has to reach.
     pub fn some_function(&self) -> Option<u64> {
-        let patched = self.object.plan.patches.first().map(|patch| patch.entry);
-        let hooked = || Some(self.pools.as_ref()?.hooks.first()?.function);
-        patched.or_else(hooked).map(|it| it.wrapping_add(self.bias))
+        let hooked = || {
+            Some(
+                self.pools
+                    .as_ref()?
+                    .hooks
+                    .first()?
+                    .function
+                    .wrapping_add(self.bias),
+            )
+        };
+        self.patched_functions().next().or_else(hooked)
     }
 }
 
@@ -69,13 +82,9 @@ impl Waiting {
                 .find(|it| it.allows(b'x') && object.is_mapped_by(&it.path, it.inode))?;
             object.bias_of(code.range.start, code.offset)
         };
-        let is_of_loader = |mapping: &&Mapping| {
-            let mut loaders = objects.values().filter(|object| object.is_loader());
-            mapping.allows(b'x') && loaders.any(|it| it.is_mapped_by(&mapping.path, mapping.inode))
-        };
-        if let Some(loader) = mappings.iter().rev().find(is_of_loader) {
+        if let Some(loader) = code_of_loader(mappings, objects) {
             for allocator in &mut found {
-                allocator.loader = loader.range.clone();
+                allocator.loader = loader.clone();
             }
         }
         let mut glibcs = objects
@@ -105,4 +114,17 @@ impl Waiting {
     pub fn forget(&mut self, space: SpaceId) {
         self.0.remove(&space);
     }
+}
+
+/// It is taken from the file, since a library that hooks the loader cuts its mapping into pieces.
+fn code_of_loader(mappings: &[Mapping], objects: &Objects) -> Option<Range<u64>> {
+    let loaders: Vec<_> = objects.values().filter(|it| it.is_loader()).collect();
+    let mut code = mappings.iter().rev().filter(|it| it.allows(b'x'));
+    code.find_map(|mapping| {
+        let mut loaders = loaders.iter();
+        let loader = loaders.find(|it| it.is_mapped_by(&mapping.path, mapping.inode))?;
+        let bias = loader.bias_of(mapping.range.start, mapping.offset)?;
+        let code = &loader.image.as_ref()?.code;
+        Some(code.first()?.start.wrapping_add(bias)..code.last()?.end.wrapping_add(bias))
+    })
 }

@@ -7,6 +7,7 @@ mod capture;
 mod checks;
 mod clerk;
 mod feed;
+mod hooks;
 mod image;
 mod install;
 mod journals;
@@ -19,7 +20,6 @@ mod restore;
 mod retries;
 mod steering;
 mod teacher;
-mod trampolines;
 mod watch;
 
 use allocator::Allocator;

@@ -8,7 +8,7 @@ use crate::arch::BREAKPOINT;
 use crate::image::Memory as _;
 use crate::target::ptracer::Edit;
 use crate::target::{Mapping, Memory};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -17,6 +17,8 @@ const PERIOD: Duration = Duration::from_secs(1);
 pub struct JumpWatch {
     /// What each jump has replaced, by its address.
     pub originals: HashMap<u64, Vec<u8>>,
+    /// Of the functions that have them.
+    pub entries: HashSet<u64>,
     last_look: Option<Instant>,
 }
 

@@ -109,14 +109,30 @@ pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint], repaired: &mut Vec<u64>) 
     }
     let registers = Registers::of(thread)?;
     let address = registers.breakpoint_address();
-    let reason = if breakpoints.iter().any(|it| it.address == address) {
-        let is_ours = repair(tid, breakpoints).contains(&address);
-        is_ours.then_some(Reason::CodeMoved)
-    } else {
-        repair_elsewhere(tid, address, breakpoints, repaired).then_some(Reason::CodeCopied)
+    let reason = match breakpoints.iter().find(|it| it.address == address) {
+        Some(_) if repair(tid, breakpoints).contains(&address) => Some(Reason::CodeMoved),
+        Some(own) => repair_in_place(tid, own).then_some(Reason::CodeCopied),
+        None => repair_elsewhere(tid, address, breakpoints, repaired).then_some(Reason::CodeCopied),
     }?;
     registers.set_ip(thread, address);
     Some(reason)
+}
+
+/// A library that removes its hook writes back the bytes that it had saved, with the breakpoint of a
+/// probe that has gone since.
+fn repair_in_place(tid: i32, breakpoint: &Breakpoint) -> bool {
+    let &Breakpoint { address, inode, .. } = breakpoint;
+    let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(tid), Memory::writable(tid)) else {
+        return false;
+    };
+    let is_its_file = |it: &Mapping| it.inode == inode && it.range.contains(&address);
+    if !mappings.iter().any(is_its_file) {
+        return false;
+    }
+    if memory.has(address, &arch::BREAKPOINT) {
+        let _ = memory.write(address, breakpoint.original());
+    }
+    memory.has(address, breakpoint.original())
 }
 
 fn repair_elsewhere(

@@ -202,6 +202,32 @@ fn copies_that_are_first_run_after_the_trace_have_no_breakpoints() {
 }
 
 #[test]
+fn a_hook_can_be_removed_at_any_time() {
+    for way in ["", "--exact"] {
+        // By then it has hooked, has unhooked, and has called the functions again.
+        for steps_while_traced in 1..=3 {
+            let mut target = Gated::start("@hooking unhooks");
+            let tool = tracer(&format!("mem-leak {way} {POOL} -p {}", target.pid()));
+            for _ in 0..steps_while_traced.min(2) {
+                target.advance();
+            }
+            if steps_while_traced < 3 {
+                tool.interrupt().ok();
+            }
+            target.finish();
+        }
+    }
+}
+
+#[test]
+fn a_hook_in_the_loader_leaves_the_stub_in_use() {
+    let outcome = sh("mem-leak -f json -- @hooking unprotects_the_loader").ok();
+    assert!(!outcome.stderr.contains("gets probes"), "{outcome:?}");
+    let report = outcome.report().lossless();
+    assert_eq!(figures(report.of_size(77)), (77, 1));
+}
+
+#[test]
 fn a_function_that_is_hooked_already_is_not_probed() {
     let mut target = Gated::start("@hooking hooks");
     target.advance();

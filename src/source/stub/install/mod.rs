@@ -328,6 +328,8 @@ impl Stubs {
         }
         if let Some(steered) = self.steering.spaces.get_mut(&space) {
             steered.watch.add(jumps);
+            let entries = allocators.iter().flat_map(Allocator::patched_functions);
+            steered.watch.entries.extend(entries);
         }
         Ok(has_edits || is_new)
     }

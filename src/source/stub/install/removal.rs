@@ -3,7 +3,7 @@
 use super::Stubs;
 use crate::model::SpaceId;
 use crate::source::stub::restore::{find_stubs, undo};
-use crate::source::stub::{is_stub, rescue, trampolines};
+use crate::source::stub::{hooks, is_stub, rescue};
 use crate::target::{self, Memory};
 use foldhash::HashSet;
 
@@ -22,16 +22,19 @@ impl Stubs {
 
     /// For a process that is about to write over the start of a patched function.
     pub fn make_way_for_hook(&mut self, space: SpaceId) {
+        self.repair_copies(space);
+        self.withdraw(space);
+    }
+
+    fn repair_copies(&self, space: SpaceId) {
         if let Some(steered) = self.steering.spaces.get(&space)
-            && let Some(ptracer) = self.ptracing.ptracer()
+            && let Ok(ptracer) = self.ptracing.start()
         {
-            let originals = &steered.watch.originals;
-            let repair =
-                || trampolines::repair(ptracer, steered.pid, &steered.data.memory, originals);
+            let memory = &steered.data.memory;
+            let repair = || hooks::repair_copies(ptracer, steered.pid, memory, &steered.watch);
             // It fails only for a process that has gone, or is stuck.
             let _ = self.ptracing.busy.during(repair);
         }
-        self.withdraw(space);
     }
 
     /// Stops the space's stubs, and takes their jumps out.
@@ -116,6 +119,11 @@ impl Stubs {
                 crate::files::leave_links_to_child(&target::proc_path(tid, "mem"));
                 self.steering.spaces.remove(&space);
             } else {
+                // Code that was writable from the start has given no notice of a hook.
+                let watch = &self.steering.spaces[&space].watch;
+                if target::mappings(tid).is_ok_and(|it| watch.is_threatened(&it)) {
+                    self.repair_copies(space);
+                }
                 self.steering.look_at_jumps(space);
                 self.steering.stop(space);
                 self.restore(pid, &self.used);
