@@ -21,6 +21,7 @@ const FEWEST_BYTES: usize = if UNIT == 1 { 5 } else { SURE_BYTES };
 const SURROUNDINGS: usize = 16;
 
 /// The first bytes of a function.
+#[derive(Clone)]
 pub struct Opening {
     pub entry: u64,
     pub original: Vec<u8>,
@@ -29,7 +30,7 @@ pub struct Opening {
 }
 
 impl Opening {
-    fn first_change(&self) -> Option<usize> {
+    pub fn first_change(&self) -> Option<usize> {
         let mut pairs = std::iter::zip(self.original.chunks(UNIT), self.changed.chunks(UNIT));
         Some(UNIT * pairs.position(|(original, changed)| original != changed)?)
     }
@@ -40,10 +41,14 @@ impl Opening {
         self.changed.get(..length)
     }
 
+    pub fn is_copied_in(&self, bytes: &[u8]) -> bool {
+        self.pattern().is_some_and(|it| bytes.starts_with(it))
+    }
+
     /// The change that would mend the bytes at this address, if they are a copy.
     pub fn repair(&self, memory: &dyn Memory, address: u64) -> Option<Edit> {
         let mut old = read(memory, address, self.changed.len());
-        if !old.starts_with(self.pattern()?) || self.has_adjusted_jump(&old, address) {
+        if !self.is_copied_in(&old) || self.has_adjusted_jump(&old, address) {
             return None;
         }
         let pairs = std::iter::zip(old.chunks(UNIT), self.changed.chunks(UNIT));
@@ -57,12 +62,15 @@ impl Opening {
     }
 
     /// A trampoline's jump to the stub works as it is, and may begin with the same bytes as ours.
-    fn has_adjusted_jump(&self, copy: &[u8], address: u64) -> bool {
-        let target = |code: &[u8], start: u64| {
-            let offset = self.first_change()?;
-            jump_target(code.get(offset..)?, start + offset as u64)
-        };
-        target(&self.changed, self.entry).is_some_and(|ours| target(copy, address) == Some(ours))
+    pub fn has_adjusted_jump(&self, copy: &[u8], address: u64) -> bool {
+        let ours = self.jump_in(&self.changed, self.entry);
+        ours.is_some() && self.jump_in(copy, address) == ours
+    }
+
+    /// Where a jump in the place of ours leads, in a copy that begins at this address.
+    pub fn jump_in(&self, copy: &[u8], address: u64) -> Option<u64> {
+        let offset = self.first_change()?;
+        jump_target(copy.get(offset..)?, address + offset as u64)
     }
 }
 

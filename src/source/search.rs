@@ -59,7 +59,7 @@ fn is_data_of_file(mapping: &Mapping) -> bool {
     mapping.inode != 0 && mapping.permissions == *b"rw-p"
 }
 
-fn may_have_copy(mapping: &Mapping) -> bool {
+pub fn may_have_copy(mapping: &Mapping) -> bool {
     let is_kernels = mapping.path.starts_with(b"[v");
     let is_data = (mapping.allows(b'r') && mapping.inode == 0) || is_data_of_file(mapping);
     !is_kernels && !super::stub::is_stub(mapping) && (is_data || mapping.may_be_copied_code())

@@ -202,9 +202,17 @@ fn the_names_of_functions_that_are_gone_are_released() {
     let options = "-v --min-size 7010 --max-size 7019 --buffer-size 128M -f json";
     let mut tool = tracer(&format!("mem-leak {options} -p {}", target.pid()));
     let mut sizes = Vec::new();
-    for _ in 0..4 {
+    let released = |tool: &Running| -> u64 {
+        let counts = tool.stderr.split("released the names of ").skip(1);
+        let count = |rest: &str| rest.split(' ').next().unwrap().parse::<u64>().unwrap();
+        counts.map(count).sum()
+    };
+    for step in 1..=4 {
         target.advance();
-        tool = tool.wait_for("released the names of");
+        // A slow step has several releases, and the last few names are not worth one.
+        while released(&tool) < 2000 * step - 1000 {
+            tool = tool.wait_for("released the names of");
+        }
         sizes.push(kibibytes(tool.pid(), "RssAnon") >> 10);
     }
     target.finish();

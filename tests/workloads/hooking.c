@@ -36,6 +36,9 @@ static void adjust_jump(char *copy, char *original)
 		*word = 0x14000000 | ((*word + (original - copy) / 4) & 0x3ffffff);
 }
 
+/* No copy can have half of a jump here, so the tool need not know a trampoline by it. */
+static void lengthen_jump(char *copy) {}
+
 static void put_jump(char *at, char *to)
 {
 	*(uint32_t *)at = 0x14000000 | ((to - at) / 4 & 0x3ffffff);
@@ -78,6 +81,15 @@ static void adjust_jump(char *copy, char *original)
 	memcpy(jump + 1, &distance, 4);
 }
 
+static void lengthen_jump(char *copy)
+{
+	int distance;
+
+	memcpy(&distance, copy + 5, 4);
+	if (copy[4] == (char)0xe9)
+		put_long_jump(copy + 4, copy + 9 + distance);
+}
+
 static void put_jump(char *at, char *to)
 {
 	int distance = to - (at + 5);
@@ -110,21 +122,27 @@ static long hook_of_put(void *block) { return hooked_calls++, original_put(block
 
 static char *page_of(char *address) { return (char *)((uintptr_t)address & -PAGE); }
 
-/* Returns the trampoline. With an argument, it makes the function writable before it copies it. */
-static void *hook(void *function, void *replacement, int index)
+static void *make_trampoline(char *code, int index)
 {
-	char *code = KEEP((char *)function);
 	char *trampoline = page_of(room + (1 << 16)) + 64 * index;
 
 	CHECK(!mprotect(page_of(trampoline), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
-	if (args[0])
-		CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	memcpy(trampoline, code, COPIED);
 	adjust_branch(trampoline, code);
 	adjust_jump(trampoline, code);
 	put_jump(trampoline + COPIED, code + COPIED);
 	__builtin___clear_cache(trampoline, trampoline + 64);
+	return trampoline;
+}
 
+/* Returns the trampoline. With an argument, it makes the function writable before it copies it. */
+static void *hook(void *function, void *replacement, int index)
+{
+	char *code = KEEP((char *)function), *trampoline;
+
+	if (args[0])
+		CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
+	trampoline = make_trampoline(code, index);
 	CHECK(!mprotect(page_of(code), PAGE, PROT_READ | PROT_WRITE | PROT_EXEC));
 	put_jump(code, replacement);
 	__builtin___clear_cache(code, code + COPIED);
@@ -207,6 +225,27 @@ static void unhooks(void)
 	CHECK(pool_get(10) == pool && pool_put(pool) == 1 && pool_put(NULL) == 0);
 }
 
+/*
+ * It has a step when its hook is ready. Only then does it set that, and remove it again. With an argument, it turns a
+ * jump that it has copied into one through a pointer.
+ */
+static void prepares_a_hook(void)
+{
+	char *code = KEEP((char *)pool_get), *saved = calloc(1, SHORTEST_SAVED), jump[SHORTEST_SAVED];
+
+	original_get = make_trampoline(code, 0);
+	if (args[0])
+		lengthen_jump((char *)original_get);
+	memcpy(saved, code, SHORTEST_SAVED);
+	step();
+	memcpy(jump, code, sizeof(jump));
+	put_jump(jump, jump + ((char *)hook_of_get - code));
+	write_code(code, jump, sizeof(jump));
+	CHECK(pool_get(10) == pool && hooked_calls == 1);
+	write_code(code, saved, SHORTEST_SAVED);
+	CHECK(pool_get(10) == pool && hooked_calls == 1);
+}
+
 /* Cuts the mapping of the loader's code in two, as a hook there does. */
 FRAME void unprotects_the_loader(void)
 {
@@ -230,4 +269,4 @@ static void traps(void)
 #endif
 }
 
-SCENARIOS(S(hooks), S(hooks_by_a_long_jump), S(unhooks), S(unprotects_the_loader), S(traps))
+SCENARIOS(S(hooks), S(hooks_by_a_long_jump), S(unhooks), S(prepares_a_hook), S(unprotects_the_loader), S(traps))

@@ -6,7 +6,7 @@
 //! and none of its files shows a sign of moving code.
 
 use super::Unprobeable;
-use super::hooks::Function;
+use super::hooks::{self, Function};
 use super::sweep::Sweep;
 use crate::arch::BREAKPOINT;
 use crate::image::Memory as _;
@@ -17,7 +17,6 @@ use crate::objects::elf::Image;
 use crate::source::PtracePolicy;
 use crate::source::look::Mapped;
 use crate::source::ptracing::Ptracing;
-use crate::source::stub;
 use crate::target::ptracer::Breakpoint;
 use crate::target::{self, Mapping, Memory, live_thread, tracer_of};
 use crate::text::from_bytes;
@@ -87,22 +86,11 @@ impl Guard {
     }
 
     pub fn look_for_hooks(&mut self, pid: i32) {
-        let Some(tid) = live_thread(pid, 0).filter(|_| !self.functions.is_empty()) else {
-            return;
-        };
-        // A stub's jumps would pass for hooks.
-        if let (Ok(memory), Ok(mappings)) = (Memory::of(tid), target::mappings(tid))
-            && !stub::is_patched(tid, &mappings)
-        {
-            for function in &mut self.functions {
-                function.look_for_hook(&memory, &mappings);
-            }
-        }
+        hooks::look_for_signs(pid, &mut self.functions);
     }
 
     /// What has to be done when the probes are out, if there were any.
     pub fn into_sweep(mut self, pid: i32) -> Option<Sweep> {
-        self.look_for_hooks(pid);
         if self.can_move_code {
             self.older_memory.clear();
         }

@@ -3,8 +3,9 @@
 use crate::arch::BREAKPOINT;
 use crate::image::Memory;
 use crate::source::saved::{Opening, read};
-use crate::target::Mapping;
+use crate::source::stub;
 use crate::target::ptracer::Breakpoint;
+use crate::target::{self, Mapping};
 
 /// The most that has been seen of a hook.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +38,7 @@ impl Function {
         })
     }
 
-    pub fn look_for_hook(&mut self, memory: &dyn Memory, mappings: &[Mapping]) {
+    fn look_for_sign(&mut self, memory: &dyn Memory, mappings: &[Mapping]) {
         // Its library may have been unloaded.
         let is_its_own = |it: &&Mapping| it.inode == self.inode && it.range.contains(&self.entry);
         let Some(mapping) = mappings.iter().find(is_its_own) else {
@@ -65,6 +66,20 @@ impl Function {
             entry: self.entry,
             original: self.original.clone(),
             changed,
+        }
+    }
+}
+
+pub fn look_for_signs(pid: i32, functions: &mut [Function]) {
+    let Some(tid) = target::live_thread(pid, 0).filter(|_| !functions.is_empty()) else {
+        return;
+    };
+    // A stub's jumps would pass for hooks.
+    if let (Ok(memory), Ok(mappings)) = (target::Memory::of(tid), target::mappings(tid))
+        && !stub::is_patched(tid, &mappings)
+    {
+        for function in functions {
+            function.look_for_sign(&memory, &mappings);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Searches a process for copies of our breakpoints, once the probes are out and before it is let
 //! go. A copy that it has not run yet would kill it later, when nobody is there to repair it.
 
-use super::hooks::{Function, Sign};
+use super::hooks::{self, Function, Sign};
 use crate::arch::BREAKPOINT;
 use crate::source::{saved, search};
 use crate::target::ptracer::{Breakpoint, Edit, Ptracer, repairs};
@@ -21,12 +21,15 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn run(&self, ptracer: &Ptracer) -> Result<()> {
+    pub fn run(mut self, ptracer: &Ptracer) -> Result<()> {
         let tid = target::live_thread(self.pid, 0).context("it has exited")?;
         let memory = Memory::of(tid)?;
         let mut put_back = Vec::new();
+        let mut has_copies = false;
         for address in self.find_candidates(&memory)? {
-            match repairs(&memory, address, &self.breakpoints) {
+            let edits = repairs(&memory, address, &self.breakpoints);
+            has_copies |= edits.is_some();
+            match edits {
                 Some(edits) if edits.len() == 1 => put_back.extend(edits),
                 // The next detour has to see which room this one has taken.
                 Some(edits) => drop(ptracer.edit(self.pid, edits)),
@@ -36,21 +39,27 @@ impl Sweep {
         if !put_back.is_empty() {
             ptracer.edit(self.pid, put_back)?;
         }
+        hooks::look_for_signs(self.pid, &mut self.functions);
         // These come last, since a trampoline begins with the same bytes, and needs more than they do.
-        let in_saved = self.repairs_of_saved(&memory)?;
+        let in_saved = self.repairs_of_saved(&memory, has_copies)?;
         if !in_saved.is_empty() {
             ptracer.edit(self.pid, in_saved)?;
         }
         Ok(())
     }
 
-    fn repairs_of_saved(&self, memory: &Memory) -> Result<Vec<Edit>> {
+    fn repairs_of_saved(&self, memory: &Memory, has_copies: bool) -> Result<Vec<Edit>> {
         let openings = |least: Sign| {
             let suspects = self.functions.iter().filter(move |it| it.sign >= least);
             suspects.map(|it| it.opening(&self.breakpoints))
         };
-        let mut edits =
-            saved::repairs(self.pid, memory, &Vec::from_iter(openings(Sign::Writable)))?;
+        // A trampoline is the only sign of a hook that is ready, and has not been set yet.
+        let least = if has_copies {
+            Sign::None
+        } else {
+            Sign::Writable
+        };
+        let mut edits = saved::repairs(self.pid, memory, &Vec::from_iter(openings(least)))?;
         // The library may have written them back already, after the kernel had forgotten the probe.
         edits.extend(openings(Sign::Hooked).filter_map(|it| it.repair(memory, it.entry)));
         Ok(edits)

@@ -1,6 +1,8 @@
 //! Repairs the copies that a library has made of a patched function, which it is about to hook.
 
+use super::Allocator;
 use super::watch::JumpWatch;
+use crate::arch::JUMP_BYTES;
 use crate::source::saved::{self, Opening};
 use crate::source::search;
 use crate::target::Memory;
@@ -10,6 +12,33 @@ use rangemap::RangeSet;
 
 /// No library saves more of a function.
 const MOST_SAVED: usize = 48;
+
+/// Whether executable memory has a copy of one of the jumps. That is the only sign of a hook that is
+/// ready, and has not been set yet.
+pub fn has_trampoline(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<bool> {
+    let openings = &watch.openings;
+    // The jump's own bytes differ once it is adjusted, but for the first.
+    let pattern = |it: &Opening| match it.first_change()? {
+        0 => it.changed.get(..JUMP_BYTES).map(<[u8]>::to_vec),
+        offset => Some(it.changed[..=offset].to_vec()),
+    };
+    // A library may also have turned it into a jump through a pointer.
+    let pointer = |it: &Opening| Some(it.jump_in(&it.changed, it.entry)?.to_ne_bytes().to_vec());
+    let pointers: Vec<_> = openings.iter().filter_map(pointer).collect();
+    let mut patterns: Vec<_> = openings.iter().filter_map(pattern).collect();
+    patterns.extend_from_slice(&pointers);
+
+    let is_trampoline = |place: u64| {
+        let copy = saved::read(memory, place, MOST_SAVED);
+        let has_jump = |it: &Opening| it.has_adjusted_jump(&copy, place) || it.is_copied_in(&copy);
+        openings.iter().any(has_jump) || pointers.iter().any(|it| copy.starts_with(it))
+    };
+    let all_data = RangeSet::from_iter(std::iter::once(0..u64::MAX));
+    let mut places = search::in_copies(pid, memory, &patterns, &all_data)?;
+    // The functions themselves are found if the program has moved its code.
+    places.retain(|place| openings.iter().all(|it| it.entry != *place));
+    Ok(places.into_iter().any(is_trampoline))
+}
 
 /// Call it while the jumps are in.
 pub fn repair_copies(
@@ -26,9 +55,7 @@ pub fn repair_copies(
     };
     apply(in_trampolines(pid, memory, watch)?)?;
     // A library may save all the functions that it will hook before it unprotects the first.
-    let entries = watch.entries.iter();
-    let openings: Vec<_> = entries.map(|&it| opening(memory, it, watch)).collect();
-    apply(saved::repairs(pid, memory, &openings)?)
+    apply(saved::repairs(pid, memory, &watch.openings)?)
 }
 
 /// A library that knows the function's first instructions may copy them as they are. Our jump among
@@ -57,18 +84,26 @@ fn in_trampolines(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<Vec<Ed
     Ok(edits)
 }
 
-fn opening(memory: &Memory, entry: u64, watch: &JumpWatch) -> Opening {
-    let changed = saved::read(memory, entry, MOST_SAVED);
-    let mut original = changed.clone();
-    for (address, replaced) in &watch.originals {
-        let rest = original.get_mut(address.wrapping_sub(entry) as usize..);
-        for (byte, &old) in std::iter::zip(rest.unwrap_or_default(), replaced) {
-            *byte = old;
+/// Those of the allocator's patched functions. They come from its file, since the process may have a
+/// hook in their place by the time that they are needed.
+pub fn openings(allocator: &Allocator, edits: &[Edit]) -> Vec<Opening> {
+    let Some(image) = &allocator.object.image else {
+        return Vec::new();
+    };
+    let opening = |entry: u64| {
+        let original = image.bytes(entry.wrapping_sub(allocator.bias), MOST_SAVED as u64);
+        let mut changed = original.clone();
+        for edit in edits {
+            let rest = changed.get_mut(edit.address.wrapping_sub(entry) as usize..);
+            for (byte, &new) in std::iter::zip(rest.unwrap_or_default(), &edit.new) {
+                *byte = new;
+            }
         }
-    }
-    Opening {
-        entry,
-        original,
-        changed,
-    }
+        Opening {
+            entry,
+            original,
+            changed,
+        }
+    };
+    allocator.patched_functions().map(opening).collect()
 }

@@ -6,9 +6,10 @@
 
 use crate::arch::BREAKPOINT;
 use crate::image::Memory as _;
+use crate::source::saved::Opening;
 use crate::target::ptracer::Edit;
 use crate::target::{Mapping, Memory};
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -18,7 +19,7 @@ pub struct JumpWatch {
     /// What each jump has replaced, by its address.
     pub originals: HashMap<u64, Vec<u8>>,
     /// Of the functions that have them.
-    pub entries: HashSet<u64>,
+    pub openings: Vec<Opening>,
     last_look: Option<Instant>,
 }
 
@@ -32,6 +33,11 @@ impl JumpWatch {
         // On arm64 the loader maps a new library's code once more, and waits to have it patched
         // again. A look just then would take the jumps for lost.
         self.last_look.get_or_insert_with(Instant::now);
+    }
+
+    pub fn add_openings(&mut self, new: Vec<Opening>) {
+        (self.openings).retain(|old| new.iter().all(|it| it.entry != old.entry));
+        self.openings.extend(new);
     }
 
     /// The address of each jump among the edits, and what it replaces. Nothing else ever wants a

@@ -220,6 +220,17 @@ fn a_hook_can_be_removed_at_any_time() {
 }
 
 #[test]
+fn a_hook_that_was_prepared_during_the_trace_can_be_used_after_it() {
+    for (way, how) in [("", ""), ("--exact", ""), ("--in-process", "by_pointer")] {
+        let mut target = Gated::start(&format!("@hooking prepares_a_hook {how}"));
+        let tool = tracer(&format!("mem-leak {way} {POOL} -p {}", target.pid()));
+        target.advance();
+        tool.interrupt().ok();
+        target.finish();
+    }
+}
+
+#[test]
 fn a_hook_in_the_loader_leaves_the_stub_in_use() {
     let outcome = sh("mem-leak -f json -- @hooking unprotects_the_loader").ok();
     assert!(!outcome.stderr.contains("gets probes"), "{outcome:?}");

@@ -12,7 +12,7 @@ use super::rescue;
 use super::restore::{Found, find_stubs, is_abandoned, keep_own_changes, undo};
 use super::steering::Steering;
 use super::watch::JumpWatch;
-use super::{Allocator, StubOptions, is_stub, placement};
+use super::{Allocator, StubOptions, hooks, is_stub, placement};
 use crate::arch::BREAKPOINT;
 use crate::bpf::{Program, StubData};
 use crate::limits::Limits;
@@ -291,6 +291,8 @@ impl Stubs {
             return Ok(false);
         };
         let jumps = JumpWatch::jumps_among(&edits);
+        let openings = allocators.iter().flat_map(|it| hooks::openings(it, &edits));
+        let openings = openings.collect();
         edits.extend(swaps);
         // A child has its parent's jumps already.
         edits.retain(|edit| !memory.has(edit.address, &edit.new));
@@ -328,8 +330,7 @@ impl Stubs {
         }
         if let Some(steered) = self.steering.spaces.get_mut(&space) {
             steered.watch.add(jumps);
-            let entries = allocators.iter().flat_map(Allocator::patched_functions);
-            steered.watch.entries.extend(entries);
+            steered.watch.add_openings(openings);
         }
         Ok(has_edits || is_new)
     }

@@ -2,14 +2,16 @@
 
 use super::Stubs;
 use crate::model::SpaceId;
+use crate::source::search;
 use crate::source::stub::restore::{find_stubs, undo};
 use crate::source::stub::{hooks, is_stub, rescue};
-use crate::target::{self, Memory};
+use crate::target::{self, Mapping, Memory};
 use foldhash::HashSet;
 
 impl Stubs {
     /// The space has gone, or its process has left the selection.
     pub fn close(&mut self, space: SpaceId) {
+        self.repair_for_later_hooks(space);
         self.withdraw(space);
         self.own_memory.remove(&space);
         self.steering.journals.remove(space);
@@ -24,6 +26,28 @@ impl Stubs {
     pub fn make_way_for_hook(&mut self, space: SpaceId) {
         self.repair_copies(space);
         self.withdraw(space);
+    }
+
+    /// A library gives no notice of a hook that it has only prepared, or of one in code that was
+    /// writable from the start.
+    fn repair_for_later_hooks(&self, space: SpaceId) {
+        let Some(steered) = self.steering.spaces.get(&space) else {
+            return;
+        };
+        let (memory, watch) = (&steered.data.memory, &steered.watch);
+        // After an exit or an exec, none of the space's memory can be read.
+        if memory.words(steered.data.address, 1).is_err() {
+            return;
+        }
+        let tid = target::live_thread(steered.pid, 0).unwrap_or(steered.pid);
+        let mappings = target::mappings(tid).unwrap_or_default();
+        let may_have_code = |it: &Mapping| it.allows(b'x') && search::may_have_copy(it);
+        let has_trampoline = || hooks::has_trampoline(steered.pid, memory, watch).unwrap_or(false);
+        if watch.is_threatened(&mappings)
+            || (mappings.iter().any(may_have_code) && has_trampoline())
+        {
+            self.repair_copies(space);
+        }
     }
 
     fn repair_copies(&self, space: SpaceId) {
@@ -119,11 +143,7 @@ impl Stubs {
                 crate::files::leave_links_to_child(&target::proc_path(tid, "mem"));
                 self.steering.spaces.remove(&space);
             } else {
-                // Code that was writable from the start has given no notice of a hook.
-                let watch = &self.steering.spaces[&space].watch;
-                if target::mappings(tid).is_ok_and(|it| watch.is_threatened(&it)) {
-                    self.repair_copies(space);
-                }
+                self.repair_for_later_hooks(space);
                 self.steering.look_at_jumps(space);
                 self.steering.stop(space);
                 self.restore(pid, &self.used);
