@@ -39,17 +39,9 @@ impl Allocator {
 
     /// The address of one of the functions that its stub has to reach.
     pub fn some_function(&self) -> Option<u64> {
-        let hooked = || {
-            Some(
-                self.pools
-                    .as_ref()?
-                    .hooks
-                    .first()?
-                    .function
-                    .wrapping_add(self.bias),
-            )
-        };
-        self.patched_functions().next().or_else(hooked)
+        let hooked = self.pools.iter().flat_map(|pools| &pools.hooks);
+        let hooked = hooked.map(|hook| hook.function.wrapping_add(self.bias));
+        self.patched_functions().chain(hooked).next()
     }
 }
 

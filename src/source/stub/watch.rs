@@ -18,7 +18,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 pub struct JumpWatch {
     /// What each jump has replaced, by its address.
     pub originals: HashMap<u64, Vec<u8>>,
-    /// Of the functions that have them.
+    /// Of the functions that have those jumps.
     pub openings: Vec<Opening>,
     last_look: Option<Instant>,
 }
@@ -36,7 +36,8 @@ impl JumpWatch {
     }
 
     pub fn add_openings(&mut self, new: Vec<Opening>) {
-        (self.openings).retain(|old| new.iter().all(|it| it.entry != old.entry));
+        let stays = |old: &Opening| new.iter().all(|it| it.entry != old.entry);
+        self.openings.retain(stays);
         self.openings.extend(new);
     }
 
