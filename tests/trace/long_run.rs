@@ -301,7 +301,12 @@ fn a_full_disk_costs_a_report_and_not_the_trace() {
 
 #[test]
 fn a_size_that_is_passed_brings_a_report_and_so_does_each_tenth() {
-    let outcome = sh("mem-leak --when-rss 40M -f json -- @procession swells 56 60").ok();
+    // The last mark comes just before the end, and an emulated tool can afford few looks a second.
+    let stay = if emulated() { 3 } else { 0 };
+    let outcome = sh(&format!(
+        "mem-leak --when-rss 40M -f json -- @procession swells 56 60 {stay}"
+    ))
+    .ok();
     let reports = outcome.reports();
     let (last, early) = reports.split_last().unwrap();
     // The marks are at 40, 44, 48, 52 and 56 MiB. A tool that is kept waiting takes several at

@@ -53,7 +53,7 @@ FRAME void procession(void)
 	}
 }
 
-/* MEBIBYTES MILLISECONDS: grows by one at a time, beside a cache that does not grow. */
+/* MEBIBYTES MILLISECONDS [SECONDS]: grows by one at a time, beside a cache that does not grow. Then it stays so long. */
 FRAME void leak_one(void) { memset(KEEP(malloc(1 << 20)), 1, 1 << 20); NO_TAIL(); }
 FRAME void fill_cache(void) { KEEP(malloc(50 << 20)); }
 
@@ -66,6 +66,8 @@ FRAME void swells(void)
 		leak_one();
 		usleep(1000 * NUMBER(1));
 	}
+	if (args[2])
+		sleep(NUMBER(2));
 }
 
 /* Is 60 MiB large, and then forks children that are as large, and do nothing. */
