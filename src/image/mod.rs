@@ -143,6 +143,14 @@ pub trait Memory {
     /// Returns how many bytes were read, which is fewer if it came to a page that cannot be read.
     #[must_use]
     fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize;
+
+    /// The bytes at the address, as far as they can be read.
+    fn read_up_to(&self, address: u64, most: usize) -> Vec<u8> {
+        let mut bytes = vec![0; most];
+        let count = self.read_some(address, &mut bytes);
+        bytes.truncate(count);
+        bytes
+    }
 }
 
 /// A shared mapping, which can have data in pages that this process has never touched.

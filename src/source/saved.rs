@@ -47,7 +47,7 @@ impl Opening {
 
     /// The change that would mend the bytes at this address, if they are a copy.
     pub fn repair(&self, memory: &dyn Memory, address: u64) -> Option<Edit> {
-        let mut old = read(memory, address, self.changed.len());
+        let mut old = memory.read_up_to(address, self.changed.len());
         if !self.is_copied_in(&old) || self.has_adjusted_jump(&old, address) {
             return None;
         }
@@ -74,22 +74,10 @@ impl Opening {
     }
 }
 
-pub fn read(memory: &dyn Memory, address: u64, most: usize) -> Vec<u8> {
-    let mut bytes = vec![0; most];
-    let count = memory.read_some(address, &mut bytes);
-    bytes.truncate(count);
-    bytes
-}
-
 /// Whether the bytes may be the program's own, and be like a function's opening only by chance.
-fn may_be_chance(
-    memory: &dyn Memory,
-    &Edit {
-        address, ref old, ..
-    }: &Edit,
-) -> bool {
-    let before = read(memory, address - SURROUNDINGS as u64, SURROUNDINGS);
-    let after = read(memory, address, SURROUNDINGS);
+fn may_be_chance(memory: &dyn Memory, address: u64, old: &[u8]) -> bool {
+    let before = memory.read_up_to(address - SURROUNDINGS as u64, SURROUNDINGS);
+    let after = memory.read_up_to(address, SURROUNDINGS);
     // Gigabytes of random bytes have any five. A library's records have zeros too, as in pointers.
     let zeros = before.iter().chain(&after).filter(|&&it| it == 0).count();
     // On x86-64, compilers put breakpoints before a function, so as to align it.
@@ -104,7 +92,9 @@ fn likeliest_repair(memory: &dyn Memory, address: u64, openings: &[Opening]) -> 
     let repair = |opening: &Opening| opening.repair(memory, address);
     let mut edits: Vec<Edit> = openings.iter().filter_map(repair).collect();
     edits.sort_by_key(|edit| edit.old.len());
-    let best = edits.pop().filter(|it| !may_be_chance(memory, it))?;
+    let best = edits
+        .pop()
+        .filter(|it| !may_be_chance(memory, address, &it.old))?;
     let is_rival = |it: &Edit| it.old.len() == best.old.len() && it.new != best.new;
     (!edits.iter().any(is_rival)).then_some(best)
 }

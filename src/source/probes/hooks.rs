@@ -2,7 +2,7 @@
 
 use crate::arch::BREAKPOINT;
 use crate::image::Memory;
-use crate::source::saved::{Opening, read};
+use crate::source::saved::Opening;
 use crate::source::stub;
 use crate::target::ptracer::Breakpoint;
 use crate::target::{self, Mapping};
@@ -44,7 +44,7 @@ impl Function {
         let Some(mapping) = mappings.iter().find(is_its_own) else {
             return;
         };
-        let now = read(memory, self.entry, self.probed_bytes);
+        let now = memory.read_up_to(self.entry, self.probed_bytes);
         let units = |bytes| <[u8]>::chunks(bytes, BREAKPOINT.len());
         let mut pairs = std::iter::zip(units(&now), units(&self.original));
         if pairs.any(|(now, original)| now != original && now != BREAKPOINT) {

@@ -40,7 +40,7 @@ impl Sweep {
             ptracer.edit(self.pid, put_back)?;
         }
         hooks::look_for_signs(self.pid, &mut self.functions);
-        // These come last, since a trampoline begins with the same bytes, and needs more than they do.
+        // These come last, since a trampoline begins with the same bytes and needs another repair.
         let in_saved = self.repairs_of_saved(&memory, has_copies)?;
         if !in_saved.is_empty() {
             ptracer.edit(self.pid, in_saved)?;

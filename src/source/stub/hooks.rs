@@ -3,6 +3,7 @@
 use super::Allocator;
 use super::watch::JumpWatch;
 use crate::arch::JUMP_BYTES;
+use crate::image::Memory as _;
 use crate::source::saved::{self, Opening};
 use crate::source::search;
 use crate::target::Memory;
@@ -29,7 +30,7 @@ pub fn has_trampoline(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<bo
     patterns.extend_from_slice(&pointers);
 
     let is_trampoline = |place: u64| {
-        let copy = saved::read(memory, place, MOST_SAVED);
+        let copy = memory.read_up_to(place, MOST_SAVED);
         let has_jump = |it: &Opening| it.has_adjusted_jump(&copy, place) || it.is_copied_in(&copy);
         openings.iter().any(has_jump) || pointers.iter().any(|it| copy.starts_with(it))
     };

@@ -24,11 +24,11 @@ const UNIT: usize = BREAKPOINT.len();
 /// The changes that make the code at `address` do what its original did, in the order in which they
 /// must be made. None unless it is a copy of one of the breakpoints, and can be repaired.
 pub fn repairs(memory: &dyn Memory, address: u64, breakpoints: &[Breakpoint]) -> Option<Vec<Edit>> {
-    let after = read(memory, address, LONGEST_TRAMPOLINE);
+    let after = memory.read_up_to(address, LONGEST_TRAMPOLINE);
     if !after.starts_with(&BREAKPOINT) || breakpoints.iter().any(|it| it.address == address) {
         return None;
     }
-    let before = read(memory, address.wrapping_sub(BEFORE as u64), BEFORE);
+    let before = memory.read_up_to(address.wrapping_sub(BEFORE as u64), BEFORE);
     let with_likeness = |it| (likeness(&before, &after, it), it);
     let mut candidates: Vec<_> = breakpoints.iter().map(with_likeness).collect();
     candidates.retain(|&(equal, _)| equal > 0);
@@ -61,21 +61,17 @@ pub fn repairs(memory: &dyn Memory, address: u64, breakpoints: &[Breakpoint]) ->
 
 /// Whether the code around the breakpoint's own address is, for the most part, what its file has.
 pub fn has_surroundings(memory: &dyn Memory, breakpoint: &Breakpoint) -> bool {
-    let before = read(
-        memory,
-        breakpoint.address.wrapping_sub(BEFORE as u64),
-        BEFORE,
-    );
-    let after = read(memory, breakpoint.address, AFTER);
+    let before = memory.read_up_to(breakpoint.address.wrapping_sub(BEFORE as u64), BEFORE);
+    let after = memory.read_up_to(breakpoint.address, AFTER);
     let whole = likeness(&breakpoint.before, &breakpoint.after, breakpoint);
     2 * likeness(&before, &after, breakpoint) > whole
 }
 
 /// Whether `address` is in a trampoline that has the code at `original` just as that is now.
 pub fn is_verbatim_trampoline(memory: &dyn Memory, address: u64, original: u64) -> bool {
-    let copy = read(memory, address, LONGEST_TRAMPOLINE);
+    let copy = memory.read_up_to(address, LONGEST_TRAMPOLINE);
     way_back(&copy, address, original).is_some_and(|way| {
-        let code = read(memory, original, (way.target - original) as usize);
+        let code = memory.read_up_to(original, (way.target - original) as usize);
         address != original && !code.is_empty() && copy.starts_with(&code)
     })
 }
@@ -85,13 +81,6 @@ fn likeness(before: &[u8], after: &[u8], breakpoint: &Breakpoint) -> usize {
     let forward = after.chunks(UNIT).zip(breakpoint.after.chunks(UNIT));
     let backward = before.rchunks(UNIT).zip(breakpoint.before.rchunks(UNIT));
     equal_bytes(forward.skip(1)) + equal_bytes(backward)
-}
-
-fn read(memory: &dyn Memory, address: u64, most: usize) -> Vec<u8> {
-    let mut bytes = vec![0; most];
-    let count = memory.read_some(address, &mut bytes);
-    bytes.truncate(count);
-    bytes
 }
 
 /// Up to the first difference. Another breakpoint in the copy is no difference, but no evidence
@@ -141,7 +130,7 @@ fn detour(
     let spare = breakpoint.spare();
     let place = (spare.start.next_multiple_of(SLOT)..spare.end.saturating_sub(SLOT - 1))
         .step_by(SLOT as usize)
-        .find(|&place| read(memory, place, blank.len()) == blank)?;
+        .find(|&place| memory.read_up_to(place, blank.len()) == blank)?;
     let code = arch::detour(
         &breakpoint.after,
         breakpoint.address,
