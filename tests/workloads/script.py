@@ -148,7 +148,10 @@ def constructs() -> None:
 
 def large() -> None:
     region = mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE)  # LINE maps
-    region.madvise(mmap.MADV_NOHUGEPAGE)
+    try:
+        region.madvise(mmap.MADV_NOHUGEPAGE)
+    except OSError:
+        pass  # A real-time kernel has no such pages.
     for offset in range(0, len(region), 4096):
         region[offset] = 1  # LINE touches
     keep(24 << 20)  # LINE asks
