@@ -4,7 +4,7 @@
 //! that, the wait would never end. So the ptracer leaves a note of the first deadline, and the next
 //! one that breaks the same wait keeps to it.
 
-use super::sleepers::current_sleep;
+use super::sleepers::{self, current_sleep};
 use crate::target::{monotonic_time, stat};
 use foldhash::HashMap;
 use nix::unistd::geteuid;
@@ -32,7 +32,10 @@ pub struct Note {
     /// When the thread started, which tells it from a later one with the same id.
     started: u64,
     /// The count of its sleeps, which tells the wait from a later one.
-    pub sleeps: u64,
+    sleeps: u64,
+    /// Whether the thread was in that wait just before we interrupted it.
+    #[serde(skip)]
+    was_current_at_stop: bool,
     /// On the monotonic clock.
     deadline: Duration,
 }
@@ -40,6 +43,20 @@ pub struct Note {
 impl Note {
     pub fn deadline(self) -> Instant {
         Instant::now() + self.deadline.saturating_sub(monotonic_time())
+    }
+
+    /// A real-time kernel counts a sleep whenever the thread waits for a lock on its way to the stop.
+    /// So there the count can tell the wait only beforehand.
+    pub fn before_interruption(&mut self, tid: i32) {
+        if Path::new("/sys/kernel/realtime").exists() {
+            self.was_current_at_stop = current_sleep(tid) == Some(self.sleeps);
+        }
+    }
+
+    /// Whether the thread's stop has broken the wait of this note.
+    pub fn is_of_broken_wait(self, tid: i32) -> bool {
+        // The stop has counted as one more sleep.
+        self.was_current_at_stop || sleepers::sleeps(tid) == Some(self.sleeps + 1)
     }
 
     fn is_current(self, tid: i32) -> bool {
@@ -57,6 +74,7 @@ pub fn leave(tid: i32, deadline: Instant) {
     let note = super::protocol::encode(&Note {
         started: stat.starttime,
         sleeps,
+        was_current_at_stop: false,
         deadline,
     });
     let folder = folder();

@@ -81,7 +81,9 @@ impl Server {
             running
         };
         self.tracees.pause(pid);
-        must_stop(self).into_iter().for_each(ptrace::interrupt);
+        for tid in must_stop(self) {
+            self.tracees.interrupt(tid);
+        }
         let have_stopped = self.serve_until(longest, |server| {
             for tid in must_stop(server) {
                 if let Some(change) = ptrace::next_change(Some(tid)) {

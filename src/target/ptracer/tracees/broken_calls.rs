@@ -5,7 +5,7 @@ use crate::arch::Registers;
 use crate::target::ptracer::descriptors::Descriptors;
 use crate::target::ptracer::loans::Loan;
 use crate::target::ptracer::transfers::{self, Cut};
-use crate::target::ptracer::{sleepers, time_outs, waits};
+use crate::target::ptracer::{ptrace, time_outs, waits};
 use std::fs::File;
 use std::time::Instant;
 
@@ -63,13 +63,20 @@ impl Tracees {
         }
     }
 
+    /// Makes a running thread stop, which breaks any wait that it is in.
+    pub fn interrupt(&mut self, tid: i32) {
+        if let Some(note) = self.notes.get_mut(&tid) {
+            note.before_interruption(tid);
+        }
+        ptrace::interrupt(tid);
+    }
+
     /// Of a wait that this run or an earlier one has restarted before.
     fn take_earlier_deadline(&mut self, tid: i32) -> Option<Instant> {
-        // This stop has counted as one more sleep.
         let note = self
             .notes
             .remove(&tid)
-            .filter(|note| sleepers::sleeps(tid) == Some(note.sleeps + 1));
+            .filter(|note| note.is_of_broken_wait(tid));
         let wait = self.waits.remove(&tid);
         wait.map(|wait| wait.deadline)
             .or(note.map(|note| note.deadline()))

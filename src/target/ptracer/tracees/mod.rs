@@ -320,7 +320,7 @@ impl Tracees {
             process.released = true;
         }
         for tid in self.running(pid) {
-            ptrace::interrupt(tid);
+            self.interrupt(tid);
         }
     }
 
