@@ -68,7 +68,13 @@ pub fn assert_waits_end_under_short_traces(adapt: impl Fn(&str) -> String) {
         while proc_field(pid, "Threads") != "1" {
             assert!(runs_since_overdue < 10, "{options}");
             runs_since_overdue += u32::from(Instant::now() > overdue);
-            sh(&adapt(&format!("mem-leak {options} -p {pid}"))).ok();
+            let outcome = sh(&adapt(&format!("mem-leak {options} -p {pid}")));
+            // Only the target can tell why it has ended.
+            assert!(
+                outcome.status == 0,
+                "{options}: {outcome:?} {:?}",
+                target.0.finish()
+            );
         }
         target.finish();
     }
