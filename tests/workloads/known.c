@@ -178,7 +178,7 @@ FRAME void lost_and_kept(void)
 /* The block is never touched. It is larger than what one leaf of jemalloc's map of pages covers. */
 FRAME void lost_huge(void)
 {
-	CHECK(KEEP(malloc(1025 * MIB)));
+	CHECK(KEEP(malloc(5 * 1024 * MIB)));
 	wipe_stack();
 	CLEAR_REGISTERS();
 }

@@ -243,7 +243,7 @@ fn every_lost_block_is_found_under_each_release() {
 fn a_lost_block_is_not_kept_by_jemallocs_cache_of_its_map() {
     for suite in JEMALLOCS {
         let report = lost_by(&under(suite, "jemalloc", "lost_huge"));
-        assert_eq!(report.under("lost_huge"), (1025 * MIB, 1), "{suite}");
+        assert_eq!(report.under("lost_huge"), (5 << 30, 1), "{suite}");
     }
 }
 
