@@ -11,7 +11,7 @@
 //! 3. The stub enters those in its table, and from then on tells only the releases of the blocks
 //!    that are there.
 
-use super::budget::Budget;
+use super::budget::{Budget, Times};
 use super::capture::{Capture, OverBudget};
 use super::coverage::Coverage;
 use super::loader::Loader;
@@ -146,8 +146,11 @@ impl Either {
             else {
                 continue;
             };
-            let cpu_time = || target::cpu_time(pid).unwrap_or_default();
-            let Some(share) = budget.note(pid, now, cost, cpu_time) else {
+            let times = || Times {
+                running: target::cpu_time(pid).unwrap_or_default(),
+                kept_waiting: target::time_kept_waiting(pid),
+            };
+            let Some(share) = budget.note(pid, now, cost, times) else {
                 continue;
             };
             if self.stub.is_none() || failed_tries >= MOST_TRIES {

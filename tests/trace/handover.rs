@@ -65,6 +65,18 @@ fn the_change_needs_no_option() {
 }
 
 #[test]
+fn a_process_that_gets_little_of_a_processor_changes_too() {
+    let _rival = Running::start(&mut command("taskset -c 0 sh -c 'while :; do :; done'"));
+    let mut target = Gated::start("taskset -c 0 @heap-glibc forever");
+    // That leaves it about 3% of the processor, nearly all of which goes to the probes.
+    sh(&format!("renice -n 15 -p {}", target.pid())).ok();
+    let tool = default_tracer(&format!("mem-leak -p {}", target.pid()));
+    target.release();
+    until("it has the stub", || stubs(target.pid()) > 0);
+    tool.interrupt().ok();
+}
+
+#[test]
 fn without_the_stub_the_tool_stops_at_the_budget_and_names_the_ways_on() {
     for (option, way_on) in [
         ("--probes", "leaving out --probes"),
