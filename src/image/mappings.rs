@@ -48,6 +48,11 @@ impl Mapping {
         self.allows(b'x') && (self.inode == 0 || self.is_deleted)
     }
 
+    /// Whether it is the code of one of our stubs. `stub.S` gives the file this name.
+    pub fn is_stub(&self) -> bool {
+        self.path == b"/memfd:memtap" && self.allows(b'x') && self.offset == 0
+    }
+
     pub fn allows(&self, permission: u8) -> bool {
         self.permissions.contains(&permission)
     }

@@ -1,7 +1,6 @@
 //! Opens the files that hold the targets' code, each once and while it still can be, and loads
 //! their unwind tables into the kernel. Lets go of both once nothing uses them.
 
-use super::stub::is_stub;
 use crate::bpf::{CodeFile, FileKey, Program, Tables};
 use crate::files::{KeptFile, Root, open_kept};
 use crate::log::Log;
@@ -203,7 +202,7 @@ impl Loader {
             let file = self
                 .stand_ins
                 .get(&mapping.inode)
-                .filter(|_| is_stub(mapping))?;
+                .filter(|_| mapping.is_stub())?;
             Some(file.upgrade()?.try_clone().ok()?.into())
         };
         // Another library may have taken the range since it was listed. But on some file systems,

@@ -18,8 +18,6 @@ mod profiles;
 mod ptracing;
 mod reader;
 mod roots;
-mod saved;
-mod search;
 mod stack_ids;
 mod stops;
 mod stub;

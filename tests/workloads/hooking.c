@@ -135,6 +135,18 @@ static void *make_trampoline(char *code, int index)
 	return trampoline;
 }
 
+/* With FORKS set, a child takes the step and does the rest. */
+static void step_or_fork(void)
+{
+	pid_t child = getenv("FORKS") ? fork() : 0;
+
+	if (child) {
+		reap(child);
+		_exit(0);
+	}
+	step();
+}
+
 /* Returns the trampoline. With an argument, it makes the function writable before it copies it. */
 static void *hook(void *function, void *replacement, int index)
 {
@@ -154,7 +166,7 @@ static void hooks(void)
 {
 	original_get = hook(pool_get, hook_of_get, 0);
 	original_put = hook(pool_put, hook_of_put, 1);
-	step();
+	step_or_fork();
 	for (int round = 0; round < 2; round++)
 		CHECK(pool_get(10) == pool && pool_put(pool) == 1 && pool_put(NULL) == 0);
 	CHECK(hooked_calls == 6);
@@ -218,7 +230,7 @@ static void unhooks(void)
 	replace(pool_get, no_block, start_of_get, SHORTEST_SAVED);
 	replace(pool_put, no_release, start_of_put, COPIED);
 	CHECK(!pool_get(10) && pool_put(pool) == -1);
-	step();
+	step_or_fork();
 	write_code(KEEP((char *)pool_get), start_of_get, SHORTEST_SAVED);
 	write_code(KEEP((char *)pool_put), start_of_put, COPIED);
 	step();
@@ -237,7 +249,7 @@ static void prepares_a_hook(void)
 	if (args[0])
 		lengthen_jump((char *)original_get);
 	memcpy(saved, code, SHORTEST_SAVED);
-	step();
+	step_or_fork();
 	memcpy(jump, code, sizeof(jump));
 	put_jump(jump, jump + ((char *)hook_of_get - code));
 	write_code(code, jump, sizeof(jump));

@@ -6,7 +6,6 @@ use crate::objects::Object;
 use crate::runtimes::Loaded;
 use crate::source::PtracePolicy;
 use crate::source::look::{Look, Mapped, Moved, NewCode};
-use crate::source::stub::is_stub;
 use crate::target::{self, Mapping};
 use crate::text::from_bytes;
 use std::ops::Range;
@@ -28,12 +27,10 @@ impl CodeWatcher {
             .comm
             .clone_from(&description.comm);
         let program = target::stat(tid).map_or(0..0, |stat| stat.startcode..stat.endcode);
-        let is_program = |mapping: &Mapping| {
-            mapping.range.start < program.end && program.start < mapping.range.end
-        };
+        let is_program = |mapping: &Mapping| overlaps(mapping, &program);
         let mut code = NewCode::default();
         for mapping in mappings.iter().filter(|mapping| mapping.allows(b'x')) {
-            if is_program(mapping) && is_copy_of_program(tid, mapping) {
+            if is_copy_of_program(tid, mapping, &program) {
                 code.moved.extend(self.look_at_moved_program(
                     look,
                     &mapping.range,
@@ -117,7 +114,7 @@ impl CodeWatcher {
                 });
             }
             // Without BPF, one that this trace does not use cannot be opened.
-            Err(_) if is_stub(mapping) && self.program.is_absent() => {}
+            Err(_) if mapping.is_stub() && self.program.is_absent() => {}
             // The process may have moved on since its mappings were read.
             Err(_)
                 if (self.allocators.is_some() && look.was_cut())
@@ -218,8 +215,8 @@ impl CodeWatcher {
     }
 }
 
-/// For a mapping that is where the program's code belongs.
-fn is_copy_of_program(tid: i32, mapping: &Mapping) -> bool {
+/// `code` is where the program's code belongs.
+pub fn is_copy_of_program(tid: i32, mapping: &Mapping, code: &Range<u64>) -> bool {
     let program = target::proc_path(tid, "exe");
     let has_other_name =
         || std::fs::read_link(&program).is_ok_and(|it| it.as_os_str().as_bytes() != mapping.path);
@@ -229,7 +226,11 @@ fn is_copy_of_program(tid: i32, mapping: &Mapping) -> bool {
             .and_then(|file| file.metadata())
             .is_ok_and(|file| file.ino() as u32 == mapping.inode as u32)
     };
-    (mapping.may_be_copied_code() || has_other_name()) && !is_original()
+    overlaps(mapping, code) && (mapping.may_be_copied_code() || has_other_name()) && !is_original()
+}
+
+fn overlaps(mapping: &Mapping, range: &Range<u64>) -> bool {
+    mapping.range.start < range.end && range.start < mapping.range.end
 }
 
 fn is_timed_out(error: &anyhow::Error) -> bool {

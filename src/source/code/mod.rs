@@ -4,6 +4,8 @@
 mod checkpoints;
 mod files;
 
+pub use files::is_copy_of_program;
+
 use super::capture::Allocators;
 use super::coverage::Coverage;
 use super::loader::Loader;

@@ -46,11 +46,6 @@ struct Loaded {
 pub struct Removal(Weak<()>);
 
 impl Removal {
-    /// It is done once the token and its clones have been dropped.
-    pub fn until_dropped(token: &Arc<()>) -> Self {
-        Self(Arc::downgrade(token))
-    }
-
     pub fn is_done(&self) -> bool {
         self.0.strong_count() == 0
     }
@@ -258,7 +253,7 @@ impl Probes {
         let with_token = |handle| Box::new((handle, token.clone())) as Handle;
         let handles = self.take(pid).into_iter().map(with_token).collect();
         self.closer.close(handles);
-        Removal::until_dropped(&token)
+        Removal(Arc::downgrade(&token))
     }
 
     pub fn detach_all(&mut self) -> Vec<(i32, Removal)> {

@@ -6,10 +6,7 @@
 //! and none of its files shows a sign of moving code.
 
 use super::Unprobeable;
-use super::hooks::{self, Function};
-use super::sweep::Sweep;
 use crate::arch::BREAKPOINT;
-use crate::image::Memory as _;
 use crate::log::Log;
 use crate::objects::Object;
 use crate::objects::allocators::{Probe, SiteRole};
@@ -30,7 +27,6 @@ use std::time::UNIX_EPOCH;
 pub struct Guard {
     /// Where the breakpoints are, or are about to be.
     breakpoints: Vec<Breakpoint>,
-    functions: Vec<Function>,
     /// The files that have not been searched for signs of moving code, and whether each is the
     /// program.
     unsearched: Vec<(Weak<Object>, bool)>,
@@ -64,42 +60,14 @@ impl Guard {
             let Some(known) = self.breakpoints.iter().find(|it| it.address == address) else {
                 return false;
             };
-            let back = known.before.len().min(probe.site.entry_distance.into());
-            let original = [&known.before[known.before.len() - back..], known.original()].concat();
-            let mut now = vec![0; original.len()];
-            let is_read = memory.read_some(address - back as u64, &mut now) == now.len();
-            let mut units = std::iter::zip(
-                now.chunks(BREAKPOINT.len()),
-                original.chunks(BREAKPOINT.len()),
-            );
             // A process may have mapped only a part of the file.
-            let is_of_file =
-                |it: &Mapping| it.range.contains(&address) && it.inode == mapped.mapping.inode;
-            is_read
-                && units.any(|(now, original)| now != original && now != BREAKPOINT)
-                && target::mappings(tid).is_ok_and(|mappings| mappings.iter().any(is_of_file))
+            known.first_change(&memory).is_some()
+                && target::mappings(tid).is_ok_and(|all| all.iter().any(|it| known.is_in(it)))
         };
         match probes.iter().find(is_changed) {
             Some(probe) => Err(Unprobeable::Hooked(probe.function.clone())),
             None => Ok(()),
         }
-    }
-
-    pub fn look_for_hooks(&mut self, pid: i32) {
-        hooks::look_for_signs(pid, &mut self.functions);
-    }
-
-    /// What has to be done when the probes are out, if there were any.
-    pub fn into_sweep(mut self, pid: i32) -> Option<Sweep> {
-        if self.can_move_code {
-            self.older_memory.clear();
-        }
-        (!self.breakpoints.is_empty()).then_some(Sweep {
-            pid,
-            breakpoints: self.breakpoints,
-            functions: self.functions,
-            spared: self.older_memory,
-        })
     }
 
     pub fn note(&mut self, mapped: &Mapped<'_>) {
@@ -121,22 +89,10 @@ impl Guard {
             let Some(new) = breakpoint(probe, image, mapped.mapping) else {
                 continue;
             };
-            let is_at_entry = matches!(probe.site.role, SiteRole::Entry(_) | SiteRole::Forward);
-            let function = Function::of(&new, probe.site.entry_distance.into());
-            // One that is known has its signs of a hook.
-            if let Some(function) = function.filter(|_| is_at_entry && !self.has_code_of(&new)) {
-                self.functions.retain(|known| known.entry != function.entry);
-                self.functions.push(function);
-            }
             self.breakpoints
                 .retain(|known| known.address != new.address);
             self.breakpoints.push(new);
         }
-    }
-
-    fn has_code_of(&self, new: &Breakpoint) -> bool {
-        let is_same = |it: &Breakpoint| it.address == new.address && it.after == new.after;
-        self.breakpoints.iter().any(is_same)
     }
 
     /// Call it before the breakpoints are placed. If it fails, they must not be.
@@ -210,7 +166,8 @@ impl Guard {
         }
         // One that has to be let go may be held until it is loaded.
         if let Some(ptracer) = ptracing.ptracer() {
-            ptracer.guard(pid, self.breakpoints.clone())?;
+            let spared = self.older_memory.iter().filter(|_| !self.can_move_code);
+            ptracer.guard(pid, self.breakpoints.clone(), spared.cloned().collect())?;
         }
         ensure!(!must_let_go, Unprobeable::UsesPtrace);
         Ok(())
@@ -239,6 +196,8 @@ fn breakpoint(probe: &Probe, image: &Image, mapping: &Mapping) -> Option<Breakpo
         absent_at: UNIX_EPOCH
             .elapsed()
             .map_or(0, |now| now.as_secs() as i64 - 1),
+        is_at_entry: matches!(probe.site.role, SiteRole::Entry(_) | SiteRole::Forward),
+        entry_distance: probe.site.entry_distance,
         ..Breakpoint::default()
     };
     let Breakpoint { before, after, .. } = &mut breakpoint;

@@ -2,10 +2,8 @@
 
 mod attached;
 mod guards;
-mod hooks;
 mod neighbours;
 mod refusal;
-mod sweep;
 
 pub use refusal::Unprobeable;
 
@@ -32,7 +30,6 @@ use foldhash::HashMap;
 use guards::Guard;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub struct ProbeCapture {
     probes: Probes,
@@ -160,36 +157,6 @@ impl ProbeCapture {
         )
     }
 
-    /// Has each process stay held until its probes are out, and its copies of them too.
-    fn sweep_after(&mut self, removals: Vec<(i32, Removal)>) {
-        let mut jobs = Vec::new();
-        for (pid, mut removal) in removals {
-            let guard = self
-                .guards
-                .remove(&pid)
-                .filter(|_| self.ptracing.holds(pid));
-            if let Some(sweep) = guard.and_then(|guard| guard.into_sweep(pid)) {
-                let token = Arc::new(());
-                let of_probes = std::mem::replace(&mut removal, Removal::until_dropped(&token));
-                jobs.push((of_probes, sweep, token));
-            }
-            self.leaving.insert(pid, removal);
-        }
-        let Some(ptracer) = self.ptracing.ptracer().filter(|_| !jobs.is_empty()) else {
-            return;
-        };
-        let ptracer = ptracer.second_handle();
-        let _ = crate::sync::spawn("memtap-sweep", move || {
-            for (of_probes, sweep, _token) in jobs {
-                while !of_probes.is_done() {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                // It fails only for a process that has gone, or is stuck.
-                let _ = sweep.run(&ptracer);
-            }
-        });
-    }
-
     fn probe(
         &mut self,
         look: &Look<'_>,
@@ -280,7 +247,6 @@ impl Capture for ProbeCapture {
         for mapped in &code.mapped {
             guard.note(mapped);
         }
-        guard.look_for_hooks(pid);
         let mut files = code.mapped.iter();
         if let Err(cause) = files.try_for_each(|mapped| guard.check_unchanged(look.tid, mapped)) {
             let error = if stub::is_in_use(pid) {
@@ -307,17 +273,15 @@ impl Capture for ProbeCapture {
     fn forget(&mut self, pid: i32) {
         let removal = self.probes.detach(pid);
         if self.ptracing.can_leave && target::live_thread(pid, 0).is_some() {
-            self.sweep_after(vec![(pid, removal)]);
+            self.leaving.insert(pid, removal);
         }
         self.claims.remove(&pid);
         self.guards.remove(&pid);
     }
 
     fn end(&mut self) {
-        let handed_over = self.guards.keys().filter(|&&pid| !self.probes.has(pid));
-        let mut removals: Vec<_> = handed_over.map(|&pid| (pid, Removal::default())).collect();
-        removals.extend(self.probes.detach_all());
-        self.sweep_after(removals);
+        self.leaving.extend(self.probes.detach_all());
+        self.guards.clear();
         self.claims.clear();
     }
 

@@ -1,7 +1,6 @@
 //! What one attempt to put stubs into a process has done so far, so that it can be taken back if a
 //! later step fails.
 
-use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::bpf::StubHeader;
 use crate::source::look::Look;
@@ -78,7 +77,7 @@ impl Attempt {
                 .iter()
                 .find(|boot| boot.place.address == mapping.range.start)
         };
-        mappings.retain(|mapping| is_stub(mapping) && boot_of(mapping).is_some());
+        mappings.retain(|mapping| mapping.is_stub() && boot_of(mapping).is_some());
         let stubs = find_stubs(&memory, &mappings);
         let had_jumps = undo(ptracer, self.pid, &stubs.iter().collect::<Vec<_>>())?.is_some();
         ensure!(!had_jumps, "a thread may be inside it");

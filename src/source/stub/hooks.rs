@@ -4,10 +4,9 @@ use super::Allocator;
 use super::watch::JumpWatch;
 use crate::arch::JUMP_BYTES;
 use crate::image::Memory as _;
-use crate::source::saved::{self, Opening};
-use crate::source::search;
 use crate::target::Memory;
-use crate::target::ptracer::{Edit, Ptracer, is_verbatim_trampoline};
+use crate::target::ptracer::saved::{self, Opening};
+use crate::target::ptracer::{Edit, Ptracer, is_verbatim_trampoline, search};
 use anyhow::Result;
 use rangemap::RangeSet;
 
@@ -34,8 +33,7 @@ pub fn has_trampoline(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<bo
         let has_jump = |it: &Opening| it.has_adjusted_jump(&copy, place) || it.is_copied_in(&copy);
         openings.iter().any(has_jump) || pointers.iter().any(|it| copy.starts_with(it))
     };
-    let all_data = RangeSet::from_iter(std::iter::once(0..u64::MAX));
-    let mut places = search::in_copies(pid, memory, &patterns, &all_data)?;
+    let mut places = search::in_copies(pid, memory, &patterns, &search::all_memory())?;
     // The functions themselves are found if the program has moved its code.
     places.retain(|place| openings.iter().all(|it| it.entry != *place));
     Ok(places.into_iter().any(is_trampoline))
@@ -48,41 +46,38 @@ pub fn repair_copies(
     memory: &Memory,
     watch: &JumpWatch,
 ) -> Result<()> {
+    let read_jump = |(&address, original): (&u64, &Vec<u8>)| {
+        let mut bytes = vec![0; original.len()];
+        memory.read(address, &mut bytes).ok()?;
+        (bytes != *original).then_some((address, bytes))
+    };
+    let jumps: Vec<_> = watch.originals.iter().filter_map(read_jump).collect();
+    // A library may save all the functions that it will hook before it unprotects the first.
+    let mut patterns = saved::patterns(&watch.openings);
+    patterns.extend(jumps.iter().map(|(_, jump)| jump.clone()));
+    // A trampoline may be made executable only later, so no memory is spared.
+    let places = search::in_copies(pid, memory, &patterns, &RangeSet::new())?;
+
+    // A library that knows the function's first instructions may copy them as they are. Our jump
+    // among them is relative, so its copy would lead anywhere. The copy gets the instruction that
+    // the library has expected.
+    let repair_trampoline = |&copy: &u64| {
+        let is_source = |it: &&(u64, _)| is_verbatim_trampoline(memory, copy, it.0);
+        jumps.iter().find(is_source).map(|(address, jump)| Edit {
+            address: copy,
+            old: jump.clone(),
+            new: watch.originals[address].clone(),
+            is_optional: true,
+        })
+    };
     let apply = |edits: Vec<Edit>| {
         if !edits.is_empty() {
             ptracer.edit(pid, edits)?;
         }
         anyhow::Ok(())
     };
-    apply(in_trampolines(pid, memory, watch)?)?;
-    // A library may save all the functions that it will hook before it unprotects the first.
-    apply(saved::repairs(pid, memory, &watch.openings)?)
-}
-
-/// A library that knows the function's first instructions may copy them as they are. Our jump among
-/// them is relative, so its copy would lead anywhere. The copy gets the instruction that the library
-/// has expected.
-fn in_trampolines(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<Vec<Edit>> {
-    let originals = &watch.originals;
-    let read_jump = |(&address, original): (&u64, &Vec<u8>)| {
-        let mut bytes = vec![0; original.len()];
-        memory.read(address, &mut bytes).ok()?;
-        (bytes != *original).then_some((address, bytes))
-    };
-    let (addresses, jumps): (Vec<_>, Vec<_>) = originals.iter().filter_map(read_jump).unzip();
-    let mut edits = Vec::new();
-    // A trampoline may be made executable only later, so no memory is spared.
-    for copy in search::in_copies(pid, memory, &jumps, &RangeSet::new())? {
-        let mut all = std::iter::zip(&addresses, &jumps);
-        let source = all.find(|&(&address, _)| is_verbatim_trampoline(memory, copy, address));
-        edits.extend(source.map(|(address, jump)| Edit {
-            address: copy,
-            old: jump.clone(),
-            new: originals[address].clone(),
-            is_optional: true,
-        }));
-    }
-    Ok(edits)
+    apply(places.iter().filter_map(repair_trampoline).collect())?;
+    apply(saved::repairs(memory, &places, &watch.openings))
 }
 
 /// Those of the allocator's patched functions. They come from its file, since the process may have a

@@ -3,7 +3,7 @@
 use super::attempt::Attempt;
 use super::checks::{check_future_locking, check_room};
 use super::image::{Stub, Template};
-use super::{Allocator, is_stub, placement};
+use super::{Allocator, placement};
 use crate::arch::{StubPlace, boot_routine};
 use crate::bpf::{Journal, StubData, StubHeader};
 use crate::log::Log;
@@ -61,7 +61,7 @@ impl Mapper<'_> {
             spares,
             stubs: (mappings
                 .iter()
-                .filter(|it| is_stub(it) && errand == Errand::Map))
+                .filter(|it| it.is_stub() && errand == Errand::Map))
             .map(|it| it.range.clone())
             .collect(),
             lends_file: self.borrows_files,
@@ -127,7 +127,7 @@ impl Mapper<'_> {
         data: Option<u64>,
         taken: &[u64],
     ) -> Option<(usize, Stub)> {
-        let is_free = |mapping: &Mapping| is_stub(mapping) && !taken.contains(&mapping.inode);
+        let is_free = |mapping: &Mapping| mapping.is_stub() && !taken.contains(&mapping.inode);
         mappings
             .iter()
             .enumerate()
@@ -187,7 +187,7 @@ impl Mapper<'_> {
         *mappings = target::mappings(tid)?;
         let index = mappings
             .iter()
-            .position(|mapping| is_stub(mapping) && mapping.range.start == place.address);
+            .position(|mapping| mapping.is_stub() && mapping.range.start == place.address);
         // A thread that another's exec has ended shows no mappings, though the process still has
         // its old program.
         Ok((index.ok_or(Failure::Executed)?, stub))

@@ -30,8 +30,6 @@ pub use journals::Journals;
 pub use rescue::rescue;
 pub use restore::{is_patched, relatives, restore_process};
 
-use crate::target::Mapping;
-
 /// What a tool asks of the stub.
 #[derive(Clone, Copy)]
 pub struct StubOptions {
@@ -47,9 +45,4 @@ pub struct StubOptions {
     pub wipes_stack: bool,
     /// It also goes in front of the pools in which a runtime keeps small objects.
     pub sees_pools: bool,
-}
-
-/// `stub.S` gives the file this name.
-pub fn is_stub(mapping: &Mapping) -> bool {
-    mapping.path == b"/memfd:memtap" && mapping.allows(b'x') && mapping.offset == 0
 }

@@ -1,6 +1,5 @@
 //! Decides whether the stub can get in front of a runtime's pools in one process.
 
-use super::is_stub;
 use crate::log::Log;
 use crate::objects::Object;
 use crate::objects::allocators::Pools;
@@ -24,7 +23,7 @@ pub fn usable_pools(tid: i32, object: &Object, bias: u64, log: &Log) -> Option<A
     let mappings = target::mappings(tid).ok()?;
     // A parent, or a tool that was killed, can have left its pointers.
     let is_in_stub =
-        |address| (mappings.iter()).any(|it| is_stub(it) && it.range.contains(&address));
+        |address| (mappings.iter()).any(|it| it.is_stub() && it.range.contains(&address));
     let are_tables_plain = pools.hooks.iter().all(|hook| {
         let mut word = [0; 8];
         let is_read = memory.read(hook.slot.wrapping_add(bias), &mut word).is_ok();

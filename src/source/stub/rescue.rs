@@ -1,6 +1,5 @@
 //! Puts the original code back when the thread that traces is stuck, and the tool gives up.
 
-use super::is_stub;
 use super::restore::{find_stubs, undo};
 use crate::sync::lock;
 use crate::target::ptracer::Ptracer;
@@ -33,7 +32,7 @@ pub fn rescue() -> Vec<i32> {
             Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return Err(error.into()),
             mappings => mappings.unwrap_or_default(),
         };
-        mappings.retain(|mapping| is_stub(mapping) && used.contains(&mapping.inode));
+        mappings.retain(|mapping| mapping.is_stub() && used.contains(&mapping.inode));
         if !mappings.is_empty() {
             let stubs = find_stubs(&Memory::of(tid)?, &mappings);
             undo(&ptracer, pid, &stubs.iter().collect::<Vec<_>>())?;

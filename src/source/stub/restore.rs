@@ -4,7 +4,6 @@
 //! it. For the same reason a relay stays in its padding.
 
 use super::image::Template;
-use super::is_stub;
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
 use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
@@ -38,7 +37,7 @@ pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
     };
     mappings
         .iter()
-        .filter(|mapping| is_stub(mapping))
+        .filter(|mapping| mapping.is_stub())
         .filter_map(read)
         .collect()
 }
@@ -48,7 +47,7 @@ pub fn find_stubs(memory: &Memory, mappings: &[Mapping]) -> Vec<Found> {
 pub fn is_abandoned(tid: i32, stub: &Found, mappings: &[Mapping]) -> bool {
     let mapping = mappings
         .iter()
-        .find(|it| is_stub(it) && it.inode == stub.inode);
+        .find(|it| it.is_stub() && it.inode == stub.inode);
     let file = mapping.and_then(|it| std::fs::File::open(target::mapped_path(tid, &it.range)).ok());
     file.is_some_and(|file| file.try_lock().is_ok())
 }
@@ -83,7 +82,7 @@ fn is_in_place(jump: &Jump, memory: &Memory, stub: &Mapping) -> bool {
 }
 
 pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {
-    mappings.iter().any(is_stub)
+    mappings.iter().any(Mapping::is_stub)
         && Memory::of(tid).is_ok_and(|memory| {
             find_stubs(&memory, mappings)
                 .iter()

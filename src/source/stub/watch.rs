@@ -6,8 +6,8 @@
 
 use crate::arch::BREAKPOINT;
 use crate::image::Memory as _;
-use crate::source::saved::Opening;
 use crate::target::ptracer::Edit;
+use crate::target::ptracer::saved::Opening;
 use crate::target::{Mapping, Memory};
 use foldhash::HashMap;
 use std::time::{Duration, Instant};

@@ -3,13 +3,13 @@
 use crate::bpf::{CodeRange, Record};
 use crate::model::{Process, Region, SpaceId};
 use crate::source::Observer;
+use crate::source::code::is_copy_of_program;
 use crate::source::reader::Reader;
 use crate::target::{self, Mapping};
 use anyhow::Result;
 use foldhash::HashMap;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::time::Instant;
 
 /// A stack that leads into no known code has the mappings read again. Some stacks always do, so that
@@ -159,15 +159,4 @@ impl Reader {
             code.code_mapped(process.pid, region, true);
         }
     }
-}
-
-/// Whether the mapping is in the place of the program's code, and is not of the program's own file.
-fn is_copy_of_program(tid: i32, mapping: &Mapping, program: &Range<u64>) -> bool {
-    let is_in_place = mapping.range.start < program.end && program.start < mapping.range.end;
-    // That file has no name either, once its package has been upgraded.
-    let is_own_file = || {
-        let link = std::fs::read_link(target::proc_path(tid, "exe")).unwrap_or_default();
-        link.as_os_str().as_bytes().strip_suffix(b" (deleted)") == Some(&mapping.path)
-    };
-    is_in_place && mapping.may_be_copied_code() && !is_own_file()
 }

@@ -4,14 +4,44 @@
 //! probe by its file, so it takes a breakpoint in the copy for the program's own, and sends the
 //! thread a SIGTRAP.
 
-use super::{Breakpoint, Reason, copies, copy_in_file, patching};
-use crate::arch::{self, Registers};
+use super::{Breakpoint, Reason, copies, patching};
+use crate::arch::{self, BREAKPOINT, Registers};
+use crate::image;
 use crate::target::{Mapping, Memory, mappings_of_stopped};
 use nix::unistd::Pid;
 
 impl Breakpoint {
     pub(super) fn is_same_probe(&self, other: &Self) -> bool {
         (self.inode, self.offset) == (other.inode, other.offset)
+    }
+
+    /// Whether that is its own file's mapping.
+    pub fn is_in(&self, mapping: &Mapping) -> bool {
+        mapping.inode == self.inode && mapping.range.contains(&self.address)
+    }
+
+    /// Where something other than a probe has changed the code that leads up to it from its
+    /// function's entry, or the code in its place.
+    pub fn first_change(&self, memory: &dyn image::Memory) -> Option<u64> {
+        let back = self.before.len().min(self.entry_distance.into());
+        let start = self.address - back as u64;
+        let original = [&self.before[self.before.len() - back..], self.original()].concat();
+        let now = memory.read_up_to(start, original.len());
+        let units = |bytes| <[u8]>::chunks(bytes, BREAKPOINT.len());
+        let mut pairs = std::iter::zip(units(&now), units(&original));
+        let index = pairs.position(|(now, original)| now != original && now != BREAKPOINT)?;
+        Some(start + (index * BREAKPOINT.len()) as u64)
+    }
+
+    /// Takes it out of its own file's mapping. Returns whether that has the original code now.
+    pub(super) fn erase(&self, memory: &Memory, mappings: &[Mapping]) -> bool {
+        if !mappings.iter().any(|it| self.is_in(it)) {
+            return false;
+        }
+        if memory.has(self.address, &BREAKPOINT) {
+            return memory.write(self.address, self.original()).is_ok();
+        }
+        memory.has(self.address, self.original())
     }
 }
 
@@ -59,41 +89,17 @@ pub fn repair(tid: i32, breakpoints: &[Breakpoint]) -> Vec<u64> {
         }
         // This fails for a shared mapping. For any other it has to come first, since on arm64 it
         // also renews the process's cached instructions.
-        if memory.has(address, &arch::BREAKPOINT) {
+        if memory.has(address, &BREAKPOINT) {
             let _ = memory.write(address, original);
         }
         if is_copy && mapping.inode != 0 {
-            let _ = copy_in_file::repair(tid, mapping, breakpoint);
+            let _ = copies::in_file::repair(tid, mapping, breakpoint);
         }
         if memory.has(address, original) {
             repaired.push(address);
         }
     }
     repaired
-}
-
-/// A child that is not followed has its parent's breakpoints, and nobody would repair a copy that
-/// it made. They are of no use there, so they go before it runs. A child that shares its parent's
-/// memory keeps them.
-pub fn erase_from_child(parent: i32, child: i32, breakpoints: &[Breakpoint]) {
-    const KCMP_VM: i32 = 1;
-    // SAFETY: no pointers.
-    let compare = || unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) };
-    if breakpoints.is_empty() || compare() <= 0 {
-        return;
-    }
-    let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(child), Memory::writable(child)) else {
-        return;
-    };
-    for breakpoint @ &Breakpoint { address, inode, .. } in breakpoints {
-        let original = breakpoint.original();
-        let is_in_its_file = mappings
-            .iter()
-            .any(|it| it.inode == inode && it.range.contains(&address));
-        if is_in_its_file && memory.has(address, &arch::BREAKPOINT) {
-            let _ = memory.write(address, original);
-        }
-    }
 }
 
 /// For a thread that is about to take a SIGTRAP. If a copied breakpoint is the cause, sets the
@@ -121,18 +127,10 @@ pub fn undo_trap(tid: i32, breakpoints: &[Breakpoint], repaired: &mut Vec<u64>) 
 /// A library that removes its hook writes back the bytes that it had saved, with the breakpoint of a
 /// probe that has gone since.
 fn repair_in_place(tid: i32, breakpoint: &Breakpoint) -> bool {
-    let &Breakpoint { address, inode, .. } = breakpoint;
-    let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(tid), Memory::writable(tid)) else {
-        return false;
-    };
-    let is_its_file = |it: &Mapping| it.inode == inode && it.range.contains(&address);
-    if !mappings.iter().any(is_its_file) {
-        return false;
+    match (mappings_of_stopped(tid), Memory::writable(tid)) {
+        (Ok(mappings), Ok(memory)) => breakpoint.erase(&memory, &mappings),
+        _ => false,
     }
-    if memory.has(address, &arch::BREAKPOINT) {
-        let _ = memory.write(address, breakpoint.original());
-    }
-    memory.has(address, breakpoint.original())
 }
 
 fn repair_elsewhere(
@@ -144,7 +142,7 @@ fn repair_elsewhere(
     let Ok(memory) = Memory::of(tid) else {
         return false;
     };
-    if !memory.has(address, &arch::BREAKPOINT) {
+    if !memory.has(address, &BREAKPOINT) {
         return repaired.contains(&address);
     }
     let is_repaired = copies::repairs(&memory, address, breakpoints)

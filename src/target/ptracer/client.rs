@@ -11,6 +11,7 @@ use nix::time::ClockId;
 use nix::unistd::Pid;
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
@@ -187,8 +188,17 @@ impl Ptracer {
     }
 
     /// Returns once the ptracer knows them, so that none can be hit before.
-    pub fn guard(&self, pid: i32, breakpoints: Vec<Breakpoint>) -> Result<()> {
-        let order = Order::Guard { pid, breakpoints };
+    pub fn guard(
+        &self,
+        pid: i32,
+        breakpoints: Vec<Breakpoint>,
+        spared: Vec<Range<u64>>,
+    ) -> Result<()> {
+        let order = Order::Guard {
+            pid,
+            breakpoints,
+            spared,
+        };
         self.line.ask(&order).map(drop).context(DEAD)
     }
 

@@ -9,7 +9,6 @@ mod boot;
 mod breakpoints;
 mod client;
 mod copies;
-mod copy_in_file;
 mod dead_man;
 mod descriptors;
 mod handover;
@@ -29,7 +28,7 @@ mod waits;
 mod witness;
 
 pub use client::{Busy, Ptracer};
-pub use copies::{is_verbatim_trampoline, repairs};
+pub use copies::{is_verbatim_trampoline, saved, search};
 pub use launch::allow_fork;
 pub use protocol::{
     Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread,

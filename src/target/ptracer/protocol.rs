@@ -94,6 +94,9 @@ pub struct Breakpoint {
     pub offset: u64,
     /// A time before it was placed, in seconds since 1970.
     pub absent_at: i64,
+    /// Whether it stands for its function's entry, and if so how far that is before it.
+    pub is_at_entry: bool,
+    pub entry_distance: u8,
 }
 
 impl Breakpoint {
@@ -211,12 +214,13 @@ pub enum Order {
         count: usize,
     },
     /// These breakpoints are about to be placed. Take them out of any copy that the process makes
-    /// of its code.
+    /// of its code. `spared` need be searched for one only where it is executable.
     Guard {
         pid: i32,
         breakpoints: Vec<Breakpoint>,
+        spared: Vec<Range<u64>>,
     },
-    /// Hold the process no longer.
+    /// Hold the process no longer. Its probes have to be out.
     Release {
         pid: i32,
     },

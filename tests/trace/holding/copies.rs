@@ -201,6 +201,41 @@ fn copies_that_are_first_run_after_the_trace_have_no_breakpoints() {
     }
 }
 
+const HOOKING: [&str; 3] = [
+    "@hooking hooks",
+    "@hooking unhooks",
+    "@hooking prepares_a_hook",
+];
+
+#[test]
+fn copies_are_repaired_even_if_the_tool_is_killed() {
+    let hooking = HOOKING.map(|program| (POOL, program));
+    for &(options, program) in hooking
+        .iter()
+        .chain([&("", "@copying copies_in_two_steps")])
+    {
+        let mut target = Gated::start(program);
+        let tool = tracer(&format!("mem-leak {options} -p {}", target.pid()));
+        target.advance();
+        tool.signal(Signal::SIGKILL);
+        until("it is let go", || {
+            proc_field(target.pid(), "TracerPid") == "0"
+        });
+        target.finish();
+    }
+}
+
+#[test]
+fn a_child_that_is_not_traced_inherits_no_broken_hook() {
+    for program in HOOKING {
+        let mut target = Gated::start(&format!("env FORKS=1 {program}"));
+        let tool = tracer(&format!("mem-leak {POOL} -p {}", target.pid()));
+        target.advance();
+        tool.interrupt().ok();
+        target.finish();
+    }
+}
+
 #[test]
 fn a_hook_can_be_removed_at_any_time() {
     for way in ["", "--exact"] {

@@ -12,7 +12,7 @@ use super::rescue;
 use super::restore::{Found, find_stubs, is_abandoned, keep_own_changes, undo};
 use super::steering::Steering;
 use super::watch::JumpWatch;
-use super::{Allocator, StubOptions, hooks, is_stub, placement};
+use super::{Allocator, StubOptions, hooks, placement};
 use crate::arch::BREAKPOINT;
 use crate::bpf::{Program, StubData};
 use crate::limits::Limits;
@@ -168,7 +168,7 @@ impl Stubs {
         if !look.held || spaces.contains_key(&look.process.space.id) {
             return None;
         }
-        let is_in_use = |it: &&Mapping| is_stub(it) && self.probes.contains_key(&it.inode);
+        let is_in_use = |it: &&Mapping| it.is_stub() && self.probes.contains_key(&it.inode);
         let stubs: HashSet<u64> = mappings
             .iter()
             .filter(is_in_use)

@@ -2,10 +2,10 @@
 
 use super::Stubs;
 use crate::model::SpaceId;
-use crate::source::search;
 use crate::source::stub::restore::{find_stubs, undo};
-use crate::source::stub::{hooks, is_stub, rescue};
-use crate::target::{self, Mapping, Memory};
+use crate::source::stub::{hooks, rescue};
+use crate::target::ptracer::search;
+use crate::target::{self, Memory};
 use foldhash::HashSet;
 
 impl Stubs {
@@ -41,10 +41,9 @@ impl Stubs {
         }
         let tid = target::live_thread(steered.pid, 0).unwrap_or(steered.pid);
         let mappings = target::mappings(tid).unwrap_or_default();
-        let may_have_code = |it: &Mapping| it.allows(b'x') && search::may_have_copy(it);
         let has_trampoline = || hooks::has_trampoline(steered.pid, memory, watch).unwrap_or(false);
         if watch.is_threatened(&mappings)
-            || (mappings.iter().any(may_have_code) && has_trampoline())
+            || (mappings.iter().any(search::may_have_copied_code) && has_trampoline())
         {
             self.repair_copies(space);
         }
@@ -97,7 +96,7 @@ impl Stubs {
             return false;
         };
         let mut mappings = target::mappings(tid).unwrap_or_default();
-        mappings.retain(|mapping| is_stub(mapping) && inodes.contains(&mapping.inode));
+        mappings.retain(|mapping| mapping.is_stub() && inodes.contains(&mapping.inode));
         let (false, Ok(memory)) = (mappings.is_empty(), Memory::of(tid)) else {
             return false;
         };

@@ -4,7 +4,8 @@
 
 use super::{Server, read_thread};
 use crate::target::ptracer::boot::{self, Detour, Ending};
-use crate::target::ptracer::protocol::{Boot, Failure, Reply, Scope};
+use crate::target::ptracer::patching;
+use crate::target::ptracer::protocol::{Boot, Edit, Failure, Reply, Scope};
 use crate::target::ptracer::ptrace::{self, Change};
 use crate::target::{ProgramId, is_alive, is_frozen, stat};
 use anyhow::{Result, bail, ensure};
@@ -169,6 +170,13 @@ impl Server {
                 .unwrap_or_else(|it| Failure::Other(format!("{it:#}")))
         };
         Reply::Changed(result.map(|()| start.elapsed()).map_err(failure))
+    }
+
+    pub(super) fn edit(&mut self, pid: i32, program: Option<ProgramId>, edits: &[Edit]) -> Reply {
+        self.change(pid, program, |server| {
+            server.tracees.note_edits(pid, edits);
+            patching::edit(&server.tracees.threads_of(pid), edits)
+        })
     }
 
     pub(super) fn run_routine(&mut self, pid: i32, boot: &Boot) -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod changes;
 mod orders;
+mod sweeps;
 
 use super::protocol::{Message, Missed, News, Reason, Stop, Then, Thread, encode};
 use super::ptrace::{self, Change};
@@ -25,6 +26,7 @@ use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
+use sweeps::Sweeps;
 
 /// How long the ptracer stays after the tool, to see a slow thread stop.
 const LONGEST_LINGERING: Duration = Duration::from_secs(5);
@@ -42,6 +44,8 @@ struct Waiting {
 
 struct Server {
     tracees: Tracees,
+    /// The searches for copies of breakpoints.
+    sweeps: Sweeps,
     /// None once the tool has gone, or has let go.
     tool: Option<UnixStream>,
     incoming: Vec<u8>,
@@ -75,8 +79,8 @@ struct Server {
     recent: VecDeque<i32>,
     /// Whether there may be changes that have not been found, and the earliest time to look at
     /// every thread.
-    needs_sweep: bool,
-    next_sweep: Instant,
+    needs_full_look: bool,
+    next_full_look: Instant,
 }
 
 /// The whole life of the ptracer, from just after the fork or the exec.
@@ -128,6 +132,7 @@ impl Server {
         Ok(Self {
             has_deadlines: deadlines.descriptor().is_some(),
             tracees: Tracees::new(deadlines),
+            sweeps: Sweeps::new(),
             tool: Some(tool),
             incoming: Vec::new(),
             outgoing: Vec::new(),
@@ -145,8 +150,8 @@ impl Server {
             is_tool_away: false,
             missed: HashMap::default(),
             recent: VecDeque::new(),
-            needs_sweep: false,
-            next_sweep: Instant::now(),
+            needs_full_look: false,
+            next_full_look: Instant::now(),
         })
     }
 
@@ -155,6 +160,7 @@ impl Server {
             self.sleep();
             self.tend();
             self.take_orders();
+            self.tend_sweeps();
         }
         self.let_go();
         let end = Instant::now() + LONGEST_LINGERING;
@@ -198,8 +204,11 @@ impl Server {
             .map(|it| it.deadline)
             .collect();
         times.extend(self.end_of_patience());
-        if self.needs_sweep {
-            times.push(self.next_sweep);
+        if self.needs_full_look {
+            times.push(self.next_full_look);
+        }
+        if self.has_sweeps() {
+            times.push(Instant::now() + sweeps::PERIOD);
         }
         if self.has_work_left() {
             times.push(Instant::now() + transfers::SIGNAL_CHECK);
@@ -231,11 +240,11 @@ impl Server {
 
     /// To ask the kernel for any thread's change takes a look at every one of them, and with
     /// thousands that would be quadratic. So the threads that SIGCHLD names are asked first, and
-    /// the recent ones, since two signals can merge. The sweep for the rest gets a ninth of the
+    /// the recent ones, since two signals can merge. The look at all the rest gets a ninth of the
     /// time at most.
     fn find_changes(&mut self) {
         if let Ok(Some(signal)) = self.children.read_signal() {
-            self.needs_sweep = true;
+            self.needs_full_look = true;
             for tid in [signal.ssi_pid as i32]
                 .into_iter()
                 .chain(self.recent.clone())
@@ -245,15 +254,15 @@ impl Server {
                 }
             }
         }
-        if !self.needs_sweep || Instant::now() < self.next_sweep {
+        if !self.needs_full_look || Instant::now() < self.next_full_look {
             return;
         }
         // A storm of signals must not starve the tool's orders.
         for _ in 0..64 {
             let start = Instant::now();
             let Some(change) = ptrace::next_change(None) else {
-                self.needs_sweep = false;
-                self.next_sweep =
+                self.needs_full_look = false;
+                self.next_full_look =
                     Instant::now() + (8 * start.elapsed()).min(Duration::from_millis(10));
                 return;
             };

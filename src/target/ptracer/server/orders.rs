@@ -6,7 +6,7 @@ use crate::target::is_frozen;
 use crate::target::ptracer::protocol::{Message, News, Order, Reason, Reply};
 use crate::target::ptracer::sleepers::{Sleepers, current_sleep};
 use crate::target::ptracer::waits::Wait;
-use crate::target::ptracer::{Witness, handover, patching, ptrace};
+use crate::target::ptracer::{Witness, handover, ptrace};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
@@ -40,6 +40,7 @@ impl Server {
     fn obey(&mut self, order: Order) -> Option<Reply> {
         match order {
             Order::Seize { pid, scope } => {
+                self.cancel_sweep(pid);
                 let seized = self.seize(pid, scope);
                 if seized.is_err() {
                     self.tracees.release(pid);
@@ -80,11 +81,17 @@ impl Server {
                 address,
                 count,
             } => return Some(Reply::Peeked(ptrace::peek(tid, address, count))),
-            Order::Guard { pid, breakpoints } => {
-                self.tracees.guard(pid, breakpoints);
+            Order::Guard {
+                pid,
+                breakpoints,
+                spared,
+            } => {
+                self.cancel_sweep(pid);
+                self.tracees
+                    .guard(pid, breakpoints, spared.into_iter().collect());
                 return Some(Reply::Guarded);
             }
-            Order::Release { pid } => self.tracees.release(pid),
+            Order::Release { pid } => self.release_after_sweep(pid),
             Order::RunRoutine { pid, boot } => {
                 return Some(self.change(pid, Some(boot.program), |server| {
                     server.run_routine(pid, &boot)
@@ -94,13 +101,7 @@ impl Server {
                 pid,
                 program,
                 edits,
-            } => {
-                let edit = |server: &mut Self| {
-                    server.tracees.note_edits(pid, &edits);
-                    patching::edit(&server.tracees.threads_of(pid), &edits)
-                };
-                return Some(self.change(pid, program, edit));
-            }
+            } => return Some(self.edit(pid, program, &edits)),
             Order::LendFile => return Some(Reply::Lent(self.lent.as_ref().map(File::as_raw_fd))),
             Order::Sync => return Some(Reply::Synced),
             Order::StillBusy => self.last_heartbeat = Instant::now(),
@@ -120,6 +121,7 @@ impl Server {
     }
 
     pub(super) fn let_go(&mut self) {
+        self.sweep_all();
         // Our exit would break the wait of a thread that had just stopped at its start. So each is
         // stopped once more, and goes on without its steps.
         for pid in self.tracees.stepped() {

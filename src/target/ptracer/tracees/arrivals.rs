@@ -3,7 +3,6 @@
 use super::{Process, Tracee, Tracees};
 use crate::arch::CallWatch;
 use crate::target::ptracer::alarm::Alarm;
-use crate::target::ptracer::breakpoints;
 use crate::target::ptracer::protocol::Scope;
 use crate::target::{Status, is_alive, live_thread, threads, tracer_of};
 use anyhow::{Result, bail};
@@ -99,10 +98,10 @@ impl Tracees {
         }
         let pid = number("Tgid");
         if !self.processes.contains_key(&pid) {
-            let child = match self.processes.get(&number("PPid")) {
+            let mut child = match self.processes.get(&number("PPid")) {
                 Some(parent) => Process {
                     released: parent.released || !parent.scope.children,
-                    breakpoints: parent.breakpoints.clone(),
+                    guard: parent.guard.clone(),
                     ..Process::new(parent.scope)
                 },
                 // Its parent is gone already, and was held as the others are.
@@ -115,7 +114,7 @@ impl Tracees {
                 )),
             };
             if child.released {
-                breakpoints::erase_from_child(number("PPid"), pid, &child.breakpoints);
+                self.clean_child(number("PPid"), pid, &mut child);
             } else {
                 self.unborn.insert(pid);
             }

@@ -2,12 +2,14 @@
 
 mod arrivals;
 mod broken_calls;
+mod guards;
 mod stops;
 
 use super::breakpoints;
+use super::copies::Sweep;
 use super::handover::{self, Note};
 use super::loans::Loan;
-use super::protocol::{Breakpoint, Edit, Scope, Then};
+use super::protocol::{Breakpoint, Scope, Then};
 use super::ptrace;
 use super::transfers::Transfer;
 use super::waits::{Deadlines, Wait};
@@ -15,6 +17,7 @@ use super::{Lineage, MappingCall, Witness};
 use crate::arch::{self, CallWatch, Registers};
 use crate::target::mappings_of_stopped;
 use foldhash::{HashMap, HashSet};
+use guards::Guard;
 use nix::unistd::Pid;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -87,11 +90,11 @@ struct Process {
     exiting: bool,
     /// The thread that was last found to be in an exec.
     in_exec: Option<i32>,
-    breakpoints: Vec<Breakpoint>,
+    guard: Guard,
+    /// It is a child that stays at its first stop until it has been searched for copies.
+    awaits_sweep: bool,
     /// One for each place in a file at which it has ever had a breakpoint. A probe outlasts an exec.
     probed: Vec<Breakpoint>,
-    /// Where copies of breakpoints were, away from their originals.
-    repaired: Vec<u64>,
 }
 
 impl Process {
@@ -104,9 +107,9 @@ impl Process {
             released: false,
             exiting: false,
             in_exec: None,
-            breakpoints: Vec::new(),
+            guard: Guard::default(),
+            awaits_sweep: false,
             probed: Vec::new(),
-            repaired: Vec::new(),
         }
     }
 
@@ -126,6 +129,8 @@ pub struct Tracees {
     pub loans: HashMap<i32, Loan>,
     /// The children whose first stop has yet to be seen.
     pub unborn: HashSet<i32>,
+    /// Those that have yet to be started.
+    pub sweeps_of_children: Vec<Sweep>,
     /// What the tool has yet to be told.
     pub lineage: Vec<Lineage>,
     deadlines: Box<dyn Deadlines>,
@@ -144,6 +149,7 @@ impl Tracees {
             transfers: Default::default(),
             loans: Default::default(),
             unborn: Default::default(),
+            sweeps_of_children: Vec::new(),
             lineage: Vec::new(),
             deadlines,
             notes: handover::read(),
@@ -177,7 +183,7 @@ impl Tracees {
         if tracee.awaits_tool
             || self.transfers.contains_key(&tid)
             || self.loans.contains_key(&tid)
-            || process.is_some_and(|process| process.paused)
+            || process.is_some_and(|process| process.paused || process.awaits_sweep)
         {
             // It must not wait with a signal that only we know of. It stops again once it has taken
             // that.
@@ -199,7 +205,7 @@ impl Tracees {
             process.released && !process.paused && !is_waiting && !tracee.awaits_tool
         }) {
             if !detaching_breaks_call(tid) {
-                breakpoints::repair(tid, &process.breakpoints);
+                breakpoints::repair(tid, &process.guard.breakpoints);
                 ptrace::request(libc::PTRACE_DETACH, tid, signal);
                 return self.forget(tid);
             }
@@ -398,49 +404,16 @@ impl Tracees {
         }
     }
 
-    pub fn guard(&mut self, pid: i32, breakpoints: Vec<Breakpoint>) {
-        let Some(process) = self.processes.get_mut(&pid) else {
-            return;
-        };
-        process
-            .breakpoints
-            .retain(|known| !breakpoints.iter().any(|new| new.address == known.address));
-        for new in &breakpoints {
-            if !process.probed.iter().any(|known| known.is_same_probe(new)) {
-                process.probed.push(*new);
-            }
-        }
-        process.breakpoints.extend(breakpoints);
-    }
-
-    /// A thread may have run into a breakpoint that one of these is about to replace, and have yet
-    /// to take its signal.
-    pub fn note_edits(&mut self, pid: i32, edits: &[Edit]) {
-        if let Some(process) = self.processes.get_mut(&pid) {
-            let repairs = edits
-                .iter()
-                .filter(|it| it.old.starts_with(&arch::BREAKPOINT));
-            process.repaired.extend(repairs.map(|it| it.address));
-        }
-    }
-
-    /// For new code that the tool has not looked at. The kernel puts the breakpoints back into a
-    /// file that was probed before.
-    pub fn guard_new_code(&mut self, pid: i32, tid: i32) {
-        if let Some(process) = self.processes.get(&pid) {
-            self.guard(pid, breakpoints::where_mapped(tid, &process.probed));
-        }
-    }
-
     /// Prepares for the ptracer's exit, at which the kernel detaches the threads that run without
     /// waking them.
     pub fn release_all(&mut self) {
         self.is_ending = true;
         for process in self.processes.values_mut() {
             process.paused = false;
+            process.awaits_sweep = false;
             process.released = true;
             if let Some(&tid) = process.threads.iter().next() {
-                breakpoints::repair(tid, &std::mem::take(&mut process.breakpoints));
+                breakpoints::repair(tid, &std::mem::take(&mut process.guard).breakpoints);
             }
         }
         for tid in self.threads.keys().copied().collect::<Vec<_>>() {

@@ -1,6 +1,6 @@
 //! What each stop of a held thread means, and whether the tool has to hear of it.
 
-use super::{Loading, Parked, Tracees, loader_at};
+use super::{Guard, Loading, Parked, Process, Tracees, loader_at};
 use crate::arch::Registers;
 use crate::target::ptracer::protocol::Reason;
 use crate::target::ptracer::ptrace::{self, Change, Kind, signal_bit};
@@ -92,9 +92,9 @@ impl Tracees {
 
     fn on_signal(&mut self, pid: i32, tid: i32, signal: i32) -> (Parked, Option<Reason>) {
         if signal == libc::SIGTRAP
-            && let Some(process) = self.processes.get_mut(&pid)
+            && let Some(Process { guard, .. }) = self.processes.get_mut(&pid)
             && let Some(reason) =
-                breakpoints::undo_trap(tid, &process.breakpoints, &mut process.repaired)
+                breakpoints::undo_trap(tid, &guard.breakpoints, &mut guard.repaired)
         {
             ptrace::collect(tid);
             return (Parked::Run(0), Some(reason));
@@ -112,6 +112,12 @@ impl Tracees {
         let is_from_bpf = matches!(signal, libc::SIGURG | libc::SIGWINCH)
             && (registers.has_mapped_code() || has_unprotected)
             && is_ignored();
+        if is_from_bpf
+            && has_unprotected
+            && let Some(process) = self.processes.get_mut(&pid)
+        {
+            process.guard.look_for_hooks(tid);
+        }
         let may_be_broken = waits::is_broken(&registers) || transfers::may_be_cut(&registers);
         if is_from_bpf || (may_be_broken && is_ignored()) {
             ptrace::collect(tid);
@@ -220,8 +226,7 @@ impl Tracees {
         }
         let process = self.processes.get_mut(&pid)?;
         process.threads = [pid].into_iter().collect();
-        process.breakpoints.clear();
-        process.repaired.clear();
+        process.guard = Guard::default();
         process.exiting = false;
         // BPF cannot stop a thread at a new library if it has blocked both signals.
         let both = signal_bit(libc::SIGURG) | signal_bit(libc::SIGWINCH);

@@ -3,9 +3,9 @@
 //! Other processes may run that file too, and a shared mapping of it cannot be repaired in any other
 //! way.
 
-use super::Breakpoint;
 use crate::arch::BREAKPOINT;
 use crate::files::has_server;
+use crate::target::ptracer::Breakpoint;
 use crate::target::{Mapping, Memory, Status, mapped_path};
 use anyhow::{Result, ensure};
 use memmap2::MmapOptions;

@@ -4,12 +4,9 @@
 //! may be long after the trace. A breakpoint among them would then kill the process, and so would
 //! the first half of a jump.
 
-use super::search;
 use crate::arch::{BREAKPOINT, jump_target};
 use crate::image::Memory;
-use crate::target::{self, ptracer::Edit};
-use anyhow::Result;
-use rangemap::RangeSet;
+use crate::target::ptracer::Edit;
 
 /// Instructions begin at multiples of this.
 const UNIT: usize = BREAKPOINT.len();
@@ -99,17 +96,17 @@ fn likeliest_repair(memory: &dyn Memory, address: u64, openings: &[Opening]) -> 
     (!edits.iter().any(is_rival)).then_some(best)
 }
 
-/// It reads all of the process's data, so give it only functions that show a sign of a hook.
-pub fn repairs(pid: i32, memory: &target::Memory, openings: &[Opening]) -> Result<Vec<Edit>> {
+/// What to search for. That takes a read of all of the process's data, so do it only for functions
+/// that show a sign of a hook.
+pub fn patterns(openings: &[Opening]) -> Vec<Vec<u8>> {
     let patterns = openings.iter().filter_map(Opening::pattern);
-    let patterns: Vec<_> = patterns.map(<[u8]>::to_vec).collect();
-    if patterns.is_empty() {
-        return Ok(Vec::new());
-    }
-    let mut places = search::in_copies(pid, memory, &patterns, &RangeSet::new())?;
-    places.dedup();
-    let repair = |place| likeliest_repair(memory, place, openings);
-    Ok(places.into_iter().filter_map(repair).collect())
+    patterns.map(<[u8]>::to_vec).collect()
+}
+
+/// For those of the places that have a copy.
+pub fn repairs(memory: &dyn Memory, places: &[u64], openings: &[Opening]) -> Vec<Edit> {
+    let repair = |&place| likeliest_repair(memory, place, openings);
+    places.iter().filter_map(repair).collect()
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! Searches a process for copies of our breakpoints, once the probes are out and before it is let
 //! go. A copy that it has not run yet would kill it later, when nobody is there to repair it.
 
-use super::hooks::{self, Function, Sign};
+use super::hooks::{self, Sign, Signs};
+use super::{repairs, saved, search};
 use crate::arch::BREAKPOINT;
-use crate::source::{saved, search};
-use crate::target::ptracer::{Breakpoint, Edit, Ptracer, repairs};
+use crate::target::ptracer::{Breakpoint, Edit};
 use crate::target::{self, Memory};
 use anyhow::{Context, Result};
 use rangemap::RangeSet;
@@ -15,13 +15,29 @@ const PATTERN_BYTES: usize = 2 * BREAKPOINT.len() + BREAKPOINT.len() % 2;
 pub struct Sweep {
     pub pid: i32,
     pub breakpoints: Vec<Breakpoint>,
-    pub functions: Vec<Function>,
+    pub signs: Signs,
     /// Memory that is searched only where it is executable.
     pub spared: RangeSet<u64>,
 }
 
 impl Sweep {
-    pub fn run(mut self, ptracer: &Ptracer) -> Result<()> {
+    /// Whether the kernel has yet to take one of the probes out.
+    pub fn has_probes(&self) -> bool {
+        let Some(tid) = target::live_thread(self.pid, 0) else {
+            return false;
+        };
+        let (Ok(mappings), Ok(memory)) = (target::mappings(tid), Memory::of(tid)) else {
+            return false;
+        };
+        let is_probe = |breakpoint: &Breakpoint| {
+            mappings.iter().any(|it| breakpoint.is_in(it))
+                && memory.has(breakpoint.address, &BREAKPOINT)
+        };
+        self.breakpoints.iter().any(is_probe)
+    }
+
+    /// `edit` has to return once it has made the changes.
+    pub fn run(mut self, edit: impl Fn(Vec<Edit>)) -> Result<()> {
         let tid = target::live_thread(self.pid, 0).context("it has exited")?;
         let memory = Memory::of(tid)?;
         let mut put_back = Vec::new();
@@ -32,36 +48,30 @@ impl Sweep {
             match edits {
                 Some(edits) if edits.len() == 1 => put_back.extend(edits),
                 // The next detour has to see which room this one has taken.
-                Some(edits) => drop(ptracer.edit(self.pid, edits)),
+                Some(edits) => edit(edits),
                 None => {}
             }
         }
-        if !put_back.is_empty() {
-            ptracer.edit(self.pid, put_back)?;
-        }
-        hooks::look_for_signs(self.pid, &mut self.functions);
+        edit(put_back);
+        let mappings = target::mappings(tid)?;
+        self.signs.look(&self.breakpoints, &memory, &mappings);
         // These come last, since a trampoline begins with the same bytes and needs another repair.
-        let in_saved = self.repairs_of_saved(&memory, has_copies)?;
-        if !in_saved.is_empty() {
-            ptracer.edit(self.pid, in_saved)?;
-        }
+        edit(self.repairs_of_saved(&memory, has_copies)?);
         Ok(())
     }
 
     fn repairs_of_saved(&self, memory: &Memory, has_copies: bool) -> Result<Vec<Edit>> {
-        let openings = |least: Sign| {
-            let suspects = self.functions.iter().filter(move |it| it.sign >= least);
-            suspects.map(|it| it.opening(&self.breakpoints))
+        let openings = |least: Option<Sign>| {
+            let suspects = (self.breakpoints.iter()).filter(move |it| self.signs.of(it) >= least);
+            suspects.filter_map(|it| hooks::opening(it, &self.breakpoints))
         };
         // A trampoline is the only sign of a hook that is ready, and has not been set yet.
-        let least = if has_copies {
-            Sign::None
-        } else {
-            Sign::Writable
-        };
-        let mut edits = saved::repairs(self.pid, memory, &Vec::from_iter(openings(least)))?;
+        let suspects: Vec<_> = openings((!has_copies).then_some(Sign::Writable)).collect();
+        let patterns = saved::patterns(&suspects);
+        let places = search::in_copies(self.pid, memory, &patterns, &RangeSet::new())?;
+        let mut edits = saved::repairs(memory, &places, &suspects);
         // The library may have written them back already, after the kernel had forgotten the probe.
-        edits.extend(openings(Sign::Hooked).filter_map(|it| it.repair(memory, it.entry)));
+        edits.extend(openings(Some(Sign::Hooked)).filter_map(|it| it.repair(memory, it.entry)));
         Ok(edits)
     }
 

@@ -5,6 +5,15 @@
 //! before it overwrites those instructions with a jump to its hook. A program may have breakpoints
 //! of its own, so nothing less counts.
 
+mod hooks;
+pub mod in_file;
+pub mod saved;
+pub mod search;
+mod sweep;
+
+pub use hooks::Signs;
+pub use sweep::Sweep;
+
 use super::{Breakpoint, Edit};
 use crate::arch::{self, BREAKPOINT};
 use crate::image::Memory;

@@ -15,6 +15,9 @@ pub fn in_copies(
     patterns: &[Vec<u8>],
     spared: &RangeSet<u64>,
 ) -> Result<Vec<u64>> {
+    if patterns.is_empty() {
+        return Ok(Vec::new());
+    }
     let searcher = AhoCorasick::new(patterns)?;
     let overlap = searcher.max_pattern_len().saturating_sub(1);
     let mut found = Vec::new();
@@ -27,7 +30,14 @@ pub fn in_copies(
             found.extend(hits.map(|hit| start + hit.start() as u64));
         }
     }
+    found.sort_unstable();
+    found.dedup();
     Ok(found)
+}
+
+/// To spare this leaves only executable memory.
+pub fn all_memory() -> RangeSet<u64> {
+    std::iter::once(0..u64::MAX).collect()
 }
 
 /// The executable ones come first, in case time runs out.
@@ -59,8 +69,12 @@ fn is_data_of_file(mapping: &Mapping) -> bool {
     mapping.inode != 0 && mapping.permissions == *b"rw-p"
 }
 
-pub fn may_have_copy(mapping: &Mapping) -> bool {
+pub fn may_have_copied_code(mapping: &Mapping) -> bool {
+    mapping.allows(b'x') && may_have_copy(mapping)
+}
+
+fn may_have_copy(mapping: &Mapping) -> bool {
     let is_kernels = mapping.path.starts_with(b"[v");
     let is_data = (mapping.allows(b'r') && mapping.inode == 0) || is_data_of_file(mapping);
-    !is_kernels && !super::stub::is_stub(mapping) && (is_data || mapping.may_be_copied_code())
+    !is_kernels && !mapping.is_stub() && (is_data || mapping.may_be_copied_code())
 }

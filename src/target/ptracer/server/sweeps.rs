@@ -1,0 +1,170 @@
+//! Keeps a process held until it has been searched for copies of our breakpoints.
+//!
+//! That is the ptracer's work, so that it is done even if the tool is killed. A search can be long,
+//! so it has a thread of its own. Only the ptracer's first thread may change a process, so the
+//! search leaves its edits to that one.
+
+use super::Server;
+use crate::sync::{set_thread_priority, spawn};
+use crate::target::ptracer::copies::Sweep;
+use crate::target::ptracer::{Edit, patching};
+use foldhash::HashMap;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+/// How often a sweep is looked after.
+pub const PERIOD: Duration = Duration::from_millis(1);
+/// A process is let go after this, even if its sweep is not over.
+const LONGEST_SWEEP: Duration = Duration::from_secs(10);
+/// How long the kernel gets to remove a dead tool's probes. Those of another run stay for good.
+const LONGEST_REMOVAL: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    /// The process is to be released afterwards.
+    Release,
+    /// It is a child that is not followed, and has yet to run.
+    Birth,
+    EndOfTrace,
+    /// The probes may still be in.
+    DeathOfTool,
+}
+
+/// The sweeps that one thread does, in turn.
+#[derive(Clone, Copy, PartialEq)]
+struct Batch {
+    start: Instant,
+    occasion: Occasion,
+}
+
+enum Request {
+    /// The sender is dropped when the edits have been made.
+    Edit(Vec<Edit>, Sender<()>),
+    End,
+}
+
+pub struct Sweeps {
+    /// By process.
+    pending: HashMap<i32, Batch>,
+    requests: Receiver<(i32, Batch, Request)>,
+    sender: Sender<(i32, Batch, Request)>,
+}
+
+impl Sweeps {
+    pub fn new() -> Self {
+        let (sender, requests) = channel();
+        Self {
+            pending: HashMap::default(),
+            requests,
+            sender,
+        }
+    }
+
+    fn start(&mut self, sweeps: Vec<Sweep>, occasion: Occasion) {
+        if sweeps.is_empty() {
+            return;
+        }
+        let start = Instant::now();
+        let batch = Batch { start, occasion };
+        self.pending.extend(sweeps.iter().map(|it| (it.pid, batch)));
+        let sender = self.sender.clone();
+        // Without the thread, the processes are let go when their time is up.
+        let _ = spawn("memtap-sweep", move || {
+            set_thread_priority(0);
+            for sweep in sweeps {
+                let pid = sweep.pid;
+                run(sweep, batch, |it| drop(sender.send((pid, batch, it))));
+            }
+        });
+    }
+}
+
+fn run(sweep: Sweep, batch: Batch, ask: impl Fn(Request)) {
+    while batch.occasion == Occasion::DeathOfTool
+        && batch.start.elapsed() < LONGEST_REMOVAL
+        && sweep.has_probes()
+    {
+        std::thread::sleep(5 * PERIOD);
+    }
+    let edit = |edits: Vec<Edit>| {
+        if !edits.is_empty() {
+            let (unfinished, end) = channel();
+            ask(Request::Edit(edits, unfinished));
+            let _ = end.recv();
+        }
+    };
+    // It fails only for a process that has gone, or is stuck.
+    let _ = sweep.run(edit);
+    ask(Request::End);
+}
+
+impl Server {
+    pub(super) fn has_sweeps(&self) -> bool {
+        !self.sweeps.pending.is_empty() || !self.tracees.sweeps_of_children.is_empty()
+    }
+
+    pub(super) fn release_after_sweep(&mut self, pid: i32) {
+        match self.tracees.sweep_of(pid) {
+            Some(sweep) => self.sweeps.start(vec![sweep], Occasion::Release),
+            None => self.tracees.release(pid),
+        }
+    }
+
+    /// For a process that is to stay held after all.
+    pub(super) fn cancel_sweep(&mut self, pid: i32) {
+        self.tracees.sweeps_of_children.retain(|it| it.pid != pid);
+        self.sweeps.pending.remove(&pid);
+        self.tracees.let_child_run(pid);
+    }
+
+    /// An edit waits for its process to stop, so do not call this from within another wait.
+    pub(super) fn tend_sweeps(&mut self) {
+        let of_children = std::mem::take(&mut self.tracees.sweeps_of_children);
+        self.sweeps.start(of_children, Occasion::Birth);
+        while let Ok((pid, batch, request)) = self.sweeps.requests.try_recv() {
+            match request {
+                _ if self.sweeps.pending.get(&pid) != Some(&batch) => {}
+                Request::Edit(edits, _unfinished) if batch.occasion == Occasion::Birth => {
+                    let _ = patching::edit(&[pid], &edits);
+                }
+                Request::Edit(edits, _unfinished) => drop(self.edit(pid, None, &edits)),
+                Request::End => self.end_sweep(pid),
+            }
+        }
+        let late = (self.sweeps.pending.iter()).filter(|it| it.1.start.elapsed() > LONGEST_SWEEP);
+        for pid in late.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+            self.end_sweep(pid);
+        }
+    }
+
+    fn end_sweep(&mut self, pid: i32) {
+        self.tracees.note_swept(pid);
+        match self.sweeps.pending.remove(&pid).map(|it| it.occasion) {
+            Some(Occasion::Release) => self.tracees.release(pid),
+            Some(Occasion::Birth) => self.tracees.let_child_run(pid),
+            _ => {}
+        }
+    }
+
+    /// Returns once every process has been swept, with those that are born meanwhile.
+    pub(super) fn sweep_all(&mut self) {
+        let occasion = match self.tool {
+            Some(_) => Occasion::EndOfTrace,
+            None => Occasion::DeathOfTool,
+        };
+        let start = Instant::now();
+        while start.elapsed() < LONGEST_SWEEP {
+            let pids = self.tracees.unswept();
+            let new = pids.filter(|pid| !self.sweeps.pending.contains_key(pid));
+            let new = new.filter_map(|pid| self.tracees.sweep_of(pid)).collect();
+            self.sweeps.start(new, occasion);
+            if !self.has_sweeps() {
+                break;
+            }
+            self.give_up_on_tool();
+            self.serve_until(PERIOD, |_| false);
+            self.tend_sweeps();
+        }
+        self.sweeps.pending.clear();
+    }
+}
