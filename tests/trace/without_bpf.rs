@@ -373,6 +373,19 @@ fn a_process_is_traced_while_it_is_in_the_cgroup() {
 }
 
 #[test]
+fn the_end_of_a_trace_breaks_no_wait_that_is_just_beginning() {
+    let user = User::with("none");
+    let (threads, runs) = if emulated() { (4, 10) } else { (64, 150) };
+    let mut target = Gated::start(&user.line(&format!("@elusive polls {threads}")));
+    target.advance();
+    for _ in 0..runs {
+        user.sh(&format!("mem-leak --exact -d 1ms -p {}", target.pid()))
+            .ok();
+    }
+    target.finish();
+}
+
+#[test]
 fn a_wait_ends_under_one_short_trace_after_another() {
     let user = User::with("none");
     super::holding::waits::assert_waits_end_under_short_traces(|line| user.line(line));

@@ -109,6 +109,25 @@ static void times_out(void)
 	in_threads(KINDS_OF_WAIT, time_out);
 }
 
+static void *poll_for_ever(void *unused)
+{
+	struct epoll_event event;
+	int poller = epoll_create1(0);
+
+	for (;;)
+		CHECK(epoll_wait(poller, &event, 1, 1) == 0);
+	return NULL;
+}
+
+/* At any moment, some of its threads are about to begin a wait. */
+static void polls(void)
+{
+	pthread_t thread;
+
+	for (int i = 0; i < NUMBER(0); i++)
+		CHECK(!pthread_create(&thread, NULL, poll_for_ever, NULL));
+}
+
 static void *idle(void *unused)
 {
 	for (;;)
@@ -169,5 +188,5 @@ static void keeps_calling_exec(void)
 	(NUMBER(0) > 1 ? idle : start_anew)(NULL);
 }
 
-SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(keeps_calling_exec),
+SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(polls), S(keeps_calling_exec),
 	  S(calls_exec_once_held))

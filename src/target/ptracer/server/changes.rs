@@ -19,7 +19,7 @@ pub const LONGEST_STOPPING: Duration = Duration::from_millis(150);
 /// Most threads have stopped by then, so only those that are left are looked into.
 pub const SLOW: Duration = Duration::from_millis(3);
 /// A thread that has been in an uninterruptible sleep for this long is taken to be stuck.
-const STUCK: Duration = Duration::from_millis(100);
+pub const STUCK: Duration = Duration::from_millis(100);
 /// An exec has to end every other thread and take down the old address space, which may be large.
 const LONGEST_EXEC: Duration = Duration::from_secs(10);
 
@@ -293,6 +293,6 @@ impl Server {
     }
 }
 
-fn is_asleep_in_kernel(tid: i32) -> bool {
+pub fn is_asleep_in_kernel(tid: i32) -> bool {
     stat(tid).is_some_and(|stat| stat.state == 'D')
 }

@@ -1,12 +1,12 @@
 //! Takes the tool's orders, and carries out those that need no wait.
 
-use super::changes::{LONGEST_STOPPING, SLOW};
+use super::changes::{LONGEST_STOPPING, SLOW, STUCK, is_asleep_in_kernel};
 use super::{Server, Waiting};
-use crate::target::is_frozen;
 use crate::target::ptracer::protocol::{Message, News, Order, Reason, Reply};
 use crate::target::ptracer::sleepers::{Sleepers, current_sleep};
 use crate::target::ptracer::waits::Wait;
 use crate::target::ptracer::{Witness, handover, ptrace};
+use crate::target::{is_alive, is_frozen};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
@@ -136,16 +136,26 @@ impl Server {
         let end = start + LONGEST_STOPPING / 2;
         self.serve_until(self.longest_stopping(), |server| {
             let cannot_go_on = |tid| start.elapsed() > SLOW && is_frozen(tid);
+            let is_stuck = |tid| start.elapsed() > STUCK && is_asleep_in_kernel(tid);
+            let is_excused = |&tid: &i32| cannot_go_on(tid) || is_stuck(tid) || !is_alive(tid);
             let is_settled = |tid, wait: &Wait| {
-                wait.is_inside && wait.deadline > end && current_sleep(tid).is_some()
+                wait.is_inside
+                    && !wait.is_due
+                    && wait.deadline > end
+                    && current_sleep(tid).is_some()
             };
             server.tracees.loans.is_empty()
+                && server.tracees.leaving.iter().all(is_excused)
                 && server
                     .tracees
                     .waits
                     .iter()
                     .all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
         });
+        let late = std::mem::take(&mut self.tracees.leaving).into_iter();
+        self.starved.extend(
+            late.filter(|&tid| is_alive(tid) && !is_asleep_in_kernel(tid) && !is_frozen(tid)),
+        );
         for (&tid, wait) in self.tracees.waits.iter().filter(|(_, wait)| wait.is_inside) {
             handover::leave(tid, wait.deadline);
         }

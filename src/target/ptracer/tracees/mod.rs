@@ -136,8 +136,9 @@ pub struct Tracees {
     deadlines: Box<dyn Deadlines>,
     /// Of waits that an earlier run has restarted, by thread.
     notes: HashMap<i32, Note>,
-    /// The ptracer is about to exit, so nothing may be interrupted any more.
-    is_ending: bool,
+    /// The threads that have been interrupted in order to be detached, and have yet to stop. That
+    /// may have broken a wait, which only we can mend.
+    pub leaving: HashSet<i32>,
 }
 
 impl Tracees {
@@ -153,7 +154,7 @@ impl Tracees {
             lineage: Vec::new(),
             deadlines,
             notes: handover::read(),
-            is_ending: false,
+            leaving: HashSet::default(),
         }
     }
 
@@ -162,6 +163,7 @@ impl Tracees {
         self.transfers.remove(&tid);
         self.loans.remove(&tid);
         self.unborn.remove(&tid);
+        self.leaving.remove(&tid);
         let Some(Tracee { pid, .. }) = self.threads.remove(&tid) else {
             return;
         };
@@ -209,9 +211,9 @@ impl Tracees {
                 ptrace::request(libc::PTRACE_DETACH, tid, signal);
                 return self.forget(tid);
             }
-            if !self.is_ending {
-                ptrace::interrupt(tid);
-            }
+            // It may have an interruption pending anyway, which came when it had stopped already.
+            ptrace::interrupt(tid);
+            self.leaving.insert(tid);
         }
         let is_stepped = process.is_some_and(Process::is_stepped);
         tracee.stepped_at = is_stepped.then(Instant::now);
@@ -327,6 +329,7 @@ impl Tracees {
         }
         for tid in self.running(pid) {
             self.interrupt(tid);
+            self.leaving.insert(tid);
         }
     }
 
@@ -407,7 +410,6 @@ impl Tracees {
     /// Prepares for the ptracer's exit, at which the kernel detaches the threads that run without
     /// waking them.
     pub fn release_all(&mut self) {
-        self.is_ending = true;
         for process in self.processes.values_mut() {
             process.paused = false;
             process.awaits_sweep = false;

@@ -37,6 +37,7 @@ impl Tracees {
         tracee.mapping_call = None;
         let is_first_stop = !std::mem::replace(&mut tracee.has_run, true);
         self.unborn.remove(&tid);
+        self.leaving.remove(&tid);
         tracee.is_between_instructions = matches!(
             kind,
             Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP)
