@@ -1,8 +1,9 @@
 //! What a file's debug information declares about its variables.
 
-use super::entries::{Address, Entries, Entry};
+use super::entries::{Address, Entries, Entry, Offset};
 use super::layout::Member;
 use super::symbols::{Variables, source_name};
+use super::thread_locals;
 use super::type_names::plain_name;
 use super::types::{Field, Shape, Type, TypeId, Types};
 use crate::objects::Object;
@@ -10,6 +11,7 @@ use crate::objects::elf::Image;
 use crate::objects::symbols::DebugFiles;
 use crate::text::from_bytes;
 use anyhow::{Result, ensure};
+use foldhash::HashMap;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +28,8 @@ pub struct Declarations {
     /// The symbol at the start of the thread-local storage. The linker leaves every thread-local
     /// variable that it has discarded there too.
     first_thread_local: Option<Arc<str>>,
+    /// The thread-local variables that only their symbols give a place to.
+    placed_by_name: HashMap<Address, Offset>,
 }
 
 impl Declarations {
@@ -61,23 +65,19 @@ impl Declarations {
             !types.entries.allowance.is_used_up(),
             "its debug information is too large; raise --max-memory"
         );
-        let mut first_thread_local = None;
-        if !types.index.variables_at(Address::ThreadLocal(0)).is_empty() {
-            let first = Variables::read(image, debug)?
-                .thread_local
-                .into_iter()
-                .next();
-            first_thread_local = first.filter(|it| it.range.start == 0).map(|it| it.name);
-        }
+        let symbols = Variables::read(image, debug)?.thread_local;
+        let first = symbols.first().filter(|it| it.range.start == 0);
         Ok(Some(Self {
+            first_thread_local: first.map(|it| it.name.clone()),
+            placed_by_name: thread_locals::place_by_name(&types.entries, &types.index, &symbols),
             types,
-            first_thread_local,
         }))
     }
 
     pub fn variable(&mut self, address: Address) -> Option<Declared> {
         let placed = self.types.index.variables_at(address).iter();
-        let placed: Vec<_> = placed.map(|it| (it.entry, it.skipped)).collect();
+        let mut placed: Vec<_> = placed.map(|it| (it.entry, it.skipped)).collect();
+        placed.extend(self.placed_by_name.get(&address).map(|&entry| (entry, 0)));
         placed.into_iter().find_map(|(entry, skipped)| {
             let entries = &self.types.entries;
             let origins: Vec<Entry> = entries.with_origins(entries.at(entry)?).collect();

@@ -32,6 +32,8 @@ pub struct Entry {
     pub is_rust: bool,
     pub is_declaration: bool,
     pub is_artificial: bool,
+    /// A variable that is only a value, and takes no memory.
+    is_constant: bool,
     pub is_bit_field: bool,
     /// A type that is aligned as its halves are.
     pub is_complex: bool,
@@ -55,6 +57,13 @@ pub struct Entry {
     location: Option<Text>,
     /// Of a unit: where it was compiled.
     directory: Option<Text>,
+}
+
+impl Entry {
+    /// Whether it defines a variable, and does not say where that is.
+    pub fn is_unplaced(&self) -> bool {
+        self.location.is_none() && !self.is_declaration && !self.is_constant
+    }
 }
 
 /// Bytes that are looked up only when they are needed.
@@ -187,6 +196,7 @@ impl Entries {
             gimli::DW_AT_signature => entry.definition = reference(),
             gimli::DW_AT_declaration => entry.is_declaration = is_set,
             gimli::DW_AT_artificial => entry.is_artificial = is_set,
+            gimli::DW_AT_const_value => entry.is_constant = true,
             gimli::DW_AT_GNU_vector => entry.is_vector = is_set,
             gimli::DW_AT_bit_size => entry.is_bit_field = true,
             gimli::DW_AT_encoding => {

@@ -40,12 +40,15 @@ struct OpenScope {
     number: u32,
     /// A hash of its qualified name.
     path: u64,
+    is_function: bool,
 }
 
 /// Each list is sorted.
 #[derive(Default)]
 pub struct Index {
     variables: Vec<Placed>,
+    /// The variables outside functions that have no location.
+    pub unplaced: Vec<Offset>,
     definitions: Vec<Definition>,
     scopes: Vec<Scope>,
 }
@@ -107,6 +110,10 @@ impl Index {
                 return Some(());
             };
             if tag == gimli::DW_TAG_variable {
+                if entry.is_unplaced() && !open.last().is_some_and(|it| it.is_function) {
+                    entries.allowance.keep(size_of::<Offset>())?;
+                    self.unplaced.push(entry.offset);
+                }
                 return self.add_variable(entries, entry);
             }
             if !is_named(tag) && tag != gimli::DW_TAG_subprogram {
@@ -139,6 +146,7 @@ impl Index {
                     depth,
                     number,
                     path,
+                    is_function: tag == gimli::DW_TAG_subprogram,
                 });
             }
             (open.len() <= DEEPEST).then_some(())

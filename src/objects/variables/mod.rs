@@ -18,6 +18,7 @@ mod sections;
 mod symbols;
 #[cfg(test)]
 mod tests;
+mod thread_locals;
 mod type_names;
 mod types;
 mod units;

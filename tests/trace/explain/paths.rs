@@ -41,16 +41,15 @@ fn assert_paths(program: &str, class: &str, payloads: &[&str], containers: &[(&s
 
 #[test]
 fn a_path_in_c_has_the_names_of_the_members() {
-    let mut payloads = vec![
+    let payloads = [
         "server.db.dict.table[].text",
         "server.store.items.text",
         "server.row.cells[]",
         "server.old_row.cells[]",
         "server.slots[][].name",
         "remember::cache[]",
+        "scratch[]",
     ];
-    // For arm64, gcc's debug information does not say where a thread-local variable is.
-    payloads.extend(cfg!(target_arch = "x86_64").then_some("scratch[]"));
     let containers = [("server.db.dict", "dict"), ("server.store.items", "item")];
     assert_paths("@paths-c", "char[]", &payloads, &containers);
 }
