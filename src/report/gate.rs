@@ -24,8 +24,8 @@ impl std::fmt::Display for Doubt {
             write!(f, ", chiefly from {caller},")?;
         }
         f.write_str(
-            " may have leaked: all that keeps them is a word that may be left over from the \
-             allocator, or a vector register",
+            " may have leaked: all that keeps them is a word that may be an old address, or a \
+             vector register",
         )
     }
 }

@@ -66,16 +66,20 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
 
 /// A zero `int` that is stored over an old address leaves that address's high half. The word then
 /// leads into whatever block lies across that multiple of 4 GiB.
-fn is_half_of_address(scan: &Scan, pointer: u64, &(start, block): &Placed) -> bool {
-    if pointer as u32 != 0 {
-        return false;
-    }
+fn may_be_half_of_address(scan: &Scan, pointer: u64, &(start, _): &Placed) -> bool {
     // A program that aligns a block itself can come to such an address too. It has then skipped
-    // little, or has noted the block's start just below, or has asked for enough to be sure of it.
-    let is_aligned_by_program = pointer.saturating_sub(start) <= LONGEST_PADDING
-        || scan.pointers.at(pointer.saturating_sub(8)) == Some(start)
-        || block.size() >= 1 << 32;
-    !is_aligned_by_program
+    // little, or has noted the block's start just below.
+    let is_aligned_by_program = || {
+        pointer.saturating_sub(start) <= LONGEST_PADDING
+            || scan.pointers.at(pointer.saturating_sub(8)) == Some(start)
+    };
+    pointer as u32 == 0 && !is_aligned_by_program()
+}
+
+/// A program may have asked for a block of 4 GiB or more in order to be sure of such an address in
+/// it, so that one is only in doubt.
+fn is_half_of_address(scan: &Scan, pointer: u64, target: &Placed) -> bool {
+    target.1.size() < 1 << 32 && may_be_half_of_address(scan, pointer, target)
 }
 
 /// The best pointer to a block that has been found so far.
@@ -87,7 +91,7 @@ enum Held {
     Surely,
 }
 
-/// What is done with a word that may be left over from the allocator, or in a vector register.
+/// What is done with a word that may be left over, as from the allocator or in a vector register.
 enum Doubts {
     Trusted,
     /// It is noted with the index of its block, and not followed.
@@ -269,16 +273,18 @@ impl<'a> Marks<'a> {
         let scan = self.scan;
         let target = &scan.blocks[index];
         let first_words = self.first_words;
-        let is_doubtful = |place: u64| {
+        let may_be_link = |place: u64| {
             first_words.may_be_link(scan, place, pointer, target)
                 || (Inward::is(scan, place, pointer, target)
                     && Inward::new(scan, place, pointer, target).is_backed())
         };
+        let is_doubtful = || {
+            may_be_half_of_address(scan, untagged(pointer), target)
+                || place.is_some_and(may_be_link)
+        };
         match &mut self.doubts {
-            Doubts::Trusted => {
-                self.has_met_doubt = self.has_met_doubt || place.is_some_and(is_doubtful);
-            }
-            Doubts::PutOff(indices) if place.is_some_and(is_doubtful) => {
+            Doubts::Trusted => self.has_met_doubt = self.has_met_doubt || is_doubtful(),
+            Doubts::PutOff(indices) if is_doubtful() => {
                 indices.push(index);
                 return true;
             }
@@ -447,21 +453,23 @@ mod tests {
     fn half_of_an_address_keeps_only_a_block_that_the_program_may_have_aligned() {
         const HALF: u64 = 0x7f88 << 32;
         const FAR: u64 = HALF - (1 << 20);
-        let is_lost = |start, size, pointer, word_below| {
+        let verdict = |start, size, pointer, word_below| {
             let mut scan = Scan::of_words(vec![(start, Block::new(size, 0, 0, 0))], &[]);
             let mut words = [0; WORDS];
             words[WORDS - 1] = word_below;
             scan.pointers.sieve.add(start..start + size);
             scan.pointers.add(HALF - CHUNK, &words);
             scan.outside_memory.push(pointer);
-            !lost_blocks(scan).is_empty()
+            lost_blocks(scan).first().map(|it| it.leak)
         };
-        assert!(is_lost(FAR, 2 << 20, HALF, 0));
-        assert!(!is_lost(FAR, 2 << 20, HALF + 8, 0));
-        assert!(!is_lost(HALF, 200, HALF, 0));
-        assert!(!is_lost(HALF - 64, 200, HALF, 0));
-        assert!(!is_lost(FAR, 2 << 20, HALF, FAR));
-        assert!(!is_lost(FAR, 1 << 32, HALF, 0));
+        let (kept, in_doubt, lost) = (None, Some(None), Some(Some(Leak::Direct)));
+        assert_eq!(verdict(FAR, 2 << 20, HALF, 0), lost);
+        assert_eq!(verdict(FAR, 2 << 20, HALF + 8, 0), kept);
+        assert_eq!(verdict(HALF, 200, HALF, 0), kept);
+        assert_eq!(verdict(HALF - 64, 200, HALF, 0), kept);
+        assert_eq!(verdict(FAR, 2 << 20, HALF, FAR), kept);
+        assert_eq!(verdict(FAR, 1 << 32, HALF, 0), in_doubt);
+        assert_eq!(verdict(FAR, 1 << 32, HALF, FAR), kept);
     }
 
     proptest! {
