@@ -65,8 +65,7 @@ fn heap_of(program: &str, scenario: &str, malloc_conf: &str, options: &str) -> (
 #[track_caller]
 fn check_fragmented(program: &str, scenario: &str, malloc_conf: &str, options: &str) {
     let (heap, allocated) = heap_of(program, scenario, malloc_conf, options);
-    // jemalloc also counts the untouched pages of its own blocks, such as the stacks of the caches.
-    assert_near(heap.used, allocated, 3);
+    assert_near(heap.used, allocated, 1);
     assert!(heap.free > heap.used / 2, "{heap:?}");
 }
 

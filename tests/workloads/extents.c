@@ -21,14 +21,16 @@ static void *filled(size_t size)
 static void report(void)
 {
 	uint64_t epoch = 1;
-	size_t allocated = 0, size = sizeof(allocated);
+	size_t allocated = 0, internal = 0, size = sizeof(allocated);
 	char line[64];
 	int file = open(args[0], O_WRONLY | O_CREAT | O_TRUNC, 0644);
 
 	CHECK(!mallctl("epoch", NULL, NULL, &epoch, sizeof(epoch)));
 	/* A build with no statistics leaves it at zero. */
 	mallctl("stats.allocated", &allocated, &size, NULL, 0);
-	CHECK(write(file, line, snprintf(line, sizeof(line), "%d %zu", getpid(), allocated)) > 0);
+	/* That count includes jemalloc's own blocks, such as the stacks of the caches. 4096 stands for all arenas. */
+	mallctl("stats.arenas.4096.internal", &internal, &size, NULL, 0);
+	CHECK(write(file, line, snprintf(line, sizeof(line), "%d %zu", getpid(), allocated - internal)) > 0);
 	close(file);
 	step();
 }
