@@ -2,7 +2,7 @@
 
 use crate::common::machine::*;
 use crate::common::*;
-use crate::in_cgroup;
+use crate::{in_cgroup, set};
 
 const MIB: u64 = 1 << 20;
 
@@ -11,6 +11,8 @@ const MIB: u64 = 1 << 20;
 #[test]
 fn little_is_unknown_and_nothing_is_counted_twice() {
     assert!(in_guest(), "run this with scripts/test-guests");
+    // An earlier test may have left the kernel's huge page of zeros, which can be 32 MiB.
+    set("vm/drop_caches", "2");
     let scenarios = [
         "pipes 256",
         "tcp 24",
