@@ -1,8 +1,8 @@
 //! Searches the memory in which a process may have a copy of its code.
 
-use crate::image::{BYTES_PER_READ, Memory as _, Page, PageMap};
-use crate::target::{self, Live, Mapping, Memory};
-use aho_corasick::AhoCorasick;
+use crate::image::{BYTES_PER_READ, Memory, Page, PageMap};
+use crate::target::{self, Live, Mapping};
+use aho_corasick::{AhoCorasick, Input, MatchKind};
 use anyhow::{Context, Result};
 use rangemap::RangeSet;
 use std::ops::Range;
@@ -11,14 +11,15 @@ use std::ops::Range;
 /// executable.
 pub fn in_copies(
     pid: i32,
-    memory: &Memory,
+    memory: &dyn Memory,
     patterns: &[Vec<u8>],
     spared: &RangeSet<u64>,
 ) -> Result<Vec<u64>> {
     if patterns.is_empty() {
         return Ok(Vec::new());
     }
-    let searcher = AhoCorasick::new(patterns)?;
+    // Only a search of this kind uses vector instructions.
+    let searcher = (AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst)).build(patterns)?;
     let overlap = searcher.max_pattern_len().saturating_sub(1);
     let mut found = Vec::new();
     let mut buffer = vec![0; BYTES_PER_READ as usize + overlap];
@@ -26,7 +27,8 @@ pub fn in_copies(
         for start in run.clone().step_by(BYTES_PER_READ as usize) {
             let wanted = buffer.len().min((run.end - start) as usize);
             let count = memory.read_some(start, &mut buffer[..wanted]);
-            let hits = searcher.find_overlapping_iter(&buffer[..count]);
+            let find_from = |offset| searcher.find(Input::new(&buffer).span(offset..count));
+            let hits = std::iter::successors(find_from(0), |hit| find_from(hit.start() + 1));
             found.extend(hits.map(|hit| start + hit.start() as u64));
         }
     }
@@ -40,14 +42,12 @@ pub fn all_memory() -> RangeSet<u64> {
     std::iter::once(0..u64::MAX).collect()
 }
 
-/// The executable ones come first, in case time runs out.
 fn written_runs(pid: i32, spared: &RangeSet<u64>) -> Result<Vec<Range<u64>>> {
     let tid = target::live_thread(pid, 0).context("it has exited")?;
     let process = Live::of_process(pid).context("it has exited")?;
     let page_map = PageMap::of(&process)?;
     let mut mappings = target::mappings(tid)?;
     mappings.retain(may_have_copy);
-    mappings.sort_by_key(|mapping| !mapping.allows(b'x'));
     let mut runs = Vec::new();
     for mapping in mappings {
         let is_copied = |page: Page| !(is_data_of_file(&mapping) && page.is_of_file());

@@ -4,6 +4,7 @@
 use super::hooks::{self, Sign, Signs};
 use super::{repairs, saved, search};
 use crate::arch::BREAKPOINT;
+use crate::image;
 use crate::target::ptracer::{Breakpoint, Edit};
 use crate::target::{self, Memory};
 use anyhow::{Context, Result};
@@ -18,6 +19,16 @@ pub struct Sweep {
     pub signs: Signs,
     /// Memory that is searched only where it is executable.
     pub spared: RangeSet<u64>,
+}
+
+/// Calls a function at each read.
+struct Watched<F>(Memory, F);
+
+impl<F: Fn()> image::Memory for Watched<F> {
+    fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
+        self.1();
+        self.0.read_some(address, bytes)
+    }
 }
 
 impl Sweep {
@@ -37,9 +48,9 @@ impl Sweep {
     }
 
     /// `edit` has to return once it has made the changes.
-    pub fn run(mut self, edit: impl Fn(Vec<Edit>)) -> Result<()> {
+    pub fn run(mut self, edit: impl Fn(Vec<Edit>), note_progress: impl Fn()) -> Result<()> {
         let tid = target::live_thread(self.pid, 0).context("it has exited")?;
-        let memory = Memory::of(tid)?;
+        let memory = Watched(Memory::of(tid)?, note_progress);
         let mut put_back = Vec::new();
         let mut has_copies = false;
         for address in self.find_candidates(&memory)? {
@@ -60,7 +71,7 @@ impl Sweep {
         Ok(())
     }
 
-    fn repairs_of_saved(&self, memory: &Memory, has_copies: bool) -> Result<Vec<Edit>> {
+    fn repairs_of_saved(&self, memory: &dyn image::Memory, has_copies: bool) -> Result<Vec<Edit>> {
         let openings = |least: Option<Sign>| {
             let suspects = (self.breakpoints.iter()).filter(move |it| self.signs.of(it) >= least);
             suspects.filter_map(|it| hooks::opening(it, &self.breakpoints))
@@ -75,7 +86,7 @@ impl Sweep {
         Ok(edits)
     }
 
-    fn find_candidates(&self, memory: &Memory) -> Result<Vec<u64>> {
+    fn find_candidates(&self, memory: &dyn image::Memory) -> Result<Vec<u64>> {
         let pattern = |it: &Breakpoint| {
             [&BREAKPOINT[..], &it.after[BREAKPOINT.len()..PATTERN_BYTES]].concat()
         };

@@ -162,6 +162,7 @@ impl Server {
             self.take_orders();
             self.tend_sweeps();
         }
+        self.sweep_all(Duration::MAX);
         self.let_go();
         let end = Instant::now() + LONGEST_LINGERING;
         // A read or a write would return short if we left it, however long it has waited.

@@ -10,7 +10,10 @@ use crate::target::{is_alive, is_frozen};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// After this the tool ends, and the ptracer finishes them alone.
+const LONGEST_WAIT_FOR_SWEEPS: Duration = Duration::from_secs(5);
 
 impl Server {
     pub(super) fn take_orders(&mut self) {
@@ -106,9 +109,12 @@ impl Server {
             Order::Sync => return Some(Reply::Synced),
             Order::StillBusy => self.last_heartbeat = Instant::now(),
             Order::LetGo => {
-                self.let_go();
+                let are_swept = self.sweep_all(LONGEST_WAIT_FOR_SWEEPS);
+                if are_swept {
+                    self.let_go();
+                }
                 self.send(&Message::Reply(Reply::LetGo {
-                    lingers: self.has_work_left(),
+                    lingers: !are_swept || self.has_work_left(),
                 }));
                 if let Some(mut tool) = self.tool.take() {
                     let _ = tool
@@ -121,7 +127,6 @@ impl Server {
     }
 
     pub(super) fn let_go(&mut self) {
-        self.sweep_all();
         // Our exit would break the wait of a thread that had just stopped at its start. So each is
         // stopped once more, and goes on without its steps.
         for pid in self.tracees.stepped() {

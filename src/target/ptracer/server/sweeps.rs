@@ -5,17 +5,19 @@
 //! search leaves its edits to that one.
 
 use super::Server;
-use crate::sync::{set_thread_priority, spawn};
+use crate::sync::{lock, set_thread_priority, spawn};
 use crate::target::ptracer::copies::Sweep;
 use crate::target::ptracer::{Edit, patching};
 use foldhash::HashMap;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// How often a sweep is looked after.
 pub const PERIOD: Duration = Duration::from_millis(1);
-/// A process is let go after this, even if its sweep is not over.
-const LONGEST_SWEEP: Duration = Duration::from_secs(10);
+/// A sweep may take as long as its process's size needs. But if none has read anything for this
+/// long, they are all stuck.
+const LONGEST_STANDSTILL: Duration = Duration::from_secs(10);
 /// How long the kernel gets to remove a dead tool's probes. Those of another run stay for good.
 const LONGEST_REMOVAL: Duration = Duration::from_secs(4);
 
@@ -46,6 +48,7 @@ enum Request {
 pub struct Sweeps {
     /// By process.
     pending: HashMap<i32, Batch>,
+    last_progress: Arc<Mutex<Instant>>,
     requests: Receiver<(i32, Batch, Request)>,
     sender: Sender<(i32, Batch, Request)>,
 }
@@ -55,6 +58,7 @@ impl Sweeps {
         let (sender, requests) = channel();
         Self {
             pending: HashMap::default(),
+            last_progress: Arc::new(Instant::now().into()),
             requests,
             sender,
         }
@@ -68,18 +72,22 @@ impl Sweeps {
         let batch = Batch { start, occasion };
         self.pending.extend(sweeps.iter().map(|it| (it.pid, batch)));
         let sender = self.sender.clone();
-        // Without the thread, the processes are let go when their time is up.
+        let last_progress = self.last_progress.clone();
+        let note_progress = move || *lock(&last_progress) = Instant::now();
+        note_progress();
+        // Without the thread, the sweeps count as stuck.
         let _ = spawn("memtap-sweep", move || {
             set_thread_priority(0);
             for sweep in sweeps {
                 let pid = sweep.pid;
-                run(sweep, batch, |it| drop(sender.send((pid, batch, it))));
+                let ask = |request| drop(sender.send((pid, batch, request)));
+                run(sweep, batch, ask, &note_progress);
             }
         });
     }
 }
 
-fn run(sweep: Sweep, batch: Batch, ask: impl Fn(Request)) {
+fn run(sweep: Sweep, batch: Batch, ask: impl Fn(Request), note_progress: impl Fn()) {
     while batch.occasion == Occasion::DeathOfTool
         && batch.start.elapsed() < LONGEST_REMOVAL
         && sweep.has_probes()
@@ -94,7 +102,7 @@ fn run(sweep: Sweep, batch: Batch, ask: impl Fn(Request)) {
         }
     };
     // It fails only for a process that has gone, or is stuck.
-    let _ = sweep.run(edit);
+    let _ = sweep.run(edit, note_progress);
     ask(Request::End);
 }
 
@@ -131,9 +139,10 @@ impl Server {
                 Request::End => self.end_sweep(pid),
             }
         }
-        let late = (self.sweeps.pending.iter()).filter(|it| it.1.start.elapsed() > LONGEST_SWEEP);
-        for pid in late.map(|(&pid, _)| pid).collect::<Vec<_>>() {
-            self.end_sweep(pid);
+        if lock(&self.sweeps.last_progress).elapsed() > LONGEST_STANDSTILL {
+            for pid in self.sweeps.pending.keys().copied().collect::<Vec<_>>() {
+                self.end_sweep(pid);
+            }
         }
     }
 
@@ -146,25 +155,26 @@ impl Server {
         }
     }
 
-    /// Returns once every process has been swept, with those that are born meanwhile.
-    pub(super) fn sweep_all(&mut self) {
+    /// Sweeps every process, with those that are born meanwhile. Returns whether that was done in
+    /// time.
+    pub(super) fn sweep_all(&mut self, longest: Duration) -> bool {
         let occasion = match self.tool {
             Some(_) => Occasion::EndOfTrace,
             None => Occasion::DeathOfTool,
         };
         let start = Instant::now();
-        while start.elapsed() < LONGEST_SWEEP {
+        while start.elapsed() < longest {
             let pids = self.tracees.unswept();
             let new = pids.filter(|pid| !self.sweeps.pending.contains_key(pid));
             let new = new.filter_map(|pid| self.tracees.sweep_of(pid)).collect();
             self.sweeps.start(new, occasion);
             if !self.has_sweeps() {
-                break;
+                return true;
             }
             self.give_up_on_tool();
             self.serve_until(PERIOD, |_| false);
             self.tend_sweeps();
         }
-        self.sweeps.pending.clear();
+        false
     }
 }
