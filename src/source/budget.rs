@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 const WINDOW: Duration = Duration::from_millis(400);
 const READINGS_PER_WINDOW: u32 = 4;
 
-/// Those of all of a process's threads, so far.
-#[derive(Clone, Copy, Default)]
+/// Those of a process, so far.
+#[derive(Default)]
 pub struct Times {
     pub running: Duration,
-    /// For a processor.
-    pub kept_waiting: Duration,
+    /// How long each thread has waited for a processor.
+    pub run_delays: HashMap<i32, Duration>,
 }
 
 struct Reading {
@@ -29,8 +29,12 @@ impl Reading {
     /// that has a tenth of a processor can lose all of it to probes. If it has had several, its CPU
     /// time counts instead.
     fn own_time_since(&self, earlier: &Self) -> Duration {
-        let (now, then) = (self.times, earlier.times);
-        let kept_waiting = now.kept_waiting.saturating_sub(then.kept_waiting);
+        let (now, then) = (&self.times, &earlier.times);
+        let since = |(tid, delay): (_, &Duration)| {
+            delay.saturating_sub(then.run_delays.get(tid).copied().unwrap_or_default())
+        };
+        // Threads wait at the same time, and for each other, so their sum would mean nothing.
+        let kept_waiting = now.run_delays.iter().map(since).max().unwrap_or_default();
         let passed = (self.at - earlier.at).saturating_sub(kept_waiting);
         passed.max(now.running.saturating_sub(then.running))
     }
@@ -99,7 +103,7 @@ mod tests {
             let running = time.mul_f64(cpus);
             let times = || Times {
                 running,
-                kept_waiting: time.saturating_sub(running),
+                run_delays: HashMap::from_iter([(1, time.saturating_sub(running))]),
             };
             budget.note(1, at, running.mul_f64(share), times).is_some()
         })
@@ -117,6 +121,22 @@ mod tests {
     fn a_process_is_judged_by_the_share_of_a_processor_that_it_gets() {
         assert_eq!(found_after(0.85, 0.1, 50), Some(750));
         assert_eq!(found_after(0.09, 0.1, 50), None);
+    }
+
+    #[test]
+    fn threads_that_wait_for_each_other_do_not_make_an_idle_process_dear() {
+        let mut budget = Budget::new(0.1);
+        let start = Instant::now();
+        for seconds in 0..10 {
+            let time = Duration::from_secs(seconds);
+            let times = || Times {
+                running: time / 10,
+                run_delays: (0..100)
+                    .map(|tid| (tid, time * tid as u32 / 1000))
+                    .collect(),
+            };
+            assert_eq!(budget.note(1, start + time, time / 50, times), None);
+        }
     }
 
     #[test]

@@ -148,7 +148,7 @@ impl Either {
             };
             let times = || Times {
                 running: target::cpu_time(pid).unwrap_or_default(),
-                kept_waiting: target::time_kept_waiting(pid),
+                run_delays: target::run_delays(pid),
             };
             let Some(share) = budget.note(pid, now, cost, times) else {
                 continue;

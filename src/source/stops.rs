@@ -233,7 +233,7 @@ impl Stops {
             && stop.reason == Reason::Born
             && reader.processes.get(stop.pid).is_none();
         let then = match stop.reason {
-            _ if is_stray => Then::Release,
+            _ if is_stray => Then::Disown,
             _ if !needs_ptrace || self.ptracing.policy == PtracePolicy::Always => Then::Run,
             Reason::NewCode => until_loaded(stop.pid, reader),
             _ => Then::Release,

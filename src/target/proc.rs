@@ -3,6 +3,7 @@
 use crate::files::{self, KeptFile};
 use crate::image::Mapping;
 use crate::task::{Status, proc_path, stat};
+use foldhash::HashMap;
 use procfs::FromRead;
 use procfs::process::StatM;
 use std::fs::File;
@@ -161,16 +162,16 @@ pub fn cpu_time(pid: i32) -> Option<Duration> {
     )
 }
 
-/// How long its threads have been kept from a processor, by others or by a cgroup's quota. Threads
-/// that have ended are left out, and so are all beyond the first few hundred, which would be slow.
-pub fn time_kept_waiting(pid: i32) -> Duration {
+/// How long each of its threads has been kept from a processor, by others or by a cgroup's quota.
+/// All beyond the first few hundred are left out, which would be slow.
+pub fn run_delays(pid: i32) -> HashMap<i32, Duration> {
     const MOST_THREADS: usize = 256;
     let run_delay = |tid| {
         let schedstat = procfs::process::Schedstat::from_file(proc_path(tid, "schedstat"));
-        Some(Duration::from_nanos(schedstat.ok()?.run_delay))
+        Some((tid, Duration::from_nanos(schedstat.ok()?.run_delay)))
     };
     let threads = threads(pid).into_iter().take(MOST_THREADS);
-    threads.filter_map(run_delay).sum()
+    threads.filter_map(run_delay).collect()
 }
 
 /// The process that has the thread under ptrace.

@@ -138,8 +138,13 @@ static void *make_trampoline(char *code, int index)
 /* With FORKS set, a child takes the step and does the rest. */
 static void step_or_fork(void)
 {
-	pid_t child = getenv("FORKS") ? fork() : 0;
+	pid_t child = 0;
 
+	if (getenv("FORKS")) {
+		/* To search this takes some milliseconds. */
+		KEEP(memset(map_pages((32 << 20) / PAGE, PROT_READ | PROT_WRITE), 1, 32 << 20));
+		child = fork();
+	}
 	if (child) {
 		reap(child);
 		_exit(0);

@@ -29,7 +29,7 @@ pub struct Declarations {
     /// variable that it has discarded there too.
     first_thread_local: Option<Arc<str>>,
     /// The thread-local variables that only their symbols give a place to.
-    placed_by_name: HashMap<Address, Offset>,
+    placed_by_name: HashMap<Address, (Offset, u64)>,
 }
 
 impl Declarations {
@@ -76,16 +76,24 @@ impl Declarations {
 
     pub fn variable(&mut self, address: Address) -> Option<Declared> {
         let placed = self.types.index.variables_at(address).iter();
-        let mut placed: Vec<_> = placed.map(|it| (it.entry, it.skipped)).collect();
-        placed.extend(self.placed_by_name.get(&address).map(|&entry| (entry, 0)));
-        placed.into_iter().find_map(|(entry, skipped)| {
+        let placed: Vec<_> = placed.map(|it| (it.entry, it.skipped)).collect();
+        let by_location = placed.into_iter().find_map(|(entry, skipped)| {
             let entries = &self.types.entries;
             let origins: Vec<Entry> = entries.with_origins(entries.at(entry)?).collect();
             if address == Address::ThreadLocal(0) && !self.is_first_thread_local(&origins) {
                 return None;
             }
             self.describe(&origins, skipped)
-        })
+        });
+        by_location.or_else(|| self.variable_by_name(address))
+    }
+
+    fn variable_by_name(&mut self, address: Address) -> Option<Declared> {
+        let &(entry, size) = self.placed_by_name.get(&address)?;
+        let entries = &self.types.entries;
+        let origins: Vec<Entry> = entries.with_origins(entries.at(entry)?).collect();
+        let declared = self.describe(&origins, 0)?;
+        (self.types[declared.type_id?].size == Some(size)).then_some(declared)
     }
 
     fn is_first_thread_local(&self, origins: &[Entry]) -> bool {

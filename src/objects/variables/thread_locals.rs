@@ -5,14 +5,18 @@ use super::entries::{Address, Entries, Entry, Offset};
 use super::index::Index;
 use super::symbols::{Variable, source_name};
 use foldhash::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
+/// Gives each variable's entry, and its symbol's size. A variable that was optimised away has no
+/// location either, so compare that with the size of its type.
+///
 /// A name is left out if it has several symbols, or is declared on different lines.
 pub fn place_by_name(
     entries: &Entries,
     index: &Index,
     symbols: &[Variable],
-) -> HashMap<Address, Offset> {
+) -> HashMap<Address, (Offset, u64)> {
     let mut by_name = HashMap::<&str, (Vec<&Variable>, Vec<Entry>)>::default();
     for symbol in symbols {
         by_name.entry(&symbol.name).or_default().0.push(symbol);
@@ -28,7 +32,8 @@ pub fn place_by_name(
         let first = definitions.first()?;
         // Each unit that uses an inline variable defines it.
         let is_one = symbols.len() == 1 && definitions.iter().all(|it| it.line == first.line);
-        is_one.then(|| (Address::ThreadLocal(symbols[0].range.start), first.offset))
+        let Range { start, end } = symbols[0].range;
+        is_one.then_some((Address::ThreadLocal(start), (first.offset, end - start)))
     };
     by_name.into_values().filter_map(place).collect()
 }

@@ -68,6 +68,8 @@ pub enum Then {
     FinishExit,
     /// Hold its process no longer.
     Release,
+    /// Release a new child as one that is not followed, without its parent's breakpoints.
+    Disown,
 }
 
 /// A process that went on without the tool.

@@ -227,12 +227,15 @@ fn copies_are_repaired_even_if_the_tool_is_killed() {
 
 #[test]
 fn a_child_that_is_not_traced_inherits_no_broken_hook() {
-    for program in HOOKING {
-        let mut target = Gated::start(&format!("env FORKS=1 {program}"));
-        let tool = tracer(&format!("mem-leak {POOL} -p {}", target.pid()));
-        target.advance();
-        tool.interrupt().ok();
-        target.finish();
+    // With so little patience, the child runs while it is searched.
+    for options in ["", "--max-hold 1ms"] {
+        for program in HOOKING {
+            let mut target = Gated::start(&format!("env FORKS=1 {program}"));
+            let tool = tracer(&format!("mem-leak {options} {POOL} -p {}", target.pid()));
+            target.advance();
+            tool.interrupt().ok();
+            target.finish();
+        }
     }
 }
 

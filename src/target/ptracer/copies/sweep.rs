@@ -6,7 +6,7 @@ use super::{repairs, saved, search};
 use crate::arch::BREAKPOINT;
 use crate::image;
 use crate::target::ptracer::{Breakpoint, Edit};
-use crate::target::{self, Memory};
+use crate::target::{self, Mapping, Memory};
 use anyhow::{Context, Result};
 use rangemap::RangeSet;
 
@@ -32,12 +32,18 @@ impl<F: Fn()> image::Memory for Watched<F> {
 }
 
 impl Sweep {
+    /// The process's memory and mappings. A hook may be removed at any moment, so each look is also
+    /// one for its signs.
+    fn look(&mut self) -> Result<(Memory, Vec<Mapping>)> {
+        let tid = target::live_thread(self.pid, 0).context("it has exited")?;
+        let (mappings, memory) = (target::mappings(tid)?, Memory::of(tid)?);
+        self.signs.look(&self.breakpoints, &memory, &mappings);
+        Ok((memory, mappings))
+    }
+
     /// Whether the kernel has yet to take one of the probes out.
-    pub fn has_probes(&self) -> bool {
-        let Some(tid) = target::live_thread(self.pid, 0) else {
-            return false;
-        };
-        let (Ok(mappings), Ok(memory)) = (target::mappings(tid), Memory::of(tid)) else {
+    pub fn has_probes(&mut self) -> bool {
+        let Ok((memory, mappings)) = self.look() else {
             return false;
         };
         let is_probe = |breakpoint: &Breakpoint| {
@@ -49,8 +55,7 @@ impl Sweep {
 
     /// `edit` has to return once it has made the changes.
     pub fn run(mut self, edit: impl Fn(Vec<Edit>), note_progress: impl Fn()) -> Result<()> {
-        let tid = target::live_thread(self.pid, 0).context("it has exited")?;
-        let memory = Watched(Memory::of(tid)?, note_progress);
+        let memory = Watched(self.look()?.0, note_progress);
         let mut put_back = Vec::new();
         let mut has_copies = false;
         for address in self.find_candidates(&memory)? {
@@ -64,8 +69,7 @@ impl Sweep {
             }
         }
         edit(put_back);
-        let mappings = target::mappings(tid)?;
-        self.signs.look(&self.breakpoints, &memory, &mappings);
+        self.look()?;
         // These come last, since a trampoline begins with the same bytes and needs another repair.
         edit(self.repairs_of_saved(&memory, has_copies)?);
         Ok(())

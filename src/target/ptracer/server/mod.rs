@@ -173,10 +173,11 @@ impl Server {
     }
 
     fn has_work_left(&self) -> bool {
-        let Tracees {
-            transfers, loans, ..
-        } = &self.tracees;
-        !transfers.is_empty() || !loans.is_empty() || !self.starved.is_empty()
+        let tracees = &self.tracees;
+        !tracees.transfers.is_empty()
+            || !tracees.loans.is_empty()
+            || !tracees.due_to_stop.is_empty()
+            || !self.starved.is_empty()
     }
 
     /// Until there may be something to do.

@@ -139,10 +139,10 @@ impl Server {
         // end on time.
         let start = Instant::now();
         let end = start + LONGEST_STOPPING / 2;
+        let cannot_go_on = |tid| start.elapsed() > SLOW && is_frozen(tid);
+        let is_stuck = |tid| start.elapsed() > STUCK && is_asleep_in_kernel(tid);
+        let is_excused = |tid| cannot_go_on(tid) || is_stuck(tid) || !is_alive(tid);
         self.serve_until(self.longest_stopping(), |server| {
-            let cannot_go_on = |tid| start.elapsed() > SLOW && is_frozen(tid);
-            let is_stuck = |tid| start.elapsed() > STUCK && is_asleep_in_kernel(tid);
-            let is_excused = |&tid: &i32| cannot_go_on(tid) || is_stuck(tid) || !is_alive(tid);
             let is_settled = |tid, wait: &Wait| {
                 wait.is_inside
                     && !wait.is_due
@@ -150,17 +150,18 @@ impl Server {
                     && current_sleep(tid).is_some()
             };
             server.tracees.loans.is_empty()
-                && server.tracees.leaving.iter().all(is_excused)
+                && server
+                    .tracees
+                    .due_to_stop
+                    .iter()
+                    .all(|&tid| is_excused(tid))
                 && server
                     .tracees
                     .waits
                     .iter()
                     .all(|(&tid, wait)| is_settled(tid, wait) || cannot_go_on(tid))
         });
-        let late = std::mem::take(&mut self.tracees.leaving).into_iter();
-        self.starved.extend(
-            late.filter(|&tid| is_alive(tid) && !is_asleep_in_kernel(tid) && !is_frozen(tid)),
-        );
+        self.tracees.due_to_stop.retain(|&tid| !is_excused(tid));
         for (&tid, wait) in self.tracees.waits.iter().filter(|(_, wait)| wait.is_inside) {
             handover::leave(tid, wait.deadline);
         }

@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 /// How often a sweep is looked after.
 pub const PERIOD: Duration = Duration::from_millis(1);
-/// A sweep may take as long as its process's size needs. But if none has read anything for this
-/// long, they are all stuck.
+/// A sweep may take as long as its process's size needs. But one that has read nothing for this
+/// long is stuck.
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(10);
 /// How long the kernel gets to remove a dead tool's probes. Those of another run stay for good.
 const LONGEST_REMOVAL: Duration = Duration::from_secs(4);
@@ -25,7 +25,7 @@ const LONGEST_REMOVAL: Duration = Duration::from_secs(4);
 enum Occasion {
     /// The process is to be released afterwards.
     Release,
-    /// It is a child that is not followed, and has yet to run.
+    /// The same for a child that is not followed. It waits for its sweep, if that is short.
     Birth,
     EndOfTrace,
     /// The probes may still be in.
@@ -33,10 +33,11 @@ enum Occasion {
 }
 
 /// The sweeps that one thread does, in turn.
-#[derive(Clone, Copy, PartialEq)]
 struct Batch {
     start: Instant,
     occasion: Occasion,
+    /// Which process it has read last, and when.
+    progress: Mutex<(i32, Instant)>,
 }
 
 enum Request {
@@ -47,10 +48,9 @@ enum Request {
 
 pub struct Sweeps {
     /// By process.
-    pending: HashMap<i32, Batch>,
-    last_progress: Arc<Mutex<Instant>>,
-    requests: Receiver<(i32, Batch, Request)>,
-    sender: Sender<(i32, Batch, Request)>,
+    pending: HashMap<i32, Arc<Batch>>,
+    requests: Receiver<(i32, Arc<Batch>, Request)>,
+    sender: Sender<(i32, Arc<Batch>, Request)>,
 }
 
 impl Sweeps {
@@ -58,36 +58,41 @@ impl Sweeps {
         let (sender, requests) = channel();
         Self {
             pending: HashMap::default(),
-            last_progress: Arc::new(Instant::now().into()),
             requests,
             sender,
         }
     }
 
     fn start(&mut self, sweeps: Vec<Sweep>, occasion: Occasion) {
-        if sweeps.is_empty() {
+        let Some(first) = sweeps.first() else {
             return;
-        }
+        };
         let start = Instant::now();
-        let batch = Batch { start, occasion };
-        self.pending.extend(sweeps.iter().map(|it| (it.pid, batch)));
+        let batch = Arc::new(Batch {
+            start,
+            occasion,
+            progress: (first.pid, start).into(),
+        });
+        self.pending
+            .extend(sweeps.iter().map(|it| (it.pid, batch.clone())));
         let sender = self.sender.clone();
-        let last_progress = self.last_progress.clone();
-        let note_progress = move || *lock(&last_progress) = Instant::now();
-        note_progress();
         // Without the thread, the sweeps count as stuck.
         let _ = spawn("memtap-sweep", move || {
             set_thread_priority(0);
             for sweep in sweeps {
                 let pid = sweep.pid;
-                let ask = |request| drop(sender.send((pid, batch, request)));
-                run(sweep, batch, ask, &note_progress);
+                run(sweep, &batch, |it| {
+                    drop(sender.send((pid, batch.clone(), it)))
+                });
             }
         });
     }
 }
 
-fn run(sweep: Sweep, batch: Batch, ask: impl Fn(Request), note_progress: impl Fn()) {
+fn run(mut sweep: Sweep, batch: &Batch, ask: impl Fn(Request)) {
+    let pid = sweep.pid;
+    let note_progress = || *lock(&batch.progress) = (pid, Instant::now());
+    note_progress();
     while batch.occasion == Occasion::DeathOfTool
         && batch.start.elapsed() < LONGEST_REMOVAL
         && sweep.has_probes()
@@ -127,31 +132,40 @@ impl Server {
 
     /// An edit waits for its process to stop, so do not call this from within another wait.
     pub(super) fn tend_sweeps(&mut self) {
-        let of_children = std::mem::take(&mut self.tracees.sweeps_of_children);
-        self.sweeps.start(of_children, Occasion::Birth);
+        for sweep in std::mem::take(&mut self.tracees.sweeps_of_children) {
+            self.sweeps.start(vec![sweep], Occasion::Birth);
+        }
         while let Ok((pid, batch, request)) = self.sweeps.requests.try_recv() {
+            let is_wanted =
+                (self.sweeps.pending.get(&pid)).is_some_and(|it| Arc::ptr_eq(it, &batch));
             match request {
-                _ if self.sweeps.pending.get(&pid) != Some(&batch) => {}
-                Request::Edit(edits, _unfinished) if batch.occasion == Occasion::Birth => {
+                _ if !is_wanted => {}
+                Request::Edit(edits, _unfinished) if self.tracees.awaits_sweep(pid) => {
                     let _ = patching::edit(&[pid], &edits);
                 }
                 Request::Edit(edits, _unfinished) => drop(self.edit(pid, None, &edits)),
                 Request::End => self.end_sweep(pid),
             }
         }
-        if lock(&self.sweeps.last_progress).elapsed() > LONGEST_STANDSTILL {
-            for pid in self.sweeps.pending.keys().copied().collect::<Vec<_>>() {
-                self.end_sweep(pid);
+        for (pid, batch) in self.sweeps.pending.clone() {
+            if batch.start.elapsed() > self.patience {
+                self.tracees.let_child_run_held(pid);
+            }
+            match *lock(&batch.progress) {
+                (_, at) if at.elapsed() < LONGEST_STANDSTILL => {}
+                (stuck, _) if stuck == pid => self.end_sweep(pid),
+                // `sweep_all` puts it into a new batch.
+                _ => drop(self.sweeps.pending.remove(&pid)),
             }
         }
     }
 
     fn end_sweep(&mut self, pid: i32) {
         self.tracees.note_swept(pid);
-        match self.sweeps.pending.remove(&pid).map(|it| it.occasion) {
-            Some(Occasion::Release) => self.tracees.release(pid),
-            Some(Occasion::Birth) => self.tracees.let_child_run(pid),
-            _ => {}
+        let occasion = self.sweeps.pending.remove(&pid).map(|it| it.occasion);
+        if matches!(occasion, Some(Occasion::Release | Occasion::Birth)) {
+            self.tracees.release(pid);
+            self.tracees.let_child_run(pid);
         }
     }
 

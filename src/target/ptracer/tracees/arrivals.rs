@@ -98,7 +98,7 @@ impl Tracees {
         }
         let pid = number("Tgid");
         if !self.processes.contains_key(&pid) {
-            let mut child = match self.processes.get(&number("PPid")) {
+            let child = match self.processes.get(&number("PPid")) {
                 Some(parent) => Process {
                     released: parent.released || !parent.scope.children,
                     guard: parent.guard.clone(),
@@ -113,12 +113,13 @@ impl Tracees {
                     |it| it.scope,
                 )),
             };
-            if child.released {
-                self.clean_child(number("PPid"), pid, &mut child);
-            } else {
-                self.unborn.insert(pid);
-            }
+            let is_followed = !child.released;
             self.processes.insert(pid, child);
+            if is_followed {
+                self.unborn.insert(pid);
+            } else {
+                self.clean_child(pid);
+            }
         }
         self.threads
             .insert(tid, Tracee::new(pid, CallWatch::of_newborn()));

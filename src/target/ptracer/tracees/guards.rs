@@ -4,7 +4,7 @@ use super::{Process, Tracees};
 use crate::arch::BREAKPOINT;
 use crate::target::ptracer::copies::{Signs, Sweep, search};
 use crate::target::ptracer::{Breakpoint, Edit, breakpoints};
-use crate::target::{Memory, mappings_of_stopped};
+use crate::target::{Memory, mappings_of_stopped, stat};
 use rangemap::RangeSet;
 
 /// It is void after an exec.
@@ -106,9 +106,12 @@ impl Tracees {
     /// A child that is not followed has its parent's breakpoints and its copies of them, and nobody
     /// would repair those later. They are of no use there, so they go before it runs. A child that
     /// shares its parent's memory keeps them.
-    pub(super) fn clean_child(&mut self, parent: i32, pid: i32, child: &mut Process) {
+    pub(super) fn clean_child(&mut self, pid: i32) {
+        let Some(child) = self.processes.get_mut(&pid) else {
+            return;
+        };
         let guard = &mut child.guard;
-        if guard.breakpoints.is_empty() || !has_own_memory(parent, pid) {
+        if guard.breakpoints.is_empty() || !has_own_memory(pid) {
             return;
         }
         let (Ok(mappings), Ok(memory)) = (mappings_of_stopped(pid), Memory::writable(pid)) else {
@@ -127,6 +130,19 @@ impl Tracees {
         }
     }
 
+    pub fn awaits_sweep(&self, pid: i32) -> bool {
+        self.processes.get(&pid).is_some_and(|it| it.awaits_sweep)
+    }
+
+    /// The child runs on, and stays held for the rest of its sweep.
+    pub fn let_child_run_held(&mut self, pid: i32) {
+        if let Some(child) = self.processes.get_mut(&pid).filter(|it| it.awaits_sweep) {
+            child.released = false;
+            child.scope.children = false;
+            self.let_child_run(pid);
+        }
+    }
+
     pub fn let_child_run(&mut self, pid: i32) {
         let child = self.processes.get_mut(&pid);
         if child.is_some_and(|it| std::mem::take(&mut it.awaits_sweep)) {
@@ -135,8 +151,9 @@ impl Tracees {
     }
 }
 
-fn has_own_memory(parent: i32, child: i32) -> bool {
+fn has_own_memory(child: i32) -> bool {
     const KCMP_VM: i32 = 1;
+    let parent = stat(child).map_or(0, |it| it.ppid);
     // SAFETY: no pointers.
     unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0, 0) > 0 }
 }

@@ -136,9 +136,9 @@ pub struct Tracees {
     deadlines: Box<dyn Deadlines>,
     /// Of waits that an earlier run has restarted, by thread.
     notes: HashMap<i32, Note>,
-    /// The threads that have been interrupted in order to be detached, and have yet to stop. That
-    /// may have broken a wait, which only we can mend.
-    pub leaving: HashSet<i32>,
+    /// The threads that have been interrupted, and that nothing else waits for. Each may have a
+    /// broken wait, which only we can mend, so the ptracer must not exit before they have stopped.
+    pub due_to_stop: HashSet<i32>,
 }
 
 impl Tracees {
@@ -154,7 +154,7 @@ impl Tracees {
             lineage: Vec::new(),
             deadlines,
             notes: handover::read(),
-            leaving: HashSet::default(),
+            due_to_stop: HashSet::default(),
         }
     }
 
@@ -163,7 +163,7 @@ impl Tracees {
         self.transfers.remove(&tid);
         self.loans.remove(&tid);
         self.unborn.remove(&tid);
-        self.leaving.remove(&tid);
+        self.due_to_stop.remove(&tid);
         let Some(Tracee { pid, .. }) = self.threads.remove(&tid) else {
             return;
         };
@@ -213,7 +213,7 @@ impl Tracees {
             }
             // It may have an interruption pending anyway, which came when it had stopped already.
             ptrace::interrupt(tid);
-            self.leaving.insert(tid);
+            self.due_to_stop.insert(tid);
         }
         let is_stepped = process.is_some_and(Process::is_stepped);
         tracee.stepped_at = is_stepped.then(Instant::now);
@@ -257,6 +257,10 @@ impl Tracees {
                 ptrace::wait_until(Duration::from_millis(200), has_left);
             }
             Then::Release => self.release(pid),
+            Then::Disown => {
+                self.clean_child(pid);
+                self.release(pid);
+            }
         }
         self.go_on(tid);
     }
@@ -329,7 +333,7 @@ impl Tracees {
         }
         for tid in self.running(pid) {
             self.interrupt(tid);
-            self.leaving.insert(tid);
+            self.due_to_stop.insert(tid);
         }
     }
 

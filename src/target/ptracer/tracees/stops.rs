@@ -37,7 +37,7 @@ impl Tracees {
         tracee.mapping_call = None;
         let is_first_stop = !std::mem::replace(&mut tracee.has_run, true);
         self.unborn.remove(&tid);
-        self.leaving.remove(&tid);
+        self.due_to_stop.remove(&tid);
         tracee.is_between_instructions = matches!(
             kind,
             Kind::Signal(_) | Kind::GroupStop | Kind::Event(libc::PTRACE_EVENT_STOP)
@@ -58,6 +58,7 @@ impl Tracees {
             Kind::Syscall => match self.registers(tid) {
                 Some(it) if self.has_stepped_out_of_broken_call(tid, &it) => {
                     ptrace::interrupt(tid);
+                    self.due_to_stop.insert(tid);
                     ptrace::request(libc::PTRACE_CONT, tid, 0);
                     return None;
                 }
