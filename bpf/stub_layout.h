@@ -66,7 +66,7 @@ enum stub_limit {
 
 /*
  * One jump to the stub, and the function that it is in. Any later release must be able to undo the patch, so the
- * size of this and the places of `patch`, `jump`, `original`, `jump_bytes` and `is_swap` never change.
+ * size of this and the places of `patch`, `jump`, `original`, `entry`, `jump_bytes` and `is_swap` never change.
  */
 struct stub_function {
 	stub_word patch;		/* the address of the jump */

@@ -38,6 +38,8 @@ pub struct StubHeader {
     pub data: u64,
     pub trap: u64,
     pub jumps: Vec<Jump>,
+    /// Those of the functions that have the jumps.
+    pub entries: Vec<u64>,
     /// The other changes that lead to it, or are made for its sake.
     pub swaps: Vec<Jump>,
 }
@@ -104,14 +106,15 @@ impl StubHeader {
         };
         let of_kind = |is_swap| {
             let used = functions.iter().take(function_count as usize);
-            used.filter(|it| it.is_swap == is_swap).map(jump).collect()
+            used.filter(move |it| it.is_swap == is_swap)
         };
         (magic == MAGIC).then_some(Self {
             version,
             data,
             trap,
-            jumps: of_kind(0),
-            swaps: of_kind(1),
+            jumps: of_kind(0).map(jump).collect(),
+            entries: of_kind(0).map(|it| it.entry).collect(),
+            swaps: of_kind(1).map(jump).collect(),
         })
     }
 }

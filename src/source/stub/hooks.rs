@@ -1,21 +1,72 @@
 //! Repairs the copies that a library has made of a patched function, which it is about to hook.
 
 use super::Allocator;
+use super::restore::Found;
 use super::watch::JumpWatch;
-use crate::arch::JUMP_BYTES;
+use crate::arch::{JUMP_BYTES, Jump};
 use crate::image::Memory as _;
-use crate::target::Memory;
 use crate::target::ptracer::saved::{self, Opening};
 use crate::target::ptracer::{Edit, Ptracer, is_verbatim_trampoline, search};
+use crate::target::{self, Memory};
 use anyhow::Result;
 use rangemap::RangeSet;
 
 /// No library saves more of a function.
 const MOST_SAVED: usize = 48;
 
+/// A library gives no notice of a hook that it has only prepared, or of one in code that was writable
+/// from the start.
+pub fn may_be_prepared(pid: i32, memory: &Memory, watch: &JumpWatch) -> bool {
+    let tid = target::live_thread(pid, 0).unwrap_or(pid);
+    let mappings = target::mappings(tid).unwrap_or_default();
+    watch.is_threatened(&mappings)
+        || (mappings.iter().any(search::may_have_copied_code)
+            && has_trampoline(pid, memory, watch).unwrap_or(false))
+}
+
+/// For a process that has its jumps from its parent, or from a tool that was killed. Call it before
+/// they are taken out.
+pub fn repair_unwatched(
+    ptracer: &Ptracer,
+    pid: i32,
+    memory: &Memory,
+    stubs: &[&Found],
+) -> Result<()> {
+    let mut watch = JumpWatch::default();
+    for stub in stubs {
+        let is_in_place = |jump: &Jump| stub.jumps.iter().any(|it| it.address == jump.address);
+        let functions = std::iter::zip(&stub.header.entries, &stub.header.jumps);
+        for (&entry, jump) in functions.filter(|(_, jump)| is_in_place(jump)) {
+            let changed = memory.read_up_to(entry, MOST_SAVED);
+            let mut original = changed.clone();
+            for jump in &stub.jumps {
+                overlay(&mut original, entry, jump.address, &jump.original);
+            }
+            watch.add([(jump.address, jump.original.clone())]);
+            watch.openings.push(Opening {
+                entry,
+                original,
+                changed,
+            });
+        }
+    }
+    if watch.openings.is_empty() || !may_be_prepared(pid, memory, &watch) {
+        return Ok(());
+    }
+    repair_copies(ptracer, pid, memory, &watch)
+}
+
+/// `code` begins at `start`.
+fn overlay(code: &mut [u8], start: u64, address: u64, bytes: &[u8]) {
+    let rest = code.get_mut(address.wrapping_sub(start) as usize..);
+    for (byte, &new) in std::iter::zip(rest.unwrap_or_default(), bytes) {
+        *byte = new;
+    }
+}
+
 /// Whether executable memory has a copy of one of the jumps. That is the only sign of a hook that is
 /// ready, and has not been set yet.
-pub fn has_trampoline(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<bool> {
+fn has_trampoline(pid: i32, memory: &Memory, watch: &JumpWatch) -> Result<bool> {
     let openings = &watch.openings;
     // The jump's own bytes differ once it is adjusted, but for the first.
     let pattern = |it: &Opening| match it.first_change()? {
@@ -90,10 +141,7 @@ pub fn openings(allocator: &Allocator, edits: &[Edit]) -> Vec<Opening> {
         let original = image.bytes(entry.wrapping_sub(allocator.bias), MOST_SAVED as u64);
         let mut changed = original.clone();
         for edit in edits {
-            let rest = changed.get_mut(edit.address.wrapping_sub(entry) as usize..);
-            for (byte, &new) in std::iter::zip(rest.unwrap_or_default(), &edit.new) {
-                *byte = new;
-            }
+            overlay(&mut changed, entry, edit.address, &edit.new);
         }
         Opening {
             entry,

@@ -3,6 +3,7 @@
 //! A stub stays mapped, because a thread, a signal frame or a suspended fiber may still be inside
 //! it. For the same reason a relay stays in its padding.
 
+use super::hooks;
 use super::image::Template;
 use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
 use crate::bpf::{StubData, StubHeader};
@@ -159,7 +160,7 @@ pub fn restore_process(pid: i32) -> Result<usize> {
     };
     if stub.header.version == Template::new()?.version {
         StubData {
-            memory,
+            memory: Memory::writable(tid)?,
             address: stub.header.data,
         }
         .stop()?;
@@ -169,7 +170,8 @@ pub fn restore_process(pid: i32) -> Result<usize> {
         Box::new(NoDeadlines),
         Busy::default(),
     )?;
-    let undone = undo(&ptracer, pid, &patched);
+    let repaired = hooks::repair_unwatched(&ptracer, pid, &memory, &patched);
+    let undone = repaired.and_then(|()| undo(&ptracer, pid, &patched));
     ptracer.let_go();
     undone.with_context(|| format!("cannot restore process {pid}"))?;
     Ok(patched.iter().map(|stub| stub.jumps.len()).sum())

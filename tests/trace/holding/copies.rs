@@ -207,6 +207,14 @@ const HOOKING: [&str; 3] = [
     "@hooking prepares_a_hook",
 ];
 
+fn kill_and_await_release(tool: Running, target: &Gated) {
+    tool.signal(Signal::SIGKILL);
+    tool.finish();
+    until("it is let go", || {
+        proc_field(target.pid(), "TracerPid") == "0"
+    });
+}
+
 #[test]
 fn copies_are_repaired_even_if_the_tool_is_killed() {
     let hooking = HOOKING.map(|program| (POOL, program));
@@ -217,18 +225,27 @@ fn copies_are_repaired_even_if_the_tool_is_killed() {
         let mut target = Gated::start(program);
         let tool = tracer(&format!("mem-leak {options} -p {}", target.pid()));
         target.advance();
-        tool.signal(Signal::SIGKILL);
-        until("it is let go", || {
-            proc_field(target.pid(), "TracerPid") == "0"
-        });
+        kill_and_await_release(tool, &target);
+        target.finish();
+    }
+}
+
+#[test]
+fn a_hook_that_a_killed_tool_has_left_prepared_works_without_the_stub() {
+    for cure in ["--restore".into(), format!("--exact -d 1ms {POOL}")] {
+        let mut target = Gated::start("@hooking prepares_a_hook");
+        let tool = tracer(&format!("mem-leak --exact {POOL} -p {}", target.pid()));
+        target.advance();
+        kill_and_await_release(tool, &target);
+        sh(&format!("mem-leak {cure} -p {}", target.pid())).ok();
         target.finish();
     }
 }
 
 #[test]
 fn a_child_that_is_not_traced_inherits_no_broken_hook() {
-    // With so little patience, the child runs while it is searched.
-    for options in ["", "--max-hold 1ms"] {
+    // With a short hold, the child runs while it is searched.
+    for options in ["", "--max-hold 1ms", "--exact"] {
         for program in HOOKING {
             let mut target = Gated::start(&format!("env FORKS=1 {program}"));
             let tool = tracer(&format!("mem-leak {options} {POOL} -p {}", target.pid()));

@@ -231,7 +231,10 @@ impl Stubs {
             check_allocator(allocator, &code, &found, &mappings, &loader.objects)?;
         }
         // What a tool left when it was killed. Its stub is used again below, if it fits.
-        if undo(self.ptracing.start()?, pid, &foreign)?.is_some() {
+        let ptracer = self.ptracing.start()?;
+        let repair = || hooks::repair_unwatched(ptracer, pid, &memory, &foreign);
+        self.ptracing.busy.during(repair)?;
+        if undo(ptracer, pid, &foreign)?.is_some() {
             // Children may have inherited it since any time.
             self.first_used = Some(0);
             self.used.extend(

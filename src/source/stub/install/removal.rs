@@ -2,9 +2,8 @@
 
 use super::Stubs;
 use crate::model::SpaceId;
-use crate::source::stub::restore::{find_stubs, undo};
+use crate::source::stub::restore::{Found, find_stubs, undo};
 use crate::source::stub::{hooks, rescue};
-use crate::target::ptracer::search;
 use crate::target::{self, Memory};
 use foldhash::HashSet;
 
@@ -19,7 +18,7 @@ impl Stubs {
 
     /// Takes the jumps out of a process that has got them by a fork, and has not been steered.
     pub fn withdraw_inherited(&self, pid: i32) {
-        self.restore(pid, &self.used);
+        self.restore_unwatched(pid);
     }
 
     /// For a process that is about to write over the start of a patched function.
@@ -28,8 +27,6 @@ impl Stubs {
         self.withdraw(space);
     }
 
-    /// A library gives no notice of a hook that it has only prepared, or of one in code that was
-    /// writable from the start.
     fn repair_for_later_hooks(&self, space: SpaceId) {
         let Some(steered) = self.steering.spaces.get(&space) else {
             return;
@@ -39,12 +36,7 @@ impl Stubs {
         if memory.words(steered.data.address, 1).is_err() {
             return;
         }
-        let tid = target::live_thread(steered.pid, 0).unwrap_or(steered.pid);
-        let mappings = target::mappings(tid).unwrap_or_default();
-        let has_trampoline = || hooks::has_trampoline(steered.pid, memory, watch).unwrap_or(false);
-        if watch.is_threatened(&mappings)
-            || (mappings.iter().any(search::may_have_copied_code) && has_trampoline())
-        {
+        if hooks::may_be_prepared(steered.pid, memory, watch) {
             self.repair_copies(space);
         }
     }
@@ -90,17 +82,23 @@ impl Stubs {
         );
     }
 
+    fn restore_unwatched(&self, pid: i32) -> bool {
+        let Some((memory, stubs)) = stubs_in(pid, &self.used) else {
+            return false;
+        };
+        if let Ok(ptracer) = self.ptracing.start() {
+            let repair = || hooks::repair_unwatched(ptracer, pid, &memory, &Vec::from_iter(&stubs));
+            // It fails only for a process that has gone, or is stuck.
+            let _ = self.ptracing.busy.during(repair);
+        }
+        self.restore(pid, &self.used)
+    }
+
     /// Returns whether the process had jumps to any of these stubs.
     fn restore(&self, pid: i32, inodes: &HashSet<u64>) -> bool {
-        let Some(tid) = target::live_thread(pid, 0) else {
+        let Some((_, stubs)) = stubs_in(pid, inodes) else {
             return false;
         };
-        let mut mappings = target::mappings(tid).unwrap_or_default();
-        mappings.retain(|mapping| mapping.is_stub() && inodes.contains(&mapping.inode));
-        let (false, Ok(memory)) = (mappings.is_empty(), Memory::of(tid)) else {
-            return false;
-        };
-        let stubs = find_stubs(&memory, &mappings);
         match self
             .ptracing
             .start()
@@ -163,7 +161,7 @@ impl Stubs {
                 .collect();
             let restored = candidates
                 .into_iter()
-                .filter(|&pid| self.restore(pid, &self.used))
+                .filter(|&pid| self.restore_unwatched(pid))
                 .count();
             if restored == 0 {
                 break;
@@ -173,6 +171,16 @@ impl Stubs {
         self.closer
             .close(std::mem::take(&mut self.probes).into_values().collect());
     }
+}
+
+/// None if the process has none of these.
+fn stubs_in(pid: i32, inodes: &HashSet<u64>) -> Option<(Memory, Vec<Found>)> {
+    let tid = target::live_thread(pid, 0)?;
+    let mut mappings = target::mappings(tid).ok()?;
+    mappings.retain(|mapping| mapping.is_stub() && inodes.contains(&mapping.inode));
+    let memory = mappings.first().and_then(|_| Memory::of(tid).ok())?;
+    let stubs = find_stubs(&memory, &mappings);
+    Some((memory, stubs))
 }
 
 impl Drop for Stubs {
