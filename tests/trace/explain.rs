@@ -269,6 +269,17 @@ fn damage_to_a_heap_is_left_unplaced_and_is_not_called_lost() {
 }
 
 #[test]
+fn a_page_that_the_kernel_is_moving_is_not_taken_for_one_in_swap() {
+    let target = big("@big-glibc moving");
+    for _ in 0..if emulated() { 2 } else { 15 } {
+        let report = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
+        let process = &report["processes"][0];
+        assert!(process["heaps"][0]["not_split"].is_null(), "{process}");
+        assert_near(bytes_of(process, "heap_used"), 10_000 * 1008, 1);
+    }
+}
+
+#[test]
 fn it_needs_no_privileges_beyond_the_targets_own() {
     let dir = scratch();
     let copy = |from: &str, name: &str| {

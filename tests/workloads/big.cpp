@@ -168,6 +168,27 @@ FRAME void damaged(void)
 	memset((char *)kept[5000], 0x48, KEEP(1008));
 }
 
+static void *keep_splitting(void *huge_page)
+{
+	enum { COLD = 20, COLLAPSE = 25 };
+
+	for (;;) {
+		madvise(huge_page, 2 << 20, COLLAPSE);
+		CHECK(!madvise(huge_page, PAGE, COLD));
+	}
+}
+
+/* While the kernel splits a huge page, its pages look just as they do while it moves them. */
+FRAME void moving(void)
+{
+	pthread_t thread;
+
+	for (int i = 0; i < 10000; i++)
+		kept[i] = filled(1000);
+	for (uintptr_t i = 1; i <= 3; i++)
+		CHECK(!pthread_create(&thread, NULL, keep_splitting, (void *)(((uintptr_t)kept[0] + (i << 21)) & -(2ul << 20))));
+}
+
 FRAME void *pin(void) { return KEEP(malloc(32)); }
 
 /* 40 MB is freed, between small blocks that stay. */
@@ -309,4 +330,5 @@ FRAME void spike(void)
 }
 
 SCENARIOS(S(arenas), S(objects), S(stacks), S(shared), S(everything), S(forked), S(awkward), S(damaged), S(fragments), S(tmpfs), S(spike),
-	  S(unguarded_stacks), S(fragments_in_child), S(aligned), S(privately), S(lazy), S(ring), S(sparse), S(worker), S(growing), S(remapped))
+	  S(unguarded_stacks), S(fragments_in_child), S(aligned), S(privately), S(lazy), S(ring), S(sparse), S(worker), S(growing), S(remapped),
+	  S(moving))

@@ -2,14 +2,19 @@
 
 use crate::arch::as_bytes;
 use crate::image::{Page, PageStates};
-use crate::task::proc_path;
+use crate::task::{Status, proc_path};
 use anyhow::{Context, Result};
 use rangemap::RangeSet;
+use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+/// The kernel mostly moves a page in microseconds, but it may be preempted meanwhile.
+const LONGEST_MOVE: Duration = Duration::from_millis(200);
 
 /// Found by reading a page of our own that has never been written.
 static FRAME_OF_ZEROS: LazyLock<Option<u64>> = LazyLock::new(|| {
@@ -20,33 +25,67 @@ static FRAME_OF_ZEROS: LazyLock<Option<u64>> = LazyLock::new(|| {
     if start == libc::MAP_FAILED {
         return None;
     }
-    let pages = File::open("/proc/self/pagemap")
-        .ok()
-        .and_then(|file| PageMapFile(file).pages(start as u64, 1).ok());
+    let file = File::open("/proc/self/pagemap").ok();
+    let pages = file.and_then(|file| read(&file, start as u64, 1).ok());
     // SAFETY: nothing refers to the mapping.
     unsafe { libc::munmap(start, length) };
     let page = *pages?.first()?;
     (page.is_present() && !page.is_exclusive() && page.frame() != 0).then_some(page.frame())
 });
 
-pub struct PageMapFile(File);
+fn read(file: &File, start: u64, count: u64) -> Result<Vec<Page>> {
+    let mut entries = vec![0; count as usize];
+    let offset = start / procfs::page_size() * 8;
+    file.read_exact_at(as_bytes(&mut entries), offset)
+        .context("cannot read its page map")?;
+    Ok(entries.into_iter().map(Page::of_entry).collect())
+}
+
+pub struct PageMapFile {
+    file: File,
+    tid: i32,
+    /// Whether it has pages that look swapped, and stay so.
+    has_swap: Cell<bool>,
+}
 
 impl PageMapFile {
     pub fn of(tid: i32) -> Result<Self> {
-        Ok(Self(
-            File::open(proc_path(tid, "pagemap")).context("cannot open its page map")?,
-        ))
+        Ok(Self {
+            file: File::open(proc_path(tid, "pagemap")).context("cannot open its page map")?,
+            tid,
+            has_swap: Cell::new(false),
+        })
+    }
+
+    /// A page also looks swapped while the kernel moves it, as it does to compact memory. In a
+    /// process that has nothing in swap, such a page is waited for.
+    fn await_move(&self, address: u64, page: &mut Page) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            *page = read(&self.file, address, 1)?[0];
+            if !page.is_swapped() {
+                return Ok(());
+            }
+            let swapped_kib = Status::of(self.tid).and_then(|it| it.number("VmSwap"));
+            if swapped_kib != Some(0) || start.elapsed() > LONGEST_MOVE {
+                self.has_swap.set(true);
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 }
 
 impl PageStates for PageMapFile {
     fn pages(&self, start: u64, count: u64) -> Result<Vec<Page>> {
-        let mut entries = vec![0; count as usize];
-        let offset = start / procfs::page_size() * 8;
-        self.0
-            .read_exact_at(as_bytes(&mut entries), offset)
-            .context("cannot read its page map")?;
-        Ok(entries.into_iter().map(Page::of_entry).collect())
+        let mut pages = read(&self.file, start, count)?;
+        let addresses = (start..).step_by(procfs::page_size() as usize);
+        for (page, address) in pages.iter_mut().zip(addresses) {
+            if page.is_swapped() && !self.has_swap.get() {
+                self.await_move(address, page)?;
+            }
+        }
+        Ok(pages)
     }
 
     fn frame_of_zeros(&self) -> Option<u64> {
@@ -89,7 +128,7 @@ impl PageStates for PageMapFile {
             };
             // SAFETY: the kernel writes only to `scan`, and to at most `vec_len` regions.
             let count =
-                unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut scan) };
+                unsafe { libc::ioctl(self.file.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut scan) };
             if count <= 0 || scan.walk_end <= range.start {
                 break;
             }
