@@ -31,6 +31,8 @@ use std::time::{Duration, Instant};
 
 /// How long the start waits for a process that is in an exec, or is slow to stop.
 const LONGEST_SETTLING: Duration = Duration::from_secs(1);
+/// The same for one that has gone on to the next program at every look.
+const LONGEST_PURSUIT: Duration = Duration::from_secs(5);
 /// How long processes stay held after the trace, for the kernel to take their probes out.
 const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
 
@@ -172,13 +174,17 @@ impl Tracer {
         }
         self.catch_up(observer)?;
         self.take_doubts();
-        let end = Instant::now() + LONGEST_SETTLING;
+        let start = Instant::now();
+        let mut end = start + LONGEST_SETTLING;
         loop {
             // A process that sleeps has loaded its allocator, and the notice of that is read next.
             // But a look that then finds none may have been at the program after that one.
             let was_settled = !self.is_unsettled();
             self.catch_up(observer)?;
             let has_doubts = self.take_doubts();
+            if has_doubts {
+                end = (Instant::now() + LONGEST_SETTLING).min(start + LONGEST_PURSUIT);
+            }
             if (was_settled && !has_doubts && !self.is_unsettled()) || Instant::now() >= end {
                 break;
             }
