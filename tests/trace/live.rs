@@ -170,7 +170,7 @@ fn a_command_and_its_name_stay_off_the_screen() {
         .current_dir(&dir)
         .env("TMPDIR", dir.path());
     let mut screen = OnTerminal::start(&mut command);
-    screen.await_line(&["[stack]", "1049lx"]);
+    screen.await_line(&["[heap]", "1049lx"]);
     until("it has spoken", || saved_in(&dir, "txt") == "said 1\n");
     assert!(!screen.screen().contains("said 1"));
     std::fs::write(path_in(&dir, "stop"), "\n").unwrap();
