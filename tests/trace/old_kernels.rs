@@ -88,7 +88,10 @@ fn what_cannot_work_is_refused_with_what_the_kernel_lacks() {
     let odd = Lacking::name("vm_pgoff");
     odd.sh("mem-leak --check")
         .fails(1, "this kernel lacks struct vm_area_struct.vm_pgoff;");
-    odd.sh("kmalloc-top --check").ok();
+    // Older kernels verify each global function, even one that nothing calls.
+    if !linux_is_older_than(6, 8) {
+        odd.sh("kmalloc-top --check").ok();
+    }
 }
 
 #[test]

@@ -243,7 +243,7 @@ fn every_lost_block_is_found_under_each_release() {
 fn a_lost_block_is_not_kept_by_jemallocs_cache_of_its_map() {
     for suite in JEMALLOCS {
         let report = lost_by(&under(suite, "jemalloc", "lost_huge"));
-        // On arm64, start-up leaves half of an address in a live frame, and that can lead into it.
+        // On arm64, glibc has pairs of `int`s that lead into any block of this size.
         let found = match report["doubtful"].as_array().map(Vec::as_slice) {
             Some([stack]) if cfg!(target_arch = "aarch64") => figures(stack),
             _ => report.under("lost_huge"),

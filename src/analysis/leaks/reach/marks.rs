@@ -64,8 +64,9 @@ pub fn lost_blocks(mut scan: Scan) -> Vec<LostBlock> {
     }
 }
 
-/// A zero `int` that is stored over an old address leaves that address's high half. The word then
-/// leads into whatever block lies across that multiple of 4 GiB.
+/// A small `int` that is stored over an old address leaves that address's high half. The word then
+/// leads into whatever block lies across that multiple of 4 GiB. On arm64, so does one that is
+/// followed by -1, which looks like a tag and the high half of most addresses.
 fn may_be_half_of_address(scan: &Scan, pointer: u64, &(start, _): &Placed) -> bool {
     // A program that aligns a block itself can come to such an address too. It has then skipped
     // little, or has noted the block's start just below.
@@ -73,13 +74,15 @@ fn may_be_half_of_address(scan: &Scan, pointer: u64, &(start, _): &Placed) -> bo
         pointer.saturating_sub(start) <= LONGEST_PADDING
             || scan.pointers.at(pointer.saturating_sub(8)) == Some(start)
     };
-    pointer as u32 == 0 && !is_aligned_by_program()
+    pointer as u32 <= u16::MAX.into() && !is_aligned_by_program()
 }
 
-/// A program may have asked for a block of 4 GiB or more in order to be sure of such an address in
-/// it, so that one is only in doubt.
+/// Only a zero is evidence enough, and the rest are in doubt. So is a block of 4 GiB or more, which
+/// a program may have asked for in order to be sure of such an address in it.
 fn is_half_of_address(scan: &Scan, pointer: u64, target: &Placed) -> bool {
-    target.1.size() < 1 << 32 && may_be_half_of_address(scan, pointer, target)
+    pointer as u32 == 0
+        && target.1.size() < 1 << 32
+        && may_be_half_of_address(scan, pointer, target)
 }
 
 /// The best pointer to a block that has been found so far.
@@ -464,7 +467,8 @@ mod tests {
         };
         let (kept, in_doubt, lost) = (None, Some(None), Some(Some(Leak::Direct)));
         assert_eq!(verdict(FAR, 2 << 20, HALF, 0), lost);
-        assert_eq!(verdict(FAR, 2 << 20, HALF + 8, 0), kept);
+        assert_eq!(verdict(FAR, 2 << 20, HALF + 8, 0), in_doubt);
+        assert_eq!(verdict(FAR, 2 << 20, HALF + (1 << 16), 0), kept);
         assert_eq!(verdict(HALF, 200, HALF, 0), kept);
         assert_eq!(verdict(HALF - 64, 200, HALF, 0), kept);
         assert_eq!(verdict(FAR, 2 << 20, HALF, FAR), kept);
