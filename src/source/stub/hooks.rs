@@ -14,8 +14,8 @@ use rangemap::RangeSet;
 /// No library saves more of a function.
 const MOST_SAVED: usize = 48;
 
-/// A library gives no notice of a hook that it has only prepared, or of one in code that was writable
-/// from the start.
+/// A library gives no notice of a hook that it has only prepared, or of one in code that was
+/// writable from the start.
 pub fn may_be_prepared(pid: i32, memory: &Memory, watch: &JumpWatch) -> bool {
     let tid = target::live_thread(pid, 0).unwrap_or(pid);
     let mappings = target::mappings(tid).unwrap_or_default();
