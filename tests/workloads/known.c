@@ -175,10 +175,10 @@ FRAME void lost_and_kept(void)
 	step();
 }
 
-/* The block is never touched. It is larger than what one leaf of jemalloc's map of pages covers. */
+/* The block has args[0] MiB, and is never touched. It is larger than what one leaf of jemalloc's map of pages covers. */
 FRAME void lost_huge(void)
 {
-	CHECK(KEEP(malloc(5 * 1024 * MIB)));
+	CHECK(KEEP(malloc(NUMBER(0) * MIB)));
 	wipe_stack();
 	CLEAR_REGISTERS();
 }

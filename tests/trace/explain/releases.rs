@@ -242,7 +242,15 @@ fn every_lost_block_is_found_under_each_release() {
 #[test]
 fn a_lost_block_is_not_kept_by_jemallocs_cache_of_its_map() {
     for suite in JEMALLOCS {
-        let report = lost_by(&under(suite, "jemalloc", "lost_huge"));
+        let report = lost_by(&under(suite, "jemalloc", "lost_huge 1025"));
+        assert_eq!(report.under("lost_huge"), (1025 * MIB, 1), "{suite}");
+    }
+}
+
+#[test]
+fn a_lost_block_across_a_multiple_of_4_gib_is_not_missed() {
+    for suite in JEMALLOCS {
+        let report = lost_by(&under(suite, "jemalloc", "lost_huge 5120"));
         // On arm64, glibc has pairs of `int`s that lead into any block of this size.
         let found = match report["doubtful"].as_array().map(Vec::as_slice) {
             Some([stack]) if cfg!(target_arch = "aarch64") => figures(stack),
