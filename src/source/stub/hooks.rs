@@ -5,7 +5,7 @@ use super::restore::Found;
 use super::watch::JumpWatch;
 use crate::arch::{JUMP_BYTES, Jump};
 use crate::image::Memory as _;
-use crate::target::ptracer::saved::{self, Opening};
+use crate::target::ptracer::saved::{self, Opening, overlay};
 use crate::target::ptracer::{Edit, Ptracer, is_verbatim_trampoline, search};
 use crate::target::{self, Memory};
 use anyhow::Result;
@@ -54,14 +54,6 @@ pub fn repair_unwatched(
         return Ok(());
     }
     repair_copies(ptracer, pid, memory, &watch)
-}
-
-/// `code` begins at `start`.
-fn overlay(code: &mut [u8], start: u64, address: u64, bytes: &[u8]) {
-    let rest = code.get_mut(address.wrapping_sub(start) as usize..);
-    for (byte, &new) in std::iter::zip(rest.unwrap_or_default(), bytes) {
-        *byte = new;
-    }
 }
 
 /// Whether executable memory has a copy of one of the jumps. That is the only sign of a hook that is

@@ -1,6 +1,6 @@
 //! Notices which probed functions a library may have hooked.
 
-use super::saved::Opening;
+use super::saved::{Opening, overlay};
 use crate::arch::{self, BREAKPOINT};
 use crate::image::Memory;
 use crate::target::Mapping;
@@ -64,10 +64,7 @@ pub fn opening(first: &Breakpoint, all: &[Breakpoint]) -> Option<Opening> {
     let original = [&first.before[start..], &first.after].concat();
     let mut changed = original.clone();
     for breakpoint in all {
-        let rest = changed.get_mut(breakpoint.address.wrapping_sub(entry) as usize..);
-        if let Some(place) = rest.and_then(|rest| rest.first_chunk_mut()) {
-            *place = BREAKPOINT;
-        }
+        overlay(&mut changed, entry, breakpoint.address, &BREAKPOINT);
     }
     Some(Opening {
         entry,

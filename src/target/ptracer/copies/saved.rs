@@ -71,6 +71,14 @@ impl Opening {
     }
 }
 
+/// Writes as many of the bytes at `address` as fall into `code`, which begins at `start`.
+pub fn overlay(code: &mut [u8], start: u64, address: u64, bytes: &[u8]) {
+    let rest = code.get_mut(address.wrapping_sub(start) as usize..);
+    for (byte, &new) in std::iter::zip(rest.unwrap_or_default(), bytes) {
+        *byte = new;
+    }
+}
+
 /// Whether the bytes may be the program's own, and be like a function's opening only by chance.
 fn may_be_chance(memory: &dyn Memory, address: u64, old: &[u8]) -> bool {
     let before = memory.read_up_to(address - SURROUNDINGS as u64, SURROUNDINGS);
