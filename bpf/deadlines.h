@@ -6,14 +6,14 @@
 
 /*
  * Under our ptrace, any signal stops the thread. This sends one that the target ignores,
- * so nothing comes of it if the ptracer dies first.
+ * so nothing comes of it if the ptracer dies first. It is none of those in `awaited`.
  */
-static __always_inline bool stop_current(void)
+static __always_inline bool stop_current_without(u64 awaited)
 {
 	enum { SIGURG = 23, SIGWINCH = 28 };
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct sighand_struct *handlers = task->sighand;
-	u64 blocked = task->blocked.sig[0];
+	u64 blocked = task->blocked.sig[0] | awaited;
 
 	if (!is_held(task))
 		return false;
@@ -26,6 +26,11 @@ static __always_inline bool stop_current(void)
 	return false;
 }
 
+static __always_inline bool stop_current(void)
+{
+	return stop_current_without(0);
+}
+
 /*
  * When a held thread's wait would have timed out, on the monotonic clock. The ptracer restarts a wait that
  * a stop has broken, and nothing in /proc tells it how much time was left. But a thread that wakes early
@@ -33,17 +38,45 @@ static __always_inline bool stop_current(void)
  */
 MAP(deadlines, HASH, u32, u64, 4096, BPF_F_NO_PREALLOC);
 
-static __always_inline bool is_broken_wait(u64 timer)
+static __always_inline bool is_timer_of_held_thread(u64 timer)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+
+	return is_held(task) && timer - (u64)BPF_CORE_READ(task, stack) < KERNEL_STACK_BYTES;
+}
+
+/*
+ * The ptracer takes a deadline at the thread's next stop, so none is noted without one. `shared` are the signals that
+ * the thread may take besides its own.
+ */
+static __always_inline bool has_stop_ahead(u64 shared)
 {
 	const u64 JOBCTL_TRAP_STOP = 1 << 19;
 	struct task_struct *task = bpf_get_current_task_btf();
-	u64 pending;
 
-	if (!is_held(task) || timer - (u64)BPF_CORE_READ(task, stack) >= KERNEL_STACK_BYTES)
+	return (task->pending.signal.sig[0] | shared) & ~task->blocked.sig[0] || task->jobctl & JOBCTL_TRAP_STOP;
+}
+
+static __always_inline u64 signals_for_any_thread(void)
+{
+	return bpf_get_current_task_btf()->signal->shared_pending.signal.sig[0];
+}
+
+/*
+ * A signal that the process ignores is queued only because the process is held. It wakes every thread that begins a
+ * sigtimedwait meanwhile, and only the one that takes it stops. The others would fail with EINTR, so this stops them
+ * too, for the ptracer to restart their calls.
+ */
+static __always_inline bool stop_wait_for_signals(void)
+{
+	struct syscall call;
+	u64 awaited;
+
+	current_syscall(&call);
+	if (call.number != SYS_rt_sigtimedwait || has_stop_ahead(0) ||
+	    bpf_probe_read_user(&awaited, sizeof(awaited), (void *)call.arg[0]))
 		return false;
-	/* Otherwise no stop follows, at which the ptracer would take the deadline. */
-	pending = task->pending.signal.sig[0] | task->signal->shared_pending.signal.sig[0];
-	return pending & ~task->blocked.sig[0] || task->jobctl & JOBCTL_TRAP_STOP;
+	return !(signals_for_any_thread() & awaited) && stop_current_without(awaited);
 }
 
 static __always_inline void note_deadline(u64 deadline_ns)
@@ -57,9 +90,13 @@ SEC("?raw_tp/hrtimer_cancel")
 int on_precise_timer(u64 *ctx)
 {
 	struct hrtimer *timer = (void *)ctx[0];
+	u64 deadline_ns;
 
-	if (is_broken_wait(ctx[0]))
-		note_deadline(BPF_CORE_READ(timer, _softexpires));
+	if (!is_timer_of_held_thread(ctx[0]))
+		return 0;
+	deadline_ns = BPF_CORE_READ(timer, _softexpires);
+	if (stop_wait_for_signals() || has_stop_ahead(signals_for_any_thread()))
+		note_deadline(deadline_ns);
 	return 0;
 }
 
@@ -68,7 +105,7 @@ int on_coarse_timer(u64 *ctx)
 {
 	struct timer_list *timer = (void *)ctx[0];
 
-	if (is_broken_wait(ctx[0]))
+	if (is_timer_of_held_thread(ctx[0]) && has_stop_ahead(signals_for_any_thread()))
 		note_deadline(bpf_ktime_get_ns() + (BPF_CORE_READ(timer, expires) - bpf_jiffies64()) * settings.tick_ns);
 	return 0;
 }

@@ -128,6 +128,34 @@ static void polls(void)
 		CHECK(!pthread_create(&thread, NULL, poll_for_ever, NULL));
 }
 
+static void *poll_for_signal(void *unused)
+{
+	sigset_t wanted;
+
+	sigemptyset(&wanted);
+	sigaddset(&wanted, SIGURG);
+	CHECK(!pthread_sigmask(SIG_BLOCK, &wanted, NULL));
+	for (;;)
+		CHECK(sigtimedwait(&wanted, NULL, &(struct timespec){ 0, 1000000 }) == -1 && errno == EAGAIN);
+	return NULL;
+}
+
+/*
+ * Sends itself args[0] signals that it ignores, while other threads keep waiting for one that never comes. Each wakes
+ * all the threads that begin a wait just then, and only one of them takes it.
+ */
+static void polls_amid_signals(void)
+{
+	pthread_t thread;
+
+	for (int i = 0; i < 16; i++)
+		CHECK(!pthread_create(&thread, NULL, poll_for_signal, NULL));
+	for (long i = 0; i < NUMBER(0); i++) {
+		CHECK(!kill(getpid(), SIGCHLD));
+		usleep(100);
+	}
+}
+
 static void *idle(void *unused)
 {
 	for (;;)
@@ -189,4 +217,4 @@ static void keeps_calling_exec(void)
 }
 
 SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(polls), S(keeps_calling_exec),
-	  S(calls_exec_once_held))
+	  S(calls_exec_once_held), S(polls_amid_signals))

@@ -5,6 +5,7 @@
 #include "base.h"
 
 enum {
+	SYS_rt_sigtimedwait = 137,
 	SYS_brk = 214,
 	SYS_munmap = 215,
 	SYS_mremap = 216,

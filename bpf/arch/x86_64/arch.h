@@ -11,6 +11,7 @@ enum {
 	SYS_brk = 12,
 	SYS_mremap = 25,
 	SYS_clone = 56,
+	SYS_rt_sigtimedwait = 128,
 	SYS_pkey_mprotect = 329,
 	SYS_clone3 = 435,
 };

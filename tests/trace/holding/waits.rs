@@ -44,6 +44,16 @@ fn an_explanation_wakes_no_thread_that_has_a_time_out() {
 }
 
 #[test]
+fn a_signal_that_another_thread_takes_breaks_no_wait_for_signals() {
+    let signals = if emulated() { 500 } else { 20_000 };
+    let mut target = Gated::start(&format!("@elusive polls_amid_signals {signals}"));
+    let tool = tracer(&format!("mem-leak -p {}", target.pid()));
+    target.advance();
+    tool.interrupt().ok();
+    target.finish();
+}
+
+#[test]
 fn a_wait_ends_under_one_short_trace_after_another() {
     assert_waits_end_under_short_traces(|line| line.into());
 }
