@@ -10,6 +10,8 @@ mod faults;
 mod machine;
 #[path = "system/stuck.rs"]
 mod stuck;
+#[path = "system/swap.rs"]
+mod swap;
 
 use common::*;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};

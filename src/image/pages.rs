@@ -30,6 +30,15 @@ impl Page {
         self.0.contains(Flags::SWAP) && !self.0.contains(GUARD)
     }
 
+    /// For a page that looks swapped, whether it is known to be in no swap area. The kernel numbers
+    /// those from 0, and gives the highest numbers to other uses, such as a page that it is moving.
+    /// Only `CAP_SYS_ADMIN` may see the number. To others it is 0.
+    pub fn is_in_no_swap_area(self) -> bool {
+        const AREA_MASK: u64 = 0x1f;
+        const FEWEST_AREAS: u64 = 23;
+        self.0.bits() & AREA_MASK >= FEWEST_AREAS
+    }
+
     /// It is present, and mapped nowhere else.
     pub fn is_exclusive(self) -> bool {
         self.0.contains(Flags::MMAP_EXCLUSIVE)

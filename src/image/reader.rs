@@ -1,4 +1,4 @@
-//! Reads an image word by word, and brings in no page that is not in memory.
+//! Reads an image word by word. Unless it is told to, it brings in no page that is not in memory.
 
 mod afresh;
 
@@ -25,6 +25,7 @@ impl std::fmt::Display for Unreadable {
 pub struct WordReader {
     memory: Box<dyn Memory>,
     pub page_map: PageMap,
+    reads_swap: bool,
     start: u64,
     words: Vec<u64>,
 }
@@ -35,13 +36,22 @@ impl WordReader {
         Ok(Self {
             memory,
             page_map: PageMap::of(image)?,
+            reads_swap: false,
             start: 0,
             words: Vec::new(),
         })
     }
 
-    /// A page that has never been touched reads as zeros. One that is in swap, or cannot be read,
-    /// is an error.
+    /// For work that reads all of the process anyway. It brings a page back from swap.
+    pub fn with_swap(image: &dyn ProcessImage) -> Result<Self> {
+        Ok(Self {
+            reads_swap: true,
+            ..Self::of(image)?
+        })
+    }
+
+    /// A page that has never been touched reads as zeros. One that must stay in swap, or cannot be
+    /// read, is an error.
     #[inline]
     pub fn word(&mut self, address: u64) -> Result<u64> {
         match self
@@ -76,10 +86,11 @@ impl WordReader {
         let pages = self.pages_from(start, bytes / page_size)?;
         let is_swapped = pages.first().is_some_and(|page| page.is_swapped());
         ensure!(
-            !is_swapped,
+            !is_swapped || self.reads_swap,
             Unreadable("part of it is in swap, and to read that would bring it back in")
         );
         let present = pages.iter().take_while(|page| page.is_present()).count() as u64;
+        let present = present.max(is_swapped.into());
         self.start = start;
         self.words
             .resize((present.max(1) * page_size / 8) as usize, 0);

@@ -6,6 +6,7 @@ mod code;
 pub mod dumped;
 mod lacking;
 pub mod machine;
+pub mod moving;
 mod programs;
 mod report;
 pub mod silent;

@@ -270,13 +270,9 @@ fn damage_to_a_heap_is_left_unplaced_and_is_not_called_lost() {
 
 #[test]
 fn a_page_that_the_kernel_is_moving_is_not_taken_for_one_in_swap() {
-    let target = big("@big-glibc moving");
-    for _ in 0..if emulated() { 2 } else { 15 } {
-        let report = sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report();
-        let process = &report["processes"][0];
-        assert!(process["heaps"][0]["not_split"].is_null(), "{process}");
-        assert_near(bytes_of(process, "heap_used"), 10_000 * 1008, 1);
-    }
+    let mut target = Gated::start("@big-glibc moving");
+    target.advance();
+    moving::assert_heap_is_split_each_time(target.pid(), if emulated() { 2 } else { 15 });
 }
 
 #[test]

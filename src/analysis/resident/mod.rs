@@ -6,6 +6,7 @@ mod backing;
 mod parts;
 mod pool;
 mod present;
+mod swapped;
 
 use super::classes::Classes;
 use super::heaps::Heaps;
@@ -94,13 +95,18 @@ pub fn usage(
     Ok(usage)
 }
 
-/// Names the allocators whose code is there, and whose heap has not been read. This reads only
-/// files, so the process need not stand still.
+/// Names the allocators whose code is there, and whose heap has not been read. This reads none
+/// of the process's memory, so that need not stand still.
 pub fn add_other_heaps(usage: &mut ProcessUsage, process: &dyn ProcessImage) {
-    for allocator in present::present(process, &process.plain_mappings().unwrap_or_default()) {
+    let mappings = process.plain_mappings().unwrap_or_default();
+    let present = present::present(process, &mappings);
+    for &allocator in &present {
         if !usage.heaps.iter().any(|heap| heap.allocator == allocator) {
             usage.heaps.push(not_read(allocator));
         }
+    }
+    if usage.swap_bytes > 0 && swapped::has_variables_in_swap(process, &mappings) {
+        swapped::blame_swap(&mut usage.heaps, &present);
     }
 }
 

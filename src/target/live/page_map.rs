@@ -44,8 +44,9 @@ fn read(file: &File, start: u64, count: u64) -> Result<Vec<Page>> {
 pub struct PageMapFile {
     file: File,
     tid: i32,
-    /// Whether it has pages that look swapped, and stay so.
     has_swap: Cell<bool>,
+    /// Whether it has pages that look swapped, are not, and stay so.
+    has_markers: Cell<bool>,
 }
 
 impl PageMapFile {
@@ -54,25 +55,31 @@ impl PageMapFile {
             file: File::open(proc_path(tid, "pagemap")).context("cannot open its page map")?,
             tid,
             has_swap: Cell::new(false),
+            has_markers: Cell::new(false),
         })
     }
 
-    /// A page also looks swapped while the kernel moves it, as it does to compact memory. In a
-    /// process that has nothing in swap, such a page is waited for.
+    /// A page also looks swapped while the kernel moves it, as it does to compact memory.
+    fn may_be_moving(&self, page: Page) -> bool {
+        if !page.is_swapped() || self.has_markers.get() {
+            return false;
+        }
+        if !self.has_swap.get() {
+            let swapped_kib = Status::of(self.tid).and_then(|it| it.number("VmSwap"));
+            self.has_swap.set(swapped_kib != Some(0));
+        }
+        !self.has_swap.get() || page.is_in_no_swap_area()
+    }
+
     fn await_move(&self, address: u64, page: &mut Page) -> Result<()> {
         let start = Instant::now();
-        loop {
-            *page = read(&self.file, address, 1)?[0];
-            if !page.is_swapped() {
-                return Ok(());
-            }
-            let swapped_kib = Status::of(self.tid).and_then(|it| it.number("VmSwap"));
-            if swapped_kib != Some(0) || start.elapsed() > LONGEST_MOVE {
-                self.has_swap.set(true);
-                return Ok(());
-            }
+        while self.may_be_moving(*page) {
             std::thread::sleep(Duration::from_micros(100));
+            let is_last_look = start.elapsed() > LONGEST_MOVE;
+            *page = read(&self.file, address, 1)?[0];
+            self.has_markers.set(is_last_look && page.is_swapped());
         }
+        Ok(())
     }
 }
 
@@ -81,7 +88,7 @@ impl PageStates for PageMapFile {
         let mut pages = read(&self.file, start, count)?;
         let addresses = (start..).step_by(procfs::page_size() as usize);
         for (page, address) in pages.iter_mut().zip(addresses) {
-            if page.is_swapped() && !self.has_swap.get() {
+            if page.is_swapped() {
                 self.await_move(address, page)?;
             }
         }

@@ -121,7 +121,8 @@ impl Scan {
                 RangeSet::new()
             };
         }
-        let reader = &mut WordReader::of(process)?;
+        // An allocator's own pointers keep no block, and its records tell which those are.
+        let reader = &mut WordReader::with_swap(process)?;
         scan.look_at_allocators(reader, &mappings, !heap.is_resizing());
         scan.look_at_threads(paused, &*memory, reader)?;
         scan.outside_memory.extend(process.words_left_with_kernel());

@@ -48,6 +48,7 @@ pub fn survey(subject: &Subject<'_>, survey: &mut Survey) -> Result<()> {
 
 fn read(subject: &Subject<'_>, layout: Layout, survey: &mut Survey) -> Result<()> {
     let mut memory = Memory::new(subject.process, subject.mappings, subject.memory / 2)?;
+    survey.warnings.extend(of_swap(subject));
     // A program can be linked with Python, and never start it.
     if memory.field(layout.interpreters, subject.bias) == 0 {
         return Ok(());
@@ -60,7 +61,6 @@ fn read(subject: &Subject<'_>, layout: Layout, survey: &mut Survey) -> Result<()
         used_bytes: Some(blocks.pool_bytes_in_use),
         ..Area::new(PartKind::RuntimeHeap, NAME, ranges.collect())
     });
-    survey.warnings.extend(of_swap(subject));
 
     let objects = Objects {
         reader: Reader { memory, layout },
