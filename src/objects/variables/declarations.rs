@@ -65,11 +65,17 @@ impl Declarations {
             !types.entries.allowance.is_used_up(),
             "its debug information is too large; raise --max-memory"
         );
-        let symbols = Variables::read(image, debug)?.thread_local;
+        let index = &types.index;
+        let at_start = index.variables_at(Address::ThreadLocal(0));
+        let symbols = if at_start.is_empty() && index.unplaced.is_empty() {
+            Vec::new()
+        } else {
+            Variables::read(image, debug)?.thread_local
+        };
         let first = symbols.first().filter(|it| it.range.start == 0);
         Ok(Some(Self {
             first_thread_local: first.map(|it| it.name.clone()),
-            placed_by_name: thread_locals::place_by_name(&types.entries, &types.index, &symbols),
+            placed_by_name: thread_locals::place_by_name(&types.entries, index, &symbols),
             types,
         }))
     }

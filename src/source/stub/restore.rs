@@ -5,10 +5,10 @@
 
 use super::hooks;
 use super::image::Template;
-use crate::arch::{BREAKPOINT, JUMP_BYTES, Jump, jump_target};
+use crate::arch::{BREAKPOINT, Jump};
 use crate::bpf::{StubData, StubHeader};
 use crate::source::claims::Claim;
-use crate::target::ptracer::{Busy, Edit, NoDeadlines, Ptracer};
+use crate::target::ptracer::{Busy, Edit, NoDeadlines, Ptracer, jumps_to_stub};
 use crate::target::{self, Mapping, Memory};
 use anyhow::{Context, Result, ensure};
 use std::time::Duration;
@@ -65,21 +65,8 @@ pub fn keep_own_changes(stubs: &mut [Found], is_own: impl Fn(u64) -> bool) {
 
 /// A short jump is the same for every stub, so it is known by where its relay leads.
 fn is_in_place(jump: &Jump, memory: &Memory, stub: &Mapping) -> bool {
-    let leads_to_stub = |address: u64| {
-        let mut relay = [0; JUMP_BYTES];
-        let relayed = || {
-            memory
-                .read(address, &mut relay)
-                .ok()
-                .and_then(|()| jump_target(&relay, address))
-        };
-        Some(address)
-            .filter(|it| stub.range.contains(it))
-            .or_else(relayed)
-            .is_some_and(|it| stub.range.contains(&it))
-    };
     memory.has(jump.address, &jump.bytes)
-        && jump_target(&jump.bytes, jump.address).is_some_and(leads_to_stub)
+        && jumps_to_stub(jump.address, memory, std::slice::from_ref(stub))
 }
 
 pub fn is_patched(tid: i32, mappings: &[Mapping]) -> bool {

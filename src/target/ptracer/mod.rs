@@ -28,7 +28,7 @@ mod waits;
 mod witness;
 
 pub use client::{Busy, Ptracer};
-pub use copies::{is_verbatim_trampoline, saved, search};
+pub use copies::{is_verbatim_trampoline, jumps_to_stub, saved, search};
 pub use launch::allow_fork;
 pub use protocol::{
     Boot, Breakpoint, Edit, Errand, Failure, Missed, News, Reason, Scope, Stop, Then, Thread,

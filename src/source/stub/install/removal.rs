@@ -91,14 +91,17 @@ impl Stubs {
             // It fails only for a process that has gone, or is stuck.
             let _ = self.ptracing.busy.during(repair);
         }
-        self.restore(pid, &self.used)
+        self.take_jumps_out(pid, &stubs)
+    }
+
+    fn restore(&self, pid: i32, inodes: &HashSet<u64>) {
+        if let Some((_, stubs)) = stubs_in(pid, inodes) {
+            self.take_jumps_out(pid, &stubs);
+        }
     }
 
     /// Returns whether the process had jumps to any of these stubs.
-    fn restore(&self, pid: i32, inodes: &HashSet<u64>) -> bool {
-        let Some((_, stubs)) = stubs_in(pid, inodes) else {
-            return false;
-        };
+    fn take_jumps_out(&self, pid: i32, stubs: &[Found]) -> bool {
         match self
             .ptracing
             .start()

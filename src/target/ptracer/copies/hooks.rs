@@ -45,7 +45,8 @@ fn sign_at(breakpoint: &Breakpoint, memory: &dyn Memory, mappings: &[Mapping]) -
     }
 }
 
-fn jumps_to_stub(address: u64, memory: &dyn Memory, mappings: &[Mapping]) -> bool {
+/// Whether the instruction at the address is a jump into one of those mappings that are stubs.
+pub fn jumps_to_stub(address: u64, memory: &dyn Memory, mappings: &[Mapping]) -> bool {
     const LONGEST_INSTRUCTION: usize = 16;
     let follow = |&at: &u64| arch::jump_target(&memory.read_up_to(at, LONGEST_INSTRUCTION), at);
     let is_in_stub = |at: u64| (mappings.iter()).any(|it| it.is_stub() && it.range.contains(&at));

@@ -11,7 +11,7 @@ pub mod saved;
 pub mod search;
 mod sweep;
 
-pub use hooks::Signs;
+pub use hooks::{Signs, jumps_to_stub};
 pub use sweep::Sweep;
 
 use super::{Breakpoint, Edit};
