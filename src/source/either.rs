@@ -2,7 +2,7 @@
 //!
 //! An exact trace tries the stub, and uses probes where that is refused. Any other begins with
 //! probes, which write nothing into a process, and *hands it over* to the stub if they cost too
-//! much:
+//! much, or cannot keep up with its children:
 //!
 //! 1. The stub goes in while the probes are still there, since they take a while to remove. It
 //!    tells every release, and from its first trap on BPF ignores new calls at the probes.
@@ -29,15 +29,26 @@ use std::time::Instant;
 
 /// A process may fail this often to stop for the stub before the trace ends.
 const MOST_TRIES: u32 = 3;
+/// A process gets the stub once this many of its children have had to wait for their probes.
+const MOST_DELAYED_CHILDREN: u32 = 2;
 const POOLS: &str = "only that sees its runtime's small objects; --probes writes nothing into it";
+
+/// Why a process should have the stub in place of its probes.
+#[derive(Clone, Copy)]
+enum Burden {
+    /// They are taking this share of its time.
+    Share(f64),
+    /// Its children wait for theirs, and would inherit a stub.
+    Children,
+}
 
 enum State {
     Probed {
         failed_tries: u32,
     },
-    /// The probes are taking this share of its time, and the next look brings the stub.
+    /// The next look brings the stub.
     Dear {
-        share: f64,
+        burden: Burden,
         failed_tries: u32,
     },
     HandingOver(SpaceId, Removal),
@@ -55,6 +66,8 @@ pub struct Either {
     states: HashMap<i32, State>,
     /// The processes that are due for a look at all their files.
     due: Vec<i32>,
+    /// By parent.
+    delayed_children: HashMap<i32, u32>,
     over_budget: Option<OverBudget>,
     cost_at_last_tick: u64,
     program: Rc<Program>,
@@ -75,6 +88,7 @@ impl Either {
             budget: budget.map(Budget::new),
             states: HashMap::default(),
             due: Vec::new(),
+            delayed_children: HashMap::default(),
             over_budget: None,
             cost_at_last_tick: 0,
             program,
@@ -94,20 +108,40 @@ impl Either {
         )
     }
 
-    fn hand_over(&mut self, look: &Look<'_>, share: f64) {
+    fn hand_over(&mut self, look: &Look<'_>, burden: Burden) {
         let pid = look.process.pid;
         let space = look.process.space.id;
         let removal = self.probes.hand_over(pid);
         self.states.insert(pid, State::HandingOver(space, removal));
+        let cause = match burden {
+            Burden::Share(share) => format!(
+                "probes were taking about {:.0}% of the time of process {pid}",
+                100.0 * share.min(0.99)
+            ),
+            Burden::Children => {
+                format!("this kernel cannot move probes as fast as process {pid} makes children")
+            }
+        };
         self.log.say(&format!(
-            "probes were taking about {:.0}% of the time of process {pid}, so it now has the \
-             stub, which samples its calls if they are many; --exact counts them all",
-            100.0 * share.min(0.99)
+            "{cause}, so it now has the stub, which samples its calls if they are many; --exact \
+             counts them all"
         ));
     }
 
     /// For a process that keeps its probes.
-    fn fail_to_hand_over(&mut self, pid: i32, share: f64, tries: u32, refusal: Option<Refusal>) {
+    fn fail_to_hand_over(
+        &mut self,
+        pid: i32,
+        burden: Burden,
+        tries: u32,
+        refusal: Option<Refusal>,
+    ) {
+        // No budget is broken by children that wait, so the trace goes on.
+        let Burden::Share(share) = burden else {
+            let failed_tries = tries;
+            self.states.insert(pid, State::Probed { failed_tries });
+            return;
+        };
         let failed_tries = tries + 1;
         self.states.insert(pid, State::Probed { failed_tries });
         if failed_tries >= MOST_TRIES || refusal.as_ref().is_none_or(|it| !it.may_pass) {
@@ -134,6 +168,27 @@ impl Either {
         self.states.insert(pid, State::Refused(withdrawal));
     }
 
+    /// For a new process that has to wait for its probes.
+    fn note_delayed(&mut self, pid: i32) {
+        let Some(parent) = target::stat(pid).map(|stat| stat.ppid) else {
+            return;
+        };
+        let Some(state @ &mut State::Probed { failed_tries: 0 }) = self.states.get_mut(&parent)
+        else {
+            return;
+        };
+        let delayed = self.delayed_children.entry(parent).or_default();
+        *delayed += 1;
+        // The stub may be refused, so each try comes twice as late as the last.
+        if *delayed >= MOST_DELAYED_CHILDREN && delayed.is_power_of_two() {
+            *state = State::Dear {
+                burden: Burden::Children,
+                failed_tries: 0,
+            };
+            self.due.push(parent);
+        }
+    }
+
     fn check_budget(&mut self) {
         let cost = self.program.activity().probe_ns;
         if self.budget.is_none() || std::mem::replace(&mut self.cost_at_last_tick, cost) == cost {
@@ -153,16 +208,17 @@ impl Either {
             let Some(share) = budget.note(pid, now, cost, times) else {
                 continue;
             };
+            let burden = Burden::Share(share);
             if self.stub.is_none() || failed_tries >= MOST_TRIES {
                 let refusal = self
                     .stub
                     .as_ref()
                     .map(|_| anyhow!("it has had to be taken out").into());
-                self.fail_to_hand_over(pid, share, failed_tries, refusal);
+                self.fail_to_hand_over(pid, burden, failed_tries, refusal);
                 continue;
             }
             let state = State::Dear {
-                share,
+                burden,
                 failed_tries,
             };
             self.states.insert(pid, state);
@@ -174,6 +230,10 @@ impl Either {
 impl Capture for Either {
     fn claim(&mut self, look: &Look<'_>, mappings: &[Mapping]) -> Result<()> {
         let pid = look.process.pid;
+        let may_hand_over = self.stub.is_some() && self.budget.is_some();
+        if may_hand_over && !self.states.contains_key(&pid) && self.probes.is_congested() {
+            self.note_delayed(pid);
+        }
         let Some(stub) = &mut self.stub else {
             let probed = State::Probed { failed_tries: 0 };
             self.states.entry(pid).or_insert(probed);
@@ -191,14 +251,14 @@ impl Capture for Either {
         match *state {
             State::Probed { .. } | State::Refused(_) => {}
             State::Dear {
-                share,
+                burden,
                 failed_tries,
             } => {
                 self.probes.give_up_claim(pid);
                 let Err(error) = stub.claim(look, mappings) else {
                     return Ok(());
                 };
-                self.fail_to_hand_over(pid, share, failed_tries, Some(error.into()));
+                self.fail_to_hand_over(pid, burden, failed_tries, Some(error.into()));
             }
             State::HandingOver(..) => return stub.claim(look, mappings),
             // Any number of tools can probe a process, so probes may do if another tool has some.
@@ -249,13 +309,13 @@ impl Capture for Either {
                 added?;
             }
             State::Dear {
-                share,
+                burden,
                 failed_tries,
             } => match stub.try_add(look, code, true, coverage, loader)? {
-                None => self.hand_over(look, share),
+                None => self.hand_over(look, burden),
                 Some(refusal) => {
                     stub.forget(pid);
-                    self.fail_to_hand_over(pid, share, failed_tries, Some(refusal));
+                    self.fail_to_hand_over(pid, burden, failed_tries, Some(refusal));
                     // This takes the claim back, and probes any file that is new.
                     self.due.push(pid);
                 }
@@ -280,6 +340,7 @@ impl Capture for Either {
 
     fn forget(&mut self, pid: i32) {
         self.states.remove(&pid);
+        self.delayed_children.remove(&pid);
         self.budget.iter_mut().for_each(|budget| budget.forget(pid));
         self.both().for_each(|capture| capture.forget(pid));
     }

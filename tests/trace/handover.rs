@@ -56,6 +56,20 @@ fn calls_are_counted_on_both_sides_of_the_change() {
 }
 
 #[test]
+fn a_parent_gets_the_stub_where_the_kernel_is_too_slow_with_the_probes_of_its_children() {
+    let old = (!linux_is_older_than(6, 12)).then(|| Lacking::name("uprobe_unregister_nosync"));
+    let mut target = Gated::start("@family-glibc keeps_forking 20");
+    let line = format!("mem-leak -v --follow -f json -p {}", target.pid());
+    let tool = default_tracer(&old.as_ref().map_or(line.clone(), |old| old.line(&line)));
+    target.release();
+    let tool = tool
+        .wait_for("makes children, so it now has the stub")
+        .wait_for("its probes have seen");
+    target.finish();
+    assert_eq!(tool.finish().report().under("worker"), (20 * 300, 20));
+}
+
+#[test]
 fn the_change_needs_no_option() {
     let mut target = Gated::start("@heap-glibc forever");
     let tool = default_tracer(&format!("mem-leak -f json -p {}", target.pid()));

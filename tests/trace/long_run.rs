@@ -179,7 +179,7 @@ fn deltas_add_up_to_the_cumulative_report_across_processes_that_come_and_go() {
     let dir = scratch();
     for tool in ["mem-leak", "malloc-stacks --source calls"] {
         let saved = path_in(&dir, "deltas.json.gz");
-        sh(&format!(
+        let traced = sh(&format!(
             "{tool} -i 20ms --delta -o {saved} -- @family-glibc forks 300"
         ))
         .ok();
@@ -192,7 +192,8 @@ fn deltas_add_up_to_the_cumulative_report_across_processes_that_come_and_go() {
         assert_eq!(
             (all.under("worker"), all.through("worker").len()),
             ((300 * 300, 300), 300),
-            "{tool}"
+            "{tool}: {}",
+            traced.stderr
         );
     }
 }
@@ -416,8 +417,9 @@ fn files_that_nothing_uses_are_let_go() {
         dir.path().display()
     ));
     cgroup.add(target.pid());
+    // With no budget the probes would stay, and before Linux 6.12 each child would wait a second.
     let tools = ["malloc-stacks --source faults", "mem-leak"].map(|tool| {
-        tracer(&format!(
+        default_tracer(&format!(
             "{tool} -i 200ms --delta -f json --cgroup {}",
             cgroup.0
         ))

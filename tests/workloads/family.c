@@ -1,5 +1,6 @@
 /* Processes that fork, exec and are reborn, and programs that a tracer could harm. */
 #include "work.h"
+#include <poll.h>
 #include <linux/filter.h>
 #include <linux/sched.h>
 #include <linux/seccomp.h>
@@ -25,6 +26,19 @@ FRAME void forks(void)
 		}
 		reap(child);
 	}
+}
+
+/* Its children allocate nothing, until it is told to go on. Then it is like `forks`. */
+FRAME void keeps_forking(void)
+{
+	while (!poll(&(struct pollfd){ 0, POLLIN }, 1, 10)) {
+		pid_t child = fork();
+
+		if (!child)
+			_exit(0);
+		reap(child);
+	}
+	forks();
 }
 
 static void become(char *scenario)
@@ -149,5 +163,5 @@ FRAME void times_out(void)
 	CHECK(epoll_wait(epoll_create1(0), &event, 1, 1000) == 0);
 }
 
-SCENARIOS(S(forks), S(reborn), S(execs), S(thread_execs), S(vforks), S(reuses_pid), S(renames), S(confined), S(fibers),
+SCENARIOS(S(forks), S(keeps_forking), S(reborn), S(execs), S(thread_execs), S(vforks), S(reuses_pid), S(renames), S(confined), S(fibers),
 	  S(waits), S(times_out))

@@ -58,6 +58,8 @@ pub struct Probes {
     costs: Costs,
     processes: HashMap<i32, Process>,
     closer: Closer,
+    /// That of the last process that has lost any.
+    last_removal: Removal,
     neighbours: Neighbours,
     log: Log,
 }
@@ -78,6 +80,7 @@ impl Probes {
             costs,
             processes: HashMap::default(),
             closer,
+            last_removal: Removal::default(),
             neighbours: Neighbours::new(busy),
             log: log.clone(),
         })
@@ -204,6 +207,12 @@ impl Probes {
         self.neighbours.stuck_with(inode).is_some()
     }
 
+    /// Whether new probes would have to wait for old ones to go. The kernel removes those that are
+    /// perf events one at a time, each after a grace period, and places none meanwhile.
+    pub fn is_congested(&self) -> bool {
+        self.program.uprobes == Uprobes::PerfEvents && !self.last_removal.is_done()
+    }
+
     pub fn has(&self, pid: i32) -> bool {
         self.processes.contains_key(&pid)
     }
@@ -251,9 +260,13 @@ impl Probes {
         let token = Arc::new(());
         // The fields of a tuple are dropped in order.
         let with_token = |handle| Box::new((handle, token.clone())) as Handle;
-        let handles = self.take(pid).into_iter().map(with_token).collect();
+        let handles: Vec<Handle> = self.take(pid).into_iter().map(with_token).collect();
+        let removal = Removal(Arc::downgrade(&token));
+        if !handles.is_empty() {
+            self.last_removal = removal.clone();
+        }
         self.closer.close(handles);
-        Removal(Arc::downgrade(&token))
+        removal
     }
 
     pub fn detach_all(&mut self) -> Vec<(i32, Removal)> {

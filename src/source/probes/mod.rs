@@ -89,6 +89,10 @@ impl ProbeCapture {
         }
     }
 
+    pub fn is_congested(&self) -> bool {
+        self.probes.is_congested()
+    }
+
     pub fn has(&self, pid: i32) -> bool {
         self.probes.has(pid)
     }
