@@ -245,6 +245,28 @@ pub enum Order {
     LetGo,
 }
 
+impl Order {
+    /// The process that it is about.
+    pub fn pid(&self) -> Option<i32> {
+        match *self {
+            Self::Seize { pid, .. }
+            | Self::Pause { pid }
+            | Self::PauseSome { pid, .. }
+            | Self::Unpause { pid }
+            | Self::Guard { pid, .. }
+            | Self::Release { pid }
+            | Self::RunRoutine { pid, .. }
+            | Self::Edit { pid, .. } => Some(pid),
+            Self::Resume { .. }
+            | Self::Peek { .. }
+            | Self::LendFile
+            | Self::Sync
+            | Self::StillBusy
+            | Self::LetGo => None,
+        }
+    }
+}
+
 /// From the ptracer, unasked.
 #[derive(Serialize, Deserialize)]
 pub enum News {

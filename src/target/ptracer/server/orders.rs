@@ -41,6 +41,11 @@ impl Server {
     }
 
     fn obey(&mut self, order: Order) -> Option<Reply> {
+        // BPF tells the tool of a fork before the kernel tells us. We would take the child for one
+        // that is not held, and let it go after the order.
+        if let Some(pid) = order.pid() {
+            self.tracees.adopt(pid);
+        }
         match order {
             Order::Seize { pid, scope } => {
                 self.cancel_sweep(pid);

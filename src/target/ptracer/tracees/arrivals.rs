@@ -88,12 +88,16 @@ impl Tracees {
     }
 
     /// Enters a thread that a tracee has started. Its own first stop can come before its parent's.
-    pub(super) fn adopt(&mut self, tid: i32) {
+    /// Any other thread is left as it is.
+    pub fn adopt(&mut self, tid: i32) {
+        if self.threads.contains_key(&tid) {
+            return;
+        }
         let Some(status) = Status::of(tid) else {
             return;
         };
         let number = |name: &str| status.number(name).unwrap_or(0) as i32;
-        if self.threads.contains_key(&tid) || number("TracerPid") as u32 != std::process::id() {
+        if number("TracerPid") as u32 != std::process::id() {
             return;
         }
         let pid = number("Tgid");

@@ -18,9 +18,7 @@ impl Tracees {
             self.on_death(tid, status);
             return None;
         }
-        if !self.threads.contains_key(&tid) {
-            self.adopt(tid);
-        }
+        self.adopt(tid);
         let Some(tracee) = self.threads.get_mut(&tid) else {
             ptrace::request(
                 libc::PTRACE_DETACH,
