@@ -1,5 +1,6 @@
 //! A process that is held with ptrace behaves as one that is not.
 
+mod births;
 mod copies;
 mod execs;
 mod kills;
