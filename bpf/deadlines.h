@@ -31,12 +31,18 @@ static __always_inline bool stop_current(void)
 	return stop_current_without(0);
 }
 
+/* The stop that is expected does not come if another thread takes the signal, so this may be of an earlier call. */
+struct deadline {
+	u64 ns;
+	s64 syscall;
+};
+
 /*
  * When a held thread's wait would have timed out, on the monotonic clock. The ptracer restarts a wait that
  * a stop has broken, and nothing in /proc tells it how much time was left. But a thread that wakes early
  * cancels the timer on its own stack, and that has the deadline.
  */
-MAP(deadlines, HASH, u32, u64, 4096, BPF_F_NO_PREALLOC);
+MAP(deadlines, HASH, u32, struct deadline, 4096, BPF_F_NO_PREALLOC);
 
 static __always_inline bool is_timer_of_held_thread(u64 timer)
 {
@@ -65,38 +71,38 @@ static __always_inline u64 signals_for_any_thread(void)
 /*
  * A signal that the process ignores is queued only because the process is held. It wakes every thread that begins a
  * sigtimedwait meanwhile, and only the one that takes it stops. The others would fail with EINTR, so this stops them
- * too, for the ptracer to restart their calls.
+ * too, for the ptracer to restart their calls. Returns whether a stop follows.
  */
-static __always_inline bool stop_wait_for_signals(void)
+static __always_inline bool stop_wait_for_signals(const struct syscall *call)
 {
-	struct syscall call;
+	u64 pending = bpf_get_current_task_btf()->pending.signal.sig[0] | signals_for_any_thread();
 	u64 awaited;
 
-	current_syscall(&call);
-	if (call.number != SYS_rt_sigtimedwait || has_stop_ahead(0) ||
-	    bpf_probe_read_user(&awaited, sizeof(awaited), (void *)call.arg[0]))
+	if (bpf_probe_read_user(&awaited, sizeof(awaited), (void *)call->arg[0]))
+		return has_stop_ahead(signals_for_any_thread());
+	/* The call itself takes such a signal, with no stop. */
+	if (pending & awaited)
 		return false;
-	return !(signals_for_any_thread() & awaited) && stop_current_without(awaited);
+	return has_stop_ahead(0) || stop_current_without(awaited) || has_stop_ahead(signals_for_any_thread());
 }
 
-static __always_inline void note_deadline(u64 deadline_ns)
+static __always_inline void note_if_broken(u64 deadline_ns)
 {
 	u32 tid = pid_in_own_namespace(bpf_get_current_task_btf());
+	struct syscall call;
 
-	bpf_map_update_elem(&deadlines, &tid, &deadline_ns, BPF_ANY);
+	current_syscall(&call);
+	if (call.number == SYS_rt_sigtimedwait ? stop_wait_for_signals(&call) : has_stop_ahead(signals_for_any_thread()))
+		bpf_map_update_elem(&deadlines, &tid, &(struct deadline){ deadline_ns, call.number }, BPF_ANY);
 }
 
 SEC("?raw_tp/hrtimer_cancel")
 int on_precise_timer(u64 *ctx)
 {
 	struct hrtimer *timer = (void *)ctx[0];
-	u64 deadline_ns;
 
-	if (!is_timer_of_held_thread(ctx[0]))
-		return 0;
-	deadline_ns = BPF_CORE_READ(timer, _softexpires);
-	if (stop_wait_for_signals() || has_stop_ahead(signals_for_any_thread()))
-		note_deadline(deadline_ns);
+	if (is_timer_of_held_thread(ctx[0]))
+		note_if_broken(BPF_CORE_READ(timer, _softexpires));
 	return 0;
 }
 
@@ -105,7 +111,7 @@ int on_coarse_timer(u64 *ctx)
 {
 	struct timer_list *timer = (void *)ctx[0];
 
-	if (is_timer_of_held_thread(ctx[0]) && has_stop_ahead(signals_for_any_thread()))
-		note_deadline(bpf_ktime_get_ns() + (BPF_CORE_READ(timer, expires) - bpf_jiffies64()) * settings.tick_ns);
+	if (is_timer_of_held_thread(ctx[0]))
+		note_if_broken(bpf_ktime_get_ns() + (BPF_CORE_READ(timer, expires) - bpf_jiffies64()) * settings.tick_ns);
 	return 0;
 }

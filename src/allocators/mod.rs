@@ -17,7 +17,6 @@ mod snmalloc;
 mod tcmalloc;
 
 pub use interface::{Allocator, Arenas, FindTables, Links};
-pub use slabs::statics;
 
 use crate::objects::allocators::{Catalog, Function};
 use crate::objects::elf::Symbols;

@@ -12,7 +12,7 @@ use crate::objects::unwind::Mark;
 use crate::target::ptracer::WaitDeadlines;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 /// Tells files of code apart by their content. `key_by_content` in `bpf/files.h` makes the same
@@ -299,10 +299,7 @@ impl StackTable {
 impl Program {
     /// When the waits that a stop has broken would have timed out.
     pub fn deadlines(&self) -> Result<WaitDeadlines> {
-        let map = self.map::<i32, u64>("deadlines")?;
-        // SAFETY: the descriptor stays open as long as `map`.
-        Ok(WaitDeadlines(
-            unsafe { BorrowedFd::borrow_raw(map.descriptor()) }.try_clone_to_owned()?,
-        ))
+        let map = self.handle("deadlines")?;
+        Ok(WaitDeadlines(map.as_fd().try_clone_to_owned()?))
     }
 }

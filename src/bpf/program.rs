@@ -223,7 +223,7 @@ impl Program {
         self.handle("ring")
     }
 
-    fn handle(&self, name: &str) -> Result<MapHandle> {
+    pub(super) fn handle(&self, name: &str) -> Result<MapHandle> {
         const NEED: &str = "that needs BPF on Linux 6.1 or later";
         match find_handle(self.skeleton.as_ref().context(NEED)?, name) {
             Err(_) if self.is_basic => bail!(NEED),

@@ -25,7 +25,7 @@ impl std::fmt::Display for Unreadable {
 pub struct WordReader {
     memory: Box<dyn Memory>,
     pub page_map: PageMap,
-    reads_swap: bool,
+    pub reads_swap: bool,
     start: u64,
     words: Vec<u64>,
 }

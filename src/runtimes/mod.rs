@@ -269,6 +269,7 @@ pub fn shortfall(started: &RuntimeInUse, frames: &[Arc<Frame>]) -> Option<&'stat
 
 pub fn survey(runtime: &str, subject: &Subject<'_>) -> Survey {
     let mut survey = Survey::default();
+    survey.warnings.extend(subject.warning_of_swap(runtime));
     if let Some(Err(error)) = named(runtime).map(|it| it.survey(subject, &mut survey)) {
         survey.warnings.push(format!("{error:#}"));
     }

@@ -5,6 +5,7 @@ use crate::allocators::heap::{BlockList, Resident};
 use crate::image::{self, PageMap, ProcessImage};
 use crate::model::{Holder, PartKind, ProcessUsage, RuntimeTable, RuntimeUsage};
 use crate::objects::elf::Image;
+use crate::text::human_bytes;
 use anyhow::Result;
 use procfs::process::{MMPermissions, MemoryMap};
 use rangemap::RangeSet;
@@ -42,6 +43,18 @@ impl Subject<'_> {
         self.malloc
             .iter()
             .any(|heap| heap.memory.contains(&address))
+    }
+
+    pub fn warning_of_swap(&self, runtime: &str) -> Option<String> {
+        let mappings = self.mappings.iter();
+        let swap: u64 = mappings.map(|it| image::field(it, "Swap")).sum();
+        (swap > 0).then(|| {
+            format!(
+                "{} is in swap and is not read, so some of {runtime}'s memory may be missed, or \
+                 have no holder or the wrong one",
+                human_bytes(swap)
+            )
+        })
     }
 
     /// Where a runtime that maps its heap in aligned pieces may have the header of one: the

@@ -138,6 +138,13 @@ impl Either {
     ) {
         // No budget is broken by children that wait, so the trace goes on.
         let Burden::Share(share) = burden else {
+            if let Some(refusal) = refusal {
+                self.log.say(&format!(
+                    "the children of process {pid} still wait for their probes, because the stub \
+                     is refused: {}",
+                    refusal.cause()
+                ));
+            }
             let failed_tries = tries;
             self.states.insert(pid, State::Probed { failed_tries });
             return;

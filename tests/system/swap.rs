@@ -70,6 +70,21 @@ fn a_process_that_is_in_swap_is_traced_and_its_pointers_there_count() {
 }
 
 #[test]
+fn the_record_of_a_slab_keeps_no_block_though_it_is_in_swap() {
+    let _swap = Swap::on();
+    let folder = workload("fetched/glibc-sid");
+    let library = workload("fetched/sid-mimalloc.so");
+    let loader = format!("{folder}/ld-linux.so --library-path {folder} --preload {library}");
+    let mut target = Gated::start(&format!("{loader} @known lost_firsts"));
+    let pid = target.pid();
+    let tool = tracer(&format!("mem-leak --unreachable -f json -p {pid}"));
+    target.advance();
+    page_out(pid);
+    let report = tool.interrupt().report();
+    assert_eq!(report.under("lose"), ((32 << 20) - 2048, 14));
+}
+
+#[test]
 fn an_explanation_leaves_a_heap_in_swap_and_calls_none_of_it_lost() {
     let _swap = Swap::on();
     let mut target = Gated::of(&mut on_small_pages("@big-glibc damaged"));

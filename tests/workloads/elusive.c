@@ -156,6 +156,37 @@ static void polls_amid_signals(void)
 	}
 }
 
+static int wake_up[2];
+
+static void *signal_twice(void *thread)
+{
+	usleep(50000);
+	CHECK(!pthread_kill((pthread_t)thread, SIGUSR1));
+	usleep(600000);
+	CHECK(!pthread_kill((pthread_t)thread, SIGCHLD));
+	usleep(100000);
+	CHECK(write(wake_up[1], "", 1) == 1);
+	return NULL;
+}
+
+/* A signal ends its first wait early. The second has no time-out, and is broken after the deadline of the first. */
+static void waits_for_a_signal_then_for_ever(void)
+{
+	struct epoll_event event = { EPOLLIN };
+	int poller = epoll_create1(0);
+	pthread_t thread;
+	sigset_t wanted;
+
+	CHECK(!pipe(wake_up) && !epoll_ctl(poller, EPOLL_CTL_ADD, wake_up[0], &event));
+	sigemptyset(&wanted);
+	sigaddset(&wanted, SIGUSR1);
+	CHECK(!pthread_sigmask(SIG_BLOCK, &wanted, NULL));
+	CHECK(!pthread_create(&thread, NULL, signal_twice, (void *)pthread_self()));
+	while (sigtimedwait(&wanted, NULL, &(struct timespec){ 0, 400000000 }) != SIGUSR1)
+		CHECK(errno == EAGAIN);
+	CHECK(epoll_wait(poller, &event, 1, -1) == 1);
+}
+
 static void *idle(void *unused)
 {
 	for (;;)
@@ -217,4 +248,4 @@ static void keeps_calling_exec(void)
 }
 
 SCENARIOS(S(waits_then_leaks), S(is_stuck_in_vfork), S(has_a_heartbeat), S(times_out), S(polls), S(keeps_calling_exec),
-	  S(calls_exec_once_held), S(polls_amid_signals))
+	  S(calls_exec_once_held), S(polls_amid_signals), S(waits_for_a_signal_then_for_ever))

@@ -5,7 +5,9 @@
 //! its own address mixed with a random cookie that is in the static main heap.
 
 use super::pages::{self, Layout, Page, Record, SLICE};
-use crate::allocators::slabs::{ADDRESS_LIMIT, Survey, TRIES, is_address, slab_at, statics};
+use crate::allocators::slabs::{
+    ADDRESS_LIMIT, Survey, TRIES, is_address, joined, slab_at, statics,
+};
 use crate::image::{self, Unreadable, WordReader};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
@@ -148,10 +150,17 @@ pub fn survey(
                 .slab,
         )
     }));
-    survey.memory.extend(arenas(reader, mappings, data));
-    survey
-        .memory
-        .extend(segments.iter().map(|it| it.range.clone()));
+    survey.memory = joined(segments.iter().map(|it| it.range.clone()));
+    for arena in arenas(reader, mappings, data) {
+        for gap in survey.memory.gaps(&arena) {
+            // A segment whose header is in swap may be in use, and may be huge.
+            let mut starts =
+                (gap.start.next_multiple_of(SEGMENT)..gap.end).step_by(SEGMENT as usize);
+            let unread = starts.find(|&start| reader.word(start).is_err());
+            survey.unknown.extend(unread.map(|start| start..gap.end));
+        }
+        survey.memory.insert(arena);
+    }
     let mut heaps = BTreeSet::new();
     for segment in in_use() {
         let start = segment.range.start;

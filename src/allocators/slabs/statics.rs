@@ -74,7 +74,8 @@ pub fn large_enough(mappings: &[MemoryMap]) -> Vec<Range<u64>> {
 /// Visits each word that is not zero, with its address. What cannot be read is passed over, because
 /// it is not known to be an allocator's.
 pub fn each_written(reader: &mut WordReader, data: &Range<u64>, mut visit: impl FnMut(u64, u64)) {
-    let is_written = |page: Page| page.is_present() && !page.is_of_file();
+    let is_readable = |page: Page| page.is_present() || (reader.reads_swap && page.is_swapped());
+    let is_written = |page: Page| is_readable(page) && !page.is_of_file();
     let runs = reader.page_map.runs(data.clone(), is_written);
     for run in ends_of(&runs.unwrap_or_default(), BYTES_AT_EACH_END) {
         _ = each_word_of(reader, run, &mut visit);

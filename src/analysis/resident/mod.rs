@@ -1,5 +1,5 @@
 //! Why a process is big: what its resident memory is, from its mappings and from its allocator's
-//! own structures. Nothing is written to the process, and none of its pages is brought in.
+//! own structures. Nothing is written to the process, and none of its heap is brought in.
 
 mod areas;
 mod backing;
@@ -95,8 +95,8 @@ pub fn usage(
     Ok(usage)
 }
 
-/// Names the allocators whose code is there, and whose heap has not been read. This reads none
-/// of the process's memory, so that need not stand still.
+/// Names the allocators whose code is there, and whose heap has not been read. This reads only
+/// files, so the process need not stand still.
 pub fn add_other_heaps(usage: &mut ProcessUsage, process: &dyn ProcessImage) {
     let mappings = process.plain_mappings().unwrap_or_default();
     let present = present::present(process, &mappings);
@@ -105,7 +105,7 @@ pub fn add_other_heaps(usage: &mut ProcessUsage, process: &dyn ProcessImage) {
             usage.heaps.push(not_read(allocator));
         }
     }
-    if usage.swap_bytes > 0 && swapped::has_variables_in_swap(process, &mappings) {
+    if usage.swap_bytes > 0 {
         swapped::blame_swap(&mut usage.heaps, &present);
     }
 }

@@ -1,23 +1,13 @@
-//! Gives the true reason for a heap that was not found because of swap.
+//! Gives swap as a reason for the heaps that were not found.
 //!
-//! The search for a heap starts in the static variables, and passes over those that are in swap. To
-//! its reader, the allocator then looks absent or of an unknown build.
+//! The search for a heap passes over pages that are in swap. To its reader, the allocator then looks
+//! absent or of an unknown build.
 
-use crate::allocators::{ALLOCATORS, heap_readers, statics};
-use crate::image::{Page, PageMap, ProcessImage};
+use crate::allocators::{ALLOCATORS, heap_readers};
 use crate::model::HeapFacts;
-use procfs::process::MemoryMap;
 use std::collections::BTreeSet;
 
-pub fn has_variables_in_swap(process: &dyn ProcessImage, mappings: &[MemoryMap]) -> bool {
-    let Ok(page_map) = PageMap::of(process) else {
-        return false;
-    };
-    let mut variables = statics::of_each_file(mappings).into_iter();
-    variables.any(|range| (page_map.runs(range, Page::is_swapped)).is_ok_and(|it| !it.is_empty()))
-}
-
-/// `present` are the allocators whose code has been seen.
+/// For a process that has pages in swap. `present` are the allocators whose code has been seen.
 pub fn blame_swap(heaps: &mut Vec<HeapFacts>, present: &BTreeSet<&'static str>) {
     // glibc's reader gives up on any program, and has not seen by then whether it has glibc.
     let has_other_c_library =
@@ -30,12 +20,10 @@ pub fn blame_swap(heaps: &mut Vec<HeapFacts>, present: &BTreeSet<&'static str>) 
     let readers = heap_readers();
     for heap in heaps {
         if readers.iter().any(|(name, _)| *name == heap.allocator)
-            && let Some(reason) = &mut heap.not_split
-            && !heap.may_have_changed
+            && let Some(reason) = heap.not_split.as_mut().filter(|it| !it.contains("swap"))
         {
-            *reason = "variables that may lead to it are in swap, and to read them would bring \
-                       them back in"
-                .into();
+            *reason =
+                format!("what leads to it may be in swap, which is not read; or else {reason}");
         }
     }
 }

@@ -4,7 +4,7 @@
 //! The call is restarted. That begins its time-out anew, so the ptracer ends the call itself at the
 //! first deadline.
 
-use crate::arch::{self, CallWatch, ERESTARTNOHAND, Registers};
+use crate::arch::{self, CallWatch, ERESTARTNOHAND, Registers, TimeOut};
 use crate::target::monotonic_time;
 use libbpf_rs::libbpf_sys::bpf_map_lookup_and_delete_elem;
 use nix::unistd::Pid;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 /// Knows when the waits of held threads would have timed out.
 pub trait Deadlines {
     /// Of the wait that a signal or a stop has just broken, if it had a time-out.
-    fn take(&self, tid: i32) -> Option<Instant>;
+    fn take(&self, tid: i32, registers: &Registers) -> Option<Instant>;
 
     /// The one descriptor that this needs in the ptracer.
     fn descriptor(&self) -> Option<RawFd>;
@@ -25,18 +25,25 @@ pub trait Deadlines {
 pub struct WaitDeadlines(pub OwnedFd);
 
 impl Deadlines for WaitDeadlines {
-    fn take(&self, tid: i32) -> Option<Instant> {
-        let mut nanoseconds = 0u64;
-        // SAFETY: the map's keys have 4 bytes, and its values 8.
+    fn take(&self, tid: i32, registers: &Registers) -> Option<Instant> {
+        let mut deadline = [0u64; 2];
+        // SAFETY: the map's keys have 4 bytes, and its values 16.
         let error = unsafe {
             bpf_map_lookup_and_delete_elem(
                 self.0.as_raw_fd(),
                 (&raw const tid).cast(),
-                (&raw mut nanoseconds).cast(),
+                (&raw mut deadline).cast(),
             )
         };
+        let [nanoseconds, syscall] = deadline;
+        // It may be left from an earlier wait, after which the thread did not stop.
+        let number = registers.syscall().filter(|&it| it as u64 == syscall)?;
+        let time_out = arch::time_out_of(number, &registers.syscall_arguments());
+        if error != 0 || matches!(time_out, TimeOut::Never) {
+            return None;
+        }
         let left = Duration::from_nanos(nanoseconds).saturating_sub(monotonic_time());
-        Instant::now().checked_add(left).filter(|_| error == 0)
+        Instant::now().checked_add(left)
     }
 
     fn descriptor(&self) -> Option<RawFd> {
@@ -48,7 +55,7 @@ impl Deadlines for WaitDeadlines {
 pub struct NoDeadlines;
 
 impl Deadlines for NoDeadlines {
-    fn take(&self, _tid: i32) -> Option<Instant> {
+    fn take(&self, _tid: i32, _registers: &Registers) -> Option<Instant> {
         None
     }
 

@@ -54,6 +54,11 @@ fn a_signal_that_another_thread_takes_breaks_no_wait_for_signals() {
 }
 
 #[test]
+fn a_wait_does_not_get_the_deadline_of_an_earlier_one() {
+    attached("mem-leak", "@elusive waits_for_a_signal_then_for_ever").ok();
+}
+
+#[test]
 fn a_wait_ends_under_one_short_trace_after_another() {
     assert_waits_end_under_short_traces(|line| line.into());
 }

@@ -22,10 +22,8 @@ pub use advice::advice;
 
 use super::layout::Layout;
 use super::{Build, NAME};
-use crate::image;
 use crate::model::{PartKind, RuntimeTable};
 use crate::runtimes::{Area, Subject, Survey};
-use crate::text::human_bytes;
 use anyhow::{Context, Result, anyhow};
 use arenas::POOL_SIZE;
 use blocks::Blocks;
@@ -48,7 +46,6 @@ pub fn survey(subject: &Subject<'_>, survey: &mut Survey) -> Result<()> {
 
 fn read(subject: &Subject<'_>, layout: Layout, survey: &mut Survey) -> Result<()> {
     let mut memory = Memory::new(subject.process, subject.mappings, subject.memory / 2)?;
-    survey.warnings.extend(of_swap(subject));
     // A program can be linked with Python, and never start it.
     if memory.field(layout.interpreters, subject.bias) == 0 {
         return Ok(());
@@ -78,16 +75,4 @@ fn read(subject: &Subject<'_>, layout: Layout, survey: &mut Survey) -> Result<()
         rows: walk.tree.types(&walk.objects.names),
     });
     Ok(())
-}
-
-fn of_swap(subject: &Subject<'_>) -> Option<String> {
-    let mappings = subject.mappings.iter();
-    let swap: u64 = mappings.map(|it| image::field(it, "Swap")).sum();
-    (swap > 0).then(|| {
-        format!(
-            "{} is in swap and is not read, so Python's objects there are not counted, and those \
-             that they lead to may have no holder or the wrong one",
-            human_bytes(swap)
-        )
-    })
 }

@@ -40,7 +40,7 @@ impl Tracees {
     }
 
     fn mend_with(&mut self, tid: i32, registers: Registers, start: Instant, files: &Descriptors) {
-        let from_bpf = self.deadlines.take(tid);
+        let from_bpf = self.deadlines.take(tid, &registers);
         let has_bpf = self.deadlines.descriptor().is_some();
         // It is asked for only where it is needed, since that can take a loan.
         let deadline = || match has_bpf {

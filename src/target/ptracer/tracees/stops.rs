@@ -124,7 +124,7 @@ impl Tracees {
             self.mend_call(pid, tid, registers);
             return (Parked::Run(0), is_from_bpf.then_some(Reason::NewCode));
         }
-        self.deadlines.take(tid);
+        self.deadlines.take(tid, &registers);
         if self.waits.contains_key(&tid) && !is_ignored() {
             self.waits.remove(&tid);
         }
