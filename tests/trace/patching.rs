@@ -211,6 +211,7 @@ fn the_tool_can_be_killed_after_each_step() {
             "@killer {steps} {TOOL} --sample 1M -d 1ms -p {pid}"
         ));
         assert!(matches!(killer.status, 0 | 3), "{killer:?}");
+        assert!(!killer.stderr.contains("is skipped"), "{killer:?}");
         until("it is its own again", || {
             proc_field(pid, "TracerPid") == "0" && proc_field(pid, "SigBlk") == blocked
         });

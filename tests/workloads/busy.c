@@ -3,6 +3,16 @@
 #include <stdatomic.h>
 #include <sys/time.h>
 
+/*
+ * On arm64 a static program can get the stub only if the last page of its code has room to spare. This section is the
+ * last there.
+ */
+#ifdef CRAMPED
+__asm__(".pushsection .gcc_except_table, \"a\"; .balign 16384; .skip 16380; .popsection");
+#elif defined __aarch64__
+__asm__(".pushsection .gcc_except_table, \"a\"; .balign 16384; .skip 4; .popsection");
+#endif
+
 static atomic_bool is_over;
 
 struct block { unsigned char *bytes; size_t size; };

@@ -13,6 +13,8 @@ pub const JUMP_BYTES: usize = BYTES as usize;
 /// How far from a function its stub may be. The rest of a branch's range is left for the function's
 /// own branches.
 pub const STUB_REACH: u64 = instruction::BRANCH_REACH - (8 << 20);
+/// How far the routine that maps the stub can be from where its thread has to go back to.
+pub const BOOT_REACH: u64 = instruction::BRANCH_REACH - 4096;
 
 /// `stp x0, x30, [sp, #-16]!`, and `ldp x0, x30, [sp], #16`
 const PUSH_X0_AND_LINK: u32 = 0xa9bf_7be0;

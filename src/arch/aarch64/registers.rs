@@ -213,7 +213,7 @@ impl Registers {
     /// processor's streaming mode and clear most of SVE's registers, which the routine has no room
     /// to save.
     pub fn can_boot_at(&self, tid: Pid, address: u64) -> bool {
-        address.abs_diff(self.ip()) < instruction::BRANCH_REACH - 4096
+        address.abs_diff(self.ip()) < super::BOOT_REACH
             && live_scalable_set(tid, STREAMING).is_none()
             && !has_state_that_a_call_clears(tid)
     }

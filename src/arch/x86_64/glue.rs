@@ -16,6 +16,8 @@ pub const JUMP_BYTES: usize = 5;
 /// How far from a function its stub may be. The rest of a displacement's range is left for the
 /// function's own data.
 pub const STUB_REACH: u64 = 3 << 29;
+/// How far the routine that maps the stub can be from where its thread has to go back to.
+pub const BOOT_REACH: u64 = u64::MAX;
 
 /// Whether it reads above its return address. The stub's frame would lie between it and such
 /// arguments.

@@ -1,6 +1,6 @@
 //! Finds places in a process: for a stub, for the routine that maps it, and of what the stub calls.
 
-use crate::arch::STUB_REACH;
+use crate::arch::{BOOT_REACH, STUB_REACH};
 use crate::model::Region;
 use crate::objects::Objects;
 use crate::target::Mapping;
@@ -69,7 +69,12 @@ pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Vec<u
         .filter(|it| it.allows(b'x') && it.allows(b'p'))
         .collect();
     code.sort_by_key(|mapping| mapping.path != b"[vdso]");
-    let spares = code.into_iter().filter_map(|mapping| {
+    // A static program is far from the vDSO, and its threads are seldom stopped in that.
+    let is_in_reach = |&spare: &u64| {
+        let mut others = code.iter().filter(|it| !it.path.starts_with(b"["));
+        others.any(|it| spare.abs_diff(it.range.end) < BOOT_REACH)
+    };
+    let spares = code.iter().filter_map(|mapping| {
         let object = match &mapping.path[..] {
             b"[vdso]" => objects.get(&Region::Vdso),
             _ => objects
@@ -83,7 +88,7 @@ pub fn spare_bytes(mappings: &[Mapping], objects: &Objects, bytes: u64) -> Vec<u
             .any(|part| part.offset < end && part.offset + part.size + bytes > end);
         (!is_used).then_some(mapping.range.end - bytes)
     });
-    spares.collect()
+    spares.filter(is_in_reach).collect()
 }
 
 #[cfg(test)]

@@ -77,6 +77,20 @@ fn a_failure_to_seal_the_stub_unmaps_it() {
 }
 
 #[test]
+fn a_static_program_with_no_spare_bytes_gets_the_stub_from_the_vdso_or_is_refused() {
+    let target = at_work("@busy-cramped checks 1");
+    let before = mappings(target.pid());
+    let outcome = sh(&format!("{TOOL} -v -d 1ms -p {}", target.pid()));
+    if cfg!(target_arch = "aarch64") {
+        outcome.fails(1, "no spare bytes");
+        assert_eq!(mappings(target.pid()), before);
+    } else {
+        assert!(outcome.ok().stderr.contains("to patch it"));
+    }
+    target.finish();
+}
+
+#[test]
 fn syscall_user_dispatch_catches_none_of_our_calls() {
     let target = restricted("catches_foreign_calls");
     // Older kernels do not tell from where a call would be let through.
