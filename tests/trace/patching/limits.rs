@@ -79,11 +79,10 @@ fn a_failure_to_seal_the_stub_unmaps_it() {
 #[test]
 fn a_static_program_with_no_spare_bytes_gets_the_stub_from_the_vdso_or_is_refused() {
     let target = at_work("@busy-cramped checks 1");
-    let before = mappings(target.pid());
     let outcome = sh(&format!("{TOOL} -v -d 1ms -p {}", target.pid()));
     if cfg!(target_arch = "aarch64") {
         outcome.fails(1, "no spare bytes");
-        assert_eq!(mappings(target.pid()), before);
+        assert_eq!((stubs(target.pid()), patched_bytes(target.pid())), (0, 0));
     } else {
         assert!(outcome.ok().stderr.contains("to patch it"));
     }
