@@ -36,8 +36,10 @@ fn page_out(pid: u32) {
 }
 
 fn page_out_of(pid: u32, is_wanted: impl Fn(&MMapPath) -> bool) {
+    // SAFETY: no pointers.
     let pidfd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
     assert!(pidfd >= 0);
+    // SAFETY: the descriptor is new.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as i32) };
     let is_private_data = MMPermissions::WRITE | MMPermissions::PRIVATE;
     for mapping in mappings(pid) {
@@ -45,6 +47,7 @@ fn page_out_of(pid: u32, is_wanted: impl Fn(&MMapPath) -> bool) {
             let (start, end) = mapping.address;
             let range = [start, end - start];
             let (call, advice) = (libc::SYS_process_madvise, libc::MADV_PAGEOUT);
+            // SAFETY: the kernel only reads the range.
             unsafe { libc::syscall(call, pidfd.as_raw_fd(), &range, 1, advice, 0) };
         }
     }

@@ -38,8 +38,10 @@ fn delay_forks(cgroup: &Cgroup) -> OwnedFd {
     ];
     let owned = |descriptor| {
         assert!(descriptor >= 0, "error {descriptor}");
+        // SAFETY: the descriptor is new.
         unsafe { OwnedFd::from_raw_fd(descriptor) }
     };
+    // SAFETY: the license and the instructions outlive the call.
     let loaded = owned(unsafe {
         libbpf_sys::bpf_prog_load(
             libbpf_sys::BPF_PROG_TYPE_RAW_TRACEPOINT,
@@ -51,6 +53,7 @@ fn delay_forks(cgroup: &Cgroup) -> OwnedFd {
         )
     });
     let tracepoint = c"sched_process_fork".as_ptr();
+    // SAFETY: the name is static.
     owned(unsafe { libbpf_sys::bpf_raw_tracepoint_open(tracepoint, loaded.as_raw_fd()) })
 }
 
