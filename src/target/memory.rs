@@ -2,6 +2,7 @@
 
 use super::map_lock::{by_deputy, is_impatient};
 use super::proc_path;
+use foldhash::HashMap;
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 use std::fs::File;
@@ -44,6 +45,22 @@ impl Memory {
         let read = move || file.read_exact_at(&mut buffer, address).map(|()| buffer);
         bytes.copy_from_slice(&by_deputy(self.thread.as_raw(), read)?);
         Ok(())
+    }
+
+    /// The bytes at each address that can be read, given their number. It takes the deputy one turn,
+    /// and each turn costs far more than a read.
+    pub fn read_each(&self, places: Vec<(u64, usize)>) -> HashMap<u64, Vec<u8>> {
+        let file = self.file.clone();
+        let read = move |(address, length)| {
+            let mut bytes = vec![0; length];
+            file.read_exact_at(&mut bytes, address).ok()?;
+            Some((address, bytes))
+        };
+        let read_all = move || places.into_iter().filter_map(read).collect();
+        if !is_impatient() {
+            return read_all();
+        }
+        by_deputy(self.thread.as_raw(), move || Ok(read_all())).unwrap_or_default()
     }
 
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {

@@ -76,14 +76,11 @@ impl JumpWatch {
 
     pub fn has_lost_one(&mut self, memory: &Memory) -> bool {
         self.last_look = Some(Instant::now());
-        let mut has_lost = false;
-        self.originals.retain(|&address, original| {
-            let mut now = vec![0; original.len()];
-            // A library that has been unloaded has taken its jumps along.
-            let is_mapped = memory.read(address, &mut now).is_ok();
-            has_lost |= is_mapped && is_taken_away(&now, original);
-            is_mapped
-        });
-        has_lost
+        let places = (self.originals.iter()).map(|(&address, original)| (address, original.len()));
+        let now = memory.read_each(places.collect());
+        // A library that has been unloaded has taken its jumps along.
+        self.originals
+            .retain(|address, _| now.contains_key(address));
+        (self.originals.iter()).any(|(address, original)| is_taken_away(&now[address], original))
     }
 }
