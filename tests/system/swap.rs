@@ -36,6 +36,8 @@ fn page_out(pid: u32) {
 }
 
 fn page_out_of(pid: u32, is_wanted: impl Fn(&MMapPath) -> bool) {
+    // A new page cannot be paged out while it is in another CPU's batch. This empties those first.
+    crate::set("vm/compact_memory", "1");
     // SAFETY: no pointers.
     let pidfd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
     assert!(pidfd >= 0);
