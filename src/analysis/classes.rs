@@ -155,10 +155,9 @@ impl<'a> Classes<'a> {
         self.mapping_at(address)?;
         let reader = self.reader.as_mut()?;
         let page = address - address % procfs::page_size();
-        let is_there = |page: Page| page.is_present() || page.is_swapped();
         if !reader
             .page_map
-            .runs(page..page + procfs::page_size(), is_there)
+            .runs(page..page + procfs::page_size(), Page::is_in_use)
             .ok()?
             .is_empty()
         {

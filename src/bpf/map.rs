@@ -21,7 +21,7 @@ impl<K: Plain, V: Plain> Map<K, V> {
         }
     }
 
-    pub fn descriptor(&self) -> RawFd {
+    fn descriptor(&self) -> RawFd {
         self.handle.as_fd().as_raw_fd()
     }
 

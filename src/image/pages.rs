@@ -30,6 +30,11 @@ impl Page {
         self.0.contains(Flags::SWAP) && !self.0.contains(GUARD)
     }
 
+    /// It has contents, in memory or in swap.
+    pub fn is_in_use(self) -> bool {
+        self.is_present() || self.is_swapped()
+    }
+
     /// For a page that looks swapped, whether it is known to be in no swap area. The kernel numbers
     /// those from 0, and gives the highest numbers to other uses, such as a page that it is moving.
     /// Only `CAP_SYS_ADMIN` may see the number. To others it is 0.

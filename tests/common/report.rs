@@ -36,6 +36,15 @@ pub fn sum<'a>(stacks: impl IntoIterator<Item = &'a Value>) -> (u64, u64) {
         .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
 }
 
+/// The sum of an explained process's parts of one kind.
+pub fn bytes_of(process: &Value, kind: &str) -> u64 {
+    list(&process["parts"])
+        .iter()
+        .filter(|part| part["kind"] == kind)
+        .map(|part| number(&part["bytes"]))
+        .sum()
+}
+
 pub fn functions(stack: &Value) -> Vec<&str> {
     list(&stack["frames"])
         .iter()

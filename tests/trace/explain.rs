@@ -65,14 +65,6 @@ fn kernels_sum(pid: u32, field: &str) -> u64 {
         .unwrap()
 }
 
-fn bytes_of(process: &Value, kind: &str) -> u64 {
-    list(&process["parts"])
-        .iter()
-        .filter(|part| part["kind"] == kind)
-        .map(|part| number(&part["bytes"]))
-        .sum()
-}
-
 fn named<'a>(process: &'a Value, kind: &str, name: &str) -> &'a Value {
     let part = list(&process["parts"])
         .iter()

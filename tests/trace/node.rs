@@ -141,12 +141,6 @@ fn explain(target: &Gated) -> Report {
     sh(&format!("mem-leak --explain -f json -p {}", target.pid())).report()
 }
 
-fn bytes_of(process: &Value, kind: &str) -> u64 {
-    let parts = list(&process["parts"]).iter();
-    let of_kind = parts.filter(|part| part["kind"] == kind);
-    of_kind.map(|part| number(&part["bytes"])).sum()
-}
-
 #[test]
 fn the_heap_is_a_part_of_the_size_that_v8_gives_and_the_next_step_is_a_snapshot() {
     let scenario = Scenario::of(&node(), "objects");

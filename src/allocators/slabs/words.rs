@@ -17,7 +17,7 @@ pub fn is_address(word: u64) -> bool {
 /// A page in swap is wanted, so that the reader refuses it. To skip it would lose blocks without a
 /// word.
 pub fn has_entries(page: Page) -> bool {
-    page.is_present() || page.is_swapped()
+    page.is_in_use()
 }
 
 /// Visits each word that is not zero, with its address. The pages that were never touched cost next

@@ -179,8 +179,11 @@ impl Sweep {
         }
         // It may simply have been unmapped since.
         let end = pages.start + procfs::page_size();
-        let is_there = |page: Page| page.is_present() || page.is_swapped();
-        if self.page_map.runs(pages.start..end, is_there)?.is_empty() {
+        if self
+            .page_map
+            .runs(pages.start..end, Page::is_in_use)?
+            .is_empty()
+        {
             return Ok((end, Contents::Nothing));
         }
         Ok((end, Contents::Hidden))

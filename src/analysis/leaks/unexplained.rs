@@ -73,13 +73,9 @@ impl Size {
     }
 }
 
-fn is_used(page: Page) -> bool {
-    page.is_present() || page.is_swapped()
-}
-
 /// The anonymous pages that a process has now. Those may hold blocks that are not tracked.
 pub fn used_pages(process: &dyn ProcessImage, only_shared: bool) -> Result<RangeSet<u64>> {
-    let is_wanted = |page: Page| is_used(page) && !(only_shared && page.is_exclusive());
+    let is_wanted = |page: Page| page.is_in_use() && !(only_shared && page.is_exclusive());
     let page_map = PageMap::of(process)?;
     let mut pages = RangeSet::new();
     for mapping in process.exact_mappings()? {
@@ -150,7 +146,7 @@ impl NewPages {
         for part in stacks.iter().flat_map(|stack| old.gaps(stack)) {
             new.stacks += reader
                 .page_map
-                .runs(part, is_used)?
+                .runs(part, Page::is_in_use)?
                 .iter()
                 .map(|run| run.end - run.start)
                 .sum::<u64>();
@@ -173,7 +169,7 @@ impl NewPages {
         for run in freed_in_heap(reader, &mappings, heap) {
             for part in old.gaps(&run) {
                 for part in not_heap.gaps(&part) {
-                    freed.extend(reader.page_map.runs(part, is_used)?);
+                    freed.extend(reader.page_map.runs(part, Page::is_in_use)?);
                 }
             }
         }

@@ -288,9 +288,7 @@ impl Scan {
             self.doubt = Some(doubt);
             None
         });
-        let is_written = |page: Page| {
-            (page.is_present() || page.is_swapped()) && (is_shared || !page.is_of_file())
-        };
+        let is_written = |page: Page| page.is_in_use() && (is_shared || !page.is_of_file());
         let runs: Vec<Range<u64>> = match &file {
             Some(file) => file.runs(),
             None => written

@@ -51,7 +51,7 @@ fn written_runs(pid: i32, spared: &RangeSet<u64>) -> Result<Vec<Range<u64>>> {
     let mut runs = Vec::new();
     for mapping in mappings {
         let is_copied = |page: Page| !(is_data_of_file(&mapping) && page.is_of_file());
-        let is_written = |page: Page| (page.is_present() || page.is_swapped()) && is_copied(page);
+        let is_written = |page: Page| page.is_in_use() && is_copied(page);
         let parts = if mapping.allows(b'x') {
             vec![mapping.range.clone()]
         } else {
